@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 Message = dict[str, Any]
+Schema = dict[str, Any]  # of a tool: {"type": "function", "function": {"name", "description", "parameters"}}
 Task = dict[str, Any]
 Metrics = dict[str, float]
 Outcome = Literal["finished", "truncated", "failed"]

@@ -1,21 +1,19 @@
 """What the built-in rewards share."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, Self
-
-from pydantic import ValidationError
+from typing import Any, ClassVar
 
 from burnish.chat.reply import Reply, as_reply
-from burnish.core.errors import BadTask, BurnishError, suggestion
+from burnish.core.built_in import BuiltIn
+from burnish.core.errors import BadTask, BurnishError
 from burnish.core.records import Episode, Task, text_of
-from burnish.core.settings import Settings
 from burnish.data.names import ANSWERS, PROMPTS, column
 
 
-class Reward(Settings):
-    """Its fields are its arguments. It raises only for a fault that is not the policy's."""
+class Reward(BuiltIn):
+    """It raises only for a fault that is not the policy's."""
 
-    name: ClassVar[str]
+    kind: ClassVar[str] = "reward"
 
     def __call__(self, reply: Any = None, task: Task | None = None, **arguments: Any) -> Any:
         """With a reply and a task, an awaitable score. With only keywords, the reward with those arguments."""
@@ -25,27 +23,6 @@ class Reward(Settings):
         if task is None:
             raise BurnishError(f"{self.name} takes (reply, task), or only keywords for its arguments.")
         return reward.compare(reply, task) if isinstance(reply, list) else reward.score(as_reply(reply), task)
-
-    def given(self, arguments: dict[str, Any]) -> Self:
-        fields = type(self).model_fields
-        for name in arguments.keys() - fields.keys():
-            hint = suggestion(name, fields) or f" It has: {', '.join(fields) or 'none'}."
-            raise BurnishError(f"The reward {self.name} has no argument {name}.{hint}")
-        try:
-            return type(self)(**self.arguments() | arguments) if arguments else self
-        except ValidationError as error:  # whose own message would show a key
-            mistake = error.errors()[0]
-            reason = mistake["msg"].removeprefix("Value error, ").replace("Input should", "it should")
-            raise BurnishError(f"{'.'.join(map(str, [self.name, *mistake['loc'][:1]]))}: {reason}.") from None
-
-    def arguments(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in type(self).model_fields if name in self.model_fields_set}
-
-    def prepare(self) -> None:
-        """Before a run: fail now if it could score nothing."""
-
-    def check(self, task: Task) -> None:
-        """Before a run: raise BadTask if no reply to this task could be scored."""
 
     async def score(self, reply: Reply, task: Task) -> float | None:
         raise NotImplementedError

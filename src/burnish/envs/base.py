@@ -1,0 +1,28 @@
+"""What the ready-made environments share."""
+
+from typing import Any, ClassVar
+
+from burnish.chat.chat import Chat
+from burnish.core.built_in import BuiltIn
+from burnish.core.errors import BurnishError
+from burnish.core.records import Task
+
+
+class Environment(BuiltIn):
+    kind: ClassVar[str] = "environment"
+
+    def __call__(self, chat: Chat | None = None, task: Task | None = None, **arguments: Any) -> Any:
+        """With a chat and a task, an awaitable reward. With only keywords, the environment with those arguments."""
+        environment = self.given(arguments)
+        if chat is None and task is None:
+            return environment
+        if chat is None or task is None:
+            raise BurnishError(f"{self.name} takes (chat, task), or only keywords for its arguments.")
+        return environment.play(chat, task)
+
+    def tasks(self) -> list[Task] | None:
+        """What to train on when the run names no tasks, if it can make its own."""
+        return None
+
+    async def play(self, chat: Chat, task: Task) -> Any:
+        raise NotImplementedError

@@ -1,0 +1,1 @@
+"""The policy behind the OpenAI and Anthropic APIs."""
