@@ -1,0 +1,163 @@
+"""OpenAI's Chat Completions."""
+# ruff: noqa: RUF012 (pydantic copies defaults)
+
+import time
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from burnish.chat.turn import Answer, PromptTooLong, Turn
+from burnish.core.records import Message
+from burnish.gateway import wire
+from burnish.gateway.tenant import Tenant
+from burnish.gateway.wire import Json, Many, Wire, only
+
+MOST_CHOICES = 32
+Ids = Annotated[list[int], Field(fail_fast=True)]
+
+
+class Text(Wire):
+    type: Annotated[str, only("text", because=wire.PARTS_ONLY.rstrip("."))]
+    text: str
+
+
+class Called(Wire):
+    name: wire.Name
+    arguments: wire.Arguments = {}
+    parsed_arguments: Any = None  # the SDK's stream helper adds this, `index` and `parsed`
+
+
+class ToolCall(Wire):
+    type: Literal["function"] = "function"
+    id: str
+    function: Called
+    index: int = 0
+
+
+class Spoken(Wire):
+    role: Literal["system", "developer", "user"]
+    content: Annotated[Many[Text], wire.as_parts("text")]
+    name: wire.Name | None = None
+
+    def message(self) -> Message:
+        role = "system" if self.role == "developer" else self.role
+        message = {"role": role, "content": "\n".join(part.text for part in self.content)}
+        return message | ({"name": self.name} if self.name else {})
+
+
+class Result(Wire):
+    role: Literal["tool"]
+    content: Annotated[Many[Text], wire.as_parts("text")] = []
+    tool_call_id: str
+    name: str = ""  # the call has it
+
+    def message(self) -> Message:
+        text = "\n".join(part.text for part in self.content)
+        return {"role": "tool", "content": text, "tool_call_id": self.tool_call_id}
+
+
+class Assistant(Wire):
+    role: Literal["assistant"]
+    content: Annotated[Many[Text], wire.as_parts("text")] = []
+    tool_calls: Many[ToolCall] = []
+    reasoning_content: str = ""
+    reasoning: str = ""
+    refusal: str = ""
+    name: str = ""
+    annotations: list[Any] = []
+    parsed: Any = None
+    prompt_token_ids: Ids = []
+    generation_token_ids: Ids = []
+    generation_log_probs: Annotated[list[float], Field(fail_fast=True)] = []
+
+    def message(self) -> Message:
+        calls = [wire.tool_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        text = "".join(part.text for part in self.content) or self.refusal
+        message = wire.assistant(text, self.reasoning_content or self.reasoning, calls)
+        return message | ({"generation_token_ids": self.generation_token_ids} if self.generation_token_ids else {})
+
+
+class Tool(Wire):
+    type: Annotated[str, only("function", because=wire.FUNCTIONS_ONLY)]
+    function: wire.Function
+
+
+class Completion(wire.OpenAIRequest):
+    messages: Annotated[Many[Annotated[Spoken | Assistant | Result, Field(discriminator="role")]], Field(min_length=1)]
+    tools: Many[Tool] = []
+    tool_choice: wire.Choice = wire.Choice.model_construct(type="auto")
+    max_tokens: wire.Limit | None = None
+    max_completion_tokens: wire.Limit | None = None
+    n: int = Field(default=1, ge=1, le=MOST_CHOICES)
+    stop: wire.Stops = []
+    response_format: wire.Format | None = None
+    reasoning_effort: wire.Word | None = None
+    modalities: Annotated[list[str], only(["text"], because="only text is served")] = ["text"]
+    logit_bias: Annotated[Json, only({}, because="it would change the distribution that is trained. Remove it")] = {}
+    logprobs: bool = False
+    return_tokens_as_token_ids: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.logprobs and not self.return_tokens_as_token_ids:
+            raise ValueError("logprobs names tokens by their ids only. Set return_tokens_as_token_ids too")
+        return self
+
+    def turns(self, tenant: Tenant) -> list[Turn]:
+        turn = Turn(
+            [message.message() for message in self.messages],
+            max_tokens=tenant.limit(self.max_tokens, self.max_completion_tokens),
+            stop=tuple(self.stop),
+            options=self.options(self.reasoning_effort),
+            **wire.calling(self.tool_choice.type, self.tool_choice.name, [t.function.declared() for t in self.tools]),
+        )
+        return [turn] * self.n
+
+    def respond(self, turn: Turn, answers: Sequence[Answer], tenant: Tenant) -> Json:
+        with_ids = self.return_tokens_as_token_ids or tenant.shared
+        prompt, sampled = answers[0].prompt_tokens, sum(answer.reply.tokens for answer in answers)
+        return {
+            "id": wire.fresh_id("chatcmpl-"),
+            "object": "chat.completion",
+            "created": int(time.time()),
+            "model": tenant.model,
+            "choices": [{"index": index} | self._choice(answer, with_ids) for index, answer in enumerate(answers)],
+            "usage": {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled},
+        }
+
+    def _choice(self, answer: Answer, with_ids: bool) -> Json:
+        calls = [
+            {"id": id_, "type": "function", "function": {"name": name, "arguments": wire.to_json(arguments)}}
+            for id_, name, arguments in wire.calls_of(answer, self.parallel_tool_calls)
+        ]
+        message = wire.assistant(answer.message["content"], answer.message.get("reasoning_content", ""), calls)
+        if calls and not message["content"]:
+            message["content"] = None
+        logprobs = None
+        if with_ids:
+            if (call := answer.call) is None:  # there are no ids to give, and NeMo Gym takes this error as the end
+                raise PromptTooLong("The episode has reached its limit on turns or tokens.")
+            message["prompt_token_ids"], message["generation_token_ids"] = call.context_ids, call.sampled_ids
+            message["generation_log_probs"] = call.sampler_logp
+            tokens = [
+                {"token": f"token_id:{id_}", "logprob": logp, "bytes": None, "top_logprobs": []}
+                for id_, logp in zip(call.sampled_ids, call.sampler_logp, strict=True)
+            ]
+            logprobs = {"content": tokens, "refusal": None} if self.logprobs else None
+        finish = "length" if answer.reply.truncated else "tool_calls" if calls else "stop"
+        return {"message": message, "logprobs": logprobs, "finish_reason": finish}
+
+    def events(self, response: Json) -> Iterator[str]:
+        chunk = response | {"object": "chat.completion.chunk", "usage": None}
+        for choice in response["choices"]:
+            delta = {key: value for key, value in choice["message"].items() if key not in ("role", "tool_calls")}
+            steps: list[Json] = [{"delta": {"role": "assistant"}}, {"delta": delta, "logprobs": choice["logprobs"]}]
+            for index, call in enumerate(choice["message"].get("tool_calls", [])):
+                steps.append({"delta": {"tool_calls": [call | {"index": index}]}})
+            steps.append({"delta": {}, "finish_reason": choice["finish_reason"]})
+            for step in steps:
+                yield wire.event(chunk | {"choices": [{"index": choice["index"], "finish_reason": None} | step]})
+        if self.stream_options.get("include_usage"):
+            yield wire.event(chunk | {"choices": [], "usage": response["usage"]})
+        yield "data: [DONE]\n\n"

@@ -1,0 +1,179 @@
+"""Anthropic's Messages."""
+# ruff: noqa: RUF012 (pydantic copies defaults)
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from burnish.chat.turn import Answer, Turn
+from burnish.core.errors import BurnishError
+from burnish.core.records import Message
+from burnish.gateway import wire
+from burnish.gateway.tenant import Tenant
+from burnish.gateway.wire import Json, Many, Wire, only
+
+ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
+SIGNATURE = "unsigned"  # clients drop a thinking block that has none
+
+
+class Text(Wire):
+    type: Literal["text"]
+    text: str
+    citations: list[Any] = []
+    parsed_output: Any = None  # the SDK's stream helper adds it
+
+
+Texts = Annotated[Many[Annotated[Text, Field(discriminator="type")]], wire.as_parts("text")]
+
+
+class Thinking(Wire):
+    type: Literal["thinking"]
+    thinking: str
+    signature: str = ""
+
+
+class ToolUse(Wire):
+    type: Literal["tool_use"]
+    id: str
+    name: wire.Name
+    input: Json
+    caller: Json = {}
+
+
+class Result(Wire):
+    type: Literal["tool_result"]
+    tool_use_id: str
+    content: Texts = []
+    is_error: bool = False
+
+    def message(self) -> Message:
+        text = "\n".join(part.text for part in self.content)
+        if self.is_error and not text.lower().startswith("error"):  # no template has such a flag
+            text = f"Error: {text}"
+        return {"role": "tool", "content": text, "tool_call_id": self.tool_use_id}
+
+
+class Spoken(Wire):
+    role: Literal["user", "system"]
+    content: Annotated[Many[Annotated[Text | Result, Field(discriminator="type")]], wire.as_parts("text")]
+
+
+class Assistant(Wire):
+    role: Literal["assistant"]
+    content: Annotated[Many[Annotated[Text | Thinking | ToolUse, Field(discriminator="type")]], wire.as_parts("text")]
+
+
+class Tool(Wire):
+    type: Annotated[str, only("custom", because=wire.FUNCTIONS_ONLY)] = "custom"
+    name: wire.Name
+    description: str = ""
+    input_schema: Json
+    strict: bool = False
+    eager_input_streaming: bool = False
+
+    def declared(self) -> Json:
+        return wire.Function(name=self.name, description=self.description, parameters=self.input_schema).declared()
+
+
+class Choice(Wire):
+    type: Literal["auto", "none", "any", "tool"]
+    name: wire.Name | None = None
+    disable_parallel_tool_use: bool = False
+
+
+class ThinkingOptions(Wire):
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int = 0  # a target in this API, and not a limit
+    display: str = ""
+
+
+class OutputOptions(Wire):
+    effort: wire.Word | None = None
+    format: Annotated[None, only(because=wire.TEXT_ONLY)] = None
+
+
+class Messages(wire.Request):
+    messages: Annotated[Many[Annotated[Spoken | Assistant, Field(discriminator="role")]], Field(min_length=1)]
+    system: Texts = []
+    tools: Many[Tool] = []
+    tool_choice: Choice = Choice.model_construct(type="auto")
+    max_tokens: wire.Limit | None = None
+    stop_sequences: wire.Stops = []
+    thinking: ThinkingOptions | None = None
+    output_config: OutputOptions | None = None
+
+    def turns(self, tenant: Tenant) -> list[Turn]:
+        system = "\n".join(part.text for part in self.system)
+        messages = [{"role": "system", "content": system}] if system else []
+        for role, run in groupby(self.messages, lambda message: message.role):  # neighbours of one role are one turn
+            messages += _messages(role, [block for message in run for block in message.content])
+        last = messages.pop() if messages and messages[-1]["role"] == "assistant" else wire.assistant("")
+        calling = wire.calling(self.tool_choice.type, self.tool_choice.name, [tool.declared() for tool in self.tools])
+        if not messages:
+            raise BurnishError("messages: there is nothing to reply to. Begin with a user's message.")
+        if last != wire.assistant(last["content"]) or (last["content"] and calling["must_call"]):
+            raise BurnishError(
+                "messages: a last assistant message begins the reply, so it must be text, and no tool call can be "
+                "forced. End with a user's message instead."
+            )
+        effort = self.output_config.effort if self.output_config else None
+        options = self.options(effort, self.thinking.type != "disabled" if self.thinking else None)
+        limit, stop = tenant.limit(self.max_tokens), tuple(self.stop_sequences)
+        return [Turn(messages, max_tokens=limit, stop=stop, prefill=last["content"], options=options, **calling)]
+
+    def respond(self, turn: Turn, answers: Sequence[Answer], tenant: Tenant) -> Json:
+        (answer,), content = answers, list[Json]()
+        if reasoning := answer.message.get("reasoning_content"):
+            content.append({"type": "thinking", "thinking": reasoning, "signature": SIGNATURE})
+        whole = answer.message["content"]
+        if text := whole.removeprefix(turn.prefill if whole.startswith(turn.prefill) else turn.prefill.strip()):
+            content.append({"type": "text", "text": text})
+        calls = wire.calls_of(answer, not self.tool_choice.disable_parallel_tool_use)
+        content += [{"type": "tool_use", "id": id_, "name": name, "input": given} for id_, name, given in calls]
+        stopped = "stop_sequence" if answer.stop_string in self.stop_sequences else "end_turn"
+        reason = "max_tokens" if answer.reply.truncated else "tool_use" if calls else stopped
+        return {
+            "id": wire.fresh_id("msg_"),
+            "type": "message",
+            "role": "assistant",
+            "model": tenant.model,
+            "content": content,
+            "stop_reason": reason,
+            "stop_sequence": answer.stop_string if reason == "stop_sequence" else None,
+            "usage": {"input_tokens": answer.prompt_tokens, "output_tokens": answer.reply.tokens},
+        }
+
+    def events(self, response: Json) -> Iterator[str]:
+        ending = {key: response[key] for key in ("stop_reason", "stop_sequence")}
+        begun = response | dict.fromkeys(ending) | {"content": [], "usage": response["usage"] | {"output_tokens": 0}}
+        yield wire.event({"type": "message_start", "message": begun})
+        for index, block in enumerate(response["content"]):
+            if block["type"] == "tool_use":
+                empty: Json = {"input": {}}
+                deltas = [{"type": "input_json_delta", "partial_json": wire.to_json(block["input"])}]
+            else:
+                empty = {key: "" for key in block if key != "type"}
+                deltas = [{"type": f"{key}_delta", key: block[key]} for key in empty]
+            yield wire.event({"type": "content_block_start", "index": index, "content_block": block | empty})
+            for delta in deltas:
+                yield wire.event({"type": "content_block_delta", "index": index, "delta": delta})
+            yield wire.event({"type": "content_block_stop", "index": index})
+        yield wire.event({"type": "message_delta", "delta": ending, "usage": response["usage"]})
+        yield wire.event({"type": "message_stop"})
+
+    @staticmethod
+    def error(status: int, message: str, code: str | None) -> Json:
+        kind = ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": message, "code": code}}
+
+
+def _messages(role: str, blocks: Sequence[Text | Thinking | ToolUse | Result]) -> list[Message]:
+    texts = [block.text for block in blocks if isinstance(block, Text)]
+    if role == "assistant":
+        reasoning = "".join(block.thinking for block in blocks if isinstance(block, Thinking))
+        calls = [wire.tool_call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUse)]
+        return [wire.assistant("".join(texts), reasoning, calls)]
+    results = [block.message() for block in blocks if isinstance(block, Result)]
+    return results + ([{"role": role, "content": "\n".join(texts)}] if texts else [])

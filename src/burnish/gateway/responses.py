@@ -1,0 +1,233 @@
+"""OpenAI's Responses."""
+# ruff: noqa: RUF012 (pydantic copies defaults)
+
+import json
+import time
+from collections.abc import Iterator, Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from burnish.chat.turn import Answer, Turn
+from burnish.core.errors import BurnishError
+from burnish.core.records import Message
+from burnish.gateway import wire
+from burnish.gateway.tenant import Rejected, Tenant
+from burnish.gateway.wire import Json, Many, Wire, only
+
+TEXTS = ("input_text", "output_text", "text", "summary_text", "reasoning_text")
+
+
+class Text(Wire):
+    type: Annotated[str, only(*TEXTS, because=wire.PARTS_ONLY.rstrip("."))]
+    text: str
+    annotations: list[Any] = []
+    logprobs: list[Any] = []
+    parsed: Any = None  # the SDK's stream helper adds this, and `parsed_arguments`
+
+
+Texts = Annotated[Many[Text], wire.as_parts("text")]
+
+
+class Item(Wire):
+    id: str = ""
+    status: str = ""
+
+
+class Spoken(Item):
+    type: Literal["message"]
+    role: Literal["system", "developer", "user", "assistant"]
+    content: Texts
+    phase: str = ""
+
+
+class Reasoning(Item):
+    type: Literal["reasoning"]
+    summary: Texts = []
+    content: Texts = []
+    encrypted_content: str = ""  # another provider's, which no other model can read
+
+
+class FunctionCall(Item):
+    type: Literal["function_call"]
+    call_id: str
+    name: wire.Name
+    arguments: wire.Arguments
+    parsed_arguments: Any = None
+
+
+class Result(Item):
+    type: Literal["function_call_output"]
+    call_id: str
+    output: Texts
+    name: str = ""
+
+
+def _items(given: Any) -> Any:
+    items = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    if not isinstance(items, list):
+        return items
+    return [item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item for item in items]
+
+
+AnyItem = Annotated[Spoken | Reasoning | FunctionCall | Result, Field(discriminator="type")]
+
+
+class Kind(Wire):
+    type: Annotated[str, only("function", because=wire.FUNCTIONS_ONLY)]
+
+
+class Tool(wire.Function, Kind):
+    defer_loading: Literal[False] = False
+
+
+class TextOptions(Wire):
+    format: wire.Format | None = None
+    verbosity: Annotated[str, only("medium", because="the model has no such control. Ask in the prompt")] = "medium"
+
+
+class ReasoningOptions(Wire):
+    effort: wire.Word | None = None
+    summary: str = ""  # the reasoning is always given whole
+
+
+Included = Annotated[str, only("reasoning.encrypted_content", because="there is nothing of the kind. Remove it")]
+
+
+class Response(wire.OpenAIRequest):
+    input: Annotated[Many[AnyItem], BeforeValidator(_items)] = []
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    tools: Many[Tool] = []
+    tool_choice: wire.Choice = wire.Choice.model_construct(type="auto")
+    max_output_tokens: wire.Limit | None = None
+    text: TextOptions | None = None
+    reasoning: ReasoningOptions | None = None
+    include: Many[Included] = []
+    background: Annotated[bool, only(False, because="wait for the response instead")] = False
+    truncation: Annotated[str, only("disabled", because="shorten the history in the agent instead")] = "disabled"
+    max_tool_calls: int = 0  # it limits hosted tools, and there are none
+
+    def turns(self, tenant: Tenant) -> list[Turn]:
+        messages = [] if not self.instructions else [{"role": "system", "content": self.instructions}]
+        if self.previous_response_id is not None:
+            if (earlier := tenant.histories.get(self.previous_response_id)) is None:
+                advice = "It is another key's, too old or not stored. Send the whole history as input."
+                raise Rejected(400, f"previous_response_id is not known. {advice}", "previous_response_not_found")
+            messages += json.loads(earlier)
+        messages += _messages(self.input)
+        if not messages:
+            raise BurnishError("input: there is nothing to reply to. Give text, or a list of items.")
+        turn = Turn(
+            messages,
+            max_tokens=tenant.limit(self.max_output_tokens),
+            options=self.options(self.reasoning.effort if self.reasoning else None),
+            **wire.calling(self.tool_choice.type, self.tool_choice.name, [tool.declared() for tool in self.tools]),
+        )
+        return [turn]
+
+    def respond(self, turn: Turn, answers: Sequence[Answer], tenant: Tenant) -> Json:
+        (answer,), id_ = answers, wire.fresh_id("resp_")
+        text, reasoning = answer.message["content"], answer.message.get("reasoning_content", "")
+        calls = wire.calls_of(answer, self.parallel_tool_calls)
+        if self.store:  # instructions are not carried over
+            reply = wire.assistant(text, reasoning, [wire.tool_call(*call) for call in calls])
+            history = json.dumps([*turn.messages[bool(self.instructions) :], reply])
+            tenant.histories.put(id_, history, len(history))
+        status, choice = "incomplete" if answer.reply.truncated else "completed", self.tool_choice
+        return {
+            "id": id_,
+            "object": "response",
+            "created_at": int(time.time()),
+            "model": tenant.model,
+            "status": status,
+            "error": None,
+            "incomplete_details": {"reason": "max_output_tokens"} if answer.reply.truncated else None,
+            "output": list(_output(text, reasoning, calls, status)),
+            "max_output_tokens": turn.max_tokens,
+            "tool_choice": {"type": "function", "name": choice.name} if choice.type == "function" else choice.type,
+            "tools": [tool.model_dump(exclude={"cache_control", "defer_loading"}) for tool in self.tools],
+            "usage": {
+                "input_tokens": answer.prompt_tokens,
+                "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
+                "output_tokens": answer.reply.tokens,
+                "output_tokens_details": {"reasoning_tokens": 0},
+                "total_tokens": answer.prompt_tokens + answer.reply.tokens,
+            },
+        } | self.model_dump(include={"instructions", "previous_response_id", "parallel_tool_calls", "metadata"})
+
+    def events(self, response: Json) -> Iterator[str]:
+        begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        steps: list[tuple[str, Json]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
+        for index, item in enumerate(response["output"]):
+            steps += [(name, data | {"output_index": index}) for name, data in _item_events(item)]
+        steps.append((response["status"], {"response": response}))
+        for number, (name, data) in enumerate(steps):
+            yield wire.event({"type": f"response.{name}", "sequence_number": number} | data)
+
+
+def _messages(items: Sequence[Spoken | Reasoning | FunctionCall | Result]) -> list[Message]:
+    """One reply is several items: its reasoning, then its text, then its calls."""
+    messages: list[Message] = []
+    reached = None  # how far the last message has come through that order, if it is a reply
+    for item in items:
+        if isinstance(item, Result):
+            text = "\n".join(part.text for part in item.output)
+            messages.append({"role": "tool", "content": text, "tool_call_id": item.call_id})
+            reached = None
+        elif isinstance(item, Spoken) and item.role != "assistant":
+            role = "system" if item.role == "developer" else item.role
+            messages.append({"role": role, "content": "\n".join(part.text for part in item.content)})
+            reached = None
+        else:
+            place = ("reasoning", "message", "function_call").index(item.type)
+            if reached is None or (place <= reached and not isinstance(item, FunctionCall)):
+                messages.append(wire.assistant(""))
+            reply, reached = messages[-1], place
+            if isinstance(item, FunctionCall):
+                reply.setdefault("tool_calls", []).append(wire.tool_call(item.call_id, item.name, item.arguments))
+            elif isinstance(item, Spoken):
+                reply["content"] = "".join(part.text for part in item.content)
+            elif thought := "\n".join(part.text for part in item.content or item.summary):
+                reply["reasoning_content"] = thought
+    return messages
+
+
+def _output(text: str, reasoning: str, calls: Sequence[tuple[str, str, Json]], status: str) -> Iterator[Json]:
+    if reasoning:
+        summary = [{"type": "summary_text", "text": reasoning}]
+        yield {"type": "reasoning", "id": wire.fresh_id("rs_"), "summary": summary}
+    if text or not calls:
+        content = [{"type": "output_text", "text": text, "annotations": []}]
+        yield {
+            "type": "message",
+            "id": wire.fresh_id("msg_"),
+            "role": "assistant",
+            "status": status,
+            "content": content,
+        }
+    for id_, name, arguments in calls:
+        call = {"call_id": id_, "name": name, "arguments": wire.to_json(arguments)}
+        yield {"type": "function_call", "id": wire.fresh_id("fc_"), "status": "completed"} | call
+
+
+def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
+    at = {"item_id": item["id"]}
+    if item["type"] == "function_call":
+        yield "output_item.added", {"item": item | {"arguments": "", "status": "in_progress"}}
+        yield "function_call_arguments.delta", at | {"delta": item["arguments"]}
+        yield "function_call_arguments.done", at | {"arguments": item["arguments"], "name": item["name"]}
+    else:
+        spoken = item["type"] == "message"
+        field = "content" if spoken else "summary"
+        parts, texts = (
+            ("content_part", "output_text") if spoken else ("reasoning_summary_part", "reasoning_summary_text")
+        )
+        (part,), extra = item[field], {"logprobs": []} if spoken else {}
+        at[f"{field}_index"] = 0
+        yield "output_item.added", {"item": item | {field: []} | ({"status": "in_progress"} if spoken else {})}
+        yield f"{parts}.added", at | {"part": part | {"text": ""}}
+        yield f"{texts}.delta", at | extra | {"delta": part["text"]}
+        yield f"{texts}.done", at | extra | {"text": part["text"]}
+        yield f"{parts}.done", at | {"part": part}
+    yield "output_item.done", {"item": item}

@@ -1,0 +1,117 @@
+"""All that belongs to one key: its speaker, its requests in flight, and what it may ask for again.
+
+A request waits, on the gateway's loop, for the speaker's loop to answer it. The answer releases it; so does the key's
+dismissal, or finding that the speaker's loop is blocked and will never get to it.
+"""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Any, Generic, TypeVar
+
+from burnish.chat.turn import Answer, Speaker, Turn
+
+T = TypeVar("T")
+MOST_KEPT, MOST_KEPT_BYTES = 1024, 2**25
+POLL_SECONDS = 0.5
+OWN_BLOCK_SECONDS, ANY_BLOCK_SECONDS = 1.0, 60.0
+BLOCKED = (
+    "An `async def` function is blocking the event loop that must answer this request. Make env a plain `def`, "
+    "which gets a thread of its own, or await an async client (AsyncOpenAI, AsyncAnthropic, ainvoke)."
+)
+
+
+class Rejected(Exception):
+    """A request that gets an error with this HTTP status."""
+
+    def __init__(self, status: int, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code = status, code
+
+
+class Recent(Generic[T]):
+    """The newest entries, within a bound on their number and size."""
+
+    def __init__(self) -> None:
+        self._entries: dict[str, tuple[T, int]] = {}
+        self._size = 0
+
+    def get(self, key: str) -> T | None:
+        return self._entries[key][0] if key in self._entries else None
+
+    def put(self, key: str, value: T, size: int) -> None:
+        self._size += size - self._entries.pop(key, (None, 0))[1]
+        self._entries[key] = value, size
+        while len(self._entries) > MOST_KEPT or (self._size > MOST_KEPT_BYTES and len(self._entries) > 1):
+            self._size -= self._entries.pop(next(iter(self._entries)))[1]
+
+
+class Tenant:
+    def __init__(self, speaker: Speaker, loop: asyncio.AbstractEventLoop, model: str, shared: bool) -> None:
+        self.model, self.shared = model, shared
+        self.histories = Recent[str]()  # as JSON, by the id of the response that ended each
+        self.attempts = Recent[Any]()
+        self._speaker, self._loop, self._open = speaker, loop, True
+        self._owner = asyncio.current_task(loop) if _running_on(loop) else None
+        self._speaking: set[asyncio.Task[Any]] = set()
+
+    def limit(self, *asked: int | None) -> int:
+        return min([self._speaker.max_tokens, *filter(None, asked)])
+
+    def close(self) -> None:
+        self._open = False
+        if _running_on(self._loop):  # at once, so that no call lands in a record that is being closed
+            self._cancel()
+        else:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._cancel)
+
+    async def answer(self, turns: Sequence[Turn]) -> list[Answer]:
+        start: Future[None] = Future()
+        if not self._open or self._loop.is_closed():
+            raise self._ended()
+        work = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._speak(turns, start), self._loop))
+        try:
+            holder, since = asyncio.current_task(self._loop), time.monotonic()
+            while self._open and not (await asyncio.wait([work], timeout=POLL_SECONDS))[0]:
+                if (running := asyncio.current_task(self._loop)) is not holder or running is None:
+                    holder, since = running, time.monotonic()
+                # The episode's own task is surely waiting for this very request. Any other may just be slow.
+                patience = OWN_BLOCK_SECONDS if running is self._owner else ANY_BLOCK_SECONDS
+                if time.monotonic() - since > patience and start.cancel():
+                    raise Rejected(400, BLOCKED, "event_loop_blocked")
+            if not work.done() or work.cancelled():
+                raise self._ended()
+            return work.result()
+        finally:
+            work.cancel()
+
+    async def _speak(self, turns: Sequence[Turn], start: Future[None]) -> list[Answer]:
+        if not (start.set_running_or_notify_cancel() and self._open):
+            raise asyncio.CancelledError
+        tasks = [asyncio.create_task(self._speaker.answer(turn)) for turn in turns]
+        self._speaking.update(tasks)
+        try:
+            return await asyncio.gather(*tasks)
+        finally:
+            self._speaking.difference_update(tasks)
+            for task in tasks:
+                task.cancel()
+
+    def _cancel(self) -> None:
+        for task in self._speaking:
+            task.cancel()
+
+    def _ended(self) -> Rejected:
+        if self.shared:  # not 503: a retry would be sampled into the next batch
+            return Rejected(410, "The batch that this request was part of has ended.")
+        return Rejected(401, "This key's episode has ended.", "invalid_api_key")
+
+
+def _running_on(loop: asyncio.AbstractEventLoop) -> bool:
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:
+        return False

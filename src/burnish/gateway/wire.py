@@ -1,0 +1,242 @@
+"""What the three APIs share: reading a request strictly, and the pieces that each turns into a `Turn`."""
+
+import inspect
+import json
+import re
+import secrets
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Annotated, Any, Literal, Self, TypeVar
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
+
+from burnish.chat.turn import Answer, Turn
+from burnish.core.errors import BurnishError
+from burnish.core.records import Message, Schema
+from burnish.gateway.tenant import Tenant
+
+T = TypeVar("T")
+Json = dict[str, Any]
+MOST_FIELDS = 100
+TEXT_ONLY = "replies are not constrained to a format. Ask for it in the prompt, or force a tool call with tool_choice"
+PARTS_ONLY = "Only text and function calls are served, so send no image, audio, file or reference."
+FUNCTIONS_ONLY = "there are no hosted tools. Declare functions, and run them in the agent"
+
+
+def parse_json(text: bytes | str) -> Any:
+    """Refuses NaN, infinities, lone surrogates and deep nesting, which `json.loads` lets through."""
+    value = from_json(text, allow_inf_nan=False, cache_strings=False)
+    json.dumps(value, allow_nan=False)  # 1e999 is read as infinity
+    return value
+
+
+def only(*values: Any, because: str) -> BeforeValidator:
+    def check(value: Any) -> Any:
+        if value not in values:
+            raise ValueError(because)
+        return value
+
+    return BeforeValidator(check)
+
+
+def as_parts(kind: str) -> BeforeValidator:
+    return BeforeValidator(lambda value: [{"type": kind, "text": value}] if isinstance(value, str) else value)
+
+
+def _arguments(text: Any) -> Any:
+    if not isinstance(text, str):
+        raise ValueError("should be a JSON object, written as a string")
+    return parse_json(text or "{}")
+
+
+@cache
+def _reserved() -> set[str]:
+    """Names that transformers would take as its own arguments, and not hand to the template."""
+    from transformers import PreTrainedTokenizerBase
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    functions = (PreTrainedTokenizerBase.apply_chat_template, render_jinja_template)
+    names = {name for function in functions for name in inspect.signature(function).parameters}
+    return names | {"messages", "raise_exception", "strftime_now"}
+
+
+def _options(options: Json) -> Json:
+    """A template writes its variables as they are, so free text in one could spell a control token."""
+    for name, value in options.items():
+        if name in _reserved() or name.endswith("_token") or not name.isidentifier():
+            raise ValueError(f"{name[:80]} is not a variable that a request may set")
+        if not isinstance(value, int | float) and not (isinstance(value, str) and re.fullmatch(r"[\w .-]{,64}", value)):
+            raise ValueError(f"{name[:80]} should be a switch, a number or a word. Set others in chat.template_kwargs")
+    return options
+
+
+Many = Annotated[list[T], Field(fail_fast=True, max_length=10_000)]
+Name = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
+Word = Annotated[str, Field(pattern=r"^\w{1,32}$")]
+Limit = Annotated[int, Field(ge=1)]
+Arguments = Annotated[Json, BeforeValidator(_arguments)]
+Stops = Annotated[
+    list[Annotated[str, Field(min_length=1, max_length=1000)]],
+    Field(max_length=32, fail_fast=True),
+    BeforeValidator(lambda value: [value] if isinstance(value, str) else value),
+]
+
+
+class Wire(BaseModel):
+    """A field that is null is absent. One that is not declared is refused, so none is ignored by accident."""
+
+    model_config = ConfigDict(strict=True, extra="forbid", frozen=True, defer_build=True)
+    cache_control: Json = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, value: Any) -> Any:
+        if not isinstance(value, dict):
+            return value
+        if len(value) > MOST_FIELDS:
+            raise ValueError("has too many fields")
+        return {key: item for key, item in value.items() if item is not None}
+
+
+class Format(Wire):
+    type: Annotated[str, only("text", because=TEXT_ONLY)]
+
+
+class Function(Wire):
+    name: Name
+    description: str = ""
+    parameters: Json = {"type": "object", "properties": {}}
+    strict: bool = False  # not enforced, but agent frameworks set it by default
+
+    def declared(self) -> Schema:
+        return {"type": "function", "function": self.model_dump(include={"name", "description", "parameters"})}
+
+
+class Request(Wire):
+    """One API's request, which also knows how that API answers."""
+
+    model: str = ""  # any name is served, so that an agent needs no change
+    stream: bool = False
+    chat_template_kwargs: Annotated[Json, Field(max_length=MOST_FIELDS), AfterValidator(_options)] = {}
+    # The run's sampling settings win.
+    temperature: float = 1
+    top_p: float = 1
+    top_k: int = 0
+    min_p: float = 0
+    seed: int = 0
+    frequency_penalty: float = 0
+    presence_penalty: float = 0
+    repetition_penalty: float = 1
+    # Bookkeeping.
+    metadata: Json = {}
+    service_tier: str = ""
+
+    @classmethod
+    def read(cls, body: bytes) -> Self:
+        try:
+            return cls.model_validate(parse_json(body))
+        except ValidationError as error:
+            raise BurnishError(_describe(error)) from None
+        except ValueError as error:
+            raise BurnishError(f"The request is not valid JSON: {error}.") from None
+
+    def turns(self, tenant: Tenant) -> list[Turn]:
+        """One for each reply that is asked for."""
+        raise NotImplementedError
+
+    def respond(self, turn: Turn, answers: Sequence[Answer], tenant: Tenant) -> Json:
+        raise NotImplementedError
+
+    def events(self, response: Json) -> Iterator[str]:
+        """The whole response, as the server-sent events that would have built it."""
+        raise NotImplementedError
+
+    @staticmethod
+    def error(status: int, message: str, code: str | None) -> Json:
+        kind = "server_error" if status >= 500 else "invalid_request_error"
+        return {"error": {"message": message, "type": kind, "param": None, "code": code}}
+
+    def options(self, effort: str | None, thinking: bool | None = None) -> Json:
+        """Under the names that templates use."""
+        asked = {"reasoning_effort": effort, "enable_thinking": False if effort == "none" else thinking}
+        return {name: value for name, value in asked.items() if value is not None} | self.chat_template_kwargs
+
+
+class OpenAIRequest(Request):
+    parallel_tool_calls: bool = True
+    top_logprobs: Annotated[int, only(0, because="only the sampled token's log-probability is kept. Set it to 0")] = 0
+    store: bool = True
+    stream_options: Json = {}
+    user: str = ""
+    safety_identifier: str = ""
+    prompt_cache_key: str = ""
+    prompt_cache_retention: str = ""
+    prompt_cache_options: Json = {}
+
+
+class Choice(Wire):
+    """A tool_choice of either OpenAI API."""
+
+    type: Literal["auto", "none", "required", "function"]
+    name: Name | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _flatten(cls, value: Any) -> Any:
+        if isinstance(value, dict) and value.keys() == {"type", "function"} and isinstance(value["function"], dict):
+            return value["function"] | {"type": value["type"]}
+        return {"type": value} if isinstance(value, str) else value
+
+
+def calling(kind: str, name: str | None, tools: Sequence[Schema]) -> Json:
+    """The fields of a `Turn` that say which tools there are, and whether one may or must be called."""
+    names = [tool["function"]["name"] for tool in tools]
+    if len(set(names)) < len(names):
+        raise BurnishError("tools: two have the same name. Rename one.")
+    if kind in ("function", "tool") and name not in names:
+        raise BurnishError(f"tool_choice: {name} is not among the tools. Name one that the request declares.")
+    if kind in ("required", "any") and not tools:
+        raise BurnishError("tool_choice: a call is required, but there are no tools. Declare one.")
+    must_call = name if kind in ("function", "tool") else kind in ("required", "any")
+    return {"tools": tools, "may_call": kind != "none", "must_call": must_call}
+
+
+def tool_call(id_: str, name: str, arguments: Json) -> Json:
+    return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def assistant(text: str, reasoning: str = "", calls: Sequence[Json] = ()) -> Message:
+    extras = {"reasoning_content": reasoning, "tool_calls": list(calls)}
+    return {"role": "assistant", "content": text} | {key: value for key, value in extras.items() if value}
+
+
+def calls_of(answer: Answer, parallel: bool) -> list[tuple[str, str, Json]]:
+    """Each one's id, name and arguments."""
+    calls = (answer.message.get("tool_calls") or [])[: None if parallel else 1]
+    return [(call["id"], call["function"]["name"], call["function"]["arguments"]) for call in calls]
+
+
+def fresh_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, allow_nan=False)
+
+
+def event(data: Json) -> str:
+    """In ASCII, since some readers take U+2028 and its like for the end of a line."""
+    return (f"event: {data['type']}\n" if "type" in data else "") + f"data: {json.dumps(data)}\n\n"
+
+
+def _describe(error: ValidationError) -> str:
+    first = error.errors(include_url=False, include_input=False)[0]
+    place = ".".join(str(step)[:80] for step in first["loc"]) or "The request"
+    if first["type"] == "extra_forbidden":
+        return f"{place}: this field is not supported. Leave it out."
+    if first["type"] == "union_tag_invalid":
+        return f"{place}: {first['ctx']['tag'][:80]} is not supported here. {PARTS_ONLY}"
+    if first["type"] in ("model_type", "model_attributes_type"):
+        return f"{place}: should be a JSON object."
+    return f"{place}: {first['msg'].removeprefix('Value error, ')}."
