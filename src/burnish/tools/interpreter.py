@@ -1,0 +1,58 @@
+"""Python in the sandbox. Each call is a new process."""
+
+import dataclasses
+import textwrap
+from collections.abc import Sequence
+
+from burnish.chat.functions import as_tool
+from burnish.chat.tools import Tool, Toolbox, ToolError
+from burnish.sandbox.settings import Sandbox
+
+# As a notebook's cell, it prints the value of a last expression. Its errors show no path of this machine.
+_CELL = """
+def _run(source):
+    import ast, sys
+    try:
+        body = ast.parse(source, "<code>").body
+        last = body.pop().value if body and isinstance(body[-1], ast.Expr) else None
+        exec(compile(ast.Module(body, []), "<code>", "exec", dont_inherit=True), globals())
+        value = last and eval(compile(ast.Expression(last), "<code>", "eval"), globals())
+        if value is not None:
+            print(value)
+    except Exception as error:
+        import traceback
+        lines = [at for frame, at in traceback.walk_tb(error.__traceback__) if frame.f_code.co_filename == "<code>"]
+        line = lines[-1] if lines else getattr(error, "lineno", None)
+        where = f"Line {line}: {''.join(source.splitlines()[line - 1 : line]).strip()}\\n" if line else ""
+        what = error.msg if isinstance(error, SyntaxError) else str(error)
+        sys.exit(f"{where}{type(error).__name__}: {what}".rstrip(": "))
+"""
+
+
+class Python(Toolbox, Sandbox):
+    name = "python"
+
+    def prepare(self) -> None:
+        if self.url is None:
+            _ = self.box
+
+    async def tools(self) -> Sequence[Tool]:
+        return [dataclasses.replace(as_tool(self.python), timed=True)]
+
+    async def python(self, code: str) -> str:
+        """Run Python code and return what it prints.
+
+        Args:
+            code: A whole program.
+        """
+        outcome = await self.run(f"{_CELL}_run({textwrap.dedent(code)!a})\n")
+        printed = outcome.stdout.rstrip()
+        if outcome.clean:
+            return printed or "Nothing was printed."
+        if outcome.exceeded == "time":
+            cause = f"The code did not finish within {self.timeout:g} seconds."
+        elif outcome.exceeded:
+            cause = "The code printed too much."
+        else:
+            cause = outcome.stderr[-1000:].strip() or f"The code ended with status {outcome.status}."
+        raise ToolError(f"{printed}\n{cause}" if printed else cause)
