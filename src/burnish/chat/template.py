@@ -1,13 +1,20 @@
 """A model's chat template, and what it takes to make it write a conversation."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
+from functools import cached_property, partial
 from typing import Any
 
-from burnish.chat.reply import END_THINK, THINK, read_reply
+from burnish.chat.formats import plain
+from burnish.chat.formats.calls import HERMES, NAME, parameters_of, scan
+from burnish.chat.formats.layouts import Channels, layout_of
+from burnish.chat.formats.native import Native, candidates, find_native
+from burnish.chat.formats.writer import ASKED, MARK, CallStyle, Writer
+from burnish.chat.reply import END_THINK, THINK
 from burnish.chat.turn import Refused
-from burnish.core.errors import first_line
+from burnish.core.errors import suggestion
 from burnish.core.records import Message, Schema, text_of
 
 
@@ -29,13 +36,27 @@ class Template:
     `arguments` as a dict. A tool's has `tool_call_id` and `name`.
     """
 
-    native: bool = True
-    """Whether tools are written the template's own way, and not by the plain-text protocol."""
-    markup: str = THINK + END_THINK
+    markup: str
     """Holds each marker that the model writes within a reply, around reasoning and calls."""
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any], plain_tools: bool = False) -> None:
-        self._tokenizer, self._options = tokenizer, options
+        self._writer, self._plain_tools = Writer(tokenizer, options), plain_tools
+        self._layout = layout_of(self._writer.source)
+        # From the template's source and not from a probe, which a run with no tools should not pay for.
+        markers = [marker for form in [HERMES, *candidates(self._writer.source)] for marker in form.markers]
+        self.markup = " ".join(dict.fromkeys([THINK, END_THINK, *self._layout.markers, *markers]))
+        special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
+        self._hidden = {token for token in special if token in self.markup} - {THINK, END_THINK}
+        self._hidden.update(self._layout.markers)
+
+    @property
+    def native(self) -> bool:
+        """Whether tools are written the template's own way, and not by the plain-text protocol."""
+        return self._native is not None
+
+    @cached_property
+    def _native(self) -> Native | None:
+        return find_native(self._writer, self._layout) if self._writer.source and not self._plain_tools else None
 
     def render(
         self,
@@ -47,24 +68,83 @@ class Template:
         today: date | None = None,
     ) -> str:
         """With `header`, the prompt for the next reply. With no template, the model continues the messages' text."""
-        if not self._tokenizer.chat_template:
-            return "".join(map(text_of, messages))
-        variables = {"strftime_now": (today or date.today()).strftime, **self._options, **(options or {})}
-        try:
-            return self._tokenizer.apply_chat_template(
-                list(messages), tools=list(tools) or None, add_generation_prompt=header, tokenize=False, **variables
-            )
-        except Exception as error:
+        variables = {**(options or {}), "add_generation_prompt": header}
+        if today:  # the method itself cannot be called from a template, whose frame has no way to import
+            variables["strftime_now"] = lambda pattern: today.strftime(pattern)
+        if not tools and not any(message.get("tool_calls") or message.get("role") == "tool" for message in messages):
+            if not self._writer.source:
+                return "".join(map(text_of, messages))
+            return self._writer.write(messages, (), CallStyle(), variables)
+        if self._native is None:
+            return self._render_plain(messages, tools, variables)
+        if not self._native.parallel and any(len(message.get("tool_calls") or ()) > 1 for message in messages):
             raise Refused(
-                f"The model's chat template refuses these messages: {first_line(error)}. "
-                "Give it the roles and the content that it expects."
-            ) from error
+                "The model's chat template takes one tool call at a time, but a message has several. "
+                "Give each call a message of its own, followed by its result."
+            )
+        return self._writer.write(messages, tools, self._native.style, variables)
 
     def read(self, whole: str, prompt: str, tools: Sequence[Schema] = ()) -> Said:
         """`whole` is what followed `prompt`, less its stop token. With no tools, nothing is read as a call."""
-        reply = read_reply(whole, thinking=prompt.rstrip().endswith(THINK))
-        return Said(reply.text, reply.reasoning)
+        reasoning, answer, unclosed = self._layout.split(whole, prompt)
+        if not tools:  # markers that are ordinary text stay, for an agent that reads calls for itself
+            return Said(_without(self._hidden, answer), _without(self._hidden, reasoning), unclosed=unclosed)
+        known, native = parameters_of(tools), self._native
+        formats = [native.format] if native else plain.formats(known)
+        clean = partial(_without, self._hidden.union(*(form.markers for form in formats)))
+        text, calls, malformed = scan(answer, formats, known, clean, 1 if native and not native.parallel else None)
+        return Said(text.strip() if calls else text, clean(reasoning), calls, malformed, unclosed)
 
     def opening(self, prompt: str, tools: Sequence[Schema], name: str | None = None) -> str:
         """What must follow `prompt` for the reply to be a call: of this tool, or of whichever the model goes on to."""
-        raise NotImplementedError
+        names = list(parameters_of(tools))
+        if not names:
+            raise Refused("A tool call is required, but there are no tools. Give some, or leave out tool_choice.")
+        if name is not None and name not in names:
+            raise Refused(f"tool_choice names {name!r}, which is not among the tools.{suggestion(name, names)}")
+        name = names[0] if len(names) == 1 else name
+        if self._native is None:
+            return self._lead(prompt) + plain.opening(name)
+        opening = self._native.format.opening
+        if name is None and opening.count(NAME) > 1:
+            raise Refused("This model names a tool before it begins a call, so tool_choice must name one too.")
+        lead = "" if isinstance(self._layout, Channels) else self._lead(prompt)
+        return lead + (opening.partition(NAME)[0] if name is None else opening.replace(NAME, name))
+
+    def _lead(self, prompt: str) -> str:
+        """What takes a reply from the end of its prompt to the start of its answer."""
+        if isinstance(self._layout, Channels):
+            return self._layout.answer
+        if not self._layout.thinking(prompt):
+            return ""
+        said = {"role": "assistant", "content": "zq7Said", "reasoning_content": MARK}
+        written = self._writer.probe([ASKED, said], add_generation_prompt=False)
+        gap = written.partition(MARK)[2].partition("zq7Said")[0]
+        return gap if gap.strip() == self._layout.end else self._layout.end
+
+    def _render_plain(self, messages: Sequence[Message], tools: Sequence[Schema], variables: dict[str, Any]) -> str:
+        instruction = plain.instruction(tools) if tools else ""
+        if not self._writer.source:
+            lines = "\n".join(map(text_of, plain.rewritten(messages, tools, alternate=False)))
+            return _paragraphs(instruction, lines) + "\n" * variables["add_generation_prompt"]
+        written = plain.rewritten(messages, tools, self._writer.alternates)
+        first = written[0] if written else {}
+        if not tools:
+            pass
+        elif first.get("role") in ("system", "developer"):
+            written[0] = first | {"content": _paragraphs(text_of(first), instruction)}
+        elif (default := self._writer.default_system(variables)) is not None:
+            written.insert(0, {"role": "system", "content": _paragraphs(default, instruction)})
+        elif first.get("role") == "user":
+            written[0] = first | {"content": _paragraphs(instruction, text_of(first))}
+        else:
+            written.insert(0, {"role": "user", "content": instruction})
+        return self._writer.write(written, (), CallStyle(), variables)
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _without(markers: Iterable[str], text: str) -> str:
+    return re.sub("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)", "", text)
