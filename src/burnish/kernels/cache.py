@@ -1,11 +1,13 @@
 """A paged key-value cache, and the layout that fills it with prompts."""
 
+import sys
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from burnish.core.targets import Array
 from burnish.core.tree import Tree
 from burnish.kernels.layout import PAGE, Layout, Rule, pages_for
 
@@ -21,24 +23,43 @@ class Pool:
     def __init__(self) -> None:
         self._layers: dict[object, list[Tensor]] = {}
         self._free: list[int] = []
-        self.pages = 1
+        self._holders = [1]  # how many hold each page that was ever handed out
+        self.pages = 1  # that the tensors have room for
 
-    def reserve(self, count: int) -> None:
-        """Have this many pages free. Growing copies the pool, so it is done in few, large steps."""
-        if count <= len(self._free):
+    @property
+    def used(self) -> int:
+        return len(self._holders) - len(self._free) - 1
+
+    def reserve(self, count: int = 0, most: int = sys.maxsize) -> None:
+        """Make room for every page taken, and `count` more. That copies the pool, so it overshoots, up to `most`."""
+        needed = max(len(self._holders), 1 + self.used + count)
+        if needed <= self.pages:
             return
-        added = max(count - len(self._free), self.pages // 4)
-        self._free[:0] = reversed(range(self.pages, self.pages + added))
+        added = max(needed, min(self.pages + self.pages // 4, 1 + most)) - self.pages
         self.pages += added
         for pair in self._layers.values():
             for index, stored in enumerate(pair):
                 pair[index] = torch.cat([stored, stored.new_zeros(added, *stored.shape[1:])])
 
     def take(self, tokens: int) -> list[int]:
-        return [self._free.pop() for _ in range(pages_for(tokens))]
+        """They may lie beyond the tensors until the next `reserve`."""
+        count = pages_for(tokens)
+        missing = max(count - len(self._free), 0)
+        self._free[:0] = reversed(range(len(self._holders), len(self._holders) + missing))
+        self._holders += [0] * missing
+        return self.share([self._free.pop() for _ in range(count)])
+
+    def share(self, pages: list[int]) -> list[int]:
+        """A page is free again once it has been given back for each time that it was taken or shared."""
+        for page in pages:
+            self._holders[page] += 1
+        return pages
 
     def give_back(self, pages: Sequence[int]) -> None:
-        self._free += reversed(pages)
+        for page in reversed(pages):
+            self._holders[page] -= 1
+            if not self._holders[page]:
+                self._free.append(page)
 
     def layer(self, layer: object, key: Tensor, value: Tensor) -> list[Tensor]:
         if layer not in self._layers:
@@ -52,6 +73,11 @@ class Pool:
         keys[page, :, :, place] = key
         values[page, :, place, : value.shape[2]] = value
         return pair
+
+
+def slots_of(pages: Sequence[int]) -> Array:
+    """Where each token of these pages is: its page times PAGE, plus its place."""
+    return (PAGE * np.array(pages, dtype=np.int64)[:, None] + np.arange(PAGE)).ravel()
 
 
 class PrefillLayout:

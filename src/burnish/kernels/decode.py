@@ -59,22 +59,22 @@ class Seating:
         place = {row: number * size + index for number, rows in enumerate(parties) for index, row in enumerate(rows)}
         by_row = [(seat.prompt.length, seat.written, place[row]) for row, seat in enumerate(seats)]
         tables = (
-            _table(parties, party_count, size, -1),
-            _table([seats[rows[0]].prompt.pages for rows in parties], party_count, prompt_width, SPARE_PAGE),
-            _table([seat.pages for seat in seats], row_count, reply_width, SPARE_PAGE),
-            *np.ascontiguousarray(_table(by_row, row_count, 3, 0).T),
+            table(parties, party_count, size, -1),
+            table([seats[rows[0]].prompt.pages for rows in parties], party_count, prompt_width, SPARE_PAGE),
+            table([seat.pages for seat in seats], row_count, reply_width, SPARE_PAGE),
+            *np.ascontiguousarray(table(by_row, row_count, 3, 0).T),
         )
-        return cls(*(torch.as_tensor(table, device=device) for table in tables))
+        return cls(*(torch.as_tensor(each, device=device) for each in tables))
 
     def tensors(self) -> list[Tensor]:
         return [getattr(self, field.name) for field in fields(self)]
 
 
-def _table(rows: Sequence[Sequence[int]], height: int, width: int, filler: int) -> np.ndarray:
-    table = np.full((height, width), filler, dtype=np.int64)
+def table(rows: Sequence[Sequence[int]], height: int, width: int, filler: int) -> np.ndarray:
+    filled = np.full((height, width), filler, dtype=np.int64)
     for index, row in enumerate(rows):
-        table[index, : len(row)] = row[:width]
-    return table
+        filled[index, : len(row)] = row[:width]
+    return filled
 
 
 class DecodeLayout:
@@ -93,8 +93,8 @@ class DecodeLayout:
         page = at.reply_pages.gather(1, at.written[:, None] // PAGE)[:, 0]
         keys, values = self._pool.write(layer, key, value, page, at.written % PAGE)
         tables = at.prompt_pages, at.reply_pages
-        prompt_keys, own_keys = (keys[table].permute(0, 2, 3, 1, 4).flatten(3) for table in tables)
-        prompt_values, own_values = (values[table].transpose(1, 2).flatten(2, 3) for table in tables)
+        prompt_keys, own_keys = (keys[pages].permute(0, 2, 3, 1, 4).flatten(3) for pages in tables)
+        prompt_values, own_values = (values[pages].transpose(1, 2).flatten(2, 3) for pages in tables)
         query = (query * rule.scale).reshape(rows, kv_heads, -1, dim)
         scores = torch.cat([self._by_party(query, prompt_keys), query @ own_keys], -1)
         sinks = None if rule.sinks is None else rule.sinks.view(kv_heads, -1, 1)

@@ -1,39 +1,41 @@
-"""The fast tier's decoder: which pages of the cache belong to which prompt and reply."""
+"""The fast tier's decoder: the passes that fill the cache with contexts and replies."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.core.records import Call
+from burnish.core.records import Call, shared_length
 from burnish.core.tree import Tree, build_tree
 from burnish.kernels.cache import Pool, PrefillLayout
 from burnish.kernels.decode import DecodeLayout, Prompt, Seat, Seating
+from burnish.kernels.extend import ExtendLayout, Extension, JoinedLayout
 from burnish.kernels.graphs import Graphs, graph_size
-from burnish.kernels.layout import Layout, pages_for
+from burnish.kernels.layout import Layout
+from burnish.models.prefixes import Prefixes
 
 PREFILL_TOKENS = {"cpu": 2048, "cuda": 16384}
 LONGEST_BURST = 16
 
 
 class PagedDecoder:
-    """A reply takes the pages for its longest when it arrives, so none is ever evicted."""
-
     def __init__(
         self,
         run: Callable[[Any, Any, Layout], Tensor],
         layout: Callable[[Tree], Layout],
         device: torch.device,
         graphs: bool,
+        cache_tokens: int,
     ) -> None:
         self._run, self._layout, self._device = run, layout, device
         self._pool = pool = Pool()
-        self._seats: dict[Call, Seat] = {}
-        self._last_hidden: dict[Prompt, Tensor] = {}
-        self._reusable: dict[tuple[int, ...], Prompt] = {}
+        self._prefixes = Prefixes(pool, cache_tokens)
+        self._last_hidden: WeakKeyDictionary[Prompt, Tensor] = WeakKeyDictionary()
         self._calls: Sequence[Call] = ()
         self._burst: Seating | None = None
 
@@ -43,32 +45,51 @@ class PagedDecoder:
 
         self._plain, self._graphs = decode, Graphs(decode) if graphs else None
 
+    def continues(self, context: Sequence[int]) -> bool:
+        return self._prefixes.continues(tuple(context))
+
+    def expect_returns(self) -> None:
+        self._prefixes.grows = True
+
+    def leave(self, call: Call, finished: bool) -> None:
+        self._prefixes.leave(call, keep=finished)
+
     def forget_prompts(self) -> None:
-        self._reusable.clear()
+        self._prefixes.forget()
         if self._graphs:
             self._graphs.drop()
 
     def step(self, calls: Sequence[Call]) -> Tensor:
-        self._calls, self._burst = calls, None
-        arrivals = {call: tuple(call.context_ids) for call in calls if call not in self._seats}
-        self._release(set(calls), set(arrivals.values()))
-        going_on, hidden = [call for call in calls if call not in arrivals], {}
+        self._calls, self._burst, live = calls, None, self._prefixes.live
+        going_on, arrivals = [call for call in calls if call in live], [call for call in calls if call not in live]
+        if not arrivals:
+            return self._decode(*self._next_tokens(calls))
+        before = self._pool.pages
+        passes = list(self._passes(self._prefixes.seat(arrivals)))
+        if self._graphs and self._pool.pages != before:
+            self._graphs.drop()
+        hidden: dict[Call, Tensor] = {}
         if going_on:
-            ids = torch.tensor([call.sampled_ids[-1] for call in going_on], device=self._device)
-            decoded = self._decode(ids, self._seating(going_on, back=1, ahead=1))
-            if not arrivals:
-                return decoded
-            hidden = dict(zip(going_on, decoded, strict=True))
-        self._seat(arrivals)
-        return torch.stack([hidden.get(call, self._last_hidden[self._seats[call].prompt]) for call in calls])
+            joined = passes and not self._graphs
+            decoded = self._prefill(passes.pop(0), going_on) if joined else self._decode(*self._next_tokens(going_on))
+            hidden.update(zip(going_on, decoded, strict=True))
+        for extensions in passes:
+            self._prefill(extensions, [])
+        hidden.update((call, self._last_hidden[live[call].prompt]) for call in arrivals)
+        return torch.stack([hidden[call] for call in calls])
 
     def advance(self, ids: Tensor) -> Tensor:
         burst = self._burst or self._seating(self._calls, back=0, ahead=LONGEST_BURST)
         self._burst = replace(burst, written=burst.written + 1)
         return self._decode(ids, burst)
 
+    def _next_tokens(self, calls: Sequence[Call]) -> tuple[Tensor, Seating]:
+        ids = torch.tensor([call.sampled_ids[-1] for call in calls], device=self._device)
+        return ids, self._seating(calls, back=1, ahead=1)
+
     def _seating(self, calls: Sequence[Call], back: int, ahead: int) -> Seating:
-        seats = [replace(self._seats[call], written=len(call.sampled_ids) - back) for call in calls]
+        live = self._prefixes.live
+        seats = [Seat(live[call].prompt, live[call].pages, len(call.sampled_ids) - back) for call in calls]
         return Seating.of(seats, ahead, self._device, graph_size if self._graphs else int)
 
     def _decode(self, ids: Tensor, seating: Seating) -> Tensor:
@@ -76,34 +97,36 @@ class PagedDecoder:
             return self._plain(ids, *seating.tensors())
         return self._graphs([F.pad(ids, (0, len(seating.written) - len(ids))), *seating.tensors()])[: len(ids)]
 
-    def _release(self, live: set[Call], wanted: set[tuple[int, ...]]) -> None:
-        for call in [call for call in self._seats if call not in live]:
-            self._pool.give_back(self._seats.pop(call).pages)
-        used = {*(seat.prompt for seat in self._seats.values()), *map(self._reusable.get, wanted)}
-        if unused := [prompt for prompt in self._last_hidden if prompt not in used]:
-            self._reusable = {ids: prompt for ids, prompt in self._reusable.items() if prompt in used}
-            for prompt in unused:
-                self._pool.give_back(prompt.pages)
-                del self._last_hidden[prompt]
+    def _passes(self, extensions: list[Extension]) -> Iterator[list[Extension]]:
+        first = tokens = 0
+        for index, each in enumerate(extensions):
+            tokens += (added := len(each.ids) - each.start)
+            if tokens > PREFILL_TOKENS[self._device.type] and index > first:
+                yield extensions[first:index]
+                first, tokens = index, added
+        if extensions:
+            yield extensions[first:]
 
-    def _seat(self, arrivals: dict[Call, tuple[int, ...]]) -> None:
-        fresh = [ids for ids in dict.fromkeys(arrivals.values()) if ids not in self._reusable]
-        before, lengths = self._pool.pages, [*map(len, fresh), *(call.sampling.max_tokens for call in arrivals)]
-        self._pool.reserve(sum(map(pages_for, lengths)))
-        if self._graphs and self._pool.pages != before:
-            self._graphs.drop()
-        at_once = max(PREFILL_TOKENS[self._device.type] // max(map(len, fresh), default=1), 1)
-        for start in range(0, len(fresh), at_once):
-            self._prefill(fresh[start : start + at_once])
-        for call, ids in arrivals.items():
-            self._seats[call] = Seat(self._reusable[ids], self._pool.take(call.sampling.max_tokens), 0)
+    def _prefill(self, extensions: list[Extension], going_on: Sequence[Call]) -> Tensor:
+        """Fill some prompts' pages. The same pass gives the next hidden states of the calls that are going on."""
+        ids = torch.tensor([token for each in extensions for token in each.ids[each.start :]], device=self._device)
+        spans = [np.arange(each.start, len(each.ids)) for each in extensions]
+        positions, rows = torch.as_tensor(np.concatenate(spans), device=self._device), len(going_on)
+        layout = self._prefill_layout(extensions)
+        if going_on:
+            tokens, seating = self._next_tokens(going_on)
+            decoding = DecodeLayout(self._pool, seating)
+            ids, positions = torch.cat([tokens, ids]), torch.cat([decoding.positions, positions])
+            layout = JoinedLayout(decoding, rows, layout)
+        hidden = self._run(ids, positions, layout)
+        last = hidden[(rows - 1 + np.cumsum(list(map(len, spans)))).tolist()]
+        self._last_hidden.update((each.prompt, state.clone()) for each, state in zip(extensions, last, strict=True))
+        return hidden[:rows]
 
-    def _prefill(self, texts: list[tuple[int, ...]]) -> None:
-        prompts, tree = (
-            [Prompt(len(ids), self._pool.take(len(ids))) for ids in texts],
-            build_tree(list(map(list, texts))),
-        )
-        layout = PrefillLayout(self._layout(tree), tree, [prompt.pages for prompt in prompts], self._pool, self._device)
-        last = self._run(tree.ids, tree.depth, layout)[[int(path[-1]) for path in tree.paths]]
-        self._reusable.update(zip(texts, prompts, strict=True))
-        self._last_hidden.update(zip(prompts, last, strict=True))
+    def _prefill_layout(self, extensions: list[Extension]) -> Layout:
+        """Contexts that owe nothing to the cache are a tree, whose rows are theirs because they are sorted."""
+        earlier = [(), *(each.ids for each in extensions[:-1])]
+        if any(each.start != shared_length(ids, each.ids) for ids, each in zip(earlier, extensions, strict=True)):
+            return ExtendLayout(self._pool, extensions, self._device)
+        tree, pages = build_tree([list(each.ids) for each in extensions]), [each.prompt.pages for each in extensions]
+        return PrefillLayout(self._layout(tree), tree, pages, self._pool, self._device)

@@ -1,5 +1,8 @@
 """The fast tier: one attention function, steered by a layout keyword that reaches every layer."""
 
+import itertools
+import sys
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -72,11 +75,12 @@ class FastTier:
     def hidden(self, tree: Tree) -> Tensor:
         return self._run(tree.ids, tree.depth, self._layout(tree))
 
-    def decoder(self) -> PagedDecoder:
-        return PagedDecoder(self._run, self._layout, self._device, self.graphs)
+    def decoder(self, cache_tokens: int = sys.maxsize) -> PagedDecoder:
+        return PagedDecoder(self._run, self._layout, self._device, self.graphs, cache_tokens)
 
-    def cache_needed(self, prompt: int, reply: int) -> tuple[int, int]:
-        return PAGE * pages_for(prompt), PAGE * pages_for(reply)
+    def cache_needed(self, context: Sequence[int], reply: int) -> tuple[set[int], int]:
+        pages = (hash(tuple(context[start : start + PAGE])) for start in range(0, len(context), PAGE))
+        return set(itertools.accumulate(pages, lambda before, page: hash((before, page)))), PAGE * pages_for(reply)
 
     def _run(self, ids: Any, positions: Any, layout: Layout) -> Tensor:
         ids, positions = (torch.as_tensor(column, device=self._device)[None] for column in (ids, positions))

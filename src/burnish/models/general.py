@@ -1,5 +1,6 @@
 """The general tier: the stock attention and the stock cache, one sequence to a row. Slower, and right for any model."""
 
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -32,11 +33,11 @@ class GeneralTier:
             covered = path[-1] + 1
         return torch.cat(pieces)
 
-    def decoder(self) -> "GeneralDecoder":
+    def decoder(self, cache_tokens: int = sys.maxsize) -> "GeneralDecoder":
         return GeneralDecoder(self, self._cached)
 
-    def cache_needed(self, prompt: int, reply: int) -> tuple[int, int]:
-        return 0, prompt + reply
+    def cache_needed(self, context: Sequence[int], reply: int) -> tuple[set[int], int]:
+        return set(), len(context) + reply
 
 
 @dataclass
@@ -48,9 +49,20 @@ class _Cohort:
 
 
 class GeneralDecoder:
+    """It keeps nothing of a finished call, so every context is read whole."""
+
     def __init__(self, tier: GeneralTier, cached: bool) -> None:
         self._tier, self._cached = tier, cached
         self._cohorts: list[_Cohort] = []
+
+    def leave(self, call: Call, finished: bool) -> None:
+        """Its row goes at the next step."""
+
+    def continues(self, context: Sequence[int]) -> bool:
+        return False
+
+    def expect_returns(self) -> None:
+        pass
 
     def forget_prompts(self) -> None:
         """A prompt is only ever shared inside a cohort."""

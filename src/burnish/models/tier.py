@@ -1,5 +1,6 @@
 """The two ways of running a stock model's body: what they have in common."""
 
+import sys
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
@@ -11,14 +12,22 @@ from burnish.core.tree import Tree
 
 
 class Decoder(Protocol):
-    """Holds the cache of the replies in flight."""
+    """Holds the cache of the replies in flight and, if it can reuse it, of finished ones."""
 
     def step(self, calls: Sequence[Call]) -> Tensor:
         """The hidden state that predicts each call's next token, [calls, width].
 
         A call that is new has sampled nothing; any other has sampled one token more than it has been given.
-        One that is no longer given has left.
         """
+
+    def leave(self, call: Call, finished: bool) -> None:
+        """A call will not be given again. Nothing is kept of one that did not finish."""
+
+    def continues(self, context: Sequence[int]) -> bool:
+        """Whether a context goes on from one that is kept."""
+
+    def expect_returns(self) -> None:
+        """Let the cache grow to keep finished calls. Until then they only have the room that others leave free."""
 
     def forget_prompts(self) -> None:
         """The weights have changed, so later calls must read their prompts afresh."""
@@ -37,10 +46,10 @@ class Tier(Protocol):
     def hidden(self, tree: Tree) -> Tensor:
         """The last hidden state of every row, [rows, width]."""
 
-    def decoder(self) -> Decoder: ...
+    def decoder(self, cache_tokens: int = sys.maxsize) -> Decoder: ...
 
-    def cache_needed(self, prompt: int, reply: int) -> tuple[int, int]:
-        """The tokens of cache for a prompt, and for each reply to it."""
+    def cache_needed(self, context: Sequence[int], reply: int) -> tuple[set[int], int]:
+        """A name for each page of cache that a call would share with others, and the tokens that it needs alone."""
 
 
 def body_of(network: Any) -> Any:

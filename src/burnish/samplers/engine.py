@@ -14,6 +14,7 @@ from burnish.core.protocols import Weights
 from burnish.core.records import Call, Request, Sampling, StopReason
 from burnish.core.targets import Array
 from burnish.kernels.draw import Drawn, draw
+from burnish.kernels.layout import PAGE
 from burnish.kernels.machine import is_out_of_memory
 from burnish.models.decoder import LONGEST_BURST
 from burnish.models.policy import Policy
@@ -25,12 +26,14 @@ log = logging.getLogger("burnish")
 @dataclass(frozen=True)
 class _Running:
     call: Call
-    context: tuple[int, ...]
+    distribution: Sampling
+    shared_pages: set[int]
+    own_tokens: int
     uniform: Array  # a random number for each position
 
 
 class Engine:
-    """Synchronous, and for one thread. An idle engine holds no cache."""
+    """Synchronous, and for one thread. It keeps the cache of finished calls until it rests."""
 
     def __init__(
         self,
@@ -49,32 +52,48 @@ class Engine:
         self._waiting: deque[Request] = deque()
         self._running: dict[Request, _Running] = {}
         self._decoder: Decoder | None = None
+        self._conversing = False  # whether, since the last rest, requests have come that one turn does not explain
+        self._roomy = True  # until memory runs out; after that the cache never grows for the sake of finished calls
 
     @torch.no_grad()
     def step(self, arrived: list[Request], cancelled: Collection[Request] = ()) -> dict[Request, Call]:
-        """Sample a burst of tokens for every reply in the batch, and give back those that ended."""
-        self._waiting.extend(arrived)
-        if cancelled:
-            self._waiting = deque(request for request in self._waiting if request not in cancelled)
-            self._running = {request: state for request, state in self._running.items() if request not in cancelled}
-        self._admit()
-        ended = {}
+        """Sample a burst of tokens for every reply in the batch, and give back those that ended.
+
+        After an error, every request is forgotten.
+        """
+        self._receive(arrived)
+        self.cancel(cancelled)
         try:
+            self._admit()
             with self._policy.decoding():
                 ended = self._sample() if self._running else {}
         except Exception as error:
+            running, self._running, self._decoder = self._running, {}, None
+            if is_out_of_memory(error) and (len(running) > 1 or (self._conversing and self._roomy)):
+                self._start_again_with_fewer(running)
+                return {}
+            self._waiting.clear()
             if not is_out_of_memory(error):
                 raise
-            self._start_again_with_fewer()
-        self._running = {request: state for request, state in self._running.items() if request not in ended}
-        if not self._running:
-            self._decoder = None
+            raise BurnishError(
+                "There is not enough memory to sample even one reply. Lower rollout.max_tokens, shorten the prompts, "
+                "or free some memory."
+            ) from error
+        self._leave(ended, finished=True)
         return ended
 
+    def cancel(self, requests: Collection[Request]) -> None:
+        if requests:
+            self._waiting = deque(request for request in self._waiting if request not in requests)
+            self._leave([request for request in self._running if request in requests], finished=False)
+
     def rest(self) -> None:
-        """Give up any copy of the weights, whose memory the learner can use."""
+        """Give up the cache of finished calls and any copy of the weights, whose memory the learner can use."""
         self._policy.forget_decoding_weights()
-        if self._decoder is not None:
+        self._conversing = False
+        if not self._running:
+            self._decoder = None
+        elif self._decoder is not None:
             self._decoder.forget_prompts()
 
     @torch.no_grad()
@@ -92,45 +111,57 @@ class Engine:
         self._version = version
         self.rest()
 
+    def _receive(self, arrived: list[Request]) -> None:
+        """One-turn tasks come all at once, to an idle engine, and continue nothing. They start from an empty cache.
+
+        The last digits depend on what was cached, and a resumed run would not have what an evaluation left.
+        """
+        if arrived and not self._conversing and self._decoder is not None:
+            continuing = (self._decoder.continues(request.context_ids) for request in arrived)
+            self._conversing = bool(self._running or self._waiting) or any(continuing)
+            if not self._conversing:
+                self._decoder = None
+        self._waiting.extend(arrived)
+
     def _admit(self) -> None:
-        """First come, first served, while the cache could hold every reply at its longest. One is always let in."""
-        if not self._waiting:
+        """First come, first served, while the cache could hold every reply at its longest. One is always let in.
+
+        Finished calls do not count, because they give way.
+        """
+        if not self._waiting or len(self._running) >= self._max_batch:
             return
-        prompts: set[tuple[int, ...]] = set()
-
-        def needed(context: tuple[int, ...], request: Request) -> int:
-            shared, own = self._policy.tier.cache_needed(len(context), request.sampling.max_tokens)
-            tokens = own + shared * (context not in prompts)
-            prompts.add(context)
-            return tokens
-
-        tokens = sum(needed(state.context, request) for request, state in self._running.items())
+        pages: set[int] = set().union(*(state.shared_pages for state in self._running.values()))
+        tokens = sum(state.own_tokens for state in self._running.values())
         while self._waiting and len(self._running) < self._max_batch:
             request = self._waiting[0]
-            tokens += needed(context := tuple(request.context_ids), request)
-            if self._running and tokens > self._cache_tokens:
+            shared, own = self._policy.tier.cache_needed(request.context_ids, request.sampling.max_tokens)
+            pages |= shared
+            tokens += own
+            if self._running and tokens + PAGE * len(pages) > self._cache_tokens:
                 return
             uniform = np.random.default_rng(request.seed).random(request.sampling.max_tokens)
-            call = Call(request.context_ids, request.sampling)
-            self._running[self._waiting.popleft()] = _Running(call, context, uniform)
-
-    def _start_again_with_fewer(self) -> None:
-        """The replies in flight have their seeds, so they draw the same tokens again."""
-        if len(self._running) == 1:
-            raise BurnishError(
-                "There is not enough memory to sample even one reply. Lower rollout.max_tokens, shorten the prompts, "
-                "or free some memory."
+            call, distribution = (
+                Call(request.context_ids, request.sampling),
+                replace(request.sampling, max_tokens=0, stop=()),
             )
-        self._max_batch = len(self._running) // 2
+            self._running[self._waiting.popleft()] = _Running(call, distribution, shared, own, uniform)
+
+    def _leave(self, requests: Collection[Request], finished: bool) -> None:
+        for request in requests:
+            assert self._decoder is not None
+            self._decoder.leave(self._running.pop(request).call, finished)
+
+    def _start_again_with_fewer(self, running: Collection[Request]) -> None:
+        """The replies in flight have their seeds, so they draw the same tokens again."""
+        self._max_batch, self._roomy = max(len(running) // 2, 1), False
         log.warning("The sampler ran out of memory, and now decodes at most %d replies together.", self._max_batch)
-        self._waiting.extendleft(reversed(self._running))
-        self._running = {}
+        self._waiting.extendleft(reversed(list(running)))
 
     def _sample(self) -> dict[Request, Call]:
         requests, states = list(self._running), list(self._running.values())
         by_distribution: dict[Sampling, list[int]] = {}
-        for row, request in enumerate(requests):
-            by_distribution.setdefault(replace(request.sampling, max_tokens=0, stop=()), []).append(row)
+        for row, state in enumerate(states):
+            by_distribution.setdefault(state.distribution, []).append(row)
         ended = {}
         for rows, burst in zip(by_distribution.values(), self._draw_burst(states, by_distribution), strict=True):
             ids, logp = (
@@ -144,7 +175,9 @@ class Engine:
 
     def _draw_burst(self, states: list[_Running], by_distribution: dict[Sampling, list[int]]) -> list[list[Drawn]]:
         """For each distribution, the draws of its rows at each token. Only the first token waits for the host."""
-        decoder = self._decoder = self._decoder or self._policy.tier.decoder()
+        decoder = self._decoder = self._decoder or self._policy.tier.decoder(self._cache_tokens)
+        if self._conversing and self._roomy:
+            decoder.expect_returns()
         ahead = [state.uniform[len(state.call.sampled_ids) :] for state in states]
         length = min(self.burst, *map(len, ahead)) if self.burst > 1 and isinstance(decoder, BurstDecoder) else 1
         uniform = torch.as_tensor(np.array([numbers[:length] for numbers in ahead]).T, device=self._policy.device)

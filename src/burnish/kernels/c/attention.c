@@ -222,3 +222,34 @@ void decode_attention(long threads, const float *query, long query_row, const fl
                    4 * dim);
     }
 }
+
+// Rows whose keys, and all before them, are in the pool. blocks[block, 4] has a first row, a number of rows, the first
+// one's position, and a row of tables[prompts, width]. A task is one block and one key head. A thread's scratch is
+// rows * repeats * (2 wide + width * PAGE) floats.
+void extend_attention(long threads, const float *query, long query_row, const float *keys, const float *values,
+                      const long *blocks, long block_count, const long *tables, long width, long kv_heads, long repeats,
+                      long dim, long window, double scale, float *scratch, long scratch_row, float *output) {
+    long wide = ceil_div(dim, PAGE) * PAGE;
+#pragma omp parallel for schedule(dynamic) num_threads(threads)
+    for (long task = 0; task < block_count * kv_heads; task++) {
+        const long head = task / block_count, *block = blocks + task % block_count * 4, top = block[0];
+        const long skipped = block[2] < window ? 0 : (block[2] + 1 - window) / PAGE;  // pages behind every window
+        const long *pages = tables + block[3] * width + skipped, first = block[2] - skipped * PAGE;
+        long n = block[1] * repeats, length = first + block[1], span = ceil_div(length, PAGE) * PAGE;
+        float *q = scratch + omp_get_thread_num() * scratch_row, *mixed = q + n * wide, *scores = mixed + n * wide;
+        for (long i = 0; i < n; i++)
+            copy_scaled(q + i * wide, wide,
+                        query + (top + i / repeats) * query_row + (head * repeats + i % repeats) * dim, dim, scale);
+        for (long j = 0; j < length; j += PAGE)
+            times_rows(n, dim, q, wide, KEYS(pages[j / PAGE]), PAGE, scores + j, span, 0);
+        for (long i = 0; i < n; i++) {
+            long seen = first + i / repeats + 1;
+            for (long j = 0; j < seen - window; j++) scores[i * span + j] = HIDDEN;
+            for (long j = seen; j < span; j++) scores[i * span + j] = HIDDEN;
+            softmax(scores + i * span, span);
+        }
+        for (long j = 0; j < length; j += PAGE)
+            times_rows(n, least(PAGE, length - j), scores + j, span, VALUES(pages[j / PAGE]), wide, mixed, wide, j > 0);
+        for (long i = 0; i < n; i++) memcpy(output + PLACE(i) * dim, mixed + i * wide, 4 * dim);
+    }
+}

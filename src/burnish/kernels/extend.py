@@ -1,0 +1,117 @@
+"""Attention for contexts whose beginning is in the cache already."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.core.targets import Array
+from burnish.kernels import native
+from burnish.kernels.attention import BLOCK_ROWS, attention_weights, hide
+from burnish.kernels.cache import SPARE_PAGE, Pool, slots_of
+from burnish.kernels.decode import Prompt, table
+from burnish.kernels.layout import PAGE, Layout, Rule, pages_for
+from burnish.kernels.native_attention import NO_WINDOW, fits_native
+
+NATIVE_ROWS = 16
+GATHERED_KEYS = 2**14  # by the twin at once
+
+
+@dataclass(frozen=True)
+class Extension:
+    """How to fill a prompt's pages: the first are shared, then some tokens are copied, and the rest are computed."""
+
+    ids: tuple[int, ...]
+    prompt: Prompt
+    start: int  # the first position to compute
+    copied: Array  # the slots of the tokens just before it; each is in the cache, or is computed in the same pass
+
+
+class ExtendLayout:
+    """For one forward pass, whose rows are each extension's positions in turn. A row sees its prompt up to itself."""
+
+    def __init__(self, pool: Pool, extensions: Sequence[Extension], device: torch.device) -> None:
+        self._pool, self._extensions, self._device = pool, extensions, device
+        slots = [(each, slots_of(each.prompt.pages)) for each in extensions]
+        self._written = self._places([own[each.start : len(each.ids)] for each, own in slots])
+        self._copy_to = self._places([own[each.start - len(each.copied) : each.start] for each, own in slots])
+        self._copy_from = self._places([each.copied for each in extensions])
+        pages = [each.prompt.pages for each in extensions]
+        self._tables = torch.as_tensor(table(pages, len(pages), max(map(len, pages)), SPARE_PAGE), device=device)
+
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        keys, values = self._pool.write(layer, key, value, *self._written)
+        page, place = self._copy_from
+        self._pool.write(layer, keys[page, :, :, place], values[page, :, place], *self._copy_to)
+        if not fits_native(query, value, rule):
+            parts = [_attend(query[rows], keys, values, *rest, rule)[real] for rows, real, *rest in self._batches]
+            return torch.cat(parts)[..., : value.shape[2]]
+        (_, heads, dim), kv_heads, width = query.shape, key.shape[1], self._tables.shape[1]
+        query, floats = native.packed_rows(query), NATIVE_ROWS * heads // kv_heads * PAGE * (2 * pages_for(dim) + width)
+        scratch, output = query.new_empty(torch.get_num_threads(), floats), query.new_empty(query.shape)
+        native.call(
+            "extend_attention",
+            *(query, query.stride(0), keys, values, self._native_blocks, len(self._native_blocks), self._tables, width),
+            *(kv_heads, heads // kv_heads, dim, rule.window or NO_WINDOW, rule.scale, scratch, floats, output),
+        )
+        return output
+
+    def _places(self, slots: list[Array]) -> list[Tensor]:
+        return [torch.as_tensor(column, device=self._device) for column in np.divmod(np.concatenate(slots), PAGE)]
+
+    def _blocks(self, size: int) -> Array:
+        """[blocks, 4]: each one's first row, number of rows, first position and extension."""
+        blocks, row = [], 0
+        for number, each in enumerate(self._extensions):
+            for position in range(each.start, len(each.ids), size):
+                blocks.append((row, min(size, len(each.ids) - position), position, number))
+                row += blocks[-1][1]
+        return np.array(blocks, dtype=np.int64)
+
+    @cached_property
+    def _native_blocks(self) -> Tensor:
+        return torch.as_tensor(self._blocks(NATIVE_ROWS))
+
+    @cached_property
+    def _batches(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
+        """Blocks filled up with their last row: the rows, which of those are real, their positions and their pages."""
+        blocks, batches = self._blocks(BLOCK_ROWS), []
+        at_once = max(GATHERED_KEYS // (PAGE * self._tables.shape[1]), 1)
+        for first in range(0, len(blocks), at_once):
+            row, count, position, number = blocks[first : first + at_once].T[:, :, None]
+            steps = np.arange(count.max())
+            offset, real = np.minimum(steps, count - 1), np.flatnonzero(steps < count)
+            rows, real, positions, numbers = (
+                torch.as_tensor(x, device=self._device) for x in (row + offset, real, position + offset, number[:, 0])
+            )
+            batches.append((rows, real, positions, self._tables[numbers, : pages_for((position + count).max())]))
+        return batches
+
+
+def _attend(query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, pages: Tensor, rule: Rule) -> Tensor:
+    """The twin: query [blocks, rows, heads, dim] -> [blocks * rows, heads, dim rounded up to PAGE]."""
+    (blocks, rows, heads, dim), kv_heads = query.shape, keys.shape[1]
+    query = (query * rule.scale).transpose(1, 2).reshape(blocks, kv_heads, -1, dim)
+    scores = query @ keys[pages].permute(0, 2, 3, 1, 4).flatten(3)
+    distance = positions[:, None, :, None] - torch.arange(scores.shape[3], device=scores.device)
+    bias = hide((distance >= 0) & (distance < (rule.window or NO_WINDOW)))
+    sinks = None if rule.sinks is None else rule.sinks[:, None, None]
+    weights = attention_weights(scores.view(blocks, heads, rows, -1), bias, rule.softcap, sinks)
+    mixed = weights.reshape(scores.shape) @ values[pages].transpose(1, 2).flatten(2, 3)
+    return mixed.view(blocks, heads, rows, -1).transpose(1, 2).flatten(0, 1)
+
+
+@dataclass(frozen=True)
+class JoinedLayout:
+    """Two passes as one, so that the weights are read once. The first has the first `rows` rows."""
+
+    first: Layout
+    rows: int
+    second: Layout
+
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        parts = (self.first, slice(self.rows)), (self.second, slice(self.rows, None))
+        return torch.cat([layout.attend(layer, query[rows], key[rows], value[rows], rule) for layout, rows in parts])

@@ -1,0 +1,118 @@
+"""Which pages of the cache hold which tokens, so that a context finds the longest prefix that is there already."""
+
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+
+import numpy as np
+
+from burnish.core.records import Call, shared_length
+from burnish.kernels.cache import Pool, slots_of
+from burnish.kernels.decode import Prompt
+from burnish.kernels.extend import Extension
+from burnish.kernels.layout import PAGE, pages_for
+
+_IDS = attrgetter("ids")
+
+
+@dataclass(eq=False)
+class Entry:
+    """One call's hold on the cache. Its reply starts on a page of its own, because replies share their prompt."""
+
+    ids: tuple[int, ...]  # that others may reuse: the context and, once the call has finished, the reply
+    prompt: Prompt
+    pages: list[int] = field(default_factory=list)  # of the reply
+
+
+class Prefixes:
+    """A call in flight has the pages for its longest reply. A finished one keeps its own until they are needed."""
+
+    def __init__(self, pool: Pool, tokens: int) -> None:
+        self._pool, self._limit = pool, tokens // PAGE
+        self.live: dict[Call, Entry] = {}
+        self._finished: dict[Entry, None] = {}  # least recently used first
+        self._sorted: list[Entry] = []  # all that may be reused; a context shares most with one of its neighbours
+        self.grows = False  # whether the pool may grow for the sake of finished calls
+
+    def continues(self, ids: tuple[int, ...]) -> bool:
+        return any(len(ids) > entry.prompt.length <= shared_length(entry.ids, ids) for entry in self._neighbours(ids))
+
+    def seat(self, calls: Sequence[Call]) -> list[Extension]:
+        """Give each call its pages, and say how to fill them. That must be done in order, before any reply's."""
+        contexts = {call: tuple(call.context_ids) for call in calls}
+        for ids in contexts.values():  # so that making room for one spares what another will read
+            source, _ = self._longest(ids)
+            if source in self._finished:
+                self._finished[source] = self._finished.pop(source)
+        extensions, read = [], []
+        origins: dict[int, int] = {}  # for each slot that is to be copied into, the slot that has the token first
+        for call, ids in sorted(contexts.items(), key=lambda pair: pair[1]):
+            source, shared = self._longest(ids)
+            if source and shared == len(ids) == source.prompt.length:
+                prompt = source.prompt
+                self._pool.share(prompt.pages)
+            else:
+                read += self._pool.share(source.prompt.pages + source.pages if source else [])
+                extensions.append(self._extend(ids, source, min(shared, len(ids) - 1), origins))
+                prompt = extensions[-1].prompt
+            self.live[call] = Entry(ids, prompt)
+            bisect.insort(self._sorted, self.live[call], key=_IDS)
+        self._pool.give_back(read)  # a reply may have them now: it writes nothing until the prompts are filled
+        for call in calls:
+            self.live[call].pages = self._take(call.sampling.max_tokens)
+        self._pool.reserve(most=self._limit)
+        return extensions
+
+    def leave(self, call: Call, keep: bool) -> None:
+        entry = self.live.pop(call)
+        if not keep or entry not in self._sorted:
+            return self._drop(entry)
+        reply = call.sampled_ids[:-1]  # the last token has not been through the model
+        self._pool.give_back(entry.pages[pages_for(len(reply)) :])
+        self._sorted.remove(entry)
+        entry.ids, entry.pages = (*entry.ids, *reply), entry.pages[: pages_for(len(reply))]
+        bisect.insort(self._sorted, entry, key=_IDS)
+        self._finished[entry] = None
+
+    def forget(self) -> None:
+        """Calls in flight go on, but nothing of theirs is reused, now or when they finish."""
+        self._sorted.clear()
+        for entry in list(self._finished):
+            self._drop(entry)
+
+    def _neighbours(self, ids: tuple[int, ...]) -> list[Entry]:
+        place = bisect.bisect_left(self._sorted, ids, key=_IDS)
+        return self._sorted[max(place - 1, 0) : place + 1]
+
+    def _longest(self, ids: tuple[int, ...]) -> tuple[Entry | None, int]:
+        """Of two that share as much, the one with more of it in its prompt, whose pages need no copying."""
+        shared = {entry: length for entry in self._neighbours(ids) if (length := shared_length(entry.ids, ids))}
+        best = max(shared, key=lambda entry: (shared[entry], entry.prompt.length), default=None)
+        return best, shared[best] if best else 0
+
+    def _extend(self, ids: tuple[int, ...], source: Entry | None, start: int, origins: dict[int, int]) -> Extension:
+        pages, copied = [], []
+        if source:
+            length = source.prompt.length
+            pages = self._pool.share(source.prompt.pages[: min(start, length) // PAGE])
+            slots = np.concatenate([slots_of(source.prompt.pages)[:length], slots_of(source.pages)])
+            copied = [origins.get(slot, slot) for slot in slots[PAGE * len(pages) : start].tolist()]
+        for entry in self._neighbours(ids):
+            if entry in self._finished and entry.ids == ids[: len(entry.ids)]:  # the new prompt holds all of it
+                self._drop(entry)
+        own = self._take(len(ids) - PAGE * len(pages))
+        origins.update(zip(slots_of(own).tolist(), copied, strict=False))
+        return Extension(ids, Prompt(len(ids), pages + own), start, np.array(copied, dtype=np.int64))
+
+    def _take(self, tokens: int) -> list[int]:
+        room = self._limit if self.grows else min(self._limit, self._pool.pages - 1)
+        while self._finished and self._pool.used + pages_for(tokens) > room:
+            self._drop(next(iter(self._finished)))
+        return self._pool.take(tokens)
+
+    def _drop(self, entry: Entry) -> None:
+        self._finished.pop(entry, None)
+        if entry in self._sorted:
+            self._sorted.remove(entry)
+        self._pool.give_back(entry.prompt.pages + entry.pages)
