@@ -7,9 +7,11 @@ import torch
 
 from burnish.build.inputs import build_source, load_inputs
 from burnish.chat.codec import Codec
+from burnish.chat.stage import Venue
 from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
 from burnish.core.records import Call
+from burnish.gateway.server import Gateway
 from burnish.rollout.player import Player
 from tests.tiny import END, EOT, TEMPLATE, tiny_tokenizer
 
@@ -70,20 +72,26 @@ class Scripted:
         return logits.log_softmax(-1)[range(len(sampled)), sampled].tolist()
 
 
-def take(sampler=None, *, tasks=("hi",), template=TEMPLATE, steps=1, rollout=None, **settings):
-    """The groups of a run's first steps, with no model. A step is one episode, unless `rollout` says otherwise."""
+def take(sampler=None, *, tasks=("hi",), template=TEMPLATE, steps=1, rollout=None, context=CONTEXT, **settings):
+    """The groups of a run's first steps, with no model. A step is one episode, unless `rollout` says otherwise.
+
+    `template` may also be a tokenizer and its stop ids.
+    """
     rollout = {"groups": 1, "group_size": 1} | (rollout or {})
     config = validate(keyword_layer({"model": "unused", "tasks": tasks, "rollout": rollout, **settings}))
     inputs = load_inputs(config, training=True)
-    tokenizer = TOKENIZER if template == TEMPLATE else tiny_tokenizer(template)
-    codec = Codec(tokenizer, {END, EOT}, config.chat.template_kwargs)
-    player = Player(inputs.rules, sampler or Scripted(), codec, CONTEXT)
-    source = build_source(config, inputs, player)
+    if not isinstance(template, tuple):
+        template = TOKENIZER if template == TEMPLATE else tiny_tokenizer(template), {END, EOT}
+    codec = Codec(*template, config.chat.template_kwargs, config.chat.tool_format == "text")
 
-    async def run():
+    async def run(source):
         return [group for step in range(steps) for group in await source.take(step)]
 
-    return asyncio.run(run())
+    with Gateway(config.gateway, "tiny") as gateway:
+        player = Player(
+            inputs.rules, sampler or Scripted(), Venue(codec, config.rollout, config.chat, context, gateway)
+        )
+        return asyncio.run(run(build_source(config, inputs, player)))
 
 
 def play(sampler=None, **settings):

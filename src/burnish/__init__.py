@@ -1,15 +1,17 @@
 """Post-train language models with reinforcement learning."""
 
-from burnish import rewards
+from burnish import envs, rewards, tools
 from burnish.api import evaluate, train
 from burnish.chat.chat import Chat
 from burnish.chat.reply import Reply
 from burnish.chat.settings import ChatSettings
+from burnish.chat.tools import ToolError
 from burnish.core.errors import BurnishError
 from burnish.core.records import Episode
 from burnish.core.settings import RolloutSettings
 from burnish.credit.settings import AdvantageSettings
 from burnish.data.settings import DataSettings
+from burnish.gateway.settings import GatewaySettings
 from burnish.learner.settings import LearnerSettings, OptimSettings
 from burnish.losses.settings import CorrectionSettings, CriticSettings, KLSettings, LossSettings
 from burnish.losses.tokens import Tokens
@@ -31,6 +33,7 @@ __all__ = [
     "DomainSettings",
     "Episode",
     "EvalSettings",
+    "GatewaySettings",
     "KLSettings",
     "LearnerSettings",
     "LossSettings",
@@ -41,7 +44,10 @@ __all__ = [
     "Run",
     "SamplerSettings",
     "Tokens",
+    "ToolError",
+    "envs",
     "evaluate",
     "rewards",
+    "tools",
     "train",
 ]

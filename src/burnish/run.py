@@ -7,7 +7,7 @@ from burnish.config.schema import Config
 from burnish.config.stored import stored_layer
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
-from burnish.core.records import Episode, Metrics
+from burnish.core.records import LEFT_OUT, Episode, Metrics
 from burnish.store.episodes import decode_episode
 from burnish.store.folder import RunFolder, Status, read_lines
 
@@ -49,11 +49,14 @@ class Run:
         """A dict for each evaluation: `step`, the mean `reward`, and its 95% interval from `low` to `high`."""
         return read_lines(self._folder.evals_file)
 
-    def episodes(self, step: int, *, evaluation: bool = False) -> list[Episode]:
-        """The episodes of a step, group by group; or those of the evaluation after it."""
+    def episodes(self, step: int, *, evaluation: bool = False, left_out: bool = False) -> list[Episode]:
+        """The episodes of a step, group by group; or those of the evaluation after it.
+
+        `left_out` adds what was sampled for no group: stragglers, and calls that no episode claimed.
+        """
         path = self._folder.episodes_file(step, evaluation)
         if not path.is_file():
             steps = [row["step"] for row in (self.evals() if evaluation else self.metrics())]
             known = f"Choose from {steps if evaluation else f'1 to {len(steps)}'}." if steps else "There are none yet."
             raise BurnishError(f"{self.folder} has no episodes for step {step}. {known}")
-        return [decode_episode(row) for row in read_lines(path)]
+        return [decode_episode(row) for row in read_lines(path) if left_out or row["dropped"] not in LEFT_OUT]

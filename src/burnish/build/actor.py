@@ -1,6 +1,7 @@
 """The model and all that samples from it, which training and evaluation both need."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -8,11 +9,15 @@ import torch
 from burnish.build.hardware import round_budget
 from burnish.build.inputs import Inputs
 from burnish.chat.codec import Codec
+from burnish.chat.settings import ChatSettings
+from burnish.chat.stage import Venue
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, first_line
+from burnish.core.protocols import Sampler
 from burnish.core.threads import Compute
 from burnish.data.tasks import Row
 from burnish.display.display import Display
+from burnish.gateway.server import Gateway
 from burnish.kernels.machine import free_memory
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import cache_bytes_per_token
@@ -37,10 +42,14 @@ class Actor:
 def open_model(config: Config, inputs: Inputs) -> tuple[ModelFiles, Codec]:
     """Everything that can be checked without the weights."""
     files = ModelFiles.open(config.model)
-    codec = Codec(files.tokenizer, files.stop_ids, config.chat.template_kwargs)
+    codec = open_codec(files, config.chat)
     asked = (tasks for tasks in inputs.train + inputs.held_out if inputs.scoring[tasks.domain].asks_prompt)
     _check_prompts_fit([row for tasks in asked for row in tasks.suspects()], codec, files.context_length)
     return files, codec
+
+
+def open_codec(files: ModelFiles, settings: ChatSettings) -> Codec:
+    return Codec(files.tokenizer, files.stop_ids, settings.template_kwargs, settings.tool_format == "text")
 
 
 def load_policy(files: ModelFiles, config: Config) -> Policy:
@@ -56,9 +65,10 @@ def load_policy(files: ModelFiles, config: Config) -> Policy:
         ) from error
 
 
-def load_actor(
-    config: Config, inputs: Inputs, files: ModelFiles, codec: Codec, compute: Compute, display: Display
-) -> Actor:
+def load_sampler(
+    config: Config, files: ModelFiles, codec: Codec, compute: Compute, display: Display
+) -> tuple[Config, Policy, Sampler]:
+    """The config has the sampler's budget chosen."""
     policy = load_policy(files, config)
     network = policy.network
     tier = f"{policy.tier.name} tier" + (f" ({policy.tier_reason})" if policy.tier_reason else "")
@@ -67,12 +77,21 @@ def load_actor(
     fitting = CACHE_SHARE * free_memory(policy.device) / cache_bytes_per_token(policy)
     cache_tokens = config.sampler.cache_tokens or round_budget(fitting, MOST_CACHE_TOKENS[policy.device.type])
     engine = Engine(policy, files.stop_ids, codec.detokenise, config.sampler.max_batch, cache_tokens)
-    player = Player(inputs.rules, EmbeddedSampler(engine, compute), codec, files.context_length)
-    evaluation = (
-        Evaluation(player, inputs.held_out, config.eval, config.rollout, config.seed) if inputs.held_out else None
-    )
-    sampler = config.sampler.model_copy(update={"cache_tokens": cache_tokens})
-    return Actor(config.model_copy(update={"sampler": sampler}), policy, player, evaluation)
+    settings = config.sampler.model_copy(update={"cache_tokens": cache_tokens})
+    return config.model_copy(update={"sampler": settings}), policy, EmbeddedSampler(engine, compute)
+
+
+@contextlib.contextmanager
+def acting(
+    config: Config, inputs: Inputs, files: ModelFiles, codec: Codec, compute: Compute, display: Display
+) -> Iterator[Actor]:
+    with Gateway(config.gateway, config.model) as gateway:
+        config, policy, sampler = load_sampler(config, files, codec, compute, display)
+        player = Player(inputs.rules, sampler, Venue(codec, config.rollout, config.chat, files.context_length, gateway))
+        sets = inputs.held_out
+        yield Actor(
+            config, policy, player, Evaluation(player, sets, config.eval, config.rollout, config.seed) if sets else None
+        )
 
 
 def _check_prompts_fit(rows: Sequence[Row], codec: Codec, context_length: int | None) -> None:

@@ -6,27 +6,37 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from burnish.chat.functions import as_tool
+from burnish.chat.tools import Tool, Toolbox
+from burnish.core.built_in import BuiltIn
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.records import Task
 from burnish.core.references import FORMS, is_reference, resolve
 from burnish.core.threads import call_user
+from burnish.envs import BUILT_IN as ENVIRONMENTS
+from burnish.envs.base import Environment
 from burnish.envs.one_turn import one_turn
-from burnish.rewards import BUILT_IN, trl
+from burnish.rewards import BUILT_IN as REWARDS
+from burnish.rewards import trl
 from burnish.rewards.base import Reward
 from burnish.rewards.trl_adapter import TRL, is_for_trl
-from burnish.rollout.player import Rules
+from burnish.rollout.episode import Rules
+from burnish.rollout.settings import DomainSettings
+from burnish.tools import BUILT_IN as TOOLS
 
 
 @dataclass(frozen=True)
 class Scoring:
     rules: Rules
-    built_in: list[Reward]
+    built_in: list[BuiltIn]
     asks_prompt: bool
+    own_tasks: Callable[[], list[Task] | None]  # of an environment that can make some
 
 
-def build_scoring(prefix: str, reward: Any, env: Any, group_reward: Any, weights: Mapping[str, float]) -> Scoring:
+def build_scoring(prefix: str, domain: DomainSettings) -> Scoring:
+    reward, group_reward = domain.reward, domain.group_reward
     parts: dict[str, Callable[..., Any]] = {}
-    for part in reward if isinstance(reward, list) else [] if reward is None else [reward]:
+    for part in _listed(reward):
         function = _reward(f"{prefix}reward", part, "reply, task")
         if (label := _label(part, function)) in parts:
             raise BurnishError(
@@ -38,11 +48,19 @@ def build_scoring(prefix: str, reward: Any, env: Any, group_reward: Any, weights
     compare = None if group_reward is None else _reward(f"{prefix}group_reward", group_reward, "episodes, task")
     if isinstance(compare, Reward) and type(compare).compare is Reward.compare:
         raise BurnishError(f"{compare.name} scores one reply at a time. Set it as {prefix}reward, not as group_reward.")
-    play = None if env is None else bind(f"{prefix}env", env, "chat, task")
+    play = None if domain.env is None else _env(f"{prefix}env", domain.env)
+    tools = [_tool(f"{prefix}tools", part) for part in _listed(domain.tools)]
+    ready = play if isinstance(play, Environment) else None
     rules = Rules(
-        play or one_turn(_awaitable(score)), _awaitable(compare), weights, play is not None and compare is not None
+        env=ready.play if ready else play or one_turn(_awaitable(score)),
+        group_reward=_awaitable(compare),
+        weights=domain.reward_weights,
+        env_may_abstain=play is not None and compare is not None,
+        tools=tools,
+        gated=not (ready or tools),
     )
-    return Scoring(rules, [each for each in (*parts.values(), compare) if isinstance(each, Reward)], play is None)
+    built_in = [each for each in (*parts.values(), compare, play, *tools) if isinstance(each, BuiltIn)]
+    return Scoring(rules, built_in, play is None, ready.tasks if ready else lambda: None)
 
 
 def bind(setting: str, part: Any, parameters: str) -> Callable[..., Any]:
@@ -76,23 +94,51 @@ def _taken_apart(part: Any) -> tuple[Any, dict[str, Any]]:
     return part["name"], {key: value for key, value in part.items() if key not in ("name", "label")}
 
 
-def _reward(setting: str, part: Any, parameters: str) -> Callable[..., Any]:
+def _listed(parts: Any) -> list[Any]:
+    return parts if isinstance(parts, list) else [] if parts is None else [parts]
+
+
+def _find(setting: str, part: Any, offered: Mapping[str, BuiltIn], kind: type[BuiltIn]) -> tuple[Any, dict[str, Any]]:
+    """A built-in that has its arguments; or a function, and the arguments that it has yet to be given."""
     target, arguments = _taken_apart(part)
     if isinstance(target, str) and not is_reference(target):
-        if target.lower() not in BUILT_IN:
+        if (name := target.lower().replace("-", "_")) not in offered:
             raise BurnishError(
-                f'{setting}: there is no function called "{target}".{suggestion(target, BUILT_IN)} '
-                f"Choose from {', '.join(BUILT_IN)}, or name your own as {FORMS}."
+                f'{setting}: there is no function called "{target}".{suggestion(target, offered)} '
+                f"Choose from {', '.join(offered)}, or name your own as {FORMS}."
             )
-        target = BUILT_IN[target.lower()]
+        target = offered[name]
     function = resolve(setting, target)
-    if isinstance(function, partial) and isinstance(function.func, Reward):
+    if isinstance(function, partial) and isinstance(function.func, BuiltIn):
         arguments, function = function.keywords | arguments, function.func
+    if isinstance(function, BuiltIn) and not isinstance(function, kind):
+        raise BurnishError(f"{setting}: {function.name} is a built-in {function.kind}. Set it where one belongs.")
+    return (function.given(arguments), {}) if isinstance(function, BuiltIn) else (function, arguments)
+
+
+def _reward(setting: str, part: Any, parameters: str) -> Callable[..., Any]:
+    function, arguments = _find(setting, part, REWARDS, Reward)
     if isinstance(function, Reward):
-        return function.given(arguments)
+        return function
     if is_for_trl(function):
         return trl(partial(function, **arguments) if arguments else function)
     return bind(setting, {"name": function, **arguments}, parameters)
+
+
+def _env(setting: str, part: Any) -> Callable[..., Any]:
+    function, arguments = _find(setting, part, ENVIRONMENTS, Environment)
+    return (
+        function if isinstance(function, Environment) else bind(setting, {"name": function, **arguments}, "chat, task")
+    )
+
+
+def _tool(setting: str, part: Any) -> Tool | Toolbox:
+    function, arguments = _find(setting, part, TOOLS, Toolbox)
+    return (
+        function
+        if isinstance(function, Toolbox)
+        else as_tool(partial(function, **arguments) if arguments else function)
+    )
 
 
 def _label(part: Any, function: Any) -> str:

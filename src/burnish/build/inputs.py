@@ -7,6 +7,7 @@ from typing import Any
 
 from burnish.build.functions import Scoring, bind, build_scoring, check_signature
 from burnish.config.schema import Config
+from burnish.core.built_in import is_built_in
 from burnish.core.errors import BadTask, BurnishError, first_line
 from burnish.core.plain import as_list
 from burnish.core.records import Task
@@ -18,7 +19,8 @@ from burnish.data.order import Order
 from burnish.data.sources import EVALUATION, TRAINING, read_rows
 from burnish.data.tasks import Tasks, count_shared
 from burnish.rollout.curriculum import Curriculum
-from burnish.rollout.player import Player, Rules
+from burnish.rollout.episode import Rules
+from burnish.rollout.player import Player
 from burnish.rollout.settings import DomainSettings
 from burnish.rollout.source import RolloutSource
 
@@ -40,7 +42,7 @@ class Inputs:
 
 def load_inputs(config: Config, training: bool) -> Inputs:
     domains = config.whole_domains()
-    scoring = {name: _scoring(name, domain) for name, domain in domains.items()}
+    scoring = {name: build_scoring(f"domains.{name}." if name else "", domain) for name, domain in domains.items()}
     if training:
         _check_own_parts(config)
     curriculum = bind("curriculum", config.curriculum, "progress, count") if training and config.curriculum else None
@@ -58,8 +60,8 @@ def load_inputs(config: Config, training: bool) -> Inputs:
     if shared := count_shared(train, held_out):
         total = sum(map(len, held_out))
         log.warning("%d of the %d evaluation tasks are also trained on, which flatters the score.", shared, total)
-    for reward in (reward for each in scoring.values() for reward in each.built_in):
-        reward.prepare()
+    for built_in in (built_in for each in scoring.values() for built_in in each.built_in):
+        built_in.prepare()
     return Inputs(scoring, train, held_out, reader.listed, curriculum)
 
 
@@ -67,11 +69,6 @@ def build_source(config: Config, inputs: Inputs, player: Player) -> RolloutSourc
     order = Order(inputs.train, config.seed, {name: domain.share for name, domain in config.domains.items()})
     curriculum = Curriculum(order, config.seed, inputs.curriculum)
     return RolloutSource(player, curriculum, config.rollout, config.seed, config.steps)
-
-
-def _scoring(name: str, domain: DomainSettings) -> Scoring:
-    prefix = f"domains.{name}." if name else ""
-    return build_scoring(prefix, domain.reward, domain.env, domain.group_reward, domain.reward_weights)
 
 
 def _check_own_parts(config: Config) -> None:
@@ -96,9 +93,17 @@ class _Reader:
         if source is None:
             setting, source = ("eval.tasks", self._config.eval.tasks) if evaluation else ("tasks", self._config.tasks)
             tags = {tag: other for other, each in self._config.domains.items() for tag in each.tags or (other,)}
-        if source is None:
+        if source is None and (evaluation or not is_built_in(domain.env)):
             return None
-        source, shaper = self._source(setting, source), Shaper(domain.data, self._scoring[name].asks_prompt)
+        if source is None:
+            setting, tags = f"domains.{name}.tasks" if name else "tasks", {}
+            if (source := self._scoring[name].own_tasks()) is None:
+                raise BurnishError(
+                    f"{setting} is not set, and this env makes none. Name a file with a task in each row."
+                )
+        else:
+            source = self._source(setting, source)
+        shaper = Shaper(domain.data, self._scoring[name].asks_prompt)
         wanted = shaper.wanted | {*(DOMAINS if tags else ())}
         rows = read_rows(source, setting, EVALUATION if evaluation else TRAINING, wanted)
         shape = _checked(shaper, self._scoring[name], name, tags, domain.data.columns.get("domain"))
@@ -138,8 +143,8 @@ def _checked(
             if tags[tag] != name:
                 return None
         task = shaper(row)
-        for reward in scoring.built_in:
-            reward.check(task)
+        for built_in in scoring.built_in:
+            built_in.check(task)
         return task
 
     return shape

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
-from burnish.build.actor import Actor, load_actor, open_model
+from burnish.build.actor import Actor, acting, open_model
 from burnish.build.hardware import check_memory, choose_hardware, using_hardware
 from burnish.build.inputs import Inputs, build_source
 from burnish.build.learning import build_learner, load_companions, open_companions
@@ -48,9 +48,9 @@ def run_training(
     compute, stop, checkpoints = Compute(), Stop(), Checkpoints(folder.checkpoints)
     with RunWriter(folder) as writer, using_hardware(config):
         start = _begin(config, inputs, files, writer, checkpoints)
-        with _ending(writer, checkpoints, display):
+        with _ending(writer, checkpoints, display), contextlib.ExitStack() as stack:
             display.say(f"{f'Resuming from step {start} in' if start else 'Training in'} {shown(folder.path)}")
-            actor = load_actor(config, inputs, files, codec, compute, display)
+            actor = stack.enter_context(acting(config, inputs, files, codec, compute, display))
             models = load_companions(actor, companions)
             _note_frozen_models(writer, models)
             config, learner = build_learner(actor.config, models, compute, stop)

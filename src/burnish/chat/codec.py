@@ -3,11 +3,17 @@
 import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date
+from functools import partial
 from typing import Any
 
-from burnish.chat.reply import END_THINK, THINK, Reply, read_reply
-from burnish.core.errors import BurnishError, first_line, suggestion
-from burnish.core.records import Call, Message, text_of
+from burnish.chat.controls import BREAK, Controls
+from burnish.chat.messages import normalised
+from burnish.chat.reply import END_THINK, THINK, read_reply
+from burnish.chat.template import Said, Template
+from burnish.core.errors import BurnishError, suggestion
+from burnish.core.records import Call, Message, Schema
 
 log = logging.getLogger("burnish")
 
@@ -16,18 +22,37 @@ class NoTemplate(BurnishError):
     """Messages were given to a model that has no way to write them down."""
 
 
+@dataclass(frozen=True)
+class Frame:
+    """All that a template is given besides the messages."""
+
+    tools: Sequence[Schema] = ()
+    options: Mapping[str, Any] = field(default_factory=dict)
+    today: date | None = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """A call as text."""
+
+    said: Said
+    whole: str  # the answer with its reasoning, which is between think tags
+    written: str  # with the template's own markers, up to any stop string
+    stop_string: str | None
+
+
 class Codec:
-    def __init__(self, tokenizer: Any, stop_ids: Collection[int], template_kwargs: Mapping[str, Any]) -> None:
-        self._tokenizer, self._template_kwargs = tokenizer, template_kwargs
+    def __init__(
+        self, tokenizer: Any, stop_ids: Collection[int], template_kwargs: Mapping[str, Any], plain_tools: bool = False
+    ) -> None:
+        self._tokenizer, self.stop_ids = tokenizer, stop_ids
         self.has_template = bool(tokenizer.chat_template)
         if template_kwargs and not self.has_template:
             raise NoTemplate("chat.template_kwargs is set, but the model has no chat template. Remove the setting.")
         words = set(re.findall(r"\w+", str(tokenizer.chat_template))) | {"chat_template"}
         for name in sorted(template_kwargs.keys() - words):
             log.warning("chat.template_kwargs sets %s, which the template never uses.%s", name, suggestion(name, words))
-        special = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
-        markers = {id_ for id_ in special if self.detokenise([id_]) in (THINK, END_THINK)}
-        self._stop_ids, self._silent_ids = stop_ids, special - markers
+        self.template, self.controls = Template(tokenizer, template_kwargs, plain_tools), Controls(tokenizer)
         with_start = tokenizer.encode("a", add_special_tokens=True)
         self._start_ids = with_start[:1] if with_start[0] == tokenizer.bos_token_id else []
 
@@ -38,47 +63,52 @@ class Codec:
                 "Give each prompt as plain text, or choose an instruction-tuned model."
             )
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The prompt for the next reply. With no template, the model continues the messages' text."""
-        if not self.has_template:
-            return "".join(map(text_of, messages))
-        try:
-            return self._tokenizer.apply_chat_template(
-                list(map(_flattened, messages)), add_generation_prompt=True, tokenize=False, **self._template_kwargs
-            )
-        except Exception as error:
-            raise BurnishError(
-                f"The model's chat template refuses these messages: {first_line(error)}. "
-                "Give it the roles and the content that it expects."
-            ) from error
+    def render(self, messages: Sequence[Message], frame: Frame = Frame(), header: bool = True) -> str:
+        """With `header`, the prompt for the next reply. Only `encode` can read it, since its texts are escaped."""
+        write = partial(self.template.render, header=header, today=frame.today)
+        messages = normalised(messages)
+        if self.has_template:
+            tools, options = self.controls.escaped(frame.tools), self.controls.escaped(frame.options)
+            return write([self.escaped(message, message["role"]) for message in messages], tools, options=options)
+        text, start = write(messages, frame.tools), self.detokenise(self._start_ids)
+        return self.controls.escaped(text.removeprefix(start))
+
+    def escaped(self, value: Any, role: str) -> Any:
+        """Markers such as think tags, which the model writes and which end no turn, may be named, except by a tool."""
+
+        def allowed(token: str) -> bool:
+            if token in self.controls.special.values():
+                return role == "assistant" and token in (THINK, END_THINK)
+            return role != "tool" and token in self.template.markup
+
+        return self.controls.escaped(value, allowed)
 
     def encode(self, prompt: str) -> list[int]:
         """A template writes its own start token; plain text gets the one that the tokenizer would add."""
-        ids = self._tokenizer.encode(prompt, add_special_tokens=False, verbose=False)
-        return ids if self.has_template or ids[:1] == self._start_ids else self._start_ids + ids
+        return ([] if self.has_template else self._start_ids) + self.controls.encode(prompt)
 
     def detokenise(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
-    def reply(self, call: Call, prompt: str) -> Reply:
-        """The view of a call as text: no stop token, stop string or control token, and the reasoning set apart."""
-        ids = call.sampled_ids[:-1] if call.stop_reason == "token" else call.sampled_ids
-        text = self._continuation(call, [id_ for id_ in ids if id_ not in self._silent_ids])
-        text = text[: min((text.index(stop) for stop in call.sampling.stop if stop in text), default=None)]
-        return read_reply(text, call, thinking=prompt.rstrip().endswith(THINK))
+    def read(self, call: Call, prompt: str, prefill: str = "", tools: Sequence[Schema] = ()) -> Reading:
+        """With no stop token, stop string or control token, and with the reasoning and the calls set apart."""
+        special, ids = self.controls.special, call.sampled_ids[: -1 if call.stop_reason == "token" else None]
+        ids = [id_ for id_ in ids if id_ not in special or self._is_markup(special[id_])]
+        own = self._continuation(call, ids) if prefill or not self.has_template else self.detokenise(ids)
+        cut, stop = min(((own.index(stop), stop) for stop in call.sampling.stop if stop in own), default=(None, ""))
+        written = prefill.replace(BREAK, "") + own[:cut]
+        said = self.template.read(written + stop, prompt, tools)  # a stop string may be what closes a call
+        if stop and not said.calls:
+            said = replace(self.template.read(written, prompt), malformed=said.malformed)
+        plain = read_reply(written, thinking=prompt.rstrip().endswith(THINK))
+        tagged = f"{THINK}{said.reasoning}{END_THINK * (not said.unclosed)}" * bool(said.reasoning) + said.text
+        return Reading(said, written if plain == said.text else tagged, written, stop or None)
+
+    def _is_markup(self, token: str) -> bool:
+        return token in (THINK, END_THINK) or token in self.template.markup
 
     def _continuation(self, call: Call, ids: list[int]) -> str:
-        if self.has_template:
-            return self.detokenise(ids)
         # Some tokenizers drop the space that opens a text, which here would join the reply to the prompt's last word.
         anchor = call.context_ids[-1:]
         before, together = self.detokenise(anchor), self.detokenise(anchor + ids)
         return together.removeprefix(before) if together.startswith(before) else self.detokenise(ids)
-
-
-def _flattened(message: Message) -> Message:
-    """Most templates cannot write content that comes in parts, even when each part is text."""
-    parts = message.get("content")
-    if isinstance(parts, list) and all(isinstance(part, Mapping) and part.get("type") == "text" for part in parts):
-        return message | {"content": text_of(message)}
-    return message

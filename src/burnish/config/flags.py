@@ -62,9 +62,9 @@ def _value(name: str, field: Any, key: str, text: str, before: Any) -> Any:
     value = _json_or_text(text) if structured else text
     if text.lower() == NONE:
         return [] if ... in get_args(kind) else text
-    if is_among(name, ("reward",)) and isinstance(value, str) and re.fullmatch(r"[\w.:/]+(, ?[\w.:/]+)+", text):
+    if is_among(name, ("reward", "tools")) and isinstance(value, str) and re.fullmatch(r"[\w.:/]+(, ?[\w.:/]+)+", text):
         value = text.replace(" ", "").split(",")
-    if is_among(name, ("reward",)) or (is_among(name, SOURCES) and all(map(names_file, [*earlier, text]))):
+    if is_among(name, ("reward", "tools")) or (is_among(name, SOURCES) and all(map(names_file, [*earlier, text]))):
         return [*earlier, *(value if isinstance(value, list) else [value])] if earlier else value
     if ... in get_args(kind):  # a list, which each use of its flag adds to
         return earlier + (value if isinstance(value, list) else [text.replace("\\n", "\n").replace("\\t", "\t")])

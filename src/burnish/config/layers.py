@@ -19,10 +19,11 @@ from burnish.data.files import excerpt, read_text
 from burnish.recipes import recipes
 
 Layer = dict[str, Any]
-PARTS = ("reward", "env", "group_reward", "curriculum")  # each may be a table of a name and arguments
+PARTS = ("reward", "env", "tools", "group_reward", "curriculum")  # each may be a table of a name and arguments
 SOURCES = ("tasks", "eval_tasks")
-_FUNCTIONS = {*PARTS, "objective", "estimator", "name", "function"}
-_INPUTS = {*_FUNCTIONS, *SOURCES, "model", "teacher"}
+_FUNCTIONS = {*PARTS, "objective", "estimator", "name", "function", "make"}
+_PATHS = ("path", "paths")  # among a built-in's arguments
+_INPUTS = {*_FUNCTIONS, *SOURCES, *_PATHS, "model", "teacher"}
 # Other names by which a setting may be given.
 ALIASES = {"loss.delta_low": "loss.dppo_mask_low", "loss.delta_high": "loss.dppo_mask_high"}
 # Setting one of a pair displaces the other from the layers below.
@@ -77,7 +78,9 @@ def _anchored(name: str, value: Any, base: Path) -> Any:
         return {key: anchor_paths(own, base) if isinstance(own, dict) else own for key, own in value.items()}
     if isinstance(value, dict) and (name in PARTS or (name in Config.sections() and name != "data")):
         return anchor_paths(value, base)
-    if isinstance(value, list | tuple) and (name in PARTS or (name in SOURCES and all(map(may_be_file, value)))):
+    if isinstance(value, list | tuple) and (
+        name in PARTS or (name in SOURCES + _PATHS and all(map(may_be_file, value)))
+    ):
         return [_anchored(name, item, base) for item in value]
     if not isinstance(value, str | os.PathLike) or not value or _is_off(value):
         return value

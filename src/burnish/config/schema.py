@@ -7,12 +7,14 @@ from pydantic import Field, field_validator, model_validator
 
 from burnish.chat.settings import ChatSettings
 from burnish.config.presets import METHODS
+from burnish.core.built_in import is_built_in
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.references import Part, Parts
 from burnish.core.settings import PathText, RolloutSettings, Settings
 from burnish.core.sources import TaskSource
 from burnish.credit.settings import AdvantageSettings
 from burnish.data.settings import DataSettings
+from burnish.gateway.settings import GatewaySettings
 from burnish.learner.settings import LearnerSettings, OptimSettings
 from burnish.losses.settings import CriticSettings, LossSettings
 from burnish.rollout.settings import DomainSettings, EvalSettings
@@ -33,7 +35,11 @@ class Config(Settings):
     """Scores a reply: math, code, judge, ifeval, choice, exact, ... or your "file.py:function". Several are added up.
     --reward.NAME gives the last one an argument."""
     env: Part = None
-    """In place of reward, plays a whole episode: async (chat, task) -> reward."""
+    """In place of reward, plays a whole episode: sokoban, frozen_lake, shop, nemo_gym, ... or your
+    "file.py:function", which is async (chat, task) -> reward. --env.NAME gives it an argument."""
+    tools: Parts = None
+    """What the policy may call at each ask: python, search, mcp or your "file.py:function". --tools.NAME gives the
+    last one an argument."""
     group_reward: Part = None
     """Compares a group: judge, or (episodes, task) -> a reward for each. It is added under the name "group"."""
     curriculum: Part = None
@@ -74,6 +80,7 @@ class Config(Settings):
     critic: CriticSettings = CriticSettings()
     checkpoint: CheckpointSettings = CheckpointSettings()
     chat: ChatSettings = ChatSettings()
+    gateway: GatewaySettings = GatewaySettings()
     sampler: SamplerSettings = SamplerSettings()
     learner: LearnerSettings = LearnerSettings()
 
@@ -96,7 +103,8 @@ class Config(Settings):
                 raise ValueError(
                     f'Nothing scores the replies{where}. Set reward, such as math or "file.py:function", or set env'
                 )
-            if all(source is None for source in (self.tasks, self.eval.tasks, domain.tasks, domain.eval_tasks)):
+            sources = self.tasks, self.eval.tasks, domain.tasks, domain.eval_tasks
+            if all(source is None for source in sources) and not is_built_in(domain.env):
                 raise ValueError(f"tasks{where} is not set. Name a file with one task in each row")
         for name, field, source in (("tasks", "tasks", self.tasks), ("eval.tasks", "eval_tasks", self.eval.tasks)):
             if source is not None and all(getattr(each, field) is not None for each in domains.values()):
@@ -126,6 +134,7 @@ class Config(Settings):
             inherited = {
                 "reward": player.reward,
                 "env": player.env,
+                "tools": self.tools if own.tools is None else own.tools,
                 "group_reward": self.group_reward if own.group_reward is None else own.group_reward,
                 "reward_weights": self.reward_weights | own.reward_weights,
                 "data": self.data.model_copy(update=data | {"columns": self.data.columns | own.data.columns}),
@@ -138,7 +147,8 @@ class Config(Settings):
         trained = {name: domain for name, domain in self.whole_domains().items() if domain.share}
         if not trained:
             raise BurnishError("Every domain has a share of 0, so there is nothing to train on. Raise one.")
-        for name in (name for name, domain in trained.items() if self.tasks is None and domain.tasks is None):
+        needy = (name for name, domain in trained.items() if domain.tasks is None and not is_built_in(domain.env))
+        for name in needy if self.tasks is None else ():
             raise BurnishError(
                 f"{f'domains.{name}.' if name else ''}tasks is not set. Name a file with one task in each row."
             )

@@ -14,11 +14,11 @@ from burnish.config.methods import SECTIONS, unread
 from burnish.config.presets import PAPERS
 from burnish.config.schema import Config
 from burnish.config.validate import validate
+from burnish.core.built_in import BuiltIn
 from burnish.core.errors import BurnishError
 from burnish.core.references import is_placeholder, is_reference, placeholder
 from burnish.core.settings import NONE
 from burnish.data.files import read_text
-from burnish.rewards.base import Reward
 from burnish.store.folder import RunFolder
 
 log = logging.getLogger("burnish")
@@ -35,6 +35,7 @@ _MAY_CHANGE = (
     "out",
     "eval.every",
     "checkpoint.",
+    "gateway.",
     "learner.",
     "sampler.",
 )
@@ -143,10 +144,10 @@ def _storable(name: str, value: Any) -> Any:
 
 def _plain(value: Any) -> Any:
     """A function with its arguments, less any secret among them."""
-    if isinstance(value, Reward):
+    if isinstance(value, BuiltIn):
         return _plain({"name": value.name, **value.arguments()}) if value.arguments() else value.name
-    if isinstance(value, dict) and isinstance(reward := value.get("name"), Reward):
-        value = reward.arguments() | value | {"name": reward.name}
+    if isinstance(value, dict) and isinstance(built_in := value.get("name"), BuiltIn):
+        value = built_in.arguments() | value | {"name": built_in.name}
     if isinstance(value, dict):
         kept = {str(key): _plain(item) for key, item in value.items() if not _SECRET.search(str(key))}
         return kept["name"] if list(kept) == ["name"] else kept

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.records import Task
+from burnish.core.references import is_placeholder, is_reference
 from burnish.core.settings import Settings
 
 
@@ -35,3 +36,10 @@ class BuiltIn(Settings):
 
     def check(self, task: Task) -> None:
         """Before a run: raise BadTask if it could do nothing with this task."""
+
+
+def is_built_in(part: Any) -> bool:
+    """Whether a setting holds one, or a name that can only be meant as one's."""
+    target = part["name"] if isinstance(part, dict) else part
+    is_name = isinstance(target, str) and not (is_reference(target) or is_placeholder(target))
+    return is_name or isinstance(target, BuiltIn)

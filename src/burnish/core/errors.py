@@ -16,6 +16,11 @@ class Interrupted(BaseException):
     """The work in hand was abandoned because a stop was requested."""
 
 
+def first_of(error: BaseException) -> BaseException:
+    """The exception itself, out of whichever task groups have wrapped it."""
+    return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+
+
 def suggestion(word: str, choices: Iterable[str]) -> str:
     """A question that offers the choice nearest to a misspelt word, or nothing if none is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)

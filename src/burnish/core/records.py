@@ -12,6 +12,7 @@ Task = dict[str, Any]
 Metrics = dict[str, float]
 Outcome = Literal["finished", "truncated", "failed"]
 StopReason = Literal["token", "string", "length"]
+LEFT_OUT = ("straggler", "unclaimed")
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,7 @@ class Call:
     trained: bool = True
     reward: float | None = None  # from `Reply.score`
     state: str | None = None
+    fork: str | None = None  # why the context does not extend an earlier call
 
     @property
     def context_ids(self) -> list[int]:
@@ -87,6 +89,8 @@ class Episode:
     dropped: str | None = None  # why it is not trained on, although it was scored
     logs: dict[str, float] = field(default_factory=dict)
     domain: str = ""
+    counts: dict[str, int] = field(default_factory=dict)  # of tool calls, their errors, and the like
+    branches: list[list[Message]] = field(default_factory=list)  # the conversations that `messages` does not hold
 
     @property
     def reply(self) -> str:
@@ -108,6 +112,7 @@ class Group:
     task_id: int
     episodes: list[Episode]
     discarded: bool = False
+    left_out: list[Episode] = field(default_factory=list)  # sampled, but no members: each is `dropped` as in LEFT_OUT
 
     def discard(self, cause: str) -> None:
         """Keep the group in the record, and out of training."""
@@ -130,7 +135,7 @@ class Group:
         return len({episode.reward for episode in self.scored}) <= 1 and len(set(steps)) <= 1
 
 
-def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the longest common prefix."""
     mismatches = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(mismatches, min(len(first), len(second)))
@@ -141,6 +146,10 @@ def is_message(message: Any) -> bool:
     if not isinstance(message, dict | Mapping) or "role" not in message:
         return False
     return message.get("content") is not None or bool(message.get("tool_calls"))
+
+
+def is_text_part(part: Any) -> bool:
+    return not isinstance(part, Mapping) or (part.get("type") or "text") in ("text", "input_text", "output_text")
 
 
 def text_of(message: Mapping[str, Any]) -> str:

@@ -8,7 +8,7 @@ from typing import Any
 
 from burnish.core.errors import BadTask, suggestion
 from burnish.core.plain import as_json
-from burnish.core.records import Message, Task, is_message, text_of
+from burnish.core.records import Message, Task, is_message, is_text_part, text_of
 from burnish.data.names import (
     ANSWERS,
     PROMPTS,
@@ -109,8 +109,7 @@ class Shaper:
             if (meant := re.sub(r"\W", "", plain_name(role))) in ROLES:
                 raise BadTask(f'a message has the role {role!r}. Write it as "{meant}".')
         for parts in (message["content"] for message in prompt if isinstance(message.get("content"), list)):
-            kinds = {str(part.get("type") or "text") for part in parts if isinstance(part, Mapping)}
-            if self._needs_prompt and (others := kinds - {"text", "input_text", "output_text"}):
+            if self._needs_prompt and (others := {str(part["type"]) for part in parts if not is_text_part(part)}):
                 raise BadTask(f"a message has a part of the type {min(others)}, which would be lost. Use only text.")
         if whole and prompt[1:] and prompt[-1]["role"] == "assistant":
             return prompt[:-1], text_of(prompt[-1])

@@ -105,7 +105,7 @@ class TreeLearner:
             "drift": reports[0].get("drift", 0.0),  # later updates differ from the sampler on purpose
             "lr": rate,
             "trained_tokens": int((targets.weight > 0).sum()),
-            "unique_tokens": len(build_tree([input_ids(call) for call in targets.calls]).ids),
+            **_tree_sizes([input_ids(call) for call in targets.calls]),
         }
 
     def _start_of_later_rows(self, targets: Targets[Array], plan: list[Array]) -> Array | None:
@@ -160,3 +160,8 @@ def _parts(models: Models, settings: CriticSettings) -> dict[str, dict[str, Part
     if critic.shared:
         return {"grad_norm": policy | head}
     return {"grad_norm": policy, "critic_grad_norm": {"critic/": Part(critic.body.network, settings.lr)} | head}
+
+
+def _tree_sizes(rows: list[list[int]]) -> Metrics:
+    unique, total = len(build_tree(rows).ids), sum(map(len, rows))
+    return {"unique_tokens": unique, "total_tokens": total, "unique_share": unique / max(total, 1)}

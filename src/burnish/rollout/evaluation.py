@@ -28,7 +28,9 @@ class Evaluation:
     ) -> None:
         self._player, self._sets, self._settings, self._seed = player, sets, settings, seed
         temperature = rollout.temperature if settings.temperature is None else settings.temperature
-        self._rollout = rollout.model_copy(update={"group_size": settings.samples, "temperature": temperature})
+        # No spares, which would favour short episodes.
+        own = {"group_size": settings.samples, "temperature": temperature, "spares": 0}
+        self._rollout = rollout.model_copy(update=own)
 
     async def __call__(self) -> tuple[Metrics, list[Group]]:
         began, groups = time.perf_counter(), []

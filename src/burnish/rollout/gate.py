@@ -6,27 +6,31 @@ lock of the user's, say), so a pause in arrivals also releases them.
 """
 
 import asyncio
+from collections.abc import Iterable
 
 from burnish.core.protocols import Sampler
 from burnish.core.records import Call, Request
 
 PATIENCE_SECONDS = 2.0
+Place = tuple[int, int]  # of an episode: its draw, and its number in the group
 
 
 class StartingGate:
-    def __init__(self, episodes: int) -> None:
-        self._expected = set(range(episodes))
-        self._waiting: list[tuple[int, asyncio.Future[None]]] = []
+    def __init__(self, episodes: Iterable[Place]) -> None:
+        self._expected = set(episodes)
+        self._gated = frozenset(self._expected)
+        self._waiting: list[tuple[Place, asyncio.Future[None]]] = []
         self._timer: asyncio.TimerHandle | None = None
 
-    async def wait(self, episode: int) -> None:
-        if self._expected:
+    async def sample(self, sampler: Sampler, episode: Place, request: Request) -> Call:
+        if self._expected and episode in self._gated:
             turn = asyncio.get_running_loop().create_future()
             self._waiting.append((episode, turn))
             self.arrive(episode)
             await turn
+        return await sampler.sample(request)
 
-    def arrive(self, episode: int) -> None:
+    def arrive(self, episode: Place) -> None:
         if episode not in self._expected:
             return
         self._expected.remove(episode)
@@ -46,27 +50,3 @@ class StartingGate:
         for _, turn in sorted(self._waiting, key=lambda waiter: waiter[0]):
             if not turn.done():
                 turn.set_result(None)
-
-
-class Lane:
-    """One episode's way to the sampler."""
-
-    def __init__(self, sampler: Sampler, gate: StartingGate, number: int) -> None:
-        self._sampler, self._gate, self._number = sampler, gate, number
-        self._closed = False
-        self.fatal: Exception | None = None  # ends the run, even if the environment catches it
-
-    async def sample(self, request: Request) -> Call:
-        await self._gate.wait(self._number)
-        try:
-            call = None if self._closed else await self._sampler.sample(request)
-        except Exception as error:
-            self.fatal = error
-            raise
-        if call is None or self._closed:  # a reply that the environment left running must not join the record later
-            raise asyncio.CancelledError
-        return call
-
-    def close(self) -> None:
-        self._closed = True
-        self._gate.arrive(self._number)

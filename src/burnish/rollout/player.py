@@ -1,16 +1,15 @@
-"""Plays groups of episodes. What the policy caused is scored; any other fault makes an episode unscorable."""
+"""Plays groups of episodes. Each episode goes at its own pace: nothing waits between turns."""
 
 import asyncio
 import copy
-import inspect
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from burnish.chat.chat import Chat, EpisodeOver, Stage
-from burnish.chat.codec import Codec, NoTemplate
-from burnish.core import context
-from burnish.core.errors import BurnishError
+from burnish.chat.chat import Chat
+from burnish.chat.stage import Stage, Venue
+from burnish.core.errors import BurnishError, first_of
 from burnish.core.plain import as_list
 from burnish.core.protocols import Sampler
 from burnish.core.records import Episode, Group, Task
@@ -18,21 +17,9 @@ from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
 from burnish.core.threads import call_user
 from burnish.data.tasks import Row
-from burnish.rollout.gate import Lane, StartingGate
+from burnish.rollout.episode import USER_FAULTS, Rules, play_episode
+from burnish.rollout.gate import StartingGate
 from burnish.rollout.rewards import Faults, Unscorable, read_rewards, total, warn_of_unknown_weights
-
-Env = Callable[[Chat, Task], Awaitable[Any]]
-USER_FAULTS = (Exception, SystemExit, asyncio.CancelledError)
-
-
-@dataclass(frozen=True)
-class Rules:
-    """How a task is played and scored."""
-
-    env: Env
-    group_reward: Callable[..., Any] | None = None
-    weights: Mapping[str, float] = field(default_factory=dict)
-    env_may_abstain: bool = False  # whether None leaves the scoring to the group reward
 
 
 @dataclass(frozen=True)
@@ -43,25 +30,34 @@ class Draw:
 
 
 class Player:
-    def __init__(self, rules: Mapping[str, Rules], sampler: Sampler, codec: Codec, context_length: int | None) -> None:
+    def __init__(self, rules: Mapping[str, Rules], sampler: Sampler, venue: Venue) -> None:
         self.sampler = sampler
-        self._rules, self._codec, self._context_length = rules, codec, context_length
+        self._rules, self._venue = rules, venue
         self._faults, self._weights_checked = Faults(), False
 
     async def play(self, draws: Sequence[Draw], settings: RolloutSettings) -> list[Group]:
         """One group for each draw, all at once."""
-        size = settings.group_size
-        gate = StartingGate(len(draws) * size)
-        lanes = [Lane(self.sampler, gate, number) for number in range(len(draws) * size)]
+        venue = replace(self._venue, rollout=settings)
+        lobby = self._lobby(venue, draws[0])
+        # With spares, timing decides which episodes count, so there is no order to keep.
+        gated = [draw for draw in draws if self._rules[draw.row.domain].gated and not settings.spares]
+        gate = StartingGate([(draw.number, member) for draw in gated for member in range(settings.group_size)])
         try:
             async with asyncio.TaskGroup() as tasks:
-                groups = [
-                    tasks.create_task(self._play_group(draw, settings, lanes[index * size : (index + 1) * size]))
-                    for index, draw in enumerate(draws)
+                playing = [
+                    tasks.create_task(self._play_group(draw, replace(venue, lobby=lobby), gate)) for draw in draws
                 ]
         except ExceptionGroup as errors:
-            raise _first(errors) from None
-        return [group.result() for group in groups]
+            raise first_of(errors) from None
+        finally:
+            if lobby is not None:
+                lobby.close()
+        groups = [group.result() for group in playing]
+        if lobby is not None and lobby.fatal is not None:
+            raise lobby.fatal
+        if lobby is not None and lobby.episode.calls:
+            groups[0].left_out.append(lobby.episode)
+        return groups
 
     def judge(self, groups: Sequence[Group], batch: str) -> None:
         """Warn if many episodes could not be scored, and stop if none could."""
@@ -70,18 +66,30 @@ class Player:
             self._weights_checked = True
             warn_of_unknown_weights(groups, {name for rules in self._rules.values() for name in rules.weights})
 
-    async def _play_group(self, draw: Draw, settings: RolloutSettings, lanes: list[Lane]) -> Group:
-        row, rules = draw.row, self._rules[draw.row.domain]
-        group = Group(row.id, [Episode(row.task, row.id, draw.number, domain=row.domain) for _ in lanes])
-        async with asyncio.TaskGroup() as tasks:
-            ended = [
-                tasks.create_task(self._play_episode(episode, draw.seed, member, settings, lane))
-                for member, (episode, lane) in enumerate(zip(group.episodes, lanes, strict=True))
-            ]
-        endless = [episode for episode, task in zip(group.episodes, ended, strict=True) if not task.result()]
-        finished = [episode for episode in group.episodes if not episode.failure and episode not in endless]
+    def _lobby(self, venue: Venue, first: Draw) -> Stage | None:
+        """What answers the run's shared key during a batch. It knows of no episodes, so it has none of their limits."""
+        if venue.door is None or not venue.door.shared:
+            return None
+        unlimited = venue.rollout.model_copy(update=dict.fromkeys(["max_turns", "max_episode_tokens", "max_seconds"]))
+        unclaimed = Episode({}, -1, first.number, dropped="unclaimed")
+        lobby = Stage(replace(venue, rollout=unlimited), unclaimed, self.sampler.sample, first.seed, own=False)
+        lobby.open()
+        return lobby
+
+    async def _play_group(self, draw: Draw, venue: Venue, gate: StartingGate) -> Group:
+        row, rules, size = draw.row, self._rules[draw.row.domain], venue.rollout.group_size
+        started = [
+            Episode(row.task, row.id, draw.number, domain=row.domain) for _ in range(size + venue.rollout.spares)
+        ]
+        members = [self._play_member(each, draw, number, venue, gate) for number, each in enumerate(started)]
+        ended = await _first_to_finish(dict(zip(map(asyncio.create_task, members), started, strict=True)), size)
+        group = Group(row.id, [episode for episode in started if episode in ended])
+        for episode in (episode for episode in started if episode not in ended):
+            episode.dropped = "straggler"
+            group.left_out.append(episode)
+        finished = [episode for episode in group.episodes if ended[episode] and not episode.failure]
         if rules.group_reward is not None and finished:
-            await self._score_together(rules.group_reward, finished, draw.row.task)
+            await self._score_together(rules.group_reward, finished, row.task)
         for episode in finished:
             try:
                 if not episode.failure:
@@ -90,43 +98,17 @@ class Player:
                 self._faults.record(episode, error)
         # An environment that never ended gave no score, and that must not be a way to escape a bad one.
         floor = min([0.0, *(episode.reward for episode in finished if episode.reward is not None)])
-        for episode in endless:
+        for episode in (episode for episode in group.episodes if not ended[episode]):
             episode.reward = floor
         return group
 
-    async def _play_episode(
-        self, episode: Episode, seed: int, member: int, settings: RolloutSettings, lane: Lane
-    ) -> bool:
-        """False if the environment had to be ended for it."""
-        stage = Stage(episode, lane.sample, self._codec, settings, self._context_length, seed)
-        chat, ended = Chat(stage, derive_seed(seed, member)), True
+    async def _play_member(self, episode: Episode, draw: Draw, member: int, venue: Venue, gate: StartingGate) -> bool:
+        rules, seed, place = self._rules[episode.domain], derive_seed(draw.seed, member), (draw.number, member)
+        stage = Stage(venue, episode, partial(gate.sample, self.sampler, place), seed)
         try:
-            await self._run_env(chat, episode)
-        except* EpisodeOver:
-            ended = False
-        except* NoTemplate as errors:
-            lane.fatal = _first(errors)
-        except* USER_FAULTS as errors:
-            if lane.fatal is None and not _cancelled():
-                self._faults.record(episode, _first(errors))
+            return await play_episode(Chat(stage, seed, draw.seed, rules.tools), rules, self._faults)
         finally:
-            episode.messages = chat.messages
-            lane.close()
-        if _cancelled():
-            raise asyncio.CancelledError
-        if lane.fatal is not None:
-            raise lane.fatal
-        return ended
-
-    async def _run_env(self, chat: Chat, episode: Episode) -> None:
-        rules = self._rules[episode.domain]
-        context.logs.set(episode.logs)
-        playing = rules.env(chat, copy.deepcopy(episode.task))
-        if not inspect.isawaitable(playing):
-            raise BurnishError("env is not async, so it cannot await chat.ask. Define it with `async def`.")
-        returned = await playing
-        if returned is not None or not rules.env_may_abstain:
-            episode.rewards = read_rewards(returned, "reward", rules.weights)
+            gate.arrive(place)
 
     async def _score_together(self, group_reward: Callable[..., Any], episodes: list[Episode], task: Task) -> None:
         try:
@@ -163,5 +145,18 @@ def _cancelled() -> bool:
     return (task := asyncio.current_task()) is not None and task.cancelling() > 0
 
 
-def _first(error: Any) -> Any:
-    return _first(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
+async def _first_to_finish(playing: dict[asyncio.Task[bool], Episode], count: int) -> dict[Episode, bool]:
+    """So many episodes, each with its task's result; the rest are cancelled. One that failed yields to a spare."""
+    pending, done = set(playing), list[asyncio.Task[bool]]()
+    try:
+        while pending and sum(not playing[task].failure for task in done) < count:
+            _, pending = await asyncio.wait(pending, return_when=asyncio.FIRST_COMPLETED)
+            done += [task for task in playing if task not in pending and task not in done]
+            for task in done:
+                task.result()
+    finally:
+        for task in pending:
+            task.cancel()
+        await asyncio.gather(*playing, return_exceptions=True)
+    chosen = sorted(done, key=lambda task: bool(playing[task].failure))[:count]
+    return {playing[task]: task.result() for task in chosen}

@@ -48,6 +48,8 @@ class DomainSettings(Settings):
     """As for the run."""
     env: Part = None
     """As for the run."""
+    tools: Parts = None
+    """As for the run."""
     group_reward: Part = None
     """As for the run."""
     reward_weights: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)

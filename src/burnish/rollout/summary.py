@@ -18,14 +18,23 @@ def summarise(groups: Sequence[Group]) -> Metrics:
                 numbers[f"reward/{name}"].append(value)
         for name, value in episode.logs.items():
             numbers[f"log/{name}"].append(value)
-    failures = Counter(f"failed/{episode.failure}" for episode in episodes if episode.failure)
+    sampled = episodes + [episode for group in groups for episode in group.left_out]
+    failures = Counter(f"failed/{episode.failure}" for episode in sampled if episode.failure)
+    forks = Counter(f"forks/{call.fork}" for episode in episodes for call in episode.calls if call.fork)
+    counts: Counter[str] = Counter()
+    for episode in sampled:
+        counts.update({"stragglers": 1} if episode.dropped == "straggler" else episode.counts)
     return {
         **{name: fmean(values) for name, values in numbers.items()},
         "episodes": len(episodes),
         "truncated": fmean(episode.outcome == "truncated" for episode in episodes),
         "failed": failures.total(),
         **failures,
-        "sampled_tokens": sum(episode.sampled_tokens for episode in episodes),
+        "sampled_tokens": sum(episode.sampled_tokens for episode in sampled),
+        "turns": fmean(len(episode.calls) for episode in episodes),
+        "forks": forks.total(),
+        **forks,
+        **counts,
     }
 
 
@@ -41,7 +50,7 @@ def summarise_step(groups: Sequence[Group], version: int) -> Metrics:
     """With the books: every sampled token is trained, or dropped for a cause. `version` is that of the weights."""
     dropped: Counter[str] = Counter()
     oldest = version
-    for episode in (episode for group in groups for episode in group.episodes):
+    for episode in (episode for group in groups for episode in group.episodes + group.left_out):
         for call in episode.calls:
             if cause := "failed" if episode.failure else "untrained" if not call.trained else episode.dropped:
                 dropped[f"dropped_tokens/{cause}"] += len(call.sampled_ids)

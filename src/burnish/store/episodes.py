@@ -8,7 +8,7 @@ from burnish.core.records import Call, Episode, Group, Sampling
 
 
 def encode_groups(groups: list[Group]) -> list[dict[str, Any]]:
-    return [_encode(episode) for group in groups for episode in group.episodes]
+    return [_encode(episode) for group in groups for episode in group.episodes + group.left_out]
 
 
 def decode_episode(row: dict[str, Any]) -> Episode:
@@ -25,4 +25,5 @@ def _encode(episode: Episode) -> dict[str, Any]:
         vars(call) | {"sampling": asdict(call.sampling), "parent": call.parent and episode.calls.index(call.parent)}
         for call in episode.calls
     ]
-    return vars(episode) | {"task": as_json(episode.task), "messages": as_json(episode.messages), "calls": calls}
+    theirs = {name: as_json(getattr(episode, name)) for name in ("task", "messages", "branches")}
+    return vars(episode) | theirs | {"calls": calls}

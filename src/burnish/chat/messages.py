@@ -1,0 +1,58 @@
+"""The one form that messages are compared and rendered in."""
+
+import contextlib
+import copy
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from burnish.chat.turn import Refused
+from burnish.core.records import Message, is_text_part, text_of
+
+TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
+_UNSAID = (*TOKEN_FIELDS, "cache_control")
+
+
+def normalised(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Copies, with null as empty, text parts joined, arguments parsed, and each result named after its call."""
+    names: dict[Any, str] = {}
+    result = []
+    for given in messages:
+        message = copy.deepcopy({key: value for key, value in given.items() if key not in _UNSAID})
+        content = message.get("content")
+        if content is None or (isinstance(content, list) and all(map(is_text_part, content))):
+            message["content"] = text_of(message)
+        for key in ("tool_calls", "reasoning_content"):
+            if not message.get(key):
+                message.pop(key, None)
+        if "tool_calls" in message:
+            message["tool_calls"] = list(map(_call, message["tool_calls"]))
+            names |= {call.get("id"): call["function"]["name"] for call in message["tool_calls"]}
+        if message.get("role") == "tool" and not message.get("name") and message.get("tool_call_id") in names:
+            message["name"] = names[message.get("tool_call_id")]
+        result.append(message)
+    return result
+
+
+def _call(call: Any) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise Refused(f'A tool call is {call!r:.80}. Write it as {{"function": {{"name": ..., "arguments": ...}}}}.')
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    if not isinstance(arguments, Mapping):
+        raise Refused(f"A call of {function['name']} has the arguments {arguments!r:.60}. Make them a JSON object.")
+    id_ = {"id": call["id"]} if call.get("id") else {}
+    return id_ | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
+
+
+def digest(*parts: Any) -> str:
+    return hashlib.blake2b(json.dumps(parts, default=str, skipkeys=True).encode(), digest_size=16).hexdigest()
+
+
+def identity(messages: Sequence[Message]) -> str:
+    """Equal for equal messages, in whatever order their fields come."""
+    return digest([sorted(message.items()) for message in messages])

@@ -1,0 +1,81 @@
+"""Extending the ids that were sampled by what a template writes after them, whichever template it is.
+
+The template renders the real history with a stand-in for the reply, which holds a marker. Only what follows the marker
+is used, so it makes no difference what the template does to the reply or to earlier turns.
+"""
+
+import re
+import secrets
+from collections.abc import Sequence
+
+from burnish.chat.codec import Codec, Frame
+from burnish.chat.turn import Refused
+from burnish.core.records import Call, Message, shared_length
+
+MARK = f"m{secrets.token_hex(6)}"
+CLOSING_TOKENS = 16  # the end of a reply that is searched for the syntax which closes it
+
+
+class Unspliceable(Refused):
+    """The template does not write a reply exactly once."""
+
+
+def splice(codec: Codec, frame: Frame, messages: Sequence[Message], at: int, call: Call) -> list[int]:
+    """The context for the reply to these messages, of which number `at` is what the call sampled."""
+    calls = "tool_calls" in messages[at] and codec.template.native
+    history, new = [*messages[:at], _stand_in(messages[at], calls)], messages[at + 1 :]
+    tail = _after_mark(codec.render([*history, *new], frame))
+    final = _units(codec, _after_mark(codec.render(history, frame, header=False)))
+    closing = final[: shared_length(final, _units(codec, tail))]
+    sampled, stopped = call.sampled_ids, call.sampled_ids[-1] in codec.stop_ids
+    body = sampled[:-1] if stopped else sampled
+    bridge = tail.removeprefix(_written(codec, closing, body, calls, codec.detokenise(sampled[len(body) :])))
+    # Either the bridge begins with the stop token that was sampled, or that one is left as a branch of its own.
+    return call.context_ids + body + codec.controls.encode(bridge, continuing=True)
+
+
+def check_nothing_is_lost(codec: Codec, frame: Frame, messages: Sequence[Message], at: int) -> None:
+    """Templates trim and escape what they write, so this looks for markers in place of the messages after `at`."""
+    marked = [message | {"content": f"{MARK}x{number}x"} for number, message in enumerate(messages[at + 1 :])]
+    text = codec.render([*messages[: at + 1], *marked], frame)
+    for message in (message for message in marked if message["content"] not in text):
+        raise Refused(
+            f"The model's chat template leaves out a {message['role']} message that follows a reply. "
+            "Give it another role, or set chat.template_kwargs.chat_template to a template that writes it."
+        )
+
+
+def _stand_in(reply: Message, calls: bool) -> Message:
+    """Names and ids are kept, since some templates print them with the results."""
+    if not calls:
+        return {"role": "assistant", "content": MARK}
+    *others, last = (call | {"function": call["function"] | {"arguments": {}}} for call in reply["tool_calls"])
+    last["function"]["arguments"] = {"x": MARK}
+    return {"role": "assistant", "content": "", "tool_calls": [*others, last]}
+
+
+def _after_mark(text: str) -> str:
+    if (count := text.count(MARK)) != 1:
+        raise Unspliceable(
+            f"The model's chat template writes an earlier reply {count} times, so the sampled tokens cannot be kept "
+            'in its place. Set chat.history to "template".'
+        )
+    return text.partition(MARK)[2]
+
+
+def _units(codec: Codec, text: str) -> list[str]:
+    """Control tokens, and single characters."""
+    return re.findall(f"{codec.controls.pattern.pattern}|.", text, re.DOTALL)
+
+
+def _written(codec: Codec, closing: list[str], body: list[int], calls: bool, stop: str) -> str:
+    """How much of the syntax that ends a reply the model has written itself."""
+    ending, stops = codec.detokenise(body[-CLOSING_TOKENS:]), {codec.detokenise([id_]) for id_ in codec.stop_ids}
+    end = next((place for place, unit in enumerate(closing) if unit in stops), len(closing))
+    if closing[end : end + 1] == [stop]:  # it ended the turn as the template would, in a spelling of its own
+        return "".join(closing[:end])
+    if calls:  # they parsed, so their syntax is complete however it is spaced; what closes the turn may not be
+        unwritten = (place for place, unit in enumerate(closing) if unit[1:] and unit not in ending)
+        return "".join(closing[: min(end, next(unwritten, end))])
+    beginnings = ("".join(closing[:length]) for length in range(end, -1, -1))
+    return next(text for text in beginnings if ending.endswith(text))

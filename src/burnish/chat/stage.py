@@ -1,0 +1,213 @@
+"""Where an episode's turns are answered and recorded, whether they come from a chat or through the gateway."""
+
+import asyncio
+import threading
+from collections import Counter
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import Any
+
+from burnish.chat.codec import Codec, Frame, Reading
+from burnish.chat.history import Asked, Exchange, Hints, History, NotExtended, branches
+from burnish.chat.limits import Limits
+from burnish.chat.messages import identity, normalised
+from burnish.chat.reply import Reply
+from burnish.chat.settings import ChatSettings
+from burnish.chat.turn import Access, Answer, Door, Refused, Turn
+from burnish.core.errors import BurnishError
+from burnish.core.records import Call, Episode, Message, Request
+from burnish.core.seeds import derive_seed
+from burnish.core.settings import RolloutSettings
+
+PATIENCE = 100  # empty replies that an environment gets past its limits, before it is taken never to end
+
+
+class EpisodeOver(BaseException):
+    """Ends an environment that keeps asking past the episode's limits."""
+
+
+@dataclass(frozen=True)
+class Venue:
+    """What the episodes of a batch share."""
+
+    codec: Codec
+    rollout: RolloutSettings
+    chat: ChatSettings
+    context_length: int | None
+    door: Door | None = None
+    lobby: "Stage | None" = None  # answers the run's shared key, for episodes that claim their calls afterwards
+
+
+class Stage:
+    def __init__(
+        self, venue: Venue, episode: Episode, sample: Callable[[Request], Awaitable[Call]], seed: int, own: bool = True
+    ) -> None:
+        """`own` is False for a lobby, whose turns are those of many episodes."""
+        self.venue, self.episode, self.limits = venue, episode, Limits(venue.rollout, venue.context_length)
+        self.fatal: BaseException | None = None  # ends the run, even if the environment catches it
+        self.over = asyncio.Event()  # set when there is no point in waiting for the environment
+        self.closed = False
+        self.tool_uses = 0
+        self._sample, self._seed, self._own = sample, seed, own
+        self._history, self._today = History(venue.codec, venue.chat.history), date.today()
+        self._exchanges: list[Exchange] = []
+        self._repeats: Counter[str] = Counter()
+        self._refused = 0
+        self._loop, self._lock = asyncio.get_running_loop(), threading.Lock()
+        self.keys: dict[bool, Access] = {}  # by whether the calls under each are trained
+
+    @property
+    def max_tokens(self) -> int:
+        return self.venue.rollout.max_tokens
+
+    def open(self, trained: bool = True) -> Access:
+        """The way in for an outside agent. Any thread may ask for it."""
+        with self._lock:
+            if self.venue.door is None or (self.closed and trained not in self.keys):
+                raise BurnishError("This episode has ended, so it has no address. Ask for it while env runs.")
+            if trained not in self.keys:
+                speaker = self if trained else _Untrained(self)
+                self.keys[trained] = self.venue.door.admit(speaker, self._loop, shared=not self._own)
+            return self.keys[trained]
+
+    def close(self, messages: Sequence[Message] = ()) -> None:
+        """Nothing joins the record after this. `messages` are those of the episode's first chat."""
+        with self._lock:
+            self.closed = True
+        if self.venue.door is not None:
+            for access in self.keys.values():
+                self.venue.door.dismiss(access)
+        episode = self.episode
+        episode.logs, episode.messages = dict(episode.logs), list(messages)
+        if self._exchanges:
+            episode.messages = episode.messages or self._exchanges[-1].conversation
+            try:
+                shown = normalised(episode.messages)
+            except (Refused, AttributeError, TypeError):  # the environment left something else there
+                shown = []
+            episode.branches = branches(self._exchanges, shown)
+        if not self._own:
+            episode.calls = [exchange.call for exchange in self._exchanges]
+
+    def count(self, **counts: int) -> None:
+        for name, number in () if self.closed else counts.items():
+            self.episode.counts[name] = self.episode.counts.get(name, 0) + number
+
+    async def answer(self, turn: Turn, trained: bool = True) -> Answer:
+        """For an outside agent. Its randomness is keyed by what it asks, since its requests come in any order."""
+        key = identity(normalised(turn.messages))
+        self._repeats[key] += 1
+        replies = (message for message in reversed(turn.messages) if message.get("role") == "assistant")
+        previous = self._exchanges[-1] if self._exchanges and self._own else None
+        hints = Hints(previous, sampled_ids=next(replies, {}).get("generation_token_ids"))
+        try:
+            return (await self.exchange(turn, derive_seed(self._seed, key, self._repeats[key]), hints, trained))[0]
+        except EpisodeOver:
+            raise Refused("This episode is past its limits, and has been ended.") from None
+
+    async def exchange(
+        self, turn: Turn, seed: int, hints: Hints, trained: bool = True
+    ) -> tuple[Answer, Exchange | None]:
+        codec, sampling = self.venue.codec, self.venue.rollout.sampling
+        messages, frame = normalised(turn.messages), Frame(list(turn.tools), dict(turn.options), self._today)
+        asked = Asked(messages, frame, codec.render(messages, frame))
+        try:
+            context = self._history.context(asked, hints)
+        except NotExtended as error:
+            raise self._fail(error) from None
+        prefill = self._prefill(turn, asked.prompt)
+        ids = context.ids + codec.controls.encode(prefill, continuing=True) if prefill else context.ids
+        if not ids:
+            raise Refused("The prompt is empty, so the model has nothing to continue. Give it some text.")
+        allowed = await self.limits.allow(len(ids), turn.max_tokens or sampling.max_tokens)
+        if not allowed:
+            return self._refuse(len(ids)), None
+        call = await self._call(
+            Request(ids, replace(sampling, max_tokens=allowed, stop=sampling.stop + turn.stop), seed)
+        )
+        call.trained, call.fork = trained, context.fork
+        reading = codec.read(call, asked.prompt, prefill, turn.tools if turn.may_call else ())
+        exchange = Exchange(asked, call, reading, _as_message(reading, seed), Counter(context.notes))
+        if turn.tools:
+            exchange.counts.update(tool_calls=len(reading.said.calls), malformed_calls=len(reading.said.malformed))
+        self._history.add(exchange)
+        self._record(exchange, context.parent or hints.previous)
+        reply = Reply(reading.said.text, reading.said.reasoning, call, reading.whole)
+        message, copy = normalised([exchange.message] * 2)
+        reply.tool_calls = copy.get("tool_calls", [])
+        return Answer(reply, message, call, len(ids), reading.stop_string), exchange
+
+    def claim(self, context_ids: list[int], sampled_ids: list[int]) -> bool:
+        """Take over a call that was made under the shared key. False if there is none like it left."""
+        unclaimed = [] if self.venue.lobby is None or self.closed else self.venue.lobby._exchanges
+        for exchange in unclaimed:
+            if exchange.call.sampled_ids == sampled_ids and exchange.call.context_ids == context_ids:
+                unclaimed.remove(exchange)
+                self._record(exchange, self._exchanges[-1] if self._exchanges else None)
+                return True
+        return False
+
+    def _prefill(self, turn: Turn, prompt: str) -> str:
+        codec = self.venue.codec
+        if not turn.must_call:
+            return codec.escaped(turn.prefill, "assistant")
+        name = codec.controls.escaped(turn.must_call) if isinstance(turn.must_call, str) else None
+        return codec.template.opening(prompt, codec.controls.escaped(turn.tools), name)
+
+    async def _call(self, request: Request) -> Call:
+        with self.limits.replying(request.sampling.max_tokens):
+            try:
+                call = None if self.closed else await self._sample(request)
+            except Exception as error:
+                self._fail(error)
+                raise
+            if call is None or self.closed:  # a reply that the environment left running must not join the record later
+                raise asyncio.CancelledError
+            self.limits.spent += len(call.sampled_ids)
+        return call
+
+    def _record(self, exchange: Exchange, earlier: Exchange | None) -> None:
+        self._exchanges.append(exchange)
+        if self._own:
+            if earlier is not None:
+                exchange.call.follow(earlier.call)
+            self.episode.calls.append(exchange.call)
+            self.count(**exchange.counts)
+            if exchange.call.stop_reason == "length":
+                self.episode.outcome = "truncated"
+
+    def _fail(self, error: Exception) -> Exception:
+        self.fatal = error
+        self.over.set()
+        return error
+
+    def _refuse(self, prompt_tokens: int) -> Answer:
+        """An exception here would let the policy escape its score, so the environment gets an empty reply."""
+        if self.closed:
+            raise asyncio.CancelledError
+        self.episode.outcome = "truncated"
+        self._refused += self._own
+        if self._refused > PATIENCE:
+            self.over.set()
+            raise EpisodeOver
+        return Answer(Reply(), {"role": "assistant", "content": ""}, None, prompt_tokens)
+
+
+class _Untrained:
+    def __init__(self, stage: Stage) -> None:
+        self._stage, self.max_tokens = stage, stage.max_tokens
+
+    async def answer(self, turn: Turn) -> Answer:
+        return await self._stage.answer(turn, trained=False)
+
+
+def _as_message(reading: Reading, seed: int) -> Message:
+    said = reading.said
+    message: dict[str, Any] = {"role": "assistant", "content": said.text, "reasoning_content": said.reasoning}
+    # Nine letters and digits, which is the only form that some templates take.
+    message["tool_calls"] = [
+        {"id": f"c{derive_seed(seed, number) % 16**8:08x}", "name": name, "arguments": arguments}
+        for number, (name, arguments) in enumerate(said.calls)
+    ]
+    return normalised([message])[0]

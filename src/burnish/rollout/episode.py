@@ -1,0 +1,96 @@
+"""Plays one episode. What the policy caused is scored; any other fault makes it unscorable."""
+
+import asyncio
+import copy
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from burnish.chat.calling import tool_reward
+from burnish.chat.chat import Chat, stage_of
+from burnish.chat.codec import NoTemplate
+from burnish.chat.stage import EpisodeOver, Stage
+from burnish.core import context
+from burnish.core.errors import BurnishError, first_of
+from burnish.core.records import Task
+from burnish.core.threads import call_user
+from burnish.rollout.rewards import Faults, Unscorable, read_rewards
+
+USER_FAULTS = (Exception, SystemExit, asyncio.CancelledError)
+UNWIND_SECONDS = 1.0  # for a cancelled environment to clean up, before it is left behind
+NOT_ASYNC = (
+    "env is not async, so it cannot await chat.ask. Define it with `async def`, or have it point an agent at "
+    "chat.base_url."
+)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a task is played and scored."""
+
+    env: Callable[[Chat, Task], Any]
+    group_reward: Callable[..., Any] | None = None
+    weights: Mapping[str, float] = field(default_factory=dict)
+    env_may_abstain: bool = False  # whether None leaves the scoring to the group reward
+    tools: Sequence[Any] = ()
+    gated: bool = True  # whether its first request waits at the starting gate
+
+
+async def play_episode(chat: Chat, rules: Rules, faults: Faults) -> bool:
+    """False if the environment had to be ended because the policy would not let it end."""
+    stage = stage_of(chat)
+    playing, over = asyncio.create_task(_score(chat, rules, faults)), asyncio.create_task(stage.over.wait())
+    try:
+        while not (playing.done() or over.done()) and (left := stage.limits.grace_left) > 0:
+            await asyncio.wait([playing, over], timeout=min(left, 3600), return_when=asyncio.FIRST_COMPLETED)
+        ended = playing.done()
+    finally:
+        stage.close(chat.messages if isinstance(chat.messages, list) else ())
+        over.cancel()
+        if playing.cancel():
+            await asyncio.wait([playing], timeout=UNWIND_SECONDS)
+    if stage.fatal is not None:
+        raise stage.fatal
+    if not (ended or stage.over.is_set()):
+        late = "An environment gave no score long after rollout.max_seconds. Find what it waits for, or allow more."
+        faults.record(stage.episode, Unscorable("timeout", late))
+    return bool(stage.episode.rewards) or not stage.over.is_set()
+
+
+async def _score(chat: Chat, rules: Rules, faults: Faults) -> None:
+    stage = stage_of(chat)
+    context.logs.set(stage.episode.logs)
+    try:
+        returned = await _run_env(chat, stage, rules.env)
+        rewards = {} if returned is None and rules.env_may_abstain else read_rewards(returned, "reward", rules.weights)
+        if rates := stage.venue.chat.tool_rewards:
+            if "tools" in rewards:
+                raise Unscorable("name_clash", "chat.tool_rewards and the episode both give a reward tools. Rename it.")
+            rewards["tools"] = tool_reward(stage.episode.counts, rates)
+        if not stage.closed:
+            stage.episode.rewards = rewards
+    except* NoTemplate as errors:
+        stage.fatal = first_of(errors)
+    except* (EpisodeOver, *USER_FAULTS) as errors:
+        if not (stage.closed or stage.over.is_set()):
+            faults.record(stage.episode, first_of(errors))
+
+
+async def _run_env(chat: Chat, stage: Stage, env: Callable[[Chat, Task], Any]) -> Any:
+    task = copy.deepcopy(stage.episode.task)
+    if inspect.iscoroutinefunction(env):
+        return await env(chat, task)
+
+    def plain() -> Any:
+        try:
+            returned = env(chat, task)
+        except (TypeError, AttributeError) as error:
+            if "coroutine" in str(error):
+                raise BurnishError(NOT_ASYNC) from None
+            raise
+        if not (inspect.isawaitable(returned) or stage.keys):
+            raise BurnishError(NOT_ASYNC)
+        return returned
+
+    return await call_user(plain)
