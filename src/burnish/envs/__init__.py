@@ -1,5 +1,12 @@
-"""Ready-made environments."""
+"""Ready-made environments. Await one as `sokoban(chat, task)`, or give it arguments first: `sokoban(boxes=2)`."""
 
+from burnish.envs.adapter import Stepped
 from burnish.envs.base import Environment
+from burnish.envs.lake import FrozenLake
+from burnish.envs.shopping import Shop
+from burnish.envs.warehouse import Sokoban
 
-BUILT_IN: dict[str, Environment] = {}
+frozen_lake, shop, sokoban, stepped = FrozenLake(), Shop(), Sokoban(), Stepped()
+
+__all__ = ["frozen_lake", "shop", "sokoban", "stepped"]
+BUILT_IN: dict[str, Environment] = {name: globals()[name] for name in __all__}

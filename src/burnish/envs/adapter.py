@@ -1,0 +1,142 @@
+"""Other people's environments: a class of the user's, GEM, Gymnasium and reasoning-gym."""
+
+import contextlib
+import copy
+import inspect
+import logging
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, ClassVar
+
+from burnish.core.errors import BurnishError, first_line, suggestion
+from burnish.core.extras import need
+from burnish.core.records import Task
+from burnish.core.references import resolve
+from burnish.envs.game import Game, last_match
+from burnish.envs.hosting import Generators
+from burnish.envs.questions import Question, data_set, is_data_set
+
+SOURCES = ("make", "gem", "gymnasium", "reasoning_gym")
+
+
+class Stepped(Game):
+    """Plays anything with `reset` and `step`. Give one of make, gem, gymnasium and reasoning_gym."""
+
+    name: ClassVar[str] = "stepped"
+
+    make: Any = None
+    """A class or factory, also as "file.py:Class"; or an environment to copy; or a reasoning-gym data set."""
+    gem: str | None = None
+    """The id of a GEM environment."""
+    gymnasium: str | None = None
+    """The id of a Gymnasium environment."""
+    reasoning_gym: str | None = None
+    """The name of a reasoning-gym data set."""
+    args: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
+    """Keyword arguments for any of those."""
+    actions: tuple[str, ...] = ()
+    """Names for discrete actions, in order. `step` is given the number of the last one that the reply names."""
+    global_random: bool | None = None
+    """Whether it uses the global generators of random or NumPy. Unset, its first construction and reset tell."""
+
+    def prepare(self) -> None:
+        self.maker({})
+        if self.gem is not None or self.gymnasium is not None:
+            with Generators(0).in_place(), self._blaming():
+                env = self.maker({})()
+                self.action("", env)
+                getattr(env, "close", lambda: None)()
+
+    def tasks(self) -> list[Task]:
+        if (questions := self._data_set()) is None:
+            return [{"seed": seed} for seed in range(self.count)]
+        with Generators(0).in_place():
+            seeds = {questions[seed]["question"]: seed for seed in range(min(self.count, len(questions)))}
+        return [{"seed": seed, "question": question} for question, seed in seeds.items()]
+
+    def maker(self, task: Task) -> Callable[[], Any]:
+        if len(given := [name for name in SOURCES if getattr(self, name) is not None]) != 1:
+            raise BurnishError(f"stepped has {' and '.join(given) or 'nothing to play'}. Give one of {SOURCES}.")
+        if (questions := self._data_set()) is not None:
+            return partial(Question, questions)
+        if self.gem is not None:
+            return partial(_gem().make, self.gem, **self.args)
+        if self.gymnasium is not None:
+            return lambda: _as_text(need("gymnasium", "games", "env.gymnasium").make(self.gymnasium, **self.args))
+        if hasattr(self.make, "step") and not inspect.isclass(self.make):
+            return lambda: _as_text(copy.deepcopy(self.make))
+        make = _bound(resolve("env.make", self.make), self.args, task)
+        return make if inspect.iscoroutinefunction(make) else lambda: _as_text(make())
+
+    def action(self, reply: str, env: Any) -> Any:
+        space = getattr(env, "action_space", None)
+        kind = type(space).__name__ if type(space).__module__.startswith("gymnasium.") else None
+        if kind not in (None, "Text", "Discrete"):
+            raise BurnishError(f"The environment's actions are a {kind}. Wrap it so that they are Text or Discrete.")
+        start, count = (int(space.start), int(space.n)) if space and kind == "Discrete" else (0, len(self.actions))
+        if self.actions and len(self.actions) != count:
+            raise BurnishError(f"env.actions has {len(self.actions)} names for {count} actions. Give one each.")
+        if not count:
+            return super().action(reply, env)
+        names = [name.lower() for name in self.actions] or [str(start + number) for number in range(count)]
+        any_name = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
+        said = (last_match(self.action_pattern or rf"(?<![\w-])({any_name})(?!\w)", reply) or "").lower()
+        return start + names.index(said) if said in names else None
+
+    def _data_set(self) -> Any:
+        if self.reasoning_gym is None:
+            return self.make if is_data_set(self.make) else None
+        with self._blaming():
+            return data_set(self.reasoning_gym, {"seed": 0, "size": self.count} | self.args)
+
+    @contextlib.contextmanager
+    def _blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except BurnishError:
+            raise
+        except Exception as error:
+            hint = suggestion(self.gem, _gem().envs.registration.ENV_REGISTRY) if self.gem else ""
+            raise BurnishError(
+                f"{self.gem or self.gymnasium or self.reasoning_gym} cannot be made: {first_line(error)}. "
+                f"Check its name and env.args.{'' if f' {self.gem}?' in hint else hint}"
+            ) from error
+
+
+def _bound(make: Callable[..., Any], arguments: dict[str, Any], task: Task) -> Callable[[], Any]:
+    """It takes the task in a parameter of that name, or in its first, if nothing else fills that."""
+    signature = inspect.signature(make)
+    first = next(iter(signature.parameters.values()), None)
+    unfilled = first and first.default is first.empty and first.kind <= first.POSITIONAL_OR_KEYWORD
+    if first and unfilled and first.name not in arguments:
+        bound = partial(make, task, **arguments)
+    else:
+        bound = partial(make, **arguments, **({"task": task} if "task" in signature.parameters else {}))
+    try:
+        signature.bind(*bound.args, **bound.keywords)
+    except TypeError as error:
+        raise BurnishError(f"env.make takes ({', '.join(signature.parameters)}): {error}. Check env.args.") from None
+    return bound
+
+
+def _gem() -> Any:
+    """Importing it sets up the root logger, which would print every library's chatter, unless that has a handler."""
+    root, handler = logging.getLogger(), logging.NullHandler()
+    root.addHandler(handler)
+    try:
+        return need("gem", "games", "env.gem")
+    finally:
+        root.removeHandler(handler)
+
+
+def _as_text(env: Any) -> Any:
+    """A Gymnasium environment that renders as text is observed by that. Brackets stand for a cell's highlight."""
+    if getattr(env, "render_mode", None) != "ansi" or not hasattr(env, "observation_space"):
+        return env
+
+    def shown(observation: Any) -> str:
+        text = observation if isinstance(observation, str) else env.render()
+        return re.sub(r"\x1b\[[\d;]*m", "", re.sub(r"\x1b\[4\dm(.*?)\x1b\[0m", r"[\1]", text))
+
+    return need("gymnasium", "games", "A rendered environment").wrappers.TransformObservation(env, shown, None)

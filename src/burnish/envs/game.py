@@ -1,0 +1,243 @@
+"""Plays anything with `reset` and `step`: what the model is shown, how its reply is read, and what is recorded."""
+
+import inspect
+import re
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
+from numbers import Real
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+from pydantic import Field, field_validator
+
+from burnish.chat.chat import Chat
+from burnish.core.errors import BadTask, BurnishError
+from burnish.core.records import Message, Task
+from burnish.envs.base import Environment
+from burnish.envs.hosting import Host, Limits
+
+Mode = Literal["mean", "sum", "min", "max", "first", "last"]
+MODES: dict[str, Callable[[list[float]], float]] = {
+    **{"mean": fmean, "sum": sum, "min": min, "max": max},
+    **{"first": lambda values: values[0], "last": lambda values: values[-1]},
+}
+GEM_TERMINAL = "<\uff5cTERMINAL_STATE\uff5c>"
+UNREADABLE = "That reply holds no valid action."
+
+
+class Game(Environment):
+    """An episode's reward is the sum of its steps'."""
+
+    count: int = Field(default=1000, ge=1)
+    """The most tasks that it makes, when the run names none."""
+    instruction: str | None = None
+    """The rules, in place of the environment's own."""
+    examples: tuple[tuple[str, str], ...] = ()
+    """Pairs of an observation and a reply, shown as turns before the episode's own. They are not trained on."""
+    window: int | None = Field(default=None, ge=0)
+    """Show only this many earlier steps. Unset, the model sees the whole episode."""
+    max_turns: int = Field(default=100, ge=1)
+    """The most replies in an episode."""
+    action_pattern: str | None = None
+    """A regular expression. The action is the last group of its last match, anywhere in the reply."""
+    format_penalty: float = Field(default=0.0, ge=0)
+    """Taken off for a reply with no action, which also uses a turn."""
+    aggregate: dict[str, Mode] = {}  # noqa: RUF012 (pydantic copies it)
+    """How a number in the steps' info becomes the episode's: mean, sum, min, max, first, or last (the default)."""
+    concurrency: int | None = Field(default=None, ge=1)
+    """The most constructions, resets and steps at once."""
+    max_call_seconds: float | None = Field(default=600.0, gt=0)
+    """The time limit of each of those."""
+
+    @field_validator("action_pattern")
+    @classmethod
+    def _compiles(cls, pattern: str | None) -> str | None:
+        try:
+            re.compile(pattern or "")
+        except re.error as error:
+            raise ValueError(f"it is not a regular expression ({error})") from None
+        return pattern
+
+    def maker(self, task: Task) -> Callable[[], Any]:
+        """What builds this task's environment, sync or async."""
+        raise NotImplementedError
+
+    def action(self, reply: str, env: Any) -> Any:
+        """What `step` is given, or None if the reply holds no action."""
+        return reply if self.action_pattern is None else last_match(self.action_pattern, reply)
+
+    def check(self, task: Task) -> None:
+        seed_of(task, 0)
+
+    async def play(self, chat: Chat, task: Task) -> float:
+        seed = seed_of(task, chat.seed)
+        settings = tuple((name, value if isinstance(value, Hashable) else repr(value)) for name, value in self)
+        global_random = getattr(self, "global_random", False)
+        host = Host(_limits((self.name, settings), self.concurrency, self.max_call_seconds, global_random), seed)
+        try:
+            async with host.starting():
+                await host.build(self.maker(task))
+                first = await host.call("reset", _reset(host.env, seed))
+            return await self._take_turns(chat, host, first)
+        finally:
+            await host.close()
+
+    async def _take_turns(self, chat: Chat, host: Host, first: Any) -> float:
+        paired = isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)
+        observation, info = first if paired else (first, {})
+        view, rules = View.of(observation, info), info.get("env_instruction", "")
+        if not rules and any(kind.__module__ == "gem.core" for kind in type(host.env).__mro__):
+            view, rules = replace(view, observation=""), view.observation  # GEM's rules are its first observation
+        story = Story(chat, str(rules) if self.instruction is None else self.instruction, self.examples, self.window)
+        tally, total, over = Tally(self.aggregate), 0.0, False
+        try:
+            while not over and len(story.turns) < self.max_turns:
+                reply = await story.ask(view)
+                if reply.truncated and not reply.tokens:  # past the episode's limits
+                    break
+                action, state = self.action(reply.text, host.env), replace(view, notice="").text
+                if action is None:
+                    reward, view, info = -self.format_penalty, replace(view, notice=UNREADABLE * (self.window != 0)), {}
+                else:
+                    view, reward, over, info = _outcome(await host.call("step", partial(host.env.step, action)))
+                reply.score(reward, state)
+                total += reward
+                tally.add(info, action is not None)
+        finally:
+            story.end(view.observation if over else "")
+        chat.log(**tally.figures() | {"ended": over})
+        return total
+
+
+@lru_cache(maxsize=256)
+def _limits(_environment: Hashable, concurrency: int | None, seconds: float | None, random: bool | None) -> Limits:
+    """By value, because a user's function may give an environment its arguments anew in each episode."""
+    return Limits(concurrency, seconds, random)
+
+
+def seed_of(task: Task, default: int) -> int:
+    seed = task.get("seed")
+    if seed is None or seed == "":
+        return default
+    if not re.fullmatch(r"[0-9]+(\.0*)?", text := str(seed).strip()) or (seed := int(text.partition(".")[0])) >= 2**32:
+        raise BadTask(f"its seed is {task['seed']!r:.40}. Make it a whole number from 0 to 2**32 - 1, or leave it out.")
+    return seed
+
+
+def last_match(pattern: str, reply: str) -> str | None:
+    matches = list(re.finditer(pattern, reply, re.IGNORECASE | re.DOTALL))
+    if not matches:
+        return None
+    return next((group for group in reversed(matches[-1].groups()) if group is not None), matches[-1][0]).strip()
+
+
+@dataclass(frozen=True)
+class View:
+    """What the environment shows now. Only the observation still holds after the next step."""
+
+    observation: str
+    prefix: str = ""
+    suffix: str = ""
+    notice: str = ""
+
+    @classmethod
+    def of(cls, observation: Any, info: Mapping[str, Any]) -> "View":
+        if isinstance(observation, np.ndarray) and observation.ndim > 2:
+            raise BurnishError("The environment's observation is an image. Make it give text.")
+        text = "" if observation is None else str(observation).removesuffix(GEM_TERMINAL)
+        return cls(text, str(info.get("prefix") or ""), str(info.get("suffix") or ""))
+
+    @property
+    def text(self) -> str:
+        return _joined(self.notice, self.prefix, self.observation, self.suffix)
+
+
+class Story:
+    """An episode's turns. The model sees all of them, or the rules and a window; the record always gets all."""
+
+    def __init__(self, chat: Chat, rules: str, examples: Sequence[tuple[str, str]], window: int | None) -> None:
+        self._chat, self._rules, self._window, self._before = chat, rules, window, list(chat.messages)
+        self.turns: list[tuple[View, list[Message]]] = []
+        if examples:
+            shown = [(View(seen), [{"role": "assistant", "content": said}]) for seen, said in examples]
+            self._before, self._rules = self._messages(shown), ""
+            chat.messages = list(self._before)
+
+    async def ask(self, view: View) -> Any:
+        chat, rules = self._chat, "" if self.turns else self._rules
+        if self._window is not None:
+            recent = self.turns[max(len(self.turns) - self._window, 0) :]
+            chat.messages = self._messages([(replace(seen, prefix="", suffix=""), said) for seen, said in recent])
+            rules = "" if recent else self._rules
+        asked = len(chat.messages) + 1
+        reply = await chat.ask(_joined(rules, view.text))
+        self.turns.append((view, chat.messages[asked:]))
+        return reply
+
+    def end(self, last_word: str) -> None:
+        self._chat.messages = self._messages(self.turns) + [{"role": "user", "content": last_word}] * bool(last_word)
+
+    def _messages(self, turns: list[tuple[View, list[Message]]]) -> list[Message]:
+        messages = list(self._before)
+        for number, (view, said) in enumerate(turns):
+            messages += [{"role": "user", "content": _joined("" if number else self._rules, view.text)}, *said]
+        return messages
+
+
+class Tally:
+    """The numbers in the steps' info, at its top level or under `metrics`."""
+
+    def __init__(self, modes: Mapping[str, str]) -> None:
+        self._chosen, self._offered = modes, dict[str, str]()
+        self._numbers: dict[str, list[float]] = defaultdict(list)
+        self._parsed: list[bool] = []
+
+    def add(self, info: Mapping[str, Any], parsed: bool) -> None:
+        self._parsed.append(parsed)
+        self._offered |= info.get("metrics_agg_mode") or {}
+        for name, value in {**info, **(info["metrics"] if isinstance(info.get("metrics"), Mapping) else {})}.items():
+            if isinstance(value, Real | np.bool_):
+                self._numbers[str(name)].append(float(value))
+
+    def figures(self) -> dict[str, float]:
+        # An episode with no valid action has no info, and leaving it out would flatter the success rate.
+        figures = {"turns": len(self._parsed), "parsed": fmean(self._parsed or [0])}
+        figures |= {} if any(self._parsed) else {"success": 0}
+        for name, values in self._numbers.items():
+            if (mode := self._chosen.get(name) or self._offered.get(name, "last")) not in MODES:
+                raise BurnishError(f"metrics_agg_mode gives {name} the mode {mode!r}. Choose from {', '.join(MODES)}.")
+            figures[name] = MODES[mode](values)
+        return figures
+
+
+def _reset(env: Any, seed: int) -> Callable[[], Any]:
+    if missing := [name for name in ("reset", "step") if not callable(getattr(env, name, None))]:
+        raise BurnishError(f"env.make gave a {type(env).__name__}, which has no {missing[0]} method. Give it one.")
+    parameters = inspect.signature(env.reset).parameters
+    seeded = "seed" in parameters or any(each.kind == each.VAR_KEYWORD for each in parameters.values())
+    return partial(env.reset, seed=seed) if seeded else env.reset
+
+
+def _outcome(returned: Any) -> tuple[View, float, bool, Mapping[str, Any]]:
+    match returned:
+        case (observation, reward, over, Mapping() as info):
+            pass
+        case (observation, reward, terminated, truncated, Mapping() as info):
+            over = terminated or truncated
+        case (observation, reward, over):
+            info = {}
+        case _:
+            reward = None
+    if not hasattr(reward, "__float__"):
+        raise BurnishError(
+            f"The environment's step returned {returned!r:.80}. "
+            "Return (observation, reward, terminated, truncated, info), with a number and a dict."
+        )
+    return View.of(observation, info), float(reward), bool(over), info
+
+
+def _joined(*parts: str) -> str:
+    return "\n\n".join(part.strip("\n") for part in parts if part)

@@ -1,0 +1,113 @@
+"""What the games on a grid share: maps as text, four moves, and tasks that are distinct puzzles."""
+
+import itertools
+import random
+from collections.abc import Awaitable, Callable, Collection, Iterator
+from functools import partial
+from typing import Any, ClassVar
+
+from burnish.core.errors import BadTask, BurnishError
+from burnish.core.records import Task
+from burnish.envs.game import Game, last_match
+
+Cell = complex  # column + row * 1j, so that a move is a sum
+MOVES = {"up": -1j, "down": 1j, "left": -1 + 0j, "right": 1 + 0j}
+ANSWER = "Answer with one word: Up, Down, Left or Right."
+ATTEMPTS = 2000
+
+
+class GridGame(Game):
+    """A task's `map` is played as it is. Without one, its seed generates one."""
+
+    symbols: ClassVar[str]
+    unmoved: ClassVar[dict[int, int]]  # translates a map to the part of it that no move changes
+
+    def attempt(self, generator: random.Random) -> str | None:
+        """A map that can be solved within the turns, or None if this try gave none."""
+        raise NotImplementedError
+
+    def board(self, cells: dict[Cell, str], seed: int) -> Any:
+        """An object with `observe()` and `move(direction)`. It raises BadTask if the cells are not a puzzle."""
+        raise NotImplementedError
+
+    def generate(self, seed: int) -> str:
+        generator = random.Random(seed)
+        for _ in range(ATTEMPTS):
+            if found := self.attempt(generator):
+                return found
+        raise BurnishError(
+            f"{self.name} finds no puzzle that can be solved in {self.max_turns} turns with these settings. "
+            "Raise env.max_turns or env.size, or ask for fewer boxes or holes."
+        )
+
+    def tasks(self) -> list[Task]:
+        """No two share a layout, so play in one never reaches a position of another."""
+        found: dict[str, Task] = {}
+        latest = 0
+        for seed in itertools.count():
+            if len(found) == self.count or seed - latest > ATTEMPTS:  # a small grid runs out
+                break
+            text = self.generate(seed)
+            if (layout := text.translate(self.unmoved)) not in found:
+                found[layout], latest = {"seed": seed, "map": text}, seed
+        return list(found.values())
+
+    def check(self, task: Task) -> None:
+        super().check(task)
+        if task.get("map"):
+            self.board(read_map(task["map"], self.symbols), 0)
+
+    def maker(self, task: Task) -> Callable[[], Awaitable["Table"]]:
+        return partial(_table, self, task.get("map"))
+
+    def action(self, reply: str, env: Any) -> Cell | None:
+        return MOVES.get((last_match(self.action_pattern or rf"\b({'|'.join(MOVES)})\b", reply) or "").lower())
+
+
+class Table:
+    """A board behind `reset` and `step`. They are async because they are too quick to be worth a thread."""
+
+    def __init__(self, game: GridGame, text: Any) -> None:
+        self._game, self._text = game, text
+
+    async def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
+        game = self._game
+        self._board = game.board(read_map(self._text or game.generate(seed), game.symbols), seed)
+        return self._board.observe(), {"env_instruction": self._board.rules}
+
+    async def step(self, direction: Cell) -> tuple[str, float, bool, dict[str, Any]]:
+        before = self._board.player
+        reward, over, won = self._board.move(direction)
+        info = {"success": won, "moved": self._board.player != before, "metrics_agg_mode": {"moved": "mean"}}
+        return self._board.observe(), reward, over, info
+
+
+async def _table(game: GridGame, text: Any) -> Table:
+    return Table(game, text)
+
+
+def read_map(text: Any, symbols: str) -> dict[Cell, str]:
+    lines = text if isinstance(text, list) else str(text).replace("/", "\n").splitlines()
+    rows = [row for line in lines if (row := "".join(str(line).split()))]
+    if len(set(map(len, rows))) != 1 or not set("".join(rows)) <= set(symbols):
+        raise BadTask(f"its map is {text!r:.60}. Write rows of equal length, a line each, of {' '.join(symbols)}.")
+    return {complex(x, y): symbol for y, row in enumerate(rows) for x, symbol in enumerate(row)}
+
+
+def drawn(cells: dict[Cell, str]) -> str:
+    """The cells come row by row."""
+    return "\n".join(" ".join(cells[cell] for cell in row) for _, row in itertools.groupby(cells, lambda at: at.imag))
+
+
+def square(size: int) -> Iterator[Cell]:
+    return (complex(x, y) for y in range(size) for x in range(size))
+
+
+def distances(start: Cell, passable: Collection[Cell]) -> dict[Cell, int]:
+    found, frontier = {start: 0}, [start]
+    for cell in frontier:
+        for near in (cell + move for move in MOVES.values()):
+            if near in passable and near not in found:
+                found[near] = found[cell] + 1
+                frontier.append(near)
+    return found

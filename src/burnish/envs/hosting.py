@@ -1,0 +1,207 @@
+"""Where an environment's own code runs, and how much of it at once.
+
+An episode's sync calls share one daemon thread, which blocks on a queue until the episode is closed. A call waits for
+a slot, and the slot is freed by the call's real end: a thread cannot be cancelled, so that may be after its episode's.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import queue
+import random
+import threading
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from burnish.core.errors import BurnishError, first_line
+from burnish.core.seeds import derive_seed
+from burnish.core.threads import settle
+
+log = logging.getLogger("burnish")
+
+
+class Overrun(BurnishError):
+    """A call into an environment took too long, which is not the policy's doing."""
+
+
+class Slots:
+    """A first-come semaphore that any thread may release, and that outlives an event loop."""
+
+    def __init__(self, count: float) -> None:
+        self._free, self._freed, self._lock = count, 0, threading.Lock()
+        self._tickets: deque[Future[None]] = deque()
+
+    async def take(self, patience: float | None) -> None:
+        """A long queue is no fault, but one that stands still for `patience` seconds is."""
+        ticket: Future[None] = Future()
+        self._tickets.append(ticket)
+        self._hand_out(0)
+        try:
+            while not ticket.done():
+                freed = self._freed
+                await asyncio.wait([asyncio.wrap_future(ticket)], timeout=patience)
+                if freed == self._freed and not ticket.done():
+                    raise Overrun(
+                        "Calls that have overrun env.max_call_seconds still run, and leave no room for another. "
+                        "Make the environment's calls end, or allow more."
+                    )
+        except BaseException:
+            if not ticket.cancel():
+                self.give_back()
+            raise
+
+    def give_back(self) -> None:
+        self._hand_out(1)
+
+    def _hand_out(self, returned: int) -> None:
+        with self._lock:
+            self._free, self._freed = self._free + returned, self._freed + returned
+            while self._free and self._tickets:
+                if (ticket := self._tickets.popleft()).set_running_or_notify_cancel():
+                    self._free -= 1
+                    ticket.set_result(None)
+
+
+class Generators:
+    """One episode's state of the global generators of `random` and NumPy."""
+
+    turn = Slots(1)  # only one state can be in place
+
+    def __init__(self, seed: int) -> None:
+        self._seed = derive_seed(seed, "global") % 2**32  # not the seed itself, so that reseeding counts as a use
+        self._state: tuple[Any, Any] | None = None
+        self.used = False
+
+    @contextlib.contextmanager
+    def in_place(self) -> Iterator[None]:
+        outside = _state()
+        _restore(self._state or (random.Random(self._seed).getstate(), np.random.RandomState(self._seed).get_state()))
+        before = _state()
+        try:
+            yield
+        finally:
+            self._state = after = _state()
+            _restore(outside)
+            self.used = self.used or before[0] != after[0] or not all(map(np.array_equal, before[1], after[1]))
+
+
+def _state() -> tuple[Any, Any]:
+    return random.getstate(), np.random.get_state()
+
+
+def _restore(state: tuple[Any, Any]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+
+
+class Limits:
+    """What the episodes of one environment share."""
+
+    def __init__(self, concurrency: int | None, seconds: float | None, global_random: bool | None) -> None:
+        self.slots, self.seconds = Slots(concurrency or float("inf")), seconds
+        self.global_random, self.trial = global_random, Slots(1)
+
+
+class Host:
+    """One episode's environment."""
+
+    def __init__(self, limits: Limits, seed: int) -> None:
+        self.env: Any = None
+        self._limits, self._generators = limits, Generators(seed)
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._latest: Future[Any] | None = None
+
+    @contextlib.asynccontextmanager
+    async def starting(self) -> AsyncIterator[None]:
+        """Until it is known whether building and resetting use the global generators, one episode starts at a time."""
+        limits = self._limits
+        if limits.global_random is None:
+            await limits.trial.take(limits.seconds and 2 * limits.seconds)
+            try:
+                if limits.global_random is None:
+                    yield
+                    limits.global_random = self._generators.used
+                    return
+            finally:
+                limits.trial.give_back()
+        yield
+
+    async def build(self, make: Callable[[], Any]) -> None:
+        if inspect.iscoroutinefunction(make):
+            self.env = await self.call("construction", make)
+        else:  # kept by the thread, so that one which is finished after a cancellation is still closed
+            await self.call("construction", lambda: setattr(self, "env", make()))
+            if inspect.isawaitable(self.env):
+                self.env = await self.call("construction", partial(_awaited, self.env))
+
+    async def call(self, what: str, function: Callable[[], Any]) -> Any:
+        limits = self._limits
+        isolated = limits.global_random is not False
+        slots = Generators.turn if isolated else limits.slots
+        surround = self._generators.in_place if isolated else contextlib.nullcontext
+        await slots.take(limits.seconds)
+        try:
+            async with asyncio.timeout(limits.seconds) as limit:
+                if inspect.iscoroutinefunction(function):
+                    with contextlib.ExitStack() as stack:
+                        stack.callback(slots.give_back)
+                        stack.enter_context(surround())
+                        return await function()
+                result = await self._in_thread(partial(_within, surround, function), slots.give_back)
+        except TimeoutError:
+            if not limit.expired():
+                raise
+            raise Overrun(
+                f"The environment's {what} took over {limits.seconds:g} s. Speed it up, or raise env.max_call_seconds."
+            ) from None
+        return await self.call(what, partial(_awaited, result)) if inspect.isawaitable(result) else result
+
+    async def close(self) -> None:
+        """If a call still runs, its thread closes the environment after it, and nothing waits for that."""
+        running = self._latest is not None and not self._latest.done()
+        try:
+            async with asyncio.timeout(self._limits.seconds):
+                if running:
+                    self._jobs.put(partial(settle, Future(), self._close_late))
+                elif inspect.iscoroutinefunction(close := getattr(self.env, "close", None)):
+                    await close()
+                elif close is not None and inspect.isawaitable(closing := await self._in_thread(close)):
+                    await closing
+        except Exception as error:
+            log.warning("An environment could not be closed: %s. Its episode keeps its score.", first_line(error))
+        finally:
+            self._jobs.put(None)
+
+    def _close_late(self) -> None:
+        if hasattr(self.env, "close") and inspect.isawaitable(closing := self.env.close()):
+            asyncio.run(_awaited(closing))
+
+    async def _in_thread(self, function: Callable[[], Any], ended: Callable[[], None] = lambda: None) -> Any:
+        future: Future[Any] = Future()
+        future.add_done_callback(lambda _: ended())
+        self._jobs.put(partial(settle, future, function))
+        first, self._latest = self._latest is None, future
+        if first:
+            threading.Thread(target=self._work, daemon=True).start()
+        waiting = asyncio.wrap_future(future)
+        waiting.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may be left to read it
+        return await asyncio.shield(waiting)  # a `close` that has not yet begun must survive a cancellation
+
+    def _work(self) -> None:
+        while job := self._jobs.get():
+            job()
+
+
+def _within(surround: Callable[[], Any], function: Callable[[], Any]) -> Any:
+    with surround():
+        return function()
+
+
+async def _awaited(awaitable: Any) -> Any:
+    return await awaitable
