@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from burnish.api import evaluate, train
+from burnish.cli.serve import describe_served, serve
 from burnish.config.flags import describe_flags, parse_flags
 from burnish.config.layers import merge
 from burnish.config.stored import require_supplied, stored_layer
@@ -22,6 +23,7 @@ USAGE = {
     "eval": ("[RECIPE | FILE.toml | RUN] [--section.key VALUE ...]", "Score a model, with no training."),
     "resume": ("RUN [--steps N]", "Go on with a run, or extend a finished one to N steps in all."),
     "export": ("RUN DEST [--step N | --best]", "Copy a run's model to a folder that transformers loads."),
+    "serve": ("MODEL | RUN [--section.key VALUE ...]", "Serve a model over the OpenAI and Anthropic APIs."),
 }
 
 
@@ -60,9 +62,13 @@ def _dispatch(command: str, words: list[str]) -> None:
     elif {"-h", "--help"} & set(words):
         usage, about = USAGE[command]
         print(f"usage: burnish {command} {usage}\n\n{about}", flush=True)
-        if command != "resume":
+        if command == "serve":
+            print(describe_served(), flush=True)
+        elif command != "resume":
             print(f"Recipes: {', '.join(recipes())}. The value `none` turns a setting off.")
             print(describe_flags(), flush=True)
+    elif command == "serve":
+        serve(*parse_flags(words))
     else:
         _run(command, words)
 

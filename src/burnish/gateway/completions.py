@@ -140,7 +140,7 @@ class Completion(wire.OpenAIRequest):
                 raise PromptTooLong("The episode has reached its limit on turns or tokens.")
             message["prompt_token_ids"], message["generation_token_ids"] = call.context_ids, call.sampled_ids
             message["generation_log_probs"] = call.sampler_logp
-            tokens = [
+            tokens: list[Json] = [
                 {"token": f"token_id:{id_}", "logprob": logp, "bytes": None, "top_logprobs": []}
                 for id_, logp in zip(call.sampled_ids, call.sampler_logp, strict=True)
             ]

@@ -147,7 +147,9 @@ class Messages(wire.Request):
 
     def events(self, response: Json) -> Iterator[str]:
         ending = {key: response[key] for key in ("stop_reason", "stop_sequence")}
-        begun = response | dict.fromkeys(ending) | {"content": [], "usage": response["usage"] | {"output_tokens": 0}}
+        begun: Json = (
+            response | dict.fromkeys(ending) | {"content": [], "usage": response["usage"] | {"output_tokens": 0}}
+        )
         yield wire.event({"type": "message_start", "message": begun})
         for index, block in enumerate(response["content"]):
             if block["type"] == "tool_use":

@@ -157,7 +157,7 @@ class Response(wire.OpenAIRequest):
         } | self.model_dump(include={"instructions", "previous_response_id", "parallel_tool_calls", "metadata"})
 
     def events(self, response: Json) -> Iterator[str]:
-        begun = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
+        begun: Json = response | {"status": "in_progress", "incomplete_details": None, "output": [], "usage": None}
         steps: list[tuple[str, Json]] = [("created", {"response": begun}), ("in_progress", {"response": begun})]
         for index, item in enumerate(response["output"]):
             steps += [(name, data | {"output_index": index}) for name, data in _item_events(item)]
@@ -223,7 +223,7 @@ def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
         parts, texts = (
             ("content_part", "output_text") if spoken else ("reasoning_summary_part", "reasoning_summary_text")
         )
-        (part,), extra = item[field], {"logprobs": []} if spoken else {}
+        (part,), extra = item[field], {"logprobs": list[Json]()} if spoken else {}
         at[f"{field}_index"] = 0
         yield "output_item.added", {"item": item | {field: []} | ({"status": "in_progress"} if spoken else {})}
         yield f"{parts}.added", at | {"part": part | {"text": ""}}

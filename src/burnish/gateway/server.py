@@ -111,9 +111,7 @@ def _listen(host: str, port: int) -> socket.socket:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except (OSError, TypeError) as error:
-        reason = (
-            os.strerror(error.errno) if isinstance(error, OSError) and (error.errno or 0) > 0 else first_line(error)
-        )
+        reason = first_line(error).partition(" (while")[0]
         raise BurnishError(
             f"The gateway cannot listen on {host}, port {port}: {reason}. Set another gateway.port or gateway.host."
         ) from None

@@ -1,0 +1,53 @@
+"""Wiring the gateway with no training."""
+
+import asyncio
+import itertools
+
+from burnish.build.actor import load_sampler, open_codec
+from burnish.build.hardware import check_memory, choose_hardware, using_hardware
+from burnish.chat.stage import Stage, Venue
+from burnish.chat.turn import Answer, Turn
+from burnish.config.schema import Config
+from burnish.core.protocols import Sampler
+from burnish.core.records import Episode
+from burnish.core.seeds import derive_seed
+from burnish.core.threads import Compute, Stop
+from burnish.display.display import Display
+from burnish.gateway.server import Gateway
+from burnish.models.files import ModelFiles
+
+
+class Forgetful:
+    """A speaker that keeps no record: each request is an episode of its own."""
+
+    def __init__(self, venue: Venue, sampler: Sampler, seed: int) -> None:
+        self._venue, self._sampler, self._seed = venue, sampler, seed
+        self._numbers = itertools.count()
+        self.max_tokens = venue.rollout.max_tokens
+
+    async def answer(self, turn: Turn) -> Answer:
+        seed = derive_seed(self._seed, next(self._numbers))
+        return await Stage(self._venue, Episode({}, 0), self._sampler.sample, seed).answer(turn)
+
+
+def run_server(config: Config, display: Display) -> None:
+    """Until a signal."""
+    files = ModelFiles.open(config.model)
+    codec = open_codec(files, config.chat)
+    config, compute, stop = choose_hardware(config, display), Compute(), Stop()
+    check_memory(config, files)
+    with Gateway(config.gateway, config.model) as gateway, using_hardware(config):
+        config, _, sampler = load_sampler(config, files, codec, compute, display)
+        speaker = Forgetful(Venue(codec, config.rollout, config.chat, files.context_length), sampler, config.seed)
+
+        async def serve() -> None:
+            access = gateway.admit(speaker, asyncio.get_running_loop(), shared=gateway.shared)
+            key = f"the value of {config.gateway.shared_key_env}" if gateway.shared else access.api_key
+            display.say(f"Base URL: {access.base_url}\nAPI key:  {key}\nPress Ctrl-C to stop.")
+            try:
+                await asyncio.Event().wait()
+            finally:
+                gateway.dismiss(access)
+
+        with stop.on_signals():
+            compute.run(stop.race(serve()), when_stalled=stop.check)
