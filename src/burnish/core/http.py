@@ -6,6 +6,7 @@ import os
 import re
 import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any
 from urllib.parse import urlsplit
 
@@ -16,6 +17,7 @@ from burnish.core.settings import Settings
 
 LONGEST_WAIT = 30.0
 LARGEST_ANSWER = 2**26
+LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _gates: weakref.WeakKeyDictionary[object, dict[object, asyncio.Semaphore]] = weakref.WeakKeyDictionary()
 
 
@@ -38,10 +40,29 @@ def _checked(url: str) -> str:
     return url
 
 
+Url = Annotated[str, AfterValidator(_checked)]
+
+
+@dataclass(frozen=True)
+class Received:
+    status: int
+    text: str
+    shown: str  # its beginning, fit for a message
+    wait: float
+
+    def json(self) -> Any:
+        if self.status != 200:
+            raise ServiceFailed(f"HTTP {self.status}, {self.shown}", self.status, self.wait)
+        try:
+            return json.loads(self.text)
+        except (ValueError, RecursionError):
+            raise ServiceFailed(f"its answer is not JSON: {self.shown}") from None
+
+
 class Service(Settings):
     """The arguments of whatever may call a URL."""
 
-    url: Annotated[str, AfterValidator(_checked)] | None = None
+    url: Url | None = None
     api_key: SecretStr | None = None
     api_key_env: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
     attempts: int = Field(default=3, ge=1)
@@ -49,16 +70,20 @@ class Service(Settings):
 
     async def post(self, route: str, body: Any, timeout: float, read: Callable[[Any], Any]) -> Any:
         """`read` takes the answer apart; if it raises ServiceFailed or finds nothing there, that is an attempt lost."""
+        return await self.fetch(route, body, timeout, lambda received: read(received.json()))
+
+    async def fetch(
+        self, route: str, body: Any, timeout: float, read: Callable[[Received], Any], cookie_jar: Any = None
+    ) -> Any:
+        """With no body, a GET. `read` gets the answer whatever its status."""
         gates = _gates.setdefault(asyncio.get_running_loop(), {})
         gate = gates.setdefault((self.url, self.concurrency), asyncio.Semaphore(self.concurrency))
         for attempt in range(self.attempts):
             async with gate:
                 try:
-                    return read(answer := await self._send(route, body, timeout))
+                    return _taken_apart(await self._send(route, body, timeout, cookie_jar), read)
                 except ServiceFailed as error:
                     failure = error
-                except (LookupError, TypeError, AttributeError):
-                    failure = ServiceFailed(f"its answer has another form: {self._hidden(str(answer)):.150}")
             if not failure.may_pass or attempt + 1 == self.attempts:
                 break
             await asyncio.sleep(min(failure.wait * (2**attempt if failure.status != 429 else 1), LONGEST_WAIT))
@@ -66,17 +91,18 @@ class Service(Settings):
         fix = "Set api_key_env to the variable that holds its key" if failure.status in (401, 403) else "Check it"
         raise ServiceFailed(self._hidden(f"{self.url} failed{tries}: {failure}. {fix}."), failure.status)
 
-    async def _send(self, route: str, body: Any, timeout: float) -> Any:
+    async def _send(self, route: str, body: Any, timeout: float, cookie_jar: Any) -> Received:
         import aiohttp
 
         parts = urlsplit(self.url or "")
         url = parts._replace(path=parts.path.rstrip("/").removesuffix(route) + route).geturl()
         headers = {"Authorization": f"Bearer {self._key()}"} if self._key() else {}
-        local = parts.hostname in ("localhost", "127.0.0.1", "::1")  # which no proxy could reach
+        local = parts.hostname in LOOPBACK  # which no proxy could reach
+        method, limit = "GET" if body is None else "POST", aiohttp.ClientTimeout(timeout)
         try:
             async with (
-                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(timeout), trust_env=not local) as session,
-                session.post(url, json=body, headers=headers, allow_redirects=False) as response,
+                aiohttp.ClientSession(timeout=limit, trust_env=not local, cookie_jar=cookie_jar) as session,
+                session.request(method, url, json=body, headers=headers, allow_redirects=False) as response,
             ):
                 content = bytearray()
                 async for chunk in response.content.iter_any():
@@ -89,18 +115,18 @@ class Service(Settings):
             raise ServiceFailed(first_line(error), wait=0.5) from None
         text = content.decode(errors="replace")
         shown = " ".join(self._hidden(text[:5000]).split())[:300]
-        if response.status != 200:
-            asked = response.headers.get("Retry-After", "")
-            raise ServiceFailed(
-                f"HTTP {response.status}, {shown}", response.status, int(asked) if asked.isdigit() else 0.5
-            )
-        try:
-            return json.loads(text)
-        except (ValueError, RecursionError):
-            raise ServiceFailed(f"its answer is not JSON: {shown}") from None
+        asked = response.headers.get("Retry-After", "")
+        return Received(response.status, text, shown, int(asked) if asked.isdigit() else 0.5)
 
     def _key(self) -> str:
         return (self.api_key.get_secret_value() if self.api_key else os.environ.get(self.api_key_env or "", "")).strip()
 
     def _hidden(self, text: str) -> str:
         return text.replace(self._key(), "[key]") if self._key() else text
+
+
+def _taken_apart(received: Received, read: Callable[[Received], Any]) -> Any:
+    try:
+        return read(received)
+    except (LookupError, TypeError, AttributeError):
+        raise ServiceFailed(f"its answer has another form: {received.shown:.150}") from None
