@@ -11,7 +11,8 @@ from burnish.chat.formats import plain
 from burnish.chat.formats.calls import HERMES, NAME, parameters_of, scan
 from burnish.chat.formats.layouts import Channels, layout_of
 from burnish.chat.formats.native import Native, candidates, find_native
-from burnish.chat.formats.writer import ASKED, MARK, CallStyle, Writer
+from burnish.chat.formats.values import sound
+from burnish.chat.formats.writer import ASKED, MARK, TODAY, CallStyle, Writer
 from burnish.chat.reply import END_THINK, THINK
 from burnish.chat.turn import Refused
 from burnish.core.errors import suggestion
@@ -68,9 +69,7 @@ class Template:
         today: date | None = None,
     ) -> str:
         """With `header`, the prompt for the next reply. With no template, the model continues the messages' text."""
-        variables = {**(options or {}), "add_generation_prompt": header}
-        if today:  # the method itself cannot be called from a template, whose frame has no way to import
-            variables["strftime_now"] = lambda pattern: today.strftime(pattern)
+        variables = {**(options or {}), "add_generation_prompt": header, TODAY: today}
         if not tools and not any(message.get("tool_calls") or message.get("role") == "tool" for message in messages):
             if not self._writer.source:
                 return "".join(map(text_of, messages))
@@ -86,7 +85,7 @@ class Template:
 
     def read(self, whole: str, prompt: str, tools: Sequence[Schema] = ()) -> Said:
         """`whole` is what followed `prompt`, less its stop token. With no tools, nothing is read as a call."""
-        reasoning, answer, unclosed = self._layout.split(whole, prompt)
+        reasoning, answer, unclosed = self._layout.split(sound(whole), prompt)
         if not tools:  # markers that are ordinary text stay, for an agent that reads calls for itself
             return Said(_without(self._hidden, answer), _without(self._hidden, reasoning), unclosed=unclosed)
         known, native = parameters_of(tools), self._native

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from burnish.chat.formats.values import QUOTE, Cursor, sound, typed
+from burnish.chat.formats.values import QUOTE, Cursor, listed, mapping, sound, typed
 from burnish.core.records import Schema
 
 ToolCall = tuple[str, dict[str, Any]]
@@ -29,7 +29,14 @@ class Format:
 
 def parameters_of(tools: Sequence[Schema]) -> Parameters:
     functions = [tool.get("function", tool) for tool in tools]
-    return {function["name"]: function.get("parameters") or {} for function in functions}
+    return {function["name"]: _parameters(mapping(function.get("parameters"))) for function in functions}
+
+
+def _parameters(schema: Mapping[str, Any]) -> dict[str, Any]:
+    """A schema comes from outside, so the two parts that are read get a known shape."""
+    properties = {key: mapping(value) for key, value in mapping(schema.get("properties")).items()}
+    required = [key for key in properties if key in listed(schema.get("required"))]
+    return {**schema, "properties": properties, "required": required}
 
 
 def scan(
@@ -65,7 +72,7 @@ def scan(
 def _end_of_broken(text: str, begun: re.Match[str], end: str) -> int:
     if end:
         return found + len(end) if (found := text.find(end, begun.end())) >= 0 else len(text)
-    following = begun.re.search(text, begun.end() + 1)
+    following = begun.re.search(text, max(begun.end(), begun.start() + 1))
     return following.start() if following else len(text)
 
 
@@ -100,19 +107,19 @@ def _deepseek(cursor: Cursor, tools: Parameters) -> Iterator[ToolCall]:
 
 
 def _pythonic(cursor: Cursor, tools: Parameters) -> Iterator[ToolCall]:
-    listed = cursor.maybe(r"\[")
+    bracketed = cursor.maybe(r"\[")
     while head := cursor.maybe(rf"({_NAME})\("):
         keys = (cursor.take(r"([\w.-]+)\s*=", "an argument's name")[1] for _ in cursor.items(")"))
         yield head[1], {key: cursor.literal() for key in keys}
         cursor.maybe(",")
-    if listed:
+    if bracketed:
         cursor.take(r"\]", "the closing ]")
 
 
 def _tagged(head: str, key: str, close: str, tail: str, cursor: Cursor, tools: Parameters) -> Iterator[ToolCall]:
     """Each argument is bare text between tags. `close` may be in that text too, so what follows it must fit."""
     while named := cursor.maybe(head):
-        properties, arguments = tools.get(named[1], {}).get("properties") or {}, {}
+        properties, arguments = tools[named[1]]["properties"] if named[1] in tools else {}, {}
         while opened := cursor.maybe(key):
             text = cursor.until(rf"{close}(?=\s*(?:{key}|{tail}))", "the end of an argument")
             if re.search(key, text):
@@ -168,14 +175,13 @@ HARMONY = Format(
 FORMATS = (
     HERMES,
     HARMONY,
-    _between(  # Qwen3-Coder, Qwen3.5, Nemotron
-        _CALL,
+    Format(  # Qwen3-Coder, Qwen3.5 and Nemotron. The first often leaves out the opening tag
+        f"{_CALL}|(?=<function=)",
         _QWEN,
         _END_CALL,
-        f"\n<function={NAME}>\n",
-        "<parameter=key>\nvalue\n</parameter>\n</function>\n",
-        "</parameter>",
-        "</function>",
+        f"{_CALL}\n<function={NAME}>\n",
+        f"<parameter=key>\nvalue\n</parameter>\n</function>\n{_END_CALL}",
+        ("</parameter>", "</function>", _CALL, _END_CALL),
     ),
     _between(_CALL, _GLM, _END_CALL, f"{NAME}\n", "{}key{}{}value{}".format(*_ARG_TAGS), *_ARG_TAGS),  # GLM, Laguna
     _between(  # Gemma 4

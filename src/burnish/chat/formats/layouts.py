@@ -52,7 +52,8 @@ class Channels:
             if unclosed:
                 thoughts.append(body)
             elif recipient:
-                rest.append(self.call.format(*recipient.groups()) + body)
+                head = self.call.format(*recipient.groups())
+                rest.append(head + body.lstrip().removeprefix(head))
             elif body:
                 rest.append(body)
         return "\n".join(thoughts).strip(), "\n".join(rest), unclosed
@@ -75,7 +76,7 @@ LAYOUTS = (
         r"to=self(?![^\s<])",
         " to=user<|message|>",
         r"to=(?!(?:self|user|commentary)(?![^\s<]))",
-        "",
+        "<atem:function_calls>",
     ),
     Channels(  # Inkling
         ("<|content_thinking|>", "<|content_text|>", "<|message_model|>", "<|end_message|>"),

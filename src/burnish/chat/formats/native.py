@@ -46,8 +46,7 @@ def find_native(writer: Writer, layout: Tags | Channels) -> Native | None:
         text = writer.probe([ASKED, _calling(calls)], _TOOLS, style, add_generation_prompt=False)
         shared = commonprefix([prompt, text])  # noqa: RUF071
         # A past turn's header may differ from the prompt's, and part from it inside a marker.
-        start = len(shared) if shared == prompt else max(shared.rfind("<"), shared.rfind(">") + 1)
-        return text[start:]
+        return text[shared.rfind("<") if shared.rfind("<") > shared.rfind(">") else len(shared) :]
 
     def reads(form: Format, text: str, calls: list[ToolCall]) -> bool:
         left, found, malformed = scan(layout.split(text, "")[1], [form], parameters_of(_TOOLS), str)

@@ -16,24 +16,24 @@ _FENCE = "```"
 
 
 def instruction(tools: Sequence[Schema]) -> str:
-    lines = ["You can use tools. To use one, write it as shown and stop. Its output comes back in <result></result>."]
-    for tool, (name, parameters) in zip(tools, parameters_of(tools).items(), strict=False):
-        properties = {key: _mapping(schema) for key, schema in (parameters.get("properties") or {}).items()}
-        lines += ["", _example(name, parameters), tool.get("function", tool).get("description") or ""]
-        bare = _bare(parameters)
-        for key, schema in properties.items():
-            optional = "" if key in (parameters.get("required") or ()) else " (optional)"
-            details = {word: value for word, value in schema.items() if word not in ("type", "title", "description")}
-            kind = "" if key == bare else " or ".join(sorted(kinds(schema)))
-            if words := [*filter(None, [kind, schema.get("description"), details and _json(details)])]:
-                lines.append(f"- {key}{optional}: {'; '.join(map(str, words))}")
-            elif key != bare:
-                lines.append(f"- {key}{optional}")
-        if bare and len(properties) > 1:
-            lines.append(f"With optional arguments: {_written(name, {bare: '...', '...': '...'}, parameters)}")
-        if "$defs" in parameters:
-            lines.append(f"$defs: {_json(parameters['$defs'])}")
-    return "\n".join(lines).replace("\n\n\n", "\n\n").rstrip()
+    head = "You can use tools. To use one, write it as shown and stop. Its output comes back in <result></result>."
+    return "\n\n".join([head, *("\n".join(filter(None, _described(tool))) for tool in tools)])
+
+
+def _described(tool: Schema) -> Iterator[str]:
+    ((name, parameters),) = parameters_of([tool]).items()
+    bare = _bare(parameters)
+    yield _example(name, parameters)
+    yield str(tool.get("function", tool).get("description") or "")
+    for key, schema in parameters["properties"].items():
+        kind = "" if key == bare else " or ".join(sorted(kinds(schema))) or "any"
+        details = {word: value for word, value in schema.items() if word not in ("type", "title", "description")}
+        if words := [*filter(None, [kind, schema.get("description"), details and _json(details)])]:
+            yield f"- {key}{'' if key in parameters['required'] else ' (optional)'}: {'; '.join(map(str, words))}"
+    if bare and len(parameters["properties"]) > 1:
+        yield f"Or with options: {_example(name, {**parameters, 'required': []})}"
+    if "$defs" in parameters:
+        yield f"$defs: {_json(parameters['$defs'])}"
 
 
 def rewritten(messages: Sequence[Message], tools: Sequence[Schema], alternate: bool) -> list[Message]:
@@ -76,14 +76,14 @@ def opening(name: str | None) -> str:
 
 def _bare(parameters: Mapping[str, Any]) -> str | None:
     """The parameter whose text may be the whole body of a call."""
-    required, properties = parameters.get("required") or (), parameters.get("properties") or {}
-    return required[0] if len(required) == 1 and kinds(properties.get(required[0])) == {"string"} else None
+    required = parameters.get("required", ())
+    return required[0] if len(required) == 1 and kinds(parameters["properties"][required[0]]) == {"string"} else None
 
 
 def _example(name: str, parameters: Mapping[str, Any]) -> str:
     if bare := _bare(parameters):
         return _written(name, {bare: bare}, parameters)
-    return _written(name, dict.fromkeys(parameters.get("properties") or (), "..."), parameters).replace('"..."', "...")
+    return _written(name, dict.fromkeys(parameters["properties"], "..."), parameters).replace('"..."', "...")
 
 
 def _written(name: str, arguments: dict[str, Any], parameters: Mapping[str, Any] | None) -> str:
@@ -117,10 +117,6 @@ def _body(name: str, cursor: Cursor, tools: Parameters) -> Iterator[ToolCall]:
 def _fenced(cursor: Cursor, tools: Parameters) -> Iterator[ToolCall]:
     code = cursor.until(rf"(?={_FENCE}[ \t]*(?:\r?\n|\Z))", f"the closing {_FENCE}")
     yield "python", {str(_bare(tools["python"])): code.removesuffix("\n")}
-
-
-def _mapping(schema: Any) -> Mapping[str, Any]:
-    return schema if isinstance(schema, Mapping) else {}
 
 
 def _json(value: Any) -> str:

@@ -104,17 +104,20 @@ def sound(value: Any, depth: int = 0) -> Any:
 
 def kinds(schema: Any) -> set[str]:
     """The JSON types that a parameter's schema names. None named means that any will do."""
-    if not isinstance(schema, Mapping):
-        return set()
-    named = {kind for kind in _listed(schema.get("type")) if isinstance(kind, str)}
-    named |= {_KINDS.get(type(value), "string") for value in _listed(schema.get("enum"))}
-    for choice in _listed(schema.get("anyOf")) + _listed(schema.get("oneOf")):
+    schema = mapping(schema)
+    named = {kind for kind in listed(schema.get("type")) if isinstance(kind, str)}
+    named |= {_KINDS.get(type(value), "string") for value in listed(schema.get("enum"))}
+    for choice in listed(schema.get("anyOf")) + listed(schema.get("oneOf")):
         named |= kinds(choice) or {"object"}
     return named
 
 
-def _listed(value: Any) -> list[Any]:
+def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [] if value is None else [value]
+
+
+def mapping(value: Any) -> Mapping[str, Any]:
+    return value if isinstance(value, Mapping) else {}
 
 
 def typed(text: str, schema: Any) -> Any:

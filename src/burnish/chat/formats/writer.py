@@ -17,7 +17,10 @@ from burnish.core.records import Message, Schema, text_of
 MARK = "zq7Mark"
 ASKED: Message = {"role": "user", "content": "zq7Asked"}
 SYSTEM: Message = {"role": "system", "content": MARK}
+TODAY = "strftime_now"  # among a template's variables, the date that it is to take for today
 MAX_SHAPES = 4096
+
+_NOW = re.compile(r"""strftime_now\(\s*(["'])([^"'\\]*)\1\s*\)""")
 
 
 @dataclass(frozen=True)
@@ -94,7 +97,7 @@ class Writer:
                 f"The model's chat template refuses these messages: {first_line(error)}. {self._fix(messages)}"
             ) from error
         roles = [(message.get("role"), len(message.get("tool_calls") or ())) for message in messages]
-        shape = repr((roles, bool(tools), {key: value for key, value in variables.items() if not callable(value)}))
+        shape = repr((roles, bool(tools), variables))
         if (tools or set(roles) - {("user", 0), ("assistant", 0)}) and shape not in self._whole:
             self._require_whole(messages, tools, style, variables)
             if len(self._whole) < MAX_SHAPES:
@@ -133,8 +136,12 @@ class Writer:
         return "Give it the roles and the content that it expects."
 
     def _apply(self, messages: list[Message], tools: Sequence[Schema], variables: Mapping[str, Any]) -> str:
-        given = {"add_generation_prompt": True, "tools": list(tools) or None}
-        return self._tokenizer.apply_chat_template(messages, tokenize=False, **given | {**self._options, **variables})
+        given = {"add_generation_prompt": True, "tools": list(tools) or None, **self._options, **variables}
+        if (today := given.pop(TODAY, None)) and TODAY in self.source:
+            # A template can be given only data, not a function, so the date goes into its text.
+            source = self._tokenizer.get_chat_template(given.get("chat_template"), given["tools"])
+            given["chat_template"] = _NOW.sub(lambda now: repr(today.strftime(now[2])), source)
+        return self._tokenizer.apply_chat_template(messages, tokenize=False, **given)
 
     def _tried(
         self, messages: list[Message], tools: Sequence[Schema] = (), variables: Mapping[str, Any] | None = None
