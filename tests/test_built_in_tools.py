@@ -1,9 +1,11 @@
 import asyncio
 import json
+import re
 import socket
 import subprocess
 import sys
 import threading
+import tomllib
 from pathlib import Path
 
 import psutil
@@ -12,8 +14,10 @@ import pytest
 from burnish.chat.tools import ToolError
 from burnish.core.errors import BurnishError
 from burnish.core.threads import Compute
+from burnish.recipes import recipes, tool_use
 from burnish.sandbox.local import Limits, find_box
 from burnish.tools import index, mcp, python, search
+from tests.scripted import Scripted, take
 from tests.servers import serving
 
 SERVER = [sys.executable, str(Path(__file__).with_name("mcp_server.py"))]
@@ -41,7 +45,8 @@ def call(toolbox, /, **arguments):
         ("x = 6\nprint('é')\nx * 7", "é\n42"),
         ("  import math\n  def f(): return math.isqrt(n)\n  n = 49\n  f()", "7"),
         ("x = 1", "Nothing was printed."),
-        ("0", "0"),
+        (" x = 0\nx", "0"),
+        ("\n```python\n6 * 7\n```", "42"),
         ("print('''\")\\\\''')\nraise SystemExit", '")\\'),
     ],
 )
@@ -200,3 +205,26 @@ def test_a_run_has_one_server_which_ends_with_it(monkeypatch):
 
     pids = [Compute().run(run()) for _ in range(2)]
     assert len(set(pids)) == 2 and not any(map(psutil.pid_exists, pids))
+
+
+def looks_it_up(prompt):
+    """Passes the last question to the tool, and then repeats the tool's result."""
+    question, result = re.findall(r"((?:What|When|How) [^?<]*\?)|<result>([^<.]+)", prompt)[-1]
+    if result:
+        return result
+    return f"<python>{question[8:-1]}</python>" if "<python>" in prompt else f"<search>{question}</search>"
+
+
+@pytest.mark.parametrize("name", ["math-python", "search"])
+def test_a_recipes_tool_gives_the_answer(name):
+    recipe = tomllib.loads(recipes()[name].read_text())
+    settings = {key: recipe[key] for key in ("tasks", "reward", "tools")}
+    groups = take(Scripted(looks_it_up), rollout={"groups": 12}, context=2000, **settings)
+    outcomes = {(episode.reward, len(episode.calls)) for group in groups for episode in group.episodes}
+    assert outcomes == {(1, 2)}
+
+
+def test_no_held_out_town_is_in_a_training_prompt():
+    trained = str(list(tool_use.train_questions()))
+    towns = {re.findall(r"[A-Z]\w+", task["prompt"][-1]["content"])[1] for task in tool_use.test_questions()}
+    assert len(towns) == tool_use.HELD_OUT_TOWNS and not any(town in trained for town in towns)

@@ -65,7 +65,8 @@ def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> Sche
 
 
 def _inspected(function: Callable[..., Any]) -> tuple[str, str, list[inspect.Parameter]]:
-    inner, name, doc, first, bound = function, None, None, (), set[str]()
+    inner: Any = function
+    name, doc, first, bound = None, None, tuple[Any, ...](), set[str]()
     while isinstance(inner, functools.partial):
         name, doc = name or vars(inner).get("__name__"), doc or vars(inner).get("__doc__")
         inner, first, bound = inner.func, inner.args + first, bound | set(inner.keywords)
@@ -117,8 +118,7 @@ def _described(name: str, doc: str, arguments: tuple[_Argument, ...]) -> tuple[S
             f"The tool {name} has an argument that a model cannot write as JSON ({first_line(error).split('. ')[0]}). "
             "Give it a plain type, or bind it with functools.partial."
         ) from error
-    summary = "\n\n".join(filter(None, (parsed.description or "").strip().split("\n\n")))
-    return tool_schema(name, summary, parameters), adapter
+    return tool_schema(name, parsed.description or "", parameters), adapter
 
 
 def _field(argument: _Argument, note: docstring_parser.DocstringParam | None) -> Any:

@@ -1,6 +1,7 @@
 """Python in the sandbox. Each call is a new process."""
 
 import dataclasses
+import re
 import textwrap
 from collections.abc import Sequence
 
@@ -45,7 +46,9 @@ class Python(Toolbox, Sandbox):
         Args:
             code: A whole program.
         """
-        outcome = await self.run(f"{_CELL}_run({textwrap.dedent(code)!a})\n")
+        fenced = re.fullmatch(r"```\w*\n(.*)```", code.strip(), re.DOTALL)
+        source = textwrap.dedent(fenced[1] if fenced else code).strip()
+        outcome = await self.run(f"{_CELL}_run({source!a})\n")
         printed = outcome.stdout.rstrip()
         if outcome.clean:
             return printed or "Nothing was printed."

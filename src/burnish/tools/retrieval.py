@@ -31,7 +31,7 @@ class Search(Toolbox, Service):
 
     async def tools(self) -> Sequence[Tool]:
         if self._index is None and (self.url is None or self.path is not None):
-            await _worker(lambda: self._index or self.prepare())
+            await _worker(lambda: None if self._index else self.prepare())
         return [dataclasses.replace(as_tool(self.search), timed=True)]
 
     async def search(self, query: str) -> str:
