@@ -174,7 +174,8 @@ def _echoes(echo: Message, reply: Message) -> bool:
 
 def _only_reasoning_went(messages: Sequence[Message], previous: Exchange | None) -> bool:
     before = [] if previous is None else previous.conversation
-    return bool(before) and len(messages) >= len(before) and all(map(_echoes, messages, before))
+    now = list(messages[: len(before)])
+    return now != before and len(now) == len(before) and all(map(_echoes, now, before))
 
 
 def branches(exchanges: Sequence[Exchange], shown: Sequence[Message]) -> list[list[Message]]:

@@ -76,6 +76,7 @@ def _written(codec: Codec, closing: list[str], body: list[int], calls: bool, sto
         return "".join(closing[:end])
     if calls:  # they parsed, so their syntax is complete however it is spaced; what closes the turn may not be
         unwritten = (place for place, unit in enumerate(closing) if unit[1:] and unit not in ending)
-        return "".join(closing[: min(end, next(unwritten, end))])
+        complete = "".join(closing[: min(end, next(unwritten, end))])
+        return complete if ending[-1:].isspace() else complete.rstrip()
     beginnings = ("".join(closing[:length]) for length in range(end, -1, -1))
     return next(text for text in beginnings if ending.endswith(text))
