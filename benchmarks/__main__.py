@@ -1,4 +1,7 @@
-"""Train with burnish and with tuned TRL, one after the other, and compare their speed."""
+"""Train with burnish and with tuned TRL, one after the other, and compare their speed.
+
+`turns` compares burnish with itself: eight turns as a tree, and as one row for each call.
+"""
 
 import argparse
 import json
@@ -20,7 +23,7 @@ def positive(text: str) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("workload", choices=["math-step", "long-prompt", "arithmetic"])
+    parser.add_argument("workload", choices=["math-step", "long-prompt", "arithmetic", "turns"])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
     parser.add_argument("--steps", type=positive, help="steps in a run (default 1; for arithmetic, at most 100)")
     parser.add_argument("--seeds", type=positive, help="runs on each side (default 1; for arithmetic, 3)")
@@ -31,6 +34,8 @@ def parse_arguments() -> argparse.Namespace:
     arguments = parser.parse_args()
     if arguments.questions and arguments.workload != "math-step":
         parser.error("--questions applies to math-step only")
+    if arguments.workload == "turns" and (arguments.steps or arguments.seeds or arguments.only):
+        parser.error("turns is one step on both of its sides: size it with --groups")
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         parser.error("--json must name a file in a folder that exists")
     return arguments
@@ -43,12 +48,27 @@ def build_job(workload: str, model: str, steps: int | None, groups: int | None, 
         return workloads.math_step(model, steps or 1, questions, groups or 8)
     if workload == "long-prompt":
         return workloads.long_prompt(model, steps or 1, groups or 4)
+    if workload == "turns":
+        return workloads.turns(model, groups or 2)
     return workloads.arithmetic(model, steps or 100, groups or 4)
+
+
+def compare_turns(job: Job, record: Path | None) -> None:
+    setting = launch.probe(job)
+    print("Workload: turns", *report.heading(job, setting), sep="\n")
+    print(f"Turns: {workloads.TURNS}, with observations of {workloads.OBSERVATION_TOKENS} tokens", flush=True)
+    measured = launch.run_turns(job)
+    print("", *report.turns(measured), sep="\n")
+    if record:
+        fields = {"workload": "turns", "model": job.model, "setting": setting, "runs": measured}
+        record.write_text(json.dumps(fields, default=asdict, indent=2) + "\n")
 
 
 def main() -> None:
     arguments = parse_arguments()
     job = build_job(arguments.workload, arguments.model, arguments.steps, arguments.groups, arguments.questions)
+    if arguments.workload == "turns":
+        return compare_turns(job, arguments.json)
     results: dict[str, list[Result]] = {side: [] for side in SIDES if arguments.only in (None, side)}
     if "trl" in results:
         launch.install_trl()

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from benchmarks.records import Job, Result, Score, Setting
+from benchmarks.records import Job, Result, Score, Setting, Turns
 
 
-def answer(measure: Callable[[Job, Path], Result | Score | Setting]) -> None:
+def answer(measure: Callable[[Job, Path], Result | Score | Setting | Turns]) -> None:
     """Run the job in the folder named on the command line, which is also the child's scratch space."""
     folder = Path(sys.argv[1])
     job = Job(**json.loads((folder / "job.json").read_text()))

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks.records import BenchmarkError, Job, Result, Score, Setting
+from benchmarks.records import BenchmarkError, Cost, Job, Result, Score, Setting, Turns
 
 ROOT = Path(__file__).resolve().parent.parent
 TRL_ENVIRONMENT = ROOT / ".venv-trl"
@@ -27,6 +27,10 @@ def probe(job: Job) -> Setting:
 
 def run_ours(job: Job) -> Result:
     return Result(**_run_child(sys.executable, "train_ours", job, {}))
+
+
+def run_turns(job: Job) -> Turns:
+    return Turns(**{side: Cost(**cost) for side, cost in _run_child(sys.executable, "turns", job, {}).items()})
 
 
 def evaluate(job: Job) -> float:

@@ -44,6 +44,24 @@ class Result:
 
 
 @dataclass(frozen=True)
+class Cost:
+    """One step of many turns. Its tokens are those that went through the model."""
+
+    unique_tokens: int
+    sampling_tokens: int
+    sampling_seconds: float
+    training_tokens: int
+    training_seconds: float
+    drift: float
+
+
+@dataclass(frozen=True)
+class Turns:
+    tree: Cost
+    rows: Cost  # one for each call
+
+
+@dataclass(frozen=True)
 class Score:
     reward: float
 

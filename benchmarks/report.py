@@ -4,7 +4,7 @@ import math
 import statistics
 from collections.abc import Iterator
 
-from benchmarks.records import Job, Result, Setting
+from benchmarks.records import Job, Result, Setting, Turns
 
 # For each parameter and token: 2 to sample, 2 in the learner's forward pass and 4 in its backward pass.
 OPERATIONS = 8
@@ -52,6 +52,20 @@ def throughput(results: dict[str, list[Result]], setting: Setting) -> Iterator[s
         yield f"{'ceiling':30}{limit:10,.1f}"
     if len(results) == 2:
         yield f"Ratio: {tokens_per_second(results['ours']) / tokens_per_second(results['trl']):.2f}x TRL's tokens/s"
+
+
+def turns(measured: Turns) -> Iterator[str]:
+    tree, rows = measured.tree, measured.rows
+    yield f"{'':18}{'unique tokens':>14}{'sampling: tokens':>18}{'s':>8}{'training: tokens':>18}{'s':>8}{'drift':>10}"
+    for side, cost in (("tree", tree), ("a row for a call", rows)):
+        yield (
+            f"{side:18}{cost.unique_tokens:14,}{cost.sampling_tokens:18,}{cost.sampling_seconds:8.1f}"
+            f"{cost.training_tokens:18,}{cost.training_seconds:8.1f}{cost.drift:10.1e}"
+        )
+    yield (
+        f"Ratio: {rows.sampling_seconds / tree.sampling_seconds:.2f}x as fast in sampling, "
+        f"{rows.training_seconds / tree.training_seconds:.2f}x in training"
+    )
 
 
 def learning(results: dict[str, list[Result]], target: float) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""The three workloads."""
+"""The workloads."""
 
 import importlib.util
 from pathlib import Path
@@ -7,6 +7,7 @@ from benchmarks import prompts, rewards
 from benchmarks.records import BenchmarkError, Job
 
 HASHED = f"{rewards.__file__}:hashed"
+TURNS, OBSERVATION_TOKENS = 8, 24
 
 
 def math_step(model: str, steps: int, questions: Path | None, groups: int = 8) -> Job:
@@ -19,6 +20,11 @@ def math_step(model: str, steps: int, questions: Path | None, groups: int = 8) -
 def long_prompt(model: str, steps: int, groups: int = 4) -> Job:
     tasks = [{"prompt": prompts.ledger_question(index)} for index in range(groups * steps)]
     return Job(model, tasks, HASHED, steps, groups, max_tokens=64)
+
+
+def turns(model: str, groups: int = 2) -> Job:
+    tasks = [{"prompt": prompts.word_problem(index)} for index in range(groups)]
+    return Job(model, tasks, HASHED, 1, groups, max_tokens=16, group_size=4)
 
 
 def arithmetic(model: str, steps: int, groups: int = 4) -> Job:

@@ -74,10 +74,28 @@ class Pool:
         values[page, :, place, : value.shape[2]] = value
         return pair
 
+    def copy(self, layer: object, source: list[Tensor], target: list[Tensor]) -> None:
+        """From some places to others. All are read before any is written."""
+        (keys, values), (page, place) = self._layers[layer], source
+        self.write(layer, keys[page, :, :, place], values[page, :, place], *target)
+
+    def copy_all_layers(self, sources: dict[int, int]) -> None:
+        """Fill each slot from its source."""
+        if sources:
+            device = next(iter(self._layers.values()))[0].device
+            source, target = (places(list(slots), device) for slots in (sources.values(), sources))
+            for layer in self._layers:
+                self.copy(layer, source, target)
+
 
 def slots_of(pages: Sequence[int]) -> Array:
     """Where each token of these pages is: its page times PAGE, plus its place."""
     return (PAGE * np.array(pages, dtype=np.int64)[:, None] + np.arange(PAGE)).ravel()
+
+
+def places(slots: Array | list[int], device: torch.device) -> list[Tensor]:
+    """The page and the place of each slot."""
+    return [torch.as_tensor(column, dtype=torch.int64, device=device) for column in np.divmod(slots, PAGE)]
 
 
 class PrefillLayout:

@@ -11,7 +11,7 @@ from torch import Tensor
 from burnish.core.targets import Array
 from burnish.kernels import native
 from burnish.kernels.attention import BLOCK_ROWS, attention_weights, hide
-from burnish.kernels.cache import SPARE_PAGE, Pool, slots_of
+from burnish.kernels.cache import SPARE_PAGE, Pool, places, slots_of
 from burnish.kernels.decode import Prompt, table
 from burnish.kernels.layout import PAGE, Layout, Rule, pages_for
 from burnish.kernels.native_attention import NO_WINDOW, fits_native
@@ -22,12 +22,12 @@ GATHERED_KEYS = 2**14  # by the twin at once
 
 @dataclass(frozen=True)
 class Extension:
-    """How to fill a prompt's pages: the first are shared, then some tokens are copied, and the rest are computed."""
+    """How to fill a prompt's pages: what comes before `start` is shared or copied, and the rest is computed."""
 
     ids: tuple[int, ...]
     prompt: Prompt
-    start: int  # the first position to compute
-    copied: Array  # the slots of the tokens just before it; each is in the cache, or is computed in the same pass
+    start: int
+    copied: dict[int, int]  # the source of each slot that has to wait for another extension's pass
 
 
 class ExtendLayout:
@@ -35,17 +35,17 @@ class ExtendLayout:
 
     def __init__(self, pool: Pool, extensions: Sequence[Extension], device: torch.device) -> None:
         self._pool, self._extensions, self._device = pool, extensions, device
-        slots = [(each, slots_of(each.prompt.pages)) for each in extensions]
-        self._written = self._places([own[each.start : len(each.ids)] for each, own in slots])
-        self._copy_to = self._places([own[each.start - len(each.copied) : each.start] for each, own in slots])
-        self._copy_from = self._places([each.copied for each in extensions])
+        written = [slots_of(each.prompt.pages)[each.start : len(each.ids)] for each in extensions]
+        self._written = places(np.concatenate(written), device)
+        copied = {slot: source for each in extensions for slot, source in each.copied.items()}
+        self._copied = [places(list(slots), device) for slots in (copied.values(), copied) if slots]
         pages = [each.prompt.pages for each in extensions]
         self._tables = torch.as_tensor(table(pages, len(pages), max(map(len, pages)), SPARE_PAGE), device=device)
 
     def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         keys, values = self._pool.write(layer, key, value, *self._written)
-        page, place = self._copy_from
-        self._pool.write(layer, keys[page, :, :, place], values[page, :, place], *self._copy_to)
+        if self._copied:
+            self._pool.copy(layer, *self._copied)
         if not fits_native(query, value, rule):
             parts = [_attend(query[rows], keys, values, *rest, rule)[real] for rows, real, *rest in self._batches]
             return torch.cat(parts)[..., : value.shape[2]]
@@ -58,9 +58,6 @@ class ExtendLayout:
             *(kv_heads, heads // kv_heads, dim, rule.window or NO_WINDOW, rule.scale, scratch, floats, output),
         )
         return output
-
-    def _places(self, slots: list[Array]) -> list[Tensor]:
-        return [torch.as_tensor(column, device=self._device) for column in np.divmod(np.concatenate(slots), PAGE)]
 
     def _blocks(self, size: int) -> Array:
         """[blocks, 4]: each one's first row, number of rows, first position and extension."""

@@ -39,30 +39,37 @@ class Prefixes:
         return any(len(ids) > entry.prompt.length <= shared_length(entry.ids, ids) for entry in self._neighbours(ids))
 
     def seat(self, calls: Sequence[Call]) -> list[Extension]:
-        """Give each call its pages, and say how to fill them. That must be done in order, before any reply's."""
+        """Give each call its pages, and say how to fill them. That must be done in order."""
         contexts = {call: tuple(call.context_ids) for call in calls}
         for ids in contexts.values():  # so that making room for one spares what another will read
             source, _ = self._longest(ids)
             if source in self._finished:
                 self._finished[source] = self._finished.pop(source)
-        extensions, read = [], []
-        origins: dict[int, int] = {}  # for each slot that is to be copied into, the slot that has the token first
+        extensions: dict[Prompt, Extension] = {}
+        copied: dict[int, int] = {}  # at once, so that a source may give way to the very prompt that reads it
+        waiting: dict[int, int] = {}  # copies of what is yet to be computed; a copy of one goes to the original
         for call, ids in sorted(contexts.items(), key=lambda pair: pair[1]):
             source, shared = self._longest(ids)
             if source and shared == len(ids) == source.prompt.length:
                 prompt = source.prompt
                 self._pool.share(prompt.pages)
             else:
-                read += self._pool.share(source.prompt.pages + source.pages if source else [])
-                extensions.append(self._extend(ids, source, min(shared, len(ids) - 1), origins))
-                prompt = extensions[-1].prompt
+                start = min(shared, len(ids) - 1)
+                prompt, sources = self._branch(ids, source, start)
+                if source and source.prompt in extensions:
+                    sources = {slot: waiting.get(origin, origin) for slot, origin in sources.items()}
+                    waiting |= sources
+                else:
+                    copied |= sources
+                    sources = {}
+                extensions[prompt] = Extension(ids, prompt, start, sources)
             self.live[call] = Entry(ids, prompt)
             bisect.insort(self._sorted, self.live[call], key=_IDS)
-        self._pool.give_back(read)  # a reply may have them now: it writes nothing until the prompts are filled
         for call in calls:
             self.live[call].pages = self._take(call.sampling.max_tokens)
         self._pool.reserve(most=self._limit)
-        return extensions
+        self._pool.copy_all_layers(copied)
+        return list(extensions.values())
 
     def leave(self, call: Call, keep: bool) -> None:
         entry = self.live.pop(call)
@@ -91,19 +98,19 @@ class Prefixes:
         best = max(shared, key=lambda entry: (shared[entry], entry.prompt.length), default=None)
         return best, shared[best] if best else 0
 
-    def _extend(self, ids: tuple[int, ...], source: Entry | None, start: int, origins: dict[int, int]) -> Extension:
+    def _branch(self, ids: tuple[int, ...], source: Entry | None, start: int) -> tuple[Prompt, dict[int, int]]:
+        """A prompt that shares the source's whole pages, and the slot to copy into each of its others up to `start`."""
         pages, copied = [], []
         if source:
             length = source.prompt.length
             pages = self._pool.share(source.prompt.pages[: min(start, length) // PAGE])
             slots = np.concatenate([slots_of(source.prompt.pages)[:length], slots_of(source.pages)])
-            copied = [origins.get(slot, slot) for slot in slots[PAGE * len(pages) : start].tolist()]
+            copied = slots[PAGE * len(pages) : start].tolist()
         for entry in self._neighbours(ids):
             if entry in self._finished and entry.ids == ids[: len(entry.ids)]:  # the new prompt holds all of it
                 self._drop(entry)
         own = self._take(len(ids) - PAGE * len(pages))
-        origins.update(zip(slots_of(own).tolist(), copied, strict=False))
-        return Extension(ids, Prompt(len(ids), pages + own), start, np.array(copied, dtype=np.int64))
+        return Prompt(len(ids), pages + own), dict(zip(slots_of(own).tolist(), copied, strict=False))
 
     def _take(self, tokens: int) -> list[int]:
         room = self._limit if self.grows else min(self._limit, self._pool.pages - 1)

@@ -140,10 +140,8 @@ class Engine:
             if self._running and tokens + PAGE * len(pages) > self._cache_tokens:
                 return
             uniform = np.random.default_rng(request.seed).random(request.sampling.max_tokens)
-            call, distribution = (
-                Call(request.context_ids, request.sampling),
-                replace(request.sampling, max_tokens=0, stop=()),
-            )
+            call = Call(request.context_ids, request.sampling)
+            distribution = replace(request.sampling, max_tokens=0, stop=())
             self._running[self._waiting.popleft()] = _Running(call, distribution, shared, own, uniform)
 
     def _leave(self, requests: Collection[Request], finished: bool) -> None:
