@@ -169,6 +169,7 @@ def test_a_stock_templates_own_reply_reads_back(name):
     thinking = calling(LIMA, reasoning_content="Thought1")
     kept = "Thought1" in subject.render([ASKED, thinking], TOOLS, header=False)
     assert read(thinking) == Said("", "Thought1" * kept, [LIMA])
+    assert kept or not name.startswith(("gemma4_v1", "glm", "gptoss", "inkling", "laguna", "lfm2_2", "muse", "nemo"))
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -331,10 +332,13 @@ FAMILIES = sorted({name for name, _, _ in REPLIES} | {"inkling", "muse_spark"})
 SCRAPS = [*"{}[]()<>\"'\\,:=\n ", "NaN", "1e999", "\ud800", r"\ud800", r"\U00110000", "9" * 5000, "[" * 2000, "<think>"]
 
 
+intact = cache(lambda name: sampled(name, calling(AWKWARD[3], reasoning_content="Hm."), TOOLS))
+
+
 @settings(max_examples=600, derandomize=True, deadline=None, database=None)
 @given(st.sampled_from(FAMILIES), st.data())
 def test_no_reply_raises_or_breaks_json(name, data):
-    whole, prompt = sampled(name, calling(AWKWARD[3], reasoning_content="Hm."), TOOLS)
+    whole, prompt = intact(name)
     scraps = st.sampled_from([*SCRAPS, *template(name).markup.split(), whole]) | st.text(max_size=3)
     for _ in range(data.draw(st.integers(1, 4))):
         at = data.draw(st.integers(0, len(whole)))
@@ -413,9 +417,9 @@ def test_deepseek_is_native_once_its_template_lists_the_tools(name):
 
 def test_a_template_that_insists_on_no_content_beside_calls_and_on_short_ids():
     subject = custom(
-        "{{ tools | tojson }}{% for m in messages %}{% if m.content is not string %}[TOOL_CALLS][{% for c in m.tool_calls %}"
-        "{{ raise_exception('id') if c.id | length != 9 }}{{ c.function | tojson }}{{ ', ' if not loop.last }}"
-        "{% endfor %}]{% else %}{{ m.content }}{% endif %}</s>{% endfor %}"
+        "{{ tools | tojson }}{% for m in messages %}{% if m.content is not string %}[TOOL_CALLS]["
+        "{% for c in m.tool_calls %}{{ raise_exception('id') if c.id | length != 9 }}{{ c.function | tojson }}"
+        "{{ ', ' if not loop.last }}{% endfor %}]{% else %}{{ m.content }}{% endif %}</s>{% endfor %}"
     )
     message = calling(LIMA)
     message["tool_calls"][0]["id"] = "call_from_another_api"
