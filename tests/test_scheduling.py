@@ -151,3 +151,15 @@ def test_an_untrained_fork_has_a_key_of_its_own():
         return 1
 
     assert [call.trained for call in play(env=env)[0].calls] == [True, False]
+
+
+def test_the_gateway_listens_where_it_is_told_to():
+    def env(chat, task):
+        return (
+            chat.base_url.startswith("http://127.0.0.2:")
+            and openai.OpenAI(base_url=chat.base_url, api_key=chat.api_key)
+            .chat.completions.create(model=chat.model, messages=[{"role": "user", "content": "hi"}])
+            .usage.completion_tokens
+        )
+
+    assert play(env=env, gateway={"host": "127.0.0.2"})[0].reward == 3

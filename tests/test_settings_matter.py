@@ -1,10 +1,12 @@
-"""No option is silently ignored. A new setting needs a line in CHANGES, REFUSED or ONE_VALUE."""
+"""No option is silently ignored. A new setting needs a line in CHANGES, REFUSED, ONE_VALUE or ELSEWHERE."""
 
 import contextlib
 import functools
 import io
+import re
 import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import torch
@@ -56,6 +58,7 @@ RARE = {
     "reward": lambda reply, task: task["prompt"] > "b" and letters(reply, task),
 }
 TAGGED = {"tasks": [{"prompt": prompt, "tag": "rest"} for prompt in "abcd"]}
+COUNTING = "{{ messages | length }}" + TEMPLATE  # so each turn rewrites the start
 CHANGES = {
     "method": Change("dr_grpo", "weights"),
     "rollout.dynamic": Change(True, "contexts", RARE | {"rollout.dynamic": False}),
@@ -160,6 +163,7 @@ CHANGES = {
     "checkpoint.keep": Change(1, "checkpoints", {"checkpoint.every": 1}),
     "checkpoint.best": Change(True, "checkpoints", {"checkpoint.keep": 1, "eval.every": 1, "optim.lr": 0}),
     "chat.template_kwargs": Change({"greeting": "hi"}, "contexts"),
+    "chat.history": Change("keep", "contexts", ENV | {"chat.template_kwargs": {"chat_template": COUNTING}}),
     "sampler.max_batch": Change(1, "decoding_steps"),
     "sampler.cache_tokens": Change(1, "decoding_steps"),
     "learner.token_budget": Change(1, "passes"),
@@ -172,6 +176,20 @@ REFUSED = {  # a value that is read, since it stops a run that would otherwise s
     "resume": True,
     "teacher": "./nothing",
     "critic.model": "./nothing",
+    "gateway.shared_key_env": "BURNISH_NOT_SET",
+}
+ELSEWHERE = {  # these need a policy that calls tools, a clock or a client, which the named tests have
+    "tools": "tool_loop",
+    "chat.tool_format": "tool_loop",
+    "chat.max_tool_calls": "tool_loop",
+    "chat.tool_seconds": "tool_loop",
+    "chat.max_result_chars": "tool_loop",
+    "chat.tool_rewards": "tool_loop",
+    "rollout.max_seconds": "scheduling",
+    "rollout.spares": "scheduling",
+    "gateway.host": "scheduling",
+    "gateway.port": "gateway",
+    "gateway.max_request_mb": "gateway",
 }
 ONE_VALUE = {"rollout.max_lag": 1}  # no other value is accepted
 
@@ -243,7 +261,10 @@ def observe(base):
 
 
 def test_every_setting_is_listed():
-    assert sorted([*CHANGES, *REFUSED, *ONE_VALUE]) == sorted(name for name, _ in leaves())
+    assert sorted([*CHANGES, *REFUSED, *ONE_VALUE, *ELSEWHERE]) == sorted(name for name, _ in leaves())
+    for name, module in ELSEWHERE.items():
+        tests = "".join(path.read_text() for path in Path(__file__).parent.glob(f"test_{module}*.py"))
+        assert re.search(rf"\b{name.rpartition('.')[2]}(=|\": )", tests), name
 
 
 def test_with_no_change_a_run_repeats_and_its_members_differ(observe):

@@ -56,6 +56,13 @@ def test_parallel_calls_run_at_once_in_a_templates_own_format_and_answer_in_orde
     assert extends(*episode.calls[::-1])
 
 
+def test_the_plain_protocol_may_be_chosen_over_a_templates_own():
+    tokenizer, stop_ids = stock("qwen2_5")
+    replies = [*tokenizer.encode(SUM), stop_ids[0]], stop_ids[:1]
+    assert results(played(*replies, template=(tokenizer, stop_ids))) == []
+    assert results(played(*replies, template=(tokenizer, stop_ids), chat={"tool_format": "text"})) == ["3"]
+
+
 def test_a_stop_string_may_close_a_call():
     assert results(played(ids(SUM + "."), "ok", rollout={"stop": "</add>"})) == ["3"]
 

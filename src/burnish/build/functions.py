@@ -1,7 +1,7 @@
 """From the settings that name functions to the rules by which a task is played."""
 
 import inspect
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -28,7 +28,7 @@ from burnish.tools import BUILT_IN as TOOLS
 @dataclass(frozen=True)
 class Scoring:
     rules: Rules
-    built_in: list[BuiltIn]
+    built_in: Sequence[BuiltIn]
     asks_prompt: bool
     own_tasks: Callable[[], list[Task] | None]  # of an environment that can make some
 
@@ -59,8 +59,13 @@ def build_scoring(prefix: str, domain: DomainSettings) -> Scoring:
         tools=tools,
         gated=not (ready or tools),
     )
-    built_in = [each for each in (*parts.values(), compare, play, *tools) if isinstance(each, BuiltIn)]
-    return Scoring(rules, built_in, play is None, ready.tasks if ready else lambda: None)
+    named_parts: list[object] = [*parts.values(), compare, play, *tools]
+    return Scoring(
+        rules,
+        [each for each in named_parts if isinstance(each, BuiltIn)],
+        play is None,
+        ready.tasks if ready else lambda: None,
+    )
 
 
 def bind(setting: str, part: Any, parameters: str) -> Callable[..., Any]:
