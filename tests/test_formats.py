@@ -438,6 +438,13 @@ def test_reasoning_goes_where_the_template_looks_and_other_keys_pass_through(sho
     assert subject.render([say("assistant", "", reasoning_content="Hm.", mood="calm ")]) == "calm Hm."
 
 
+def test_calls_in_another_form_pass_through_unless_they_would_be_lost():
+    messages = [say("assistant", "", tool_calls=[{"arguments": {"z": 1}}]), ASKED]
+    assert custom("{{ messages | tojson }}").render(messages) == json.dumps(messages)
+    with pytest.raises(Refused, match="would leave out a tool call of message 1"):
+        template("smollm2").render(messages)
+
+
 def test_the_date_and_the_options_reach_the_template():
     for name in (name for name in NAMES if "strftime_now" in source(name)):
         first, second = (template(name).render([ASKED], TOOLS, today=date(year, 2, 3)) for year in (2071, 2072))

@@ -70,7 +70,10 @@ class Template:
     ) -> str:
         """With `header`, the prompt for the next reply. With no template, the model continues the messages' text."""
         variables = {**(options or {}), "add_generation_prompt": header, TODAY: today}
-        if not tools and not any(message.get("tool_calls") or message.get("role") == "tool" for message in messages):
+        calls = [call for message in messages for call in message.get("tool_calls") or ()]
+        if any("function" not in call for call in calls):  # they are in a form of the template's own
+            return self._writer.write(messages, tools, CallStyle(), variables)
+        if not (tools or calls or any(message.get("role") == "tool" for message in messages)):
             if not self._writer.source:
                 return "".join(map(text_of, messages))
             return self._writer.write(messages, (), CallStyle(), variables)

@@ -67,5 +67,5 @@ def find_native(writer: Writer, layout: Tags | Channels) -> Native | None:
 
 def _calling(calls: list[ToolCall]) -> Message:
     functions = [{"name": name, "arguments": arguments} for name, arguments in calls]
-    written = [{"id": f"probe000{index}", "function": function} for index, function in enumerate(functions)]
+    written = [{"id": f"probe000{n}", "type": "function", "function": each} for n, each in enumerate(functions)]
     return {"role": "assistant", "content": "", "tool_calls": written}

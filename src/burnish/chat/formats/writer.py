@@ -199,7 +199,7 @@ def _with_arguments(call: dict[str, Any], form: str) -> dict[str, Any]:
     elif form == "escaped":
         escapes = str.maketrans({"\\": r"\\", "'": r"\'", '"': r"\"", "\n": r"\n"})
         arguments = {key: v.translate(escapes) if isinstance(v, str) else v for key, v in arguments.items()}
-    return _changed({"type": "function"} | call, arguments=arguments)
+    return _changed(call, arguments=arguments)
 
 
 def _filled(tool: Schema) -> Schema:
