@@ -3,10 +3,11 @@
 from burnish.envs.adapter import Stepped
 from burnish.envs.base import Environment
 from burnish.envs.lake import FrozenLake
+from burnish.envs.nemo_gym import NemoGym
 from burnish.envs.shopping import Shop
 from burnish.envs.warehouse import Sokoban
 
-frozen_lake, shop, sokoban, stepped = FrozenLake(), Shop(), Sokoban(), Stepped()
+frozen_lake, nemo_gym, shop, sokoban, stepped = FrozenLake(), NemoGym(), Shop(), Sokoban(), Stepped()
 
-__all__ = ["frozen_lake", "shop", "sokoban", "stepped"]
+__all__ = ["frozen_lake", "nemo_gym", "shop", "sokoban", "stepped"]
 BUILT_IN: dict[str, Environment] = {name: globals()[name] for name in __all__}

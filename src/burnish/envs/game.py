@@ -92,7 +92,7 @@ class Game(Environment):
         if not rules and any(kind.__module__ == "gem.core" for kind in type(host.env).__mro__):
             view, rules = replace(view, observation=""), view.observation  # GEM's rules are its first observation
         story = Story(chat, str(rules) if self.instruction is None else self.instruction, self.examples, self.window)
-        tally, total, over = Tally(self.aggregate), 0.0, False
+        tally, total, over = Tally(self.aggregate, info), 0.0, False
         try:
             while not over and len(story.turns) < self.max_turns:
                 reply = await story.ask(view)
@@ -188,29 +188,31 @@ class Story:
 
 
 class Tally:
-    """The numbers in the steps' info, at its top level or under `metrics`."""
+    """The numbers in the steps' info. One in reset's info stands if no step reports it."""
 
-    def __init__(self, modes: Mapping[str, str]) -> None:
-        self._chosen, self._offered = modes, dict[str, str]()
+    def __init__(self, modes: Mapping[str, str], first: Mapping[str, Any]) -> None:
+        self._chosen, self._offered, self._defaults = modes, dict[str, str](), _numbers(first)
         self._numbers: dict[str, list[float]] = defaultdict(list)
         self._parsed: list[bool] = []
 
     def add(self, info: Mapping[str, Any], parsed: bool) -> None:
         self._parsed.append(parsed)
         self._offered |= info.get("metrics_agg_mode") or {}
-        for name, value in {**info, **(info["metrics"] if isinstance(info.get("metrics"), Mapping) else {})}.items():
-            if isinstance(value, Real | np.bool_):
-                self._numbers[str(name)].append(float(value))
+        for name, value in _numbers(info).items():
+            self._numbers[name].append(value)
 
     def figures(self) -> dict[str, float]:
-        # An episode with no valid action has no info, and leaving it out would flatter the success rate.
-        figures = {"turns": len(self._parsed), "parsed": fmean(self._parsed or [0])}
-        figures |= {} if any(self._parsed) else {"success": 0}
+        figures = {"parsed": fmean(self._parsed or [0])} | self._defaults
         for name, values in self._numbers.items():
             if (mode := self._chosen.get(name) or self._offered.get(name, "last")) not in MODES:
                 raise BurnishError(f"metrics_agg_mode gives {name} the mode {mode!r}. Choose from {', '.join(MODES)}.")
             figures[name] = MODES[mode](values)
         return figures
+
+
+def _numbers(info: Mapping[str, Any]) -> dict[str, float]:
+    values = {**info, **(info["metrics"] if isinstance(info.get("metrics"), Mapping) else {})}
+    return {str(name): float(value) for name, value in values.items() if isinstance(value, Real | np.bool_)}
 
 
 def _reset(env: Any, seed: int) -> Callable[[], Any]:

@@ -73,7 +73,7 @@ class Table:
     async def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
         game = self._game
         self._board = game.board(read_map(self._text or game.generate(seed), game.symbols), seed)
-        return self._board.observe(), {"env_instruction": self._board.rules}
+        return self._board.observe(), {"env_instruction": self._board.rules, "success": False}
 
     async def step(self, direction: Cell) -> tuple[str, float, bool, dict[str, Any]]:
         before = self._board.player

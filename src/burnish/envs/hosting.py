@@ -127,6 +127,8 @@ class Host:
                 if limits.global_random is None:
                     yield
                     limits.global_random = self._generators.used
+                    if limits.global_random:
+                        log.info("The environment uses the global random generators, so its calls take turns.")
                     return
             finally:
                 limits.trial.give_back()
@@ -153,7 +155,9 @@ class Host:
                         stack.callback(slots.give_back)
                         stack.enter_context(surround())
                         return await function()
-                result = await self._in_thread(partial(_within, surround, function), slots.give_back)
+                job = self._submit(partial(_within, surround, function))
+                job.add_done_callback(lambda _: slots.give_back())
+                result = await asyncio.wrap_future(job)
         except TimeoutError:
             if not limit.expired():
                 raise
@@ -168,11 +172,13 @@ class Host:
         try:
             async with asyncio.timeout(self._limits.seconds):
                 if running:
-                    self._jobs.put(partial(settle, Future(), self._close_late))
+                    self._submit(self._close_late)
                 elif inspect.iscoroutinefunction(close := getattr(self.env, "close", None)):
                     await close()
-                elif close is not None and inspect.isawaitable(closing := await self._in_thread(close)):
-                    await closing
+                elif close is not None:  # a cancellation takes the second job, and leaves the first
+                    closing = await asyncio.wrap_future(self._submit(self._submit(close).result))
+                    if inspect.isawaitable(closing):
+                        await closing
         except Exception as error:
             log.warning("An environment could not be closed: %s. Its episode keeps its score.", first_line(error))
         finally:
@@ -182,16 +188,13 @@ class Host:
         if hasattr(self.env, "close") and inspect.isawaitable(closing := self.env.close()):
             asyncio.run(_awaited(closing))
 
-    async def _in_thread(self, function: Callable[[], Any], ended: Callable[[], None] = lambda: None) -> Any:
+    def _submit(self, function: Callable[[], Any]) -> Future[Any]:
         future: Future[Any] = Future()
-        future.add_done_callback(lambda _: ended())
         self._jobs.put(partial(settle, future, function))
         first, self._latest = self._latest is None, future
         if first:
             threading.Thread(target=self._work, daemon=True).start()
-        waiting = asyncio.wrap_future(future)
-        waiting.add_done_callback(lambda done: done.cancelled() or done.exception())  # nobody may be left to read it
-        return await asyncio.shield(waiting)  # a `close` that has not yet begun must survive a cancellation
+        return future
 
     def _work(self) -> None:
         while job := self._jobs.get():

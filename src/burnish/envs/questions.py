@@ -9,16 +9,16 @@ from typing import Any
 from burnish.core.extras import need
 from burnish.envs.game import last_match
 
-FUNCTIONS = {"sin", "cos", "tan", "cot", "sec", "csc", "asin", "acos", "atan", "exp", "log", "ln", "sqrt", "pi", "Abs"}
+FUNCTIONS = set("sin cos tan cot sec csc asin acos atan exp log ln sqrt pi Abs Integral".split())  # noqa: SIM905
 
 
 class Question:
     def __init__(self, questions: Any) -> None:
         self._questions = questions
 
-    def reset(self, seed: int) -> str:
+    def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
         self._entry = self._questions[seed % len(self._questions)]
-        return self._entry["question"]
+        return self._entry["question"], {"success": False}
 
     def step(self, reply: str) -> tuple[str, float, bool, dict[str, Any]]:
         answer = last_match("<answer>(.*?)</answer>", reply) or reply.strip()

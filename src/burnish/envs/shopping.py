@@ -79,7 +79,7 @@ class Visit:
 
     def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
         self._goal = self._stock.goals[seed % len(self._stock.goals)]
-        return self._page(), {"env_instruction": f"{RULES}\nYour goal: {self._goal.text}"}
+        return self._page(), {"env_instruction": f"{RULES}\nYour goal: {self._goal.text}", "success": False}
 
     def step(self, action: str) -> tuple[str, float, bool, dict[str, Any]]:
         verb, _, rest = action.lower().strip().removesuffix("]").partition("[")
