@@ -80,7 +80,8 @@ def as_response(request: Mapping[str, Any], messages: Sequence[Message], truncat
 
 def _as_items(message: Message) -> list[Json]:
     if message["role"] == "tool":
-        return [{"type": "function_call_output", "call_id": message["tool_call_id"], "output": message["content"]}]
+        result = {"call_id": message["tool_call_id"], "output": message["content"]}
+        return [{"type": "function_call_output", "id": _fresh("fco"), "status": "completed", **result}]
     items: list[Json] = []
     calls = message.get("tool_calls", ())
     if reasoning := message.get("reasoning_content"):

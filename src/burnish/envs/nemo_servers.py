@@ -72,7 +72,7 @@ class Gym:
         choices = self._of(AGENT) or self._of(RESOURCES)
         if name is None and len(choices) == 1:
             return choices[0]
-        if name in self.servers:
+        if name is not None and name in self.servers:
             return self.servers[name]
         cause = "The row has no agent_ref" if name is None else f"Gym has no server called {name}"
         raise BurnishError(
@@ -87,7 +87,10 @@ async def discover(url: str) -> Gym | None:
     def read(received: Received) -> Gym | None:
         return None if received.status == 404 else _read_config(received.json(), url)
 
-    return await Service(url=url).fetch("/global_config_dict_yaml", None, HEAD_SECONDS, read)
+    try:
+        return await Service(url=url).fetch("/global_config_dict_yaml", None, HEAD_SECONDS, read)
+    except ServiceFailed as error:
+        raise ServiceFailed(f"NeMo Gym at {error} Gym must be running first.", error.status) from None
 
 
 @functools.lru_cache(maxsize=8)
