@@ -47,7 +47,10 @@ class ExtendLayout:
         if self._copied:
             self._pool.copy(layer, *self._copied)
         if not fits_native(query, value, rule):
-            parts = [_attend(query[rows], keys, values, *rest, rule)[real] for rows, real, *rest in self._batches]
+            parts = [
+                _attend(query[rows], keys, values, positions, pages, rule)[real]
+                for rows, real, positions, pages in self._batches
+            ]
             return torch.cat(parts)[..., : value.shape[2]]
         (_, heads, dim), kv_heads, width = query.shape, key.shape[1], self._tables.shape[1]
         query, floats = native.packed_rows(query), NATIVE_ROWS * heads // kv_heads * PAGE * (2 * pages_for(dim) + width)
@@ -80,10 +83,9 @@ class ExtendLayout:
         for first in range(0, len(blocks), at_once):
             row, count, position, number = blocks[first : first + at_once].T[:, :, None]
             steps = np.arange(count.max())
-            offset, real = np.minimum(steps, count - 1), np.flatnonzero(steps < count)
-            rows, real, positions, numbers = (
-                torch.as_tensor(x, device=self._device) for x in (row + offset, real, position + offset, number[:, 0])
-            )
+            offset = np.minimum(steps, count - 1)
+            columns = row + offset, np.flatnonzero(steps < count), position + offset, number[:, 0]
+            rows, real, positions, numbers = (torch.as_tensor(column, device=self._device) for column in columns)
             batches.append((rows, real, positions, self._tables[numbers, : pages_for((position + count).max())]))
         return batches
 
