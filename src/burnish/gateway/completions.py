@@ -23,7 +23,7 @@ class Text(Wire):
 
 
 class Called(Wire):
-    name: wire.Name
+    name: str  # whatever the policy wrote
     arguments: wire.Arguments = {}
     parsed_arguments: Any = None  # the SDK's stream helper adds this, `index` and `parsed`
 
@@ -38,7 +38,7 @@ class ToolCall(Wire):
 class Spoken(Wire):
     role: Literal["system", "developer", "user"]
     content: Annotated[Many[Text], wire.as_parts("text")]
-    name: wire.Name | None = None
+    name: str = ""
 
     def message(self) -> Message:
         role = "system" if self.role == "developer" else self.role

@@ -11,7 +11,7 @@ from burnish.chat.turn import Answer, Turn
 from burnish.core.errors import BurnishError
 from burnish.core.records import Message
 from burnish.gateway import wire
-from burnish.gateway.tenant import Tenant
+from burnish.gateway.tenant import Rejected, Tenant
 from burnish.gateway.wire import Json, Many, Wire, only
 
 ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
@@ -37,7 +37,7 @@ class Thinking(Wire):
 class ToolUse(Wire):
     type: Literal["tool_use"]
     id: str
-    name: wire.Name
+    name: str  # whatever the policy wrote
     input: Json
     caller: Json = {}
 
@@ -103,8 +103,11 @@ class Messages(wire.Request):
     stop_sequences: wire.Stops = []
     thinking: ThinkingOptions | None = None
     output_config: OutputOptions | None = None
+    thread: Json | None = None
 
     def turns(self, tenant: Tenant) -> list[Turn]:
+        if self.thread is not None:  # the SDK's tool runner asks for one, and on this code goes on without
+            raise Rejected(400, "thread: none is held here. Send the whole history.", "thread_unsupported_request")
         system = "\n".join(part.text for part in self.system)
         messages = [{"role": "system", "content": system}] if system else []
         for role, run in groupby(self.messages, lambda message: message.role):  # neighbours of one role are one turn
@@ -128,9 +131,10 @@ class Messages(wire.Request):
         if reasoning := answer.message.get("reasoning_content"):
             content.append({"type": "thinking", "thinking": reasoning, "signature": SIGNATURE})
         whole = answer.message["content"]
-        if text := whole.removeprefix(turn.prefill if whole.startswith(turn.prefill) else turn.prefill.strip()):
-            content.append({"type": "text", "text": text})
+        text = whole.removeprefix(turn.prefill if whole.startswith(turn.prefill) else turn.prefill.strip())
         calls = wire.calls_of(answer, not self.tool_choice.disable_parallel_tool_use)
+        if text or not calls:  # an agent that failed on no block would let an empty reply escape its score
+            content.append({"type": "text", "text": text})
         content += [{"type": "tool_use", "id": id_, "name": name, "input": given} for id_, name, given in calls]
         stopped = "stop_sequence" if answer.stop_string in self.stop_sequences else "end_turn"
         reason = "max_tokens" if answer.reply.truncated else "tool_use" if calls else stopped
@@ -168,7 +172,10 @@ class Messages(wire.Request):
     @staticmethod
     def error(status: int, message: str, code: str | None) -> Json:
         kind = ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": message, "code": code}}
+        return {
+            "type": "error",
+            "error": {"type": kind, "message": message, "code": code, "details": {"error_code": code}},
+        }
 
 
 def _messages(role: str, blocks: Sequence[Text | Thinking | ToolUse | Result]) -> list[Message]:

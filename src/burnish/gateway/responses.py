@@ -51,7 +51,7 @@ class Reasoning(Item):
 class FunctionCall(Item):
     type: Literal["function_call"]
     call_id: str
-    name: wire.Name
+    name: str  # whatever the policy wrote
     arguments: wire.Arguments
     parsed_arguments: Any = None
 

@@ -2,7 +2,6 @@
 
 import inspect
 import json
-import re
 import secrets
 from collections.abc import Iterator, Sequence
 from functools import cache
@@ -62,12 +61,9 @@ def _reserved() -> set[str]:
 
 
 def _options(options: Json) -> Json:
-    """A template writes its variables as they are, so free text in one could spell a control token."""
-    for name, value in options.items():
+    for name in options:
         if name in _reserved() or name.endswith("_token") or not name.isidentifier():
             raise ValueError(f"{name[:80]} is not a variable that a request may set")
-        if not isinstance(value, int | float) and not (isinstance(value, str) and re.fullmatch(r"[\w .-]{,64}", value)):
-            raise ValueError(f"{name[:80]} should be a switch, a number or a word. Set others in chat.template_kwargs")
     return options
 
 
