@@ -6,6 +6,7 @@ from typing import Annotated, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from burnish.chat.settings import ChatSettings
+from burnish.cluster.settings import ClusterSettings
 from burnish.config.presets import METHODS
 from burnish.core.built_in import is_built_in
 from burnish.core.errors import BurnishError, suggestion
@@ -83,6 +84,7 @@ class Config(Settings):
     gateway: GatewaySettings = GatewaySettings()
     sampler: SamplerSettings = SamplerSettings()
     learner: LearnerSettings = LearnerSettings()
+    cluster: ClusterSettings = ClusterSettings()
 
     @field_validator("method")
     @classmethod

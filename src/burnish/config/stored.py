@@ -35,6 +35,7 @@ _MAY_CHANGE = (
     "out",
     "eval.every",
     "checkpoint.",
+    "cluster.",
     "gateway.",
     "learner.",
     "sampler.",

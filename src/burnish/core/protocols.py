@@ -32,7 +32,7 @@ class Sampler(Protocol):
         """Sample every later token from these weights."""
 
     async def rest(self) -> None:
-        """Nothing will be asked for a while, so give up whatever memory the learner could use."""
+        """The learner is about to work. One that shares its device gives up its memory, and pauses until `load`."""
 
 
 class Learner(Stateful, Protocol[Samples_contra]):

@@ -33,6 +33,7 @@ class Request:
     context_ids: list[int]
     sampling: Sampling
     seed: int
+    group: int = 0  # requests with the same number share their beginnings, so they go to the same replica
 
 
 @dataclass(eq=False)

@@ -1,0 +1,1 @@
+"""Processes on Ray. Nothing below this package knows that it exists."""

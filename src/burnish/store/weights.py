@@ -1,0 +1,81 @@
+"""Weights as a model's folder, written and read a bucket at a time so that no process has to hold them all."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from burnish.core.protocols import Weights
+from burnish.store import durable
+
+BUCKET_BYTES = 2**29
+INDEX = "model.safetensors.index.json"
+Named = Iterable[tuple[str, Tensor]]
+
+
+def buckets(tensors: Named, size: int = BUCKET_BYTES) -> Iterator[dict[str, Tensor]]:
+    bucket, held = dict[str, Tensor](), 0
+    for name, tensor in tensors:
+        if bucket and held + tensor.nbytes > size:
+            yield bucket
+            bucket, held = {}, 0
+        bucket[name], held = tensor, held + tensor.nbytes
+    if bucket:
+        yield bucket
+
+
+def write_weights(tensors: Named, folder: Path) -> None:
+    """As the shards and the index that transformers and the engines load."""
+    places, total = dict[str, str](), 0
+    for number, bucket in enumerate(buckets(tensors), 1):
+        file = f"model-{number:05}.safetensors"
+        save_file({name: tensor.cpu().contiguous() for name, tensor in bucket.items()}, folder / file, {"format": "pt"})
+        places |= dict.fromkeys(bucket, file)
+        total += sum(tensor.nbytes for tensor in bucket.values())
+    (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}))
+
+
+class Stored(Mapping[str, Tensor]):
+    """The weights in such a folder. Each is read when it is asked for."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._places = folder, json.loads((folder / INDEX).read_text())["weight_map"]
+
+    def __getitem__(self, name: str) -> Tensor:
+        with safe_open(self.folder / self._places[name], "pt") as file:
+            return file.get_tensor(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+class Shelf:
+    """Where each version is handed to the samplers. A sampler that is started again finds the newest there."""
+
+    def __init__(self, folder: Path, write: Callable[[Weights, Path], None]) -> None:
+        self._folder, self._write = folder, write
+
+    def put(self, weights: Weights, version: int) -> Stored:
+        """The version before it stays, for a sampler that is still reading it. Nothing is synced: it is only a copy."""
+        path, partial = self._folder / str(version), self._folder / "next.partial"
+        with durable.writing(self._folder):
+            for stale in set(self._folder.glob("*")) - {self._folder / str(version - 1)}:
+                shutil.rmtree(stale)
+            partial.mkdir(parents=True)
+            self._write(weights, partial)
+            partial.rename(path)
+        return Stored(path)
+
+    def newest(self) -> tuple[Stored, int] | None:
+        versions = [int(path.name) for path in self._folder.glob("*") if path.name.isdigit()]
+        return (Stored(self._folder / str(max(versions))), max(versions)) if versions else None
+
+    def clear(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
