@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu lint
+.PHONY: install demo test test-gpu test-nemo-gym lint
 
 install: .venv/installed
 
@@ -22,6 +22,11 @@ test-gpu: $(if $(filter .venv/bin,$(BIN)),install)
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
 	$(BIN)/pytest tests/test_gpu.py $(ARGS)
 	$(BIN)/python -m benchmarks math-step --steps 3
+
+# Installs NeMo Gym outside the checkout, with GYM_PYTHON (3.13.14 or newer), and runs it cut off from the network.
+test-nemo-gym: install
+	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' --include '*.safetensors'
+	tests/nemo_gym/with_gym.sh $(BIN)/pytest tests/nemo_gym/check.py $(ARGS)
 
 lint: install
 	$(BIN)/ruff check .
