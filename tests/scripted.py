@@ -78,7 +78,9 @@ def take(sampler=None, *, tasks=("hi",), template=TEMPLATE, steps=1, rollout=Non
     `template` may also be a tokenizer and its stop ids.
     """
     rollout = {"groups": 1, "group_size": 1} | (rollout or {})
-    config = validate(keyword_layer({"model": "unused", "tasks": tasks, "rollout": rollout, **settings}))
+    config = validate(
+        keyword_layer({"model": "unused", "tasks": tasks, "rollout": rollout, "steps": steps, **settings})
+    )
     inputs = load_inputs(config, training=True)
     if not isinstance(template, tuple):
         template = TOKENIZER if template == TEMPLATE else tiny_tokenizer(template), {END, EOT}
@@ -88,10 +90,9 @@ def take(sampler=None, *, tasks=("hi",), template=TEMPLATE, steps=1, rollout=Non
         return [group for step in range(steps) for group in await source.take(step)]
 
     with Gateway(config.gateway, "tiny") as gateway:
-        player = Player(
-            inputs.rules, sampler or Scripted(), Venue(codec, config.rollout, config.chat, context, gateway)
-        )
-        return asyncio.run(run(build_source(config, inputs, player)))
+        sampler = sampler or Scripted()
+        player = Player(inputs.rules, sampler, Venue(codec, config.rollout, config.chat, context, gateway))
+        return asyncio.run(run(build_source(config, inputs, player, sampler)))
 
 
 def play(sampler=None, **settings):

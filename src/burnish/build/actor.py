@@ -35,6 +35,7 @@ MOST_CACHE_TOKENS = {"cpu": 2**15, "cuda": 2**20}
 class Actor:
     config: Config  # with the sampler's budget chosen
     policy: Policy
+    sampler: Sampler
     player: Player
     evaluation: Evaluation | None
 
@@ -90,7 +91,11 @@ def acting(
         player = Player(inputs.rules, sampler, Venue(codec, config.rollout, config.chat, files.context_length, gateway))
         sets = inputs.held_out
         yield Actor(
-            config, policy, player, Evaluation(player, sets, config.eval, config.rollout, config.seed) if sets else None
+            config,
+            policy,
+            sampler,
+            player,
+            Evaluation(player, inputs.judge, sets, config.eval, config.rollout, config.seed) if sets else None,
         )
 
 

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from burnish.build.functions import Scoring, bind, build_scoring, check_signature
@@ -10,6 +11,7 @@ from burnish.config.schema import Config
 from burnish.core.built_in import is_built_in
 from burnish.core.errors import BadTask, BurnishError, first_line
 from burnish.core.plain import as_list
+from burnish.core.protocols import Sampler
 from burnish.core.records import Task
 from burnish.core.references import is_reference, resolve
 from burnish.core.sources import is_data_set
@@ -20,7 +22,8 @@ from burnish.data.sources import EVALUATION, TRAINING, read_rows
 from burnish.data.tasks import Tasks, count_shared
 from burnish.rollout.curriculum import Curriculum
 from burnish.rollout.episode import Rules
-from burnish.rollout.player import Player
+from burnish.rollout.players import Players
+from burnish.rollout.rewards import Judge
 from burnish.rollout.settings import DomainSettings
 from burnish.rollout.source import RolloutSource
 
@@ -38,6 +41,10 @@ class Inputs:
     @property
     def rules(self) -> dict[str, Rules]:
         return {domain: scoring.rules for domain, scoring in self.scoring.items()}
+
+    @cached_property
+    def judge(self) -> Judge:
+        return Judge({domain: rules.weights for domain, rules in self.rules.items()})
 
 
 def load_inputs(config: Config, training: bool) -> Inputs:
@@ -65,10 +72,10 @@ def load_inputs(config: Config, training: bool) -> Inputs:
     return Inputs(scoring, train, held_out, reader.listed, curriculum)
 
 
-def build_source(config: Config, inputs: Inputs, player: Player) -> RolloutSource:
+def build_source(config: Config, inputs: Inputs, players: Players, sampler: Sampler) -> RolloutSource:
     order = Order(inputs.train, config.seed, {name: domain.share for name, domain in config.domains.items()})
     curriculum = Curriculum(order, config.seed, inputs.curriculum)
-    return RolloutSource(player, curriculum, config.rollout, config.seed, config.steps)
+    return RolloutSource(players, sampler, inputs.judge, curriculum, config.rollout, config.seed, config.steps)
 
 
 def _check_own_parts(config: Config) -> None:

@@ -55,7 +55,7 @@ def run_training(
             _note_frozen_models(writer, models)
             config, learner = build_learner(actor.config, models, compute, stop)
             writer.write_config(to_toml(config, folder))
-            source = build_source(config, inputs, actor.player)
+            source = build_source(config, inputs, actor.player, actor.sampler)
             credit = RewardCredit(config.advantage, config.loss)
             saver = Saver(checkpoints, config.checkpoint, learner, source=source, credit=credit)
             saver.restore(start)

@@ -27,6 +27,10 @@ class Limits:
         return self._deadline - time.monotonic()
 
     @property
+    def sampling(self) -> bool:
+        return bool(self._promised)
+
+    @property
     def grace_left(self) -> float:
         """Until the environment counts as hung. A reply in flight is always finished first."""
         grace = min(self._settings.max_seconds or math.inf, LONGEST_GRACE)

@@ -28,7 +28,7 @@ def normalised(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
                 message.pop(key, None)
         if "tool_calls" in message:
             message["tool_calls"] = list(map(_call, message["tool_calls"]))
-            names |= {call.get("id"): call["function"]["name"] for call in message["tool_calls"]}
+            names |= {call.get("id"): call["function"]["name"] for call in message["tool_calls"] if "function" in call}
         if message.get("role") == "tool" and not message.get("name") and message.get("tool_call_id") in names:
             message["name"] = names[message.get("tool_call_id")]
         result.append(message)
@@ -36,6 +36,8 @@ def normalised(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
 
 
 def _call(call: Any) -> dict[str, Any]:
+    if isinstance(call, Mapping) and not {"function", "name"} & call.keys():
+        return dict(call)  # a form of the template's own
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise Refused(f'A tool call is {call!r:.80}. Write it as {{"function": {{"name": ..., "arguments": ...}}}}.')

@@ -31,6 +31,7 @@ _MAY_CHANGE = (
     *_CHOSEN,
     *_NOT_STORED,
     "rollout.max_rounds",
+    "rollout.stall_minutes",
     "steps",
     "out",
     "eval.every",

@@ -87,6 +87,7 @@ class Episode:
     reward: float | None = None
     outcome: Outcome = "finished"
     failure: str | None = None
+    error: str | None = None  # that failure, in words
     dropped: str | None = None  # why it is not trained on, although it was scored
     logs: dict[str, float] = field(default_factory=dict)
     domain: str = ""
@@ -102,8 +103,8 @@ class Episode:
     def sampled_tokens(self) -> int:
         return sum(len(call.sampled_ids) for call in self.calls)
 
-    def fail(self, cause: str) -> None:
-        self.outcome, self.failure, self.reward = "failed", cause, None
+    def fail(self, cause: str, error: str | None = None) -> None:
+        self.outcome, self.failure, self.error, self.reward = "failed", cause, error, None
 
 
 @dataclass(eq=False)

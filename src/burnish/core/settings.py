@@ -74,7 +74,9 @@ class RolloutSettings(Settings):
     stop: tuple[Annotated[str, Field(min_length=1)], ...] = ()
     """Strings that end a reply, besides the model's stop tokens."""
     max_lag: int = Field(default=0, ge=0)
-    """Steps by which a trained token may be stale. Only 0, which is synchronous, is supported."""
+    """Steps by which a trained token may be stale. 0 is synchronous; with more, sampling goes on during training."""
+    stall_minutes: float | None = Field(default=60.0, gt=0)
+    """Stop with an error that says who waits for whom, if nothing happens for this long."""
     dynamic: bool = False
     """Dynamic sampling: discard the groups whose rewards are all equal, and sample more until the batch is full."""
     max_rounds: int = Field(default=10, ge=1)
@@ -96,8 +98,6 @@ class RolloutSettings(Settings):
             )
         if self.keep_mean_between is not None and self.keep_mean_between[0] >= self.keep_mean_between[1]:
             raise ValueError("keep_mean_between keeps nothing. Give the lower bound first")
-        if self.max_lag:
-            raise ValueError("asynchronous rollouts are not supported. Set rollout.max_lag to 0")
         return self
 
     @property

@@ -89,6 +89,9 @@ class Curriculum:
                 "Choose among the keys of progress.tasks."
             ) from None
 
+    def row(self, id_: int) -> Row:
+        return self._tasks.row(id_)
+
     def observe(self, groups: Sequence[Group]) -> None:
         for group in groups if self._function is not None else ():
             if group.scored:

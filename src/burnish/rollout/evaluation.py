@@ -11,7 +11,8 @@ from burnish.core.records import Group, Metrics
 from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
 from burnish.data.tasks import Tasks
-from burnish.rollout.player import Draw, Player
+from burnish.rollout.players import Draw, Players, play_all
+from burnish.rollout.rewards import Judge
 from burnish.rollout.settings import EvalSettings
 from burnish.rollout.summary import by_domain, summarise
 
@@ -24,9 +25,15 @@ class Evaluation:
     """Every evaluation of a run uses the same random numbers, so two differ only because the model does."""
 
     def __init__(
-        self, player: Player, sets: Sequence[Tasks], settings: EvalSettings, rollout: RolloutSettings, seed: int
+        self,
+        players: Players,
+        judge: Judge,
+        sets: Sequence[Tasks],
+        settings: EvalSettings,
+        rollout: RolloutSettings,
+        seed: int,
     ) -> None:
-        self._player, self._sets, self._settings, self._seed = player, sets, settings, seed
+        self._players, self._judge, self._sets, self._settings, self._seed = players, judge, sets, settings, seed
         temperature = rollout.temperature if settings.temperature is None else settings.temperature
         # No spares, which would favour short episodes.
         own = {"group_size": settings.samples, "temperature": temperature, "spares": 0}
@@ -37,8 +44,8 @@ class Evaluation:
         rows = enumerate(itertools.chain(*self._sets))
         draws = (Draw(number, row, derive_seed(self._seed, "eval", row.id)) for number, row in rows)
         while some := list(itertools.islice(draws, max(EPISODES_AT_ONCE // self._rollout.group_size, 1))):
-            groups += await self._player.play(some, self._rollout)
-        self._player.judge(groups, "the evaluation")
+            groups += await play_all(self._players, some, self._rollout, "The evaluation")
+        self._judge(groups, "the evaluation")
         name = self._settings.pass_reward
         if name is not None and not any(name in episode.rewards for group in groups for episode in group.episodes):
             log.warning("eval.pass_reward is %s, but no episode has a reward of that name, so the total is used.", name)

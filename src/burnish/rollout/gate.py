@@ -6,9 +6,8 @@ lock of the user's, say), so a pause in arrivals also releases them.
 """
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
-from burnish.core.protocols import Sampler
 from burnish.core.records import Call, Request
 
 PATIENCE_SECONDS = 2.0
@@ -22,13 +21,13 @@ class StartingGate:
         self._waiting: list[tuple[Place, asyncio.Future[None]]] = []
         self._timer: asyncio.TimerHandle | None = None
 
-    async def sample(self, sampler: Sampler, episode: Place, request: Request) -> Call:
+    async def sample(self, sample: Callable[[Request], Awaitable[Call]], episode: Place, request: Request) -> Call:
         if self._expected and episode in self._gated:
             turn = asyncio.get_running_loop().create_future()
             self._waiting.append((episode, turn))
             self.arrive(episode)
             await turn
-        return await sampler.sample(request)
+        return await sample(request)
 
     def arrive(self, episode: Place) -> None:
         if episode not in self._expected:

@@ -2,69 +2,68 @@
 
 import asyncio
 import copy
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from burnish.chat.chat import Chat
 from burnish.chat.stage import Stage, Venue
-from burnish.core.errors import BurnishError, first_of
+from burnish.core.errors import BurnishError
 from burnish.core.plain import as_list
 from burnish.core.protocols import Sampler
-from burnish.core.records import Episode, Group, Task
+from burnish.core.records import Call, Episode, Group, Request, Task
 from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
 from burnish.core.threads import call_user
-from burnish.data.tasks import Row
 from burnish.rollout.episode import USER_FAULTS, Rules, play_episode
 from burnish.rollout.gate import StartingGate
-from burnish.rollout.rewards import Faults, Unscorable, read_rewards, total, warn_of_unknown_weights
-
-
-@dataclass(frozen=True)
-class Draw:
-    number: int
-    row: Row
-    seed: int
+from burnish.rollout.players import Activity, Draw
+from burnish.rollout.rewards import Faults, Unscorable, read_rewards, total
 
 
 class Player:
     def __init__(self, rules: Mapping[str, Rules], sampler: Sampler, venue: Venue) -> None:
-        self.sampler = sampler
-        self._rules, self._venue = rules, venue
-        self._faults, self._weights_checked = Faults(), False
+        self._rules, self._sampler, self._venue = rules, sampler, venue
+        self._faults, self._events = Faults(), 0
+        self._live: dict[Stage, None] = {}
 
-    async def play(self, draws: Sequence[Draw], settings: RolloutSettings) -> list[Group]:
-        """One group for each draw, all at once."""
+    def start(self, draws: Sequence[Draw], settings: RolloutSettings) -> list[asyncio.Task[Group]]:
         venue = replace(self._venue, rollout=settings)
-        lobby = self._lobby(venue, draws[0])
-        # With spares, timing decides which episodes count, so there is no order to keep.
-        gated = [draw for draw in draws if self._rules[draw.row.domain].gated and not settings.spares]
+        venue = replace(venue, lobby=self._lobby(venue, draws[0]))
+        # With spares or a lag, timing decides which episodes count, so there is no order to keep.
+        gated = [] if settings.spares or settings.max_lag else [x for x in draws if self._rules[x.row.domain].gated]
         gate = StartingGate([(draw.number, member) for draw in gated for member in range(settings.group_size)])
-        try:
-            async with asyncio.TaskGroup() as tasks:
-                playing = [
-                    tasks.create_task(self._play_group(draw, replace(venue, lobby=lobby), gate)) for draw in draws
-                ]
-        except ExceptionGroup as errors:
-            raise first_of(errors) from None
-        finally:
-            if lobby is not None:
-                lobby.close()
-        groups = [group.result() for group in playing]
-        if lobby is not None and lobby.fatal is not None:
-            raise lobby.fatal
-        if lobby is not None and lobby.episode.calls:
-            groups[0].left_out.append(lobby.episode)
-        return groups
+        unfinished = {draw.number for draw in draws}
 
-    def judge(self, groups: Sequence[Group], batch: str) -> None:
-        """Warn if many episodes could not be scored, and stop if none could."""
-        self._faults.judge(groups, batch)
-        if not self._weights_checked and self._rules.keys() <= {group.domain for group in groups}:
-            self._weights_checked = True
-            warn_of_unknown_weights(groups, {name for rules in self._rules.values() for name in rules.weights})
+        async def play(draw: Draw) -> Group:
+            try:
+                group = await self._play_group(draw, venue, gate)
+            finally:
+                unfinished.remove(draw.number)
+                if venue.lobby is not None and not unfinished:
+                    venue.lobby.close()
+            if venue.lobby is not None and venue.lobby.fatal is not None:
+                raise venue.lobby.fatal
+            if venue.lobby is not None and venue.lobby.episode.calls:  # which it has once it is closed
+                group.left_out.append(venue.lobby.episode)
+            return group
+
+        return [asyncio.create_task(play(draw)) for draw in draws]
+
+    async def activity(self) -> Activity:
+        waits = Counter((stage.episode.task_id, stage.limits.sampling) for stage in self._live)
+        whom = {True: "the sampler", False: "the environment or the reward"}
+        return Activity(
+            self._events,
+            [f"{count} episodes of task {id_} wait for {whom[key]}" for (id_, key), count in waits.items()],
+        )
+
+    async def _sample(self, draw: Draw, request: Request) -> Call:
+        call = await self._sampler.sample(replace(request, group=draw.number))
+        self._events += 1
+        return call
 
     def _lobby(self, venue: Venue, first: Draw) -> Stage | None:
         """What answers the run's shared key during a batch. It knows of no episodes, so it has none of their limits."""
@@ -72,7 +71,7 @@ class Player:
             return None
         unlimited = venue.rollout.model_copy(update=dict.fromkeys(["max_turns", "max_episode_tokens", "max_seconds"]))
         unclaimed = Episode({}, -1, first.number, dropped="unclaimed")
-        lobby = Stage(replace(venue, rollout=unlimited), unclaimed, self.sampler.sample, first.seed, own=False)
+        lobby = Stage(replace(venue, rollout=unlimited), unclaimed, partial(self._sample, first), first.seed, own=False)
         lobby.open()
         return lobby
 
@@ -104,11 +103,14 @@ class Player:
 
     async def _play_member(self, episode: Episode, draw: Draw, member: int, venue: Venue, gate: StartingGate) -> bool:
         rules, seed, place = self._rules[episode.domain], derive_seed(draw.seed, member), (draw.number, member)
-        stage = Stage(venue, episode, partial(gate.sample, self.sampler, place), seed)
+        stage = Stage(venue, episode, partial(gate.sample, partial(self._sample, draw), place), seed)
+        self._live[stage] = None
         try:
             return await play_episode(Chat(stage, seed, draw.seed, rules.tools), rules, self._faults)
         finally:
             gate.arrive(place)
+            del self._live[stage]
+            self._events += 1
 
     async def _score_together(self, group_reward: Callable[..., Any], episodes: list[Episode], task: Task) -> None:
         try:

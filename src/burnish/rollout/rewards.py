@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
@@ -58,42 +59,47 @@ def _theirs(error: BaseException) -> tuple[type[BaseException], BaseException, T
 
 
 class Faults:
-    """Counts nothing itself: episodes carry their causes. It shows the first of each, and judges a batch."""
+    """Marks episodes as failed, and shows the first fault of each cause."""
 
     def __init__(self) -> None:
-        self._explanations: dict[str, str] = {}
+        self._shown: set[str] = set()
 
     def record(self, episode: Episode, error: BaseException) -> None:
+        cause = error.args[0] if isinstance(error, Unscorable) else type(error).__name__
         if isinstance(error, Unscorable):
-            cause, explanation = error.args
+            explanation = error.args[1]
         elif isinstance(error, BurnishError):
-            cause, explanation = (
-                type(error).__name__,
-                f"Task {episode.task_id}: " * isinstance(error, BadTask) + str(error),
-            )
+            explanation = f"Task {episode.task_id}: " * isinstance(error, BadTask) + str(error)
+            if cause not in self._shown:
+                log.warning("An episode could not be scored, and is left out. %s", explanation)
         else:
-            cause = type(error).__name__
             explanation = f"Your function raised {cause}: {first_line(error)}. Its traceback is above."
-            if cause not in self._explanations:
+            if cause not in self._shown:
                 log.warning("An episode of task %d failed, and is left out:", episode.task_id, exc_info=_theirs(error))
-        if isinstance(error, BurnishError) and cause not in self._explanations:
-            log.warning("An episode could not be scored, and is left out. %s", explanation)
-        self._explanations[cause] = explanation
-        episode.fail(cause)
+        self._shown.add(cause)
+        episode.fail(cause, explanation)
 
-    def judge(self, groups: Sequence[Group], batch: str) -> None:
+
+class Judge:
+    """Warns if many episodes of a batch could not be scored, and stops the run if none could."""
+
+    def __init__(self, weights: Mapping[str, Mapping[str, float]]) -> None:
+        self._unchecked = weights  # by domain, until a batch has shown each domain's rewards
+
+    def __call__(self, groups: Sequence[Group], batch: str) -> None:
         episodes = [episode for group in groups for episode in group.episodes]
-        causes = [episode.failure for episode in episodes if episode.failure]
-        if len(causes) > WARN_ABOVE * len(episodes):
-            explanation = self._explanations[max(causes, key=causes.count)]
-            if len(causes) == len(episodes):
+        failed = [episode for episode in episodes if episode.failure]
+        if len(failed) > WARN_ABOVE * len(episodes):
+            commonest = Counter(episode.failure for episode in failed).most_common(1)[0][0]
+            explanation = next(episode.error for episode in reversed(failed) if episode.failure == commonest)
+            if len(failed) == len(episodes):
                 raise BurnishError(f"No episode of {batch} could be scored. {explanation}")
             log.warning(
-                "%d of %d episodes of %s could not be scored. %s", len(causes), len(episodes), batch, explanation
+                "%d of %d episodes of %s could not be scored. %s", len(failed), len(episodes), batch, explanation
             )
-
-
-def warn_of_unknown_weights(groups: Sequence[Group], weighted: set[str]) -> None:
-    names = sorted({name for group in groups for episode in group.episodes for name in episode.rewards})
-    for name in sorted(weighted - set(names)):
-        log.warning("reward_weights names %s, but the rewards so far are %s.%s", name, names, suggestion(name, names))
+        if self._unchecked.keys() <= {group.domain for group in groups}:
+            names = sorted({name for episode in episodes for name in episode.rewards})
+            for name in sorted({name for own in self._unchecked.values() for name in own} - set(names)):
+                hint = suggestion(name, names)
+                log.warning("reward_weights names %s, but the rewards so far are %s.%s", name, names, hint)
+            self._unchecked = {}

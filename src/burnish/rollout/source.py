@@ -1,53 +1,117 @@
-"""Live rollouts, as the loop's source."""
+"""Live rollouts, as the loop's source.
 
+A group that starts during step s must be trained by step s + max_lag. So the source keeps up to (max_lag + 1) * groups
+in flight and hands over the oldest finished ones, and a step blocks on an unfinished group only if the steps left
+before that group's deadline could not take it and all that are as old. At lag 0 that is every group.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from burnish.core import context
 from burnish.core.errors import BurnishError
-from burnish.core.protocols import Learner, State
+from burnish.core.protocols import Learner, Sampler, State
 from burnish.core.records import Group
 from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
+from burnish.data.tasks import Row
 from burnish.rollout.curriculum import Curriculum
 from burnish.rollout.dynamic import fill_batch
-from burnish.rollout.player import Draw, Player
+from burnish.rollout.players import Draw, Players, cancelled_on_error, wait_for_one
+from burnish.rollout.rewards import Judge
+
+
+@dataclass(frozen=True)
+class _Flight:
+    draw: Draw
+    deadline: int  # the last step that may train it
 
 
 class RolloutSource:
     def __init__(
-        self, player: Player, curriculum: Curriculum, settings: RolloutSettings, seed: int, steps: int
+        self,
+        players: Players,
+        sampler: Sampler,
+        judge: Judge,
+        curriculum: Curriculum,
+        settings: RolloutSettings,
+        seed: int,
+        steps: int,
     ) -> None:
-        self._player, self._curriculum, self._settings, self._seed = player, curriculum, settings, seed
-        self._drawn, self._steps = 0, steps
+        self._players, self._sampler, self._judge, self._curriculum = players, sampler, judge, curriculum
+        self._settings, self._seed, self._steps = settings, seed, steps
+        self._drawn = 0
+        self._flights: dict[asyncio.Task[Group], _Flight] = {}  # oldest first
+        self._again: deque[Draw] = deque()  # those that were in flight at the checkpoint
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._flights)
 
     async def take(self, step: int) -> list[Group]:
         play = partial(self._play, step)
-        groups = await (fill_batch(play, self._settings) if self._settings.dynamic else play(self._settings.groups))
-        if not any(call.trained for group in groups for episode in group.scored for call in episode.calls):
-            raise BurnishError(
-                f"Step {step + 1} has nothing to train, because no scored episode has a reply that carries a loss. "
-                "Make env `await chat.ask(...)` on a chat that is not untrained."
-            )
-        await self._player.sampler.rest()
-        return groups
-
-    async def _play(self, step: int, count: int) -> list[Group]:
-        context.progress.set((step, self._steps))
-        rows = enumerate(await self._curriculum.choose(step, self._drawn, count), self._drawn)
-        draws = [Draw(number, row, derive_seed(self._seed, "train", number)) for number, row in rows]
-        self._drawn += count
-        groups = await self._player.play(draws, self._settings)
-        self._player.judge(groups, f"step {step + 1}")
-        self._curriculum.observe(groups)
+        with cancelled_on_error(self._flights):
+            groups = await (fill_batch(play, self._settings) if self._settings.dynamic else play(self._settings.groups))
+            if not any(call.trained for group in groups for episode in group.scored for call in episode.calls):
+                raise BurnishError(
+                    f"Step {step + 1} has nothing to train, because no scored episode has a reply that carries a "
+                    "loss. Make env `await chat.ask(...)` on a chat that is not untrained."
+                )
+        await self._sampler.rest()
         return groups
 
     async def publish(self, learner: Learner[Any], version: int) -> None:
-        await self._player.sampler.load(learner.weights(), version)
+        await self._sampler.load(learner.weights(), version)
 
     def state_dict(self) -> State:
-        return {"drawn": self._drawn, **self._curriculum.state_dict()}
+        unfinished = [*(flight.draw for flight in self._flights.values()), *self._again]
+        in_flight = [[draw.number, draw.row.id] for draw in unfinished]
+        return {"drawn": self._drawn, "in_flight": in_flight, **self._curriculum.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
         self._drawn = state["drawn"]
+        self._again = deque(self._draw(number, self._curriculum.row(id_)) for number, id_ in state["in_flight"])
         self._curriculum.load_state_dict(state)
+
+    async def _play(self, step: int, count: int) -> list[Group]:
+        settings = self._settings
+        ahead = min(settings.max_lag, self._steps - step - 1)  # nothing is started that no step would train
+        await self._start(step, ahead * settings.groups + count - len(self._flights), step + ahead)
+        while True:
+            finished = [task for task in self._flights if task.done()]
+            for task in finished:
+                task.result()
+            taken = dict.fromkeys(finished[:count])
+            left = [flight.deadline for task, flight in self._flights.items() if task not in taken]
+            if len(taken) == count and _can_wait(left, step, settings.groups):
+                break
+            unfinished = [task for task in self._flights if not task.done()]
+            await wait_for_one(self._players, unfinished, f"Step {step + 1}", settings.stall_minutes)
+        groups = [task.result() for task in taken]
+        for task in taken:
+            del self._flights[task]
+        self._judge(groups, f"step {step + 1}")
+        self._curriculum.observe(groups)
+        return groups
+
+    async def _start(self, step: int, count: int, deadline: int) -> None:
+        context.progress.set((step, self._steps))
+        draws = [self._again.popleft() for _ in range(min(count, len(self._again)))]
+        if (fresh := count - len(draws)) > 0:
+            rows = await self._curriculum.choose(step, self._drawn, fresh)
+            draws += [self._draw(number, row) for number, row in enumerate(rows, self._drawn)]
+            self._drawn += fresh
+        tasks = self._players.start(draws, self._settings) if draws else []
+        self._flights.update((task, _Flight(draw, deadline)) for task, draw in zip(tasks, draws, strict=True))
+
+    def _draw(self, number: int, row: Row) -> Draw:
+        return Draw(number, row, derive_seed(self._seed, "train", number))
+
+
+def _can_wait(deadlines: Sequence[int], step: int, groups: int) -> bool:
+    """Whether later steps can take all of these in time, oldest first."""
+    return all(step + 1 + place // groups <= deadline for place, deadline in enumerate(deadlines))
