@@ -131,7 +131,7 @@ PRODUCTS = [
     {"asin": "nan", "name": ""},
 ]
 ATTRIBUTES = {"B0SOFA0001": {"attributes": ["cosy"], "instruction": "Find a sofa", "instruction_attributes": ["cosy"]}}
-WISH = {"instruction": "i want a navy sofa.", "instruction_attributes": ["solid wood"]}
+WISH = {"instruction": "i want a navy sofa.", "instruction_attributes": ["solid wood", "cosy"], "attributes": ["cosy"]}
 WISHES = {"B0SOFA0001": [WISH | {"instruction_options": [option]} for option in ("navy | gold", "pink")]}
 
 
@@ -147,6 +147,7 @@ def test_webshop_s_own_files(tmp_path, caplog):
     assert task["goal"] == "i want a navy sofa, for at most $1310." and "1 of 2 goals are left out" in caplog.text
     actions = "search[sofa]", "click[b0sofa0001]", "click[navy/gold]", "click[buy now]"
     assert play(shop(paths=paths), *actions, tasks=[task])[0][0].logs["success"] == 1
+    assert shop(paths=paths[:2]).tasks() == [task]
     [task] = shop(paths=paths[1:]).tasks()
     assert re.fullmatch(r"Find a sofa, with color (grey|navy/gold), for at most \$1310\.", task["goal"])
 
@@ -154,7 +155,7 @@ def test_webshop_s_own_files(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("contents", "message"),
     [
-        ([PRODUCTS], "no goal for any"),
+        ([PRODUCTS], "no goal that one meets"),
         ([[{"name": "x"}]], "line 1 is not a WebShop product.*asin"),
         ([[PRODUCTS[0] | {"pricing": "12,50 €"}]], "pricing is '12,50 €'"),
         ([PRODUCTS, {"B0SOFA0001": [{"text": "x"}]}], "1.json is not one of WebShop's files"),

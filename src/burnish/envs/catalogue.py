@@ -93,13 +93,13 @@ def read_webshop(paths: Sequence[str]) -> tuple[list[Product], list[Goal]]:
             ) from None
     by_people = any("goals" in notes.get(asin, ()) for asin in products)
     found = [goal for asin, product in products.items() for goal in _goals(product, notes.get(asin, {}), by_people)]
+    if None in found:
+        log.warning("%d of %d goals are left out: their own product does not meet them.", found.count(None), len(found))
     if not (goals := [goal for goal in found if goal is not None]):
         raise BurnishError(
-            f"env.paths holds {len(products)} products, and no goal for any. Name the array of products "
+            f"env.paths holds {len(products)} products, and no goal that one meets. Name the array of products "
             "(items_shuffle.json) together with items_ins_v2.json, items_human_ins.json or both."
         )
-    if len(goals) < len(found):
-        log.warning("%d of %d goals are left out: their own product does not meet them.", found.count(None), len(found))
     return list(products.values()), goals
 
 
@@ -108,7 +108,8 @@ def _read_notes(path: Path, notes: dict[str, dict[str, Any]]) -> None:
         for asin, note in json.loads(read_text(path)).items():
             if isinstance(note, list):
                 keys = "instruction", "instruction_attributes", "instruction_options"
-                note = {"goals": [[goal[key] for key in keys] for goal in note]}
+                listed = [attribute for goal in note for attribute in goal.get("attributes") or ()]
+                note = {"goals": [[goal[key] for key in keys] for goal in note], "listed": listed}
             notes.setdefault(asin, {}).update(**note)
     except (KeyError, TypeError, AttributeError, ValueError) as error:
         raise BurnishError(
@@ -119,7 +120,8 @@ def _read_notes(path: Path, notes: dict[str, dict[str, Any]]) -> None:
 
 def _product(row: dict[str, Any], note: dict[str, Any]) -> Product:
     pricing, features = str(row.get("pricing") or ""), row.get("small_description") or []
-    if pricing and not (price := re.fullmatch(r"\$?\s*(\d+(?:,\d{3})*(?:\.\d+)?)(?:\D*\$.*|[^\d]*)", pricing.strip())):
+    price = re.search(r"(?:^|\$)\s*(\d+(?:,\d{3})*(?:\.\d+)?)(?![,.]?\d)", pricing)
+    if price is None and re.search(r"\d", pricing):
         raise ValueError(f'its pricing is {pricing!r:.30}, and not like "$1,299.00"')
     options: dict[str, Sequence[str]] = {
         name.lower(): [" ".join(str(each["value"]).lower().split()) for each in values]
@@ -130,9 +132,9 @@ def _product(row: dict[str, Any], note: dict[str, Any]) -> Product:
         str(row["asin"]).lower(),
         row["name"].strip(),
         (row.get("query") or "").lower().strip(),
-        float(price[1].replace(",", "")) if pricing and price else UNPRICED,
+        float(price[1].replace(",", "")) if price else UNPRICED,
         " ".join([row.get("full_description") or "", *([features] if isinstance(features, str) else features)]).strip(),
-        note.get("attributes") or (),
+        note.get("attributes") or note.get("listed") or (),
         options,
     )
 

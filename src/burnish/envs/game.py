@@ -87,7 +87,7 @@ class Game(Environment):
 
     async def _take_turns(self, chat: Chat, host: Host, first: Any) -> float:
         paired = isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)
-        observation, info = first if paired else (first, {})
+        observation, info = first if paired else (first, dict[str, Any]())
         view, rules = View.of(observation, info), info.get("env_instruction", "")
         if not rules and any(kind.__module__ == "gem.core" for kind in type(host.env).__mro__):
             view, rules = replace(view, observation=""), view.observation  # GEM's rules are its first observation
@@ -224,6 +224,7 @@ def _reset(env: Any, seed: int) -> Callable[[], Any]:
 
 
 def _outcome(returned: Any) -> tuple[View, float, bool, Mapping[str, Any]]:
+    reward: Any
     match returned:
         case (observation, reward, over, Mapping() as info):
             pass

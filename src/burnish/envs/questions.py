@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import sys
 from functools import cache
 from typing import Any
 
@@ -22,7 +23,7 @@ class Question:
 
     def step(self, reply: str) -> tuple[str, float, bool, dict[str, Any]]:
         answer = last_match("<answer>(.*?)</answer>", reply) or reply.strip()
-        refused = _evaluates(type(self._questions)) and _could_run(answer)
+        refused = _evaluates(type(self._questions).__module__) and _could_run(answer)
         try:
             score = 0.0 if refused else self._questions.score_answer(answer, self._entry)
         except Exception:  # an answer that its grader cannot read is wrong, unless it cannot read the right one either
@@ -47,9 +48,9 @@ _made: dict[str, Any] = {}
 
 
 @cache
-def _evaluates(kind: type) -> bool:
+def _evaluates(module: str) -> bool:
     """Some of reasoning-gym's graders hand the answer to Python's eval, directly or through SymPy."""
-    source = inspect.getsource(inspect.getmodule(kind) or kind) if kind.__module__.startswith("reasoning_gym.") else ""
+    source = inspect.getsource(sys.modules[module]) if module.startswith("reasoning_gym.") else ""
     return re.search(r"\beval\(answer|parse_expr\(|sympify\(", source) is not None
 
 
