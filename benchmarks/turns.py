@@ -13,9 +13,9 @@ import numpy as np
 from benchmarks import child
 from benchmarks.records import Cost, Job, Turns
 from benchmarks.workloads import OBSERVATION_TOKENS, TURNS
-from burnish.build.actor import MOST_CACHE_TOKENS, load_policy
 from burnish.build.hardware import choose_hardware, using_hardware
 from burnish.build.learning import build_learner
+from burnish.build.sampling import MOST_CACHE_TOKENS, load_policy
 from burnish.config.validate import validate
 from burnish.core.records import Call, Episode, Request, Sampling
 from burnish.core.targets import sampled_targets

@@ -59,9 +59,12 @@ class Scripted:
     async def rest(self):
         pass
 
+    async def forget(self):
+        pass
+
     def install(self, monkeypatch):
         """Stand in for the embedded sampler in `train` and `evaluate`."""
-        monkeypatch.setattr("burnish.build.actor.EmbeddedSampler", lambda *_: self)
+        monkeypatch.setattr("burnish.build.sampling.EmbeddedSampler", lambda *_: self)
         return self
 
     @torch.no_grad()

@@ -6,6 +6,7 @@ from burnish.chat.chat import Chat
 from burnish.chat.reply import Reply
 from burnish.chat.settings import ChatSettings
 from burnish.chat.tools import ToolError
+from burnish.cluster.settings import ClusterSettings
 from burnish.core.errors import BurnishError
 from burnish.core.records import Episode
 from burnish.core.settings import RolloutSettings
@@ -27,6 +28,7 @@ __all__ = [
     "Chat",
     "ChatSettings",
     "CheckpointSettings",
+    "ClusterSettings",
     "CorrectionSettings",
     "CriticSettings",
     "DataSettings",

@@ -1,43 +1,54 @@
 """The model and all that samples from it, which training and evaluation both need."""
 
-import contextlib
-from collections.abc import Iterator, Sequence
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 
-import torch
-
-from burnish.build.hardware import round_budget
+from burnish.build.clustering import spawn_replicas, spawn_workers
+from burnish.build.engines import open_engines
 from burnish.build.inputs import Inputs
+from burnish.build.playing import open_codec, open_player
+from burnish.build.sampling import embed, load_policy, open_shelf
 from burnish.chat.codec import Codec
-from burnish.chat.settings import ChatSettings
-from burnish.chat.stage import Venue
+from burnish.cluster.remote import Spawn
+from burnish.cluster.rollouts import Replica
 from burnish.config.schema import Config
-from burnish.core.errors import BurnishError, first_line
+from burnish.core.errors import BurnishError
 from burnish.core.protocols import Sampler
+from burnish.core.records import Group, Metrics
 from burnish.core.threads import Compute
 from burnish.data.tasks import Row
 from burnish.display.display import Display
-from burnish.gateway.server import Gateway
-from burnish.kernels.machine import free_memory
 from burnish.models.files import ModelFiles
-from burnish.models.footprint import cache_bytes_per_token
 from burnish.models.policy import Policy
 from burnish.rollout.evaluation import Evaluation
-from burnish.rollout.player import Player
-from burnish.samplers.embedded import EmbeddedSampler
-from burnish.samplers.engine import Engine
+from burnish.rollout.players import Players
+from burnish.samplers.pool import Pool
 
-CACHE_SHARE = 0.25  # of the free memory
-MOST_CACHE_TOKENS = {"cpu": 2**15, "cuda": 2**20}
+
+@dataclass(frozen=True)
+class Site:
+    """What the parts of a run are made with."""
+
+    files: ModelFiles
+    codec: Codec
+    compute: Compute
+    display: Display
+    stack: ExitStack  # ends what they start
+    spawn: Spawn | None
+    handover: Path  # a folder for weights on their way to a sampler
 
 
 @dataclass(frozen=True)
 class Actor:
     config: Config  # with the sampler's budget chosen
-    policy: Policy
+    policy: Policy | None  # for a learner in this process
     sampler: Sampler
-    player: Player
-    evaluation: Evaluation | None
+    players: Players
+    evaluation: Callable[[], Awaitable[tuple[Metrics, list[Group]]]] | None
 
 
 def open_model(config: Config, inputs: Inputs) -> tuple[ModelFiles, Codec]:
@@ -49,54 +60,52 @@ def open_model(config: Config, inputs: Inputs) -> tuple[ModelFiles, Codec]:
     return files, codec
 
 
-def open_codec(files: ModelFiles, settings: ChatSettings) -> Codec:
-    return Codec(files.tokenizer, files.stop_ids, settings.template_kwargs, settings.tool_format == "text")
+def load_actor(config: Config, inputs: Inputs, site: Site, learns_here: bool) -> Actor:
+    files, settings, spawn = site.files, config.sampler, site.spawn
+    replicas = spawn_replicas(config, spawn, site.handover) if spawn else []
+    workers = spawn_workers(config, spawn, replicas) if spawn and config.cluster.env_workers else None
+    player = None if workers else open_player(config, inputs.rules, files, site.codec, site.stack)
+    samples_here = settings.kind == "embedded" and not replicas
+    policy = load_policy(files, config) if learns_here or samples_here else None
+    site.display.say(describe(config, files, policy))
+    forget: Callable[[], Awaitable[None]] = partial(asyncio.sleep, 0)
+    sampler: Sampler
+    if policy is not None and samples_here:
+        own = load_policy(files, config) if learns_here and settings.fp8 != "off" else policy
+        config, sampler = embed(config, files, own, site.compute, learns_here or config.cluster.placement == "together")
+        forget = sampler.forget
+    else:
+        sampler = _open_pool(config, site, replicas)
+    players = player(sampler) if player else workers
+    assert players is not None
+    evaluation = Evaluation(players, inputs.judge, inputs.held_out, config.eval, config.rollout, config.seed)
+
+    async def evaluate() -> tuple[Metrics, list[Group]]:
+        result = await evaluation()
+        await forget()  # a resumed run would not have what the evaluation left in the cache
+        return result
+
+    return Actor(config, policy, sampler, players, evaluate if inputs.held_out else None)
 
 
-def load_policy(files: ModelFiles, config: Config) -> Policy:
-    network = files.load_network(torch.device(config.device))
-    try:
-        return Policy(
-            network, torch.bfloat16 if config.precision == "bf16" else torch.float32, plain=config.kernels == "torch"
-        )
-    except (AttributeError, TypeError, ValueError, RuntimeError, LookupError) as error:
-        raise BurnishError(
-            f"{files.name} ({files.config.model_type}) cannot be run as a body and an output head: "
-            f"{first_line(error)}. Choose another model."
-        ) from error
+def describe(config: Config, files: ModelFiles, policy: Policy | None) -> str:
+    count, cluster = files.count_parameters(), config.cluster
+    parts = [f"{count / 1e6:,.{0 if count > 1e7 else 2}f}M parameters", f"{config.precision} on {config.device}"]
+    if policy is not None:
+        parts.append(f"{policy.tier.name} tier" + (f" ({policy.tier_reason})" if policy.tier_reason else ""))
+    roles = {"learners": cluster.learners * cluster.tensor_parallel * cluster.has_ranks, "samplers": cluster.samplers}
+    roles["environment workers"] = cluster.env_workers
+    parts += [f"{count} {role if count > 1 else role[:-1]}" for role, count in roles.items() if count]
+    return f"{config.model}: {', '.join(parts)}"
 
 
-def load_sampler(
-    config: Config, files: ModelFiles, codec: Codec, compute: Compute, display: Display
-) -> tuple[Config, Policy, Sampler]:
-    """The config has the sampler's budget chosen."""
-    policy = load_policy(files, config)
-    network = policy.network
-    tier = f"{policy.tier.name} tier" + (f" ({policy.tier_reason})" if policy.tier_reason else "")
-    size = f"{network.num_parameters() / 1e6:,.{0 if network.num_parameters() > 1e7 else 2}f}M parameters"
-    display.say(f"{config.model}: {size}, {config.precision} on {config.device}, {tier}")
-    fitting = CACHE_SHARE * free_memory(policy.device) / cache_bytes_per_token(policy)
-    cache_tokens = config.sampler.cache_tokens or round_budget(fitting, MOST_CACHE_TOKENS[policy.device.type])
-    engine = Engine(policy, files.stop_ids, codec.detokenise, config.sampler.max_batch, cache_tokens)
-    settings = config.sampler.model_copy(update={"cache_tokens": cache_tokens})
-    return config.model_copy(update={"sampler": settings}), policy, EmbeddedSampler(engine, compute)
-
-
-@contextlib.contextmanager
-def acting(
-    config: Config, inputs: Inputs, files: ModelFiles, codec: Codec, compute: Compute, display: Display
-) -> Iterator[Actor]:
-    with Gateway(config.gateway, config.model) as gateway:
-        config, policy, sampler = load_sampler(config, files, codec, compute, display)
-        player = Player(inputs.rules, sampler, Venue(codec, config.rollout, config.chat, files.context_length, gateway))
-        sets = inputs.held_out
-        yield Actor(
-            config,
-            policy,
-            sampler,
-            player,
-            Evaluation(player, inputs.judge, sets, config.eval, config.rollout, config.seed) if sets else None,
-        )
+def _open_pool(config: Config, site: Site, replicas: Sequence[Replica]) -> Pool:
+    shelf = open_shelf(config, site.files, site.handover)
+    shelf.clear()
+    site.stack.callback(shelf.clear)
+    members = replicas or open_engines(config, site.files, site.compute, shelf, site.stack)
+    by_disk = config.sampler.transfer == "disk"
+    return Pool(members, partial(site.compute, shelf.put) if by_disk else None, config.rollout.stall_minutes)
 
 
 def _check_prompts_fit(rows: Sequence[Row], codec: Codec, context_length: int | None) -> None:

@@ -1,7 +1,15 @@
 """Wiring an evaluation with no training."""
 
-from burnish.build.actor import acting, open_model
-from burnish.build.hardware import check_memory, choose_hardware, using_hardware
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from burnish.build.actor import Actor, Site, load_actor, open_model
+from burnish.build.clustering import machines
+from burnish.build.hardware import check_memory
 from burnish.build.inputs import Inputs
 from burnish.config.schema import Config
 from burnish.core.records import Metrics
@@ -11,14 +19,28 @@ from burnish.display.display import Display, describe_scores
 
 def run_evaluation(config: Config, inputs: Inputs, display: Display) -> Metrics:
     files, codec = open_model(config, inputs)
-    config, compute, stop = choose_hardware(config, display), Compute(), Stop()
-    check_memory(config, files)
-    with using_hardware(config), acting(config, inputs, files, codec, compute, display) as actor, stop.on_signals():
-        assert actor.evaluation is not None
-        scores, _ = compute.run(stop.race(actor.evaluation()), when_stalled=stop.check)
+    stop = Stop()
+    with ExitStack() as stack:
+        config, spawn = stack.enter_context(machines(config, display, partial(check_memory, files=files), False))
+        # Other machines are likelier to see this folder than the system's own temporary one.
+        elsewhere = config.sampler.kind != "embedded" or config.sampler.fp8 != "off"
+        handover = stack.enter_context(tempfile.TemporaryDirectory(prefix=".handover", dir="." if elsewhere else None))
+        site = Site(files, codec, Compute(), display, stack, spawn, Path(handover).absolute())
+        actor = load_actor(config, inputs, site, learns_here=False)
+        with stop.on_signals():
+            scores = site.compute.run(stop.race(_evaluate(actor, site, elsewhere)), when_stalled=stop.check)
     display.say(f"reward {describe_scores(scores)}")
     display.by_domain(scores)
     for name, value in scores.items():
         if value and (name in ("truncated", "failed") or "/" in name) and not name.startswith("domain/"):
             display.say(f"{name} {value:.3g}")
     return scores
+
+
+async def _evaluate(actor: Actor, site: Site, hand_over: bool) -> Metrics:
+    if hand_over:
+        network = await site.compute(site.files.load_network, torch.device("cpu"))
+        await actor.sampler.load({name: weight.detach() for name, weight in network.named_parameters()}, 0)
+        del network
+    assert actor.evaluation is not None
+    return (await actor.evaluation())[0]

@@ -33,7 +33,8 @@ class Scoring:
     own_tasks: Callable[[], list[Task] | None]  # of an environment that can make some
 
 
-def build_scoring(prefix: str, domain: DomainSettings) -> Scoring:
+def build_scoring(name: str, domain: DomainSettings) -> Scoring:
+    prefix = f"domains.{name}." if name else ""
     reward, group_reward = domain.reward, domain.group_reward
     parts: dict[str, Callable[..., Any]] = {}
     for part in _listed(reward):

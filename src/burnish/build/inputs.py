@@ -49,7 +49,7 @@ class Inputs:
 
 def load_inputs(config: Config, training: bool) -> Inputs:
     domains = config.whole_domains()
-    scoring = {name: build_scoring(f"domains.{name}." if name else "", domain) for name, domain in domains.items()}
+    scoring = {name: build_scoring(name, domain) for name, domain in domains.items()}
     if training:
         _check_own_parts(config)
     curriculum = bind("curriculum", config.curriculum, "progress, count") if training and config.curriculum else None

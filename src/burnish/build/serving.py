@@ -3,8 +3,10 @@
 import asyncio
 import itertools
 
-from burnish.build.actor import load_sampler, open_codec
+from burnish.build.actor import describe
 from burnish.build.hardware import check_memory, choose_hardware, using_hardware
+from burnish.build.playing import open_codec
+from burnish.build.sampling import embed, load_policy
 from burnish.chat.stage import Stage, Venue
 from burnish.chat.turn import Answer, Turn
 from burnish.config.schema import Config
@@ -37,7 +39,9 @@ def run_server(config: Config, display: Display) -> None:
     config, compute, stop = choose_hardware(config, display), Compute(), Stop()
     check_memory(config, files)
     with Gateway(config.gateway, config.model) as gateway, using_hardware(config):
-        config, _, sampler = load_sampler(config, files, codec, compute, display)
+        policy = load_policy(files, config)
+        display.say(describe(config, files, policy))
+        config, sampler = embed(config, files, policy, compute, takes_turns=False)
         speaker = Forgetful(Venue(codec, config.rollout, config.chat, files.context_length), sampler, config.seed)
 
         async def serve() -> None:

@@ -1,32 +1,41 @@
 """Wiring a training run."""
 
 import contextlib
+import itertools
 import logging
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from burnish.build.actor import Actor, acting, open_model
-from burnish.build.hardware import check_memory, choose_hardware, using_hardware
+import torch
+
+from burnish.build.actor import Actor, Site, load_actor, open_model
+from burnish.build.clustering import has_ranks, machines, portable
+from burnish.build.hardware import check_memory
 from burnish.build.inputs import Inputs, build_source
-from burnish.build.learning import build_learner, load_companions, open_companions
+from burnish.build.learning import build_learner, build_ranks, load_companions, open_companions
+from burnish.build.sampling import write_model
+from burnish.cluster.remote import LearnerDied
 from burnish.config.schema import Config
 from burnish.config.stored import python_objects, stored_layer, task_sources, to_toml
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.plain import survives_json
+from burnish.core.protocols import Learner, Role
 from burnish.core.records import Group, Metrics
 from burnish.core.threads import Compute, Stop
 from burnish.credit.rewards import RewardCredit
 from burnish.data.tasks import fingerprint
 from burnish.display.display import Display, shown
 from burnish.kernels.meters import Trace, measuring
-from burnish.learner.passes import Models
 from burnish.loop.loop import fit
 from burnish.loop.recorder import Recorder, Subject
 from burnish.loop.saver import Saver
 from burnish.loop.watch import Watch
 from burnish.models.files import ModelFiles
+from burnish.rollout.source import RolloutSource
 from burnish.rollout.summary import summarise_step
 from burnish.store import durable
 from burnish.store.checkpoints import Checkpoints
@@ -41,29 +50,62 @@ MOST_DRIFT = {"fp32": 1e-3, "bf16": 0.05}
 def run_training(
     config: Config, inputs: Inputs, folder: RunFolder, display: Display, on_step: Callable[[Metrics], Any] | None
 ) -> None:
+    """A run whose learner dies begins again from its last checkpoint."""
     files, codec = open_model(config, inputs)
     companions = open_companions(config, files)
-    config = choose_hardware(config, display)
-    check_memory(config, files, companions)
-    compute, stop, checkpoints = Compute(), Stop(), Checkpoints(folder.checkpoints)
-    with RunWriter(folder) as writer, using_hardware(config):
-        start = _begin(config, inputs, files, writer, checkpoints)
-        with _ending(writer, checkpoints, display), contextlib.ExitStack() as stack:
-            display.say(f"{f'Resuming from step {start} in' if start else 'Training in'} {shown(folder.path)}")
-            actor = stack.enter_context(acting(config, inputs, files, codec, compute, display))
-            models = load_companions(actor, companions)
-            _note_frozen_models(writer, models)
-            config, learner = build_learner(actor.config, models, compute, stop)
-            writer.write_config(to_toml(config, folder))
-            source = build_source(config, inputs, actor.player, actor.sampler)
-            credit = RewardCredit(config.advantage, config.loss)
-            saver = Saver(checkpoints, config.checkpoint, learner, source=source, credit=credit)
-            saver.restore(start)
-            checkpoints.set_aside_after(start)
-            writer.rewind(start)
-            record = Recorder(_subject(actor, files), writer, saver, display, on_step, compute, stop)
-            with stop.on_signals():  # until here there was nothing to save, so a signal took effect at once
-                compute.run(fit(source, credit, learner, record, range(start, config.steps), stop), record.rescue)
+    check = partial(check_memory, files=files, companions=companions)
+    for restarts in itertools.count():
+        try:
+            with ExitStack() as stack:
+                config, spawn = stack.enter_context(machines(config, display, check, training=True))
+                writer = stack.enter_context(RunWriter(folder))
+                site = Site(files, codec, Compute(), display, stack, spawn, folder.handover)
+                return _train(config, inputs, companions, site, writer, on_step)
+        except LearnerDied as error:
+            if restarts == config.cluster.restarts:
+                raise
+            log.warning("%s The run begins again from its last checkpoint.", error)
+            config = config.model_copy(update={"resume": True})
+
+
+def _train(
+    config: Config,
+    inputs: Inputs,
+    companions: Mapping[Role, ModelFiles],
+    site: Site,
+    writer: RunWriter,
+    on_step: Callable[[Metrics], Any] | None,
+) -> None:
+    folder, display, compute, stop = writer.folder, site.display, site.compute, Stop()
+    checkpoints = Checkpoints(folder.checkpoints)
+    start = _begin(config, inputs, site.files, writer, checkpoints)
+    with _ending(writer, checkpoints, display):
+        display.say(f"{f'Resuming from step {start} in' if start else 'Training in'} {shown(folder.path)}")
+        actor = load_actor(config, inputs, site, learns_here=not has_ranks(config))
+        config, learner, frozen = _load_learner(actor, companions, site, stop)
+        _note_frozen_models(writer, frozen)
+        writer.write_config(to_toml(config, folder))
+        source = build_source(config, inputs, actor.players, actor.sampler)
+        credit = RewardCredit(config.advantage, config.loss)
+        saver = Saver(checkpoints, config.checkpoint, learner, source=source, credit=credit)
+        saver.restore(start)
+        checkpoints.set_aside_after(start)
+        writer.rewind(start)
+        record = Recorder(_subject(actor, site.files, source, learner), writer, saver, display, on_step, compute, stop)
+        with stop.on_signals():  # until here there was nothing to save, so a signal took effect at once
+            compute.run(fit(source, credit, learner, record, range(start, config.steps), stop), record.rescue)
+
+
+def _load_learner(
+    actor: Actor, companions: Mapping[Role, ModelFiles], site: Site, stop: Stop
+) -> tuple[Config, Learner[Any], Mapping[Any, str]]:
+    """With the config that has its budget, and the fingerprints of the frozen models."""
+    if site.spawn is not None and has_ranks(actor.config):
+        chosen, ranks, frozen = build_ranks(portable(actor.config), site.spawn, site.compute, stop)
+        return actor.config.model_copy(update={"learner": chosen.learner}), ranks, frozen
+    models = load_companions(actor, companions)
+    config, learner = build_learner(actor.config, models, site.compute, stop)
+    return config, learner, {role: model.fingerprint() for role, model in models.frozen.items()}
 
 
 def _begin(config: Config, inputs: Inputs, files: ModelFiles, writer: RunWriter, checkpoints: Checkpoints) -> int:
@@ -103,9 +145,8 @@ def _begin(config: Config, inputs: Inputs, files: ModelFiles, writer: RunWriter,
     return start
 
 
-def _note_frozen_models(writer: RunWriter, models: Models) -> None:
+def _note_frozen_models(writer: RunWriter, now: Mapping[str, str]) -> None:
     """They are in no checkpoint, so a resume can only say that they differ."""
-    now = {role: model.fingerprint() for role, model in models.frozen.items()}
     for role, was in writer.folder.about().get("frozen", {}).items():
         if now.get(role, was) != was:
             log.warning("The weights of the %s have changed since this run began.", role)
@@ -128,15 +169,22 @@ def _ending(writer: RunWriter, checkpoints: Checkpoints, display: Display) -> It
         raise
 
 
-def _subject(actor: Actor, files: ModelFiles) -> Subject[list[Group]]:
+def _subject(actor: Actor, files: ModelFiles, source: RolloutSource, learner: Learner[Any]) -> Subject[list[Group]]:
+    config, policy = actor.config, None if has_ranks(actor.config) else actor.policy
+
+    def summarise(groups: list[Group], version: int) -> Metrics:
+        return summarise_step(groups, version) | ({"in_flight": source.in_flight} if config.rollout.max_lag else {})
+
     return Subject(
-        summarise=summarise_step,
+        summarise=summarise,
         encode=encode_groups,
         example=lambda groups: groups[0].episodes[0].reply,
-        save_model=partial(files.save, actor.policy.network),
+        save_model=partial(files.save, policy.network)
+        if policy
+        else lambda to: write_model(files, learner.weights(), to),
         evaluate=actor.evaluation,
-        evaluate_every=actor.config.eval.every,
-        watch=Watch(actor.config.steps, MOST_DRIFT[actor.config.precision]),
-        measure=partial(measuring, actor.policy.device),
-        trace=Trace() if actor.config.profile else None,
+        evaluate_every=config.eval.every,
+        watch=Watch(config.steps, MOST_DRIFT[config.precision] if config.sampler.fp8 == "off" else math.inf),
+        measure=partial(measuring, policy.device if policy else torch.device("cpu")),
+        trace=Trace() if config.profile else None,
     )

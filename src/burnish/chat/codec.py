@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from burnish.chat.controls import BREAK, Controls
@@ -16,6 +16,7 @@ from burnish.core.errors import BurnishError, suggestion
 from burnish.core.records import Call, Message, Schema
 
 log = logging.getLogger("burnish")
+LONG_TEXT = 100_000
 
 
 class NoTemplate(BurnishError):
@@ -86,6 +87,14 @@ class Codec:
     def encode(self, prompt: str) -> list[int]:
         """A template writes its own start token; plain text gets the one that the tokenizer would add."""
         return ([] if self.has_template else self._start_ids) + self.controls.encode(prompt)
+
+    def fewest_tokens(self, prompt: str) -> int:
+        """A bound that is quick to find, for a text so long that encoding it would hold everything up."""
+        return 0 if len(prompt) < LONG_TEXT else len("".join(prompt.replace(BREAK, "").split())) // self._longest_token
+
+    @cached_property
+    def _longest_token(self) -> int:
+        return max(map(len, self._tokenizer.get_vocab()))
 
     def detokenise(self, ids: list[int]) -> str:
         return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)

@@ -15,6 +15,7 @@ LONGEST_GRACE = 60.0  # seconds that an environment gets past the time limit, to
 class Limits:
     def __init__(self, settings: RolloutSettings, context_length: int | None) -> None:
         self._settings, self._context_length = settings, context_length
+        self.window = min(context_length or math.inf, settings.max_episode_tokens or math.inf)
         self._turns = 0
         self.spent = 0  # tokens sampled
         self._promised = 0  # to replies in flight
@@ -61,7 +62,7 @@ class Limits:
         settings = self._settings
         if self._turns >= (settings.max_turns or math.inf) or (self._turns and self.seconds_left <= 0):
             return 0
-        window = min(self._context_length or math.inf, settings.max_episode_tokens or math.inf)
+        window = self.window
         if context >= window and not self._turns:
             limit = "the model's context" if window == self._context_length else "rollout.max_episode_tokens"
             raise PromptTooLong(

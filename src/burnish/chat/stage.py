@@ -112,6 +112,9 @@ class Stage:
         codec, sampling = self.venue.codec, self.venue.rollout.sampling
         messages, frame = normalised(turn.messages), Frame(list(turn.tools), dict(turn.options), self._today)
         asked = Asked(messages, frame, codec.render(messages, frame))
+        if (least := codec.fewest_tokens(asked.prompt)) > self.limits.window:  # which is not worth tokenising
+            await self.limits.allow(least, 1)
+            return self._refuse(least), None
         try:
             context = self._history.context(asked, hints)
         except NotExtended as error:

@@ -114,9 +114,27 @@ class Config(Settings):
         tags = [tag for name, domain in self.domains.items() for tag in domain.tags or (name,)]
         if twice := [tag for tag in tags if tags.count(tag) > 1]:
             raise ValueError(f"Two domains have the tag {twice[0]}. Give it to one")
+        self._check_the_layout()
         if self.loss.teacher_tau and self.teacher is None:
             raise ValueError("loss.teacher_tau needs a teacher. Set teacher to a model with the same tokenizer")
         return self
+
+    def _check_the_layout(self) -> None:
+        cluster, sampler, gateway = self.cluster, self.sampler, self.gateway
+        if gateway.shared_key_env and (self.rollout.max_lag or cluster.env_workers):
+            raise ValueError(
+                "gateway.shared_key_env serves one batch at a time, in one process. Set rollout.max_lag and "
+                "cluster.env_workers to 0"
+            )
+        if gateway.port and cluster.env_workers > 1:
+            raise ValueError("Each environment worker has a gateway, and they cannot share gateway.port. Set it to 0")
+        if sampler.url and cluster.samplers > 1:
+            raise ValueError("The engines at sampler.url are the replicas. Unset cluster.samplers")
+        if sampler.transfer == "broadcast" and (cluster.samplers or cluster.env_workers):
+            raise ValueError(
+                "A broadcast leaves from the main process. Unset sampler.transfer, or else cluster.samplers and "
+                "cluster.env_workers"
+            )
 
     @property
     def has_critic(self) -> bool:

@@ -12,6 +12,10 @@ class BadTask(BurnishError):
     """A row that cannot be played or scored. Whoever knows where it is puts that before the message."""
 
 
+class Stalled(BurnishError):
+    """Nothing has happened for rollout.stall_minutes."""
+
+
 class Interrupted(BaseException):
     """The work in hand was abandoned because a stop was requested."""
 

@@ -116,6 +116,8 @@ def _import(setting: str, where: str) -> ModuleType:
         sys.path.append(folder)
     try:
         return _import_file(Path(where).resolve()) if is_file else importlib.import_module(where)
+    except BurnishError:  # a missing extra, which names itself
+        raise
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         raise BurnishError(

@@ -81,6 +81,15 @@ class Compute:
             raise
         return outcome.result()
 
+    def serve(self) -> None:
+        """Do jobs for ever, for an event loop that another thread already runs."""
+        while self._do_next_job():
+            pass
+
+    def adopt(self) -> None:
+        """Have `on_main_thread` use this one, in the task that calls."""
+        _compute.set(self)
+
     def _do_next_job(self) -> bool:
         try:
             job = self._jobs.get(timeout=POLL_SECONDS)  # a signal that lands on another thread does not end the wait
@@ -108,7 +117,7 @@ class _Pulse:
 
 
 def _run_on(loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any, T], compute: Compute) -> T:
-    _compute.set(compute)
+    compute.adopt()
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         return runner.run(main)
 

@@ -3,14 +3,18 @@
 import contextlib
 import copy
 import hashlib
-from collections.abc import Iterator
+import itertools
+import re
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.core_model_loading import revert_weight_conversion
 
 from burnish.core.errors import BurnishError, first_line
 
@@ -23,6 +27,7 @@ class ModelFiles:
     config: Any
     tokenizer: Any
     stop_ids: frozenset[int]
+    generation: Any = None
 
     @classmethod
     def open(cls, name: str) -> "ModelFiles":
@@ -35,10 +40,12 @@ class ModelFiles:
         if not tokenizer.encode("a 1", add_special_tokens=False):
             raise BurnishError(f"The model {name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
         declared = [getattr(source, "eos_token_id", None) for source in (config, config.get_text_config(), tokenizer)]
+        generation = None
         with contextlib.suppress(OSError):  # many models have no generation config
-            declared.append(GenerationConfig.from_pretrained(name).eos_token_id)
+            generation = GenerationConfig.from_pretrained(name)
+            declared.append(generation.eos_token_id)
         stop_ids = {id_ for ids in declared for id_ in (ids if isinstance(ids, list) else [ids]) if id_ is not None}
-        return cls(name, config, tokenizer, frozenset(stop_ids))
+        return cls(name, config, tokenizer, frozenset(stop_ids), generation)
 
     @property
     def context_length(self) -> int | None:
@@ -55,8 +62,13 @@ class ModelFiles:
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def count_parameters(self) -> int:
+        return self.skeleton.num_parameters()
+
+    @cached_property
+    def skeleton(self) -> Any:
+        """The model with no memory behind its weights."""
         with reading_model(self.name), torch.device("meta"):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config)).num_parameters()
+            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config))
 
     def load_network(self, device: torch.device) -> Any:
         """The stock model in fp32, with dropout off for good."""
@@ -89,6 +101,21 @@ class ModelFiles:
                 network.generation_config = generation
             generation.to_json_file(folder / "generation_config.json")
             self.tokenizer.save_pretrained(folder)
+
+    def as_published(self, weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+        """Under the names of the family's own checkpoints, in which experts, say, are stored one by one."""
+        for _, layer in itertools.groupby(weights.items(), lambda named: re.findall(r"\.\d+\.", named[0])[:1]):
+            yield from revert_weight_conversion(self.skeleton, dict(layer)).items()
+
+    def describe(self, folder: Path, dtype: torch.dtype, **more: Any) -> None:
+        """Write all of a model's folder but its weights."""
+        config = copy.deepcopy(self.skeleton.config)
+        config.update({"dtype": dtype, "architectures": [type(self.skeleton).__name__], **more})
+        with quiet_transformers():
+            config.save_pretrained(folder)
+            self.tokenizer.save_pretrained(folder)
+            if self.generation is not None:
+                self.generation.to_json_file(folder / "generation_config.json")
 
 
 @contextlib.contextmanager

@@ -7,7 +7,7 @@ from typing import Any
 from burnish.core.extras import need
 from burnish.recipes.arithmetic import correct
 
-openai = need("openai", "dev", "The recipe agent")
+openai = need("openai", "agent", "The recipe agent")
 MOST_TURNS = 3
 CALCULATOR = {
     "name": "calculator",

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
-from burnish.core.errors import BurnishError
+from burnish.core.errors import Stalled
 from burnish.core.records import Group
 from burnish.core.settings import RolloutSettings
 from burnish.data.tasks import Row
@@ -33,10 +33,6 @@ class Players(Protocol):
         """One group for each draw. Cancelling its task ends it."""
 
     async def activity(self) -> Activity: ...
-
-
-class Stalled(BurnishError):
-    """Nothing has happened for rollout.stall_minutes."""
 
 
 async def wait_for_one(

@@ -24,6 +24,8 @@ from burnish.rollout.dynamic import fill_batch
 from burnish.rollout.players import Draw, Players, cancelled_on_error, wait_for_one
 from burnish.rollout.rewards import Judge
 
+FIRST_TICKS = 16  # of the event loop, in which new episodes reach the sampler even if the step has no need to wait
+
 
 @dataclass(frozen=True)
 class _Flight:
@@ -107,6 +109,8 @@ class RolloutSource:
             self._drawn += fresh
         tasks = self._players.start(draws, self._settings) if draws else []
         self._flights.update((task, _Flight(draw, deadline)) for task, draw in zip(tasks, draws, strict=True))
+        for _ in range(FIRST_TICKS):
+            await asyncio.sleep(0)
 
     def _draw(self, number: int, row: Row) -> Draw:
         return Draw(number, row, derive_seed(self._seed, "train", number))

@@ -26,6 +26,7 @@ log = logging.getLogger("burnish")
 @dataclass(frozen=True)
 class _Running:
     call: Call
+    piece: Call  # what the decoder sees: the same, or after a change of weights, only the rest of the reply
     distribution: Sampling
     shared_pages: set[int]
     own_tokens: int
@@ -51,6 +52,9 @@ class Engine:
         self._version = 0
         self._waiting: deque[Request] = deque()
         self._running: dict[Request, _Running] = {}
+        self._begun: dict[Request, Call] = {}  # of the waiting requests that were interrupted
+        self._shapes = {name: tensor.shape for name, tensor in policy.weights().items()}
+        self._copied = False  # whether its weights are a copy, and not the learner's own
         self._decoder: Decoder | None = None
         self._conversing = False  # whether, since the last rest, requests have come that one turn does not explain
         self._roomy = True  # until memory runs out; after that the cache never grows for the sake of finished calls
@@ -73,6 +77,7 @@ class Engine:
                 self._start_again_with_fewer(running)
                 return {}
             self._waiting.clear()
+            self._begun.clear()
             if not is_out_of_memory(error):
                 raise
             raise BurnishError(
@@ -85,42 +90,49 @@ class Engine:
     def cancel(self, requests: Collection[Request]) -> None:
         if requests:
             self._waiting = deque(request for request in self._waiting if request not in requests)
+            self._begun = {request: call for request, call in self._begun.items() if request not in requests}
             self._leave([request for request in self._running if request in requests], finished=False)
 
     def rest(self) -> None:
-        """Give up the cache of finished calls and any copy of the weights, whose memory the learner can use."""
+        """Give up the cache and any decoding copy of the weights. Replies in flight will read their tokens again."""
         self._policy.forget_decoding_weights()
-        self._conversing = False
-        if not self._running:
-            self._decoder = None
-        elif self._decoder is not None:
-            self._decoder.forget_prompts()
+        self._begun |= {request: state.call for request, state in self._running.items()}
+        self._waiting.extendleft(reversed(self._running))
+        self._running, self._decoder, self._conversing = {}, None, False
+
+    def vacate(self) -> None:
+        """As `rest`; and if the next `load` will replace every weight, give those up too."""
+        self.rest()
+        for parameter in self._policy.parameters() if self._copied else ():
+            parameter.data = parameter.new_empty(0)
+        if self._copied and self._policy.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     @torch.no_grad()
     def load(self, weights: Weights, version: int) -> None:
-        own = self._policy.weights()
-        wrong = (own.keys() ^ weights.keys()) or {name for name in own if own[name].shape != weights[name].shape}
+        """The weights are read once and in their own order, since they may be on their way from elsewhere."""
+        self.rest()
+        own, wrong = dict(self._policy.network.named_parameters()), self._shapes.keys() ^ set(weights)
+        for name, weight in () if wrong else weights.items():
+            if weight.shape != self._shapes[name]:
+                wrong = {name}
+                break
+            if own[name].data_ptr() != weight.data_ptr():
+                own[name].data = own[name].data if own[name].numel() else own[name].new_empty(weight.shape)
+                own[name].copy_(weight)
+                self._copied = True
         if wrong:
             raise BurnishError(
                 f"The weights for the sampler do not fit its model: {min(wrong)} is missing, unknown or of another "
                 "shape. Give it every parameter of the same model."
             )
-        for name, tensor in own.items():
-            if tensor.data_ptr() != weights[name].data_ptr():
-                tensor.copy_(weights[name])
         self._version = version
-        self.rest()
 
     def _receive(self, arrived: list[Request]) -> None:
-        """One-turn tasks come all at once, to an idle engine, and continue nothing. They start from an empty cache.
-
-        The last digits depend on what was cached, and a resumed run would not have what an evaluation left.
-        """
+        """One-turn tasks come at once, to an idle engine, and continue nothing. The cache does not grow for them."""
         if arrived and not self._conversing and self._decoder is not None:
             continuing = (self._decoder.continues(request.context_ids) for request in arrived)
             self._conversing = bool(self._running or self._waiting) or any(continuing)
-            if not self._conversing:
-                self._decoder = None
         self._waiting.extend(arrived)
 
     def _admit(self) -> None:
@@ -134,20 +146,24 @@ class Engine:
         tokens = sum(state.own_tokens for state in self._running.values())
         while self._waiting and len(self._running) < self._max_batch:
             request = self._waiting[0]
-            shared, own = self._policy.tier.cache_needed(request.context_ids, request.sampling.max_tokens)
+            call = piece = self._begun.get(request) or Call(request.context_ids, request.sampling)
+            if call.sampled_ids:
+                left = replace(request.sampling, max_tokens=request.sampling.max_tokens - len(call.sampled_ids))
+                piece = Call(request.context_ids + call.sampled_ids, left)
+            shared, own = self._policy.tier.cache_needed(piece.new_ids, piece.sampling.max_tokens)
             pages |= shared
             tokens += own
             if self._running and tokens + PAGE * len(pages) > self._cache_tokens:
                 return
             uniform = np.random.default_rng(request.seed).random(request.sampling.max_tokens)
-            call = Call(request.context_ids, request.sampling)
+            self._begun.pop(request, None)
             distribution = replace(request.sampling, max_tokens=0, stop=())
-            self._running[self._waiting.popleft()] = _Running(call, distribution, shared, own, uniform)
+            self._running[self._waiting.popleft()] = _Running(call, piece, distribution, shared, own, uniform)
 
     def _leave(self, requests: Collection[Request], finished: bool) -> None:
         for request in requests:
             assert self._decoder is not None
-            self._decoder.leave(self._running.pop(request).call, finished)
+            self._decoder.leave(self._running.pop(request).piece, finished)
 
     def _start_again_with_fewer(self, running: Collection[Request]) -> None:
         """The replies in flight have their seeds, so they draw the same tokens again."""
@@ -167,8 +183,11 @@ class Engine:
             )
             kept = [x.kept_ids.tolist() for x in burst if x.kept_ids is not None]
             for index, row in enumerate(rows):
-                if self._extend(states[row].call, ids[index], logp[index], [sets[index] for sets in kept]):
-                    ended[requests[row]] = states[row].call
+                call, piece = states[row].call, states[row].piece
+                if self._extend(call, ids[index], logp[index], [sets[index] for sets in kept]):
+                    ended[requests[row]] = call
+                if piece is not call:
+                    piece.sampled_ids = call.sampled_ids[len(piece.new_ids) - len(call.new_ids) :]
         return ended
 
     def _draw_burst(self, states: list[_Running], by_distribution: dict[Sampling, list[int]]) -> list[list[Drawn]]:
@@ -182,7 +201,7 @@ class Engine:
         members = [torch.tensor(rows, device=uniform.device) for rows in by_distribution.values()]
         bursts: list[list[Drawn]] = [[] for _ in members]
         ids = uniform.new_zeros(len(states), dtype=torch.int64)
-        hidden = decoder.step([state.call for state in states])
+        hidden = decoder.step([state.piece for state in states])
         for position in range(length):
             if position and isinstance(decoder, BurstDecoder):
                 hidden = decoder.advance(ids)

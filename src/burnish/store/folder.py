@@ -38,6 +38,10 @@ class RunFolder:
         failed = self.about()["status"] == "failed"
         return not failed or any(self.checkpoints.glob("step-*")) or bool(read_lines(self.metrics_file))
 
+    @property
+    def handover(self) -> Path:
+        return self.path / "handover.partial"  # so a resume deletes what a killed run left
+
     def tasks_file(self, setting: str) -> Path:
         return self.tasks / f"{setting}.jsonl"
 

@@ -1,0 +1,27 @@
+"""Wiring what plays episodes in this process."""
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+
+from burnish.chat.codec import Codec
+from burnish.chat.settings import ChatSettings
+from burnish.chat.stage import Venue
+from burnish.config.schema import Config
+from burnish.core.protocols import Sampler
+from burnish.gateway.server import Gateway
+from burnish.models.files import ModelFiles
+from burnish.rollout.episode import Rules
+from burnish.rollout.player import Player
+
+
+def open_codec(files: ModelFiles, settings: ChatSettings) -> Codec:
+    return Codec(files.tokenizer, files.stop_ids, settings.template_kwargs, settings.tool_format == "text")
+
+
+def open_player(
+    config: Config, rules: Mapping[str, Rules], files: ModelFiles, codec: Codec, stack: ExitStack
+) -> Callable[[Sampler], Player]:
+    """The gateway opens at once, so that a port in use is reported before any weights load."""
+    gateway = stack.enter_context(Gateway(config.gateway, config.model))
+    venue = Venue(codec, config.rollout, config.chat, files.context_length, gateway)
+    return lambda sampler: Player(rules, sampler, venue)

@@ -1,0 +1,103 @@
+"""The Ray actor that holds one object.
+
+Its compute thread makes the object, and then blocks on the Compute's queue. Calls wait on the event loop for that.
+"""
+
+import asyncio
+import contextlib
+import inspect
+import logging
+import os
+import pickle
+import sys
+import threading
+import traceback
+from collections import defaultdict
+from collections.abc import Mapping
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from burnish.core.threads import Compute, settle
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What a process takes over from the main one, so that it finds the user's modules and files."""
+
+    folder: str
+    path: list[str]
+    variables: Mapping[str, str]
+
+    def enter(self) -> None:
+        os.environ.update(self.variables)
+        sys.path += [entry for entry in self.path if entry not in sys.path]
+        with contextlib.suppress(OSError):  # another node may not have it
+            os.chdir(self.folder)
+
+
+@dataclass
+class Outcome:
+    process: int
+    value: Any = None
+    error: BaseException | None = None
+    warnings: list[str] = field(default_factory=list)
+
+
+class Host(logging.Handler):
+    def __init__(self, surroundings: Surroundings, factory: bytes) -> None:
+        super().__init__(logging.WARNING)
+        surroundings.enter()
+        logging.getLogger("burnish").addHandler(self)
+        self._compute, self._stack = Compute(), contextlib.ExitStack()
+        self._made: Future[Any] = Future()
+        self._warnings: list[str] = []
+        self._turns: defaultdict[tuple[str, int], asyncio.Event] = defaultdict(asyncio.Event)
+        threading.Thread(target=self._serve, args=(factory,), daemon=True).start()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        """Warnings travel with the next result, and are shown by the process that gets it."""
+        self._warnings.append(self.format(record))
+
+    async def call(self, method: str, args: tuple[Any, ...], turn: tuple[str, int] | None) -> Outcome:
+        """`turn` is a caller's name and its count of calls, since Ray may deliver them in another order."""
+        outcome = Outcome(os.getpid())
+        try:
+            try:
+                function = getattr(await asyncio.shield(asyncio.wrap_future(self._made)), method)
+                if turn is not None and turn[1]:
+                    await self._turns[turn].wait()
+                    del self._turns[turn]
+            finally:
+                if turn is not None:  # the next wakes only once this one has joined the queue below
+                    self._turns[turn[0], turn[1] + 1].set()
+            self._compute.adopt()
+            work = function(*args) if inspect.iscoroutinefunction(function) else self._compute(function, *args)
+            outcome.value = await work
+        except Exception as error:
+            outcome.error = _portable(error)
+        outcome.warnings, self._warnings = self._warnings, []
+        return outcome
+
+    async def end(self) -> None:
+        """Close what the factory opened, such as an engine's process."""
+        await asyncio.to_thread(self._stack.close)
+
+    def _serve(self, factory: bytes) -> None:
+        settle(self._made, partial(self._make, factory))
+        self._compute.serve()
+
+    def _make(self, factory: bytes) -> Any:
+        return pickle.loads(factory)(self._compute, self._stack)
+
+
+def _portable(error: Exception) -> Exception:
+    """With its traceback as a note, which pickling would lose."""
+    trace = "".join(traceback.format_exception(error))
+    try:
+        error = pickle.loads(pickle.dumps(error))
+    except Exception:
+        error = RuntimeError(f"{type(error).__name__}: {error}")
+    error.add_note(f"In process {os.getpid()}:\n{trace}")
+    return error

@@ -1,0 +1,184 @@
+"""Starting or joining Ray, and giving each process its place.
+
+Ray itself starts a dead sampler or environment worker again, and repeats the calls that it had open.
+"""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import os
+import sys
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+from burnish.cluster.host import Host, Outcome, Surroundings
+from burnish.cluster.private import QUIET, import_ray, start_private, variables
+from burnish.cluster.remote import Died, Factory, Remote, Role
+from burnish.cluster.settings import ClusterSettings
+from burnish.core.errors import BurnishError, first_line
+
+log = logging.getLogger("burnish")
+MOST_CALLS = 1_000_000  # that an actor holds open
+ENDING_SECONDS = 15
+_OPTIONS = {"logging_level": logging.ERROR, "log_to_driver": True}
+
+
+class Cluster:
+    def __init__(self, settings: ClusterSettings) -> None:
+        self._settings, self._private = settings, settings.address is None
+        self._ray = import_ray(self._private)
+        self._stack = contextlib.ExitStack()
+        self._places: dict[tuple[Role, int], dict[str, Any]] = {}
+        self._actors: list[Any] = []
+
+    def __enter__(self) -> Self:
+        ray, address = self._ray, self._settings.address
+        self._surroundings = Surroundings(
+            str(Path.cwd()),
+            [str(Path(entry).absolute()) for entry in sys.path],
+            {"HOME": str(Path.home())} if self._private else {},
+        )
+        if not ray.is_initialized():
+            self._stack.callback(ray.shutdown)
+            try:
+                with variables(QUIET):
+                    ray.init(address, **_OPTIONS) if address else start_private(ray, **_OPTIONS)
+            except (ConnectionError, ValueError, RuntimeError, OSError, ray.exceptions.RayError) as error:
+                self._stack.close()
+                fix = "Check that `ray status` reaches it, or unset cluster.address" if address else "Check its install"
+                raise BurnishError(
+                    f"Ray could not be {'reached' if address else 'started'}: {first_line(error)}. {fix}."
+                ) from error
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._stack:
+            self.end_processes()
+
+    def end_processes(self) -> None:
+        ray, actors, self._actors = self._ray, self._actors, []
+        if actors:
+            ray.wait(
+                [actor.end.options(max_task_retries=0).remote() for actor in actors],
+                num_returns=len(actors),
+                timeout=ENDING_SECONDS,
+            )
+        for actor in actors:
+            ray.kill(actor)
+
+    @property
+    def gpus(self) -> int:
+        return int(self._ray.cluster_resources().get("GPU", 0))
+
+    def ask(self, function: Callable[[], Any], gpu: bool) -> Any:
+        """The result of a function, on a node such as the learners will have."""
+        self._places["learner", -1] = {"num_gpus": int(gpu)}
+        try:
+            return self.spawn("learner", -1, lambda *_: function).submit("__call__")()
+        finally:
+            self.end_processes()
+
+    def place(self, ranks: int, samplers: int, gpu: bool, patience: float | None) -> None:
+        """Reserve the devices all at once, so that two runs cannot each hold half of what they need."""
+        together = self._settings.placement == "together" and ranks
+        count = ranks if together else ranks + samplers
+        if not count:
+            return
+        if gpu and self._private and count > self.gpus:
+            raise BurnishError(
+                f"{ranks} learners and {samplers} samplers need {count} GPUs, but this machine has {self.gpus}. Lower "
+                'cluster.learners or cluster.samplers, or set cluster.placement to "together".'
+            )
+        # On GPUs, neighbouring ranks share a node. With none, nothing else would keep them from all sharing one.
+        bundle = {"GPU": 1} if gpu else {"memory": 2**20}
+        group = self._ray.util.placement_group([bundle] * count, "PACK" if gpu else "SPREAD")
+        self._stack.callback(self._ray.util.remove_placement_group, group)
+        if not self._ray.wait([group.ready()], timeout=10)[0]:
+            log.warning("Waiting for the cluster to have %d GPUs free; it has %d in all.", count, self.gpus)
+            if not self._ray.wait([group.ready()], timeout=patience)[0]:
+                raise BurnishError(f"The run waited for {count} GPUs, and the cluster did not give them. Add nodes.")
+        sharing = 1 + -(-samplers // ranks) if together else 1
+        strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
+        roles: list[tuple[Role, int]] = [("learner", n) for n in range(ranks)] + [
+            ("sampler", n) for n in range(samplers)
+        ]
+        for number, role in enumerate(roles):
+            share = gpu * (10_000 // sharing) / 10_000
+            self._places[role] = {"num_gpus": share, "scheduling_strategy": strategy(group, number % count)}
+
+    def spawn(self, role: Role, index: int, factory: Factory) -> Remote:
+        restarts = 0 if role == "learner" else self._settings.restarts
+        try:
+            pickled = self._ray.cloudpickle.dumps(factory)
+        except Exception as error:
+            raise BurnishError(
+                f"Your functions cannot be sent to another process: {first_line(error)}. "
+                'Name each as "file.py:function", which every process loads for itself.'
+            ) from error
+        options = {
+            "num_cpus": 0,
+            "max_concurrency": MOST_CALLS,
+            "max_restarts": restarts,
+            "max_task_retries": -bool(restarts),
+        }
+        place = self._places.get((role, index), {"scheduling_strategy": "SPREAD"})
+        self._actors.append(self._ray.remote(Host).options(**options, **place).remote(self._surroundings, pickled))
+        return _Actor(f"{role} {index}", self._actors[-1], restarts)
+
+
+class _Actor:
+    def __init__(self, name: str, handle: Any, restarts: int) -> None:
+        self.name, self._handle, self._restarts = name, handle, restarts
+        self._home, self._processes = os.getpid(), set[int]()
+        self._caller, self._calls = uuid.uuid4().hex, itertools.count()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Actor, (self.name, self._handle, self._restarts)
+
+    async def call(self, method: str, *args: Any) -> Any:
+        import ray
+
+        reference = self._start(method, args)
+        try:
+            return self._result(await reference)
+        except ray.exceptions.RayError as error:
+            raise self._died(error) from error
+        except asyncio.CancelledError:
+            if self._restarts and ray.is_initialized():  # a learner's calls are collective, so none may be skipped
+                ray.cancel(reference)
+            raise
+
+    def submit(self, method: str, *args: Any) -> Callable[[], Any]:
+        import ray
+
+        reference = self._start(method, args)
+
+        def result() -> Any:
+            try:
+                return self._result(ray.get(reference))
+            except ray.exceptions.RayError as error:
+                raise self._died(error) from error
+
+        return result
+
+    def _start(self, method: str, args: tuple[Any, ...]) -> Any:
+        turn = (self._caller, next(self._calls)) if self.name.startswith("learner") else None
+        return self._handle.call.remote(method, args, turn)
+
+    def _result(self, outcome: Outcome) -> Any:
+        if self._processes and outcome.process not in self._processes:
+            log.warning("The process of %s died. Another has taken its place, and its work is done again.", self.name)
+        self._processes.add(outcome.process)
+        for warning in outcome.warnings:
+            log.warning("%s", warning)
+        if outcome.error is not None:
+            raise outcome.error
+        return outcome.value
+
+    def _died(self, error: Exception) -> Died:
+        again = f" more than {self._restarts} times" * bool(self._restarts)
+        cause = "the node ran out of memory" if "memory" in str(error).lower() else first_line(error)
+        return Died(f"The process of {self.name} died{again}: {cause}. Find out why, or raise cluster.restarts.")

@@ -1,0 +1,95 @@
+"""Sampler replicas and environment workers, as their callers see them."""
+
+import asyncio
+from collections.abc import Sequence
+
+from burnish.cluster.remote import Remote
+from burnish.core import context
+from burnish.core.protocols import Sampler, Weights
+from burnish.core.records import Call, Group, Request
+from burnish.core.settings import RolloutSettings
+from burnish.rollout.players import Activity, Draw, Players
+
+ANSWER_SECONDS = 10
+
+
+class Replica:
+    """A sampler in another process. The weights that it is given are a folder's, and travel as its name."""
+
+    def __init__(self, remote: Remote) -> None:
+        self._remote = remote
+
+    async def sample(self, request: Request) -> Call:
+        return await self._remote.call("sample", request)
+
+    async def load(self, weights: Weights, version: int) -> None:
+        await self._remote.call("load", weights, version)
+
+    async def rest(self) -> None:
+        await self._remote.call("rest")
+
+
+class Restored:
+    """What a replica's process holds. If it has taken a dead one's place, it begins with the newest weights."""
+
+    def __init__(self, sampler: Sampler, newest: tuple[Weights, int] | None) -> None:
+        self._sampler, self._newest, self._lock = sampler, newest, asyncio.Lock()
+
+    async def sample(self, request: Request) -> Call:
+        async with self._lock:
+            if self._newest is not None:
+                await self._sampler.load(*self._newest)
+                self._newest = None
+        return await self._sampler.sample(request)
+
+    async def load(self, weights: Weights, version: int) -> None:
+        async with self._lock:
+            await self._sampler.load(weights, version)
+            self._newest = None
+
+    async def rest(self) -> None:
+        await self._sampler.rest()
+
+
+class Worker:
+    """What an environment worker's process holds."""
+
+    def __init__(self, players: Players) -> None:
+        self._players = players
+
+    async def play(self, draw: Draw, settings: RolloutSettings, progress: tuple[int, int]) -> Group:
+        context.progress.set(progress)
+        return await self._players.start([draw], settings)[0]
+
+    async def activity(self) -> Activity:
+        return await self._players.activity()
+
+
+class Workers:
+    """Each group goes to the worker that has the fewest."""
+
+    def __init__(self, remotes: Sequence[Remote]) -> None:
+        self._load = dict.fromkeys(remotes, 0)
+
+    def start(self, draws: Sequence[Draw], settings: RolloutSettings) -> list[asyncio.Task[Group]]:
+        return [asyncio.create_task(self._play(draw, settings)) for draw in draws]
+
+    async def activity(self) -> Activity:
+        reports = await asyncio.gather(*map(_activity, self._load))
+        return Activity(sum(report.events for report in reports), [wait for each in reports for wait in each.waits])
+
+    async def _play(self, draw: Draw, settings: RolloutSettings) -> Group:
+        remote = min(self._load, key=self._load.__getitem__)
+        self._load[remote] += 1
+        try:
+            return await remote.call("play", draw, settings, context.progress.get())
+        finally:
+            self._load[remote] -= 1
+
+
+async def _activity(remote: Remote) -> Activity:
+    try:
+        report = await asyncio.wait_for(remote.call("activity"), ANSWER_SECONDS)
+    except TimeoutError:
+        return Activity(0, [f"{remote.name} does not answer, as when an async function blocks"])
+    return Activity(report.events, [f"on {remote.name}, {wait}" for wait in report.waits])

@@ -1,0 +1,46 @@
+"""Several samplers as one."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+
+from burnish.core.errors import Stalled
+from burnish.core.protocols import Sampler, Weights
+from burnish.core.records import Call, Request
+
+
+class Pool:
+    """A group's requests go to one member, which then reads their prompt once."""
+
+    def __init__(
+        self,
+        members: Sequence[Sampler],
+        hand_over: Callable[[Weights, int], Awaitable[Weights]] | None = None,
+        stall_minutes: float | None = None,
+    ) -> None:
+        self._members, self._hand_over, self._minutes = members, hand_over, stall_minutes
+
+    async def sample(self, request: Request) -> Call:
+        return await self._members[request.group % len(self._members)].sample(request)
+
+    async def load(self, weights: Weights, version: int) -> None:
+        handed = weights if self._hand_over is None else await self._hand_over(weights, version)
+        await self._all("load the new weights", [member.load(handed, version) for member in self._members])
+
+    async def rest(self) -> None:
+        await self._all("rest", [member.rest() for member in self._members])
+
+    async def _all(self, what: str, calls: Sequence[Awaitable[None]]) -> None:
+        tasks = list(map(asyncio.ensure_future, calls))
+        try:
+            done, late = await asyncio.wait(
+                tasks, timeout=self._minutes and 60 * self._minutes, return_when=asyncio.FIRST_EXCEPTION
+            )
+            await asyncio.gather(*done)
+        finally:
+            for task in tasks:
+                task.cancel()
+        if late:
+            raise Stalled(
+                f"The learner has waited {self._minutes:g} minutes for sampler {min(map(tasks.index, late))} to "
+                f"{what}. Look at that process, or raise rollout.stall_minutes."
+            )
