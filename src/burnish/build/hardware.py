@@ -59,8 +59,19 @@ def using_hardware(config: Config) -> Iterator[None]:
         torch.set_num_threads(before)
 
 
-def check_memory(config: Config, files: ModelFiles, companions: Mapping[Role, ModelFiles] | None = None) -> None:
-    """Before any weights load. With no companions given, the model is only to be sampled from."""
+def check_memory(
+    config: Config, files: ModelFiles, companions: Mapping[Role, ModelFiles] | None = None, neighbours: int = 0
+) -> None:
+    """Before any weights load. With no companions given, the model is only to be sampled from.
+
+    A rank gives the number of `neighbours` on its machine, itself included. Only ranks can check a running cluster.
+    """
+    cluster, device, share = config.cluster, config.device, 1.0
+    if companions is not None and cluster.has_ranks:
+        if cluster.address is not None and not neighbours:
+            return
+        ranks, device = cluster.learners * cluster.tensor_parallel, "cpu" if offloads(config) else device
+        share = ((neighbours or ranks) if device == "cpu" else 1) / ranks
     weights, ways = 4 * files.count_parameters(), ["choose a smaller model"]
     needs = {"its fp32 weights": weights}
     if companions is not None:
@@ -70,14 +81,22 @@ def check_memory(config: Config, files: ModelFiles, companions: Mapping[Role, Mo
             ways.append(
                 {"reference": "set loss.kl.coef to 0", "critic": "unset critic.model"}.get(role, "drop the teacher")
             )
+    if share < 1:
+        needs = {f"{share:.0%} of {what}": int(share * size) for what, size in needs.items()}
     needs["the least working memory"] = WORKING_BYTES
-    if sum(needs.values()) > (free := free_memory(torch.device(config.device))):
-        ways += ["set device to cpu"] if config.device != "cpu" else []
+    if sum(needs.values()) > (free := free_memory(torch.device(device))):
+        ways += ["set device to cpu"] if device != "cpu" else []
+        ways += ["add cluster.learners on more devices"] if companions is not None and cluster.has_ranks else []
         terms = " + ".join(f"{size / 1e9:.1f} for {what}" for what, size in needs.items())
         raise BurnishError(
             f"{config.model} needs {sum(needs.values()) / 1e9:.1f} GB ({terms}), but {free / 1e9:.1f} GB are free on "
-            f"{config.device}. Free some memory, use a larger machine, or {', or '.join(ways)}."
+            f"{device}. Free some memory, use a larger machine, or {', or '.join(ways)}."
         )
+
+
+def offloads(config: Config) -> bool:
+    """Whether the learners' state is in host memory, as it must be if they take turns with samplers."""
+    return config.cluster.offload or (config.cluster.placement == "together" and config.cluster.samplers > 0)
 
 
 def round_budget(fitting: float, most: int) -> int:

@@ -13,6 +13,7 @@ from burnish.kernels import native
 from burnish.kernels.bf16 import Packed, multiply_packed, pack, pack_weights, project_packed
 from burnish.kernels.matmul import gradient_of, multiply, project
 from burnish.kernels.pointwise import swiglu
+from burnish.kernels.shards import Split, local
 
 DECODE_ROWS = 64  # the batch that packed weights are laid out for; any other size works too
 
@@ -23,6 +24,7 @@ class Mode:
 
     decoding: bool = False  # whether they may use the copies, which are of the weights as they were when first used
     copies: dict["Linear", Any] = field(default_factory=dict)  # under the first of the layers that each one fuses
+    sharded: bool = False  # whether weights are gathered only while they are used, so no copy may outlast that
 
     @contextlib.contextmanager
     def using_copies(self) -> Iterator[None]:
@@ -38,6 +40,7 @@ class Linear(nn.Linear):
 
     compute_dtype: torch.dtype
     mode: Mode
+    split: Split | None = None
 
     @classmethod
     def adopt(cls, model: nn.Module, dtype: torch.dtype) -> Mode:
@@ -57,14 +60,19 @@ class Linear(nn.Linear):
 def side_by_side(input: Tensor, layers: Sequence[Linear]) -> Tensor:
     """The outputs of layers that share an input, joined on the last axis."""
     first, rows = layers[0], input.reshape(-1, input.shape[-1])
-    if native.serves(rows) and torch.is_grad_enabled():
-        output = _Project.apply(rows, first.compute_dtype, *(layer.weight for layer in layers))
+    weights: list[Tensor] = [layer.weight for layer in layers]
+    if first.split is not None:
+        rows, weights = first.split.before(rows), list(map(local, weights))
+    if (native.serves(rows) or first.mode.sharded) and torch.is_grad_enabled():
+        output = _Project.apply(rows, first.compute_dtype, *weights)
     elif first.mode.decoding:
         output = _from_copy(rows, layers)
     else:
-        output = project(rows, [layer.weight for layer in layers], first.compute_dtype)
+        output = project(rows, weights, first.compute_dtype)
+    if first.split is not None:
+        output = first.split.after(output)
     if first.bias is not None:
-        output = output + torch.cat([layer.bias for layer in layers])
+        output = output + torch.cat([local(layer.bias) for layer in layers])
     return output.view(*input.shape[:-1], output.shape[1])
 
 
@@ -72,7 +80,8 @@ def after_swiglu(input: Tensor, layer: Linear) -> Tensor:
     """layer(swiglu(input)). What lies between them is the largest activation, and the C kernels do not keep it."""
     if not (native.serves(input) and torch.is_grad_enabled()):
         return side_by_side(swiglu(input), [layer])
-    output = _AfterSwiGLU.apply(input.reshape(-1, input.shape[-1]), layer.compute_dtype, layer.weight)
+    output = _AfterSwiGLU.apply(input.reshape(-1, input.shape[-1]), layer.compute_dtype, local(layer.weight))
+    output = output if layer.split is None else layer.split.after(output)
     return (output if layer.bias is None else output + layer.bias).view(*input.shape[:-1], output.shape[1])
 
 
@@ -108,7 +117,8 @@ class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, dtype: torch.dtype, *weights: Tensor) -> Tensor:
         # In bf16 the rows are kept as the backward pass will read them, which halves their memory.
-        ctx.save_for_backward(rows if dtype == torch.float32 else pack(rows.T, right=True).blocks)
+        ctx.packed = dtype != torch.float32 and native.serves(rows)
+        ctx.save_for_backward(pack(rows.T, right=True).blocks if ctx.packed else rows.to(dtype))
         ctx.weights, ctx.dtype, ctx.shape = weights, dtype, rows.shape
         return project(rows, weights, dtype)
 
@@ -117,13 +127,16 @@ class _Project(torch.autograd.Function):
         (rows,), (count, inputs) = ctx.saved_tensors, ctx.shape
         rows_grad = output_grad.new_empty(count, inputs)
         parts = native.packed_rows(output_grad).split([len(weight) for weight in ctx.weights], 1)
+        grads = []
         for index, (weight, part) in enumerate(zip(ctx.weights, parts, strict=True)):
             multiply(part, weight, rows_grad, index > 0, ctx.dtype)
-            if weight.requires_grad and ctx.dtype == torch.float32:
-                multiply(part.T, rows, *gradient_of(weight))
+            grad = None
+            if weight.requires_grad and ctx.packed:
+                grad = multiply_packed(pack(part.T, right=False), Packed(rows, inputs, count), *gradient_of(weight))
             elif weight.requires_grad:
-                multiply_packed(pack(part.T, right=False), Packed(rows, inputs, count), *gradient_of(weight))
-        return rows_grad, None, *[None] * len(parts)
+                grad = multiply(part.T, rows, *gradient_of(weight), ctx.dtype)
+            grads.append(None if weight.is_leaf else grad)
+        return rows_grad, None, *grads
 
 
 class _AfterSwiGLU(torch.autograd.Function):
@@ -136,12 +149,11 @@ class _AfterSwiGLU(torch.autograd.Function):
         return output
 
     @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
         (x,), weight, output_grad = ctx.saved_tensors, ctx.weight, native.packed_rows(output_grad)
         between, x_grad = output_grad.new_empty(len(x), weight.shape[1]), output_grad.new_empty(x.shape)
         multiply(output_grad, weight, between, False, x.dtype)
         either = (x, None) if x.dtype == torch.float32 else (None, x)
         native.call("swiglu_backward", between, *either, *between.shape, x_grad)
-        if weight.requires_grad:
-            multiply(output_grad.T, between, *gradient_of(weight), x.dtype)
-        return x_grad, None, None
+        grad = multiply(output_grad.T, between, *gradient_of(weight), x.dtype) if weight.requires_grad else None
+        return x_grad, None, None if weight.is_leaf else grad

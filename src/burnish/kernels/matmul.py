@@ -55,7 +55,12 @@ def multiply(left: Tensor, right: Tensor, total: Tensor, add: bool, dtype: torch
 
 
 def gradient_of(weight: Tensor) -> tuple[Tensor, bool]:
-    """Where a parameter's gradient is summed, and whether that holds anything yet. Summing there saves a copy."""
+    """Where a parameter's gradient is summed, and whether that holds anything yet. Summing there saves a copy.
+
+    A rank's part of a split weight is no leaf, so its gradient is new, and must be given back to autograd.
+    """
+    if not weight.is_leaf:
+        return torch.empty_like(weight), False
     if weight.grad is not None:
         return weight.grad, True
     weight.grad = torch.empty_like(weight)

@@ -2,26 +2,33 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 from statistics import fmean
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from burnish.core.errors import Interrupted
 from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
 from burnish.core.targets import Array, Scores, Targets
 from burnish.core.threads import Compute, Stop
 from burnish.core.tree import build_tree, input_ids
+from burnish.kernels.shards import local
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.passes import Budget, Models, Passes
 from burnish.learner.settings import OptimSettings
 from burnish.learner.split import mini_batches
+from burnish.learner.team import ALONE, Team
 from burnish.losses.protocol import Loss
 from burnish.losses.reduce import masked_reduce
 from burnish.losses.settings import CriticSettings
+
+Tally = tuple[
+    float, dict[str, float], Array
+]  # a rank's loss, its statistics, and log-probabilities that are NaN elsewhere
 
 
 class TreeLearner:
@@ -36,12 +43,13 @@ class TreeLearner:
         seed: int,
         compute: Compute,
         stop: Stop,
+        team: Team = ALONE,
     ) -> None:
         self._policy, self._loss, self._optim, self._seed = models.policy, loss, optim, seed
-        self._compute, self._stop = compute, stop
-        self._passes = Passes(models, budget, self._check_for_stop)
-        self._optimisers = {metric: Optimiser(parts, optim) for metric, parts in _parts(models, critic).items()}
-        self._steps = self.updates = 0
+        self._compute, self._stop, self._team, self._trained = compute, stop, team, models.trained
+        self._passes = Passes(models, budget, self._check_for_stop, team)
+        self._optimisers = {metric: Optimiser(parts, optim, team) for metric, parts in _parts(models, critic).items()}
+        self.steps = self.updates = 0
         self._moved = False  # whether this step has made an update
 
     async def step(self, samples: Targets[Array]) -> Metrics:
@@ -55,12 +63,12 @@ class TreeLearner:
         return self._policy.weights()
 
     def state_dict(self) -> State:
-        return {"steps": self._steps, **self._tensors()}
+        return {"steps": self.steps, **self._tensors()}
 
     def load_state_dict(self, state: State) -> None:
-        self._steps = state["steps"]
+        self.steps = state["steps"]
         for name, tensor in self._tensors().items():
-            tensor.copy_(state[name])
+            local(tensor).copy_(local(state[name]))
 
     @torch.enable_grad()
     def backward(self, targets: Targets[Array]) -> tuple[Metrics, Array]:
@@ -72,19 +80,24 @@ class TreeLearner:
         sums: dict[str, float] = defaultdict(float)
         loss, logp = 0.0, np.full(len(eligible), np.nan)
         for rows, scores in self._passes.training(targets.select(passed)):
+            if not len(rows):
+                self._team.agreed(lambda: None)
+                (0 * (scores.logp if scores.value is None else scores.logp + scores.value)).sum().backward()
+                continue
             columns = targets.select(passed[rows]).map(self._tensor)
-            terms = self._loss(scores, columns, divisors)
+            terms = self._team.agreed(partial(self._loss, scores, columns, divisors))
             terms.loss.sum().backward()
             for name, values in {"drift": (scores.logp - columns.sampler_logp).abs(), **terms.statistics}.items():
                 sums[name] += masked_reduce(values.detach().double(), columns.weight > 0, reduction="sum").item()
             loss += terms.loss.sum().item()
             logp[passed[rows]] = scores.logp.detach().cpu().numpy()
+        loss, sums, logp = reduce(_joined, self._team.by_share((loss, sums, logp)))
         skipped = targets.select(np.setdiff1d(np.flatnonzero(eligible), passed))
         return {"loss": loss} | self._loss.report(sums, int(eligible[passed].sum()), skipped), logp
 
     def _step(self, targets: Targets[Array]) -> Metrics:
-        optim, rate = self._optim, self._optim.rate(self._steps)
-        seeds = [derive_seed(self._seed, "epoch", self._steps, epoch) for epoch in range(optim.epochs)]
+        optim, rate = self._optim, self._optim.rate(self.steps)
+        seeds = [derive_seed(self._seed, "epoch", self.steps, epoch) for epoch in range(optim.epochs)]
         plan = [rows for seed in seeds for rows in mini_batches(targets, optim.minibatches, seed)]
         start = self._start_of_later_rows(targets, plan)
         reports: list[Metrics] = []
@@ -99,7 +112,7 @@ class TreeLearner:
         finally:
             self._moved = False
             self._drop_gradient()
-        self._steps += 1
+        self.steps += 1
         means = {name: fmean(report.get(name, 0) for report in reports) for report in reports for name in report}
         return means | {
             "drift": reports[0].get("drift", 0.0),  # later updates differ from the sampler on purpose
@@ -131,6 +144,8 @@ class TreeLearner:
         return self._passes.within_memory(partial(self._passes.score, role, targets))
 
     def _drop_gradient(self) -> None:
+        for model in self._trained:
+            model.holder.release()
         for optimiser in self._optimisers.values():
             optimiser.drop_gradient()
 
@@ -140,8 +155,9 @@ class TreeLearner:
         return targets.whole_episodes(active if active.any() else eligible & (eligible.cumsum() == 1))
 
     def _check_for_stop(self) -> None:
-        if not self._moved:  # once the weights have moved, only the whole step can be saved
-            self._stop.check()
+        # Once the weights have moved, only the whole step can be saved.
+        if not self._moved and any(self._team.everyone(self._stop.signal is not None)):
+            raise Interrupted
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: tensor for each in self._optimisers.values() for name, tensor in each.tensors().items()}
@@ -160,6 +176,11 @@ def _parts(models: Models, settings: CriticSettings) -> dict[str, dict[str, Part
     if critic.shared:
         return {"grad_norm": policy | head}
     return {"grad_norm": policy, "critic_grad_norm": {"critic/": Part(critic.body.network, settings.lr)} | head}
+
+
+def _joined(one: Tally, other: Tally) -> Tally:
+    sums = {name: one[1].get(name, 0) + other[1].get(name, 0) for name in one[1] | other[1]}
+    return one[0] + other[0], sums, np.fmax(one[2], other[2])
 
 
 def _tree_sizes(rows: list[list[int]]) -> Metrics:

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from burnish.core.errors import BurnishError
 from burnish.kernels.adam import Slot, adamw_
+from burnish.kernels.shards import local
 from burnish.learner.settings import OptimSettings
+from burnish.learner.team import ALONE, Team
 
 
 @dataclass(frozen=True)
@@ -22,14 +24,19 @@ class Part:
 class Optimiser:
     """Of some modules, each under a prefix for its parameters' names. They are clipped together."""
 
-    def __init__(self, parts: Mapping[str, Part], settings: OptimSettings) -> None:
-        self._settings, self._grad_scale = settings, 1.0
+    def __init__(self, parts: Mapping[str, Part], settings: OptimSettings, team: Team = ALONE) -> None:
+        self._settings, self._team, self._grad_scale = settings, team, 1.0
         self._slots: dict[str, Slot] = {}
         self._groups: dict[tuple[float | None, float], list[Slot]] = defaultdict(list)  # by rate and decay
         for prefix, part in parts.items():
             for name, weight in part.module.named_parameters():
                 if weight.requires_grad:
-                    slot = Slot(weight, torch.zeros_like(weight), torch.zeros_like(weight), weight.new_zeros(()))
+                    slot = Slot(
+                        weight,
+                        torch.zeros_like(weight),
+                        torch.zeros_like(weight),
+                        torch.zeros((), device=local(weight).device),
+                    )
                     self._slots[prefix + name] = slot
                     self._groups[part.constant_rate, settings.weight_decay * (weight.ndim > 1)].append(slot)
 
@@ -40,7 +47,7 @@ class Optimiser:
             if slot.weight.grad is None:  # or else which passes were made would change the update
                 slot.weight.grad = torch.zeros_like(slot.weight)
             grads.append(slot.weight.grad)
-        norm = float(nn.utils.get_total_norm(grads))
+        norm = self._team.norm(grads)
         if not math.isfinite(norm):
             raise BurnishError(
                 "The gradient is not finite, so it was not applied. Train again with a lower optim.lr, "
@@ -53,6 +60,7 @@ class Optimiser:
     def update(self, rate: float) -> None:
         betas, eps = self._settings.betas, self._settings.eps
         for (constant_rate, decay), slots in self._groups.items():
+            slots = list(map(_own_part, slots)) if self._team.sharded else slots
             adamw_(slots, self._grad_scale, rate if constant_rate is None else constant_rate, betas, eps, decay)
 
     def drop_gradient(self) -> None:
@@ -66,3 +74,9 @@ class Optimiser:
             for name, slot in self._slots.items()
             for kind, tensor in vars(slot).items()
         }
+
+
+def _own_part(slot: Slot) -> Slot:
+    part = Slot(*(local(tensor.detach()) for tensor in vars(slot).values()))
+    part.weight.grad = None if slot.weight.grad is None else local(slot.weight.grad)
+    return part

@@ -11,6 +11,8 @@ from burnish.core.targets import Array, Targets
 from burnish.core.tree import input_ids
 
 READ_AGAIN = 0.05
+EVEN_ENOUGH = 0.02
+Piece = tuple[Array, int]  # a micro-batch's rows, and its tokens
 
 
 def mini_batches(targets: Targets[Array], count: int, seed: int) -> list[Array]:
@@ -46,6 +48,26 @@ def micro_batches(
         tokens += added
     if rows:
         yield np.concatenate(rows), tokens
+
+
+def deal(targets: Targets[Array], budget: int, shares_prefixes: bool, ranks: int) -> list[list[Piece]]:
+    """Rounds of a micro-batch for each rank, which may be empty. Ranks move in step, so each round is made even."""
+    pieces = list(micro_batches(targets, budget, shares_prefixes))
+    wanted = len(pieces) + -len(pieces) % ranks
+    low, high = 0, min(budget, max((tokens for _, tokens in pieces), default=0))
+    while high - low > max(1, EVEN_ENOUGH * high):  # the smallest budget that needs no more rounds
+        middle = (low + high) // 2
+        if len(smaller := list(micro_batches(targets, middle, shares_prefixes))) <= wanted:
+            pieces, high = smaller, middle
+        else:
+            low = middle
+    pieces.sort(key=lambda piece: -piece[1])
+    pieces += [(np.arange(0), 0)] * (-len(pieces) % ranks)
+    rounds, loads = [], np.zeros(ranks, dtype=np.int64)
+    for start in range(0, len(pieces), ranks):
+        rounds.append([pieces[start + place] for place in loads.argsort(kind="stable").argsort()])
+        loads += [tokens for _, tokens in rounds[-1]]
+    return rounds
 
 
 def _add(held: list[list[int]], sequences: list[list[int]], shares_prefixes: bool) -> int:

@@ -54,13 +54,13 @@ class FastTier:
     def __init__(self, network: Any, *, tuned: bool, plain: bool = False, dtype: torch.dtype = torch.float32) -> None:
         """`tuned` adds fused layers and, on CUDA unless `plain`, FlexAttention and graphs."""
         network.set_attn_implementation("burnish")
+        decodes = tuned and not Linear.adopt(network, dtype).sharded  # a sharded model is never sampled from
         if tuned:
-            Linear.adopt(network, dtype)
             tune(network)
         self._body, self._device, self._dtype = body_of(network), network.device, dtype
         self.flex = tuned and not plain and network.device.type == "cuda"
         self.graphs = False
-        self.graphs = self.flex and self.can_be_recorded()
+        self.graphs = self.flex and decodes and self.can_be_recorded()
 
     @torch.no_grad()
     def can_be_recorded(self) -> bool:

@@ -2,9 +2,9 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,31 +16,68 @@ from burnish.core.tree import Batch
 from burnish.kernels import native
 from burnish.kernels.head import Question, Squash, chunked_head, logits_of
 from burnish.kernels.linear import Linear
+from burnish.kernels.shards import whole
 from burnish.models.files import quiet_transformers
 from burnish.models.general import GeneralTier
 from burnish.models.parity import agree, choose_tier
 from burnish.models.shrink import decoder_layers
 
+T = TypeVar("T")
+
+
+class Holder:
+    """Of a network's parameters. This one has them all at hand."""
+
+    def __call__(self, work: Callable[[], T]) -> T:
+        """Whatever reads the parameters is done in here. What needs a gradient is among the tensors that it gives."""
+        return work()
+
+    def release(self) -> None:
+        """Passes are over, so the parameters may be changed or saved."""
+
+    def sum_gradients(self) -> None:
+        """After an update's last backward pass."""
+
 
 class Policy(nn.Module):
     """Takes over an fp32 network. Its parameters keep their stock names and shapes."""
 
-    def __init__(self, network: Any, dtype: torch.dtype = torch.float32, *, plain: bool = False) -> None:
+    def __init__(
+        self, network: Any, dtype: torch.dtype = torch.float32, *, plain: bool = False, holder: Holder | None = None
+    ) -> None:
         super().__init__()
+        self.holder = holder or Holder()
+        self.holder(partial(self._take_over, network, dtype, plain))
+        self.holder.release()
+
+    def _take_over(self, network: Any, dtype: torch.dtype, plain: bool) -> None:
         self.network, self.dtype, self.device = network.eval(), dtype, network.device
         self._squash = _find_squash(network)
         self.tier, self.tier_reason = choose_tier(network, dtype, plain)
         self._mode = Linear.adopt(network, dtype)
 
     def forward(self, batch: Batch, *, recompute: bool = False) -> Scores[Tensor]:
-        return self.score(self.hidden(batch, recompute), batch)
+        return self.read(batch, recompute)[1]
+
+    def read(self, batch: Batch, recompute: bool = False) -> tuple[Tensor, Scores[Tensor]]:
+        """The hidden states, and the head's vectors for them."""
+
+        def body_and_head() -> tuple[Tensor, Tensor, Tensor]:
+            hidden = self._hidden(batch, recompute)
+            return hidden, *self._head(hidden, batch)
+
+        hidden, logp, entropy = self.holder(body_and_head)
+        return hidden, Scores(logp, entropy)
 
     def hidden(self, batch: Batch, recompute: bool = False) -> Tensor:
         """The state that predicts each target. `recompute` trades a second pass for most of the activations' memory."""
+        return self.holder(partial(self._hidden, batch, recompute))
+
+    def _hidden(self, batch: Batch, recompute: bool) -> Tensor:
         with self._recomputing() if recompute else contextlib.nullcontext():
             return self.tier.hidden(batch.tree).index_select(0, self._tensor(batch.rows))
 
-    def score(self, hidden: Tensor, batch: Batch) -> Scores[Tensor]:
+    def _head(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         question = Question(
             labels=self._tensor(batch.labels),
             temperature=None if (batch.temperature == 1).all() else self._tensor(batch.temperature).float(),
@@ -49,7 +86,7 @@ class Policy(nn.Module):
             dtype=self.dtype,
         )
         head = self.network.get_output_embeddings()
-        return Scores(*chunked_head(hidden, head.weight, head.bias, question))
+        return chunked_head(hidden, head.weight, head.bias, question)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] -> [rows, vocabulary], for sampling."""
@@ -67,7 +104,7 @@ class Policy(nn.Module):
 
     def fingerprint(self) -> str:
         """Of a sample of each weight."""
-        samples = (weight.flatten()[:256].cpu().numpy().tobytes() for weight in self.weights().values())
+        samples = (whole(weight).flatten()[:256].cpu().numpy().tobytes() for weight in self.weights().values())
         return hashlib.sha256(b"".join(samples)).hexdigest()
 
     def forget_decoding_weights(self) -> None:

@@ -6,7 +6,9 @@ import json
 import logging
 import re
 import warnings
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -20,6 +22,17 @@ log = logging.getLogger("burnish")
 MANIFEST, PLAIN, TENSORS = "manifest.json", "state.json", "tensors"
 
 
+@dataclass(frozen=True)
+class Shards:
+    """Stands in one seam's state for tensors that other processes hold, and write and read for themselves.
+
+    Each function takes the checkpoint's folder, the seam's name, and the tensors of the other seams.
+    """
+
+    write: Callable[[Path, str, Mapping[str, State]], None]
+    read: Callable[[Path, str, Mapping[str, State]], None]
+
+
 class Checkpoints:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -29,14 +42,22 @@ class Checkpoints:
         return sorted(int(match[1]) for match in matches if match)
 
     def save(self, step: int, states: Mapping[str, State]) -> None:
-        plain = {seam: {k: v for k, v in state.items() if not torch.is_tensor(v)} for seam, state in states.items()}
+        plain = {
+            seam: {k: v for k, v in state.items() if not isinstance(v, torch.Tensor | Shards)}
+            for seam, state in states.items()
+        }
         with durable.replacing(self._path(step)) as partial:
             partial.mkdir()
             (partial / PLAIN).write_text(json.dumps(plain))
-            with _one_process():
-                dcp.save(_tensors(states), storage_writer=dcp.FileSystemWriter(partial / TENSORS), no_dist=True)
+            if sharded := _shards(states):
+                ((seam, shards),) = sharded
+                shards.write(partial.absolute(), seam, _tensors_by_seam(states))
+            else:
+                write_tensors(partial, states)
             files = sorted(path for path in partial.rglob("*") if path.is_file())
-            checksums = {path.relative_to(partial).as_posix(): _checksum(path) for path in files}
+            with ThreadPoolExecutor() as pool:
+                names = (path.relative_to(partial).as_posix() for path in files)
+                checksums = dict(zip(names, pool.map(_checksum, files), strict=True))
             (partial / MANIFEST).write_text(json.dumps({"step": step, "sha256": checksums}, indent=2))
 
     def prune(self, keep: int, spare: Collection[int] = ()) -> None:
@@ -86,32 +107,53 @@ class Checkpoints:
 
     def restore(self, step: int, seams: Mapping[str, Stateful]) -> None:
         states = {name: seam.state_dict() for name, seam in seams.items()}
-        self.read_tensors(step, states, whole=True)
+        sharded = _shards(states)
+        for seam, shards in sharded:
+            shards.read(self._path(step).absolute(), seam, _tensors_by_seam(states))
+        self.read_tensors(step, states, whole=not sharded)
         plain = json.loads((self._path(step) / PLAIN).read_bytes())
         for name, seam in seams.items():
             seam.load_state_dict(states[name] | plain[name])
 
     def read_tensors(self, step: int, states: Mapping[str, State], whole: bool = False) -> None:
-        """Fill the tensors of these states in place. With `whole`, they must be all that the checkpoint holds."""
-        reader, tensors = dcp.FileSystemReader(self._path(step) / TENSORS), _tensors(states)
-        try:
-            if whole and (unused := reader.read_metadata().state_dict_metadata.keys() - tensors.keys()):
-                raise ValueError(f"there is no place for {min(unused)}")
-            with _one_process():
-                dcp.load(tensors, storage_reader=reader, no_dist=True)
-        except OSError as error:
-            raise BurnishError(
-                f"The checkpoint {self._path(step)} cannot be read: {error.strerror}. "
-                "If the run is going on, a newer one has replaced it, so try again."
-            ) from error
-        except (RuntimeError, ValueError) as error:
-            raise BurnishError(
-                f"The checkpoint {self._path(step)} does not fit the model ({first_line(error)}). "
-                "Put back the model that the run started from."
-            ) from error
+        read_tensors(self._path(step), states, whole)
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step:06}"
+
+
+def write_tensors(folder: Path, states: Mapping[str, State], together: bool = False) -> None:
+    """`together`, every rank calls this and writes its own part. Any number of ranks can read the result."""
+    with durable.writing(folder.with_suffix("")), _plain_errors():
+        dcp.save(_tensors(states), storage_writer=dcp.FileSystemWriter(folder / TENSORS), no_dist=not together)
+
+
+def read_tensors(folder: Path, states: Mapping[str, State], whole: bool = False) -> None:
+    """Fill the tensors of these states in place. With `whole`, they must be all that the checkpoint holds."""
+    reader, tensors = dcp.FileSystemReader(folder / TENSORS), _tensors(states)
+    try:
+        if whole and (unused := reader.read_metadata().state_dict_metadata.keys() - tensors.keys()):
+            raise ValueError(f"there is no place for {min(unused)}")
+        with _plain_errors():
+            dcp.load(tensors, storage_reader=reader, no_dist=True)
+    except OSError as error:
+        raise BurnishError(
+            f"The checkpoint {folder} cannot be read: {error.strerror}. "
+            "If the run is going on, a newer one has replaced it, so try again."
+        ) from error
+    except (RuntimeError, ValueError) as error:
+        raise BurnishError(
+            f"The checkpoint {folder} does not fit the model ({first_line(error)}). "
+            "Put back the model that the run started from."
+        ) from error
+
+
+def _shards(states: Mapping[str, State]) -> list[tuple[str, Shards]]:
+    return [(seam, v) for seam, state in states.items() for v in state.values() if isinstance(v, Shards)]
+
+
+def _tensors_by_seam(states: Mapping[str, State]) -> dict[str, State]:
+    return {seam: {k: v for k, v in state.items() if torch.is_tensor(v)} for seam, state in states.items()}
 
 
 def _tensors(states: Mapping[str, State]) -> dict[str, torch.Tensor]:
@@ -124,7 +166,7 @@ def _checksum(path: Path) -> str:
 
 
 @contextlib.contextmanager
-def _one_process() -> Iterator[None]:
+def _plain_errors() -> Iterator[None]:
     """Without the warning that there is no process group, and with a failure as the error that caused it."""
     try:
         with warnings.catch_warnings():

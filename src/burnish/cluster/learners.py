@@ -1,0 +1,161 @@
+"""The learner's ranks, as one learner.
+
+A call goes to every rank, under a lock so that all get the calls in one order, and blocks its thread until all have
+answered, one has failed, or none has moved for too long. After either of the last two, the ranks are ended.
+"""
+
+import contextlib
+import math
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.cluster.remote import Died, LearnerDied, Remote
+from burnish.core.errors import BurnishError, first_line
+from burnish.core.protocols import Role, State, Weights
+from burnish.core.records import Metrics
+from burnish.core.targets import Array, Scores, Targets
+from burnish.core.threads import POLL_SECONDS, Stop, call_user, settle
+from burnish.learner.team import is_cut_off
+from burnish.store.checkpoints import Shards
+from burnish.store.weights import BUCKET_BYTES, buckets
+
+LOOKS = 10  # at the ranks' progress, within the time that makes a stall
+OBITUARY_SECONDS = 2.0  # a peer's broken connection is usually heard of before the death that broke it
+
+
+class LearnerProxy:
+    def __init__(self, ranks: Sequence[Remote], stop: Stop, stall_minutes: float | None) -> None:
+        self._ranks, self._stop, self._patience = ranks, stop, 60 * (stall_minutes or math.inf)
+        self._lock, self._failure = threading.Lock(), ""
+        self._steps = self.updates = 0
+        self.note, self._shapes = self._ask("start")
+
+    async def step(self, samples: Targets[Array]) -> Metrics:
+        self._stop.check()
+        self.updates += 1  # until the ranks say how many they began
+        return await call_user(self._ask, "do", "step", samples)
+
+    async def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
+        return await call_user(self._ask, "do", "score", role, targets)
+
+    def weights(self) -> Weights:
+        return _Gathered(self._shapes, partial(self._ask, "do", "gather"))
+
+    def state_dict(self) -> State:
+        return {
+            "steps": self._steps,
+            "shards": Shards(partial(self._ask, "do", "write"), partial(self._ask, "do", "read")),
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        self._ask("do", "restore", state["steps"])
+
+    def _ask(self, method: str, *args: Any) -> Any:
+        with self._lock:
+            if self._failure:
+                raise LearnerDied(f"The learners have ended: {self._failure}.")
+            try:
+                answers = self._wait([_future(rank, method, *args) for rank in self._ranks])
+            except BaseException as error:
+                self._failure = first_line(error)
+                for rank in self._ranks:
+                    with contextlib.suppress(Died):
+                        rank.submit("end")
+                raise
+            self.updates, self._steps = answers[0].updates, answers[0].steps
+        for error in (answer.error for answer in answers if answer.error is not None):
+            raise error
+        return answers[0].value
+
+    def _wait(self, calls: list[Future[Any]]) -> list[Any]:
+        watch, told = _Watch(self._ranks, self._patience), False
+        while True:
+            done, waiting = wait(calls, POLL_SECONDS, FIRST_EXCEPTION)
+            if any(call.exception() for call in done):
+                raise self._cause(calls)
+            if not waiting:
+                return [call.result() for call in calls]
+            if self._stop.signal is not None and not told:
+                told = True
+                for rank in self._ranks:
+                    _future(rank, "interrupt", self._stop.signal)
+            watch.check()
+
+    def _cause(self, calls: list[Future[Any]]) -> BaseException:
+        def errors() -> list[tuple[Remote, BaseException]]:
+            ended = ((rank, call.exception()) for rank, call in zip(self._ranks, calls, strict=True) if call.done())
+            return sorted(((rank, error) for rank, error in ended if error), key=lambda each: is_cut_off(each[1]))
+
+        if is_cut_off(errors()[0][1]):
+            wait(calls, OBITUARY_SECONDS)
+        rank, error = errors()[0]
+        if is_cut_off(error):
+            return LearnerDied(f"{rank.name} lost its connection to another learner: {first_line(error)}.")
+        return LearnerDied(str(error)) if isinstance(error, Died) else error
+
+
+class _Watch:
+    def __init__(self, ranks: Sequence[Remote], patience: float) -> None:
+        self._ranks, self._patience = ranks, patience
+        self._moved = self._looked = time.monotonic()
+        self._marks = [-1] * len(ranks)
+        self._asked: list[Future[int]] = []
+
+    def check(self) -> None:
+        if (now := time.monotonic()) - self._looked < self._patience / LOOKS:
+            return
+        heard = {index: ask.result() for index, ask in enumerate(self._asked) if ask.done() and not ask.exception()}
+        if any(mark != self._marks[index] for index, mark in heard.items()):
+            self._moved, self._marks = now, [heard.get(index, mark) for index, mark in enumerate(self._marks)]
+        if now - self._moved > self._patience:
+            raise BurnishError(
+                f"No learner has made progress for {self._patience / 60:g} minutes: {self._who_waits(heard)}. "
+                "Check their machines and the network between them, or raise rollout.stall_minutes."
+            )
+        self._looked, self._asked = now, [_future(rank, "progress") for rank in self._ranks]
+
+    def _who_waits(self, heard: Mapping[int, int]) -> str:
+        marks = {rank.name: heard.get(index, -1) for index, rank in enumerate(self._ranks)}
+        least = min(marks.values())
+        behind = ", ".join(name for name, mark in marks.items() if mark == least)
+        ahead = [name for name, mark in marks.items() if mark > least]
+        why = "no answer" if least < 0 else "behind" if ahead else "all at the same point"
+        return f"{', '.join(ahead) or 'the run'} {'wait' if ahead[1:] else 'waits'} for {behind} ({why})"
+
+
+class _Gathered(Mapping[str, Tensor]):
+    """Whole weights, of which only the bucket last read is held."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], gather: Callable[[list[str]], dict[str, Array]]) -> None:
+        hollow = ((name, torch.empty(shape, device="meta")) for name, shape in shapes.items())
+        self._bucket_of = {name: list(bucket) for bucket in buckets(hollow, BUCKET_BYTES) for name in bucket}
+        self._gather, self._held = gather, dict[str, Array]()
+
+    def __getitem__(self, name: str) -> Tensor:
+        if name not in self._held:
+            self._held = {}
+            self._held = self._gather(self._bucket_of[name])
+        return torch.tensor(self._held[name])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._bucket_of
+
+    def __iter__(self) -> Iterator[str]:
+        yield from self._bucket_of
+        self._held = {}
+
+    def __len__(self) -> int:
+        return len(self._bucket_of)
+
+
+def _future(rank: Remote, method: str, *args: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    threading.Thread(target=settle, args=(future, lambda: rank.submit(method, *args)()), daemon=True).start()
+    return future

@@ -1,0 +1,99 @@
+"""One learner among several, in its own process. It works on the compute thread, so its event loop can answer."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from burnish.core.errors import BurnishError, Interrupted
+from burnish.core.protocols import Role, State
+from burnish.core.targets import Array, Scores, Targets
+from burnish.core.threads import Compute, Stop
+from burnish.kernels.shards import whole
+from burnish.learner.learner import TreeLearner
+from burnish.learner.team import Stranded, is_cut_off
+from burnish.store.checkpoints import read_tensors, write_tensors
+
+Build = Callable[[Compute, Stop, Callable[[], None]], tuple[TreeLearner, Any]]
+"""Joins the other ranks and loads, calling the function to mark progress. Gives the learner and a note."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An error in here ended the call on every rank at the same point, so they can be called again."""
+
+    value: Any
+    error: BaseException | None
+    updates: int
+    steps: int
+
+
+class Rank:
+    _learner: TreeLearner
+
+    def __init__(self, index: int, build: Build, compute: Compute) -> None:
+        self._index, self._build, self._compute = index, build, compute
+        self._stop, self._ticks = Stop(), 0
+
+    async def start(self) -> Answer:
+        self._tick()
+        self._learner, note = await self._compute(self._build, self._compute, self._stop, self._tick)
+        shapes = {name: tuple(weight.shape) for name, weight in self._learner.weights().items()}
+        return await self._answer((note, shapes), None)
+
+    async def do(self, method: str, *args: Any) -> Answer:
+        self._tick()
+        try:
+            return await self._answer(await getattr(self, f"_{method}")(*args), None)
+        except Stranded:
+            raise
+        except (BurnishError, Interrupted) as error:
+            if error.__cause__ is not None and is_cut_off(error):
+                raise error.__cause__ from None
+            return await self._answer(None, error)
+
+    async def progress(self) -> int:
+        """All ranks pass the same marks, so whichever has passed fewest is the one that the others wait for."""
+        return self._ticks
+
+    async def interrupt(self, signal: int) -> None:
+        self._stop.signal = signal
+
+    async def end(self) -> None:
+        """Nothing else gets a thread out of a collective call."""
+        os._exit(1)
+
+    async def _step(self, samples: Targets[Array]) -> Any:
+        return await self._learner.step(samples)
+
+    async def _score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
+        return await self._learner.score(role, targets)
+
+    async def _gather(self, names: list[str]) -> dict[str, Array]:
+        def gather() -> dict[str, Array]:
+            weights = self._learner.weights()
+            gathered = ((name, whole(weights[name])) for name in names)
+            return {name: weight.cpu().numpy() for name, weight in gathered if not self._index}
+
+        return await self._compute(gather)
+
+    async def _write(self, folder: Path, seam: str, others: Mapping[str, State]) -> None:
+        await self._compute(write_tensors, folder, {**others, seam: self._learner.state_dict()}, True)
+
+    async def _read(self, folder: Path, seam: str, others: Mapping[str, State]) -> None:
+        await self._compute(read_tensors, folder, {**others, seam: self._learner.state_dict()}, True)
+
+    async def _restore(self, steps: int) -> None:
+        await self._compute(self._learner.load_state_dict, self._learner.state_dict() | {"steps": steps})
+
+    async def _answer(self, value: Any, error: BaseException | None) -> Answer:
+        self._tick()
+        if torch.cuda.is_initialized():  # a sampler may be waiting for this device
+            await self._compute(torch.cuda.empty_cache)
+        return Answer(None if self._index else value, error, self._learner.updates, self._learner.steps)
+
+    def _tick(self) -> None:
+        self._ticks += 1

@@ -1,0 +1,115 @@
+"""The processes that train one model. All are given the whole batch, and make the same calls here in the same order.
+
+Each call blocks until every rank has made it. Only the end of the process releases one whose peer never comes.
+"""
+
+import socket
+from collections.abc import Callable, Iterable, Sequence
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from burnish.core.errors import BurnishError
+from burnish.kernels.shards import local
+
+T = TypeVar("T")
+NEVER = timedelta(days=30)  # whoever calls the ranks watches for a stall, and can say who waits for whom
+
+
+class Stranded(BurnishError):
+    """One rank left a pass that the others are still in, so none can go on. Other BurnishErrors are on all."""
+
+
+class Team:
+    """One process, alone."""
+
+    sharded = False
+    shares, share = 1, 0  # how many parts a batch is dealt into, and which is this rank's
+    neighbours = 1  # ranks on this machine
+
+    def everyone(self, value: T) -> list[T]:
+        """What each process gave."""
+        return [value]
+
+    def by_share(self, value: T) -> list[T]:
+        """What one process gave for each share of the batch."""
+        return [value]
+
+    def agreed(self, work: Callable[[], T]) -> T:
+        """Do work that involves no other rank. If it raises a BurnishError on one, it does on all."""
+        return work()
+
+    def sum_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Of parameters that every rank holds whole."""
+
+    def norm(self, grads: Sequence[Tensor]) -> float:
+        return float(nn.utils.get_total_norm(grads))
+
+
+ALONE = Team()
+
+
+class Ranks(Team):
+    """All of the default process group. Each `tensor_parallel` ranks in a row take the same share of a batch."""
+
+    sharded = True
+
+    def __init__(self, device: str, tensor_parallel: int, tick: Callable[[], None]) -> None:
+        self.size, self.tick, self._peers = dist.get_world_size(), tick, tensor_parallel
+        self.shares, self.share = self.size // tensor_parallel, dist.get_rank() // tensor_parallel
+        self.mesh = init_device_mesh(device, (self.shares, tensor_parallel), mesh_dim_names=("data", "tensor"))
+        self.world = init_device_mesh(device, (self.size,), mesh_dim_names=("world",))
+        self.neighbours = self.everyone(socket.gethostname()).count(socket.gethostname())
+
+    def everyone(self, value: T) -> list[T]:
+        self.tick()
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def by_share(self, value: T) -> list[T]:
+        return self.everyone(value)[:: self._peers]
+
+    def agreed(self, work: Callable[[], T]) -> T:
+        try:
+            result = work()
+        except BurnishError as error:
+            self.everyone(str(error))
+            raise
+        for message in filter(None, self.everyone("")):
+            raise BurnishError(message)
+        return result
+
+    def sum_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
+        for parameter in parameters:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            dist.all_reduce(parameter.grad, group=self.mesh.get_group("data"))
+
+    def norm(self, grads: Sequence[Tensor]) -> float:
+        by_holders: dict[int, list[Tensor]] = {}  # how many ranks make up one copy of it
+        for grad in grads:
+            by_holders.setdefault(grad.device_mesh.size() if isinstance(grad, DTensor) else 1, []).append(local(grad))
+        squares = sum(ALONE.norm(parts) ** 2 * holders / self.size for holders, parts in by_holders.items())
+        return sum(self.everyone(squares)) ** 0.5
+
+
+def join(rendezvous: Path, rank: int, size: int, device: str) -> None:
+    """Through a file, since torch's server for this listens on every interface. What is on the host goes by gloo."""
+    if device == "cuda":
+        torch.cuda.init()  # or else a mesh would choose a GPU by rank, and a rank sees only its own
+    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+    store = dist.FileStore(str(rendezvous), size)
+    store.set_timeout(NEVER)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NEVER)
+
+
+def is_cut_off(error: BaseException | None) -> bool:
+    """Whether it comes from a call to other ranks that failed. gloo's errors have no type of their own."""
+    failed = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())
+    return failed or (error is not None and is_cut_off(error.__cause__))

@@ -1,0 +1,70 @@
+"""Tensor parallelism: which layers can be split, by the model's own plan, and splitting them."""
+
+import re
+from collections import defaultdict
+from typing import Any
+
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import Shard, distribute_tensor
+
+from burnish.core.errors import BurnishError
+from burnish.kernels.shards import Split
+
+BY_OUTPUTS, BY_INPUTS, ON_EACH_HEAD = "colwise", "rowwise", "replicated_with_grad_allreduce"
+
+
+def plan_split(network: Any, ways: int) -> dict[nn.Module, str]:
+    """The style of each layer to split. A block, such as attention, is split entirely or else stays whole."""
+    text, decoder = network.config.get_text_config(), network.get_decoder()
+    rules = getattr(text, "base_model_tp_plan", None) or {}
+    blocks: dict[str, dict[nn.Module, str]] = defaultdict(dict)
+    for name, module in decoder.named_modules():
+        if style := rules.get(re.sub(r"\.\d+(?=\.)", ".*", name)):
+            blocks[name.rpartition(".")[0]][module] = style
+    plan: dict[nn.Module, str] = {}
+    for name, styles in blocks.items():
+        if _is_plain(decoder.get_submodule(name), styles):
+            plan |= styles
+    advice = "Use cluster.learners instead, which shards any model"
+    if not plan:
+        raise BurnishError(
+            f"cluster.tensor_parallel is {ways}, but transformers has no plan that splits the layers of a "
+            f"{text.model_type} model by rows and columns. {advice}."
+        )
+    sizes = {
+        f"{name} = {size}": size
+        for name in ("num_attention_heads", "num_key_value_heads")
+        if (size := getattr(text, name, None))
+    }
+    for module, style in plan.items():
+        if isinstance(module, nn.Linear) and style == BY_OUTPUTS:
+            sizes[f"a layer's width of {module.out_features}"] = module.out_features
+    for what, size in sizes.items():
+        if size % ways:
+            raise BurnishError(f"cluster.tensor_parallel is {ways}, which does not divide {what}. {advice}.")
+    return plan
+
+
+def _is_plain(block: nn.Module, styles: dict[nn.Module, str]) -> bool:
+    """Whether the plan covers all of its parameters, with layers that split by outputs and then by inputs."""
+    linear = {style for module, style in styles.items() if isinstance(module, nn.Linear)}
+    others = {style for module, style in styles.items() if not isinstance(module, nn.Linear)}
+    covered = {parameter for module in styles for parameter in module.parameters()}
+    return linear == {BY_OUTPUTS, BY_INPUTS} and others <= {ON_EACH_HEAD} and covered == set(block.parameters())
+
+
+def split_layers(network: Any, mesh: DeviceMesh) -> list[nn.Module]:
+    """Make their weights DTensors. Gives the norms between them, for which a rank has only its heads' gradient."""
+    plan: dict[Any, str] = plan_split(network, mesh.size())
+    for layer, style in plan.items():
+        if style == ON_EACH_HEAD:
+            continue
+        layer.split = Split(mesh.get_group(), by_outputs=style == BY_OUTPUTS)
+        for name, axis in ({"weight": 0, "bias": 0} if style == BY_OUTPUTS else {"weight": 1}).items():
+            if (parameter := getattr(layer, name)) is not None:
+                setattr(
+                    layer, name, nn.Parameter(distribute_tensor(parameter, mesh, [Shard(axis)], src_data_rank=None))
+                )
+        layer.out_features, layer.in_features = layer.weight.to_local().shape
+    return [module for module, style in plan.items() if style == ON_EACH_HEAD]
