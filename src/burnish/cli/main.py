@@ -9,6 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from burnish.api import evaluate, train
+from burnish.cli.check_engine import ABOUT, check_engine
 from burnish.cli.serve import describe_served, serve
 from burnish.config.flags import describe_flags, parse_flags
 from burnish.config.layers import merge
@@ -24,6 +25,7 @@ USAGE = {
     "resume": ("RUN [--steps N]", "Go on with a run, or extend a finished one to N steps in all."),
     "export": ("RUN DEST [--step N | --best]", "Copy a run's model to a folder that transformers loads."),
     "serve": ("MODEL | RUN [--section.key VALUE ...]", "Serve a model over the OpenAI and Anthropic APIs."),
+    "check-engine": ("MODEL --sampler.kind KIND [--sampler.url URL]", "Check that a vLLM or SGLang engine can train."),
 }
 
 
@@ -64,11 +66,15 @@ def _dispatch(command: str, words: list[str]) -> None:
         print(f"usage: burnish {command} {usage}\n\n{about}", flush=True)
         if command == "serve":
             print(describe_served(), flush=True)
+        elif command == "check-engine":
+            print(ABOUT, flush=True)
         elif command != "resume":
             print(f"Recipes: {', '.join(recipes())}. The value `none` turns a setting off.")
             print(describe_flags(), flush=True)
     elif command == "serve":
         serve(*parse_flags(words))
+    elif command == "check-engine":
+        check_engine(*parse_flags(words))
     else:
         _run(command, words)
 

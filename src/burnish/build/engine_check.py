@@ -1,0 +1,173 @@
+"""`burnish check-engine`: a live engine against plain transformers."""
+
+import asyncio
+import secrets
+import tempfile
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from burnish.build.engines import open_engines, prompt_ids, tolerance
+from burnish.build.hardware import choose_hardware
+from burnish.build.sampling import open_shelf
+from burnish.config.schema import Config
+from burnish.core.errors import BurnishError
+from burnish.core.protocols import Weights
+from burnish.core.records import Request
+from burnish.core.targets import Array, Targets
+from burnish.core.threads import Compute
+from burnish.display.display import Display
+from burnish.models.files import ModelFiles
+from burnish.samplers.check import TOKENS, check_against, difference, probe
+from burnish.samplers.remote import RemoteSampler
+from burnish.store.weights import Shelf
+
+TEMPERATURE = 0.7  # at 1, an engine that ignores it would pass
+LONG_REPLY = 512
+
+
+def examine(config: Config, display: Display) -> None:
+    files, compute = ModelFiles.open(config.model), Compute()
+    config = choose_hardware(config.model_copy(update={"kernels": "torch"}), display)
+    with ExitStack() as stack:
+        try:
+            Path(config.out or ".").mkdir(parents=True, exist_ok=True)
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="check-engine-", dir=config.out or "."))
+        except OSError as error:
+            raise BurnishError(f"{config.out or '.'} cannot be written: {error.strerror}. Set --out.") from None
+        shelf = open_shelf(config, files, Path(folder).absolute())
+        samplers = open_engines(config, files, compute, shelf, stack)
+        network = files.load_network(torch.device("cpu"))  # the engine may have taken all of the GPU
+        for sampler in samplers:
+            sampler.limits = replace(sampler.limits, restarts=0, return_seconds=0)
+            compute.run(_Examination(config, files, network, sampler, shelf, compute, display.say).run())
+
+
+@dataclass
+class _Examination:
+    config: Config
+    files: ModelFiles
+    network: Any
+    sampler: RemoteSampler
+    shelf: Shelf
+    compute: Compute
+    say: Callable[[str], None]
+
+    async def run(self) -> None:
+        self.context = prompt_ids(self.files)
+        self.sampling = replace(self.config.rollout.sampling, max_tokens=TOKENS, temperature=TEMPERATURE)
+        self.own: Weights = {name: tensor.detach() for name, tensor in self.network.named_parameters()}
+        await self._load(self.own, 0)
+        self.say(f"{self.sampler.server} took the weights of {self.config.model}.")
+        for name, check in {
+            "ids": self._ids,
+            "log-probabilities": self._logp,
+            "stops": self._stops,
+            "abort": self._abort,
+            "weight change": self._change,
+        }.items():
+            try:
+                self.say(f"ok  {name}: {await check()}")
+            except BurnishError as error:
+                raise BurnishError(f"The check of {name} failed. {error}") from None
+
+    async def _ids(self) -> str:
+        """Only the very ids that were sent and drawn explain the engine's greedy choices."""
+        call = await self.sampler.sample(Request(self.context, replace(self.sampling, temperature=0), 0))
+        logp = (await self.compute(self._logits, call.context_ids, call.sampled_ids)).log_softmax(-1)
+        gap = float((logp.amax(-1) - logp[range(len(logp)), call.sampled_ids]).mean())
+        self._require(gap <= tolerance(self.config), f"chose tokens that are {gap:.3g} below the model's likeliest")
+        return f"{len(logp)} greedy tokens are the model's likeliest, to {gap:.1e}"
+
+    async def _logp(self) -> str:
+        calls = await probe(self.sampler, self.context, self.sampling)
+        found = await check_against(calls, self._logp_of, type(self.sampler.server), tolerance(self.config))
+        return f"they differ from those of transformers by {found:.1e} on average, at temperature {TEMPERATURE}"
+
+    async def _stops(self) -> str:
+        """Asked of the engine itself, since the sampler would make up for one that stops late."""
+        server, detokenise = self.sampler.server, self.sampler.stops.detokenise
+        greedy = replace(self.sampling, temperature=0)
+
+        async def reply(stop_ids: list[int], *stop: str) -> list[int]:
+            request = Request(self.context, replace(greedy, stop=stop), 0)
+            return (await server.generate(secrets.token_hex(16), request, stop_ids)).ids
+
+        ids = await reply([])
+        token = ids[len(ids) // 2]
+        self._require(await reply([token]) == ids[: ids.index(token) + 1], "did not end a reply with its stop token")
+        text = next((text for token in ids if (text := detokenise([token]).strip()).isascii() and text), None)
+        if text is None:
+            return "a stop token ends a reply. The model wrote no text to try as a stop string"
+        end = next(count for count in range(1, len(ids) + 1) if text in detokenise(ids[:count]))
+        self._require(await reply([], text) == ids[:end], "did not end a reply with its stop string")
+        return "a stop token and a stop string each end a reply, and stay in its ids"
+
+    async def _abort(self) -> str:
+        sampler, stops = self.sampler, self.sampler.stops
+        length = min(LONG_REPLY, (self.files.context_length or 2**20) - len(self.context) - TOKENS)
+        handed = await self._handed(self.own, 1)
+        sampler.stops = replace(stops, ids=())
+        try:
+            long = asyncio.create_task(
+                sampler.sample(Request(self.context, replace(self.sampling, max_tokens=length), 0))
+            )
+            await sampler.sample(Request(self.context, self.sampling, 1))  # by its end, the long one has begun
+            await sampler.load(handed, 1)
+            call = await long
+        finally:
+            sampler.stops = stops
+        before = call.versions.count(0)
+        self._require(0 < before < length, "did not give back the beginning of a reply that was aborted")
+        await check_against([call], self._logp_of, type(sampler.server), tolerance(self.config))
+        return f"a reply was cut off at token {before}, and went on to {len(call.versions)} under the next version"
+
+    async def _change(self) -> str:
+        """Every matrix of the layers changes, so that a cache that was kept would show."""
+        generator = torch.Generator().manual_seed(0)
+        changed = {
+            name: tensor + tensor.std() / 2 * torch.randn(tensor.shape, generator=generator)
+            if tensor.ndim > 1
+            else tensor
+            for name, tensor in self.own.items()
+        }
+        try:
+            await self._load(changed, 2)
+            calls = await probe(self.sampler, self.context, self.sampling)
+        finally:
+            await self._load(self.own, 3)
+        stale = await difference(calls, self._logp_of)
+        fresh = await difference(calls, lambda targets: self._logp_of(targets, changed))
+        self._require(fresh < stale / 4, f"is {fresh:.3g} from the new weights, and {stale:.3g} from the old")
+        await self._logp()
+        return f"it is {fresh:.1e} from the new weights and {stale:.1e} from the old, which it now has again"
+
+    def _require(self, holds: bool, fault: str) -> None:
+        if not holds:
+            raise BurnishError(f"{self.sampler.server} {fault}. Check that it was started for this model; see its log.")
+
+    async def _handed(self, weights: Weights, version: int) -> Weights:
+        by_disk = self.config.sampler.transfer == "disk"
+        return await self.compute(self.shelf.put, weights, version) if by_disk else weights
+
+    async def _load(self, weights: Weights, version: int) -> None:
+        await self.sampler.load(await self._handed(weights, version), version)
+
+    @torch.no_grad()
+    def _logits(self, context_ids: list[int], sampled_ids: list[int], weights: Weights | None = None) -> torch.Tensor:
+        ids = torch.tensor([context_ids + sampled_ids[:-1]])
+        output = torch.func.functional_call(self.network, dict(weights or self.own), (ids,))
+        return output.logits[0, len(context_ids) - 1 :].float()
+
+    async def _logp_of(self, targets: Targets[Array], weights: Weights | None = None) -> Array:
+        found = []
+        for call in targets.calls:
+            logits = await self.compute(self._logits, call.context_ids, call.sampled_ids, weights)
+            for position, row in enumerate(logits / call.sampling.temperature):
+                total = (row[call.kept_ids[position]] if call.kept_ids else row).logsumexp(0)
+                found.append(row[call.sampled_ids[position]] - total)
+        return torch.stack(found).numpy()

@@ -1,0 +1,148 @@
+"""Weights by a collective, in a group of this process and one engine's workers.
+
+Each collective blocks until the engine takes part, which it does only while it handles the matching request. So the
+two run together, the collective on a thread that can be left behind if the engine refuses the request or dies.
+"""
+
+import asyncio
+import importlib
+import secrets
+import socket
+from collections.abc import Callable, Coroutine
+from datetime import timedelta
+from functools import partial
+from typing import Any
+from urllib.parse import urlsplit
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from burnish.core.errors import BurnishError, first_line, first_of
+from burnish.core.protocols import Weights
+from burnish.core.threads import Compute, call_user
+from burnish.samplers.server import Lost, Server
+from burnish.samplers.vllm import Vllm
+from burnish.store.weights import Named, buckets
+
+PATIENCE = timedelta(minutes=10)
+Send = Callable[[Tensor], object]
+
+
+class Broadcast:
+    def __init__(
+        self,
+        server: Server,
+        compute: Compute,
+        device: torch.device,
+        dtype: torch.dtype,
+        published: Callable[[Weights], Named],
+    ) -> None:
+        self._published = published
+        self._server, self._compute, self._device, self._dtype = server, compute, device, dtype
+        self._vllm = isinstance(server, Vllm)
+        self._name = ""
+        self._send: Send | None = None
+
+    def forget(self) -> None:
+        """The engine may be another process now."""
+        self._send = None
+
+    async def __call__(self, weights: Weights) -> None:
+        server = self._server
+        send = self._send = self._send or await self._join()
+        # SGLang's two routes are newer than the update that they surround.
+        await (
+            server.ask("/start_weight_update", {}) if self._vllm else server.ask_if_there("/begin_weight_update", {})
+        )
+        pending = buckets((name, t.to(self._device, self._dtype).contiguous()) for name, t in self._published(weights))
+        while bucket := await self._compute(next, pending, None):
+            await self._together(self._announce(bucket), partial(self._send_all, send, bucket))
+        await (server.ask("/finish_weight_update", {}) if self._vllm else server.ask_if_there("/end_weight_update", {}))
+
+    async def _join(self) -> Send:
+        host = _own_address(self._server.url)
+        self._name = f"burnish-{secrets.token_hex(4)}"
+        listener = socket.create_server((host, 0))
+        where = {"master_address": host, "master_port": listener.getsockname()[1], "rank_offset": 1}
+        if self._vllm:
+            size = 1 + (await self._server.ask("/get_world_size"))["world_size"]
+            asking = self._server.ask("/init_weight_transfer_engine", {"init_info": where | {"world_size": size}})
+            return await self._together(asking, partial(vllm_group, listener, size, self._device))
+        size = 1 + (await self._server.ask("/server_info"))["tp_size"]
+        group = {
+            "world_size": size,
+            "group_name": self._name,
+            "backend": dist.get_default_backend_for_device(self._device),
+        }
+        asking = self._server.ask("/init_weights_update_group", where | group)
+        return await self._together(asking, partial(torch_group, listener, size, self._device, self._name))
+
+    async def _announce(self, bucket: dict[str, Tensor]) -> None:
+        about = {"names": list(bucket), "shapes": [list(tensor.shape) for tensor in bucket.values()]}
+        dtypes = [str(self._dtype).removeprefix("torch.")] * len(bucket)
+        if self._vllm:
+            await self._server.ask("/update_weights", {"update_info": about | {"dtype_names": dtypes}})
+        else:
+            own = {"dtypes": dtypes, "group_name": self._name, "flush_cache": False}
+            await self._server.ask("/update_weights_from_distributed", about | own)
+
+    def _send_all(self, send: Send, bucket: dict[str, Tensor]) -> None:
+        for tensor in bucket.values():
+            send(tensor)
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+
+    async def _together(self, asking: Coroutine[Any, Any, Any], collective: Callable[[], Any]) -> Any:
+        try:
+            async with asyncio.TaskGroup() as both:
+                both.create_task(asking)
+                result = both.create_task(call_user(collective))
+        except ExceptionGroup as errors:
+            if isinstance(error := first_of(errors), RuntimeError):
+                raise Lost(f"The broadcast to {self._server} failed: {first_line(error)}") from error
+            raise error from None
+        return result.result()
+
+
+def torch_group(listener: socket.socket, size: int, device: torch.device, name: str) -> Send:
+    """Rank 0 of the group that SGLang makes, apart from torch's default one. The prefixes are those that it gets."""
+    host, port = listener.getsockname()
+    store: dist.Store = dist.TCPStore(host, port, size, True, PATIENCE, master_listen_fd=listener.detach())
+    for prefix in (name, f"{name}/", f"{device.type}/"):
+        store = dist.PrefixStore(prefix, store)
+    if device.type == "cuda":
+        group: Any = dist.ProcessGroupNCCL(store, 0, size)
+    else:
+        options = dist.ProcessGroupGloo._Options()
+        options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=host)], PATIENCE
+        group = dist.ProcessGroupGloo(store, 0, size, options)
+    return lambda tensor: group.broadcast([tensor]).wait()
+
+
+def vllm_group(listener: socket.socket, size: int, device: torch.device) -> Send:
+    """vLLM's workers join no torch group, only one of its own making."""
+    stateless, nccl = vllm_collectives()
+    host, port = listener.getsockname()
+    group = nccl(stateless.create(host=host, port=port, rank=0, world_size=size, listen_socket=listener), device=device)
+    return lambda tensor: group.broadcast(tensor, src=0, stream=torch.cuda.current_stream(device))
+
+
+def vllm_collectives() -> tuple[Any, Any]:
+    try:
+        return (
+            importlib.import_module("vllm.distributed.utils").StatelessProcessGroup,
+            importlib.import_module("vllm.distributed.device_communicators.pynccl").PyNcclCommunicator,
+        )
+    except ImportError as error:
+        raise BurnishError(
+            f"A broadcast to vLLM needs vllm in burnish's own environment ({first_line(error)}). "
+            "Install the engine's release there, or set sampler.transfer to disk."
+        ) from error
+
+
+def _own_address(url: str) -> str:
+    """Ours on the route to the engine. Nothing is sent."""
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((urlsplit(url).hostname, urlsplit(url).port or 80))
+        return str(probe.getsockname()[0])

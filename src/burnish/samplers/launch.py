@@ -1,0 +1,107 @@
+"""An engine's process, started for the user. It ends with this one, however this one ends."""
+
+import fcntl
+import itertools
+import os
+import secrets
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from typing import IO
+
+from burnish.core import children
+from burnish.core.cache import cache_folder
+from burnish.core.errors import BurnishError
+from burnish.samplers.server import Needs, Server
+from burnish.samplers.settings import SamplerSettings
+
+# The shell's input is a pipe from us, which closes even if we are killed. That, or the engine's end, ends the group.
+GUARD = '("$@" </dev/null; echo "It exited with status $?."; kill -9 0) & read -r _; kill -9 0'
+LINES_SHOWN = 12
+
+
+class Launcher:
+    def __init__(self, server: Server, settings: SamplerSettings, needs: Needs, model: str, gpu: int = 0) -> None:
+        self._server, self._needs, self._model, self._gpu = server, needs, model, gpu
+        self._arguments = shlex.split(settings.args)
+        python = shutil.which(Path(settings.python or sys.executable).expanduser())
+        if python is None:
+            raise BurnishError(
+                f"sampler.python is {settings.python}, which is not a program. "
+                f"Name the bin/python of the environment that has {server.name}."
+            )
+        if taken := [word for word in self._arguments if word.partition("=")[0] in ("--host", "--port", "--api-key")]:
+            raise BurnishError(f"sampler.args has {taken[0].partition('=')[0]}, which burnish chooses. Leave it out.")
+        self._python = Path(python).absolute()
+        self._cache, self._claim = _claim_folder(settings.kind)
+        self.log = self._cache / "engine.log"
+        self._child: subprocess.Popen[bytes] | None = None
+
+    def start(self, folder: Path | None) -> None:
+        """In place of the one before, if there was one. With no folder, from the model's own files."""
+        self._end()
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self._server.url, self._server.key = f"http://127.0.0.1:{port}", secrets.token_hex(16)
+        command = [str(self._python), *self._server.arguments(str(folder or self._model), self._needs)]
+        command += ["--host", "127.0.0.1", "--port", str(port), *self._arguments]
+        with self.log.open("wb") as log:
+            self._child = children.start(
+                ["sh", "-c", GUARD, "sh", *command],
+                env=self._environment(),
+                stdin=subprocess.PIPE,
+                stdout=log,
+                stderr=subprocess.STDOUT,
+            )
+
+    def _environment(self) -> dict[str, str]:
+        defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
+        own = {
+            "PATH": os.pathsep.join((str(self._python.parent), *os.get_exec_path())),  # it runs tools of its own
+            "TRITON_CACHE_DIR": str(self._cache / "triton"),
+            "TORCHINDUCTOR_CACHE_DIR": str(self._cache / "inductor"),
+            "DO_NOT_TRACK": "1",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+        }
+        if self._gpu:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(self._gpu + 1)))
+            own["CUDA_VISIBLE_DEVICES"] = ",".join(visible.split(",")[self._gpu :])
+        return defaults | dict(os.environ) | own | self._server.environment(self._cache)
+
+    @property
+    def alive(self) -> bool:
+        return self._child is not None and self._child.poll() is None
+
+    def last_words(self) -> str:
+        lines = self.log.read_text(errors="replace").replace(self._server.key, "[key]").strip().splitlines()
+        return "\n".join([f"Its log, {self.log}, ends:", *(f"  {line:.300}" for line in lines[-LINES_SHOWN:])])
+
+    def _end(self) -> None:
+        child, self._child = self._child, None
+        if child is not None and child.stdin is not None:
+            children.end(child)
+            child.stdin.close()
+
+    def close(self) -> None:
+        self._end()
+        self._claim.close()
+
+
+def _claim_folder(kind: str) -> tuple[Path, IO[str]]:
+    """The first that no living instance has. Two must not compile into one, but a later run may reuse it."""
+    for number in itertools.count():
+        folder = cache_folder() / "engines" / f"{kind}-{number}"
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            claim = (folder / "claim").open("w")
+        except OSError as error:
+            raise BurnishError(f"{folder} cannot be written: {error.strerror}. Set XDG_CACHE_HOME.") from None
+        try:
+            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            claim.close()
+    return folder, claim

@@ -1,0 +1,156 @@
+"""What vLLM and SGLang have in common: the HTTP exchange, and the calls that a sampler needs from either."""
+
+import json
+import resource
+from abc import ABC, abstractmethod
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+from urllib.parse import urlsplit
+
+from burnish.core.errors import BurnishError, first_line
+from burnish.core.http import LOOPBACK
+from burnish.core.records import Request
+
+CONTROL_SECONDS = 1800.0  # enough to read a large model from a slow disk
+PROBE_SECONDS = 30.0
+MOST_IN_FLIGHT = 8192
+
+
+class Lost(BurnishError):
+    """The engine is gone, or no longer has the weights that it was given."""
+
+
+class Refused(BurnishError):
+    def __init__(self, message: str, status: int) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What one request sampled. `end` is stop, length or abort."""
+
+    end: str = "abort"
+    ids: list[int] = field(default_factory=list)
+    logp: list[float] = field(default_factory=list)
+    kept_ids: list[list[int]] | None = None
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a run asks of an engine that is started for it."""
+
+    dtype: str
+    context_length: int | None
+    truncates: bool  # by top-k
+    broadcast: bool
+    shares_gpu: bool
+
+
+class Server(ABC):
+    """One engine's routes."""
+
+    name: ClassVar[str]
+    control_fix: ClassVar[str]  # for one that does not let its weights be replaced
+    logp_fix: ClassVar[str]  # for one whose log-probabilities ignore the temperature
+    mask_fix: ClassVar[str]  # for one that does not say which ids top-k kept
+
+    def __init__(self, url: str = "", key: str = "") -> None:
+        self.url, self.key = url.rstrip("/").removesuffix("/v1"), key
+        self.label = ""  # of the weights that it was last given
+
+    def __str__(self) -> str:
+        return f"{self.name} at {self.url}"
+
+    @abstractmethod
+    def arguments(self, model: str, needs: Needs) -> list[str]:
+        """For a Python interpreter, less the address."""
+
+    @abstractmethod
+    def environment(self, cache: Path) -> dict[str, str]: ...
+
+    @abstractmethod
+    async def greet(self) -> bool:
+        """Find out what it can do, and whether it is asleep. Raises Lost until it is up."""
+
+    @abstractmethod
+    async def generate(self, name: str, request: Request, stop_ids: Collection[int]) -> Piece:
+        """Raises Lost unless the tokens came from the weights that bear our label."""
+
+    @abstractmethod
+    async def abort(self, name: str | None = None) -> None:
+        """One request, or all. Each answers with what it has so far."""
+
+    @abstractmethod
+    async def pause(self) -> None: ...
+
+    @abstractmethod
+    async def resume(self, label: str) -> None:
+        """With an empty cache, and its new weights labelled."""
+
+    @abstractmethod
+    async def read(self, folder: Path) -> None: ...
+
+    @abstractmethod
+    async def sleep(self) -> None:
+        """The weights are dropped too, since new ones always follow."""
+
+    @abstractmethod
+    async def wake(self, weights: bool) -> None:
+        """The room for the weights, or for all the rest."""
+
+    async def ask(self, route: str, body: Any = None, seconds: float | None = CONTROL_SECONDS) -> Any:
+        """With no body, a GET. Each has a connection of its own, so closing that aborts the request and no other."""
+        import aiohttp
+
+        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
+        method, limit = "GET" if body is None else "POST", aiohttp.ClientTimeout(total=seconds)
+        remote = urlsplit(self.url).hostname not in LOOPBACK  # which no proxy could reach
+        try:
+            async with (
+                aiohttp.ClientSession(
+                    connector=aiohttp.TCPConnector(force_close=True), timeout=limit, trust_env=remote
+                ) as session,
+                session.request(method, self.url + route, json=body, headers=headers, allow_redirects=False) as answer,
+            ):
+                text = await answer.text(errors="replace")
+        except (aiohttp.ClientError, TimeoutError) as error:
+            raise Lost(f"{self} did not answer {route}: {first_line(error)}") from None
+        if answer.status == 200:
+            return json.loads(text) if answer.content_type == "application/json" else text
+        shown = " ".join((text.replace(self.key, "[key]") if self.key else text).split())[:400]
+        said = f"{self} answered {route} with HTTP {answer.status}: {shown}"
+        if answer.status >= 500:
+            raise Lost(said)
+        fix = "Set sampler.api_key_env to the variable that holds its key." * (answer.status in (401, 403))
+        fix += f" {self.control_fix}" * (answer.status in (403, 404))
+        raise Refused(f"{said}. {fix.strip()}".strip(), answer.status)
+
+    async def ask_if_there(self, route: str, body: Any = None) -> Any:
+        """None from a release that has no such route."""
+        try:
+            return await self.ask(route, body)
+        except Refused as error:
+            if error.status != 404:
+                raise
+            return None
+
+    def require_label(self, labels: Collection[str | None]) -> None:
+        if set(labels) != {self.label}:
+            raise Lost(f"{self} has other weights than it was given: it was restarted, or another run uses it")
+
+
+def truncates(request: Request) -> bool:
+    return request.sampling.top_k is not None and request.sampling.temperature > 0
+
+
+def allow_connections(engines: int) -> int:
+    """How many requests each engine may have in flight. Each takes a file descriptor, and 1,024 is a common limit."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 2 * MOST_IN_FLIGHT * engines
+    limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
+    if 0 <= soft < limit:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return max(limit // (2 * engines), 1)

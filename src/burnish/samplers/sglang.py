@@ -1,0 +1,81 @@
+"""SGLang's routes. Those that control it need its admin key."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from burnish.core.records import Request
+from burnish.samplers.server import PROBE_SECONDS, Needs, Piece, Server, truncates
+
+SHARED_MEMORY = "0.3"  # of a GPU that also holds the learner
+HELD_BACK = 8  # of its context, which it lets no request fill
+
+
+class Sglang(Server):
+    name = "SGLang"
+    control_fix = "Check that it is SGLang, and start it with SGLANG_ADMIN_API_KEY set to a key."
+    logp_fix = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB."
+    mask_fix = "Use a release that has return_sampling_mask"
+    _asleep = False  # it has no route that tells, and crashes if it is woken twice
+
+    def arguments(self, model: str, needs: Needs) -> list[str]:
+        return [
+            *("-m", "sglang.launch_server", "--model-path", model, "--dtype", needs.dtype),
+            *("--sampling-defaults", "openai", "--skip-server-warmup", "--log-level-http", "warning"),
+            *(("--context-length", str(needs.context_length + HELD_BACK)) if needs.context_length else ()),
+            *("--enable-memory-saver", "--mem-fraction-static", SHARED_MEMORY) * needs.shares_gpu,
+        ]
+
+    def environment(self, cache: Path) -> dict[str, str]:
+        own = {"SGLANG_CACHE_DIR": str(cache), "SGLANG_ADMIN_API_KEY": self.key, "SGLANG_HOST_IP": "127.0.0.1"}
+        return own | {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
+
+    async def greet(self) -> bool:
+        if (await self.ask("/model_info", seconds=PROBE_SECONDS))["weight_version"] != self.label:
+            self._asleep = False
+            await self.ask("/continue_generation", {})  # a run that was killed may have left it paused
+            await self.ask("/health", seconds=PROBE_SECONDS)
+        return self._asleep
+
+    async def generate(self, name: str, request: Request, stop_ids: Collection[int]) -> Piece:
+        sampling, masked = request.sampling, truncates(request)
+        fields = {
+            **{"n": 1, "max_new_tokens": sampling.max_tokens, "min_new_tokens": 0, "sampling_seed": request.seed},
+            **{"temperature": sampling.temperature, "top_k": sampling.top_k or -1, "top_p": sampling.top_p},
+            **{"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
+            **{"stop": list(sampling.stop), "stop_token_ids": sorted(stop_ids), "skip_special_tokens": False},
+            "ignore_eos": False,  # which would ignore the stop ids too
+        }
+        body = {"rid": name, "input_ids": request.context_ids, "sampling_params": fields, "return_logprob": True}
+        answer = await self.ask("/generate", body | ({"return_sampling_mask": True} if masked else {}), None)
+        ids, meta = answer.get("output_ids") or [], answer["meta_info"]
+        if ids:
+            self.require_label([meta["weight_version"]])
+        if masked:  # the ordinary log-probabilities know nothing of top-k and top-p
+            logp = meta.get("output_token_sampling_logprobs") or []
+        else:
+            logp = [entry[0] for entry in meta.get("output_token_logprobs") or []]
+        return Piece(meta["finish_reason"]["type"], ids, logp, meta.get("output_token_sampling_mask"))
+
+    async def abort(self, name: str | None = None) -> None:
+        await self.ask("/abort_request", {"rid": name} if name else {"abort_all": True}, PROBE_SECONDS)
+
+    async def pause(self) -> None:
+        await self.ask("/pause_generation", {"mode": "abort"})
+
+    async def resume(self, label: str) -> None:
+        await self.ask(f"/flush_cache?timeout={PROBE_SECONDS}", {})
+        await self.ask("/update_weight_version", {"new_version": label, "abort_all_requests": False})
+        await self.ask("/continue_generation", {})
+        self.label = label
+
+    async def read(self, folder: Path) -> None:
+        await self.ask("/update_weights_from_disk", {"model_path": str(folder), "flush_cache": False})
+
+    async def sleep(self) -> None:
+        await self.ask(f"/flush_cache?timeout={PROBE_SECONDS}", {})  # waits until it is idle, as it must be
+        await self.ask("/release_memory_occupation", {"tags": ["weights", "kv_cache", "cuda_graph"]})
+        self._asleep = True
+
+    async def wake(self, weights: bool) -> None:
+        await self.ask("/resume_memory_occupation", {"tags": ["weights"] if weights else ["kv_cache", "cuda_graph"]})
+        self._asleep = weights

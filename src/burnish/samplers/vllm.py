@@ -1,0 +1,124 @@
+"""vLLM's routes. Those that control it exist only in its development mode."""
+
+import asyncio
+import re
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from burnish.core.errors import BurnishError
+from burnish.core.records import Request
+from burnish.samplers.server import PROBE_SECONDS, Lost, Needs, Piece, Server, truncates
+
+SHARED_MEMORY = "0.3"  # of a GPU that also holds the learner
+RESETS = 50
+
+
+class Vllm(Server):
+    name = "vLLM"
+    control_fix = "Check that it is vLLM, and start it with VLLM_SERVER_DEV_MODE=1."
+    logp_fix = "Start it with --logprobs-mode processed_logprobs."
+    mask_fix = "Start a release that has --return-sampling-mask with that flag"
+    _labels = False
+    _born = ""
+    _looking: asyncio.Task[str] | None = None
+
+    def arguments(self, model: str, needs: Needs) -> list[str]:
+        return [
+            *("-m", "vllm.entrypoints.cli.main", "serve", model, "--dtype", needs.dtype),
+            *("--logprobs-mode", "processed_logprobs", "--generation-config", "vllm", "--disable-uvicorn-access-log"),
+            *(("--max-model-len", str(needs.context_length)) if needs.context_length else ()),
+            *("--return-sampling-mask",) * needs.truncates,
+            *("--weight-transfer-config", '{"backend": "nccl"}') * needs.broadcast,
+            *("--enable-sleep-mode", "--gpu-memory-utilization", SHARED_MEMORY) * needs.shares_gpu,
+        ]
+
+    def environment(self, cache: Path) -> dict[str, str]:
+        own = {"VLLM_CACHE_ROOT": str(cache), "VLLM_API_KEY": self.key, "VLLM_HOST_IP": "127.0.0.1"}
+        return own | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
+
+    async def greet(self) -> bool:
+        await self.ask("/health", seconds=PROBE_SECONDS)
+        asleep = (await self.ask("/is_sleeping"))["is_sleeping"]
+        await self.ask("/v1/models")  # the key guards this route, and none of the others here
+        self._labels = await self.ask_if_there("/weight_info") is not None
+        if not self._labels:
+            self._born = await self._birth()
+        return bool(asleep)
+
+    async def generate(self, name: str, request: Request, stop_ids: Collection[int]) -> Piece:
+        sampling = request.sampling
+        # One that returns masks refuses temperature 0, so greedy is then spelt as the best of one.
+        best_of_one = sampling.temperature == 0 and sampling.top_k is not None
+        fields = {
+            **{"n": 1, "max_tokens": sampling.max_tokens, "min_tokens": 0, "seed": request.seed, "logprobs": 0},
+            "temperature": 1.0 if best_of_one else sampling.temperature,
+            **{"top_k": 1 if best_of_one else sampling.top_k or 0, "top_p": sampling.top_p, "min_p": 0.0},
+            **{"repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
+            **{"stop": list(sampling.stop), "stop_token_ids": sorted(stop_ids), "ignore_eos": True},
+            "skip_special_tokens": False,
+        }
+        body: dict[str, Any] = {"request_id": name} | ({"return_weight_versions": True} if self._labels else {})
+        if truncates(request):  # only this route returns the ids that were kept
+            body |= {"token_ids": request.context_ids, "sampling_params": fields}
+            choice = (await self.ask("/inference/v1/generate", body, None))["choices"][0]
+            logp = [entry["logprob"] for entry in (choice["logprobs"] or {}).get("content") or []]
+        else:
+            body |= fields | {"prompt": request.context_ids, "return_token_ids": True}
+            choice = (await self.ask("/v1/completions", body, None))["choices"][0]
+            logp = (choice["logprobs"] or {}).get("token_logprobs") or []
+        if choice["finish_reason"] == "error":
+            raise Lost(f"{self} failed in the middle of a reply")
+        if choice["token_ids"] and self._labels:
+            self.require_label([span["version"] for span in choice["weight_versions"] or []])
+        elif choice["token_ids"]:
+            await self._require_same_process()
+        return Piece(choice["finish_reason"], choice["token_ids"] or [], logp, choice.get("sampling_mask"))
+
+    async def _birth(self) -> str:
+        found = re.search(r"^process_start_time_seconds (\S+)", await self.ask("/metrics"), re.MULTILINE)
+        if found is None:
+            raise BurnishError(
+                f"{self} neither labels its weights nor says when it started, so a restart would go unnoticed. "
+                "Start it with --api-server-count 1, or use a newer release."
+            )
+        return found[1]
+
+    async def _require_same_process(self) -> None:
+        """Replies that end together share one look, but never one that began before they ended."""
+        born = self._born
+        if self._looking is not None and not self._looking.done():
+            await asyncio.wait([self._looking])
+        if self._looking is None or self._looking.done():
+            self._looking = asyncio.create_task(self._birth())
+        if await asyncio.shield(self._looking) != born:
+            raise Lost(f"{self} was restarted, and has lost its weights")
+
+    async def abort(self, name: str | None = None) -> None:
+        names = [f"cmpl-{name}-0", f"generate-tokens-{name}"] if name else []
+        await self.ask("/abort_requests", {"request_ids": names}, PROBE_SECONDS)
+
+    async def pause(self) -> None:
+        await self.ask("/pause?mode=abort", {})
+
+    async def resume(self, label: str) -> None:
+        for _ in range(RESETS):
+            answer = await self.ask("/reset_prefix_cache?reset_external=true", {})
+            if not answer or answer["success"]:
+                break
+            await asyncio.sleep(0.1)
+        else:
+            raise Lost(f"{self} would not empty its cache, which the old weights filled")
+        if self._labels:
+            await self.ask("/update_weight_version", {"new_version": label})
+        await self.ask("/resume", {})
+        self.label = label
+
+    async def read(self, folder: Path) -> None:
+        await self.ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+
+    async def sleep(self) -> None:
+        await self.ask("/sleep?level=2&mode=abort", {})
+
+    async def wake(self, weights: bool) -> None:
+        await self.ask(f"/wake_up?tags={'weights' if weights else 'kv_cache'}", {})

@@ -1,0 +1,341 @@
+"""Stand-ins for vLLM and SGLang: their routes and their traps, over a real tiny model.
+
+Run as a module, this takes an engine's command line, so that it can be started as one.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import sys
+import threading
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import torch.distributed as dist
+from aiohttp import web
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from burnish.store.weights import Stored
+
+
+class StandIn:
+    """`old` is the earlier of the two releases whose contracts are known. `raw` leaves out the temperature."""
+
+    def __init__(self, model, *, old=False, raw=False, masks=False, key="", port=0):
+        self.model, self.old, self.raw, self.masks, self.key, self.port = model, old, raw, masks, key, port
+        self.tokenizer = AutoTokenizer.from_pretrained(model)
+        self.asked, self.aborted, self.running = [], [], {}
+        self.hold_at = None  # replies wait at this many tokens
+        self.spoil = lambda reply: None
+        self.deaf = ()  # routes that answer but do nothing
+
+    def start(self):
+        self.network = AutoModelForCausalLM.from_pretrained(self.model)
+        self.label, self.born, self.cache, self.paused, self.asleep = "default", time.time(), {}, False, set()
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+        self._thread.start()
+        asyncio.run_coroutine_threadsafe(self._listen(), self._loop).result()
+        self.url = f"http://127.0.0.1:{self.port}"
+        return self
+
+    def stop(self):
+        if not self._loop.is_closed():
+            asyncio.run_coroutine_threadsafe(self._runner.cleanup(), self._loop).result()
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            self._thread.join()
+            self._loop.close()
+
+    __enter__ = start
+
+    def __exit__(self, *_):
+        self.stop()
+
+    async def _listen(self):
+        self._runner = web.ServerRunner(web.Server(self._handle, handler_cancellation=True), shutdown_timeout=0.01)
+        await self._runner.setup()
+        await web.TCPSite(self._runner, "127.0.0.1", self.port, backlog=4096).start()
+        self.port = self._runner.addresses[0][1]
+
+    async def _handle(self, request):
+        body = (await request.json() if request.can_read_body else {}) | dict(request.query)
+        self.asked.append((request.path, body))
+        route = getattr(self, request.path.replace("/", "_"), None)
+        if route is None or (self.old and request.path in self.NEW):
+            raise web.HTTPNotFound
+        self.admit(request.path, self.key and request.headers.get("Authorization") == f"Bearer {self.key}")
+        answer = {"success": True} if request.path in self.deaf else await route(body)
+        return web.Response(text=answer) if isinstance(answer, str) else web.json_response(answer or {})
+
+    def routes(self):
+        return [path for path, _ in self.asked]
+
+    async def generate(self, name, context, limit, fields, stop_ids, seed):
+        assert not self.asleep
+        if len(context) + limit > self.network.config.max_position_embeddings:
+            raise web.HTTPBadRequest(text="This model's maximum context length is 256 tokens")
+        reply = self.running[name] = SimpleNamespace(
+            ids=[], logp=[], untruncated=[], kept=[], end=None, label=self.label
+        )
+        generator = torch.Generator().manual_seed(seed)
+        try:
+            while reply.end is None:
+                if self.hold_at is not None and len(reply.ids) >= self.hold_at:
+                    reply.released = asyncio.Event()
+                    await reply.released.wait()
+                    continue
+                self._draw(reply, context, fields, generator)
+                if reply.ids[-1] in stop_ids or any(s in self.tokenizer.decode(reply.ids) for s in fields["stop"]):
+                    reply.end = "stop"
+                elif len(reply.ids) == limit:
+                    reply.end = "length"
+                await asyncio.sleep(0)
+        finally:
+            del self.running[name]
+        self.spoil(reply)
+        return reply
+
+    @torch.no_grad()
+    def _draw(self, reply, context, fields, generator):
+        ids = (*context, *reply.ids)
+        if ids not in self.cache:  # as stale as a real one, until it is reset
+            self.cache[ids] = self.network(torch.tensor([ids])).logits[0, -1]
+        raw, temperature = self.cache[ids], fields["temperature"]
+        logits = raw / (temperature or 1)
+        top, kept = logits.topk(1 if temperature == 0 else fields["top_k"] if fields["top_k"] > 0 else len(logits))
+        inside = top.softmax(0).cumsum(0) - top.softmax(0) < fields["top_p"] + 1e-6
+        top, kept = top[inside].log_softmax(0), kept[inside]
+        column = int(torch.multinomial(top.exp(), 1, generator=generator))
+        token = int(kept[column])
+        reply.ids.append(token)
+        reply.kept.append(kept.tolist())
+        reply.logp.append(float(raw.log_softmax(0)[token] if self.raw else top[column]))
+        reply.untruncated.append(float((raw if self.raw else logits).log_softmax(0)[token]))
+
+    def abort(self, chosen):
+        for name, reply in self.running.items():
+            if chosen(name):
+                self.aborted.append(name)
+                reply.end = "abort"
+                getattr(reply, "released", asyncio.Event()).set()
+
+    @torch.no_grad()
+    def take(self, weights):
+        assert not self.running and "weights" not in self.asleep
+        for name, tensor in weights.items():
+            self.network.get_parameter(name).copy_(tensor)
+
+    @torch.no_grad()
+    def fall_asleep(self, tags):
+        assert not self.running and not self.asleep
+        self.asleep = set(tags)
+        for parameter in self.network.parameters():
+            parameter.zero_()
+
+    async def join(self, body, name):
+        """Through torch's own making of a group, as SGLang does."""
+
+        def join():
+            address = f"tcp://{body['master_address']}:{body['master_port']}"
+            store, rank, size = next(dist.rendezvous(address, body["rank_offset"], body["world_size"]))
+            make = dist.distributed_c10d._new_process_group_helper
+            timeout = dist.default_pg_timeout
+            return make(size, rank, [], dist.Backend("gloo"), dist.PrefixStore(name, store), name, timeout=timeout)[0]
+
+        self.group = await asyncio.to_thread(join)
+
+    async def receive(self, names, dtypes, shapes):
+        for name, dtype, shape in zip(names, dtypes, shapes, strict=True):
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype))
+            await asyncio.to_thread(self.group.broadcast([tensor]).wait)
+            self.take({name: tensor})
+
+    async def _health(self, body):
+        return ""
+
+    async def _update_weight_version(self, body):
+        self.label = body["new_version"]
+
+
+class Vllm(StandIn):
+    kind, NEW = "vllm", ("/weight_info", "/update_weight_version")
+    development = True
+
+    def admit(self, path, has_key):
+        if path.startswith(("/v1", "/inference")):
+            if self.key and not has_key:
+                raise web.HTTPUnauthorized
+        elif not self.development and path not in ("/health", "/metrics"):
+            raise web.HTTPNotFound
+
+    async def _sample(self, name, context, fields, body):
+        if self.paused:
+            raise web.HTTPServiceUnavailable
+        if self.masks and not (fields["temperature"] and fields["top_k"]):
+            raise web.HTTPBadRequest(text="sampling distribution replay requires temperature > 0 and top_k > 0")
+        stop_ids = fields["stop_token_ids"] + [self.tokenizer.eos_token_id] * (not fields.get("ignore_eos"))
+        reply = await self.generate(name, context, fields.get("max_tokens", 16), fields, stop_ids, fields["seed"])
+        if self.old and reply.end == "stop" and reply.ids[-1] not in stop_ids:  # tokens past a stop string
+            reply.ids, reply.logp = [*reply.ids, 9], [*reply.logp, -1.0]
+        choice = {"token_ids": reply.ids, "finish_reason": reply.end}
+        if body.get("return_weight_versions") and not self.old:
+            choice["weight_versions"] = [{"version": reply.label, "start": 0, "end": len(reply.ids)}]
+        return reply, choice
+
+    async def _v1_completions(self, body):
+        reply, choice = await self._sample(f"cmpl-{body['request_id']}-0", body["prompt"], body, body)
+        choice["logprobs"] = None if body.get("logprobs") is None else {"token_logprobs": reply.logp}
+        return {"choices": [choice if body.get("return_token_ids") else choice | {"token_ids": None}]}
+
+    async def _inference_v1_generate(self, body):
+        name = f"generate-tokens-{body['request_id']}"
+        reply, choice = await self._sample(name, body["token_ids"], body["sampling_params"], body)
+        choice["logprobs"] = {"content": [{"logprob": logp} for logp in reply.logp]}
+        return {"choices": [choice | ({} if self.old else {"sampling_mask": reply.kept if self.masks else None})]}
+
+    async def _v1_models(self, body):
+        return {"data": []}
+
+    async def _metrics(self, body):
+        return f"# TYPE process_start_time_seconds gauge\nprocess_start_time_seconds {self.born}\n"
+
+    async def _weight_info(self, body):
+        return {"weight_version": self.label}
+
+    async def _abort_requests(self, body):
+        self.abort(lambda name: not body["request_ids"] or name in body["request_ids"])
+
+    async def _pause(self, body):
+        self.paused, self.refusals = True, 1
+
+    async def _resume(self, body):
+        self.paused = False
+
+    async def _reset_prefix_cache(self, body):
+        self.refusals -= 1  # blocks are still held at first, and the status is 200 all the same
+        if self.refusals < 0:
+            self.cache.clear()
+        return {"success": self.refusals < 0}
+
+    async def _collective_rpc(self, body):
+        assert body["method"] == "reload_weights"
+        self.take(Stored(Path(body["kwargs"]["weights_path"])))
+
+    async def _is_sleeping(self, body):
+        return {"is_sleeping": bool(self.asleep)}
+
+    async def _sleep(self, body):
+        self.fall_asleep({"weights", "kv_cache"})
+
+    async def _wake_up(self, body):
+        self.asleep.discard(body["tags"])
+
+    async def _get_world_size(self, body):
+        return {"world_size": 1}
+
+    async def _init_weight_transfer_engine(self, body):
+        await self.join(body["init_info"], f"vllm-{self.port}")
+
+    async def _start_weight_update(self, body):
+        self.updating = True
+
+    async def _update_weights(self, body):
+        assert self.updating and self.paused
+        await self.receive(*map(body["update_info"].get, ("names", "dtype_names", "shapes")))
+
+    async def _finish_weight_update(self, body):
+        self.updating = False
+
+
+class Sglang(StandIn):
+    kind, NEW = "sglang", ("/begin_weight_update", "/end_weight_update")
+    updating = False
+
+    def admit(self, path, has_key):
+        public = path in ("/generate", "/health", "/model_info", "/server_info", "/flush_cache")
+        if not (public or has_key or (self.old and not self.key)):
+            raise web.HTTPUnauthorized if self.key else web.HTTPForbidden
+
+    async def _generate(self, body):
+        assert not self.paused
+        fields = body["sampling_params"]
+        assert fields["top_k"] == -1 or fields["top_k"] > 0
+        stop_ids = [] if fields.get("ignore_eos") else [*fields["stop_token_ids"], self.tokenizer.eos_token_id]
+        limit, seed = fields.get("max_new_tokens", 128), fields["sampling_seed"]
+        reply = await self.generate(body["rid"], body["input_ids"], limit, fields, stop_ids, seed)
+        meta = {"finish_reason": {"type": reply.end}, "weight_version": reply.label}
+        if body.get("return_logprob"):
+            meta["output_token_logprobs"] = [[*pair, None] for pair in zip(reply.untruncated, reply.ids, strict=False)]
+        if body.get("return_sampling_mask") and not self.old:
+            meta |= {"output_token_sampling_mask": reply.kept, "output_token_sampling_logprobs": reply.logp}
+        return {"output_ids": reply.ids, "meta_info": meta}
+
+    async def _model_info(self, body):
+        return {"weight_version": self.label}
+
+    async def _server_info(self, body):
+        return {"tp_size": 1}
+
+    async def _abort_request(self, body):
+        self.abort(lambda name: body.get("abort_all") or name.startswith(body["rid"]))
+
+    async def _pause_generation(self, body):
+        self.paused = True
+
+    async def _continue_generation(self, body):
+        self.paused = False
+
+    async def _flush_cache(self, body):
+        if self.running:
+            raise web.HTTPBadRequest
+        self.cache.clear()
+        return "Cache flushed."
+
+    async def _update_weights_from_disk(self, body):
+        self.take(Stored(Path(body["model_path"])))
+
+    async def _release_memory_occupation(self, body):
+        self.fall_asleep(body["tags"])
+
+    async def _resume_memory_occupation(self, body):
+        for tag in body["tags"]:
+            self.asleep.remove(tag)
+
+    async def _init_weights_update_group(self, body):
+        assert body["backend"] == "gloo"
+        await self.join(body, body["group_name"])
+
+    async def _begin_weight_update(self, body):
+        self.updating = True
+
+    async def _update_weights_from_distributed(self, body):
+        assert self.old or self.updating
+        await self.receive(body["names"], body["dtypes"], body["shapes"])
+
+    async def _end_weight_update(self, body):
+        self.updating = False
+
+
+def main(words):
+    def value(flag):
+        return words[words.index(flag) + 1] if flag in words else None
+
+    if "serve" in words:
+        raw, key = value("--logprobs-mode") != "processed_logprobs", os.environ["VLLM_API_KEY"]
+        engine = Vllm(value("serve"), raw=raw, key=key, masks="--return-sampling-mask" in words)
+        engine.development = os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
+    else:
+        engine = Sglang(value("--model-path"), key=os.environ["SGLANG_ADMIN_API_KEY"])
+    with contextlib.suppress(TypeError), Path(value("--note")).open("a") as note:
+        print(json.dumps({"pid": os.getpid(), "words": words}), file=note)
+    torch.set_num_threads(1)
+    engine.port = int(value("--port"))
+    engine.start()
+    threading.Event().wait()
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
