@@ -7,6 +7,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from pydantic_core import to_jsonable_python
+
 from burnish.chat.functions import as_tool
 from burnish.chat.stage import Stage
 from burnish.chat.tools import Tool, Toolbox, ToolError
@@ -71,7 +73,11 @@ async def _result(stage: Stage, tools: Mapping[str, Tool], function: Mapping[str
     except (Exception, SystemExit) as error:
         cause = str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
         text = f"Error: {f'{name} ran out of time.' if timer.expired() else cause}"
-        log.debug("The tool %s failed:", name, exc_info=True)
+        if not (isinstance(error, ToolError) or timer.expired() or name in stage.venue.failed_tools):
+            stage.venue.failed_tools.add(name)
+            log.warning(
+                "The tool %s failed, and the model is told so. Later failures are only counted:", name, exc_info=True
+            )
         stage.count(tool_errors=1)
     half, over = settings.max_result_chars // 2, len(text) - settings.max_result_chars
     return text if over <= 0 else f"{text[:half]}\n[{over} characters left out]\n{text[half + over :]}"
@@ -80,7 +86,7 @@ async def _result(stage: Stage, tools: Mapping[str, Tool], function: Mapping[str
 def _as_text(result: Any) -> str:
     if isinstance(result, str):
         return str(result)
-    plain = as_json(result.model_dump() if hasattr(result, "model_dump") else result)
+    plain = to_jsonable_python(result, fallback=as_json, bytes_mode="base64")
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any
 
@@ -37,6 +37,7 @@ class Venue:
     context_length: int | None
     door: Door | None = None
     lobby: "Stage | None" = None  # answers the run's shared key, for episodes that claim their calls afterwards
+    failed_tools: set[str] = field(default_factory=set)  # whose first traceback has been shown
 
 
 class Stage:

@@ -7,7 +7,6 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import os
 import sys
 import uuid
 from collections.abc import Callable
@@ -130,13 +129,13 @@ class Cluster:
 
 
 class _Actor:
-    def __init__(self, name: str, handle: Any, restarts: int) -> None:
-        self.name, self._handle, self._restarts = name, handle, restarts
-        self._home, self._processes = os.getpid(), set[int]()
+    def __init__(self, name: str, handle: Any, restarts: int, reports: bool = True) -> None:
+        self.name, self._handle, self._restarts, self._reports = name, handle, restarts, reports
+        self._processes = set[int]()
         self._caller, self._calls = uuid.uuid4().hex, itertools.count()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Actor, (self.name, self._handle, self._restarts)
+        return _Actor, (self.name, self._handle, self._restarts, False)  # a death is reported once, by the main process
 
     async def call(self, method: str, *args: Any) -> Any:
         import ray
@@ -169,7 +168,7 @@ class _Actor:
         return self._handle.call.remote(method, args, turn)
 
     def _result(self, outcome: Outcome) -> Any:
-        if self._processes and outcome.process not in self._processes:
+        if self._reports and self._processes and outcome.process not in self._processes:
             log.warning("The process of %s died. Another has taken its place, and its work is done again.", self.name)
         self._processes.add(outcome.process)
         for warning in outcome.warnings:

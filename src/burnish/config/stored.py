@@ -18,6 +18,7 @@ from burnish.core.built_in import BuiltIn
 from burnish.core.errors import BurnishError
 from burnish.core.references import is_placeholder, is_reference, placeholder
 from burnish.core.settings import NONE
+from burnish.core.sources import names_file
 from burnish.data.files import read_text
 from burnish.store.folder import RunFolder
 
@@ -152,6 +153,8 @@ def _plain(value: Any) -> Any:
         value = built_in.arguments() | value | {"name": built_in.name}
     if isinstance(value, dict):
         kept = {str(key): _plain(item) for key, item in value.items() if not _SECRET.search(str(key))}
+        if isinstance(kept.get("path"), list) and not all(map(names_file, value["path"])):  # the documents themselves
+            kept["path"] = placeholder(value["path"])
         return kept["name"] if list(kept) == ["name"] else kept
     if isinstance(value, list | tuple):
         return list(map(_plain, value))

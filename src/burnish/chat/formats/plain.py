@@ -16,7 +16,7 @@ _FENCE = "```"
 
 
 def instruction(tools: Sequence[Schema]) -> str:
-    head = "You can use tools. To use one, write it as shown and stop. Its output comes back in <result></result>."
+    head = "You can use tools. To use one, write it as shown and stop."
     return "\n\n".join([head, *("\n".join(filter(None, _described(tool))) for tool in tools)])
 
 
@@ -46,7 +46,8 @@ def rewritten(messages: Sequence[Message], tools: Sequence[Schema], alternate: b
             message = message | {"content": "\n".join(filter(None, lines))}
             del message["tool_calls"]
         elif role == "tool":
-            message = {"role": "user", "content": f"<result>{text_of(message)}</result>"}
+            result = text_of(message).replace("</result>", "<\\/result>")
+            message = {"role": "user", "content": f"<result>{result}</result>"}
         if pair == {"tool"} or (alternate and pair == {"tool", "user"}):
             done[-1] = done[-1] | {"content": f"{text_of(done[-1])}\n{text_of(message)}"}
             previous = "tool"

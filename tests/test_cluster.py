@@ -1,0 +1,103 @@
+"""Samplers and environment workers on real Ray, and the death of each kind of process."""
+
+import asyncio
+import os
+import signal
+import threading
+import time
+
+import openai
+import pytest
+
+import burnish
+from burnish.cluster.ray import Cluster
+from burnish.cluster.rollouts import Workers
+from tests.clusters import cluster  # noqa: F401
+from tests.runs import small_run, varied
+from tests.test_lag import audit
+
+pytestmark = pytest.mark.usefixtures("cluster")
+
+
+@pytest.fixture
+def processes(monkeypatch):
+    """The newest process of each name, as its callers know it."""
+    remotes, spawn = {}, Cluster.spawn
+
+    def noted(*arguments):
+        remote = spawn(*arguments)
+        remotes[remote.name] = remote
+        return remote
+
+    monkeypatch.setattr(Cluster, "spawn", noted)
+    return remotes
+
+
+def test_replicas_and_workers_play_the_episodes_of_one_process(model, tmp_path, caplog):
+    offset = 3
+
+    def env(chat, task):  # a closure, with an outside agent
+        client = openai.OpenAI(base_url=chat.base_url, api_key=chat.api_key)
+        answer = client.chat.completions.create(
+            model=chat.model, messages=[{"role": "user", "content": task["prompt"]}]
+        )
+        chat.log(process=os.getpid())
+        return varied(answer.choices[0].message.content, task) + offset if task["prompt"] != "out" else 1 / 0
+
+    settings = small_run(model, reward=None, env=env, steps=2)
+    alone = burnish.train(**settings, out=tmp_path / "alone")
+    caplog.clear()
+    spread = burnish.train(**settings, out=tmp_path / "spread", cluster={"samplers": 2, "env_workers": 2})
+    for step in (1, 2):
+        for one, other in zip(alone.episodes(step), spread.episodes(step), strict=True):
+            assert (one.calls[0].sampled_ids, one.reward) == (other.calls[0].sampled_ids, other.reward)
+            assert one.calls[0].sampler_logp == pytest.approx(other.calls[0].sampler_logp, abs=1e-3)
+    assert len({episode.logs["process"] for episode in spread.episodes(1)} - {os.getpid()}) == 2
+    assert "1 / 0" in caplog.text  # the worker's traceback
+    assert not list(spread.folder.glob("*.partial"))
+
+
+@pytest.mark.parametrize(
+    ("layout", "victims"),
+    [
+        ({"samplers": 1, "env_workers": 1}, ["sampler 0", "environment worker 0"]),
+        ({"samplers": 1, "learners": 2, "placement": "together"}, ["learner 1"]),
+    ],
+    ids=["sampler and worker", "learner"],
+)
+def test_a_run_survives_a_death_and_loses_no_task(layout, victims, model, tmp_path, processes, caplog):
+    def on_step(metrics):
+        if metrics["step"] >= 3 and victims:
+            (process,) = processes[victims.pop()]._processes
+            os.kill(process, signal.SIGKILL)
+
+    victims, count = list(victims), len(victims)
+    rollout = {"groups": 2, "group_size": 3, "max_tokens": 6, "max_lag": 2}
+    settings = small_run(model, reward="tests.test_lag:uneven", steps=7, rollout=rollout, eval={}, cluster=layout)
+    run = burnish.train(**settings, out=tmp_path / "run", checkpoint={"every": 2}, on_step=on_step)
+    assert (run.status, len(run.metrics()), caplog.text.count(" died")) == ("finished", 7, count)
+    audit(run, 3)
+
+
+def test_a_worker_that_keeps_dying_ends_the_run(model, tmp_path):
+    settings = small_run(model, reward=lambda reply, task: os._exit(1), cluster={"env_workers": 1, "restarts": 0})
+    with pytest.raises(burnish.BurnishError, match=r"environment worker 0 died.*cluster\.restarts"):
+        burnish.train(**settings, out=tmp_path / "run")
+
+
+def test_a_blocked_worker_is_named(monkeypatch, cluster):  # noqa: F811
+    class Blocked:
+        async def activity(self):
+            time.sleep(5)
+
+    monkeypatch.setattr("burnish.cluster.rollouts.ANSWER_SECONDS", 0.1)
+    remote = cluster.spawn("environment worker", 7, lambda *_: Blocked())
+    (wait,) = asyncio.run(Workers([remote]).activity()).waits
+    assert "environment worker 7 does not answer" in wait
+
+
+def test_a_function_that_cannot_travel_is_explained(model, tmp_path):
+    lock = threading.Lock()
+    settings = small_run(model, reward=lambda reply, task: lock.locked(), cluster={"env_workers": 1})
+    with pytest.raises(burnish.BurnishError, match=r'cannot be sent to another process: .*lock.*"file\.py:function"'):
+        burnish.train(**settings, out=tmp_path / "run")
