@@ -68,10 +68,11 @@ def test_it_trains_on_the_ids_that_were_sampled(gym, settings, tmp_path, driver)
     gym.edits["/run"] = lying
     (tmp_path / "rows.jsonl").write_text(json.dumps(QUIZ | {"expected_answer": "~"}))
     settings |= wired(gym, QUIZ, driver) | {"reward": None, "steps": 2, "tasks": tmp_path / "rows.jsonl"}
-    run = burnish.train(**settings, chat={"history": "keep"})  # the template would rewrite the second stop token
+    run = burnish.train(**settings)
     for row in run.metrics():
         assert row["drift"] < 1e-4
-        assert (row["turns"], row["forks"], row["failed"]) == (3, 0, 0)
+        assert (row["turns"], row["failed"]) == (3, 0)
+        assert row["forks"] == row.get("forks/stop_token", 0)  # the model may end on one that the template never writes
         assert (
             row["trained_tokens"] == row["sampled_tokens"] == sum(e.sampled_tokens for e in run.episodes(row["step"]))
         )

@@ -46,7 +46,7 @@ def long_model(tmp_path_factory):
 def train(long_model, tmp_path, monkeypatch):
     """One step on an example's first row, with an episode for each script. Gives the episodes, worst first."""
 
-    def run(example, *scripts, **arguments):
+    def run(example, *scripts, history="template", **arguments):
         Scripted(following(*scripts), network=AutoModelForCausalLM.from_pretrained(long_model)).install(monkeypatch)
         run = burnish.train(
             model=long_model,
@@ -54,6 +54,7 @@ def train(long_model, tmp_path, monkeypatch):
             env=nemo_gym(**{"url": HEAD} | arguments),
             gateway=GATEWAY if arguments["driver"] == "gym" else {},
             rollout={"groups": 1, "group_size": len(scripts)},
+            chat={"history": history},
             steps=1,
             precision="fp32",
             out=tmp_path / "run",
@@ -89,6 +90,7 @@ def test_one_tool_call_through_an_environment_server(train, driver):
         ["No idea."],
         driver=driver,
         server="example_single_tool_call",
+        history="keep",  # the tiny template leaves reasoning out
     )
     assert (idle.reward, caller.reward, caller.reply) == (0, 1, "It is cold.")
     assert "The weather in Zürich is cold." in results(caller)[0]
