@@ -1,4 +1,4 @@
-"""No option is silently ignored. A new setting needs a line in CHANGES, REFUSED, ONE_VALUE or ELSEWHERE."""
+"""No option is silently ignored. A new setting needs a line in CHANGES, REFUSED or ELSEWHERE."""
 
 import contextlib
 import functools
@@ -164,6 +164,8 @@ CHANGES = {
     "checkpoint.best": Change(True, "checkpoints", {"checkpoint.keep": 1, "eval.every": 1, "optim.lr": 0}),
     "chat.template_kwargs": Change({"greeting": "hi"}, "contexts"),
     "chat.history": Change("keep", "contexts", ENV | {"chat.template_kwargs": {"chat_template": COUNTING}}),
+    "rollout.max_lag": Change(1, "weights"),
+    "sampler.fp8": Change("block", "weights", {"loss.anchor": "sampler"}),
     "sampler.max_batch": Change(1, "decoding_steps"),
     "sampler.cache_tokens": Change(1, "decoding_steps"),
     "learner.token_budget": Change(1, "passes"),
@@ -178,7 +180,7 @@ REFUSED = {  # a value that is read, since it stops a run that would otherwise s
     "critic.model": "./nothing",
     "gateway.shared_key_env": "BURNISH_NOT_SET",
 }
-ELSEWHERE = {  # these need a policy that calls tools, a clock or a client, which the named tests have
+ELSEWHERE = {  # these need a policy that calls tools, a clock, a client or a cluster, which the named tests have
     "tools": "tool_loop",
     "chat.tool_format": "tool_loop",
     "chat.max_tool_calls": "tool_loop",
@@ -190,8 +192,12 @@ ELSEWHERE = {  # these need a policy that calls tools, a clock or a client, whic
     "gateway.host": "scheduling",
     "gateway.port": "gateway",
     "gateway.max_request_mb": "gateway",
+    "rollout.stall_minutes": "lag",
+    **dict.fromkeys(["cluster.samplers", "cluster.env_workers", "cluster.placement", "cluster.restarts"], "cluster"),
+    **dict.fromkeys(["cluster.learners", "cluster.tensor_parallel", "cluster.offload"], "ranks"),
+    "cluster.address": "cluster",
+    **{f"sampler.{name}": "engines" for name in ("kind", "url", "python", "args", "api_key_env", "transfer")},
 }
-ONE_VALUE = {"rollout.max_lag": 1}  # no other value is accepted
 
 
 @pytest.fixture(scope="module")
@@ -261,7 +267,7 @@ def observe(base):
 
 
 def test_every_setting_is_listed():
-    assert sorted([*CHANGES, *REFUSED, *ONE_VALUE, *ELSEWHERE]) == sorted(name for name, _ in leaves())
+    assert sorted([*CHANGES, *REFUSED, *ELSEWHERE]) == sorted(name for name, _ in leaves())
     for name, module in ELSEWHERE.items():
         tests = "".join(path.read_text() for path in Path(__file__).parent.glob(f"test_{module}*.py"))
         assert re.search(rf"\b{name.rpartition('.')[2]}(=|\": )", tests), name
@@ -279,7 +285,7 @@ def test_changing_a_setting_has_a_visible_effect(name, observe):
     assert observe(change.given | {name: change.value})[change.seen_in] != observe(change.given)[change.seen_in]
 
 
-@pytest.mark.parametrize(("name", "value"), (REFUSED | ONE_VALUE).items(), ids=[*REFUSED, *ONE_VALUE])
+@pytest.mark.parametrize(("name", "value"), REFUSED.items(), ids=list(REFUSED))
 def test_a_value_that_cannot_be_honoured_is_refused(name, value, base, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     with pytest.raises(burnish.BurnishError, match=name):

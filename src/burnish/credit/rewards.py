@@ -57,11 +57,9 @@ class RewardCredit:
         if self._warned or all(call.reward is None for call in episode.calls):
             return
         if estimator in BY_EPISODE:
-            if math.isclose(sum(call.reward or 0 for call in episode.calls), episode.reward or 0, abs_tol=1e-9):
-                return  # the episode's reward holds them
             self._warned = True
             log.warning(
-                "This method learns from each episode's reward, and never reads reply.score. "
+                "This method learns from each episode's reward, and never reads reply.score, each step's own. "
                 "To learn from those, use step_reinforce, gigpo, reinforce_pp or ppo."
             )
         elif estimator in (*BY_TOKEN, "step_reinforce") and episode.reward:
