@@ -55,10 +55,11 @@ class Reused:
         return [result() for result in [rank.submit("run", function, *args) for rank in self.ranks]]
 
     def forget(self):
-        """The last ranks have ended. Idle processes take their places."""
+        """Give up the last ranks, which are about to end. Idle processes take their places."""
         self._remotes = self._remotes[len(self.ranks) :]
         for index, remote in enumerate(self._remotes):
             remote.name = f"learner {index}"
+        return self.ranks
 
 
 def config_of(model, out, learners=1, tensor_parallel=1, offload=False, **settings):
@@ -73,11 +74,11 @@ def on_ranks(config, spawn, stop=None):
 
 
 def alone(config):
-    """The learner in this process, the function that runs one of its coroutines, and its models."""
+    """The learner in this process, and the function that runs one of its coroutines."""
     files, compute = ModelFiles.open(config.model), Compute()
     frozen = {role: load_policy(each, config) for role, each in open_companions(config, files).items()}
     models = _models(config, load_policy(files, config), frozen)
-    return build_learner(config, models, compute, Stop())[1], compute.run, models
+    return build_learner(config, models, compute, Stop())[1], compute.run
 
 
 def uneven_groups(sizes=(4, 2, 3)):

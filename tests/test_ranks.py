@@ -1,18 +1,44 @@
-"""Ranks on real Ray and gloo: every layout gives one process's gradient."""
+"""Ranks on real Ray and gloo: every layout gives one process's gradient, resumes any other, and fails cleanly."""
+
+import asyncio
+import ctypes
+import os
+import signal
+import threading
+from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
 
+import burnish
+from burnish import BurnishError
+from burnish.build import hardware
+from burnish.cluster import learners
+from burnish.cluster.ray import Cluster
+from burnish.cluster.remote import LearnerDied
+from burnish.core.errors import Interrupted
+from burnish.core.targets import sampled_targets
+from burnish.core.threads import Stop
 from burnish.kernels import native
+from burnish.learner.split import deal
+from burnish.models.files import ModelFiles
+from burnish.models.sharding import Sharded
+from burnish.store.checkpoints import Checkpoints
 from tests.clusters import cluster  # noqa: F401
-from tests.ranks import Reused, alone, config_of, gradients, on_ranks, rank_gradients, targets_of
-from tests.tiny import save_tiny_model
+from tests.ranks import Reused, alone, config_of, gradients, on_ranks, rank_gradients, targets_of, uneven_groups
+from tests.runs import command, saved_state, small_run
+from tests.tiny import save_tiny_model, tiny_network, tiny_tokenizer
 
 TWO, SPLIT, BOTH = {"learners": 2}, {"tensor_parallel": 2}, {"learners": 2, "tensor_parallel": 2}
 RECOMPUTE = {"learner": {"token_budget": 40, "recompute": True}}
 KL = {"loss": {"kl": {"coef": 0.1}, "entropy_coef": 0.1, "aggregation": "sequence_mean"}}
 KEPT = {"loss": {"kl_mask_threshold": 1.0, "denominator": "kept"}}
 ODD = {"intermediate_size": 46, "vocab_size": 267}  # no rank's part divides evenly
+MANY_EXPERTS = {"num_experts": 16}  # a rank with nothing to train routes to four at most
+STEADY = {"lr": 1e-2, "eps": 1e-3}  # with a tiny eps, Adam turns rounding errors into whole steps
 CASES = {
     "two: tied, with a reference": ("llama", TWO | KL),
     "two: untied, recomputed, a shared critic": ("qwen3", TWO | RECOMPUTE | {"method": "ppo"}),
@@ -57,9 +83,10 @@ def test_every_gradient_matches_one_process(spawn, tmp_path, case):
     family, settings = CASES[case]
     if "critic" in settings:
         settings = settings | {"critic": {"model": save_tiny_model(tmp_path / "critic", settings["critic"])}}
-    model = save_tiny_model(tmp_path / "model", family, **ODD if "tensor_parallel" in settings else {})
+    shape = ODD if "tensor_parallel" in settings else MANY_EXPERTS if family == "qwen3_moe" else {}
+    model = save_tiny_model(tmp_path / "model", family, **shape)
     config = config_of(model, tmp_path / "run", **settings)
-    proxy, (learner, run, _) = on_ranks(config, spawn), alone(config)
+    proxy, (learner, run) = on_ranks(config, spawn), alone(config)
     targets, theirs = targets_of(config, learner, run), targets_of(config, proxy)
     for column in ("reference_logp", "value"):
         if getattr(targets, column) is not None:
@@ -69,3 +96,162 @@ def test_every_gradient_matches_one_process(spawn, tmp_path, case):
     weights = proxy.weights()
     assert list(weights) == list(learner.weights())
     assert all(weights[name].equal(weight) for name, weight in learner.weights().items())
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+@pytest.mark.parametrize("budget", [300, 10_000])
+def test_ranks_get_each_episode_once_and_about_equal_tokens(ranks, budget):
+    targets = sampled_targets([episode for group in uneven_groups([7, 30, 2, 11] * 6) for episode in group.episodes])
+    rounds = deal(targets, budget, True, ranks)
+    rows = np.concatenate([rows for pieces in rounds for rows, _ in pieces])
+    assert sorted(rows) == list(range(len(targets.call)))
+    assert sum(len(np.unique(targets.episode[rows])) for pieces in rounds for rows, _ in pieces) == 300
+    tokens = np.array([[tokens for _, tokens in pieces] for pieces in rounds])
+    assert tokens.shape[1] == ranks and tokens.max() <= budget
+    assert tokens.max(1).sum() < 1.1 * tokens.sum() / ranks  # each round lasts as long as its longest
+
+
+def test_what_cannot_be_split_is_refused_before_any_process_starts(model, tmp_path):
+    with pytest.raises(BurnishError, match="4, which does not divide num_key_value_heads = 2"):
+        on_ranks(config_of(model, tmp_path, tensor_parallel=4), None)
+    with pytest.raises(BurnishError, match="no plan that splits the layers of a gpt2 model"):
+        on_ranks(config_of(save_tiny_model(tmp_path / "gpt2", "gpt2"), tmp_path, **SPLIT), None)
+
+
+def test_the_memory_check_counts_the_ranks_on_one_machine(model, tmp_path, monkeypatch):
+    files, config = ModelFiles.open(model), config_of(model, tmp_path, learners=4)
+    monkeypatch.setattr(hardware, "free_memory", lambda _: hardware.WORKING_BYTES + 5 * files.count_parameters())
+    hardware.check_memory(config, files, {}, neighbours=1)
+    with pytest.raises(BurnishError, match="50% of its fp32 weights"):
+        hardware.check_memory(config, files, {}, neighbours=2)
+
+
+class _Heap(ctypes.Structure):
+    _fields_ = [(f"field{index}", ctypes.c_size_t) for index in range(10)]
+
+
+def most_held_while_loading(rank, model):
+    """As a share of the model in fp32."""
+    ask, team, files = ctypes.CDLL(None).mallinfo2, rank._learner._team, ModelFiles.open(model)
+    ask.restype, held = _Heap, []
+
+    def look():
+        heap = ask()
+        held.append(heap.field4 + heap.field7)  # mapped, and in use in the arenas
+
+    look()
+    Sharded(files, team.mesh, team.world, False, look)
+    return (max(held) - held[0]) / (4 * files.count_parameters())
+
+
+def test_no_rank_holds_the_whole_model_while_loading(spawn, model, tmp_path):
+    on_ranks(config_of(model, tmp_path, **TWO), spawn)
+    shape = {"num_hidden_layers": 12, "hidden_size": 256, "moe_intermediate_size": 256}
+    tiny_network("qwen3_moe", **shape).bfloat16().save_pretrained(tmp_path / "large")
+    tiny_tokenizer().save_pretrained(tmp_path / "large")
+    for share in spawn.on_each(most_held_while_loading, str(tmp_path / "large")):
+        assert 0.5 < share < 0.75
+
+
+def test_a_checkpoint_goes_on_in_any_layout(spawn, tmp_path, monkeypatch):
+    monkeypatch.setattr(learners, "BUCKET_BYTES", 20_000)
+    model = save_tiny_model(tmp_path / "model", "qwen3", **ODD)
+    settings = {"method": "ppo", "optim": STEADY | {"minibatches": 2, "warmup_steps": 4}, "loss": {"kl": {"coef": 0.1}}}
+    config = config_of(model, tmp_path, **settings)
+    (unbroken, run_unbroken), checkpoints = alone(config), Checkpoints(tmp_path / "checkpoints")
+    for step, layout in enumerate([TWO, None, BOTH, TWO]):
+        learner, run = (
+            (on_ranks(config_of(model, tmp_path, **layout, **settings), spawn), asyncio.run)
+            if layout
+            else alone(config)
+        )
+        if step:
+            checkpoints.restore(step, {"learner": learner})
+            checkpoints.save(99, {"learner": learner.state_dict()})
+            assert saved_state(tmp_path, 99) == saved_state(tmp_path, step)
+        expected = run_unbroken(unbroken.step(targets_of(config, unbroken, run_unbroken)))
+        assert run(learner.step(targets_of(config, learner, run))) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+        assert learner.updates == 2
+        checkpoints.save(step + 1, {"learner": learner.state_dict()})
+    torch.testing.assert_close(dict(learner.weights()), unbroken.weights(), rtol=0, atol=1e-5)
+    assert len(list((tmp_path / "checkpoints" / "step-000003").rglob("*.distcp"))) == 4
+
+
+def test_a_run_moves_between_ranks_and_one_process_and_is_exported(spawn, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(Cluster, "spawn", lambda _, *place: spawn(*place))
+    settings = small_run(model, optim=STEADY, checkpoint={"keep": 3})
+    unbroken = burnish.train(
+        **settings | {"steps": 3, "checkpoint": {"every": 1, "keep": 3}}, out=tmp_path / "unbroken"
+    )
+    for steps, ranks in enumerate([2, 1, 2], 1):
+        run = burnish.train(
+            **settings | {"steps": steps}, out=tmp_path / "run", resume=True, cluster={"learners": ranks}
+        )
+    for ours, expected in zip(run.metrics(), unbroken.metrics(), strict=True):
+        assert ours["reward"] == expected["reward"]
+        assert ours["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
+    for name in ("run", "unbroken"):
+        assert not command("export", tmp_path / name, tmp_path / f"{name}-1", "--step", 1)
+    for folders in ((run.model, unbroken.model), (tmp_path / "run-1", tmp_path / "unbroken-1")):
+        states = (AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in folders)
+        torch.testing.assert_close(*states, rtol=0, atol=1e-5)
+
+
+def on_rank_one(trouble):
+    """A user's own objective, a closure, which has some trouble on one rank only."""
+
+    def objective(tokens):
+        return (trouble() if dist.get_rank() == 1 else 1) * tokens.logp * tokens.advantage
+
+    return {"objective": objective}
+
+
+def test_after_an_error_on_one_rank_or_a_stop_the_last_step_can_be_saved(spawn, model, tmp_path):
+    fault, stop = tmp_path / "fault", Stop()
+    config = config_of(model, tmp_path, **TWO, loss=on_rank_one(lambda: 1 / (not fault.exists())), optim=STEADY)
+    proxy, checkpoints = on_ranks(config, spawn, stop), Checkpoints(tmp_path / "checkpoints")
+    targets = targets_of(config, proxy)
+    asyncio.run(proxy.step(targets))
+    checkpoints.save(1, {"learner": proxy.state_dict()})
+    fault.touch()
+    with pytest.raises(BurnishError, match="objective raised ZeroDivisionError"):
+        asyncio.run(proxy.step(targets))
+    fault.unlink()
+    with pytest.raises(BurnishError, match="gradient is not finite"):
+        asyncio.run(proxy.step(replace(targets, weight=np.where(targets.episode == 0, 1e38, targets.weight))))
+    spawn.ranks[1].submit("interrupt", signal.SIGINT)()  # it may reach one rank before another
+    with pytest.raises(Interrupted):
+        asyncio.run(proxy.step(targets))
+    assert proxy.updates == 1
+    checkpoints.save(2, {"learner": proxy.state_dict()})
+    assert saved_state(tmp_path, 2) == saved_state(tmp_path, 1)
+
+
+def run_out_of_memory(rank):
+    if dist.get_rank() == 1:
+        layer = rank._learner._policy.network.model.layers[0].mlp
+        layer.register_forward_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
+
+
+@pytest.mark.parametrize("fault", ["death", "stall", "memory"])
+def test_a_rank_that_cannot_go_on_hangs_nobody_and_nothing_is_saved(spawn, model, tmp_path, fault):
+    trouble, kind, message = {
+        "death": (lambda: os.kill(os.getpid(), signal.SIGKILL), LearnerDied, "learner 1 died"),
+        "stall": (lambda: threading.Event().wait(), BurnishError, "learner 0 waits for learner 1"),
+        "memory": (lambda: 1, BurnishError, "ran out of memory.*learner.token_budget"),
+    }[fault]
+    config = config_of(model, tmp_path, **TWO, loss=on_rank_one(trouble))
+    proxy = on_ranks(config, spawn)
+    proxy._patience = 5 if fault == "stall" else 300
+    if fault == "memory":
+        spawn.on_each(run_out_of_memory)
+    ranks = spawn.forget()
+    with pytest.raises(kind, match=message) as caught:
+        asyncio.run(proxy.step(targets_of(config, proxy)))
+    assert isinstance(caught.value, LearnerDied) == (fault == "death")
+    with pytest.raises(kind, match=message):
+        Checkpoints(tmp_path / "checkpoints").save(1, {"learner": proxy.state_dict()})
+    assert not list((tmp_path / "checkpoints").iterdir())
+    for rank in ranks:
+        with pytest.raises(BurnishError, match="died"):
+            rank.submit("progress")()

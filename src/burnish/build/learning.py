@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 
-from burnish.build.actor import Actor, load_policy
+from burnish.build.actor import Actor
 from burnish.build.hardware import check_memory, offloads, round_budget, using_hardware
+from burnish.build.sampling import compute_dtype, load_policy
 from burnish.cluster.learners import LearnerProxy
 from burnish.cluster.rank import Rank
 from burnish.cluster.remote import Spawn
@@ -105,7 +106,7 @@ def build_ranks(
     return config.model_copy(update={"learner": settings}), proxy, fingerprints
 
 
-def load_shards(config: Config, team: Ranks) -> Models:
+def _load_shards(config: Config, team: Ranks) -> Models:
     """This rank's part of every model."""
     files = ModelFiles.open(config.model)
     companions = open_companions(config, files)
@@ -121,7 +122,7 @@ def _make_rank(config: Config, rendezvous: Path, index: int, compute: Compute, s
         stack.callback(rendezvous.unlink, missing_ok=True)  # not sooner, since NCCL connects a group at its first use
         join(rendezvous, index, cluster.learners * cluster.tensor_parallel, config.device)
         team = Ranks(config.device, cluster.tensor_parallel, tick)
-        models = load_shards(config, team)
+        models = _load_shards(config, team)
         chosen, learner = build_learner(config, models, compute, stop, team)
         return learner, (chosen.learner, {role: model.fingerprint() for role, model in models.frozen.items()})
 
@@ -129,10 +130,9 @@ def _make_rank(config: Config, rendezvous: Path, index: int, compute: Compute, s
 
 
 def _load_shard(files: ModelFiles, config: Config, team: Ranks) -> Policy:
-    dtype = torch.bfloat16 if config.precision == "bf16" else torch.float32
     try:
         holder = Sharded(files, team.mesh, team.world, offloads(config), team.tick)
-        return Policy(holder.network, dtype, plain=config.kernels == "torch", holder=holder)
+        return Policy(holder.network, compute_dtype(config), plain=config.kernels == "torch", holder=holder)
     except (AttributeError, TypeError, ValueError, RuntimeError, LookupError) as error:
         if is_cut_off(error):
             raise

@@ -33,7 +33,8 @@ OBITUARY_SECONDS = 2.0  # a peer's broken connection is usually heard of before 
 class LearnerProxy:
     def __init__(self, ranks: Sequence[Remote], stop: Stop, stall_minutes: float | None) -> None:
         self._ranks, self._stop, self._patience = ranks, stop, 60 * (stall_minutes or math.inf)
-        self._lock, self._failure = threading.Lock(), ""
+        self._lock = threading.Lock()
+        self._failure: BaseException | None = None
         self._steps = self.updates = 0
         self.note, self._shapes = self._ask("start")
 
@@ -59,12 +60,16 @@ class LearnerProxy:
 
     def _ask(self, method: str, *args: Any) -> Any:
         with self._lock:
-            if self._failure:
-                raise LearnerDied(f"The learners have ended: {self._failure}.")
+            if self._failure is not None:
+                raise self._failure
             try:
                 answers = self._wait([_future(rank, method, *args) for rank in self._ranks])
             except BaseException as error:
-                self._failure = first_line(error)
+                self._failure = (
+                    error
+                    if isinstance(error, BurnishError)
+                    else BurnishError(f"The learners were ended by an earlier error: {first_line(error)}.")
+                )
                 for rank in self._ranks:
                     with contextlib.suppress(Died):
                         rank.submit("end")

@@ -12,14 +12,14 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from burnish.core.errors import BurnishError
 from burnish.kernels.shards import local
 
 T = TypeVar("T")
-NEVER = timedelta(days=30)  # whoever calls the ranks watches for a stall, and can say who waits for whom
+NEVER = timedelta(days=7)  # whoever calls the ranks watches for a stall, and can say who waits for whom
 
 
 class Stranded(BurnishError):
@@ -63,8 +63,11 @@ class Ranks(Team):
     def __init__(self, device: str, tensor_parallel: int, tick: Callable[[], None]) -> None:
         self.size, self.tick, self._peers = dist.get_world_size(), tick, tensor_parallel
         self.shares, self.share = self.size // tensor_parallel, dist.get_rank() // tensor_parallel
-        self.mesh = init_device_mesh(device, (self.shares, tensor_parallel), mesh_dim_names=("data", "tensor"))
-        self.world = init_device_mesh(device, (self.size,), mesh_dim_names=("world",))
+        grid = torch.arange(self.size).view(self.shares, tensor_parallel)
+        # A mesh that made its own groups would give them torch's time limits.
+        groups = [dist.new_subgroups_by_enumeration(lines.tolist(), timeout=NEVER)[0] for lines in (grid.T, grid)]
+        self.mesh = DeviceMesh.from_group(groups, device, grid, mesh_dim_names=("data", "tensor"))
+        self.world = DeviceMesh.from_group(dist.new_group(timeout=NEVER), device, mesh_dim_names=("world",))
         self.neighbours = self.everyone(socket.gethostname()).count(socket.gethostname())
 
     def everyone(self, value: T) -> list[T]:
@@ -102,7 +105,7 @@ class Ranks(Team):
 def join(rendezvous: Path, rank: int, size: int, device: str) -> None:
     """Through a file, since torch's server for this listens on every interface. What is on the host goes by gloo."""
     if device == "cuda":
-        torch.cuda.init()  # or else a mesh would choose a GPU by rank, and a rank sees only its own
+        torch.cuda.set_device(0)  # a rank sees only its own
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
     store = dist.FileStore(str(rendezvous), size)
     store.set_timeout(NEVER)
