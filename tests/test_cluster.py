@@ -101,3 +101,14 @@ def test_a_function_that_cannot_travel_is_explained(model, tmp_path):
     settings = small_run(model, reward=lambda reply, task: lock.locked(), cluster={"env_workers": 1})
     with pytest.raises(burnish.BurnishError, match=r'cannot be sent to another process: .*lock.*"file\.py:function"'):
         burnish.train(**settings, out=tmp_path / "run")
+
+
+def test_a_cluster_that_cannot_be_reached_is_explained(model, tmp_path, monkeypatch):
+    def refuse(*_, **__):
+        raise ConnectionError("no head there")
+
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    monkeypatch.setattr("ray.init", refuse)
+    monkeypatch.setattr("ray.shutdown", lambda: None)
+    with pytest.raises(burnish.BurnishError, match=r"could not be reached: no head there.*cluster\.address"):
+        burnish.train(**small_run(model), out=tmp_path / "run", cluster={"address": "127.0.0.1:9"})

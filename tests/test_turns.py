@@ -175,6 +175,7 @@ def test_one_turn_tasks_neither_grow_the_cache_nor_feel_what_came_before():
     policy, prompts = Policy(tiny_network()), grouped_prompts(12, 1)
     fresh, used = engine(policy, max_batch=2), engine(policy, max_batch=2)
     sample(used, requests(prompts[::-1]))  # an evaluation, which a resumed run would not have had
+    used.rest()
     first, second = ([call.sampler_logp for call in sample(each, requests(prompts))] for each in (fresh, used))
     assert first == second
     assert pool_of(used).pages - 1 <= 2 * 4

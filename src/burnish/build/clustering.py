@@ -84,8 +84,9 @@ def _choose(config: Config, check: Callable[[Config], None], training: bool) -> 
     """What follows from the machines that will do the work."""
     settings, chosen = config.cluster, choose_hardware(config, Display(quiet=True))
     if not settings.samplers and (settings.env_workers or (chosen.device == "cuda" and not config.sampler.url)):
-        sharing = {"placement": "together"} if training and chosen.device == "cuda" else {}
-        settings = settings.model_copy(update={"samplers": 1, **sharing})
+        shares = training and chosen.device == "cuda" and not config.sampler.url
+        sharing = {"placement": "together", "samplers": settings.learners * settings.tensor_parallel}
+        settings = settings.model_copy(update=sharing if shares else {"samplers": 1})
     if config.threads is None and settings.address is None:
         learners, samplers = settings.learners * settings.tensor_parallel * training, max(settings.samplers, 1)
         at_once = config.rollout.max_lag and settings.placement == "apart"

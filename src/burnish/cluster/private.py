@@ -18,6 +18,7 @@ from burnish.core.extras import need
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+EQUAL_TURNS = {"RAY_worker_niceness": "0"}  # by default its workers yield to every other program on the machine
 STORE_BYTES = 2**31
 
 
@@ -52,7 +53,7 @@ def start_private(ray: Any, **options: Any) -> None:
             "setting RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0, or start it yourself and set cluster.address."
         )
     home = _home().name
-    with variables(QUIET | LOOPBACK | {"HOME": home}):
+    with variables(QUIET | LOOPBACK | EQUAL_TURNS | {"HOME": home}):
         # With no CPUs to offer it starts no idle workers, and our actors ask for none.
         ray.init(
             "local", num_cpus=0, include_dashboard=False, object_store_memory=STORE_BYTES, _temp_dir=home, **options
