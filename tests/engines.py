@@ -1,13 +1,6 @@
-"""Stand-ins for vLLM and SGLang: their routes and their traps, over a real tiny model.
-
-Run as a module, this takes an engine's command line, so that it can be started as one.
-"""
+"""Stand-ins for vLLM and SGLang: their routes and their traps, over a real tiny model."""
 
 import asyncio
-import contextlib
-import json
-import os
-import sys
 import threading
 import time
 from pathlib import Path
@@ -317,25 +310,3 @@ class Sglang(StandIn):
 
     async def _end_weight_update(self, body):
         self.updating = False
-
-
-def main(words):
-    def value(flag):
-        return words[words.index(flag) + 1] if flag in words else None
-
-    if "serve" in words:
-        raw, key = value("--logprobs-mode") != "processed_logprobs", os.environ["VLLM_API_KEY"]
-        engine = Vllm(value("serve"), raw=raw, key=key, masks="--return-sampling-mask" in words)
-        engine.development = os.environ.get("VLLM_SERVER_DEV_MODE") == "1"
-    else:
-        engine = Sglang(value("--model-path"), key=os.environ["SGLANG_ADMIN_API_KEY"])
-    with contextlib.suppress(TypeError), Path(value("--note")).open("a") as note:
-        print(json.dumps({"pid": os.getpid(), "words": words}), file=note)
-    torch.set_num_threads(1)
-    engine.port = int(value("--port"))
-    engine.start()
-    threading.Event().wait()
-
-
-if __name__ == "__main__":
-    main(sys.argv[1:])

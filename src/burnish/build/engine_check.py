@@ -17,13 +17,14 @@ from burnish.build.sampling import open_shelf
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Weights
-from burnish.core.records import Request
+from burnish.core.records import Call, Request
 from burnish.core.targets import Array, Targets
 from burnish.core.threads import Compute
 from burnish.display.display import Display
 from burnish.models.files import ModelFiles
 from burnish.samplers.check import TOKENS, check_against, difference, probe
 from burnish.samplers.remote import RemoteSampler
+from burnish.samplers.server import Piece
 from burnish.store.weights import Shelf
 
 TEMPERATURE = 0.7  # at 1, an engine that ignores it would pass
@@ -78,7 +79,7 @@ class _Examination:
     async def _ids(self) -> str:
         """Only the very ids that were sent and drawn explain the engine's greedy choices."""
         call = await self.sampler.sample(Request(self.context, replace(self.sampling, temperature=0), 0))
-        logp = (await self.compute(self._logits, call.context_ids, call.sampled_ids)).log_softmax(-1)
+        logp = (await self.compute(_logits, self.network, call)).log_softmax(-1)
         gap = float((logp.amax(-1) - logp[range(len(logp)), call.sampled_ids]).mean())
         self._require(gap <= tolerance(self.config), f"chose tokens that are {gap:.3g} below the model's likeliest")
         return f"{len(logp)} greedy tokens are the model's likeliest, to {gap:.1e}"
@@ -93,18 +94,20 @@ class _Examination:
         server, detokenise = self.sampler.server, self.sampler.stops.detokenise
         greedy = replace(self.sampling, temperature=0)
 
-        async def reply(stop_ids: list[int], *stop: str) -> list[int]:
+        async def reply(stop_ids: list[int], *stop: str) -> Piece:
             request = Request(self.context, replace(greedy, stop=stop), 0)
-            return (await server.generate(secrets.token_hex(16), request, stop_ids)).ids
+            return await server.generate(secrets.token_hex(16), request, stop_ids)
 
-        ids = await reply([])
+        ids = (await reply([])).ids
         token = ids[len(ids) // 2]
-        self._require(await reply([token]) == ids[: ids.index(token) + 1], "did not end a reply with its stop token")
+        stopped = await reply([token])
+        self._require(stopped.ids == ids[: ids.index(token) + 1], "did not end a reply with its stop token")
         text = next((text for token in ids if (text := detokenise([token]).strip()).isascii() and text), None)
         if text is None:
             return "a stop token ends a reply. The model wrote no text to try as a stop string"
         end = next(count for count in range(1, len(ids) + 1) if text in detokenise(ids[:count]))
-        self._require(await reply([], text) == ids[:end], "did not end a reply with its stop string")
+        stopped = await reply([], text)  # it may run a step past the string, which the sampler cuts off
+        self._require((stopped.end, stopped.ids[:end]) == ("stop", ids[:end]), "did not end a reply at its stop string")
         return "a stop token and a stop string each end a reply, and stay in its ids"
 
     async def _abort(self) -> str:
@@ -127,7 +130,7 @@ class _Examination:
         return f"a reply was cut off at token {before}, and went on to {len(call.versions)} under the next version"
 
     async def _change(self) -> str:
-        """Every matrix of the layers changes, so that a cache that was kept would show."""
+        """Every matrix changes and the prompt does not, so that a cache that was kept would show."""
         generator = torch.Generator().manual_seed(0)
         changed = {
             name: tensor + tensor.std() / 2 * torch.randn(tensor.shape, generator=generator)
@@ -157,17 +160,21 @@ class _Examination:
     async def _load(self, weights: Weights, version: int) -> None:
         await self.sampler.load(await self._handed(weights, version), version)
 
-    @torch.no_grad()
-    def _logits(self, context_ids: list[int], sampled_ids: list[int], weights: Weights | None = None) -> torch.Tensor:
-        ids = torch.tensor([context_ids + sampled_ids[:-1]])
-        output = torch.func.functional_call(self.network, dict(weights or self.own), (ids,))
-        return output.logits[0, len(context_ids) - 1 :].float()
-
     async def _logp_of(self, targets: Targets[Array], weights: Weights | None = None) -> Array:
-        found = []
-        for call in targets.calls:
-            logits = await self.compute(self._logits, call.context_ids, call.sampled_ids, weights)
-            for position, row in enumerate(logits / call.sampling.temperature):
-                total = (row[call.kept_ids[position]] if call.kept_ids else row).logsumexp(0)
-                found.append(row[call.sampled_ids[position]] - total)
-        return torch.stack(found).numpy()
+        return await self.compute(plain_logp, self.network, targets, weights)
+
+
+def plain_logp(network: Any, targets: Targets[Array], weights: Weights | None = None) -> Array:
+    """Of every token of the targets' calls, under the network's own weights or others."""
+    found = []
+    for call in targets.calls:
+        for position, row in enumerate(_logits(network, call, weights) / call.sampling.temperature):
+            total = (row[call.kept_ids[position]] if call.kept_ids else row).logsumexp(0)
+            found.append(row[call.sampled_ids[position]] - total)
+    return torch.stack(found).numpy()
+
+
+@torch.no_grad()
+def _logits(network: Any, call: Call, weights: Weights | None = None) -> torch.Tensor:
+    ids = torch.tensor([call.context_ids + call.sampled_ids[:-1]])
+    return torch.func.functional_call(network, dict(weights or {}), (ids,)).logits[0, -len(call.sampled_ids) :].float()

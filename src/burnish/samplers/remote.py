@@ -194,9 +194,10 @@ class RemoteSampler:
         for flight in self._flights:
             flight.cancel()
         if self._losses > self.limits.restarts:
-            where = f"{self._launcher.last_words()}" if self._launcher else "See its log."
+            where = self._launcher.last_words() if self._launcher else "See its log."
             raise BurnishError(f"{error}. That is more failures than cluster.restarts allows. {where}")
-        log.warning("%s. %s.", error, "Starting it again" if self._launcher else "Waiting for it")
+        waiting = f"Waiting up to {self.limits.return_seconds:g} s for it"
+        log.warning("%s. %s.", error, "Starting it again" if self._launcher else waiting)
 
     async def _hand_over(self) -> None:
         while True:
@@ -226,9 +227,7 @@ class RemoteSampler:
                         f"{server.name} did not start. Check sampler.python and sampler.args. {launcher.last_words()}"
                     ) from None
                 if time.monotonic() > deadline:
-                    raise BurnishError(
-                        f"{error}. It was given {seconds:g} s. Start it, or correct sampler.url."
-                    ) from None
+                    raise BurnishError(f"{error}. Start it, or correct sampler.url.") from None
                 if not told:
                     log.warning("%s. Waiting up to %g s for it.", error, seconds)
                 told = True

@@ -27,6 +27,9 @@ class Sglang(Server):
 
     def environment(self, cache: Path) -> dict[str, str]:
         own = {"SGLANG_CACHE_DIR": str(cache), "SGLANG_ADMIN_API_KEY": self.key, "SGLANG_HOST_IP": "127.0.0.1"}
+        # Its ranks would otherwise meet at a port that is open on every interface.
+        (meeting := cache / "rendezvous").unlink(missing_ok=True)
+        own["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{meeting.absolute()}"
         return own | {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
 
     async def greet(self) -> bool:
