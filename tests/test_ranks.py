@@ -5,6 +5,7 @@ import ctypes
 import os
 import signal
 import threading
+import time
 from dataclasses import replace
 
 import numpy as np
@@ -22,6 +23,7 @@ from burnish.cluster.remote import LearnerDied
 from burnish.core.errors import Interrupted
 from burnish.core.targets import sampled_targets
 from burnish.core.threads import Stop
+from burnish.core.tree import pack
 from burnish.kernels import native
 from burnish.learner.split import deal
 from burnish.models.files import ModelFiles
@@ -68,13 +70,13 @@ def _native(library):
         yield
 
 
-def assert_same_gradient(spawn, learner, targets):
+def assert_same_gradient(spawn, learner, targets, tolerance=1e-4):
     metrics, expected = gradients(learner, targets)
     for their_metrics, theirs in spawn.on_each(rank_gradients, targets):
-        assert their_metrics == pytest.approx(metrics, rel=1e-4, abs=1e-6)
+        assert their_metrics == pytest.approx(metrics, rel=tolerance, abs=1e-6)
         assert theirs.keys() == expected.keys()
         for name, tensor in expected.items():
-            assert (theirs[name] - tensor).norm() <= 1e-4 * tensor.norm(), name
+            assert (theirs[name] - tensor).norm() <= tolerance * tensor.norm(), name
     assert metrics["grad_norm"] > 0
 
 
@@ -98,6 +100,25 @@ def test_every_gradient_matches_one_process(spawn, tmp_path, case):
     assert all(weights[name].equal(weight) for name, weight in learner.weights().items())
 
 
+def kept_for_backward(rank, targets):
+    """The shapes of the tensors that still have memory after a forward pass."""
+    policy, saved = rank._learner._policy, []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        policy(pack(targets))
+    policy.holder.release()
+    return [tuple(tensor.shape) for tensor in saved if tensor.untyped_storage().nbytes()]
+
+
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+def test_bf16_is_close_and_keeps_no_copy_of_a_gathered_weight(spawn, model, tmp_path, kernels):
+    config = config_of(model, tmp_path, **TWO, precision="bf16", kernels=kernels, loss={"objective": "logp"})
+    proxy, (learner, _) = on_ranks(config, spawn), alone(config)
+    targets = targets_of(config, proxy)
+    assert_same_gradient(spawn, learner, targets, tolerance=0.1)
+    for shapes in spawn.on_each(kept_for_backward, targets):
+        assert shapes and not {(48, 32), (32, 48)} & set(shapes)
+
+
 @pytest.mark.parametrize("ranks", [2, 3, 8])
 @pytest.mark.parametrize("budget", [300, 10_000])
 def test_ranks_get_each_episode_once_and_about_equal_tokens(ranks, budget):
@@ -113,9 +134,10 @@ def test_ranks_get_each_episode_once_and_about_equal_tokens(ranks, budget):
 
 def test_what_cannot_be_split_is_refused_before_any_process_starts(model, tmp_path):
     with pytest.raises(BurnishError, match="4, which does not divide num_key_value_heads = 2"):
-        on_ranks(config_of(model, tmp_path, tensor_parallel=4), None)
+        hardware.check_memory(config_of(model, tmp_path, tensor_parallel=4), ModelFiles.open(model), {})
     with pytest.raises(BurnishError, match="no plan that splits the layers of a gpt2 model"):
-        on_ranks(config_of(save_tiny_model(tmp_path / "gpt2", "gpt2"), tmp_path, **SPLIT), None)
+        teacher = ModelFiles.open(save_tiny_model(tmp_path / "gpt2", "gpt2"))
+        hardware.check_memory(config_of(model, tmp_path, **SPLIT), ModelFiles.open(model), {"teacher": teacher})
 
 
 def test_the_memory_check_counts_the_ranks_on_one_machine(model, tmp_path, monkeypatch):
@@ -225,6 +247,33 @@ def test_after_an_error_on_one_rank_or_a_stop_the_last_step_can_be_saved(spawn, 
     assert proxy.updates == 1
     checkpoints.save(2, {"learner": proxy.state_dict()})
     assert saved_state(tmp_path, 2) == saved_state(tmp_path, 1)
+
+
+def test_a_stop_reaches_ranks_in_the_middle_of_a_step(spawn, model, tmp_path):
+    stop, begun = Stop(), tmp_path / "begun"
+    proxy = on_ranks(config := config_of(model, tmp_path, **TWO), spawn, stop)
+    spawn.on_each(wait_in_a_layer_for_a_stop, begun)
+
+    async def stop_once_begun():
+        step = asyncio.ensure_future(proxy.step(targets))
+        while not begun.exists():
+            await asyncio.sleep(0.01)
+        stop.signal = signal.SIGINT
+        await step
+
+    targets = targets_of(config, proxy)
+    with pytest.raises(Interrupted):
+        asyncio.run(stop_once_begun())
+    assert proxy.updates == 0
+
+
+def wait_in_a_layer_for_a_stop(rank, begun):
+    def wait(*_):
+        begun.touch()
+        while rank._stop.signal is None:
+            time.sleep(0.01)
+
+    rank._learner._policy.network.model.layers[0].register_forward_hook(wait)
 
 
 def run_out_of_memory(rank):

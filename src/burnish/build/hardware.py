@@ -13,6 +13,7 @@ from burnish.display.display import Display
 from burnish.kernels import compiler, native
 from burnish.kernels.machine import free_memory, has_native_bf16, keeping_freed_memory
 from burnish.models.files import ModelFiles
+from burnish.models.splitting import count_repeated
 
 log = logging.getLogger("burnish")
 WORKING_BYTES = 2**28  # the least for a cache and activations
@@ -65,19 +66,25 @@ def check_memory(
     """Before any weights load. With no companions given, the model is only to be sampled from.
 
     A rank gives the number of `neighbours` on its machine, itself included. Only ranks can check a running cluster.
+    A model that tensor parallelism cannot split is refused here too.
     """
     cluster, device, share = config.cluster, config.device, 1.0
+    peers = 1 if companions is None else cluster.tensor_parallel
+    counts = {
+        role: each.count_parameters() + count_repeated(each.skeleton, peers)
+        for role, each in {"policy": files, **(companions or {})}.items()
+    }
     if companions is not None and cluster.has_ranks:
         if cluster.address is not None and not neighbours:
             return
         ranks, device = cluster.learners * cluster.tensor_parallel, "cpu" if offloads(config) else device
         share = ((neighbours or ranks) if device == "cpu" else 1) / ranks
-    weights, ways = 4 * files.count_parameters(), ["choose a smaller model"]
+    weights, ways = 4 * counts["policy"], ["choose a smaller model"]
     needs = {"its fp32 weights": weights}
     if companions is not None:
         needs |= {"their gradient": weights, "Adam's moments": 2 * weights}
-        for role, other in companions.items():
-            needs[f"the {role}"] = (16 if role == "critic" else 4) * other.count_parameters()
+        for role in companions:
+            needs[f"the {role}"] = (16 if role == "critic" else 4) * counts[role]
             ways.append(
                 {"reference": "set loss.kl.coef to 0", "critic": "unset critic.model"}.get(role, "drop the teacher")
             )

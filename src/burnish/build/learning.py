@@ -31,15 +31,16 @@ from burnish.models.critic import Critic
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import activation_bytes_per_token
 from burnish.models.policy import Policy
-from burnish.models.sharding import Sharded, skeleton
+from burnish.models.sharding import Sharded
 from burnish.models.shrink import decoder_layers
-from burnish.models.splitting import plan_split
 from burnish.store import durable
 
 SATURATING_TOKENS = {"cpu": 512, "cuda": 8192}  # a larger micro-batch is no faster
 MOST_TOKENS = {"cpu": 2**14, "cuda": 2**17}
 ACTIVATION_SHARE = 0.7  # of the memory left beside the weights, their gradient and Adam's moments
 GATHERED_COPIES = 4  # of a rank's weights that are in use: the weights, their gradient, and a buffer for each
+RANKS_NEED = {"model", "teacher", "seed", "precision", "threads", "kernels", "cluster"}
+RANKS_NEED |= {"rollout", "optim", "loss", "advantage", "critic", "learner"}
 
 
 def open_companions(config: Config, files: ModelFiles) -> dict[Role, ModelFiles]:
@@ -55,6 +56,7 @@ def open_companions(config: Config, files: ModelFiles) -> dict[Role, ModelFiles]
 
 
 def load_companions(actor: Actor, companions: Mapping[Role, ModelFiles]) -> Models:
+    assert actor.policy is not None
     return _models(
         actor.config, actor.policy, {role: load_policy(files, actor.config) for role, files in companions.items()}
     )
@@ -86,20 +88,14 @@ def build_ranks(
 ) -> tuple[Config, Learner[Any], dict[str, str]]:
     """The config with its budget chosen, the ranks as one learner, and the frozen models' fingerprints by role."""
     assert config.out is not None
-    if (ways := config.cluster.tensor_parallel) > 1:
-        files = ModelFiles.open(config.model)
-        for each in (files, *open_companions(config, files).values()):
-            plan_split(skeleton(each), ways)  # a refusal comes before any process starts
-    needed = ("model", "teacher", "seed", "precision", "threads", "kernels", "cluster")
-    needed += ("rollout", "optim", "loss", "advantage", "critic", "learner")
     # The tasks and the user's other functions stay behind: they may be large, or refuse to be pickled.
     theirs = Config.model_construct(
-        **{name: getattr(config, name) for name in needed}, device=torch.device(config.device).type
+        **{name: getattr(config, name) for name in RANKS_NEED}, device=torch.device(config.device).type
     )
     rendezvous = Path(config.out).absolute() / f"rendezvous-{uuid.uuid4().hex}{durable.PARTIAL}"
     ranks = [
         spawn("learner", index, partial(_make_rank, theirs, rendezvous, index))
-        for index in range(config.cluster.learners * ways)
+        for index in range(config.cluster.learners * config.cluster.tensor_parallel)
     ]
     proxy = LearnerProxy(ranks, stop, config.rollout.stall_minutes)
     settings, fingerprints = proxy.note

@@ -75,8 +75,9 @@ class LearnerProxy:
                         rank.submit("end")
                 raise
             self.updates, self._steps = answers[0].updates, answers[0].steps
-        for error in (answer.error for answer in answers if answer.error is not None):
-            raise error
+        for answer in answers:
+            if answer.error is not None:
+                raise answer.error
         return answers[0].value
 
     def _wait(self, calls: list[Future[Any]]) -> list[Any]:

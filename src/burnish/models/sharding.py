@@ -48,7 +48,7 @@ class Sharded(Holder):
     def __init__(
         self, files: ModelFiles, mesh: DeviceMesh, world: DeviceMesh, offload: bool, tick: Callable[[], None]
     ) -> None:
-        self.network = network = skeleton(files)
+        self.network = network = _skeleton(files)
         Linear.adopt(network, torch.float32).sharded = True
         self._peers = mesh["tensor"]
         self._on_each_head = split_layers(network, self._peers) if self._peers.size() > 1 else []
@@ -75,7 +75,7 @@ class Sharded(Holder):
                 dist.all_reduce(local(parameter.grad), group=self._peers.get_group())
 
 
-def skeleton(files: ModelFiles) -> Any:
+def _skeleton(files: ModelFiles) -> Any:
     """The network as `load_network` would give it, with no memory behind it."""
     capped = getattr(files.config.get_text_config(), "attn_logit_softcapping", None) is not None
     with reading_model(files.name), torch.device("meta"):
@@ -95,14 +95,20 @@ def _shard(module: Any, mesh: DeviceMesh, policy: OffloadPolicy, copies: int) ->
 
 @torch.no_grad()
 def _fill(network: Any, files: ModelFiles, device: str, tick: Callable[[], None]) -> None:
+    empty = dict(network.named_parameters())
+    names = {shard: name for name, shard in empty.items()}
+
     def keep_part(name: str, tensor: Tensor) -> None:
         shard = network.get_parameter(name)
         local(shard).copy_(local(distribute_tensor(tensor, shard.device_mesh, shard.placements, src_data_rank=None)))
+        empty.pop(names[shard], None)
         tick()
 
     with _diverting(type(network), keep_part):
         hollow = files.load_network(torch.device("cpu"))
-    if untied := dict(hollow.named_parameters()).keys() - dict(network.named_parameters()).keys():
+    if empty:
+        raise ValueError(f"transformers did not hand over {min(empty)}")
+    if untied := dict(hollow.named_parameters()).keys() - set(names.values()):
         raise BurnishError(
             f"The config of {files.name} ties {min(untied)} to another weight, but its files hold two that differ. "
             "Set tie_word_embeddings to false in its config.json."
@@ -123,7 +129,7 @@ def _diverting(kind: type, take: Callable[[str, Tensor], None]) -> Iterator[None
         if isinstance(parent, kind):
             models.add(parent)
 
-    def divert(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def divert(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta or parameter in stand_ins or getattr(module, name, None) is None:
             return None  # the model is still being built, or two weights are being tied
         if module not in names:

@@ -10,6 +10,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from burnish.core.errors import BurnishError
 from burnish.kernels.shards import Split
+from burnish.models.shrink import decoder_layers
 
 BY_OUTPUTS, BY_INPUTS, ON_EACH_HEAD = "colwise", "rowwise", "replicated_with_grad_allreduce"
 
@@ -44,6 +45,15 @@ def plan_split(network: Any, ways: int) -> dict[nn.Module, str]:
         if size % ways:
             raise BurnishError(f"cluster.tensor_parallel is {ways}, which does not divide {what}. {advice}.")
     return plan
+
+
+def count_repeated(network: Any, ways: int) -> int:
+    """The parameters that ranks hold beyond one copy: what is not split in a layer is held `ways` times."""
+    if ways == 1:
+        return 0
+    split = {weight for module in plan_split(network, ways) for weight in module.parameters() if weight.ndim > 1}
+    unsplit = {weight for layer in decoder_layers(network) for weight in layer.parameters()} - split
+    return (ways - 1) * sum(weight.numel() for weight in unsplit)
 
 
 def _is_plain(block: nn.Module, styles: dict[nn.Module, str]) -> bool:

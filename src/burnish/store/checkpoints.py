@@ -108,8 +108,8 @@ class Checkpoints:
     def restore(self, step: int, seams: Mapping[str, Stateful]) -> None:
         states = {name: seam.state_dict() for name, seam in seams.items()}
         sharded = _shards(states)
-        for seam, shards in sharded:
-            shards.read(self._path(step).absolute(), seam, _tensors_by_seam(states))
+        for name, shards in sharded:
+            shards.read(self._path(step).absolute(), name, _tensors_by_seam(states))
         self.read_tensors(step, states, whole=not sharded)
         plain = json.loads((self._path(step) / PLAIN).read_bytes())
         for name, seam in seams.items():
