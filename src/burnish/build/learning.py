@@ -33,7 +33,6 @@ from burnish.models.footprint import activation_bytes_per_token
 from burnish.models.policy import Policy
 from burnish.models.sharding import Sharded
 from burnish.models.shrink import decoder_layers
-from burnish.store import durable
 
 SATURATING_TOKENS = {"cpu": 512, "cuda": 8192}  # a larger micro-batch is no faster
 MOST_TOKENS = {"cpu": 2**14, "cuda": 2**17}
@@ -92,7 +91,9 @@ def build_ranks(
     theirs = Config.model_construct(
         **{name: getattr(config, name) for name in RANKS_NEED}, device=torch.device(config.device).type
     )
-    rendezvous = Path(config.out).absolute() / f"rendezvous-{uuid.uuid4().hex}{durable.PARTIAL}"
+    rendezvous = Path(config.out).absolute() / f".rendezvous-{uuid.uuid4().hex}"
+    for stale in rendezvous.parent.glob(".rendezvous-*"):  # of ranks that died
+        stale.unlink(missing_ok=True)
     ranks = [
         spawn("learner", index, partial(_make_rank, theirs, rendezvous, index))
         for index in range(config.cluster.learners * config.cluster.tensor_parallel)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from burnish.core.errors import BurnishError, Interrupted
@@ -67,10 +68,10 @@ class Rank:
         os._exit(1)
 
     async def _step(self, samples: Targets[Array]) -> Any:
-        return await self._learner.step(samples)
+        return await self._learner.step(samples.map(np.copy))  # Ray's arrays are read-only
 
     async def _score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
-        return await self._learner.score(role, targets)
+        return await self._learner.score(role, targets.map(np.copy))
 
     async def _gather(self, names: list[str]) -> dict[str, Array]:
         def gather() -> dict[str, Array]:

@@ -3,6 +3,7 @@
 Each call blocks until every rank has made it. Only the end of the process releases one whose peer never comes.
 """
 
+import logging
 import socket
 from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
@@ -107,6 +108,8 @@ def join(rendezvous: Path, rank: int, size: int, device: str) -> None:
     if device == "cuda":
         torch.cuda.set_device(0)  # a rank sees only its own
     backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+    # It would advise the user against gathering a split weight in two steps, which is the only way.
+    logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     store = dist.FileStore(str(rendezvous), size)
     store.set_timeout(NEVER)
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NEVER)
