@@ -132,8 +132,8 @@ class StandIn:
         """Through torch's own making of a group, as SGLang does."""
 
         def join():
-            address = f"tcp://{body['master_address']}:{body['master_port']}"
-            store, rank, size = next(dist.rendezvous(address, body["rank_offset"], body["world_size"]))
+            rank, size = body["rank_offset"], body["world_size"]
+            store = dist.TCPStore(body["master_address"], body["master_port"], size, False)
             make = dist.distributed_c10d._new_process_group_helper
             timeout = dist.default_pg_timeout
             return make(size, rank, [], dist.Backend("gloo"), dist.PrefixStore(name, store), name, timeout=timeout)[0]

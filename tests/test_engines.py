@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import logging
+import os
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
@@ -252,6 +253,22 @@ def test_a_restarted_engine_gets_the_weights_again(attach, kind, old, busy, capl
     assert [record.levelno for record in caplog.records if record.name == "burnish"] == [logging.WARNING]
 
 
+@every_release
+def test_a_restart_in_its_sleep_is_noticed_before_it_is_woken(attach, kind, old, caplog):
+    engine, rig = attach(kind, old=old, cluster={"placement": "together"})
+
+    async def main():
+        await rig.load(0)
+        await rig.sampler.rest()
+        engine.stop()
+        engine.start()
+        await rig.load(1)
+        return await rig.ask()
+
+    assert_exact(rig.run(main()))
+    assert "was restarted" in caplog.text and not {"/wake_up", "/resume_memory_occupation"} & set(engine.routes())
+
+
 def test_an_engine_that_stays_away_fails_every_request(attach):
     engine, rig = attach(Vllm)
     rig.sampler.limits = replace(rig.sampler.limits, return_seconds=0.05)
@@ -312,7 +329,13 @@ def test_two_thousand_requests_are_in_flight_at_once(attach):
 
 
 @pytest.mark.parametrize(("kind", "old"), [(Sglang, False), (Sglang, True), (Vllm, False)])
-def test_broadcast(attach, kind, old, monkeypatch):
+def test_broadcast(attach, kind, old, monkeypatch, tmp_path):
+    def file_store(host, port, *_, master_listen_fd=None):  # a TCPStore asks the name server about its address
+        if master_listen_fd is not None:
+            os.close(master_listen_fd)
+        return torch.distributed.FileStore(str(tmp_path / f"{host}-{port}"))
+
+    monkeypatch.setattr(torch.distributed, "TCPStore", file_store)
     monkeypatch.setattr(broadcast, "buckets", partial(buckets, size=2**15))
     if kind is Vllm:  # its own group needs a GPU, so only the requests round that are tried
         monkeypatch.setattr("burnish.build.engines._check_broadcast", lambda *_: None)

@@ -112,9 +112,9 @@ def torch_group(listener: socket.socket, size: int, device: torch.device, name: 
     for prefix in (name, f"{name}/", f"{device.type}/"):
         store = dist.PrefixStore(prefix, store)
     if device.type == "cuda":
-        group: Any = dist.ProcessGroupNCCL(store, 0, size)
+        group: Any = dist.ProcessGroupNCCL(store, 0, size, dist.ProcessGroupNCCL.Options())
     else:
-        options = dist.ProcessGroupGloo._Options()
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]  # no other way to name our address
         options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=host)], PATIENCE
         group = dist.ProcessGroupGloo(store, 0, size, options)
     return lambda tensor: group.broadcast([tensor]).wait()

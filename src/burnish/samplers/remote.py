@@ -12,7 +12,7 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 
 import torch
@@ -94,17 +94,18 @@ class RemoteSampler:
     async def load(self, weights: Weights, version: int) -> None:
         self._version = version if self._version is None else self._version
         async with self._turn():
+            self._shut()
             self._weights, self._version = weights, version
-            self._losses *= self._launcher is not None  # an attached one is given up only if it fails time after time
+            if self._launcher is None:
+                self._losses = 0  # an attached one is given up only if it fails time after time
             await self._hand_over()
 
     async def rest(self) -> None:
-        if self._broadcast is not None:
-            async with self._lock:
-                self._weights = None  # they are the learner's own, and about to change
-        if self._sleeps and self._greeted and not self._asleep:
-            async with self._turn():
-                self._weights = None
+        if not (self._sleeps or self._broadcast):
+            return
+        async with self._turn():
+            self._weights = None  # the device is the learner's now, and so are the tensors of a broadcast
+            if self._sleeps and self._greeted and not self._asleep:
                 try:
                     await self._drain()
                     await self.server.sleep()
@@ -130,10 +131,8 @@ class RemoteSampler:
                 self._errands.add(errand := asyncio.create_task(self._abort(name)))
                 errand.add_done_callback(self._errands.discard)
             raise
-        try:
+        with _understood(self.server):
             return Piece() if flight.cancelled() else flight.result()
-        except (LookupError, TypeError) as error:
-            raise BurnishError(f"{self.server} answered in a form that burnish does not know: {error!r}.") from error
 
     async def _abort(self, name: str) -> None:
         with contextlib.suppress(Lost, Refused):  # its connection is closed too
@@ -202,8 +201,7 @@ class RemoteSampler:
     async def _hand_over(self) -> None:
         while True:
             try:
-                if not self._greeted:
-                    await self._greet()
+                await (self.server.require_same() if self._greeted else self._greet())
                 await self._drain()
                 await self._replace_weights()
                 return self._gate.set()
@@ -220,7 +218,8 @@ class RemoteSampler:
         deadline, told = time.monotonic() + seconds, bool(launcher or self._losses)
         while not self._greeted:
             try:
-                self._asleep, self._greeted = await server.greet(), True
+                with _understood(server):
+                    self._asleep, self._greeted = await server.greet(), True
             except Lost as error:
                 if launcher is not None and (not launcher.alive or time.monotonic() > deadline):
                     raise BurnishError(
@@ -259,3 +258,11 @@ class RemoteSampler:
             await server.wake(weights=False)
             self._asleep = False
         await server.resume(f"{self._version}-{secrets.token_hex(4)}")
+
+
+@contextlib.contextmanager
+def _understood(server: Server) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError) as error:
+        raise BurnishError(f"{server} answered in an unknown form ({error!r}). Check sampler.kind.") from error

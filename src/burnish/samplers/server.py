@@ -76,6 +76,10 @@ class Server(ABC):
         """Find out what it can do, and whether it is asleep. Raises Lost until it is up."""
 
     @abstractmethod
+    async def require_same(self) -> None:
+        """Raises Lost unless it is still the process that was last given weights."""
+
+    @abstractmethod
     async def generate(self, name: str, request: Request, stop_ids: Collection[int]) -> Piece:
         """Raises Lost unless the tokens came from the weights that bear our label."""
 

@@ -39,6 +39,9 @@ class Sglang(Server):
             await self.ask("/health", seconds=PROBE_SECONDS)
         return self._asleep
 
+    async def require_same(self) -> None:
+        self.require_label([(await self.ask("/model_info"))["weight_version"]])
+
     async def generate(self, name: str, request: Request, stop_ids: Collection[int]) -> Piece:
         sampling, masked = request.sampling, truncates(request)
         fields = {

@@ -72,7 +72,7 @@ class Vllm(Server):
         if choice["token_ids"] and self._labels:
             self.require_label([span["version"] for span in choice["weight_versions"] or []])
         elif choice["token_ids"]:
-            await self._require_same_process()
+            await self.require_same()
         return Piece(choice["finish_reason"], choice["token_ids"] or [], logp, choice.get("sampling_mask"))
 
     async def _birth(self) -> str:
@@ -84,8 +84,10 @@ class Vllm(Server):
             )
         return found[1]
 
-    async def _require_same_process(self) -> None:
-        """Replies that end together share one look, but never one that began before they ended."""
+    async def require_same(self) -> None:
+        if self._labels:
+            return self.require_label([(await self.ask("/weight_info"))["weight_version"]])
+        # Replies that end together share one look, but never one that began before they ended.
         born = self._born
         if self._looking is not None and not self._looking.done():
             await asyncio.wait([self._looking])
