@@ -114,4 +114,4 @@ def gradients(learner, targets):
 
 
 def rank_gradients(rank, targets):
-    return gradients(rank._learner, targets)
+    return gradients(rank._learner, targets.map(np.copy))
