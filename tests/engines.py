@@ -1,6 +1,8 @@
 """Stand-ins for vLLM and SGLang: their routes and their traps, over a real tiny model."""
 
 import asyncio
+import copy
+import functools
 import threading
 import time
 from pathlib import Path
@@ -14,19 +16,24 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from burnish.store.weights import Stored
 
 
+@functools.cache
+def _read(model):
+    return AutoTokenizer.from_pretrained(model), AutoModelForCausalLM.from_pretrained(model)
+
+
 class StandIn:
     """`old` is the earlier of the two releases whose contracts are known. `raw` leaves out the temperature."""
 
     def __init__(self, model, *, old=False, raw=False, masks=False, key="", port=0):
         self.model, self.old, self.raw, self.masks, self.key, self.port = model, old, raw, masks, key, port
-        self.tokenizer = AutoTokenizer.from_pretrained(model)
+        self.tokenizer = _read(model)[0]
         self.asked, self.aborted, self.running = [], [], {}
         self.hold_at = None  # replies wait at this many tokens
         self.spoil = lambda reply: None
         self.deaf = ()  # routes that answer but do nothing
 
     def start(self):
-        self.network = AutoModelForCausalLM.from_pretrained(self.model)
+        self.network = copy.deepcopy(_read(self.model)[1])
         self.label, self.born, self.cache, self.paused, self.asleep = "default", time.time(), {}, False, set()
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)

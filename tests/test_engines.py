@@ -6,7 +6,7 @@ import itertools
 import logging
 import os
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
@@ -26,6 +26,7 @@ from tests.tiny import BOS, END, EOT, tiny_network
 
 CONTEXT = [BOS, 40, 41, 42]
 NETWORKS = [tiny_network(seed=seed) for seed in (1, 2)]  # neither is the model that an engine starts with
+files_of = cache(ModelFiles.open)
 both = pytest.mark.parametrize("kind", [Vllm, Sglang])
 every_release = pytest.mark.parametrize(("kind", "old"), list(itertools.product([Vllm, Sglang], [False, True])))
 
@@ -35,7 +36,7 @@ def configured(model, **layer):
 
 
 def rigged(config, folder, stack):
-    files, compute = ModelFiles.open(config.model), Compute()
+    files, compute = files_of(config.model), Compute()
     shelf = open_shelf(config, files, folder)
     (sampler,) = open_engines(config, files, compute, shelf, stack)
     sampler.limits = replace(sampler.limits, poll_seconds=0.01)
@@ -320,7 +321,7 @@ def test_two_thousand_requests_are_in_flight_at_once(attach):
         await rig.load(0)
         engine.hold_at = 0
         replies = [rig.ask(1, seed) for seed in range(2000)]
-        await until(lambda: held(engine, 2000))
+        await until(lambda: len(engine.running) == 2000)
         engine.hold_at = None
         await rig.load(1)
         return await asyncio.gather(*replies)

@@ -189,7 +189,7 @@ def test_the_check_at_the_start_names_the_flag(model, tmp_path, kind, raw, tempe
     ],
 )
 def test_check_engine(model, tmp_path, capsys, monkeypatch, kind, deaf, failed):
-    monkeypatch.setattr("burnish.build.engine_check.LONG_REPLY", 120)
+    monkeypatch.setattr("burnish.build.engine_check.LONG_REPLY", 80)
     with kind(model, old=True) as engine:
         engine.deaf, before = (deaf,), {name: x.clone() for name, x in engine.network.state_dict().items()}
         flags = ["--sampler.kind", kind.kind, "--sampler.url", engine.url, "--precision", "fp32"]
