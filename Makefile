@@ -15,7 +15,7 @@ demo: install
 	$(BIN)/burnish train arithmetic $(ARGS)
 
 test: install
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 # In an environment that has a CUDA build of torch: make test-gpu BIN=/path/to/its/bin
 test-gpu: $(if $(filter .venv/bin,$(BIN)),install)

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 import burnish
+from burnish.recipes.arithmetic import test_tasks
 
 REGIONS = {
     "none": {"objective": "ratio"},
@@ -26,14 +27,14 @@ def train(region: str, seed: int, arguments: argparse.Namespace) -> dict:
             steps=arguments.steps,
             rollout={"max_lag": arguments.lag, "groups": arguments.groups},
             optim={"decay_steps": arguments.steps},
-            eval={"every": 0},
+            eval={"tasks": None},  # the untrained model is the same for all
             checkpoint={"every": 0},
             threads=arguments.threads,
             out=out,
             quiet=True,
         )
-        scores = [row["reward"] for row in run.evals()]
-        return {"region": region, "seed": seed, "before": scores[0], "after": scores[-1], "metrics": run.metrics()}
+        after = burnish.evaluate(run, eval={"tasks": test_tasks}, quiet=True)["reward"]
+        return {"region": region, "seed": seed, "after": after, "metrics": run.metrics()}
 
 
 def main() -> None:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import burnish
-from burnish.build import actor, hardware, learning
+from burnish.build import hardware, learning, sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.kernels import machine
@@ -94,7 +94,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_loads(settings, monkeypatc
 
 def test_budgets_follow_the_free_memory(settings, monkeypatch, tmp_path):
     roomy = burnish.train(**settings).config
-    for module in (actor, learning):
+    for module in (sampling, learning):
         monkeypatch.setattr(module, "free_memory", lambda _: 4 * 10**6)
     tight = burnish.train(**settings | {"out": tmp_path / "tight"}).config
     assert tight.learner.token_budget < roomy.learner.token_budget

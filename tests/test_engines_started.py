@@ -209,3 +209,9 @@ def test_training_against_an_engine(settings, kind):
         run = burnish.train(**settings, sampler={"kind": kind.kind, "url": engine.url, "api_key_env": "KEY"})
     assert all(step["grad_norm"] > 0 and step["drift"] < 1e-4 for step in run.metrics())
     assert [set(run.episodes(step)[0].calls[0].versions) for step in (1, 2, 3)] == [{0}, {1}, {2}]
+
+
+def test_a_run_does_not_start_on_an_engine_with_the_wrong_log_probabilities(settings):
+    settings["rollout"] |= {"temperature": 0.5}
+    with Vllm(settings["model"], raw=True) as engine, pytest.raises(BurnishError, match="processed_logprobs"):
+        burnish.train(**settings, sampler={"kind": "vllm", "url": engine.url})

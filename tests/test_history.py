@@ -314,3 +314,62 @@ def test_each_kind_of_text_part_is_written_as_its_text(kind):
     play(sampler, tasks=[{"prompt": [user([kind | {"text": "<|e"}, kind | {"text": "nd|>"}])]}], reward=in_turn(1))
     assert sampler.prompts == ["<s><|user|><|end|><|end|><|assistant|>"]
     assert sampler.requests[0].context_ids.count(END) == 1
+
+
+@pytest.mark.parametrize("mode", ["template", "keep"])
+@pytest.mark.parametrize("name", ["deepseekv3", "cohere2", "qwen2_5"])
+def test_a_later_system_message_is_seen_even_if_the_template_moves_it(name, mode):
+    async def env(chat, task):
+        await chat.ask("one")
+        await chat.ask([{"role": "system", "content": "NEW RULE"}, user("two")])
+        return 1
+
+    tokenizer, stop_ids = stock(name)
+    sampler = Scripted([*tokenizer.encode("ok"), stop_ids[0]])
+    (episode,) = play(sampler, env=env, template=(tokenizer, stop_ids), chat={"history": mode}, context=None)
+    assert "NEW RULE" in tokenizer.decode(episode.calls[1].context_ids)
+    assert (episode.calls[1].fork == "template") == (name != "qwen2_5")
+
+
+@pytest.mark.parametrize("limit", [{"max_turns": 2}, {"max_episode_tokens": 20}])
+def test_strict_does_not_take_the_empty_replies_past_a_limit_for_edits(limit):
+    async def env(chat, task):
+        return sum([bool(await chat.ask("go")) for _ in range(5)])
+
+    assert play(env=env, chat={"history": "strict"}, rollout=limit)[0].reward == 2
+
+
+@pytest.mark.parametrize("name", ["mistral_medium_3_5", "mistral_v2"])
+def test_an_empty_reply_is_no_way_out_on_a_template_that_refuses_one(name):
+    tokenizer, stop_ids = stock(name)
+    (episode,) = play(Scripted(stop_ids[:1]), env=two_turns, template=(tokenizer, stop_ids), context=None)
+    assert (episode.reward, len(episode.calls)) == (1, 2)
+
+
+@pytest.mark.parametrize(("edit", "fork"), [("schema", "frame"), ("arguments", "edit")])
+def test_an_edit_in_place_is_noticed(edit, fork):
+    async def env(chat, task):
+        schema = {"name": "go", "parameters": {"properties": {"to": {"type": "integer"}}}}
+        await chat.ask("one", tools=[schema])
+        if edit == "schema":
+            schema["parameters"]["properties"]["to"]["type"] = "number"
+        else:
+            chat.messages[1]["tool_calls"][0]["function"]["arguments"]["to"] = True
+        await chat.ask("two", tools=[schema])
+        return 1
+
+    (episode,) = play(Scripted('<go>{"to": 1}</go>'), env=env, chat={"history": "keep"}, context=None)
+    assert episode.calls[1].fork == fork
+
+
+def test_episodes_may_start_from_one_list_and_a_chat_takes_one_ask_at_a_time():
+    shared = [{"role": "system", "content": "S"}]
+
+    async def env(chat, task):
+        chat.messages = shared
+        answers = await asyncio.gather(chat.ask("A"), chat.ask("B"), return_exceptions=True)
+        return "chat.fork()" in str(answers[1])
+
+    episodes = play(env=env, rollout={"group_size": 2})
+    assert [(each.reward, each.messages) for each in episodes] == [(1, [shared[0], user("A"), assistant("ok")])] * 2
+    assert len(shared) == 1

@@ -138,8 +138,8 @@ def test_with_schemas_the_calls_are_the_environments_to_answer():
         await chat.ask({"role": "tool", "tool_call_id": call["id"], "content": "3"}, tools=schemas)
         return call["function"]["arguments"]["b"]
 
-    episode = played(SUM, "three", env=env, reward=None)
-    assert (episode.reward, extends(*episode.calls[::-1])) == (2, True)
+    episode = played(SUM, "three", env=env, reward=None, chat={"tool_rewards": {"call": 10}})
+    assert (episode.rewards, extends(*episode.calls[::-1])) == ({"reward": 2, "tools": 10}, True)
 
 
 def test_an_ask_may_turn_the_runs_tools_off():

@@ -70,7 +70,7 @@ def portable(config: Config) -> Config:
 
 
 def spawn_replicas(config: Config, spawn: Spawn, folder: Path) -> list[Replica]:
-    nobody = {"reward": None, "env": None, "tools": None, "group_reward": None, "domains": {}}
+    nobody: dict[str, Any] = {"reward": None, "env": None, "tools": None, "group_reward": None, "domains": {}}
     factory = partial(_sampler_process, portable(config).model_copy(update=nobody), folder)
     return [Replica(spawn("sampler", number, factory)) for number in range(config.cluster.samplers)]
 

@@ -13,6 +13,7 @@ import torch
 
 from burnish.build.actor import Actor, Site, load_actor, open_model
 from burnish.build.clustering import has_ranks, machines, portable
+from burnish.build.engines import check_engines
 from burnish.build.hardware import check_memory
 from burnish.build.inputs import Inputs, build_source
 from burnish.build.learning import build_learner, build_ranks, load_companions, open_companions
@@ -37,6 +38,7 @@ from burnish.loop.watch import Watch
 from burnish.models.files import ModelFiles
 from burnish.rollout.source import RolloutSource
 from burnish.rollout.summary import summarise_step
+from burnish.samplers.pool import Checked
 from burnish.store import durable
 from burnish.store.checkpoints import Checkpoints
 from burnish.store.episodes import encode_groups
@@ -85,7 +87,8 @@ def _train(
         config, learner, frozen = _load_learner(actor, companions, site, stop)
         _note_frozen_models(writer, frozen)
         writer.write_config(to_toml(config, folder))
-        source = build_source(config, inputs, actor.players, actor.sampler)
+        sampler = Checked(actor.sampler, partial(check_engines, config, site.files, actor.sampler, learner.score))
+        source = build_source(config, inputs, actor.players, sampler)
         credit = RewardCredit(config.advantage, config.loss)
         saver = Saver(checkpoints, config.checkpoint, learner, source=source, credit=credit)
         saver.restore(start)

@@ -10,6 +10,7 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from burnish.chat.functions import as_tool
+from burnish.chat.settings import ChatSettings
 from burnish.chat.stage import Stage
 from burnish.chat.tools import Tool, Toolbox, ToolError
 from burnish.core.errors import BurnishError, first_of, suggestion
@@ -90,7 +91,9 @@ def _as_text(result: Any) -> str:
     return plain if isinstance(plain, str) else json.dumps(plain, ensure_ascii=False)
 
 
-def tool_reward(counts: Mapping[str, int], rates: Mapping[Any, float]) -> float:
+def tool_reward(counts: Mapping[str, int], settings: ChatSettings) -> float:
+    """Of the calls that an agent runs for itself, only their number is known."""
     successes, errors = counts.get("tool_successes", 0), counts.get("tool_errors", 0)
-    uses = {"call": successes + errors, "success": successes, "error": errors + counts.get("malformed_calls", 0)}
-    return sum(rate * uses[name] for name, rate in rates.items())
+    made = successes + errors if "tool_errors" in counts else min(counts.get("tool_calls", 0), settings.max_tool_calls)
+    uses = {"call": made, "success": successes, "error": errors + counts.get("malformed_calls", 0)}
+    return sum(rate * uses[name] for name, rate in settings.tool_rewards.items())

@@ -10,7 +10,9 @@ from burnish.chat.calling import gather_tools, run_calls
 from burnish.chat.history import Exchange, Hints
 from burnish.chat.reply import Reply
 from burnish.chat.stage import Stage
+from burnish.chat.tools import Tool
 from burnish.chat.turn import Turn
+from burnish.core.errors import BurnishError
 from burnish.core.records import Message, is_message
 from burnish.core.seeds import derive_seed
 
@@ -18,15 +20,22 @@ from burnish.core.seeds import derive_seed
 class Chat:
     """A history that the policy continues. burnish makes one for each episode."""
 
-    messages: list[Message]
-    """The history, which may be edited."""
-
     def __init__(self, stage: Stage, seed: int, group_seed: int, tools: Sequence[Any] = ()) -> None:
-        self.messages = []
+        self._messages: list[Message] = []
+        self._busy = False
         self._stage, self._seed, self._group_seed, self._tools = stage, seed, group_seed, tools
         self._trained = True
         self._asked = self._forks = 0
         self._last: Exchange | None = None
+
+    @property
+    def messages(self) -> list[Message]:
+        """The history, which may be edited. A list that you assign is copied, so episodes may share one."""
+        return self._messages
+
+    @messages.setter
+    def messages(self, messages: Sequence[Message]) -> None:
+        self._messages = messages if messages is self._messages else list(messages)
 
     @property
     def seed(self) -> int:
@@ -68,9 +77,20 @@ class Chat:
             raise ValueError(f"Each stop string must be text that is not empty; stop is {stop!r:.60}")
         given = self._tools if tools is None else [tools] if callable(tools) or isinstance(tools, dict) else [*tools]
         schemas = [_as_schema(each) for each in given if isinstance(each, Mapping)]
-        offered = {} if len(schemas) == len(given) else await gather_tools(given)
-        self.messages += self._as_messages(prompt)
-        turn = Turn((), schemas or [tool.schema for tool in offered.values()], max_tokens and int(max_tokens), stops)
+        if self._busy:
+            raise BurnishError(
+                "A chat was asked again before it had replied. Give each ask at once its own chat.fork()."
+            )
+        self._busy = True
+        try:
+            offered = {} if len(schemas) == len(given) else await gather_tools(given)
+            self.messages += self._as_messages(prompt)
+            schemas = schemas or [tool.schema for tool in offered.values()]
+            return await self._converse(Turn((), schemas, max_tokens and int(max_tokens), stops), offered)
+        finally:
+            self._busy = False
+
+    async def _converse(self, turn: Turn, offered: Mapping[str, Tool]) -> Reply:
         while True:
             reply, malformed = await self._reply(replace(turn, messages=self.messages))
             if not offered or not (reply.tool_calls or malformed):

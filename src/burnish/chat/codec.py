@@ -12,8 +12,9 @@ from burnish.chat.controls import BREAK, Controls
 from burnish.chat.messages import normalised
 from burnish.chat.reply import END_THINK, THINK, read_reply
 from burnish.chat.template import Said, Template
+from burnish.chat.turn import Refused
 from burnish.core.errors import BurnishError, suggestion
-from burnish.core.records import Call, Message, Schema
+from burnish.core.records import Call, Message, Schema, text_of
 
 log = logging.getLogger("burnish")
 LONG_TEXT = 100_000
@@ -70,7 +71,14 @@ class Codec:
         messages = normalised(messages)
         if self.has_template:
             tools, options = self.controls.escaped(frame.tools), self.controls.escaped(frame.options)
-            return write([self.escaped(message, message["role"]) for message in messages], tools, options=options)
+            messages = [self.escaped(message, message["role"]) for message in messages]
+            try:
+                return write(messages, tools, options=options)
+            except Refused:
+                # Some templates refuse an empty reply, by which the policy could escape its score.
+                if (filled := list(map(_never_empty, messages))) == messages:
+                    raise
+                return write(filled, tools, options=options)
         text, start = write(messages, frame.tools), self.detokenise(self._start_ids)
         return self.controls.escaped(text.removeprefix(start))
 
@@ -121,3 +129,8 @@ class Codec:
         anchor = call.context_ids[-1:]
         before, together = self.detokenise(anchor), self.detokenise(anchor + ids)
         return together.removeprefix(before) if together.startswith(before) else self.detokenise(ids)
+
+
+def _never_empty(message: Message) -> Message:
+    empty = message["role"] == "assistant" and not (text_of(message).strip() or "tool_calls" in message)
+    return message | {"content": text_of(message) + BREAK} if empty else message

@@ -12,7 +12,7 @@ from burnish.chat.codec import Codec, Frame, Reading
 from burnish.chat.controls import BREAK
 from burnish.chat.messages import digest, identity
 from burnish.chat.reply import END_THINK
-from burnish.chat.splice import Unspliceable, check_nothing_is_lost, splice
+from burnish.chat.splice import Unspliceable, follow_the_reply, splice
 from burnish.core.errors import BurnishError
 from burnish.core.records import Call, Message, shared_length
 
@@ -69,6 +69,7 @@ class Context:
     parent: Exchange | None = None
     fork: str | None = None
     notes: tuple[str, ...] = ()  # to be counted
+    error: NotExtended | None = None  # if a reply is sampled from it
 
 
 class History:
@@ -83,7 +84,8 @@ class History:
         at = asked.last_reply
         parent, cause = self._parent(asked, at, hints)
         if at is not None and (parent or hints.previous):
-            check_nothing_is_lost(self._codec, asked.frame, asked.messages, at)
+            in_order = follow_the_reply(self._codec, asked.frame, asked.messages, at)
+            cause = cause or (None if in_order else "template")
         if at is not None and parent is not None and not (cause := cause or self._rewritten(asked, at, parent)):
             try:
                 return self._extended(asked, at, parent)
@@ -95,9 +97,10 @@ class History:
         repeated = parent is None and any(each.asked == asked for each in self._by_messages[identity(asked.messages)])
         if repeated or (before is None and hints.sampled_ids is None):
             cause = None
-        if cause and before is not None and self._mode == "strict":
-            raise NotExtended(self._difference(before, asked, cause))
-        return Context(self._codec.encode(asked.prompt), parent, cause)
+        error = (
+            NotExtended(self._difference(before, asked, cause)) if cause and before and self._mode == "strict" else None
+        )
+        return Context(self._codec.encode(asked.prompt), parent, cause, error=error)
 
     def _parent(self, asked: Asked, at: int | None, hints: Hints) -> tuple[Exchange | None, str | None]:
         """The exchange that gave the last reply; and if that cannot be extended, why."""
@@ -110,7 +113,7 @@ class History:
         found = [each for each in found if each.message == echo] or found
         found = [each for each in found if hints.own and each is hints.previous] or found
         found = [each for each in found if each.call.sampled_ids == hints.sampled_ids] or found
-        same_frame = [each for each in found if each.asked.frame == asked.frame]
+        same_frame = [each for each in found if digest(vars(each.asked.frame)) == digest(vars(asked.frame))]
         if not same_frame:
             return found[-1], "frame"
         if len({digest(each.call.context_ids, each.call.sampled_ids) for each in same_frame}) > 1:
@@ -169,7 +172,7 @@ def _without_reasoning(message: Message) -> Message:
 
 
 def _echoes(echo: Message, reply: Message) -> bool:
-    return echo == reply or echo == _without_reasoning(reply)
+    return identity([echo]) in (identity([reply]), identity([_without_reasoning(reply)]))
 
 
 def _only_reasoning_went(messages: Sequence[Message], previous: Exchange | None) -> bool:

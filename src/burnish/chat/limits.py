@@ -16,7 +16,7 @@ class Limits:
     def __init__(self, settings: RolloutSettings, context_length: int | None) -> None:
         self._settings, self._context_length = settings, context_length
         self.window = min(context_length or math.inf, settings.max_episode_tokens or math.inf)
-        self._turns = 0
+        self._turns = self._queueing = 0
         self.spent = 0  # tokens sampled
         self._promised = 0  # to replies in flight
         self._settled = asyncio.Event()  # set when one of those ends
@@ -36,7 +36,18 @@ class Limits:
         """Until the environment counts as hung. A reply in flight is always finished first."""
         grace = min(self._settings.max_seconds or math.inf, LONGEST_GRACE)
         now = time.monotonic()
-        return max(self._deadline, now if self._promised else self._last_reply) + grace - now
+        return max(self._deadline, now if self._promised or self._queueing else self._last_reply) + grace - now
+
+    @contextlib.contextmanager
+    def queueing(self) -> Iterator[None]:
+        """The clock stands still while an episode waits behind others for its environment."""
+        began = time.monotonic()
+        self._queueing += 1
+        try:
+            yield
+        finally:
+            self._queueing -= 1
+            self._deadline += time.monotonic() - began
 
     async def allow(self, context: int, wanted: int) -> int:
         """A reply's limit. Forks wait for each other, rather than be cut short by tokens that may never be used."""

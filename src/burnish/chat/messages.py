@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from burnish.chat.turn import Refused
+from burnish.core.plain import as_json
 from burnish.core.records import Message, is_text_part, text_of
 
 TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
@@ -56,5 +57,5 @@ def digest(*parts: Any) -> str:
 
 
 def identity(messages: Sequence[Message]) -> str:
-    """Equal for equal messages, in whatever order their fields come."""
-    return digest([sorted(message.items()) for message in messages])
+    """Equal for equal messages, in whatever order their fields come. Python itself takes 1, 1.0 and True for equal."""
+    return digest(json.dumps(as_json(messages), sort_keys=True))

@@ -22,8 +22,8 @@ class Unspliceable(Refused):
 
 def splice(codec: Codec, frame: Frame, messages: Sequence[Message], at: int, call: Call) -> list[int]:
     """The context for the reply to these messages, of which number `at` is what the call sampled."""
-    calls = "tool_calls" in messages[at] and codec.template.native
-    history, new = [*messages[:at], _stand_in(messages[at], calls)], messages[at + 1 :]
+    history, new = [*messages[:at], _stand_in(codec, messages[at])], messages[at + 1 :]
+    calls = "tool_calls" in history[-1]
     tail = _after_mark(codec.render([*history, *new], frame))
     final = _units(codec, _after_mark(codec.render(history, frame, header=False)))
     closing = final[: shared_length(final, _units(codec, tail))]
@@ -34,20 +34,24 @@ def splice(codec: Codec, frame: Frame, messages: Sequence[Message], at: int, cal
     return call.context_ids + body + codec.controls.encode(bridge, continuing=True)
 
 
-def check_nothing_is_lost(codec: Codec, frame: Frame, messages: Sequence[Message], at: int) -> None:
-    """Templates trim and escape what they write, so this looks for markers in place of the messages after `at`."""
-    marked = [message | {"content": f"{MARK}x{number}x"} for number, message in enumerate(messages[at + 1 :])]
-    text = codec.render([*messages[: at + 1], *marked], frame)
+def follow_the_reply(codec: Codec, frame: Frame, messages: Sequence[Message], at: int) -> bool:
+    """Whether the messages after `at` are written after it. Some templates move a system message to the top.
+
+    Templates trim and escape what they write, so this looks for markers in their place.
+    """
+    marked = [message | {"content": f"{MARK[::-1]}x{number}x"} for number, message in enumerate(messages[at + 1 :])]
+    text = codec.render([*messages[:at], _stand_in(codec, messages[at]), *marked], frame)
     for message in (message for message in marked if message["content"] not in text):
         raise Refused(
             f"The model's chat template leaves out a {message['role']} message that follows a reply. "
             "Give it another role, or set chat.template_kwargs.chat_template to a template that writes it."
         )
+    return text.count(MARK) != 1 or all(message["content"] in text.partition(MARK)[2] for message in marked)
 
 
-def _stand_in(reply: Message, calls: bool) -> Message:
+def _stand_in(codec: Codec, reply: Message) -> Message:
     """Names and ids are kept, since some templates print them with the results."""
-    if not calls:
+    if not (all("function" in call for call in reply.get("tool_calls", [{}])) and codec.template.native):
         return {"role": "assistant", "content": MARK}
     *others, last = (call | {"function": call["function"] | {"arguments": {}}} for call in reply["tool_calls"])
     last["function"]["arguments"] = {"x": MARK}

@@ -4,12 +4,13 @@ import asyncio
 import threading
 from collections import Counter
 from collections.abc import Awaitable, Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import date
 from typing import Any
 
 from burnish.chat.codec import Codec, Frame, Reading
-from burnish.chat.history import Asked, Exchange, Hints, History, NotExtended, branches
+from burnish.chat.history import Asked, Exchange, Hints, History, branches
 from burnish.chat.limits import Limits
 from burnish.chat.messages import identity, normalised
 from burnish.chat.reply import Reply
@@ -111,15 +112,15 @@ class Stage:
         self, turn: Turn, seed: int, hints: Hints, trained: bool = True
     ) -> tuple[Answer, Exchange | None]:
         codec, sampling = self.venue.codec, self.venue.rollout.sampling
-        messages, frame = normalised(turn.messages), Frame(list(turn.tools), dict(turn.options), self._today)
+        messages, frame = (
+            normalised(turn.messages),
+            Frame(*deepcopy((list(turn.tools), dict(turn.options))), self._today),
+        )
         asked = Asked(messages, frame, codec.render(messages, frame))
         if (least := codec.fewest_tokens(asked.prompt)) > self.limits.window:  # which is not worth tokenising
             await self.limits.allow(least, 1)
             return self._refuse(least), None
-        try:
-            context = self._history.context(asked, hints)
-        except NotExtended as error:
-            raise self._fail(error) from None
+        context = self._history.context(asked, hints)
         prefill = self._prefill(turn, asked.prompt)
         ids = context.ids + codec.controls.encode(prefill, continuing=True) if prefill else context.ids
         if not ids:
@@ -127,6 +128,8 @@ class Stage:
         allowed = await self.limits.allow(len(ids), turn.max_tokens or sampling.max_tokens)
         if not allowed:
             return self._refuse(len(ids)), None
+        if context.error is not None:
+            raise self._fail(context.error)
         call = await self._call(
             Request(ids, replace(sampling, max_tokens=allowed, stop=sampling.stop + turn.stop), seed)
         )

@@ -18,9 +18,8 @@ _FROM_A_RUN = (
     *("chat.template_kwargs", "chat.tool_format"),
 )
 _OTHERS = ("model", "seed", "precision", "device", "threads", "kernels", "rollout.max_tokens")
-SERVED = tuple(
-    name for name, _ in leaves() if name in _FROM_A_RUN + _OTHERS or name.startswith(("gateway.", "sampler."))
-)
+_EMBEDDED = ("sampler.max_batch", "sampler.cache_tokens")
+SERVED = tuple(name for name, _ in leaves() if name in _FROM_A_RUN + _OTHERS + _EMBEDDED or name.startswith("gateway."))
 
 
 def describe_served() -> str:

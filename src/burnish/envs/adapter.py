@@ -60,13 +60,14 @@ class Stepped(Game):
             raise BurnishError(f"stepped has {' and '.join(given) or 'nothing to play'}. Give one of {SOURCES}.")
         if (questions := self._data_set()) is not None:
             return partial(Question, questions)
+        arguments = _copied(self.args)
         if self.gem is not None:
-            return partial(_gem().make, self.gem, **self.args)
+            return partial(_gem().make, self.gem, **arguments)
         if self.gymnasium is not None:
-            return lambda: _as_text(need("gymnasium", "games", "env.gymnasium").make(self.gymnasium, **self.args))
+            return lambda: _as_text(need("gymnasium", "games", "env.gymnasium").make(self.gymnasium, **arguments))
         if hasattr(self.make, "step") and not inspect.isclass(self.make):
             return lambda: _as_text(copy.deepcopy(self.make))
-        make = _bound(resolve("env.make", self.make), self.args, task)
+        make = _bound(resolve("env.make", self.make), arguments, task)
         return make if inspect.iscoroutinefunction(make) else lambda: _as_text(make())
 
     def action(self, reply: str, env: Any) -> Any:
@@ -102,6 +103,13 @@ class Stepped(Game):
                 f"{self.gem or self.gymnasium or self.reasoning_gym} cannot be made: {first_line(error)}. "
                 f"Check its name and env.args.{'' if f' {self.gem}?' in hint else hint}"
             ) from error
+
+
+def _copied(value: Any) -> Any:
+    """Plain containers are each episode's own. Any other object, such as a client, is shared."""
+    if type(value) is dict:
+        return {key: _copied(item) for key, item in value.items()}
+    return type(value)(map(_copied, value)) if type(value) in (list, set) else value
 
 
 def _bound(make: Callable[..., Any], arguments: dict[str, Any], task: Task) -> Callable[[], Any]:

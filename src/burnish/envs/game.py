@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, field_validator
 
-from burnish.chat.chat import Chat
+from burnish.chat.chat import Chat, stage_of
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.records import Message, Task
 from burnish.envs.base import Environment
@@ -76,7 +76,11 @@ class Game(Environment):
         seed = seed_of(task, chat.seed)
         settings = tuple((name, value if isinstance(value, Hashable) else repr(value)) for name, value in self)
         global_random = getattr(self, "global_random", False)
-        host = Host(_limits((self.name, settings), self.concurrency, self.max_call_seconds, global_random), seed)
+        limits, stage = (
+            _limits((self.name, settings), self.concurrency, self.max_call_seconds, global_random),
+            stage_of(chat),
+        )
+        host = Host(limits, seed, stage.limits.queueing, hurried=stage.venue.rollout.spares > 0)
         try:
             async with host.starting():
                 await host.build(self.maker(task))
@@ -93,10 +97,16 @@ class Game(Environment):
             view, rules = replace(view, observation=""), view.observation  # GEM's rules are its first observation
         story = Story(chat, str(rules) if self.instruction is None else self.instruction, self.examples, self.window)
         tally, total, over = Tally(self.aggregate, info), 0.0, False
+        last, reward, state = None, 0.0, ""
         try:
             while not over and len(story.turns) < self.max_turns:
                 reply = await story.ask(view)
                 if reply.truncated and not reply.tokens:  # past the episode's limits
+                    # The turns that it loses count as wasted, or padding would be a way round each step's cost.
+                    lost = self.format_penalty * (self.max_turns - len(story.turns) + 1)
+                    total -= lost
+                    if last is not None:
+                        last.score(reward - lost, state)
                     break
                 action, state = self.action(reply.text, host.env), replace(view, notice="").text
                 if action is None:
@@ -104,7 +114,7 @@ class Game(Environment):
                 else:
                     view, reward, over, info = _outcome(await host.call("step", partial(host.env.step, action)))
                 reply.score(reward, state)
-                total += reward
+                total, last = total + reward, reply
                 tally.add(info, action is not None)
         finally:
             story.end(view.observation if over else "")

@@ -24,6 +24,7 @@ from burnish.core.seeds import derive_seed
 from burnish.core.threads import settle
 
 log = logging.getLogger("burnish")
+TRIAL_SECONDS = 2.0
 
 
 class Overrun(BurnishError):
@@ -76,19 +77,24 @@ class Generators:
     def __init__(self, seed: int) -> None:
         self._seed = derive_seed(seed, "global") % 2**32  # not the seed itself, so that reseeding counts as a use
         self._state: tuple[Any, Any] | None = None
+        self._before: tuple[Any, Any] | None = None  # during a call
         self.used = False
+
+    def in_use(self) -> bool:
+        """Whether any call so far, even one that still runs, has drawn from them or seeded them."""
+        before, now = self._before, _state()
+        return self.used or bool(before and (before[0] != now[0] or not all(map(np.array_equal, before[1], now[1]))))
 
     @contextlib.contextmanager
     def in_place(self) -> Iterator[None]:
         outside = _state()
         _restore(self._state or (random.Random(self._seed).getstate(), np.random.RandomState(self._seed).get_state()))
-        before = _state()
+        self._before = _state()
         try:
             yield
         finally:
-            self._state = after = _state()
+            self.used, self._before, self._state = self.in_use(), None, _state()
             _restore(outside)
-            self.used = self.used or before[0] != after[0] or not all(map(np.array_equal, before[1], after[1]))
 
 
 def _state() -> tuple[Any, Any]:
@@ -106,13 +112,18 @@ class Limits:
     def __init__(self, concurrency: int | None, seconds: float | None, global_random: bool | None) -> None:
         self.slots, self.seconds = Slots(concurrency or float("inf")), seconds
         self.global_random, self.trial = global_random, Slots(1)
+        self.tried: Generators | None = None  # those of the episode on trial
 
 
 class Host:
     """One episode's environment."""
 
-    def __init__(self, limits: Limits, seed: int) -> None:
+    def __init__(
+        self, limits: Limits, seed: int, queueing: Callable[[], Any] = contextlib.nullcontext, hurried: bool = False
+    ) -> None:
+        """Its waits for a turn are within `queueing`. It is `hurried` if it may have to stand in for a stalled one."""
         self.env: Any = None
+        self._queueing, self._hurried = queueing, hurried
         self._limits, self._generators = limits, Generators(seed)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._latest: Future[Any] | None = None
@@ -121,10 +132,10 @@ class Host:
     async def starting(self) -> AsyncIterator[None]:
         """Until it is known whether building and resetting use the global generators, one episode starts at a time."""
         limits = self._limits
-        if limits.global_random is None:
-            await limits.trial.take(limits.seconds and 2 * limits.seconds)
+        if limits.global_random is None and await self._take_trial():
             try:
                 if limits.global_random is None:
+                    limits.tried = self._generators
                     yield
                     limits.global_random = self._generators.used
                     if limits.global_random:
@@ -133,6 +144,20 @@ class Host:
             finally:
                 limits.trial.give_back()
         yield
+
+    async def _take_trial(self) -> bool:
+        """False if the episode on trial has stalled with no use of the generators, and so is taken to need none."""
+        limits = self._limits
+        with self._queueing():
+            if self._hurried:
+                with contextlib.suppress(Overrun):
+                    await limits.trial.take(TRIAL_SECONDS)
+                    return True
+                if limits.global_random is False or not (limits.tried is None or limits.tried.in_use()):
+                    limits.global_random = False
+                    return False
+            await limits.trial.take(limits.seconds and 2 * limits.seconds)
+            return True
 
     async def build(self, make: Callable[[], Any]) -> None:
         if inspect.iscoroutinefunction(make):
@@ -147,7 +172,8 @@ class Host:
         isolated = limits.global_random is not False
         slots = Generators.turn if isolated else limits.slots
         surround = self._generators.in_place if isolated else contextlib.nullcontext
-        await slots.take(limits.seconds)
+        with self._queueing():
+            await slots.take(limits.seconds)
         try:
             async with asyncio.timeout(limits.seconds) as limit:
                 if inspect.iscoroutinefunction(function):

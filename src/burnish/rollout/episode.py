@@ -46,7 +46,7 @@ async def play_episode(chat: Chat, rules: Rules, faults: Faults) -> bool:
             await asyncio.wait([playing, over], timeout=min(left, 3600), return_when=asyncio.FIRST_COMPLETED)
         ended = playing.done()
     finally:
-        stage.close(chat.messages if isinstance(chat.messages, list) else ())
+        stage.close(chat.messages)
         over.cancel()
         if playing.cancel():
             await asyncio.wait([playing], timeout=UNWIND_SECONDS)
@@ -64,10 +64,10 @@ async def _score(chat: Chat, rules: Rules, faults: Faults) -> None:
     try:
         returned = await _run_env(chat, stage, rules.env)
         rewards = {} if returned is None and rules.env_may_abstain else read_rewards(returned, "reward", rules.weights)
-        if rates := stage.venue.chat.tool_rewards:
+        if stage.venue.chat.tool_rewards:
             if "tools" in rewards:
                 raise Unscorable("name_clash", "chat.tool_rewards and the episode both give a reward tools. Rename it.")
-            rewards["tools"] = tool_reward(stage.episode.counts, rates)
+            rewards["tools"] = tool_reward(stage.episode.counts, stage.venue.chat)
         if not stage.closed:
             stage.episode.rewards = rewards
     except* NoTemplate as errors:

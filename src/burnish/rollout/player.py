@@ -32,8 +32,9 @@ class Player:
     def start(self, draws: Sequence[Draw], settings: RolloutSettings) -> list[asyncio.Task[Group]]:
         venue = replace(self._venue, rollout=settings)
         venue = replace(venue, lobby=self._lobby(venue, draws[0]))
-        # With spares or a lag, timing decides which episodes count, so there is no order to keep.
-        gated = [] if settings.spares or settings.max_lag else [x for x in draws if self._rules[x.row.domain].gated]
+        # With any of these, timing decides what is trained, so there is no order to keep.
+        timed = settings.spares or settings.max_lag or settings.max_seconds
+        gated = [] if timed else [draw for draw in draws if self._rules[draw.row.domain].gated]
         gate = StartingGate([(draw.number, member) for draw in gated for member in range(settings.group_size)])
         unfinished = {draw.number for draw in draws}
 

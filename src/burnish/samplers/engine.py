@@ -11,7 +11,7 @@ import torch
 
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Weights
-from burnish.core.records import Call, Request, Sampling, StopReason
+from burnish.core.records import Call, Request, Sampling
 from burnish.core.targets import Array
 from burnish.kernels.draw import Drawn, draw
 from burnish.kernels.layout import PAGE
@@ -19,6 +19,7 @@ from burnish.kernels.machine import is_out_of_memory
 from burnish.models.decoder import LONGEST_BURST
 from burnish.models.policy import Policy
 from burnish.models.tier import BurstDecoder, Decoder
+from burnish.samplers.stops import Stops
 
 log = logging.getLogger("burnish")
 
@@ -44,7 +45,7 @@ class Engine:
         max_batch: int,
         cache_tokens: int,
     ) -> None:
-        self._policy, self._stop_ids, self._detokenise = policy, stop_ids, detokenise
+        self._policy, self._stops = policy, Stops(stop_ids, detokenise)
         self._max_batch, self._cache_tokens = max_batch, cache_tokens
         # Tokens drawn before the host looks at them. What a reply draws past its end is thrown away, so a CPU, which
         # has nothing to wait for, looks at each.
@@ -224,17 +225,7 @@ class Engine:
             if kept_ids:
                 call.kept_ids = call.kept_ids or []
                 call.kept_ids.append([id_ for id_ in kept_ids[position] if id_ >= 0])
-            if reason := self._stop_reason(call):
+            if reason := self._stops.reason(call):
                 call.stop_reason = reason
                 return True
         return False
-
-    def _stop_reason(self, call: Call) -> StopReason | None:
-        if call.sampled_ids[-1] in self._stop_ids:
-            return "token"
-        if stops := call.sampling.stop:
-            # A token holds at least one byte; the spare one takes the oddities of decoding a fragment's start.
-            tail = self._detokenise(call.sampled_ids[-max(len(stop.encode()) for stop in stops) - 1 :])
-            if any(stop in tail for stop in stops) and any(s in self._detokenise(call.sampled_ids) for s in stops):
-                return "string"
-        return "length" if len(call.sampled_ids) >= call.sampling.max_tokens else None

@@ -44,3 +44,21 @@ class Pool:
                 f"The learner has waited {self._minutes:g} minutes for sampler {min(map(tasks.index, late))} to "
                 f"{what}. Look at that process, or raise rollout.stall_minutes."
             )
+
+
+class Checked:
+    """A sampler that must pass a check once it has its first weights."""
+
+    def __init__(self, sampler: Sampler, check: Callable[[], Awaitable[None]]) -> None:
+        self._sampler, self._checks = sampler, [check]
+
+    async def sample(self, request: Request) -> Call:
+        return await self._sampler.sample(request)
+
+    async def load(self, weights: Weights, version: int) -> None:
+        await self._sampler.load(weights, version)
+        while self._checks:
+            await self._checks.pop()()
+
+    async def rest(self) -> None:
+        await self._sampler.rest()
