@@ -1,7 +1,7 @@
 import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["DO_NOT_TRACK"] = "1"
-os.environ["OPENAI_AGENTS_DISABLE_TRACING"], os.environ["LANGSMITH_TRACING"] = "1", "false"
+os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false")
 
 import pytest
 import torch

@@ -9,7 +9,7 @@ from burnish.core.threads import Compute
 
 Role = Literal["learner", "sampler", "environment worker"]
 Factory = Callable[[Compute, ExitStack], Any]
-"""Makes the object, in its process and on the thread that serves the Compute. The stack lasts as long as the process."""
+"""Makes the object, in its process and on the thread that serves the Compute. The stack ends with the process."""
 
 
 class Died(BurnishError):
