@@ -147,3 +147,31 @@ def test_a_stall_says_who_waits_for_whom():
     sampler.sample = hung
     with pytest.raises(burnish.BurnishError, match="2 episodes of task 0 wait for the sampler"):
         take(sampler, reward=varied, rollout=rollout)
+
+
+def test_quick_failures_are_spread_over_the_steps_as_they_are_with_no_lag():
+    async def env(chat, task):
+        if task["prompt"] == "bad":
+            raise ValueError("no such page")
+        await chat.ask("hi")
+        await asyncio.sleep(0.01)
+        return 1
+
+    def failures(lag):
+        groups = take(env=env, tasks=["a", "b", "c", "bad"], steps=6, rollout={"groups": 4, "max_lag": lag})
+        return [sum(not group.scored for group in groups[start : start + 4]) for start in range(0, 24, 4)]
+
+    assert failures(4) == failures(0) == [1] * 6
+
+
+def test_with_a_lag_the_wait_for_the_sampler_is_not_on_an_episodes_clock():
+    class Slow(Scripted):
+        async def sample(self, request):
+            await asyncio.sleep(1.1)
+            return await super().sample(request)
+
+    async def env(chat, task):
+        return sum([bool(await chat.ask("go")) for _ in range(2)])
+
+    turns = [take(Slow(), env=env, rollout={"max_seconds": 1, "max_lag": lag})[0].episodes[0].reward for lag in (0, 1)]
+    assert turns == [1, 2]

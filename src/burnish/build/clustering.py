@@ -22,6 +22,8 @@ from burnish.display.display import Display
 from burnish.models.files import ModelFiles
 from burnish.samplers.pool import Pool
 
+CHOSEN = ("device", "precision", "threads", "kernels")
+
 
 @contextlib.contextmanager
 def machines(
@@ -29,7 +31,7 @@ def machines(
 ) -> Iterator[tuple[Config, Spawn | None]]:
     """The config with its hardware chosen and checked, and the way to start processes if it needs any."""
     settings = config.cluster
-    if not (settings.used if training else settings.samplers or settings.env_workers):
+    if not (settings.used if training else settings.samplers or settings.env_workers or settings.address):
         config = choose_hardware(config, display)
         check(config)
         with using_hardware(config):
@@ -40,16 +42,19 @@ def machines(
             "On a cluster, Ray chooses each process's GPU. Set device to cuda, and CUDA_VISIBLE_DEVICES."
         )
     with Cluster(settings) as cluster:
-        choose = partial(_choose, config if settings.address is None else portable(config), check, training)
-        chosen = (
-            choose() if settings.address is None else cluster.ask(choose, config.device != "cpu" and cluster.gpus > 0)
-        )
+        patience = config.rollout.stall_minutes and 60 * config.rollout.stall_minutes
+        if cluster.private:
+            chosen = _choose(config, check, training)
+        else:
+            joined = {"cluster": settings.model_copy(update={"address": settings.address or "auto"})}
+            gpu = config.device == "cuda" or (config.device == "auto" and cluster.gpus > 0)
+            chosen = cluster.ask(
+                partial(_choose, portable(config).model_copy(update=joined), check, training), gpu, patience
+            )
         config = config.model_copy(update=chosen)
-        settings, minutes = config.cluster, config.rollout.stall_minutes
+        settings = config.cluster
         ranks = settings.learners * settings.tensor_parallel * (training and has_ranks(config))
-        cluster.place(
-            ranks, 0 if config.sampler.url else settings.samplers, config.device == "cuda", minutes and 60 * minutes
-        )
+        cluster.place(ranks, 0 if config.sampler.url else settings.samplers, config.device == "cuda", patience)
         here = not settings.samplers or (training and not ranks)  # whether this process has a model
         with using_hardware(config) if here and (config.device == "cpu" or not ranks) else contextlib.nullcontext():
             yield config, cluster.spawn
@@ -83,7 +88,13 @@ def spawn_workers(config: Config, spawn: Spawn, replicas: list[Replica]) -> Work
 def _choose(config: Config, check: Callable[[Config], None], training: bool) -> dict[str, Any]:
     """What follows from the machines that will do the work."""
     settings, chosen = config.cluster, choose_hardware(config, Display(quiet=True))
-    if not settings.samplers and (settings.env_workers or (chosen.device == "cuda" and not config.sampler.url)):
+    elsewhere = settings.env_workers or (not config.sampler.url and (chosen.device == "cuda" or not training))
+    if not settings.samplers and elsewhere:
+        if config.sampler.transfer == "broadcast":
+            raise BurnishError(
+                "A broadcast leaves from the main process, to engines at sampler.url. "
+                "Set that, or unset sampler.transfer."
+            )
         shares = training and chosen.device == "cuda" and not config.sampler.url
         sharing = {"placement": "together", "samplers": settings.learners * settings.tensor_parallel}
         settings = settings.model_copy(update=sharing if shares else {"samplers": 1})
@@ -94,7 +105,7 @@ def _choose(config: Config, check: Callable[[Config], None], training: bool) -> 
         chosen = chosen.model_copy(update={"threads": max(min(cores(), chosen.threads or 1) // busy, 1)})
     chosen = chosen.model_copy(update={"cluster": settings})
     check(chosen)
-    return {name: getattr(chosen, name) for name in ("device", "precision", "threads", "kernels", "cluster")}
+    return {name: getattr(chosen, name) for name in (*CHOSEN, "cluster")}
 
 
 def _sampler_process(config: Config, folder: Path, compute: Compute, stack: ExitStack) -> Restored:

@@ -12,13 +12,14 @@ from typing import Any
 import torch
 
 from burnish.build.actor import Actor, Site, load_actor, open_model
-from burnish.build.clustering import has_ranks, machines, portable
+from burnish.build.clustering import CHOSEN, has_ranks, machines, portable
 from burnish.build.engines import check_engines
 from burnish.build.hardware import check_memory
 from burnish.build.inputs import Inputs, build_source
 from burnish.build.learning import build_learner, build_ranks, load_companions, open_companions
 from burnish.build.sampling import write_model
-from burnish.cluster.remote import LearnerDied
+from burnish.cluster.remote import Died, LearnerDied
+from burnish.cluster.settings import ClusterSettings
 from burnish.config.schema import Config
 from burnish.config.stored import python_objects, stored_layer, task_sources, to_toml
 from burnish.config.validate import validate
@@ -59,34 +60,37 @@ def run_training(
     for restarts in itertools.count():
         try:
             with ExitStack() as stack:
-                config, spawn = stack.enter_context(machines(config, display, check, training=True))
+                chosen, spawn = stack.enter_context(machines(config, display, check, training=True))
                 writer = stack.enter_context(RunWriter(folder))
                 site = Site(files, codec, Compute(), display, stack, spawn, folder.handover)
-                return _train(config, inputs, companions, site, writer, on_step)
+                return _train(chosen, config.cluster, inputs, companions, site, writer, on_step)
         except LearnerDied as error:
             if restarts == config.cluster.restarts:
                 raise
             log.warning("%s The run begins again from its last checkpoint.", error)
-            config = config.model_copy(update={"resume": True})
+            kept = {name: getattr(chosen, name) for name in CHOSEN}
+            config = config.model_copy(update=kept | {"resume": True})
 
 
 def _train(
     config: Config,
+    asked: ClusterSettings,
     inputs: Inputs,
     companions: Mapping[Role, ModelFiles],
     site: Site,
     writer: RunWriter,
     on_step: Callable[[Metrics], Any] | None,
 ) -> None:
+    """The layout is stored as it was `asked` for, since what follows from it differs on other machines."""
     folder, display, compute, stop = writer.folder, site.display, site.compute, Stop()
     checkpoints = Checkpoints(folder.checkpoints)
-    start = _begin(config, inputs, site.files, writer, checkpoints)
+    start = _begin(config.model_copy(update={"cluster": asked}), inputs, site.files, writer, checkpoints)
     with _ending(writer, checkpoints, display):
         display.say(f"{f'Resuming from step {start} in' if start else 'Training in'} {shown(folder.path)}")
         actor = load_actor(config, inputs, site, learns_here=not has_ranks(config))
         config, learner, frozen = _load_learner(actor, companions, site, stop)
         _note_frozen_models(writer, frozen)
-        writer.write_config(to_toml(config, folder))
+        writer.write_config(to_toml(config.model_copy(update={"cluster": asked}), folder))
         sampler = Checked(actor.sampler, partial(check_engines, config, site.files, actor.sampler, learner.score))
         source = build_source(config, inputs, actor.players, sampler)
         credit = RewardCredit(config.advantage, config.loss)
@@ -96,7 +100,11 @@ def _train(
         writer.rewind(start)
         record = Recorder(_subject(actor, site.files, source, learner), writer, saver, display, on_step, compute, stop)
         with stop.on_signals():  # until here there was nothing to save, so a signal took effect at once
-            compute.run(fit(source, credit, learner, record, range(start, config.steps), stop), record.rescue)
+            try:
+                compute.run(fit(source, credit, learner, record, range(start, config.steps), stop), record.rescue)
+            except Died:
+                stop.check()  # the signal may be what ended it, and must not lead to a restart
+                raise
 
 
 def _load_learner(

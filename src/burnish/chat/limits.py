@@ -20,12 +20,12 @@ class Limits:
         self.spent = 0  # tokens sampled
         self._promised = 0  # to replies in flight
         self._settled = asyncio.Event()  # set when one of those ends
-        self._last_reply = time.monotonic()
+        self._last_reply = self._queued_at = time.monotonic()
         self._deadline = self._last_reply + (settings.max_seconds or math.inf)
 
     @property
     def seconds_left(self) -> float:
-        return self._deadline - time.monotonic()
+        return self._deadline - (self._queued_at if self._queueing else time.monotonic())
 
     @property
     def sampling(self) -> bool:
@@ -40,14 +40,14 @@ class Limits:
 
     @contextlib.contextmanager
     def queueing(self) -> Iterator[None]:
-        """The clock stands still while an episode waits behind others for its environment."""
-        began = time.monotonic()
+        """The clock stands still while an episode waits behind others."""
+        self._queued_at = self._queued_at if self._queueing else time.monotonic()
         self._queueing += 1
         try:
             yield
         finally:
             self._queueing -= 1
-            self._deadline += time.monotonic() - began
+            self._deadline += 0 if self._queueing else time.monotonic() - self._queued_at
 
     async def allow(self, context: int, wanted: int) -> int:
         """A reply's limit. Forks wait for each other, rather than be cut short by tokens that may never be used."""
@@ -62,7 +62,9 @@ class Limits:
         self._turns += 1
         self._promised += tokens
         try:
-            yield
+            # With a lag, the sampler also serves other batches, and may pause for the learner.
+            with self.queueing() if self._settings.max_lag else contextlib.nullcontext():
+                yield
         finally:
             self._promised -= tokens
             self._last_reply = time.monotonic()

@@ -19,13 +19,16 @@ from burnish.core.extras import need
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 EQUAL_TURNS = {"RAY_worker_niceness": "0"}  # by default its workers yield to every other program on the machine
+LONGEST_TEMP = 20  # Ray puts its sockets there, and their paths may have 107 bytes
 STORE_BYTES = 2**31
 
 
 @functools.cache
 def _home() -> tempfile.TemporaryDirectory[str]:
     """One for this process, since Ray keeps the token that it first wrote there."""
-    home = tempfile.TemporaryDirectory(prefix="burnish-")
+    home = tempfile.TemporaryDirectory(
+        prefix="burnish-", dir=None if len(tempfile.gettempdir()) < LONGEST_TEMP else "/tmp"
+    )
     (Path(home.name) / "ray_bootstrap_config.yaml").write_text("{}")
     return home
 
@@ -44,6 +47,11 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
 def import_ray(private: bool) -> Any:
     with variables(QUIET | (LOOPBACK if private else {})):
         return need("ray", "ray", "A run with [cluster] settings")
+
+
+def is_private(ray: Any) -> bool:
+    """Whether the running instance is one that `start_private` made."""
+    return any(node["RayletSocketName"].startswith(_home().name) for node in ray.nodes())
 
 
 def start_private(ray: Any, **options: Any) -> None:

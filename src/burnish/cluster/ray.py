@@ -8,27 +8,31 @@ import contextlib
 import itertools
 import logging
 import sys
+import threading
 import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
 from burnish.cluster.host import Host, Outcome, Surroundings
-from burnish.cluster.private import QUIET, import_ray, start_private, variables
+from burnish.cluster.private import QUIET, import_ray, is_private, start_private, variables
 from burnish.cluster.remote import Died, Factory, Remote, Role
 from burnish.cluster.settings import ClusterSettings
 from burnish.core.errors import BurnishError, first_line
 
 log = logging.getLogger("burnish")
 MOST_CALLS = 1_000_000  # that an actor holds open
-ENDING_SECONDS = 15
+ENDING_SECONDS = 10
+QUIET_SECONDS = 30  # of waiting for devices, before that is said
 _OPTIONS = {"logging_level": logging.ERROR, "log_to_driver": True}
 
 
 class Cluster:
     def __init__(self, settings: ClusterSettings) -> None:
-        self._settings, self._private = settings, settings.address is None
-        self._ray = import_ray(self._private)
+        self._settings, self._ray = settings, import_ray(settings.address is None)
+        self._owns = not self._ray.is_initialized()
+        # An instance that the user's program has joined may be any cluster.
+        self.private = settings.address is None and (self._owns or is_private(self._ray))
         self._stack = contextlib.ExitStack()
         self._places: dict[tuple[Role, int], dict[str, Any]] = {}
         self._actors: list[Any] = []
@@ -38,9 +42,9 @@ class Cluster:
         self._surroundings = Surroundings(
             str(Path.cwd()),
             [str(Path(entry).absolute()) for entry in sys.path],
-            {"HOME": str(Path.home())} if self._private else {},
+            {"HOME": str(Path.home())} if self.private else {},
         )
-        if not ray.is_initialized():
+        if self._owns:
             self._stack.callback(ray.shutdown)
             try:
                 with variables(QUIET):
@@ -54,17 +58,17 @@ class Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        with self._stack:
-            self.end_processes()
+        """Ray's calls block if its head has gone, as after a signal to the whole process group."""
+        ending = threading.Thread(target=self._stack.close, daemon=True)
+        self._stack.callback(self._end_processes)
+        ending.start()
+        ending.join(2 * ENDING_SECONDS)
 
-    def end_processes(self) -> None:
+    def _end_processes(self) -> None:
         ray, actors, self._actors = self._ray, self._actors, []
         if actors:
-            ray.wait(
-                [actor.end.options(max_task_retries=0).remote() for actor in actors],
-                num_returns=len(actors),
-                timeout=ENDING_SECONDS,
-            )
+            ends = [actor.end.options(max_task_retries=0).remote() for actor in actors]
+            ray.wait(ends, num_returns=len(ends), timeout=ENDING_SECONDS)
         for actor in actors:
             ray.kill(actor)
 
@@ -72,13 +76,22 @@ class Cluster:
     def gpus(self) -> int:
         return int(self._ray.cluster_resources().get("GPU", 0))
 
-    def ask(self, function: Callable[[], Any], gpu: bool) -> Any:
+    def ask(self, function: Callable[[], Any], gpu: bool, patience: float | None) -> Any:
         """The result of a function, on a node such as the learners will have."""
         self._places["learner", -1] = {"num_gpus": int(gpu)}
         try:
-            return self.spawn("learner", -1, lambda *_: function).submit("__call__")()
+            answer = self.spawn("learner", -1, lambda *_: function).submit("__call__")
+            if gpu:
+                self._wait_for_gpus(1, self._actors[-1].__ray_ready__.remote(), patience)
+            return answer()
         finally:
-            self.end_processes()
+            self._end_processes()
+
+    def _wait_for_gpus(self, count: int, ready: Any, patience: float | None) -> None:
+        if not self._ray.wait([ready], timeout=QUIET_SECONDS)[0]:
+            log.warning("Waiting for the cluster to have %d GPUs free; it has %d in all.", count, self.gpus)
+            if not self._ray.wait([ready], timeout=patience)[0]:
+                raise BurnishError(f"The run waited for {count} GPUs, and the cluster did not give them. Add nodes.")
 
     def place(self, ranks: int, samplers: int, gpu: bool, patience: float | None) -> None:
         """Reserve the devices all at once, so that two runs cannot each hold half of what they need."""
@@ -86,7 +99,7 @@ class Cluster:
         count = ranks if together else ranks + samplers
         if not count:
             return
-        if gpu and self._private and count > self.gpus:
+        if gpu and self.private and count > self.gpus:
             raise BurnishError(
                 f"{ranks} learners and {samplers} samplers need {count} GPUs, but this machine has {self.gpus}. Lower "
                 'cluster.learners or cluster.samplers, or set cluster.placement to "together".'
@@ -95,10 +108,7 @@ class Cluster:
         bundle = {"GPU": 1} if gpu else {"memory": 2**20}
         group = self._ray.util.placement_group([bundle] * count, "PACK" if gpu else "SPREAD")
         self._stack.callback(self._ray.util.remove_placement_group, group)
-        if not self._ray.wait([group.ready()], timeout=10)[0]:
-            log.warning("Waiting for the cluster to have %d GPUs free; it has %d in all.", count, self.gpus)
-            if not self._ray.wait([group.ready()], timeout=patience)[0]:
-                raise BurnishError(f"The run waited for {count} GPUs, and the cluster did not give them. Add nodes.")
+        self._wait_for_gpus(count * gpu, group.ready(), patience)
         sharing = 1 + -(-samplers // ranks) if together else 1
         strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
         roles: list[tuple[Role, int]] = [("learner", n) for n in range(ranks)] + [

@@ -18,7 +18,7 @@ async def fit(
     steps: range,
     stop: Stop,
 ) -> None:
-    await source.publish(learner, steps.start)
+    await stop.race(source.publish(learner, steps.start))
     async with record.run(steps):
         for step in steps:
             with record.phase("sampling"):

@@ -7,7 +7,6 @@ before that group's deadline could not take it and all that are as old. At lag 0
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -30,6 +29,7 @@ FIRST_TICKS = 16  # of the event loop, in which new episodes reach the sampler e
 @dataclass(frozen=True)
 class _Flight:
     draw: Draw
+    turn: int  # the step that would take it if all finished in order
     deadline: int  # the last step that may train it
 
 
@@ -85,20 +85,26 @@ class RolloutSource:
         await self._start(step, ahead * settings.groups + count - len(self._flights), step + ahead)
         while True:
             finished = [task for task in self._flights if task.done()]
-            for task in finished:
-                task.result()
-            taken = dict.fromkeys(finished[:count])
-            left = [flight.deadline for task, flight in self._flights.items() if task not in taken]
-            if len(taken) == count and _can_wait(left, step, settings.groups):
-                break
             unfinished = [task for task in self._flights if not task.done()]
+            # A failure is quick. If it did not wait for its turn, a step could be filled with the failures of several.
+            finished = [x for x in finished if x.result().scored or self._flights[x].turn <= step]
+            if not unfinished and not self._enough(finished, count, step):
+                finished = list(self._flights)
+            if self._enough(finished, count, step):
+                break
             await wait_for_one(self._players, unfinished, f"Step {step + 1}", settings.stall_minutes)
-        groups = [task.result() for task in taken]
-        for task in taken:
+        groups = [task.result() for task in finished[:count]]
+        for task in finished[:count]:
             del self._flights[task]
         self._judge(groups, f"step {step + 1}")
         self._curriculum.observe(groups)
         return groups
+
+    def _enough(self, finished: list[asyncio.Task[Group]], count: int, step: int) -> bool:
+        """Whether this step may take the first of these, and later ones could take the rest in time, oldest first."""
+        taken = set(finished[:count])
+        left = enumerate(flight.deadline for task, flight in self._flights.items() if task not in taken)
+        return len(taken) == count and all(step + 1 + place // self._settings.groups <= last for place, last in left)
 
     async def _start(self, step: int, count: int, deadline: int) -> None:
         context.progress.set((step, self._steps))
@@ -108,14 +114,11 @@ class RolloutSource:
             draws += [self._draw(number, row) for number, row in enumerate(rows, self._drawn)]
             self._drawn += fresh
         tasks = self._players.start(draws, self._settings) if draws else []
-        self._flights.update((task, _Flight(draw, deadline)) for task, draw in zip(tasks, draws, strict=True))
+        for task, draw in zip(tasks, draws, strict=True):
+            turn = step + len(self._flights) // self._settings.groups
+            self._flights[task] = _Flight(draw, min(turn, deadline), deadline)
         for _ in range(FIRST_TICKS):
             await asyncio.sleep(0)
 
     def _draw(self, number: int, row: Row) -> Draw:
         return Draw(number, row, derive_seed(self._seed, "train", number))
-
-
-def _can_wait(deadlines: Sequence[int], step: int, groups: int) -> bool:
-    """Whether later steps can take all of these in time, oldest first."""
-    return all(step + 1 + place // groups <= deadline for place, deadline in enumerate(deadlines))
