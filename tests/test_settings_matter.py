@@ -235,7 +235,7 @@ def observe(base):
             tempfile.TemporaryDirectory() as out,
             contextlib.redirect_stdout(io.StringIO()) as printed,
             watching(Engine, "step", lambda *_: torch.get_num_threads()) as decoding,
-            watching(Policy, "hidden", lambda _, batch, recompute=False: recompute) as passes,
+            watching(Policy, "_hidden", lambda _, batch, recompute=False: recompute) as passes,
         ):
             run = train(base | changes | {"out": out})
             episodes = [episode for row in run.metrics() for episode in run.episodes(row["step"])]

@@ -30,6 +30,8 @@ def normalised(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
         if "tool_calls" in message:
             message["tool_calls"] = list(map(_call, message["tool_calls"]))
             names |= {call.get("id"): call["function"]["name"] for call in message["tool_calls"] if "function" in call}
+            if content is None and any("function" not in call for call in message["tool_calls"]):
+                message["content"] = None  # a message in the template's own form reaches it as it was
         if message.get("role") == "tool" and not message.get("name") and message.get("tool_call_id") in names:
             message["name"] = names[message.get("tool_call_id")]
         result.append(message)

@@ -72,7 +72,8 @@ class Template:
         variables = {**(options or {}), "add_generation_prompt": header, TODAY: today}
         calls = [call for message in messages for call in message.get("tool_calls") or ()]
         if any("function" not in call for call in calls):  # they are in a form of the template's own
-            return self._writer.write(messages, tools, CallStyle(), variables)
+            null = any(message.get("content") is None for message in messages)
+            return self._writer.write(messages, tools, CallStyle(empty=None if null else ""), variables)
         if not (tools or calls or any(message.get("role") == "tool" for message in messages)):
             if not self._writer.source:
                 return "".join(map(text_of, messages))

@@ -60,8 +60,11 @@ class Host(logging.Handler):
         """Warnings travel with the next result, and are shown by the process that gets it."""
         self._warnings.append(self.format(record))
 
-    async def call(self, method: str, args: tuple[Any, ...], turn: tuple[str, int] | None) -> Outcome:
-        """`turn` is a caller's name and its count of calls, since Ray may deliver them in another order."""
+    async def call(self, method: str, pickled: bytes, turn: tuple[str, int] | None) -> Outcome:
+        """`turn` is a caller's name and its count of calls, since Ray may deliver them in another order.
+
+        The arguments are unpickled only once the object is made: two threads that import torch at once break it.
+        """
         outcome = Outcome(os.getpid())
         try:
             try:
@@ -73,6 +76,7 @@ class Host(logging.Handler):
                 if turn is not None:  # the next wakes only once this one has joined the queue below
                     self._turns[turn[0], turn[1] + 1].set()
             self._compute.adopt()
+            args = pickle.loads(pickled)
             work = function(*args) if inspect.iscoroutinefunction(function) else self._compute(function, *args)
             outcome.value = await work
         except Exception as error:

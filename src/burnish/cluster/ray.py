@@ -174,8 +174,10 @@ class _Actor:
         return result
 
     def _start(self, method: str, args: tuple[Any, ...]) -> Any:
+        from ray import cloudpickle
+
         turn = (self._caller, next(self._calls)) if self.name.startswith("learner") else None
-        return self._handle.call.remote(method, args, turn)
+        return self._handle.call.remote(method, cloudpickle.dumps(args), turn)
 
     def _result(self, outcome: Outcome) -> Any:
         if self._reports and self._processes and outcome.process not in self._processes:
@@ -189,5 +191,5 @@ class _Actor:
 
     def _died(self, error: Exception) -> Died:
         again = f" more than {self._restarts} times" * bool(self._restarts)
-        cause = "the node ran out of memory" if "memory" in str(error).lower() else first_line(error)
-        return Died(f"The process of {self.name} died{again}: {cause}. Find out why, or raise cluster.restarts.")
+        cause = ", as its node ran out of memory" * (type(error).__name__ == "OutOfMemoryError")
+        return Died(f"The process of {self.name} died{again}{cause}. See its node's logs, or raise cluster.restarts.")

@@ -114,6 +114,8 @@ class Engine:
         """The weights are read once and in their own order, since they may be on their way from elsewhere."""
         self.rest()
         own, wrong = dict(self._policy.network.named_parameters()), self._shapes.keys() ^ set(weights)
+        if isinstance(weights, dict) and not wrong:  # all at hand, so they can be checked before any is copied
+            wrong = {name for name, shape in self._shapes.items() if weights[name].shape != shape}
         for name, weight in () if wrong else weights.items():
             if weight.shape != self._shapes[name]:
                 wrong = {name}
