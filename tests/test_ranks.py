@@ -2,6 +2,7 @@
 
 import asyncio
 import ctypes
+import gc
 import os
 import signal
 import threading
@@ -161,6 +162,7 @@ def most_held_while_loading(rank, model):
         heap = ask()
         held.append(heap.field4 + heap.field7)  # mapped, and in use in the arenas
 
+    gc.collect()  # or what earlier cases left would be freed during the load, and hide some of it
     look()
     Sharded(files, team.mesh, team.world, False, look)
     return (max(held) - held[0]) / (4 * files.count_parameters())
