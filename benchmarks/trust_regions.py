@@ -11,7 +11,7 @@ from burnish.recipes.arithmetic import test_tasks
 
 REGIONS = {
     "none": {"objective": "ratio"},
-    "clipping": {},
+    "clipping": {"objective": "clip"},
     "kl_mask_threshold": {"objective": "ratio", "kl_mask_threshold": 0.1},
     "IPO": {"objective": "ipo"},
     "DPPO": {"objective": "dppo_tv"},

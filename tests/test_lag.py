@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import burnish
+from burnish.config.validate import validate
 from burnish.core.records import Request, Sampling
 from burnish.models.policy import Policy
 from burnish.samplers.engine import Engine
@@ -175,3 +176,17 @@ def test_with_a_lag_the_wait_for_the_sampler_is_not_on_an_episodes_clock():
 
     turns = [take(Slow(), env=env, rollout={"max_seconds": 1, "max_lag": lag})[0].episodes[0].reward for lag in (0, 1)]
     assert turns == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("given", "region"),
+    [
+        ({"rollout": {"max_lag": "10"}, "loss": {"entropy_coef": 0.1}}, ("ratio", "tv")),
+        ({"rollout": {"max_lag": "0"}}, ("clip", "none")),
+        ({"rollout": {"max_lag": 2}, "method": "grpo"}, ("clip", "none")),
+        ({"rollout": {"max_lag": 2}, "loss": {"eps_high": 0.3}}, ("clip", "none")),
+    ],
+)
+def test_a_lag_brings_dppos_mask_unless_another_trust_region_is_chosen(given, region):
+    loss = validate({"model": "unused", "tasks": ["a"], "reward": "exact"} | given).loss
+    assert (loss.objective, loss.dppo_mask) == region

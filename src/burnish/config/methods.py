@@ -26,6 +26,18 @@ def _divides(config: Config) -> bool:
 
 
 SECTIONS = ("loss.", "advantage.", "critic.", "rollout.dynamic", "rollout.max_rounds", "rollout.keep_mean_between")
+# With a lag, unless the user chooses a method or one of these: clipping learnt least on stale samples.
+STALE_OBJECTIVE = "dppo_tv"
+_TRUST_REGION: tuple[str, ...] = (
+    "objective",
+    "anchor",
+    "eps_low",
+    "eps_high",
+    "dual_clip",
+    "kl_mask_threshold",
+    "correction",
+)
+_TRUST_REGION += ("dppo_mask", "dppo_mask_low", "dppo_mask_high")
 _GAE = _one_of("advantage.estimator", "gae")
 _READ_ONLY_IF: dict[str, Condition] = {
     "loss.args": (lambda config: config.loss.custom, "loss.objective is a function of your own"),
@@ -69,6 +81,9 @@ _READ_ONLY_IF: dict[str, Condition] = {
 
 def expand(given: Layer) -> Layer:
     """The user's settings, over what their choices bring, over the preset, over what its choices bring."""
+    lags = str(lookup(given, "rollout.max_lag") or 0).strip("+0. ")
+    if lags and "method" not in given and not any(lookup(given, f"loss.{name}") is not None for name in _TRUST_REGION):
+        given = merge(nest("loss.objective", STALE_OBJECTIVE), given)
     for setting, meanings in SHORTHANDS.items():
         if meaning := meanings.get(_key(lookup(given, setting))):
             mask, meant = lookup(given, "loss.dppo_mask"), lookup(meaning, "loss.dppo_mask")
