@@ -2,7 +2,6 @@
 
 import os
 from contextlib import ExitStack
-from functools import partial
 
 import torch
 
@@ -41,7 +40,6 @@ def open_engines(
     )
     if needs.broadcast:
         _check_broadcast(settings.kind, device, needs)
-    detokenise = partial(files.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
     limits = Limits(config.cluster.restarts, allow_connections(len(settings.url) or 1))
 
     def open_one(server: Server) -> RemoteSampler:
@@ -50,7 +48,7 @@ def open_engines(
             stack.callback(launcher.close)
         dtype = getattr(torch, needs.dtype)
         broadcast = Broadcast(server, compute, device, dtype, files.as_published) if needs.broadcast else None
-        stops = Stops(files.stop_ids, detokenise)
+        stops = Stops(files.stop_ids, files.detokenise)
         return RemoteSampler(
             server, stops, compute, shelf, limits, launcher=launcher, broadcast=broadcast, sleeps=sleeps
         )

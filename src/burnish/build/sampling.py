@@ -47,8 +47,7 @@ def embed(
     """The config has the sampler's budget chosen."""
     fitting = CACHE_SHARE * free_memory(policy.device) / cache_bytes_per_token(policy)
     cache_tokens = config.sampler.cache_tokens or round_budget(fitting, MOST_CACHE_TOKENS[policy.device.type])
-    detokenise = partial(files.tokenizer.decode, skip_special_tokens=False, clean_up_tokenization_spaces=False)
-    engine = Engine(policy, files.stop_ids, detokenise, config.sampler.max_batch, cache_tokens)
+    engine = Engine(policy, files.stop_ids, files.detokenise, config.sampler.max_batch, cache_tokens)
     settings = config.sampler.model_copy(update={"cache_tokens": cache_tokens})
     return config.model_copy(update={"sampler": settings}), EmbeddedSampler(engine, compute, takes_turns, settings.fp8)
 

@@ -113,7 +113,8 @@ class History:
         found = [each for each in found if each.message == echo] or found
         found = [each for each in found if hints.own and each is hints.previous] or found
         found = [each for each in found if each.call.sampled_ids == hints.sampled_ids] or found
-        same_frame = [each for each in found if digest(vars(each.asked.frame)) == digest(vars(asked.frame))]
+        frame = digest(vars(asked.frame))
+        same_frame = [each for each in found if digest(vars(each.asked.frame)) == frame]
         if not same_frame:
             return found[-1], "frame"
         if len({digest(each.call.context_ids, each.call.sampled_ids) for each in same_frame}) > 1:

@@ -56,6 +56,9 @@ class ModelFiles:
             return rope.get("original_max_position_embeddings") or text.original_max_position_embeddings
         return getattr(text, "max_position_embeddings", None)
 
+    def detokenise(self, ids: list[int]) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
     def fingerprint(self) -> str:
         """Of what turns tasks into ids and ends a reply."""
         parts = sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template, sorted(self.stop_ids)
