@@ -10,8 +10,10 @@ import openai
 import pytest
 
 import burnish
+from burnish.build import clustering
 from burnish.cluster.ray import Cluster
 from burnish.cluster.rollouts import Workers
+from burnish.config.validate import validate
 from tests.clusters import cluster  # noqa: F401
 from tests.runs import small_run, varied
 from tests.test_lag import audit
@@ -112,3 +114,11 @@ def test_a_cluster_that_cannot_be_reached_is_explained(model, tmp_path, monkeypa
     monkeypatch.setattr("ray.shutdown", lambda: None)
     with pytest.raises(burnish.BurnishError, match=r"could not be reached: no head there.*cluster\.address"):
         burnish.train(**small_run(model), out=tmp_path / "run", cluster={"address": "127.0.0.1:9"})
+
+
+def test_on_gpus_the_samplers_that_learners_bring_need_no_devices_of_their_own(monkeypatch):
+    monkeypatch.setattr(clustering, "choose_hardware", lambda config, _: config.model_copy(update={"device": "cuda"}))
+    monkeypatch.setattr(Cluster, "gpus", 0)
+    config = validate({"model": "unused", "tasks": ["a"], "reward": "exact", "cluster": {"learners": 8}})
+    with pytest.raises(burnish.BurnishError, match="8 learners and 8 samplers need 8 GPUs"):
+        clustering.machines(config, None, lambda _: None, training=True).__enter__()

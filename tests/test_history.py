@@ -373,3 +373,9 @@ def test_episodes_may_start_from_one_list_and_a_chat_takes_one_ask_at_a_time():
     episodes = play(env=env, rollout={"group_size": 2})
     assert [(each.reward, each.messages) for each in episodes] == [(1, [shared[0], user("A"), assistant("ok")])] * 2
     assert len(shared) == 1
+
+
+def test_a_huge_prompt_is_refused_without_being_tokenised(monkeypatch):
+    monkeypatch.setattr("burnish.chat.codec.Codec.encode", lambda *_: pytest.fail("it was tokenised"))
+    with pytest.raises(burnish.BurnishError, match="leaves no room for a reply"):
+        play(tasks=["word " * 10**5], reward=in_turn(1))

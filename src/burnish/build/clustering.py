@@ -54,7 +54,8 @@ def machines(
         config = config.model_copy(update=chosen)
         settings = config.cluster
         ranks = settings.learners * settings.tensor_parallel * (training and has_ranks(config))
-        cluster.place(ranks, 0 if config.sampler.url else settings.samplers, config.device == "cuda", patience)
+        samplers = 0 if config.sampler.url else settings.samplers
+        cluster.place(ranks, samplers, settings.placement == "together", config.device == "cuda", patience)
         here = not settings.samplers or (training and not ranks)  # whether this process has a model
         with using_hardware(config) if here and (config.device == "cpu" or not ranks) else contextlib.nullcontext():
             yield config, cluster.spawn

@@ -93,9 +93,9 @@ class Cluster:
             if not self._ray.wait([ready], timeout=patience)[0]:
                 raise BurnishError(f"The run waited for {count} GPUs, and the cluster did not give them. Add nodes.")
 
-    def place(self, ranks: int, samplers: int, gpu: bool, patience: float | None) -> None:
+    def place(self, ranks: int, samplers: int, together: bool, gpu: bool, patience: float | None) -> None:
         """Reserve the devices all at once, so that two runs cannot each hold half of what they need."""
-        together = self._settings.placement == "together" and ranks
+        together = together and ranks > 0
         count = ranks if together else ranks + samplers
         if not count:
             return
