@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from burnish.core.media import Placed, keyed
+
 Message = dict[str, Any]
 Schema = dict[str, Any]  # of a tool: {"type": "function", "function": {"name", "description", "parameters"}}
 Task = dict[str, Any]
@@ -34,6 +36,7 @@ class Request:
     sampling: Sampling
     seed: int
     group: int = 0  # requests with the same number share their beginnings, so they go to the same replica
+    media: tuple[Placed, ...] = ()  # the pictures of the context, in order
 
 
 @dataclass(eq=False)
@@ -57,6 +60,7 @@ class Call:
     reward: float | None = None  # from `Reply.score`
     state: str | None = None
     fork: str | None = None  # why the context does not extend an earlier call
+    media: tuple[Placed, ...] = ()  # the pictures of the whole context, in order
 
     @property
     def context_ids(self) -> list[int]:
@@ -67,10 +71,15 @@ class Call:
             needed, call = min(needed, call.shared), call.parent
         return [token for piece in reversed(pieces) for token in piece]
 
+    @property
+    def context_keys(self) -> list[int]:
+        """The context's ids, told apart by their pictures."""
+        return keyed(self.context_ids, self.media)
+
     def follow(self, parent: Call) -> None:
         """Store this call's context as a continuation of an earlier call."""
         context = self.context_ids
-        self.shared = shared_length(context, parent.context_ids + parent.sampled_ids)
+        self.shared = shared_length(self.context_keys, parent.context_keys + parent.sampled_ids)
         self.parent, self.new_ids = parent, context[self.shared :]
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from burnish.core.media import Placed, unkeyed
 from burnish.core.records import Call, shared_length
 from burnish.core.targets import Array, Targets
 
@@ -16,9 +17,10 @@ class Tree:
     """Rows in depth-first order, so row j is an ancestor of row i, or i itself, exactly when j <= i < end[j]."""
 
     ids: Array  # [rows]
-    depth: Array  # [rows], which is also the position id
+    depth: Array  # [rows], from which the position ids follow
     end: Array  # [rows], one past the last row of each row's subtree
     paths: list[Array]  # the rows of each sequence that was packed, in the order given
+    media: tuple[Placed, ...] = ()  # the rows of each picture, in row order
 
     def leaf_paths(self) -> list[Array]:
         """The distinct paths that are a prefix of no other, in row order. Together they cover every row."""
@@ -38,7 +40,7 @@ class Batch:
 
 
 def build_tree(sequences: Sequence[list[int]]) -> Tree:
-    """Merge sequences wherever they share a prefix. Sorted, each shares most with the one before it."""
+    """Merge sequences of keys wherever they share a prefix. Sorted, each shares most with the one before it."""
     ids: list[int] = []
     depth: list[int] = []
     paths = [np.empty(0, dtype=np.int64)] * len(sequences)
@@ -53,12 +55,13 @@ def build_tree(sequences: Sequence[list[int]]) -> Tree:
         depth += range(shared, len(sequence))
         end[path] = len(ids)
         paths[index], previous = path, sequence
-    return Tree(np.array(ids, dtype=np.int64), np.array(depth, dtype=np.int64), end[: len(ids)], paths)
+    ids, media = unkeyed(ids)
+    return Tree(np.array(ids, dtype=np.int64), np.array(depth, dtype=np.int64), end[: len(ids)], paths, media)
 
 
 def input_ids(call: Call) -> list[int]:
-    """The ids that a model must read to predict a call's reply. The last sampled one predicts nothing."""
-    return call.context_ids + call.sampled_ids[:-1]
+    """The keys that a model must read to predict a call's reply. The last sampled one predicts nothing."""
+    return call.context_keys + call.sampled_ids[:-1]
 
 
 def pack(targets: Targets[Array]) -> Batch:
