@@ -1,0 +1,83 @@
+"""The balancing loss of a mixture of experts, for each episode over its own tokens.
+
+transformers takes it over whatever shares a forward pass. It is a product of two means, so it would change with the
+split, with the sharing of prefixes and with the number of ranks.
+"""
+
+import contextlib
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.core.errors import BurnishError
+from burnish.core.targets import Array, Targets
+from burnish.core.tree import Tree
+
+Heard = list[tuple[Tensor, ...]]  # for each pass through the decoder, every router's logits, [rows, experts]
+
+
+class Routers:
+    """Those of a stock network, which may have no memory behind its weights. One without any is refused."""
+
+    def __init__(self, network: Any) -> None:
+        self._decoder, text = network.get_decoder(), network.config.get_text_config()
+        recorder = getattr(self._decoder, "can_record_outputs", {}).get("router_logits")
+        kind = getattr(recorder, "target_class", None)
+        routers = [module for module in self._decoder.modules() if kind and isinstance(module, kind)]
+        self._chosen: int = getattr(network, "num_experts_per_tok", 0) or getattr(text, "num_experts_per_tok", 0)
+        refusal = f"experts.balance is set, but this {text.model_type} model"
+        if not routers:
+            raise BurnishError(f"{refusal} is dense, or transformers does not report its routers. Set it to 0.")
+        # The others choose by sigmoids, biases or groups, so the largest logits are not the experts that were used.
+        if not (self._chosen and hasattr(inspect.getmodule(kind), "load_balancing_loss_func")):
+            raise BurnishError(f"{refusal} has no balancing loss in transformers. Set it to 0.")
+        self._count, self._refusal = len(routers), refusal
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[Heard]:
+        """Around one forward pass over a tree. Layers that are computed again in the backward pass are not heard."""
+        heard: Heard = []
+
+        def ask(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+            return args, kwargs | {"output_router_logits": True}
+
+        with (
+            self._decoder.register_forward_pre_hook(ask, with_kwargs=True),
+            self._decoder.register_forward_hook(lambda _, __, output: heard.append(output["router_logits"])),
+        ):
+            yield heard
+
+    def balance(self, heard: Heard, tree: Tree, targets: Targets[Array]) -> Tensor:
+        """The loss of each episode that was packed into this tree, [episodes].
+
+        It is experts * sum(f * P), where f is the share of rows that chose an expert and P is its mean probability,
+        both over every layer (Fedus et al. 2021, equation 4). Even routing gives the number chosen for each token.
+        """
+        # A tier makes one pass over the whole tree, or else one over each leaf's path.
+        passes = [np.arange(len(tree.ids))] if len(heard) == 1 else tree.leaf_paths()
+        routing = torch.cat([self._routing(logits, len(rows)) for logits, rows in zip(heard, passes, strict=True)])
+        place = np.unique(np.concatenate(passes), return_index=True)[1]  # of each row, where it was first computed
+        path_of = dict(zip(np.unique(targets.call).tolist(), tree.paths, strict=False))  # filler comes last
+        own = [
+            np.unique(np.concatenate([path_of[call] for call in np.unique(targets.call[rows]).tolist()]))
+            for rows in targets.episode_rows()
+        ]
+        gathered = routing.index_select(0, torch.as_tensor(place[np.concatenate(own)], device=routing.device))
+        means = torch.stack([part.mean(0) for part in gathered.split(list(map(len, own)))])
+        return means.shape[-1] * (means[:, 0] * means[:, 1]).sum(-1)
+
+    def _routing(self, layers: tuple[Tensor, ...], rows: int) -> Tensor:
+        """[rows, 2, experts]: whether each was chosen, and its probability, as means over the layers."""
+        if len(layers) != self._count or any(logits.shape != (rows, layers[0].shape[-1]) for logits in layers):
+            raise BurnishError(f"{self._refusal} does not give each token one logit for each expert. Set it to 0.")
+        chosen = probability = torch.zeros(layers[0].shape, device=layers[0].device)
+        for logits in layers:
+            probabilities = logits.float().softmax(-1)
+            top = probabilities.detach().topk(self._chosen).indices
+            chosen = chosen.scatter_add(1, top, torch.ones_like(top, dtype=chosen.dtype))
+            probability = probability + probabilities
+        return torch.stack([chosen, probability], 1) / len(layers)
