@@ -2,21 +2,26 @@
 
 import asyncio
 
+from burnish.build.learning import build_loss
+from burnish.config.presets import METHODS
+from burnish.config.unread import SUPERVISED
 from burnish.config.validate import validate
 from burnish.core.records import Call, Episode, Group, Sampling
 from burnish.core.threads import Compute, Stop
 from burnish.credit.rewards import RewardCredit
 from burnish.learner.learner import TreeLearner
 from burnish.learner.passes import Budget
-from burnish.losses.policy import PolicyLoss
+
+FROM_REWARDS = [name for name in METHODS if name not in (*SUPERVISED, "on_policy_distill")]
 
 
 def configure(method="grpo", **settings):
-    return validate({"model": "m", "tasks": "t", "reward": "r.py:f", "method": method} | settings)
+    reward = {} if method in SUPERVISED else {"reward": "r.py:f"}
+    return validate({"model": "m", "tasks": "t", "method": method} | reward | settings)
 
 
 def loss_of(config):
-    return PolicyLoss(config.loss, config.critic if config.has_critic else None)
+    return build_loss(config)
 
 
 def evaluate_loss(loss, scores, targets):

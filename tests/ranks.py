@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch.distributed as dist
 
-from burnish.build.learning import _models, build_learner, build_ranks, open_companions
+from burnish.build.learning import build_learner, build_ranks, gather_models, open_companions
 from burnish.build.sampling import load_policy
 from burnish.core.records import Call, Episode, Group, Sampling
 from burnish.core.threads import Compute, Stop
@@ -75,9 +75,12 @@ def on_ranks(config, spawn, stop=None):
 
 def alone(config):
     """The learner in this process, and the function that runs one of its coroutines."""
-    files, compute = ModelFiles.open(config.model), Compute()
-    frozen = {role: load_policy(each, config) for role, each in open_companions(config, files).items()}
-    models = _models(config, load_policy(files, config), frozen)
+    files, compute = ModelFiles.open(config.model, config.vision), Compute()
+
+    def load(files, role):
+        return load_policy(files, config, role)
+
+    models = gather_models(config, files, load(files, "policy"), open_companions(config, files), load)
     return build_learner(config, models, compute, Stop())[1], compute.run
 
 

@@ -7,6 +7,7 @@ import pytest
 from rich.console import Console
 
 import burnish
+from burnish.build.learning import pipeline_usage
 from burnish.display.display import Display, clock
 from burnish.display.live import LiveDisplay, sparkline
 from tests.runs import small_run, train_until, varied
@@ -107,7 +108,7 @@ def test_what_a_user_prints_under_the_live_display_stays_text(console, capsys):
 
 def test_the_lines_that_load_the_model_are_never_wrapped(console):
     model = Path("/a/long/way/to/[the]/model")
-    LiveDisplay(console).finish([], model)
+    LiveDisplay(console).finish([], model, pipeline_usage)
     assert f"model={str(model)!r})\n" in console.file.getvalue()
 
 

@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from burnish import BurnishError, OptimSettings
-from burnish.config.presets import METHODS
 from burnish.core.records import Episode, Group
 from burnish.core.tree import pack
 from burnish.credit.rewards import RewardCredit
@@ -17,7 +16,7 @@ from burnish.learner.passes import Models
 from burnish.learner.split import micro_batches, mini_batches
 from burnish.models.critic import Critic
 from burnish.models.policy import Policy
-from tests.methods import configure, learner_of
+from tests.methods import FROM_REWARDS, configure, learner_of
 from tests.numeric import engine, gradient, relative_error, requests, sample, stock_logp
 from tests.tiny import tiny_network
 
@@ -32,7 +31,7 @@ EXTRAS = {
     "custom": {"loss": {"objective": lambda tokens: tokens.ratio * (tokens.advantage - tokens.log_ratio.mean())}},
     "own_critic": {"method": "ppo", "critic": {"model": "another"}},
 }
-EVERY_METHOD = {name: {"method": name} for name in METHODS} | EXTRAS
+EVERY_METHOD = {name: {"method": name} for name in FROM_REWARDS} | EXTRAS
 
 
 def play(policy):

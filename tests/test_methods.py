@@ -15,7 +15,7 @@ from burnish.config.stored import to_toml
 from burnish.config.validate import validate
 from burnish.core.records import Group
 from burnish.models.files import ModelFiles
-from tests.methods import configure, credit
+from tests.methods import FROM_REWARDS, configure, credit
 from tests.tiny import save_tiny_model, tiny_tokenizer
 
 TIMINGS = ("seconds", "memory")
@@ -25,7 +25,7 @@ def untimed(run):
     return [{name: value for name, value in row.items() if not name.startswith(TIMINGS)} for row in run.metrics()]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", FROM_REWARDS)
 def test_every_preset_raises_the_reward(settings, method):
     settings["reward"] = lambda reply, task: sum(char.isascii() and char.isalpha() for char in reply)
     rollout = {"groups": 2, "group_size": 24, "max_tokens": 4}
@@ -37,7 +37,7 @@ def test_every_preset_raises_the_reward(settings, method):
         assert row["sampled_tokens"] == row["trained_tokens"] + row["dropped_tokens"]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", FROM_REWARDS)
 def test_the_stored_config_shows_what_a_preset_expands_to(method):
     config = configure(method)
     text = to_toml(config)
@@ -252,9 +252,9 @@ def test_a_companion_that_could_not_read_an_episode_is_refused(settings, tmp_pat
     short = save_tiny_model(tmp_path / "short", "gpt2", max_position_embeddings=20)
     with pytest.raises(burnish.BurnishError, match=r"critic has a context of 20.*max_episode_tokens"):
         burnish.train(**settings, method="ppo", critic={"model": short})
-    padded = save_tiny_model(tmp_path / "padded", vocab_size=400)
-    with pytest.raises(burnish.BurnishError, match="the policy can sample 400"):
-        burnish.train(**settings | {"model": padded}, teacher=settings["model"], loss={"teacher_tau": 1})
+    cut = save_tiny_model(tmp_path / "cut", vocab_size=200)
+    with pytest.raises(burnish.BurnishError, match="teacher has 200 ids, but the tokenizer has 266"):
+        burnish.train(**settings, teacher=cut, loss={"teacher_tau": 1})
 
 
 def test_a_kl_penalty_in_the_reward_of_a_filtered_episode_is_its_real_one(settings):

@@ -12,15 +12,18 @@ from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
 from burnish.build.functions import check_signature
-from burnish.build.inputs import load_inputs
+from burnish.build.kinds import Job, wiring
+from burnish.config.base import RunConfig
 from burnish.config.layers import Layer, keyword_layer, lookup, read_layer
-from burnish.config.schema import Config
+from burnish.config.methods import adapted
 from burnish.config.stored import continued, overlay, python_objects, stored_layer
+from burnish.config.unread import SUPERVISED
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.records import Metrics
 from burnish.display.display import Display
 from burnish.display.live import LiveDisplay
+from burnish.recipes import recipes
 from burnish.run import Run
 from burnish.store.folder import RunFolder
 from burnish.store.writer import check_unused
@@ -39,14 +42,16 @@ def train(
 
     Args:
         source: A recipe's name or a TOML file. The keywords override it.
-        on_step: Called with each step's metrics, and `eval_reward` after an evaluation. Return True to end the run.
+        on_step: Called with each step's metrics, and `eval_reward` or `eval_loss` after an evaluation. Return True
+            to end the run.
         **settings: At least `model`, `tasks`, and `reward` or `env`. A section, such as `rollout`, is a dict or its
             settings class. `burnish train --help` lists them all.
 
     Raises:
         BurnishError: For a fault that you can mend; the message says how.
     """
-    layer = overlay({} if source is None else read_layer(source), keyword_layer(settings))
+    below, given = {} if source is None else read_layer(source), keyword_layer(settings)
+    layer = overlay(adapted(below, given) if source in recipes() else below, given)
     folder = RunFolder(Path(layer["out"])) if isinstance(layer.get("out"), str) else None
     going_on = folder is not None and _asks_to_resume(layer) and folder.resumable
     config = continued(folder, layer) if folder is not None and going_on else validate(layer)
@@ -55,14 +60,14 @@ def train(
         if not callable(on_step):
             raise BurnishError(f"on_step is {on_step!r:.60}. Give it a function that takes the step's metrics.")
         check_signature("on_step", on_step, "metrics")
-    folder = folder or RunFolder(_new_folder(Path(source or config.model).name.removesuffix(".toml")))
+    folder = folder or RunFolder(
+        _new_folder(Path(source or getattr(config, "model", None) or config.kind).name.removesuffix(".toml"))
+    )
     if not going_on:
         check_unused(folder)
-    inputs = load_inputs(config, training=True)
-
-    from burnish.build.training import run_training
-
-    run_training(config.model_copy(update={"out": str(folder.path)}), inputs, folder, _display(config), on_step)
+    wiring(config.kind).train(
+        config.model_copy(update={"out": str(folder.path)}), Job(folder, _display(config), on_step)
+    )
     return Run(folder.path)
 
 
@@ -80,26 +85,25 @@ def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: 
     below, given = _layer_to_evaluate(source), keyword_layer(settings)
     if "tasks" in given and isinstance(below.get("eval"), dict):  # tasks named for an evaluation are what it is on
         below["eval"] = {name: value for name, value in below["eval"].items() if name not in ("tasks", "hold_out")}
+    if below.get("method") in SUPERVISED and {"reward", "env"} & given.keys():  # then its model is to be sampled from
+        below = {name: below[name] for name in ("model", "vision") if name in below}
     config = validate(overlay(below, given))
     was_held = lookup(below, "eval.hold_out") or 0
-    if _is_run(source) and "tasks" not in given and (config.eval.hold_out or 0) > was_held:
+    evaluation = getattr(config, "eval", None)
+    if _is_run(source) and "tasks" not in given and (getattr(evaluation, "hold_out", None) or 0) > was_held:
         log.warning("The run held out %d tasks, so a larger eval.hold_out includes some that it trained on.", was_held)
     unused = (
         "loss.objective",
         "advantage.estimator",
         "curriculum",
-        *(["tasks"] if config.eval.tasks is not None else []),
+        *(["tasks"] if getattr(evaluation, "tasks", None) is not None else []),
     )
     if missing := [name for name in python_objects(config) if name not in unused]:
         raise BurnishError(
             f"This run's {' and '.join(missing)} came from a Python script, which burnish never imports. "
             f"Give {'them' if missing[1:] else 'it'} again, as in --{missing[0]} file.py:function."
         )
-    inputs = load_inputs(config, training=False)
-
-    from burnish.build.evaluating import run_evaluation
-
-    return run_evaluation(config, inputs, _display(config))
+    return wiring(config.kind).evaluate(config, _display(config))
 
 
 def _asks_to_resume(layer: Layer) -> bool:
@@ -135,7 +139,7 @@ def _new_folder(name: str) -> Path:
     return next(path for path in candidates if not path.exists())
 
 
-def _display(config: Config) -> Display:
+def _display(config: RunConfig) -> Display:
     console = Console()
     live = console.is_terminal and console.is_interactive and not console.is_jupyter and not config.quiet
     return LiveDisplay(console) if live else Display(config.quiet)

@@ -2,12 +2,12 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
-from burnish.config.schema import Config
 from burnish.config.stored import stored_layer
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
-from burnish.core.records import LEFT_OUT, Episode, Metrics
+from burnish.core.records import LEFT_OUT, Metrics
 from burnish.store.episodes import decode_episode
 from burnish.store.folder import RunFolder, Status, read_lines
 
@@ -22,6 +22,10 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.folder)!r})"
 
+    def __fspath__(self) -> str:
+        """So that a run can be the next one's model."""
+        return str(self.folder)
+
     @property
     def folder(self) -> Path:
         return self._folder.path
@@ -32,7 +36,7 @@ class Run:
         return self._folder.model
 
     @property
-    def config(self) -> Config:
+    def config(self) -> Any:
         """Every setting, with the automatic ones as they were chosen."""
         return validate(stored_layer(self._folder))
 
@@ -49,14 +53,17 @@ class Run:
         """A dict for each evaluation: `step`, the mean `reward`, and its 95% interval from `low` to `high`."""
         return read_lines(self._folder.evals_file)
 
-    def episodes(self, step: int, *, evaluation: bool = False, left_out: bool = False) -> list[Episode]:
+    def episodes(self, step: int, *, evaluation: bool = False, left_out: bool = False) -> list[Any]:
         """The episodes of a step, group by group; or those of the evaluation after it.
 
-        `left_out` adds what was sampled for no group: stragglers, and calls that no episode claimed.
+        `left_out` adds what was sampled for no group: stragglers, and calls that no episode claimed. Each is an
+        `Episode`, or in a diffusion or control run a dict.
         """
         path = self._folder.episodes_file(step, evaluation)
         if not path.is_file():
             steps = [row["step"] for row in (self.evals() if evaluation else self.metrics())]
             known = f"Choose from {steps if evaluation else f'1 to {len(steps)}'}." if steps else "There are none yet."
             raise BurnishError(f"{self.folder} has no episodes for step {step}. {known}")
+        if stored_layer(self._folder).get("kind", "language") != "language":
+            return read_lines(path)
         return [decode_episode(row) for row in read_lines(path) if left_out or row["dropped"] not in LEFT_OUT]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from burnish.build.clustering import spawn_replicas, spawn_workers
+from burnish.build.clustering import has_ranks, spawn_replicas, spawn_workers
 from burnish.build.engines import open_engines
 from burnish.build.inputs import Inputs
 from burnish.build.playing import open_codec, open_player
@@ -53,7 +53,7 @@ class Actor:
 
 def open_model(config: Config, inputs: Inputs) -> tuple[ModelFiles, Codec]:
     """Everything that can be checked without the weights."""
-    files = ModelFiles.open(config.model)
+    files = ModelFiles.open(config.model, config.vision)
     codec = open_codec(files, config.chat)
     asked = (tasks for tasks in inputs.train + inputs.held_out if inputs.scoring[tasks.domain].asks_prompt)
     _check_prompts_fit([row for tasks in asked for row in tasks.suspects()], codec, files.context_length)
@@ -93,7 +93,7 @@ def describe(config: Config, files: ModelFiles, policy: Policy | None) -> str:
     parts = [f"{count / 1e6:,.{0 if count > 1e7 else 2}f}M parameters", f"{config.precision} on {config.device}"]
     if policy is not None:
         parts.append(f"{policy.tier.name} tier" + (f" ({policy.tier_reason})" if policy.tier_reason else ""))
-    roles = {"learners": cluster.learners * cluster.tensor_parallel * cluster.has_ranks, "samplers": cluster.samplers}
+    roles = {"learners": cluster.learners * cluster.tensor_parallel * has_ranks(config), "samplers": cluster.samplers}
     roles["environment workers"] = cluster.env_workers
     parts += [f"{count} {role if count > 1 else role[:-1]}" for role, count in roles.items() if count]
     return f"{config.model}: {', '.join(parts)}"

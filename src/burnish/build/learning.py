@@ -3,36 +3,50 @@
 import contextlib
 import math
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from burnish.build.actor import Actor
+from burnish.build.actor import Site
+from burnish.build.clustering import has_ranks, portable
 from burnish.build.hardware import check_memory, offloads, round_budget, using_hardware
-from burnish.build.sampling import compute_dtype, load_policy
+from burnish.build.sampling import compute_dtype, load_policy, tuning, write_adapter, write_merged
 from burnish.cluster.learners import LearnerProxy
 from burnish.cluster.rank import Rank
 from burnish.cluster.remote import Spawn
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.protocols import Learner, Role
+from burnish.core.records import Group, Metrics
 from burnish.core.threads import Compute, Stop
 from burnish.kernels.head import KEPT_LOGITS
 from burnish.kernels.machine import free_memory
+from burnish.kernels.meters import Trace, measuring
 from burnish.kernels.shards import local
 from burnish.learner.learner import TreeLearner
 from burnish.learner.passes import Budget, Models
 from burnish.learner.team import ALONE, Ranks, Team, is_cut_off, join
+from burnish.loop.recorder import Subject
+from burnish.loop.watch import Watch
+from burnish.losses.divergences import Divergence
+from burnish.losses.imitation import ImitationLoss
 from burnish.losses.policy import PolicyLoss
+from burnish.losses.preference import PreferenceLoss
+from burnish.losses.protocol import Loss
 from burnish.models.critic import Critic
+from burnish.models.experts import Routers
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import activation_bytes_per_token
+from burnish.models.lora import without_adapters
 from burnish.models.policy import Policy
 from burnish.models.sharding import Sharded
 from burnish.models.shrink import decoder_layers
+from burnish.models.writing import write_trained
+from burnish.store.episodes import encode_groups
 
 SATURATING_TOKENS = {"cpu": 512, "cuda": 8192}  # a larger micro-batch is no faster
 MOST_TOKENS = {"cpu": 2**14, "cuda": 2**17}
@@ -40,25 +54,88 @@ ACTIVATION_SHARE = 0.7  # of the memory left beside the weights, their gradient 
 GATHERED_COPIES = 4  # of a rank's weights that are in use: the weights, their gradient, and a buffer for each
 RANKS_NEED = {"model", "teacher", "seed", "precision", "threads", "kernels", "cluster"}
 RANKS_NEED |= {"rollout", "optim", "loss", "advantage", "critic", "learner"}
+RANKS_NEED |= {"method", "dpo", "distill", "lora", "vision", "experts"}
+MOST_DRIFT = {"fp32": 1e-3, "bf16": 0.05}
+
+
+@dataclass(frozen=True)
+class Learning:
+    config: Config  # with the learner's budget chosen
+    learner: Learner[Any]
+    frozen: Mapping[Any, str]  # the fingerprints of the frozen models
+    files: ModelFiles
+    policy: Policy | None  # if the learner is in this process
+
+    def subject(
+        self,
+        summarise: Callable[[list[Group], int], Metrics],
+        evaluate: Callable[[], Awaitable[tuple[Metrics, list[Group]]]] | None,
+    ) -> Subject[list[Group]]:
+        config = self.config
+        return Subject(
+            summarise=summarise,
+            encode=encode_groups,
+            example=lambda groups: groups[0].episodes[0].reply,
+            save_model=self._save,
+            usage=partial(pipeline_usage, task="image-text-to-text") if self.files.processor else pipeline_usage,
+            evaluate=evaluate,
+            evaluate_every=config.eval.every,
+            watch=Watch(config.steps, MOST_DRIFT[config.precision] if config.sampler.fp8 == "off" else math.inf),
+            measure=partial(measuring, self.policy.device if self.policy else torch.device("cpu")),
+            trace=Trace() if config.profile else None,
+            also_save={"adapter": self._save_adapter} if config.lora.rank else {},
+        )
+
+    def _save(self, folder: Path) -> None:
+        if self.config.lora.rank:
+            write_merged(self.files, self.config, self.learner.weights(), folder)
+        elif self.policy is None:
+            write_trained(self.files, self.learner.weights(), folder)
+        else:
+            self.files.save(self.policy.network, folder)
+
+    def _save_adapter(self, folder: Path) -> None:
+        write_adapter(self.files, self.config, self.learner.weights(), folder)
+
+
+def pipeline_usage(model: str, task: str = "text-generation") -> str:
+    return f"from transformers import pipeline\ngenerate = pipeline({task!r}, model={model!r})"
 
 
 def open_companions(config: Config, files: ModelFiles) -> dict[Role, ModelFiles]:
     """The files of each model besides the policy, checked without their weights."""
+    if config.experts.balance:
+        Routers(files.skeleton)
     kl = config.loss.kl
     companions: dict[Role, ModelFiles] = {"reference": files} if kl.coef and kl.target == "reference" else {}
     named: dict[Role, str | None] = {"teacher": config.teacher, "critic": config.critic.model}
     for role, name in named.items():
         if name is not None:
-            companions[role] = ModelFiles.open(name)
+            companions[role] = ModelFiles.open(name, config.vision if files.processor else None)
             _check_companion(role, companions[role], files, config)
     return companions
 
 
-def load_companions(actor: Actor, companions: Mapping[Role, ModelFiles]) -> Models:
-    assert actor.policy is not None
-    return _models(
-        actor.config, actor.policy, {role: load_policy(files, actor.config) for role, files in companions.items()}
-    )
+def load_learner(
+    config: Config, policy: Policy | None, companions: Mapping[Role, ModelFiles], site: Site, stop: Stop
+) -> Learning:
+    """The policy is needed only where there are no ranks."""
+    if site.spawn is not None and has_ranks(config):
+        chosen, ranks, frozen = build_ranks(portable(config), site.spawn, site.compute, stop)
+        return Learning(config.model_copy(update={"learner": chosen.learner}), ranks, frozen, site.files, None)
+    assert policy is not None
+    models = gather_models(config, site.files, policy, companions, lambda files, role: load_policy(files, config, role))
+    config, learner = build_learner(config, models, site.compute, stop)
+    frozen = {role: model.fingerprint() for role, model in models.frozen.items()}
+    return Learning(config, learner, frozen, site.files, policy)
+
+
+def build_loss(config: Config) -> Loss:
+    if config.method == "dpo":
+        return PreferenceLoss(config.dpo)
+    if config.supervised:
+        return ImitationLoss(config.distill.weight if config.method == "distill" else 0.0)
+    return PolicyLoss(config.loss, config.critic if config.has_critic else None)
 
 
 def build_learner(
@@ -70,7 +147,7 @@ def build_learner(
     tokens = config.learner.token_budget or round_budget(max(fitting, 256), MOST_TOKENS[policy.device.type])
     learner = TreeLearner(
         models,
-        PolicyLoss(config.loss, config.critic if config.has_critic else None),
+        build_loss(config),
         config.optim,
         config.critic,
         budget=Budget(tokens, {None: fitting, True: 0, False: math.inf}[config.learner.recompute], saturating),
@@ -105,11 +182,11 @@ def build_ranks(
 
 def _load_shards(config: Config, team: Ranks) -> Models:
     """This rank's part of every model."""
-    files = ModelFiles.open(config.model)
+    files = ModelFiles.open(config.model, config.vision)
     companions = open_companions(config, files)
     team.agreed(partial(check_memory, config, files, companions, team.neighbours))
-    policy = _load_shard(files, config, team)
-    return _models(config, policy, {role: _load_shard(each, config, team) for role, each in companions.items()})
+    load = partial(_load_shard, config, team)
+    return gather_models(config, files, load(files, "policy"), companions, load)
 
 
 def _make_rank(config: Config, rendezvous: Path, index: int, compute: Compute, stack: contextlib.ExitStack) -> Rank:
@@ -126,9 +203,9 @@ def _make_rank(config: Config, rendezvous: Path, index: int, compute: Compute, s
     return Rank(index, build, compute)
 
 
-def _load_shard(files: ModelFiles, config: Config, team: Ranks) -> Policy:
+def _load_shard(config: Config, team: Ranks, files: ModelFiles, role: Role) -> Policy:
     try:
-        holder = Sharded(files, team.mesh, team.world, offloads(config), team.tick)
+        holder = Sharded(files, team.mesh, team.world, offloads(config), team.tick, tuning(files, config, role))
         return Policy(holder.network, compute_dtype(config), plain=config.kernels == "torch", holder=holder)
     except (AttributeError, TypeError, ValueError, RuntimeError, LookupError) as error:
         if is_cut_off(error):
@@ -139,16 +216,37 @@ def _load_shard(files: ModelFiles, config: Config, team: Ranks) -> Policy:
         ) from error
 
 
-def _models(config: Config, policy: Policy, frozen: dict[Role, Policy]) -> Models:
+def gather_models(
+    config: Config,
+    files: ModelFiles,
+    policy: Policy,
+    companions: Mapping[Role, ModelFiles],
+    load: Callable[[ModelFiles, Role], Policy],
+) -> Models:
+    frozen = {
+        role: without_adapters(policy) if role == "reference" and config.lora.rank else load(each, role)
+        for role, each in companions.items()
+    }
     body = frozen.pop("critic", policy)
-    return Models(policy, Critic(body, shared=body is policy) if config.has_critic else None, frozen)
+    return Models(
+        policy,
+        Critic(body, shared=body is policy) if config.has_critic else None,
+        frozen,
+        Divergence(config.distill, _count_ids(files)) if config.method == "distill" else None,
+        config.experts.balance,
+    )
+
+
+def _count_ids(files: ModelFiles) -> int:
+    """Those that are not padding."""
+    return min(max(files.tokenizer.get_vocab().values()) + 1, files.config.get_text_config().vocab_size)
 
 
 def _fitting_tokens(models: Models, team: Team) -> float:
     """How many tokens' activations fit beside all else that training will allocate."""
     device, networks = models.policy.device, [model.network for model in models.trained]
     weights = [weight for network in networks for weight in network.parameters() if local(weight).device == device]
-    fixed = 3 * sum(local(weight).numel() for weight in weights)
+    fixed = 3 * sum(local(weight).numel() for weight in weights if weight.requires_grad)
     fixed += KEPT_LOGITS * networks[0].get_output_embeddings().weight.numel()
     for network in networks if team.sharded else ():
         layers = [sum(weight.numel() for weight in layer.parameters()) for layer in decoder_layers(network)]
@@ -168,9 +266,10 @@ def _check_companion(role: Role, other: ModelFiles, policy: ModelFiles, config: 
             f"The {role} {other.name} and the policy disagree on the ids of {len(differing)} tokens, such as "
             f"{min(differing)!r}. Choose a {role} with the policy's tokenizer."
         )
-    sizes = [files.config.get_text_config().vocab_size for files in (other, policy)]
-    if sizes[0] < sizes[1]:
-        raise BurnishError(f"The {role} has {sizes[0]} ids, but the policy can sample {sizes[1]}. Choose a larger one.")
+    if (size := other.config.get_text_config().vocab_size) < _count_ids(policy):
+        raise BurnishError(f"The {role} has {size} ids, but the tokenizer has {_count_ids(policy)}. Choose another.")
+    if policy.processor is not None and other.processor is None:
+        raise BurnishError(f"The {role} {other.name} cannot see pictures, as the policy does. Choose one that can.")
     longest = min(policy.context_length or math.inf, config.rollout.max_episode_tokens or math.inf)
     if (other.context_length or math.inf) < longest:
         raise BurnishError(

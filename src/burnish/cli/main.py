@@ -1,18 +1,22 @@
 """The commands. A mistake gets one short message and exit status 2; Ctrl-C gets 130."""
 
-import argparse
+import contextlib
 import logging
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
 from burnish.api import evaluate, train
+from burnish.cli import export
 from burnish.cli.check_engine import ABOUT, check_engine
 from burnish.cli.serve import describe_served, serve
+from burnish.config.base import RunConfig
 from burnish.config.flags import describe_flags, parse_flags
-from burnish.config.layers import merge
+from burnish.config.kinds import kind_of
+from burnish.config.layers import merge, read_layer
 from burnish.config.stored import require_supplied, stored_layer
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError, suggestion
@@ -23,7 +27,7 @@ USAGE = {
     "train": ("[RECIPE | FILE.toml] [--section.key VALUE ...]", "Train a model."),
     "eval": ("[RECIPE | FILE.toml | RUN] [--section.key VALUE ...]", "Score a model, with no training."),
     "resume": ("RUN [--steps N]", "Go on with a run, or extend a finished one to N steps in all."),
-    "export": ("RUN DEST [--step N | --best]", "Copy a run's model to a folder that transformers loads."),
+    "export": export.USAGE,
     "serve": ("MODEL | RUN [--section.key VALUE ...]", "Serve a model over the OpenAI and Anthropic APIs."),
     "check-engine": ("MODEL --sampler.kind KIND [--sampler.url URL]", "Check that a vLLM or SGLang engine can train."),
 }
@@ -60,7 +64,7 @@ def _dispatch(command: str, words: list[str]) -> None:
     elif command not in USAGE:
         raise BurnishError(f"There is no command {command}.{suggestion(command, USAGE)} Use {', '.join(USAGE)}.")
     elif command == "export":
-        _export(words)
+        export.export_command(words)
     elif {"-h", "--help"} & set(words):
         usage, about = USAGE[command]
         print(f"usage: burnish {command} {usage}\n\n{about}", flush=True)
@@ -70,7 +74,7 @@ def _dispatch(command: str, words: list[str]) -> None:
             print(ABOUT, flush=True)
         elif command != "resume":
             print(f"Recipes: {', '.join(recipes())}. The value `none` turns a setting off.")
-            print(describe_flags(), flush=True)
+            print(describe_flags(_kind(words)), flush=True)
     elif command == "serve":
         serve(*parse_flags(words))
     elif command == "check-engine":
@@ -80,7 +84,7 @@ def _dispatch(command: str, words: list[str]) -> None:
 
 
 def _run(command: str, words: list[str]) -> None:
-    sources, settings = parse_flags(words)
+    sources, settings = parse_flags(words, _kind(words))
     if len(sources) > 1 or (command == "resume" and not sources):
         extra = f"Unexpected argument {sources[1]}. " if sources else "Name the run. "
         raise BurnishError(f"{extra}Usage: burnish {command} {USAGE[command][0]}")
@@ -99,21 +103,15 @@ def _run(command: str, words: list[str]) -> None:
         (train if command == "train" else evaluate)(*sources, **settings)
 
 
-def _export(words: list[str]) -> None:
-    parser = argparse.ArgumentParser("burnish export", description=USAGE["export"][1])
-    parser.add_argument("run", metavar="RUN", type=Path)
-    parser.add_argument("destination", metavar="DEST", type=Path)
-    which = parser.add_mutually_exclusive_group()
-    which.add_argument("--step", metavar="N", type=int, help="the checkpoint of this step, in place of the newest")
-    which.add_argument("--best", action="store_true", help="the kept checkpoint with the best evaluation")
-    given = parser.parse_args(words)
-    folder = RunFolder(given.run)
-    folder.about()
-
-    from burnish.build.exporting import export
-
-    step = export(folder, given.destination.resolve(), given.step, given.best)
-    print(f"Exported step {step} to {given.destination}")
+def _kind(words: list[str]) -> type[RunConfig]:
+    """Whose flags these are, by --kind or by the recipe, file or run. A mistake in those is explained later."""
+    with contextlib.suppress(BurnishError):
+        if named := re.search(r"(?:^| )--kind[ =](\w+)", " ".join(words)):
+            return kind_of({"kind": named[1]})
+        if words and not words[0].startswith("-"):
+            folder = RunFolder(Path(words[0]).expanduser())
+            return kind_of(stored_layer(folder) if folder.holds_run else read_layer(words[0]))
+    return kind_of({})
 
 
 class _Warnings(logging.Handler):

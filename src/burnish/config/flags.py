@@ -1,12 +1,16 @@
 """Flags as a layer: `--rollout.max-tokens 64`, or `--rollout.max-tokens=64`."""
 
+import itertools
 import json
 import re
 import textwrap
 from collections.abc import Sequence
 from typing import Any, get_args, get_origin
 
-from burnish.config.layers import ALIASES, PARTS, SOURCES, Layer, is_among, keyword_layer, leaves, merge, nest
+from burnish.config.base import RunConfig
+from burnish.config.kinds import KINDS
+from burnish.config.layers import ALIASES, PARTS, SOURCES, Layer, is_among, keyword_layer, merge, nest
+from burnish.config.schema import Config
 from burnish.config.validate import unknown_setting
 from burnish.core.errors import BurnishError
 from burnish.core.settings import NONE
@@ -16,7 +20,7 @@ from burnish.rollout.settings import DomainSettings
 _SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off", "1", "0", NONE)
 
 
-def parse_flags(words: Sequence[str]) -> tuple[list[str], Layer]:
+def parse_flags(words: Sequence[str], kind: type[RunConfig] = Config) -> tuple[list[str], Layer]:
     """The words that are not flags, and the settings. Values stay text, for the config to convert."""
     positional, pending, values = [], list(words), dict[str, Any]()
     while pending:
@@ -27,7 +31,7 @@ def parse_flags(words: Sequence[str]) -> tuple[list[str], Layer]:
             positional.append(word)
             continue
         flag, equals, text = word[2:].partition("=")
-        name, field, key = _setting(flag)
+        name, field, key = _setting(flag, kind)
         if not equals:
             following = pending[0] if pending and not pending[0].startswith("--") else None
             switch = bool in (field.annotation, *get_args(field.annotation))
@@ -77,9 +81,9 @@ def _value(name: str, field: Any, key: str, text: str, before: Any) -> Any:
     )
 
 
-def describe_flags() -> str:
+def describe_flags(kind: type[RunConfig] = Config) -> str:
     lines, heading = [], None
-    for name, field in leaves():
+    for name, field in kind.leaves():
         section = name.rpartition(".")[0]
         if section != heading:
             heading = section
@@ -91,11 +95,13 @@ def describe_flags() -> str:
     return "\n".join(lines)
 
 
-def _setting(flag: str) -> tuple[str, Any, str]:
+def _setting(flag: str, kind: type[RunConfig]) -> tuple[str, Any, str]:
     """The setting that a flag names, its field and, if that setting is a table, the key in it."""
     domain = re.match(r"domains\.[\w-]+\.", flag)
     prefix = domain[0] if domain else ""
-    fields = dict(leaves(DomainSettings, prefix) if domain else leaves())
+    # Another kind's flag is taken, so that the config can say whose it is.
+    kinds = (other.leaves() for other in (*reversed(KINDS.values()), kind))
+    fields = dict(DomainSettings.leaves(prefix) if domain else itertools.chain(*kinds))
     name = prefix + flag.removeprefix(prefix).replace("-", "_")
     name = ALIASES.get(name, name)
     if name in fields:
@@ -105,7 +111,7 @@ def _setting(flag: str) -> tuple[str, Any, str]:
             return table, field, (name if is_among(table, PARTS) else flag)[len(table) + 1 :]
     if example := next((setting for setting in fields if setting.startswith(f"{name}.")), None):
         raise BurnishError(f"--{flag} is a section. Name a setting in it, such as --{example.replace('_', '-')}.")
-    raise BurnishError(unknown_setting(name))
+    raise BurnishError(unknown_setting(name, kind))
 
 
 def _json_or_text(text: str) -> Any:

@@ -10,6 +10,8 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from burnish.config.base import RunConfig
+from burnish.config.kinds import KINDS
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.references import is_reference
@@ -24,10 +26,12 @@ SOURCES = ("tasks", "eval_tasks")
 _FUNCTIONS = {*PARTS, "objective", "estimator", "name", "function", "make"}
 _PATHS = ("path", "paths")  # among a built-in's arguments
 _INPUTS = {*_FUNCTIONS, *SOURCES, *_PATHS, "model", "teacher"}
+_SECTIONS = {name for kind in KINDS.values() for name in kind.sections()}
 # Other names by which a setting may be given.
 ALIASES = {"loss.delta_low": "loss.dppo_mask_low", "loss.delta_high": "loss.dppo_mask_high"}
 # Setting one of a pair displaces the other from the layers below.
 _RIVALS = {"reward": "env", "env": "reward", "eval.tasks": "hold_out", "eval.hold_out": "tasks"}
+_RIVALS |= {"steps": "epochs", "epochs": "steps"}
 
 
 def read_layer(source: str | os.PathLike[str], expected: str = "a recipe or a .toml file") -> Layer:
@@ -76,13 +80,13 @@ def anchor_paths(layer: Layer, base: Path) -> Layer:
 def _anchored(name: str, value: Any, base: Path) -> Any:
     if name == "domains" and isinstance(value, dict):
         return {key: anchor_paths(own, base) if isinstance(own, dict) else own for key, own in value.items()}
-    if isinstance(value, dict) and (name in PARTS or (name in Config.sections() and name != "data")):
+    if isinstance(value, dict) and (name in PARTS or (name in _SECTIONS and name != "data")):
         return anchor_paths(value, base)
     if isinstance(value, list | tuple) and (
         name in PARTS or (name in SOURCES + _PATHS and all(map(may_be_file, value)))
     ):
         return [_anchored(name, item, base) for item in value]
-    if not isinstance(value, str | os.PathLike) or not value or _is_off(value):
+    if not isinstance(value, str | os.PathLike) or not value or is_off(value):
         return value
     if name == "out":
         return os.path.normpath(Path(value).expanduser().absolute())
@@ -109,7 +113,7 @@ def merge(*layers: Layer, displace: bool = True, prefix: str = "") -> Layer:
         for name, value in layer.items():
             setting = re.sub(r"^domains\.[^.]+\.", "", prefix) + name
             rival = _RIVALS.get(setting)
-            if displace and rival is not None and not _is_off(value) and rival not in layer:
+            if displace and rival is not None and not is_off(value) and rival not in layer:
                 merged.pop(rival, None)
             below = merged.get(name)
             if setting in PARTS:  # arguments alone are for the function below; a name starts afresh
@@ -121,25 +125,21 @@ def merge(*layers: Layer, displace: bool = True, prefix: str = "") -> Layer:
     return merged
 
 
-def _is_off(value: Any) -> bool:
+def is_off(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value.lower() == NONE)
 
 
 def leaves(section: type[Settings] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each setting's dotted name and pydantic field."""
-    for name, field in section.model_fields.items():
-        if name in section.sections():
-            yield from leaves(section.sections()[name], f"{prefix}{name}.")
-        else:
-            yield prefix + name, field
+    return section.leaves(prefix)
 
 
-def leaves_of(config: Config) -> Iterator[tuple[str, Any, Any]]:
+def leaves_of(config: RunConfig) -> Iterator[tuple[str, Any, Any]]:
     """As `leaves`, with each domain's settings spelt out, and with their values."""
-    for name, field in leaves():
+    for name, field in config.leaves():
         if name != "domains":
             yield name, field, attrgetter(name)(config)
-    for domain, section in config.domains.items():
+    for domain, section in getattr(config, "domains", {}).items():
         for name, field in leaves(type(section)):
             yield f"domains.{domain}.{name}", field, attrgetter(name)(section)
 

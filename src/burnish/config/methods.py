@@ -1,33 +1,19 @@
-"""Expanding a method into settings, and knowing which of them the result reads."""
+"""Expanding a method into settings."""
 
-from collections.abc import Callable, Iterator
-from operator import attrgetter
+from collections.abc import Iterator
 from typing import Any
 
-from burnish.config.layers import Layer, lookup, merge, nest
+from burnish.config.layers import Layer, is_off, lookup, merge, nest
 from burnish.config.presets import METHODS, PARTS, SHORTHANDS
 from burnish.config.schema import Config
+from burnish.config.unread import SUPERVISED
 from burnish.core.errors import BurnishError
-from burnish.credit.settings import BY_EPISODE, BY_STEP, BY_TOKEN
-
-Condition = tuple[Callable[[Config], object], str]  # whether a setting is read, and what it would take
-
-
-def _one_of(setting: str, *values: str) -> Condition:
-    listed = f"{', '.join(values[:-1])} or {values[-1]}" if values[1:] else values[0]
-    return lambda config: attrgetter(setting)(config) in values, f"{setting} is {listed}"
-
-
-def _divides(config: Config) -> bool:
-    advantage = config.advantage
-    if advantage.estimator in BY_STEP:
-        return advantage.normalize == "mean_std"
-    return advantage.estimator in BY_EPISODE and advantage.scale != "none"
-
+from burnish.learner.settings import OptimSettings
 
 SECTIONS = ("loss.", "advantage.", "critic.", "rollout.dynamic", "rollout.max_rounds", "rollout.keep_mean_between")
 # With a lag, unless the user chooses a method or one of these: clipping learnt least on stale samples.
 STALE_OBJECTIVE = "dppo_tv"
+LORA_RATE = 10  # times that of full weights
 _TRUST_REGION: tuple[str, ...] = (
     "objective",
     "anchor",
@@ -38,45 +24,6 @@ _TRUST_REGION: tuple[str, ...] = (
     "correction",
 )
 _TRUST_REGION += ("dppo_mask", "dppo_mask_low", "dppo_mask_high")
-_GAE = _one_of("advantage.estimator", "gae")
-_READ_ONLY_IF: dict[str, Condition] = {
-    "loss.args": (lambda config: config.loss.custom, "loss.objective is a function of your own"),
-    "loss.anchor": (lambda config: config.loss.reads_anchor, "loss.objective has a ratio, which logp has not"),
-    "loss.eps_low loss.eps_high": _one_of("loss.objective", "clip", "cispo", "gspo"),
-    "loss.dual_clip": _one_of("loss.objective", "clip", "gspo"),
-    "loss.tau_pos loss.tau_neg": _one_of("loss.objective", "sapo"),
-    "loss.ratio_cap loss.form": _one_of("loss.objective", "ratio"),
-    "loss.dppo_mask_low loss.dppo_mask_high": _one_of("loss.dppo_mask", "tv", "kl", "ipo"),
-    "loss.denominator": (
-        lambda config: config.loss.masks and config.loss.aggregation in ("token_mean", "sequence_mean"),
-        "a mask is on, such as loss.kl_mask_threshold, and loss.aggregation is token_mean or sequence_mean",
-    ),
-    "loss.length_constant": _one_of("loss.aggregation", "constant"),
-    "loss.kl.target loss.kl.where loss.kl.estimator": (lambda config: config.loss.kl.coef, "loss.kl.coef is above 0"),
-    "loss.kl.ratio_weighted": (
-        lambda config: config.loss.kl.applies("loss"),
-        "loss.kl.coef is above 0 and loss.kl.where is loss",
-    ),
-    "loss.correction.level loss.correction.low loss.correction.high": _one_of(
-        "loss.correction.mode", "truncate", "mask", "reject"
-    ),
-    "teacher": (lambda config: config.loss.teacher_tau, "loss.teacher_tau is above 0"),
-    "advantage.args": (lambda config: config.advantage.custom, "advantage.estimator is a function of your own"),
-    "advantage.mean": _one_of("advantage.estimator", "group"),
-    "advantage.scale": _one_of("advantage.estimator", *BY_EPISODE),
-    "advantage.eps advantage.eps_mode": (_divides, "advantage.scale or advantage.normalize divides by a spread"),
-    "advantage.gamma": _one_of("advantage.estimator", *BY_TOKEN, *BY_STEP),
-    "advantage.normalize": _one_of("advantage.estimator", *BY_STEP),
-    "advantage.over": _one_of("advantage.estimator", "step_reinforce"),
-    "advantage.step_weight advantage.episode_stats": _one_of("advantage.estimator", "gigpo"),
-    "advantage.overlong_factor": (lambda config: config.advantage.overlong_buffer, "advantage.overlong_buffer is set"),
-    "advantage.lam critic.model critic.head_lr critic.coef critic.clip": _GAE,
-    "critic.lr": (
-        lambda config: config.advantage.estimator == "gae" and config.critic.model,
-        "advantage.estimator is gae and critic.model is set (a value head's rate is critic.head_lr)",
-    ),
-    "rollout.max_rounds rollout.keep_mean_between": (lambda config: config.rollout.dynamic, "rollout.dynamic is on"),
-}
 
 
 def expand(given: Layer) -> Layer:
@@ -95,6 +42,10 @@ def expand(given: Layer) -> Layer:
             own = merge(given, nest(setting, lookup(meaning, setting)))
             given = merge(meaning, own)
     preset = METHODS.get(_key(given.get("method", "grpo")), {})
+    if _key(given.get("method")) in SUPERVISED and "steps" not in given:
+        preset = preset | {"epochs": 1}
+    if not is_off(lookup(given, "lora.rank")):
+        preset = merge(preset, nest("optim.lr", _for_lora(lookup(preset, "optim.lr") or OptimSettings().lr)))
     bounds = [lookup(given, f"loss.dppo_mask_{side}") for side in ("low", "high")]
     if bounds != [None, None] and lookup(preset, "loss.dppo_mask") is None:
         given = merge(nest("loss.dppo_mask", "tv"), given)
@@ -103,14 +54,18 @@ def expand(given: Layer) -> Layer:
     return merge(*_brought(chosen, PARTS.keys() - changed), preset, *_brought(chosen, changed), given)
 
 
+def adapted(recipe: Layer, given: Layer) -> Layer:
+    """A recipe's rates are for full weights, so they rise with the default if the user adds LoRA."""
+    if is_off(lookup(given, "lora.rank")) or lookup(recipe, "lora.rank") or lookup(given, "optim.lr") is not None:
+        return recipe
+    rates = ((name, lookup(recipe, name)) for name in ("optim.lr", "optim.final_lr"))
+    return merge(recipe, *(nest(name, _for_lora(rate)) for name, rate in rates if rate))
+
+
 def settle(config: Config, given: Layer) -> Config:
-    """Refuse what would be ignored, and choose what follows from other settings."""
-    for name, needed in unread(config).items():
-        if lookup(given, name) is not None and attrgetter(name)(config) not in (None, {}):
-            raise BurnishError(
-                f"{name} is set, but {config.method} with these settings never reads it: it applies only when "
-                f"{needed}. Remove it, or change that."
-            )
+    """Choose what follows from other settings."""
+    if "steps" in given and config.epochs is not None:
+        raise BurnishError("steps and epochs both say how long to train. Set only one.")
     loss, rollout = config.loss, config.rollout
     chosen: dict[str, Any] = {}
     if loss.anchor == "auto":
@@ -120,10 +75,8 @@ def settle(config: Config, given: Layer) -> Config:
     return config.model_copy(update={"loss": loss.model_copy(update=chosen)})
 
 
-def unread(config: Config) -> dict[str, str]:
-    """The settings that this config never reads, each with what it would take."""
-    rules = _READ_ONLY_IF.items()
-    return {name: needed for names, (holds, needed) in rules if not holds(config) for name in names.split()}
+def _for_lora(rate: float) -> float:
+    return float(f"{LORA_RATE * rate:.12g}")
 
 
 def _brought(chosen: Layer, settings: set[str]) -> Iterator[Layer]:

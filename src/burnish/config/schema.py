@@ -1,4 +1,4 @@
-"""Every setting of a run."""
+"""Every setting of a language model's run."""
 
 import logging
 from typing import Annotated, Literal, Self
@@ -7,29 +7,36 @@ from pydantic import Field, field_validator, model_validator
 
 from burnish.chat.settings import ChatSettings
 from burnish.cluster.settings import ClusterSettings
+from burnish.config.base import RunConfig
 from burnish.config.presets import METHODS
+from burnish.config.unread import SUPERVISED, unread
 from burnish.core.built_in import is_built_in
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.references import Part, Parts
-from burnish.core.settings import PathText, RolloutSettings, Settings
+from burnish.core.settings import PathText, RolloutSettings
 from burnish.core.sources import TaskSource
 from burnish.credit.settings import AdvantageSettings
 from burnish.data.settings import DataSettings
 from burnish.gateway.settings import GatewaySettings
 from burnish.learner.settings import LearnerSettings, OptimSettings
-from burnish.losses.settings import CriticSettings, LossSettings
+from burnish.losses.settings import CriticSettings, DistillSettings, DPOSettings, LossSettings
+from burnish.models.settings import ExpertSettings, LoraSettings, VisionSettings
 from burnish.rollout.settings import DomainSettings, EvalSettings
 from burnish.samplers.settings import SamplerSettings
-from burnish.store.settings import CheckpointSettings
 
 log = logging.getLogger("burnish")
 
 
-class Config(Settings):
+class Config(RunConfig):
     """What to train, on what, and how."""
 
+    CHOSEN = ("precision", "device", "threads", "kernels", "learner.token_budget", "sampler.cache_tokens")
+    # These change how a run is watched and laid out, not what it learns.
+    MAY_CHANGE = ("epochs", "rollout.max_rounds", "rollout.stall_minutes", "eval.every")
+    MAY_CHANGE += ("cluster.", "gateway.", "learner.", "sampler.")
+
     model: PathText
-    """A Hugging Face hub name, or a folder."""
+    """A Hugging Face hub name, a model's folder, or an earlier run's."""
     tasks: TaskSource = None
     """Files (JSONL, JSON, CSV, TSV, Parquet, Arrow, XLSX, text), a folder, or OWNER/NAME:CONFIG@SPLIT on the hub."""
     reward: Parts = None
@@ -49,29 +56,15 @@ class Config(Settings):
     """Kinds of task to mix. Each has .tasks or .tags, .eval-tasks, .share, .reward or .env, and .data."""
     reward_weights: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
     """The weight of each named reward in the total. The default is 1, and 0 only logs it."""
-    method: str = Field(default="grpo", description=f"A preset of the loss and the advantage: {', '.join(METHODS)}.")
+    method: str = Field(default="grpo", description=f"What is learnt from, and by which loss: {', '.join(METHODS)}.")
     teacher: PathText | None = None
-    """A frozen model with the same tokenizer, for loss.teacher_tau."""
-    steps: int = Field(default=100, ge=1)
-    """Batches of tasks, which are reshuffled and reused."""
-    seed: int = 0
-    """Fixes the order of the tasks and every sampled token."""
+    """A frozen model with the same tokenizer, for distill, on_policy_distill and loss.teacher_tau."""
+    epochs: float | None = Field(default=None, gt=0)
+    """In place of steps, passes over the tasks. With neither, sft, dpo and distill make one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The type of matrix products; master weights are always fp32. auto is bf16 where the hardware has it."""
-    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
-    """cpu, cuda or cuda:N. auto is a GPU if there is one."""
-    threads: int | None = Field(default=None, ge=1)
-    """CPU threads for tensor work. Unset, it is torch's choice."""
     kernels: Literal["auto", "native", "torch"] = "auto"
     """native (C on a CPU; FlexAttention and graphs on a GPU) or plain torch. auto is native where it can be built."""
-    profile: bool = False
-    """Write a trace of the first step to trace.json in the run folder, for Perfetto or chrome://tracing."""
-    out: PathText | None = None
-    """The run folder. Unset, it is a new one under runs/."""
-    resume: bool = False
-    """Go on with the run in out, or start it if there is none. Otherwise a used folder is refused."""
-    quiet: bool = False
-    """Show only warnings."""
     data: DataSettings = DataSettings()
     rollout: RolloutSettings = RolloutSettings()
     eval: EvalSettings = EvalSettings()
@@ -79,7 +72,11 @@ class Config(Settings):
     loss: LossSettings = LossSettings()
     advantage: AdvantageSettings = AdvantageSettings()
     critic: CriticSettings = CriticSettings()
-    checkpoint: CheckpointSettings = CheckpointSettings()
+    dpo: DPOSettings = DPOSettings()
+    distill: DistillSettings = DistillSettings()
+    lora: LoraSettings = LoraSettings()
+    vision: VisionSettings = VisionSettings()
+    experts: ExpertSettings = ExpertSettings()
     chat: ChatSettings = ChatSettings()
     gateway: GatewaySettings = GatewaySettings()
     sampler: SamplerSettings = SamplerSettings()
@@ -101,7 +98,8 @@ class Config(Settings):
         domains = self.whole_domains()
         for name, domain in domains.items():
             where = f" of the domain {name}" if name else ""
-            if domain.reward is None and domain.env is None and domain.group_reward is None:
+            by_teacher = self.loss.teacher_tau and not self.loss.adv_tau and not self.evaluates
+            if not (domain.scored or self.supervised or by_teacher):
                 raise ValueError(
                     f'Nothing scores the replies{where}. Set reward, such as math or "file.py:function", or set env'
                 )
@@ -115,8 +113,9 @@ class Config(Settings):
         if twice := [tag for tag in tags if tags.count(tag) > 1]:
             raise ValueError(f"Two domains have the tag {twice[0]}. Give it to one")
         self._check_the_layout()
-        if self.loss.teacher_tau and self.teacher is None:
-            raise ValueError("loss.teacher_tau needs a teacher. Set teacher to a model with the same tokenizer")
+        if (self.loss.teacher_tau or self.method == "distill") and self.teacher is None:
+            who = self.method if self.method.endswith("distill") else "loss.teacher_tau"
+            raise ValueError(f"{who} needs a teacher. Set teacher to a model with the same tokenizer")
         return self
 
     def _check_the_layout(self) -> None:
@@ -135,6 +134,11 @@ class Config(Settings):
                 "A broadcast leaves from the main process. Unset sampler.transfer, or else cluster.samplers and "
                 "cluster.env_workers"
             )
+
+    @property
+    def supervised(self) -> bool:
+        """Whether it learns from a data set, and samples nothing."""
+        return self.method in SUPERVISED
 
     @property
     def has_critic(self) -> bool:
@@ -162,8 +166,10 @@ class Config(Settings):
             whole[name] = own.model_copy(update=inherited)
         return whole
 
+    def unread(self) -> dict[str, str]:
+        return unread(self)
+
     def check_for_training(self) -> None:
-        """Refuse what makes sense only in an evaluation."""
         trained = {name: domain for name, domain in self.whole_domains().items() if domain.share}
         if not trained:
             raise BurnishError("Every domain has a share of 0, so there is nothing to train on. Raise one.")
@@ -178,16 +184,17 @@ class Config(Settings):
                 f"rollout.{name}, so every reply to a task is the same and nothing can be learned. "
                 "Raise it; for greedy evaluation, set eval.temperature to 0."
             )
-        self._check_for_a_signal()
+        if not self.supervised:
+            self._check_for_a_signal()
         if self.checkpoint.best and not self.evaluates:
             raise BurnishError("checkpoint.best needs an evaluation. Set eval.tasks or eval.hold_out.")
         if not self.evaluates and (idle := self.eval.model_dump(exclude_defaults=True)):
             log.warning("eval.%s has no effect without an evaluation. Set eval.tasks or eval.hold_out.", min(idle))
         optim = self.optim
-        if optim.decay_steps and not optim.final_lr and self.steps > optim.warmup_steps + optim.decay_steps:
-            log.warning("The rate is 0 after step %d. Set optim.final_lr.", optim.warmup_steps + optim.decay_steps)
-        if self.resume and self.out is None:
-            raise BurnishError("resume needs to know where the run is. Set `out` to its folder.")
+        decayed = optim.warmup_steps + (optim.decay_steps or 0)
+        if optim.decay_steps and not optim.final_lr and self.epochs is None and self.steps > decayed:
+            log.warning("The rate is 0 after step %d. Set optim.final_lr.", decayed)
+        super().check_for_training()
 
     def _check_for_a_signal(self) -> None:
         rollout, advantage, loss = self.rollout, self.advantage, self.loss

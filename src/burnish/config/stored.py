@@ -9,8 +9,9 @@ from typing import Any
 
 import tomli_w
 
+from burnish.config.base import RunConfig
 from burnish.config.layers import PARTS, SOURCES, Layer, is_among, leaves, leaves_of, lookup, merge, nest, without
-from burnish.config.methods import SECTIONS, unread
+from burnish.config.methods import SECTIONS
 from burnish.config.presets import PAPERS
 from burnish.config.schema import Config
 from burnish.config.validate import validate
@@ -26,27 +27,12 @@ log = logging.getLogger("burnish")
 _FUNCTIONS = (*PARTS, "objective", "estimator")
 _SECRET = re.compile(r"(?i)(?:api_?key|secret|password|(?:auth|access|api|hf|bearer)_token|^token)$")
 _NOT_STORED = ("resume", "quiet", "profile")
-_CHOSEN = ("precision", "device", "threads", "kernels", "learner.token_budget", "sampler.cache_tokens")
-# Tasks are compared by their contents instead. The rest changes how a run is watched and laid out, not what it learns.
-_MAY_CHANGE = (
-    *_CHOSEN,
-    *_NOT_STORED,
-    "rollout.max_rounds",
-    "rollout.stall_minutes",
-    "steps",
-    "out",
-    "eval.every",
-    "checkpoint.",
-    "cluster.",
-    "gateway.",
-    "learner.",
-    "sampler.",
-)
+_MAY_CHANGE = (*_NOT_STORED, "steps", "out", "checkpoint.")  # and the tasks, which are compared by their contents
 
 
-def to_toml(config: Config, folder: RunFolder | None = None) -> str:
+def to_toml(config: RunConfig, folder: RunFolder | None = None) -> str:
     """Every value that the run reads, defaults too, so that a later change of a default leaves the run as it was."""
-    layers, left_out = [], {*_NOT_STORED, *unread(config)}
+    layers, left_out = [], {*_NOT_STORED, *config.unread()}
     for name, field, value in leaves_of(config):
         if (
             folder is not None
@@ -57,6 +43,8 @@ def to_toml(config: Config, folder: RunFolder | None = None) -> str:
             value = []  # read from the run's own copy, and stored as the list that it was, so that the folder can move
         if name not in left_out and (value is not None or field.default is not None or name.startswith(SECTIONS)):
             layers.append(nest(name, NONE if value is None else _storable(name, value)))
+    if not isinstance(config, Config) or config.supervised:
+        return tomli_w.dumps(merge(*layers))
     heading = (
         f"# {config.method} ({PAPERS[config.method]}) is written out in [loss], [advantage] and [critic].\n"
         "# Those override any preset, so choose another by --method, or delete them.\n"
@@ -67,10 +55,11 @@ def to_toml(config: Config, folder: RunFolder | None = None) -> str:
 def overlay(below: Layer, above: Layer) -> Layer:
     """`merge`; but what a stored config spells out of its preset gives way when the method or its parts are changed."""
     names = [name for name, _ in leaves() if name.startswith(SECTIONS)]
-    if {"method", "rollout"} & above.keys() or any(lookup(above, name) is not None for name in names):
+    changed = {"method", "rollout"} & above.keys() or any(lookup(above, name) is not None for name in names)
+    if changed and below.get("kind", "language") == "language":
         with contextlib.suppress(BurnishError):  # then it is no stored config, and the merged one is judged instead
             config = validate(below)
-            if all(lookup(below, name) is not None for name in set(names) - set(unread(config))):
+            if all(lookup(below, name) is not None for name in set(names) - set(config.unread())):
                 for name in reversed(names):
                     with contextlib.suppress(BurnishError):
                         below = without(below, name) if validate(without(below, name)) == config else below
@@ -90,11 +79,11 @@ def stored_layer(folder: RunFolder) -> Layer:
     return layer | {"out": str(folder.path)}
 
 
-def task_sources(config: Config) -> dict[str, Any]:
+def task_sources(config: RunConfig) -> dict[str, Any]:
     return {name: value for name, _, value in leaves_of(config) if is_among(name, SOURCES)}
 
 
-def python_objects(config: Config) -> list[str]:
+def python_objects(config: RunConfig) -> list[str]:
     """The settings that only the script which started a run can supply."""
     return [
         name
@@ -103,7 +92,7 @@ def python_objects(config: Config) -> list[str]:
     ]
 
 
-def require_supplied(config: Config, folder: RunFolder) -> None:
+def require_supplied(config: RunConfig, folder: RunFolder) -> None:
     if missing := python_objects(config):
         raise BurnishError(
             f"This run's {' and '.join(missing)} came from a Python script, which burnish never imports. "
@@ -111,20 +100,24 @@ def require_supplied(config: Config, folder: RunFolder) -> None:
         )
 
 
-def continued(folder: RunFolder, given: Layer) -> Config:
+def continued(folder: RunFolder, given: Layer) -> Any:
     """The config with which a run goes on. Whatever was chosen automatically stays as it was chosen."""
     stored = stored_layer(folder)
-    before, config = validate(stored), validate(merge(stored, given))
-    automatic = [name for name in _CHOSEN if attrgetter(name)(config) in (None, "auto")]
+    before = validate(stored)
+    if given.get("kind", before.kind) != before.kind:
+        raise BurnishError(f"The run in {folder.path} is a {before.kind} run. Start a new one with another `out`.")
+    config = validate(merge(stored, given))
+    automatic = [name for name in config.CHOSEN if attrgetter(name)(config) in (None, "auto")]
     config = validate(merge(stored, given, *(nest(name, attrgetter(name)(before)) for name in automatic)))
     require_supplied(config, folder)
-    if list(before.domains) != list(config.domains):
+    if isinstance(config, Config) and list(before.domains) != list(config.domains):
         raise BurnishError(
             f"The run in {folder.path} has other domains. Set them back, or start one with another `out`."
         )
+    free, unread = (*_MAY_CHANGE, *config.CHOSEN, *config.MAY_CHANGE), config.unread()
     for (name, _, was), (_, _, now) in zip(leaves_of(before), leaves_of(config), strict=True):
         was, now = _storable(name, was), _storable(name, now)
-        if was == now or name.startswith(_MAY_CHANGE) or is_among(name, SOURCES) or name in unread(config):
+        if was == now or _matches(name, free) or is_among(name, SOURCES) or name in unread:
             continue
         own = [
             is_placeholder(each) or is_reference(str(each)) or (each and is_among(name, PARTS)) for each in (was, now)
@@ -137,6 +130,10 @@ def continued(folder: RunFolder, given: Layer) -> Config:
                 "Set it back, or start a new run with another `out`."
             )
     return config
+
+
+def _matches(name: str, settings: tuple[str, ...]) -> bool:
+    return any(name == each or (each.endswith(".") and name.startswith(each)) for each in settings)
 
 
 def _storable(name: str, value: Any) -> Any:

@@ -1,22 +1,31 @@
 """From a layer to a config, with each mistake put in words."""
 
 import difflib
+import os
 import re
+from operator import attrgetter
 from typing import Any, get_origin
 
 from pydantic import ValidationError
 
-from burnish.config.layers import Layer, canonical, leaves
+from burnish.config.base import RunConfig
+from burnish.config.kinds import KINDS, kind_of
+from burnish.config.layers import Layer, canonical, lookup, merge, nest
 from burnish.config.methods import expand, settle
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, suggestion
 from burnish.rollout.settings import DomainSettings
+from burnish.store.chain import trained_model
 
 MOST_SHOWN = 4
 _ELSEWHERE = {  # what other libraries call a setting, where no spelling would lead to ours
     "learning_rate": "optim.lr",
     "num_generations": "rollout.group_size",
     "batch_size": "rollout.groups",
+    "max_length": "rollout.max_episode_tokens",
+    "num_train_epochs": "epochs",
+    "r": "lora.rank",
+    "target_modules": "lora.targets",
     "max_completion_length": "rollout.max_tokens",
     "output_dir": "out",
     "dataset": "tasks",
@@ -43,43 +52,61 @@ _IPO = (
 )
 
 
-def validate(layer: Layer) -> Config:
-    layer = canonical(layer)
+def validate(layer: Layer) -> Any:
+    """The config of whichever kind of run the layer is for."""
+    kind = kind_of(layer)
+    layer = canonical(layer) if kind is Config else layer
+    for name in ("model", "teacher", "critic.model"):
+        if isinstance(given := lookup(layer, name), str | os.PathLike):
+            layer = merge(layer, nest(name, trained_model(given)))
     try:
-        return settle(Config.model_validate(expand(layer)), layer)
+        config = kind.model_validate(expand(layer) if kind is Config else layer)
     except ValidationError as error:
         # A misspelt name is often why another setting is missing, so it comes first.
         mistakes = sorted(error.errors(), key=lambda mistake: mistake["type"] != "extra_forbidden")
-        raise BurnishError("\n".join(list(dict.fromkeys(map(_explain, mistakes)))[:MOST_SHOWN])) from None
+        explained = dict.fromkeys(_explain(mistake, kind) for mistake in mistakes)
+        raise BurnishError("\n".join(list(explained)[:MOST_SHOWN])) from None
+    for name, needed in config.unread().items():
+        if lookup(layer, name) is not None and attrgetter(name)(config) not in (None, {}):
+            raise BurnishError(
+                f"{name} is set, but {getattr(config, 'method', 'a run')} with these settings never reads it: it "
+                f"applies only when {needed}. Remove it, or change that."
+            )
+    return settle(config, layer) if isinstance(config, Config) else config
 
 
-def unknown_setting(name: str) -> str:
-    known = list(_fields(name))
+def unknown_setting(name: str, kind: type[RunConfig] = Config) -> str:
+    known = list(_fields(name, kind))
+    own = next(key for key in KINDS if KINDS[key] is kind)
+    owners = [key for key in KINDS if any(f"{each}.".startswith(f"{name}.") for each, _ in KINDS[key].leaves())]
+    if owners and own not in owners:
+        return f"{name} is a setting of {' and '.join(owners)} runs, but kind is {own}. Remove it, or change kind."
     section, _, last = name.rpartition(".")
     if name in known:
         return f"{name} is written as one name, but {last} goes inside the section {section}."
     if last in ("ipo_mask_low", "ipo_mask_high", "ipo_threshold"):
         return f"There is no setting {name}. {_IPO}"
     namesakes = [setting for setting in known if setting.rpartition(".")[2] == last or setting == _ELSEWHERE.get(last)]
+    flag = "" if kind is Config else f" --kind {own}"
     by_last = {setting.rpartition(".")[2]: setting for setting in reversed(known)}
     near = difflib.get_close_matches(last, by_last, n=1, cutoff=0.75)
     hint = (
         (f" Did you mean {' or '.join(namesakes)}?" if namesakes else "")
         or (f" Did you mean {by_last[near[0]]}?" if near and "." not in name else "")
-        or suggestion(name, [*known, *Config.sections()])
+        or suggestion(name, [*known, *kind.sections()])
     )
-    return f"There is no setting {name}.{hint or ' `burnish train --help` lists them all.'}"
+    return f"There is no setting {name}.{hint or f' `burnish train{flag} --help` lists them all.'}"
 
 
-def _fields(name: str) -> dict[str, Any]:
+def _fields(name: str, kind: type[RunConfig]) -> dict[str, Any]:
     """Those of the run, or of the domain that the name lies in."""
     domain = re.match(r"domains\.[^.]+\.", name)
-    return dict(leaves(DomainSettings, domain[0]) if domain else leaves())
+    return dict(DomainSettings.leaves(domain[0]) if domain and kind is Config else kind.leaves())
 
 
-def _explain(mistake: Any) -> str:
+def _explain(mistake: Any, kind: type[RunConfig]) -> str:
     path = [str(part) for part in mistake["loc"]]
-    fields = _fields(".".join(path))
+    fields = _fields(".".join(path), kind)
     if (
         path[:1] == ["domains"]
         and len(path) > 1
@@ -90,7 +117,7 @@ def _explain(mistake: Any) -> str:
             f"domains.{path[1]} should be a section, named with letters, digits, - and _. Give it tasks and a reward."
         )
     if mistake["type"] == "extra_forbidden":
-        return unknown_setting(".".join(path))
+        return unknown_setting(".".join(path), kind)
     prefixes = (".".join(path[:end]) for end in range(len(path), 0, -1))
     name = next(
         (prefix for prefix in prefixes if prefix in fields and (prefix != "domains" or not path[1:])), ".".join(path)

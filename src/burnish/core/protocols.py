@@ -6,7 +6,7 @@ from typing import Any, Literal, Protocol, TypeVar
 from burnish.core.records import Call, Metrics, Request
 from burnish.core.targets import Array, Scores, Targets
 
-Role = Literal["policy", "reference", "teacher", "critic"]
+Role = Literal["policy", "reference", "teacher", "critic", "student"]  # the last is the policy, beside the teacher
 Score = Callable[[Role, Targets[Array]], Awaitable[Scores[Array]]]
 Weights = Mapping[str, Any]  # tensors, under their stock names
 State = dict[str, Any]  # each value is a tensor, or plain JSON data

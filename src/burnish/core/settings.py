@@ -1,7 +1,7 @@
 """The base of every settings section, and the sections that several packages read."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import NoneType
 from typing import Annotated, Any, Self, get_args
 
@@ -46,6 +46,16 @@ class Settings(BaseModel):
     def sections(cls) -> Mapping[str, type["Settings"]]:
         kinds = {name: field.annotation for name, field in cls.model_fields.items()}
         return {name: kind for name, kind in kinds.items() if isinstance(kind, type) and issubclass(kind, Settings)}
+
+    @classmethod
+    def leaves(cls, prefix: str = "") -> Iterator[tuple[str, Any]]:
+        """Each setting's dotted name and pydantic field: its own, those that it inherits, and its sections'."""
+        sections = cls.sections()
+        for name in sorted(cls.model_fields, key=lambda name: (name in sections, name not in cls.__annotations__)):
+            if name in sections:
+                yield from sections[name].leaves(f"{prefix}{name}.")
+            else:
+                yield prefix + name, cls.model_fields[name]
 
 
 class RolloutSettings(Settings):

@@ -61,6 +61,7 @@ class Scores(Generic[Column]):
     logp: Column
     entropy: Column | None = None
     value: Column | None = None
+    divergence: Column | None = None  # from a teacher
 
 
 def sampled_targets(episodes: Sequence[Episode], groups: Array | None = None) -> Targets[Array]:

@@ -4,14 +4,17 @@ import contextlib
 import re
 import shlex
 import sys
+import textwrap
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
+from burnish.core.figures import headline
 from burnish.core.records import Metrics
 
 RECENT_STEPS = 10
+PACES = {"sampled_tokens": "tokens", "unique_tokens": "tokens", "env_steps": "steps"}  # the first that a run has
 
 
 class Display:
@@ -37,14 +40,15 @@ class Display:
     def phase(self, name: str) -> None:
         """The run has begun to do something else."""
 
-    def step(self, metrics: Metrics, example: str) -> None:
+    def step(self, metrics: Metrics, example: str | None) -> None:
         self.history.append(metrics)
-        self.show_step(one_line(example))
+        self.show_step(example and one_line(example))
 
-    def show_step(self, example: str) -> None:
-        metrics = self.history[-1]
-        parts = [f"step {metrics['step']:>{len(str(self.steps))}}/{self.steps}", f"reward {metrics['reward']:.3f}"]
-        self.say("  ".join([*parts, self.speed(), f"{self.time_left()} left", f'"{example[:60]}"']))
+    def show_step(self, example: str | None) -> None:
+        metrics, name = self.history[-1], headline(self.history)
+        figure = f"{name} {metrics[name]:.3f}" if name in metrics else f"no {name} yet"
+        parts = [f"step {metrics['step']:>{len(str(self.steps))}}/{self.steps}", figure, self.speed()]
+        self.say("  ".join([*parts, f"{self.time_left()} left", *([] if example is None else [f'"{example[:60]}"'])]))
 
     def evaluation(self, scores: Metrics) -> None:
         self.say(f"eval at step {scores['step']}: {describe_scores(scores)}")
@@ -57,27 +61,31 @@ class Display:
 
     def speed(self) -> str:
         metrics = self.history[-1]
-        return f"{metrics['sampled_tokens'] / metrics['seconds']:,.0f} tokens/s"
+        paces = (
+            f"{metrics[name] / metrics['seconds']:,.0f} {unit}/s" for name, unit in PACES.items() if name in metrics
+        )
+        return next(paces, f"{metrics['seconds']:.3g} s/step")
 
     def time_left(self) -> str:
         pace = fmean(metrics["seconds"] for metrics in self.history[-RECENT_STEPS:])
         return clock(pace * (self.steps - self.history[-1]["step"]))
 
-    def finish(self, evals: Sequence[Metrics], model: Path) -> None:
+    def finish(self, evals: Sequence[Metrics], model: Path, usage: Callable[[str], str]) -> None:
         seconds = sum(row["seconds"] for row in self.history)
         self.say(f"\nTrained {len(self.history)} step{'s' * (len(self.history) != 1)} in {clock(seconds)}.")
         if evals:
             self.say(f"Before: {describe_scores(evals[0])}\nAfter:  {describe_scores(evals[-1])}")
-        elif self.history:
+        elif curve := self.curve():
             self.say(
-                f"Training reward: {self.history[0]['reward']:.3f} before, {self.history[-1]['reward']:.3f} after. "
+                f"Training {headline(self.history)}: {curve[0]:.3f} before, {curve[-1]:.3f} after. "
                 "Set eval.tasks or eval.hold_out for a held-out score."
             )
-        self.say(
-            f"The model is in {shown(model)}. Load it with:\n\n"
-            "    from transformers import pipeline\n"
-            f"    generate = pipeline('text-generation', model={shown(model)!r})"
-        )
+        self.say(f"The model is in {shown(model)}. Load it with:\n\n{textwrap.indent(usage(shown(model)), ' ' * 4)}")
+
+    def curve(self) -> list[float]:
+        history = self.history[:]
+        name = headline(history)
+        return [metrics[name] for metrics in history if name in metrics]
 
     def saved(self, step: int, folder: Path, by_script: bool) -> None:
         how = "run the script again with resume=True" if by_script else f"burnish resume {shlex.quote(shown(folder))}"
@@ -87,7 +95,9 @@ class Display:
 def describe_scores(scores: Metrics) -> str:
     passes = [f", {name} {value:.3f}" for name, value in scores.items() if name.startswith("pass@")]
     interval = f"95% interval {scores['low']:.3f} to {scores['high']:.3f}"
-    return f"{scores['reward']:.3f} ({interval}, {scores['tasks']} tasks)" + "".join(passes) * (len(passes) > 1)
+    figure = f"{scores['reward']:.3f}" if "reward" in scores else f"loss {scores['loss']:.3f}"
+    others = "".join(f", {name} {scores[name]:.3f}" for name in ("accuracy", "divergence") if name in scores)
+    return f"{figure} ({interval}, {scores['tasks']} tasks){others}" + "".join(passes) * (len(passes) > 1)
 
 
 def shown(path: Path) -> str:

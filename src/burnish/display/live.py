@@ -12,6 +12,7 @@ from rich.spinner import Spinner
 from rich.table import Column, Table
 from rich.text import Text
 
+from burnish.core.figures import headline
 from burnish.core.records import Metrics
 from burnish.display.display import Display
 
@@ -26,7 +27,7 @@ class LiveDisplay(Display):
         # What the user's code prints passes through this console too, and must not be read as markup.
         self._console = Console(file=console.file, force_terminal=True, markup=False, emoji=False, highlight=False)
         self._activity = Spinner("dots")
-        self._example = ""
+        self._example: str | None = None
 
     def say(self, line: str) -> None:
         self._console.print(Text(line), soft_wrap=True)
@@ -44,7 +45,7 @@ class LiveDisplay(Display):
     def phase(self, name: str) -> None:
         self._activity.text = Text(name, style="dim")
 
-    def show_step(self, example: str) -> None:
+    def show_step(self, example: str | None) -> None:
         self._example = example
 
     def _render(self) -> Table:
@@ -62,12 +63,11 @@ class LiveDisplay(Display):
         table.add_column(style="bold", width=6)
         table.add_column(no_wrap=True, overflow="ellipsis", ratio=1)
         table.add_row("step", progress)
-        if history:
-            rewards = [metrics["reward"] for metrics in history]
-            table.add_row(
-                "reward", Text.assemble((sparkline(rewards, width).ljust(width), "green"), f"  {rewards[-1]:.3f}")
-            )
+        if curve := self.curve():
+            line = Text.assemble((sparkline(curve, width).ljust(width), "green"), f"  {curve[-1]:.3f}")
+            table.add_row(headline(history).partition("/")[0], line)
             table.add_row("speed", self.speed())
+        if self._example is not None:
             table.add_row("reply", Text(self._example, style="italic"))
         return table
 

@@ -22,6 +22,10 @@ class Squash:
     scale: float = 1.0
     softcap: float | None = None
 
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1 else logits * self.scale
+        return logits if self.softcap is None else (logits / self.softcap).tanh() * self.softcap
+
     def apply_(self, logits: Tensor) -> Tensor:
         if self.scale != 1:
             logits.mul_(self.scale)

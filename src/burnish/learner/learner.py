@@ -46,7 +46,7 @@ class TreeLearner:
         team: Team = ALONE,
     ) -> None:
         self._policy, self._loss, self._optim, self._seed = models.policy, loss, optim, seed
-        self._compute, self._stop, self._team, self._trained = compute, stop, team, models.trained
+        self._compute, self._stop, self._team, self._models = compute, stop, team, models
         self._passes = Passes(models, budget, self._check_for_stop, team)
         self._optimisers = {metric: Optimiser(parts, optim, team) for metric, parts in _parts(models, critic).items()}
         self.steps = self.updates = 0
@@ -56,8 +56,7 @@ class TreeLearner:
         return await self._compute(self._step, samples)
 
     async def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
-        vector = await self._compute(self._score, role, targets)
-        return Scores(np.zeros_like(vector), value=vector) if role == "critic" else Scores(vector)
+        return await self._compute(self._score, role, targets)
 
     def weights(self) -> Weights:
         return self._policy.weights()
@@ -74,26 +73,33 @@ class TreeLearner:
     def backward(self, targets: Targets[Array]) -> tuple[Metrics, Array]:
         """Give the parameters the loss's gradient. Also gives the log-probabilities of the rows that got a pass."""
         self._drop_gradient()
-        preview = self._tensor(self._passes.score("policy", targets)) if self._loss.needs_preview else None
+        preview = self._tensor(self._passes.score("policy", targets).logp) if self._loss.needs_preview else None
         divisors = self._loss.divisors(targets.map(self._tensor), preview)
         passed, eligible = self._worth_a_pass(targets), targets.weight > 0
         sums: dict[str, float] = defaultdict(float)
         loss, logp = 0.0, np.full(len(eligible), np.nan)
-        for rows, scores in self._passes.training(targets.select(passed)):
+        episodes = len(np.unique(targets.episode[eligible]))
+        for rows, scores, balance in self._passes.training(targets.select(passed)):
             if not len(rows):
                 self._team.agreed(lambda: None)
                 (0 * (scores.logp if scores.value is None else scores.logp + scores.value)).sum().backward()
                 continue
             columns = targets.select(passed[rows]).map(self._tensor)
             terms = self._team.agreed(partial(self._loss, scores, columns, divisors))
-            terms.loss.sum().backward()
-            for name, values in {"drift": (scores.logp - columns.sampler_logp).abs(), **terms.statistics}.items():
+            total = terms.loss.sum()
+            if balance is not None:
+                total = total + self._models.balance * balance.sum() / episodes
+                sums["_balance"] += balance.sum().item() / episodes
+            total.backward()
+            drift = {"drift": (scores.logp - columns.sampler_logp).abs()} if self._loss.sampled else {}
+            for name, values in (drift | terms.statistics).items():
                 sums[name] += masked_reduce(values.detach().double(), columns.weight > 0, reduction="sum").item()
-            loss += terms.loss.sum().item()
+            loss += total.item()
             logp[passed[rows]] = scores.logp.detach().cpu().numpy()
         loss, sums, logp = reduce(_joined, self._team.by_share((loss, sums, logp)))
         skipped = targets.select(np.setdiff1d(np.flatnonzero(eligible), passed))
-        return {"loss": loss} | self._loss.report(sums, int(eligible[passed].sum()), skipped), logp
+        own = {"loss": loss} | ({"balance": sums.pop("_balance")} if "_balance" in sums else {})
+        return own | self._loss.report(sums, int(eligible[passed].sum()), skipped), logp
 
     def _step(self, targets: Targets[Array]) -> Metrics:
         optim, rate = self._optim, self._optim.rate(self.steps)
@@ -114,8 +120,9 @@ class TreeLearner:
             self._drop_gradient()
         self.steps += 1
         means = {name: fmean(report.get(name, 0) for report in reports) for report in reports for name in report}
+        if self._loss.sampled:  # later updates differ from the sampler on purpose
+            means["drift"] = reports[0].get("drift", 0.0)
         return means | {
-            "drift": reports[0].get("drift", 0.0),  # later updates differ from the sampler on purpose
             "lr": rate,
             "trained_tokens": int((targets.weight > 0).sum()),
             **_tree_sizes([input_ids(call) for call in targets.calls]),
@@ -128,7 +135,7 @@ class TreeLearner:
         needed = np.full(len(targets.call), self._loss.needs_preview) | self._loss.active(targets)
         needed[plan[0]] &= self._loss.needs_preview & ~self._loss.active(targets)[plan[0]]
         start, rows = targets.sampler_logp.copy(), targets.whole_episodes(needed)
-        start[rows] = self._score("policy", targets.select(rows))
+        start[rows] = self._score("policy", targets.select(rows)).logp
         return start
 
     def _clipped_gradient(self, targets: Targets[Array]) -> tuple[Metrics, Array]:
@@ -140,18 +147,19 @@ class TreeLearner:
         for optimiser in self._optimisers.values():
             optimiser.update(rate)
 
-    def _score(self, role: Role, targets: Targets[Array]) -> Array:
+    def _score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
         return self._passes.within_memory(partial(self._passes.score, role, targets))
 
     def _drop_gradient(self) -> None:
-        for model in self._trained:
+        for model in self._models.trained + self._models.teachers:
             model.holder.release()
         for optimiser in self._optimisers.values():
             optimiser.drop_gradient()
 
     def _worth_a_pass(self, targets: Targets[Array]) -> Array:
         """The rows of the episodes that can give a gradient; or else of one, so that drift is always measured."""
-        active, eligible = self._loss.active(targets), targets.weight > 0
+        eligible = targets.weight > 0
+        active = eligible if self._models.balance else self._loss.active(targets)
         return targets.whole_episodes(active if active.any() else eligible & (eligible.cumsum() == 1))
 
     def _check_for_stop(self) -> None:

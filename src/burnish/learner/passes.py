@@ -1,5 +1,6 @@
 """Running the models over a batch, a micro-batch at a time."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -8,15 +9,18 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Role
 from burnish.core.targets import Array, Scores, Targets
 from burnish.core.tree import Batch, Tree, build_tree, pack
 from burnish.kernels.machine import is_out_of_memory
+from burnish.kernels.two_heads import Compare
 from burnish.learner.split import Piece, deal, micro_batches
 from burnish.learner.team import ALONE, Stranded, Team
 from burnish.models.critic import Critic
+from burnish.models.experts import Routers
 from burnish.models.policy import Policy
 
 log = logging.getLogger("burnish")
@@ -29,10 +33,17 @@ class Models:
     policy: Policy
     critic: Critic | None = None
     frozen: Mapping[Role, Policy] = field(default_factory=dict)
+    divergence: Compare | None = None  # from the teacher's logits, if the loss reads that
+    balance: float = 0.0  # the weight of the loss that balances the policy's experts
 
     @property
     def trained(self) -> list[Policy]:
         return [self.policy] if self.critic is None or self.critic.shared else [self.policy, self.critic.body]
+
+    @property
+    def teachers(self) -> list[Policy]:
+        """Those that run beside the policy in its own passes."""
+        return [] if self.divergence is None else [self.frozen["teacher"]]
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,7 @@ class Passes:
     def __init__(self, models: Models, budget: Budget, between: Callable[[], None], team: Team = ALONE) -> None:
         self._models, self._budget, self._between, self._team = models, budget, between, team
         self._in_hand = 0, False, False  # the last micro-batch: its tokens, and whether it could be split or recomputed
+        self._routers = Routers(models.policy.network) if models.balance else None
 
     def within_memory(self, work: Callable[[], T]) -> T:
         """Do some passes; if memory runs out, do them all again on a smaller budget, which then stays."""
@@ -74,35 +86,52 @@ class Passes:
             remedy = "split further" if divisible else "computed again in the backward pass"
             log.warning("A micro-batch of %d tokens ran out of memory. From now on, such are %s.", tokens, remedy)
 
-    def training(self, targets: Targets[Array]) -> Iterator[tuple[Array, Scores[torch.Tensor]]]:
-        """Each of this rank's micro-batches: its rows in `targets`, and its differentiable scores.
+    def training(self, targets: Targets[Array]) -> Iterator[tuple[Array, Scores[Tensor], Tensor | None]]:
+        """Each of this rank's micro-batches: its rows in `targets`, its scores, and each episode's balancing loss.
 
         One with no rows is filler, which needs a backward pass all the same.
         """
-        policy, critic = self._models.policy, self._models.critic
-        for rows, tokens, batch in self._split(targets, self._models.trained):
+        critic, routers = self._models.critic, self._routers
+        for rows, tokens, batch in self._split(targets, self._models.trained + self._models.teachers):
             recompute = tokens > self._budget.recompute_above
-            hidden, scores = policy.read(batch, recompute)
+            with routers.listening() if routers else contextlib.nullcontext([]) as heard:
+                hidden, scores = self._read(batch, recompute)
             if critic is not None:
                 value = critic.head(hidden if critic.shared else critic.body.hidden(batch, recompute))
                 scores = replace(scores, value=value)
-            yield rows, scores
+            balance = routers.balance(heard, batch.tree, targets.select(rows)) if routers and len(rows) else None
+            yield rows, scores, balance
         for model in self._models.trained:
             model.holder.sum_gradients()
         self._team.sum_gradients(critic.head.parameters() if critic else ())
 
     @torch.no_grad()
-    def score(self, role: Role, targets: Targets[Array]) -> Array:
-        """The critic's values, or another model's log-probabilities."""
+    def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
+        """The critic's values, or a model's log-probabilities; a student's come with its divergences."""
         critic = self._models.critic if role == "critic" else None
-        model = critic.body if critic else self._models.policy if role == "policy" else self._models.frozen[role]
-        scores = np.zeros(len(targets.call))
+        model = critic.body if critic else self._models.frozen.get(role, self._models.policy)
+        assert critic or role in (*self._models.frozen, "policy", "student"), f"there is no {role}"
+        models = [model, *(self._models.teachers if role == "student" else [])]
+        logp, other = vectors = np.zeros((2, len(targets.call)))
         try:
-            for rows, _, batch in self._split(targets, [model]):
-                scores[rows] = (critic.head(model.hidden(batch)) if critic else model(batch).logp).cpu().numpy()
+            for rows, _, batch in self._split(targets, models):
+                if critic:
+                    other[rows] = critic.head(model.hidden(batch)).cpu().numpy()
+                    continue
+                scores = self._read(batch, False)[1] if models[1:] else model(batch)
+                logp[rows] = scores.logp.cpu().numpy()
+                other[rows] = 0 if scores.divergence is None else scores.divergence.cpu().numpy()
         finally:
-            model.holder.release()
-        return np.sum(self._team.by_share(scores), 0)
+            for each in models:
+                each.holder.release()
+        logp, other = np.sum(self._team.by_share(vectors), 0)
+        return Scores(logp, value=other if critic else None, divergence=other if models[1:] else None)
+
+    def _read(self, batch: Batch, recompute: bool) -> tuple[Tensor | None, Scores[Tensor]]:
+        policy, divergence = self._models.policy, self._models.divergence
+        if divergence is None:
+            return policy.read(batch, recompute)
+        return None, policy.study(batch, recompute, self._models.frozen["teacher"], divergence)
 
     def _split(self, targets: Targets[Array], models: list[Policy]) -> Iterator[tuple[Array, int, Batch]]:
         by_path = not all(model.tier.shares_prefixes for model in models)  # a pass for each sequence
@@ -136,5 +165,5 @@ def _padded(tree: Tree, count: int) -> Tree:
         path = len(tree.ids) + np.arange(len(FILLER))
         columns = (tree.ids, FILLER), (tree.depth, path - path[0]), (tree.end, np.full(len(path), path[-1] + 1))
         ids, depth, end = map(np.concatenate, columns)
-        tree = Tree(ids, depth, end, [*tree.paths, path])
+        tree = replace(tree, ids=ids, depth=depth, end=end, paths=[*tree.paths, path])
     return tree

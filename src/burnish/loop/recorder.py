@@ -5,17 +5,19 @@ import contextlib
 import inspect
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 from burnish.core.errors import BurnishError, Interrupted
+from burnish.core.figures import headline
 from burnish.core.records import Metrics
 from burnish.core.threads import Compute, Stop
 from burnish.display.display import Display, shown
 from burnish.loop.saver import Saver
+from burnish.store import durable
 from burnish.store.folder import read_lines
 from burnish.store.writer import RunWriter
 
@@ -35,13 +37,15 @@ class Subject(Generic[Groups]):
 
     summarise: Callable[[Groups, int], Metrics]  # given the number of steps taken before
     encode: Callable[[Groups], Iterable[Any]]
-    example: Callable[[Groups], str]
+    example: Callable[[Groups], str | None]
     save_model: Callable[[Path], None]
+    usage: Callable[[str], str]  # lines of Python that load the model from its folder
     evaluate: Callable[[], Awaitable[tuple[Metrics, Groups]]] | None
     evaluate_every: int
     watch: Callable[[Metrics], None]
     measure: Callable[[str, Metrics], contextlib.AbstractContextManager[None]]  # puts a phase's figures in the dict
     trace: Tracer | None  # of the first step
+    also_save: Mapping[str, Callable[[Path], None]] = field(default_factory=dict)  # folders beside the model's
 
 
 class Recorder(Generic[Groups]):
@@ -89,7 +93,7 @@ class Recorder(Generic[Groups]):
             await self._save()
             self._display.phase("writing the model")
             await self._compute(self._write_model)
-        self._display.finish(self._evals, self._writer.folder.model)
+        self._display.finish(self._evals, self._writer.folder.model, self._subject.usage)
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -110,7 +114,8 @@ class Recorder(Generic[Groups]):
         await self._end_trace(self._writer.folder.trace_file)
         if self._evaluation_due():
             await self._evaluate()
-            metrics = metrics | {"eval_reward": self._evals[-1]["reward"]}
+            name = headline(self._evals[-1:])
+            metrics = metrics | {f"eval_{name}": self._evals[-1][name]}
         if self._saver.due(self._evals):
             await self._save()
         verdict = self._on_step is not None and await self._ask(self._on_step, metrics)
@@ -175,4 +180,7 @@ class Recorder(Generic[Groups]):
 
     def _write_model(self) -> None:
         step = self._saver.step
+        for name, save in self._subject.also_save.items():
+            with durable.replacing(self._writer.folder.path / name) as partial:
+                save(partial)
         self._writer.write_model(self._subject.save_model, step, "finished" if step == self._last_step else "stopped")

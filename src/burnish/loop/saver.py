@@ -4,6 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from burnish.core.figures import merit
 from burnish.core.protocols import Learner, State, Stateful
 from burnish.core.records import Metrics
 from burnish.store.checkpoints import Checkpoints
@@ -48,4 +49,4 @@ class Saver:
     def _best(self, evals: Sequence[Metrics]) -> list[int]:
         candidates = {*self._checkpoints.steps(), self.step}
         scored = [row for row in evals if self._settings.best and row["step"] in candidates]
-        return [int(max(scored, key=lambda row: row["reward"])["step"])] if scored else []
+        return [int(max(scored, key=merit)["step"])] if scored else []

@@ -30,6 +30,8 @@ class Watch:
 
 
 def _why_idle(metrics: Metrics) -> str | None:
+    if metrics.get("trained_tokens") == 0 and "sampled_tokens" not in metrics:
+        return "every answer was cut off. Raise rollout.max_episode_tokens"
     if metrics.get("trained_tokens") == 0:
         return "every episode was dropped. Raise rollout.max_tokens, or turn advantage.overlong_filter off"
     flat = metrics.get("constant_groups") == 1 and metrics.get("episodes", 0) > 1 and "kl/teacher" not in metrics

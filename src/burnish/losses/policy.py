@@ -21,6 +21,8 @@ from burnish.losses.value import value_error
 
 
 class PolicyLoss:
+    sampled = True
+
     def __init__(self, settings: LossSettings, critic: CriticSettings | None = None) -> None:
         self._settings, self._critic, self._objective = settings, critic, choose_objective(settings)
         self._aggregate = Aggregation(settings.aggregation, settings.length_constant)

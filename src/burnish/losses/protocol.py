@@ -18,6 +18,7 @@ class Terms:
 
 
 class Loss(Protocol):
+    sampled: bool  # whether its targets were drawn from the policy, and so have a drift
     needs_preview: bool  # whether its divisors depend on the policy, and so need a pass without gradients
     needs_start: bool  # whether it reads `start_logp`, once the policy has moved
 

@@ -132,3 +132,38 @@ class CriticSettings(Settings):
     """The value loss's weight."""
     clip: float | None = Field(default=0.2, gt=0)
     """How far a value may move in a step and still be pushed further."""
+
+
+class DPOSettings(Settings):
+    """Learning from pairs of a chosen and a rejected reply."""
+
+    beta: float = Field(default=0.1, gt=0)
+    """The higher, the closer the model stays to the one that it started from."""
+    label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
+    """The chance that a pair is the wrong way round."""
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """sigmoid is DPO's own. ipo draws the margin for each token to 1 / (2 beta)."""
+
+
+class DistillSettings(Settings):
+    """Matching a teacher's distribution at each token of some demonstrations."""
+
+    divergence: Annotated[
+        Literal["forward_kl", "reverse_kl", "js", "skewed_forward_kl", "skewed_reverse_kl", "adaptive_kl"],
+        also_called(js_divergence="js"),
+    ] = "forward_kl"
+    """forward_kl, reverse_kl, js, skewed_forward_kl, skewed_reverse_kl or adaptive_kl."""
+    weight: float = Field(default=0.5, gt=0, le=1)
+    """The divergence's share of the loss. The rest is cross-entropy on the demonstrations."""
+    temperature: float = Field(default=1.0, gt=0)
+    """Both models' logits are divided by this, in the divergence. There is no factor of its square."""
+    teacher_temperature: float = Field(default=1.0, gt=0)
+    """The teacher's are divided by this as well."""
+    top_k: int | None = Field(default=None, ge=1)
+    """Compare only the teacher's likeliest tokens, and all the rest as one. Unset, it is the whole vocabulary."""
+    on_prompt: bool = False
+    """Learn the prompt's tokens too, and not only the assistant's."""
+    skew: float = Field(default=0.1, gt=0, lt=1)
+    """In a skewed KL(a || b), the share of a that is mixed into b."""
+    tail_mass: float = Field(default=0.5, gt=0, lt=1)
+    """For adaptive_kl, the teacher's least likely tokens up to this mass are its tail."""

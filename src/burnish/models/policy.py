@@ -3,20 +3,24 @@
 import contextlib
 import hashlib
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from burnish.core.errors import BurnishError
-from burnish.core.targets import Scores
+from burnish.core.targets import Array, Scores
 from burnish.core.tree import Batch
 from burnish.kernels import native
+from burnish.kernels.adapters import adapter_weights
 from burnish.kernels.head import Question, Squash, chunked_head, logits_of
 from burnish.kernels.linear import Linear
 from burnish.kernels.shards import whole
+from burnish.kernels.two_heads import Compare, Head, compared
 from burnish.models.files import quiet_transformers
 from burnish.models.general import GeneralTier
 from burnish.models.parity import agree, choose_tier
@@ -69,23 +73,43 @@ class Policy(nn.Module):
         hidden, logp, entropy = self.holder(body_and_head)
         return hidden, Scores(logp, entropy)
 
+    def study(self, batch: Batch, recompute: bool, teacher: "Policy", compare: Compare) -> Scores[Tensor]:
+        """With the divergence from a teacher, whose holder must not be released before the backward pass."""
+
+        def body_and_head() -> tuple[Tensor, Tensor]:
+            return compared(self._as_head(batch, recompute), lesson, self._tensor(batch.labels), compare)
+
+        with torch.no_grad():
+            lesson = teacher.holder(partial(teacher._as_head, batch, False))
+        logp, divergence = self.holder(body_and_head)
+        return Scores(logp, divergence=divergence)
+
     def hidden(self, batch: Batch, recompute: bool = False) -> Tensor:
         """The state that predicts each target. `recompute` trades a second pass for most of the activations' memory."""
         return self.holder(partial(self._hidden, batch, recompute))
 
     def _hidden(self, batch: Batch, recompute: bool) -> Tensor:
         with self._recomputing() if recompute else contextlib.nullcontext():
-            return self.tier.hidden(batch.tree).index_select(0, self._tensor(batch.rows))
+            tree = replace(batch.tree, ids=self._known(batch.tree.ids))
+            return self.tier.hidden(tree).index_select(0, self._tensor(batch.rows))
+
+    def _as_head(self, batch: Batch, recompute: bool) -> Head:
+        head = self.network.get_output_embeddings()
+        return Head(self._hidden(batch, recompute), head.weight, head.bias, self._squash, self.dtype)
+
+    def _known(self, ids: Array, layer: Any = None) -> Array:
+        """A policy with a more padded vocabulary may sample an id that this model lacks. It is read as its last."""
+        return np.minimum(ids, len((layer or self.network.get_input_embeddings()).weight) - 1)
 
     def _head(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        head = self.network.get_output_embeddings()
         question = Question(
-            labels=self._tensor(batch.labels),
+            labels=self._tensor(self._known(batch.labels, head)),
             temperature=None if (batch.temperature == 1).all() else self._tensor(batch.temperature).float(),
-            kept_ids=None if batch.kept_ids is None else self._tensor(batch.kept_ids),
+            kept_ids=None if batch.kept_ids is None else self._tensor(self._known(batch.kept_ids, head)),
             squash=self._squash,
             dtype=self.dtype,
         )
-        head = self.network.get_output_embeddings()
         return chunked_head(hidden, head.weight, head.bias, question)
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -99,12 +123,15 @@ class Policy(nn.Module):
         return self._squash.apply_(logits if head.bias is None else logits + head.bias)
 
     def weights(self) -> dict[str, Tensor]:
-        """The live parameters. A tied one appears once."""
-        return {name: parameter.detach() for name, parameter in self.network.named_parameters()}
+        """The live parameters, or only the adapters if it has any. A tied one appears once."""
+        parameters = self.network.named_parameters()
+        return adapter_weights(self.network) or {name: parameter.detach() for name, parameter in parameters}
 
     def fingerprint(self) -> str:
-        """Of a sample of each weight."""
-        samples = (whole(weight).flatten()[:256].cpu().numpy().tobytes() for weight in self.weights().values())
+        """Of a sample of each weight of the base."""
+        adapters = adapter_weights(self.network)
+        base = (weight.detach() for name, weight in self.network.named_parameters() if name not in adapters)
+        samples = (whole(weight).flatten()[:256].float().cpu().numpy().tobytes() for weight in base)
         return hashlib.sha256(b"".join(samples)).hexdigest()
 
     def forget_decoding_weights(self) -> None:
@@ -140,7 +167,8 @@ def _find_squash(network: Any) -> Squash:
             stock = network(input_ids=torch.tensor(ids, device=network.device), use_cache=False).logits[0]
             projected = head(GeneralTier(network).run(ids, use_cache=False).last_hidden_state[0])
         factors = [getattr(text, name, None) for name in ("logit_scale", "logits_scaling", "lm_head_multiplier")]
-        softcap = getattr(text, "final_logit_softcapping", None)
+        caps = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
+        softcap = next(filter(None, (getattr(text, name, None) for name in caps)), None)
         for scale in (1.0, *(scale for factor in factors if factor for scale in (factor, 1 / factor))):
             if agree(Squash(scale, softcap).apply_(projected.clone()), stock):
                 return Squash(scale, softcap)

@@ -25,6 +25,8 @@ class EvalSettings(Settings):
     """For pass@k, an episode passes if its reward is at least this."""
     pass_reward: str | None = None
     """The named reward that is held to that mark. Unset, or for an episode without it, it is the total."""
+    shuffle_images: bool = False
+    """Show each task the images of another. Whatever score is left does not come from looking."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -55,6 +57,10 @@ class DomainSettings(Settings):
     reward_weights: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
     """Over those of the run."""
     data: DataSettings = DataSettings()
+
+    @property
+    def scored(self) -> bool:
+        return any(part is not None for part in (self.reward, self.env, self.group_reward))
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -1,0 +1,43 @@
+"""The settings that every kind of run has."""
+
+from typing import ClassVar
+
+from pydantic import Field
+
+from burnish.core.errors import BurnishError
+from burnish.core.settings import PathText, Settings
+from burnish.store.settings import CheckpointSettings
+
+
+class RunConfig(Settings):
+    CHOSEN: ClassVar[tuple[str, ...]] = ("device", "threads")  # automatically, once, and then stored
+    MAY_CHANGE: ClassVar[tuple[str, ...]] = ()  # on a resume, besides those; a name that ends in a dot is a section
+
+    kind: str = "language"
+    """What is trained: language, diffusion or control. Each has its own settings: burnish train --kind KIND --help."""
+    steps: int = Field(default=100, ge=1)
+    """Batches of tasks, which are reshuffled and reused."""
+    seed: int = 0
+    """Fixes the order of the tasks and everything that is sampled."""
+    device: str = Field(default="auto", pattern=r"^(auto|cpu|cuda(:\d+)?)$")
+    """cpu, cuda or cuda:N. auto is a GPU if there is one."""
+    threads: int | None = Field(default=None, ge=1)
+    """CPU threads for tensor work. Unset, it is torch's choice."""
+    profile: bool = False
+    """Write a trace of the first step to trace.json in the run folder, for Perfetto or chrome://tracing."""
+    out: PathText | None = None
+    """The run folder. Unset, it is a new one under runs/."""
+    resume: bool = False
+    """Go on with the run in out, or start it if there is none. Otherwise a used folder is refused."""
+    quiet: bool = False
+    """Show only warnings."""
+    checkpoint: CheckpointSettings = CheckpointSettings()
+
+    def unread(self) -> dict[str, str]:
+        """The settings that this run never reads, each with what it would take. They are refused, and not stored."""
+        return {}
+
+    def check_for_training(self) -> None:
+        """Refuse what makes sense only in an evaluation."""
+        if self.resume and self.out is None:
+            raise BurnishError("resume needs to know where the run is. Set `out` to its folder.")

@@ -1,0 +1,15 @@
+"""Which of a run's figures says how well it is doing."""
+
+from collections.abc import Sequence
+
+from burnish.core.records import Metrics
+
+
+def headline(rows: Sequence[Metrics]) -> str:
+    names = (name for name in ("reward", "kl/teacher") if any(name in row for row in rows))
+    return next(names, "loss")
+
+
+def merit(evaluation: Metrics) -> float:
+    """The higher, the better."""
+    return evaluation["reward"] if "reward" in evaluation else -evaluation["loss"]
