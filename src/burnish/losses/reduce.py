@@ -36,6 +36,8 @@ def masked_reduce(
 
     A mean divides by the kept weight, or by `divisor` when these values are only one part of a batch.
     """
+    if reduction == "mean" and weights is None and divisor is None and all(mask is None for mask in masks):
+        return values.sum() / max(values.numel(), 1)  # a small network's time goes by the number of operations
     valid = combine_masks(values, *masks)
     kept_weights = valid.to(values.dtype) if weights is None else torch.where(valid, _align(weights, values), 0)
     terms = torch.where(valid, values, 0) * kept_weights

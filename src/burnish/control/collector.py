@@ -1,0 +1,122 @@
+"""Playing whole episodes in a vector environment.
+
+Every batch starts from a seeded reset and every episode in it is played to its end. So no state outlives a step, a
+resumed run is the same as an unbroken one, and short episodes are not favoured by ending first.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from burnish.control.batch import Batch
+from burnish.control.policies import Act
+from burnish.control.spaces import Spaces
+from burnish.core.errors import BurnishError, first_line
+from burnish.core.extras import need
+from burnish.core.targets import Array
+
+DEFAULT_LIMIT = 1000  # on the length of an episode, where the environment has none
+
+
+def make_envs(env: str | Callable[..., Any], arguments: Mapping[str, Any], count: int, limit: int | None) -> Any:
+    """From a Gymnasium id, or a function that returns one environment."""
+    gym = need("gymnasium", "control", "A control run")
+
+    def make_one() -> Any:
+        assert not isinstance(env, str)
+        made = inner = env(**arguments)
+        if not isinstance(made, gym.Env):
+            raise BurnishError(f"env gave {made!r:.60}. Have the function return one gymnasium.Env.")
+        while isinstance(inner, gym.Wrapper) and not isinstance(inner, gym.wrappers.TimeLimit):
+            inner = inner.env
+        limited = isinstance(inner, gym.wrappers.TimeLimit)
+        return made if limited and limit is None else gym.wrappers.TimeLimit(made, limit or DEFAULT_LIMIT)
+
+    try:
+        if not isinstance(env, str):
+            return gym.vector.SyncVectorEnv([make_one] * count)
+        with contextlib.closing(gym.make(env, **arguments)) as probe:  # it resolves a module's prefix, and a version
+            spec = probe.spec
+        limit = limit or spec.max_episode_steps or DEFAULT_LIMIT
+        mode = "sync" if arguments else None  # a natively vectorised twin may lack an argument
+        return gym.make_vec(spec.id, count, mode, **{**arguments, "max_episode_steps": limit})
+    except (gym.error.Error, ImportError, TypeError) as error:
+        raise BurnishError(
+            f"env: {getattr(env, '__name__', env)} cannot be made: {first_line(error)}. Name a Gymnasium id such as "
+            'CartPole-v1, or "file.py:function" that returns an environment, and check its arguments.'
+        ) from error
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Within this, torch's random numbers depend on the seed alone. The caller's go on afterwards."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+@dataclass(frozen=True)
+class _Record:
+    """Everything that the environments did, as [time, environment, ...]."""
+
+    observation: Array
+    action: Array
+    reward: Array
+    next_observation: Array
+    terminated: Array
+
+
+class Collector:
+    def __init__(self, envs: Any) -> None:
+        self._envs, self.spaces = envs, Spaces.of(envs.single_observation_space, envs.single_action_space)
+        mode = envs.metadata.get("autoreset_mode", "NextStep")
+        self._mode = getattr(mode, "value", mode)
+        if self._mode not in ("NextStep", "SameStep"):
+            raise BurnishError("The vector environment does not reset itself. Make it with another autoreset_mode.")
+
+    @property
+    def count(self) -> int:
+        return self._envs.num_envs
+
+    def collect(self, act: Act, seed: int, min_steps: int = 1) -> Batch:
+        """Padded episodes, as [episodes, time]. Each environment begins new ones until it has taken `min_steps`."""
+        with seeded(seed), torch.inference_mode():
+            record, spans = self._play(act, seed % 2**31, min_steps)
+        env, first, last = np.array(sorted(spans)).T[:, :, None]
+        time = first + np.arange((last - first).max() + 1)
+        mask, time = time <= last, np.minimum(time, last)
+        columns = {name: torch.from_numpy(column[time, env]) for name, column in vars(record).items()}
+        batch = Batch(mask=torch.from_numpy(mask), **columns).scrubbed()
+        for name in ("observation", "next_observation", "reward"):
+            if not np.isfinite(batch[name].numpy()).all():
+                raise BurnishError(f"env gave a value that is not finite, in {name.removeprefix('next_')}s. Mend it.")
+        return batch
+
+    def _play(self, act: Act, seed: int, min_steps: int) -> tuple[_Record, list[tuple[int, int, int]]]:
+        """With each episode's environment, first step and last step. An auto-reset step is in none."""
+        spaces, count, pause = self.spaces, self.count, self._mode == "NextStep"
+        observation = spaces.read_observations(self._envs.reset(seed=seed)[0])
+        reward, first, playing = np.zeros(count, np.float32), np.zeros(count, np.int64), set(range(count))
+        steps: list[tuple[Array, ...]] = []
+        spans = []
+        while playing:
+            time = len(steps)
+            action = act(*map(torch.from_numpy, (observation, reward, first == time))).numpy()
+            seen, reward, terminated, truncated, info = self._envs.step(spaces.write_actions(action))
+            seen, reward = spaces.read_observations(seen), np.array(reward, np.float32)
+            after = seen if pause else seen.copy()
+            for env in np.flatnonzero(np.logical_or(terminated, truncated)).tolist():
+                if not pause:
+                    after[env] = spaces.read_observations([info["final_obs"][env]])[0]
+                if env in playing:
+                    spans.append((env, int(first[env]), time))
+                    if time + 1 >= min_steps:
+                        playing.remove(env)
+                first[env] = time + 1 + pause
+            steps.append((observation, action, reward, after, np.array(terminated, bool)))
+            observation = seen
+        return _Record(*map(np.stack, zip(*steps, strict=True))), spans

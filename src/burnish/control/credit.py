@@ -1,0 +1,45 @@
+"""From padded episodes to what a loss reads."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.control.batch import Batch, blank
+from burnish.control.source import Stateless
+from burnish.credit.gae import gae
+
+
+class GaeCredit(Stateless):
+    """Advantages and returns. With `curiosity`, each reward first gains that many times its step's whitened novelty.
+
+    Whitened, the bonus has a mean of 0, and so is no reason to put off the end of an episode.
+    """
+
+    def __init__(self, gamma: float, lam: float, curiosity: float = 0.0) -> None:
+        self._gamma, self._lam, self._curiosity = gamma, lam, curiosity
+
+    async def __call__(self, episodes: Batch, score: Any) -> Batch:
+        mask, steps = episodes["mask"], episodes.real()
+        reward = steps["reward"]
+        if self._curiosity:
+            novelty = await score("reference", steps["next_observation"])
+            reward = reward + self._curiosity * (novelty - novelty.mean()) / (novelty.std(correction=0) + 1e-8)
+        value, future = await score("critic", torch.stack([steps["observation"], steps["next_observation"]]))
+        future = future.masked_fill(steps["terminated"], 0)
+        reward, value, future = (torch.zeros(mask.shape).masked_scatter(mask, each) for each in (reward, value, future))
+        by_time = gae(reward.numpy().T, value.numpy().T, future.numpy().T, mask.numpy().T[1:], self._gamma, self._lam)
+        advantage = torch.from_numpy(by_time.T).float()
+        return replace(episodes, advantage=advantage, returns=advantage + value)
+
+
+class HindsightCredit(Stateless):
+    """Gives each step the return that did follow it, which is what a Decision Transformer is conditioned on."""
+
+    async def __call__(self, episodes: Batch, score: Any) -> Batch:
+        return replace(episodes, returns=returns_to_go(blank(episodes["reward"], episodes.mask)))
+
+
+def returns_to_go(rewards: Tensor) -> Tensor:
+    return rewards.flip(-1).cumsum(-1).flip(-1)

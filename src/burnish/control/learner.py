@@ -1,0 +1,97 @@
+"""What every control learner shares. All that a run changes lives in its learner, so a checkpoint is always whole."""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from burnish.control.batch import Batch
+from burnish.control.collector import seeded
+from burnish.control.policies import Policy
+from burnish.control.terms import Loss
+from burnish.core.protocols import Role, State, Weights
+from burnish.core.records import Metrics
+from burnish.core.seeds import derive_seed
+from burnish.core.threads import Compute
+from burnish.learner.optimiser import Optimiser, Part
+from burnish.learner.settings import OptimSettings
+
+
+@dataclass(frozen=True)
+class Training:
+    optim: OptimSettings
+    seed: int
+    compute: Compute
+
+
+class ControlLearner(ABC):
+    def __init__(self, training: Training, policy: Policy, **networks: nn.Module) -> None:
+        self._training, self._networks = training, nn.ModuleDict({"policy": policy, **networks})
+        self._shape = asdict(policy.shape)  # so that a checkpoint can be exported with no environment
+        self._optimisers: list[Optimiser] = []
+        self._stored: Mapping[str, Tensor] = {}  # what else a checkpoint holds
+        self._figures: dict[str, list[float]] = defaultdict(list)
+        self.updates = self._steps_taken = 0
+
+    async def step(self, samples: Batch) -> Metrics:
+        return await self._training.compute(self._step, samples)
+
+    async def score(self, role: Role, targets: Any) -> Any:
+        """One network's view of some observations."""
+        return await self._training.compute(torch.no_grad()(self._score), role, targets)
+
+    def weights(self) -> Weights:
+        return self._networks["policy"].state_dict()
+
+    def state_dict(self) -> State:
+        state: State = {f"weights/{name}": tensor for name, tensor in self._networks.state_dict().items()}
+        for optimiser in self._optimisers:
+            state |= optimiser.tensors()
+        state |= {f"stored/{name}": tensor for name, tensor in self._stored.items()}
+        return state | {"steps": self._steps_taken, "shape": self._shape}
+
+    def load_state_dict(self, state: State) -> None:
+        self._steps_taken = state["steps"]
+
+    @abstractmethod
+    def _learn(self, episodes: Batch) -> None:
+        """Make a step's updates."""
+
+    def _score(self, role: Role, observation: Tensor) -> Tensor:
+        raise ValueError(f"{type(self).__name__} has no {role}")
+
+    def _step(self, episodes: Batch) -> Metrics:
+        self.updates += 1  # before anything changes
+        self._figures.clear()
+        self._figures["lr"].append(self._rate)
+        with seeded(derive_seed(self._training.seed, "learn", self._steps_taken)):
+            self._learn(episodes)
+        self._steps_taken += 1
+        return {name: fmean(values) for name, values in self._figures.items()}
+
+    @property
+    def _rate(self) -> float:
+        return self._training.optim.rate(self._steps_taken)
+
+    def _optimiser(self, *names: str) -> Optimiser:
+        parts = {f"{name}.": Part(self._networks[name]) for name in names}
+        self._optimisers.append(Optimiser(parts, self._training.optim))
+        return self._optimisers[-1]
+
+    def _descend(self, loss: Loss, *optimisers: Optimiser) -> None:
+        total = loss.total
+        total.backward()
+        squares = 0.0
+        for optimiser in optimisers:
+            squares += optimiser.clip() ** 2
+            optimiser.update(self._rate)
+            optimiser.drop_gradient()
+        self._figures["grad_norm"].append(squares**0.5)
+        figures = {"loss": total} | {f"loss/{name}": term for name, term in loss.terms.items()} | loss.metrics
+        for name, figure in figures.items():
+            self._figures[name].append(figure.item())

@@ -1,0 +1,122 @@
+"""The two kinds of policy: a perceptron, and a Decision Transformer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from burnish.control.batch import Batch, blank
+from burnish.control.distributions import Categorical, Gaussian, Squashed
+from burnish.control.networks import Normaliser, mlp
+from burnish.control.spaces import Spaces
+
+# For each environment: its observation, the reward that came with that, and whether it begins an episode.
+Act = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class Shape:
+    """All that it takes to make a policy again, but for its weights."""
+
+    spaces: Spaces
+    width: int
+    depth: int
+    squashed: bool = False
+    context: int | None = None  # these two are a Decision Transformer's
+    target_return: float = 0.0
+
+    @classmethod
+    def read(cls, plain: dict[str, Any]) -> Self:
+        """From what `asdict` gave."""
+        return cls(**plain | {"spaces": Spaces(**plain["spaces"])})
+
+    def distribution(self, outputs: Tensor) -> Any:
+        return (Categorical if self.spaces.discrete else Squashed if self.squashed else Gaussian)(outputs)
+
+    @property
+    def outputs(self) -> int:
+        return self.spaces.action_size * (1 if self.spaces.discrete else 2)
+
+
+class Perceptron(nn.Module):
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        self.shape, self.normalise = shape, Normaliser(shape.spaces.observation_size)
+        self.layers = mlp(shape.spaces.observation_size, shape.width, shape.depth, shape.outputs, last_gain=0.01)
+
+    def forward(self, observation: Tensor, mask: Tensor | None = None) -> Any:
+        return self.shape.distribution(self.layers(self.normalise(observation, mask)))
+
+    def actor(self, count: int, greedy: bool) -> Act:
+        return lambda observation, *_: self(observation).mode() if greedy else self(observation).sample()
+
+
+class DecisionTransformer(nn.Module):
+    """Reads a return to go, an observation and an action for each step, and predicts the action from what is before."""
+
+    unit: Tensor
+
+    def __init__(self, shape: Shape) -> None:
+        super().__init__()
+        assert shape.context is not None
+        self.shape, self.context, width, spaces = shape, shape.context, shape.width, shape.spaces
+        self.normalise = Normaliser(spaces.observation_size)
+        self.register_buffer("unit", torch.tensor(abs(shape.target_return) or 1.0))  # of returns
+        self.embed = nn.ModuleList(nn.Linear(size, width) for size in (1, spaces.observation_size, spaces.action_size))
+        self.places = nn.Parameter(torch.randn(3 * self.context, width) * 0.02)
+        heads = width // 32 if width % 32 == 0 else 1
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(width, heads, 2 * width, dropout=0, batch_first=True, norm_first=True)
+            for _ in range(shape.depth)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(width), mlp(width, width, 0, shape.outputs, last_gain=0.01))
+
+    def forward(self, windows: Batch) -> Any:
+        """Windows are [count, time], with any padding at the end."""
+        return self.shape.distribution(self._outputs(windows))
+
+    def _outputs(self, windows: Batch) -> Tensor:
+        spaces, action = self.shape.spaces, blank(windows["action"], windows.mask)
+        inputs = (
+            blank(windows["returns"], windows.mask)[..., None] / self.unit,
+            self.normalise(windows["observation"], windows.mask),
+            functional.one_hot(action, spaces.action_size).float() if spaces.discrete else action,
+        )
+        tokens = torch.stack([embed(each) for embed, each in zip(self.embed, inputs, strict=True)], 2).flatten(1, 2)
+        hidden = (tokens + self.places[: tokens.shape[1]])[:, :-1]  # nothing follows the last action
+        causal = nn.Transformer.generate_square_subsequent_mask(hidden.shape[1])
+        for layer in self.layers:
+            hidden = layer(hidden, causal, is_causal=True)
+        return self.head(hidden[:, 1::3])
+
+    def actor(self, count: int, greedy: bool) -> Act:
+        spaces, size, rows = self.shape.spaces, (count, self.context), torch.arange(count)
+        memory = Batch(
+            returns=torch.zeros(size),
+            observation=torch.zeros(*size, spaces.observation_size),
+            action=torch.zeros(size, dtype=torch.long) if spaces.discrete else torch.zeros(*size, spaces.action_size),
+        )
+        last = torch.zeros(count, dtype=torch.long)
+
+        def act(observation: Tensor, reward: Tensor, begins: Tensor) -> Tensor:
+            to_go = torch.where(begins, self.shape.target_return, memory["returns"][rows, last] - reward)
+            full = (last == self.context - 1) & ~begins
+            for column in memory.columns().values():
+                column[full] = column[full].roll(-1, 1)
+            last.add_(~full).masked_fill_(begins, 0)
+            memory["returns"][rows, last], memory["observation"][rows, last] = to_go, observation
+            choices = self.shape.distribution(self._outputs(memory)[rows, last])
+            memory["action"][rows, last] = action = choices.mode() if greedy else choices.sample()
+            return action
+
+        return act
+
+
+Policy = Perceptron | DecisionTransformer
+
+
+def make_policy(shape: Shape) -> Policy:
+    return Perceptron(shape) if shape.context is None else DecisionTransformer(shape)

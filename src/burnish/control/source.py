@@ -1,0 +1,82 @@
+"""A control run's source, its evaluation, and what is recorded of each."""
+
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from burnish.control.batch import Batch
+from burnish.control.collector import Collector
+from burnish.control.policies import Policy
+from burnish.control.spaces import Spaces
+from burnish.core.protocols import Learner, State
+from burnish.core.records import Metrics
+from burnish.core.seeds import derive_seed
+from burnish.core.threads import Compute
+from burnish.losses.reduce import masked_reduce
+from burnish.rollout.evaluation import interval
+
+
+class Evaluated(Batch):
+    """The episodes of an evaluation, which are stored step by step."""
+
+
+class Stateless:
+    def state_dict(self) -> State:
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        pass
+
+
+class EpisodeSource(Stateless):
+    """It plays the learner's own policy, so there is nothing to publish."""
+
+    def __init__(self, collector: Collector, policy: Policy, min_steps: int, seed: int, compute: Compute) -> None:
+        self._collector, self._policy, self._min_steps, self._seed = collector, policy, min_steps, seed
+        self._compute = compute
+
+    async def take(self, step: int) -> Batch:
+        act, seed = self._policy.actor(self._collector.count, greedy=False), derive_seed(self._seed, "play", step)
+        return await self._compute(self._collector.collect, act, seed, self._min_steps)
+
+    async def publish(self, learner: Learner[Any], version: int) -> None:
+        pass
+
+
+def evaluate(collector: Collector, policy: Policy, greedy: bool, seed: int) -> tuple[Metrics, Batch]:
+    began = time.perf_counter()
+    episodes = collector.collect(policy.actor(collector.count, greedy), derive_seed(seed, "eval"))
+    low, high = interval(_returns(episodes))
+    scores = {"low": low, "high": high, "tasks": collector.count, "seconds": time.perf_counter() - began}
+    return summarise(episodes) | scores, Evaluated(**vars(episodes))
+
+
+def summarise(episodes: Batch) -> Metrics:
+    returns, steps = torch.tensor(_returns(episodes), dtype=torch.float64), int(episodes["mask"].sum())
+    return {
+        "reward": returns.mean().item(),
+        "reward_std": returns.std(correction=0).item(),
+        "episodes": len(returns),
+        "env_steps": steps,
+        "length": steps / len(returns),
+        "truncated": 1 - int(episodes["terminated"].sum()) / len(returns),
+    }
+
+
+def encode(episodes: Batch, spaces: Spaces) -> Iterator[dict[str, Any]]:
+    """The rows of an evaluation can serve as demonstrations."""
+    lengths, terminated = episodes["mask"].sum(1).tolist(), episodes["terminated"].any(1).tolist()
+    for index, (reward, length) in enumerate(zip(_returns(episodes), lengths, strict=True)):
+        row = {"reward": reward, "length": length, "outcome": "finished" if terminated[index] else "truncated"}
+        if isinstance(episodes, Evaluated):
+            steps = episodes.take(index).real()
+            row["observations"] = spaces.write_observations(steps["observation"].numpy()).tolist()
+            row["actions"] = spaces.write_actions(steps["action"].numpy()).tolist()
+            row["rewards"] = steps["reward"].tolist()
+        yield row
+
+
+def _returns(episodes: Batch) -> list[float]:
+    return masked_reduce(episodes["reward"].double(), episodes.mask, reduction="none").sum(1).tolist()

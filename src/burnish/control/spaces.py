@@ -1,0 +1,75 @@
+"""Between an environment's observations and actions, and the flat vectors of the networks."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from burnish.core.errors import BurnishError
+from burnish.core.extras import need
+from burnish.core.targets import Array
+
+
+@dataclass(frozen=True)
+class Spaces:
+    """A Discrete observation becomes one-hot. A Discrete action is counted from 0, and a Box one runs from -1 to 1."""
+
+    observation_size: int
+    observation_start: int | None  # of a Discrete space
+    action_size: int
+    action_start: int | None
+    action_low: Any = None  # nested lists in the shape of a Box
+    action_high: Any = None
+
+    @classmethod
+    def of(cls, observations: Any, actions: Any) -> Self:
+        kinds = need("gymnasium", "control", "A control run").spaces
+        if isinstance(observations, kinds.Discrete):
+            seen: tuple[int, int | None] = int(observations.n), int(observations.start)
+        elif isinstance(observations, kinds.Box | kinds.MultiBinary):
+            seen = math.prod(observations.shape), None
+        else:
+            raise BurnishError(
+                f"env: its observations are {observations!r:.80}, and only Box and Discrete ones are read. Give a "
+                "function that returns it wrapped in gymnasium.wrappers.FlattenObservation."
+            )
+        if isinstance(actions, kinds.Discrete):
+            return cls(*seen, int(actions.n), int(actions.start))
+        if isinstance(actions, kinds.Box) and actions.is_bounded() and (actions.low < actions.high).all():
+            return cls(*seen, actions.low.size, None, actions.low.tolist(), actions.high.tolist())
+        raise BurnishError(
+            f"env: its actions are {actions!r:.80}, and only Discrete and bounded Box ones can be learned. Give a "
+            "function that returns it wrapped in gymnasium.wrappers.TransformAction."
+        )
+
+    @property
+    def discrete(self) -> bool:
+        return self.action_start is not None
+
+    def read_observations(self, observations: Any) -> Array:
+        """[count, ...] as the environment gives them, to a copy of shape [count, observation_size]."""
+        if self.observation_start is None:
+            return np.array(observations, np.float32).reshape(len(observations), -1)
+        places = np.arange(self.observation_size) + self.observation_start
+        return (np.reshape(observations, (-1, 1)) == places).astype(np.float32)
+
+    def write_observations(self, observations: Array) -> Array:
+        return observations if self.observation_start is None else observations.argmax(-1) + self.observation_start
+
+    def read_actions(self, actions: Array) -> Array:
+        if self.action_start is not None:
+            return actions.reshape(-1).astype(np.int64) - self.action_start
+        low, high = (bound.reshape(-1) for bound in self.bounds)
+        return (2 * (actions.reshape(len(actions), -1) - low) / (high - low) - 1).astype(np.float32)
+
+    def write_actions(self, actions: Array) -> Array:
+        if self.action_start is not None:
+            return actions + self.action_start
+        low, high = self.bounds
+        return (low + (actions.reshape(-1, *low.shape) + 1) / 2 * (high - low)).clip(low, high)
+
+    @cached_property
+    def bounds(self) -> tuple[Array, Array]:
+        return np.array(self.action_low, np.float32), np.array(self.action_high, np.float32)
