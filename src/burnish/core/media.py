@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import io
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from burnish.core.extras import need
@@ -13,15 +13,27 @@ from burnish.core.extras import need
 _ID_BITS = 32
 
 
-@dataclass(frozen=True)
 class Picture:
-    """The bytes of an image file. Two are equal if their bytes are."""
+    """The bytes of an image file, which never change. Two are equal if their digests are."""
 
-    data: bytes = field(repr=False, compare=False)
-    digest: str = field(init=False)
+    def __init__(self, data: bytes) -> None:
+        self._data, self.digest = data, hashlib.sha256(data).hexdigest()
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "digest", hashlib.sha256(self.data).hexdigest())
+    @property
+    def data(self) -> bytes:
+        return self._data
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Picture) and self.digest == other.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return f"Picture({self.digest[:12]})"
+
+    def __deepcopy__(self, _: object) -> Picture:
+        return self
 
     def image(self) -> Any:
         """A new PIL image in RGB, upright, and on white where the file is transparent."""
@@ -48,7 +60,7 @@ class Placed:
 class Expansion:
     """What a processor writes in place of one placeholder: `text`, which is `before`, then `ids`, then `after`.
 
-    The ids begin and end with a special token. The blank text around them is encoded with its neighbours.
+    The ids begin and end with a special token. The text around them is encoded with its neighbours.
     """
 
     text: str

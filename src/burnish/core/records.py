@@ -102,6 +102,7 @@ class Episode:
     domain: str = ""
     counts: dict[str, int] = field(default_factory=dict)  # of tool calls, their errors, and the like
     branches: list[list[Message]] = field(default_factory=list)  # the conversations that `messages` does not hold
+    tools: list[Schema] = field(default_factory=list)  # those that its last reply was offered
 
     @property
     def reply(self) -> str:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -18,6 +17,7 @@ from burnish.kernels.extend import ExtendLayout, Extension, JoinedLayout
 from burnish.kernels.graphs import Graphs, graph_size
 from burnish.kernels.layout import Layout
 from burnish.models.prefixes import Prefixes
+from burnish.models.vision import Rows, Sight
 
 PREFILL_TOKENS = {"cpu": 2048, "cuda": 16384}
 LONGEST_BURST = 16
@@ -26,22 +26,24 @@ LONGEST_BURST = 16
 class PagedDecoder:
     def __init__(
         self,
-        run: Callable[[Any, Any, Layout], Tensor],
+        run: Callable[[Rows, Layout], Tensor],
         layout: Callable[[Tree], Layout],
+        sight: Sight,
         device: torch.device,
         graphs: bool,
         cache_tokens: int,
     ) -> None:
-        self._run, self._layout, self._device = run, layout, device
+        self._run, self._layout, self._sight, self._device = run, layout, sight, device
         self._pool = pool = Pool()
         self._prefixes = Prefixes(pool, cache_tokens)
         self._last_hidden: WeakKeyDictionary[Prompt, Tensor] = WeakKeyDictionary()
         self._calls: Sequence[Call] = ()
-        self._burst: Seating | None = None
+        self._burst: tuple[Seating, Tensor] | None = None
+        self._shifts: WeakKeyDictionary[Prompt, int] = WeakKeyDictionary()  # of a reply's positions, by its pictures
 
-        def decode(ids: Tensor, *tables: Tensor) -> Tensor:  # not a method, whose cycle would keep the pool alive
+        def decode(ids: Tensor, shifts: Tensor, *tables: Tensor) -> Tensor:  # a method's cycle would keep the pool
             layout = DecodeLayout(pool, Seating(*tables), whole=not graphs)
-            return run(ids, layout.positions, layout)
+            return run(Rows(ids, (layout.positions + shifts).expand(sight.axes, -1)), layout)
 
         self._plain, self._graphs = decode, Graphs(decode) if graphs else None
 
@@ -66,6 +68,9 @@ class PagedDecoder:
             return self._decode(*self._next_tokens(calls))
         before = self._pool.pages
         passes = list(self._passes(self._prefixes.seat(arrivals)))
+        for call in arrivals:
+            if live[call].prompt not in self._shifts:
+                self._shifts[live[call].prompt] = self._sight.shift(call.media)
         if self._graphs and self._pool.pages != before:
             self._graphs.drop()
         hidden: dict[Call, Tensor] = {}
@@ -79,23 +84,25 @@ class PagedDecoder:
         return torch.stack([hidden[call] for call in calls])
 
     def advance(self, ids: Tensor) -> Tensor:
-        burst = self._burst or self._seating(self._calls, back=0, ahead=LONGEST_BURST)
-        self._burst = replace(burst, written=burst.written + 1)
-        return self._decode(ids, burst)
+        seating, shifts = self._burst or self._seating(self._calls, back=0, ahead=LONGEST_BURST)
+        self._burst = replace(seating, written=seating.written + 1), shifts
+        return self._decode(ids, seating, shifts)
 
-    def _next_tokens(self, calls: Sequence[Call]) -> tuple[Tensor, Seating]:
+    def _next_tokens(self, calls: Sequence[Call]) -> tuple[Tensor, Seating, Tensor]:
         ids = torch.tensor([call.sampled_ids[-1] for call in calls], device=self._device)
-        return ids, self._seating(calls, back=1, ahead=1)
+        return ids, *self._seating(calls, back=1, ahead=1)
 
-    def _seating(self, calls: Sequence[Call], back: int, ahead: int) -> Seating:
+    def _seating(self, calls: Sequence[Call], back: int, ahead: int) -> tuple[Seating, Tensor]:
         live = self._prefixes.live
         seats = [Seat(live[call].prompt, live[call].pages, len(call.sampled_ids) - back) for call in calls]
-        return Seating.of(seats, ahead, self._device, graph_size if self._graphs else int)
+        shifts = torch.tensor([self._shifts[seat.prompt] for seat in seats], device=self._device)
+        return Seating.of(seats, ahead, self._device, graph_size if self._graphs else int), shifts
 
-    def _decode(self, ids: Tensor, seating: Seating) -> Tensor:
+    def _decode(self, ids: Tensor, seating: Seating, shifts: Tensor) -> Tensor:
         if self._graphs is None:
-            return self._plain(ids, *seating.tensors())
-        return self._graphs([F.pad(ids, (0, len(seating.written) - len(ids))), *seating.tensors()])[: len(ids)]
+            return self._plain(ids, shifts, *seating.tensors())
+        spare = 0, len(seating.written) - len(ids)
+        return self._graphs([F.pad(ids, spare), F.pad(shifts, spare), *seating.tensors()])[: len(ids)]
 
     def _passes(self, extensions: list[Extension]) -> Iterator[list[Extension]]:
         first = tokens = 0
@@ -109,17 +116,16 @@ class PagedDecoder:
 
     def _prefill(self, extensions: list[Extension], going_on: Sequence[Call]) -> Tensor:
         """Fill some prompts' pages. The same pass gives the next hidden states of the calls that are going on."""
-        ids = torch.tensor([token for each in extensions for token in each.ids[each.start :]], device=self._device)
-        spans = [np.arange(each.start, len(each.ids)) for each in extensions]
-        positions, rows = torch.as_tensor(np.concatenate(spans), device=self._device), len(going_on)
+        parts = [self._sight.rows(build_tree([list(each.ids)]), each.start) for each in extensions]
+        lengths, rows = [len(part.ids) for part in parts], len(going_on)
         layout = self._prefill_layout(extensions)
         if going_on:
-            tokens, seating = self._next_tokens(going_on)
+            tokens, seating, shifts = self._next_tokens(going_on)
             decoding = DecodeLayout(self._pool, seating)
-            ids, positions = torch.cat([tokens, ids]), torch.cat([decoding.positions, positions])
+            parts.insert(0, Rows(tokens, (decoding.positions + shifts).expand(self._sight.axes, -1)))
             layout = JoinedLayout(decoding, rows, layout)
-        hidden = self._run(ids, positions, layout)
-        last = hidden[(rows - 1 + np.cumsum(list(map(len, spans)))).tolist()]
+        hidden = self._run(Rows.join(parts), layout)
+        last = hidden[(rows - 1 + np.cumsum(lengths)).tolist()]
         self._last_hidden.update((each.prompt, state.clone()) for each, state in zip(extensions, last, strict=True))
         return hidden[:rows]
 

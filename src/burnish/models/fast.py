@@ -18,6 +18,7 @@ from burnish.kernels.linear import Linear
 from burnish.models.decoder import PagedDecoder
 from burnish.models.tier import body_of
 from burnish.models.tuned import tune
+from burnish.models.vision import Rows, Sight
 
 
 def _attention(
@@ -53,11 +54,13 @@ class FastTier:
 
     def __init__(self, network: Any, *, tuned: bool, plain: bool = False, dtype: torch.dtype = torch.float32) -> None:
         """`tuned` adds fused layers and, on CUDA unless `plain`, FlexAttention and graphs."""
-        network.set_attn_implementation("burnish")
+        sees = "vision_config" in network.config.sub_configs  # its encoder keeps the stock attention
+        (network.get_decoder() if sees else network).set_attn_implementation("burnish")
         decodes = tuned and not Linear.adopt(network, dtype).sharded  # a sharded model is never sampled from
         if tuned:
             tune(network)
         self._body, self._device, self._dtype = body_of(network), network.device, dtype
+        self._sight = Sight(network)
         self.flex = tuned and not plain and network.device.type == "cuda"
         self.graphs = False
         self.graphs = self.flex and decodes and self.can_be_recorded()
@@ -73,19 +76,17 @@ class FastTier:
         return not reads.seen and not any("experts" in name for name, _ in self._body.named_modules())
 
     def hidden(self, tree: Tree) -> Tensor:
-        return self._run(tree.ids, tree.depth, self._layout(tree))
+        return self._run(self._sight.rows(tree), self._layout(tree))
 
     def decoder(self, cache_tokens: int = sys.maxsize) -> PagedDecoder:
-        return PagedDecoder(self._run, self._layout, self._device, self.graphs, cache_tokens)
+        return PagedDecoder(self._run, self._layout, self._sight, self._device, self.graphs, cache_tokens)
 
     def cache_needed(self, context: Sequence[int], reply: int) -> tuple[set[int], int]:
         pages = (hash(tuple(context[start : start + PAGE])) for start in range(0, len(context), PAGE))
         return set(itertools.accumulate(pages, lambda before, page: hash((before, page)))), PAGE * pages_for(reply)
 
-    def _run(self, ids: Any, positions: Any, layout: Layout) -> Tensor:
-        ids, positions = (torch.as_tensor(column, device=self._device)[None] for column in (ids, positions))
-        output = self._body(input_ids=ids, position_ids=positions, use_cache=False, token_layout=layout)
-        return output.last_hidden_state.squeeze(0)
+    def _run(self, rows: Rows, layout: Layout) -> Tensor:
+        return self._sight.read(rows, use_cache=False, token_layout=layout).last_hidden_state.squeeze(0)
 
     def _layout(self, tree: Tree) -> Layout:
         if not self.flex:

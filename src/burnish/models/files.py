@@ -13,10 +13,13 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from burnish.core.errors import BurnishError, first_line
+from burnish.models.settings import VisionSettings
+from burnish.models.vision_encoder import encoder_parameters
+from burnish.models.vision_processor import PictureProcessor
 
 
 @dataclass(frozen=True)
@@ -28,15 +31,19 @@ class ModelFiles:
     tokenizer: Any
     stop_ids: frozenset[int]
     generation: Any = None
+    processor: PictureProcessor | None = None  # None for a model that reads only text
+    train_encoder: bool = False
 
     @classmethod
-    def open(cls, name: str) -> "ModelFiles":
+    def open(cls, name: str, vision: VisionSettings | None = None) -> "ModelFiles":
         _check_folder(name)
+        vision = vision or VisionSettings()
         with reading_model(name):
             config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder:
-                raise BurnishError(f"{name} is a {config.model_type} model. Choose a causal language model.")
-            tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            processor = PictureProcessor(name, config, vision.processor) if _sees(name, config, vision) else None
+            tokenizer = (
+                processor.tokenizer if processor else AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            )
         if not tokenizer.encode("a 1", add_special_tokens=False):
             raise BurnishError(f"The model {name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
         declared = [getattr(source, "eos_token_id", None) for source in (config, config.get_text_config(), tokenizer)]
@@ -45,7 +52,7 @@ class ModelFiles:
             generation = GenerationConfig.from_pretrained(name)
             declared.append(generation.eos_token_id)
         stop_ids = {id_ for ids in declared for id_ in (ids if isinstance(ids, list) else [ids]) if id_ is not None}
-        return cls(name, config, tokenizer, frozenset(stop_ids), generation)
+        return cls(name, config, tokenizer, frozenset(stop_ids), generation, processor, vision.train_encoder)
 
     @property
     def context_length(self) -> int | None:
@@ -71,19 +78,18 @@ class ModelFiles:
     def skeleton(self) -> Any:
         """The model with no memory behind its weights."""
         with reading_model(self.name), torch.device("meta"):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(self.config))
+            return self._prepared(self._loader.from_config(copy.deepcopy(self.config)))
+
+    def empty_network(self) -> Any:
+        """The network as `load_network` would give it, with no memory behind it."""
+        with reading_model(self.name), torch.device("meta"):
+            return self._prepared(self._loader.from_config(copy.deepcopy(self.config), **self._as_trained))
 
     def load_network(self, device: torch.device) -> Any:
         """The stock model in fp32, with dropout off for good."""
-        # The default attention ignores a soft cap.
-        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None) is not None
         with reading_model(self.name):
-            loaded: Any = AutoModelForCausalLM.from_pretrained(
-                self.name,
-                dtype=torch.float32,
-                attn_implementation="eager" if capped else None,
-                trust_remote_code=False,
-                output_loading_info=True,
+            loaded: Any = self._loader.from_pretrained(
+                self.name, trust_remote_code=False, output_loading_info=True, **self._as_trained
             )
         network, report = loaded
         if missing := sorted(report["missing_keys"]):
@@ -91,7 +97,26 @@ class ModelFiles:
                 f"The model {self.name} lacks {len(missing)} of its weights, such as {missing[0]}. "
                 "Choose a complete causal language model."
             )
-        return network.to(device).eval()
+        return self._prepared(network.to(device))
+
+    @property
+    def _loader(self) -> Any:
+        return (
+            AutoModelForCausalLM if self.processor is None and _is_causal(self.config) else AutoModelForImageTextToText
+        )
+
+    @property
+    def _as_trained(self) -> dict[str, Any]:
+        # The default attention ignores a soft cap.
+        capped = getattr(self.config.get_text_config(), "attn_logit_softcapping", None) is not None
+        return {"dtype": torch.float32, "attn_implementation": "eager" if capped else None}
+
+    def _prepared(self, network: Any) -> Any:
+        network.picture_processor = self.processor
+        if self._loader is AutoModelForImageTextToText and not self.train_encoder:
+            for parameter in encoder_parameters(network):
+                parameter.requires_grad_(False)
+        return network.eval()
 
     def save(self, network: Any, folder: Path) -> None:
         """Write a folder that plain transformers loads."""
@@ -103,7 +128,7 @@ class ModelFiles:
             finally:
                 network.generation_config = generation
             generation.to_json_file(folder / "generation_config.json")
-            self.tokenizer.save_pretrained(folder)
+            self._save_tokenizer(folder)
 
     def as_published(self, weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         """Under the names of the family's own checkpoints, in which experts, say, are stored one by one."""
@@ -113,12 +138,41 @@ class ModelFiles:
     def describe(self, folder: Path, dtype: torch.dtype, **more: Any) -> None:
         """Write all of a model's folder but its weights."""
         config = copy.deepcopy(self.skeleton.config)
+        vars(config).pop("quantization_config", None)  # of the source's weights, and not of those that are written
         config.update({"dtype": dtype, "architectures": [type(self.skeleton).__name__], **more})
         with quiet_transformers():
             config.save_pretrained(folder)
-            self.tokenizer.save_pretrained(folder)
+            self._save_tokenizer(folder)
             if self.generation is not None:
                 self.generation.to_json_file(folder / "generation_config.json")
+
+    def _save_tokenizer(self, folder: Path) -> None:
+        if self.processor is None:
+            self.tokenizer.save_pretrained(folder)
+        else:
+            self.processor.save(folder)
+
+
+def _is_causal(config: Any) -> bool:
+    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def _sees(name: str, config: Any, vision: VisionSettings) -> bool:
+    """Unless asked to, a model does not if it has a form for text only, whose parameters may have other names."""
+    can = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not (can or _is_causal(config)) or config.is_encoder_decoder:
+        raise BurnishError(
+            f"{name} is a {config.model_type} model. Choose a causal language model, or a vision-language one."
+        )
+    asked = bool(vision.enabled or vision.processor or vision.train_encoder)
+    if asked and vision.enabled is False:
+        raise BurnishError("vision.enabled is false, so the other [vision] settings would be ignored. Remove them.")
+    if asked and not can:
+        raise BurnishError(
+            f"{name} is a {config.model_type} model, which reads only text. Remove the [vision] settings, "
+            "or choose a vision-language model."
+        )
+    return asked or (vision.enabled is None and not _is_causal(config))
 
 
 @contextlib.contextmanager

@@ -1,24 +1,31 @@
 """The check that picks a model's tier. Recurrent and convolution layers bypass the attention hook with no error."""
 
 import copy
+import random
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import BatchFeature
 
-from burnish.core.errors import first_line
+from burnish.core.errors import BurnishError, first_line
+from burnish.core.media import Picture, Placed, keyed
 from burnish.core.records import Call, Sampling
 from burnish.core.tree import build_tree
+from burnish.kernels.adapters import adapt_like
 from burnish.kernels.linear import Linear
 from burnish.models.fast import FastTier
 from burnish.models.files import quiet_transformers
 from burnish.models.general import GeneralTier
 from burnish.models.shrink import shrunken_copy
 from burnish.models.tier import Tier, body_of
+from burnish.models.vision import processor_of
 
 TOLERANCE = 1e-3  # of the largest value; rounding stays below 1e-5, and a wrong layer is above 1e-2
+_BY_ITS_OWN_RULE = "it places a picture's tokens, or lets them attend, by a rule of its own"
 # (prompt, reply): two prompts of unequal length, a fork inside a reply, and replies that end at different steps.
 _PROBE = [
     ([5, 9, 14, 3, 22, 7], [11, 4, 19, 8, 27, 6, 13]),
@@ -28,52 +35,106 @@ _PROBE = [
 ]
 
 
+@dataclass(frozen=True)
+class _Probe:
+    """A sequence, and the stock model's arguments for it."""
+
+    prompt: list[int]
+    reply: list[int]
+    inputs: dict[str, Any]
+    media: tuple[Placed, ...] = ()
+
+
 @torch.no_grad()
 def choose_tier(network: Any, dtype: torch.dtype, plain: bool) -> tuple[Tier, str]:
     """The fastest tier that matches stock transformers on a shrunken random copy, and why it is not the fastest."""
     with quiet_transformers():
-        small, reason = shrunken_copy(network), "no small copy of it could be made for the parity check"
+        pictured = _picture_probes(network)
+        probes = [_Probe(prompt, reply, {"input_ids": torch.tensor([prompt + reply])}) for prompt, reply in _PROBE]
+        check = partial(_disagreement, probes + pictured)
+        small = shrunken_copy(network, pictured[0].inputs if pictured else None)
+        reason = "no small copy of it could be made for the parity check"
+        if small is not None:
+            adapt_like(small, network)
         for tuned in () if small is None else (True, False):
-            if not (fault := _disagreement(copy.deepcopy(small), partial(FastTier, tuned=tuned, plain=plain))):
+            if not (fault := check(copy.deepcopy(small), partial(FastTier, tuned=tuned, plain=plain))):
                 return FastTier(
                     network, tuned=tuned, plain=plain, dtype=dtype
                 ), "" if tuned else "its tuned layers failed the parity check: " + reason
             reason = fault
-        cached = not _disagreement(network if small is None else small, GeneralTier)
-    return GeneralTier(network, cached=cached), reason + ("" if cached else "; it samples without a cache")
+        subject = network if small is None else small
+        for positioned in (False, True):
+            if not check(subject, partial(GeneralTier, positioned=positioned)):
+                return GeneralTier(network, positioned=positioned), reason
+        if pictured and (fault := check(subject, partial(GeneralTier, cached=False))):
+            raise _refusal(network, fault)
+    return GeneralTier(network, cached=False), reason + "; it samples without a cache"
 
 
 def agree(ours: Tensor, stock: Tensor) -> bool:
     return ours.shape == stock.shape and bool((ours - stock).abs().max() <= TOLERANCE * stock.abs().max())
 
 
-def _disagreement(network: Any, make_tier: Callable[[Any], Tier]) -> str:
+def _refusal(network: Any, reason: str) -> BurnishError:
+    return BurnishError(
+        f"This {network.config.model_type} model cannot be trained exactly with pictures: {reason}. "
+        "Choose another, such as SmolVLM or Qwen3-VL, or train it on text with vision.enabled = false."
+    )
+
+
+def _picture_probes(network: Any) -> list[_Probe]:
+    """Two pictures of unlike shapes in one sequence, and the second in the place of the first."""
+    if (processor := processor_of(network)) is None:
+        return []
+    if not hasattr(body_of(network), "get_image_features"):
+        raise _refusal(network, "its pictures do not enter it as tokens")
+    wide, tall, probes = _noise(224, 56), _noise(64, 168), []
+    for pictures in ([tall, wide], [wide]):
+        inputs = processor.inputs("a" + f"{processor.placeholder}b" * len(pictures) + " 1, 2, 3, 4", pictures)
+        ids, media, start = inputs["input_ids"][0].tolist(), [], 0
+        for picture in pictures:
+            own = list(processor.expand(picture).ids)
+            start = next((at for at in range(start, len(ids)) if ids[at : at + len(own)] == own), -1)
+            if start < 0:
+                raise _refusal(network, "a picture's tokens depend on the other pictures beside it")
+            media.append(Placed(start, start := start + len(own), picture))
+        probes.append(_Probe(ids[:-3], ids[-3:], inputs, tuple(media)))
+    return probes
+
+
+def _noise(width: int, height: int) -> Picture:
+    return Picture(b"P6 %d %d 255\n" % (width, height) + random.Random(width).randbytes(3 * width * height))
+
+
+def _disagreement(probes: list[_Probe], network: Any, make_tier: Callable[[Any], Tier]) -> str:
     """How a tier's tree and cache differ from the stock model run on each sequence alone; empty if they do not."""
-    sequences = [prompt + reply for prompt, reply in _PROBE]
-    inputs = [torch.tensor([sequence], device=network.device) for sequence in sequences]
-    stock = [body_of(network)(input_ids=ids, use_cache=False).last_hidden_state[0] for ids in inputs]
-    tree = build_tree(sequences)
+    inputs = [BatchFeature(probe.inputs).to(network.device) for probe in probes]
+    stock = [body_of(network)(**each, use_cache=False).last_hidden_state[0] for each in inputs]
+    tree = build_tree([keyed(probe.prompt + probe.reply, probe.media) for probe in probes])
     mode = Linear.adopt(network, torch.float32)
     try:
         tier = make_tier(network)
         hidden = tier.hidden(tree)
-        if not all(agree(hidden[path], expected) for path, expected in zip(tree.paths, stock, strict=True)):
-            return "some of its layers mix tokens outside the attention function"
+        for probe, path, expected in zip(probes, tree.paths, stock, strict=True):
+            if not agree(hidden[path], expected):
+                return (
+                    _BY_ITS_OWN_RULE if probe.media else "some of its layers mix tokens outside the attention function"
+                )
         with mode.using_copies():
-            return "" if _decodes_alike(tier, stock) else "its cached decoding differs from a full pass"
+            return "" if _decodes_alike(tier, probes, stock) else "its cached decoding differs from a full pass"
     except Exception as error:
         return f"it cannot run on a token tree ({first_line(error)})"
     finally:
         mode.copies.clear()
 
 
-def _decodes_alike(tier: Tier, stock: list[Tensor]) -> bool:
+def _decodes_alike(tier: Tier, probes: list[_Probe], stock: list[Tensor]) -> bool:
     decoder = tier.decoder()
-    calls = [Call(prompt, Sampling(len(reply))) for prompt, reply in _PROBE]
+    calls = [Call(probe.prompt, Sampling(len(probe.reply)), media=probe.media) for probe in probes]
     while live := [index for index, call in enumerate(calls) if len(call.sampled_ids) < call.sampling.max_tokens]:
         for index, hidden in zip(live, decoder.step([calls[index] for index in live]), strict=True):
-            call, (prompt, reply) = calls[index], _PROBE[index]
-            if not agree(hidden, stock[index][len(prompt) + len(call.sampled_ids) - 1]):
+            call, probe = calls[index], probes[index]
+            if not agree(hidden, stock[index][len(probe.prompt) + len(call.sampled_ids) - 1]):
                 return False
-            call.sampled_ids.append(reply[len(call.sampled_ids)])
+            call.sampled_ids.append(probe.reply[len(call.sampled_ids)])
     return True

@@ -20,7 +20,7 @@ _IDS = attrgetter("ids")
 class Entry:
     """One call's hold on the cache. Its reply starts on a page of its own, because replies share their prompt."""
 
-    ids: tuple[int, ...]  # that others may reuse: the context and, once the call has finished, the reply
+    ids: tuple[int, ...]  # the keys that others may reuse: the context and, once the call has finished, the reply
     prompt: Prompt
     pages: list[int] = field(default_factory=list)  # of the reply
 
@@ -40,7 +40,7 @@ class Prefixes:
 
     def seat(self, calls: Sequence[Call]) -> list[Extension]:
         """Give each call its pages, and say how to fill them. That must be done in order."""
-        contexts = {call: tuple(call.context_ids) for call in calls}
+        contexts = {call: tuple(call.context_keys) for call in calls}
         for ids in contexts.values():  # so that making room for one spares what another will read
             source, _ = self._longest(ids)
             if source in self._finished:

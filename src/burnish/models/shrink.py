@@ -2,10 +2,13 @@
 
 import contextlib
 import copy
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from transformers.modeling_layers import GradientCheckpointingLayer
+
+from burnish.models.vision import processor_of
 
 VOCABULARY = 64
 MOST_PARAMETERS = 200_000_000
@@ -27,11 +30,17 @@ _WIDTHS = {
 
 
 def decoder_layers(network: Any) -> list[GradientCheckpointingLayer]:
-    return [module for module in network.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
+    """The outermost ones: to checkpoint a layer within a layer would give a wrong gradient."""
+    layers = [module for module in network.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
+    inner = {module for layer in layers for child in layer.children() for module in child.modules()}
+    return [layer for layer in layers if layer not in inner]
 
 
-def shrunken_copy(network: Any) -> Any | None:
-    """The first of three ways to shrink that gives a model which runs, with stock eager attention."""
+def shrunken_copy(network: Any, pictured: Mapping[str, Any] | None = None) -> Any | None:
+    """The first of three ways to shrink that gives a model which runs, with stock eager attention.
+
+    One that sees must also run on the inputs `pictured`, whose ids are the real model's.
+    """
     for narrow, shallow in ((True, True), (True, False), (False, True)):
         with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
             config = _shrunken_config(network, narrow, shallow)
@@ -41,6 +50,10 @@ def shrunken_copy(network: Any) -> Any | None:
             small = type(network)._from_config(config, attn_implementation="eager", dtype=torch.float32).eval()
             _randomise(small)
             small(input_ids=torch.tensor([[1, 2, 3]]), use_cache=False)
+            if pictured is not None:
+                small.picture_processor = processor_of(network)
+                small.get_input_embeddings().register_forward_pre_hook(lambda _, ids: ids[0] % VOCABULARY)
+                small(**pictured, use_cache=False)
             return small.to(network.device)
     return None
 
@@ -54,6 +67,9 @@ def _shrunken_config(network: Any, narrow: bool, shallow: bool) -> Any:
     for name in config.sub_configs:
         if getattr(config, name) is not text:
             _lower(getattr(config, name), {"num_hidden_layers": 1, "depth": 1})
+    vision = getattr(config, "vision_config", None) if processor_of(network) else None
+    if getattr(vision, "deepstack_visual_indexes", None):
+        vision.deepstack_visual_indexes = [0]  # type: ignore[union-attr]
     if narrow:
         heads = text.num_attention_heads
         head_dim = getattr(text, "head_dim", None) or text.hidden_size // heads
@@ -61,9 +77,18 @@ def _shrunken_config(network: Any, narrow: bool, shallow: bool) -> Any:
         _lower(text, _WIDTHS)
         if heads > 4:
             _lower(text, {"num_attention_heads": 4, "num_key_value_heads": kv_heads, "hidden_size": 4 * head_dim})
+        if vision is not None:
+            _narrow_encoder(vision, text.hidden_size)
     if shallow:
         _keep_first_of_each_kind(text, decoder_layers(network))
     return config
+
+
+def _narrow_encoder(vision: Any, output: int) -> None:
+    inner, outer = ("embed_dim", "hidden_size") if hasattr(vision, "embed_dim") else ("hidden_size", "out_hidden_size")
+    heads = "num_heads" if hasattr(vision, "num_heads") else "num_attention_heads"
+    head_dim = getattr(vision, inner) // getattr(vision, heads)
+    _lower(vision, {heads: 1, inner: head_dim, outer: output, "intermediate_size": 64})
 
 
 def _lower(config: Any, limits: dict[str, Any]) -> None:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from burnish.core.errors import BurnishError
+from burnish.core.media import keyed
 from burnish.core.protocols import Weights
 from burnish.core.records import Call, Request, Sampling
 from burnish.core.targets import Array
@@ -104,7 +105,7 @@ class Engine:
     def vacate(self) -> None:
         """As `rest`; and if the next `load` will replace every weight, give those up too."""
         self.rest()
-        for parameter in self._policy.parameters() if self._copied else ():
+        for parameter in map(self._policy.network.get_parameter, self._shapes) if self._copied else ():
             parameter.data = parameter.new_empty(0)
         if self._copied and self._policy.device.type == "cuda":
             torch.cuda.empty_cache()
@@ -134,7 +135,7 @@ class Engine:
     def _receive(self, arrived: list[Request]) -> None:
         """One-turn tasks come at once, to an idle engine, and continue nothing. The cache does not grow for them."""
         if arrived and not self._conversing and self._decoder is not None:
-            continuing = (self._decoder.continues(request.context_ids) for request in arrived)
+            continuing = (self._decoder.continues(keyed(each.context_ids, each.media)) for each in arrived)
             self._conversing = bool(self._running or self._waiting) or any(continuing)
         self._waiting.extend(arrived)
 
@@ -149,11 +150,11 @@ class Engine:
         tokens = sum(state.own_tokens for state in self._running.values())
         while self._waiting and len(self._running) < self._max_batch:
             request = self._waiting[0]
-            call = piece = self._begun.get(request) or Call(request.context_ids, request.sampling)
+            call = piece = self._begun.get(request) or Call(request.context_ids, request.sampling, media=request.media)
             if call.sampled_ids:
                 left = replace(request.sampling, max_tokens=request.sampling.max_tokens - len(call.sampled_ids))
-                piece = Call(request.context_ids + call.sampled_ids, left)
-            shared, own = self._policy.tier.cache_needed(piece.new_ids, piece.sampling.max_tokens)
+                piece = Call(request.context_ids + call.sampled_ids, left, media=request.media)
+            shared, own = self._policy.tier.cache_needed(piece.context_keys, piece.sampling.max_tokens)
             pages |= shared
             tokens += own
             if self._running and tokens + PAGE * len(pages) > self._cache_tokens:

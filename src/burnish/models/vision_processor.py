@@ -1,0 +1,122 @@
+"""A model's stock processor, asked about one picture at a time."""
+
+import inspect
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import transformers
+from torch import Tensor
+from transformers import AutoProcessor, ProcessorMixin
+from transformers.utils import cached_file
+
+from burnish.core.errors import BurnishError, first_line
+from burnish.core.extras import need
+from burnish.core.media import Expansion, Picture
+
+REMEMBERED = 4096  # pictures whose outlines are kept
+VIDEO_CONFIG = "video_preprocessor_config.json"
+
+
+@dataclass(frozen=True)
+class Outline:
+    """All that is known of a picture without its pixels."""
+
+    expansion: Expansion
+    grid: Tensor | None  # [1, 3], of its patches, where positions have three axes
+
+
+class PictureProcessor:
+    def __init__(self, name: str, config: Any, options: Mapping[str, Any]) -> None:
+        need("PIL", "vision", f"The vision-language model {name}")
+        self._name, self._stock = name, _open(name, config, options)
+        self.tokenizer = self._stock.tokenizer
+        self.tokenizer.chat_template = self._stock.chat_template or self.tokenizer.chat_template
+        self.placeholder = str(getattr(self._stock, "image_token", None) or "")
+        self.feature_id: int = getattr(config, "image_token_id", -1)
+        if not self.placeholder or self.feature_id in (None, -1):
+            raise BurnishError(
+                f"{name} ({config.model_type}) does not put a picture's features in place of an image token, so it "
+                "cannot be trained with pictures. Choose another model, such as SmolVLM or Qwen3-VL."
+            )
+        self.reserved_ids = frozenset({self.feature_id, self.tokenizer.convert_tokens_to_ids(self.placeholder)})
+        self._special = self.reserved_ids | {i for i, t in self.tokenizer.added_tokens_decoder.items() if t.special}
+        known = set(self._stock.image_processor.valid_kwargs.__annotations__) - {"return_tensors", "device"}
+        if unknown := options.keys() - known:
+            raise BurnishError(
+                f"vision.processor.{min(unknown)} is not an argument of the image processor of {name}. "
+                f"It takes {', '.join(sorted(known))}."
+            )
+        self._options = dict(options)  # given at each call too, since a processor has defaults of its own for them
+        self.description = self._stock.to_json_string() + repr(self._options)
+        self._outlines: dict[str, Outline] = {}
+
+    def __deepcopy__(self, _: object) -> "PictureProcessor":
+        return self
+
+    def expand(self, picture: Picture) -> Expansion:
+        return self.outline(picture).expansion
+
+    def outline(self, picture: Picture) -> Outline:
+        if (outline := self._outlines.get(picture.digest)) is None:
+            inputs = self.inputs(self.placeholder, [picture])
+            ids = inputs["input_ids"][0].tolist()
+            special = [index for index, id_ in enumerate(ids) if id_ in self._special]
+            start, end = special[0], special[-1] + 1
+            text, before, after = (
+                self.tokenizer.decode(part, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+                for part in (ids, ids[:start], ids[end:])
+            )
+            outline = Outline(Expansion(text, before, tuple(ids[start:end]), after), inputs.get("image_grid_thw"))
+            if len(self._outlines) >= REMEMBERED:
+                self._outlines = {}  # replaced whole, because conversations and tensor work are on different threads
+            self._outlines[picture.digest] = outline
+        return outline
+
+    def inputs(self, text: str, pictures: Sequence[Picture]) -> dict[str, Any]:
+        """What the stock model takes for one sequence."""
+        try:
+            images = [picture.image() for picture in pictures]
+        except Exception as error:
+            raise BurnishError(f"A picture cannot be read: {first_line(error)}. Replace its file.") from error
+        try:
+            return dict(
+                self._stock(
+                    images=[images], text=[text], add_special_tokens=False, return_tensors="pt", **self._options
+                )
+            )
+        except Exception as error:
+            raise BurnishError(
+                f"The processor of {self._name} refuses a picture of {images[0].width} by {images[0].height} pixels: "
+                f"{first_line(error)}. Resize the picture, or change vision.processor."
+            ) from error
+
+    def save(self, folder: Path) -> None:
+        """With its tokenizer and template. The settings of a video processor that was left out are passed on."""
+        self._stock.save_pretrained(folder)
+        if _takes_video(type(self._stock)) and not hasattr(self._stock, "video_processor"):
+            video = ProcessorMixin.get_processor_dict(self._name)[0].get("video_processor")
+            for name in (VIDEO_CONFIG, "preprocessor_config.json"):
+                if not video and (path := cached_file(self._name, name, _raise_exceptions_for_missing_entries=False)):
+                    video = json.loads(Path(path).read_text())
+            if video:
+                (folder / VIDEO_CONFIG).write_text(json.dumps(video, indent=2))
+
+
+def _takes_video(kind: type[ProcessorMixin]) -> bool:
+    return "video_processor" in inspect.signature(kind.__init__).parameters
+
+
+def _open(name: str, config: Any, options: Mapping[str, Any]) -> Any:
+    kind = transformers.PROCESSOR_MAPPING.get(type(config), None)
+    if kind is None or not _takes_video(kind):
+        return AutoProcessor.from_pretrained(name, trust_remote_code=False, **options)
+    return without_video(kind).from_pretrained(name, video_processor=None, trust_remote_code=False, **options)
+
+
+def without_video(kind: Any) -> Any:
+    """A processor's class, less its video processor, which needs torchvision. It keeps its name, which is saved."""
+    parts = [part for part in kind.get_attributes() if part != "video_processor"]
+    return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts)})
