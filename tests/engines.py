@@ -24,7 +24,8 @@ def _read(model):
 class StandIn:
     """`old` is the earlier of the two releases whose contracts are known. `raw` leaves out the temperature."""
 
-    def __init__(self, model, *, old=False, raw=False, masks=False, key="", port=0):
+    def __init__(self, model, *, old=False, raw=False, masks=False, key="", port=0, lora=False):
+        self.lora = lora
         self.model, self.old, self.raw, self.masks, self.key, self.port = model, old, raw, masks, key, port
         self.tokenizer = _read(model)[0]
         self.asked, self.aborted, self.running = [], [], {}
@@ -35,6 +36,7 @@ class StandIn:
     def start(self):
         self.network = copy.deepcopy(_read(self.model)[1])
         self.label, self.born, self.cache, self.paused, self.asleep = "default", time.time(), {}, False, set()
+        self.adapters, self.backed_up = {}, False
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
@@ -73,8 +75,10 @@ class StandIn:
     def routes(self):
         return [path for path, _ in self.asked]
 
-    async def generate(self, name, context, limit, fields, stop_ids, seed):
+    async def generate(self, name, context, limit, fields, stop_ids, seed, adapter=None):
         assert not self.asleep
+        if adapter is not None and adapter not in self.adapters:
+            raise web.HTTPNotFound(text=f"The model `{adapter}` does not exist.")
         if len(context) + limit > self.network.config.max_position_embeddings:
             raise web.HTTPBadRequest(text="This model's maximum context length is 256 tokens")
         reply = self.running[name] = SimpleNamespace(
@@ -87,7 +91,7 @@ class StandIn:
                     reply.released = asyncio.Event()
                     await reply.released.wait()
                     continue
-                self._draw(reply, context, fields, generator)
+                self._draw(reply, context, fields, generator, adapter)
                 if reply.ids[-1] in stop_ids or any(s in self.tokenizer.decode(reply.ids) for s in fields["stop"]):
                     reply.end = "stop"
                 elif len(reply.ids) == limit:
@@ -99,11 +103,11 @@ class StandIn:
         return reply
 
     @torch.no_grad()
-    def _draw(self, reply, context, fields, generator):
+    def _draw(self, reply, context, fields, generator, adapter):
         ids = (*context, *reply.ids)
-        if ids not in self.cache:  # as stale as a real one, until it is reset
-            self.cache[ids] = self.network(torch.tensor([ids])).logits[0, -1]
-        raw, temperature = self.cache[ids], fields["temperature"]
+        if (adapter, ids) not in self.cache:  # as stale as a real one, until it is reset
+            self.cache[adapter, ids] = self.adapters.get(adapter, self.network)(torch.tensor([ids])).logits[0, -1]
+        raw, temperature = self.cache[adapter, ids], fields["temperature"]
         logits = raw / (temperature or 1)
         top, kept = logits.topk(1 if temperature == 0 else fields["top_k"] if fields["top_k"] > 0 else len(logits))
         inside = top.softmax(0).cumsum(0) - top.softmax(0) < fields["top_p"] + 1e-6
@@ -126,14 +130,28 @@ class StandIn:
     def take(self, weights):
         assert not self.running and "weights" not in self.asleep
         for name, tensor in weights.items():
-            self.network.get_parameter(name).copy_(tensor)
+            if not name.endswith("_scale"):
+                self.network.get_parameter(name).copy_(tensor.float() * weights.get(f"{name}_scale", 1))
 
     @torch.no_grad()
-    def fall_asleep(self, tags):
+    def fall_asleep(self, tags, backed_up=False):
         assert not self.running and not self.asleep
         self.asleep = set(tags)
-        for parameter in self.network.parameters():
+        for parameter in self.network.parameters() if "weights" in tags and not backed_up else ():
             parameter.zero_()
+
+    async def load_adapter(self, body):
+        """By peft, from the base as it now is."""
+        from peft import PeftModel
+
+        assert "weights" not in self.asleep
+        if not self.lora or body["lora_name"] in self.adapters:
+            raise web.HTTPBadRequest(text="LoRA is not enabled, or the name is taken")
+        self.adapters[body["lora_name"]] = PeftModel.from_pretrained(copy.deepcopy(self.network), body["lora_path"])
+
+    async def unload_adapter(self, body):
+        if self.adapters.pop(body["lora_name"], None) is None:
+            raise web.HTTPBadRequest(text="There is no such adapter")
 
     async def join(self, body, name):
         """Through torch's own making of a group, as SGLang does."""
@@ -163,6 +181,7 @@ class StandIn:
 class Vllm(StandIn):
     kind, NEW = "vllm", ("/weight_info", "/update_weight_version")
     development = True
+    _v1_load_lora_adapter, _v1_unload_lora_adapter = StandIn.load_adapter, StandIn.unload_adapter
 
     def admit(self, path, has_key):
         if path.startswith(("/v1", "/inference")):
@@ -177,7 +196,8 @@ class Vllm(StandIn):
         if self.masks and not (fields["temperature"] and fields["top_k"]):
             raise web.HTTPBadRequest(text="sampling distribution replay requires temperature > 0 and top_k > 0")
         stop_ids = fields["stop_token_ids"] + [self.tokenizer.eos_token_id] * (not fields.get("ignore_eos"))
-        reply = await self.generate(name, context, fields.get("max_tokens", 16), fields, stop_ids, fields["seed"])
+        limit = fields.get("max_tokens", 16)
+        reply = await self.generate(name, context, limit, fields, stop_ids, fields["seed"], body.get("model"))
         if self.old and reply.end == "stop" and reply.ids[-1] not in stop_ids:  # tokens past a stop string
             reply.ids, reply.logp = [*reply.ids, 9], [*reply.logp, -1.0]
         choice = {"token_ids": reply.ids, "finish_reason": reply.end}
@@ -228,7 +248,7 @@ class Vllm(StandIn):
         return {"is_sleeping": bool(self.asleep)}
 
     async def _sleep(self, body):
-        self.fall_asleep({"weights", "kv_cache"})
+        self.fall_asleep({"weights", "kv_cache"}, backed_up=body["level"] == "1")
 
     async def _wake_up(self, body):
         self.asleep.discard(body["tags"])
@@ -253,6 +273,7 @@ class Vllm(StandIn):
 class Sglang(StandIn):
     kind, NEW = "sglang", ("/begin_weight_update", "/end_weight_update")
     updating = False
+    _load_lora_adapter, _unload_lora_adapter = StandIn.load_adapter, StandIn.unload_adapter
 
     def admit(self, path, has_key):
         public = path in ("/generate", "/health", "/model_info", "/server_info", "/flush_cache")
@@ -265,7 +286,9 @@ class Sglang(StandIn):
         assert fields["top_k"] == -1 or fields["top_k"] > 0
         stop_ids = [] if fields.get("ignore_eos") else [*fields["stop_token_ids"], self.tokenizer.eos_token_id]
         limit, seed = fields.get("max_new_tokens", 128), fields["sampling_seed"]
-        reply = await self.generate(body["rid"], body["input_ids"], limit, fields, stop_ids, seed)
+        reply = await self.generate(
+            body["rid"], body["input_ids"], limit, fields, stop_ids, seed, body.get("lora_path")
+        )
         meta = {"finish_reason": {"type": reply.end}, "weight_version": reply.label}
         if body.get("return_logprob"):
             meta["output_token_logprobs"] = [[*pair, None] for pair in zip(reply.untruncated, reply.ids, strict=False)]
@@ -277,7 +300,7 @@ class Sglang(StandIn):
         return {"weight_version": self.label}
 
     async def _server_info(self, body):
-        return {"tp_size": 1}
+        return {"tp_size": 1, "enable_weights_cpu_backup": self.backed_up}
 
     async def _abort_request(self, body):
         self.abort(lambda name: body.get("abort_all") or name.startswith(body["rid"]))
@@ -298,7 +321,7 @@ class Sglang(StandIn):
         self.take(Stored(Path(body["model_path"])))
 
     async def _release_memory_occupation(self, body):
-        self.fall_asleep(body["tags"])
+        self.fall_asleep(body["tags"], self.backed_up)
 
     async def _resume_memory_occupation(self, body):
         for tag in body["tags"]:

@@ -30,6 +30,7 @@ from burnish.learner.split import deal
 from burnish.models.files import ModelFiles
 from burnish.models.sharding import Sharded
 from burnish.store.checkpoints import Checkpoints
+from tests.adapters import shake
 from tests.clusters import cluster  # noqa: F401
 from tests.ranks import Reused, alone, config_of, gradients, on_ranks, rank_gradients, targets_of, uneven_groups
 from tests.runs import command, saved_state, small_run
@@ -49,12 +50,20 @@ CASES = {
     "two: sinks, a constant divisor": ("gpt_oss", TWO | {"loss": {"aggregation": "constant"}}),
     "two: general tier": ("qwen3_next", TWO | KL),
     "two: general critic, recomputed": ("gpt2", TWO | RECOMPUTE | {"method": "ppo", "critic": "lfm2"}),
+    "two: balanced experts, recomputed": ("qwen3_moe", TWO | RECOMPUTE | {"experts": {"balance": 1.0}}),
+    "two: balanced experts, general tier": ("qwen3_next", TWO | {"experts": {"balance": 1.0}}),
     "split: tied": ("llama", SPLIT),
     "split: stock layers with biases, plain torch": ("phi", SPLIT | KEPT | {"kernels": "torch"}),
     "both: norms on heads, with a reference": ("qwen3", BOTH | KL | RECOMPUTE),
     "both: biases, a critic, offloaded": ("qwen2", BOTH | {"method": "ppo", "offload": True}),
     "both: soft caps": ("gemma2", BOTH),
     "both: general tier": ("qwen3_5_text", BOTH),
+}
+LORA_CASES = {
+    "two: with a reference, offloaded": ("llama", TWO | KL | {"offload": True}),
+    "two: a bf16 base, a critic": ("qwen3", TWO | {"precision": "bf16", "method": "ppo", "critic": "gpt2"}),
+    "both: split and whole layers, recomputed": ("qwen3_5_text", BOTH | RECOMPUTE),
+    "split: tuned layers with biases": ("qwen2", SPLIT | KL),
 }
 
 
@@ -99,6 +108,36 @@ def test_every_gradient_matches_one_process(spawn, tmp_path, case):
     weights = proxy.weights()
     assert list(weights) == list(learner.weights())
     assert all(weights[name].equal(weight) for name, weight in learner.weights().items())
+
+
+def shake_adapters(rank):
+    for model in getattr(rank, "_learner", rank)._trained:
+        shake(model.network)
+
+
+@pytest.mark.parametrize("case", LORA_CASES)
+def test_adapters_start_alike_and_get_the_gradient_of_one_process(spawn, tmp_path, case):
+    family, settings = LORA_CASES[case]
+    if "critic" in settings:
+        settings = settings | {"critic": {"model": save_tiny_model(tmp_path / "critic", settings["critic"])}}
+    config = config_of(save_tiny_model(tmp_path / "model", family), tmp_path / "run", lora={"rank": 3}, **settings)
+    proxy, (learner, run) = on_ranks(config, spawn), alone(config)
+    assert all(".lora_" in name for name in proxy.weights())
+    torch.testing.assert_close(dict(proxy.weights()), learner.weights(), rtol=0, atol=0)
+    shake_adapters(learner)
+    spawn.on_each(shake_adapters)
+    targets, theirs = targets_of(config, learner, run), targets_of(config, proxy)
+    if targets.reference_logp is not None:
+        np.testing.assert_allclose(theirs.reference_logp, targets.reference_logp, atol=1e-4)
+    tolerance = 0.05 if "precision" in settings else 1e-4
+    assert_same_gradient(spawn, learner, targets, tolerance)
+    assert_same_gradient(spawn, learner, targets.select(targets.episode_rows()[2]), tolerance)  # one rank has nothing
+    checkpoints = Checkpoints(tmp_path / "checkpoints")
+    checkpoints.save(1, {"learner": proxy.state_dict()})
+    for weight in learner.weights().values():
+        weight.zero_()
+    checkpoints.restore(1, {"learner": learner})
+    torch.testing.assert_close(dict(proxy.weights()), learner.weights(), rtol=0, atol=0)
 
 
 def kept_for_backward(rank, targets):

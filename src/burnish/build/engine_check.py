@@ -21,7 +21,9 @@ from burnish.core.records import Call, Request
 from burnish.core.targets import Array, Targets
 from burnish.core.threads import Compute
 from burnish.display.display import Display
+from burnish.kernels.adapters import DOWN, UP
 from burnish.models.files import ModelFiles
+from burnish.models.lora import Adapters
 from burnish.samplers.check import TOKENS, check_against, difference, probe
 from burnish.samplers.remote import RemoteSampler
 from burnish.samplers.server import Piece
@@ -32,7 +34,7 @@ LONG_REPLY = 512
 
 
 def examine(config: Config, display: Display) -> None:
-    files, compute = ModelFiles.open(config.model), Compute()
+    files, compute = ModelFiles.open(config.model, config.vision), Compute()
     config = choose_hardware(config.model_copy(update={"kernels": "torch"}), display)
     with ExitStack() as stack:
         try:
@@ -61,7 +63,9 @@ class _Examination:
     async def run(self) -> None:
         self.context = prompt_ids(self.files)
         self.sampling = replace(self.config.rollout.sampling, max_tokens=TOKENS, temperature=TEMPERATURE)
-        self.own: Weights = {name: tensor.detach() for name, tensor in self.network.named_parameters()}
+        self.base = {name: tensor.detach() for name, tensor in self.network.named_parameters()}
+        self.adapters = Adapters(self.files, self.config.lora) if self.config.lora.rank else None
+        self.own: Weights = {k: torch.zeros(v) for k, v in self.adapters.shapes.items()} if self.adapters else self.base
         await self._load(self.own, 0)
         self.say(f"{self.sampler.server} took the weights of {self.config.model}.")
         for name, check in {
@@ -131,23 +135,32 @@ class _Examination:
 
     async def _change(self) -> str:
         """Every matrix changes and the prompt does not, so that a cache that was kept would show."""
-        generator = torch.Generator().manual_seed(0)
+        generator, adapters = torch.Generator().manual_seed(0), self.adapters
         changed = {
-            name: tensor + tensor.std() / 2 * torch.randn(tensor.shape, generator=generator)
+            name: tensor + self._spread(name) * torch.randn(tensor.shape, generator=generator)
             if tensor.ndim > 1
             else tensor
             for name, tensor in self.own.items()
         }
+        whole = (
+            {name: adapters.merged(name, each, changed) for name, each in self.base.items()} if adapters else changed
+        )
         try:
             await self._load(changed, 2)
             calls = await probe(self.sampler, self.context, self.sampling)
         finally:
             await self._load(self.own, 3)
         stale = await difference(calls, self._logp_of)
-        fresh = await difference(calls, lambda targets: self._logp_of(targets, changed))
+        fresh = await difference(calls, lambda targets: self._logp_of(targets, whole))
         self._require(fresh < stale / 4, f"is {fresh:.3g} from the new weights, and {stale:.3g} from the old")
         await self._logp()
         return f"it is {fresh:.1e} from the new weights and {stale:.1e} from the old, which it now has again"
+
+    def _spread(self, name: str) -> float:
+        """Of the noise that moves a matrix by half its own spread."""
+        if name.endswith(DOWN):
+            return len(self.own[name]) ** -0.5
+        return float(self.base[name.replace(UP, ".weight")].std()) / 2 / (self.adapters.scale if self.adapters else 1)
 
     def _require(self, holds: bool, fault: str) -> None:
         if not holds:

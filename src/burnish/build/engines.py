@@ -11,6 +11,7 @@ from burnish.core.protocols import Sampler, Score
 from burnish.core.targets import Array, Targets
 from burnish.core.threads import Compute
 from burnish.models.files import ModelFiles
+from burnish.models.lora import Adapters
 from burnish.samplers.broadcast import Broadcast, vllm_collectives
 from burnish.samplers.check import FP8_TOLERANCE, TOLERANCE, check_against, probe
 from burnish.samplers.launch import Launcher
@@ -31,12 +32,15 @@ def open_engines(
     """One for each URL, or one that is started at its first `load` and ends with the stack."""
     settings, device = config.sampler, torch.device(config.device)
     sleeps = config.cluster.placement == "together" or not (settings.url or config.cluster.samplers)
+    targets = Adapters(files, config.lora).targets if config.lora.rank else []
     needs = Needs(
         dtype="bfloat16" if config.precision == "bf16" else "float32",
         context_length=min(filter(None, (files.context_length, config.rollout.max_episode_tokens)), default=None),
         truncates=config.rollout.top_k is not None,
         broadcast=settings.transfer == "broadcast",
         shares_gpu=sleeps and device.type == "cuda",
+        lora_rank=config.lora.rank,
+        lora_targets=tuple(sorted({name.rpartition(".")[2] for name in targets})),
     )
     if needs.broadcast:
         _check_broadcast(settings.kind, device, needs)
@@ -53,7 +57,8 @@ def open_engines(
             server, stops, compute, shelf, limits, launcher=launcher, broadcast=broadcast, sleeps=sleeps
         )
 
-    return [open_one(SERVERS[settings.kind](url, _key(settings.api_key_env))) for url in settings.url or ("",)]
+    key = _key(settings.api_key_env)
+    return [open_one(SERVERS[settings.kind](url, key, adapts=bool(targets))) for url in settings.url or ("",)]
 
 
 async def check_engines(config: Config, files: ModelFiles, sampler: Sampler, score: Score) -> None:
@@ -84,6 +89,8 @@ def _key(variable: str | None) -> str:
 
 
 def _check_broadcast(kind: str, device: torch.device, needs: Needs) -> None:
+    if needs.lora_rank:
+        raise BurnishError("An engine reads adapters from a folder, not from a broadcast. Unset sampler.transfer.")
     if needs.shares_gpu:
         raise BurnishError(
             "NCCL cannot join two processes on one GPU, so an engine that shares the learner's cannot take a "

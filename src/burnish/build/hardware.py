@@ -11,19 +11,28 @@ from burnish.core.errors import BurnishError
 from burnish.core.protocols import Role
 from burnish.display.display import Display
 from burnish.kernels import compiler, native
+from burnish.kernels.head import KEPT_LOGITS
 from burnish.kernels.machine import free_memory, has_native_bf16, keeping_freed_memory
 from burnish.models.files import ModelFiles
+from burnish.models.footprint import decoding_bytes
+from burnish.models.frozen import frozen_bytes
+from burnish.models.lora import Adapters
 from burnish.models.splitting import count_repeated
 
 log = logging.getLogger("burnish")
 WORKING_BYTES = 2**28  # the least for a cache and activations
 
 
-def choose_hardware(config: Config, display: Display) -> Config:
-    name = config.device if config.device != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
+def choose_device(asked: str) -> str:
+    name = asked if asked != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device(name)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
         raise BurnishError(f"device is {name}, but torch sees {torch.cuda.device_count()} GPUs. Set device to cpu.")
+    return name
+
+
+def choose_hardware(config: Config, display: Display) -> Config:
+    device = torch.device(name := choose_device(config.device))
     precision = config.precision if config.precision != "auto" else "bf16" if has_native_bf16(device) else "fp32"
     threads = config.threads or torch.get_num_threads()
     kernels = _choose_kernels(config, device, display)
@@ -66,39 +75,88 @@ def check_memory(
     """Before any weights load. With no companions given, the model is only to be sampled from.
 
     A rank gives the number of `neighbours` on its machine, itself included. Only ranks can check a running cluster.
-    A model that tensor parallelism cannot split is refused here too.
+    A model that tensor parallelism cannot split, or that cannot take the adapters, is refused here too.
     """
-    cluster, device, share = config.cluster, config.device, 1.0
-    peers = 1 if companions is None else cluster.tensor_parallel
-    counts = {
-        role: each.count_parameters() + count_repeated(each.skeleton, peers)
-        for role, each in {"policy": files, **(companions or {})}.items()
-    }
+    cluster, device, ranks, here = config.cluster, config.device, 1, 1
     if companions is not None and cluster.has_ranks:
-        if cluster.address is not None and not neighbours:
-            return
         ranks, device = cluster.learners * cluster.tensor_parallel, "cpu" if offloads(config) else device
-        share = ((neighbours or ranks) if device == "cpu" else 1) / ranks
-    weights, ways = 4 * counts["policy"], ["choose a smaller model"]
-    needs = {"its fp32 weights": weights}
-    if companions is not None:
-        needs |= {"their gradient": weights, "Adam's moments": 2 * weights}
-        for role in companions:
-            needs[f"the {role}"] = (16 if role == "critic" else 4) * counts[role]
-            ways.append(
-                {"reference": "set loss.kl.coef to 0", "critic": "unset critic.model"}.get(role, "drop the teacher")
-            )
-    if share < 1:
-        needs = {f"{share:.0%} of {what}": int(share * size) for what, size in needs.items()}
-    needs["the least working memory"] = WORKING_BYTES
+        here = (neighbours or ranks) if device == "cpu" else 1
+    needs = memory_needs(config, files, companions, here, ranks)
+    if companions is not None and cluster.has_ranks and cluster.address is not None and not neighbours:
+        return
     if sum(needs.values()) > (free := free_memory(torch.device(device))):
-        ways += ["set device to cpu"] if device != "cpu" else []
-        ways += ["add cluster.learners on more devices"] if companions is not None and cluster.has_ranks else []
         terms = " + ".join(f"{size / 1e9:.1f} for {what}" for what, size in needs.items())
         raise BurnishError(
             f"{config.model} needs {sum(needs.values()) / 1e9:.1f} GB ({terms}), but {free / 1e9:.1f} GB are free on "
-            f"{device}. Free some memory, use a larger machine, or {', or '.join(ways)}."
+            f"{device}. Free some memory, use a larger machine, or {', or '.join(_ways(config, companions, device))}."
         )
+
+
+def memory_needs(
+    config: Config, files: ModelFiles, companions: Mapping[Role, ModelFiles] | None, here: int = 1, ranks: int = 1
+) -> dict[str, int]:
+    """Bytes, by what they are for, on a device that `here` of the ranks use. The token budgets share what is left."""
+    peers = 1 if companions is None else config.cluster.tensor_parallel
+    models: dict[Role, ModelFiles] = {"policy": files, **(companions or {})}
+    repeated = {role: count_repeated(each.skeleton, peers) for role, each in models.items()}
+    if config.lora.rank is None:
+        shared, own = _whole_models(models, repeated, trains=companions is not None), {}
+    else:
+        shared, own = _adapted_models(config, models, repeated, trains=companions is not None)
+    if here < ranks:
+        shared = {f"{here / ranks:.0%} of {what}": size * here // ranks for what, size in shared.items()}
+    return shared | {what: here * size for what, size in own.items()} | {"the least working memory": WORKING_BYTES}
+
+
+def _whole_models(models: Mapping[Role, ModelFiles], repeated: Mapping[Role, int], trains: bool) -> dict[str, int]:
+    """A sampler's copies need no room of their own, since they never exist beside the gradient."""
+    counts = {role: each.count_parameters() + repeated[role] for role, each in models.items()}
+    needs = {"its fp32 weights": 4 * counts.pop("policy")}
+    if trains:
+        frozen = sum(
+            4 * weight.numel() for weight in models["policy"].skeleton.parameters() if not weight.requires_grad
+        )
+        gradient = needs["its fp32 weights"] - frozen
+        needs |= {"their gradient": gradient, "Adam's moments": 2 * gradient}
+    return needs | {f"the {role}": (16 if role == "critic" else 4) * count for role, count in counts.items()}
+
+
+def _adapted_models(
+    config: Config, models: Mapping[Role, ModelFiles], repeated: Mapping[Role, int], trains: bool
+) -> tuple[dict[str, int], dict[str, int]]:
+    """What the ranks share out, and what each holds. The reference is the policy's own base."""
+    dtype, network = compute_dtype(config), models["policy"].skeleton
+    bases = {
+        "its frozen weights" if role == "policy" else f"the {role}": frozen_bytes(each.skeleton, dtype)
+        + dtype.itemsize * repeated[role]
+        for role, each in models.items()
+        if role != "reference"
+    }
+    count = sum(Adapters(models[role], config.lora).count_parameters() for role in models.keys() & {"policy", "critic"})
+    own = {"the adapters" + ", their gradient and Adam's moments" * trains: (16 if trains else 4) * count}
+    turns = {"the logits kept for the backward pass": 4 * KEPT_LOGITS * network.get_output_embeddings().weight.numel()}
+    turns = turns if trains else {}
+    if not (config.supervised or config.cluster.samplers) and config.sampler.kind == "embedded":
+        device = torch.device(config.device).type
+        turns["the sampler's packed copy"] = decoding_bytes(network, dtype, device, config.kernels == "native")
+        if trains and config.sampler.fp8 != "off":
+            bases["the sampler's rounded base"] = bases["its frozen weights"]
+    return bases, own | dict(sorted(turns.items(), key=lambda each: each[1])[-1:])  # they take turns
+
+
+def _ways(config: Config, companions: Mapping[Role, ModelFiles] | None, device: str) -> list[str]:
+    ways, whole = ["choose a smaller model"], config.lora.rank is None
+    if companions is not None:
+        ways += ["set lora.rank"] * whole + ["set precision to bf16"] * (not whole and config.precision != "bf16")
+        ways += ["set loss.kl.coef to 0"] * ("reference" in companions and whole and not config.supervised)
+        ways += ["unset critic.model"] * ("critic" in companions)
+        ways += ["choose a smaller teacher"] * ("teacher" in companions)
+    ways += ["set device to cpu"] * (device != "cpu")
+    return ways + ["add cluster.learners on more devices"] * (companions is not None and config.cluster.has_ranks)
+
+
+def compute_dtype(config: Config) -> torch.dtype:
+    return torch.bfloat16 if config.precision == "bf16" else torch.float32
 
 
 def offloads(config: Config) -> bool:

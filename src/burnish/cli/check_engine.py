@@ -12,7 +12,7 @@ puts them back. An engine at --sampler.url is left with the weights of MODEL, so
 
 It takes the --sampler settings, --precision, --device, --rollout.top-k, --rollout.top-p and
 --rollout.max-episode-tokens, as `burnish train --help` lists them. The weights pass through a temporary folder in
---out (by default, here), which the engine must see at the same path."""
+--out (by default, here), which the engine must see at the same path. With --lora.rank it is given adapters instead."""
 
 
 def check_engine(sources: list[str], settings: Layer) -> None:
@@ -20,7 +20,7 @@ def check_engine(sources: list[str], settings: Layer) -> None:
     if len(named) != 1:
         raise BurnishError("Name the one model that the engine serves. Usage: burnish check-engine MODEL")
     for name, _ in leaves():
-        if name not in TAKEN and not name.startswith("sampler.") and lookup(settings, name) is not None:
+        if name not in TAKEN and not name.startswith(("sampler.", "lora.")) and lookup(settings, name) is not None:
             raise BurnishError(f"--{name.replace('_', '-')} has no effect on this check. Leave it out.")
     # A config must name tasks and a reward, although the check reads neither.
     config = validate(merge({"tasks": ["unused"], "reward": "exact"}, keyword_layer({"model": named[0]}), settings))

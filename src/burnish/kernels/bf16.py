@@ -21,12 +21,12 @@ class Packed(NamedTuple):
 
 def pack(matrix: Tensor, right: bool) -> Packed:
     """`matrix` is [lines, depth], and may be the transpose of one that is stored the other way."""
-    if not native.serves(matrix):
+    if not _readable(matrix):
         raise ValueError(f"A {matrix.dtype} matrix of shape {tuple(matrix.shape)} cannot be packed")
     (lines, depth), across = matrix.shape, matrix.stride(1) != 1
     stored = native.packed_rows(matrix.T) if across else matrix
     blocks = _blocks(lines, depth)
-    native.call("pack_bf16", stored, stored.stride(0), lines, depth, across, right, blocks)
+    native.call("pack_bf16", stored, _narrow(stored), stored.stride(0), lines, depth, across, right, blocks)
     return Packed(blocks, lines, depth)
 
 
@@ -37,9 +37,10 @@ def pack_weights(weights: Sequence[Tensor]) -> Packed:
     lines, depth, start = sum(map(len, weights)), weights[0].shape[1], 0
     blocks = _blocks(lines, depth)
     for weight in weights:
-        if weight.shape[1] != depth or not native.serves(weight):
+        if weight.shape[1] != depth or not _readable(weight):
             raise ValueError(f"A {weight.dtype} weight of shape {tuple(weight.shape)} cannot take {depth} inputs")
-        native.call("pack_bf16", weight.contiguous(), depth, len(weight), depth, False, True, blocks[start:])
+        source = weight.contiguous(), _narrow(weight), depth
+        native.call("pack_bf16", *source, len(weight), depth, False, True, blocks[start:])
         start += len(weight) * _whole(depth)
     return Packed(blocks, lines, depth)
 
@@ -61,6 +62,15 @@ def multiply_packed(left: Packed, right: Packed, total: Tensor, add: bool) -> Te
     sizes = left.lines, left.depth, right.lines
     native.call("multiply_bf16", left.blocks, right.blocks, *sizes, total, total.stride(0), add)
     return total
+
+
+def _narrow(matrix: Tensor) -> bool:
+    return matrix.dtype == torch.bfloat16
+
+
+def _readable(matrix: Tensor) -> bool:
+    """A frozen weight may be in bf16 already."""
+    return native.serves(matrix) or (_narrow(matrix) and matrix.is_cpu)
 
 
 def _whole(size: int) -> int:

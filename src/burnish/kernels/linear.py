@@ -1,4 +1,4 @@
-"""A linear layer over fp32 master weights, which multiplies in a chosen type."""
+"""A linear layer over fp32 master weights, which multiplies in a chosen type. A frozen weight may be in that type."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from burnish.kernels import native
+from burnish.kernels.adapters import joined
 from burnish.kernels.bf16 import Packed, multiply_packed, pack, pack_weights, project_packed
 from burnish.kernels.matmul import gradient_of, multiply, project
 from burnish.kernels.pointwise import swiglu
@@ -23,8 +24,9 @@ class Mode:
     """What a model's linear layers share."""
 
     decoding: bool = False  # whether they may use the copies, which are of the weights as they were when first used
-    copies: dict["Linear", Any] = field(default_factory=dict)  # under the first of the layers that each one fuses
+    copies: dict[Any, Any] = field(default_factory=dict)  # under the first of the layers that each one fuses
     sharded: bool = False  # whether weights are gathered only while they are used, so no copy may outlast that
+    adapted: bool = True  # whether they apply their adapters
 
     @contextlib.contextmanager
     def using_copies(self) -> Iterator[None]:
@@ -41,6 +43,7 @@ class Linear(nn.Linear):
     compute_dtype: torch.dtype
     mode: Mode
     split: Split | None = None
+    lora_scale = 0.0  # of its adapter, if it has one
 
     @classmethod
     def adopt(cls, model: nn.Module, dtype: torch.dtype) -> Mode:
@@ -63,12 +66,10 @@ def side_by_side(input: Tensor, layers: Sequence[Linear]) -> Tensor:
     weights: list[Tensor] = [layer.weight for layer in layers]
     if first.split is not None:
         rows, weights = first.split.before(rows), list(map(local, weights))
-    if (native.serves(rows) or first.mode.sharded) and torch.is_grad_enabled():
-        output = _Project.apply(rows, first.compute_dtype, *weights)
-    elif first.mode.decoding:
-        output = _from_copy(rows, layers)
+    if adapter := _adapter(layers):
+        output = _lifted(_product(rows, [*weights, adapter[0]], first, "in"), adapter[1], first)
     else:
-        output = project(rows, weights, first.compute_dtype)
+        output = _product(rows, weights, first, "in")
     if first.split is not None:
         output = first.split.after(output)
     if first.bias is not None:
@@ -80,29 +81,54 @@ def after_swiglu(input: Tensor, layer: Linear) -> Tensor:
     """layer(swiglu(input)). What lies between them is the largest activation, and the C kernels do not keep it."""
     if not (native.serves(input) and torch.is_grad_enabled()):
         return side_by_side(swiglu(input), [layer])
-    output = _AfterSwiGLU.apply(input.reshape(-1, input.shape[-1]), layer.compute_dtype, local(layer.weight))
+    rows, adapter = input.reshape(-1, input.shape[-1]), _adapter([layer])
+    output = _AfterSwiGLU.apply(rows, layer.compute_dtype, local(layer.weight), *adapter[:1])
+    output = _lifted(output, adapter[1], layer) if adapter else output
     output = output if layer.split is None else layer.split.after(output)
     return (output if layer.bias is None else output + layer.bias).view(*input.shape[:-1], output.shape[1])
 
 
-def _from_copy(rows: Tensor, layers: Sequence[Linear]) -> Tensor:
-    first, weights = layers[0], (layer.weight for layer in layers)
-    if first.compute_dtype == torch.float32 and (rows.is_cuda or native.serves(rows)):  # a copy would gain nothing
-        return project(rows, list(weights))
-    if native.serves(rows):
-        if first not in first.mode.copies:
-            first.mode.copies[first] = pack_weights(list(weights))
-        return project_packed(rows, first.mode.copies[first])
-    rows = rows.to(first.compute_dtype)
-    if first not in first.mode.copies:
-        fused = torch.cat([weight.to(rows.dtype) for weight in weights])
-        first.mode.copies[first] = (
-            torch.ops.mkldnn._reorder_linear_weight(fused, DECODE_ROWS) if _packable(fused) else fused
-        )
-    copy = first.mode.copies[first]
-    if copy.is_mkldnn:
-        return torch.ops.mkldnn._linear_pointwise(rows, copy, None, "none", [], "").float()
-    return F.linear(rows, copy).float()
+def _adapter(layers: Sequence[Linear]) -> tuple[Tensor, ...]:
+    """Its two factors, or nothing. The first is multiplied beside the layers' own weights, in the same pass."""
+    first, mode = layers[0], layers[0].mode
+    if not (mode.adapted and any(layer.lora_scale for layer in layers)):
+        return ()
+    if not mode.decoding:
+        return joined(layers)
+    if (first, "adapter") not in mode.copies:
+        mode.copies[first, "adapter"] = joined(layers)
+    return mode.copies[first, "adapter"]
+
+
+def _lifted(output: Tensor, up: Tensor, first: Linear) -> Tensor:
+    base, low = output.split(list(up.shape), 1)
+    return _product(low.contiguous(), [up], first, "up").add_(base)  # a view would keep all of the output alive
+
+
+def _product(rows: Tensor, weights: list[Tensor], first: Linear, part: str) -> Tensor:
+    if (native.serves(rows) or first.mode.sharded) and torch.is_grad_enabled():
+        return _Project.apply(rows, first.compute_dtype, *weights)
+    if first.mode.decoding:
+        return _from_copy(rows, weights, first, part)
+    return project(rows, weights, first.compute_dtype)
+
+
+def _from_copy(rows: Tensor, weights: list[Tensor], first: Linear, part: str) -> Tensor:
+    dtype, copies, key = first.compute_dtype, first.mode.copies, (first, part)
+    if dtype == torch.bfloat16 and native.serves(rows):
+        if key not in copies:
+            copies[key] = pack_weights(weights)
+        return project_packed(rows, copies[key])
+    # A copy would gain nothing, or else would double a base that an adapter's user chose to hold once.
+    if weights[0].dtype == dtype and (rows.is_cuda or native.serves(rows) or dtype == torch.bfloat16):
+        return project(rows, weights, dtype)
+    rows = rows.to(dtype)
+    if key not in copies:
+        fused = torch.cat([weight.to(dtype) for weight in weights])
+        copies[key] = torch.ops.mkldnn._reorder_linear_weight(fused, DECODE_ROWS) if _packable(fused) else fused
+    if copies[key].is_mkldnn:
+        return torch.ops.mkldnn._linear_pointwise(rows, copies[key], None, "none", [], "").float()
+    return F.linear(rows, copies[key]).float()
 
 
 def _packable(weight: Tensor) -> bool:
@@ -118,18 +144,20 @@ class _Project(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, dtype: torch.dtype, *weights: Tensor) -> Tensor:
         # In bf16 the rows are kept as the backward pass will read them, which halves their memory.
         ctx.packed = dtype != torch.float32 and native.serves(rows)
-        ctx.save_for_backward(pack(rows.T, right=True).blocks if ctx.packed else rows.to(dtype))
+        learns = any(ctx.needs_input_grad[2:])
+        ctx.save_for_backward((pack(rows.T, right=True).blocks if ctx.packed else rows.to(dtype)) if learns else None)
         ctx.weights, ctx.dtype, ctx.shape = weights, dtype, rows.shape
         return project(rows, weights, dtype)
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows,), (count, inputs) = ctx.saved_tensors, ctx.shape
-        rows_grad = output_grad.new_empty(count, inputs)
+        rows_grad = output_grad.new_empty(count, inputs) if ctx.needs_input_grad[0] else None
         parts = native.packed_rows(output_grad).split([len(weight) for weight in ctx.weights], 1)
         grads = []
         for index, (weight, part) in enumerate(zip(ctx.weights, parts, strict=True)):
-            multiply(part, weight, rows_grad, index > 0, ctx.dtype)
+            if rows_grad is not None:
+                multiply(part, weight, rows_grad, index > 0, ctx.dtype)
             grad = None
             if weight.requires_grad and ctx.packed:
                 grad = multiply_packed(pack(part.T, right=False), Packed(rows, inputs, count), *gradient_of(weight))
@@ -141,19 +169,24 @@ class _Project(torch.autograd.Function):
 
 class _AfterSwiGLU(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dtype: torch.dtype, weight: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, dtype: torch.dtype, *weights: Tensor) -> Tensor:
         narrow = None if dtype == torch.float32 else x.new_empty(x.shape, dtype=dtype)
-        output = project(swiglu(x, narrow), [weight], dtype)
+        output = project(swiglu(x, narrow), weights, dtype)
         ctx.save_for_backward(x.contiguous() if narrow is None else narrow)
-        ctx.weight = weight
+        ctx.weights = weights
         return output
 
     @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, None, Tensor | None]:
-        (x,), weight, output_grad = ctx.saved_tensors, ctx.weight, native.packed_rows(output_grad)
-        between, x_grad = output_grad.new_empty(len(x), weight.shape[1]), output_grad.new_empty(x.shape)
-        multiply(output_grad, weight, between, False, x.dtype)
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), weights = ctx.saved_tensors, ctx.weights
+        parts = list(zip(weights, native.packed_rows(output_grad).split(list(map(len, weights)), 1), strict=True))
+        between, x_grad = output_grad.new_empty(len(x), weights[0].shape[1]), output_grad.new_empty(x.shape)
+        for index, (weight, part) in enumerate(parts):
+            multiply(part, weight, between, index > 0, x.dtype)
         either = (x, None) if x.dtype == torch.float32 else (None, x)
         native.call("swiglu_backward", between, *either, *between.shape, x_grad)
-        grad = multiply(output_grad.T, between, *gradient_of(weight), x.dtype) if weight.requires_grad else None
-        return x_grad, None, None if weight.is_leaf else grad
+        grads = []
+        for weight, part in parts:
+            grad = multiply(part.T, between, *gradient_of(weight), x.dtype) if weight.requires_grad else None
+            grads.append(None if weight.is_leaf else grad)
+        return x_grad, None, *grads

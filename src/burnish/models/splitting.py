@@ -73,8 +73,7 @@ def split_layers(network: Any, mesh: DeviceMesh) -> list[nn.Module]:
         layer.split = Split(mesh.get_group(), by_outputs=style == BY_OUTPUTS)
         for name, axis in ({"weight": 0, "bias": 0} if style == BY_OUTPUTS else {"weight": 1}).items():
             if (parameter := getattr(layer, name)) is not None:
-                setattr(
-                    layer, name, nn.Parameter(distribute_tensor(parameter, mesh, [Shard(axis)], src_data_rank=None))
-                )
+                part = distribute_tensor(parameter, mesh, [Shard(axis)], src_data_rank=None)
+                setattr(layer, name, nn.Parameter(part, parameter.requires_grad))
         layer.out_features, layer.in_features = layer.weight.to_local().shape
     return [module for module, style in plan.items() if style == ON_EACH_HEAD]

@@ -59,6 +59,7 @@ class RemoteSampler:
         self.server, self.stops, self.limits = server, stops, limits
         self._compute, self._shelf, self._launcher, self._broadcast = compute, shelf, launcher, broadcast
         self._sleeps, self._asleep, self._greeted = sleeps, False, False
+        self._based = False  # whether it has read the shelf's base
         self._weights: Weights | None = None  # None while they cannot be given again, until the next `load`
         self._version: int | None = None
         self._gate, self._lock, self._room = asyncio.Event(), asyncio.Lock(), asyncio.Semaphore(limits.in_flight)
@@ -68,6 +69,8 @@ class RemoteSampler:
         self._failure: Exception | None = None
 
     async def sample(self, request: Request) -> Call:
+        if request.media:
+            raise BurnishError(f"The {self.server.name} sampler does not take pictures. Set sampler.kind to embedded.")
         if self._version is None:
             if (newest := self._shelf.newest()) is None:
                 raise BurnishError(f"{self.server.name} was asked for a reply before it was given any weights.")
@@ -131,6 +134,8 @@ class RemoteSampler:
                 self._errands.add(errand := asyncio.create_task(self._abort(name)))
                 errand.add_done_callback(self._errands.discard)
             raise
+        if self.server.adapts and not flight.cancelled() and isinstance(flight.exception(), Refused):
+            await self.server.require_same()  # one that was restarted does not know the adapter's name
         with _understood(self.server):
             return Piece() if flight.cancelled() else flight.result()
 
@@ -189,7 +194,7 @@ class RemoteSampler:
 
     def _count(self, error: Lost) -> None:
         self._shut()
-        self._greeted, self._losses = False, self._losses + 1
+        self._greeted, self._based, self._losses = False, False, self._losses + 1
         for flight in self._flights:
             flight.cancel()
         if self._losses > self.limits.restarts:
@@ -211,7 +216,8 @@ class RemoteSampler:
     async def _greet(self) -> None:
         server, launcher, limits = self.server, self._launcher, self.limits
         if launcher is not None:
-            launcher.start(self._weights.folder if isinstance(self._weights, Stored) else None)
+            whole = self._weights.folder if isinstance(self._weights, Stored) else None
+            launcher.start(self._shelf.base if server.adapts else whole)
         if self._broadcast is not None:
             self._broadcast.forget()
         seconds = limits.start_seconds if launcher else limits.return_seconds
@@ -253,7 +259,10 @@ class RemoteSampler:
             await self._broadcast(weights)
         else:
             assert isinstance(weights, Stored)
-            await server.read(weights.folder.absolute())
+            if self._shelf.base and self._launcher is None and not self._based:
+                await server.read(self._shelf.base)
+                self._based = True
+            await (server.read_adapter if server.adapts else server.read)(weights.folder.absolute())
         if self._asleep:
             await server.wake(weights=False)
             self._asleep = False

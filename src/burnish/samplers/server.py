@@ -1,7 +1,9 @@
 """What vLLM and SGLang have in common: the HTTP exchange, and the calls that a sampler needs from either."""
 
+import contextlib
 import json
 import resource
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -47,6 +49,8 @@ class Needs:
     truncates: bool  # by top-k
     broadcast: bool
     shares_gpu: bool
+    lora_rank: int | None = None
+    lora_targets: tuple[str, ...] = ()
 
 
 class Server(ABC):
@@ -56,9 +60,13 @@ class Server(ABC):
     control_fix: ClassVar[str]  # for one that does not let its weights be replaced
     logp_fix: ClassVar[str]  # for one whose log-probabilities ignore the temperature
     mask_fix: ClassVar[str]  # for one that does not say which ids top-k kept
+    lora_fix: ClassVar[str]  # for one that does not take an adapter
+    lora_routes: ClassVar[str] = ""  # what they begin with
 
-    def __init__(self, url: str = "", key: str = "") -> None:
-        self.url, self.key = url.rstrip("/").removesuffix("/v1"), key
+    def __init__(self, url: str = "", key: str = "", adapts: bool = False) -> None:
+        """One that `adapts` keeps its base, and is given adapters."""
+        self.url, self.key, self.adapts = url.rstrip("/").removesuffix("/v1"), key, adapts
+        self.adapter = ""  # the name of the one that it was last given
         self.label = ""  # of the weights that it was last given
 
     def __str__(self) -> str:
@@ -99,11 +107,24 @@ class Server(ABC):
 
     @abstractmethod
     async def sleep(self) -> None:
-        """The weights are dropped too, since new ones always follow."""
+        """The weights are dropped too, since new ones always follow. A base for adapters is kept on the host."""
 
     @abstractmethod
     async def wake(self, weights: bool) -> None:
         """The room for the weights, or for all the rest."""
+
+    async def read_adapter(self, folder: Path) -> None:
+        """Under a new name each time, since an engine keys its cache by that."""
+        if self.adapter:
+            with contextlib.suppress(Refused):  # it was started again, and has none
+                await self.ask(f"{self.lora_routes}/unload_lora_adapter", {"lora_name": self.adapter})
+        self.adapter = f"burnish-{secrets.token_hex(8)}"
+        try:
+            await self.ask(
+                f"{self.lora_routes}/load_lora_adapter", {"lora_name": self.adapter, "lora_path": str(folder)}
+            )
+        except Refused as error:
+            raise BurnishError(f"{error} {self.lora_fix}") from None
 
     async def ask(self, route: str, body: Any = None, seconds: float | None = CONTROL_SECONDS) -> Any:
         """With no body, a GET. Each has a connection of its own, so closing that aborts the request and no other."""

@@ -15,14 +15,18 @@ class Sglang(Server):
     control_fix = "Check that it is SGLang, and start it with SGLANG_ADMIN_API_KEY set to a key."
     logp_fix = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB."
     mask_fix = "Use a release that has return_sampling_mask"
+    lora_fix = "Start it with --enable-lora, --max-lora-rank at least lora.rank, and --lora-target-modules all."
+    _drops_weights = True
     _asleep = False  # it has no route that tells, and crashes if it is woken twice
 
     def arguments(self, model: str, needs: Needs) -> list[str]:
+        lora = "--enable-lora", "--max-lora-rank", str(needs.lora_rank), "--lora-target-modules", *needs.lora_targets
         return [
             *("-m", "sglang.launch_server", "--model-path", model, "--dtype", needs.dtype),
             *("--sampling-defaults", "openai", "--skip-server-warmup", "--log-level-http", "warning"),
             *(("--context-length", str(needs.context_length + HELD_BACK)) if needs.context_length else ()),
             *("--enable-memory-saver", "--mem-fraction-static", SHARED_MEMORY) * needs.shares_gpu,
+            *((*lora, *("--enable-weights-cpu-backup",) * needs.shares_gpu) if needs.lora_rank else ()),
         ]
 
     def environment(self, cache: Path) -> dict[str, str]:
@@ -52,6 +56,7 @@ class Sglang(Server):
             "ignore_eos": False,  # which would ignore the stop ids too
         }
         body = {"rid": name, "input_ids": request.context_ids, "sampling_params": fields, "return_logprob": True}
+        body |= {"lora_path": self.adapter} if self.adapts else {}
         answer = await self.ask("/generate", body | ({"return_sampling_mask": True} if masked else {}), None)
         ids, meta = answer.get("output_ids") or [], answer["meta_info"]
         if ids:
@@ -79,9 +84,13 @@ class Sglang(Server):
 
     async def sleep(self) -> None:
         await self.ask(f"/flush_cache?timeout={PROBE_SECONDS}", {})  # waits until it is idle, as it must be
-        await self.ask("/release_memory_occupation", {"tags": ["weights", "kv_cache", "cuda_graph"]})
+        # With no copy on the host, a base that is released comes back as noise.
+        self._drops_weights = not self.adapts or bool((await self.ask("/server_info")).get("enable_weights_cpu_backup"))
+        tags = ["weights"] * self._drops_weights + ["kv_cache", "cuda_graph"]
+        await self.ask("/release_memory_occupation", {"tags": tags})
         self._asleep = True
 
     async def wake(self, weights: bool) -> None:
-        await self.ask("/resume_memory_occupation", {"tags": ["weights"] if weights else ["kv_cache", "cuda_graph"]})
+        if tags := ["weights"] * self._drops_weights if weights else ["kv_cache", "cuda_graph"]:
+            await self.ask("/resume_memory_occupation", {"tags": tags})
         self._asleep = weights

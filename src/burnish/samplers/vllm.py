@@ -12,6 +12,7 @@ from burnish.samplers.server import PROBE_SECONDS, Lost, Needs, Piece, Server, t
 
 SHARED_MEMORY = "0.3"  # of a GPU that also holds the learner
 RESETS = 50
+LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
 
 
 class Vllm(Server):
@@ -19,11 +20,16 @@ class Vllm(Server):
     control_fix = "Check that it is vLLM, and start it with VLLM_SERVER_DEV_MODE=1."
     logp_fix = "Start it with --logprobs-mode processed_logprobs."
     mask_fix = "Start a release that has --return-sampling-mask with that flag"
+    lora_fix = (
+        "Start it with --enable-lora, --max-lora-rank at least lora.rank, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
+    )
+    lora_routes = "/v1"
     _labels = False
     _born = ""
     _looking: asyncio.Task[str] | None = None
 
     def arguments(self, model: str, needs: Needs) -> list[str]:
+        rank = needs.lora_rank and next((size for size in LORA_RANKS if size >= needs.lora_rank), needs.lora_rank)
         return [
             *("-m", "vllm.entrypoints.cli.main", "serve", model, "--dtype", needs.dtype),
             *("--logprobs-mode", "processed_logprobs", "--generation-config", "vllm", "--disable-uvicorn-access-log"),
@@ -31,10 +37,12 @@ class Vllm(Server):
             *("--return-sampling-mask",) * needs.truncates,
             *("--weight-transfer-config", '{"backend": "nccl"}') * needs.broadcast,
             *("--enable-sleep-mode", "--gpu-memory-utilization", SHARED_MEMORY) * needs.shares_gpu,
+            *(("--enable-lora", "--max-lora-rank", str(rank)) if rank else ()),
         ]
 
     def environment(self, cache: Path) -> dict[str, str]:
         own = {"VLLM_CACHE_ROOT": str(cache), "VLLM_API_KEY": self.key, "VLLM_HOST_IP": "127.0.0.1"}
+        own |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.adapts else {}
         return own | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
 
     async def greet(self) -> bool:
@@ -59,6 +67,7 @@ class Vllm(Server):
             "skip_special_tokens": False,
         }
         body: dict[str, Any] = {"request_id": name} | ({"return_weight_versions": True} if self._labels else {})
+        body |= {"model": self.adapter} if self.adapts else {}
         if truncates(request):  # only this route returns the ids that were kept
             body |= {"token_ids": request.context_ids, "sampling_params": fields}
             choice = (await self.ask("/inference/v1/generate", body, None))["choices"][0]
@@ -120,7 +129,7 @@ class Vllm(Server):
         await self.ask("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
 
     async def sleep(self) -> None:
-        await self.ask("/sleep?level=2&mode=abort", {})
+        await self.ask(f"/sleep?level={1 if self.adapts else 2}&mode=abort", {})
 
     async def wake(self, weights: bool) -> None:
         await self.ask(f"/wake_up?tags={'weights' if weights else 'kv_cache'}", {})

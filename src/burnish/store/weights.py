@@ -14,6 +14,7 @@ from burnish.store import durable
 
 BUCKET_BYTES = 2**29
 INDEX = "model.safetensors.index.json"
+ADAPTER, ADAPTER_PREFIX = "adapter_model.safetensors", "base_model.model."  # peft's
 Named = Iterable[tuple[str, Tensor]]
 
 
@@ -40,10 +41,15 @@ def write_weights(tensors: Named, folder: Path) -> None:
 
 
 class Stored(Mapping[str, Tensor]):
-    """The weights in such a folder. Each is read when it is asked for."""
+    """The weights in such a folder, or in an adapter's. Each is read when it is asked for."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._places = folder, json.loads((folder / INDEX).read_text())["weight_map"]
+        self.folder = folder
+        if (folder / ADAPTER).exists():
+            with safe_open(folder / ADAPTER, "pt") as file:
+                self._places = dict.fromkeys(file.keys(), ADAPTER)
+        else:
+            self._places = json.loads((folder / INDEX).read_text())["weight_map"]
 
     def __getitem__(self, name: str) -> Tensor:
         with safe_open(self.folder / self._places[name], "pt") as file:
@@ -59,15 +65,23 @@ class Stored(Mapping[str, Tensor]):
 class Shelf:
     """Where each version is handed to the samplers. A sampler that is started again finds the newest there."""
 
-    def __init__(self, folder: Path, write: Callable[[Weights, Path], None]) -> None:
-        self._folder, self._write = folder, write
+    def __init__(
+        self, folder: Path, write: Callable[[Weights, Path], None], write_base: Callable[[Path], None] | None = None
+    ) -> None:
+        """`write_base` is for a base under adapters that the model's own files do not give. It is written once."""
+        self._folder, self._write, self._write_base = folder, write, write_base
+        self.base = folder.absolute() / "base" if write_base else None
 
     def put(self, weights: Weights, version: int) -> Stored:
         """The version before it stays, for a sampler that is still reading it. Nothing is synced: it is only a copy."""
         path, partial = self._folder / str(version), self._folder / "next.partial"
         with durable.writing(self._folder):
-            for stale in set(self._folder.glob("*")) - {self._folder / str(version - 1)}:
+            for stale in set(self._folder.glob("*")) - {self._folder / str(version - 1), self._folder / "base"}:
                 shutil.rmtree(stale)
+            if self.base and self._write_base and not self.base.exists():
+                partial.mkdir(parents=True)
+                self._write_base(partial)
+                partial.rename(self.base)
             partial.mkdir(parents=True)
             self._write(weights, partial)
             partial.rename(path)

@@ -33,8 +33,9 @@ INLINE void pack_tile(const float *from, long row, int across, int right, float 
 }
 
 // `from` is [lines, depth], or with `across` [depth, lines]. `to` is [lines / SIDE, depth / SIDE, BLOCK].
-void pack_bf16(long threads, const float *from, long from_row, long lines, long depth, long across, long right,
-               float *to) {
+// With `narrow`, `from` holds bf16 values.
+void pack_bf16(long threads, const float *from, long narrow, long from_row, long lines, long depth, long across,
+               long right, float *to) {
     long rows = across ? depth : lines, columns = across ? lines : depth, steps = ceil_div(depth, SIDE);
 #pragma omp parallel for schedule(static) num_threads(threads) if (rows > SIDE)
     for (long top = 0; top < rows; top += SIDE)
@@ -42,7 +43,15 @@ void pack_bf16(long threads, const float *from, long from_row, long lines, long 
             float edge[SIDE * SIDE], *block = to + (across ? left * steps + top : top * steps + left) / SIDE * BLOCK;
             const float *square = from + top * from_row + left;
             long row = from_row;
-            if (top + SIDE > rows || left + SIDE > columns) {
+            if (narrow) {
+                for (long i = 0; i < SIDE; i++)
+                    for (long j = 0; j < SIDE; j += LANES) {
+                        const short *values = (const short *)from + (top + i) * from_row + left + j;
+                        int inside = top + i < rows && left + j < columns;
+                        AT(edge + i * SIDE + j) = inside ? load_bf16(values, columns - left - j) : splat(0);
+                    }
+                square = edge, row = SIDE;
+            } else if (top + SIDE > rows || left + SIDE > columns) {
                 memset(edge, 0, sizeof edge);
                 for (long i = 0; i < least(SIDE, rows - top); i++)
                     memcpy(edge + i * SIDE, square + i * row, 4 * least(SIDE, columns - left));
@@ -218,6 +227,6 @@ void multiply_bf16(long threads, const float *left, const float *right, long row
 // The same for rows that are not yet packed, in one call: a decoding batch takes little longer than the call itself.
 void project_bf16(long threads, const float *x, long x_row, const float *right, long rows, long depth, long columns,
                   float *c, float *left) {
-    pack_bf16(threads, x, x_row, rows, depth, 0, 0, left);
+    pack_bf16(threads, x, 0, x_row, rows, depth, 0, 0, left);
     multiply_bf16(threads, left, right, rows, depth, columns, c, columns, 0);
 }

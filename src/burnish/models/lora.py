@@ -1,0 +1,153 @@
+"""Low-rank adapters. peft decides their names and shapes, and theirs is its format; the arithmetic is our layers'."""
+
+import copy
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from burnish.core.errors import BurnishError, first_line, suggestion
+from burnish.core.extras import need
+from burnish.core.protocols import Weights
+from burnish.core.seeds import derive_seed
+from burnish.kernels.adapters import DOWN, UP, adapt
+from burnish.kernels.linear import Linear, Mode
+from burnish.models.files import ModelFiles, quiet_transformers
+from burnish.models.frozen import projections
+from burnish.models.policy import Holder, Policy
+from burnish.models.settings import LoraSettings
+from burnish.store.weights import ADAPTER, ADAPTER_PREFIX
+
+T = TypeVar("T")
+
+
+class Adapters:
+    """Of one model. Made without its weights, so what cannot be adapted is refused before any are read."""
+
+    def __init__(self, files: ModelFiles, settings: LoraSettings) -> None:
+        assert settings.rank is not None
+        if files.train_encoder:
+            raise BurnishError("With lora.rank only adapters are trained, so unset it or vision.train_encoder.")
+        peft, network = need("peft", "lora", "lora.rank"), files.empty_network()
+        layers = _chosen(files, projections(network), settings.targets)
+        self._transposed = not any(isinstance(layer, nn.Linear) for layer in layers.values())  # as GPT-2's are
+        self.scale, self.targets = settings.alpha / settings.rank, _shortest(network, list(layers))
+        kind = type(network)
+        causal = kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+        self._class = None if causal else {"base_model_class": kind.__name__, "parent_library": kind.__module__}
+        self._config = peft.LoraConfig(
+            r=settings.rank,
+            lora_alpha=int(settings.alpha) if settings.alpha.is_integer() else settings.alpha,
+            target_modules=self.targets,
+            fan_in_fan_out=self._transposed,
+            task_type="CAUSAL_LM" if causal else None,
+            base_model_name_or_path=str(Path(files.name).absolute()) if Path(files.name).is_dir() else files.name,
+            inference_mode=True,
+        )
+        try:
+            with warnings.catch_warnings(action="ignore"), quiet_transformers(), torch.device("meta"):
+                peft.inject_adapter_in_model(copy.deepcopy(self._config), network)
+        except (ValueError, TypeError) as error:
+            raise BurnishError(f"peft cannot adapt {files.name}: {first_line(error)}. Set lora.targets.") from error
+        named = ((name.replace(".default.", "."), weight.shape) for name, weight in network.named_parameters())
+        self.shapes: dict[str, torch.Size] = {name: shape for name, shape in named if name.endswith((DOWN, UP))}
+        if odd := self.shapes.keys() ^ {name + factor for name in layers for factor in (DOWN, UP)}:
+            raise BurnishError(f"peft would not load {min(odd)} as it is trained. Leave it out of lora.targets.")
+
+    def count_parameters(self) -> int:
+        return sum(shape.numel() for shape in self.shapes.values())
+
+    def attach(self, network: Any, seed: int, device: torch.device) -> None:
+        """To a frozen network. They start as peft's do, but each from a seed of its own, and so alike on any rank."""
+        mode = _mode(network)
+        for name in (name.removesuffix(DOWN) for name in self.shapes if name.endswith(DOWN)):
+            layer, down = network.get_submodule(name), torch.empty(self.shapes[name + DOWN])
+            bound, generator = down.shape[1] ** -0.5, torch.Generator().manual_seed(derive_seed(seed, "lora", name))
+            down.uniform_(-bound, bound, generator=generator)
+            up = torch.zeros(self.shapes[name + UP], device=device)
+            adapt(layer, down.to(device), up, self.scale, lambda: mode.adapted)
+
+    def merged(self, name: str, base: Tensor, adapter: Weights) -> Tensor:
+        """One of the stock model's tensors, with its adapter added in fp32 if it has one."""
+        layer = name.removesuffix(".weight")
+        if layer == name or layer + DOWN not in self.shapes:
+            return base
+        change = self.scale * adapter[layer + UP].to(base.device) @ adapter[layer + DOWN].to(base.device)
+        return base.float() + (change.T if self._transposed else change)
+
+    def write(self, adapter: Weights, folder: Path) -> None:
+        """A folder that peft, vLLM and SGLang load."""
+        folder.mkdir(exist_ok=True)
+        tensors = {ADAPTER_PREFIX + name: weight.cpu().contiguous() for name, weight in adapter.items()}
+        save_file(tensors, folder / ADAPTER, {"format": "pt"})
+        config = copy.copy(self._config)
+        config.target_modules = self.targets  # its own set has another order in each process
+        config.save_pretrained(folder, auto_mapping_dict=self._class)
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """How a model is held in a run with adapters: frozen, for products in `dtype`, and with adapters if it learns."""
+
+    dtype: torch.dtype
+    adapters: Adapters | None
+    seed: int
+
+    def attach(self, network: Any, device: torch.device) -> Any:
+        if self.adapters is not None:
+            self.adapters.attach(network, self.seed, device)
+        return network
+
+
+class _Unadapted(Holder):
+    def __init__(self, holder: Holder, mode: Mode) -> None:
+        self._holder, self._mode = holder, mode
+
+    def __call__(self, work: Callable[[], T]) -> T:
+        before, self._mode.adapted = self._mode.adapted, False
+        try:
+            return self._holder(work)
+        finally:
+            self._mode.adapted = before
+
+    def release(self) -> None:
+        self._holder.release()
+
+
+def without_adapters(policy: Policy) -> Policy:
+    """The model that it started as, in the same memory."""
+    view = copy.copy(policy)
+    view.holder = _Unadapted(policy.holder, _mode(policy.network))
+    return view
+
+
+def _mode(network: Any) -> Mode:
+    return next(module.mode for module in network.modules() if isinstance(module, Linear))
+
+
+def _chosen(files: ModelFiles, layers: dict[str, Any], targets: tuple[str, ...]) -> dict[str, Any]:
+    names = sorted({name.rpartition(".")[2] for name in layers})
+    if not names:
+        raise BurnishError(f"{files.name} has no linear layer that an adapter can be added to. Unset lora.rank.")
+    for target in targets:
+        if not any(f".{name}".endswith(f".{target}") for name in layers):
+            raise BurnishError(
+                f"lora.targets has {target!r}, which is no layer of {files.name} that can be adapted."
+                f"{suggestion(target, names)} Choose from {', '.join(names)}."
+            )
+    endings = tuple(f".{target}" for target in targets)
+    return {name: layer for name, layer in layers.items() if not targets or f".{name}".endswith(endings)}
+
+
+def _shortest(network: Any, layers: list[str]) -> list[str]:
+    """Their last names, unless those would reach further: peft takes down_proj to mean a stack of experts too."""
+    last = {name.rpartition(".")[2] for name in layers}
+    reached = {name for name, _ in network.named_modules() if name.rpartition(".")[2] in last}
+    stacks = any(name.rpartition(".")[2] in last for name, _ in network.named_parameters())
+    return sorted(last) if reached == set(layers) and not stacks else layers
