@@ -1,10 +1,19 @@
+import json
 import shutil
+import weakref
+from functools import partial
 
 import pytest
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import burnish
+from burnish import BurnishError
+from burnish.models.files import ModelFiles
+from burnish.models.writing import write_trained
+from burnish.store import weights
+from burnish.store.checkpoints import OnDemand
 from tests.runs import command, files, small_run, train_until
 from tests.tiny import END, EOT, save_tiny_model
 
@@ -77,6 +86,7 @@ def test_the_newest_whole_weights_are_exported(run, tmp_path, capsys):
         (["mine"], "already in use"),
         (["mine/dest"], "could not be written"),
         (["dest", "--step", 7], "Choose from [1, 2]"),
+        (["dest", "--adapter"], "has no adapter"),
     ],
 )
 def test_an_export_that_cannot_be_made_says_why(run, tmp_path, monkeypatch, capsys, words, message):
@@ -85,3 +95,61 @@ def test_an_export_that_cannot_be_made_says_why(run, tmp_path, monkeypatch, caps
     assert command("export", run.folder, *words) == 2
     assert message in capsys.readouterr().err
     assert files(tmp_path) == {"mine": b"mine"}
+
+
+@pytest.mark.parametrize(("step", "word", "dtype"), [(1, "bf16", torch.bfloat16), (2, "float16", torch.float16)])
+def test_a_narrower_export_is_the_rounded_fp32_one(run, tmp_path, step, word, dtype):
+    assert command("export", run.folder, tmp_path / "wide", "--step", step) == 0
+    assert command("export", run.folder, tmp_path / "narrow", "--step", step, "--dtype", word) == 0
+    assert files(tmp_path / "narrow").keys() == files(run.model).keys()
+    wide, narrow = (load_file(tmp_path / name / "model.safetensors") for name in ("wide", "narrow"))
+    torch.testing.assert_close(narrow, {name: tensor.to(dtype) for name, tensor in wide.items()}, rtol=0, atol=0)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "narrow").dtype == dtype
+
+
+def test_a_weight_that_fp16_cannot_hold_is_refused(model, tmp_path):
+    with pytest.raises(BurnishError, match=r"model\.norm\.weight holds a number that is too large"):
+        write_trained(ModelFiles.open(model), {"model.norm.weight": torch.full([32], 1e5)}, tmp_path, torch.float16)
+
+
+@pytest.mark.parametrize("source", ["trained", "its own"])
+def test_a_model_is_written_with_little_of_it_in_memory(tmp_path, monkeypatch, source):
+    base = ModelFiles.open(save_tiny_model(tmp_path / "base", "qwen3_moe", num_hidden_layers=12))
+    stock, alive, most = base.load_network(torch.device("cpu")).state_dict(), weakref.WeakSet(), []
+
+    def doubled(name, _=None):
+        tensor = 2 * stock[name]
+        alive.add(tensor.untyped_storage())
+        most.append(sum(storage.nbytes() for storage in alive))
+        return tensor
+
+    monkeypatch.setattr(weights, "buckets", partial(weights.buckets, size=20_000))
+    write_trained(base, OnDemand(stock if source == "trained" else [], doubled), tmp_path / "out", change=doubled)
+    assert max(most) < sum(tensor.nbytes for tensor in stock.values()) / 3
+    written = AutoModelForCausalLM.from_pretrained(tmp_path / "out").state_dict()
+    torch.testing.assert_close(written, {name: 2 * tensor for name, tensor in stock.items()}, rtol=0, atol=0)
+
+
+def test_a_checkpoint_is_not_mixed_with_another_model(tmp_path, capsys):
+    train_until(1, **small_run(save_tiny_model(tmp_path / "base"), eval={}), out=tmp_path / "run")
+    for shape in ({"num_hidden_layers": 3}, {"num_hidden_layers": 1}, {"intermediate_size": 40}):
+        save_tiny_model(tmp_path / "base", **shape)
+        assert command("export", tmp_path / "run", tmp_path / "dest") == 2
+        assert "does not fit the model" in capsys.readouterr().err
+    assert not list(tmp_path.glob("dest*"))
+
+
+def test_any_step_of_a_lora_run_is_exported_merged_or_as_an_adapter(model, tmp_path):
+    from peft import PeftModel
+
+    settings = small_run(model, steps=2, lora={"rank": 2}, checkpoint={"every": 1})
+    run = burnish.train(**settings, out=tmp_path / "run")
+    for step in (1, 2):
+        merged, adapter = tmp_path / f"merged-{step}", tmp_path / f"adapter-{step}"
+        assert command("export", run.folder, merged, "--step", step) == 0
+        assert command("export", run.folder, adapter, "--step", step, "--adapter") == 0
+        episodes = run.episodes(step, evaluation=True)
+        assert disagreement(merged, episodes) < 1e-4 < 1e-2 < disagreement(model, episodes)
+        theirs = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), adapter).merge_and_unload()
+        torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(merged).state_dict(), theirs.state_dict())
+        assert json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"] == model

@@ -62,11 +62,29 @@ GENERAL = {
     "lfm2": {"intermediate_size": 48, "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
 }
 FAMILIES = FAST | GENERAL
+# With Mamba layers. The tests that go through every family leave these out.
+HYBRIDS = {
+    "jamba": {**_LLAMA, **_EXPERTS, "attn_layer_period": 2, "attn_layer_offset": 1},
+    "bamba": {**_LLAMA, "mamba_n_heads": 8, "mamba_chunk_size": 4, "attn_layer_indices": [1]},
+    "zamba2": {
+        "intermediate_size": 48,
+        "layers_block_type": ["mamba", "hybrid"],
+        "chunk_size": 4,
+    },  # a layer within a layer
+    "nemotron_h": {  # its routers have a bias that is a buffer
+        **_LLAMA,
+        "layers_block_type": ["mamba", "attention", "moe"],
+        "num_hidden_layers": 3,
+        **{"mamba_num_heads": 8, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 1, "chunk_size": 4},
+        **{"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16},
+    },
+    "recurrent_gemma": {**_LLAMA, "block_types": ["recurrent", "attention"], "lru_width": 32, "logits_soft_cap": 3.0},
+}
 
 
 def tiny_network(family="llama", seed=0, **overrides):
     """A stock model with eager attention, which is the reference for soft caps and sinks."""
-    config = AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | overrides)
+    config = AutoConfig.for_model(family, **_COMMON | (FAMILIES | HYBRIDS).get(family, {}) | overrides)
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()

@@ -1,23 +1,72 @@
 """Copying a model out of a run."""
 
 import shutil
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
+from torch import Tensor
 
+from burnish.build.kinds import wiring
+from burnish.config.schema import Config
 from burnish.config.stored import stored_layer
+from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.models.files import ModelFiles
+from burnish.models.lora import Adapters
+from burnish.models.writing import write_trained
 from burnish.store import durable
+from burnish.store.chain import check_base
 from burnish.store.checkpoints import Checkpoints
 from burnish.store.folder import RunFolder, read_lines
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_LAST = {"diffusion": "model_index.json"}  # the file that marks a folder as whole
 
-def export(folder: RunFolder, destination: Path, step: int | None = None, best: bool = False) -> int:
+
+def export(
+    folder: RunFolder,
+    destination: Path,
+    step: int | None = None,
+    best: bool = False,
+    dtype: str = "fp32",
+    adapter: bool = False,
+) -> int:
     """Write the newest weights, or those of a chosen checkpoint, as a Hugging Face folder. Gives their step."""
-    model_step = folder.about().get("model_step") if folder.model.is_dir() else None
+    config = validate(stored_layer(folder))
+    language = isinstance(config, Config)
+    if not language and dtype != "fp32":
+        raise BurnishError(f"--dtype is for language models, and this is a {config.kind} run. Drop it.")
+    if adapter and not (hasattr(config, "lora") and config.lora.rank):
+        raise BurnishError(f"The run in {folder.path} trained the whole model, so it has no adapter. Drop --adapter.")
+    writing = _new_folder(destination, "adapter_config.json" if adapter else _LAST.get(config.kind, "config.json"))
+    step = _choose_step(folder, step, best)
+    written = folder.path / "adapter" if adapter else folder.model
+    # The adapter is replaced before the model, so in a run that did not end it may be of a later step.
+    current = step == _model_step(folder) and (not adapter or folder.status() in ("finished", "stopped"))
+    with writing as partial:
+        if current and dtype == "fp32" and written.is_dir():
+            shutil.copytree(written, partial)
+        elif not language:
+            wiring(config.kind).write_checkpoint(folder, step, partial, **{"adapter": True} if adapter else {})
+        elif adapter:
+            _, adapters, trained = _read_adapter(folder, config, step)
+            adapters.write({name: weight.to(DTYPES[dtype]) for name, weight in trained.items()}, partial)
+        else:
+            _write_model(folder, config, step, partial, DTYPES[dtype])
+    return step
+
+
+def _new_folder(destination: Path, last: str) -> AbstractContextManager[Path]:
+    """Gives a name to write under. The destination gets all of it or nothing; the file `last` comes last."""
     if destination.is_file() or any(entry.name != durable.PARTIAL for entry in destination.glob("*")):
         raise BurnishError(f"{destination} is already in use. Export to a new or empty folder.")
+    return durable.filling(destination, last) if destination.is_dir() else durable.replacing(destination)
+
+
+def _choose_step(folder: RunFolder, step: int | None, best: bool) -> int:
+    """That of a whole checkpoint, or of the run's model."""
+    model_step = _model_step(folder)
     checkpoints = Checkpoints(folder.checkpoints)
     steps = sorted({*checkpoints.steps(), *filter(None, [model_step])})
     if not steps:
@@ -33,17 +82,31 @@ def export(folder: RunFolder, destination: Path, step: int | None = None, best: 
         raise BurnishError(f"{folder.path} has no checkpoint for step {step}. Choose from {steps}.")
     elif step != model_step and (damage := checkpoints.damage(step)):
         raise BurnishError(f"The checkpoint of step {step} is damaged ({damage}). Choose another from {steps}.")
-    with (
-        durable.filling(destination, "config.json")
-        if destination.is_dir()
-        else durable.replacing(destination) as partial
-    ):
-        if step == model_step:
-            shutil.copytree(folder.model, partial)
-        else:
-            files = ModelFiles.open(str(folder.model) if model_step else stored_layer(folder)["model"])
-            network = files.load_network(torch.device("cpu"))
-            weights = {f"weights/{name}": tensor.detach() for name, tensor in network.named_parameters()}
-            checkpoints.read_tensors(step, {"learner": weights})
-            files.save(network, partial)
     return step
+
+
+def _model_step(folder: RunFolder) -> int | None:
+    return folder.about().get("model_step") if folder.model.is_dir() else None
+
+
+def _write_model(folder: RunFolder, config: Config, step: int, to: Path, dtype: torch.dtype) -> None:
+    """What a checkpoint leaves out comes from the run's own model if that will do, so the starting one may be gone."""
+    model_step = _model_step(folder)
+    if config.lora.rank is not None and step != model_step:
+        check_base(folder, config.model)
+        files, adapters, trained = _read_adapter(folder, config, step)
+        return write_trained(files, {}, to, dtype, lambda name, base: adapters.merged(name, base, trained))
+    if not model_step:
+        check_base(folder, config.model)
+    files = ModelFiles.open(str(folder.model) if model_step else config.model, config.vision)
+    if step == model_step:
+        return write_trained(files, {}, to, dtype)
+    shapes = {name: weight.shape for name, weight in files.skeleton.named_parameters(remove_duplicate=False)}
+    needed = [name for name, weight in files.skeleton.named_parameters() if weight.requires_grad]
+    return write_trained(files, Checkpoints(folder.checkpoints).weights(step, shapes, needed), to, dtype)
+
+
+def _read_adapter(folder: RunFolder, config: Config, step: int) -> tuple[ModelFiles, Adapters, dict[str, Tensor]]:
+    files = ModelFiles.open(config.model, config.vision)
+    adapters = Adapters(files, config.lora)
+    return files, adapters, dict(Checkpoints(folder.checkpoints).weights(step, adapters.shapes, adapters.shapes))

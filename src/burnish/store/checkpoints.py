@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -31,6 +32,24 @@ class Shards:
 
     write: Callable[[Path, str, Mapping[str, State]], None]
     read: Callable[[Path, str, Mapping[str, State]], None]
+
+
+class OnDemand(Mapping[str, torch.Tensor]):
+    """Tensors that are read when they are asked for."""
+
+    def __init__(self, names: Collection[str], read: Callable[[str], torch.Tensor]) -> None:
+        self._names, self._read = names, read
+
+    def __getitem__(self, name: str) -> torch.Tensor:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._read(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 class Checkpoints:
@@ -111,12 +130,39 @@ class Checkpoints:
         for name, shards in sharded:
             shards.read(self._path(step).absolute(), name, _tensors_by_seam(states))
         self.read_tensors(step, states, whole=not sharded)
-        plain = json.loads((self._path(step) / PLAIN).read_bytes())
+        plain = self.plain(step)
         for name, seam in seams.items():
             seam.load_state_dict(states[name] | plain[name])
 
+    def plain(self, step: int) -> dict[str, State]:
+        """Each seam's state, less its tensors."""
+        return json.loads((self._path(step) / PLAIN).read_bytes())
+
     def read_tensors(self, step: int, states: Mapping[str, State], whole: bool = False) -> None:
         read_tensors(self._path(step), states, whole)
+
+    def weights(self, step: int, shapes: Mapping[str, torch.Size], needed: Collection[str]) -> OnDemand:
+        """The policy's, whole, however many ranks wrote them. Each must be among `shapes`, and none `needed` absent."""
+        folder, prefix = self._path(step), "learner/weights/"
+        reader = _Reader(folder / TENSORS)
+        with _reading(folder):
+            saved: dict[str, Any] = {
+                key.removeprefix(prefix): about
+                for key, about in reader.read_metadata().state_dict_metadata.items()
+                if key.startswith(prefix) and not key.startswith(f"{prefix}critic/")
+            }
+            if unfit := [name for name, about in saved.items() if shapes.get(name) != about.size]:
+                raise ValueError(f"there is no place for {min(unfit)}")
+            if absent := set(needed) - saved.keys():
+                raise ValueError(f"it lacks {min(absent)}")
+
+        def read(name: str) -> torch.Tensor:
+            tensor = torch.empty(saved[name].size, dtype=saved[name].properties.dtype)
+            with _reading(folder):
+                dcp.load({prefix + name: tensor}, storage_reader=reader, no_dist=True)
+            return tensor
+
+        return OnDemand(saved, read)
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step:06}"
@@ -130,12 +176,28 @@ def write_tensors(folder: Path, states: Mapping[str, State], together: bool = Fa
 
 def read_tensors(folder: Path, states: Mapping[str, State], whole: bool = False) -> None:
     """Fill the tensors of these states in place. With `whole`, they must be all that the checkpoint holds."""
-    reader, tensors = dcp.FileSystemReader(folder / TENSORS), _tensors(states)
-    try:
+    reader, tensors = _Reader(folder / TENSORS), _tensors(states)
+    with _reading(folder):
         if whole and (unused := reader.read_metadata().state_dict_metadata.keys() - tensors.keys()):
             raise ValueError(f"there is no place for {min(unused)}")
+        dcp.load(tensors, storage_reader=reader, no_dist=True)
+
+
+class _Reader(dcp.FileSystemReader):
+    """Reads the index once, however many loads it serves."""
+
+    _index: dcp.Metadata | None = None
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
+        self._index = self._index or super().read_metadata(*args, **kwargs)
+        return self._index
+
+
+@contextlib.contextmanager
+def _reading(folder: Path) -> Iterator[None]:
+    try:
         with _plain_errors():
-            dcp.load(tensors, storage_reader=reader, no_dist=True)
+            yield
     except OSError as error:
         raise BurnishError(
             f"The checkpoint {folder} cannot be read: {error.strerror}. "

@@ -1,0 +1,76 @@
+"""Writing a trained model's folder, with only a layer and a bucket of it in memory."""
+
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from burnish.core.errors import BurnishError
+from burnish.models.files import ModelFiles
+from burnish.models.sharding import diverting
+from burnish.store.checkpoints import OnDemand
+from burnish.store.weights import INDEX, write_weights
+
+Change = Callable[[str, Tensor], Tensor]
+
+
+def write_trained(
+    files: ModelFiles,
+    trained: Mapping[str, Tensor],
+    folder: Path,
+    dtype: torch.dtype = torch.float32,
+    change: Change = lambda _, tensor: tensor,
+) -> None:
+    """Whatever is not among the `trained` weights, buffers too, is the model's own, passed through `change` in fp32."""
+    skeleton = files.skeleton
+    places = skeleton.state_dict(keep_vars=True)
+    given = set(trained)  # asking a lazy mapping whether it has a name would read the tensor
+    filled = {places[name] for name in given}  # a tied weight has two names
+    folder.mkdir(exist_ok=True)
+    # transformers hands weights over in an order of its own, and the family's format is made from a layer at a time.
+    with tempfile.TemporaryDirectory(dir=folder) as spool:
+        kept: dict[str, Path] = {}
+
+        def keep(name: str, tensor: Tensor) -> None:
+            if places[name] not in filled:
+                kept[name] = Path(spool, name)
+                save_file({name: _cast(skeleton, name, change(name, tensor), dtype).contiguous()}, kept[name])
+
+        def read(name: str) -> Tensor:
+            if name in given:
+                return _cast(skeleton, name, trained[name], dtype)
+            tensor = load_file(kept[name])[name]
+            kept[name].unlink()
+            return tensor
+
+        if not filled.issuperset(places.values()):
+            _each_tensor(files, keep)
+        names = [name for name in places if name in kept or name in given]
+        write_weights(files.as_published(OnDemand(names, read)), folder)
+    if len(shards := list(folder.glob("*.safetensors"))) == 1:
+        shards[0].rename(folder / "model.safetensors")
+        (folder / INDEX).unlink()
+    files.describe(folder, dtype)
+
+
+def _each_tensor(files: ModelFiles, take: Callable[[str, Tensor], None]) -> None:
+    with diverting(type(files.skeleton), take):
+        hollow = files.load_network(torch.device("cpu"))
+    for name, tensor in hollow.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, torch.nn.Parameter):
+            take(name, tensor)
+
+
+def _cast(skeleton: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """What transformers would load in fp32 whatever the dtype, such as a router's bias, is not rounded."""
+    exact = getattr(skeleton, "_keep_in_fp32_modules_strict", None) or ()
+    if tensor.dtype == dtype or not tensor.is_floating_point() or any(part in name for part in exact):
+        return tensor
+    narrow = tensor.to(dtype)
+    if narrow.isinf().sum() > tensor.isinf().sum():
+        raise BurnishError(f"{name} holds a number that is too large for {dtype}. Choose bf16 or fp32.")
+    return narrow
