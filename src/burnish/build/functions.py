@@ -51,6 +51,7 @@ def build_scoring(name: str, domain: DomainSettings) -> Scoring:
         raise BurnishError(f"{compare.name} scores one reply at a time. Set it as {prefix}reward, not as group_reward.")
     play = None if domain.env is None else _env(f"{prefix}env", domain.env)
     tools = [_tool(f"{prefix}tools", part) for part in _listed(domain.tools)]
+    score = score or (None if compare or play else _unscored)
     ready = play if isinstance(play, Environment) else None
     rules = Rules(
         env=ready.play if ready else play or one_turn(_awaitable(score)),
@@ -165,6 +166,11 @@ def _awaitable(function: Callable[..., Any] | None) -> Callable[..., Any] | None
         return await function(*arguments)
 
     return call if isinstance(function, Reward) else function
+
+
+async def _unscored(reply: Any, task: Task) -> float:
+    """For a method that needs no reward."""
+    return 0.0
 
 
 async def _score_all(parts: Mapping[str, Callable[..., Any]], reply: Any, task: Task) -> dict[str, Any]:

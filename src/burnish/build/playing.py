@@ -15,7 +15,8 @@ from burnish.rollout.player import Player
 
 
 def open_codec(files: ModelFiles, settings: ChatSettings) -> Codec:
-    return Codec(files.tokenizer, files.stop_ids, settings.template_kwargs, settings.tool_format == "text")
+    plain_tools = settings.tool_format == "text"
+    return Codec(files.tokenizer, files.stop_ids, settings.template_kwargs, plain_tools, files.processor)
 
 
 def open_player(

@@ -34,7 +34,7 @@ class Forgetful:
 
 def run_server(config: Config, display: Display) -> None:
     """Until a signal."""
-    files = ModelFiles.open(config.model)
+    files = ModelFiles.open(config.model, config.vision)
     codec = open_codec(files, config.chat)
     config, compute, stop = choose_hardware(config, display), Compute(), Stop()
     check_memory(config, files)

@@ -14,6 +14,8 @@ from burnish.chat.settings import ChatSettings
 from burnish.chat.stage import Stage
 from burnish.chat.tools import Tool, Toolbox, ToolError
 from burnish.core.errors import BurnishError, first_of, suggestion
+from burnish.core.parts import IMAGE_TYPES, Content, is_image_part, joined, parts_of
+from burnish.core.pictures import BadPicture, as_picture, is_image, source_of
 from burnish.core.plain import as_json
 from burnish.core.records import Message
 
@@ -54,11 +56,11 @@ async def run_calls(
     if malformed:  # there is no call for a tool's message to answer
         messages.append({"role": "user", "content": "\n".join(f"Error: {text}" for text in dict.fromkeys(malformed))})
     if stage.tool_uses >= stage.venue.chat.max_tool_calls:
-        messages[-1]["content"] += f"\n{NO_CALLS_LEFT}"
+        messages[-1]["content"] = joined(messages[-1]["content"], f"\n{NO_CALLS_LEFT}")
     return messages
 
 
-async def _result(stage: Stage, tools: Mapping[str, Tool], function: Mapping[str, Any]) -> str:
+async def _result(stage: Stage, tools: Mapping[str, Tool], function: Mapping[str, Any]) -> Content:
     settings, name = stage.venue.chat, function["name"]
     tool = tools.get(name)
     seconds = min(math.inf if tool is None or tool.timed else settings.tool_seconds, stage.limits.seconds_left)
@@ -67,20 +69,43 @@ async def _result(stage: Stage, tools: Mapping[str, Tool], function: Mapping[str
         async with timer:
             if tool is None:
                 raise ToolError(f"there is no tool {name}.{suggestion(name, tools)} The tools are: {', '.join(tools)}.")
-            text = _as_text(await tool.run(function["arguments"]))
+            parts = _as_parts(await tool.run(function["arguments"]), stage.venue.codec.processor is not None)
         stage.count(tool_successes=1)
-    except BurnishError:
-        raise
     except (Exception, SystemExit) as error:
+        if isinstance(error, BurnishError) and not isinstance(error, BadPicture):  # which the arguments may have caused
+            raise
         cause = str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
-        text = f"Error: {f'{name} ran out of time.' if timer.expired() else cause}"
+        parts = [f"Error: {f'{name} ran out of time.' if timer.expired() else cause}"]
         if not (isinstance(error, ToolError) or timer.expired() or name in stage.venue.failed_tools):
             stage.venue.failed_tools.add(name)
             log.warning(
                 "The tool %s failed, and the model is told so. Later failures are only counted:", name, exc_info=True
             )
         stage.count(tool_errors=1)
-    half, over = settings.max_result_chars // 2, len(text) - settings.max_result_chars
+    most = max(settings.max_result_chars // max(sum(isinstance(part, str) for part in parts), 1), 2)
+    return joined([_shortened(part, most) if isinstance(part, str) else part for part in parts])
+
+
+def _as_parts(result: Any, sees: bool) -> list[Any]:
+    """Texts and pictures. Bytes, paths and arrays are data, unless they are wrapped in an image part."""
+
+    def shows(part: Any) -> bool:
+        return is_image(source_of(part) if is_image_part(part) else None) or (sees and _kind(part) in IMAGE_TYPES)
+
+    if not any(map(shows, parts := parts_of(result))):
+        return [_as_text(result)]
+    texts = ["[image]" if shows(part) else part["text"] if _kind(part) == "text" else _as_text(part) for part in parts]
+    if not sees:
+        return ["".join(texts)]
+    return [as_picture(part) if shows(part) else text for part, text in zip(parts, texts, strict=True)]
+
+
+def _kind(part: Any) -> Any:
+    return part.get("type") if isinstance(part, Mapping) else None
+
+
+def _shortened(text: str, most: int) -> str:
+    half, over = most // 2, len(text) - most
     return text if over <= 0 else f"{text[:half]}\n[{over} characters left out]\n{text[half + over :]}"
 
 

@@ -13,6 +13,7 @@ from burnish.chat.stage import Stage
 from burnish.chat.tools import Tool
 from burnish.chat.turn import Turn
 from burnish.core.errors import BurnishError
+from burnish.core.parts import is_image_part, parts_of, resolved
 from burnish.core.records import Message, is_message
 from burnish.core.seeds import derive_seed
 
@@ -59,13 +60,15 @@ class Chat:
 
     async def ask(
         self,
-        prompt: str | Message | Sequence[Message] | None = None,
+        prompt: Any = None,
         *,
         tools: Sequence[Any] | None = None,
         max_tokens: int | None = None,
         stop: str | Sequence[str] = (),
     ) -> Reply:
         """Append a user's text, or messages, to the history; then sample a reply and append that too.
+
+        A list of texts and images, such as `[image, "What is this?"]`, is one message of the user's.
 
         `tools` are functions, by default those of the run. While the reply calls some, they are run, their results are
         appended, and the policy replies again. If they are schemas instead, the calls are yours to answer.
@@ -124,6 +127,7 @@ class Chat:
         """With what is wrong with each of its malformed calls."""
         if not all(map(is_message, turn.messages)):
             raise TypeError("chat.messages must hold only messages that each have a role and content")
+        self.messages[:] = map(_with_images_read, self.messages)  # some may have been put there by hand
         self._asked += 1
         seed = derive_seed(self._seed, "call", self._asked)
         answer, exchange = await self._stage.exchange(turn, seed, Hints(self._last, own=True), self._trained)
@@ -131,23 +135,30 @@ class Chat:
         self.messages.append(answer.message)
         return answer.reply, [] if exchange is None else exchange.reading.said.malformed
 
-    def _as_messages(self, prompt: str | Message | Sequence[Message] | None) -> list[Message]:
+    def _as_messages(self, prompt: Any) -> list[Message]:
         if prompt is None:
             return []
         if isinstance(prompt, str):
             return [{"role": "user", "content": str(prompt)}]
+        if any(map(is_image_part, parts := parts_of(prompt))) and not any(map(is_message, parts)):
+            return [{"role": "user", "content": resolved(parts)}]
         messages = [prompt] if isinstance(prompt, Mapping) else prompt
         if not isinstance(messages, Sequence) or not all(map(is_message, messages)):
             raise TypeError(
                 f"chat.ask takes text, or messages that each have a role and content; it got {prompt!r:.80}"
             )
         self._stage.venue.codec.require_template()
-        return [copy.deepcopy(dict(message)) for message in messages]
+        return [copy.deepcopy(dict(_with_images_read(message))) for message in messages]
 
 
 def stage_of(chat: Chat) -> Stage:
     """For the ready-made environments."""
     return chat._stage
+
+
+def _with_images_read(message: Message) -> Message:
+    content = resolved(given := message.get("content"))
+    return message if content is given else {**message, "content": content}
 
 
 def _as_schema(schema: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import logging
 import re
+import secrets
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import date
@@ -14,14 +15,22 @@ from burnish.chat.reply import END_THINK, THINK, read_reply
 from burnish.chat.template import Said, Template
 from burnish.chat.turn import Refused
 from burnish.core.errors import BurnishError, suggestion
+from burnish.core.media import Picture, Placed, Processor, keyed, unkeyed
+from burnish.core.parts import pictures_in
 from burnish.core.records import Call, Message, Schema, text_of
 
 log = logging.getLogger("burnish")
 LONG_TEXT = 100_000
+_SEEN = f"p{secrets.token_hex(8)}p"
+MARKS = re.compile(f"{_SEEN}([0-9a-f]{{64}})")  # a picture in a prompt, by its digest
 
 
 class NoTemplate(BurnishError):
     """Messages were given to a model that has no way to write them down."""
+
+
+class CannotSee(NoTemplate):
+    """An image was given to a model that has no way to be shown it."""
 
 
 @dataclass(frozen=True)
@@ -45,18 +54,24 @@ class Reading:
 
 class Codec:
     def __init__(
-        self, tokenizer: Any, stop_ids: Collection[int], template_kwargs: Mapping[str, Any], plain_tools: bool = False
+        self,
+        tokenizer: Any,
+        stop_ids: Collection[int],
+        template_kwargs: Mapping[str, Any],
+        plain_tools: bool = False,
+        processor: Processor | None = None,
     ) -> None:
-        self._tokenizer, self.stop_ids = tokenizer, stop_ids
+        self._tokenizer, self.stop_ids, self.processor = tokenizer, stop_ids, processor
         self.has_template = bool(tokenizer.chat_template)
         if template_kwargs and not self.has_template:
             raise NoTemplate("chat.template_kwargs is set, but the model has no chat template. Remove the setting.")
         words = set(re.findall(r"\w+", str(tokenizer.chat_template))) | {"chat_template"}
         for name in sorted(template_kwargs.keys() - words):
             log.warning("chat.template_kwargs sets %s, which the template never uses.%s", name, suggestion(name, words))
-        self.template, self.controls = Template(tokenizer, template_kwargs, plain_tools), Controls(tokenizer)
+        self.template = Template(tokenizer, template_kwargs, plain_tools)
+        self.controls = Controls(tokenizer, processor.reserved_ids if processor else ())
         with_start = tokenizer.encode("a", add_special_tokens=True)
-        self._start_ids = with_start[:1] if with_start[0] == tokenizer.bos_token_id else []
+        self.start_ids = with_start[:1] if with_start[0] == tokenizer.bos_token_id else []
 
     def require_template(self) -> None:
         if not self.has_template:
@@ -65,10 +80,33 @@ class Codec:
                 "Give each prompt as plain text, or choose an instruction-tuned model."
             )
 
+    def require_sight(self) -> Processor:
+        if self.processor is None:
+            raise CannotSee(
+                "The model reads only text, but it is given an image. Choose a vision-language model (Qwen3.5 and "
+                'Gemma 3 need vision.enabled = true), or leave the image out: for a column, data.columns.images = "".'
+            )
+        self.require_template()
+        return self.processor
+
     def render(self, messages: Sequence[Message], frame: Frame = Frame(), header: bool = True) -> str:
         """With `header`, the prompt for the next reply. Only `encode` can read it, since its texts are escaped."""
-        write = partial(self.template.render, header=header, today=frame.today)
         messages = normalised(messages)
+        if not (pictures := pictures_in(messages)):
+            return self._write(messages, frame, header)
+        processor = self.require_sight()
+        try:
+            text = self._write(messages, frame, header)
+        except Refused:
+            self._write([message | {"content": text_of(message)} for message in messages], frame, header)
+            text = ""  # so it is the pictures that it refuses
+        first, *others = text.split(processor.placeholder)
+        if len(others) != len(pictures):
+            raise CannotSee(_not_shown(messages))
+        return first + "".join(f"{_SEEN}{picture.digest}{text}" for picture, text in zip(pictures, others, strict=True))
+
+    def _write(self, messages: list[Message], frame: Frame, header: bool) -> str:
+        write = partial(self.template.render, header=header, today=frame.today)
         if self.has_template:
             tools, options = self.controls.escaped(frame.tools), self.controls.escaped(frame.options)
             messages = [self.escaped(message, message["role"]) for message in messages]
@@ -79,7 +117,7 @@ class Codec:
                 if (filled := list(map(_never_empty, messages))) == messages:
                     raise
                 return write(filled, tools, options=options)
-        text, start = write(messages, frame.tools), self.detokenise(self._start_ids)
+        text, start = write(messages, frame.tools), self.detokenise(self.start_ids)
         return self.controls.escaped(text.removeprefix(start))
 
     def escaped(self, value: Any, role: str) -> Any:
@@ -92,13 +130,41 @@ class Codec:
 
         return self.controls.escaped(value, allowed)
 
-    def encode(self, prompt: str) -> list[int]:
-        """A template writes its own start token; plain text gets the one that the tokenizer would add."""
-        return ([] if self.has_template else self._start_ids) + self.controls.encode(prompt)
+    def encode(self, prompt: str, pictures: Collection[Picture] = (), continuing: bool = False) -> list[int]:
+        """The ids, `keyed` by those of the pictures that the prompt marks.
+
+        A template writes its own start token. Plain text gets the one that the tokenizer would add, and so does a
+        processor's prompt that lacks it.
+        """
+        first, *rest = MARKS.split(prompt)
+        keys = self._around(first, rest, pictures, continuing) if rest else self.controls.encode(first, continuing)
+        has_start = self.has_template and (self.processor is None or keys[:1] == self.start_ids)
+        return keys if continuing or has_start else self.start_ids + keys
+
+    def _around(self, first: str, rest: list[str], pictures: Collection[Picture], continuing: bool) -> list[int]:
+        """Each text is encoded beside the tokens that will touch it, as it is when a processor encodes the whole."""
+        known, expand = {picture.digest: picture for picture in pictures}, self.require_sight().expand
+        ids: list[int] = []
+        media, text = [], first
+        for digest, following in zip(rest[::2], rest[1::2], strict=True):
+            expansion = expand(known[digest])
+            text += expansion.before + self.detokenise([expansion.ids[0]])
+            ids[-1:] = self.controls.encode(text, continuing and not media)[:-1]
+            media.append(Placed(len(ids), len(ids) + len(expansion.ids), known[digest]))
+            ids += expansion.ids
+            text = self.detokenise(ids[-1:]) + expansion.after + following
+        return keyed(ids[:-1] + self.controls.encode(text), media)
+
+    def encode_media(
+        self, prompt: str, pictures: Collection[Picture], continuing: bool = False
+    ) -> tuple[list[int], tuple[Placed, ...]]:
+        return unkeyed(self.encode(prompt, pictures, continuing))
 
     def fewest_tokens(self, prompt: str) -> int:
         """A bound that is quick to find, for a text so long that encoding it would hold everything up."""
-        return 0 if len(prompt) < LONG_TEXT else len("".join(prompt.replace(BREAK, "").split())) // self._longest_token
+        if len(prompt) < LONG_TEXT:
+            return 0
+        return len("".join(MARKS.sub("", prompt).replace(BREAK, "").split())) // self._longest_token
 
     @cached_property
     def _longest_token(self) -> int:
@@ -129,6 +195,14 @@ class Codec:
         anchor = call.context_ids[-1:]
         before, together = self.detokenise(anchor), self.detokenise(anchor + ids)
         return together.removeprefix(before) if together.startswith(before) else self.detokenise(ids)
+
+
+def _not_shown(messages: Sequence[Message]) -> str:
+    roles = sorted({str(message["role"]) for message in messages if pictures_in([message])} - {"user"}) or ["user"]
+    fix = "Give it a template that writes each once, in chat.template_kwargs.chat_template"
+    if roles != ["user"]:
+        fix = "Put it in a user's message" + ', or set chat.tool_format to "text"' * ("tool" in roles)
+    return f"The model's chat template cannot show an image in a message of the role {' or '.join(roles)}. {fix}."
 
 
 def _never_empty(message: Message) -> Message:

@@ -7,7 +7,7 @@ other letters, and the pieces on its two sides are then encoded apart, so the to
 import re
 import secrets
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 BREAK = f"q{secrets.token_hex(8)}q"
@@ -15,10 +15,10 @@ _ANCHORS = "☃0§"
 
 
 class Controls:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, reserved: Collection[int] = ()) -> None:
         self._tokenizer = tokenizer
         added, template = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
-        self.special = {id_: token.content for id_, token in added.items() if token.special}
+        self.special = {id_: token.content for id_, token in added.items() if token.special or id_ in reserved}
         # Some families do not mark their role markers as special.
         written = (token.content for token in added.values() if re.fullmatch(r"[<\[]\S+", token.content))
         self.texts = {*self.special.values(), *(text for text in written if text in template)}

@@ -8,12 +8,14 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from burnish.chat.codec import Codec, Frame, Reading
+from burnish.chat.codec import MARKS, Codec, Frame, Reading
 from burnish.chat.controls import BREAK
 from burnish.chat.messages import digest, identity
 from burnish.chat.reply import END_THINK
 from burnish.chat.splice import Unspliceable, follow_the_reply, splice
 from burnish.core.errors import BurnishError
+from burnish.core.media import keyed
+from burnish.core.parts import pictures_in
 from burnish.core.records import Call, Message, shared_length
 
 CAUSES = {
@@ -65,7 +67,7 @@ class Hints:
 
 @dataclass(frozen=True)
 class Context:
-    ids: list[int]
+    ids: list[int]  # `keyed` by its pictures
     parent: Exchange | None = None
     fork: str | None = None
     notes: tuple[str, ...] = ()  # to be counted
@@ -100,7 +102,7 @@ class History:
         error = (
             NotExtended(self._difference(before, asked, cause)) if cause and before and self._mode == "strict" else None
         )
-        return Context(self._codec.encode(asked.prompt), parent, cause, error=error)
+        return Context(self._codec.encode(asked.prompt, pictures_in(asked.messages)), parent, cause, error=error)
 
     def _parent(self, asked: Asked, at: int | None, hints: Hints) -> tuple[Exchange | None, str | None]:
         """The exchange that gave the last reply; and if that cannot be extended, why."""
@@ -151,14 +153,16 @@ class History:
 
     def _extended(self, asked: Asked, at: int, parent: Exchange) -> Context:
         call = parent.call
-        ids, before = splice(self._codec, asked.frame, asked.messages, at, call), call.context_ids + call.sampled_ids
+        ids = splice(self._codec, asked.frame, asked.messages, at, call)
+        before = keyed(call.context_ids, call.media) + call.sampled_ids
         notes = ("unclosed_reasoning",) * parent.reading.said.unclosed
         notes += ("restored_reasoning",) * (parent.message != asked.messages[at])
         swapped = shared_length(ids, before) < len(before) and self._codec.has_template
         return Context(ids, parent, "stop_token" if swapped else None, notes)
 
     def _difference(self, before: Exchange, asked: Asked, cause: str) -> str:
-        was, now = (text.replace(BREAK, "") for text in (before.asked.prompt + before.reading.written, asked.prompt))
+        texts = before.asked.prompt + before.reading.written, asked.prompt
+        was, now = (MARKS.sub(lambda mark: f"[image {mark[1][:8]}]", text).replace(BREAK, "") for text in texts)
         place = shared_length(was, now)
         fix = 'Set it to "template" to let the history branch' + ', or to "keep"' * (cause in ("template", "reasoning"))
         return (

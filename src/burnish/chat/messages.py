@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from burnish.chat.turn import Refused
+from burnish.core.parts import joined, pictures_in
 from burnish.core.plain import as_json
 from burnish.core.records import Message, is_text_part, text_of
 
@@ -24,6 +25,8 @@ def normalised(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
         content = message.get("content")
         if content is None or (isinstance(content, list) and all(map(is_text_part, content))):
             message["content"] = text_of(message)
+        elif pictures_in([message]):
+            message["content"] = joined(content)
         for key in ("tool_calls", "reasoning_content"):
             if not message.get(key):
                 message.pop(key, None)

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 
 from burnish.chat.codec import Codec, Frame
 from burnish.chat.turn import Refused
+from burnish.core.media import keyed
+from burnish.core.parts import pictures_in
 from burnish.core.records import Call, Message, shared_length
 
 MARK = f"m{secrets.token_hex(6)}"
@@ -21,7 +23,7 @@ class Unspliceable(Refused):
 
 
 def splice(codec: Codec, frame: Frame, messages: Sequence[Message], at: int, call: Call) -> list[int]:
-    """The context for the reply to these messages, of which number `at` is what the call sampled."""
+    """The `keyed` context for the reply to these messages, of which number `at` is what the call sampled."""
     history, new = [*messages[:at], _stand_in(codec, messages[at])], messages[at + 1 :]
     calls = "tool_calls" in history[-1]
     tail = _after_mark(codec.render([*history, *new], frame))
@@ -31,7 +33,7 @@ def splice(codec: Codec, frame: Frame, messages: Sequence[Message], at: int, cal
     body = sampled[:-1] if stopped else sampled
     bridge = tail.removeprefix(_written(codec, closing, body, calls, codec.detokenise(sampled[len(body) :])))
     # Either the bridge begins with the stop token that was sampled, or that one is left as a branch of its own.
-    return call.context_ids + body + codec.controls.encode(bridge, continuing=True)
+    return keyed(call.context_ids, call.media) + body + codec.encode(bridge, pictures_in(messages), continuing=True)
 
 
 def follow_the_reply(codec: Codec, frame: Frame, messages: Sequence[Message], at: int) -> bool:

@@ -17,6 +17,7 @@ from burnish.chat.reply import Reply
 from burnish.chat.settings import ChatSettings
 from burnish.chat.turn import Access, Answer, Door, Refused, Turn
 from burnish.core.errors import BurnishError
+from burnish.core.media import unkeyed
 from burnish.core.records import Call, Episode, Message, Request
 from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
@@ -89,6 +90,8 @@ class Stage:
             except (Refused, AttributeError, TypeError):  # the environment left something else there
                 shown = []
             episode.branches = branches(self._exchanges, shown)
+            own = (each for each in reversed(self._exchanges) if each.conversation == shown[: len(each.conversation)])
+            episode.tools = list(next(own, self._exchanges[-1]).asked.frame.tools)
         if not self._own:
             episode.calls = [exchange.call for exchange in self._exchanges]
 
@@ -122,7 +125,7 @@ class Stage:
             return self._refuse(least), None
         context = self._history.context(asked, hints)
         prefill = self._prefill(turn, asked.prompt)
-        ids = context.ids + codec.controls.encode(prefill, continuing=True) if prefill else context.ids
+        ids, media = unkeyed(context.ids + codec.controls.encode(prefill, continuing=True) if prefill else context.ids)
         if not ids:
             raise Refused("The prompt is empty, so the model has nothing to continue. Give it some text.")
         allowed = await self.limits.allow(len(ids), turn.max_tokens or sampling.max_tokens)
@@ -130,10 +133,9 @@ class Stage:
             return self._refuse(len(ids)), None
         if context.error is not None:
             raise self._fail(context.error)
-        call = await self._call(
-            Request(ids, replace(sampling, max_tokens=allowed, stop=sampling.stop + turn.stop), seed)
-        )
-        call.trained, call.fork = trained, context.fork
+        sampling = replace(sampling, max_tokens=allowed, stop=sampling.stop + turn.stop)
+        call = await self._call(Request(ids, sampling, seed, media=media))
+        call.trained, call.fork, call.media = trained, context.fork, media
         reading = codec.read(call, asked.prompt, prefill, turn.tools if turn.may_call else ())
         exchange = Exchange(asked, call, reading, _as_message(reading, seed), Counter(context.notes))
         if turn.tools:

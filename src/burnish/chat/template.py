@@ -16,6 +16,7 @@ from burnish.chat.formats.writer import ASKED, MARK, TODAY, CallStyle, Writer
 from burnish.chat.reply import END_THINK, THINK
 from burnish.chat.turn import Refused
 from burnish.core.errors import suggestion
+from burnish.core.parts import joined
 from burnish.core.records import Message, Schema, text_of
 
 
@@ -42,13 +43,13 @@ class Template:
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any], plain_tools: bool = False) -> None:
         self._writer, self._plain_tools = Writer(tokenizer, options), plain_tools
-        self._layout = layout_of(self._writer.source)
+        self.layout = layout_of(self._writer.source)
         # From the template's source and not from a probe, which a run with no tools should not pay for.
         markers = [marker for form in [HERMES, *candidates(self._writer.source)] for marker in form.markers]
-        self.markup = " ".join(dict.fromkeys([THINK, END_THINK, *self._layout.markers, *markers]))
+        self.markup = " ".join(dict.fromkeys([THINK, END_THINK, *self.layout.markers, *markers]))
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._hidden = {token for token in special if token in self.markup} - {THINK, END_THINK}
-        self._hidden.update(self._layout.markers)
+        self._hidden.update(self.layout.markers)
 
     @property
     def native(self) -> bool:
@@ -57,7 +58,7 @@ class Template:
 
     @cached_property
     def _native(self) -> Native | None:
-        return find_native(self._writer, self._layout) if self._writer.source and not self._plain_tools else None
+        return find_native(self._writer, self.layout) if self._writer.source and not self._plain_tools else None
 
     def render(
         self,
@@ -89,7 +90,7 @@ class Template:
 
     def read(self, whole: str, prompt: str, tools: Sequence[Schema] = ()) -> Said:
         """`whole` is what followed `prompt`, less its stop token. With no tools, nothing is read as a call."""
-        reasoning, answer, unclosed = self._layout.split(sound(whole), prompt)
+        reasoning, answer, unclosed = self.layout.split(sound(whole), prompt)
         if not tools:  # markers that are ordinary text stay, for an agent that reads calls for itself
             return Said(_without(self._hidden, answer), _without(self._hidden, reasoning), unclosed=unclosed)
         known, native = parameters_of(tools), self._native
@@ -111,19 +112,19 @@ class Template:
         opening = self._native.format.opening
         if name is None and opening.count(NAME) > 1:
             raise Refused("This model names a tool before it begins a call, so tool_choice must name one too.")
-        lead = "" if isinstance(self._layout, Channels) else self._lead(prompt)
+        lead = "" if isinstance(self.layout, Channels) else self._lead(prompt)
         return lead + (opening.partition(NAME)[0] if name is None else opening.replace(NAME, name))
 
     def _lead(self, prompt: str) -> str:
         """What takes a reply from the end of its prompt to the start of its answer."""
-        if isinstance(self._layout, Channels):
-            return self._layout.answer
-        if not self._layout.thinking(prompt):
+        if isinstance(self.layout, Channels):
+            return self.layout.answer
+        if not self.layout.thinking(prompt):
             return ""
         said = {"role": "assistant", "content": "zq7Said", "reasoning_content": MARK}
         written = self._writer.probe([ASKED, said], add_generation_prompt=False)
         gap = written.partition(MARK)[2].partition("zq7Said")[0]
-        return gap if gap.strip() == self._layout.end else self._layout.end
+        return gap if gap.strip() == self.layout.end else self.layout.end
 
     def _render_plain(self, messages: Sequence[Message], tools: Sequence[Schema], variables: dict[str, Any]) -> str:
         instruction = plain.instruction(tools) if tools else ""
@@ -135,11 +136,11 @@ class Template:
         if not tools:
             pass
         elif first.get("role") in ("system", "developer"):
-            written[0] = first | {"content": _paragraphs(text_of(first), instruction)}
+            written[0] = first | {"content": joined(first["content"], instruction, between="\n\n")}
         elif (default := self._writer.default_system(variables)) is not None:
             written.insert(0, {"role": "system", "content": _paragraphs(default, instruction)})
         elif first.get("role") == "user":
-            written[0] = first | {"content": _paragraphs(instruction, text_of(first))}
+            written[0] = first | {"content": joined(instruction, first["content"], between="\n\n")}
         else:
             written.insert(0, {"role": "user", "content": instruction})
         return self._writer.write(written, (), CallStyle(), variables)

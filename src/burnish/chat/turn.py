@@ -19,7 +19,9 @@ class PromptTooLong(BurnishError):
 
 @dataclass(frozen=True)
 class Turn:
-    """A message has a `role` (system, user, assistant or tool) and `content`, which is text or a list of text parts.
+    """A message has a `role` (system, user, assistant or tool) and `content`, which is text or a list of parts.
+
+    An image's part holds a `Picture` already, so nothing that a turn says is ever taken for a path.
 
     An assistant's may have `reasoning_content`, `tool_calls` as in `Reply.tool_calls` (with the arguments as a dict or
     as JSON text), and `generation_token_ids`, which tells replies with equal texts apart. A tool's has `tool_call_id`.

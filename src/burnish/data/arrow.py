@@ -1,5 +1,6 @@
 """Rows from Parquet, Arrow and the `datasets` package, a batch at a time."""
 
+import copy
 import itertools
 import json
 from collections.abc import Iterator, Mapping, Sequence
@@ -30,6 +31,7 @@ def data_set_rows(data_set: Any, name: str, splits: Sequence[str]) -> Iterator[t
         data_set = data_set[choose_split(name, list(data_set), splits)]
     if getattr(data_set, "format", {}).get("type") not in (None, "custom"):  # it would give tensors or tables
         data_set = data_set.with_format(None)
+    data_set = _undecoded(data_set)
     rows = (zip(batch, row, strict=True) for batch in data_set.iter(BATCH) for row in zip(*batch.values(), strict=True))
     return ((f"{name}, row {number}", dict(row)) for number, row in enumerate(rows, 1))
 
@@ -60,6 +62,27 @@ def choose_split(name: str, offered: Sequence[str], splits: Sequence[str]) -> st
     if (split := next((split for split in splits if split in offered), None)) is None:
         raise BurnishError(f"{name} has no {splits[0]} split, only {', '.join(offered)}. Name one after an @.")
     return split
+
+
+def _undecoded(data_set: Any) -> Any:
+    """Images stay the bytes of their files, which are small, and whose faults can be reported with their rows."""
+    features = copy.deepcopy(getattr(data_set, "features", None) or {})
+    if not (images := list(_image_features(features))) or getattr(data_set, "format", {}).get("type") == "custom":
+        return data_set
+    for feature in images:
+        feature.decode = False
+    if hasattr(data_set, "decode"):  # it is streamed
+        return data_set.decode(False)
+    view = data_set.with_format(None)  # a copy, whereas `cast` would write every row again
+    view.info.features = features
+    return view
+
+
+def _image_features(feature: Any) -> Iterator[Any]:
+    if type(feature).__name__ == "Image":
+        yield feature
+    for inner in feature.values() if isinstance(feature, Mapping) else filter(None, [getattr(feature, "feature", 0)]):
+        yield from _image_features(inner)
 
 
 def _parquet_batches(path: Path) -> Iterator[Any]:

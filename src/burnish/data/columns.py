@@ -7,8 +7,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from burnish.core.errors import BadTask, suggestion
+from burnish.core.parts import is_image_part, parts_of
 from burnish.core.plain import as_json
 from burnish.core.records import Message, Task, is_message, is_text_part, text_of
+from burnish.data.images import IMAGES, image_column, kept, read_column, shown, surely_images
 from burnish.data.names import (
     ANSWERS,
     PROMPTS,
@@ -25,6 +27,7 @@ from burnish.data.settings import DataSettings
 
 log = logging.getLogger("burnish")
 ROLES = ("system", "user", "assistant", "tool")
+_PICTURE = "\ufffc"  # stands for one while the text round it goes through data.template
 _LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|name|tool_calls|tool_call_id|from)["']\s*:""")
 # Braces after a LaTeX command are its own: \boxed{answer} must not give the answer away.
 _FIELD = re.compile(r"\{\{(?P<literal>[^{}]*)\}\}|\\(?![nt]\{)[a-zA-Z]+\{[^{}]*\}|\{(?P<name>[^\W\d][\w .-]*)\}")
@@ -34,11 +37,11 @@ class Shaper:
     def __init__(self, settings: DataSettings, needs_prompt: bool) -> None:
         self._settings, self._needs_prompt = settings, needs_prompt
         self._fields = [match["name"] for match in _FIELD.finditer(settings.template or "") if match["name"]]
-        names = *PROMPTS, *ANSWERS, *settings.columns.values(), *self._fields
+        names = *PROMPTS, *ANSWERS, *filter(None, settings.columns.values()), *self._fields
         self.wanted = frozenset(map(plain_name, names))
         self._is_first = True
 
-    def __call__(self, row: Any) -> Task:
+    def __call__(self, row: Any, place: str = "") -> Task:
         if not isinstance(row, dict | str | Mapping):
             raise BadTask(f'this is {row!r:.60}. Make each task an object such as {{"prompt": "..."}}.')
         row = {"prompt": row} if isinstance(row, str) else row
@@ -47,7 +50,8 @@ class Shaper:
             self._is_first = False
             self._warn_of_system(task)
         for name, source in settings.columns.items():
-            task[name] = self._mapped(row, name, source)
+            if source or name not in IMAGES:
+                task[name] = self._mapped(row, name, source)
         prompt, last_word = self._prompt(task)
         if "answer" not in settings.columns and is_blank(dict.get(task, "answer")):
             answer = column(task, *ANSWERS)
@@ -57,10 +61,28 @@ class Shaper:
             prompt = self._templated(settings.template, prompt, task)
         if prompt is None and self._needs_prompt:
             raise BadTask(_no_prompt(task))
+        prompt = self._illustrated(prompt, task, place)
         if prompt is not None:
             system = (task["system"] if "system" in settings.columns else None) or settings.system
             task["prompt"] = prompt if system is None else _with_system(system, prompt)
         return task
+
+    def _illustrated(self, prompt: Any, task: Task, place: str) -> Any:
+        """The prompt with its pictures, which also take the place of whatever they were read from."""
+        columns = self._settings.columns
+        name, named = image_column(task, columns), [name for name in IMAGES if columns.get(name)]
+        wanted = name is not None and (self._needs_prompt or named or surely_images(column(task, name)))
+        pictures = read_column(task, name, place) if wanted else []
+        for each in [name, *named] if name and pictures else ():
+            kept(task, each, pictures)
+        if prompt is None or (isinstance(prompt, str) and not pictures):
+            return prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if (seen := shown(messages, pictures, place)) is not messages:
+            for key in {"messages", columns.get("prompt", "")} & task.keys():
+                if isinstance(task[key], list) and all(map(is_message, task[key])):
+                    task[key] = [*seen, *task[key][len(seen) :]]
+        return seen
 
     def _warn_of_system(self, task: Task) -> None:
         for name in (
@@ -109,8 +131,11 @@ class Shaper:
             if (meant := re.sub(r"\W", "", plain_name(role))) in ROLES:
                 raise BadTask(f'a message has the role {role!r}. Write it as "{meant}".')
         for parts in (message["content"] for message in prompt if isinstance(message.get("content"), list)):
-            if self._needs_prompt and (others := {str(part["type"]) for part in parts if not is_text_part(part)}):
-                raise BadTask(f"a message has a part of the type {min(others)}, which would be lost. Use only text.")
+            others = {str(part["type"]) for part in parts if not (is_text_part(part) or is_image_part(part))}
+            if self._needs_prompt and others:
+                raise BadTask(
+                    f"a message has a part of the type {min(others)}, which would be lost. Use only text and images."
+                )
         if whole and prompt[1:] and prompt[-1]["role"] == "assistant":
             return prompt[:-1], text_of(prompt[-1])
         return prompt, None
@@ -135,7 +160,9 @@ class Shaper:
         """Of a conversation, only the last message of the user's is rewritten."""
         messages = prompt if isinstance(prompt, list | tuple) else []
         last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
-        asked = prompt if last is None else text_of(messages[last])
+        parts = [] if last is None else parts_of(messages[last].get("content"))
+        marked = [_PICTURE if is_image_part(part) else part for part in parts]
+        asked = prompt if last is None else text_of({"content": marked})
 
         def fill(match: re.Match[str]) -> str:
             if (name := match["name"]) is None:
@@ -153,7 +180,11 @@ class Shaper:
 
         if not self._fields:
             raise BadTask("data.template names no column, so every task would be the same. Put {prompt} in it.")
-        text = _FIELD.sub(fill, template)
+        text: Any = _FIELD.sub(fill, template)
+        if images := list(filter(is_image_part, parts)):  # where they were; or first, if {prompt} is not there once
+            first, *others = text.split(_PICTURE)
+            in_place = [first, *(each for pair in zip(images, others, strict=False) for each in pair)]
+            text = in_place if len(others) == len(images) else [*images, text.replace(_PICTURE, "")]
         return text if last is None else [*messages[:last], {**messages[last], "content": text}, *messages[last + 1 :]]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import io
 import json
 import os
 import pickle
@@ -15,6 +16,8 @@ from pydantic_core import to_json
 
 from burnish.core.cache import cache_folder
 from burnish.core.errors import BadTask
+from burnish.core.parts import swapped
+from burnish.core.pictures import PictureFile
 from burnish.core.plain import as_json
 from burnish.core.records import Task
 from burnish.core.targets import Array
@@ -23,6 +26,12 @@ from burnish.data.names import TableRow
 
 _ENTRY = struct.Struct("<QQ8s")  # where a row is, its size, and its hash
 _AT_ONCE = 2**14
+
+
+class _Pickler(pickle.Pickler):
+    """Images that have files of their own are not copied."""
+
+    dispatch_table = {PictureFile: lambda picture: (PictureFile, (picture.path, picture.digest))}  # noqa: RUF012
 
 
 class Spool:
@@ -40,10 +49,16 @@ class Spool:
 
     def append(self, task: Task, place: str) -> None:
         plain, size = dict(task), 0
-        digest = _digest(plain, self._kept is not None)
         if self._kept is None:
-            size = self._rows.write(pickle.dumps((plain, place, type(task) is TableRow)))
+            try:
+                _Pickler(row := io.BytesIO()).dump((plain, place, type(task) is TableRow))
+            except RecursionError:
+                raise BadTask(TOO_DEEP) from None
+            # Looking for the name spares most rows a walk.
+            digest = _digest(swapped(plain, repr) if b"burnish.core." in row.getvalue() else plain, False)
+            size = self._rows.write(row.getvalue())
         else:
+            digest = _digest(plain, True)
             self._kept.append((task, place))
         self._index.write(_ENTRY.pack(self._end, size, digest))
         self._end, self.count = self._end + size, self.count + 1

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from burnish.core.errors import BadTask, BurnishError
+from burnish.core.parts import pictures_in
 from burnish.core.records import Task, text_of
 from burnish.core.seeds import Shuffle, derive_seed
 from burnish.core.targets import Array
@@ -33,27 +34,28 @@ class Tasks:
     def __init__(
         self,
         placed: Iterable[tuple[str, Any]],
-        shape: Callable[[Any], Task | None],
+        shape: Callable[[Any, str], Task | None],
         *,
         in_memory: bool,
         first_id: int = 0,
         domain: str = "",
     ) -> None:
-        """`shape` makes a task of a row, or None to leave it out."""
+        """`shape` makes a task of a row and its place, or None to leave it out."""
         self._spool = spool = Spool(in_memory)
         self.domain, self._first_id = domain, first_id
         self._only: list[int] | None = None
         self._without: list[int] = []
-        longest, first_messages = [(0, 0)] * LONGEST, 0
+        longest, first_messages, first_picture = [(0, 0)] * LONGEST, 0, 0
         try:
             for place, row in placed:
-                if (task := shape(row)) is None:
+                if (task := shape(row, place)) is None:
                     continue
                 prompt = dict.get(task, "prompt")
                 size = len(prompt) if isinstance(prompt, str) else 0
                 if isinstance(prompt, list | tuple):
                     size = sum(len(text_of(message)) for message in prompt if isinstance(message, dict))
                     first_messages = first_messages or spool.count
+                    first_picture = first_picture or (spool.count if _shows_picture(prompt) else 0)
                 if size > longest[0][0]:
                     heapq.heapreplace(longest, (size, spool.count))
                 spool.append(task, place)
@@ -65,7 +67,7 @@ class Tasks:
                 f"The tasks cannot be copied to the cache folder: {error.strerror}. Free some space, or set "
                 "XDG_CACHE_HOME to another folder."
             ) from None
-        self._suspects = {first_messages, *range(FIRST), *(index for _, index in longest)}
+        self._suspects = {first_messages, first_picture, *range(FIRST), *(index for _, index in longest)}
 
     def __len__(self) -> int:
         return self._spool.count - len(self._without) if self._only is None else len(self._only)
@@ -89,9 +91,9 @@ class Tasks:
     def by_id(self, id_: int) -> Row | None:
         return self._row(id_ - self._first_id) if self._has(id_ - self._first_id) else None
 
-    def suspects(self) -> list[Row]:
+    def suspects(self) -> Iterator[Row]:
         """The rows that a template or a context is likeliest to refuse."""
-        return [self._row(index) for index in sorted(self._suspects) if self._has(index)]
+        return (self._row(index) for index in sorted(self._suspects) if self._has(index))
 
     def hold_out(self, count: int) -> tuple["Tasks", "Tasks"]:
         """Those to train on and those held out. The split ignores the run's seed, so that runs stay comparable."""
@@ -115,6 +117,10 @@ class Tasks:
 
     def _row(self, index: int) -> Row:
         return Row(self._first_id + index, *self._spool[index], self.domain)
+
+
+def _shows_picture(prompt: Sequence[Any]) -> bool:
+    return bool(pictures_in(message for message in prompt if isinstance(message, dict)))
 
 
 def fingerprint(sets: Sequence[Tasks]) -> str:

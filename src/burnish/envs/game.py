@@ -15,6 +15,9 @@ from pydantic import Field, field_validator
 
 from burnish.chat.chat import Chat, stage_of
 from burnish.core.errors import BadTask, BurnishError
+from burnish.core.media import Picture
+from burnish.core.parts import Content, joined, parts_of
+from burnish.core.pictures import as_picture, is_frame, is_image
 from burnish.core.records import Message, Task
 from burnish.envs.base import Environment
 from burnish.envs.hosting import Host, Limits
@@ -92,7 +95,8 @@ class Game(Environment):
     async def _take_turns(self, chat: Chat, host: Host, first: Any) -> float:
         paired = isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)
         observation, info = first if paired else (first, dict[str, Any]())
-        view, rules = View.of(observation, info), info.get("env_instruction", "")
+        look = partial(_look, host, stage_of(chat).venue.codec.processor is not None)
+        view, rules = await look(observation, info), info.get("env_instruction", "")
         if not rules and any(kind.__module__ == "gem.core" for kind in type(host.env).__mro__):
             view, rules = replace(view, observation=""), view.observation  # GEM's rules are its first observation
         story = Story(chat, str(rules) if self.instruction is None else self.instruction, self.examples, self.window)
@@ -108,16 +112,17 @@ class Game(Environment):
                     if last is not None:
                         last.score(reward - lost, state)
                     break
-                action, state = self.action(reply.text, host.env), replace(view, notice="").text
+                action, state = self.action(reply.text, host.env), view.state
                 if action is None:
                     reward, view, info = -self.format_penalty, replace(view, notice=UNREADABLE * (self.window != 0)), {}
                 else:
-                    view, reward, over, info = _outcome(await host.call("step", partial(host.env.step, action)))
+                    seen, reward, over, info = _outcome(await host.call("step", partial(host.env.step, action)))
+                    view = await look(seen, info)
                 reply.score(reward, state)
                 total, last = total + reward, reply
                 tally.add(info, action is not None)
         finally:
-            story.end(view.observation if over else "")
+            story.end(joined(view.pictures, view.observation) if over else "")
         chat.log(**tally.figures() | {"ended": over})
         return total
 
@@ -152,17 +157,38 @@ class View:
     prefix: str = ""
     suffix: str = ""
     notice: str = ""
-
-    @classmethod
-    def of(cls, observation: Any, info: Mapping[str, Any]) -> "View":
-        if isinstance(observation, np.ndarray) and observation.ndim > 2:
-            raise BurnishError("The environment's observation is an image. Make it give text.")
-        text = "" if observation is None else str(observation).removesuffix(GEM_TERMINAL)
-        return cls(text, str(info.get("prefix") or ""), str(info.get("suffix") or ""))
+    pictures: tuple[Picture, ...] = ()  # of the observation, which come before its text
 
     @property
-    def text(self) -> str:
-        return _joined(self.notice, self.prefix, self.observation, self.suffix)
+    def state(self) -> str:
+        return _joined(self.prefix, *(picture.digest for picture in self.pictures), self.observation, self.suffix)
+
+    def content(self, rules: str) -> Content:
+        before, after = _joined(rules, self.notice, self.prefix), _joined(self.observation, self.suffix)
+        if self.pictures:
+            return joined(before, joined(self.pictures, after), between="\n\n")
+        return _joined(rules, _joined(self.notice, self.prefix, self.observation, self.suffix))
+
+
+async def _look(host: Host, sees: bool, observation: Any, info: Mapping[str, Any]) -> View:
+    """To a model that reads only text, an array among other things is its numbers."""
+    images, text = [], "" if observation is None else str(observation).removesuffix(GEM_TERMINAL)
+    items = list(observation.values()) if isinstance(observation, Mapping) else parts_of(observation)
+    if is_image(observation) or (isinstance(observation, np.ndarray) and observation.ndim > 2):
+        images, text = list(observation) if getattr(observation, "ndim", 0) > 3 else [observation], ""
+    elif images := [item for item in items if is_image(item) or (sees and is_frame(item))]:
+        names = [f"{key}: " for key in observation] if isinstance(observation, Mapping) else [""] * len(items)
+        others = (
+            f"{name}{item}" for name, item in zip(names, items, strict=True) if not (is_image(item) or is_frame(item))
+        )
+        text = "\n".join(others)
+    if sees and getattr(host.env, "render_mode", None) == "rgb_array":  # its numbers would give away what is to be seen
+        images, text = (
+            [await host.call("render", host.env.render)],
+            text if images or isinstance(observation, str) else "",
+        )
+    prefix, suffix = str(info.get("prefix") or ""), str(info.get("suffix") or "")
+    return View(text, prefix, suffix, pictures=tuple(map(as_picture, images)))
 
 
 class Story:
@@ -183,17 +209,17 @@ class Story:
             chat.messages = self._messages([(replace(seen, prefix="", suffix=""), said) for seen, said in recent])
             rules = "" if recent else self._rules
         asked = len(chat.messages) + 1
-        reply = await chat.ask(_joined(rules, view.text))
+        reply = await chat.ask(view.content(rules))
         self.turns.append((view, chat.messages[asked:]))
         return reply
 
-    def end(self, last_word: str) -> None:
+    def end(self, last_word: Content) -> None:
         self._chat.messages = self._messages(self.turns) + [{"role": "user", "content": last_word}] * bool(last_word)
 
     def _messages(self, turns: list[tuple[View, list[Message]]]) -> list[Message]:
         messages = list(self._before)
         for number, (view, said) in enumerate(turns):
-            messages += [{"role": "user", "content": _joined("" if number else self._rules, view.text)}, *said]
+            messages += [{"role": "user", "content": view.content("" if number else self._rules)}, *said]
         return messages
 
 
@@ -233,7 +259,7 @@ def _reset(env: Any, seed: int) -> Callable[[], Any]:
     return partial(env.reset, seed=seed) if seeded else env.reset
 
 
-def _outcome(returned: Any) -> tuple[View, float, bool, Mapping[str, Any]]:
+def _outcome(returned: Any) -> tuple[Any, float, bool, Mapping[str, Any]]:
     reward: Any
     match returned:
         case (observation, reward, over, Mapping() as info):
@@ -249,7 +275,7 @@ def _outcome(returned: Any) -> tuple[View, float, bool, Mapping[str, Any]]:
             f"The environment's step returned {returned!r:.80}. "
             "Return (observation, reward, terminated, truncated, info), with a number and a dict."
         )
-    return View.of(observation, info), float(reward), bool(over), info
+    return observation, float(reward), bool(over), info
 
 
 def _joined(*parts: str) -> str:

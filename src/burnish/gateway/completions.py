@@ -18,8 +18,25 @@ Ids = Annotated[list[int], Field(fail_fast=True)]
 
 
 class Text(Wire):
-    type: Annotated[str, only("text", because=wire.PARTS_ONLY.rstrip("."))]
+    type: Literal["text"]
     text: str
+
+
+class Address(Wire):
+    url: wire.Inline
+    detail: wire.Detail = "auto"
+
+
+class Image(Wire):
+    type: Literal["image_url"]
+    image_url: Address
+
+    @property
+    def picture(self) -> Any:
+        return self.image_url.url
+
+
+Parts = Annotated[Many[Annotated[Text | Image, Field(discriminator="type")]], wire.as_parts("text")]
 
 
 class Called(Wire):
@@ -37,29 +54,28 @@ class ToolCall(Wire):
 
 class Spoken(Wire):
     role: Literal["system", "developer", "user"]
-    content: Annotated[Many[Text], wire.as_parts("text")]
+    content: Parts
     name: str = ""
 
     def message(self) -> Message:
         role = "system" if self.role == "developer" else self.role
-        message = {"role": role, "content": "\n".join(part.text for part in self.content)}
+        message = {"role": role, "content": wire.content_of(self.content)}
         return message | ({"name": self.name} if self.name else {})
 
 
 class Result(Wire):
     role: Literal["tool"]
-    content: Annotated[Many[Text], wire.as_parts("text")] = []
+    content: Parts = []
     tool_call_id: str
     name: str = ""  # the call has it
 
     def message(self) -> Message:
-        text = "\n".join(part.text for part in self.content)
-        return {"role": "tool", "content": text, "tool_call_id": self.tool_call_id}
+        return {"role": "tool", "content": wire.content_of(self.content), "tool_call_id": self.tool_call_id}
 
 
 class Assistant(Wire):
     role: Literal["assistant"]
-    content: Annotated[Many[Text], wire.as_parts("text")] = []
+    content: Annotated[Many[Annotated[Text, Field(discriminator="type")]], wire.as_parts("text")] = []
     tool_calls: Many[ToolCall] = []
     reasoning_content: str = ""
     reasoning: str = ""

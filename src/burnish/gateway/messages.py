@@ -5,11 +5,12 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from burnish.chat.turn import Answer, Turn
 from burnish.core.errors import BurnishError
-from burnish.core.records import Message
+from burnish.core.parts import joined
+from burnish.core.records import Message, text_of
 from burnish.gateway import wire
 from burnish.gateway.tenant import Rejected, Tenant
 from burnish.gateway.wire import Json, Many, Wire, only
@@ -23,6 +24,16 @@ class Text(Wire):
     text: str
     citations: list[Any] = []
     parsed_output: Any = None  # the SDK's stream helper adds it
+
+
+def _source(source: Any) -> Any:
+    inline = isinstance(source, dict) and source.get("type") == "base64"
+    return wire.inline_picture(source.get("data") if inline else None, bare=True)
+
+
+class Image(Wire):
+    type: Literal["image"]
+    picture: Annotated[Any, BeforeValidator(_source), Field(alias="source")]
 
 
 Texts = Annotated[Many[Annotated[Text, Field(discriminator="type")]], wire.as_parts("text")]
@@ -45,19 +56,19 @@ class ToolUse(Wire):
 class Result(Wire):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Texts = []
+    content: Annotated[Many[Annotated[Text | Image, Field(discriminator="type")]], wire.as_parts("text")] = []
     is_error: bool = False
 
     def message(self) -> Message:
-        text = "\n".join(part.text for part in self.content)
-        if self.is_error and not text.lower().startswith("error"):  # no template has such a flag
-            text = f"Error: {text}"
-        return {"role": "tool", "content": text, "tool_call_id": self.tool_use_id}
+        message = {"role": "tool", "content": wire.content_of(self.content), "tool_call_id": self.tool_use_id}
+        if self.is_error and not text_of(message).lower().startswith("error"):  # no template has such a flag
+            message["content"] = joined("Error: ", message["content"])
+        return message
 
 
 class Spoken(Wire):
     role: Literal["user", "system"]
-    content: Annotated[Many[Annotated[Text | Result, Field(discriminator="type")]], wire.as_parts("text")]
+    content: Annotated[Many[Annotated[Text | Image | Result, Field(discriminator="type")]], wire.as_parts("text")]
 
 
 class Assistant(Wire):
@@ -178,11 +189,12 @@ class Messages(wire.Request):
         }
 
 
-def _messages(role: str, blocks: Sequence[Text | Thinking | ToolUse | Result]) -> list[Message]:
-    texts = [block.text for block in blocks if isinstance(block, Text)]
+def _messages(role: str, blocks: Sequence[Text | Image | Thinking | ToolUse | Result]) -> list[Message]:
     if role == "assistant":
+        texts = [block.text for block in blocks if isinstance(block, Text)]
         reasoning = "".join(block.thinking for block in blocks if isinstance(block, Thinking))
         calls = [wire.tool_call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUse)]
         return [wire.assistant("".join(texts), reasoning, calls)]
     results = [block.message() for block in blocks if isinstance(block, Result)]
-    return results + ([{"role": role, "content": "\n".join(texts)}] if texts else [])
+    said = [block for block in blocks if isinstance(block, Text | Image)]
+    return results + ([{"role": role, "content": wire.content_of(said)}] if said else [])

@@ -10,23 +10,30 @@ from pydantic import BeforeValidator, Field
 
 from burnish.chat.turn import Answer, Turn
 from burnish.core.errors import BurnishError
+from burnish.core.parts import pictures_in
 from burnish.core.records import Message
 from burnish.gateway import wire
 from burnish.gateway.tenant import Rejected, Tenant
 from burnish.gateway.wire import Json, Many, Wire, only
 
-TEXTS = ("input_text", "output_text", "text", "summary_text", "reasoning_text")
-
 
 class Text(Wire):
-    type: Annotated[str, only(*TEXTS, because=wire.PARTS_ONLY.rstrip("."))]
+    type: Literal["input_text", "output_text", "text", "summary_text", "reasoning_text"]
     text: str
     annotations: list[Any] = []
     logprobs: list[Any] = []
     parsed: Any = None  # the SDK's stream helper adds this, and `parsed_arguments`
 
 
-Texts = Annotated[Many[Text], wire.as_parts("text")]
+class Image(Wire):
+    type: Literal["input_image"]
+    file_id: Annotated[None, only(because=wire.INLINE_ONLY)] = None
+    picture: Annotated[wire.Inline, Field(alias="image_url")]
+    detail: wire.Detail = "auto"
+
+
+Texts = Annotated[Many[Annotated[Text, Field(discriminator="type")]], wire.as_parts("text")]
+Parts = Annotated[Many[Annotated[Text | Image, Field(discriminator="type")]], wire.as_parts("text")]
 
 
 class Item(Wire):
@@ -37,7 +44,7 @@ class Item(Wire):
 class Spoken(Item):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Texts
+    content: Parts
     phase: str = ""
 
 
@@ -59,7 +66,7 @@ class FunctionCall(Item):
 class Result(Item):
     type: Literal["function_call_output"]
     call_id: str
-    output: Texts
+    output: Parts
     name: str = ""
 
 
@@ -114,7 +121,7 @@ class Response(wire.OpenAIRequest):
             if (earlier := tenant.histories.get(self.previous_response_id)) is None:
                 advice = "It is another key's, too old or not stored. Send the whole history as input."
                 raise Rejected(400, f"previous_response_id is not known. {advice}", "previous_response_not_found")
-            messages += json.loads(earlier)
+            messages += earlier
         messages += _messages(self.input)
         if not messages:
             raise BurnishError("input: there is nothing to reply to. Give text, or a list of items.")
@@ -132,8 +139,9 @@ class Response(wire.OpenAIRequest):
         calls = wire.calls_of(answer, self.parallel_tool_calls)
         if self.store:  # instructions are not carried over
             reply = wire.assistant(text, reasoning, [wire.tool_call(*call) for call in calls])
-            history = json.dumps([*turn.messages[bool(self.instructions) :], reply])
-            tenant.histories.put(id_, history, len(history))
+            history = [*turn.messages[bool(self.instructions) :], reply]
+            size = len(json.dumps(history, default=repr)) + sum(len(each.data) for each in pictures_in(history))
+            tenant.histories.put(id_, history, size)
         status, choice = "incomplete" if answer.reply.truncated else "completed", self.tool_choice
         return {
             "id": id_,
@@ -172,12 +180,11 @@ def _messages(items: Sequence[Spoken | Reasoning | FunctionCall | Result]) -> li
     reached = None  # how far the last message has come through that order, if it is a reply
     for item in items:
         if isinstance(item, Result):
-            text = "\n".join(part.text for part in item.output)
-            messages.append({"role": "tool", "content": text, "tool_call_id": item.call_id})
+            messages.append({"role": "tool", "content": wire.content_of(item.output), "tool_call_id": item.call_id})
             reached = None
         elif isinstance(item, Spoken) and item.role != "assistant":
             role = "system" if item.role == "developer" else item.role
-            messages.append({"role": role, "content": "\n".join(part.text for part in item.content)})
+            messages.append({"role": role, "content": wire.content_of(item.content)})
             reached = None
         else:
             place = ("reasoning", "message", "function_call").index(item.type)
@@ -187,7 +194,9 @@ def _messages(items: Sequence[Spoken | Reasoning | FunctionCall | Result]) -> li
             if isinstance(item, FunctionCall):
                 reply.setdefault("tool_calls", []).append(wire.tool_call(item.call_id, item.name, item.arguments))
             elif isinstance(item, Spoken):
-                reply["content"] = "".join(part.text for part in item.content)
+                if len(texts := [part.text for part in item.content if isinstance(part, Text)]) < len(item.content):
+                    raise BurnishError("input: an assistant's message has an image. Put it in a user's message.")
+                reply["content"] = "".join(texts)
             elif thought := "\n".join(part.text for part in item.content or item.summary):
                 reply["reasoning_content"] = thought
     return messages

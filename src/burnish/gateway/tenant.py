@@ -12,6 +12,7 @@ from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
 from burnish.chat.turn import Answer, Speaker, Turn
+from burnish.core.records import Message
 
 T = TypeVar("T")
 MOST_KEPT, MOST_KEPT_BYTES = 1024, 2**25
@@ -51,7 +52,7 @@ class Recent(Generic[T]):
 class Tenant:
     def __init__(self, speaker: Speaker, loop: asyncio.AbstractEventLoop, model: str, shared: bool) -> None:
         self.model, self.shared = model, shared
-        self.histories = Recent[str]()  # as JSON, by the id of the response that ended each
+        self.histories = Recent[list[Message]]()  # by the id of the response that ended each
         self.attempts = Recent[Any]()
         self._speaker, self._loop, self._open = speaker, loop, True
         self._owner = asyncio.current_task(loop) if _running_on(loop) else None

@@ -5,13 +5,25 @@ import json
 import secrets
 from collections.abc import Iterator, Sequence
 from functools import cache
+from itertools import groupby
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    model_validator,
+)
 from pydantic_core import from_json
 
 from burnish.chat.turn import Answer, Turn
 from burnish.core.errors import BurnishError
+from burnish.core.media import Picture
+from burnish.core.parts import Content, joined
+from burnish.core.pictures import DATA_URL, BadPicture, from_base64
 from burnish.core.records import Message, Schema
 from burnish.gateway.tenant import Tenant
 
@@ -19,7 +31,8 @@ T = TypeVar("T")
 Json = dict[str, Any]
 MOST_FIELDS = 100
 TEXT_ONLY = "replies are not constrained to a format. Ask for it in the prompt, or force a tool call with tool_choice"
-PARTS_ONLY = "Only text and function calls are served, so send no image, audio, file or reference."
+PARTS_ONLY = "Only text, images and function calls are served, so send no audio, file or reference."
+INLINE_ONLY = "only base64 data is read, so send no image by its address, its path or a file's id"
 FUNCTIONS_ONLY = "there are no hosted tools. Declare functions, and run them in the agent"
 
 
@@ -49,6 +62,24 @@ def _arguments(text: Any) -> Any:
     return parse_json(text or "{}")
 
 
+def inline_picture(text: Any, bare: bool = False) -> Picture:
+    """A client must never make this machine read a file or call an address, so nothing else is looked at."""
+    if not (isinstance(text, str) and (bare or DATA_URL.match(text))):
+        raise ValueError(INLINE_ONLY)
+    try:
+        return from_base64(text)
+    except BadPicture as error:
+        raise ValueError(str(error).rstrip(".")) from None
+
+
+def content_of(parts: Sequence[Any]) -> Content:
+    """Each has a `text` or a `picture`. Texts that follow each other are lines."""
+    runs = groupby(parts, lambda part: hasattr(part, "picture"))
+    return joined(
+        *([each.picture for each in run] if seen else "\n".join(each.text for each in run) for seen, run in runs)
+    )
+
+
 @cache
 def _reserved() -> set[str]:
     """Names that transformers would take as its own arguments, and not hand to the template."""
@@ -72,6 +103,8 @@ Name = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 Word = Annotated[str, Field(pattern=r"^\w{1,32}$")]
 Limit = Annotated[int, Field(ge=1)]
 Arguments = Annotated[Json, BeforeValidator(_arguments)]
+Inline = Annotated[Any, BeforeValidator(inline_picture)]
+Detail = Literal["auto", "low", "high", "original"]  # the run's processor decides, as its sampling settings do
 Stops = Annotated[
     list[Annotated[str, Field(min_length=1, max_length=1000)]],
     Field(max_length=32, fail_fast=True),

@@ -1,6 +1,7 @@
 """Ready-made rewards. Await one as `math(reply, task)`, or give it arguments first: `math(timeout=2)`."""
 
 from burnish.rewards.base import Reward
+from burnish.rewards.boxes import IoU
 from burnish.rewards.instructions import IFEval
 from burnish.rewards.judges import Judge, RewardModel
 from burnish.rewards.maths import Math
@@ -10,6 +11,7 @@ from burnish.rewards.trl_adapter import TRL
 
 choice, code, exact, ifeval, judge, math = Choice(), Code(), Exact(), IFEval(), Judge(), Math()
 format, length, repetition, reward_model, trl = Format(), Length(), Repetition(), RewardModel(), TRL()
+iou = IoU()
 
 __all__ = [
     "choice",
@@ -17,6 +19,7 @@ __all__ = [
     "exact",
     "format",
     "ifeval",
+    "iou",
     "judge",
     "length",
     "math",

@@ -4,13 +4,17 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from statistics import NormalDist, fmean, stdev
 
+from burnish.core.errors import BurnishError
+from burnish.core.media import Picture
+from burnish.core.parts import swapped
 from burnish.core.records import Group, Metrics
-from burnish.core.seeds import derive_seed
+from burnish.core.seeds import Shuffle, derive_seed
 from burnish.core.settings import RolloutSettings
-from burnish.data.tasks import Tasks
+from burnish.data.tasks import Row, Tasks
 from burnish.rollout.players import Draw, Players, play_all
 from burnish.rollout.rewards import Judge
 from burnish.rollout.settings import EvalSettings
@@ -38,10 +42,14 @@ class Evaluation:
         # No spares, which would favour short episodes.
         own = {"group_size": settings.samples, "temperature": temperature, "spares": 0}
         self._rollout = rollout.model_copy(update=own)
+        if settings.shuffle_images and sum(bool(_pictures_of(row)) for tasks in sets for row in tasks) < 2:
+            raise BurnishError("eval.shuffle_images needs at least two evaluation tasks with images. Remove it.")
 
     async def __call__(self) -> tuple[Metrics, list[Group]]:
         began, groups = time.perf_counter(), []
-        rows = enumerate(itertools.chain(*self._sets))
+        rows = enumerate(
+            itertools.chain(*map(_with_others_images, self._sets) if self._settings.shuffle_images else self._sets)
+        )
         draws = (Draw(number, row, derive_seed(self._seed, "eval", row.id)) for number, row in rows)
         while some := list(itertools.islice(draws, max(EPISODES_AT_ONCE // self._rollout.group_size, 1))):
             groups += await play_all(self._players, some, self._rollout, "The evaluation")
@@ -64,6 +72,23 @@ class Evaluation:
         chances = {k: [pass_at(k, len(own), sum(own)) for own in passes if len(own) >= k] for k in sizes}
         scores = {"reward": fmean(by_task), "low": low, "high": high, "tasks": len(by_task)}
         return summarise(groups) | scores | {f"pass@{k}": fmean(each) for k, each in chances.items() if each}
+
+
+def _with_others_images(tasks: Tasks) -> Iterator[Row]:
+    """The tasks that have images stand in a random ring, and each is shown those of the next."""
+    having = [position for position, row in enumerate(tasks) if _pictures_of(row)]
+    shuffle = Shuffle(len(having), derive_seed("images"))
+    ring = [having[shuffle[place]] for place in range(len(having))]
+    donors = dict(zip(ring, ring[1:] + ring[:1], strict=True))
+    for position, row in enumerate(tasks):
+        others = itertools.cycle(_pictures_of(tasks[donors.get(position, position)]))
+        yield replace(row, task=swapped(row.task, dict(zip(_pictures_of(row), others, strict=False)).__getitem__))
+
+
+def _pictures_of(row: Row) -> list[Picture]:
+    found: dict[Picture, Picture] = {}
+    swapped(row.task, lambda picture: found.setdefault(picture, picture))
+    return list(found)
 
 
 def pass_at(k: int, tried: int, passed: int) -> float:

@@ -21,6 +21,7 @@ class RunFolder:
         self.evals_file = path / "evals.jsonl"
         self.lock_file = path / ".lock"
         self.episodes = path / "episodes"
+        self.images = path / "images"
         self.checkpoints = path / "checkpoints"
         self.tasks = path / "tasks"
         self.trace_file = path / "trace.json"

@@ -8,8 +8,10 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from burnish.core.errors import BurnishError
+from burnish.core.media import Picture
 from burnish.core.records import Metrics
 from burnish.store import durable
+from burnish.store.episodes import STORED, file_name
 from burnish.store.folder import FORMAT, RunFolder, Status, read_lines
 
 
@@ -35,6 +37,7 @@ class RunWriter:
         self.folder = folder
         self._lock = FileLock(folder.lock_file, timeout=1, thread_local=False)  # a reader holds it for an instant
         self._about: dict[str, Any] = {"format": FORMAT}
+        self._kept: dict[str, str] = {}  # the names of the images' files, by digest
 
     def __enter__(self) -> Self:
         with durable.writing(self.folder.path):
@@ -73,10 +76,21 @@ class RunWriter:
 
     def log(self, metrics: Metrics, episodes: Iterable[Any], evaluation: bool = False) -> None:
         """The episodes go first, so that every step in the metrics has them."""
-        durable.replace_file(self.folder.episodes_file(int(metrics["step"]), evaluation), durable.json_lines(episodes))
+        lines = "".join(json.dumps(row, separators=(",", ":"), default=self._keep) + "\n" for row in episodes)
+        durable.replace_file(self.folder.episodes_file(int(metrics["step"]), evaluation), lines)
         durable.append(
             self.folder.evals_file if evaluation else self.folder.metrics_file, durable.json_lines([metrics])
         )
+
+    def _keep(self, picture: Picture) -> dict[str, str]:
+        """Store it once, and give what refers to it."""
+        if (name := self._kept.get(picture.digest)) is None:
+            name = file_name(picture)
+            if not (self.folder.images / name).is_file():
+                with durable.replacing(self.folder.images / name) as partial:
+                    partial.write_bytes(picture.data)
+            self._kept[picture.digest] = name
+        return {STORED: f"{self.folder.images.name}/{name}"}
 
     def write_model(self, save: Callable[[Path], None], step: int, status: Status) -> None:
         """End the run. `model_step` is unset while one model replaces another, so it never names the wrong one."""
@@ -98,3 +112,4 @@ class RunWriter:
                     path.unlink()
         for folder in (self.folder.path, self.folder.episodes, self.folder.checkpoints, self.folder.tasks):
             durable.sweep(folder)
+        durable.sweep(self.folder.images)

@@ -5,6 +5,7 @@ unwinds. Episodes wait for it to connect, and then call through it from their ow
 """
 
 import asyncio
+import base64
 import contextlib
 import contextvars
 import functools
@@ -24,6 +25,8 @@ from burnish.chat.tools import Tool, Toolbox, ToolError
 from burnish.core.errors import BurnishError, first_line, suggestion
 from burnish.core.extras import need
 from burnish.core.http import Service
+from burnish.core.media import Picture
+from burnish.core.parts import Content, joined
 from burnish.core.threads import Compute
 
 START_SECONDS = 120  # npx and uvx may first install the server
@@ -128,7 +131,7 @@ class _Connection:
         schemas = [tool_schema(tool.name, tool.description or "", tool.input_schema) for tool in listed]
         return [Tool(schema, functools.partial(self._call, schema["function"]["name"]), True) for schema in schemas]
 
-    async def _call(self, name: str, arguments: dict[str, Any]) -> str:
+    async def _call(self, name: str, arguments: dict[str, Any]) -> Content:
         try:
             pydantic_core.from_json(pydantic_core.to_json(arguments))  # or it would end the connection for everyone
         except ValueError as error:
@@ -147,7 +150,10 @@ class _Connection:
             parts = [json.dumps(result.structured_content, ensure_ascii=False)]
         if result.is_error:
             raise ToolError("\n".join(parts) or f"{name} failed.")
-        return "\n".join(parts)
+        pictures = [Picture(base64.b64decode(part.data)) if part.type == "image" else None for part in result.content]
+        if not any(pictures):
+            return "\n".join(parts)
+        return joined(*(picture or text for picture, text in zip(pictures, parts, strict=True)), between="\n")
 
     async def _answers(self) -> bool:
         """If it still does, then the call was at fault. A call is never sent again, since it may have had effects."""

@@ -9,7 +9,8 @@ from typing import Any
 
 from burnish.chat.formats.calls import HERMES, NAME, Format, Parameters, ToolCall, parameters_of
 from burnish.chat.formats.values import Cursor, kinds
-from burnish.core.records import Message, Schema, text_of
+from burnish.core.parts import joined, parts_of, pictures_in
+from burnish.core.records import Message, Schema, is_text_part, text_of
 
 _TAKEN = ("think", "result", "tool_call")  # as tags these mean something else, so such a tool is called Hermes's way
 _FENCE = "```"
@@ -46,15 +47,20 @@ def rewritten(messages: Sequence[Message], tools: Sequence[Schema], alternate: b
             message = message | {"content": "\n".join(filter(None, lines))}
             del message["tool_calls"]
         elif role == "tool":
-            result = text_of(message).replace("</result>", "<\\/result>")
-            message = {"role": "user", "content": f"<result>{result}</result>"}
+            parts = parts_of(message["content"]) if pictures_in([message]) else [text_of(message)]
+            result = [_inside_result(part) if is_text_part(part) else part for part in parts]
+            message = {"role": "user", "content": joined("<result>", result, "</result>")}
         if pair == {"tool"} or (alternate and pair == {"tool", "user"}):
-            done[-1] = done[-1] | {"content": f"{text_of(done[-1])}\n{text_of(message)}"}
+            done[-1] = done[-1] | {"content": joined(done[-1]["content"], "\n", message["content"])}
             previous = "tool"
         else:
             done.append(message)
             previous = role
     return done
+
+
+def _inside_result(part: Any) -> str:
+    return text_of({"content": [part]}).replace("</result>", "<\\/result>")
 
 
 def formats(tools: Parameters) -> list[Format]:

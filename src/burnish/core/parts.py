@@ -1,0 +1,68 @@
+"""Pictures among the parts of a message's content. There each is `{"type": "image", "image": Picture}`."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from burnish.core.media import Picture
+from burnish.core.pictures import BadPicture, as_picture, is_image, source_of
+from burnish.core.records import is_text_part, text_of
+
+Content = str | list[dict[str, Any]]
+IMAGE_TYPES = ("image", "image_url", "input_image")
+NO_IMAGE = "a message has a part of the type {}, but no image for it. Put one in the part, or in an images column."
+
+
+def is_image_part(part: Any) -> bool:
+    """In the form of transformers, OpenAI or Anthropic; or an image by itself. A bare string is text."""
+    if isinstance(part, Mapping):
+        filled = {key for key, value in part.items() if value is not None}
+        return part.get("type") in IMAGE_TYPES or filled in ({"image"}, {"bytes"}, {"bytes", "path"})
+    return is_image(part) or isinstance(part, bytes | os.PathLike) or getattr(part, "ndim", 0) > 1
+
+
+def parts_of(content: Any) -> list[Any]:
+    return list(content) if isinstance(content, list | tuple) else [] if content is None else [content]
+
+
+def resolved(content: Any, folder: Path | None = None) -> Any:
+    """With each image read. Content that has none is given back as it is."""
+    if isinstance(content, str) or not any(map(is_image_part, parts := parts_of(content))):
+        return content
+    for part in (part for part in parts if is_image_part(part) and source_of(part) is None):
+        raise BadPicture(NO_IMAGE.format(part.get("type", "image")))
+    return joined([as_picture(part, folder) if is_image_part(part) else part for part in parts])
+
+
+def joined(*contents: Any, between: str = "") -> Content:
+    """Texts, pictures and lists of parts, one after another. It is a string if all are text."""
+    parts: list[dict[str, Any]] = []
+    for number, content in enumerate(filter(None, contents)):
+        for part in [between] * bool(number) + parts_of(content):
+            if isinstance(part, Picture):
+                parts.append({"type": "image", "image": part})
+            elif not is_text_part(part):
+                parts.append(part)
+            elif text := text_of({"content": [part]}):
+                before = parts.pop()["text"] if parts and is_text_part(parts[-1]) else ""
+                parts.append({"type": "text", "text": before + text})
+    return text_of({"content": parts}) if all(map(is_text_part, parts)) else parts
+
+
+def pictures_in(messages: Iterable[Mapping[str, Any]]) -> list[Picture]:
+    """In the order in which they stand."""
+    contents = (content for message in messages if isinstance(content := message.get("content"), list))
+    held = (part.get("image") for content in contents for part in content if isinstance(part, Mapping))
+    return [picture for picture in held if isinstance(picture, Picture)]
+
+
+def swapped(value: Any, swap: Callable[[Picture], Any]) -> Any:
+    """A copy of a task, or of any such data, with each picture exchanged."""
+    if isinstance(value, dict):
+        items = {key: swapped(item, swap) for key, item in value.items()}
+        return value if all(items[key] is item for key, item in value.items()) else type(value)(items)
+    if type(value) in (list, tuple):
+        each = [swapped(item, swap) for item in value]
+        return value if all(new is old for new, old in zip(each, value, strict=True)) else type(value)(each)
+    return swap(value) if isinstance(value, Picture) else value

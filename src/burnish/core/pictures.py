@@ -1,0 +1,180 @@
+"""From whatever a user has for an image to a `Picture`. Nothing here ever opens a connection."""
+
+import base64
+import io
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+import numpy as np
+
+from burnish.core.errors import BadTask, BurnishError, first_line
+from burnish.core.extras import need
+from burnish.core.media import Picture
+
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # none of which Pillow hands to another program
+MOST_REMEMBERED = 4096
+REMOTE = re.compile(r"(?!file:)[a-z][a-z\d+.-]+://", re.IGNORECASE)
+DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
+BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s-]{30,}\Z")  # as PNG, JPEG, GIF and WebP begin
+_HOLDERS = ("bytes", "image", "image_url", "source", "base64", "data", "url", "path")
+_sound: set[str] = set()  # digests, since an agent sends each picture again at every turn
+
+
+class BadPicture(BadTask):
+    """An image that is missing or cannot be read."""
+
+
+class PictureFile(Picture):
+    """Its bytes stay in their file until they are needed. Another process is sent the bytes."""
+
+    path: Path
+
+    def __init__(self, path: Path, digest: str) -> None:
+        vars(self).update(path=path, digest=digest)
+
+    @property
+    def data(self) -> bytes:  # type: ignore[override]
+        try:
+            now = Picture(self.path.read_bytes())
+        except OSError as error:
+            raise BurnishError(f"The image {self.path} can no longer be read: {error.strerror}. Restore it.") from None
+        if now.digest != self.digest:
+            raise BurnishError(f"The image {self.path} has changed since it was first read. Restore it.")
+        return now.data
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Picture) and other.digest == self.digest
+
+    def __hash__(self) -> int:
+        return Picture.__hash__(self)
+
+    def __repr__(self) -> str:
+        return f"Picture(digest={self.digest!r})"
+
+    def __deepcopy__(self, _: object) -> "PictureFile":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Picture, (self.data,)
+
+
+def is_image(value: Any) -> bool:
+    """A picture or a PIL image, neither of which can be meant as anything else."""
+    return isinstance(value, Picture) or (hasattr(value, "getbands") and hasattr(value, "save"))
+
+
+def is_frame(value: Any) -> bool:
+    """An array or a tensor with the shape of a colour image."""
+    shape = tuple(getattr(value, "shape", ()))
+    return len(shape) == 3 and bool({shape[0], shape[2]} & {1, 3, 4})
+
+
+def source_of(value: Any) -> Any:
+    """What a message's part or a data set's cell holds, however deep; or None if it only marks a place."""
+    while isinstance(value, Mapping):
+        held = (value.get(key) for key in _HOLDERS)
+        value = next((each for each in held if each is not None and not (isinstance(each, str) and not each)), None)
+    return value
+
+
+def as_picture(value: Any, folder: Path | None = None) -> Picture:
+    """A relative path is sought in `folder`, and then in the working folder."""
+    source = source_of(value)
+    if isinstance(source, Picture):
+        return source if isinstance(source, PictureFile) else checked(source.data)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return checked(bytes(source))
+    if isinstance(source, str) and (DATA_URL.match(source) or BARE_BASE64.match(source)):
+        return from_base64(source)
+    if isinstance(source, str | os.PathLike):
+        return _from_file(str(source).strip(), folder)
+    if is_image(source) or hasattr(source, "__array__") or isinstance(source, list):
+        return _encoded(source)
+    raise BadPicture(f"an image is {value!r:.60}. Give a path, bytes, a data URL, a PIL image or an array.")
+
+
+def from_base64(text: str) -> Picture:
+    """With or without the head of a data URL."""
+    letters = "".join(unquote(text.rpartition(",")[2]).split()).rstrip("=")
+    try:
+        data = base64.b64decode(letters + "=" * (-len(letters) % 4), altchars=b"-_", validate=True)
+    except ValueError:
+        raise BadPicture("an image's data is not base64. Encode the bytes of its file again.") from None
+    return checked(data)
+
+
+def checked(data: bytes, name: str = "an image") -> Picture:
+    """It is decoded, since a file that was cut short has a sound header."""
+    picture, images = Picture(data), need("PIL.Image", "vision", "An image")
+    if picture.digest in _sound:
+        return picture
+    try:
+        with images.open(io.BytesIO(data), formats=FORMATS) as image:
+            if image.width * image.height > (images.MAX_IMAGE_PIXELS or np.inf):
+                raise ValueError(f"it has {image.width} by {image.height} pixels, which is too many")
+            image.draft(None, (64, 64))
+            image.load()
+    except images.UnidentifiedImageError:
+        pointer = data.startswith(b"version https://git-lfs")
+        cause = "is only a Git LFS pointer" if pointer else "is not PNG, JPEG, WebP, GIF, BMP or TIFF"
+        raise BadPicture(f"{name} {cause if data else 'is empty'}. Fetch it again, or save it as PNG.") from None
+    except Exception as error:  # each decoder has errors of its own
+        raise BadPicture(f"{name} cannot be decoded: {first_line(error)}. Save it again, or leave it out.") from None
+    if len(_sound) >= MOST_REMEMBERED:
+        _sound.clear()
+    _sound.add(picture.digest)
+    return picture
+
+
+def _from_file(name: str, folder: Path | None) -> Picture:
+    if REMOTE.match(name):
+        raise BadPicture(f"the image {name:.100} is remote, and none is ever fetched. Download it, and give its path.")
+    name = unquote(name[len("file://") :]) if name.startswith("file://") else name
+    name = str(Path.home() / name[2:]) if name.startswith("~/") else name
+    bases = dict.fromkeys([(folder or Path()).absolute(), Path.cwd()])
+    paths = (base / spelling for base in bases for spelling in (name, name.replace("\\", "/")))  # as on Windows
+    if (path := next(filter(os.path.isfile, paths), None)) is None:
+        where = "" if Path(name).is_absolute() else f" in {' or '.join(map(str, bases))}"
+        raise BadPicture(f"the image {name:.200} does not exist{where}. Mend the path, or leave it out.")
+    try:
+        return PictureFile(path, checked(path.read_bytes(), f"the image {path}").digest)
+    except OSError as error:
+        raise BadPicture(f"the image {path} cannot be read: {error.strerror}. Check its permissions.") from None
+
+
+def _encoded(source: Any) -> Picture:
+    images, operations = (need(f"PIL.{name}", "vision", "An image") for name in ("Image", "ImageOps"))
+    file = io.BytesIO()
+    try:
+        image = operations.exif_transpose(source) if is_image(source) else images.fromarray(_levels(source))
+        image = image if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA", "I;16") else image.convert("RGB")
+        image.save(file, "PNG", compress_level=1)
+    except BadPicture:
+        raise
+    except Exception as error:
+        raise BadPicture(f"an image cannot be read: {first_line(error)}. Make it again, or leave it out.") from None
+    return Picture(file.getvalue())
+
+
+def _levels(source: Any) -> np.ndarray:
+    """Rows of pixels from 0 to 255. The channels may come first, as in torch."""
+    array = np.asarray(source.detach().cpu() if hasattr(source, "detach") else source)
+    if array.ndim == 3 and array.shape[2] not in (1, 3, 4):
+        array = array.transpose(1, 2, 0)
+    if not (array.size and array.dtype.kind in "buif" and (array.ndim == 2 or array.shape[2:] in ((1,), (3,), (4,)))):
+        raise BadPicture(
+            f"an image is an array of {np.shape(source)} {array.dtype}. Give it a height, a width, and 1, 3 or 4 "
+            "channels."
+        )
+    top = 255 if array.dtype.kind in "ui" else 1
+    if not 0 <= array.min() <= array.max() <= top:
+        raise BadPicture(
+            f"an image's array runs from {array.min():g} to {array.max():g}. Give whole numbers from 0 to 255, or "
+            "floats from 0 to 1."
+        )
+    levels = (array if top == 255 else np.rint(array * 255.0)).astype(np.uint8)
+    return levels[..., 0] if levels.shape[2:] == (1,) else levels
