@@ -81,9 +81,9 @@ def test_the_setting_evens_out_the_routing(tmp_path):
         network = ModelFiles.open(str(folder)).load_network(torch.device("cpu"))
         return network(torch.tensor([run.episodes(1)[0].calls[0].context_ids]), output_router_logits=True).aux_loss
 
-    mixture = save_tiny_model(tmp_path / "model", "qwen3_moe")
+    mixture = save_tiny_model(tmp_path / "model", "qwen3_moe", num_experts=16)
     tasks = [{"prompt": "a" * 30}]  # equal tokens go to the same experts
-    settings = small_run(mixture, tasks=tasks, steps=3, reward=lambda reply, task: 0.0, optim={"lr": 1e-2}, eval={})
+    settings = small_run(mixture, tasks=tasks, steps=3, reward=lambda reply, task: 0.0, optim={"lr": 3e-3}, eval={})
     run = burnish.train(**settings, experts={"balance": 0.1}, out=tmp_path / "run")
     assert run.metrics()[-1]["balance"] < run.metrics()[0]["balance"]
     assert stock_loss(run.model) < stock_loss(mixture) - 0.05
@@ -102,3 +102,23 @@ def test_a_model_without_such_routers_is_refused_before_it_is_read(tmp_path, fam
     (tmp_path / "model/model.safetensors").unlink()
     with pytest.raises(BurnishError, match=f"experts.balance is set, but this {family} model {message}"):
         burnish.train(**small_run(model), experts={"balance": 0.1}, out=tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    ("method", "row", "more"),
+    [
+        ("sft", {"prompt": "ab", "completion": "cd"}, {"lora": {"rank": 2}}),
+        ("dpo", {"prompt": "ab", "chosen": "cd", "rejected": "ef"}, {}),
+        ("distill", {"prompt": "ab", "completion": "cd"}, {}),
+    ],
+)
+def test_it_is_added_to_the_other_methods(tmp_path, method, row, more):
+    model = save_tiny_model(tmp_path / "model", "qwen3_moe")
+    settings = {"model": model, "method": method, "tasks": [row], "steps": 1, "precision": "fp32", "device": "cpu"}
+    settings |= more | ({"teacher": model} if method == "distill" else {})
+    (plain,), (balanced,) = (
+        burnish.train(**settings, experts={"balance": weight}, out=tmp_path / str(weight)).metrics()
+        for weight in (0, 2)
+    )
+    assert balanced["loss"] - plain["loss"] == pytest.approx(2 * balanced["balance"], rel=1e-4)
+    assert balanced["grad_norm"] != pytest.approx(plain["grad_norm"], rel=1e-4)

@@ -1,21 +1,26 @@
 import json
 import shutil
+import subprocess
+import sys
 import weakref
 from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 import burnish
 from burnish import BurnishError
+from burnish.build import learning
+from burnish.core.tree import build_tree
 from burnish.models.files import ModelFiles
 from burnish.models.writing import write_trained
 from burnish.store import weights
 from burnish.store.checkpoints import OnDemand
 from tests.runs import command, files, small_run, train_until
 from tests.tiny import END, EOT, save_tiny_model
+from tests.tiny_vision import save_tiny_vision_model
 
 
 @pytest.fixture(scope="module")
@@ -153,3 +158,33 @@ def test_any_step_of_a_lora_run_is_exported_merged_or_as_an_adapter(model, tmp_p
         theirs = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(model), adapter).merge_and_unload()
         torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(merged).state_dict(), theirs.state_dict())
         assert json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"] == model
+
+
+@pytest.mark.parametrize("train_encoder", [False, True])
+def test_a_vision_model_keeps_its_encoder_and_processor(tmp_path, train_encoder):
+    base, vision = save_tiny_vision_model(tmp_path / "base"), {"train_encoder": train_encoder}
+    run = burnish.train(**small_run(base, steps=1, eval={}, vision=vision), out=tmp_path / "run")
+    written = run.model.rename(tmp_path / "written")
+    assert command("export", run.folder, tmp_path / "dest") == 0
+    ours, theirs = (AutoModelForImageTextToText.from_pretrained(each) for each in (tmp_path / "dest", written))
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    assert files(tmp_path / "dest").keys() == files(written).keys() > {"processor_config.json", "chat_template.jinja"}
+
+
+WITHOUT_BURNISH = """
+import sys, torch
+sys.modules["burnish"] = None
+from transformers import AutoModelForCausalLM
+print(AutoModelForCausalLM.from_pretrained(sys.argv[1])(torch.arange(20)[None]).logits[0].tolist())
+"""
+
+
+def test_a_process_without_burnish_gets_the_trained_logits(tmp_path, monkeypatch):
+    learnt, build = [], learning.build_learner
+    monkeypatch.setattr(learning, "build_learner", lambda *args: learnt.append(args[1].policy) or build(*args))
+    train_until(1, **small_run(save_tiny_model(tmp_path / "base", "qwen3_moe"), eval={}), out=tmp_path / "run")
+    assert command("export", tmp_path / "run", tmp_path / "dest") == 0
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_BURNISH, tmp_path / "dest"])
+    with torch.no_grad():
+        trained = learnt[0].logits(learnt[0].tier.hidden(build_tree([list(range(20))])))
+    torch.testing.assert_close(torch.tensor(json.loads(printed)), trained, rtol=0, atol=1e-4)
