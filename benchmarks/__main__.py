@@ -13,6 +13,7 @@ from benchmarks import launch, report, workloads
 from benchmarks.records import BenchmarkError, Job, Result
 
 SIDES = {"ours": launch.run_ours, "trl": launch.run_trl}
+SUPERVISED = {"sft": workloads.sft, "dpo": workloads.dpo}
 
 
 def positive(text: str) -> int:
@@ -23,17 +24,24 @@ def positive(text: str) -> int:
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("workload", choices=["math-step", "long-prompt", "arithmetic", "turns"])
+    parser.add_argument("workload", choices=["math-step", "long-prompt", "arithmetic", "turns", *SUPERVISED])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a hub name or a folder")
-    parser.add_argument("--steps", type=positive, help="steps in a run (default 1; for arithmetic, at most 100)")
+    parser.add_argument("--steps", type=positive, help="steps in a run (default 1; sft, dpo: 2; arithmetic: up to 100)")
     parser.add_argument("--seeds", type=positive, help="runs on each side (default 1; for arithmetic, 3)")
     parser.add_argument("--groups", type=positive, help="prompts in a step, in place of the workload's own number")
-    parser.add_argument("--questions", type=Path, metavar="FILE", help='for math-step: JSONL with a "question" field')
+    parser.add_argument(
+        "--questions", type=Path, metavar="FILE", help="GSM8K's JSONL: for math-step and sft train, for dpo solutions"
+    )
+    parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="for sft and dpo: TRL's settings")
     parser.add_argument("--only", choices=list(SIDES), help="run one side alone")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
     arguments = parser.parse_args()
-    if arguments.questions and arguments.workload != "math-step":
-        parser.error("--questions applies to math-step only")
+    if arguments.questions and arguments.workload not in ("math-step", *SUPERVISED):
+        parser.error("--questions applies to math-step, sft and dpo only")
+    if arguments.workload in SUPERVISED and not arguments.questions:
+        parser.error(f"{arguments.workload} needs real conversations: pass --questions FILE")
+    if arguments.trl and not (arguments.workload in SUPERVISED and isinstance(arguments.trl, dict)):
+        parser.error("--trl is a JSON object, for sft and dpo only")
     if arguments.workload == "turns" and (arguments.steps or arguments.seeds or arguments.only):
         parser.error("turns is one step on both of its sides: size it with --groups")
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
@@ -44,6 +52,8 @@ def parse_arguments() -> argparse.Namespace:
 def build_job(workload: str, model: str, steps: int | None, groups: int | None, questions: Path | None) -> Job:
     # The children start in the repository's root, where a relative folder would mean something else.
     model = str(Path(model).resolve()) if Path(model).is_dir() else model
+    if workload in SUPERVISED and questions:
+        return SUPERVISED[workload](model, steps or 2, questions, *[groups] if groups else [])
     if workload == "math-step":
         return workloads.math_step(model, steps or 1, questions, groups or 8)
     if workload == "long-prompt":
@@ -74,7 +84,7 @@ def main() -> None:
         launch.install_trl()
     setting = launch.probe(job)
     print(f"Workload: {arguments.workload}", *report.heading(job, setting), sep="\n", flush=True)
-    questions = str(arguments.questions or "generated") if arguments.workload == "math-step" else None
+    questions = str(arguments.questions or "generated") if arguments.workload in ("math-step", *SUPERVISED) else None
     if questions:
         print(f"Questions: {arguments.questions or 'generated; pass --questions FILE for GSM8K'}", flush=True)
 
@@ -82,9 +92,9 @@ def main() -> None:
     for seed in range(arguments.seeds or (3 if job.held_out else 1)):
         for side, runs in results.items():
             print(f"Running {side}, seed {seed}", file=sys.stderr)
-            runs.append(SIDES[side](replace(job, seed=seed)))
+            runs.append(SIDES[side](replace(job, seed=seed, trl=arguments.trl)))
 
-    print("", *report.throughput(results, setting), sep="\n")
+    print("", *report.throughput(results, setting, job.method), sep="\n")
     if job.held_out:
         print("", *report.learning(results, job.target), sep="\n")
     if arguments.json:

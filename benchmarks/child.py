@@ -9,8 +9,9 @@ from importlib.metadata import version
 from pathlib import Path
 
 import torch
+from transformers import AutoTokenizer
 
-from benchmarks.records import Job, Result, Score, Setting, Turns
+from benchmarks.records import Job, Result, Score, Setting, Task, Turns
 
 
 def answer(measure: Callable[[Job, Path], Result | Score | Setting | Turns]) -> None:
@@ -39,6 +40,21 @@ def peak_rss_bytes() -> int:
 
 def peak_cuda_bytes() -> int | None:
     return torch.cuda.max_memory_allocated() if torch.cuda.is_available() else None
+
+
+def conversations(row: Task) -> dict[str, list[dict[str, str]]]:
+    """A row of sft or dpo, in TRL's form."""
+    return {
+        name: [{"role": "user" if name == "prompt" else "assistant", "content": text}] for name, text in row.items()
+    }
+
+
+def tokens_by_step(job: Job) -> list[int]:
+    """Of the whole conversations, two for a pair, with no padding. Both sides are credited with these."""
+    rows = list(map(conversations, job.tasks))
+    chats = [row["prompt"] + reply for row in rows for name, reply in row.items() if name != "prompt"]
+    total = sum(map(len, AutoTokenizer.from_pretrained(job.model).apply_chat_template(chats)["input_ids"]))
+    return [(total + step) // job.steps for step in range(job.steps)]
 
 
 def versions(trainer: str) -> str:

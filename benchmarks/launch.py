@@ -26,7 +26,7 @@ def probe(job: Job) -> Setting:
 
 
 def run_ours(job: Job) -> Result:
-    return Result(**_run_child(sys.executable, "train_ours", job, {}))
+    return Result(**_run_child(sys.executable, "train_ours" if job.method == "grpo" else "supervised_ours", job, {}))
 
 
 def run_turns(job: Job) -> Turns:
@@ -38,7 +38,9 @@ def evaluate(job: Job) -> float:
 
 
 def run_trl(job: Job) -> Result:
-    return Result(**_run_child(TRL_PYTHON, "train_trl", job, TUNED_ALLOCATOR))
+    return Result(
+        **_run_child(TRL_PYTHON, "train_trl" if job.method == "grpo" else "supervised_trl", job, TUNED_ALLOCATOR)
+    )
 
 
 def install_trl() -> None:

@@ -2,7 +2,10 @@
 
 import json
 import random
+from collections.abc import Callable
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from benchmarks.records import BenchmarkError
 
@@ -12,18 +15,22 @@ DAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday")
 LEDGER_ENTRIES = 33
 
 
-def read_questions(path: Path, count: int) -> list[str]:
-    """The first `count` questions of a JSONL file."""
+def read_rows(path: Path, count: int, fields: str, shape: Callable[[dict[str, Any]], Any]) -> list[Any]:
+    """The first `count` rows of a JSONL file that `shape` makes something of."""
     try:
         lines = [line for line in path.read_text(encoding="utf-8").split("\n") if line.strip()]
-        questions = [json.loads(line)["question"] for line in lines[:count]]
+        rows = list(islice(filter(None, (shape(json.loads(line)) for line in lines)), count))
     except OSError as error:
         raise BenchmarkError(f"cannot read {path}: {error.strerror}") from error
     except (ValueError, KeyError, TypeError) as error:
-        raise BenchmarkError(f'each line of {path} must be a JSON object with a "question" ({error!r})') from error
-    if len(questions) < count:
-        raise BenchmarkError(f"{path} has {len(questions)} questions, but these steps need {count}")
-    return questions
+        raise BenchmarkError(f"each line of {path} must be a JSON object with {fields} ({error!r})") from error
+    if len(rows) < count:
+        raise BenchmarkError(f"{path} has {len(rows)} questions, but these steps need {count}")
+    return rows
+
+
+def read_questions(path: Path, count: int) -> list[str]:
+    return read_rows(path, count, 'a "question"', lambda row: row["question"])
 
 
 def word_problem(index: int) -> str:

@@ -1,7 +1,7 @@
 """What passes between the benchmark and its children. TRL's environment imports this, so it cannot import burnish."""
 
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 Task = dict[str, Any]
@@ -28,6 +28,8 @@ class Job:
     eval_every: int = 5
     target: float = 0.6
     our_python: str = sys.executable
+    method: str = "grpo"  # for sft and dpo, the tasks are rows of text, and `groups` of them make a step
+    trl: dict[str, Any] = field(default_factory=dict)  # for those two: settings over the tuned ones
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Result:
     """What one run measured. The lists have an entry for each step."""
 
     seconds: list[float]  # less evaluation and checkpoints
-    sampled_tokens: list[int]
+    sampled_tokens: list[int]  # for sft and dpo, those of the data set's conversations
     unique_tokens: list[int]  # empty for TRL, which does not share prompts
     evals: list[tuple[int, float]]  # (step, mean held-out reward)
     peak_rss_bytes: int

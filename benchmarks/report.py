@@ -7,16 +7,18 @@ from collections.abc import Iterator
 from benchmarks.records import Job, Result, Setting, Turns
 
 # For each parameter and token: 2 to sample, 2 in the learner's forward pass and 4 in its backward pass.
-OPERATIONS = 8
+# DPO's reference takes the place of the sampler, and SFT has neither.
+OPERATIONS = {"grpo": 8, "dpo": 8, "sft": 6}
 
 
 def tokens_per_second(runs: list[Result]) -> float:
     return sum(sum(run.sampled_tokens) for run in runs) / sum(sum(run.seconds) for run in runs)
 
 
-def ceiling(runs: list[Result], setting: Setting) -> float:
+def ceiling(runs: list[Result], setting: Setting, method: str) -> float:
     """Sampled tokens a second, were the steps nothing but matrix products at the machine's best rate."""
-    seconds = OPERATIONS * setting.parameters * sum(sum(run.unique_tokens) for run in runs) / setting.matrix_flops
+    tokens = sum(sum(run.unique_tokens) for run in runs)
+    seconds = OPERATIONS[method] * setting.parameters * tokens / setting.matrix_flops
     return sum(sum(run.sampled_tokens) for run in runs) / seconds
 
 
@@ -31,14 +33,13 @@ def heading(job: Job, setting: Setting) -> Iterator[str]:
         f"{'native' if setting.native_bf16 else 'no native'} bf16, {setting.matrix_flops / 1e9:,.0f} GFLOP/s at best"
     )
     yield f"Model: {job.model}, {setting.parameters / 1e6:,.1f}M parameters"
-    yield (
-        f"Step: {job.groups} prompts of about {setting.prompt_tokens:.0f} tokens, "
-        f"each with {job.group_size} replies of at most {job.max_tokens}"
-    )
+    sampled = f"{job.group_size} replies of at most {job.max_tokens}"
+    replies = {"sft": "a written reply", "dpo": "a chosen and a rejected reply"}.get(job.method, sampled)
+    yield f"Step: {job.groups} prompts of about {setting.prompt_tokens:.0f} tokens, each with {replies}"
 
 
-def throughput(results: dict[str, list[Result]], setting: Setting) -> Iterator[str]:
-    limit = ceiling(results["ours"], setting) if "ours" in results else None
+def throughput(results: dict[str, list[Result]], setting: Setting, method: str = "grpo") -> Iterator[str]:
+    limit = ceiling(results["ours"], setting, method) if "ours" in results else None
     yield f"{'':8}{'s/step':>9}{'tokens/step':>13}{'tokens/s':>10}{'of ceiling':>12}  peak memory"
     for side, runs in results.items():
         seconds = statistics.fmean(value for run in runs for value in run.seconds)

@@ -4,7 +4,7 @@ import importlib.util
 from pathlib import Path
 
 from benchmarks import prompts, rewards
-from benchmarks.records import BenchmarkError, Job
+from benchmarks.records import BenchmarkError, Job, Task
 
 HASHED = f"{rewards.__file__}:hashed"
 TURNS, OBSERVATION_TOKENS = 8, 24
@@ -20,6 +20,24 @@ def math_step(model: str, steps: int, questions: Path | None, groups: int = 8) -
 def long_prompt(model: str, steps: int, groups: int = 4) -> Job:
     tasks = [{"prompt": prompts.ledger_question(index)} for index in range(groups * steps)]
     return Job(model, tasks, HASHED, steps, groups, max_tokens=64)
+
+
+def sft(model: str, steps: int, questions: Path, groups: int = 16) -> Job:
+    def example(row: Task) -> Task:
+        return {"prompt": row["question"], "completion": row["answer"]}
+
+    rows = prompts.read_rows(questions, groups * steps, 'a "question" and an "answer"', example)
+    return Job(model, rows, "", steps, groups, max_tokens=0, group_size=1, lr=2e-5, method="sft")
+
+
+def dpo(model: str, steps: int, questions: Path, groups: int = 8) -> Job:
+    def pair(row: Task) -> Task | None:
+        wrong = [each["solution"] for each in row.values() if isinstance(each, dict) and not each["is_correct"]]
+        example = {"prompt": row["question"], "chosen": row["ground_truth"]}
+        return example | {"rejected": wrong[0]} if wrong else None
+
+    rows = prompts.read_rows(questions, groups * steps, 'a "question", its "ground_truth" and models\' solutions', pair)
+    return Job(model, rows, "", steps, groups, max_tokens=0, group_size=2, method="dpo")
 
 
 def turns(model: str, groups: int = 2) -> Job:

@@ -11,6 +11,7 @@ from burnish.build.actor import Actor, Site, load_actor, open_model
 from burnish.build.clustering import machines
 from burnish.build.hardware import check_memory
 from burnish.build.inputs import Inputs
+from burnish.build.supervised import evaluate_supervised
 from burnish.config.schema import Config
 from burnish.core.records import Metrics
 from burnish.core.threads import Compute, Stop
@@ -26,13 +27,16 @@ def run_evaluation(config: Config, inputs: Inputs, display: Display) -> Metrics:
         elsewhere = config.sampler.kind != "embedded" or config.sampler.fp8 != "off"
         handover = stack.enter_context(tempfile.TemporaryDirectory(prefix=".handover", dir="." if elsewhere else None))
         site = Site(files, codec, Compute(), display, stack, spawn, Path(handover).absolute())
-        actor = load_actor(config, inputs, site, learns_here=False)
-        with stop.on_signals():
-            scores = site.compute.run(stop.race(_evaluate(actor, site, elsewhere)), when_stalled=stop.check)
-    display.say(f"reward {describe_scores(scores)}")
+        if config.supervised:
+            scores = evaluate_supervised(config, inputs, site, stop)
+        else:
+            actor = load_actor(config, inputs, site, learns_here=False)
+            with stop.on_signals():
+                scores = site.compute.run(stop.race(_evaluate(actor, site, elsewhere)), when_stalled=stop.check)
+    display.say("reward " * ("reward" in scores) + describe_scores(scores))
     display.by_domain(scores)
     for name, value in scores.items():
-        if value and (name in ("truncated", "failed") or "/" in name) and not name.startswith("domain/"):
+        if value and (name in ("margin", "truncated", "failed") or "/" in name) and not name.startswith("domain/"):
             display.say(f"{name} {value:.3g}")
     return scores
 

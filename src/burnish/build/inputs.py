@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -16,6 +16,7 @@ from burnish.core.records import Task
 from burnish.core.references import is_reference, resolve
 from burnish.core.sources import is_data_set
 from burnish.data.columns import Shaper
+from burnish.data.examples import ExampleShaper
 from burnish.data.names import DOMAINS, column
 from burnish.data.order import Order
 from burnish.data.sources import EVALUATION, TRAINING, read_rows
@@ -50,6 +51,8 @@ class Inputs:
 def load_inputs(config: Config, training: bool) -> Inputs:
     domains = config.whole_domains()
     scoring = {name: build_scoring(name, domain) for name, domain in domains.items()}
+    if config.supervised:  # whose rows are tried on the model as whole conversations
+        scoring = {name: replace(each, asks_prompt=False) for name, each in scoring.items()}
     if training:
         _check_own_parts(config)
     curriculum = bind("curriculum", config.curriculum, "progress, count") if training and config.curriculum else None
@@ -72,9 +75,12 @@ def load_inputs(config: Config, training: bool) -> Inputs:
     return Inputs(scoring, train, held_out, reader.listed, curriculum)
 
 
+def build_order(config: Config, inputs: Inputs) -> Order:
+    return Order(inputs.train, config.seed, {name: domain.share for name, domain in config.domains.items()})
+
+
 def build_source(config: Config, inputs: Inputs, players: Players, sampler: Sampler) -> RolloutSource:
-    order = Order(inputs.train, config.seed, {name: domain.share for name, domain in config.domains.items()})
-    curriculum = Curriculum(order, config.seed, inputs.curriculum)
+    curriculum = Curriculum(build_order(config, inputs), config.seed, inputs.curriculum)
     return RolloutSource(players, sampler, inputs.judge, curriculum, config.rollout, config.seed, config.steps)
 
 
@@ -110,7 +116,9 @@ class _Reader:
                 )
         else:
             source = self._source(setting, source)
-        shaper = Shaper(domain.data, self._scoring[name].asks_prompt)
+        shaper: Shaper | ExampleShaper = Shaper(domain.data, self._scoring[name].asks_prompt)
+        if self._config.supervised:
+            shaper = ExampleShaper(domain.data, pairs=self._config.method == "dpo")
         wanted = shaper.wanted | {*(DOMAINS if tags else ())}
         rows = read_rows(source, setting, EVALUATION if evaluation else TRAINING, wanted)
         shape = _checked(shaper, self._scoring[name], name, tags, domain.data.columns.get("domain"))
@@ -125,18 +133,22 @@ class _Reader:
 
     def _source(self, setting: str, source: Any) -> Any:
         if setting not in self._made:
-            made = self._made[setting] = _called(setting, source)
+            made = self._made[setting] = called(setting, source)
             if isinstance(made, list) and not isinstance(source, str):
                 self.listed[setting] = made
         return self._made[setting]
 
 
 def _checked(
-    shaper: Shaper, scoring: Scoring, name: str, tags: Mapping[str, str] | None, tag_column: str | None
-) -> Callable[[Any], Task | None]:
+    shaper: Callable[[Any, str], Task],
+    scoring: Scoring,
+    name: str,
+    tags: Mapping[str, str] | None,
+    tag_column: str | None,
+) -> Callable[[Any, str], Task | None]:
     names: Sequence[str] = [tag_column] if tag_column else DOMAINS
 
-    def shape(row: Any) -> Task | None:
+    def shape(row: Any, place: str) -> Task | None:
         if tags:
             cells = row if isinstance(row, Mapping) else {}
             own = (str(column(cells, each)).strip() for each in names)
@@ -149,7 +161,7 @@ def _checked(
                 )
             if tags[tag] != name:
                 return None
-        task = shaper(row)
+        task = shaper(row, place)
         for built_in in scoring.built_in:
             built_in.check(task)
         return task
@@ -157,7 +169,7 @@ def _checked(
     return shape
 
 
-def _called(setting: str, source: Any) -> Any:
+def called(setting: str, source: Any) -> Any:
     if not (callable(source) or (isinstance(source, str) and is_reference(source))):
         return source
     function = resolve(setting, source)

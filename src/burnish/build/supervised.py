@@ -1,0 +1,181 @@
+"""Wiring a run that learns from a data set."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from burnish.build.actor import Site, describe
+from burnish.build.clustering import has_ranks
+from burnish.build.inputs import Inputs, build_order
+from burnish.build.learning import SATURATING_TOKENS, build_loss, build_models, load_learner, open_companions
+from burnish.build.running import Parts
+from burnish.build.sampling import load_policy
+from burnish.chat.labelling import Labeller
+from burnish.chat.messages import digest
+from burnish.config.schema import Config
+from burnish.config.stored import stored_layer
+from burnish.core.protocols import Role, Score
+from burnish.core.records import Group, Metrics
+from burnish.core.targets import Array
+from burnish.core.threads import Stop
+from burnish.credit.imitation import ImitationCredit, PreferenceCredit
+from burnish.data.tasks import Row, Tasks, fingerprint
+from burnish.learner.passes import Budget, Models, Passes
+from burnish.losses.imitation import ImitationLoss
+from burnish.losses.preference import PreferenceLoss
+from burnish.models.files import ModelFiles
+from burnish.rollout.demonstrations import DataSource, Reader, Transcriber, summarise_rows
+from burnish.rollout.validation import Validation, batches
+from burnish.store import durable
+from burnish.store.folder import RunFolder
+
+PROGRESS_SECONDS = 60
+
+
+def assemble_supervised(
+    config: Config, inputs: Inputs, companions: Mapping[Role, ModelFiles], site: Site, stop: Stop
+) -> Parts[list[Group], Any]:
+    """The weights are still the first ones here, in a resumed run too, so they can stand for DPO's reference."""
+    assert config.out is not None
+    folder, rows = Path(config.out), config.rollout.groups
+    read = open_reader(config, inputs, site, today := _first_day(folder / "began.txt"))
+    policy = None if has_ranks(config) else load_policy(site.files, config)
+    site.display.say(describe(config, site.files, policy))
+    learning = load_learner(config, policy, companions, site, stop)
+    config, score = learning.config, learning.learner.score
+    credit = held_credit = ImitationCredit()
+    if config.method == "dpo":
+        shapes = config.model_dump(include={"model", "chat", "vision", "precision"}), config.rollout.max_episode_tokens
+        refer = partial(refer_to_policy, site, read, score, digest(shapes, today, site.files.fingerprint()))
+        credit = refer("pairs", inputs.train, _first_draws(config, inputs), folder / "reference.jsonl")
+        held_credit = refer(
+            "held-out pairs", inputs.held_out, batches(inputs.held_out), folder / "eval-reference.jsonl"
+        )
+    size = sum(map(len, inputs.train))
+
+    def summarise(groups: list[Group], taken: int) -> Metrics:
+        return {"epoch": (taken + 1) * rows / size} | summarise_rows(groups)
+
+    validate = build_validation(config, inputs, read, held_credit, score) if inputs.held_out else None
+    source = DataSource(read, build_order(config, inputs), rows, config.steps)
+    return Parts(config, source, credit, learning.learner, learning.subject(summarise, validate), learning.frozen)
+
+
+def evaluate_supervised(config: Config, inputs: Inputs, site: Site, stop: Stop) -> Metrics:
+    """In this process, with one model of DPO's two at a time."""
+    read, credit = open_reader(config, inputs, site), ImitationCredit()
+    if config.method == "dpo":
+        name = _reference_of(config.model)
+        site.display.say(f"The reference is {name}" + ", the model itself" * (name == config.model))
+        score = _scorer(config, Models(load_policy(ModelFiles.open(name, config.vision), config)), site, stop)
+        credit = refer_to_policy(site, read, score, "", "pairs", inputs.held_out, batches(inputs.held_out))
+        del score
+    policy, companions = load_policy(site.files, config), open_companions(config, site.files)
+    site.display.say(describe(config, site.files, policy))
+    models = build_models(config, site.files, policy, companions, lambda files, _: load_policy(files, config))
+    validate = build_validation(config, inputs, read, credit, _scorer(config, models, site, stop))
+    with stop.on_signals():
+        return site.compute.run(stop.race(validate()))[0]
+
+
+def open_reader(config: Config, inputs: Inputs, site: Site, today: date | None = None) -> Reader:
+    """Having tried it on the rows that are likeliest to be refused."""
+    transcribe = Transcriber(
+        Labeller(site.codec, site.files.tokenizer.eos_token_id),
+        pairs=config.method == "dpo",
+        limit=min(site.files.context_length or math.inf, config.rollout.max_episode_tokens or math.inf),
+        on_prompt=config.distill.on_prompt,
+        today=today,
+    )
+    for tasks in inputs.train + inputs.held_out:
+        transcribe.check(tasks.suspects())
+    return Reader(transcribe, site.stack.enter_context(ThreadPoolExecutor(1)))
+
+
+def build_validation(config: Config, inputs: Inputs, read: Reader, credit: ImitationCredit, score: Score) -> Validation:
+    loss = build_loss(config)
+    assert isinstance(loss, ImitationLoss)
+
+    async def measure(groups: Sequence[Group]) -> dict[str, Array]:
+        targets = await credit(groups, score)
+        scores = await score("student" if config.method == "distill" else "policy", targets)
+        if isinstance(loss, PreferenceLoss):
+            figures = loss.by_pair(torch.as_tensor(scores.logp), targets.map(torch.as_tensor))
+            return {name: values.numpy() for name, values in figures.items()}
+        columns, episodes = loss.by_token(scores), targets.episode_rows()
+        means = {name: np.array([values[rows].mean() for rows in episodes]) for name, values in columns.items()}
+        return means | {"tokens": np.array(list(map(len, episodes)))}
+
+    return Validation(inputs.held_out, read, measure)
+
+
+def refer_to_policy(
+    site: Site,
+    read: Reader,
+    score: Score,
+    stamp: str,
+    what: str,
+    sets: Sequence[Tasks],
+    draws: Iterable[list[Row]],
+    file: Path | None = None,
+) -> PreferenceCredit:
+    """With the scores of all the rows in `draws`. Those of one draw are computed together, whenever that is."""
+    ids = max((tasks.next_id for tasks in sets), default=0)
+    credit = PreferenceCredit(ids, file, digest(stamp, fingerprint(sets))[:12])
+
+    async def work() -> None:
+        done, said = 0, -math.inf
+        for rows in filter(None, ([row for row in drawn if not credit.knows(row.id)] for drawn in draws)):
+            if time.monotonic() - said > PROGRESS_SECONDS:
+                so_far, said = f": {done:,} so far" if done else "", time.monotonic()
+                site.display.say(f"Scoring the {what} with the reference{so_far}")
+            await credit.refer(await asyncio.wrap_future(read(rows)), score)
+            done += len(rows)
+
+    site.compute.run(work())
+    return credit
+
+
+def _scorer(config: Config, models: Models, site: Site, stop: Stop) -> Score:
+    """A learner's `score`, without its optimiser's memory."""
+    saturating = SATURATING_TOKENS[models.policy.device.type]
+    passes = Passes(models, Budget(config.learner.token_budget or 2 * saturating, saturating=saturating), stop.check)
+    return lambda role, targets: site.compute(passes.within_memory, partial(passes.score, role, targets))
+
+
+def _reference_of(model: str) -> str:
+    """That of a DPO run's model is the one that the run began with."""
+    folder = RunFolder(Path(model).parent)
+    stored = stored_layer(folder) if folder.holds_run and Path(model) == folder.model else {}
+    return stored["model"] if stored.get("method") == "dpo" else model
+
+
+def _first_draws(config: Config, inputs: Inputs) -> Iterator[list[Row]]:
+    """For each step of the run, the rows that no earlier one has."""
+    order, size = build_order(config, inputs), sum(map(len, inputs.train))
+    seen: set[int] = set()
+    for _ in range(config.steps):
+        if len(seen) == size:
+            return
+        drawn = (order.next() for _ in range(config.rollout.groups))
+        rows = {row.id: row for row in drawn if row.id not in seen}
+        seen |= rows.keys()
+        yield list(rows.values())
+
+
+def _first_day(file: Path) -> date:
+    """Some templates write the date, which must not change when a run goes on."""
+    try:
+        return date.fromisoformat(file.read_text().strip())
+    except (OSError, ValueError):
+        durable.replace_file(file, f"{(today := date.today())}\n")
+        return today

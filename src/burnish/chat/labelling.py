@@ -1,0 +1,160 @@
+"""From a written conversation to the calls in which a model would have sampled its replies.
+
+A reply's context is the prompt that the template writes for it, so a template that rewrites history only makes the
+token tree branch. The reply is what the template writes after that prompt, through the first token that stops sampling.
+"""
+
+import logging
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from os.path import commonprefix
+
+from burnish.chat.codec import Codec, Frame
+from burnish.chat.controls import BREAK
+from burnish.chat.messages import normalised
+from burnish.chat.reply import END_THINK, THINK, read_reply
+from burnish.chat.splice import MARK
+from burnish.chat.turn import Refused
+from burnish.core.media import Placed, keyed
+from burnish.core.parts import pictures_in
+from burnish.core.records import Call, Message, Sampling, shared_length, text_of
+
+log = logging.getLogger("burnish")
+_NO_THOUGHT = re.compile(rf"\s*(?:{THINK})?\s*{END_THINK}\s*")
+
+
+class Labeller:
+    def __init__(self, codec: Codec, end_id: int | None) -> None:
+        """`end_id` is the stop token for a reply that the template does not end with one."""
+        self.codec = codec
+        self._stops = [codec.detokenise([id_]) for id_ in sorted(codec.stop_ids)]
+        if not self._stops:
+            raise Refused("The model has no stop token, so it cannot learn to end a reply. Set its eos_token.")
+        self._stop = re.compile("|".join(map(re.escape, self._stops)))
+        self._end = self._stops[0] if end_id is None else codec.detokenise([end_id])
+        self._warned = False
+
+    def call(self, messages: Sequence[Message], frame: Frame) -> Call:
+        """The one in which the last message is sampled."""
+        codec, messages = self.codec, normalised(messages)
+        prompt = codec.render(messages[:-1], frame)
+        reply = self._reply(prompt, messages, frame)
+        if pictures_in(messages[-1:]):
+            raise Refused("An assistant's message holds a picture, which a model cannot write. Give it to the user's.")
+        context, media = codec.encode_media(prompt, pictures_in(messages))
+        return written_call(context, codec.controls.encode(reply, continuing=True), media)
+
+    def continuation(self, prompt: str, reply: str) -> Call:
+        """Of plain text, with no template even if the model has one."""
+        controls = self.codec.controls
+        context = self.codec.start_ids + controls.encode(controls.escaped(prompt))
+        return written_call(context, controls.encode(controls.escaped(reply) + self._end, continuing=True))
+
+    def _reply(self, prompt: str, messages: list[Message], frame: Frame) -> str:
+        said, whole = messages[-1], self.codec.render(messages, frame, header=False)
+        if whole.startswith(prompt):
+            reply = self._ended(whole[len(prompt) :], messages, frame)
+            if _left_out(said, reply) is None:
+                return reply
+        reply = self._ended(self._rebuilt(prompt, messages, frame), messages, frame)
+        if (lost := _left_out(said, reply)) is not None:
+            raise Refused(
+                f"The model's chat template leaves {lost} out of an assistant's turn, so it cannot be learnt. "
+                "Remove it from the row, or give it a message of its own."
+            )
+        return reply
+
+    def _rebuilt(self, prompt: str, messages: list[Message], frame: Frame) -> str:
+        """For a template that writes a finished turn otherwise than the prompt begins it, or drops its reasoning."""
+        *before, said = messages
+        reasoning, text = _parts(said)
+        bare = {key: value for key, value in said.items() if key != "reasoning_content"} | {"content": text}
+        marked = [*before[:-1], before[-1] | {"content": MARK, "tool_calls": None}]
+        texts = self.codec.render(marked, frame), self.codec.render([*marked, bare], frame, header=False)
+        header, turn = (each.rpartition(MARK)[2] for each in texts)
+        shared = commonprefix([header, turn])  # noqa: RUF071
+        cut = shared.rfind("<") if shared.rfind("<") > shared.rfind(">") else len(shared)
+        extra, answer = header[cut:], turn[cut:]
+        thinking, layout = prompt.rstrip().endswith(THINK), self.codec.template.layout
+        if not all(MARK in each for each in texts) or self.codec.template.read(extra, "").text.strip():
+            raise Refused(
+                f"The model's chat template begins a reply with {header[-60:]!r}, but writes a finished one as "
+                f"{turn[:80]!r}. Set chat.template_kwargs.chat_template to a template in which the two agree."
+            )
+        if (extra or thinking) and (empty := _NO_THOUGHT.match(answer)):
+            answer = answer[empty.end() :]
+        reasoning = self.codec.escaped(reasoning, "assistant")
+        if thinking:
+            return f"{reasoning}\n{END_THINK}\n\n{answer}" if prompt[-1] == "\n" else reasoning + END_THINK + answer
+        if reasoning and (layout.markers or prompt.rstrip().endswith(END_THINK)):
+            raise Refused(
+                "An assistant's turn has reasoning, for which the model's chat template leaves no place. Turn it on in "
+                "chat.template_kwargs, as with enable_thinking = true, or remove the reasoning from the row."
+            )
+        return f"{THINK}\n{reasoning}\n{END_THINK}\n\n{answer}" if reasoning else answer
+
+    def _ended(self, reply: str, messages: list[Message], frame: Frame) -> str:
+        if stop := self._stop.search(reply):
+            return reply[: stop.end()]
+        if not self.codec.has_template:
+            return reply + self._end
+        if stop := self._stop.match(self._what_follows(messages, frame)):  # the next turn's header ends this one
+            return reply + stop[0]
+        if not self._warned:
+            self._warned = True
+            log.warning("The chat template ends a turn with no stop token, so %s is taught after it.", self._end)
+        return reply.rstrip() + self._end
+
+    def _what_follows(self, messages: list[Message], frame: Frame) -> str:
+        calls = messages[-1].get("tool_calls") or ()
+        results = [{"role": "tool", "content": ".", "tool_call_id": call.get("id")} for call in calls]
+        said = messages[-1] | {"content": MARK}
+        later = self.codec.render([*messages[:-1], said, *(results or [{"role": "user", "content": "."}])], frame)
+        turn = self.codec.render([*messages[:-1], said], frame, header=False)
+        return later.rpartition(MARK)[2].removeprefix(turn.rpartition(MARK)[2])
+
+
+def written_call(context: list[int], reply: list[int], media: tuple[Placed, ...] = ()) -> Call:
+    if not context:
+        raise Refused("The prompt is empty, so the model has nothing to continue. Give it some text.")
+    return Call(context, Sampling(len(reply)), reply, stop_reason="token", media=media)
+
+
+def within(call: Call, limit: float) -> Call | None:
+    """With its reply cut so that it and the context have at most `limit` tokens. None if that leaves no reply."""
+    room = limit - len(call.context_ids)
+    if room >= len(call.sampled_ids):
+        return call
+    return replace(call, sampled_ids=call.sampled_ids[: int(room)], stop_reason="length") if room > 0 else None
+
+
+def with_prompts(calls: Sequence[Call]) -> Iterator[Call]:
+    """The calls, each after others that sample what is new in its context, but for the first token and pictures."""
+    earlier: list[list[int]] = []
+    for call in calls:
+        ids, keys = call.context_ids, keyed(call.context_ids, call.media)
+        start = max([1, *(shared_length(keys, other) for other in earlier)])
+        for end, after in [*((placed.start, placed.end) for placed in call.media), (len(ids), len(ids))]:
+            if start < end:
+                yield written_call(ids[:start], ids[start:end], tuple(p for p in call.media if p.end <= start))
+            start = max(start, after)
+        earlier.append(keys + call.sampled_ids)
+        yield call
+
+
+def _parts(said: Message) -> tuple[str, str]:
+    """The reasoning and the text. Many data sets have both in the content."""
+    if "reasoning_content" in said:
+        return str(said["reasoning_content"]), text_of(said)
+    reply = read_reply(text_of(said))
+    return reply.reasoning, reply.text
+
+
+def _left_out(said: Message, reply: str) -> str | None:
+    """Templates trim what they write, so white space does not count."""
+    reasoning, text = _parts(said)
+    wanted = [("its reasoning", reasoning), ("its text", text)]
+    wanted += [("a tool call", call["function"]["name"]) for call in said.get("tool_calls", ())]
+    written = "".join(reply.replace(BREAK, "").split())
+    return next((what for what, part in wanted if "".join(part.split()) not in written), None)

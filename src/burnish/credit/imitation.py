@@ -1,0 +1,75 @@
+"""Credit for what a data set holds: every token of a demonstration counts alike, and a pair's sides have a sign."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from burnish.core.protocols import Score, State
+from burnish.core.records import Episode, Group
+from burnish.core.targets import Array, Targets, sampled_targets
+from burnish.store import durable
+from burnish.store.folder import read_lines
+
+
+class ImitationCredit:
+    async def __call__(self, groups: Sequence[Group], score: Score) -> Targets[Array]:
+        return written_targets(_episodes(groups))
+
+    def state_dict(self) -> State:
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        """It has none."""
+
+
+class PreferenceCredit(ImitationCredit):
+    """The reference is the policy before its first update. So each pair is scored then, and no second model is kept.
+
+    The scores go to a `file` as they come. It is used again only under the same `stamp`, which covers all they rest on.
+    """
+
+    def __init__(self, rows: int, file: Path | None = None, stamp: str = "") -> None:
+        self._sums = np.full((rows, 2), np.nan)  # by task id, of the chosen side and the rejected one
+        self._file, self._stamp = file, stamp
+        if file is not None and file.exists():
+            lines = [line for line in read_lines(file) if line.get("stamp") == stamp]
+            for line in lines:
+                self._sums[line["task_ids"]] = line["logp"]
+            durable.replace_file(file, durable.json_lines(lines))  # less a line that a kill cut short
+
+    def knows(self, task_id: int) -> bool:
+        return not np.isnan(self._sums[task_id, 0])
+
+    async def refer(self, groups: Sequence[Group], score: Score) -> None:
+        """Take the policy's scores, as it is now, for the reference's."""
+        began, episodes = time.perf_counter(), _episodes(groups)
+        targets, ids = written_targets(episodes), [episode.task_id for episode in episodes]
+        logp = (await score("policy", targets)).logp
+        self._sums[ids] = np.bincount(_sides(targets), logp, 2 * len(ids)).reshape(-1, 2)
+        if self._file is not None:
+            line = {"stamp": self._stamp, "task_ids": ids, "logp": self._sums[ids].tolist()}
+            durable.append(self._file, durable.json_lines([line | {"seconds": time.perf_counter() - began}]))
+
+    async def __call__(self, groups: Sequence[Group], score: Score) -> Targets[Array]:
+        """Only a side's sum matters, so each of its tokens gets an equal share."""
+        episodes = _episodes(groups)
+        targets = written_targets(episodes)
+        sides, sums = _sides(targets), self._sums[[episode.task_id for episode in episodes]].ravel()
+        return replace(targets, reference_logp=sums[sides] / np.bincount(sides)[sides])
+
+
+def written_targets(episodes: Sequence[Episode]) -> Targets[Array]:
+    targets = sampled_targets(episodes)
+    signs = np.array([call.reward or 1.0 for call in targets.calls])
+    return replace(targets, advantage=signs[targets.call], sampler_logp=np.zeros(len(targets.call)))
+
+
+def _episodes(groups: Sequence[Group]) -> list[Episode]:
+    return [episode for group in groups for episode in group.episodes]
+
+
+def _sides(targets: Targets[Array]) -> Array:
+    return 2 * targets.episode + (targets.advantage < 0)

@@ -1,0 +1,164 @@
+"""A data set as a source. A row is one episode, whose calls hold its replies as if they had been sampled."""
+
+import asyncio
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from concurrent.futures import Executor, Future
+from dataclasses import dataclass, replace
+from datetime import date
+from typing import Any
+
+from burnish.chat.codec import Frame
+from burnish.chat.labelling import Labeller, with_prompts, within
+from burnish.chat.turn import Refused
+from burnish.core.errors import BurnishError
+from burnish.core.parts import pictures_in
+from burnish.core.protocols import Learner, State
+from burnish.core.records import Call, Episode, Group, Message, Metrics, Task, text_of
+from burnish.data.dialogue import is_taught
+from burnish.data.examples import messages_of
+from burnish.data.order import Order
+from burnish.data.tasks import Row
+from burnish.rollout.summary import by_domain
+
+log = logging.getLogger("burnish")
+PICTURED_ROWS = 32  # of those that are tried before a run, since each takes the processor's time
+MOST_WARNINGS = 10
+
+
+@dataclass(frozen=True)
+class Transcriber:
+    """In a pair, the calls of the chosen side have a reward of 1, and those of the rejected side -1."""
+
+    labeller: Labeller
+    pairs: bool
+    limit: float = math.inf  # on the tokens of a context and its reply
+    on_prompt: bool = False
+    today: date | None = None
+
+    def __call__(self, row: Row, draw: int = 0) -> Episode:
+        """If the template refuses the row, the episode has failed."""
+        task, prompt = row.task, messages_of(row.task["prompt"])
+        sides = [task[name] for name in (("chosen", "rejected") if self.pairs else ("completion",))]
+        episode = Episode(task, row.id, draw, prompt + sides[0], domain=row.domain)
+        episode.branches = [prompt + side for side in sides[1:]]
+        try:
+            whole = [self._calls(task, prompt, side) for side in sides]
+            if self.pairs and _tokens(whole[0]) == _tokens(whole[1]):
+                raise Refused("its chosen and rejected replies are equal as the template writes them. Remove the row.")
+        except BurnishError as error:
+            episode.fail("refused", f"{row.place}: {error}")
+            return episode
+        kept = [list(filter(None, (within(call, self.limit) for call in calls))) for calls in whole]
+        if not all(kept) or (self.pairs and _tokens(kept[0]) == _tokens(kept[1])):
+            episode.dropped = "truncated"
+        elif self.pairs:
+            episode.calls = [replace(call, reward=1.0 - 2 * side) for side in (0, 1) for call in kept[side]]
+        else:
+            episode.calls = list(with_prompts(kept[0])) if self.on_prompt else kept[0]
+        if lost := _length(whole) - (0 if episode.dropped else _length(kept)):
+            episode.outcome, episode.counts = "truncated", {"truncated_tokens": lost}
+        for earlier, call in zip(episode.calls, episode.calls[1:], strict=False):
+            call.follow(earlier)
+        return episode
+
+    def check(self, rows: Iterable[Row]) -> None:
+        """Before a run: raise for the first of these that is refused, and warn of those that are too long."""
+        tried, pictured, cut, dropped, first = 0, 0, 0, 0, ""
+        for row in rows:
+            pictured += (has_pictures := bool(pictures_in(messages_of(row.task["prompt"]))))
+            if has_pictures and pictured > PICTURED_ROWS:
+                continue
+            if (episode := self(row)).error:
+                raise BurnishError(episode.error)
+            first = first or (row.place if episode.outcome == "truncated" else "")
+            tried, cut, dropped = tried + 1, cut + (episode.outcome == "truncated"), dropped + bool(episode.dropped)
+        if tried and dropped == tried:
+            raise BurnishError(
+                f"{first}: nothing to learn is left within {self.limit} tokens, in this row or the others that were "
+                "tried. Raise rollout.max_episode_tokens, or choose a model with a longer context."
+            )
+        if cut:
+            some = f"{cut} of the {tried} rows that were tried are cut at {self.limit} tokens, first {first}"
+            log.warning("%s.%s", some, f" That leaves nothing to learn in {dropped}." * bool(dropped))
+
+    def _calls(self, task: Task, prompt: list[Message], side: list[Message]) -> list[Call]:
+        if task.get("transcript") is True:
+            return [self.labeller.continuation(task["prompt"], text_of(side[0]))]
+        if len(side) > 1 or not (isinstance(task["prompt"], str) or pictures_in(prompt)):
+            self.labeller.codec.require_template()
+        frame = Frame(task.get("tools") or (), task.get("template_kwargs") or {}, self.today)
+        return [self.labeller.call(prompt + side[: at + 1], frame) for at, said in enumerate(side) if is_taught(said)]
+
+
+class Reader:
+    """Transcribes on a thread of its own, which alone uses the tokenizer."""
+
+    def __init__(self, transcribe: Transcriber, thread: Executor) -> None:
+        self._transcribe, self._thread = transcribe, thread
+        self._warned: set[str] = set()
+
+    def __call__(self, rows: Sequence[Row], first_draw: int = 0) -> Future[list[Group]]:
+        return self._thread.submit(self._groups, rows, first_draw)
+
+    def _groups(self, rows: Sequence[Row], first_draw: int) -> list[Group]:
+        episodes = [self._transcribe(row, draw) for draw, row in enumerate(rows, first_draw)]
+        for error in (episode.error for episode in episodes if episode.error):
+            if error not in self._warned and len(self._warned) < MOST_WARNINGS:
+                self._warned.add(error)
+                log.warning("%s This row is left out, and counted in `failed`.", error)
+        return [Group(episode.task_id, [episode]) for episode in episodes]
+
+
+class DataSource:
+    """The next step's rows are tokenised while this one's are learnt."""
+
+    def __init__(self, read: Reader, order: Order, rows: int, steps: int) -> None:
+        self._read, self._order, self._rows, self._steps = read, order, rows, steps
+        self._place = order.state_dict()
+        self._ahead: Future[list[Group]] | None = None
+
+    async def take(self, step: int) -> list[Group]:
+        groups = self._ahead or self._draw(step)
+        self._place = self._order.state_dict()
+        self._ahead = self._draw(step + 1) if step + 1 < self._steps else None
+        return await asyncio.wrap_future(groups)
+
+    async def publish(self, learner: Learner[Any], version: int) -> None:
+        """Nothing samples, so nothing needs the weights."""
+
+    def state_dict(self) -> State:
+        return self._place
+
+    def load_state_dict(self, state: State) -> None:
+        self._order.load_state_dict(state)
+        self._place = state
+
+    def _draw(self, step: int) -> Future[list[Group]]:
+        return self._read([self._order.next() for _ in range(self._rows)], step * self._rows)
+
+
+def summarise_rows(groups: Sequence[Group]) -> Metrics:
+    return _figures(groups) | by_domain(groups, _figures)
+
+
+def _figures(groups: Sequence[Group]) -> Metrics:
+    episodes = [episode for group in groups for episode in group.episodes]
+    outcomes = Counter(episode.outcome for episode in episodes)
+    return {
+        "episodes": len(episodes),
+        "truncated": outcomes["truncated"] / len(episodes),
+        "truncated_tokens": sum(episode.counts.get("truncated_tokens", 0) for episode in episodes),
+        "truncated_away": sum(bool(episode.dropped) for episode in episodes),
+        "failed": outcomes["failed"],
+    }
+
+
+def _tokens(calls: Sequence[Call]) -> list[tuple[Any, ...]]:
+    return [(call.context_ids, call.media, call.sampled_ids) for call in calls]
+
+
+def _length(sides: Sequence[Sequence[Call]]) -> int:
+    return sum(len(call.sampled_ids) for calls in sides for call in calls)

@@ -1,0 +1,79 @@
+"""A run's best episodes, as a file of demonstrations."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from burnish.core.errors import BurnishError
+from burnish.core.media import Picture
+from burnish.core.parts import swapped
+from burnish.core.records import LEFT_OUT, Episode, is_message
+from burnish.store import durable
+from burnish.store.episodes import decode_episode, file_name
+from burnish.store.folder import RunFolder, read_lines
+
+Rank = tuple[float, int, int]  # a reward, then a step and a line, so that the later of two equals wins
+
+
+def export_best(folder: RunFolder, destination: Path, min_reward: float | None = None) -> tuple[int, int]:
+    """Write each task's best finished episode, if it earned `min_reward`, or else more than 0.
+
+    Gives the number of rows written, and of tasks that were played. Pictures go to a folder beside the file.
+    """
+    if destination.exists():
+        raise BurnishError(f"{destination} exists. Name a new file, or delete that one.")
+    best, played = _best(folder)
+    kept = {rank[1:] for rank in best.values() if (rank[0] > 0 if min_reward is None else rank[0] >= min_reward)}
+    if not kept:
+        raise BurnishError(
+            f"The highest reward of a finished episode in {folder.path} is {max(best.values())[0]:g}. Set --min-reward "
+            "to that or less."
+            if best
+            else f"The run in {folder.path} has no finished conversation with a reward. Name a run that sampled some."
+        )
+    with durable.writing(destination):
+        destination.parent.mkdir(parents=True, exist_ok=True)
+        partial = destination.with_name(destination.name + durable.PARTIAL)
+        with partial.open("w", encoding="utf-8") as file:
+            for step in sorted({step for step, _ in kept}):
+                rows = (row for line, row in enumerate(read_lines(folder.episodes_file(step))) if (step, line) in kept)
+                examples = (_example(decode_episode(row, folder.path), step, destination) for row in rows)
+                file.writelines(json.dumps(example) + "\n" for example in examples)
+        partial.replace(destination)
+    return len(kept), played
+
+
+def _best(folder: RunFolder) -> tuple[dict[int, Rank], int]:
+    best: dict[int, Rank] = {}
+    played = set()
+    for step, line, row in _rows(folder):
+        played.add(task := row["task_id"])
+        replied = any(is_message(message) and message["role"] == "assistant" for message in row["messages"])
+        if replied and row["reward"] is not None and row["outcome"] == "finished":
+            best[task] = max(rank := (row["reward"], step, line), best.get(task, rank))
+    return best, len(played)
+
+
+def _rows(folder: RunFolder) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    for step in (metrics["step"] for metrics in read_lines(folder.metrics_file)):
+        for line, row in enumerate(read_lines(folder.episodes_file(step))):
+            if {"messages", "calls"} <= row.keys() and row["dropped"] not in LEFT_OUT:
+                yield step, line, row
+
+
+def _example(episode: Episode, step: int, destination: Path) -> dict[str, Any]:
+    def saved(picture: Picture) -> str:
+        path = destination.with_name(f"{destination.stem}-images") / file_name(picture)
+        path.parent.mkdir(exist_ok=True)
+        path.write_bytes(picture.data)
+        return path.relative_to(destination.parent).as_posix()
+
+    prompt = episode.task.get("prompt")
+    given = len(prompt) if isinstance(prompt, list) and episode.messages[: len(prompt)] == prompt else 0
+    messages = [
+        message | {"weight": 0} if at < given and message["role"] == "assistant" else message
+        for at, message in enumerate(episode.messages)
+    ]
+    about = {"reward": episode.reward, "task_id": episode.task_id, "step": step}
+    return {"messages": swapped(messages, saved), **({"tools": episode.tools} if episode.tools else {}), **about}
