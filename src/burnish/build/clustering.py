@@ -119,6 +119,6 @@ def _worker_process(config: Config, replicas: list[Replica], _: Compute, stack: 
     scoring = {name: build_scoring(name, domain) for name, domain in config.whole_domains().items()}
     for built_in in (built_in for each in scoring.values() for built_in in each.built_in):
         built_in.prepare()
-    files = ModelFiles.open(config.model)
+    files = ModelFiles.open(config.model, config.vision)
     rules = {name: each.rules for name, each in scoring.items()}
     return Worker(open_player(config, rules, files, open_codec(files, config.chat), stack)(Pool(replicas)))

@@ -38,13 +38,17 @@ class LearnerProxy:
         self._steps = self.updates = 0
         self.note, self._shapes = self._ask("start")
 
-    async def step(self, samples: Targets[Array]) -> Metrics:
+    async def step(self, samples: Any) -> Metrics:
         self._stop.check()
         self.updates += 1  # until the ranks say how many they began
         return await call_user(self._ask, "do", "step", samples)
 
     async def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
         return await call_user(self._ask, "do", "score", role, targets)
+
+    async def call(self, method: str, *args: Any) -> Any:
+        """Any plain method of the learner, on every rank. Gives what the first rank's does."""
+        return await call_user(self._ask, "do", "call", method, *args)
 
     def weights(self) -> Weights:
         return _Gathered(self._shapes, partial(self._ask, "do", "gather"))

@@ -6,20 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 
 from burnish.core.errors import BurnishError, Interrupted
-from burnish.core.protocols import Role, State
-from burnish.core.targets import Array, Scores, Targets
+from burnish.core.protocols import State
+from burnish.core.targets import Array
 from burnish.core.threads import Compute, Stop
 from burnish.kernels.shards import whole
-from burnish.learner.learner import TreeLearner
 from burnish.learner.team import Stranded, is_cut_off
 from burnish.store.checkpoints import read_tensors, write_tensors
 
-Build = Callable[[Compute, Stop, Callable[[], None]], tuple[TreeLearner, Any]]
-"""Joins the other ranks and loads, calling the function to mark progress. Gives the learner and a note."""
+Build = Callable[[Compute, Stop, Callable[[], None]], tuple[Any, Any]]
+"""Joins the other ranks and loads, calling the function to mark progress. Gives a note and, before it, a Learner of
+any samples that counts its `steps`."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +32,7 @@ class Answer:
 
 
 class Rank:
-    _learner: TreeLearner
+    _learner: Any
 
     def __init__(self, index: int, build: Build, compute: Compute) -> None:
         self._index, self._build, self._compute = index, build, compute
@@ -67,11 +66,14 @@ class Rank:
         """Nothing else gets a thread out of a collective call."""
         os._exit(1)
 
-    async def _step(self, samples: Targets[Array]) -> Any:
-        return await self._learner.step(samples.map(np.copy))  # Ray's arrays are read-only
+    async def _step(self, samples: Any) -> Any:
+        return await self._learner.step(samples)
 
-    async def _score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
-        return await self._learner.score(role, targets.map(np.copy))
+    async def _score(self, *args: Any) -> Any:
+        return await self._learner.score(*args)
+
+    async def _call(self, method: str, *args: Any) -> Any:
+        return await self._compute(getattr(self._learner, method), *args)
 
     async def _gather(self, names: list[str]) -> dict[str, Array]:
         def gather() -> dict[str, Array]:

@@ -1,0 +1,147 @@
+"""The wiring of a diffusion run."""
+
+import math
+import shutil
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from burnish.build.inputs import called
+from burnish.build.kinds import Job
+from burnish.build.running import Identity, Parts, restarting, run
+from burnish.build.video_learner import find_reward, load_learner, machines
+from burnish.cluster.remote import Spawn
+from burnish.config.diffusion import DiffusionConfig
+from burnish.config.stored import stored_layer
+from burnish.config.validate import validate
+from burnish.core.errors import BurnishError
+from burnish.core.records import Metrics
+from burnish.core.threads import Compute, Stop
+from burnish.data.sources import EVALUATION, TRAINING, read_rows
+from burnish.data.tasks import Tasks, fingerprint
+from burnish.diffusion import source
+from burnish.diffusion.files import PipelineFiles
+from burnish.diffusion.model import adapt
+from burnish.diffusion.tasks import make_tasks, wanted
+from burnish.display.display import Display, describe_scores, shown
+from burnish.kernels.meters import Trace, measuring
+from burnish.loop.recorder import Subject
+from burnish.loop.watch import Watch
+from burnish.store.chain import check_base
+from burnish.store.checkpoints import Checkpoints
+from burnish.store.folder import RunFolder
+
+CLIPS = "clips"
+
+
+def train(config: DiffusionConfig, job: Job) -> None:
+    files, listed = PipelineFiles.open(config.model, config.video), dict[str, list[Any]]()
+    _check_grad_steps(config, files)
+    tasks, held_out = _split(config, files, listed)
+    assert tasks is not None
+    marks = {"tasks": fingerprint([tasks]), "eval.tasks": fingerprint([held_out] if held_out else [])}
+
+    def train_on(chosen: DiffusionConfig, spawn: Spawn | None) -> None:
+        def assemble(compute: Compute, stop: Stop, stack: ExitStack) -> Parts[source.Videos, Any]:
+            learner = load_learner(chosen, True, spawn, job.folder.path, compute, stop, stack)
+            drawn = source.VideoSource(tasks, chosen.batch, chosen.seed)
+            return Parts(chosen, drawn, source.NoCredit(), learner, _subject(chosen, files, learner, held_out, job))
+
+        run(chosen, Identity(marks, base=str(files.folder()), listed=listed), job, assemble)
+
+    restarting(config, config.cluster.restarts, partial(machines, training=True), train_on)
+    if held_out and config.eval.clips:
+        job.display.say(f"\nEach evaluation's clips, from the same noise, are in {shown(job.folder.path / CLIPS)}.")
+
+
+def evaluate(config: DiffusionConfig, display: Display) -> Metrics:
+    """Clips are written only where `out` names a folder for them, as it does for a run."""
+    files, compute, stop = PipelineFiles.open(config.model, config.video), Compute(), Stop()
+    rest, held_out = _split(config, files, {}, training=False)
+    tasks, clips = held_out or rest, config.eval.clips if config.out else 0
+    assert tasks is not None
+    folder = Path(config.out or ".", CLIPS, "eval")
+    with machines(config, training=False) as (config, spawn), ExitStack() as stack:
+        # Other machines are likelier to see this folder than the system's own temporary one.
+        meeting = tempfile.TemporaryDirectory(prefix=".ranks", dir="." if config.cluster.address else None)
+        learner = load_learner(config, False, spawn, Path(stack.enter_context(meeting)), compute, stop, stack)
+        with stop.on_signals():
+            work = stop.race(source.evaluate(learner, tasks, config.seed, clips, folder))
+            scores, _ = compute.run(work, when_stalled=stop.check)
+    display.say(f"reward {describe_scores(scores)}")
+    display.say(f"The clips are in {shown(folder)}." if clips else "To see the clips, set out and eval.clips.")
+    return scores
+
+
+def write_checkpoint(folder: RunFolder, step: int, destination: Path, adapter: bool = False) -> None:
+    config = validate(stored_layer(folder))
+    files = PipelineFiles.open(config.model, config.video)
+    check_base(folder, str(files.folder()))
+    network = files.skeletons()[files.trained]
+    if config.lora.rank:
+        adapt(network.requires_grad_(False), config.lora)
+    shapes = {name: weight.shape for name, weight in network.named_parameters() if weight.requires_grad}
+    weights = Checkpoints(folder.checkpoints).weights(step, shapes, shapes)
+    (files.write_adapter if adapter else files.write)(weights, config.lora, destination)
+
+
+def _check_grad_steps(config: DiffusionConfig, files: PipelineFiles) -> None:
+    sigmas = config.video.sigmas[: config.loss.stop_after or config.video.steps]
+    if (own := sum(files.family.transformer_at(sigma) == files.trained for sigma in sigmas)) < config.loss.grad_steps:
+        raise BurnishError(
+            f"loss.grad_steps is {config.loss.grad_steps}, but {files.trained}, which is the one that trains, takes "
+            f"only {own} of the {len(sigmas)} sampler steps. Lower it, or raise "
+            f"{'loss.stop_after' if config.loss.stop_after else 'video.steps'}."
+        )
+
+
+def _split(
+    config: DiffusionConfig, files: PipelineFiles, listed: dict[str, list[Any]], training: bool = True
+) -> tuple[Tasks | None, Tasks | None]:
+    """The tasks to train on, and those held out. Rows that exist only in this process are put in `listed`."""
+    built_in, _ = find_reward(config)
+    needy = "an image-to-video model" if files.family.needs_image else built_in and f"the reward {built_in}"
+
+    def read(setting: str, named: Any, splits: tuple[str, ...]) -> Tasks:
+        rows = called(setting, named)
+        listed.update({setting: rows} if isinstance(rows, list) and not isinstance(named, str) else {})
+        placed = read_rows(rows, setting, splits, wanted(config.data))
+        if not (tasks := make_tasks(placed, config.data, needy, isinstance(rows, list))):
+            raise BurnishError(f"{named if isinstance(named, str) else setting} is empty. Give it at least one prompt.")
+        return tasks
+
+    own = None if config.eval.tasks is None else read("eval.tasks", config.eval.tasks, EVALUATION)
+    tasks = read("tasks", config.tasks, TRAINING) if training or own is None else None
+    return tasks.hold_out(config.eval.hold_out) if tasks and config.eval.hold_out else (tasks, own)
+
+
+def _subject(
+    config: DiffusionConfig, files: PipelineFiles, learner: Any, held_out: Tasks | None, job: Job
+) -> Subject[source.Videos]:
+    async def evaluation() -> tuple[Metrics, source.Videos]:
+        assert held_out is not None
+        step, clips = learner.state_dict()["steps"], job.folder.path / CLIPS
+        for stale in (each for each in clips.glob("step-*") if each.name >= f"step-{step:06}"):  # of steps redone
+            shutil.rmtree(stale, ignore_errors=True)
+        return await source.evaluate(learner, held_out, config.seed, config.eval.clips, clips / f"step-{step:06}")
+
+    adapter = {"adapter": lambda to: files.write_adapter(learner.weights(), config.lora, to)}
+    return Subject(
+        summarise=lambda videos, _: videos.summary(),
+        encode=source.Videos.rows,
+        example=lambda _: None,
+        save_model=lambda to: files.write(learner.weights(), config.lora, to),
+        also_save=adapter if config.lora.rank else {},
+        usage=lambda model: (
+            f"from diffusers import DiffusionPipeline\npipe = DiffusionPipeline.from_pretrained({model!r})"
+        ),
+        evaluate=evaluation if held_out else None,
+        evaluate_every=config.eval.every,
+        watch=Watch(config.steps, math.inf),
+        measure=partial(measuring, torch.device("cpu" if config.cluster.has_ranks else config.device)),
+        trace=Trace() if config.profile else None,
+    )

@@ -1,0 +1,64 @@
+"""Reading and writing clips. In memory one is [3, T, H, W], from -1 to 1."""
+
+import itertools
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.core.errors import BadTask, first_line
+from burnish.core.extras import need
+from burnish.store import durable
+
+FRAMES_A_SECOND = 16
+
+
+def read_clip(path: str, height: int, width: int, frames: int) -> Tensor:
+    """The first frames of a clip, or a picture as a clip of one: upright, scaled to cover the size, and cropped."""
+    av, images, operations = (need(name, "diffusion", "A clip") for name in ("av", "PIL.Image", "PIL.ImageOps"))
+    try:
+        with Path(path).open("rb") as file:  # given a name, FFmpeg would also take it for an address or a pattern
+            if (still := _still(file, images)) is not None:
+                pictures = [_opaque(operations.exif_transpose(still), images)]
+            else:
+                file.seek(0)
+                with av.open(file, options={"protocol_whitelist": "none"}) as container:
+                    decoded = itertools.islice(container.decode(video=0) if container.streams.video else (), frames)
+                    pictures = [frame.to_image().rotate(frame.rotation, expand=True) for frame in decoded]
+        if not pictures:
+            raise ValueError("it has no frames")
+    except (OSError, ValueError, av.FFmpegError, images.DecompressionBombError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise BadTask(f"{path} cannot be read as a clip or a picture: {cause}. Mend or replace it.") from None
+    fitted = np.stack([operations.fit(picture, (width, height), images.Resampling.LANCZOS) for picture in pictures])
+    return torch.from_numpy(fitted).permute(3, 0, 1, 2) / 127.5 - 1
+
+
+def write_clip(clip: Tensor, path: Path) -> None:
+    av = need("av", "diffusion", "A clip")
+    pixels = ((clip.detach().nan_to_num() + 1) * 127.5).round().byte().permute(1, 2, 3, 0).contiguous().cpu().numpy()
+    with durable.writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
+            stream = container.add_stream("libx264", rate=FRAMES_A_SECOND, options={"crf": "14"})
+            stream.height, stream.width = pixels.shape[1:3]
+            for frame in (*(av.VideoFrame.from_ndarray(each, format="rgb24") for each in pixels), None):
+                container.mux(stream.encode(frame))
+
+
+def _still(file: Any, images: Any) -> Any:
+    """None for anything that moves."""
+    try:
+        picture = images.open(file)
+    except images.UnidentifiedImageError:
+        return None
+    moves = picture.format == "MPEG" or (picture.format != "MPO" and getattr(picture, "is_animated", False))
+    return None if moves else picture
+
+
+def _opaque(picture: Any, images: Any) -> Any:
+    if picture.mode.startswith("I;16"):  # a conversion would clip it, not scale it
+        picture = images.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    return images.alpha_composite(images.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")

@@ -1,0 +1,184 @@
+"""A loaded pipeline, and sampling from it with a graph through the last steps."""
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy
+
+from burnish.core.errors import BurnishError, suggestion
+from burnish.core.extras import need
+from burnish.core.seeds import derive_seed
+from burnish.diffusion.family import Condition
+from burnish.diffusion.files import PipelineFiles, diffusers, reading
+from burnish.diffusion.settings import BackpropSettings, VideoSettings
+from burnish.learner.team import Ranks, Team
+from burnish.models.settings import LoraSettings
+from burnish.models.sharding import shard
+
+KEPT_PROMPTS = 32
+
+
+class VideoModel:
+    """What is trained is held in fp32, and all else in `dtype`. Only the transformers are sharded."""
+
+    def __init__(
+        self,
+        files: PipelineFiles,
+        video: VideoSettings,
+        lora: LoraSettings,
+        *,
+        anchored: bool,
+        recompute: bool,
+        offload: bool,
+        dtype: torch.dtype,
+        device: torch.device,
+        seed: int,
+        team: Team,
+    ) -> None:
+        self.family, self.video, self.device, self.offload = files.family, video, device, offload
+        self._dtype, self._recompute = dtype, recompute
+        self._text = functools.lru_cache(KEPT_PROMPTS)(self._encode)
+        self.transformers: dict[str, Any] = {}
+        for name in self.family.transformers:
+            trained = name == files.trained
+            network = team.agreed(lambda: _load(files, name, torch.float32 if trained and not lora.rank else dtype))  # noqa: B023
+            if trained and lora.rank:
+                adapt(network, lora)
+                _initialise_adapters(network, seed)
+            elif trained:
+                network.requires_grad_(True)
+            self.transformers[name] = self._place(network, team)
+        self.trained = self.transformers[files.trained]
+        self.weights = {name: weight for name, weight in self.trained.named_parameters() if weight.requires_grad}
+        if recompute:
+            self.trained.enable_gradient_checkpointing()
+        # In fp32 as the trained one is, so that the two start out equal.
+        copied = anchored and not lora.rank
+        self._copy = self._place(_load(files, files.trained, torch.float32), team) if copied else None
+        self.pipeline = team.agreed(lambda: self._load_the_rest(files))
+
+    def sample(
+        self, prompts: Sequence[str], pictures: Condition, seeds: Sequence[int], loss: BackpropSettings | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """The videos [B, 3, T, H, W], and each one's distance from the base model [B]. With no `loss`, no graph."""
+        sigmas, text = self.video.sigmas, torch.cat([self._text(prompt) for prompt in prompts])
+        steps = (loss and loss.stop_after) or self.video.steps
+        sigmas[steps] = 0.0  # so an early last step gives x - sigma * v, the estimate of the clean video
+        latents = torch.stack([noise(self.family.latent_shape, seed) for seed in seeds]).to(self.device)
+        distance = latents.new_zeros(len(seeds))
+        for step, sigma in enumerate(sigmas[:steps]):
+            graph = loss is not None and step >= steps - loss.grad_steps
+            with torch.set_grad_enabled(graph):
+                transformer = self.transformers[self.family.transformer_at(sigma)]
+                velocity = self._velocity(transformer, latents, sigma, text, pictures)
+                if graph and loss is not None and loss.anchor:
+                    with torch.no_grad():
+                        base = self._velocity(self._base, latents, sigma, text, pictures)
+                    gap = (velocity - base).square().flatten(1).mean(1)
+                    distance = distance + gap / (2 * sigma**2 * loss.grad_steps)
+                latents = latents + (sigmas[step + 1] - sigma) * velocity
+        with torch.set_grad_enabled(loss is not None):
+            videos = self.family.decode(self.pipeline, latents, pictures, self._recompute and loss is not None)
+        return videos, distance
+
+    @torch.no_grad()
+    def condition(self, pictures: Sequence[Tensor]) -> Condition:
+        each = [self.family.picture(self.pipeline, picture) for picture in pictures]
+        return {name: torch.cat([own[name] for own in each]) for name in (each[0] if each else ())}
+
+    def release(self) -> None:
+        """A pass with no backward leaves some weights gathered."""
+        for network in filter(None, [*self.transformers.values(), self._copy]):
+            for module in network.modules():
+                if isinstance(module, FSDPModule):
+                    module.reshard()
+
+    def _velocity(
+        self, transformer: Callable[..., Any], latents: Tensor, sigma: float, text: Tensor, pictures: Condition
+    ) -> Tensor:
+        rounded = self._dtype != torch.float32
+        with torch.autocast(self.device.type, self._dtype, rounded, cache_enabled=False), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")  # a norm's are in fp32
+            velocity = self.family.velocity(transformer, latents, sigma, text, pictures).float()
+            if self.video.guidance == 1:
+                return velocity
+            negative = self._text(self.video.negative_prompt).expand_as(text)
+            unguided = self.family.velocity(transformer, latents, sigma, negative, pictures).float()
+        return unguided + self.video.guidance * (velocity - unguided)
+
+    def _base(self, *args: Any, **keywords: Any) -> Any:
+        if self._copy is not None:
+            return self._copy(*args, **keywords)
+        # Switching the adapters off would also clear their requires_grad, which sharding reads.
+        return self.trained(*args, **keywords, attention_kwargs={"scale": 0.0})
+
+    @torch.no_grad()
+    def _encode(self, prompt: str) -> Tensor:
+        with torch.autocast(self.device.type, enabled=False):
+            return self.family.text(self.pipeline, prompt).to(self.device)
+
+    def _place(self, network: Any, team: Team) -> Any:
+        if not isinstance(team, Ranks):
+            return nn.Module.to(network, self.device)
+        policy = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if self.offload else OffloadPolicy()
+        for block in _blocks(network).values():
+            shard(block, team.world, policy, 1)
+            block.register_forward_pre_hook(lambda *_: team.tick(), prepend=True)
+        # FSDP warns of an output that is a view.
+        network.register_forward_hook(lambda _, __, output: tuple(each.clone() for each in output))
+        shard(network, team.world, policy, 1)
+        return network
+
+    def _load_the_rest(self, files: PipelineFiles) -> Any:
+        with reading(files.name):
+            absent = dict.fromkeys(self.transformers)
+            pipeline = diffusers().DiffusionPipeline.from_pretrained(files.folder(), dtype=self._dtype, **absent)
+        for name, component in pipeline.components.items():
+            if isinstance(component, nn.Module):
+                component.requires_grad_(False).eval().to("cpu" if self.offload and "text" in name else self.device)
+        return pipeline
+
+
+def noise(shape: tuple[int, ...], seed: int) -> Tensor:
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def adapt(network: Any, lora: LoraSettings) -> None:
+    """By default, every linear layer of the blocks gets an adapter."""
+    peft = need("peft", "diffusion", "lora.rank")
+    linear = [name for name, module in network.named_modules() if isinstance(module, nn.Linear)]
+    blocks = tuple(f"{name}." for name in _blocks(network))
+    chosen = set() if lora.targets else {name for name in linear if name.startswith(blocks)}
+    for target in lora.targets:
+        if not (found := {name for name in linear if f".{name}".endswith(f".{target}")}):
+            offered = sorted({name.removeprefix(blocks[0]) for name in linear if name.startswith(blocks[0])})
+            raise BurnishError(
+                f"lora.targets has {target}, but the transformer has no such linear layer."
+                f"{suggestion(target, offered)} Choose from {', '.join(offered)}."
+            )
+        chosen |= found
+    settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=sorted(chosen))
+    with torch.random.fork_rng(devices=[]):
+        network.add_adapter(settings)
+
+
+def _initialise_adapters(network: Any, seed: int) -> None:
+    """As peft does, but in fp32, and alike on every rank."""
+    for name, weight in network.named_parameters():
+        if weight.requires_grad:
+            draws = torch.rand(weight.shape, generator=torch.Generator().manual_seed(derive_seed(seed, "lora", name)))
+            weight.data = (2 * draws - 1) / weight.shape[1] ** 0.5 if ".lora_A." in name else torch.zeros(weight.shape)
+
+
+def _blocks(network: Any) -> dict[str, nn.Module]:
+    return {name: each for name, each in network.named_modules() if type(each).__name__ in network._no_split_modules}
+
+
+def _load(files: PipelineFiles, name: str, dtype: torch.dtype) -> Any:
+    with reading(files.name):
+        network = files.class_of(name).from_pretrained(files.folder() / name, torch_dtype=dtype, use_safetensors=True)
+    return network.requires_grad_(False)

@@ -1,0 +1,102 @@
+"""Wan 2.1 and 2.2, text-to-video and image-to-video, as their stock pipelines run them."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from burnish.core.errors import BurnishError
+from burnish.diffusion.family import Condition
+from burnish.diffusion.settings import VideoSettings
+
+TEXT_TOKENS = 512
+
+
+class Wan:
+    PIPELINES: ClassVar[tuple[str, ...]] = ("WanPipeline", "WanImageToVideoPipeline")
+
+    def __init__(self, configs: dict[str, dict[str, Any]], video: VideoSettings) -> None:
+        own, vae = configs[""], configs["vae"]
+        self._video, self._vae, self._boundary = video, vae, own.get("boundary_ratio")
+        self._timesteps = configs["scheduler"].get("num_train_timesteps", 1000)
+        self._patch = configs["transformer"]["patch_size"][1:]
+        self.transformers: tuple[str, ...] = ("transformer", "transformer_2")[: 1 + (self._boundary is not None)]
+        self.needs_image = own["_class_name"] == "WanImageToVideoPipeline"
+        self._in_place = self.needs_image and own.get("expand_timesteps")  # the 5B model's way to take a picture
+        self._time, self._space = vae.get("scale_factor_temporal", 4), vae.get("scale_factor_spatial", 8)
+        sizes = {"height": (self._space * self._patch[0], 0), "width": (self._space * self._patch[1], 0)}
+        for name, (unit, more) in (sizes | {"frames": (self._time, 1)}).items():
+            if left := (getattr(video, name) - more) % unit:
+                lower = getattr(video, name) - left
+                raise BurnishError(
+                    f"video.{name} is {getattr(video, name)}, but this model needs a multiple of {unit}"
+                    f"{', plus 1' * more}. Set it to {f'{lower} or ' * (lower > 0)}{lower + unit}."
+                )
+        tokens = (size // patch for size, patch in zip(self.latent_shape[1:], (1, *self._patch), strict=True))
+        if max(tokens) > (most := configs["transformer"].get("rope_max_seq_len", 1024)):
+            raise BurnishError(f"This model has {most} positions on each axis. Make the video smaller or shorter.")
+
+    @property
+    def latent_shape(self) -> tuple[int, ...]:
+        video = self._video
+        frames = (video.frames - 1) // self._time + 1
+        return self._vae["z_dim"], frames, video.height // self._space, video.width // self._space
+
+    def transformer_at(self, sigma: float) -> str:
+        # In fp32, as the pipeline compares them: a step may lie on the boundary.
+        noisy = self._boundary is None or torch.tensor(sigma) * self._timesteps >= self._boundary * self._timesteps
+        return "transformer" if noisy else "transformer_2"
+
+    def text(self, pipeline: Any, prompt: str) -> Tensor:
+        settings = {"do_classifier_free_guidance": False, "max_sequence_length": TEXT_TOKENS}
+        return pipeline.encode_prompt(prompt, device=pipeline.text_encoder.device, **settings)[0]
+
+    def picture(self, pipeline: Any, picture: Tensor) -> Condition:
+        video, device = self._video, pipeline.vae.device
+        size = self.latent_shape[0], video.height, video.width, video.frames
+        unused = torch.zeros(1, *self.latent_shape)
+        _, first, *mask = pipeline.prepare_latents(picture[None], 1, *size, torch.float32, device, latents=unused)
+        condition = {"first": first, **({"mask": mask[0]} if mask else {})}
+        if pipeline.image_encoder is not None:
+            pixels = ((picture + 1) * 127.5).round().byte().permute(1, 2, 0).cpu().numpy()
+            condition["embedding"] = pipeline.encode_image(pixels, device)
+        return condition
+
+    def velocity(
+        self, transformer: Callable[..., Any], latents: Tensor, sigma: float, text: Tensor, pictures: Condition
+    ) -> Tensor:
+        timestep = latents.new_full((len(latents),), sigma) * self._timesteps
+        if self._in_place:
+            latents = _with_first_frame(latents, pictures)
+            timestep = pictures["mask"][:, 0, :, :: self._patch[0], :: self._patch[1]].flatten(1) * timestep[:, None]
+        elif self.needs_image:
+            latents = torch.cat([latents, pictures["first"]], dim=1)
+        return transformer(latents, timestep, text, pictures.get("embedding"), return_dict=False)[0]
+
+    def decode(self, pipeline: Any, latents: Tensor, pictures: Condition, recompute: bool) -> Tensor:
+        vae = pipeline.vae
+        mean, std = (latents.new_tensor(vae.config[f"latents_{name}"])[:, None, None, None] for name in ("mean", "std"))
+        latents = ((_with_first_frame(latents, pictures) if self._in_place else latents) * std + mean).to(vae.dtype)
+        return (_decode_by_frame(vae, latents) if recompute else vae.decode(latents, return_dict=False)[0]).float()
+
+
+def _with_first_frame(latents: Tensor, pictures: Condition) -> Tensor:
+    return (1 - pictures["mask"]) * pictures["first"] + pictures["mask"] * latents
+
+
+def _decode_by_frame(vae: Any, latents: Tensor) -> Tensor:
+    """`vae.decode` cannot be checkpointed, since each latent frame alters a cache that the next one reads."""
+    from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
+
+    def decode(frame: Tensor, first: bool, *before: Any) -> tuple[Any, ...]:
+        cache = list(before)
+        return vae.decoder(frame, feat_cache=cache, feat_idx=[0], first_chunk=first), *cache
+
+    pieces: list[Tensor] = []
+    cache: list[Any] = [None] * sum(isinstance(module, torch.nn.Conv3d) for module in vae.decoder.modules())
+    for frame in vae.post_quant_conv(latents).split(1, dim=2):
+        piece, *cache = checkpoint(decode, frame, not pieces, *cache, use_reentrant=False)
+        pieces.append(piece)
+    return unpatchify(torch.cat(pieces, dim=2), vae.config.patch_size or 1).clamp(-1, 1)

@@ -1,0 +1,104 @@
+"""Tiny Wan pipelines, and the stock pipeline as an oracle for them."""
+
+from contextlib import ExitStack
+
+import torch
+
+from burnish.build.video_learner import load_learner
+from burnish.config.validate import validate
+from burnish.core.threads import Compute, Stop
+from burnish.data.tasks import Row
+from burnish.kernels.shards import whole
+
+SIZE = {"height": 16, "width": 16, "frames": 5}
+SMALL = {"vae": {"base_dim": 3}, "transformer": {"num_layers": 1}}
+
+
+def save_pipeline(folder, kind="WanPipeline", vae=(), transformer=(), **parts):
+    from burnish.diffusion import tiny
+
+    vae, transformer = SMALL["vae"] | dict(vae), SMALL["transformer"] | dict(transformer)
+    tiny.pipeline(kind, vae=vae, transformer=transformer, **parts).save_pretrained(folder)
+    return str(folder)
+
+
+def redness(videos, tasks):
+    """Weighted by the task, so that it matters which video is which. The task "?" cannot be scored."""
+    weights = torch.tensor([torch.nan if task["prompt"] == "?" else len(task["prompt"]) for task in tasks])
+    return weights * videos[:, 0].flatten(1).mean(1)
+
+
+def video_run(model, **changes):
+    """Keywords for a run. Of its four sampler steps the last two, at 833 and 625, are the low-noise transformer's."""
+    return {
+        "kind": "diffusion",
+        "model": model,
+        "tasks": ["a", "bb", "ccc"],
+        "reward": "tests.videos:redness",
+        "steps": 2,
+        "batch": 2,
+        "precision": "fp32",
+        "device": "cpu",
+        "threads": 1,
+        "loss": {"grad_steps": 2} | changes.pop("loss", {}),
+        "video": SIZE | {"steps": 4} | changes.pop("video", {}),
+        "optim": {"lr": 1e-2},
+        "learner": {"micro_batch": 2, "recompute": False} | changes.pop("learner", {}),
+    } | changes
+
+
+def video_learner(model, spawn=None, folder=None, **changes):
+    return load_learner(validate(video_run(model, **changes)), True, spawn, folder, Compute(), Stop(), ExitStack())
+
+
+def draws(*prompts, **columns):
+    from burnish.diffusion.learner import Draw
+
+    return [Draw(n, Row(n, {"prompt": text, **columns}, f"row {n}"), 7 + n) for n, text in enumerate(prompts)]
+
+
+def gradient(learner, batch):
+    """The metrics, the rewards and each weight's whole gradient."""
+    metrics = learner.backward(batch) | {"grad_norm": learner._optimiser.clip()}
+    grads = {name: whole(weight.grad).clone() for name, weight in learner.model.weights.items()}
+    learner._optimiser.drop_gradient()
+    return metrics, learner.rewards(), grads
+
+
+def gradient_after_a_step(learner, batch):
+    """By then a fresh adapter's first factor has a gradient too, and so has the anchor."""
+    learner.evaluate(batch[:1])
+    learner._step(batch)
+    return gradient(learner, batch)
+
+
+def rank_gradient_after_a_step(rank, batch):
+    return gradient_after_a_step(rank._learner, batch)
+
+
+def stock(folder, sigmas=(1, 0.75, 0.5, 0.25)):
+    """With a scheduler that shifts these by 5."""
+    from diffusers import DiffusionPipeline, FlowMatchEulerDiscreteScheduler
+
+    class Given(FlowMatchEulerDiscreteScheduler):
+        def set_timesteps(self, _, device):
+            super().set_timesteps(sigmas=list(sigmas), device=device)
+
+    pipeline = DiffusionPipeline.from_pretrained(folder)
+    pipeline.scheduler = Given(shift=5.0)
+    pipeline.set_progress_bar_config(disable=True)
+    return pipeline
+
+
+def stock_video(pipeline, prompt, seed, graph_from=None, **keywords):
+    """[3, T, H, W]. The pipeline's own code keeps a graph, from the step `graph_from`, once its no_grad is taken off."""
+
+    def cut(_, step, __, tensors):
+        return {"latents": tensors["latents"].detach()} if step + 1 == graph_from else {}
+
+    keywords = {"height": 16, "width": 16, "num_frames": 5, "guidance_scale": 1.0, "output_type": "pt"} | keywords
+    generator = torch.Generator().manual_seed(seed)
+    with torch.set_grad_enabled(graph_from is not None):
+        call = type(pipeline).__call__.__wrapped__
+        frames = call(pipeline, prompt=prompt, generator=generator, callback_on_step_end=cut, **keywords).frames
+    return 2 * frames[0].transpose(0, 1) - 1
