@@ -31,7 +31,8 @@ def trained_model(name: str | os.PathLike[str]) -> str:
 
 def mark_weights(model: str) -> str | None:
     """A digest of samples from all over a model folder's weights. A hub name has none."""
-    files = [file for suffix in ("safetensors", "bin") for file in sorted(Path(model).glob(f"*model*.{suffix}"))]
+    names = "*/*model*" if Path(model, "model_index.json").is_file() else "*model*"  # a pipeline has one for each part
+    files = [file for suffix in ("safetensors", "bin") for file in sorted(Path(model).glob(f"{names}.{suffix}"))]
     digest = hashlib.sha256()
     for file in files:
         with file.open("rb") as weights:
