@@ -246,20 +246,24 @@ def test_features_are_dropped_when_the_encoder_changes_or_memory_is_short(folder
 
 
 @pytest.mark.parametrize("family", ["qwen3_5", "gemma3"])
-def test_a_model_with_a_form_for_text_keeps_it_unless_asked(folder_of, policy_of, family):
+def test_a_model_with_a_form_for_text_keeps_it_unless_asked(folder_of, policy_of, tmp_path, family):
     files = ModelFiles.open(folder_of(family))
     policy, stock = Policy(files.load_network(CPU)), AutoModelForCausalLM.from_pretrained(folder_of(family))
     assert files.processor is None and list(policy.weights()) == list(dict(stock.named_parameters()))
     assert all(each.requires_grad for each in policy.parameters())
     assert policy.tier.name == {"gemma3": "fast", "qwen3_5": "general"}[family]
+    files.describe(tmp_path, torch.float32)
+    assert (tmp_path / "processor_config.json").exists() == (family == "gemma3")  # only that keeps its encoder
     with pytest.raises(BurnishError, match=r"vision\.enabled = true"):
         policy(pack(targets_of(forking_calls(policy_of(family)))))
 
 
 def test_a_saved_model_has_its_processor_as_it_was_set(folder_of, tmp_path):
-    whole = VisionSettings(processor={"do_image_splitting": False})
+    whole = VisionSettings(
+        processor={"do_image_splitting": False, "max_image_size": {"longest_edge": 8}, "image_seq_len": 1}
+    )
     files = ModelFiles.open(folder_of("idefics3"), whole)
-    assert len(files.processor.expand(A).ids) == 7 < len(ModelFiles.open(folder_of("idefics3")).processor.expand(A).ids)
+    assert len(files.processor.expand(A).ids) == 4 < len(ModelFiles.open(folder_of("idefics3")).processor.expand(A).ids)
     files.save(Policy(files.load_network(CPU)).network, tmp_path / "saved")
     files.describe(tmp_path / "described", torch.float32)
     for again in (ModelFiles.open(str(tmp_path / name)) for name in ("saved", "described")):
@@ -287,6 +291,8 @@ def test_what_cannot_be_done_exactly_is_refused(folder_of, policy_of, model, mon
     for shown, message in ((Picture(A.data[:200]), "cannot be read"), (picture(0, (900, 2)), "900 by 2")):
         with pytest.raises(BurnishError, match=message):
             policy_of("qwen2_vl").network.picture_processor.expand(shown)
+    with pytest.raises(BurnishError, match=r"gives a picture 9 tokens.* 12 features.*image_seq_len"):
+        load(folder_of("idefics3"), processor={"image_seq_len": 3})
     with pytest.raises(BurnishError, match="the same processor"):
         policy_of("llava")(pack(targets_of(forking_calls(policy_of("idefics3")))))
     kind = type(policy_of("llava").network.model)

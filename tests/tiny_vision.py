@@ -63,7 +63,10 @@ FAMILIES = {
         "images": ("Idefics3", {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}),
     },
     "llava": {
-        "config": {"text_config": _LLAMA, "vision_config": _SQUARE | {"model_type": "clip_vision_model"}},
+        "config": {
+            "text_config": _LLAMA | {"num_key_value_heads": 2},
+            "vision_config": _SQUARE | {"model_type": "clip_vision_model"},
+        },
         "tokens": ["<image>"],
         "written": "<image>\n",
         "processor": (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict
 
 from burnish.core.media import Placed, keyed
 
@@ -39,6 +39,16 @@ class Request:
     media: tuple[Placed, ...] = ()  # the pictures of the context, in order
 
 
+class Learnt(TypedDict, total=False):
+    """What training made of a call's sampled tokens. The numbers are rounded, and from each token's first update."""
+
+    advantage: list[float]  # for each token, or one for all
+    drift: list[float]  # the learner's log-probability less the sampler's; absent if the learner had no need to look
+    logp: list[float]  # the learner's, of a reply that was given and not sampled
+    masked: list[int]  # the positions that a trust region or correction removed, in any update
+    clipped: list[int]  # those that the objective left no gradient
+
+
 @dataclass(eq=False)
 class Call:
     """One request to the sampler, and its answer.
@@ -61,6 +71,7 @@ class Call:
     state: str | None = None
     fork: str | None = None  # why the context does not extend an earlier call
     media: tuple[Placed, ...] = ()  # the pictures of the whole context, in order
+    learnt: Learnt | None = None
 
     @property
     def context_ids(self) -> list[int]:

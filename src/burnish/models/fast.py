@@ -19,6 +19,7 @@ from burnish.models.decoder import PagedDecoder
 from burnish.models.tier import body_of
 from burnish.models.tuned import tune
 from burnish.models.vision import Rows, Sight
+from burnish.models.vision_encoder import has_encoder
 
 
 def _attention(
@@ -54,8 +55,8 @@ class FastTier:
 
     def __init__(self, network: Any, *, tuned: bool, plain: bool = False, dtype: torch.dtype = torch.float32) -> None:
         """`tuned` adds fused layers and, on CUDA unless `plain`, FlexAttention and graphs."""
-        sees = "vision_config" in network.config.sub_configs  # its encoder keeps the stock attention
-        (network.get_decoder() if sees else network).set_attn_implementation("burnish")
+        # An encoder keeps the stock attention.
+        (network.get_decoder() if has_encoder(network.config) else network).set_attn_implementation("burnish")
         decodes = tuned and not Linear.adopt(network, dtype).sharded  # a sharded model is never sampled from
         if tuned:
             tune(network)

@@ -6,7 +6,7 @@ import hashlib
 import itertools
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from burnish.core.errors import BurnishError, first_line
 from burnish.models.settings import VisionSettings
-from burnish.models.vision_encoder import encoder_parameters
-from burnish.models.vision_processor import PictureProcessor
+from burnish.models.vision_encoder import encoder_parameters, has_encoder
+from burnish.models.vision_processor import PictureProcessor, processor_files
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,7 @@ class ModelFiles:
     generation: Any = None
     processor: PictureProcessor | None = None  # None for a model that reads only text
     train_encoder: bool = False
+    unread: Mapping[str, str] = field(default_factory=dict)  # the files of a processor that is only passed on
 
     @classmethod
     def open(cls, name: str, vision: VisionSettings | None = None) -> "ModelFiles":
@@ -44,6 +45,7 @@ class ModelFiles:
             tokenizer = (
                 processor.tokenizer if processor else AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             )
+            unread = processor_files(name) if processor is None and has_encoder(config) else {}
         if not tokenizer.encode("a 1", add_special_tokens=False):
             raise BurnishError(f"The model {name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
         declared = [getattr(source, "eos_token_id", None) for source in (config, config.get_text_config(), tokenizer)]
@@ -52,7 +54,7 @@ class ModelFiles:
             generation = GenerationConfig.from_pretrained(name)
             declared.append(generation.eos_token_id)
         stop_ids = {id_ for ids in declared for id_ in (ids if isinstance(ids, list) else [ids]) if id_ is not None}
-        return cls(name, config, tokenizer, frozenset(stop_ids), generation, processor, vision.train_encoder)
+        return cls(name, config, tokenizer, frozenset(stop_ids), generation, processor, vision.train_encoder, unread)
 
     @property
     def context_length(self) -> int | None:
@@ -151,6 +153,8 @@ class ModelFiles:
             self.tokenizer.save_pretrained(folder)
         else:
             self.processor.save(folder)
+        for name, text in self.unread.items() if self.unread and has_encoder(self.skeleton.config) else ():
+            (folder / name).write_text(text, encoding="utf-8")
 
 
 def _is_causal(config: Any) -> bool:

@@ -22,7 +22,7 @@ from burnish.models.files import quiet_transformers
 from burnish.models.general import GeneralTier
 from burnish.models.shrink import shrunken_copy
 from burnish.models.tier import Tier, body_of
-from burnish.models.vision import processor_of
+from burnish.models.vision import Sight, processor_of
 
 TOLERANCE = 1e-3  # of the largest value; rounding stays below 1e-5, and a wrong layer is above 1e-2
 _BY_ITS_OWN_RULE = "it places a picture's tokens, or lets them attend, by a rule of its own"
@@ -51,18 +51,23 @@ def choose_tier(network: Any, dtype: torch.dtype, plain: bool) -> tuple[Tier, st
     with quiet_transformers():
         pictured = _picture_probes(network)
         probes = [_Probe(prompt, reply, {"input_ids": torch.tensor([prompt + reply])}) for prompt, reply in _PROBE]
-        check = partial(_disagreement, probes + pictured)
+        probes += pictured
         small = shrunken_copy(network, pictured[0].inputs if pictured else None)
         reason = "no small copy of it could be made for the parity check"
         if small is not None:
             adapt_like(small, network)
+        elif pictured:  # if the processor's settings are the cause, this says so
+            Sight(network).rows(build_tree([keyed(pictured[1].prompt, pictured[1].media)]))
+        subject = network if small is None else small
+        inputs = [BatchFeature(probe.inputs).to(network.device) for probe in probes]
+        stock = [body_of(subject)(**each, use_cache=False).last_hidden_state[0] for each in inputs]
+        check = partial(_disagreement, probes, stock)
         for tuned in () if small is None else (True, False):
             if not (fault := check(copy.deepcopy(small), partial(FastTier, tuned=tuned, plain=plain))):
                 return FastTier(
                     network, tuned=tuned, plain=plain, dtype=dtype
                 ), "" if tuned else "its tuned layers failed the parity check: " + reason
             reason = fault
-        subject = network if small is None else small
         for positioned in (False, True):
             if not check(subject, partial(GeneralTier, positioned=positioned)):
                 return GeneralTier(network, positioned=positioned), reason
@@ -106,10 +111,8 @@ def _noise(width: int, height: int) -> Picture:
     return Picture(b"P6 %d %d 255\n" % (width, height) + random.Random(width).randbytes(3 * width * height))
 
 
-def _disagreement(probes: list[_Probe], network: Any, make_tier: Callable[[Any], Tier]) -> str:
+def _disagreement(probes: list[_Probe], stock: list[Tensor], network: Any, make_tier: Callable[[Any], Tier]) -> str:
     """How a tier's tree and cache differ from the stock model run on each sequence alone; empty if they do not."""
-    inputs = [BatchFeature(probe.inputs).to(network.device) for probe in probes]
-    stock = [body_of(network)(**each, use_cache=False).last_hidden_state[0] for each in inputs]
     tree = build_tree([keyed(probe.prompt + probe.reply, probe.media) for probe in probes])
     mode = Linear.adopt(network, torch.float32)
     try:

@@ -68,7 +68,8 @@ class Sight:
             if own.sum() != len(features[placed.picture]):
                 raise BurnishError(
                     f"The processor gives a picture {own.sum()} tokens, but the model gives it "
-                    f"{len(features[placed.picture])} features. Leave out of vision.processor what changes its size."
+                    f"{len(features[placed.picture])} features. Make the sizes in vision.processor agree with "
+                    "the model, and with vision.processor.image_seq_len if it has that."
                 )
             pictured[placed.start : placed.end] = own
             parts.append(features[placed.picture][int(pictured[placed.start : first].sum()) :])

@@ -20,6 +20,10 @@ MEMORY_SHARE = 0.1  # of the host's free memory
 SAMPLED = 64  # numbers of each weight, by which a change is noticed
 
 
+def has_encoder(config: Any) -> bool:
+    return "vision_config" in config.sub_configs
+
+
 def encoder_parameters(network: Any) -> list[nn.Parameter]:
     """All but the language model's, so the projector's too."""
     language = {*network.get_decoder().parameters(), *network.get_output_embeddings().parameters()}

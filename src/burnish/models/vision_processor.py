@@ -17,6 +17,7 @@ from burnish.core.extras import need
 from burnish.core.media import Expansion, Picture
 
 REMEMBERED = 4096  # pictures whose outlines are kept
+WHOLE_CONFIG, IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"
 VIDEO_CONFIG = "video_preprocessor_config.json"
 
 
@@ -32,6 +33,7 @@ class PictureProcessor:
     def __init__(self, name: str, config: Any, options: Mapping[str, Any]) -> None:
         need("PIL", "vision", f"The vision-language model {name}")
         self._name, self._stock = name, _open(name, config, options)
+        self._video = _video_settings(name) if _takes_video(type(self._stock)) else None
         self.tokenizer = self._stock.tokenizer
         self.tokenizer.chat_template = self._stock.chat_template or self.tokenizer.chat_template
         self.placeholder = str(getattr(self._stock, "image_token", None) or "")
@@ -44,12 +46,14 @@ class PictureProcessor:
         self.reserved_ids = frozenset({self.feature_id, self.tokenizer.convert_tokens_to_ids(self.placeholder)})
         self._special = self.reserved_ids | {i for i, t in self.tokenizer.added_tokens_decoder.items() if t.special}
         known = set(self._stock.image_processor.valid_kwargs.__annotations__) - {"return_tensors", "device"}
-        if unknown := options.keys() - known:
+        own = {"image_seq_len", "image_seq_length"} & vars(self._stock).keys()  # the tokens of a tile
+        if unknown := options.keys() - known - own:
             raise BurnishError(
-                f"vision.processor.{min(unknown)} is not an argument of the image processor of {name}. "
-                f"It takes {', '.join(sorted(known))}."
+                f"vision.processor.{min(unknown)} is not an argument of the processor of {name}. "
+                f"It takes {', '.join(sorted(known | own))}."
             )
-        self._options = dict(options)  # given at each call too, since a processor has defaults of its own for them
+        # These are given at each call too, since a processor may have defaults of its own for them.
+        self._options = {name: value for name, value in options.items() if name not in own}
         self.description = self._stock.to_json_string() + repr(self._options)
         self._outlines: dict[str, Outline] = {}
 
@@ -96,13 +100,21 @@ class PictureProcessor:
     def save(self, folder: Path) -> None:
         """With its tokenizer and template. The settings of a video processor that was left out are passed on."""
         self._stock.save_pretrained(folder)
-        if _takes_video(type(self._stock)) and not hasattr(self._stock, "video_processor"):
-            video = ProcessorMixin.get_processor_dict(self._name)[0].get("video_processor")
-            for name in (VIDEO_CONFIG, "preprocessor_config.json"):
-                if not video and (path := cached_file(self._name, name, _raise_exceptions_for_missing_entries=False)):
-                    video = json.loads(Path(path).read_text())
-            if video:
-                (folder / VIDEO_CONFIG).write_text(json.dumps(video, indent=2))
+        if self._video:
+            (folder / VIDEO_CONFIG).write_text(json.dumps(self._video, indent=2))
+
+
+def processor_files(name: str) -> dict[str, str]:
+    """The text of those that a model has."""
+    quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+    paths = {file: cached_file(name, file, **quietly) for file in (WHOLE_CONFIG, IMAGE_CONFIG, VIDEO_CONFIG)}
+    return {file: Path(path).read_text(encoding="utf-8") for file, path in paths.items() if path}
+
+
+def _video_settings(name: str) -> Any:
+    """From wherever transformers would take them."""
+    files = {file: json.loads(text) for file, text in processor_files(name).items()}
+    return files.get(WHOLE_CONFIG, {}).get("video_processor") or files.get(VIDEO_CONFIG) or files.get(IMAGE_CONFIG)
 
 
 def _takes_video(kind: type[ProcessorMixin]) -> bool:
