@@ -36,6 +36,7 @@ from burnish.models.files import ModelFiles
 from burnish.rollout.demonstrations import DataSource, Reader, Transcriber, summarise_rows
 from burnish.rollout.validation import Validation, batches
 from burnish.store import durable
+from burnish.store.chain import mark_weights
 from burnish.store.folder import RunFolder
 
 PROGRESS_SECONDS = 60
@@ -53,7 +54,9 @@ def assemble_supervised(
     learning = load_learner(config, policy, companions, site, stop)
     config, score = learning.config, learning.learner.score
     credit = held_credit = ImitationCredit()
+    frozen = dict(learning.frozen)
     if config.method == "dpo":
+        frozen["reference"] = mark_weights(config.model) or ""
         shapes = config.model_dump(include={"model", "chat", "vision", "precision"}), config.rollout.max_episode_tokens
         refer = partial(refer_to_policy, site, read, score, digest(shapes, today, site.files.fingerprint()))
         credit = refer("pairs", inputs.train, _first_draws(config, inputs), folder / "reference.jsonl")
@@ -67,7 +70,7 @@ def assemble_supervised(
 
     validate = build_validation(config, inputs, read, held_credit, score) if inputs.held_out else None
     source = DataSource(read, build_order(config, inputs), rows, config.steps)
-    return Parts(config, source, credit, learning.learner, learning.subject(summarise, validate), learning.frozen)
+    return Parts(config, source, credit, learning.learner, learning.subject(summarise, validate), frozen)
 
 
 def evaluate_supervised(config: Config, inputs: Inputs, site: Site, stop: Stop) -> Metrics:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from burnish.core.errors import BadTask
+from burnish.core.parts import is_image_part
 from burnish.core.plain import as_json
 from burnish.core.records import Message, Schema, text_of
 from burnish.data.names import is_blank, parsed, plain_name
@@ -93,10 +94,14 @@ def _message(given: Mapping[str, Any], padded: bool) -> Message:
         raise BadTask(f"a message has the weight {message['weight']!r:.20}. Make it 1, or 0 to leave it untrained.")
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = _without_nulls(_calls_in(calls)) if padded else _calls_in(calls)
-    parts = isinstance(content, list) and all(isinstance(part, Mapping) and "type" in part for part in content)
+    parts = isinstance(content, list) and (role != "tool" or all(map(_is_part, content)))
     if not parts and not isinstance(content, str):  # a number, or a tool's result
         content = json.dumps(as_json(content), ensure_ascii=False)
     return {"role": role, "content": content, **message}
+
+
+def _is_part(item: Any) -> bool:
+    return is_image_part(item) or (isinstance(item, Mapping) and item.get("type") == "text")
 
 
 def _calls_in(value: Any) -> list[dict[str, Any]]:

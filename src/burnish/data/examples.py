@@ -28,6 +28,7 @@ _COLUMNS = {
     "template_kwargs": ("chat_template_kwargs", "template_kwargs"),
 }
 _REPLIES = ("response", "output", "answer", "solution")
+_BEFORE = {"history", *_COLUMNS["system"]}
 _KNOWN = {name for names in _COLUMNS.values() for name in names}
 _TAKEN = {*_KNOWN, "image", "images", "transcript"}
 
@@ -35,8 +36,9 @@ _TAKEN = {*_KNOWN, "image", "images", "transcript"}
 class ExampleShaper:
     def __init__(self, settings: DataSettings, pairs: bool) -> None:
         self._columns, self._pairs = settings.columns, pairs
+        self._framed = bool(settings.system or settings.template)
         with_system = settings.model_copy(update={"columns": {"system": "system"} | settings.columns})
-        self._shaper = Shaper(with_system, needs_prompt=True)
+        self._shaper, self._with_system = (Shaper(each, needs_prompt=True) for each in (settings, with_system))
         self.wanted = self._shaper.wanted | {*_KNOWN, *_REPLIES}
 
     def __call__(self, row: Any, place: str = "") -> Task:
@@ -62,6 +64,11 @@ class ExampleShaper:
                     '"completion" that is not blank, or name the column in data.columns.completion.'
                 )
             completion = with_pictures(_side(given, "completion"), {}, place)
+            if (role := completion[0]["role"]) in ("system", "user"):
+                raise BadTask(
+                    f"its completion begins with a {role} message. If it is the whole conversation, name its column "
+                    "in data.columns.messages."
+                )
         else:
             whole = self._shaped(row, whole, place)
             first = next((at for at, message in enumerate(whole) if at and is_taught(message)), len(whole))
@@ -108,14 +115,17 @@ class ExampleShaper:
     def _shaped(self, row: Mapping[str, Any], messages: list[Message] | None, place: str) -> Any:
         """With the system prompt, the template and the pictures, as for any task."""
         asked = {} if messages is None else {self._columns.get("prompt", "prompt"): messages}
-        return self._shaper({**row, "system": self._cell(row, "system"), **asked}, place)["prompt"]
+        if (system := self._cell(row, "system")) is None:
+            return self._shaper({**row, **asked}, place)["prompt"]
+        return self._with_system({**row, "system": system, **asked}, place)["prompt"]
 
     def _asks(self, row: Mapping[str, Any]) -> bool:
-        return any(has_column(row, name) for name in self._shaper.wanted - {*_REPLIES})
+        """Whether the row or the settings have some part of a prompt."""
+        return self._framed or any(has_column(row, name) for name in self._shaper.wanted - {*_REPLIES} | _BEFORE)
 
     def _cell(self, row: Mapping[str, Any], name: str) -> Any:
         if (source := self._columns.get(name)) is not None and not has_column(row, source):
-            self._shaper({**row, "system": None})  # which says what is missing
+            self._shaper(row)  # which says what is missing
         return column(row, *(_COLUMNS[name] if source is None else [source]))
 
     def _completion(self, row: Mapping[str, Any]) -> Any:

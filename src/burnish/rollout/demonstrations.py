@@ -24,7 +24,8 @@ from burnish.data.tasks import Row
 from burnish.rollout.summary import by_domain
 
 log = logging.getLogger("burnish")
-PICTURED_ROWS = 32  # of those that are tried before a run, since each takes the processor's time
+TRIED_TOKENS = 2**21  # of context, after which no more rows are tried before a run: some seconds' work
+PICTURE_TOKENS = 2**16  # that take as long to encode as a picture takes to prepare
 MOST_WARNINGS = 10
 
 
@@ -66,13 +67,14 @@ class Transcriber:
 
     def check(self, rows: Iterable[Row]) -> None:
         """Before a run: raise for the first of these that is refused, and warn of those that are too long."""
-        tried, pictured, cut, dropped, first = 0, 0, 0, 0, ""
+        tried, work, cut, dropped, first = 0, 0, 0, 0, ""
         for row in rows:
-            pictured += (has_pictures := bool(pictures_in(messages_of(row.task["prompt"]))))
-            if has_pictures and pictured > PICTURED_ROWS:
-                continue
+            if work > TRIED_TOKENS:
+                break
             if (episode := self(row)).error:
                 raise BurnishError(episode.error)
+            work += sum(len(call.context_ids) for call in episode.calls)
+            work += PICTURE_TOKENS * len(pictures_in(episode.messages))
             first = first or (row.place if episode.outcome == "truncated" else "")
             tried, cut, dropped = tried + 1, cut + (episode.outcome == "truncated"), dropped + bool(episode.dropped)
         if tried and dropped == tried:

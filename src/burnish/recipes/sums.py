@@ -1,0 +1,24 @@
+"""The sums of the arithmetic recipe, with written replies: a right one, and for a pair also a likely slip."""
+
+from typing import Any
+
+from burnish.recipes import arithmetic
+
+SLIPS = (-10, 10, -1, 1)
+
+
+def train_rows() -> list[dict[str, Any]]:
+    return _answered(arithmetic.train_tasks())
+
+
+def test_rows() -> list[dict[str, Any]]:
+    return _answered(arithmetic.test_tasks())
+
+
+def _answered(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    rows = []
+    for number, task in enumerate(tasks):
+        asked = task["prompt"].removeprefix("What is ").removesuffix("?")
+        right, wrong = (f"{asked} = {task['answer'] + slip}" for slip in (0, SLIPS[number % len(SLIPS)]))
+        rows.append({"prompt": task["prompt"], "completion": right, "chosen": right, "rejected": wrong})
+    return rows
