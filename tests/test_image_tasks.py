@@ -113,6 +113,11 @@ def test_the_data_settings_keep_the_images(folder):
     assert read([{"question": "q", "image": A}], data={"template": "{prompt} <image>"})[0]["prompt"] == [user("q ", A)]
 
 
+def test_messages_that_are_not_the_prompt_stay_as_they_are():
+    other = [{"role": "user", "content": "other"}]
+    assert read([{"prompt": "q", "image": A, "messages": other}])[0]["messages"] == other
+
+
 def test_a_column_called_image_may_hold_something_else():
     rows = [{"prompt": "q", "image": "python:3.11"}, {"prompt": "q", "image": "https://example.invalid/a.png"}]
     assert read(rows, data={"columns": {"images": ""}}) == rows == read(rows, reward=None, env=lambda chat, task: 0)

@@ -10,10 +10,12 @@ import gymnasium
 import numpy as np
 import openai
 import pytest
+from PIL import Image
 
 import burnish
 from burnish.build.inputs import build_source, load_inputs
 from burnish.chat.codec import Codec
+from burnish.chat.functions import as_tool
 from burnish.chat.stage import Venue
 from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
@@ -156,7 +158,7 @@ def test_a_tool_may_show_a_picture(opened):
 
     calling = '<tool_call>\n{"name": "look", "arguments": {"place": "up"}}\n</tool_call>'
     episode = play(opened("qwen2_vl"), env, Scripted(calling, "ok"), source("qwen3_vl"))
-    tools = [burnish.chat.functions.as_tool(look).schema]
+    tools = [as_tool(look).schema]
     wanted = stock_ids("qwen2_vl", episode.messages[:3], source("qwen3_vl"), tools=tools)
     assert seen(call := episode.calls[1]) == pixels(B, A) and call.context_ids[-100:] == wanted[-100:]
     assert "<tool_response>" in opened("qwen2_vl").detokenise(wanted[-100:])
@@ -194,7 +196,7 @@ class Slides(gymnasium.Env):
     [
         ({"show": lambda frame: frame}, []),
         ({"show": lambda frame: {"image": frame, "mission": "win"}}, ["mission: win"]),
-        ({"show": lambda frame: ["Here", burnish.core.pictures.as_picture(frame).image()]}, ["Here"]),
+        ({"show": lambda frame: ["Here", Image.fromarray(frame)]}, ["Here"]),
         ({"show": lambda frame: 7, "render_mode": "rgb_array"}, []),
     ],
 )

@@ -13,7 +13,7 @@ from burnish.chat.stage import Stage
 from burnish.chat.tools import Tool
 from burnish.chat.turn import Turn
 from burnish.core.errors import BurnishError
-from burnish.core.parts import is_image_part, parts_of, resolved
+from burnish.core.parts import is_image_part, parts_of, pictures_in, resolved
 from burnish.core.records import Message, is_message
 from burnish.core.seeds import derive_seed
 
@@ -157,8 +157,8 @@ def stage_of(chat: Chat) -> Stage:
 
 
 def _with_images_read(message: Message) -> Message:
-    content = resolved(given := message.get("content"))
-    return message if content is given else {**message, "content": content}
+    unread = sum(map(is_image_part, parts_of(message.get("content")))) > len(pictures_in([message]))
+    return {**message, "content": resolved(message["content"])} if unread else message
 
 
 def _as_schema(schema: Mapping[str, Any]) -> dict[str, Any]:

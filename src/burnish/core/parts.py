@@ -53,8 +53,8 @@ def joined(*contents: Any, between: str = "") -> Content:
 def pictures_in(messages: Iterable[Mapping[str, Any]]) -> list[Picture]:
     """In the order in which they stand."""
     contents = (content for message in messages if isinstance(content := message.get("content"), list))
-    held = (part.get("image") for content in contents for part in content if isinstance(part, Mapping))
-    return [picture for picture in held if isinstance(picture, Picture)]
+    parts = (part for content in contents for part in content if isinstance(part, Mapping))
+    return [part["image"] for part in parts if part.get("type") == "image" and isinstance(part.get("image"), Picture)]
 
 
 def swapped(value: Any, swap: Callable[[Picture], Any]) -> Any:

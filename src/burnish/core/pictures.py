@@ -31,13 +31,11 @@ class BadPicture(BadTask):
 class PictureFile(Picture):
     """Its bytes stay in their file until they are needed. Another process is sent the bytes."""
 
-    path: Path
-
     def __init__(self, path: Path, digest: str) -> None:
-        vars(self).update(path=path, digest=digest)
+        self.path, self.digest = path, digest
 
     @property
-    def data(self) -> bytes:  # type: ignore[override]
+    def data(self) -> bytes:
         try:
             now = Picture(self.path.read_bytes())
         except OSError as error:
@@ -45,18 +43,6 @@ class PictureFile(Picture):
         if now.digest != self.digest:
             raise BurnishError(f"The image {self.path} has changed since it was first read. Restore it.")
         return now.data
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Picture) and other.digest == self.digest
-
-    def __hash__(self) -> int:
-        return Picture.__hash__(self)
-
-    def __repr__(self) -> str:
-        return f"Picture(digest={self.digest!r})"
-
-    def __deepcopy__(self, _: object) -> "PictureFile":
-        return self
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Picture, (self.data,)

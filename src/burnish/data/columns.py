@@ -80,7 +80,7 @@ class Shaper:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if (seen := shown(messages, pictures, place)) is not messages:
             for key in {"messages", columns.get("prompt", "")} & task.keys():
-                if isinstance(task[key], list) and all(map(is_message, task[key])):
+                if isinstance(task[key], list) and list(map(id, task[key][: len(seen)])) == list(map(id, messages)):
                     task[key] = [*seen, *task[key][len(seen) :]]
         return seen
 

@@ -16,7 +16,6 @@ from pydantic_core import to_json
 
 from burnish.core.cache import cache_folder
 from burnish.core.errors import BadTask
-from burnish.core.parts import swapped
 from burnish.core.pictures import PictureFile
 from burnish.core.plain import as_json
 from burnish.core.records import Task
@@ -49,16 +48,11 @@ class Spool:
 
     def append(self, task: Task, place: str) -> None:
         plain, size = dict(task), 0
+        digest = _digest(plain, self._kept is not None)
         if self._kept is None:
-            try:
-                _Pickler(row := io.BytesIO()).dump((plain, place, type(task) is TableRow))
-            except RecursionError:
-                raise BadTask(TOO_DEEP) from None
-            # Looking for the name spares most rows a walk.
-            digest = _digest(swapped(plain, repr) if b"burnish.core." in row.getvalue() else plain, False)
+            _Pickler(row := io.BytesIO()).dump((plain, place, type(task) is TableRow))
             size = self._rows.write(row.getvalue())
         else:
-            digest = _digest(plain, True)
             self._kept.append((task, place))
         self._index.write(_ENTRY.pack(self._end, size, digest))
         self._end, self.count = self._end + size, self.count + 1

@@ -171,24 +171,26 @@ class View:
 
 
 async def _look(host: Host, sees: bool, observation: Any, info: Mapping[str, Any]) -> View:
-    """To a model that reads only text, an array among other things is its numbers."""
-    images, text = [], "" if observation is None else str(observation).removesuffix(GEM_TERMINAL)
-    items = list(observation.values()) if isinstance(observation, Mapping) else parts_of(observation)
-    if is_image(observation) or (isinstance(observation, np.ndarray) and observation.ndim > 2):
-        images, text = list(observation) if getattr(observation, "ndim", 0) > 3 else [observation], ""
-    elif images := [item for item in items if is_image(item) or (sees and is_frame(item))]:
-        names = [f"{key}: " for key in observation] if isinstance(observation, Mapping) else [""] * len(items)
-        others = (
-            f"{name}{item}" for name, item in zip(names, items, strict=True) if not (is_image(item) or is_frame(item))
-        )
-        text = "\n".join(others)
-    if sees and getattr(host.env, "render_mode", None) == "rgb_array":  # its numbers would give away what is to be seen
-        images, text = (
-            [await host.call("render", host.env.render)],
-            text if images or isinstance(observation, str) else "",
-        )
+    images, text = _taken_apart(observation, sees)
+    if sees and getattr(host.env, "render_mode", None) == "rgb_array":
+        text = text if images or isinstance(observation, str) else ""  # its numbers would give away what is to be seen
+        images = [await host.call("render", host.env.render)]
     prefix, suffix = str(info.get("prefix") or ""), str(info.get("suffix") or "")
     return View(text, prefix, suffix, pictures=tuple(map(as_picture, images)))
+
+
+def _taken_apart(observation: Any, sees: bool) -> tuple[list[Any], str]:
+    """Its images and its text. To a model that reads only text, an array among other things is its numbers."""
+    if isinstance(observation, np.ndarray) and observation.ndim > 2:
+        return list(observation) if observation.ndim > 3 else [observation], ""
+    named = isinstance(observation, Mapping)
+    images, lines = [], []
+    for name, item in observation.items() if named else enumerate(parts_of(observation)):
+        if is_image(item) or (sees and is_frame(item)):
+            images.append(item)
+        else:
+            lines.append(f"{name}: {item}" if named else str(item))
+    return images, "\n".join(lines) if images or observation is None else str(observation).removesuffix(GEM_TERMINAL)
 
 
 class Story:
