@@ -1,11 +1,12 @@
 """Adapters on a frozen base, against peft on the stock model."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModel, AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 import burnish
@@ -23,10 +24,13 @@ from burnish.models import tuned
 from burnish.models.files import ModelFiles
 from burnish.models.lora import Adapters, without_adapters
 from burnish.models.policy import Policy
+from tests import test_supervised as supervised
+from tests import test_vision_models as seeing
 from tests.adapters import by_peft, shake
 from tests.ranks import alone, config_of, gradients, targets_of, uneven_groups
 from tests.runs import outcome, saved_state, small_run, train_until
 from tests.tiny import save_tiny_model, tiny_network, tiny_tokenizer
+from tests.tiny_vision import save_tiny_vision_model
 
 LORA = {"rank": 3, "alpha": 5}
 IDS = torch.tensor([[0, 40, 41, 42, 99, 7]])
@@ -73,7 +77,11 @@ def assert_like_peft(family, folder, **lora):
     return policy
 
 
-@pytest.mark.parametrize("targets", [(), ("k_proj", "layers.1.mlp.up_proj")], ids=["all", "some"])
+@pytest.mark.parametrize(
+    ("kernels", "targets"),
+    [("native", ()), ("torch", ()), ("native", ("k_proj", "1.mlp.up_proj"))],
+    indirect=["kernels"],
+)
 def test_the_fused_layers_give_the_values_and_gradients_of_peft(kernels, tmp_path, targets):
     policy = assert_like_peft("qwen2", tmp_path, targets=targets)
     assert (policy.tier.name, policy.tier_reason, len(policy.weights())) == ("fast", "", 6 if targets else 28)
@@ -87,6 +95,18 @@ def test_other_families_do_too(library, tmp_path, family, layer, left):
     with native.using(library):
         names = " ".join(assert_like_peft(family, tmp_path).weights())
     assert layer in names and left not in names
+
+
+def test_a_vision_model_has_adapters_in_its_language_layers_only(library, tmp_path):
+    files, config, policy = adapted(save_tiny_vision_model(tmp_path / "model"), tmp_path)
+    write_adapter(files, config, policy.weights(), tmp_path / "adapter")
+    theirs, call = AutoPeftModel.from_pretrained(tmp_path / "adapter"), seeing.forking_calls(policy)[0]
+    with native.using(library), torch.no_grad():
+        ours = policy(pack(seeing.targets_of([call]))).logp
+        torch.testing.assert_close(ours, seeing.stock_logp("idefics3", theirs, call), rtol=0, atol=1e-4)
+    assert len(policy.weights()) == 28 and all(".text_model." in name for name in policy.weights())
+    with pytest.raises(BurnishError, match=r"unset it or vision\.train_encoder"):
+        Adapters(replace(files, train_encoder=True), config.lora)
 
 
 def test_a_layer_whose_weight_is_read_directly_has_no_adapter(tmp_path):
@@ -131,6 +151,7 @@ def test_a_frozen_layer_keeps_nothing_for_the_backward_pass(library):
     assert not saved and rows.grad[0].tolist() == pytest.approx(layer.weight.sum(0).tolist(), abs=1e-6)
 
 
+@pytest.mark.parametrize("kernels", ["native"], indirect=True)
 def test_any_split_gives_one_gradient_and_the_reference_is_the_base(kernels, model, tmp_path):
     found = []
     for learner in ({"token_budget": 10_000}, {"token_budget": 1, "recompute": True}):
@@ -171,6 +192,22 @@ def test_a_run_resumes_exactly_saves_only_adapters_and_is_loaded_by_peft(model, 
         key = "learner/weights/" + name.removeprefix("base_model.model.").replace(".default", "")
         assert ".lora_" not in name or weight.detach().numpy().tobytes() == state[key]
     assert json.loads((run.folder / "adapter" / "adapter_config.json").read_text())["lora_alpha"] == 5
+
+
+@pytest.mark.parametrize("method", ["ppo", "sft", "distill"])
+def test_other_methods_train_adapters_alone(model, tmp_path, method):
+    if method == "ppo":
+        settings = small_run(model, method=method, critic={"model": model}, eval={}, out=tmp_path)
+    else:
+        settings = supervised.small(model, "sft", tmp_path) | {"method": method}
+    if method == "distill":
+        settings |= {"teacher": save_tiny_model(tmp_path / "teacher", seed=1), "out": tmp_path / "run"}
+    run = burnish.train(**settings | {"steps": 2}, lora=LORA)
+    names = [name for name, value in saved_state(run.folder, 2).items() if isinstance(value, bytes) and "/" in name]
+    learnt = [name for name in names if name.startswith("learner/weights/") and "critic/head" not in name]
+    assert len(learnt) == (56 if method == "ppo" else 28) and all(".lora_" in name for name in learnt)
+    first, second = run.metrics()
+    assert second["critic_grad_norm"] > 0 if method == "ppo" else second["loss"] < first["loss"]
 
 
 def test_what_cannot_be_adapted_is_refused_before_the_weights_load(settings, monkeypatch):

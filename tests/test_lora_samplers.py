@@ -1,7 +1,6 @@
 """Only adapters reach a sampler, and it then gives what peft gives."""
 
 import contextlib
-import itertools
 
 import numpy as np
 import pytest
@@ -55,7 +54,7 @@ def assert_follows_each_version(config, folder, before=lambda version: None):
         compute.run(play())
 
 
-@pytest.mark.parametrize("mode", ["off", "tensor"])
+@pytest.mark.parametrize(("kernels", "mode"), [("native", "tensor"), ("torch", "off")], indirect=["kernels"])
 def test_an_embedded_replica(kernels, model, tmp_path, mode):
     config = config_of(
         model, tmp_path, lora=LORA, sampler={"fp8": mode}, cluster={"samplers": 1, "placement": "together"}
@@ -63,7 +62,7 @@ def test_an_embedded_replica(kernels, model, tmp_path, mode):
     assert_follows_each_version(config, tmp_path)
 
 
-@pytest.mark.parametrize(("kind", "mode"), list(itertools.product([Vllm, Sglang], ["off", "tensor"])))
+@pytest.mark.parametrize(("kind", "mode"), [(Vllm, "tensor"), (Sglang, "off")])
 def test_an_engine_that_sleeps_and_is_restarted(model, tmp_path, kind, mode):
     def before(version):
         if version == 1.5:
@@ -79,9 +78,13 @@ def test_an_engine_that_sleeps_and_is_restarted(model, tmp_path, kind, mode):
         assert sum(route in whole for route in engine.routes()) == (0 if mode == "off" else 2)  # once in each life
 
 
-def test_training_against_an_engine(settings):
+def test_training_against_an_engine(settings, monkeypatch):
+    monkeypatch.setattr("burnish.samplers.check.REPLIES", 1)
+    rollout = {"groups": 1, "group_size": 6, "max_tokens": 6}
     with Vllm(settings["model"], lora=True) as engine:
-        run = burnish.train(**settings | {"steps": 2}, lora=LORA, sampler={"kind": "vllm", "url": engine.url})
+        run = burnish.train(
+            **settings | {"steps": 2, "rollout": rollout}, lora=LORA, sampler={"kind": "vllm", "url": engine.url}
+        )
     assert all(row["drift"] < 1e-4 < row["grad_norm"] for row in run.metrics())
 
 

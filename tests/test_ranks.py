@@ -30,6 +30,7 @@ from burnish.learner.split import deal
 from burnish.models.files import ModelFiles
 from burnish.models.sharding import Sharded
 from burnish.store.checkpoints import Checkpoints
+from tests import test_supervised as supervised
 from tests.adapters import shake
 from tests.clusters import cluster  # noqa: F401
 from tests.ranks import Reused, alone, config_of, gradients, on_ranks, rank_gradients, targets_of, uneven_groups
@@ -52,6 +53,11 @@ CASES = {
     "two: general critic, recomputed": ("gpt2", TWO | RECOMPUTE | {"method": "ppo", "critic": "lfm2"}),
     "two: balanced experts, recomputed": ("qwen3_moe", TWO | RECOMPUTE | {"experts": {"balance": 1.0}}),
     "two: balanced experts, general tier": ("qwen3_next", TWO | {"experts": {"balance": 1.0}}),
+    "two: distilled, recomputed, from a general teacher": (
+        "llama",
+        TWO | RECOMPUTE | {"method": "distill", "teacher": "lfm2"},
+    ),
+    "both: distilled": ("qwen3", BOTH | {"method": "distill", "teacher": "llama", "distill": {"top_k": 8}}),
     "split: tied": ("llama", SPLIT),
     "split: stock layers with biases, plain torch": ("phi", SPLIT | KEPT | {"kernels": "torch"}),
     "both: norms on heads, with a reference": ("qwen3", BOTH | KL | RECOMPUTE),
@@ -80,6 +86,14 @@ def _native(library):
         yield
 
 
+def with_companions(settings, folder):
+    if "critic" in settings:
+        return settings | {"critic": {"model": save_tiny_model(folder / "critic", settings["critic"])}}
+    if "teacher" in settings:
+        return settings | {"teacher": save_tiny_model(folder / "teacher", settings["teacher"], seed=1)}
+    return settings
+
+
 def assert_same_gradient(spawn, learner, targets, tolerance=1e-4):
     metrics, expected = gradients(learner, targets)
     for their_metrics, theirs in spawn.on_each(rank_gradients, targets):
@@ -93,8 +107,7 @@ def assert_same_gradient(spawn, learner, targets, tolerance=1e-4):
 @pytest.mark.parametrize("case", CASES)
 def test_every_gradient_matches_one_process(spawn, tmp_path, case):
     family, settings = CASES[case]
-    if "critic" in settings:
-        settings = settings | {"critic": {"model": save_tiny_model(tmp_path / "critic", settings["critic"])}}
+    settings = with_companions(settings, tmp_path)
     shape = ODD if "tensor_parallel" in settings else MANY_EXPERTS if family == "qwen3_moe" else {}
     model = save_tiny_model(tmp_path / "model", family, **shape)
     config = config_of(model, tmp_path / "run", **settings)
@@ -111,15 +124,14 @@ def test_every_gradient_matches_one_process(spawn, tmp_path, case):
 
 
 def shake_adapters(rank):
-    for model in getattr(rank, "_learner", rank)._trained:
+    for model in getattr(rank, "_learner", rank)._models.trained:
         shake(model.network)
 
 
 @pytest.mark.parametrize("case", LORA_CASES)
 def test_adapters_start_alike_and_get_the_gradient_of_one_process(spawn, tmp_path, case):
     family, settings = LORA_CASES[case]
-    if "critic" in settings:
-        settings = settings | {"critic": {"model": save_tiny_model(tmp_path / "critic", settings["critic"])}}
+    settings = with_companions(settings, tmp_path)
     config = config_of(save_tiny_model(tmp_path / "model", family), tmp_path / "run", lora={"rank": 3}, **settings)
     proxy, (learner, run) = on_ranks(config, spawn), alone(config)
     assert all(".lora_" in name for name in proxy.weights())
@@ -258,6 +270,21 @@ def test_a_run_moves_between_ranks_and_one_process_and_is_exported(spawn, model,
     for folders in ((run.model, unbroken.model), (tmp_path / "run-1", tmp_path / "unbroken-1")):
         states = (AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in folders)
         torch.testing.assert_close(*states, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize(("method", "lora"), [("sft", {}), ("dpo", {}), ("dpo", {"rank": 3})])
+def test_two_ranks_learn_from_a_data_set_as_one_process_does(spawn, model, tmp_path, monkeypatch, method, lora):
+    monkeypatch.setattr(Cluster, "spawn", lambda _, *place: spawn(*place))
+    settings = {"steps": 2, "optim": STEADY, "eval": {"hold_out": 1}, "lora": lora}
+    one, two = (
+        burnish.train(**supervised.small(model, method, tmp_path / str(ranks), cluster={"learners": ranks}, **settings))
+        for ranks in (1, 2)
+    )
+    for ours, expected in zip(two.metrics() + two.evals(), one.metrics() + one.evals(), strict=True):
+        for name in {"loss", "grad_norm", "margin"} & expected.keys():
+            assert ours[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-5)
+    states = (AutoModelForCausalLM.from_pretrained(run.model).state_dict() for run in (one, two))
+    torch.testing.assert_close(*states, rtol=0, atol=1e-4)
 
 
 def on_rank_one(trouble):

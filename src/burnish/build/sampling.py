@@ -24,6 +24,8 @@ from burnish.models.writing import write_trained
 from burnish.samplers.embedded import EmbeddedSampler
 from burnish.samplers.engine import Engine
 from burnish.samplers.pool import Pool
+from burnish.store.chain import check_base
+from burnish.store.folder import RunFolder
 from burnish.store.weights import Shelf, write_weights
 
 CACHE_SHARE = 0.25  # of the free memory
@@ -99,6 +101,8 @@ def write_adapter(files: ModelFiles, config: Config, adapter: Weights, folder: P
 
 def write_merged(files: ModelFiles, config: Config, adapter: Weights, folder: Path) -> None:
     """A folder that plain transformers loads. The base is read again from its files, a tensor at a time."""
+    if config.out is not None and (run := RunFolder(Path(config.out))).holds_run:
+        check_base(run, config.model)
     write_trained(files, {}, folder, change=partial(Adapters(files, config.lora).merged, adapter=dict(adapter)))
 
 

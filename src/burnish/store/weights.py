@@ -37,6 +37,7 @@ def write_weights(tensors: Named, folder: Path) -> None:
         save_file({name: tensor.cpu().contiguous() for name, tensor in bucket.items()}, folder / file, {"format": "pt"})
         places |= dict.fromkeys(bucket, file)
         total += sum(tensor.nbytes for tensor in bucket.values())
+        bucket.clear()  # or it would be held while the next is filled
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}))
 
 
