@@ -22,14 +22,14 @@ from burnish.core.references import Part
 from burnish.core.settings import PathText
 from burnish.core.sources import TaskSource
 
-_PPO = {"optim": {"lr": 3e-3, "epochs": 4, "minibatches": 4}}
+_PPO = {"optim": {"lr": 3e-3, "epochs": 4, "minibatches": 8}}
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "ppo": _PPO,
     "ppo_kl": _PPO,
     "a2c": {"optim": {"lr": 3e-3}},
     "reinforce": {"optim": {"lr": 3e-3}},
     "rnd": _PPO,
-    "redq": {"optim": {"lr": 3e-3}, "rollout": {"envs": 2}, "replay": {"updates": 400}},
+    "redq": {"optim": {"lr": 3e-3}, "advantage": {"gamma": 0.99}, "rollout": {"envs": 4}, "replay": {"updates": 800}},
     "bc": {"rollout": {"envs": 4}},
     "odt": {"rollout": {"envs": 4}, "replay": {"batch_size": 32, "updates": 100}},
 }

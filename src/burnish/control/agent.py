@@ -38,9 +38,9 @@ class Agent:
                 f"This policy knows {spaces.observation_size} {what}, but was shown {observation!r:.60}. "
                 "Give it one observation of the environment that it was trained on."
             )
-        action = self._act(torch.from_numpy(seen), torch.tensor([float(reward)]), torch.tensor([self._begins]))
+        action = self._act(seen, np.array([reward], np.float32), np.array([self._begins]))
         self._begins = False
-        chosen = spaces.write_actions(action.numpy())[0]
+        chosen = spaces.write_actions(action)[0]
         return int(chosen) if spaces.discrete else np.asarray(chosen)
 
 

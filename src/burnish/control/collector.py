@@ -105,7 +105,7 @@ class Collector:
         spans = []
         while playing:
             time = len(steps)
-            action = act(*map(torch.from_numpy, (observation, reward, first == time))).numpy()
+            action = act(observation, reward, first == time)
             seen, reward, terminated, truncated, info = self._envs.step(spaces.write_actions(action))
             seen, reward = spaces.read_observations(seen), np.array(reward, np.float32)
             after = seen if pause else seen.copy()

@@ -4,17 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from burnish.control.batch import Batch, blank
 from burnish.control.distributions import Categorical, Gaussian, Squashed
-from burnish.control.networks import Normaliser, mlp
+from burnish.control.networks import MOST_DEVIATIONS, Normaliser, mlp
 from burnish.control.spaces import Spaces
+from burnish.core.targets import Array
 
 # For each environment: its observation, the reward that came with that, and whether it begins an episode.
-Act = Callable[[Tensor, Tensor, Tensor], Tensor]
+Act = Callable[[Array, Array, Array], Array]
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,19 @@ class Perceptron(nn.Module):
         return self.shape.distribution(self.layers(self.normalise(observation, mask)))
 
     def actor(self, count: int, greedy: bool) -> Act:
-        return lambda observation, *_: self(observation).mode() if greedy else self(observation).sample()
+        """`forward` in NumPy, on views of the live weights. Here torch's overhead would be most of a step's time."""
+        linear = (layer for layer in self.layers if isinstance(layer, nn.Linear))
+        layers = [(layer.weight.detach().numpy().T, layer.bias.detach().numpy()) for layer in linear]
+        seen, mean, scale = (each.numpy() for each in (self.normalise.count, self.normalise.mean, self.normalise.scale))
+
+        def act(observation: Array, reward: Array, begins: Array) -> Array:
+            hidden = ((observation - mean) * scale).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS) if seen else observation
+            for index, (weight, bias) in enumerate(layers):
+                hidden = (np.tanh(hidden) if index else hidden) @ weight + bias
+            choices = self.shape.distribution(torch.from_numpy(hidden))
+            return (choices.mode() if greedy else choices.sample()).numpy()
+
+        return act
 
 
 class DecisionTransformer(nn.Module):
@@ -101,7 +115,8 @@ class DecisionTransformer(nn.Module):
         )
         last = torch.zeros(count, dtype=torch.long)
 
-        def act(observation: Tensor, reward: Tensor, begins: Tensor) -> Tensor:
+        def act(*arrays: Array) -> Array:
+            observation, reward, begins = map(torch.from_numpy, arrays)
             to_go = torch.where(begins, self.shape.target_return, memory["returns"][rows, last] - reward)
             full = (last == self.context - 1) & ~begins
             for column in memory.columns().values():
@@ -110,7 +125,7 @@ class DecisionTransformer(nn.Module):
             memory["returns"][rows, last], memory["observation"][rows, last] = to_go, observation
             choices = self.shape.distribution(self._outputs(memory)[rows, last])
             memory["action"][rows, last] = action = choices.mode() if greedy else choices.sample()
-            return action
+            return action.numpy()
 
         return act
 

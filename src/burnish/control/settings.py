@@ -9,7 +9,7 @@ from burnish.learner.settings import OptimSettings
 class CollectSettings(Settings):
     """How a step's episodes are played. Each is played to its end."""
 
-    envs: int = Field(default=16, ge=1)
+    envs: int = Field(default=32, ge=1)
     """Copies of the environment."""
     min_steps: int = Field(default=1, ge=1)
     """Each copy begins new episodes until it has taken this many steps. With 1, it plays one."""
@@ -47,7 +47,7 @@ class ControlOptimSettings(OptimSettings):
 class ControlLossSettings(Settings):
     """The loss of the method."""
 
-    clip: float = Field(default=0.2, gt=0, lt=1)
+    clip: float = Field(default=0.3, gt=0, lt=1)
     """How far PPO lets the ratio of probabilities move from 1."""
     kl_target: float = Field(default=0.02, gt=0)
     """The KL divergence of one step that ppo_kl tunes its penalty for."""
@@ -60,9 +60,9 @@ class ControlLossSettings(Settings):
 class ReturnSettings(Settings):
     """How later rewards count."""
 
-    gamma: float = Field(default=0.99, ge=0, le=1)
+    gamma: float = Field(default=0.995, ge=0, le=1)
     """The discount for each step."""
-    lam: float = Field(default=0.95, ge=0, le=1)
+    lam: float = Field(default=0.99, ge=0, le=1)
     """GAE's lambda."""
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from burnish.control.batch import Batch
+from burnish.control.batch import Batch, blank
 from burnish.control.collector import Collector
 from burnish.control.policies import Policy
 from burnish.control.spaces import Spaces
@@ -14,7 +14,6 @@ from burnish.core.protocols import Learner, State
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
 from burnish.core.threads import Compute
-from burnish.losses.reduce import masked_reduce
 from burnish.rollout.evaluation import interval
 
 
@@ -61,13 +60,13 @@ def summarise(episodes: Batch) -> Metrics:
         "episodes": len(returns),
         "env_steps": steps,
         "length": steps / len(returns),
-        "truncated": 1 - int(episodes["terminated"].sum()) / len(returns),
+        "truncated": 1 - sum(_terminated(episodes)) / len(returns),
     }
 
 
 def encode(episodes: Batch, spaces: Spaces) -> Iterator[dict[str, Any]]:
     """The rows of an evaluation can serve as demonstrations."""
-    lengths, terminated = episodes["mask"].sum(1).tolist(), episodes["terminated"].any(1).tolist()
+    lengths, terminated = episodes["mask"].sum(1).tolist(), _terminated(episodes)
     for index, (reward, length) in enumerate(zip(_returns(episodes), lengths, strict=True)):
         row = {"reward": reward, "length": length, "outcome": "finished" if terminated[index] else "truncated"}
         if isinstance(episodes, Evaluated):
@@ -79,4 +78,8 @@ def encode(episodes: Batch, spaces: Spaces) -> Iterator[dict[str, Any]]:
 
 
 def _returns(episodes: Batch) -> list[float]:
-    return masked_reduce(episodes["reward"].double(), episodes.mask, reduction="none").sum(1).tolist()
+    return blank(episodes["reward"], episodes.mask).double().sum(1).tolist()
+
+
+def _terminated(episodes: Batch) -> list[bool]:
+    return blank(episodes["terminated"], episodes.mask).any(1).tolist()
