@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-gpu test-nemo-gym lint
+.PHONY: install demo docs test test-gpu test-install test-oldest test-nemo-gym lint
 
 install: .venv/installed
 
@@ -14,6 +14,10 @@ install: .venv/installed
 demo: install
 	$(BIN)/burnish train arithmetic $(ARGS)
 
+docs: install
+	$(BIN)/python -m scripts.surface
+	$(BIN)/mkdocs build --strict --quiet
+
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
@@ -22,6 +26,13 @@ test-gpu: $(if $(filter .venv/bin,$(BIN)),install)
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
 	$(BIN)/pytest tests/test_gpu.py $(ARGS)
 	$(BIN)/python -m benchmarks math-step --steps 3
+
+test-install:
+	PYTHON=$(PYTHON) scripts/try-install
+
+# With torch's oldest CPU build from its own index, or already in the environment: make test-oldest PYTHON=/its/python
+test-oldest:
+	PYTHON=$(PYTHON) scripts/try-oldest
 
 # Installs NeMo Gym outside the checkout, with GYM_PYTHON (3.13.14 or newer), and runs it cut off from the network.
 test-nemo-gym: install

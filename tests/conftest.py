@@ -2,6 +2,7 @@ import os
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["DO_NOT_TRACK"] = "1"
 os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false")
+os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
 
 import pytest
 import torch

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import torch.distributed as dist
 
-from burnish.build.learning import build_learner, build_ranks, gather_models, open_companions
+from burnish.build.learning import build_learner, build_models, build_ranks, open_companions
 from burnish.build.sampling import load_policy
 from burnish.core.records import Call, Episode, Group, Sampling
 from burnish.core.threads import Compute, Stop
@@ -80,7 +80,7 @@ def alone(config):
     def load(files, role):
         return load_policy(files, config, role)
 
-    models = gather_models(config, files, load(files, "policy"), open_companions(config, files), load)
+    models = build_models(config, files, load(files, "policy"), open_companions(config, files), load)
     return build_learner(config, models, compute, Stop())[1], compute.run
 
 

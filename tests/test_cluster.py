@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 import threading
 import time
@@ -73,11 +74,13 @@ def test_a_run_survives_a_death_and_loses_no_task(layout, victims, model, tmp_pa
             (process,) = processes[victims.pop()]._processes
             os.kill(process, signal.SIGKILL)
 
-    victims, count = list(victims), len(victims)
+    victims, killed = list(victims), sorted(victims)
     rollout = {"groups": 2, "group_size": 3, "max_tokens": 6, "max_lag": 2}
     settings = small_run(model, reward="tests.test_lag:uneven", steps=7, rollout=rollout, eval={}, cluster=layout)
     run = burnish.train(**settings, out=tmp_path / "run", checkpoint={"every": 2}, on_step=on_step)
-    assert (run.status, len(run.metrics()), caplog.text.count(" died")) == ("finished", 7, count)
+    ours = "\n".join(record.getMessage() for record in caplog.records if record.name == "burnish")  # Ray logs too
+    assert sorted(re.findall(r"The process of (.+?) died", ours)) == killed, caplog.text
+    assert (run.status, len(run.metrics())) == ("finished", 7)
     audit(run, 3)
 
 

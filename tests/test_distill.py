@@ -90,10 +90,14 @@ def test_the_loss_and_its_gradient_are_those_of_stock_logits(families, settings,
 
 @pytest.mark.parametrize("sizes", [(320, VOCABULARY), (VOCABULARY, 320), (320, 384)])
 def test_padding_of_either_vocabulary_is_left_out_and_any_split_gives_the_same_gradient(sizes, targets, kernels):
-    student, teacher = (tiny_network(seed=seed, vocab_size=size) for seed, size in enumerate(sizes))
+    def pair():
+        return [tiny_network(seed=seed, vocab_size=size) for seed, size in enumerate(sizes)]
+
+    student, teacher = pair()
     stock_loss(configure("distill", teacher="t").distill, student, teacher, targets.calls).backward()
     wanted = gradient(student)
     for budget in ({}, {"tokens": 1}, {"tokens": 40, "recompute_above": 0}):
+        student, teacher = pair()
         distilling(student, teacher, **budget)[1].backward(targets)
         assert relative_error(gradient(student), wanted) < 1e-4
 

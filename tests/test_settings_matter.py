@@ -173,6 +173,7 @@ CHANGES = {
 }
 REFUSED = {  # a value that is read, since it stops a run that would otherwise start
     "model": "./nothing",
+    "kind": "control",
     "device": "cuda:99",
     "out": __file__,
     "resume": True,
@@ -197,6 +198,13 @@ ELSEWHERE = {  # these need a policy that calls tools, a clock, a client or a cl
     **dict.fromkeys(["cluster.learners", "cluster.tensor_parallel", "cluster.offload"], "ranks"),
     "cluster.address": "cluster",
     **{f"sampler.{name}": "engines" for name in ("kind", "url", "python", "args", "api_key_env", "transfer")},
+    **dict.fromkeys(["epochs", "dpo.beta", "dpo.label_smoothing", "dpo.loss"], "supervised"),
+    **{f"distill.{name}": "distill" for name in burnish.DistillSettings.model_fields},
+    **{f"lora.{name}": "lora" for name in burnish.LoraSettings.model_fields},
+    **{f"vision.{name}": "vision" for name in burnish.VisionSettings.model_fields},
+    **dict.fromkeys(["sinks.tensorboard", "sinks.wandb"], "sinks"),
+    "eval.shuffle_images": "images",
+    "experts.balance": "experts",
 }
 
 

@@ -1,26 +1,35 @@
 """Post-train language models with reinforcement learning."""
 
 from burnish import envs, rewards, tools
-from burnish.api import evaluate, train
+from burnish.api import dry_run, evaluate, train
 from burnish.chat.chat import Chat
 from burnish.chat.reply import Reply
 from burnish.chat.settings import ChatSettings
 from burnish.chat.tools import ToolError
 from burnish.cluster.settings import ClusterSettings
 from burnish.core.errors import BurnishError
+from burnish.core.media import Picture
 from burnish.core.records import Episode
 from burnish.core.settings import RolloutSettings
 from burnish.credit.settings import AdvantageSettings
 from burnish.data.settings import DataSettings
 from burnish.gateway.settings import GatewaySettings
 from burnish.learner.settings import LearnerSettings, OptimSettings
-from burnish.losses.settings import CorrectionSettings, CriticSettings, KLSettings, LossSettings
+from burnish.losses.settings import (
+    CorrectionSettings,
+    CriticSettings,
+    DistillSettings,
+    DPOSettings,
+    KLSettings,
+    LossSettings,
+)
 from burnish.losses.tokens import Tokens
+from burnish.models.settings import ExpertSettings, LoraSettings, VisionSettings
 from burnish.rollout.curriculum import Progress
 from burnish.rollout.settings import DomainSettings, EvalSettings
 from burnish.run import Run
 from burnish.samplers.settings import SamplerSettings
-from burnish.store.settings import CheckpointSettings
+from burnish.store.settings import CheckpointSettings, SinkSettings
 
 __all__ = [
     "AdvantageSettings",
@@ -31,22 +40,30 @@ __all__ = [
     "ClusterSettings",
     "CorrectionSettings",
     "CriticSettings",
+    "DPOSettings",
     "DataSettings",
+    "DistillSettings",
     "DomainSettings",
     "Episode",
     "EvalSettings",
+    "ExpertSettings",
     "GatewaySettings",
     "KLSettings",
     "LearnerSettings",
+    "LoraSettings",
     "LossSettings",
     "OptimSettings",
+    "Picture",
     "Progress",
     "Reply",
     "RolloutSettings",
     "Run",
     "SamplerSettings",
+    "SinkSettings",
     "Tokens",
     "ToolError",
+    "VisionSettings",
+    "dry_run",
     "envs",
     "evaluate",
     "rewards",

@@ -1,8 +1,9 @@
-"""`train` and `evaluate`. Each checks what it can before it imports torch, so that a mistake is reported at once."""
+"""The entry points. Each checks what it can before it imports torch, so that a mistake is reported at once."""
 
 import itertools
 import logging
 import os
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -50,8 +51,7 @@ def train(
     Raises:
         BurnishError: For a fault that you can mend; the message says how.
     """
-    below, given = {} if source is None else read_layer(source), keyword_layer(settings)
-    layer = overlay(adapted(below, given) if source in recipes() else below, given)
+    layer = _layer_to_train(source, settings)
     folder = RunFolder(Path(layer["out"])) if isinstance(layer.get("out"), str) else None
     going_on = folder is not None and _asks_to_resume(layer) and folder.resumable
     config = continued(folder, layer) if folder is not None and going_on else validate(layer)
@@ -69,6 +69,26 @@ def train(
         config.model_copy(update={"out": str(folder.path)}), Job(folder, _display(config), on_step)
     )
     return Run(folder.path)
+
+
+def dry_run(source: str | os.PathLike[str] | None = None, /, **settings: Any) -> Metrics:
+    """Take one real step of a run and keep nothing: print a few episodes, and the time and memory to expect.
+
+    Args:
+        source: A recipe's name or a TOML file.
+        **settings: As for `train`.
+
+    Returns:
+        The step's metrics.
+    """
+    settings.pop("on_step", None)
+    config, metrics = validate(_layer_to_train(source, settings) | {"resume": False}), Metrics()
+    config.check_for_training()
+    # Other machines are likelier to see this folder than the system's own temporary one.
+    with tempfile.TemporaryDirectory(prefix=".dry-run", dir=Path.cwd() if os.access(".", os.W_OK) else None) as out:
+        job = Job(RunFolder(Path(out)), Display(config.quiet), metrics.update, dry=True)
+        wiring(config.kind).train(config.model_copy(update={"out": out}), job)
+    return metrics
 
 
 def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: Any) -> Metrics:
@@ -104,6 +124,11 @@ def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: 
             f"Give {'them' if missing[1:] else 'it'} again, as in --{missing[0]} file.py:function."
         )
     return wiring(config.kind).evaluate(config, _display(config))
+
+
+def _layer_to_train(source: str | os.PathLike[str] | None, settings: dict[str, Any]) -> Layer:
+    below, given = {} if source is None else read_layer(source), keyword_layer(settings)
+    return overlay(adapted(below, given) if source in recipes() else below, given)
 
 
 def _asks_to_resume(layer: Layer) -> bool:

@@ -66,4 +66,6 @@ class Run:
             raise BurnishError(f"{self.folder} has no episodes for step {step}. {known}")
         if stored_layer(self._folder).get("kind", "language") != "language":
             return read_lines(path)
-        return [decode_episode(row) for row in read_lines(path) if left_out or row["dropped"] not in LEFT_OUT]
+        return [
+            decode_episode(row, self.folder) for row in read_lines(path) if left_out or row["dropped"] not in LEFT_OUT
+        ]

@@ -1,7 +1,7 @@
 """The model and all that samples from it, which training and evaluation both need."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +17,7 @@ from burnish.cluster.remote import Spawn
 from burnish.cluster.rollouts import Replica
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError
+from burnish.core.parts import pictures_in
 from burnish.core.protocols import Sampler
 from burnish.core.records import Group, Metrics
 from burnish.core.threads import Compute
@@ -27,6 +28,8 @@ from burnish.models.policy import Policy
 from burnish.rollout.evaluation import Evaluation
 from burnish.rollout.players import Players
 from burnish.samplers.pool import Pool
+
+MOST_EXPANDED = 20  # prompts with pictures whose length is checked, since each needs the image processor
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ def open_model(config: Config, inputs: Inputs) -> tuple[ModelFiles, Codec]:
     files = ModelFiles.open(config.model, config.vision)
     codec = open_codec(files, config.chat)
     asked = (tasks for tasks in inputs.train + inputs.held_out if inputs.scoring[tasks.domain].asks_prompt)
-    _check_prompts_fit([row for tasks in asked for row in tasks.suspects()], codec, files.context_length)
+    _check_prompts_fit((row for tasks in asked for row in tasks.suspects()), codec, files.context_length)
     return files, codec
 
 
@@ -108,9 +111,9 @@ def _open_pool(config: Config, site: Site, replicas: Sequence[Replica]) -> Pool:
     return Pool(members, partial(site.compute, shelf.put) if by_disk else None, config.rollout.stall_minutes)
 
 
-def _check_prompts_fit(rows: Sequence[Row], codec: Codec, context_length: int | None) -> None:
+def _check_prompts_fit(rows: Iterable[Row], codec: Codec, context_length: int | None) -> None:
     """A token holds at least a byte, so only long prompts are tokenised, and short plain ones are not even rendered."""
-    limit, frame = context_length or 2**63, None
+    limit, frame, expanded = context_length or 2**63, None, 0
     for row in rows:
         prompt = row.task["prompt"]
         try:
@@ -120,9 +123,13 @@ def _check_prompts_fit(rows: Sequence[Row], codec: Codec, context_length: int | 
                 continue
             text = codec.render([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
             frame = _size(text) if isinstance(prompt, str) and frame is None else frame
+            pictures = [] if isinstance(prompt, str) else pictures_in(prompt)
+            if pictures and (expanded := expanded + 1) > MOST_EXPANDED:
+                continue
+            length = len(codec.encode(text, pictures)) if pictures or _size(text) + 2 >= limit else 0
         except BurnishError as error:
             raise BurnishError(f"{row.place}: {error}") from None
-        if _size(text) + 2 >= limit and (length := len(codec.encode(text))) >= limit:
+        if length >= limit:
             raise BurnishError(
                 f"{row.place}: the prompt is {length} tokens long, which leaves no room for a reply in the model's "
                 f"context of {limit}. Shorten it, or choose a model with a longer context."

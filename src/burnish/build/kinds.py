@@ -18,6 +18,7 @@ class Job:
     folder: RunFolder
     display: Display
     on_step: Callable[[Metrics], Any] | None = None
+    dry: bool = False  # whether to take one step, and keep nothing
 
 
 class Wiring(Protocol):

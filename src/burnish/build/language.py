@@ -8,6 +8,7 @@ from burnish.config.schema import Config
 from burnish.core.errors import BurnishError
 from burnish.core.records import Metrics
 from burnish.display.display import Display
+from burnish.models.settings import LoraSettings
 
 
 def train(config: Config, job: Job) -> None:
@@ -24,6 +25,7 @@ def train(config: Config, job: Job) -> None:
 def evaluate(config: Config, display: Display) -> Metrics:
     if not (config.supervised or all(domain.scored for domain in config.whole_domains().values())):
         raise BurnishError('Nothing scores the replies. Set reward, such as math or "file.py:function", or set env.')
+    config = config.model_copy(update={"lora": LoraSettings()})  # a run's model has its adapters merged
     inputs = load_inputs(config, training=False)
 
     from burnish.build.evaluating import run_evaluation

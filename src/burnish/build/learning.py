@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import uuid
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -16,20 +15,22 @@ from burnish.build.clustering import has_ranks, portable
 from burnish.build.hardware import check_memory, offloads, round_budget, using_hardware
 from burnish.build.sampling import compute_dtype, load_policy, tuning, write_adapter, write_merged
 from burnish.cluster.learners import LearnerProxy
-from burnish.cluster.rank import Rank
 from burnish.cluster.remote import Spawn
+from burnish.cluster.starting import spawn_ranks
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, first_line
+from burnish.core.figures import MOST_DRIFT
 from burnish.core.protocols import Learner, Role
 from burnish.core.records import Group, Metrics
 from burnish.core.threads import Compute, Stop
+from burnish.display.episodes import exact_episodes
 from burnish.kernels.head import KEPT_LOGITS
 from burnish.kernels.machine import free_memory
 from burnish.kernels.meters import Trace, measuring
 from burnish.kernels.shards import local
 from burnish.learner.learner import TreeLearner
 from burnish.learner.passes import Budget, Models
-from burnish.learner.team import ALONE, Ranks, Team, is_cut_off, join
+from burnish.learner.team import ALONE, Ranks, Team, is_cut_off
 from burnish.loop.recorder import Subject
 from burnish.loop.watch import Watch
 from burnish.losses.divergences import Divergence
@@ -55,7 +56,6 @@ GATHERED_COPIES = 4  # of a rank's weights that are in use: the weights, their g
 RANKS_NEED = {"model", "teacher", "seed", "precision", "threads", "kernels", "cluster"}
 RANKS_NEED |= {"rollout", "optim", "loss", "advantage", "critic", "learner"}
 RANKS_NEED |= {"method", "dpo", "distill", "lora", "vision", "experts"}
-MOST_DRIFT = {"fp32": 1e-3, "bf16": 0.05}
 
 
 @dataclass(frozen=True)
@@ -83,6 +83,7 @@ class Learning:
             watch=Watch(config.steps, MOST_DRIFT[config.precision] if config.sampler.fp8 == "off" else math.inf),
             measure=partial(measuring, self.policy.device if self.policy else torch.device("cpu")),
             trace=Trace() if config.profile else None,
+            show=partial(exact_episodes, self.files.detokenise),
             also_save={"adapter": self._save_adapter} if config.lora.rank else {},
         )
 
@@ -124,7 +125,7 @@ def load_learner(
         chosen, ranks, frozen = build_ranks(portable(config), site.spawn, site.compute, stop)
         return Learning(config.model_copy(update={"learner": chosen.learner}), ranks, frozen, site.files, None)
     assert policy is not None
-    models = gather_models(config, site.files, policy, companions, lambda files, role: load_policy(files, config, role))
+    models = build_models(config, site.files, policy, companions, lambda files, role: load_policy(files, config, role))
     config, learner = build_learner(config, models, site.compute, stop)
     frozen = {role: model.fingerprint() for role, model in models.frozen.items()}
     return Learning(config, learner, frozen, site.files, policy)
@@ -168,39 +169,24 @@ def build_ranks(
     theirs = Config.model_construct(
         **{name: getattr(config, name) for name in RANKS_NEED}, device=torch.device(config.device).type
     )
-    rendezvous = Path(config.out).absolute() / f".rendezvous-{uuid.uuid4().hex}"
-    for stale in rendezvous.parent.glob(".rendezvous-*"):  # of ranks that died
-        stale.unlink(missing_ok=True)
-    ranks = [
-        spawn("learner", index, partial(_make_rank, theirs, rendezvous, index))
-        for index in range(config.cluster.learners * config.cluster.tensor_parallel)
-    ]
+    ranks = spawn_ranks(spawn, config.cluster, theirs.device, Path(config.out), partial(_load_rank, theirs))
     proxy = LearnerProxy(ranks, stop, config.rollout.stall_minutes)
     settings, fingerprints = proxy.note
     return config.model_copy(update={"learner": settings}), proxy, fingerprints
 
 
-def _load_shards(config: Config, team: Ranks) -> Models:
-    """This rank's part of every model."""
+def _load_rank(
+    config: Config, team: Ranks, compute: Compute, stop: Stop, stack: contextlib.ExitStack
+) -> tuple[TreeLearner, Any]:
+    """With this rank's part of every model."""
+    stack.enter_context(using_hardware(config))
     files = ModelFiles.open(config.model, config.vision)
     companions = open_companions(config, files)
     team.agreed(partial(check_memory, config, files, companions, team.neighbours))
     load = partial(_load_shard, config, team)
-    return gather_models(config, files, load(files, "policy"), companions, load)
-
-
-def _make_rank(config: Config, rendezvous: Path, index: int, compute: Compute, stack: contextlib.ExitStack) -> Rank:
-    def build(compute: Compute, stop: Stop, tick: Callable[[], None]) -> tuple[TreeLearner, Any]:
-        cluster = config.cluster
-        stack.enter_context(using_hardware(config))
-        stack.callback(rendezvous.unlink, missing_ok=True)  # not sooner, since NCCL connects a group at its first use
-        join(rendezvous, index, cluster.learners * cluster.tensor_parallel, config.device)
-        team = Ranks(config.device, cluster.tensor_parallel, tick)
-        models = _load_shards(config, team)
-        chosen, learner = build_learner(config, models, compute, stop, team)
-        return learner, (chosen.learner, {role: model.fingerprint() for role, model in models.frozen.items()})
-
-    return Rank(index, build, compute)
+    models = build_models(config, files, load(files, "policy"), companions, load)
+    chosen, learner = build_learner(config, models, compute, stop, team)
+    return learner, (chosen.learner, {role: model.fingerprint() for role, model in models.frozen.items()})
 
 
 def _load_shard(config: Config, team: Ranks, files: ModelFiles, role: Role) -> Policy:
@@ -216,7 +202,7 @@ def _load_shard(config: Config, team: Ranks, files: ModelFiles, role: Role) -> P
         ) from error
 
 
-def gather_models(
+def build_models(
     config: Config,
     files: ModelFiles,
     policy: Policy,

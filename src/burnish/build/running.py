@@ -3,12 +3,14 @@
 import contextlib
 import itertools
 import logging
+import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
 from burnish.build.kinds import Job
+from burnish.build.rehearsal import Rehearsal
 from burnish.cluster.remote import Died, LearnerDied, Spawn
 from burnish.config.base import RunConfig
 from burnish.config.stored import python_objects, stored_layer, task_sources, to_toml
@@ -21,6 +23,7 @@ from burnish.display.display import Display, shown
 from burnish.loop.loop import fit
 from burnish.loop.recorder import Recorder, Subject
 from burnish.loop.saver import Saver
+from burnish.loop.sinks import Sinks
 from burnish.store import durable
 from burnish.store.chain import check_base, mark_weights
 from burnish.store.checkpoints import Checkpoints
@@ -57,6 +60,14 @@ def run(
 ) -> None:
     """Start or go on with a run. `assemble` loads its parts, once the folder is locked. The stack ends them."""
     display, compute, stop = job.display, Compute(), Stop()
+    if job.dry:
+        with ExitStack() as stack:
+            parts = assemble(compute, stop, stack)
+            rehearsal = Rehearsal(parts.subject, config.steps, display, job.on_step)
+            with stop.on_signals():
+                return compute.run(
+                    fit(parts.source, parts.credit, parts.learner, rehearsal, range(1), stop), stop.check
+                )
     checkpoints = Checkpoints(job.folder.checkpoints)
     with RunWriter(job.folder) as writer, ExitStack() as stack:
         start = _begin(config, identity, writer, checkpoints)
@@ -64,12 +75,13 @@ def run(
             display.say(f"{f'Resuming from step {start} in' if start else 'Training in'} {shown(job.folder.path)}")
             parts = assemble(compute, stop, stack)
             _note_frozen_models(writer, parts.frozen)
-            writer.write_config(to_toml(parts.config, job.folder))
+            writer.write_config(text := to_toml(parts.config, job.folder))
+            sinks = Sinks(config.sinks, job.folder.path, start, settings := tomllib.loads(text))
             saver = Saver(checkpoints, config.checkpoint, parts.learner, source=parts.source, credit=parts.credit)
             saver.restore(start)
             checkpoints.set_aside_after(start)
             writer.rewind(start)
-            record = Recorder(parts.subject, writer, saver, display, job.on_step, compute, stop)
+            record = Recorder(parts.subject, writer, saver, display, job.on_step, compute, stop, sinks, settings)
             loop = fit(parts.source, parts.credit, parts.learner, record, range(start, config.steps), stop)
             with stop.on_signals():  # until here there was nothing to save, so a signal took effect at once
                 try:

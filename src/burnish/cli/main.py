@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from burnish.api import evaluate, train
-from burnish.cli import export
-from burnish.cli.check_engine import ABOUT, check_engine
+from burnish.api import dry_run, evaluate, train
+from burnish.cli import export, view
+from burnish.cli.check import ABOUT_A_MODEL, ABOUT_AN_ENGINE, check, check_engine
 from burnish.cli.serve import describe_served, serve
 from burnish.config.base import RunConfig
 from burnish.config.flags import describe_flags, parse_flags
 from burnish.config.kinds import kind_of
-from burnish.config.layers import merge, read_layer
+from burnish.config.layers import Layer, merge, read_layer
 from burnish.config.stored import require_supplied, stored_layer
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError, suggestion
@@ -24,11 +24,16 @@ from burnish.recipes import recipes
 from burnish.store.folder import RunFolder
 
 USAGE = {
-    "train": ("[RECIPE | FILE.toml] [--section.key VALUE ...]", "Train a model."),
+    "train": (
+        "[RECIPE | FILE.toml] [--dry-run] [--section.key VALUE ...]",
+        "Train a model. A dry run shows real episodes, and the time and memory to expect, and keeps nothing.",
+    ),
     "eval": ("[RECIPE | FILE.toml | RUN] [--section.key VALUE ...]", "Score a model, with no training."),
     "resume": ("RUN [--steps N]", "Go on with a run, or extend a finished one to N steps in all."),
     "export": export.USAGE,
+    "view": view.USAGE,
     "serve": ("MODEL | RUN [--section.key VALUE ...]", "Serve a model over the OpenAI and Anthropic APIs."),
+    "check": ("MODEL", "Show a model's tier, stop tokens, template, the cost of each history mode, and its memory."),
     "check-engine": ("MODEL --sampler.kind KIND [--sampler.url URL]", "Check that a vLLM or SGLang engine can train."),
 }
 
@@ -65,26 +70,30 @@ def _dispatch(command: str, words: list[str]) -> None:
         raise BurnishError(f"There is no command {command}.{suggestion(command, USAGE)} Use {', '.join(USAGE)}.")
     elif command == "export":
         export.export_command(words)
+    elif command == "view":
+        view.view_command(words)
     elif {"-h", "--help"} & set(words):
         usage, about = USAGE[command]
         print(f"usage: burnish {command} {usage}\n\n{about}", flush=True)
         if command == "serve":
             print(describe_served(), flush=True)
-        elif command == "check-engine":
-            print(ABOUT, flush=True)
+        elif command.startswith("check"):
+            print(ABOUT_A_MODEL if command == "check" else ABOUT_AN_ENGINE, flush=True)
         elif command != "resume":
             print(f"Recipes: {', '.join(recipes())}. The value `none` turns a setting off.")
             print(describe_flags(_kind(words)), flush=True)
     elif command == "serve":
         serve(*parse_flags(words))
-    elif command == "check-engine":
-        check_engine(*parse_flags(words))
+    elif command.startswith("check"):
+        (check if command == "check" else check_engine)(*parse_flags(words))
     else:
         _run(command, words)
 
 
 def _run(command: str, words: list[str]) -> None:
-    sources, settings = parse_flags(words, _kind(words))
+    dry = command == "train" and "--dry-run" in words
+    words = [word for word in words if not (dry and word == "--dry-run")]
+    sources, settings = flags_of(words)
     if len(sources) > 1 or (command == "resume" and not sources):
         extra = f"Unexpected argument {sources[1]}. " if sources else "Name the run. "
         raise BurnishError(f"{extra}Usage: burnish {command} {USAGE[command][0]}")
@@ -100,7 +109,11 @@ def _run(command: str, words: list[str]) -> None:
             require_supplied(validate(settings), folder)
         train(**settings)
     else:
-        (train if command == "train" else evaluate)(*sources, **settings)
+        (dry_run if dry else train if command == "train" else evaluate)(*sources, **settings)
+
+
+def flags_of(words: list[str]) -> tuple[list[str], Layer]:
+    return parse_flags(words, _kind(words))
 
 
 def _kind(words: list[str]) -> type[RunConfig]:

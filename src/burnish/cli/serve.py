@@ -10,12 +10,13 @@ from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.settings import RolloutSettings
 from burnish.display.display import Display
+from burnish.store.chain import trained_model
 from burnish.store.folder import RunFolder
 
 MAX_TOKENS = 4096
 _FROM_A_RUN = (
     *("rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.stop"),
-    *("chat.template_kwargs", "chat.tool_format"),
+    *("chat.template_kwargs", "chat.tool_format", "vision.enabled", "vision.processor"),
 )
 _OTHERS = ("model", "seed", "precision", "device", "threads", "kernels", "rollout.max_tokens")
 _EMBEDDED = ("sampler.max_batch", "sampler.cache_tokens")
@@ -51,11 +52,8 @@ def serve(sources: list[str], settings: Layer) -> None:
 
 def _trained(folder: RunFolder) -> Layer:
     """The run's model, prompted and sampled as it was in training."""
-    if folder.status() not in ("finished", "stopped"):
-        raise BurnishError(
-            f"The run in {folder.path} is {folder.status()}, so its newest model is not written yet. "
-            f"`burnish export {folder.path} DEST` writes its last checkpoint, which you can serve."
-        )
     stored = stored_layer(folder)
+    if (kind := stored.get("kind", "language")) != "language":
+        raise BurnishError(f"{folder.path} is a {kind} run. Only a language model can be served.")
     kept = (nest(name, value) for name in _FROM_A_RUN if (value := lookup(stored, name)) is not None)
-    return merge({"model": str(folder.model)}, *kept)
+    return merge({"model": trained_model(folder.path)}, *kept)

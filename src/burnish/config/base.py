@@ -6,7 +6,7 @@ from pydantic import Field
 
 from burnish.core.errors import BurnishError
 from burnish.core.settings import PathText, Settings
-from burnish.store.settings import CheckpointSettings
+from burnish.store.settings import CheckpointSettings, SinkSettings
 
 
 class RunConfig(Settings):
@@ -32,6 +32,7 @@ class RunConfig(Settings):
     quiet: bool = False
     """Show only warnings."""
     checkpoint: CheckpointSettings = CheckpointSettings()
+    sinks: SinkSettings = SinkSettings()
 
     def unread(self) -> dict[str, str]:
         """The settings that this run never reads, each with what it would take. They are refused, and not stored."""

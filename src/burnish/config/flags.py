@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin
 
 from burnish.config.base import RunConfig
 from burnish.config.kinds import KINDS
-from burnish.config.layers import ALIASES, PARTS, SOURCES, Layer, is_among, keyword_layer, merge, nest
+from burnish.config.layers import PARTS, SOURCES, Layer, is_among, keyword_layer, merge, nest, own_name
 from burnish.config.schema import Config
 from burnish.config.validate import unknown_setting
 from burnish.core.errors import BurnishError
@@ -103,7 +103,7 @@ def _setting(flag: str, kind: type[RunConfig]) -> tuple[str, Any, str]:
     kinds = (other.leaves() for other in (*reversed(KINDS.values()), kind))
     fields = dict(DomainSettings.leaves(prefix) if domain else itertools.chain(*kinds))
     name = prefix + flag.removeprefix(prefix).replace("-", "_")
-    name = ALIASES.get(name, name)
+    name = own_name(name)
     if name in fields:
         return name, fields[name], ""
     for table, field in fields.items():

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import logging
 import os
 import re
 import tomllib
@@ -20,15 +21,17 @@ from burnish.core.sources import is_data_set, may_be_file
 from burnish.data.files import excerpt, read_text
 from burnish.recipes import recipes
 
+log = logging.getLogger("burnish")
 Layer = dict[str, Any]
 PARTS = ("reward", "env", "tools", "group_reward", "curriculum")  # each may be a table of a name and arguments
 SOURCES = ("tasks", "eval_tasks")
-_FUNCTIONS = {*PARTS, "objective", "estimator", "name", "function", "make"}
+_FUNCTIONS = {*PARTS, "objective", "estimator", "name", "function", "make", "detector"}
 _PATHS = ("path", "paths")  # among a built-in's arguments
-_INPUTS = {*_FUNCTIONS, *SOURCES, *_PATHS, "model", "teacher"}
+_INPUTS = {*_FUNCTIONS, *SOURCES, *_PATHS, "model", "teacher", "embedder", "encoder"}
 _SECTIONS = {name for kind in KINDS.values() for name in kind.sections()}
 # Other names by which a setting may be given.
 ALIASES = {"loss.delta_low": "loss.dppo_mask_low", "loss.delta_high": "loss.dppo_mask_high"}
+RENAMED: dict[str, str] = {}  # as those, but with a warning
 # Setting one of a pair displaces the other from the layers below.
 _RIVALS = {"reward": "env", "env": "reward", "eval.tasks": "hold_out", "eval.hold_out": "tasks"}
 _RIVALS |= {"steps": "epochs", "epochs": "steps"}
@@ -169,10 +172,17 @@ def without(layer: Layer, name: str) -> Layer:
     return {key: value for key, value in layer.items() if key != name}
 
 
+def own_name(name: str) -> str:
+    if name in RENAMED:
+        log.warning("%s is now called %s. The old name will keep working.", name, RENAMED[name])
+    return (ALIASES | RENAMED).get(name, name)
+
+
 def canonical(layer: Layer) -> Layer:
     """With each setting under its own name."""
-    for alias, name in ALIASES.items():
+    for alias in ALIASES | RENAMED:
         if (value := lookup(layer, alias)) is not None:
+            name = own_name(alias)
             if lookup(layer, name) not in (None, value):
                 raise BurnishError(f"{alias} is another name for {name}, and they differ. Set only one.")
             layer = merge(without(layer, alias), nest(name, value))

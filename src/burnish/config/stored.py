@@ -27,7 +27,7 @@ log = logging.getLogger("burnish")
 _FUNCTIONS = (*PARTS, "objective", "estimator")
 _SECRET = re.compile(r"(?i)(?:api_?key|secret|password|(?:auth|access|api|hf|bearer)_token|^token)$")
 _NOT_STORED = ("resume", "quiet", "profile")
-_MAY_CHANGE = (*_NOT_STORED, "steps", "out", "checkpoint.")  # and the tasks, which are compared by their contents
+_MAY_CHANGE = (*_NOT_STORED, "steps", "out", "checkpoint.", "sinks.")  # tasks are compared by their contents
 
 
 def to_toml(config: RunConfig, folder: RunFolder | None = None) -> str:

@@ -55,7 +55,7 @@ _IPO = (
 def validate(layer: Layer) -> Any:
     """The config of whichever kind of run the layer is for."""
     kind = kind_of(layer)
-    layer = canonical(layer) if kind is Config else layer
+    layer = canonical(layer)
     for name in ("model", "teacher", "critic.model"):
         if isinstance(given := lookup(layer, name), str | os.PathLike):
             layer = merge(layer, nest(name, trained_model(given)))

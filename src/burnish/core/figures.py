@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from burnish.core.records import Metrics
 
+MOST_DRIFT = {"fp32": 1e-3, "bf16": 0.05}  # by precision, between a sampler and a learner with the same weights
+
 
 def headline(rows: Sequence[Metrics]) -> str:
     names = (name for name in ("reward", "kl/teacher") if any(name in row for row in rows))

@@ -59,6 +59,9 @@ class Display:
             own = {name.removeprefix(prefix): value for name, value in scores.items() if name.startswith(prefix)}
             self.say(f"  {prefix.split('/')[1]}: {describe_scores(own)}")
 
+    def finding(self, title: str, evidence: str, advice: str) -> None:
+        self.say(printable(f"finding: {title}. {evidence} {advice}"))
+
     def speed(self) -> str:
         metrics = self.history[-1]
         paces = (
@@ -107,6 +110,11 @@ def shown(path: Path) -> str:
 def clock(seconds: float) -> str:
     minutes, second = divmod(round(seconds), 60)
     return f"{minutes}:{second:02}" if minutes < 60 else f"{minutes // 60}:{minutes % 60:02}:{second:02}"
+
+
+def printable(text: str) -> str:
+    """With its lines kept, and whatever else a terminal would obey spelt out."""
+    return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
 def one_line(text: str) -> str:

@@ -1,20 +1,30 @@
 """The one loop. A method is a choice of source, credit and loss."""
 
-from typing import TypeVar
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from typing import Protocol, TypeVar
 
-from burnish.core.protocols import Credit, Learner, Source
+from burnish.core.protocols import Credit, Groups_contra, Learner, Source
+from burnish.core.records import Metrics
 from burnish.core.threads import Stop
-from burnish.loop.recorder import Recorder
 
 Groups = TypeVar("Groups")
 Samples = TypeVar("Samples")
+
+
+class Record(Protocol[Groups_contra]):
+    def run(self, steps: range) -> AbstractAsyncContextManager[None]: ...
+
+    def phase(self, name: str) -> AbstractContextManager[None]: ...
+
+    async def step(self, step: int, groups: Groups_contra, stats: Metrics) -> bool:
+        """True ends the run."""
 
 
 async def fit(
     source: Source[Groups],
     credit: Credit[Groups, Samples],
     learner: Learner[Samples],
-    record: Recorder[Groups],
+    record: Record[Groups],
     steps: range,
     stop: Stop,
 ) -> None:

@@ -16,7 +16,9 @@ from burnish.core.figures import headline
 from burnish.core.records import Metrics
 from burnish.core.threads import Compute, Stop
 from burnish.display.display import Display, shown
+from burnish.findings import find
 from burnish.loop.saver import Saver
+from burnish.loop.sinks import Sinks
 from burnish.store import durable
 from burnish.store.folder import read_lines
 from burnish.store.writer import RunWriter
@@ -46,6 +48,7 @@ class Subject(Generic[Groups]):
     measure: Callable[[str, Metrics], contextlib.AbstractContextManager[None]]  # puts a phase's figures in the dict
     trace: Tracer | None  # of the first step
     also_save: Mapping[str, Callable[[Path], None]] = field(default_factory=dict)  # folders beside the model's
+    show: Callable[[Groups], Iterable[str]] = lambda _: ()  # paragraphs for a dry run
 
 
 class Recorder(Generic[Groups]):
@@ -58,9 +61,12 @@ class Recorder(Generic[Groups]):
         on_step: Callable[[Metrics], Any] | None,
         compute: Compute,
         stop: Stop,
+        sinks: Sinks,
+        settings: Mapping[str, Any],
     ) -> None:
         self._subject, self._writer, self._saver, self._display = subject, writer, saver, display
         self._on_step, self._compute, self._stop = on_step, compute, stop
+        self._sinks, self._settings, self._found = sinks, settings, set[str]()
         self._evals = read_lines(writer.folder.evals_file)
         self._last_step, self._began = 0, 0.0
         self._phases: Metrics = {}
@@ -73,7 +79,8 @@ class Recorder(Generic[Groups]):
     async def run(self, steps: range) -> AsyncIterator[None]:
         """Around the loop. However it ends, the last whole step is saved."""
         self._last_step = steps.stop
-        with self._scribe, self._display.following(read_lines(self._writer.folder.metrics_file), steps.stop):
+        history = read_lines(self._writer.folder.metrics_file)
+        with self._sinks, self._scribe, self._display.following(history, steps.stop):
             try:
                 if not steps.start or self._evaluation_due():
                     await self._evaluate()
@@ -110,12 +117,14 @@ class Recorder(Generic[Groups]):
         self._written = self._scribe.submit(self._writer.log, metrics, self._subject.encode(groups))
         self._saver.mark(step)
         self._display.step(metrics, self._subject.example(groups))
+        self._sinks.write(metrics)
         self._subject.watch(metrics)
         await self._end_trace(self._writer.folder.trace_file)
         if self._evaluation_due():
             await self._evaluate()
             name = headline(self._evals[-1:])
             metrics = metrics | {f"eval_{name}": self._evals[-1][name]}
+        self._report_findings()
         if self._saver.due(self._evals):
             await self._save()
         verdict = self._on_step is not None and await self._ask(self._on_step, metrics)
@@ -158,6 +167,12 @@ class Recorder(Generic[Groups]):
             if path is not None:
                 self._display.say(f"The trace is in {shown(path)}")
 
+    def _report_findings(self) -> None:
+        for finding in find(self._display.history, self._evals, self._settings):
+            if finding.name not in self._found:
+                self._found.add(finding.name)
+                self._display.finding(finding.title, finding.evidence, finding.advice)
+
     def _evaluation_due(self) -> bool:
         every, step = self._subject.evaluate_every, self._saver.step
         return self._subject.evaluate is not None and (step == self._last_step or bool(every and step % every == 0))
@@ -170,6 +185,7 @@ class Recorder(Generic[Groups]):
             await self._logs_written()
             self._evals.append({"step": step, **scores})
             self._writer.log(self._evals[-1], self._subject.encode(groups), evaluation=True)
+            self._sinks.write(self._evals[-1], "eval/")
             self._display.evaluation(self._evals[-1])
             self._stop.check()
 

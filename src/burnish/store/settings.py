@@ -14,3 +14,12 @@ class CheckpointSettings(Settings):
     """How many of the newest checkpoints to keep."""
     best: bool = False
     """Also keep the checkpoint with the best evaluation."""
+
+
+class SinkSettings(Settings):
+    """Other places for the figures. metrics.jsonl is the record, and a sink that fails never stops a run."""
+
+    tensorboard: bool = False
+    """Write TensorBoard's files to tensorboard/ in the run folder."""
+    wandb: str | None = Field(default=None, min_length=1)
+    """Log to this Weights & Biases PROJECT or ENTITY/PROJECT. Its variables, such as WANDB_MODE, apply."""

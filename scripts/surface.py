@@ -1,0 +1,135 @@
+"""Write the manual's reference page, and add new public names to the list of those that must never go."""
+
+import dataclasses
+import html
+import inspect
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import burnish
+import burnish.control
+from burnish import envs, rewards, tools
+from burnish.cli.main import USAGE
+from burnish.config.kinds import KINDS
+from burnish.config.layers import ALIASES, RENAMED
+from burnish.config.presets import METHODS
+from burnish.core.settings import Settings
+from burnish.gateway.routes import APIS
+from burnish.recipes import recipes
+from burnish.rollout.settings import DomainSettings
+
+ROOT = Path(__file__).parent.parent
+REFERENCE, PUBLIC = ROOT / "docs" / "reference.md", ROOT / "tests" / "data" / "public.txt"
+BUILT_IN = {"reward": rewards.BUILT_IN, "env": envs.BUILT_IN, "tools": tools.BUILT_IN}
+
+
+def offered() -> set[str]:
+    names = {f"command {name}" for name in USAGE} | {f"recipe {name}" for name in recipes()}
+    names |= {
+        f"flag {name} {flag}" for name, (usage, _) in USAGE.items() for flag in re.findall(r"--[a-z-]+\b(?!\.)", usage)
+    }
+    names |= {f"method {name}" for name in METHODS}
+    names |= {f"setting {kind} {name}" for kind, config in KINDS.items() for name, _ in config.leaves()}
+    names |= {
+        f"setting language {name}" for name in (*ALIASES, *RENAMED, *dict(DomainSettings.leaves("domains.NAME.")))
+    }
+    for setting, table in BUILT_IN.items():
+        names |= {f"{setting} {name} {own}".strip() for name in table for own in ("", *type(table[name]).model_fields)}
+    names |= {f"route {route}" for route in APIS}
+    for name, thing in _public():
+        names |= {f"python {name}", *(f"python {name} {parameter}" for parameter in _parameters(thing))}
+        for member, value in _members(thing):
+            names |= {f"python {name}.{member}", *(f"python {name}.{member} {each}" for each in _parameters(value))}
+    return names
+
+
+def reference() -> str:
+    lines = ["# Reference", "", "`make docs` writes this page from the code.", "", "## Commands", ""]
+    lines += _table(
+        ["Command", "Does"], ([f"`burnish {name} {usage}`", about] for name, (usage, about) in USAGE.items())
+    )
+    lines += [
+        "## Recipes",
+        "",
+        *_table(["Recipe", "About"], ([f"`{n}`", _about(path)] for n, path in recipes().items())),
+    ]
+    for kind, config in KINDS.items():
+        lines += [f"## Settings of a {kind} run", "", *_settings(config)]
+    lines += ["## Settings of a domain", "", *_settings(DomainSettings)]
+    for setting, table in BUILT_IN.items():
+        lines += [f"## Built in for `{setting}`", ""]
+        for name, thing in table.items():
+            lines += [f"### `{name}`", "", _prose(thing), "", *_settings(type(thing))]
+    lines += ["## Python", ""]
+    for name, thing in _public():
+        if not (inspect.ismodule(thing) or isinstance(thing, Settings) or _is_section(thing)):
+            lines += [f"### `{name}`", "", *([f"`{_signature(name, thing)}`", ""] * inspect.isfunction(thing))]
+            rows = ([f"`{_signature(member, value)}`", _prose(value, first=True)] for member, value in _members(thing))
+            lines += [_prose(thing), "", *_table(["Member", "Meaning"], rows)]
+    sections = ", ".join(f"`{name}`" for name, thing in _public() if _is_section(thing))
+    return "\n".join([*lines, "### Sections", "", f"Each may stand for its section's dict: {sections}.", ""])
+
+
+def _public() -> Iterator[tuple[str, Any]]:
+    for module in (burnish, rewards, envs, tools, burnish.control):
+        yield from ((f"{module.__name__}.{name}", getattr(module, name)) for name in getattr(module, "__all__", ()))
+
+
+def _is_section(thing: Any) -> bool:
+    return inspect.isclass(thing) and issubclass(thing, Settings)
+
+
+def _members(thing: Any) -> list[tuple[str, Any]]:
+    if not inspect.isclass(thing) or _is_section(thing):
+        return []
+    fields = dict.fromkeys(field.name for field in dataclasses.fields(thing)) if dataclasses.is_dataclass(thing) else {}
+    own = dict.fromkeys(thing.__annotations__) | vars(thing) | fields
+    return [(name, value) for name, value in own.items() if not name.startswith("_")]
+
+
+def _parameters(thing: Any) -> list[str]:
+    return [name for name in inspect.signature(thing).parameters if name != "self"] if inspect.isfunction(thing) else []
+
+
+def _signature(name: str, thing: Any) -> str:
+    if not inspect.isfunction(thing):
+        return name
+    bare = [each.replace(annotation=each.empty) for each in inspect.signature(thing).parameters.values()]
+    return f"{name.rpartition('.')[2]}{inspect.Signature([each for each in bare if each.name != 'self'])}"
+
+
+def _prose(thing: Any, first: bool = False) -> str:
+    documented = inspect.isclass(thing) or callable(thing) or isinstance(thing, property | Settings)
+    text = inspect.cleandoc(thing.__doc__ or "") if documented else ""
+    text = re.sub(r"(?m)^(Args|Returns|Raises):$", r"**\1**\n", text)
+    text = re.sub(r"(?m)^    ([\w*]+):", r"- `\1`:", text).replace("\n        ", " ").replace("\n    ", "\n")
+    return text.partition("\n\n")[0] if first else text
+
+
+def _about(recipe: Path) -> str:
+    return " ".join(line[2:] for line in re.match(r"(?:# .*\n)*", recipe.read_text())[0].splitlines())
+
+
+def _settings(section: type[Settings]) -> list[str]:
+    def default(field: Any) -> str:
+        unset = field.is_required() or field.default in (None, (), {})
+        return "" if unset else f"`{json.dumps(field.default, default=str)}`"
+
+    rows = ([f"`{name}`", default(field), field.description or ""] for name, field in section.leaves())
+    return _table(["Setting", "Default", "Meaning"], rows)
+
+
+def _table(heads: list[str], rows: Iterator[list[str]]) -> list[str]:
+    def cell(text: str) -> str:
+        return " ".join((text if text[:1] == "`" else html.escape(text, False)).split()).replace("|", "\\|")
+
+    body = [f"| {' | '.join(map(cell, row))} |" for row in rows]
+    return [f"| {' | '.join(heads)} |", "|---" * len(heads) + "|", *body, ""] if body else []
+
+
+if __name__ == "__main__":
+    REFERENCE.write_text(reference())
+    PUBLIC.write_text("\n".join(sorted(offered() | set(PUBLIC.read_text().splitlines()))) + "\n")

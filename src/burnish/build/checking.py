@@ -1,0 +1,146 @@
+"""`burnish check`: what can be said of a model without reading its weights."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from burnish.build.hardware import choose_hardware, compute_dtype, memory_needs
+from burnish.build.playing import open_codec
+from burnish.chat.codec import Codec, Frame
+from burnish.chat.controls import BREAK
+from burnish.chat.history import CAUSES, Hints, NotExtended
+from burnish.chat.labelling import Labeller
+from burnish.chat.reply import END_THINK
+from burnish.chat.stage import Stage, Venue
+from burnish.chat.turn import Turn
+from burnish.config.schema import Config
+from burnish.core.errors import BurnishError
+from burnish.core.records import Call, Episode, Message, Request
+from burnish.core.tree import build_tree, input_ids
+from burnish.display.display import Display, printable
+from burnish.kernels.machine import free_memory
+from burnish.models.files import ModelFiles
+from burnish.models.parity import choose_tier
+
+TURNS, QUESTION, REASONING, ANSWER = 8, "why " * 49 + "why", "hm " * 399 + "hm", "so " * 99 + "so"
+RANK = 16  # of the adapters whose memory is given, unless another is asked for
+
+
+def check_model(config: Config, display: Display) -> None:
+    files, config = ModelFiles.open(config.model, config.vision), choose_hardware(config, Display(quiet=True))
+    codec = open_codec(files, config.chat)
+    sight = "; it sees pictures" * (files.processor is not None)
+    context = f", a context of {files.context_length:,} tokens" if files.context_length else ""
+    display.say(f"{config.model}: {files.config.model_type}, {files.count_parameters():,} parameters{context}{sight}")
+    sections = {
+        "Tier": _tier(files, config),
+        "Stop tokens": _stops(files, codec),
+        "Chat template": _template(files, codec),
+        "History modes": _histories(files, codec, config),
+        "Memory": _memory(files, config),
+    }
+    for title, lines in sections.items():
+        display.say(f"\n{title}")
+        try:
+            for line in lines:
+                display.say(f"  {printable(line)}")
+        except BurnishError as error:
+            display.say(f"  Refused: {printable(str(error))}")
+
+
+def _tier(files: ModelFiles, config: Config) -> Iterator[str]:
+    # The check reads only a small copy, so this memory is never touched.
+    tier, reason = choose_tier(files.empty_network().to_empty(device="cpu"), compute_dtype(config), plain=True)
+    meaning = "a shared prefix is computed once" if tier.shares_prefixes else "each sequence is computed alone"
+    yield f"{tier.name}: {meaning}" + f" ({reason})" * bool(reason)
+
+
+def _stops(files: ModelFiles, codec: Codec) -> Iterator[str]:
+    yield ", ".join(f"{files.detokenise([id_])} ({id_})" for id_ in sorted(files.stop_ids)) or (
+        "None, so every reply runs to its limit. Set rollout.stop."
+    )
+    if codec.has_template:
+        turns = [_said("user", "Q"), _said("assistant", "ANSWER"), _said("user", "QUESTION")]
+        between = codec.render(turns).rpartition("ANSWER")[2].partition("QUESTION")[0]
+        if not files.stop_ids.intersection(codec.controls.encode(between, continuing=True)):
+            yield f"The template ends a reply with {_plain(between)!r}, which has none of them. Set rollout.stop."
+
+
+def _template(files: ModelFiles, codec: Codec) -> Iterator[str]:
+    if not codec.has_template:
+        yield "None: a prompt is plain text, which the model continues."
+        return
+    yield f"One question becomes {_plain(codec.render([_said('user', 'QUESTION')]))!r}"
+    yield f"Tools are called {'its own way' if codec.template.native else 'by a plain-text protocol, as it has none'}."
+    reasons = _reasons(files, codec)
+    reply = _said("assistant", "  ANSWER  ") | ({"reasoning_content": "REASONING"} if reasons else {})
+    later = codec.render([_said("user", "Q"), reply, _said("user", "Q")])
+    try:
+        instructed = "INSTRUCTION" in codec.render([_said("system", "INSTRUCTION"), _said("user", "Q")])
+    except BurnishError:
+        instructed = False
+    kept = {
+        "the reasoning of earlier turns": not reasons or "REASONING" in later,
+        "the white space around a reply": "  ANSWER  " in later,
+        "a system message": instructed,
+    }
+    dropped = [what for what, is_kept in kept.items() if not is_kept]
+    yield f"It drops {', and '.join(dropped) or 'nothing of a system message or an earlier reply'}."
+
+
+def _histories(files: ModelFiles, codec: Codec, config: Config) -> Iterator[str]:
+    codec.require_template()
+    reasons = _reasons(files, codec)
+    reply = _said("assistant", ANSWER) | ({"reasoning_content": REASONING} if reasons else {})
+    call = Labeller(codec, None).call([_said("user", QUESTION), reply], Frame())
+    yield f"{TURNS} turns, each a question of 50 words and a reply of 100{' after 400 of reasoning' * reasons}:"
+    for mode in ("template", "keep", "strict"):
+        venue = Venue(codec, config.rollout, config.chat.model_copy(update={"history": mode}), None)
+        try:
+            calls = asyncio.run(_converse(venue, call))
+        except NotExtended:
+            yield f"{mode:<9}stops the run at the second turn"
+            continue
+        rows, forks = list(map(input_ids, calls)), Counter(call.fork for call in calls if call.fork)
+        branching = "".join(f"; {n} branches, as {CAUSES.get(why, 'a stop token differs')}" for why, n in forks.items())
+        longest = max(map(len, rows)) + 1
+        yield f"{mode:<9}{len(build_tree(rows).ids):,} tokens computed, {longest:,} in the longest context{branching}"
+
+
+async def _converse(venue: Venue, reply: Call) -> list[Call]:
+    async def sample(request: Request) -> Call:
+        return replace(reply, new_ids=request.context_ids, sampling=request.sampling)
+
+    roomy = replace(venue, rollout=venue.rollout.model_copy(update={"max_tokens": len(reply.sampled_ids)}))
+    stage, messages, previous = Stage(roomy, Episode({}, 0), sample, 0), list[Message](), None
+    for turn in range(TURNS):
+        messages.append(_said("user", QUESTION))
+        answer, previous = await stage.exchange(Turn(list(messages)), turn, Hints(previous, own=True))
+        messages.append(answer.message)
+    return stage.episode.calls
+
+
+def _memory(files: ModelFiles, config: Config) -> Iterator[str]:
+    free = free_memory(torch.device(config.device))
+    yield f"{free / 1e9:.1f} GB are free on {config.device}. In {config.precision}, before activations and the cache:"
+    rank = config.lora.rank or RANK
+    ways = (("Sampling", None, None), ("Training every weight", None, {}), (f"LoRA of rank {rank}", rank, {}))
+    for name, rank, companions in ways:
+        own = config.model_copy(update={"lora": config.lora.model_copy(update={"rank": rank})})
+        needed = sum(memory_needs(own, files, companions).values())
+        yield f"{name}: {needed / 1e9:.1f} GB" + ", which does not fit" * (needed > free)
+
+
+def _reasons(files: ModelFiles, codec: Codec) -> bool:
+    return END_THINK in str(files.tokenizer.chat_template) or bool(codec.template.layout.markers)
+
+
+def _said(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _plain(text: str) -> str:
+    return text.replace(BREAK, "")

@@ -1,0 +1,48 @@
+"""A dry run: one step of the loop, of which nothing is kept."""
+
+import contextlib
+import time
+from collections.abc import AsyncIterator, Callable, Iterator
+from typing import Any
+
+from burnish.core.records import Metrics
+from burnish.display.display import Display, clock
+from burnish.loop.recorder import Subject
+
+
+class Rehearsal:
+    """In the place of the recorder."""
+
+    def __init__(
+        self, subject: Subject[Any], steps: int, display: Display, on_step: Callable[[Metrics], Any] | None
+    ) -> None:
+        self._subject, self._steps, self._display, self._on_step = subject, steps, display, on_step
+        self._began = 0.0
+        self._metrics: Metrics = {}
+
+    @contextlib.asynccontextmanager
+    async def run(self, steps: range) -> AsyncIterator[None]:
+        self._began = time.perf_counter()
+        yield
+
+    @contextlib.contextmanager
+    def phase(self, name: str) -> Iterator[None]:
+        with self._subject.measure(name, self._metrics):
+            yield
+
+    async def step(self, step: int, groups: Any, stats: Metrics) -> bool:
+        metrics, say = self._metrics, self._display.say
+        metrics |= self._subject.summarise(groups, 0) | stats | {"seconds": time.perf_counter() - self._began}
+        for paragraph in self._subject.show(groups):
+            say(f"\n{paragraph}")
+        shown = ("reward", "loss", "episodes", "failed", "truncated", "constant_groups", "drift", "grad_norm")
+        say("\nOne step: " + ", ".join(f"{name} {metrics[name]:.3g}" for name in shown if name in metrics))
+        seconds = metrics["seconds"]
+        phases = [f"{name[8:]} {value:.1f} s" for name, value in metrics.items() if name.startswith("seconds/")]
+        say(f"Time: {seconds:.1f} s ({', '.join(phases)})")
+        say(f"Expected: {clock(self._steps * seconds)} for {self._steps} steps, less evaluations and checkpoints")
+        peak = max(value for name, value in metrics.items() if name.startswith("memory/"))
+        say(f"Memory: {peak / 1e9:.1f} GB at the peak, in this process\nNothing was saved.")
+        if self._on_step is not None:
+            self._on_step(metrics)
+        return True

@@ -1,0 +1,50 @@
+"""`burnish check` and `burnish check-engine`: the settings that they take."""
+
+from burnish.config.layers import Layer, keyword_layer, leaves, lookup, merge
+from burnish.config.schema import Config
+from burnish.config.validate import validate
+from burnish.core.errors import BurnishError
+from burnish.display.display import Display
+
+FOR_A_MODEL = ("precision", "device", "chat.template_kwargs", "chat.tool_format", "lora.", "vision.")
+FOR_AN_ENGINE = ("out", "precision", "device", "rollout.top_k", "rollout.top_p", "rollout.max_episode_tokens")
+FOR_AN_ENGINE += ("sampler.", "lora.")
+ABOUT_A_MODEL = """\
+It reads no weights. It takes --precision, --device, --chat.template-kwargs, --chat.tool-format and the --lora and
+--vision settings, as `burnish train --help` lists them."""
+ABOUT_AN_ENGINE = """\
+It compares ids and log-probabilities with plain transformers, tries stops and an abort, and changes the weights and
+puts them back. An engine at --sampler.url is left with the weights of MODEL, so do not check one that a run is using.
+
+It takes the --sampler settings, --precision, --device, --rollout.top-k, --rollout.top-p and
+--rollout.max-episode-tokens, as `burnish train --help` lists them. The weights pass through a temporary folder in
+--out (by default, here), which the engine must see at the same path. With --lora.rank it is given adapters instead."""
+
+
+def check(sources: list[str], settings: Layer) -> None:
+    config = _config("check", sources, settings, FOR_A_MODEL)
+
+    from burnish.build.checking import check_model
+
+    check_model(config, Display())
+
+
+def check_engine(sources: list[str], settings: Layer) -> None:
+    config = _config("check-engine", sources, settings, FOR_AN_ENGINE)
+    if config.sampler.kind == "embedded":
+        raise BurnishError("Say which engine to check: --sampler.kind vllm, or --sampler.kind sglang.")
+
+    from burnish.build.engine_check import examine
+
+    examine(config, Display())
+
+
+def _config(command: str, sources: list[str], settings: Layer, taken: tuple[str, ...]) -> Config:
+    named = sources + ([settings.pop("model")] if "model" in settings else [])
+    if len(named) != 1:
+        raise BurnishError(f"Name one model. Usage: burnish {command} MODEL")
+    for name, _ in leaves():
+        if not name.startswith(taken) and lookup(settings, name) is not None:
+            raise BurnishError(f"--{name.replace('_', '-')} has no effect on this check. Leave it out.")
+    # A config must name tasks and a reward, although a check reads neither.
+    return validate(merge({"tasks": ["unused"], "reward": "exact"}, keyword_layer({"model": named[0]}), settings))

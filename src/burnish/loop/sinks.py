@@ -1,0 +1,103 @@
+"""Copies of a run's figures for TensorBoard and W&B.
+
+Each sink works through a queue on a thread of its own, so none can hold a run up, except for a while at its end.
+"""
+
+import logging
+import queue
+import threading
+import uuid
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+from burnish.core.errors import first_line
+from burnish.core.extras import need
+from burnish.core.records import Metrics
+from burnish.store.settings import SinkSettings
+
+log = logging.getLogger("burnish")
+CLOSING_SECONDS = 60
+
+
+class Sink(Protocol):
+    def write(self, step: int, figures: Metrics) -> None: ...
+
+    def close(self, failed: bool) -> None: ...
+
+
+class TensorBoard:
+    def __init__(self, folder: Path, start: int) -> None:
+        need("tensorboard", "tensorboard", "sinks.tensorboard")
+        writer = need("torch.utils.tensorboard", "tensorboard", "sinks.tensorboard").SummaryWriter
+        self._writer = writer(str(folder / "tensorboard"), purge_step=start + bool(start), flush_secs=10)
+
+    def write(self, step: int, figures: Metrics) -> None:
+        for name, value in figures.items():
+            self._writer.add_scalar(name, value, step)
+
+    def close(self, failed: bool) -> None:
+        self._writer.close()
+
+
+class WandB:
+    def __init__(self, folder: Path, project: str, settings: Mapping[str, Any]) -> None:
+        wandb, id_file = need("wandb", "wandb", "sinks.wandb"), folder / "wandb" / "id"
+        if not id_file.is_file():
+            id_file.parent.mkdir(exist_ok=True)
+            id_file.write_text(uuid.uuid4().hex)
+        entity, _, name = project.rpartition("/")
+        quiet = wandb.Settings(silent=True, console="off")
+        own = {"id": id_file.read_text(), "resume": "allow", "reinit": "create_new", "dir": folder, "settings": quiet}
+        self._run = wandb.init(entity=entity or None, project=name, name=folder.name, config=settings, **own)
+        self._run.define_metric("*", step_metric="step")  # its own count cannot go back, as a resume may
+
+    def write(self, step: int, figures: Metrics) -> None:
+        self._run.log({"step": step, **figures})
+
+    def close(self, failed: bool) -> None:
+        self._run.finish(int(failed))
+
+
+class Sinks:
+    def __init__(self, chosen: SinkSettings, folder: Path, start: int, settings: Mapping[str, Any]) -> None:
+        openers: dict[str, Callable[[], Sink]] = {}
+        if chosen.tensorboard:
+            openers["TensorBoard"] = lambda: TensorBoard(folder, start)
+        if project := chosen.wandb:
+            openers["W&B"] = lambda: WandB(folder, project, settings)
+        self._feeds = [_Feed(name, opener) for name, opener in openers.items()]
+
+    def write(self, figures: Metrics, prefix: str = "") -> None:
+        named = {prefix + name: value for name, value in figures.items() if name != "step"}
+        for feed in self._feeds:
+            feed.jobs.put((int(figures["step"]), named))
+
+    def __enter__(self) -> "Sinks":
+        for feed in self._feeds:
+            feed.start()
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        for feed in self._feeds:
+            feed.jobs.put(kind is not None)
+        for feed in self._feeds:
+            feed.join(CLOSING_SECONDS)
+            if feed.is_alive():
+                log.warning("%s has not answered for %d s, and may lack the last steps.", feed.name, CLOSING_SECONDS)
+
+
+class _Feed(threading.Thread):
+    def __init__(self, name: str, opener: Callable[[], Sink]) -> None:
+        super().__init__(name=name, daemon=True)
+        self.jobs: queue.SimpleQueue[tuple[int, Metrics] | bool] = queue.SimpleQueue()  # last, whether the run failed
+        self._open = opener
+
+    def run(self) -> None:
+        try:
+            sink = self._open()
+            while not isinstance(job := self.jobs.get(), bool):
+                sink.write(*job)
+            sink.close(job)
+        except Exception as error:
+            log.warning("%s failed, and the run goes on without it: %s.", self.name, first_line(error))
