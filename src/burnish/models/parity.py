@@ -23,6 +23,7 @@ from burnish.models.general import GeneralTier
 from burnish.models.shrink import shrunken_copy
 from burnish.models.tier import Tier, body_of
 from burnish.models.vision import Sight, processor_of
+from burnish.models.vision_encoder import has_encoder
 
 TOLERANCE = 1e-3  # of the largest value; rounding stays below 1e-5, and a wrong layer is above 1e-2
 _BY_ITS_OWN_RULE = "it places a picture's tokens, or lets them attend, by a rule of its own"
@@ -71,7 +72,7 @@ def choose_tier(network: Any, dtype: torch.dtype, plain: bool) -> tuple[Tier, st
         for positioned in (False, True):
             if not check(subject, partial(GeneralTier, positioned=positioned)):
                 return GeneralTier(network, positioned=positioned), reason
-        if pictured and (fault := check(subject, partial(GeneralTier, cached=False))):
+        if (pictured or has_encoder(network.config)) and (fault := check(subject, partial(GeneralTier, cached=False))):
             raise _refusal(network, fault)
     return GeneralTier(network, cached=False), reason + "; it samples without a cache"
 
@@ -81,9 +82,10 @@ def agree(ours: Tensor, stock: Tensor) -> bool:
 
 
 def _refusal(network: Any, reason: str) -> BurnishError:
+    how = " with pictures" if processor_of(network) else ""
     return BurnishError(
-        f"This {network.config.model_type} model cannot be trained exactly with pictures: {reason}. "
-        "Choose another, such as SmolVLM or Qwen3-VL, or train it on text with vision.enabled = false."
+        f"This {network.config.model_type} model cannot be trained exactly{how}: "
+        f"{reason}. Choose another, such as SmolVLM or Qwen3-VL."
     )
 
 
@@ -101,7 +103,7 @@ def _picture_probes(network: Any) -> list[_Probe]:
             own = list(processor.expand(picture).ids)
             start = next((at for at in range(start, len(ids)) if ids[at : at + len(own)] == own), -1)
             if start < 0:
-                raise _refusal(network, "a picture's tokens depend on the other pictures beside it")
+                raise _refusal(network, "a picture's tokens depend on what stands beside it")
             media.append(Placed(start, start := start + len(own), picture))
         probes.append(_Probe(ids[:-3], ids[-3:], inputs, tuple(media)))
     return probes

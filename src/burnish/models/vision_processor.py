@@ -122,7 +122,7 @@ def _takes_video(kind: type[ProcessorMixin]) -> bool:
 
 
 def _open(name: str, config: Any, options: Mapping[str, Any]) -> Any:
-    kind = transformers.PROCESSOR_MAPPING.get(type(config), None)
+    kind: Any = transformers.PROCESSOR_MAPPING.get(type(config), None)
     if kind is None or not _takes_video(kind):
         return AutoProcessor.from_pretrained(name, trust_remote_code=False, **options)
     return without_video(kind).from_pretrained(name, video_processor=None, trust_remote_code=False, **options)
