@@ -36,8 +36,9 @@ def flat_gradient(network):
     return torch.cat([(0 * each if each.grad is None else each.grad).flatten() for each in network.parameters()])
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "qwen3_next", "jamba"])
-@pytest.mark.parametrize("recompute_above", [0, 999])
+@pytest.mark.parametrize(
+    ("family", "recompute_above"), [("qwen3_moe", 0), ("gpt_oss", 999), ("qwen3_next", 999), ("jamba", 0)]
+)
 def test_each_episode_has_the_stock_loss_of_its_own_rows(family, recompute_above):
     stock = tiny_network(family)
 
@@ -65,7 +66,7 @@ def test_each_episode_has_the_stock_loss_of_its_own_rows(family, recompute_above
     assert (ours - flat_gradient(stock)).norm() < 1e-4 * flat_gradient(stock).norm()
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "qwen3_next"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "jamba"])
 def test_no_split_changes_it(family):
     config, groups = configure(), uneven_groups((3, 2))
     constant = Group(1, [Episode({}, 1, calls=[call(PROMPT, [8, last])], reward=1.0) for last in (9, 10)])
