@@ -4,7 +4,6 @@ python -m benchmarks.lora HuggingFaceTB/SmolLM2-360M-Instruct --precision bf16
 """
 
 import argparse
-import resource
 import statistics
 import tempfile
 import time
@@ -24,6 +23,12 @@ from burnish.models.footprint import activation_bytes_per_token, cache_bytes_per
 TOKEN_BUDGET, CACHE_TOKENS = 256, 2048
 
 
+def resident() -> int:
+    """Less mapped files, which give way. A run's heap is never trimmed, so after a step this is its peak so far."""
+    memory = psutil.Process().memory_info()
+    return memory.rss - memory.shared
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
@@ -34,7 +39,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=1)
     options, held, cpu = parser.parse_args(), {}, torch.device("cpu")
     with measuring(cpu, "before", held):
-        resident = psutil.Process().memory_info().rss
+        residents = [resident()]
         time.sleep(0.1)
     with tempfile.TemporaryDirectory() as folder, measuring(cpu, "run", held):
         run = burnish.train(
@@ -52,9 +57,9 @@ def main() -> None:
             sampler={"cache_tokens": CACHE_TOKENS},
             out=f"{folder}/run",
             quiet=True,
+            on_step=lambda _: residents.append(resident()),
         )
         config, metrics = run.config, run.metrics()
-    grown = 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - resident
     files = ModelFiles.open(options.model)
     with using_hardware(config):
         policy = load_policy(files, config)
@@ -67,7 +72,7 @@ def main() -> None:
         "the sum with the token budgets filled": sum(needs.values()) + max(budgets - WORKING_BYTES, 0),
         "measured: most allocated in a step": in_steps - held["memory/before"],
         "measured: most allocated, with loading and saving": held["memory/run"] - held["memory/before"],
-        "measured: growth of the resident set, with mapped files": grown,
+        "measured: growth of the resident set, less mapped files": max(residents) - residents[0],
     }.items():
         print(f"{size / 1e9:6.2f} GB  {what}")
     for phase in sorted(name for name in metrics[0] if name.startswith("seconds")):

@@ -36,6 +36,7 @@ from tests.clusters import cluster  # noqa: F401
 from tests.ranks import Reused, alone, config_of, gradients, on_ranks, rank_gradients, targets_of, uneven_groups
 from tests.runs import command, saved_state, small_run
 from tests.tiny import save_tiny_model, tiny_network, tiny_tokenizer
+from tests.tiny_vision import context, picture, save_tiny_vision_model
 
 TWO, SPLIT, BOTH = {"learners": 2}, {"tensor_parallel": 2}, {"learners": 2, "tensor_parallel": 2}
 RECOMPUTE = {"learner": {"token_budget": 40, "recompute": True}}
@@ -285,6 +286,27 @@ def test_two_ranks_learn_from_a_data_set_as_one_process_does(spawn, model, tmp_p
             assert ours[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-5)
     states = (AutoModelForCausalLM.from_pretrained(run.model).state_dict() for run in (one, two))
     torch.testing.assert_close(*states, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_vl", TWO | RECOMPUTE | {"vision": {"train_encoder": True}}),
+        ("gemma3", TWO | {"vision": {"train_encoder": True}}),
+        ("llava", SPLIT | KL | {"vision": {}}),
+    ],
+)
+def test_ranks_with_and_without_pictures_get_the_gradient_of_one_process(spawn, tmp_path, family, settings):
+    config = config_of(save_tiny_vision_model(tmp_path / "model", family), tmp_path / "run", **settings)
+    proxy, (learner, run) = on_ranks(config, spawn), alone(config)
+    groups = uneven_groups()
+    for episode in groups[0].episodes:
+        call = episode.calls[0]
+        call.new_ids, call.media = context(learner._policy.network.picture_processor, [9], picture(0), call.new_ids)
+    targets = targets_of(config, learner, run, groups)
+    assert_same_gradient(spawn, learner, targets)
+    assert_same_gradient(spawn, learner, targets.select(targets.episode_rows()[2]))  # one rank has nothing
+    assert list(proxy.weights()) == list(learner.weights())
 
 
 def on_rank_one(trouble):
