@@ -25,6 +25,7 @@ from burnish.data.tasks import fingerprint
 from burnish.models.files import ModelFiles
 from burnish.rollout.summary import summarise_step
 from burnish.samplers.pool import Checked
+from burnish.store.vocabulary import write_vocabulary
 
 Companions = Mapping[Role, ModelFiles]
 
@@ -41,6 +42,7 @@ def run_training(config: Config, inputs: Inputs, job: Job) -> None:
 
     def train(chosen: Config, spawn: Spawn | None) -> None:
         def assemble(compute: Compute, stop: Stop, stack: ExitStack) -> Parts[list[Group], Any]:
+            write_vocabulary(job.folder.path, files.tokenizer)
             site = Site(files, codec, compute, job.display, stack, spawn, job.folder.handover)
             parts = (assemble_supervised if chosen.supervised else _assemble)(chosen, inputs, companions, site, stop)
             return replace(parts, config=parts.config.model_copy(update=asked))

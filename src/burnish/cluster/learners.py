@@ -22,6 +22,7 @@ from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics
 from burnish.core.targets import Array, Scores, Targets
 from burnish.core.threads import POLL_SECONDS, Stop, call_user, settle
+from burnish.learner.marks import note_on_calls
 from burnish.learner.team import is_cut_off
 from burnish.store.checkpoints import Shards
 from burnish.store.weights import BUCKET_BYTES, buckets
@@ -41,7 +42,10 @@ class LearnerProxy:
     async def step(self, samples: Any) -> Metrics:
         self._stop.check()
         self.updates += 1  # until the ranks say how many they began
-        return await call_user(self._ask, "do", "step", samples)
+        metrics = await call_user(self._ask, "do", "step", samples)
+        if isinstance(samples, Targets):  # the ranks have only copies of the calls
+            note_on_calls(samples, *await self.call("marks"))
+        return metrics
 
     async def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
         return await call_user(self._ask, "do", "score", role, targets)

@@ -17,6 +17,7 @@ from burnish.core.targets import Array, Scores, Targets
 from burnish.core.threads import Compute, Stop
 from burnish.core.tree import build_tree, input_ids
 from burnish.kernels.shards import local
+from burnish.learner.marks import LOGP, accumulated, marks_of, note_on_calls, unmarked
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.passes import Budget, Models, Passes
 from burnish.learner.settings import OptimSettings
@@ -26,9 +27,7 @@ from burnish.losses.protocol import Loss
 from burnish.losses.reduce import masked_reduce
 from burnish.losses.settings import CriticSettings
 
-Tally = tuple[
-    float, dict[str, float], Array
-]  # a rank's loss, its statistics, and log-probabilities that are NaN elsewhere
+Tally = tuple[float, dict[str, float], Array]  # a rank's loss, its statistics, and marks that are NaN elsewhere
 
 
 class TreeLearner:
@@ -51,9 +50,16 @@ class TreeLearner:
         self._optimisers = {metric: Optimiser(parts, optim, team) for metric, parts in _parts(models, critic).items()}
         self.steps = self.updates = 0
         self._moved = False  # whether this step has made an update
+        self._marks = unmarked(0)
 
     async def step(self, samples: Targets[Array]) -> Metrics:
-        return await self._compute(self._step, samples)
+        metrics = await self._compute(self._step, samples)
+        note_on_calls(samples, *self.marks())
+        return metrics
+
+    def marks(self) -> tuple[Array, bool]:
+        """Of the last step's tokens, and whether those were sampled."""
+        return self._marks, self._loss.sampled
 
     async def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
         return await self._compute(self._score, role, targets)
@@ -71,13 +77,13 @@ class TreeLearner:
 
     @torch.enable_grad()
     def backward(self, targets: Targets[Array]) -> tuple[Metrics, Array]:
-        """Give the parameters the loss's gradient. Also gives the log-probabilities of the rows that got a pass."""
+        """Give the parameters the loss's gradient. Also gives the marks of the rows that got a pass."""
         self._drop_gradient()
         preview = self._tensor(self._passes.score("policy", targets).logp) if self._loss.needs_preview else None
         divisors = self._loss.divisors(targets.map(self._tensor), preview)
         passed, eligible = self._worth_a_pass(targets), targets.weight > 0
         sums: dict[str, float] = defaultdict(float)
-        loss, logp = 0.0, np.full(len(eligible), np.nan)
+        loss, marks = 0.0, unmarked(len(eligible))
         episodes = len(np.unique(targets.episode[eligible]))
         for rows, scores, balance in self._passes.training(targets.select(passed)):
             if not len(rows):
@@ -95,11 +101,11 @@ class TreeLearner:
             for name, values in (drift | terms.statistics).items():
                 sums[name] += masked_reduce(values.detach().double(), columns.weight > 0, reduction="sum").item()
             loss += total.item()
-            logp[passed[rows]] = scores.logp.detach().cpu().numpy()
-        loss, sums, logp = reduce(_joined, self._team.by_share((loss, sums, logp)))
+            marks[:, passed[rows]] = marks_of(scores.logp, columns, terms)
+        loss, sums, marks = reduce(_joined, self._team.by_share((loss, sums, marks)))
         skipped = targets.select(np.setdiff1d(np.flatnonzero(eligible), passed))
         own = {"loss": loss} | ({"balance": sums.pop("_balance")} if "_balance" in sums else {})
-        return own | self._loss.report(sums, int(eligible[passed].sum()), skipped), logp
+        return own | self._loss.report(sums, int(eligible[passed].sum()), skipped), marks
 
     def _step(self, targets: Targets[Array]) -> Metrics:
         optim, rate = self._optim, self._optim.rate(self.steps)
@@ -107,12 +113,14 @@ class TreeLearner:
         plan = [rows for seed in seeds for rows in mini_batches(targets, optim.minibatches, seed)]
         start = self._start_of_later_rows(targets, plan)
         reports: list[Metrics] = []
+        self._marks = unmarked(len(targets.call))
         try:
             for rows in plan:
                 part = (targets if start is None or not reports else replace(targets, start_logp=start)).select(rows)
-                report, logp = self._passes.within_memory(partial(self._clipped_gradient, part))
+                report, marks = self._passes.within_memory(partial(self._clipped_gradient, part))
+                self._marks[:, rows] = accumulated(self._marks[:, rows], marks)
                 if start is not None and not reports:
-                    start[rows] = np.where(np.isnan(logp), start[rows], logp)
+                    start[rows] = np.where(np.isnan(marks[LOGP]), start[rows], marks[LOGP])
                 reports.append(report)
                 self._update(rate)
         finally:
@@ -139,8 +147,8 @@ class TreeLearner:
         return start
 
     def _clipped_gradient(self, targets: Targets[Array]) -> tuple[Metrics, Array]:
-        report, logp = self.backward(targets)
-        return report | {metric: optimiser.clip() for metric, optimiser in self._optimisers.items()}, logp
+        report, marks = self.backward(targets)
+        return report | {metric: optimiser.clip() for metric, optimiser in self._optimisers.items()}, marks
 
     def _update(self, rate: float) -> None:
         self.updates, self._moved = self.updates + 1, True

@@ -161,6 +161,7 @@ def _statistics(
         "advantage": tokens.advantage.abs(),
         "clipped": (slope == 0) & (tokens.advantage != 0),
         "kl/sampler": kl_estimate("k3", logp, tokens.sampler_logp),
+        "_advantage": tokens.advantage,
         "_kept": kept,
         "_ratio": ratio,
         "_ratio_squared": ratio.square(),

@@ -1,0 +1,53 @@
+"""What the updates made of each token, noted on its call so that it is stored with the episode."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from burnish.core.records import Learnt
+from burnish.core.targets import Array, Targets
+from burnish.losses.protocol import Terms
+
+LOGP, ADVANTAGE, MASKED, CLIPPED = range(4)  # the rows of marks, which are [4, targets] and NaN where no pass was made
+
+
+def unmarked(count: int) -> Array:
+    return np.full((4, count), np.nan)
+
+
+def marks_of(logp: Tensor, targets: Targets[Tensor], terms: Terms) -> Array:
+    known, no = terms.statistics, torch.zeros_like(logp, dtype=torch.bool)
+    rows = logp, known.get("_advantage", targets.advantage), ~known.get("_kept", ~no), known.get("clipped", no)
+    return torch.stack([row.detach().float() for row in rows]).cpu().numpy()
+
+
+def accumulated(earlier: Array, later: Array) -> Array:
+    """A token keeps the numbers of its first update, and is masked or clipped if it was in any."""
+    first = np.where(np.isnan(earlier), later, earlier)
+    return np.concatenate([first[:MASKED], np.fmax(earlier, later)[MASKED:]])
+
+
+def note_on_calls(targets: Targets[Array], marks: Array, sampled: bool) -> None:
+    advantage = _rounded(np.where(np.isnan(marks[ADVANTAGE]), targets.advantage, marks[ADVANTAGE]), 3)
+    seen = _rounded(marks[LOGP] - targets.sampler_logp, 2) if sampled else _rounded(marks[LOGP], 3)
+    starts = np.flatnonzero(np.diff(targets.call, prepend=-1)).tolist()
+    for rows in map(slice, starts, [*starts[1:], None]):
+        if not targets.weight[rows].any():
+            continue
+        learnt = Learnt()
+        if sampled:
+            learnt["advantage"] = advantage[rows][: None if np.ptp(advantage[rows]) else 1].tolist()
+        if np.isfinite(seen[rows]).all():
+            learnt["drift" if sampled else "logp"] = seen[rows].tolist()
+        if masked := np.flatnonzero(marks[MASKED, rows] == 1).tolist():
+            learnt["masked"] = masked
+        if clipped := np.flatnonzero(marks[CLIPPED, rows] == 1).tolist():
+            learnt["clipped"] = clipped
+        targets.calls[targets.call[rows.start]].learnt = learnt
+
+
+def _rounded(values: Array, digits: int) -> Array:
+    """To significant digits. A whole number over a power of ten is written with no more than those."""
+    size = np.floor(np.log10(np.clip(np.abs(values), 1e-12, 10.0 ** (digits - 1))))
+    scale = 10.0 ** (digits - 1 - size)
+    return np.round(values * scale) / scale
