@@ -1,0 +1,114 @@
+"""A run's episodes: a short row for each, to filter and sort by, and the whole of one on request.
+
+An episode's id is its batch and the offset of its line, so none is found by way of an index.
+"""
+
+import json
+import re
+from collections.abc import Iterator
+from functools import lru_cache
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from burnish.store.episodes import STORED
+from burnish.store.vocabulary import VOCABULARY, Vocabulary
+from burnish.viewer.reading import MISSHAPEN, Confined, parsed, portable, stamp, whole_lines
+
+Row = dict[str, Any]
+SEARCHED = ("task", "messages", "branches", "error")
+_ID = re.compile(r"([\w-]+):(\d{1,15})")
+_AS_THEY_ARE = ("task_id", "draw", "domain", "reward", "outcome", "failure", "dropped", "length")
+_OF_A_CALL = ("stop_reason", "parent", "shared", "trained", "reward", "fork")
+
+
+def rows(folder: Confined, batch: str, search: str = "") -> list[Row]:
+    """Those of a batch whose task, messages or error hold the text, in any case."""
+    needle = search.lower()
+    # Most lines are ruled out unparsed. Other letters are stored as escapes, which differ by case.
+    written = json.dumps(needle)[1:-1].encode() if needle.isascii() else b""
+    found = []
+    for offset, line in whole_lines(folder.batch_file(batch)):
+        if (written and written not in line.lower()) or (stored := parsed(line)) is None:
+            continue
+        if not needle or any(needle in text.lower() for text in strings([stored.get(name) for name in SEARCHED])):
+            try:
+                found.append(_row(stored) | {"id": f"{batch}:{offset}"})
+            except MISSHAPEN:
+                continue
+    return found
+
+
+def episode(folder: Confined, id_: str, tokens: bool = True) -> Row | None:
+    if (match := _ID.fullmatch(id_)) is None:
+        return None
+    _, line = next(whole_lines(folder.batch_file(match[1]), int(match[2])), (0, b""))
+    if (stored := parsed(line)) is None:
+        return None
+    try:
+        vocabulary = _vocabulary(folder) if tokens else None
+        calls = [_call(call, vocabulary) for call in stored.get("calls", []) if tokens]
+        return portable(stored | _row(stored) | {"id": id_, "calls": calls, "spelt": vocabulary is not None})
+    except MISSHAPEN:
+        return None
+
+
+def strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from strings(item)
+
+
+def _row(stored: Row) -> Row:
+    row = {name: portable(stored[name]) for name in _AS_THEY_ARE if stored.get(name) not in (None, "")}
+    if "outcome" not in row:
+        row["outcome"] = "finished" if "reward" in row else "failed"
+    if "calls" not in stored:
+        return row
+    calls = stored["calls"]
+    row |= {"length": sum(len(call["sampled_ids"]) for call in calls), "turns": len(calls)}
+    if credited := [call for call in calls if (call.get("learnt") or {}).get("advantage")]:
+        means = [fmean(call["learnt"]["advantage"]) for call in credited]
+        row["advantage"] = portable(round(fmean(means, [len(call["sampled_ids"]) for call in credited]), 6))
+    if (loss := stored.get("logs", {}).get("loss")) is not None:
+        row["loss"] = portable(loss)
+    return row
+
+
+def _call(call: Row, vocabulary: Vocabulary | None) -> Row:
+    ids, learnt = call["sampled_ids"], call.get("learnt") or {}
+    return {name: call.get(name) for name in _OF_A_CALL} | {
+        "context": _context(call, vocabulary),
+        "new_tokens": len(call["new_ids"]),
+        "ids": ids,
+        "pieces": list(vocabulary.pieces(ids, call["new_ids"])) if vocabulary else [f"{token} " for token in ids],
+        **learnt,
+        "logp": learnt.get("logp") or [round(logp, 4) for logp in call["sampler_logp"]],
+        "learnt": call.get("learnt") is not None,
+    }
+
+
+def _context(call: Row, vocabulary: Vocabulary | None) -> list[str | Row]:
+    """The part that no earlier call holds, with each picture in place of its ids."""
+    ids, shared, parts, at = call["new_ids"], call["shared"], list[str | Row](), 0
+    spell = vocabulary.text if vocabulary else lambda some: " ".join(map(str, some))
+    for placed in (placed for placed in call.get("media", []) if placed["end"] > shared):
+        parts += [spell(ids[at : max(placed["start"] - shared, 0)]), {STORED: placed["picture"][STORED]}]
+        at = placed["end"] - shared
+    return [*parts, spell(ids[at:])]
+
+
+def _vocabulary(folder: Confined) -> Vocabulary | None:
+    """A run from before vocabularies were stored has its model's, once it has finished."""
+    files = filter(None, map(folder.file, (folder.path / VOCABULARY, folder.model / "tokenizer.json")))
+    return next(filter(None, (_loaded(file, stamp(file)) for file in files)), None)
+
+
+@lru_cache(maxsize=8)
+def _loaded(file: Path, stamp: str) -> Vocabulary | None:
+    try:
+        return Vocabulary(file)
+    except Exception:  # tokenizers has no narrower type
+        return None

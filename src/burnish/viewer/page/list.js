@@ -1,0 +1,145 @@
+// The table of episodes. It shows the newest at once, and fills while older steps are read.
+
+import { clip, gist } from "./conversation.js";
+import { batchOf, batchesOf, readEpisodes, readRows, runs, stepOf } from "./data.js";
+import { asText, counted, figure, fill, h, isNumber, linkTo, mean, signed } from "./dom.js";
+
+const PAGE_ROWS = 50;
+const GIST_LENGTH = 300;
+const COLUMNS = { step: "Step", task_id: "Task", reward: "Reward", loss: "Loss", advantage: "Advantage", length: "Length", turns: "Turns", outcome: "Outcome" };
+const OUTCOMES = ["finished", "truncated", "failed", "dropped"];
+
+export function outcomeTag({ outcome, failure, dropped }) {
+  const kind = dropped ? "dropped" : (OUTCOMES.find((each) => each === outcome) ?? "");
+  return h(`span.tag.${kind}`, dropped ? `dropped: ${dropped}` : failure ? `failed: ${failure}` : String(outcome));
+}
+
+export function listPage(route, run, attempt) {
+  const [summary, table, pager, domains] = [h("p.summary"), h("div.scrolls"), h("div.pager"), h("span")];
+  const gists = new Map();
+  let [turn, drawn, typing, inTable] = [0, 0];
+
+  function change(changes) {
+    Object.assign(route, { skip: "" }, changes);
+    history.replaceState(null, "", linkTo(route));
+    attempt(update());
+  }
+
+  async function update() {
+    const mine = ++turn;
+    const batches = batchesOf(run, route.set || "step").filter((batch) => within(stepOf(batch), route.from, route.to));
+    for await (const [rows, share] of readRows(run, batches, route.search)) {
+      if (mine !== turn || !table.isConnected) return;
+      drawDomains(rows);
+      await draw(ordered(rows.filter((row) => passes(row, route)), route.sort || "-step"), share);
+    }
+  }
+
+  function drawDomains(rows) {
+    const names = [...new Set([route.domain, ...rows.map((row) => row.domain)])].filter(Boolean).sort();
+    if (names.length && names.length + 1 !== domains.querySelectorAll("option").length) {
+      fill(domains, select("domain", "Domain", [["", "Any domain"], ...names.map((name) => [name, name])]));
+    }
+  }
+
+  async function draw(rows, share) {
+    const mine = ++drawn;
+    const skip = Math.max(Math.min(Number(route.skip) || 0, Math.floor((rows.length - 1) / PAGE_ROWS) * PAGE_ROWS), 0);
+    const shown = rows.slice(skip, skip + PAGE_ROWS);
+    const keyOf = (id) => `${id} ${run.batches[batchOf(id)]}`;
+    const missing = shown.map((row) => row.id).filter((id) => !gists.has(keyOf(id)));
+    for (const episode of await readEpisodes(run, missing)) {
+      if (episode) gists.set(keyOf(episode.id), { texts: gist(episode).map((text) => text.slice(0, GIST_LENGTH)), film: episode.clip });
+    }
+    if (mine !== drawn) return;
+    fill(summary, summaryOf(run, rows, share));
+    const wanted = JSON.stringify([route.sort, shown.map((row) => keyOf(row.id)), !rows.length && share]);
+    if (wanted !== inTable) { // rows that are replaced would lose a click, or the text that is selected
+      const texts = shown.map((row) => gists.get(keyOf(row.id)));
+      fill(table, rows.length ? episodeTable(run, shown, texts, route.sort || "-step", change) : share === 1 && h("p.empty", "No episode matches."));
+      inTable = wanted;
+    }
+    const turnTo = (label, to) => h("button", { disabled: to < 0 || to >= rows.length, onclick: () => change({ skip: to || "" }) }, label);
+    fill(pager, rows.length > PAGE_ROWS && [turnTo("Previous", skip - PAGE_ROWS), `${skip + 1} to ${skip + shown.length}`, turnTo("Next", skip + PAGE_ROWS)]);
+  }
+
+  function select(name, label, options, onchange = ({ target }) => change({ [name]: target.value })) {
+    return h("select", { "aria-label": label, onchange }, options.map(([value, text]) => h("option", { value, selected: String(value) === route[name] }, text)));
+  }
+
+  function input(name, type, placeholder, label = placeholder) {
+    const oninput = ({ target }) => {
+      route[name] = target.value;
+      clearTimeout(typing);
+      typing = setTimeout(() => table.isConnected && change({}), 200);
+    };
+    return h("input", { type, placeholder, "aria-label": label, step: type === "number" && "any", value: route[name], oninput });
+  }
+
+  const filters = h(
+    "div.filters",
+    runs.length > 1 && select("run", "Run", runs.map((each) => [each.index, each.name]), ({ target }) => (location.hash = linkTo({ ...route, run: target.value, skip: "" }))),
+    select("set", "Training or evaluation", [["step", "Training"], ["eval", "Evaluation"]]),
+    input("search", "search", "Search tasks, replies and errors"),
+    h("span.range", "Steps", input("from", "number", "from", "From step"), input("to", "number", "to", "To step")),
+    h("span.range", "Reward", input("least", "number", "min", "Least reward"), input("most", "number", "max", "Most reward")),
+    select("outcome", "Outcome", [["", "Any outcome"], ...OUTCOMES.map((name) => [name, name])]),
+    domains,
+  );
+  return { element: [filters, h("section.card", summary, table, pager)], update };
+}
+
+const within = (value, least, most) => (!least || value >= Number(least)) && (!most || value <= Number(most));
+
+function passes(row, { least, most, outcome, domain }) {
+  const fits = !outcome || (outcome === "dropped" ? row.dropped : row.outcome === outcome);
+  return fits && within(row.reward, least, most) && (!domain || row.domain === domain);
+}
+
+/** A leading minus reverses the order. Those that lack the figure come last either way. */
+function ordered(rows, sort) {
+  const [name, sign] = sort.startsWith("-") ? [sort.slice(1), -1] : [sort, 1];
+  return rows.sort(({ [name]: a }, { [name]: b }) => (a == null) - (b == null) || sign * (a < b ? -1 : a > b ? 1 : 0));
+}
+
+function summaryOf(run, rows, share) {
+  const rewards = rows.map((row) => row.reward).filter(isNumber);
+  return [
+    h("b", counted(rows.length, "episode")),
+    rewards.length > 0 && `, mean reward ${figure(mean(rewards))}`,
+    run.whole === false && h("span.muted", ". This report holds only a sample of the run's episodes"),
+    share < 1 && h("span.muted.reading", " so far. Reading older steps ", h("progress", { value: share })),
+  ];
+}
+
+function episodeTable(run, rows, gists, sort, change) {
+  const names = Object.keys(COLUMNS).filter((name) => sort.endsWith(name) || rows.some((row) => row[name] != null));
+  const texts = ["Asked", "Last reply"].map((title, at) => [title, at]).filter(([, at]) => gists.some((each) => each?.texts[at]));
+  const hasClips = gists.some((each) => each?.film);
+  const rewards = rows.map((row) => row.reward).filter(isNumber);
+  const [least, most] = [Math.min(...rewards, 0), Math.max(...rewards, 0)];
+  const meter = (reward) => h("i.meter", { style: { "--share": (reward - least) / (most - least) || 0 } });
+  const heading = (name) => {
+    const order = sort === name ? "ascending" : sort === `-${name}` && "descending";
+    return h(`th.${name}`, { "aria-sort": order }, h("button", { onclick: () => change({ sort: order === "descending" ? name : `-${name}` }) }, COLUMNS[name]));
+  };
+  const line = (row, at) => {
+    const href = linkTo({ page: "episode", run: run.index, id: row.id });
+    const cells = {
+      step: () => h("a", { href }, row.step),
+      task_id: () => asText(row.task_id),
+      reward: () => [figure(row.reward), meter(row.reward)],
+      advantage: () => signed(row.advantage),
+      outcome: () => outcomeTag(row),
+    };
+    const startsGroup = row.draw != null && sort.endsWith("step") && row.draw !== rows[at - 1]?.draw;
+    return h(
+      startsGroup ? "tr.first" : "tr",
+      { onclick: ({ target }) => target.closest("a, video") || String(getSelection()) || (location.hash = href) },
+      names.map((name) => h(`td.${name}`, cells[name] ? cells[name]() : figure(row[name]))),
+      hasClips && h("td", gists[at]?.film && clip(run, gists[at].film)),
+      texts.map(([, which]) => h("td.gist", gists[at]?.texts[which])),
+    );
+  };
+  return h("table.episodes", h("thead", h("tr", names.map(heading), hasClips && h("th", "Clip"), texts.map(([title]) => h("th.gist", title)))), h("tbody", rows.map(line)));
+}

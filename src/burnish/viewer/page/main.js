@@ -1,0 +1,74 @@
+// The frame around every page, the choice of page, and the watch for new steps.
+
+import { isReport, refresh, runs } from "./data.js";
+import { colourOf, fill, h, hideTip, linkTo, readRoute, swatch } from "./dom.js";
+import { episodePage } from "./episode.js";
+import { listPage } from "./list.js";
+import { overviewPage } from "./overview.js";
+import { settingsPage } from "./settings.js";
+
+const POLL_MS = 2000;
+const PAGES = new Map([
+  ["episodes", listPage],
+  ["episode", episodePage],
+  ["group", episodePage],
+  ["task", episodePage],
+  ["settings", settingsPage],
+]);
+const trouble = h("p.trouble", { role: "alert", hidden: true });
+let shownPage;
+
+/** Say why, where some work fails. */
+async function attempt(work) {
+  try {
+    await work;
+  } catch (error) {
+    const gone = error instanceof TypeError && /fetch|load failed/i.test(error.message);
+    fill(trouble, gone ? "The server does not answer, so this page stands still. Is burnish view still running?" : `This could not be shown. ${error.message}`);
+    Object.assign(trouble, { hidden: false, gone });
+    if (!gone) reportError(error);
+  }
+}
+
+function runChip(run) {
+  const { steps, method, kind } = run.settings;
+  const step = `step ${run.train.step.at(-1) ?? 0}${steps ? ` of ${steps}` : ""}`;
+  const about = [method ?? kind, step].filter(Boolean).join(" · ");
+  return h("div.chip", { title: run.settings.model }, swatch(colourOf(run.index)), h("b", run.name), h("span.muted", about), h(`span.tag.${run.status}`, run.status));
+}
+
+function drawHeader() {
+  const { page, run } = readRoute();
+  const current = !PAGES.has(page) ? "" : page === "settings" ? page : "episodes";
+  const tab = (name, label) => h("a", { href: linkTo({ page: name, run }), "aria-current": name === current && "page" }, label);
+  const tabs = h("nav.tabs", tab("", "Overview"), tab("episodes", "Episodes"), tab("settings", "Settings"));
+  fill(document.querySelector("header"), h("span.brand", "burnish"), tabs, h("div.chips", runs.map(runChip)), trouble);
+  document.title = `${runs.map((each) => each.name).join(", ")} · burnish`;
+}
+
+async function openPage() {
+  const route = readRoute();
+  hideTip();
+  trouble.hidden = true;
+  drawHeader();
+  shownPage = (PAGES.get(route.page) ?? overviewPage)(route, runs[Number(route.run)] ?? runs[0], attempt);
+  fill(document.querySelector("main"), shownPage.element);
+  scrollTo(0, 0);
+  await shownPage.update();
+}
+
+async function poll() {
+  const changed = await refresh();
+  const recovered = trouble.gone;
+  if (recovered) Object.assign(trouble, { hidden: true, gone: false });
+  if (!shownPage) attempt(openPage());
+  else if (changed || recovered) attempt((async () => (drawHeader(), shownPage.update()))());
+}
+
+addEventListener("hashchange", () => shownPage && attempt(openPage()));
+fill(document.querySelector("header"), trouble);
+if (isReport) attempt(openPage());
+while (!isReport) {
+  if (!document.hidden || !shownPage) await attempt(poll());
+  await new Promise((resume) => setTimeout(resume, POLL_MS));
+}

@@ -1,0 +1,94 @@
+"""The page as one file, with every curve, and as many episodes as suit a file that is sent to someone."""
+
+import base64
+import hashlib
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+from burnish.store import durable
+from burnish.viewer import episodes
+from burnish.viewer.assets import policy, read_assets
+from burnish.viewer.overview import names_of, overview
+from burnish.viewer.reading import Confined, step_of, to_json
+
+EPISODE_BYTES = 16 * 2**20  # with their images and clips, for all the runs together
+BATCH_SHARE = 8  # one batch takes an eighth at most, unless there are fewer
+_IMPORT = re.compile(r'^import \{[^}]*\} from "\./(\w+\.js)";\n', re.MULTILINE)
+_LINKS = re.compile(r"<!-- linked -->.*<!-- /linked -->", re.DOTALL)
+
+
+def write_report(folders: Sequence[Confined], path: Path) -> tuple[int, bool]:
+    """Gives the number of episodes in it, and whether they are all that the runs have."""
+    assets, runs = read_assets(), []
+    for folder, name in zip(folders, names_of(folders), strict=True):
+        runs.append(overview(folder, name) | _sample(folder, EPISODE_BYTES // len(folders)))
+    script, style = "".join(_modules(assets, "main.js", set())), assets["style.css"]
+    rules = policy(script=_digest(script), style=_digest(style), img="data:", media="data:")
+    head = (
+        f'<meta http-equiv="Content-Security-Policy" content="{rules}">\n<style>{style}</style>\n'
+        f'<script type="application/json" id="report">{to_json(runs)}</script>\n<script type="module">{script}</script>'
+    )
+    durable.replace_file(path, _LINKS.sub(lambda _: head, assets["index.html"]))
+    return sum(len(run["episodes"]) for run in runs), all(run["whole"] for run in runs)
+
+
+def _sample(folder: Confined, budget: int) -> dict[str, Any]:
+    """Whole groups: the first ones of batches that are spread over the run."""
+    stamps = folder.batches()
+    chosen: dict[str, list[episodes.Row]] = {}
+    details: dict[str, Any] = {}
+    media: dict[str, str] = {}
+    left, whole = budget, True
+    for number, batch in enumerate(_spread(list(stamps))):
+        if left <= 0:
+            whole = False
+            break
+        floor = max(left - budget // min(BATCH_SHARE, len(stamps) - number), 0)
+        taken = chosen[batch] = []
+        for row in episodes.rows(folder, batch):
+            if left <= floor and taken and ("draw" not in row or row["draw"] != taken[-1].get("draw")):
+                whole = False
+                break
+            if (detail := episodes.episode(folder, row["id"])) is not None:
+                taken.append(row)
+                details[row["id"]] = detail
+                left -= len(to_json(detail)) + _embed(folder, detail, media)
+    kept = {batch: stamp for batch, stamp in stamps.items() if batch in chosen}
+    return {"batches": kept, "rows": chosen, "episodes": details, "media": media, "whole": whole}
+
+
+def _spread(batches: list[str]) -> list[str]:
+    """The ends of training and of evaluation come first, then their middles, and so on by halves."""
+
+    def depth(batch: str) -> int:
+        place, last = places[batch]
+        return 0 if place in (0, last) else last.bit_length() - (place & -place).bit_length() + 1
+
+    sets = ([batch for batch in batches if batch.startswith(kind)] for kind in ("step", "eval"))
+    places = {batch: (place, len(own) - 1) for own in sets for place, batch in enumerate(own)}
+    return sorted(batches, key=lambda batch: (depth(batch), -step_of(batch)))
+
+
+def _embed(folder: Confined, detail: episodes.Row, media: dict[str, str]) -> int:
+    """Add the files that an episode names, and count their bytes."""
+    added = 0
+    for name in set(episodes.strings(detail)) - media.keys():
+        if (found := folder.media(name)) is not None:
+            media[name] = f"data:{found[1]};base64,{base64.b64encode(found[0].read_bytes()).decode()}"
+            added += len(media[name])
+    return added
+
+
+def _modules(assets: dict[str, str], name: str, seen: set[str]) -> Iterator[str]:
+    """A module's text after those that it imports. Joined, they share one scope, so no two may define one name."""
+    if name not in seen:
+        seen.add(name)
+        for imported in _IMPORT.findall(assets[name]):
+            yield from _modules(assets, imported, seen)
+        yield _IMPORT.sub("", assets[name])
+
+
+def _digest(text: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
