@@ -8,7 +8,7 @@ import time
 
 import uvicorn
 from mcp import MCPError
-from mcp.server.mcpserver import MCPServer
+from mcp.server.mcpserver import Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 server = MCPServer("test", log_level="CRITICAL")
@@ -32,6 +32,11 @@ def pid() -> int:
 @server.tool()
 def variable(name: str) -> str:
     return os.environ.get(name, "unset")
+
+
+@server.tool(structured_output=False)
+def photo() -> list:
+    return ["Here", Image(data=b"pixels", format="png")]
 
 
 @server.tool()

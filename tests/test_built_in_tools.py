@@ -13,6 +13,8 @@ import pytest
 
 from burnish.chat.tools import ToolError
 from burnish.core.errors import BurnishError
+from burnish.core.media import Picture
+from burnish.core.parts import joined
 from burnish.core.threads import Compute
 from burnish.recipes import recipes, tool_use
 from burnish.sandbox.local import Limits, find_box
@@ -155,6 +157,7 @@ def test_what_could_never_work_fails_before_the_run(toolbox, message):
 
 async def exercise(toolbox):
     assert await use(toolbox, "divide", a=84, b=2) == "42"
+    assert await use(toolbox, "photo") == joined("Here\n", Picture(b"pixels"))
     mistakes = {"b is zero": {"a": 1, "b": 0}, "no b": {"a": 1}, "integer": {"a": "x"}, "be sent": {"a": "\ud800"}}
     for message, arguments in mistakes.items():
         with pytest.raises(ToolError, match=message):

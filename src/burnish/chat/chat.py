@@ -148,7 +148,7 @@ class Chat:
                 f"chat.ask takes text, or messages that each have a role and content; it got {prompt!r:.80}"
             )
         self._stage.venue.codec.require_template()
-        return [copy.deepcopy(dict(_with_images_read(message))) for message in messages]
+        return [copy.deepcopy(_with_images_read(dict(message))) for message in messages]
 
 
 def stage_of(chat: Chat) -> Stage:

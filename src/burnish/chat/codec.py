@@ -145,7 +145,7 @@ class Codec:
         """Each text is encoded beside the tokens that will touch it, as it is when a processor encodes the whole."""
         known, expand = {picture.digest: picture for picture in pictures}, self.require_sight().expand
         ids: list[int] = []
-        media, text = [], first
+        media, text = list[Placed](), first
         for digest, following in zip(rest[::2], rest[1::2], strict=True):
             expansion = expand(known[digest])
             text += expansion.before + self.detokenise([expansion.ids[0]])

@@ -37,7 +37,7 @@ def resolved(content: Any, folder: Path | None = None) -> Any:
 
 def joined(*contents: Any, between: str = "") -> Content:
     """Texts, pictures and lists of parts, one after another. It is a string if all are text."""
-    parts: list[dict[str, Any]] = []
+    parts: list[Any] = []
     for number, content in enumerate(filter(None, contents)):
         for part in [between] * bool(number) + parts_of(content):
             if isinstance(part, Picture):
