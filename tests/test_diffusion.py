@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 from burnish import BurnishError
 from burnish.diffusion.settings import VideoSettings
-from tests.videos import draws, gradient, redness, save_pipeline, stock, stock_video, video_learner
+from tests.videos import assert_same, draws, gradient, redness, save_pipeline, stock, stock_video, video_learner
 
 IMAGE = "WanImageToVideoPipeline"
 ALONE = {"transformer_2": None, "boundary_ratio": None}
@@ -20,12 +20,6 @@ ALONE = {"transformer_2": None, "boundary_ratio": None}
 @pytest.fixture(scope="module")
 def wan(tmp_path_factory):
     return save_pipeline(tmp_path_factory.mktemp("wan"))
-
-
-def assert_same(grads, expected):
-    scale = max(grad.abs().max() for grad in expected.values())
-    assert scale > 0
-    assert_close(grads, expected, atol=1e-4 * scale, rtol=0)
 
 
 def sampled(learner, batch, training=False):
@@ -60,7 +54,7 @@ def test_image_to_video_matches_the_stock_pipeline(tmp_path, parts):
     size = {"height": 32, "width": 32}
     learner = video_learner(folder, video=size, learner={"recompute": True})
     ours = sampled(learner, draws("a cat", image=str(tmp_path / "first.png")), training=True)
-    assert_close(ours[0], stock_video(stock(folder), "a cat", 7, image=picture, **size), atol=1e-3, rtol=0)
+    assert_close(ours[0], stock_video(stock(folder), "a cat", 7, image=picture, **size), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize("guidance", [1.0, 3.0])
@@ -167,9 +161,10 @@ def test_bf16_keeps_the_trained_weights_in_fp32_and_points_the_same_way(wan):
         (lambda videos, _: videos.mean(), r"shape \[\] for videos of shape \[1, 3, 5, 16, 16\]"),
         (lambda videos, _: [0.5], r"gave \[0.5\]"),
         (lambda videos, _: videos.mean((1, 2, 3, 4)) / 0, "infinite for row 0"),
+        (lambda *_: torch.empty(2**60, dtype=torch.uint8), "ran out of memory. Lower learner.micro_batch"),
         (lambda _, tasks: tasks[0]["colour"], r"KeyError \(test_diffusion.py, line \d+\) for row 0: 'colour'"),
     ],
 )
 def test_a_reward_that_cannot_train_says_why(wan, reward, message):
     with pytest.raises(BurnishError, match=message):
-        video_learner(wan, reward=reward, video={"steps": 2}, loss={"grad_steps": 1}).backward(draws("a"))
+        video_learner(wan, reward=reward, video={"steps": 2}, loss={"grad_steps": 1})._step(draws("a"))

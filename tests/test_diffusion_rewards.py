@@ -33,10 +33,15 @@ def all_pairs(ours, theirs):
     return cosine_similarity(ours[:, None], theirs[None], dim=2).mean()
 
 
-def test_similarity_is_that_under_the_stock_processor_and_has_a_gradient(tmp_path):
+@pytest.mark.parametrize("clip_model", [False, True])
+def test_similarity_is_that_under_the_stock_processor_and_has_a_gradient(tmp_path, clip_model):
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 16, "patch_size": 4}
     network = transformers.Dinov2Model(transformers.Dinov2Config(**sizes, initializer_range=0.5)).eval()
+    if clip_model:
+        text = {"hidden_size": 8, "num_hidden_layers": 0, "vocab_size": 4, "num_attention_heads": 1}
+        network = transformers.CLIPModel(transformers.CLIPConfig(text_config=text, vision_config=sizes)).eval()
+    features = network.get_image_features if clip_model else network
     processor = transformers.BitImageProcessorPil(size={"shortest_edge": 20}, crop_size=16)
     for part in (network, processor):
         part.save_pretrained(tmp_path)
@@ -45,7 +50,7 @@ def test_similarity_is_that_under_the_stock_processor_and_has_a_gradient(tmp_pat
     rewards = Similarity(str(tmp_path))(videos, [{"reference": each} for each in references])
 
     def embed(clip):
-        return network(**processor(pictures(clip.detach()), return_tensors="pt")).pooler_output
+        return features(**processor(pictures(clip.detach()), return_tensors="pt")).pooler_output
 
     expected = [all_pairs(embed(video), embed(own)) for video, own in zip(videos, references, strict=True)]
     assert_close(rewards, torch.stack(expected), atol=3e-3, rtol=0)

@@ -39,7 +39,7 @@ def test_what_a_run_writes_gives_its_last_video_in_the_stock_pipeline(wan, tmp_p
 
     run = burnish.train(**video_run(wan, reward=reward, lora=lora, out=tmp_path / "run", **HELD_OUT))
     (before,), (after,) = (run.episodes(step, evaluation=True) for step in (0, 2))
-    assert before["seed"] == after["seed"] and after["reward"] > before["reward"]
+    assert before["seed"] == after["seed"] and after["reward"] == pytest.approx(seen[-1][0].mean().item())
     assert len({row["seed"] for step in (1, 2) for row in run.episodes(step)}) == 4
     assert_close(stock_video(stock(wan), "d", before["seed"]), seen[0], atol=1e-4, rtol=0)
     pipelines = [stock(run.model)]

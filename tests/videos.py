@@ -2,7 +2,9 @@
 
 from contextlib import ExitStack
 
+import pytest
 import torch
+from torch.testing import assert_close
 
 from burnish.build.video_learner import load_learner
 from burnish.config.validate import validate
@@ -18,7 +20,10 @@ def save_pipeline(folder, kind="WanPipeline", vae=(), transformer=(), **parts):
     from burnish.diffusion import tiny
 
     vae, transformer = SMALL["vae"] | dict(vae), SMALL["transformer"] | dict(transformer)
-    tiny.pipeline(kind, vae=vae, transformer=transformer, **parts).save_pretrained(folder)
+    pipeline = tiny.pipeline(kind, vae=vae, transformer=transformer, **parts)
+    for name, weight in pipeline.vae.named_parameters():  # or else every video is much the same
+        weight.data *= 0.1 if name.endswith("bias") else 1
+    pipeline.save_pretrained(folder)
     return str(folder)
 
 
@@ -57,6 +62,12 @@ def draws(*prompts, **columns):
     return [Draw(n, Row(n, {"prompt": text, **columns}, f"row {n}"), 7 + n) for n, text in enumerate(prompts)]
 
 
+def assert_same(grads, expected):
+    scale = max(grad.abs().max() for grad in expected.values())
+    assert scale > 0
+    assert_close(grads, expected, atol=1e-4 * scale, rtol=0)
+
+
 def gradient(learner, batch):
     """The metrics, the rewards and each weight's whole gradient."""
     metrics = learner.backward(batch) | {"grad_norm": learner._optimiser.clip()}
@@ -91,7 +102,7 @@ def stock(folder, sigmas=(1, 0.75, 0.5, 0.25)):
 
 
 def stock_video(pipeline, prompt, seed, graph_from=None, **keywords):
-    """[3, T, H, W]. The pipeline's own code keeps a graph, from the step `graph_from`, once its no_grad is taken off."""
+    """[3, T, H, W]. Without its no_grad, the pipeline's own code keeps a graph from the step `graph_from`."""
 
     def cut(_, step, __, tensors):
         return {"latents": tensors["latents"].detach()} if step + 1 == graph_from else {}
@@ -102,3 +113,18 @@ def stock_video(pipeline, prompt, seed, graph_from=None, **keywords):
         call = type(pipeline).__call__.__wrapped__
         frames = call(pipeline, prompt=prompt, generator=generator, callback_on_step_end=cut, **keywords).frames
     return 2 * frames[0].transpose(0, 1) - 1
+
+
+def assert_same_on_two_ranks(spawn, folder, lora):
+    """Of three videos, so that one rank makes an idle pass; and one cannot be scored."""
+    wan, batch = save_pipeline(folder / "wan"), draws("a", "?", "ccc")
+    # With a tiny eps, Adam turns rounding errors into whole steps.
+    settings = {"lora": lora, "loss": {"anchor": 1.0}, "optim": {"lr": 1e-2, "eps": 1e-3}}
+    learner = video_learner(wan, **settings)
+    metrics, rewards, expected = gradient_after_a_step(learner, batch)
+    layout = {"cluster": {"learners": 2, "offload": bool(lora)}, "learner": {"micro_batch": 1, "recompute": True}}
+    ranks = video_learner(wan, spawn, folder, **settings | layout)
+    for theirs, scores, grads in spawn.on_each(rank_gradient_after_a_step, batch):
+        assert (theirs, scores) == (pytest.approx(metrics, rel=1e-4), pytest.approx(rewards, rel=1e-4, nan_ok=True))
+        assert_same(grads, expected)
+    assert_same(dict(ranks.weights()), learner.weights())

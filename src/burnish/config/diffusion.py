@@ -1,5 +1,6 @@
 """Every setting of a diffusion run."""
 
+import logging
 from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -19,6 +20,8 @@ from burnish.diffusion.settings import (
 )
 from burnish.learner.settings import OptimSettings
 from burnish.models.settings import LoraSettings
+
+log = logging.getLogger("burnish")
 
 
 class DiffusionConfig(RunConfig):
@@ -82,3 +85,5 @@ class DiffusionConfig(RunConfig):
             raise BurnishError(f"loss.grad_steps is {self.loss.grad_steps}, but only {steps} are taken. Lower it.")
         if self.checkpoint.best and not self.evaluates:
             raise BurnishError("checkpoint.best needs an evaluation. Set eval.tasks or eval.hold_out.")
+        if not self.evaluates and (idle := self.eval.model_dump(exclude_defaults=True)):
+            log.warning("eval.%s has no effect without an evaluation. Set eval.tasks or eval.hold_out.", min(idle))

@@ -25,10 +25,11 @@ from burnish.diffusion.model import VideoModel
 from burnish.diffusion.rewards import Reward
 from burnish.diffusion.settings import BackpropSettings
 from burnish.diffusion.tasks import open_media
+from burnish.kernels.machine import is_out_of_memory
 from burnish.kernels.shards import local
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.settings import OptimSettings
-from burnish.learner.team import ALONE, Team
+from burnish.learner.team import ALONE, Stranded, Team
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ class VideoLearner:
 
     def evaluate(self, draws: Sequence[Draw]) -> list[float]:
         rewards: dict[int, float] = {}
-        with torch.no_grad():
+        with torch.no_grad(), self._within_memory():
             for own, counts in self._passes(draws):
                 tasks, videos, _ = self._sample(own, None)
                 rewards |= self._team.agreed(partial(self._keep, own if counts else [], tasks, videos))
@@ -113,7 +114,8 @@ class VideoLearner:
     def _step(self, draws: Sequence[Draw]) -> Metrics:
         rate = self._optim.rate(self.steps)
         try:
-            metrics = self.backward(draws) | {"grad_norm": self._optimiser.clip(), "lr": rate}
+            with self._within_memory():
+                metrics = self.backward(draws) | {"grad_norm": self._optimiser.clip(), "lr": rate}
             self.model.release()
             self.updates += 1
             self._optimiser.update(rate)
@@ -122,6 +124,18 @@ class VideoLearner:
             self._optimiser.drop_gradient()
         self.steps += 1
         return metrics
+
+    @contextlib.contextmanager
+    def _within_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            raise (Stranded if self._team.sharded else BurnishError)(
+                "A pass ran out of memory. Lower learner.micro_batch, loss.grad_steps or the video's size or frames, "
+                "or set learner.recompute or cluster.offload."
+            ) from None
 
     def _passes(self, draws: Sequence[Draw]) -> Iterator[tuple[Sequence[Draw], bool]]:
         """This rank's micro-batches, and whether each counts: a rank with none left must still make the pass."""
@@ -192,9 +206,9 @@ class VideoLearner:
 def _as_user(draws: Sequence[Draw], function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     try:
         return function(*args, **keywords)
-    except BurnishError:
-        raise
     except Exception as error:
+        if isinstance(error, BurnishError) or is_out_of_memory(error):
+            raise
         frames = [
             each for each in traceback.extract_tb(error.__traceback__)[1:] if "site-packages" not in each.filename
         ]
