@@ -94,6 +94,7 @@ def load_actor(config: Config, inputs: Inputs, site: Site, learns_here: bool) ->
 def describe(config: Config, files: ModelFiles, policy: Policy | None) -> str:
     count, cluster = files.count_parameters(), config.cluster
     parts = [f"{count / 1e6:,.{0 if count > 1e7 else 2}f}M parameters", f"{config.precision} on {config.device}"]
+    parts[1:1] = [f"LoRA of rank {config.lora.rank}"] if config.lora.rank else []
     if policy is not None:
         parts.append(f"{policy.tier.name} tier" + (f" ({policy.tier_reason})" if policy.tier_reason else ""))
     roles = {"learners": cluster.learners * cluster.tensor_parallel * has_ranks(config), "samplers": cluster.samplers}
