@@ -241,7 +241,7 @@ def resume_with_a_file_limit(out, size):
 
 
 @pytest.mark.parametrize(
-    ("finished", "size", "where"), [(False, 2000, "episodes"), (False, 50_000, "checkpoints"), (True, 50_000, "model")]
+    ("finished", "size", "where"), [(False, 4000, "episodes"), (False, 50_000, "checkpoints"), (True, 50_000, "model")]
 )
 def test_a_write_that_the_system_cuts_short_is_a_plain_error(halfway, unbroken, out, log, finished, size, where):
     shutil.copytree(halfway, out)

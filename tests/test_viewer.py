@@ -22,7 +22,7 @@ from burnish.viewer.reading import Confined
 from burnish.viewer.server import listen
 from burnish.viewer.verdict import judge
 from tests.runs import PATIENCE, command, files, small_run
-from tests.tiny import tiny_tokenizer
+from tests.tiny import save_tiny_model, tiny_tokenizer
 from tests.viewed import BYTES, serving, written
 
 
@@ -195,6 +195,12 @@ def test_the_verdict(metrics, evals, title):
     assert judge(metrics, evals).title == title
 
 
+def test_noise_alone_seldom_passes_for_a_change():
+    curves = np.random.default_rng(0).normal(size=(400, 30))
+    states = [judge([{"step": step, "reward": y} for step, y in enumerate(ys)], []).state for ys in curves]
+    assert 0.02 < 1 - states.count("unclear") / len(states) < 0.09
+
+
 def test_tokens_are_spelt_as_their_tokenizer_spells_them(tmp_path):
     vocabulary = {"▁a": 0, "b": 1, "<0xC3>": 2, "<0xA9>": 3, "</s>": 7}
     spaced = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True))
@@ -230,6 +236,15 @@ def test_what_is_stored_of_each_token_adds_up_to_the_steps_metrics(model, tmp_pa
         shutil.rmtree(folder)
     (call,) = episode(Confined(run.folder), "step-000001:0")["calls"]
     assert "".join(call["pieces"]) == tiny_tokenizer().decode(episodes[0].calls[0].sampled_ids)
+
+
+def test_the_stored_advantage_has_the_teachers_term(model, tmp_path):
+    settings = {"method": "on_policy_distill", "teacher": save_tiny_model(tmp_path / "teacher", seed=1), "steps": 1}
+    rollout = {"groups": 1, "group_size": 3, "max_tokens": 4}
+    run = burnish.train(model=model, tasks=["one"], precision="fp32", rollout=rollout, out=tmp_path / "run", **settings)
+    stored = [value for each in run.episodes(1) for value in each.calls[0].learnt["advantage"]]
+    assert min(stored) < 0 < np.abs(stored).mean() == pytest.approx(run.metrics()[0]["advantage"], rel=0.005)
+    assert len(stored) == run.metrics()[0]["trained_tokens"]
 
 
 def test_a_demonstration_keeps_the_models_probabilities(model, tmp_path):

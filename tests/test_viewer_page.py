@@ -170,11 +170,11 @@ def test_a_half_written_run_opens_and_is_followed_as_it_goes_on(page, tmp_path):
             writer.rewind(1)
             for step in (2, 3):
                 writer.log(figures(step), encode_groups(groups_of(10 * step)))
-            page.clock.fast_forward(2000)
+            page.clock.fast_forward(60_000)
             expect(replies(page)).to_have_text([f"s{step} m1!" for step in (30, 30, 20, 20, 1, 1)])
             expect(page.locator(".chip")).to_contain_text("step 3 of 20")
             expect(page.get_by_role("searchbox")).to_be_focused()
-        page.clock.fast_forward(2000)
+        page.clock.fast_forward(60_000)
         expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
 
 

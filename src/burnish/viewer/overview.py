@@ -10,6 +10,7 @@ from typing import Any
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.figures import headline
 from burnish.core.records import Metrics
+from burnish.data.files import read_text
 from burnish.findings import find
 from burnish.viewer.reading import MISSHAPEN, Confined, parsed, portable, stamp, whole_lines
 from burnish.viewer.verdict import judge
@@ -66,8 +67,8 @@ def _status(folder: Confined, notes: list[str]) -> str:
 
 def _layer(folder: Confined, notes: list[str]) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text("utf-8-sig")) if (path := folder.file(folder.config_file)) else {}
-    except (OSError, ValueError) as error:
+        return tomllib.loads(read_text(path)) if (path := folder.file(folder.config_file)) else {}
+    except (BurnishError, ValueError) as error:
         notes.append(f"config.toml cannot be read: {first_line(error)}.")
         return {}
 

@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 from typing import Literal
 
 from burnish.core.figures import headline
 from burnish.core.records import Metrics
-from burnish.rollout.evaluation import interval
 
 FEWEST_STEPS = 4  # at each end of the training curve
 END_SHARE = 5  # an end is a fifth of it
@@ -72,12 +72,15 @@ def _ends(metrics: Sequence[Metrics], name: str) -> tuple[_Level, _Level] | None
     rows = [row for row in metrics if math.isfinite(row.get(name, math.nan))]
     if len(rows) < 2 * FEWEST_STEPS:
         return None
+    count = max(len(rows) // END_SHARE, FEWEST_STEPS)
+    # The noise is judged from one step to the next, since the spread about a mean would count the trend itself.
+    variance = fmean((after[name] - before[name]) ** 2 for before, after in pairwise(rows)) / 2
+    margin = 2 * math.sqrt(variance / count)
 
     def level(some: Sequence[Metrics]) -> _Level:
-        values = [row[name] for row in some]
-        return _Level(fmean(values), *interval(values), f"steps {some[0]['step']} to {some[-1]['step']}")
+        mean = fmean(row[name] for row in some)
+        return _Level(mean, mean - margin, mean + margin, f"steps {some[0]['step']} to {some[-1]['step']}")
 
-    count = max(len(rows) // END_SHARE, FEWEST_STEPS)
     return level(rows[:count]), level(rows[-count:])
 
 

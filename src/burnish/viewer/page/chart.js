@@ -12,11 +12,11 @@ const resizing = new ResizeObserver((entries) => {
   }
 });
 
-export function chart(given, { height = 150, format = figure, axis = "Step", onPick } = {}) {
+export function chart(given, { height = 150, format = figure, axis = "Step", onPick, reaches = [] } = {}) {
   const series = given.map(finitePoints).filter((each) => each.x.length);
   const box = h("div.chart", { style: { height: `${height}px` } });
   if (!series.length) return fill(box, h("p.empty", "Nothing yet"));
-  painters.set(box, (width) => width > 80 && fill(box, plot(series, width, height, { format, axis, onPick })));
+  painters.set(box, (width) => width > 80 && fill(box, plot(series, width, height, { format, axis, onPick, reaches })));
   resizing.observe(box);
   return box;
 }
@@ -39,7 +39,9 @@ function averaged(values, window) {
 
 function extent(lists) {
   let [least, most] = [Infinity, -Infinity];
-  for (const list of lists) for (const value of list ?? []) if (isNumber(value)) [least, most] = [Math.min(least, value), Math.max(most, value)];
+  for (const list of lists)
+    for (const value of list ?? [])
+      if (isNumber(value)) [least, most] = [Math.min(least, value), Math.max(most, value)];
   return [least, most];
 }
 
@@ -62,10 +64,13 @@ function verticalTicks([least, most], count) {
   return ticksOf(Math.floor((least - lack) / step + 1e-6) * step, Math.ceil((most + lack) / step - 1e-6) * step, step);
 }
 
-function plot(series, width, height, { format, axis, onPick }) {
+function plot(series, width, height, { format, axis, onPick, reaches }) {
   const [first, last] = extent(series.map((each) => each.x));
   const [from, to] = first === last ? [first - 1, last + 1] : [first, last];
-  const levels = verticalTicks(extent(series.flatMap(({ y, low, high }) => [y, low, high])), height > 200 ? 6 : 3);
+  const levels = verticalTicks(
+    extent(series.flatMap(({ y, low, high }) => [y, low, high, reaches])),
+    height > 200 ? 6 : 3,
+  );
   const [right, bottom] = [width - MARGIN.right, height - MARGIN.bottom];
   const X = (x) => MARGIN.left + 6 + ((x - from) / (to - from)) * (right - MARGIN.left - 12);
   const Y = (y) => bottom - ((y - levels[0]) / (levels.at(-1) - levels[0])) * (bottom - MARGIN.top);
@@ -81,8 +86,13 @@ function plot(series, width, height, { format, axis, onPick }) {
   const events = {
     onpointermove(event) {
       const [, x, found] = pointed(event);
-      for (const [name, value] of Object.entries({ x1: X(x), x2: X(x), visibility: "visible" })) cursor.setAttribute(name, value);
-      showTip(event, h("b", `${axis} ${x}`), found.map(([own, index]) => reading(own, index, format)));
+      for (const [name, value] of Object.entries({ x1: X(x), x2: X(x), visibility: "visible" }))
+        cursor.setAttribute(name, value);
+      showTip(
+        event,
+        h("b", `${axis} ${x}`),
+        found.map(([own, index]) => reading(own, index, format)),
+      );
     },
     onpointerleave() {
       cursor.setAttribute("visibility", "hidden");
@@ -106,7 +116,10 @@ function plot(series, width, height, { format, axis, onPick }) {
 }
 
 function nearest(values, distance) {
-  return values.reduce((best, x, index) => (Math.abs(distance(x)) < Math.abs(distance(values[best])) ? index : best), 0);
+  return values.reduce(
+    (best, x, index) => (Math.abs(distance(x)) < Math.abs(distance(values[best])) ? index : best),
+    0,
+  );
 }
 
 function reading({ name, colour, y, low, high }, index, format) {
@@ -118,10 +131,22 @@ function shapes({ x, y, low, high, smooth, colour, marked, dots }, X, Y) {
   const path = (kind, d) => h(`path.${kind}`, { d, style: { "--colour": colour } });
   const spots = x.map((at, index) => (dots || marked || x.length === 1 ? `M${X(at)} ${Y(y[index])}h0` : "")).join("");
   if (dots) return path("dots", spots);
-  if (!marked) return [smooth && path("raw", traced(x, y, X, Y)), path("curve", traced(x, smooth ?? y, X, Y)), spots && path("marks", spots)];
+  if (!marked)
+    return [
+      smooth && path("raw", traced(x, y, X, Y)),
+      path("curve", traced(x, smooth ?? y, X, Y)),
+      spots && path("marks", spots),
+    ];
   const bar = (at, index) =>
-    isNumber(low?.[index]) && isNumber(high?.[index]) ? `M${X(at) - 4} ${Y(low[index])}h8m-4 0V${Y(high[index])}m-4 0h8` : "";
-  return [path("dashed", traced(x, y, X, Y)), low && path("interval", x.map(bar).join("")), path("marks", spots), path("holes", spots)];
+    isNumber(low?.[index]) && isNumber(high?.[index])
+      ? `M${X(at) - 4} ${Y(low[index])}h8m-4 0V${Y(high[index])}m-4 0h8`
+      : "";
+  return [
+    path("dashed", traced(x, y, X, Y)),
+    low && path("interval", x.map(bar).join("")),
+    path("marks", spots),
+    path("holes", spots),
+  ];
 }
 
 /** Where many points share a column of pixels, its extremes stand for them, so no spike is lost. */
@@ -129,7 +154,8 @@ function traced(x, y, X, Y) {
   const points = [];
   for (let start = 0, end = 1; start < x.length; start = end++) {
     while (end < x.length && X(x[end]) - X(x[start]) < 1) end++;
-    for (const value of new Set(extent([y.slice(start, end)]))) points.push(`${X(x[start]).toFixed(1)} ${Y(value).toFixed(1)}`);
+    for (const value of new Set(extent([y.slice(start, end)])))
+      points.push(`${X(x[start]).toFixed(1)} ${Y(value).toFixed(1)}`);
   }
   return `M${points.join("L")}`;
 }

@@ -12,7 +12,13 @@ export function picture(run, name) {
 }
 
 export function clip(run, name) {
-  const video = h("video.clip", { src: mediaUrl(run, name), controls: true, loop: true, autoplay: true, playsinline: true });
+  const video = h("video.clip", {
+    src: mediaUrl(run, name),
+    controls: true,
+    loop: true,
+    autoplay: true,
+    playsinline: true,
+  });
   return Object.assign(video, { muted: true });
 }
 
@@ -44,12 +50,15 @@ export function gist({ task, messages }) {
 
 function message(run, said) {
   const reasoning = said?.reasoning_content ?? said?.reasoning;
-  const part = (each) => (picturesIn(each).length ? picturesIn(each).map((name) => picture(run, name)) : h("div.text", partText(each)));
+  const part = (each) =>
+    picturesIn(each).length ? picturesIn(each).map((name) => picture(run, name)) : h("div.text", partText(each));
   return h(
     `div.message.${ROLES.find((role) => role === said?.role) ?? "other"}`,
     h("div.role", asText(said?.role), said?.name && h("span.muted", ` · ${asText(said.name)}`)),
     reasoning && folded("Reasoning", h("div.text.muted", asText(reasoning))),
-    partsOf(said?.content).filter((each) => each !== "").map(part),
+    partsOf(said?.content)
+      .filter((each) => each !== "")
+      .map(part),
     partsOf(said?.tool_calls).map((call) => h("div.text.tool-call", callText(call))),
   );
 }
@@ -66,8 +75,15 @@ export function conversation(run, { messages, branches = [] }) {
   const isPair = run.settings.method === "dpo";
   const branch = (own, number) => {
     const shared = sharedMessages(own, messages);
-    const title = isPair ? "The rejected reply" : `Branch ${number + 1}, ${shared ? `after ${counted(shared, "message")}` : "from the start"}`;
-    return h("details.branch", { open: branches.length === 1 }, h("summary", title), messagesOf(run, own.slice(shared)));
+    const title = isPair
+      ? "The rejected reply"
+      : `Branch ${number + 1}, ${shared ? `after ${counted(shared, "message")}` : "from the start"}`;
+    return h(
+      "details.branch",
+      { open: branches.length === 1 },
+      h("summary", title),
+      messagesOf(run, own.slice(shared)),
+    );
   };
   return [messagesOf(run, messages), branches.map(branch)];
 }

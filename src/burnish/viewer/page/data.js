@@ -40,7 +40,8 @@ const holds = (value, needle) =>
 /** The rows of the first of these batches: at least one batch, and as many as can be had quickly. */
 async function askRows(run, batches, search) {
   if (!isReport) return ask(`runs/${run.index}/rows`, { batches: batches.slice(0, AT_ONCE), search });
-  const matches = ({ task, messages, branches, error }) => holds([task, messages, branches, error], search.toLowerCase());
+  const matches = ({ task, messages, branches, error }) =>
+    holds([task, messages, branches, error], search.toLowerCase());
   return batches.map((batch) => run.rows[batch].filter((row) => !search || matches(run.episodes[row.id])));
 }
 

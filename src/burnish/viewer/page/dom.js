@@ -5,7 +5,9 @@ const SHAPES = new Set(["svg", "path", "line", "circle", "text"]);
 /** `kind` is a tag with classes, as in "p.note". The first of the rest may be attributes, listeners and a style. */
 export function h(kind, ...rest) {
   const [tag, ...classes] = kind.split(".");
-  const node = SHAPES.has(tag) ? document.createElementNS("http://www.w3.org/2000/svg", tag) : document.createElement(tag);
+  const node = SHAPES.has(tag)
+    ? document.createElementNS("http://www.w3.org/2000/svg", tag)
+    : document.createElement(tag);
   node.classList.add(...classes.filter(Boolean));
   const attributes = rest[0]?.constructor === Object ? rest.shift() : {};
   for (const [name, value] of Object.entries(attributes)) {
@@ -26,14 +28,18 @@ export const isNumber = Number.isFinite;
 export const sum = (values) => values.reduce((total, value) => total + value, 0);
 export const mean = (values) => sum(values) / values.length;
 export const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-export const asText = (value, indent) => (typeof value === "string" ? value : (JSON.stringify(value, null, indent) ?? ""));
+export const asText = (value, indent) =>
+  typeof value === "string" ? value : (JSON.stringify(value, null, indent) ?? "");
 
 export function figure(value) {
   if (!isNumber(value)) return value == null ? "–" : asText(value);
   const size = Math.abs(value);
   if (size >= 1e15 || (size && size < 1e-3)) return Number(value.toPrecision(2)).toExponential();
   if (size >= 1e5) return value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 });
-  return (value || 0).toLocaleString("en", size >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 });
+  return (value || 0).toLocaleString(
+    "en",
+    size >= 1000 ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: 3 },
+  );
 }
 
 export const signed = (value) => (value > 0 ? "+" : "") + figure(value);
@@ -44,10 +50,17 @@ export function duration(seconds) {
   return seconds < 7200 ? `${Math.round(seconds / 60)} min` : `${figure(seconds / 3600)} h`;
 }
 
-export const withCode = (text) => String(text).split("`").map((part, index) => (index % 2 ? h("code", part) : part));
+export const withCode = (text) =>
+  String(text)
+    .split("`")
+    .map((part, index) => (index % 2 ? h("code", part) : part));
 export const colourOf = (index) => `var(--c${index % 8})`;
 export const swatch = (colour) => h("i.swatch", { style: { "--colour": colour } });
-export const facts = (pairs) => h("dl.facts", pairs.map(([name, value]) => h("div", h("dt", name), h("dd", value))));
+export const facts = (pairs) =>
+  h(
+    "dl.facts",
+    pairs.map(([name, value]) => h("div", h("dt", name), h("dd", value))),
+  );
 export const folded = (title, ...body) => h("details", h("summary", title), body);
 
 export function showTip(event, ...lines) {
@@ -65,4 +78,5 @@ export function hideTip() {
 
 /** The address holds all that is shown, so that any view can be linked to. */
 export const readRoute = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
-export const linkTo = (route) => `#${new URLSearchParams(Object.entries(route).filter(([, v]) => v != null && v !== ""))}`;
+export const linkTo = (route) =>
+  `#${new URLSearchParams(Object.entries(route).filter(([, v]) => v != null && v !== ""))}`;

@@ -23,15 +23,39 @@ export function episodePage(route, run) {
     if (stamp === seen) return; // what is open or selected stays so while the run goes on
     const mine = ++turn;
     const [episode] = await readEpisodes(run, [id], true);
-    if (!episode) return fill(top, h("p.empty", "This run has no such episode. A resume may have taken its step again.")), fill(body);
+    if (!episode)
+      return (
+        fill(top, h("p.empty", "This run has no such episode. A resume may have taken its step again.")),
+        fill(body)
+      );
     const [rows] = (await readRows(run, [batch]).next()).value;
-    const group = rows.filter((row) => row.draw != null && row.draw === episode.draw && row.task_id === episode.task_id);
+    const group = rows.filter(
+      (row) => row.draw != null && row.draw === episode.draw && row.task_id === episode.task_id,
+    );
     fill(top, episodeHeading(route, run, episode, rows, group));
-    if (route.page === "group") fill(body, groupView(run, (await readEpisodes(run, group.map((row) => row.id), true)).filter(Boolean)));
+    if (route.page === "group")
+      fill(
+        body,
+        groupView(
+          run,
+          (
+            await readEpisodes(
+              run,
+              group.map((row) => row.id),
+              true,
+            )
+          ).filter(Boolean),
+        ),
+      );
     else if (route.page !== "task") fill(body, episodeView(run, episode));
     else {
       for await (const [all, share] of readRows(run, batchesOf(run, set))) {
-        const view = await taskView(run, all.filter((row) => row.task_id === episode.task_id && (row.domain ?? "") === (episode.domain ?? "")), episode, share);
+        const view = await taskView(
+          run,
+          all.filter((row) => row.task_id === episode.task_id && (row.domain ?? "") === (episode.domain ?? "")),
+          episode,
+          share,
+        );
         if (mine !== turn || !body.isConnected) return;
         fill(body, view);
       }
@@ -40,14 +64,44 @@ export function episodePage(route, run) {
   }
 
   function episodeHeading(route, run, episode, rows, group) {
-    const tab = (page, label) => h("a", { href: linkTo({ ...route, page }), "aria-current": route.page === page && "page" }, label);
-    const stops = route.page === "episode" ? rows : rows.filter((row, at) => row.id === id || (!group.includes(row) && (row.draw == null || row.draw !== rows[at - 1]?.draw)));
+    const tab = (page, label) =>
+      h("a", { href: linkTo({ ...route, page }), "aria-current": route.page === page && "page" }, label);
+    const stops =
+      route.page === "episode"
+        ? rows
+        : rows.filter(
+            (row, at) =>
+              row.id === id || (!group.includes(row) && (row.draw == null || row.draw !== rows[at - 1]?.draw)),
+          );
     const place = stops.findIndex((row) => row.id === id);
-    const move = (label, to) => h("button", { disabled: !stops[to], onclick: () => (location.hash = linkTo({ ...route, id: stops[to].id })) }, label);
-    const where = h("a", { href: linkTo({ page: "episodes", run: run.index, set, from: step, to: step }) }, set === "eval" ? `Evaluation at step ${step}` : `Step ${step}`);
+    const move = (label, to) =>
+      h(
+        "button",
+        { disabled: !stops[to], onclick: () => (location.hash = linkTo({ ...route, id: stops[to].id })) },
+        label,
+      );
+    const where = h(
+      "a",
+      { href: linkTo({ page: "episodes", run: run.index, set, from: step, to: step }) },
+      set === "eval" ? `Evaluation at step ${step}` : `Step ${step}`,
+    );
     return [
-      h("div.heading", h("h1", where, episode.task_id != null && ` · task ${episode.task_id}`, episode.domain && ` · ${episode.domain}`), h("div.pager", move("Previous", place - 1), move("Next", place + 1))),
-      h("nav.tabs", tab("episode", "Episode"), group.length > 1 && tab("group", `Its group of ${group.length}`), episode.task_id != null && tab("task", "Its task across steps")),
+      h(
+        "div.heading",
+        h(
+          "h1",
+          where,
+          episode.task_id != null && ` · task ${episode.task_id}`,
+          episode.domain && ` · ${episode.domain}`,
+        ),
+        h("div.pager", move("Previous", place - 1), move("Next", place + 1)),
+      ),
+      h(
+        "nav.tabs",
+        tab("episode", "Episode"),
+        group.length > 1 && tab("group", `Its group of ${group.length}`),
+        episode.task_id != null && tab("task", "Its task across steps"),
+      ),
     ];
   }
 
@@ -59,10 +113,13 @@ const titled = (title, ...body) => h("section.card", h("h3", title), body);
 const asJson = (value) => h("div.text.context", asText(value, 2));
 
 function factsOf(episode) {
-  const named = (values, prefix = "") => Object.entries(values ?? {}).map(([name, value]) => [prefix + name, figure(value)]);
+  const named = (values, prefix = "") =>
+    Object.entries(values ?? {}).map(([name, value]) => [prefix + name, figure(value)]);
   const pairs = [
     episode.reward != null && ["reward", figure(episode.reward)],
-    ...(Array.isArray(episode.rewards) ? [] : named(episode.rewards, "reward/").filter(([name]) => name !== "reward/reward")),
+    ...(Array.isArray(episode.rewards)
+      ? []
+      : named(episode.rewards, "reward/").filter(([name]) => name !== "reward/reward")),
     episode.advantage != null && ["mean advantage", signed(episode.advantage)],
     episode.length != null && [episode.turns == null ? "steps" : "tokens", figure(episode.length)],
     episode.seed != null && ["seed", String(episode.seed)],
@@ -70,11 +127,7 @@ function factsOf(episode) {
     ...named(episode.logs, "log/"),
     ["outcome", outcomeTag(episode)],
   ];
-  return h(
-    "section.card",
-    facts(pairs.filter(Boolean)),
-    episode.error && h("div.text.alarm", asText(episode.error)),
-  );
+  return h("section.card", facts(pairs.filter(Boolean)), episode.error && h("div.text.alarm", asText(episode.error)));
 }
 
 function episodeView(run, episode) {
@@ -82,7 +135,14 @@ function episodeView(run, episode) {
   const tokens = calls.length > 0 && colouredTokens(run, [episode], { limit: EPISODE_TOKENS, withPrompt: true });
   const unspelt = !episode.spelt && h("p.hint", "This run holds no vocabulary, so these are the tokens' ids.");
   const extras = [
-    task && h("details", { open: !messages }, h("summary", "The task"), !messages?.length && picturesIn(task).map((name) => picture(run, name)), asJson(task)),
+    task &&
+      h(
+        "details",
+        { open: !messages },
+        h("summary", "The task"),
+        !messages?.length && picturesIn(task).map((name) => picture(run, name)),
+        asJson(task),
+      ),
     tools?.length > 0 && folded(`${counted(tools.length, "tool")} offered`, asJson(tools)),
   ];
   return [
@@ -93,7 +153,12 @@ function episodeView(run, episode) {
       (messages || task) && titled(messages ? "Conversation" : "Task", messages && conversation(run, episode), extras),
       tokens && titled("Tokens", tokens.controls, unspelt, tokens.show(episode)),
     ),
-    h("div.cards", ["rewards", "actions", "observations"].filter((name) => Array.isArray(episode[name])).map((name) => trajectory(name, episode[name]))),
+    h(
+      "div.cards",
+      ["rewards", "actions", "observations"]
+        .filter((name) => Array.isArray(episode[name]))
+        .map((name) => trajectory(name, episode[name])),
+    ),
   ];
 }
 
@@ -101,8 +166,13 @@ function episodeView(run, episode) {
 function trajectory(name, values) {
   const flat = values.map((value) => [value].flat(Infinity));
   const x = [...flat.keys()];
-  const series = (flat[0] ?? []).slice(0, MOST_DIMENSIONS).map((_, at) => ({ name: `${name}[${at}]`, colour: colourOf(at), x, y: flat.map((each) => each[at]) }));
-  return titled(flat[0]?.length > MOST_DIMENSIONS ? `${name}, the first ${MOST_DIMENSIONS}` : name, chart(series, { height: 190, axis: "Time" }));
+  const series = (flat[0] ?? [])
+    .slice(0, MOST_DIMENSIONS)
+    .map((_, at) => ({ name: `${name}[${at}]`, colour: colourOf(at), x, y: flat.map((each) => each[at]) }));
+  return titled(
+    flat[0]?.length > MOST_DIMENSIONS ? `${name}, the first ${MOST_DIMENSIONS}` : name,
+    chart(series, { height: 190, axis: "Time" }),
+  );
 }
 
 function memberHeading(run, episode, label) {
@@ -111,7 +181,11 @@ function memberHeading(run, episode, label) {
     "h3",
     episodeLink(run, episode.id, label),
     (outcome !== "finished" || dropped) && outcomeTag(episode),
-    h("span.latest", loss != null && reward == null ? `loss ${figure(loss)}` : reward != null && ["reward ", h("b", figure(reward))], advantage != null && ` · advantage ${signed(advantage)}`),
+    h(
+      "span.latest",
+      loss != null && reward == null ? `loss ${figure(loss)}` : reward != null && ["reward ", h("b", figure(reward))],
+      advantage != null && ` · advantage ${signed(advantage)}`,
+    ),
   );
 }
 
@@ -119,8 +193,14 @@ function groupView(run, members) {
   if (!members.length) return h("p.empty", "This episode is in no group.");
   // Even where all gave the same reply, it is each one's own.
   const lastReply = members[0].messages.findLastIndex((said) => said?.role === "assistant");
-  const shared = Math.min(sharedMessages(...members.map((each) => each.messages)), lastReply < 0 ? Infinity : lastReply);
-  const prompt = members[0].messages.slice(0, Array.isArray(members[0].task?.prompt) ? Math.min(shared, members[0].task.prompt.length) : shared);
+  const shared = Math.min(
+    sharedMessages(...members.map((each) => each.messages)),
+    lastReply < 0 ? Infinity : lastReply,
+  );
+  const prompt = members[0].messages.slice(
+    0,
+    Array.isArray(members[0].task?.prompt) ? Math.min(shared, members[0].task.prompt.length) : shared,
+  );
   const tokens = members[0].spelt && colouredTokens(run, members, { limit: MEMBER_TOKENS, withPrompt: false });
   const card = ([number, episode]) =>
     h(
@@ -131,7 +211,13 @@ function groupView(run, members) {
     );
   const rank = ([, { reward }]) => (isNumber(reward) ? reward : -Number.MAX_VALUE);
   return [
-    prompt.length > 0 && titled("What all began with", prompt.length > 2 && folded(counted(prompt.length - 1, "earlier message"), messagesOf(run, prompt.slice(0, -1))), messagesOf(run, prompt.length > 2 ? prompt.slice(-1) : prompt)),
+    prompt.length > 0 &&
+      titled(
+        "What all began with",
+        prompt.length > 2 &&
+          folded(counted(prompt.length - 1, "earlier message"), messagesOf(run, prompt.slice(0, -1))),
+        messagesOf(run, prompt.length > 2 ? prompt.slice(-1) : prompt),
+      ),
     tokens && tokens.controls,
     h("div.cards.members", [...members.entries()].sort((a, b) => rank(b) - rank(a)).map(card)),
   ];
@@ -146,12 +232,24 @@ async function taskView(run, rows, episode, share) {
     mean: mean(own.map((row) => row[name]).filter(isNumber)),
     best: own.reduce((best, row) => (score(row) > score(best) ? row : best)),
   }));
-  const spread = Array.from({ length: Math.min(visits.length, MOST_VISITS) }, (_, at) => visits[visits.length > MOST_VISITS ? Math.round((at * (visits.length - 1)) / (MOST_VISITS - 1)) : at]);
-  const bests = await readEpisodes(run, spread.map((visit) => visit.best.id));
+  const spread = Array.from(
+    { length: Math.min(visits.length, MOST_VISITS) },
+    (_, at) => visits[visits.length > MOST_VISITS ? Math.round((at * (visits.length - 1)) / (MOST_VISITS - 1)) : at],
+  );
+  const bests = await readEpisodes(
+    run,
+    spread.map((visit) => visit.best.id),
+  );
   const colour = colourOf(run.index);
   const series = [
     { name: "episodes", colour, dots: true, x: rows.map((row) => row.step), y: rows.map((row) => row[name]) },
-    { name: `mean ${name}`, colour, marked: true, x: visits.map((visit) => visit.step), y: visits.map((visit) => visit.mean) },
+    {
+      name: `mean ${name}`,
+      colour,
+      marked: true,
+      x: visits.map((visit) => visit.step),
+      y: visits.map((visit) => visit.mean),
+    },
   ];
   const onPick = (_, step) => {
     const { best, count } = visits.find((visit) => visit.step === step);
@@ -167,11 +265,18 @@ async function taskView(run, rows, episode, share) {
   return [
     h(
       "section.card",
-      h("h3", `Met at ${counted(visits.length, "step")}`, share < 1 && h("span.muted.reading", "so far ", h("progress", { value: share }))),
+      h(
+        "h3",
+        `Met at ${counted(visits.length, "step")}`,
+        share < 1 && h("span.muted.reading", "so far ", h("progress", { value: share })),
+      ),
       h("div.text.asked", gist(episode)[0]),
       visits.some((visit) => isNumber(visit.mean)) && chart(series, { height: 200, onPick }),
     ),
     visits.length > MOST_VISITS && h("p.hint", `${MOST_VISITS} of them are below. Click the chart for any other.`),
-    h("div.cards.members", spread.map((visit, at) => bests[at] && card(visit, bests[at]))),
+    h(
+      "div.cards.members",
+      spread.map((visit, at) => bests[at] && card(visit, bests[at])),
+    ),
   ];
 }

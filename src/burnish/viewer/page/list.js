@@ -6,7 +6,16 @@ import { asText, counted, figure, fill, h, isNumber, linkTo, mean, signed } from
 
 const PAGE_ROWS = 50;
 const GIST_LENGTH = 300;
-const COLUMNS = { step: "Step", task_id: "Task", reward: "Reward", loss: "Loss", advantage: "Advantage", length: "Length", turns: "Turns", outcome: "Outcome" };
+const COLUMNS = {
+  step: "Step",
+  task_id: "Task",
+  reward: "Reward",
+  loss: "Loss",
+  advantage: "Advantage",
+  length: "Length",
+  turns: "Turns",
+  outcome: "Outcome",
+};
 const OUTCOMES = ["finished", "truncated", "failed", "dropped"];
 
 export function outcomeTag({ outcome, failure, dropped }) {
@@ -17,6 +26,8 @@ export function outcomeTag({ outcome, failure, dropped }) {
 export function listPage(route, run, attempt) {
   const [summary, table, pager, domains] = [h("p.summary"), h("div.scrolls"), h("div.pager"), h("span")];
   const gists = new Map();
+  // Only evaluations have clips.
+  route.set ||= run.settings.kind === "diffusion" && batchesOf(run, "eval").length ? "eval" : "step";
   let [turn, drawn, typing, inTable] = [0, 0];
 
   function change(changes) {
@@ -27,11 +38,17 @@ export function listPage(route, run, attempt) {
 
   async function update() {
     const mine = ++turn;
-    const batches = batchesOf(run, route.set || "step").filter((batch) => within(stepOf(batch), route.from, route.to));
+    const batches = batchesOf(run, route.set).filter((batch) => within(stepOf(batch), route.from, route.to));
     for await (const [rows, share] of readRows(run, batches, route.search)) {
       if (mine !== turn || !table.isConnected) return;
       drawDomains(rows);
-      await draw(ordered(rows.filter((row) => passes(row, route)), route.sort || "-step"), share);
+      await draw(
+        ordered(
+          rows.filter((row) => passes(row, route)),
+          route.sort || "-step",
+        ),
+        share,
+      );
     }
   }
 
@@ -49,22 +66,44 @@ export function listPage(route, run, attempt) {
     const keyOf = (id) => `${id} ${run.batches[batchOf(id)]}`;
     const missing = shown.map((row) => row.id).filter((id) => !gists.has(keyOf(id)));
     for (const episode of await readEpisodes(run, missing)) {
-      if (episode) gists.set(keyOf(episode.id), { texts: gist(episode).map((text) => text.slice(0, GIST_LENGTH)), film: episode.clip });
+      if (episode)
+        gists.set(keyOf(episode.id), {
+          texts: gist(episode).map((text) => text.slice(0, GIST_LENGTH)),
+          film: episode.clip,
+        });
     }
     if (mine !== drawn) return;
     fill(summary, summaryOf(run, rows, share));
     const wanted = JSON.stringify([route.sort, shown.map((row) => keyOf(row.id)), !rows.length && share]);
-    if (wanted !== inTable) { // rows that are replaced would lose a click, or the text that is selected
+    if (wanted !== inTable) {
+      // rows that are replaced would lose a click, or the text that is selected
       const texts = shown.map((row) => gists.get(keyOf(row.id)));
-      fill(table, rows.length ? episodeTable(run, shown, texts, route.sort || "-step", change) : share === 1 && h("p.empty", "No episode matches."));
+      fill(
+        table,
+        rows.length
+          ? episodeTable(run, shown, texts, route.sort || "-step", change)
+          : share === 1 && h("p.empty", "No episode matches."),
+      );
       inTable = wanted;
     }
-    const turnTo = (label, to) => h("button", { disabled: to < 0 || to >= rows.length, onclick: () => change({ skip: to || "" }) }, label);
-    fill(pager, rows.length > PAGE_ROWS && [turnTo("Previous", skip - PAGE_ROWS), `${skip + 1} to ${skip + shown.length}`, turnTo("Next", skip + PAGE_ROWS)]);
+    const turnTo = (label, to) =>
+      h("button", { disabled: to < 0 || to >= rows.length, onclick: () => change({ skip: to || "" }) }, label);
+    fill(
+      pager,
+      rows.length > PAGE_ROWS && [
+        turnTo("Previous", skip - PAGE_ROWS),
+        `${skip + 1} to ${skip + shown.length}`,
+        turnTo("Next", skip + PAGE_ROWS),
+      ],
+    );
   }
 
   function select(name, label, options, onchange = ({ target }) => change({ [name]: target.value })) {
-    return h("select", { "aria-label": label, onchange }, options.map(([value, text]) => h("option", { value, selected: String(value) === route[name] }, text)));
+    return h(
+      "select",
+      { "aria-label": label, onchange },
+      options.map(([value, text]) => h("option", { value, selected: String(value) === route[name] }, text)),
+    );
   }
 
   function input(name, type, placeholder, label = placeholder) {
@@ -73,16 +112,37 @@ export function listPage(route, run, attempt) {
       clearTimeout(typing);
       typing = setTimeout(() => table.isConnected && change({}), 200);
     };
-    return h("input", { type, placeholder, "aria-label": label, step: type === "number" && "any", value: route[name], oninput });
+    return h("input", {
+      type,
+      placeholder,
+      "aria-label": label,
+      step: type === "number" && "any",
+      value: route[name],
+      oninput,
+    });
   }
 
   const filters = h(
     "div.filters",
-    runs.length > 1 && select("run", "Run", runs.map((each) => [each.index, each.name]), ({ target }) => (location.hash = linkTo({ ...route, run: target.value, skip: "" }))),
-    select("set", "Training or evaluation", [["step", "Training"], ["eval", "Evaluation"]]),
+    runs.length > 1 &&
+      select(
+        "run",
+        "Run",
+        runs.map((each) => [each.index, each.name]),
+        ({ target }) => (location.hash = linkTo({ ...route, run: target.value, skip: "" })),
+      ),
+    select("set", "Training or evaluation", [
+      ["step", "Training"],
+      ["eval", "Evaluation"],
+    ]),
     input("search", "search", "Search tasks, replies and errors"),
     h("span.range", "Steps", input("from", "number", "from", "From step"), input("to", "number", "to", "To step")),
-    h("span.range", "Reward", input("least", "number", "min", "Least reward"), input("most", "number", "max", "Most reward")),
+    h(
+      "span.range",
+      "Reward",
+      input("least", "number", "min", "Least reward"),
+      input("most", "number", "max", "Most reward"),
+    ),
     select("outcome", "Outcome", [["", "Any outcome"], ...OUTCOMES.map((name) => [name, name])]),
     domains,
   );
@@ -114,14 +174,20 @@ function summaryOf(run, rows, share) {
 
 function episodeTable(run, rows, gists, sort, change) {
   const names = Object.keys(COLUMNS).filter((name) => sort.endsWith(name) || rows.some((row) => row[name] != null));
-  const texts = ["Asked", "Last reply"].map((title, at) => [title, at]).filter(([, at]) => gists.some((each) => each?.texts[at]));
+  const texts = ["Asked", "Last reply"]
+    .map((title, at) => [title, at])
+    .filter(([, at]) => gists.some((each) => each?.texts[at]));
   const hasClips = gists.some((each) => each?.film);
   const rewards = rows.map((row) => row.reward).filter(isNumber);
   const [least, most] = [Math.min(...rewards, 0), Math.max(...rewards, 0)];
   const meter = (reward) => h("i.meter", { style: { "--share": (reward - least) / (most - least) || 0 } });
   const heading = (name) => {
     const order = sort === name ? "ascending" : sort === `-${name}` && "descending";
-    return h(`th.${name}`, { "aria-sort": order }, h("button", { onclick: () => change({ sort: order === "descending" ? name : `-${name}` }) }, COLUMNS[name]));
+    return h(
+      `th.${name}`,
+      { "aria-sort": order },
+      h("button", { onclick: () => change({ sort: order === "descending" ? name : `-${name}` }) }, COLUMNS[name]),
+    );
   };
   const line = (row, at) => {
     const href = linkTo({ page: "episode", run: run.index, id: row.id });
@@ -141,5 +207,17 @@ function episodeTable(run, rows, gists, sort, change) {
       texts.map(([, which]) => h("td.gist", gists[at]?.texts[which])),
     );
   };
-  return h("table.episodes", h("thead", h("tr", names.map(heading), hasClips && h("th", "Clip"), texts.map(([title]) => h("th.gist", title)))), h("tbody", rows.map(line)));
+  return h(
+    "table.episodes",
+    h(
+      "thead",
+      h(
+        "tr",
+        names.map(heading),
+        hasClips && h("th", "Clip"),
+        texts.map(([title]) => h("th.gist", title)),
+      ),
+    ),
+    h("tbody", rows.map(line)),
+  );
 }

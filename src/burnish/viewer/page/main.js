@@ -8,6 +8,7 @@ import { overviewPage } from "./overview.js";
 import { settingsPage } from "./settings.js";
 
 const POLL_MS = 2000;
+const REST = 10; // times as long as a look took, so that watching a long run takes little from its training
 const PAGES = new Map([
   ["episodes", listPage],
   ["episode", episodePage],
@@ -24,7 +25,12 @@ async function attempt(work) {
     await work;
   } catch (error) {
     const gone = error instanceof TypeError && /fetch|load failed/i.test(error.message);
-    fill(trouble, gone ? "The server does not answer, so this page stands still. Is burnish view still running?" : `This could not be shown. ${error.message}`);
+    fill(
+      trouble,
+      gone
+        ? "The server does not answer, so this page stands still. Is burnish view still running?"
+        : `This could not be shown. ${error.message}`,
+    );
     Object.assign(trouble, { hidden: false, gone });
     if (!gone) reportError(error);
   }
@@ -34,13 +40,21 @@ function runChip(run) {
   const { steps, method, kind } = run.settings;
   const step = `step ${run.train.step.at(-1) ?? 0}${steps ? ` of ${steps}` : ""}`;
   const about = [method ?? kind, step].filter(Boolean).join(" · ");
-  return h("div.chip", { title: run.settings.model }, swatch(colourOf(run.index)), h("b", run.name), h("span.muted", about), h(`span.tag.${run.status}`, run.status));
+  return h(
+    "div.chip",
+    { title: run.settings.model },
+    swatch(colourOf(run.index)),
+    h("b", run.name),
+    h("span.muted", about),
+    h(`span.tag.${run.status}`, run.status),
+  );
 }
 
 function drawHeader() {
   const { page, run } = readRoute();
   const current = !PAGES.has(page) ? "" : page === "settings" ? page : "episodes";
-  const tab = (name, label) => h("a", { href: linkTo({ page: name, run }), "aria-current": name === current && "page" }, label);
+  const tab = (name, label) =>
+    h("a", { href: linkTo({ page: name, run }), "aria-current": name === current && "page" }, label);
   const tabs = h("nav.tabs", tab("", "Overview"), tab("episodes", "Episodes"), tab("settings", "Settings"));
   fill(document.querySelector("header"), h("span.brand", "burnish"), tabs, h("div.chips", runs.map(runChip)), trouble);
   document.title = `${runs.map((each) => each.name).join(", ")} · burnish`;
@@ -69,6 +83,7 @@ addEventListener("hashchange", () => shownPage && attempt(openPage()));
 fill(document.querySelector("header"), trouble);
 if (isReport) attempt(openPage());
 while (!isReport) {
+  const began = performance.now();
   if (!document.hidden || !shownPage) await attempt(poll());
-  await new Promise((resume) => setTimeout(resume, POLL_MS));
+  await new Promise((resume) => setTimeout(resume, Math.max(POLL_MS, REST * (performance.now() - began))));
 }

@@ -2,16 +2,30 @@
 
 import { chart } from "./chart.js";
 import { runs } from "./data.js";
-import { colourOf, counted, duration, facts, figure, fill, h, isNumber, linkTo, mean, sum, swatch, withCode } from "./dom.js";
+import {
+  colourOf,
+  counted,
+  duration,
+  facts,
+  figure,
+  fill,
+  h,
+  isNumber,
+  linkTo,
+  mean,
+  sum,
+  swatch,
+  withCode,
+} from "./dom.js";
 import { differences } from "./settings.js";
 
 const HEALTH = new Map([
   ["constant_groups", "Share of groups whose rewards were all equal, which teach nothing"],
-  ["entropy", "How widely the policy samples. Near 0 it has stopped exploring"],
+  ["entropy", "How unsure the policy is. Near 0, sampling explores no more"],
   ["tokens_per_episode", "Mean number of sampled tokens"],
   ["length", "Mean number of steps in an episode"],
   ["truncated", "Share of episodes that met a limit"],
-  ["accuracy", "Share of pairs or tokens that the model gets right"],
+  ["accuracy", "Share of the answers, or pairs, that the model gets right"],
   ["margin", "How far the chosen reply is preferred to the rejected one"],
   ["divergence", "From the teacher's distribution"],
   ["reward_std", "Spread of the rewards"],
@@ -20,24 +34,38 @@ const HEALTH = new Map([
   ["failed", "Episodes that could not be scored"],
 ]);
 // An evaluation's counts and times depend on its size, so only its means share a chart with those of training.
-const COMPARABLE = /(^|\/)(reward|reward_std|loss|accuracy|margin|divergence|truncated|turns|length|tokens_per_episode)$|(^|\/)(reward|log)\//;
+const COMPARABLE =
+  /(^|\/)(reward|reward_std|loss|accuracy|margin|divergence|truncated|turns|length|tokens_per_episode)$|(^|\/)(reward|log)\//;
 const PHASES = ["sampling", "credit", "learning", "publishing"];
 const chosen = { filter: "", smoothing: 4 }; // kept while other pages are looked at
 
 export function overviewPage() {
   const [top, health, rest] = [h("div"), h("div.cards"), h("div")];
   const control = (name, attributes, then) =>
-    h("input", { ...attributes, value: chosen[name], oninput: ({ target }) => ((chosen[name] = target.value), then()) });
+    h("input", {
+      ...attributes,
+      value: chosen[name],
+      oninput: ({ target }) => ((chosen[name] = target.value), then()),
+    });
 
   function drawRest() {
     const shown = new Set([...headlines(), ...HEALTH.keys()]);
-    const wanted = (name) => (chosen.filter ? name.toLowerCase().includes(chosen.filter.toLowerCase()) : !shown.has(name));
+    const wanted = (name) =>
+      chosen.filter ? name.toLowerCase().includes(chosen.filter.toLowerCase()) : !shown.has(name);
     const names = metricNames().filter(wanted);
     const flat = chosen.filter ? [] : names.filter((name) => constantOf(name) !== undefined);
     fill(
       rest,
-      h("div.cards", names.filter((name) => !flat.includes(name)).map((name) => metricCard(name))),
-      flat.length > 0 && h("section.card", h("h3", "The same at every step"), facts(flat.map((name) => [name, figure(constantOf(name))]))),
+      h(
+        "div.cards",
+        names.filter((name) => !flat.includes(name)).map((name) => metricCard(name)),
+      ),
+      flat.length > 0 &&
+        h(
+          "section.card",
+          h("h3", "The same at every step"),
+          facts(flat.map((name) => [name, figure(constantOf(name))])),
+        ),
       !names.length && h("p.empty", chosen.filter ? "No metric has that in its name." : "None yet."),
     );
   }
@@ -48,7 +76,14 @@ export function overviewPage() {
     fill(
       top,
       h("div.verdicts", runs.map(verdictCard)),
-      h("div.lead", h("div", main.map((name) => metricCard(name, main.length > 1 ? 220 : 300))), timeCard()),
+      h(
+        "div.lead",
+        h(
+          "div",
+          main.map((name) => metricCard(name, main.length > 1 ? 220 : 300)),
+        ),
+        timeCard(),
+      ),
       runs.length > 1 && differences(),
     );
     const cards = [...HEALTH.keys()].filter((name) => names.includes(name)).map((name) => metricCard(name));
@@ -57,7 +92,11 @@ export function overviewPage() {
   }
 
   const smoothing = h("label", "Smoothing", control("smoothing", { type: "range", min: 0, max: 12 }, update));
-  const filter = control("filter", { type: "search", placeholder: "Filter metrics", "aria-label": "Filter metrics" }, drawRest);
+  const filter = control(
+    "filter",
+    { type: "search", placeholder: "Filter metrics", "aria-label": "Filter metrics" },
+    drawRest,
+  );
   const heading = (title, tool) => h("div.heading", h("h2", title), tool);
   return { element: [top, heading("Health", smoothing), health, heading("Other metrics", filter), rest], update };
 }
@@ -67,7 +106,8 @@ const column = (columns, name) => (Object.hasOwn(columns, name) ? columns[name] 
 
 function addDerived(columns) {
   const { sampled_tokens: tokens, episodes } = columns;
-  if (tokens && episodes) columns.tokens_per_episode = tokens.map((count, at) => (episodes[at] ? count / episodes[at] : null));
+  if (tokens && episodes)
+    columns.tokens_per_episode = tokens.map((count, at) => (episodes[at] ? count / episodes[at] : null));
 }
 
 function metricNames() {
@@ -83,26 +123,38 @@ function seriesOf(run, name) {
   const { train, evals } = run;
   const own = { run, colour: colourOf(run.index) };
   const named = (what) => (runs.length > 1 ? `${run.name}, ${what}` : what);
-  const window = 1 + 2 * Math.round((train.step.length * chosen.smoothing) / 120);
+  const window = 1 + 2 * Math.round((Math.max(...runs.map((each) => each.train.step.length)) * chosen.smoothing) / 120);
   const [trained, tested] = [column(train, name), column(evals, name)];
   const [low, high] = [evals[`${name}_low`], evals[`${name}_high`]];
   return [
     trained && { ...own, set: "step", name: named("training"), x: train.step, y: trained, window },
-    tested && (!trained || COMPARABLE.test(name)) &&
-      { ...own, set: "eval", name: named("evaluation"), x: evals.step, y: tested, low: high && low, high, marked: true },
+    tested &&
+      (!trained || COMPARABLE.test(name)) && {
+        ...own,
+        set: "eval",
+        name: named("evaluation"),
+        x: evals.step,
+        y: tested,
+        low: high && low,
+        high,
+        marked: true,
+      },
   ].filter(Boolean);
 }
 
 function constantOf(name) {
   const series = runs.flatMap((run) => seriesOf(run, name));
   const values = series.flatMap(({ y }) => y);
-  return values.length > series.length && values.every((value) => value === values[0]) && isNumber(values[0]) ? values[0] : undefined;
+  return values.length > series.length && values.every((value) => value === values[0]) && isNumber(values[0])
+    ? values[0]
+    : undefined;
 }
 
 function metricCard(name, height) {
   const series = runs.flatMap((run) => seriesOf(run, name));
   const format = name.startsWith("memory/") ? (bytes) => `${figure(bytes / 1e9)} GB` : figure;
-  const onPick = ({ run, set }, step) => (location.hash = linkTo({ page: "episodes", run: run.index, set, from: step, to: step }));
+  const onPick = ({ run, set }, step) =>
+    (location.hash = linkTo({ page: "episodes", run: run.index, set, from: step, to: step }));
   const broken = series.flatMap(({ x, y }) => x.filter((_, at) => typeof y[at] === "string"));
   const key = [
     series.some(({ marked }) => !marked) && h("span", h("i.key-line"), "training"),
@@ -111,9 +163,14 @@ function metricCard(name, height) {
   ];
   return h(
     "section.card.metric",
-    h("h3", h("span", name), !height && runs.length === 1 && h("span.latest", format(series[0]?.y.findLast((y) => y != null)))),
+    h(
+      "h3",
+      h("span", name),
+      !height && runs.length === 1 && h("span.latest", format(series[0]?.y.findLast((y) => y != null))),
+    ),
     height ? h("p.key", key) : HEALTH.has(name) && h("p.hint", HEALTH.get(name)),
-    broken.length > 0 && h("p.alarm", `Not a finite number at ${counted(broken.length, "step")}, first step ${broken[0]}`),
+    broken.length > 0 &&
+      h("p.alarm", `Not a finite number at ${counted(broken.length, "step")}, first step ${broken[0]}`),
     chart(series, { height, format, onPick }),
   );
 }
@@ -123,7 +180,17 @@ function verdictCard(run) {
     h(
       "li",
       h("b", title),
-      h("p", withCode(evidence), " ", step != null && h("a", { href: linkTo({ page: "episodes", run: run.index, from: step, to: step }) }, `See step ${step}`)),
+      h(
+        "p",
+        withCode(evidence),
+        " ",
+        step != null &&
+          h(
+            "a",
+            { href: linkTo({ page: "episodes", run: run.index, set: "step", from: step, to: step }) },
+            `See step ${step}`,
+          ),
+      ),
       h("p.advice", withCode(advice)),
     );
   return h(
@@ -131,7 +198,9 @@ function verdictCard(run) {
     runs.length > 1 && h("p.whose", swatch(colourOf(run.index)), run.name),
     h("h1", run.verdict.title),
     run.verdict.evidence.map((line) => h("p", line)),
-    run.findings.length ? h("ul.findings", run.findings.map(finding)) : run.train.step.length > 0 && h("p.muted", "No known fault was found."),
+    run.findings.length
+      ? h("ul.findings", run.findings.map(finding))
+      : run.train.step.length > 0 && h("p.muted", "No known fault has shown."),
     run.notes.map((note) => h("p.alarm", withCode(note))),
   );
 }
@@ -139,12 +208,19 @@ function verdictCard(run) {
 function timeCard() {
   const timed = runs.filter((run) => run.train.seconds);
   const phaseSeries = (run) =>
-    phasesOf(run).map(([name, , colour]) => ({ name, colour, x: run.train.step, y: run.train[`seconds/${name}`] ?? [] }));
+    phasesOf(run).map(([name, , colour]) => ({
+      name,
+      colour,
+      x: run.train.step,
+      y: run.train[`seconds/${name}`] ?? [],
+    }));
   return h(
     "section.card.time",
     h("h3", "Where the time goes"),
     timed.length ? timed.map(timeBar) : h("p.empty", "Nothing yet"),
-    runs.length === 1 && timed.length > 0 && chart(phaseSeries(runs[0]), { height: 220, format: (s) => `${figure(s)} s` }),
+    runs.length === 1 &&
+      timed.length > 0 &&
+      chart(phaseSeries(runs[0]), { height: 220, reaches: [0], format: (s) => `${figure(s)} s` }),
   );
 }
 
@@ -159,7 +235,9 @@ function phasesOf({ train }) {
 
 function timeBar(run) {
   const [total, steps, shown] = [sum(finite(run.train.seconds)), run.train.step.length, phasesOf(run)];
-  const left = run.status === "running" && (run.settings.steps - run.train.step.at(-1)) * mean(finite(run.train.seconds).slice(-20));
+  const left =
+    run.status === "running" &&
+    (run.settings.steps - run.train.step.at(-1)) * mean(finite(run.train.seconds).slice(-20));
   const totals = [
     `${duration(total / steps)} a step`,
     `${duration(total)} in all`,
@@ -170,7 +248,13 @@ function timeBar(run) {
     "div.phases",
     runs.length > 1 && h("p.whose", swatch(colourOf(run.index)), run.name),
     h("p.hint", totals.filter(Boolean).join(", ")),
-    h("div.bar", shown.map(([, share, colour]) => h("i", { style: { "flex-grow": 100 * share, "--colour": colour } }))),
-    h("p.key", shown.map(([name, share, colour]) => h("span", swatch(colour), `${name} ${Math.round(100 * share)}%`))),
+    h(
+      "div.bar",
+      shown.map(([, share, colour]) => h("i", { style: { "flex-grow": 100 * share, "--colour": colour } })),
+    ),
+    h(
+      "p.key",
+      shown.map(([name, share, colour]) => h("span", swatch(colour), `${name} ${Math.round(100 * share)}%`)),
+    ),
   );
 }

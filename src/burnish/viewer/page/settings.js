@@ -1,7 +1,9 @@
 // The runs' settings, side by side.
 
 import { runs } from "./data.js";
-import { asText, colourOf, fill, h, swatch } from "./dom.js";
+import { asText, colourOf, fill, h, linkTo, swatch } from "./dom.js";
+
+const MOST_DIFFERENCES = 8; // on the first page
 
 const settingNames = () => [...new Set(runs.flatMap((run) => Object.keys(run.settings)))];
 const differs = (name) => name !== "out" && new Set(runs.map((run) => JSON.stringify(run.settings[name]))).size > 1;
@@ -12,8 +14,26 @@ function settingsTable(names) {
     "div.scrolls",
     h(
       "table.settings",
-      h("thead", h("tr", h("th", "Setting"), runs.map((run) => h("th", swatch(colourOf(run.index)), run.name)))),
-      h("tbody", names.map((name) => h(differs(name) ? "tr.differs" : "tr", h("th", name), runs.map((run) => cell(run.settings[name]))))),
+      h(
+        "thead",
+        h(
+          "tr",
+          h("th", "Setting"),
+          runs.map((run) =>
+            h("th", { style: { width: `${100 / runs.length}%` } }, swatch(colourOf(run.index)), run.name),
+          ),
+        ),
+      ),
+      h(
+        "tbody",
+        names.map((name) =>
+          h(
+            differs(name) ? "tr.differs" : "tr",
+            h("th", name),
+            runs.map((run) => cell(run.settings[name])),
+          ),
+        ),
+      ),
     ),
   );
 }
@@ -23,11 +43,16 @@ export function differences() {
   return h(
     "section.card.differences",
     h("h3", "How the runs differ"),
-    names.length ? settingsTable(names) : h("p.muted", "Their settings are the same."),
+    names.length ? settingsTable(names.slice(0, MOST_DIFFERENCES)) : h("p.muted", "Their settings are the same."),
+    names.length > MOST_DIFFERENCES &&
+      h("a", { href: linkTo({ page: "settings" }) }, `All ${names.length} differences`),
   );
 }
 
 export function settingsPage() {
   const card = h("section.card");
-  return { element: card, update: () => fill(card, settingsTable(settingNames())) };
+  return {
+    element: card,
+    update: () => fill(card, settingsTable(settingNames().sort((a, b) => differs(b) - differs(a)))),
+  };
 }

@@ -16,7 +16,8 @@ const STOPS = { token: "", string: "ended by a stop string", length: "cut off at
 let colouring = "probability"; // kept from one episode to the next
 
 const advantageAt = ({ advantage }, at) => advantage?.[advantage.length > 1 ? at : 0];
-const largest = (calls, name) => calls.flatMap((call) => call[name] ?? []).reduce((most, x) => Math.max(most, Math.abs(x) || 0), 0);
+const largest = (calls, name) =>
+  calls.flatMap((call) => call[name] ?? []).reduce((most, x) => Math.max(most, Math.abs(x) || 0), 0);
 
 function whyUntrained(episode, call) {
   if (episode.id.startsWith("eval")) return "evaluation";
@@ -46,11 +47,20 @@ function colourings(calls) {
         const advantage = advantageAt(call, at) ?? 0;
         return [advantage > 0 ? "var(--cool)" : "var(--bad)", advantage && Math.abs(advantage) / most];
       },
-      key: most ? ramp("diverging", `${signed(-most)} made less likely`, `${signed(most)} made more likely`) : "All are 0, so nothing was learnt here",
+      key: most
+        ? ramp("diverging", `${signed(-most)} made less likely`, `${signed(most)} made more likely`)
+        : "All are 0, so nothing was learnt here",
     },
     drift: has("drift") && {
-      paint: (_, call, at) => ["var(--violet)", 1 - Math.log(Math.max(Math.abs(call.drift?.[at] ?? 0), LEAST_DRIFT)) / Math.log(LEAST_DRIFT)],
-      key: ramp("violet", figure(LEAST_DRIFT), `1, on a log scale. The largest here is ${figure(largest(calls, "drift"))}`),
+      paint: (_, call, at) => [
+        "var(--violet)",
+        1 - Math.log(Math.max(Math.abs(call.drift?.[at] ?? 0), LEAST_DRIFT)) / Math.log(LEAST_DRIFT),
+      ],
+      key: ramp(
+        "violet",
+        figure(LEAST_DRIFT),
+        `1, on a log scale. The largest here is ${figure(largest(calls, "drift"))}`,
+      ),
     },
     mask: {
       paint: (...token) => [FATES[fateAt(...token)], 0.55],
@@ -73,20 +83,53 @@ export function colouredTokens(run, episodes, { limit, withPrompt }) {
 
   function drawControls() {
     const button = (name) => {
-      const onclick = () => ((colouring = name), drawControls(), painted.forEach(paint), controls.querySelector("[aria-pressed=true]").focus());
-      return h("button", { "aria-pressed": String(name === current()), disabled: !options[name], title: !options[name] && "Not recorded for these tokens", onclick }, name);
+      const onclick = () => (
+        (colouring = name),
+        drawControls(),
+        painted.forEach(paint),
+        controls.querySelector("[aria-pressed=true]").focus()
+      );
+      return h(
+        "button",
+        {
+          "aria-pressed": String(name === current()),
+          disabled: !options[name],
+          title: !options[name] && "Not recorded for these tokens",
+          onclick,
+        },
+        name,
+      );
     };
-    fill(controls, h("div.switch", { role: "group", "aria-label": "Colour tokens by" }, Object.keys(options).map(button)), h("p.key", options[current()].key));
+    fill(
+      controls,
+      h("div.switch", { role: "group", "aria-label": "Colour tokens by" }, Object.keys(options).map(button)),
+      h("p.key", options[current()].key),
+    );
   }
 
   function sampled(episode, call, count) {
     const token = (piece, at) => {
-      painted.push([h(piece ? "span.token" : "span.token.partial", { "data-at": at }, piece.replaceAll("\n", "↵\n")), episode, call, at]);
+      painted.push([
+        h(piece ? "span.token" : "span.token.partial", { "data-at": at }, piece.replaceAll("\n", "↵\n")),
+        episode,
+        call,
+        at,
+      ]);
       return paint(painted.at(-1));
     };
-    const onpointermove = (event) => (event.target.dataset.at ? showTip(event, tokenFacts(episode, call, Number(event.target.dataset.at))) : hideTip());
-    const more = h("button", { onclick: () => block.replaceWith(sampled(episode, call, Infinity)) }, `Show all ${counted(call.ids.length, "token")}`);
-    const block = h("div.text.sampled", { onpointermove, onpointerleave: hideTip }, call.pieces.slice(0, count).map(token), count < call.ids.length && more);
+    const onpointermove = (event) =>
+      event.target.dataset.at ? showTip(event, tokenFacts(episode, call, Number(event.target.dataset.at))) : hideTip();
+    const more = h(
+      "button",
+      { onclick: () => block.replaceWith(sampled(episode, call, Infinity)) },
+      `Show all ${counted(call.ids.length, "token")}`,
+    );
+    const block = h(
+      "div.text.sampled",
+      { onpointermove, onpointerleave: hideTip },
+      call.pieces.slice(0, count).map(token),
+      count < call.ids.length && more,
+    );
     return block;
   }
 
@@ -104,16 +147,36 @@ export function colouredTokens(run, episodes, { limit, withPrompt }) {
 }
 
 function contextOf(run, call) {
-  const body = h("div.text.context", call.context.map((part) => (typeof part === "string" ? part.replace(/^\n/, "↵") : picture(run, part.$image))));
-  const title = call.parent == null ? `Context, ${counted(call.new_tokens, "token")}` : `${counted(call.new_tokens, "new token")} of context`;
+  const body = h(
+    "div.text.context",
+    call.context.map((part) => (typeof part === "string" ? part.replace(/^\n/, "↵") : picture(run, part.$image))),
+  );
+  const title =
+    call.parent == null
+      ? `Context, ${counted(call.new_tokens, "token")}`
+      : `${counted(call.new_tokens, "new token")} of context`;
   return body.textContent.length > LONG_CONTEXT ? folded(title, body) : call.new_tokens > 0 && body;
 }
 
 function callTitle(run, episode, call, number) {
   const side = run.settings.method === "dpo" && (call.reward > 0 ? "chosen" : "rejected");
-  const forked = call.fork && `forks${call.parent == null ? "" : ` from reply ${call.parent + 1}`} after ${counted(call.shared, "token")} (${call.fork})`;
-  const notes = [counted(call.ids.length, "token"), STOPS[call.stop_reason], forked, side || (call.reward != null && `scored ${figure(call.reward)}`), !call.trained && "untrained"];
-  return [episode.calls.length > 1 ? `Reply ${number + 1}` : "Reply", h("span.muted", notes.filter(Boolean).map((note) => ` · ${note}`))];
+  const forked =
+    call.fork &&
+    `forks${call.parent == null ? "" : ` from reply ${call.parent + 1}`} after ${counted(call.shared, "token")} (${call.fork})`;
+  const notes = [
+    counted(call.ids.length, "token"),
+    STOPS[call.stop_reason],
+    forked,
+    side || (call.reward != null && `scored ${figure(call.reward)}`),
+    !call.trained && "untrained",
+  ];
+  return [
+    episode.calls.length > 1 ? `Reply ${number + 1}` : "Reply",
+    h(
+      "span.muted",
+      notes.filter(Boolean).map((note) => ` · ${note}`),
+    ),
+  ];
 }
 
 function tokenFacts(episode, call, at) {
@@ -126,5 +189,8 @@ function tokenFacts(episode, call, at) {
     mask: fateAt(episode, call, at) + (why ? ` (${why})` : ""),
   };
   const lines = Object.entries(facts).filter(([, value]) => value);
-  return [h("code", call.pieces[at] ? JSON.stringify(call.pieces[at]) : "part of the next character"), lines.map(([name, value]) => h("div", `${name} `, h("b", value)))];
+  return [
+    h("code", call.pieces[at] ? JSON.stringify(call.pieces[at]) : "part of the next character"),
+    lines.map(([name, value]) => h("div", `${name} `, h("b", value))),
+  ];
 }
