@@ -54,7 +54,7 @@ def train(config: DiffusionConfig, job: Job) -> None:
         run(chosen, Identity(marks, base=str(files.folder()), listed=listed), job, assemble)
 
     restarting(config, config.cluster.restarts, partial(machines, training=True), train_on)
-    if held_out and config.eval.clips:
+    if held_out and config.eval.clips and not job.dry:
         job.display.say(f"\nEach evaluation's clips, from the same noise, are in {shown(job.folder.path / CLIPS)}.")
 
 

@@ -62,8 +62,10 @@ def _pass_colours(vae: Any) -> None:
             layer.get_parameter("bias").zero_()
             if not name.endswith(("conv1", "conv2", "proj", "to_qkv")):  # those are off the residual path
                 outputs, inputs, *kernel = layer.weight.shape
-                now = (*[-1] * (len(kernel) - 2), kernel[-2] // 2, kernel[-1] // 2)
-                layer.weight[(torch.arange(outputs), torch.arange(outputs) % inputs, *now)] += 1
+                middle = layer.weight.view(outputs, inputs, -1, *kernel[-2:])[
+                    :, :, -1, kernel[-2] // 2, kernel[-1] // 2
+                ]
+                middle[torch.arange(outputs), torch.arange(outputs) % inputs] += 1
     vae.decoder.conv_out.bias.fill_(-0.7)
 
 
