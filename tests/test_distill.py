@@ -1,5 +1,8 @@
 """Distillation against sums written out over stock transformers' logits."""
 
+from dataclasses import replace
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -15,7 +18,7 @@ from tests.methods import configure, learner_of
 from tests.numeric import episode, gradient, peak_bytes, relative_error
 from tests.ranks import uneven_groups
 from tests.runs import command, outcome, train_until
-from tests.tiny import VOCABULARY, save_tiny_model, tiny_network
+from tests.tiny import VOCABULARY, save_tiny_model, tiny_network, tiny_tokenizer
 
 DIVERGENCES = ["forward_kl", "reverse_kl", "js", "skewed_forward_kl", "skewed_reverse_kl", "adaptive_kl"]
 ROWS = [{"prompt": f"task {number}", "completion": "hello" + "!" * number} for number in range(6)]
@@ -102,6 +105,19 @@ def test_padding_of_either_vocabulary_is_left_out_and_any_split_gives_the_same_g
         assert relative_error(gradient(student), wanted) < 1e-4
 
 
+@pytest.mark.parametrize("junk", [np.nan, np.inf, -np.inf])
+def test_what_a_teacher_says_of_padding_and_of_a_filtered_episode_reaches_no_gradient(junk, targets):
+    kept, unused = targets.episode != 1, VOCABULARY - 1
+    student, teacher = tiny_network(), tiny_network("qwen3", vocab_size=320)
+    expected, wanted = distilling(student, teacher)[1].backward(targets.select(kept))[0], gradient(student)
+    targets.calls[1].sampled_ids[0] = unused
+    student, teacher = tiny_network(), tiny_network("qwen3", vocab_size=320)
+    _, learner, _ = distilling(student, teacher)
+    teacher.lm_head.weight.data[VOCABULARY:] = teacher.model.embed_tokens.weight.data[unused] = junk
+    assert learner.backward(replace(targets, weight=1.0 * kept))[0] == pytest.approx(expected)
+    assert relative_error(gradient(student), wanted) < 1e-5
+
+
 def test_logits_are_never_held_for_all_tokens(monkeypatch):
     ids, rng = 20_000, np.random.default_rng(0)
     monkeypatch.setitem(two_heads.CHUNK_ELEMENTS, "cpu", 8 * ids)
@@ -109,7 +125,8 @@ def test_logits_are_never_held_for_all_tokens(monkeypatch):
     config = configure("distill", teacher="t")
     learner, _ = learner_of(config, Models(student, None, {"teacher": teacher}, Divergence(config.distill, ids)))
     targets = sampled_targets([episode([1], rng.integers(0, ids, 200).tolist()) for _ in range(3)])
-    assert peak_bytes(learner.backward, targets) < 0.4 * 4 * 600 * ids
+    few, many = (peak_bytes(learner.backward, part) for part in (targets.select(np.arange(200)), targets))
+    assert many < 0.4 * 4 * 600 * ids and many - few < 0.1 * 4 * 400 * ids
 
 
 @pytest.fixture
@@ -172,6 +189,14 @@ def test_on_policy_distillation_needs_no_reward_and_no_equal_padding(sizes, keyw
     assert np.median(losses[-3:]) < 0.7 * losses[0]
     assert max(max(each.calls[0].sampled_ids) for each in run.episodes(1)) >= 0.9 * sizes[0]
     assert "reward" not in run.metrics()[0] and "kl/teacher" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("method", ["distill", "on_policy_distill"])
+def test_a_teacher_with_two_ids_swapped_is_refused(method, keywords, tmp_path):
+    file, (a, b) = Path(keywords["teacher"], "tokenizer.json"), tiny_tokenizer().convert_tokens_to_ids(["a", "b"])
+    file.write_text(file.read_text().replace(f'"a": {a}', f'"a": {b}').replace(f'"b": {b}', f'"b": {a}'))
+    with pytest.raises(burnish.BurnishError, match=r"teacher.*2 tokens, such as 'a'"):
+        burnish.train(**keywords | {"method": method}, out=tmp_path / "run")
 
 
 @pytest.mark.parametrize(

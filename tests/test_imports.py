@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+OPTIONAL = """av datasets diffusers ftfy gem gymnasium langdetect mcp numba openai openpyxl peft pyarrow ray
+reasoning_gym sglang tensorboard vllm wandb"""
 PROGRAM = """
 import sys
 import burnish
@@ -32,7 +34,7 @@ def test_help_into_a_closed_pipe_shows_no_traceback():
 
 
 def test_a_broken_optional_package_cannot_break_training(model, tmp_path):
-    for name in ("ray", "vllm", "sglang", "wandb", "numba", "datasets", "openpyxl", "langdetect"):
+    for name in OPTIONAL.split():
         (tmp_path / f"{name}.py").write_text("raise RuntimeError('broken')")
     script = f"import burnish; burnish.train(model={model!r}, tasks=['a'], reward=lambda r, t: len(r), steps=1)"
     result = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=False)

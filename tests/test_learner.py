@@ -29,6 +29,7 @@ EXTRAS = {
     "regularised": {"loss": {"kl": {"coef": 0.1}, "entropy_coef": 0.1, "aggregation": "none"}},
     "corrected": {"loss": {"correction": {"mode": "mask", "level": "geometric", "low": 0.9}}},
     "custom": {"loss": {"objective": lambda tokens: tokens.ratio * (tokens.advantage - tokens.log_ratio.mean())}},
+    "taught": {"teacher": "another", "loss": {"teacher_tau": 1}},
     "own_critic": {"method": "ppo", "critic": {"model": "another"}},
 }
 EVERY_METHOD = {name: {"method": name} for name in FROM_REWARDS} | EXTRAS
@@ -55,7 +56,8 @@ def prepare(config, family="llama", stale=True):
     if config.has_critic:
         critic = Critic(Policy(tiny_network("qwen3")) if config.critic.model else policy, not config.critic.model)
         disturb(critic.head, 1)
-    models = Models(policy, critic, {"reference": Policy(tiny_network(family))} if config.loss.kl.coef else {})
+    frozen = {"reference": Policy(tiny_network(family))} if config.loss.kl.coef else {}
+    models = Models(policy, critic, frozen | ({"teacher": Policy(tiny_network("qwen3"))} if config.teacher else {}))
     learner, run = learner_of(config, models)
     return models, run(RewardCredit(config.advantage, config.loss)(groups, learner.score))
 

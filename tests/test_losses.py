@@ -24,7 +24,8 @@ EVERYTHING = {
         **{"kl": {"coef": 0.1, "ratio_weighted": True}, "correction": {"mode": "truncate", "level": "sequence"}},
     },
 }
-SETTINGS = EVERY_METHOD | {"everything": EVERYTHING}
+SUPERVISED = {"sft": {"method": "sft"}, "distill": {"method": "distill", "teacher": "t"}}
+SETTINGS = EVERY_METHOD | SUPERVISED | {"everything": EVERYTHING}
 
 
 def outcome(settings, mask=MASK, junk=None, rows=slice(None)):
@@ -32,7 +33,7 @@ def outcome(settings, mask=MASK, junk=None, rows=slice(None)):
     columns = -torch.rand(11, len(EPISODE), dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     columns[3] += 0.5
     columns = (columns if junk is None else torch.where(mask, columns, junk))[:, rows]
-    vectors, episode, mask = columns[:3].clone().requires_grad_(), EPISODE[rows], mask[rows]
+    vectors, episode, mask = columns[[0, 1, 2, 10]].requires_grad_(), EPISODE[rows], mask[rows]
     targets = Targets([], episode, episode, episode, episode, mask.double(), *columns[3:10])
     terms = evaluate_loss(loss_of(configure(**settings)), Scores(*vectors), targets)
     terms.loss.sum().backward()

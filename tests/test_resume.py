@@ -8,6 +8,7 @@ import pytest
 
 import burnish
 from burnish.core.errors import BurnishError
+from tests import test_supervised as supervised
 from tests.runs import command, files, outcome, saved_state, saved_steps, small_run, train_until, varied
 
 
@@ -39,6 +40,28 @@ def test_a_script_can_stop_after_every_step_and_go_on(model, unbroken, out):
         run = burnish.train(**small_run(model, reward=varied), out=out, resume=True, on_step=lambda _: True)
         assert (len(run.metrics()), run.status) == (step, "stopped" if step < 4 else "finished")
     assert outcome(out) == outcome(unbroken)
+
+
+@pytest.mark.parametrize(("method", "lora"), [("sft", {}), ("dpo", {"rank": 2})])
+def test_so_can_one_that_learns_from_rows_and_it_notices_other_rows(model, tmp_path, out, method, lora):
+    """Its epochs end inside step 2 and with step 3."""
+    settings = supervised.small(model, method, out, steps=4, lora=lora, rollout={"groups": 4})
+    settings["optim"] = small_run(model)["optim"]
+    whole = burnish.train(**settings | {"out": tmp_path / "whole"})
+    for _ in range(4):
+        burnish.train(**settings, resume=True, on_step=lambda _: True)
+    assert outcome(out) == outcome(whole.folder)
+    side = "rejected" if method == "dpo" else "messages"
+    first, *_, last = rows = settings["tasks"]
+    with pytest.raises(BurnishError, match="The tasks have changed"):
+        burnish.train(**settings | {"tasks": [*rows[:-1], last | {side: first[side]}], "steps": 5}, resume=True)
+
+
+@pytest.mark.parametrize(("groups", "steps"), [(4, 2), (7, 1)])
+def test_an_epoch_that_does_not_fill_its_last_step_leaves_out_no_row(model, out, groups, steps):
+    run = burnish.train(**supervised.small(model, "sft", out, rollout={"groups": groups}))
+    assert (run.status, len(run.metrics())) == ("finished", steps)
+    assert {each.task_id for step in range(steps) for each in run.episodes(step + 1)} == set(range(6))
 
 
 @pytest.mark.parametrize(
