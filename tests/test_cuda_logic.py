@@ -63,7 +63,7 @@ def test_flex_attention_matches_the_twin_and_skips_only_hidden_blocks(rule):
     parts = torch.randn(rows, 8, 16).split([4, 2, 2], 1)
     torch.testing.assert_close(layout.attend(0, *parts, rule), TreeLayout(tree, CPU).attend(0, *parts, rule))
     # Without its compiler, FlexAttention applies the mask to every block, so the list of blocks is checked apart.
-    blocks = layout._mask(rule.window).to_dense()[0, 0].bool()
+    blocks = layout._mask(rule.reach).to_dense()[0, 0].bool()
     row, key = (layout.bias(slice(0, rows), torch.arange(rows), rule.window) == 0).nonzero().T
     assert blocks[row // BLOCK, key // BLOCK].all()
     assert blocks.sum() < len(blocks) * (len(blocks) + 1) / 2

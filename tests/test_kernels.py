@@ -13,8 +13,8 @@ import burnish
 from burnish.core.tree import build_tree
 from burnish.kernels import compiler, native, pointwise
 from burnish.kernels.attention import TreeLayout
-from burnish.kernels.cache import Pool, PrefillLayout
-from burnish.kernels.decode import DecodeLayout, Prompt, Seat, Seating
+from burnish.kernels.cache import Pool, PrefillLayout, Prompt
+from burnish.kernels.decode import DecodeLayout, Seat, Seating
 from burnish.kernels.embedding import Embedding
 from burnish.kernels.layout import Rule
 from burnish.kernels.linear import Linear, after_swiglu, side_by_side

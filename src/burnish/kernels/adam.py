@@ -1,4 +1,4 @@
-"""One AdamW update of one parameter, with the gradient's clipping folded in."""
+"""One AdamW update of some parameters, with the gradient's clipping folded in."""
 
 from dataclasses import dataclass
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -12,6 +13,12 @@ from burnish.core.tree import Tree
 from burnish.kernels.layout import PAGE, Layout, Rule, pages_for
 
 SPARE_PAGE = 0  # never handed out: tables are filled up with it
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    length: int
+    pages: list[int]
 
 
 class Pool:
@@ -96,6 +103,18 @@ def slots_of(pages: Sequence[int]) -> Array:
 def places(slots: Array | list[int], device: torch.device) -> list[Tensor]:
     """The page and the place of each slot."""
     return [torch.as_tensor(column, dtype=torch.int64, device=device) for column in np.divmod(slots, PAGE)]
+
+
+def table(rows: Sequence[Sequence[int]], height: int, width: int, filler: int) -> np.ndarray:
+    filled = np.full((height, width), filler, dtype=np.int64)
+    for index, row in enumerate(rows):
+        filled[index, : len(row)] = row[:width]
+    return filled
+
+
+def gathered(keys: Tensor, values: Tensor, pages: Tensor) -> tuple[Tensor, Tensor]:
+    """For pages [tables, width]: keys [tables, kv_heads, dim, tokens] and values [tables, kv_heads, tokens, dim]."""
+    return keys[pages].permute(0, 2, 3, 1, 4).flatten(3), values[pages].transpose(1, 2).flatten(2, 3)
 
 
 class PrefillLayout:

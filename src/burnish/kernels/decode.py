@@ -10,17 +10,11 @@ from torch import Tensor
 
 from burnish.kernels import native
 from burnish.kernels.attention import attention_weights, hide
-from burnish.kernels.cache import SPARE_PAGE, Pool
+from burnish.kernels.cache import SPARE_PAGE, Pool, Prompt, gathered, table
 from burnish.kernels.layout import PAGE, Rule, pages_for
-from burnish.kernels.native_attention import NO_WINDOW, fits_native
+from burnish.kernels.native_attention import fits_native
 
 LARGEST_PARTY = 8
-
-
-@dataclass(frozen=True, eq=False)
-class Prompt:
-    length: int
-    pages: list[int]
 
 
 @dataclass(frozen=True)
@@ -70,13 +64,6 @@ class Seating:
         return [getattr(self, field.name) for field in fields(self)]
 
 
-def table(rows: Sequence[Sequence[int]], height: int, width: int, filler: int) -> np.ndarray:
-    filled = np.full((height, width), filler, dtype=np.int64)
-    for index, row in enumerate(rows):
-        filled[index, : len(row)] = row[:width]
-    return filled
-
-
 class DecodeLayout:
     """For one forward pass. Each row sees its prompt, and then its own tokens."""
 
@@ -92,9 +79,8 @@ class DecodeLayout:
         at, (rows, heads, dim), kv_heads = self._seating, query.shape, key.shape[1]
         page = at.reply_pages.gather(1, at.written[:, None] // PAGE)[:, 0]
         keys, values = self._pool.write(layer, key, value, page, at.written % PAGE)
-        tables = at.prompt_pages, at.reply_pages
-        prompt_keys, own_keys = (keys[pages].permute(0, 2, 3, 1, 4).flatten(3) for pages in tables)
-        prompt_values, own_values = (values[pages].transpose(1, 2).flatten(2, 3) for pages in tables)
+        prompt_keys, prompt_values = gathered(keys, values, at.prompt_pages)
+        own_keys, own_values = gathered(keys, values, at.reply_pages)
         query = (query * rule.scale).reshape(rows, kv_heads, -1, dim)
         scores = torch.cat([self._by_party(query, prompt_keys), query @ own_keys], -1)
         sinks = None if rule.sinks is None else rule.sinks.view(kv_heads, -1, 1)
@@ -113,7 +99,7 @@ class DecodeLayout:
             "decode_attention",
             *(query, query.stride(0), key, key.stride(0), value, value.stride(0), *self._pool.layer(layer, key, value)),
             *(at.parties, *at.parties.shape, at.prompt_pages, prompt_width, at.reply_pages, reply_width),
-            *(at.lengths, at.written, kv_heads, repeats, dim, rule.window or NO_WINDOW, rule.scale),
+            *(at.lengths, at.written, kv_heads, repeats, dim, rule.reach, rule.scale),
             *(scratch, floats, output),
         )
         return output

@@ -11,10 +11,9 @@ from torch import Tensor
 from burnish.core.targets import Array
 from burnish.kernels import native
 from burnish.kernels.attention import BLOCK_ROWS, attention_weights, hide
-from burnish.kernels.cache import SPARE_PAGE, Pool, places, slots_of
-from burnish.kernels.decode import Prompt, table
+from burnish.kernels.cache import SPARE_PAGE, Pool, Prompt, gathered, places, slots_of, table
 from burnish.kernels.layout import PAGE, Layout, Rule, pages_for
-from burnish.kernels.native_attention import NO_WINDOW, fits_native
+from burnish.kernels.native_attention import fits_native
 
 NATIVE_ROWS = 16
 GATHERED_KEYS = 2**14  # by the twin at once
@@ -48,7 +47,7 @@ class ExtendLayout:
             self._pool.copy(layer, *self._copied)
         if not fits_native(query, value, rule):
             parts = [
-                _attend(query[rows], keys, values, positions, pages, rule)[real]
+                _attend(query[rows], *gathered(keys, values, pages), positions, rule)[real]
                 for rows, real, positions, pages in self._batches
             ]
             return torch.cat(parts)[..., : value.shape[2]]
@@ -58,7 +57,7 @@ class ExtendLayout:
         native.call(
             "extend_attention",
             *(query, query.stride(0), keys, values, self._native_blocks, len(self._native_blocks), self._tables, width),
-            *(kv_heads, heads // kv_heads, dim, rule.window or NO_WINDOW, rule.scale, scratch, floats, output),
+            *(kv_heads, heads // kv_heads, dim, rule.reach, rule.scale, scratch, floats, output),
         )
         return output
 
@@ -90,16 +89,16 @@ class ExtendLayout:
         return batches
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, pages: Tensor, rule: Rule) -> Tensor:
+def _attend(query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rule: Rule) -> Tensor:
     """The twin: query [blocks, rows, heads, dim] -> [blocks * rows, heads, dim rounded up to PAGE]."""
     (blocks, rows, heads, dim), kv_heads = query.shape, keys.shape[1]
     query = (query * rule.scale).transpose(1, 2).reshape(blocks, kv_heads, -1, dim)
-    scores = query @ keys[pages].permute(0, 2, 3, 1, 4).flatten(3)
+    scores = query @ keys
     distance = positions[:, None, :, None] - torch.arange(scores.shape[3], device=scores.device)
-    bias = hide((distance >= 0) & (distance < (rule.window or NO_WINDOW)))
+    bias = hide((distance >= 0) & (distance < rule.reach))
     sinks = None if rule.sinks is None else rule.sinks[:, None, None]
     weights = attention_weights(scores.view(blocks, heads, rows, -1), bias, rule.softcap, sinks)
-    mixed = weights.reshape(scores.shape) @ values[pages].transpose(1, 2).flatten(2, 3)
+    mixed = weights.reshape(scores.shape) @ values
     return mixed.view(blocks, heads, rows, -1).transpose(1, 2).flatten(0, 1)
 
 

@@ -12,7 +12,6 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from burnish.core.tree import Tree
 from burnish.kernels.attention import TreeLayout
 from burnish.kernels.layout import Rule
-from burnish.kernels.native_attention import NO_WINDOW
 
 BLOCK = 128
 MOST_COMPILES = 256  # past its own limit of 8, torch falls back on a form that takes rows times rows of memory
@@ -26,13 +25,13 @@ class FlexTreeLayout(TreeLayout):
         self._dtype = dtype
         # Whole blocks, and at least two: any other size is another kernel to compile.
         self._spare = max(-len(tree.ids) % BLOCK, 2 * BLOCK - len(tree.ids))
-        self._masks: dict[int | None, BlockMask] = {}
+        self._masks: dict[int, BlockMask] = {}
 
     def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         if rule.sinks is not None or min(query.shape[2], value.shape[2]) < 16:  # beyond its kernels
             return super().attend(layer, query, key, value, rule)
-        if rule.window not in self._masks:
-            self._masks[rule.window] = self._mask(rule.window)
+        if rule.reach not in self._masks:
+            self._masks[rule.reach] = self._mask(rule.reach)
         cap = rule.softcap
         attention = _attention(query.is_cuda)
         with torch._dynamo.config.patch(recompile_limit=MOST_COMPILES):
@@ -41,18 +40,18 @@ class FlexTreeLayout(TreeLayout):
                 score_mod=None
                 if cap is None
                 else lambda score, _batch, _head, _row, _key: torch.tanh(score / cap) * cap,
-                block_mask=self._masks[rule.window],
+                block_mask=self._masks[rule.reach],
                 scale=rule.scale,
                 enable_gqa=True,
             )
         assert isinstance(output, Tensor)
         return output[0, :, : len(query)].transpose(0, 1).float()
 
-    def _mask(self, window: int | None) -> BlockMask:
+    def _mask(self, window: int) -> BlockMask:
         rows, device = len(self._tree.ids) + self._spare, self._end.device
         ends = np.concatenate([self._tree.end, np.arange(len(self._tree.ids), rows) + 1])  # a spare row sees itself
         end, depth = torch.as_tensor(ends, device=device), F.pad(self._depth, (0, self._spare))
-        reach = torch.tensor(window or NO_WINDOW, device=device)
+        reach = torch.tensor(window, device=device)
         starts = np.arange(0, rows, BLOCK)
         seen = (starts <= starts[:, None]) & (np.maximum.reduceat(ends, starts) > starts[:, None])
         counts, blocks = seen.sum(1), np.argsort(~seen, axis=1, kind="stable")

@@ -6,6 +6,7 @@ from typing import Protocol
 from torch import Tensor
 
 PAGE = 32  # keys that are stored, and skipped, together
+NO_WINDOW = 2**30
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,11 @@ class Rule:
     window: int | None = None  # a key is visible while query position - key position < window
     softcap: float | None = None
     sinks: Tensor | None = None  # [heads], a logit that takes weight and gives nothing
+
+    @property
+    def reach(self) -> int:
+        """The window as a number, even if there is none."""
+        return self.window or NO_WINDOW
 
 
 class Layout(Protocol):

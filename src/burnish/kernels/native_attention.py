@@ -11,7 +11,6 @@ from burnish.core.tree import Tree
 from burnish.kernels import native
 from burnish.kernels.layout import PAGE, Rule, pages_for
 
-NO_WINDOW = 2**30
 BLOCK_QUERIES = 48  # rows times the heads that share a key head
 MOST_SHARES = 8  # of a key head's backward pass; each takes memory for a gradient of its own
 
@@ -34,7 +33,7 @@ class NativeTree:
         block = max(BLOCK_QUERIES * kv_heads // heads, 4)
         scratch = query.new_empty(torch.get_num_threads(), block * heads // kv_heads * floats_per_query)
         shape = rows, kv_heads, heads // kv_heads, dim
-        return self.end, self.depth, *shape, rule.window or NO_WINDOW, rule.scale, block, scratch, scratch.stride(0)
+        return self.end, self.depth, *shape, rule.reach, rule.scale, block, scratch, scratch.stride(0)
 
 
 def _pages(x: Tensor, by_dim: bool) -> Tensor:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from burnish.core.records import Call, shared_length
 from burnish.core.tree import Tree, build_tree
-from burnish.kernels.cache import Pool, PrefillLayout
-from burnish.kernels.decode import DecodeLayout, Prompt, Seat, Seating
+from burnish.kernels.cache import Pool, PrefillLayout, Prompt
+from burnish.kernels.decode import DecodeLayout, Seat, Seating
 from burnish.kernels.extend import ExtendLayout, Extension, JoinedLayout
 from burnish.kernels.graphs import Graphs, graph_size
 from burnish.kernels.layout import Layout

@@ -8,8 +8,7 @@ from operator import attrgetter
 import numpy as np
 
 from burnish.core.records import Call, shared_length
-from burnish.kernels.cache import Pool, slots_of
-from burnish.kernels.decode import Prompt
+from burnish.kernels.cache import Pool, Prompt, slots_of
 from burnish.kernels.extend import Extension
 from burnish.kernels.layout import PAGE, pages_for
 
