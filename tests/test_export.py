@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 import burnish
 from burnish import BurnishError
 from burnish.build import learning
+from burnish.core.on_demand import OnDemand
 from burnish.core.tree import build_tree
 from burnish.models.files import ModelFiles
 from burnish.models.writing import write_trained
 from burnish.store import weights
-from burnish.store.checkpoints import OnDemand
 from tests.runs import command, files, small_run, train_until
 from tests.tiny import END, EOT, save_tiny_model
 from tests.tiny_vision import save_tiny_vision_model

@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from burnish.core.on_demand import OnDemand
+
 BLOCK = 128
 LARGEST = 448.0  # of e4m3
 # The matrices of numbered layers, but not the routers of experts, whose choices a rounding would flip.
@@ -33,21 +35,15 @@ def rounded(weight: Tensor, mode: str) -> Tensor:
     return narrow.float() * _spread(scale, weight, mode)
 
 
-class Rounded(Mapping[str, Tensor]):
+class Rounded(OnDemand):
     """Some weights, each rounded as it is read."""
 
     def __init__(self, weights: Mapping[str, Tensor], mode: str) -> None:
-        self._weights, self._mode = weights, mode
+        def read(name: str) -> Tensor:
+            weight = weights[name]
+            return rounded(weight, mode) if applies(name, weight) else weight
 
-    def __getitem__(self, name: str) -> Tensor:
-        weight = self._weights[name]
-        return rounded(weight, self._mode) if applies(name, weight) else weight
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._weights)
-
-    def __len__(self) -> int:
-        return len(self._weights)
+        super().__init__(weights, read)
 
 
 def as_checkpoint(

@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from burnish.core.errors import BurnishError
+from burnish.core.on_demand import OnDemand
 from burnish.models.files import ModelFiles
 from burnish.models.sharding import diverting
-from burnish.store.checkpoints import OnDemand
 from burnish.store.weights import INDEX, write_weights
 
 Change = Callable[[str, Tensor], Tensor]

@@ -1,26 +1,23 @@
 """Checkpoints: each seam's state, under a manifest of checksums."""
 
-import contextlib
 import hashlib
 import json
 import logging
 import re
-import warnings
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 
-from burnish.core.errors import BurnishError, first_line
-from burnish.core.protocols import State, Stateful
+from burnish.core.errors import BurnishError
+from burnish.core.protocols import State, Stateful, Weights
 from burnish.store import durable
+from burnish.store.tensors import read_policy, read_tensors, write_tensors
 
 log = logging.getLogger("burnish")
-MANIFEST, PLAIN, TENSORS = "manifest.json", "state.json", "tensors"
+MANIFEST, PLAIN = "manifest.json", "state.json"
 
 
 @dataclass(frozen=True)
@@ -32,24 +29,6 @@ class Shards:
 
     write: Callable[[Path, str, Mapping[str, State]], None]
     read: Callable[[Path, str, Mapping[str, State]], None]
-
-
-class OnDemand(Mapping[str, torch.Tensor]):
-    """Tensors that are read when they are asked for."""
-
-    def __init__(self, names: Collection[str], read: Callable[[str], torch.Tensor]) -> None:
-        self._names, self._read = names, read
-
-    def __getitem__(self, name: str) -> torch.Tensor:
-        if name not in self._names:
-            raise KeyError(name)
-        return self._read(name)
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._names)
-
-    def __len__(self) -> int:
-        return len(self._names)
 
 
 class Checkpoints:
@@ -129,7 +108,7 @@ class Checkpoints:
         sharded = _shards(states)
         for name, shards in sharded:
             shards.read(self._path(step).absolute(), name, _tensors_by_seam(states))
-        self.read_tensors(step, states, whole=not sharded)
+        read_tensors(self._path(step), states, whole=not sharded)
         plain = self.plain(step)
         for name, seam in seams.items():
             seam.load_state_dict(states[name] | plain[name])
@@ -138,76 +117,14 @@ class Checkpoints:
         """Each seam's state, less its tensors."""
         return json.loads((self._path(step) / PLAIN).read_bytes())
 
-    def read_tensors(self, step: int, states: Mapping[str, State], whole: bool = False) -> None:
-        read_tensors(self._path(step), states, whole)
+    def read_tensors(self, step: int, states: Mapping[str, State]) -> None:
+        read_tensors(self._path(step), states)
 
-    def weights(self, step: int, shapes: Mapping[str, torch.Size], needed: Collection[str]) -> OnDemand:
-        """The policy's, whole, however many ranks wrote them. Each must be among `shapes`, and none `needed` absent."""
-        folder, prefix = self._path(step), "learner/weights/"
-        reader = _Reader(folder / TENSORS)
-        with _reading(folder):
-            saved: dict[str, Any] = {
-                key.removeprefix(prefix): about
-                for key, about in reader.read_metadata().state_dict_metadata.items()
-                if key.startswith(prefix) and not key.startswith(f"{prefix}critic/")
-            }
-            if unfit := [name for name, about in saved.items() if shapes.get(name) != about.size]:
-                raise ValueError(f"there is no place for {min(unfit)}")
-            if absent := set(needed) - saved.keys():
-                raise ValueError(f"it lacks {min(absent)}")
-
-        def read(name: str) -> torch.Tensor:
-            tensor = torch.empty(saved[name].size, dtype=saved[name].properties.dtype)
-            with _reading(folder):
-                dcp.load({prefix + name: tensor}, storage_reader=reader, no_dist=True)
-            return tensor
-
-        return OnDemand(saved, read)
+    def weights(self, step: int, shapes: Mapping[str, torch.Size], needed: Collection[str]) -> Weights:
+        return read_policy(self._path(step), shapes, needed)
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step:06}"
-
-
-def write_tensors(folder: Path, states: Mapping[str, State], together: bool = False) -> None:
-    """`together`, every rank calls this and writes its own part. Any number of ranks can read the result."""
-    with durable.writing(folder.with_suffix("")), _plain_errors():
-        dcp.save(_tensors(states), storage_writer=dcp.FileSystemWriter(folder / TENSORS), no_dist=not together)
-
-
-def read_tensors(folder: Path, states: Mapping[str, State], whole: bool = False) -> None:
-    """Fill the tensors of these states in place. With `whole`, they must be all that the checkpoint holds."""
-    reader, tensors = _Reader(folder / TENSORS), _tensors(states)
-    with _reading(folder):
-        if whole and (unused := reader.read_metadata().state_dict_metadata.keys() - tensors.keys()):
-            raise ValueError(f"there is no place for {min(unused)}")
-        dcp.load(tensors, storage_reader=reader, no_dist=True)
-
-
-class _Reader(dcp.FileSystemReader):
-    """Reads the index once, however many loads it serves."""
-
-    _index: dcp.Metadata | None = None
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        self._index = self._index or super().read_metadata(*args, **kwargs)
-        return self._index
-
-
-@contextlib.contextmanager
-def _reading(folder: Path) -> Iterator[None]:
-    try:
-        with _plain_errors():
-            yield
-    except OSError as error:
-        raise BurnishError(
-            f"The checkpoint {folder} cannot be read: {error.strerror}. "
-            "If the run is going on, a newer one has replaced it, so try again."
-        ) from error
-    except (RuntimeError, ValueError) as error:
-        raise BurnishError(
-            f"The checkpoint {folder} does not fit the model ({first_line(error)}). "
-            "Put back the model that the run started from."
-        ) from error
 
 
 def _shards(states: Mapping[str, State]) -> list[tuple[str, Shards]]:
@@ -218,22 +135,6 @@ def _tensors_by_seam(states: Mapping[str, State]) -> dict[str, State]:
     return {seam: {k: v for k, v in state.items() if torch.is_tensor(v)} for seam, state in states.items()}
 
 
-def _tensors(states: Mapping[str, State]) -> dict[str, torch.Tensor]:
-    return {f"{seam}/{k}": v for seam, state in states.items() for k, v in state.items() if torch.is_tensor(v)}
-
-
 def _checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-@contextlib.contextmanager
-def _plain_errors() -> Iterator[None]:
-    """Without the warning that there is no process group, and with a failure as the error that caused it."""
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", message="torch.distributed is disabled")
-            yield
-    except dcp.CheckpointException as failure:
-        error, _ = next(iter(failure.failures.values()))
-        raise error from error.__context__
