@@ -1,4 +1,4 @@
-"""Which of a run's figures says how well it is doing."""
+"""Which of a run's figures says how well it is doing, and how much drift is healthy."""
 
 from collections.abc import Sequence
 

@@ -34,6 +34,10 @@ class Targets(Generic[Column]):
     value: Column | None = None  # the critic's, before this step's first update
     returns: Column | None = None
 
+    @property
+    def eligible(self) -> Column:
+        return self.weight > 0  # type: ignore[operator]
+
     def map(self, change: Callable[[Column], Other]) -> Targets[Other]:
         """Apply a function to every column that is present."""
         columns = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "calls"}

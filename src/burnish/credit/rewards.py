@@ -41,7 +41,7 @@ class RewardCredit:
             return targets
         targets = await self._scored(targets, score)
         advantage, returns = self._estimate(targets, episodes, group)
-        eligible = targets.weight > 0
+        eligible = targets.eligible
         advantage = whitened(advantage, eligible) if settings.whiten else advantage
         advantage = advantage if settings.clip is None else advantage.clip(-settings.clip, settings.clip)
         return replace(targets, advantage=np.where(eligible, advantage, 0), returns=returns)

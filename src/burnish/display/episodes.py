@@ -36,6 +36,5 @@ def _verdict(episode: Episode) -> str:
 
 
 def _quoted(text: str) -> str:
-    return textwrap.indent(printable(text), "    | ", lambda _: True).removesuffix("\n") + "\n    |" * text.endswith(
-        "\n"
-    )
+    lines = textwrap.indent(printable(text), "    | ", lambda _: True)
+    return lines + "    |" if text.endswith("\n") else lines

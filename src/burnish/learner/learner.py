@@ -81,7 +81,7 @@ class TreeLearner:
         self._drop_gradient()
         preview = self._tensor(self._passes.score("policy", targets).logp) if self._loss.needs_preview else None
         divisors = self._loss.divisors(targets.map(self._tensor), preview)
-        passed, eligible = self._worth_a_pass(targets), targets.weight > 0
+        passed, eligible = self._worth_a_pass(targets), targets.eligible
         sums: dict[str, float] = defaultdict(float)
         loss, marks = 0.0, unmarked(len(eligible))
         episodes = len(np.unique(targets.episode[eligible]))
@@ -99,7 +99,7 @@ class TreeLearner:
             total.backward()
             drift = {"drift": (scores.logp - columns.sampler_logp).abs()} if self._loss.sampled else {}
             for name, values in (drift | terms.statistics).items():
-                sums[name] += masked_reduce(values.detach().double(), columns.weight > 0, reduction="sum").item()
+                sums[name] += masked_reduce(values.detach().double(), columns.eligible, reduction="sum").item()
             loss += total.item()
             marks[:, passed[rows]] = marks_of(scores.logp, columns, terms)
         loss, sums, marks = reduce(_joined, self._team.by_share((loss, sums, marks)))
@@ -132,7 +132,7 @@ class TreeLearner:
             means["drift"] = reports[0].get("drift", 0.0)
         return means | {
             "lr": rate,
-            "trained_tokens": int((targets.weight > 0).sum()),
+            "trained_tokens": int(targets.eligible.sum()),
             **_tree_sizes([input_ids(call) for call in targets.calls]),
         }
 
@@ -166,7 +166,7 @@ class TreeLearner:
 
     def _worth_a_pass(self, targets: Targets[Array]) -> Array:
         """The rows of the episodes that can give a gradient; or else of one, so that drift is always measured."""
-        eligible = targets.weight > 0
+        eligible = targets.eligible
         active = eligible if self._models.balance else self._loss.active(targets)
         return targets.whole_episodes(active if active.any() else eligible & (eligible.cumsum() == 1))
 

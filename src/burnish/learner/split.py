@@ -28,7 +28,7 @@ def mini_batches(targets: Targets[Array], count: int, seed: int) -> list[Array]:
 
 def micro_batches(
     targets: Targets[Array], budget: int, shares_prefixes: bool, saturating: float = math.inf
-) -> Iterator[tuple[Array, int]]:
+) -> Iterator[Piece]:
     """Each micro-batch's rows in `targets`, and the number of tokens that the model must read for it.
 
     One that saturates the machine ends early, as soon as the next would have little of it to read again.

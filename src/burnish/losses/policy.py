@@ -34,17 +34,17 @@ class PolicyLoss:
     def active(self, targets: Targets[Array]) -> Array:
         settings = self._settings
         regularised = settings.kl_tau or settings.entropy_coef or settings.kl.applies("loss") or settings.teacher_tau
-        return (targets.weight > 0) & (bool(regularised or settings.custom or self._critic) | (targets.advantage != 0))
+        return targets.eligible & (bool(regularised or settings.custom or self._critic) | (targets.advantage != 0))
 
     def divisors(self, targets: Targets[Tensor], preview: Tensor | None) -> Divisors:
-        eligible = kept = targets.weight > 0
+        eligible = kept = targets.eligible
         if preview is not None:
             logp = scrub(preview, eligible)
             kept = combine_masks(logp, eligible, *self._trust(logp, _scrubbed(targets, logp))[0].values())
         return Divisors(int(eligible.sum()), len(targets.episode[eligible].unique()), int(kept.sum()))
 
     def __call__(self, scores: Scores[Tensor], targets: Targets[Tensor], divisors: Divisors) -> Terms:
-        eligible = targets.weight > 0
+        eligible = targets.eligible
         logp = scrub(scores.logp, eligible)
         targets = _scrubbed(targets, logp.detach())
         tokens = self._tokens(logp, scores, targets)
@@ -78,19 +78,15 @@ class PolicyLoss:
         return metrics | {"ess": sums["_ratio"] ** 2 / spread if spread else 0.0}
 
     def _tokens(self, logp: Tensor, scores: Scores[Tensor], targets: Targets[Tensor]) -> Tokens:
-        settings, advantage = self._settings, self._advantage(logp.detach(), targets)
-        anchor = targets.sampler_logp if settings.anchor == "sampler" else _present(targets.start_logp)
-        return Tokens(
-            logp, scrub(_present(scores.entropy), targets.weight > 0), advantage, anchor, targets.sampler_logp
-        )
+        entropy, advantage = scrub(_present(scores.entropy), targets.eligible), self._advantage(logp.detach(), targets)
+        anchor = targets.sampler_logp if self._settings.anchor == "sampler" else _present(targets.start_logp)
+        return Tokens(logp, entropy, advantage, anchor, targets.sampler_logp)
 
     def _advantage(self, logp: Tensor, targets: Targets[Tensor]) -> Tensor:
         settings, advantage = self._settings, self._settings.adv_tau * targets.advantage
-        return (
-            advantage + settings.teacher_tau * (_present(targets.teacher_logp) - logp)
-            if settings.teacher_tau
-            else advantage
-        )
+        if settings.teacher_tau:
+            return advantage + settings.teacher_tau * (_present(targets.teacher_logp) - logp)
+        return advantage
 
     def _trust(self, logp: Tensor, targets: Targets[Tensor]) -> tuple[dict[str, Tensor], Tensor]:
         """What each mask keeps, and the correction's weight."""
@@ -100,7 +96,7 @@ class PolicyLoss:
         masks, weight = trust_masks(settings, logp, targets.sampler_logp, side), torch.ones_like(logp)
         if settings.correction.mode != "none":
             gap = _present(targets.start_logp) - targets.sampler_logp
-            weight, kept = correction(settings.correction, gap, targets.episode, targets.weight > 0)
+            weight, kept = correction(settings.correction, gap, targets.episode, targets.eligible)
             masks |= {} if settings.correction.mode == "truncate" else {"correction": kept}
         return masks, weight
 
@@ -144,7 +140,7 @@ class PolicyLoss:
 
 def _scrubbed(targets: Targets[Tensor], logp: Tensor) -> Targets[Tensor]:
     """With harmless values in masked slots. Until the first update, the policy is its own start."""
-    eligible = targets.weight > 0
+    eligible = targets.eligible
     targets = targets if targets.start_logp is not None else replace(targets, start_logp=logp)
     return targets.map(lambda column: scrub(column, eligible) if column.is_floating_point() else column)
 

@@ -58,7 +58,7 @@ def index_of(source: Any) -> Index:
     return _of_files(source, tuple((file, file.stat().st_mtime_ns, file.stat().st_size) for file in files))
 
 
-def text_of(row: Any) -> str | None:
+def document_text(row: Any) -> str | None:
     """On one line, after its title. In `contents`, the title is the first line."""
     if not isinstance(row, Mapping):
         return " ".join(row.split()) if isinstance(row, str) else None
@@ -80,7 +80,7 @@ def _of_files(source: str | tuple[str, ...], _versions: object) -> Index:
 
 def _documents(source: Any) -> Iterator[str]:
     for place, row in read_rows(source, "search.path", (*TRAINING, "corpus"), ("title", *TEXTS)):
-        if text := text_of(row):
+        if text := document_text(row):
             yield text
         elif text is None and not (isinstance(row, Mapping) and any(name in row for name in TEXTS)):
             has = f"its fields: {', '.join(map(str, row)):.150}" if isinstance(row, Mapping) else f"it is {row!r:.60}"

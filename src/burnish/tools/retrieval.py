@@ -12,7 +12,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.http import Service
 from burnish.core.sources import TaskSource
 from burnish.core.workers import Workers
-from burnish.tools.index import Index, index_of, text_of
+from burnish.tools.index import Index, document_text, index_of
 
 _worker = Workers(1)  # so an index is built once, and never read by two threads
 
@@ -56,7 +56,7 @@ def _documents(answer: Any) -> list[str]:
     """Search-R1 answers with a list for each query, and ROLL's retriever with the one list."""
     hits = answer["result"]
     hits = hits[0] if hits and isinstance(hits[0], list) else hits
-    texts = [text_of(hit.get("document", hit)) for hit in hits]
+    texts = [document_text(hit.get("document", hit)) for hit in hits]
     if None in texts:
         raise LookupError
     return list(filter(None, texts))
