@@ -37,6 +37,7 @@ from tests.ranks import Reused, alone, config_of, gradients, on_ranks, rank_grad
 from tests.runs import command, saved_state, small_run
 from tests.tiny import save_tiny_model, tiny_network, tiny_tokenizer
 from tests.tiny_vision import context, picture, save_tiny_vision_model
+from tests.videos import assert_same_on_two_ranks
 
 TWO, SPLIT, BOTH = {"learners": 2}, {"tensor_parallel": 2}, {"learners": 2, "tensor_parallel": 2}
 RECOMPUTE = {"learner": {"token_budget": 40, "recompute": True}}
@@ -122,6 +123,11 @@ def test_every_gradient_matches_one_process(spawn, tmp_path, case):
     weights = proxy.weights()
     assert list(weights) == list(learner.weights())
     assert all(weights[name].equal(weight) for name, weight in learner.weights().items())
+
+
+@pytest.mark.parametrize("lora", [{}, {"rank": 2}])
+def test_a_video_model_has_the_same_gradient_on_one_rank_and_two(spawn, tmp_path, lora):
+    assert_same_on_two_ranks(spawn, tmp_path, lora)
 
 
 def shake_adapters(rank):
@@ -266,6 +272,9 @@ def test_a_run_moves_between_ranks_and_one_process_and_is_exported(spawn, model,
     for ours, expected in zip(run.metrics(), unbroken.metrics(), strict=True):
         assert ours["reward"] == expected["reward"]
         assert ours["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
+    for ours, expected in zip(run.episodes(1), unbroken.episodes(1), strict=True):
+        assert ours.calls[0].learnt["advantage"] == expected.calls[0].learnt["advantage"]
+        assert ours.calls[0].learnt["drift"] == pytest.approx(expected.calls[0].learnt["drift"], abs=1e-5)
     for name in ("run", "unbroken"):
         assert not command("export", tmp_path / name, tmp_path / f"{name}-1", "--step", 1)
     for folders in ((run.model, unbroken.model), (tmp_path / "run-1", tmp_path / "unbroken-1")):

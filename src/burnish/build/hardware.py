@@ -100,7 +100,7 @@ def memory_needs(
     models: dict[Role, ModelFiles] = {"policy": files, **(companions or {})}
     repeated = {role: count_repeated(each.skeleton, peers) for role, each in models.items()}
     if config.lora.rank is None:
-        shared, own = _whole_models(models, repeated, trains=companions is not None), {}
+        shared, own = _whole_models(models, repeated, trains=companions is not None), dict[str, int]()
     else:
         shared, own = _adapted_models(config, models, repeated, trains=companions is not None)
     if here < ranks:

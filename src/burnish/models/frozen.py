@@ -33,7 +33,7 @@ def projections(network: Any) -> dict[str, Any]:
         for name, layer in (owner.named_children() if owner in owners else ())
         if isinstance(layer, nn.Linear | Conv1D)
         and not _ROUTER.search(f"{path}.{name}")
-        and name not in _read_directly(type(owner))
+        and name not in _read_directly(owner.__class__)
     }
 
 
