@@ -6,8 +6,10 @@ import pytest
 
 import burnish
 from burnish import BurnishError
-from tests.runs import command, small_run, train_until
+from tests.runs import command, files, small_run, train_until
 from tests.test_export import disagreement
+from tests.test_supervised import ROWS, small, tokenizer_of
+from tests.tiny import TEMPLATE, save_tiny_model
 
 
 @pytest.fixture(scope="module")
@@ -47,3 +49,43 @@ def test_replacing_the_earlier_model_is_noticed_where_it_matters(first, tmp_path
         assert f"The weights in {earlier / 'model'} have changed" in capsys.readouterr().err
     assert command("resume", tmp_path / "anchored") == 0
     assert "The weights of the reference have changed" in capsys.readouterr().err
+
+
+def test_a_part_of_a_run_is_not_taken_for_a_model(model, tmp_path):
+    run = burnish.train(**small(model, "sft", tmp_path / "run", lora={"rank": 2}))
+    for part in ("adapter", "checkpoints/step-000001"):
+        with pytest.raises(BurnishError, match="Name the run's own folder"):
+            burnish.train(**small(run.folder / part, "sft", tmp_path / "next"))
+
+
+def test_another_precision_is_not_taken_for_another_teacher(model, tmp_path, caplog):
+    distilling = {"method": "distill", "teacher": model, "lora": {"rank": 2}}
+    run = burnish.train(**small(model, "sft", tmp_path / "run") | distilling)
+    assert command("resume", run.folder, "--steps", 2, "--precision", "bf16") == 0
+    assert "have changed" not in caplog.text
+
+
+def test_the_best_checkpoint_of_a_supervised_run_has_the_lowest_loss(model, tmp_path):
+    watched = {"steps": 3, "eval": {"tasks": ROWS["sft"][:2], "every": 1}, "checkpoint": {"every": 1, "keep": 3}}
+    run = burnish.train(**small(model, "sft", tmp_path / "run", **watched))
+    lowest = min(run.evals()[1:], key=lambda row: row["loss"])["step"]
+    assert command("export", run.folder, tmp_path / "best", "--best") == 0
+    assert command("export", run.folder, tmp_path / "lowest", "--step", lowest) == 0
+    assert files(tmp_path / "best") == files(tmp_path / "lowest")
+
+
+def test_a_supervised_run_is_sampled_from_as_it_was_prompted(tmp_path):
+    model, seen = save_tiny_model(tmp_path / "model", template="{{ mood }}" + TEMPLATE), []
+    prompting = {
+        "chat": {"template_kwargs": {"mood": "calm"}},
+        "data": {"system": "Be brief.", "template": "Q {prompt}"},
+    }
+    run = burnish.train(**small(model, "sft", tmp_path / "run", **prompting))
+
+    def compare(episodes, task):
+        seen.extend(tokenizer_of(model).decode(episode.calls[0].context_ids) for episode in episodes)
+        return [0.0] * len(episodes)
+
+    sampling = {"rollout": {"max_tokens": 1}, "threads": 1, "quiet": True}
+    burnish.evaluate(run, tasks=["hi"], reward=lambda reply, task: 0, group_reward=compare, **sampling)
+    assert set(seen) == {"calm<s><|system|>Be brief.<|end|><|user|>Q hi<|end|><|assistant|>"}

@@ -15,7 +15,7 @@ from rich.console import Console
 from burnish.build.functions import check_signature
 from burnish.build.kinds import Job, wiring
 from burnish.config.base import RunConfig
-from burnish.config.layers import Layer, keyword_layer, lookup, read_layer
+from burnish.config.layers import Layer, keyword_layer, lookup, merge, nest, read_layer
 from burnish.config.methods import adapted
 from burnish.config.stored import continued, overlay, python_objects, stored_layer
 from burnish.config.unread import SUPERVISED
@@ -30,6 +30,7 @@ from burnish.store.folder import RunFolder
 from burnish.store.writer import check_unused
 
 log = logging.getLogger("burnish")
+_PROMPTING = ("model", "vision", "chat", "data.system", "data.template")
 
 
 def train(
@@ -106,7 +107,7 @@ def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: 
     if "tasks" in given and isinstance(below.get("eval"), dict):  # tasks named for an evaluation are what it is on
         below["eval"] = {name: value for name, value in below["eval"].items() if name not in ("tasks", "hold_out")}
     if below.get("method") in SUPERVISED and {"reward", "env"} & given.keys():  # then its model is to be sampled from
-        below = {name: below[name] for name in ("model", "vision") if name in below}
+        below = merge(*(nest(name, value) for name in _PROMPTING if (value := lookup(below, name)) is not None))
     config = validate(overlay(below, given))
     was_held = lookup(below, "eval.hold_out") or 0
     evaluation = getattr(config, "eval", None)

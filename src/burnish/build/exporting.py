@@ -12,6 +12,7 @@ from burnish.config.schema import Config
 from burnish.config.stored import stored_layer
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
+from burnish.core.figures import merit
 from burnish.models.files import ModelFiles
 from burnish.models.lora import Adapters
 from burnish.models.writing import write_trained
@@ -75,7 +76,7 @@ def _choose_step(folder: RunFolder, step: int | None, best: bool) -> int:
         evals = [row for row in read_lines(folder.evals_file) if row["step"] in steps]
         if not evals:
             raise BurnishError(f"No checkpoint in {folder.path} was evaluated. Choose one of {steps} with --step.")
-        step = max(evals, key=lambda row: row["reward"])["step"]
+        step = max(evals, key=merit)["step"]
     if step is None:
         step = checkpoints.newest_whole(or_else=model_step or 0)
     elif step not in steps:

@@ -196,6 +196,11 @@ def quiet_transformers() -> Iterator[None]:
 def _check_folder(name: str) -> None:
     path = Path(name)
     if path.is_dir() and not (path / "config.json").is_file():
+        if (path / "adapter_config.json").is_file() or (path / "manifest.json").is_file():
+            raise BurnishError(
+                f"{name} holds an adapter or a checkpoint, which is not a whole model. Name the run's own folder, or "
+                "one that `burnish export RUN DEST` wrote. peft's merge_and_unload merges an adapter from elsewhere."
+            )
         inner = f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
         raise BurnishError(f"The model folder {name} has no config.json. Name one that save_pretrained wrote.{inner}")
     if not path.is_dir() and (path.is_absolute() or name.startswith(".") or name.count("/") > 1):

@@ -128,11 +128,12 @@ class Policy(nn.Module):
         return adapter_weights(self.network) or {name: parameter.detach() for name, parameter in parameters}
 
     def fingerprint(self) -> str:
-        """Of a sample of each weight of the base."""
-        adapters = adapter_weights(self.network)
-        base = (weight.detach() for name, weight in self.network.named_parameters() if name not in adapters)
-        samples = (whole(weight).flatten()[:256].float().cpu().numpy().tobytes() for weight in base)
-        return hashlib.sha256(b"".join(samples)).hexdigest()
+        """Of a sample of each weight of the base. A frozen one is rounded, since a run in bf16 holds it so."""
+        adapters, digest = adapter_weights(self.network), hashlib.sha256()
+        for weight in (weight for name, weight in self.network.named_parameters() if name not in adapters):
+            sample = whole(weight.detach()).flatten()[:256]
+            digest.update((sample if weight.requires_grad else sample.bfloat16()).float().cpu().numpy().tobytes())
+        return digest.hexdigest()
 
     def forget_decoding_weights(self) -> None:
         self._mode.copies.clear()

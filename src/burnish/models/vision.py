@@ -87,7 +87,8 @@ class Sight:
             if tuple(tree.ids[placed.start : placed.end].tolist()) != self._processor.expand(placed.picture).ids:
                 raise BurnishError(
                     f"A picture's tokens are not those that the processor of this {self._network.config.model_type} "
-                    "model gives it. Every model of a run must have the same processor, and a picture cannot be cut."
+                    "model gives it. Every model of a run must have the same processor: set whatever differs "
+                    "between theirs in vision.processor, which applies to them all."
                 )
             if self.axes > 1:
                 own = self._own_positions(placed.picture)
