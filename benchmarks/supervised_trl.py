@@ -16,7 +16,7 @@ from benchmarks import child
 from benchmarks.records import Job, Result
 
 TUNED: dict[str, dict[str, Any]] = {
-    "sft": {"per_device_train_batch_size": 2, "train_sampling_strategy": "group_by_length"},
+    "sft": {"per_device_train_batch_size": 1},
     "dpo": {"per_device_train_batch_size": 1, "precompute_ref_log_probs": True},
 }
 

@@ -89,6 +89,7 @@ class ExampleShaper:
         chosen, rejected = (_side(value, name) for name, value in given.items())
         if chosen == rejected:
             raise BadTask("its chosen and rejected replies are equal, so it says nothing. Remove the row.")
+        whole: list[Message] | None
         if chosen[0]["role"] != "assistant":  # each side is the whole conversation
             shared = shared_length(chosen, rejected)
             whole, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]

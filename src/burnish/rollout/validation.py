@@ -28,7 +28,7 @@ class Validation:
         self._sets, self._read, self._measure = sets, read, measure
 
     async def __call__(self) -> tuple[Metrics, list[Group]]:
-        began, groups = time.perf_counter(), []
+        began, groups = time.perf_counter(), list[Group]()
         for rows in batches(self._sets):
             groups += (some := await asyncio.wrap_future(self._read(rows, len(groups))))
             if measured := [episode for group in some for episode in group.episodes if episode.calls]:
