@@ -178,6 +178,18 @@ def test_a_half_written_run_opens_and_is_followed_as_it_goes_on(page, tmp_path):
         expect(page.get_by_role("alert")).to_contain_text("The server does not answer")
 
 
+def test_a_run_that_has_logged_nothing_opens(page, tmp_path):
+    with writing(tmp_path / "run", steps=0) as writer, serving(tmp_path / "run") as url:
+        writer.rewind(0)
+        for route, text in (
+            ("", "Too early to tell"),
+            ("episodes", "No episode matches"),
+            ("group", "no such episode"),
+        ):
+            page.goto(f"{url}/#page={route}")
+            expect(page.locator("main")).to_contain_text(text)
+
+
 def test_100_000_episodes_open_without_being_read(page, tmp_path, monkeypatch):
     with writing(tmp_path / "run", steps=1) as writer:
         writer.folder.episodes_file(1).write_bytes(25 * writer.folder.episodes_file(1).read_bytes())

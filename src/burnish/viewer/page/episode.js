@@ -268,6 +268,7 @@ async function taskView(run, rows, episode, share) {
       h(
         "h3",
         `Met at ${counted(visits.length, "step")}`,
+        run.whole === false && h("span.muted", "of those in this report's sample"),
         share < 1 && h("span.muted.reading", "so far ", h("progress", { value: share })),
       ),
       h("div.text.asked", gist(episode)[0]),

@@ -177,6 +177,7 @@ function episodeTable(run, rows, gists, sort, change) {
   const texts = ["Asked", "Last reply"]
     .map((title, at) => [title, at])
     .filter(([, at]) => gists.some((each) => each?.texts[at]));
+  const grouped = sort.endsWith("step") && new Set(rows.map((row) => row.draw)).size < rows.length;
   const hasClips = gists.some((each) => each?.film);
   const rewards = rows.map((row) => row.reward).filter(isNumber);
   const [least, most] = [Math.min(...rewards, 0), Math.max(...rewards, 0)];
@@ -198,12 +199,12 @@ function episodeTable(run, rows, gists, sort, change) {
       advantage: () => signed(row.advantage),
       outcome: () => outcomeTag(row),
     };
-    const startsGroup = row.draw != null && sort.endsWith("step") && row.draw !== rows[at - 1]?.draw;
+    const startsGroup = grouped && row.draw !== rows[at - 1]?.draw;
     return h(
       startsGroup ? "tr.first" : "tr",
       { onclick: ({ target }) => target.closest("a, video") || String(getSelection()) || (location.hash = href) },
       names.map((name) => h(`td.${name}`, cells[name] ? cells[name]() : figure(row[name]))),
-      hasClips && h("td", gists[at]?.film && clip(run, gists[at].film)),
+      hasClips && h("td.film", gists[at]?.film && clip(run, gists[at].film)),
       texts.map(([, which]) => h("td.gist", gists[at]?.texts[which])),
     );
   };
@@ -214,7 +215,7 @@ function episodeTable(run, rows, gists, sort, change) {
       h(
         "tr",
         names.map(heading),
-        hasClips && h("th", "Clip"),
+        hasClips && h("th.film", "Clip"),
         texts.map(([title]) => h("th.gist", title)),
       ),
     ),
