@@ -210,6 +210,7 @@ def test_demonstrations_have_a_step_or_an_episode_in_each_row(tmp_path, name, te
         (CHOICES, {"observation": "0,5"}, "observation is '0,5'"),
         (CHOICES, {"observation": [1, None]}, "Write a finite number"),
         (CHOICES, {"action": 0}, "action has 0. Use whole numbers from 1 to 3"),
+        (CHOICES, {"reward": "(1.5)"}, "Write a finite number"),
         (CHOICES, {"action": ""}, "there is no action"),
         (CHOICES, {"episode": None}, "there is no episode"),
         (DIALS, {"action": [1, 4.5]}, "4.5 is outside the environment's bounds"),

@@ -81,6 +81,13 @@ def test_every_loss_learns(tmp_path, method, dial):
     assert run.metrics()[-1]["reward"] == pytest.approx(np.mean([row["reward"] for row in run.episodes(15)]))
 
 
+def test_a_decision_transformer_learns_from_its_own_episodes_alone(tmp_path):
+    own = {"tasks": None, "odt": {"target_return": 1}, "rollout": {"envs": 128}, "optim": {"lr": 0.01}}
+    replay = {"updates": 20, "batch_size": 64, "capacity": 512}
+    run = burnish.train(**small("odt", tmp_path, {"dial": False, "lengths": (1, 2)}, replay=replay, **own))
+    assert run.metrics()[0]["reward"] < 0.65 < 0.9 < run.metrics()[-1]["reward"]
+
+
 def learned(settings, spoil=lambda episodes: episodes):
     """The metrics and the learner's state after two steps, with no run folder."""
 

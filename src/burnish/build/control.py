@@ -88,7 +88,7 @@ def _use_threads(config: ControlConfig, stack: ExitStack) -> None:
 
 
 def _collector(config: ControlConfig, count: int, stack: ExitStack) -> Collector:
-    arguments = dict(config.env) if isinstance(config.env, dict) else {"name": config.env}
+    arguments: dict[str, Any] = dict(config.env) if isinstance(config.env, dict) else {"name": config.env}
     name = arguments.pop("name")
     env = resolve("env", name) if isinstance(name, str) and is_reference(name) else name
     envs = make_envs(env, arguments, count, config.rollout.max_episode_steps)

@@ -20,8 +20,8 @@ class GaeCredit(Stateless):
     def __init__(self, gamma: float, lam: float, curiosity: float = 0.0) -> None:
         self._gamma, self._lam, self._curiosity = gamma, lam, curiosity
 
-    async def __call__(self, episodes: Batch, score: Any) -> Batch:
-        mask, steps = episodes["mask"], episodes.real()
+    async def __call__(self, groups: Batch, score: Any) -> Batch:
+        mask, steps = groups["mask"], groups.real()
         reward = steps["reward"]
         if self._curiosity:
             novelty = await score("reference", steps["next_observation"])
@@ -31,14 +31,14 @@ class GaeCredit(Stateless):
         reward, value, future = (torch.zeros(mask.shape).masked_scatter(mask, each) for each in (reward, value, future))
         by_time = gae(reward.numpy().T, value.numpy().T, future.numpy().T, mask.numpy().T[1:], self._gamma, self._lam)
         advantage = torch.from_numpy(by_time.T).float()
-        return replace(episodes, advantage=advantage, returns=advantage + value)
+        return replace(groups, advantage=advantage, returns=advantage + value)
 
 
 class HindsightCredit(Stateless):
     """Gives each step the return that did follow it, which is what a Decision Transformer is conditioned on."""
 
-    async def __call__(self, episodes: Batch, score: Any) -> Batch:
-        return replace(episodes, returns=returns_to_go(blank(episodes["reward"], episodes.mask)))
+    async def __call__(self, groups: Batch, score: Any) -> Batch:
+        return replace(groups, returns=returns_to_go(blank(groups["reward"], groups.mask)))
 
 
 def returns_to_go(rewards: Tensor) -> Tensor:

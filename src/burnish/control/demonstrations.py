@@ -82,9 +82,9 @@ def _cell(row: Mapping[str, Any], name: str) -> Any:
 
 
 def _numbers(row: Mapping[str, Any], name: str) -> Array:
-    """Text is one number, or a list in brackets as JSON, Python or NumPy writes it."""
+    """Text is one number, or a list in brackets as JSON, Python or NumPy writes it. An account's (1.5) is neither."""
     value = cell = _cell(row, name)
-    if isinstance(cell, str) and re.fullmatch(r"\s*[\[(].*[])]\s*", cell, re.DOTALL):
+    if isinstance(cell, str) and re.fullmatch(r"\s*(\[.*]|\(.*,.*\))\s*", cell, re.DOTALL):
         value = re.findall(r"[^\s,\[\]()]+", cell)
     try:
         with np.errstate(over="ignore"):

@@ -1,7 +1,7 @@
 """The two kinds of policy: a perceptron, and a Decision Transformer."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -33,7 +33,7 @@ class Shape:
     @classmethod
     def read(cls, plain: dict[str, Any]) -> Self:
         """From what `asdict` gave."""
-        return cls(**plain | {"spaces": Spaces(**plain["spaces"])})
+        return replace(cls(**plain), spaces=Spaces(**plain["spaces"]))
 
     def distribution(self, outputs: Tensor) -> Any:
         return (Categorical if self.spaces.discrete else Squashed if self.squashed else Gaussian)(outputs)
