@@ -1,15 +1,19 @@
 """One run as the start of the next."""
 
+import json
 import shutil
 
 import pytest
+import torch
 
 import burnish
 from burnish import BurnishError
+from burnish.models.files import ModelFiles
 from tests.runs import command, files, small_run, train_until
 from tests.test_export import disagreement
 from tests.test_supervised import ROWS, small, tokenizer_of
 from tests.tiny import TEMPLATE, save_tiny_model
+from tests.tiny_vision import save_tiny_vision_model
 
 
 @pytest.fixture(scope="module")
@@ -89,3 +93,9 @@ def test_a_supervised_run_is_sampled_from_as_it_was_prompted(tmp_path):
     sampling = {"rollout": {"max_tokens": 1}, "threads": 1, "quiet": True}
     burnish.evaluate(run, tasks=["hi"], reward=lambda reply, task: 0, group_reward=compare, **sampling)
     assert set(seen) == {"calm<s><|system|>Be brief.<|end|><|user|>Q hi<|end|><|assistant|>"}
+
+
+def test_each_part_of_a_written_config_has_the_dtype_of_the_weights(tmp_path):
+    ModelFiles.open(save_tiny_vision_model(tmp_path / "model")).describe(tmp_path / "out", torch.bfloat16)
+    config = json.loads((tmp_path / "out/config.json").read_text())
+    assert {each["dtype"] for each in (config, config["text_config"], config["vision_config"])} == {"bfloat16"}

@@ -12,8 +12,8 @@ import torch
 
 from burnish.build.actor import Site
 from burnish.build.clustering import has_ranks, portable
-from burnish.build.hardware import check_memory, offloads, round_budget, using_hardware
-from burnish.build.sampling import compute_dtype, load_policy, tuning, write_adapter, write_merged
+from burnish.build.hardware import check_memory, compute_dtype, offloads, round_budget, using_hardware
+from burnish.build.sampling import load_policy, tuning, write_adapter, write_merged
 from burnish.cluster.learners import LearnerProxy
 from burnish.cluster.remote import Spawn
 from burnish.cluster.starting import spawn_ranks

@@ -142,6 +142,8 @@ class ModelFiles:
         config = copy.deepcopy(self.skeleton.config)
         vars(config).pop("quantization_config", None)  # of the source's weights, and not of those that are written
         config.update({"dtype": dtype, "architectures": [type(self.skeleton).__name__], **more})
+        for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+            part.dtype = dtype
         with quiet_transformers():
             config.save_pretrained(folder)
             self._save_tokenizer(folder)
