@@ -11,6 +11,7 @@ from burnish.build import hardware, learning, sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.kernels import machine
+from burnish.kernels.heap import keeping_freed_memory
 from burnish.kernels.meters import measuring
 from burnish.learner.split import micro_batches
 from burnish.losses.policy import PolicyLoss
@@ -165,7 +166,7 @@ def test_running_out_of_memory_outside_any_pass_ends(monkeypatch):
 
 def test_a_phases_memory_is_its_own():
     figures = {}
-    with machine.keeping_freed_memory():
+    with keeping_freed_memory():
         held = torch.ones(2**26)
         with measuring(torch.device("cpu"), "first", figures):
             pass

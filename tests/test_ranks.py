@@ -1,7 +1,6 @@
 """Ranks on real Ray and gloo: every layout gives one process's gradient, resumes any other, and fails cleanly."""
 
 import asyncio
-import ctypes
 import gc
 import os
 import signal
@@ -18,6 +17,7 @@ from transformers import AutoModelForCausalLM
 import burnish
 from burnish import BurnishError
 from burnish.build import hardware
+from burnish.build.learning import build_loss
 from burnish.cluster import learners
 from burnish.cluster.ray import Cluster
 from burnish.cluster.remote import LearnerDied
@@ -26,6 +26,7 @@ from burnish.core.targets import sampled_targets
 from burnish.core.threads import Stop
 from burnish.core.tree import pack
 from burnish.kernels import native
+from burnish.kernels.heap import bytes_in_use
 from burnish.learner.split import deal
 from burnish.models.files import ModelFiles
 from burnish.models.sharding import Sharded
@@ -33,6 +34,7 @@ from burnish.store.checkpoints import Checkpoints
 from tests import test_supervised as supervised
 from tests.adapters import shake
 from tests.clusters import cluster  # noqa: F401
+from tests.methods import FROM_REWARDS
 from tests.ranks import Reused, alone, config_of, gradients, on_ranks, rank_gradients, targets_of, uneven_groups
 from tests.runs import command, saved_state, small_run
 from tests.tiny import save_tiny_model, tiny_network, tiny_tokenizer
@@ -130,6 +132,24 @@ def test_a_video_model_has_the_same_gradient_on_one_rank_and_two(spawn, tmp_path
     assert_same_on_two_ranks(spawn, tmp_path, lora)
 
 
+def use_loss(rank, config):
+    getattr(rank, "_learner", rank)._loss = build_loss(config)
+
+
+def test_every_loss_has_the_gradient_of_one_process(spawn, model, tmp_path):
+    config = config_of(model, tmp_path, **TWO)
+    _, (learner, run) = on_ranks(config, spawn), alone(config)
+    sampled = targets_of(config, learner, run)
+    sampled = replace(sampled, teacher_logp=sampled.sampler_logp + 1, reference_logp=sampled.sampler_logp - 1)
+    presets = (config_of(model, tmp_path, method=method) for method in FROM_REWARDS)
+    distinct = {(each.loss.objective, each.loss.aggregation): each for each in presets if not each.has_critic}
+    others = {"method": "sft"}, {"method": "dpo"}, {"teacher": model, "loss": {"teacher_tau": 1}}
+    for each in (*distinct.values(), *(config_of(model, tmp_path, **settings) for settings in others)):
+        use_loss(learner, each)
+        spawn.on_each(use_loss, each)
+        assert_same_gradient(spawn, learner, supervised.written_targets_of(each.method) if each.supervised else sampled)
+
+
 def shake_adapters(rank):
     for model in getattr(rank, "_learner", rank)._models.trained:
         shake(model.network)
@@ -207,18 +227,12 @@ def test_the_memory_check_counts_the_ranks_on_one_machine(model, tmp_path, monke
         hardware.check_memory(config, files, {}, neighbours=2)
 
 
-class _Heap(ctypes.Structure):
-    _fields_ = [(f"field{index}", ctypes.c_size_t) for index in range(10)]
-
-
 def most_held_while_loading(rank, model):
     """As a share of the model in fp32."""
-    ask, team, files = ctypes.CDLL(None).mallinfo2, rank._learner._team, ModelFiles.open(model)
-    ask.restype, held = _Heap, []
+    team, files, held = rank._learner._team, ModelFiles.open(model), []
 
     def look():
-        heap = ask()
-        held.append(heap.field4 + heap.field7)  # mapped, and in use in the arenas
+        held.append(bytes_in_use())
 
     gc.collect()  # or what earlier cases left would be freed during the load, and hide some of it
     look()

@@ -12,7 +12,8 @@ from burnish.core.protocols import Role
 from burnish.display.display import Display
 from burnish.kernels import compiler, native
 from burnish.kernels.head import KEPT_LOGITS
-from burnish.kernels.machine import free_memory, has_native_bf16, keeping_freed_memory
+from burnish.kernels.heap import keeping_freed_memory
+from burnish.kernels.machine import free_memory, has_native_bf16
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import decoding_bytes
 from burnish.models.frozen import frozen_bytes

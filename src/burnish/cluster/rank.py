@@ -14,7 +14,7 @@ from burnish.core.targets import Array
 from burnish.core.threads import Compute, Stop
 from burnish.kernels.shards import whole
 from burnish.learner.team import Stranded, is_cut_off
-from burnish.store.checkpoints import read_tensors, write_tensors
+from burnish.store.tensors import read_tensors, write_tensors
 
 Build = Callable[[Compute, Stop, Callable[[], None]], tuple[Any, Any]]
 """Joins the other ranks and loads, calling the function to mark progress. Gives a note and, before it, a Learner of

@@ -1,17 +1,11 @@
 """What the machine at hand can do, and how much memory it has left."""
 
 import contextlib
-import ctypes
-import mmap
-import platform
-from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import torch
 
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4  # from glibc's malloc.h
-_MADV_HUGEPAGE = 14
 _OUT_OF_MEMORY = ("DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
 
 
@@ -53,29 +47,3 @@ def group_limit(membership: str, root: Path) -> int | None:
 def is_out_of_memory(error: BaseException) -> bool:
     """On a CPU, torch has no type for it. Linux may instead kill the process, which only the budgets can prevent."""
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY)
-
-
-@contextlib.contextmanager
-def keeping_freed_memory() -> Iterator[None]:
-    """Stop glibc from handing large freed blocks to the kernel: faulting them in again can double a step's time."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc = ctypes.CDLL(None)
-    for option, value in ((_MMAP_MAX, 0), (_TRIM_THRESHOLD, -1), (_TOP_PAD, 64 << 20)):
-        libc.mallopt(option, value)
-    _ask_for_huge_pages(libc, free_memory(torch.device("cpu")) // 2)
-    try:
-        yield
-    finally:
-        for option, value in ((_MMAP_MAX, 65536), (_TRIM_THRESHOLD, 128 << 10), (_TOP_PAD, 128 << 10)):
-            libc.mallopt(option, value)
-        libc.malloc_trim(0)
-
-
-def _ask_for_huge_pages(libc: ctypes.CDLL, size: int) -> None:
-    """Grow the heap by addresses that are not yet touched, and mark them: one fault then brings 512 small pages."""
-    libc.malloc.restype = ctypes.c_void_p
-    if start := libc.malloc(ctypes.c_size_t(size)):
-        libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), _MADV_HUGEPAGE)
-        libc.free(ctypes.c_void_p(start))

@@ -1,29 +1,17 @@
 """Measuring a phase of a step, and tracing one."""
 
 import contextlib
-import ctypes
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
 import torch
 
 from burnish.core.records import Metrics
+from burnish.kernels.heap import bytes_in_use
 
 SAMPLE_SECONDS = 0.05
-
-
-class _Heap(ctypes.Structure):  # glibc's mallinfo2
-    _fields_ = (
-        ("_before", ctypes.c_size_t * 4),
-        ("mapped", ctypes.c_size_t),
-        ("_between", ctypes.c_size_t * 2),
-        ("used", ctypes.c_size_t),
-        ("_after", ctypes.c_size_t * 2),
-    )
 
 
 @contextlib.contextmanager
@@ -48,17 +36,9 @@ def measuring(device: torch.device, name: str, into: Metrics) -> Iterator[None]:
 
 
 def _sample(peaks: list[int], ended: threading.Event) -> None:
-    """The heap is never trimmed, so the resident size is the same in every phase. It serves only without glibc."""
-    heap = getattr(ctypes.CDLL(None), "mallinfo2", None) if sys.platform == "linux" else None
-    if heap is not None:
-        heap.restype = _Heap
-    while True:
-        figures = None if heap is None else heap()
-        peaks[0] = max(
-            peaks[0], psutil.Process().memory_info().rss if figures is None else figures.used + figures.mapped
-        )
-        if ended.wait(SAMPLE_SECONDS):
-            return
+    peaks[0] = bytes_in_use()
+    while not ended.wait(SAMPLE_SECONDS):
+        peaks[0] = max(peaks[0], bytes_in_use())
 
 
 class Trace:

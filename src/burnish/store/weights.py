@@ -1,5 +1,6 @@
 """Weights as a model's folder, written and read a bucket at a time so that no process has to hold them all."""
 
+import functools
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -9,6 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from burnish.core.on_demand import OnDemand
 from burnish.core.protocols import Weights
 from burnish.store import durable
 
@@ -41,26 +43,22 @@ def write_weights(tensors: Named, folder: Path) -> None:
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}))
 
 
-class Stored(Mapping[str, Tensor]):
-    """The weights in such a folder, or in an adapter's. Each is read when it is asked for."""
+class Stored(OnDemand):
+    """The weights in such a folder, or in an adapter's."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
         if (folder / ADAPTER).exists():
             with safe_open(folder / ADAPTER, "pt") as file:
-                self._places = dict.fromkeys(file.keys(), ADAPTER)
+                places = dict.fromkeys(file.keys(), ADAPTER)
         else:
-            self._places = json.loads((folder / INDEX).read_text())["weight_map"]
+            places = json.loads((folder / INDEX).read_text())["weight_map"]
+        super().__init__(places, functools.partial(_read, folder, places))  # which can be pickled, as a closure cannot
+        self.folder = folder
 
-    def __getitem__(self, name: str) -> Tensor:
-        with safe_open(self.folder / self._places[name], "pt") as file:
-            return file.get_tensor(name)
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
-
-    def __len__(self) -> int:
-        return len(self._places)
+def _read(folder: Path, places: Mapping[str, str], name: str) -> Tensor:
+    with safe_open(folder / places[name], "pt") as file:
+        return file.get_tensor(name)
 
 
 class Shelf:
