@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from burnish.core.targets import Targets
 from burnish.losses.reduce import masked_reduce
 
 
@@ -15,6 +16,12 @@ class Divisors:
     tokens: int
     episodes: int
     kept_tokens: int  # those that no mask drops, if the loss divides by them
+
+    @classmethod
+    def of(cls, targets: Targets[Tensor], kept: Tensor | None = None) -> "Divisors":
+        eligible = targets.eligible
+        kept = eligible if kept is None else kept
+        return cls(int(eligible.sum()), len(targets.episode[eligible].unique()), int(kept.sum()))
 
 
 def episode_sum(values: Tensor, episode: Tensor, mask: Tensor) -> Tensor:

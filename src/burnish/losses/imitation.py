@@ -21,16 +21,14 @@ class ImitationLoss:
         self._share = divergence_weight
 
     def active(self, targets: Targets[Array]) -> Array:
-        return targets.weight > 0
+        return targets.eligible
 
     def divisors(self, targets: Targets[Tensor], preview: Tensor | None) -> Divisors:
-        eligible = targets.weight > 0
-        tokens = int(eligible.sum())
-        return Divisors(tokens, len(targets.episode[eligible].unique_consecutive()), tokens)
+        return Divisors.of(targets)
 
     def __call__(self, scores: Scores[Tensor], targets: Targets[Tensor], divisors: Divisors) -> Terms:
         figures = self.by_token(scores)
-        loss = masked_reduce(figures.pop("loss"), targets.weight > 0, weights=targets.weight, divisor=divisors.tokens)
+        loss = masked_reduce(figures.pop("loss"), targets.eligible, weights=targets.weight, divisor=divisors.tokens)
         return Terms(loss, figures)
 
     def by_token(self, scores: Scores[Any]) -> dict[str, Any]:

@@ -37,11 +37,11 @@ class PolicyLoss:
         return targets.eligible & (bool(regularised or settings.custom or self._critic) | (targets.advantage != 0))
 
     def divisors(self, targets: Targets[Tensor], preview: Tensor | None) -> Divisors:
-        eligible = kept = targets.eligible
-        if preview is not None:
-            logp = scrub(preview, eligible)
-            kept = combine_masks(logp, eligible, *self._trust(logp, _scrubbed(targets, logp))[0].values())
-        return Divisors(int(eligible.sum()), len(targets.episode[eligible].unique()), int(kept.sum()))
+        if preview is None:
+            return Divisors.of(targets)
+        logp = scrub(preview, targets.eligible)
+        masks, _ = self._trust(logp, _scrubbed(targets, logp))
+        return Divisors.of(targets, combine_masks(logp, targets.eligible, *masks.values()))
 
     def __call__(self, scores: Scores[Tensor], targets: Targets[Tensor], divisors: Divisors) -> Terms:
         eligible = targets.eligible

@@ -32,15 +32,11 @@ def export_best(folder: RunFolder, destination: Path, min_reward: float | None =
             if best
             else f"The run in {folder.path} has no finished conversation with a reward. Name a run that sampled some."
         )
-    with durable.writing(destination):
-        destination.parent.mkdir(parents=True, exist_ok=True)
-        partial = destination.with_name(destination.name + durable.PARTIAL)
-        with partial.open("w", encoding="utf-8") as file:
-            for step in sorted({step for step, _ in kept}):
-                rows = (row for line, row in enumerate(read_lines(folder.episodes_file(step))) if (step, line) in kept)
-                examples = (_example(decode_episode(row, folder.path), step, destination) for row in rows)
-                file.writelines(json.dumps(example) + "\n" for example in examples)
-        partial.replace(destination)
+    with durable.replacing(destination) as partial, partial.open("w", encoding="utf-8") as file:
+        for step in sorted({step for step, _ in kept}):
+            rows = (row for line, row in enumerate(read_lines(folder.episodes_file(step))) if (step, line) in kept)
+            examples = (_example(decode_episode(row, folder.path), step, destination) for row in rows)
+            file.writelines(json.dumps(example) + "\n" for example in examples)
     return len(kept), played
 
 
