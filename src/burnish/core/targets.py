@@ -36,7 +36,8 @@ class Targets(Generic[Column]):
 
     @property
     def eligible(self) -> Column:
-        return self.weight > 0  # type: ignore[operator]
+        weight: Any = self.weight
+        return weight > 0
 
     def map(self, change: Callable[[Column], Other]) -> Targets[Other]:
         """Apply a function to every column that is present."""

@@ -94,7 +94,8 @@ class Passes:
         critic, routers = self._models.critic, self._routers
         for rows, tokens, batch in self._split(targets, self._models.trained + self._models.teachers):
             recompute = tokens > self._budget.recompute_above
-            with routers.listening() if routers else contextlib.nullcontext([]) as heard:
+            with contextlib.ExitStack() as stack:
+                heard = stack.enter_context(routers.listening()) if routers else []
                 hidden, scores = self._read(batch, recompute)
             if critic is not None:
                 value = critic.head(hidden if critic.shared else critic.body.hidden(batch, recompute))
