@@ -30,7 +30,7 @@ test-gpu: $(if $(filter .venv/bin,$(BIN)),install)
 test-install:
 	PYTHON=$(PYTHON) scripts/try-install
 
-# With torch's oldest CPU build from its own index, or already in the environment: make test-oldest PYTHON=/its/python
+# A torch that PYTHON already has is used in place of the oldest, whose usual build brings gigabytes of CUDA.
 test-oldest:
 	PYTHON=$(PYTHON) scripts/try-oldest
 

@@ -5,7 +5,7 @@ import html
 import inspect
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -67,8 +67,10 @@ def reference() -> str:
     for name, thing in _public():
         if not (inspect.ismodule(thing) or isinstance(thing, Settings) or _is_section(thing)):
             lines += [f"### `{name}`", "", *([f"`{_signature(name, thing)}`", ""] * inspect.isfunction(thing))]
-            rows = ([f"`{_signature(member, value)}`", _prose(value, first=True)] for member, value in _members(thing))
-            lines += [_prose(thing), "", *_table(["Member", "Meaning"], rows)]
+            meanings = {f"`{_signature(own, value)}`": _meaning(thing, own, value) for own, value in _members(thing)}
+            lines += [_prose(thing), "", *_table(["Member", "Meaning"], (row for row in meanings.items() if row[1]))]
+            if plain := [member for member, meaning in meanings.items() if not meaning]:
+                lines += [f"It also has {', '.join(plain)}.", ""]
     sections = ", ".join(f"`{name}`" for name, thing in _public() if _is_section(thing))
     return "\n".join([*lines, "### Sections", "", f"Each may stand for its section's dict: {sections}.", ""])
 
@@ -109,6 +111,12 @@ def _prose(thing: Any, first: bool = False) -> str:
     return text.partition("\n\n")[0] if first else text
 
 
+def _meaning(owner: type, name: str, value: Any) -> str:
+    """A member's docstring, or the comment on a field's line."""
+    comment = re.search(rf"(?m)^    {name}: .*  # (.+)$", inspect.getsource(owner))
+    return comment[1] if comment else _prose(value, first=True)
+
+
 def _about(recipe: Path) -> str:
     return " ".join(line[2:] for line in re.match(r"(?:# .*\n)*", recipe.read_text())[0].splitlines())
 
@@ -122,7 +130,7 @@ def _settings(section: type[Settings]) -> list[str]:
     return _table(["Setting", "Default", "Meaning"], rows)
 
 
-def _table(heads: list[str], rows: Iterator[list[str]]) -> list[str]:
+def _table(heads: list[str], rows: Iterator[Sequence[str]]) -> list[str]:
     def cell(text: str) -> str:
         return " ".join((text if text[:1] == "`" else html.escape(text, False)).split()).replace("|", "\\|")
 
