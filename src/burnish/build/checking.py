@@ -127,10 +127,9 @@ def _memory(files: ModelFiles, config: Config) -> Iterator[str]:
     free = free_memory(torch.device(config.device))
     yield f"{free / 1e9:.1f} GB are free on {config.device}. In {config.precision}, before activations and the cache:"
     rank = config.lora.rank or RANK
-    ways = (("Sampling", None, None), ("Training every weight", None, {}), (f"LoRA of rank {rank}", rank, {}))
-    for name, rank, companions in ways:
-        own = config.model_copy(update={"lora": config.lora.model_copy(update={"rank": rank})})
-        needed = sum(memory_needs(own, files, companions).values())
+    for name, adapters in {"Sampling": None, "Training every weight": None, f"LoRA of rank {rank}": rank}.items():
+        own = config.model_copy(update={"lora": config.lora.model_copy(update={"rank": adapters})})
+        needed = sum(memory_needs(own, files, None if name == "Sampling" else {}).values())
         yield f"{name}: {needed / 1e9:.1f} GB" + ", which does not fit" * (needed > free)
 
 

@@ -7,8 +7,8 @@ from burnish.core.errors import BurnishError
 from burnish.display.display import Display
 
 FOR_A_MODEL = ("precision", "device", "chat.template_kwargs", "chat.tool_format", "lora.", "vision.")
-FOR_AN_ENGINE = ("out", "precision", "device", "rollout.top_k", "rollout.top_p", "rollout.max_episode_tokens")
-FOR_AN_ENGINE += ("sampler.", "lora.")
+FOR_AN_ENGINE: tuple[str, ...] = ("out", "precision", "device", "sampler.", "lora.")
+FOR_AN_ENGINE += ("rollout.top_k", "rollout.top_p", "rollout.max_episode_tokens")
 ABOUT_A_MODEL = """\
 It reads no weights. It takes --precision, --device, --chat.template-kwargs, --chat.tool-format and the --lora and
 --vision settings, as `burnish train --help` lists them."""

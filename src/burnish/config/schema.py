@@ -1,7 +1,7 @@
 """Every setting of a language model's run."""
 
 import logging
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -32,7 +32,7 @@ class Config(RunConfig):
 
     CHOSEN = ("precision", "device", "threads", "kernels", "learner.token_budget", "sampler.cache_tokens")
     # These change how a run is watched and laid out, not what it learns.
-    MAY_CHANGE = ("epochs", "rollout.max_rounds", "rollout.stall_minutes", "eval.every")
+    MAY_CHANGE: ClassVar[tuple[str, ...]] = ("epochs", "rollout.max_rounds", "rollout.stall_minutes", "eval.every")
     MAY_CHANGE += ("cluster.", "gateway.", "learner.", "sampler.")
 
     model: PathText
