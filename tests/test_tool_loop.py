@@ -79,6 +79,7 @@ async def fail(how: str):
         ('<add>{"a": 1,</add>', "Error: ", "malformed_calls"),
         ('<tool_call>{"name": "ad", "arguments": {}}</tool_call>', "no tool ad. Did you mean add?", "tool_errors"),
         ('<add>{"a": 1}</add>', "b", "tool_errors"),
+        ('<tool_call>{"name": "add"}</tool_call>', "a is missing. b is missing.", "tool_errors"),
         ("<fail>badly</fail>", "Error: KeyError: 'badly'", "tool_errors"),
         ("<fail>gently</fail>", "Error: not that", "tool_errors"),
         ("<fail>exit</fail>", "Error: SystemExit", "tool_errors"),

@@ -68,6 +68,18 @@ class Service(Settings):
     attempts: int = Field(default=3, ge=1)
     concurrency: int = Field(default=8, ge=1)
 
+    @property
+    def authorisation(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self._key()}"} if self._key() else {}
+
+    @property
+    def remote(self) -> bool:
+        """Whether a proxy could reach it."""
+        return urlsplit(self.url or "").hostname not in LOOPBACK
+
+    def without_key(self, text: str) -> str:
+        return text.replace(self._key(), "[key]") if self._key() else text
+
     async def post(self, route: str, body: Any, timeout: float, read: Callable[[Any], Any]) -> Any:
         """`read` takes the answer apart; if it raises ServiceFailed or finds nothing there, that is an attempt lost."""
         return await self.fetch(route, body, timeout, lambda received: read(received.json()))
@@ -89,20 +101,18 @@ class Service(Settings):
             await asyncio.sleep(min(failure.wait * (2**attempt if failure.status != 429 else 1), LONGEST_WAIT))
         tries = f" in {attempt + 1} attempts" * bool(attempt)
         fix = "Set api_key_env to the variable that holds its key" if failure.status in (401, 403) else "Check it"
-        raise ServiceFailed(self._hidden(f"{self.url} failed{tries}: {failure}. {fix}."), failure.status)
+        raise ServiceFailed(self.without_key(f"{self.url} failed{tries}: {failure}. {fix}."), failure.status)
 
     async def _send(self, route: str, body: Any, timeout: float, cookie_jar: Any) -> Received:
         import aiohttp
 
         parts = urlsplit(self.url or "")
         url = parts._replace(path=parts.path.rstrip("/").removesuffix(route) + route).geturl()
-        headers = {"Authorization": f"Bearer {self._key()}"} if self._key() else {}
-        local = parts.hostname in LOOPBACK  # which no proxy could reach
         method, limit = "GET" if body is None else "POST", aiohttp.ClientTimeout(timeout)
         try:
             async with (
-                aiohttp.ClientSession(timeout=limit, trust_env=not local, cookie_jar=cookie_jar) as session,
-                session.request(method, url, json=body, headers=headers, allow_redirects=False) as response,
+                aiohttp.ClientSession(timeout=limit, trust_env=self.remote, cookie_jar=cookie_jar) as session,
+                session.request(method, url, json=body, headers=self.authorisation, allow_redirects=False) as response,
             ):
                 content = bytearray()
                 async for chunk in response.content.iter_any():
@@ -114,15 +124,12 @@ class Service(Settings):
         except (aiohttp.ClientError, ValueError) as error:
             raise ServiceFailed(first_line(error), wait=0.5) from None
         text = content.decode(errors="replace")
-        shown = " ".join(self._hidden(text[:5000]).split())[:300]
+        shown = " ".join(self.without_key(text[:5000]).split())[:300]
         asked = response.headers.get("Retry-After", "")
         return Received(response.status, text, shown, int(asked) if asked.isdigit() else 0.5)
 
     def _key(self) -> str:
         return (self.api_key.get_secret_value() if self.api_key else os.environ.get(self.api_key_env or "", "")).strip()
-
-    def _hidden(self, text: str) -> str:
-        return text.replace(self._key(), "[key]") if self._key() else text
 
 
 def _taken_apart(received: Received, read: Callable[[Received], Any]) -> Any:

@@ -131,7 +131,7 @@ class Judge(Reward, Service):
             text = as_reply(choice["message"]["content"] or "")
             with contextlib.suppress(ServiceFailed):  # a made-up key, such as "1", may be part of a verdict
                 return read(text)
-            return read(self._hidden(text))  # whose message quotes it
+            return read(self.without_key(text))  # whose message quotes it
 
         return await self.post("/chat/completions", body, self.timeout, read_answer)
 

@@ -12,7 +12,7 @@ from burnish.core.records import Task
 from burnish.rewards.base import Reward
 from burnish.rewards.cases import Tests, read_tests
 from burnish.sandbox import trial
-from burnish.sandbox.settings import Sandbox
+from burnish.sandbox.sandbox import Sandbox
 
 _ONE_PROCESS = {"capsys", "capfd", "caplog", "monkeypatch", "patch", "redirect_stdout", "tempfile"}
 _DECIMAL = re.compile(r"-?\d{1,30}(?:\.\d+)?(?:e[-+]?\d{1,2})?")

@@ -13,7 +13,7 @@ from burnish.core.errors import BadTask
 from burnish.sandbox import wire
 from burnish.sandbox.examiner import BROKEN, NOT_PLAIN
 from burnish.sandbox.local import Outcome
-from burnish.sandbox.settings import Sandbox, workers
+from burnish.sandbox.sandbox import Sandbox, workers
 
 GRACE_SECONDS = 2  # for pytest to start
 SHARED = "Set let_code_see_tests = true to run them beside the solution, which could then read them and fake a pass."

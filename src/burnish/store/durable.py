@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,8 @@ from burnish.core.errors import BurnishError, first_line
 PARTIAL = ".partial"
 
 
-def json_lines(rows: Iterable[Any]) -> str:
-    return "".join(json.dumps(row, separators=(",", ":")) + "\n" for row in rows)
+def json_lines(rows: Iterable[Any], default: Callable[[Any], Any] | None = None) -> str:
+    return "".join(json.dumps(row, separators=(",", ":"), default=default) + "\n" for row in rows)
 
 
 def append(path: Path, text: str) -> None:

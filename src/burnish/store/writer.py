@@ -76,7 +76,7 @@ class RunWriter:
 
     def log(self, metrics: Metrics, episodes: Iterable[Any], evaluation: bool = False) -> None:
         """The episodes go first, so that every step in the metrics has them."""
-        lines = "".join(json.dumps(row, separators=(",", ":"), default=self._keep) + "\n" for row in episodes)
+        lines = durable.json_lines(episodes, self._keep)
         durable.replace_file(self.folder.episodes_file(int(metrics["step"]), evaluation), lines)
         durable.append(
             self.folder.evals_file if evaluation else self.folder.metrics_file, durable.json_lines([metrics])

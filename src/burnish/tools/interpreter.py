@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from burnish.chat.functions import as_tool
 from burnish.chat.tools import Tool, Toolbox, ToolError
-from burnish.sandbox.settings import Sandbox
+from burnish.sandbox.sandbox import Sandbox
 
 # As a notebook's cell, it prints the value of a last expression. Its errors show no path of this machine.
 _CELL = """

@@ -15,14 +15,13 @@ import shlex
 import tempfile
 from collections.abc import Sequence
 from typing import IO, Any
-from urllib.parse import urlsplit
 
 import pydantic_core
 from pydantic import Field, field_validator
 
 from burnish.chat.functions import tool_schema
 from burnish.chat.tools import Tool, Toolbox, ToolError
-from burnish.core.errors import BurnishError, first_line, suggestion
+from burnish.core.errors import BurnishError, first_line, first_of, suggestion
 from burnish.core.extras import need
 from burnish.core.http import Service
 from burnish.core.media import Picture
@@ -114,9 +113,9 @@ class _Connection:
         from mcp.client.streamable_http import streamable_http_client
 
         http = httpx2.AsyncClient(
-            headers={"Authorization": f"Bearer {server._key()}"} if server._key() else {},
+            headers=server.authorisation,
             timeout=httpx2.Timeout(server.timeout, read=None),
-            trust_env=urlsplit(server.url).hostname not in ("localhost", "127.0.0.1", "::1"),
+            trust_env=server.remote,
         )
         return streamable_http_client(
             server.url, http_client=await stack.enter_async_context(http), keep_open_on_network_error=True
@@ -144,7 +143,7 @@ class _Connection:
                     raise BurnishError(self._failure or self._explained(error)) from None
                 late = isinstance(error, self._mcp.RequestTimeoutError)
                 waited = f"{name} did not finish within {self._server.timeout:g} seconds."
-                raise ToolError(waited if late else self._server._hidden(str(error))) from None
+                raise ToolError(waited if late else self._server.without_key(str(error))) from None
         parts = [getattr(getattr(part, "resource", part), "text", f"[{part.type}]") for part in result.content]
         if not parts and result.structured_content is not None:
             parts = [json.dumps(result.structured_content, ensure_ascii=False)]
@@ -165,14 +164,10 @@ class _Connection:
         return False
 
     def _explained(self, error: BaseException) -> str:
-        while inner := error.exceptions[0] if isinstance(error, BaseExceptionGroup) else None:
-            error = inner
-        size = os.fstat(self._errors.fileno()).st_size
+        error, size = first_of(error), os.fstat(self._errors.fileno()).st_size
         last = os.pread(self._errors.fileno(), 300, max(size - 300, 0)).decode(errors="replace").strip().splitlines()
         said = f" Its last message: {last[-1].rstrip('.')}." if last else ""
         cause = f"it did not start within {START_SECONDS} s" if isinstance(error, TimeoutError) else first_line(error)
-        server, fix = (
-            self._server.url or shlex.join(self._server.command),
-            "url and api_key_env" if self._server.url else "command",
-        )
-        return self._server._hidden(f"The MCP server {server} failed: {cause}.{said} Check it, and its {fix}.")
+        server = self._server.url or shlex.join(self._server.command)
+        fix = "url and api_key_env" if self._server.url else "command"
+        return self._server.without_key(f"The MCP server {server} failed: {cause}.{said} Check it, and its {fix}.")
