@@ -39,6 +39,8 @@ def test_a_run_with_no_model_is_refused(model, first, tmp_path, capsys):
     shutil.copytree(first.folder, tmp_path / "emptied", ignore=shutil.ignore_patterns("model"))
     with pytest.raises(BurnishError, match="was deleted"):
         burnish.train(**small_run(tmp_path / "emptied"), out=tmp_path / "next")
+    with pytest.raises(BurnishError, match="was deleted"):
+        burnish.evaluate(tmp_path / "emptied")
 
 
 def test_replacing_the_earlier_model_is_noticed_where_it_matters(first, tmp_path, capsys):

@@ -26,6 +26,7 @@ from burnish.display.display import Display
 from burnish.display.live import LiveDisplay
 from burnish.recipes import recipes
 from burnish.run import Run
+from burnish.store.chain import trained_model
 from burnish.store.folder import RunFolder
 from burnish.store.writer import check_unused
 
@@ -156,7 +157,7 @@ def _layer_to_evaluate(source: Run | str | os.PathLike[str] | None) -> Layer:
             f"The run in {folder.path} is {folder.status()}, so its newest model is not written yet. Resume it, or "
             f"`burnish export` it and evaluate that: burnish eval {folder.config_file} --model DEST"
         )
-    return stored_layer(folder) | {"model": str(folder.model)}
+    return stored_layer(folder) | {"model": trained_model(folder.path)}
 
 
 def _new_folder(name: str) -> Path:

@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin
 
 from burnish.config.base import RunConfig
 from burnish.config.kinds import KINDS
-from burnish.config.layers import PARTS, SOURCES, Layer, is_among, keyword_layer, merge, nest, own_name
+from burnish.config.layers import IN_A_DOMAIN, PARTS, SOURCES, Layer, is_among, keyword_layer, merge, nest, own_name
 from burnish.config.schema import Config
 from burnish.config.validate import unknown_setting
 from burnish.core.errors import BurnishError
@@ -97,7 +97,7 @@ def describe_flags(kind: type[RunConfig] = Config) -> str:
 
 def _setting(flag: str, kind: type[RunConfig]) -> tuple[str, Any, str]:
     """The setting that a flag names, its field and, if that setting is a table, the key in it."""
-    domain = re.match(r"domains\.[\w-]+\.", flag)
+    domain = IN_A_DOMAIN.match(flag)
     prefix = domain[0] if domain else ""
     # Another kind's flag is taken, so that the config can say whose it is.
     kinds = (other.leaves() for other in (*reversed(KINDS.values()), kind))

@@ -25,6 +25,7 @@ log = logging.getLogger("burnish")
 Layer = dict[str, Any]
 PARTS = ("reward", "env", "tools", "group_reward", "curriculum")  # each may be a table of a name and arguments
 SOURCES = ("tasks", "eval_tasks")
+IN_A_DOMAIN = re.compile(r"^domains\.[^.]+\.")
 _FUNCTIONS = {*PARTS, "objective", "estimator", "name", "function", "make", "detector"}
 _PATHS = ("path", "paths")  # among a built-in's arguments
 _INPUTS = {*_FUNCTIONS, *SOURCES, *_PATHS, "model", "teacher", "embedder", "encoder"}
@@ -114,7 +115,7 @@ def merge(*layers: Layer, displace: bool = True, prefix: str = "") -> Layer:
     merged: Layer = {}
     for layer in layers:
         for name, value in layer.items():
-            setting = re.sub(r"^domains\.[^.]+\.", "", prefix) + name
+            setting = IN_A_DOMAIN.sub("", prefix) + name
             rival = _RIVALS.get(setting)
             if displace and rival is not None and not is_off(value) and rival not in layer:
                 merged.pop(rival, None)

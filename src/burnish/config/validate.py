@@ -2,7 +2,6 @@
 
 import difflib
 import os
-import re
 from operator import attrgetter
 from typing import Any, get_origin
 
@@ -10,7 +9,7 @@ from pydantic import ValidationError
 
 from burnish.config.base import RunConfig
 from burnish.config.kinds import KINDS, kind_of
-from burnish.config.layers import Layer, canonical, lookup, merge, nest
+from burnish.config.layers import IN_A_DOMAIN, Layer, canonical, lookup, merge, nest
 from burnish.config.methods import expand, settle
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, suggestion
@@ -100,7 +99,7 @@ def unknown_setting(name: str, kind: type[RunConfig] = Config) -> str:
 
 def _fields(name: str, kind: type[RunConfig]) -> dict[str, Any]:
     """Those of the run, or of the domain that the name lies in."""
-    domain = re.match(r"domains\.[^.]+\.", name)
+    domain = IN_A_DOMAIN.match(name)
     return dict(DomainSettings.leaves(domain[0]) if domain and kind is Config else kind.leaves())
 
 
