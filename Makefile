@@ -16,7 +16,7 @@ demo: install
 
 docs: install
 	$(BIN)/python -m scripts.surface
-	$(BIN)/mkdocs build --strict --quiet
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)

@@ -66,7 +66,7 @@ def test_the_other_examples_name_only_what_exists(page):
         for name, *words in commands(text):
             assert name in surface.USAGE
             if name in ("train", "eval", "resume", "serve", "check", "check-engine"):
-                flags_of([word for word in words if word != "--dry-run"])
+                flags_of([word for word in words if word not in ("--dry-run", "--help")])
 
 
 def test_the_manual_builds_with_no_broken_link(tmp_path):
