@@ -151,6 +151,11 @@ def interrupt(metrics, at):
         signal.raise_signal(signal.SIGINT)
 
 
+def killed_after(step, settings):
+    """For `in_process`."""
+    burnish.train(**settings, on_step=lambda metrics: metrics["step"] == step and os.kill(os.getpid(), signal.SIGKILL))
+
+
 def train_until(step, **settings):
     with pytest.raises(KeyboardInterrupt):
         burnish.train(**settings, on_step=partial(interrupt, at=step))

@@ -150,6 +150,7 @@ def test_the_clip_fraction_counts_steps_that_lost_their_gradient():
         (lambda x: control.a2c_loss(Batch(advantage=x[:, None]), x), r"advantage has shape \(4, 1\).*make it \(4,\)"),
         (lambda x: control.ppo_loss(Batch(advantage=x), x), "The batch has no sampler_logp"),
         (lambda x: control.a2c_loss(Batch(advantage=x), x, reduction="avg"), "Use 'mean', 'sum' or 'none'"),
+        (lambda x: control.a2c_loss(Batch(advantage=x), x, mask=[True, False] * 2), "Give a tensor"),
         (lambda x: control.cloning_loss(Batch(action=x), x, distance="mse"), "Choose from l1, l2"),
         (lambda x: control.redq_loss(Batch(), x[None], x[None], x, x[0], logp=x), "both policy_q and logp"),
     ],

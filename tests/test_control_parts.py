@@ -10,7 +10,7 @@ import torch
 from torch import distributions as stock
 
 from burnish.control import Batch
-from burnish.control.collector import Collector, make_envs, seeded
+from burnish.control.collector import Collector, make_envs
 from burnish.control.credit import GaeCredit, HindsightCredit
 from burnish.control.demonstrations import read_demonstrations
 from burnish.control.distributions import Categorical, Gaussian, Squashed
@@ -19,6 +19,7 @@ from burnish.control.policies import Shape, make_policy
 from burnish.control.replay import Replay
 from burnish.control.spaces import Spaces
 from burnish.core.errors import BurnishError
+from burnish.kernels.seeded import seeded
 
 CHOICES = Spaces(2, None, 3, 1)
 DIALS = Spaces(2, None, 2, None, [0.0, -4.0], [10.0, 4.0])
@@ -84,6 +85,26 @@ def test_every_episode_has_a_limit(env, limit, length):
 def test_a_reward_that_is_not_finite_stops_the_run():
     with pytest.raises(BurnishError, match="not finite, in rewards"):
         Collector(make_envs(Clock, {"pay": float("nan")}, 1, 2)).collect(idle, 0)
+
+
+def altered(**attributes):
+    return type("Altered", (Clock,), attributes)
+
+
+@pytest.mark.parametrize(
+    ("env", "words"),
+    [
+        (lambda one=Clock(): one, "the same environment twice"),  # noqa: B008
+        (lambda: {}["size"], r"cannot be made. KeyError \(test_control_parts.py, line \d+\): 'size'"),
+        (altered(step=lambda *_: 1 / 0), r"env raised ZeroDivisionError \(test_control_parts.py, line \d+\)"),
+        (altered(step=lambda *_: (np.zeros(1), 0, True, {})), "expected 5, got 4.*check_env"),
+        (altered(reset=lambda *_, **__: np.zeros(1)), "env raised ValueError.*check_env"),
+        (altered(action_space=gym.spaces.Box(0, 5, (1,), int)), "Box of floats"),
+    ],
+)
+def test_a_faulty_environment_is_named(env, words):
+    with pytest.raises(BurnishError, match=words):
+        Collector(make_envs(env, {}, 2, 2)).collect(idle, 0)
 
 
 def test_only_a_truncated_episode_is_bootstrapped():

@@ -1,8 +1,8 @@
 """Control runs, as a user makes them."""
 
 import asyncio
-import os
 import signal
+import sys
 from dataclasses import replace
 from functools import partial
 
@@ -17,12 +17,13 @@ from burnish.build import control as wiring
 from burnish.config.control import PRESETS, ControlConfig
 from burnish.config.layers import lookup, merge, nest
 from burnish.config.validate import validate
-from burnish.control.collector import Collector, make_envs, seeded
+from burnish.control.collector import Collector, make_envs
 from burnish.control.demonstrations import read_demonstrations
 from burnish.control.learner import Training
 from burnish.control.source import summarise
 from burnish.core.errors import BurnishError
-from tests.runs import command, files, in_process, outcome, train_until
+from burnish.kernels.seeded import seeded
+from tests.runs import command, files, in_process, killed_after, outcome, train_until
 
 
 class Echo(gym.Env):
@@ -156,14 +157,10 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path, method):
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
 
 
-def killed(settings):
-    burnish.train(**settings, on_step=lambda metrics: metrics["step"] == 3 and os.kill(os.getpid(), signal.SIGKILL))
-
-
 def test_a_killed_run_exports_and_resumes(tmp_path):
     run = partial(small, "redq", checkpoint={"every": 2})
     whole = burnish.train(**run(tmp_path / "whole", steps=2))
-    assert in_process(tmp_path / "log", killed, run(tmp_path / "broken")).status == -signal.SIGKILL
+    assert in_process(tmp_path / "log", killed_after, 3, run(tmp_path / "broken")).status == -signal.SIGKILL
     assert command("export", tmp_path / "broken", tmp_path / "export") == 0
     assert files(tmp_path / "export") == files(whole.model)
     assert command("resume", tmp_path / "broken") == command("resume", tmp_path / "whole", "--steps", 4) == 0
@@ -187,16 +184,32 @@ def test_a_saved_policy_acts_as_it_did_in_its_evaluation(tmp_path, method):
 
 def test_one_run_leads_to_another(tmp_path):
     first = burnish.train(**small("bc", tmp_path / "first"))
-    second = burnish.train(**small("ppo", tmp_path / "second", model=first.model, steps=1))
+    sizeless = small("ppo", tmp_path / "second", model=first.model, steps=1) | {"network": {}}
+    second = burnish.train(**sizeless)
+    assert burnish.train(**sizeless, resume=True).config.network == first.config.network
     assert second.evals()[0]["reward"] == first.evals()[-1]["reward"]
     burnish.train(**small("bc", tmp_path / "third", tasks=second.folder / "episodes" / "eval-000001.jsonl", steps=1))
     for settings, words in [
+        (small("bc", model=first.model, network={"depth": 3}), "network.depth is 3, but the policy in .* has 1"),
         (small("redq", model=first.model), "not the kind of policy that redq trains"),
         (small("ppo", env={"dial": False}, model=first.model), "trained on other observations or actions"),
         (small("bc", first.folder, tasks=SHOWN[1:], resume=True), "The tasks have changed"),
     ]:
         with pytest.raises(BurnishError, match=words):
             burnish.train(**settings)
+
+
+def test_demonstrations_may_come_from_a_function(tmp_path):
+    listed = burnish.train(**small("bc", tmp_path / "listed", steps=2))
+    burnish.train(**small("bc", tmp_path / "made", steps=1, tasks=lambda: iter(SHOWN)))
+    assert command("resume", tmp_path / "made", "--steps", 2) == 0
+    assert files(tmp_path / "made" / "model") == files(listed.model)
+
+
+def test_without_gymnasium_the_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gymnasium", None)
+    with pytest.raises(BurnishError, match=r"needs gymnasium.*\[control]"):
+        burnish.dry_run("cartpole")
 
 
 @pytest.mark.parametrize(

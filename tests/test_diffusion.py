@@ -161,6 +161,7 @@ def test_bf16_keeps_the_trained_weights_in_fp32_and_points_the_same_way(wan):
         (lambda videos, _: videos.mean(), r"shape \[\] for videos of shape \[1, 3, 5, 16, 16\]"),
         (lambda videos, _: [0.5], r"gave \[0.5\]"),
         (lambda videos, _: videos.mean((1, 2, 3, 4)) / 0, "infinite for row 0"),
+        (lambda videos, _: (0 * videos).sum((1, 2, 3, 4)).sqrt(), "gradient is not finite for row 0"),
         (lambda *_: torch.empty(2**60, dtype=torch.uint8), "ran out of memory. Lower learner.micro_batch"),
         (lambda _, tasks: tasks[0]["colour"], r"KeyError \(test_diffusion.py, line \d+\) for row 0: 'colour'"),
     ],

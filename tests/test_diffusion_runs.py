@@ -1,6 +1,7 @@
 """Whole diffusion runs: learning, resuming, exporting, and what is refused."""
 
-import shutil
+import sys
+from signal import SIGKILL
 
 import pytest
 import torch
@@ -12,7 +13,7 @@ from burnish.config.layers import read_layer
 from burnish.config.validate import validate
 from burnish.diffusion import memory
 from burnish.diffusion.clips import read_clip
-from tests.runs import command, files, outcome
+from tests.runs import command, files, in_process, killed_after, outcome
 from tests.videos import save_pipeline, stock, stock_video, video_run
 
 HELD_OUT = {"eval": {"tasks": ["d"], "every": 0}}
@@ -66,13 +67,10 @@ def test_what_a_run_writes_gives_its_last_video_in_the_stock_pipeline(wan, tmp_p
 
 def test_a_killed_run_resumes_bit_for_bit_and_notices_another_base(tmp_path):
     folder = save_pipeline(tmp_path / "model")
-    settings = video_run(folder, steps=4, checkpoint={"every": 2}, loss={"anchor": 1.0}, **HELD_OUT)
-
-    def keep_what_a_kill_would_leave(metrics):
-        if metrics["step"] == 3:
-            shutil.copytree(tmp_path / "whole", tmp_path / "killed")
-
-    burnish.train(**settings, out=tmp_path / "whole", on_step=keep_what_a_kill_would_leave)
+    own = {"reward": "tests.videos:noisy_redness", "checkpoint": {"every": 2}, "loss": {"anchor": 1.0}}
+    settings = video_run(folder, steps=4, **own, **HELD_OUT)
+    burnish.train(**settings, out=tmp_path / "whole")
+    assert in_process(tmp_path / "log", killed_after, 3, settings | {"out": tmp_path / "killed"}).status == -SIGKILL
     assert burnish.Run(tmp_path / "killed").status == "interrupted"
     assert command("resume", tmp_path / "killed") == 0
     assert outcome(tmp_path / "killed") == outcome(tmp_path / "whole")
@@ -118,6 +116,13 @@ def test_a_mistake_is_refused_before_a_run_begins(wan, tmp_path, changes, messag
     with pytest.raises(BurnishError, match=message):
         burnish.train(**video_run(wan, out=tmp_path / "run", **changes))
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("module", ["diffusers", "ftfy", "peft", "av"])
+def test_a_missing_package_names_the_extra(wan, tmp_path, monkeypatch, module):
+    monkeypatch.setitem(sys.modules, module, None)
+    with pytest.raises(BurnishError, match=rf"needs {module}.*\[diffusion]"):
+        burnish.train(**video_run(wan, lora={"rank": 1}, out=tmp_path, **HELD_OUT))
 
 
 def test_a_language_model_is_no_pipeline(model, tmp_path):

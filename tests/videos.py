@@ -33,6 +33,10 @@ def redness(videos, tasks):
     return weights * videos[:, 0].flatten(1).mean(1)
 
 
+def noisy_redness(videos, tasks):
+    return redness(videos * torch.rand_like(videos), tasks)
+
+
 def video_run(model, **changes):
     """Keywords for a run. Of its four sampler steps the last two, at 833 and 625, are the low-noise transformer's."""
     return {

@@ -15,21 +15,24 @@ from burnish.config.control import ON_POLICY, ControlConfig
 from burnish.control import source
 from burnish.control.agent import read_policy, write_policy
 from burnish.control.batch import Batch
-from burnish.control.collector import Collector, make_envs, seeded
+from burnish.control.collector import Collector, make_envs
 from burnish.control.credit import GaeCredit, HindsightCredit
 from burnish.control.demonstrations import Demonstrations, read_demonstrations
 from burnish.control.learner import ControlLearner, Training
 from burnish.control.off_policy import CloningLearner, OdtLearner, RedqLearner
 from burnish.control.on_policy import OnPolicyLearner
 from burnish.control.policies import Policy, Shape, make_policy
+from burnish.control.settings import NetworkSettings
 from burnish.control.spaces import Spaces
 from burnish.core.errors import BurnishError
 from burnish.core.records import Metrics
 from burnish.core.references import is_reference, resolve
 from burnish.core.seeds import derive_seed
 from burnish.core.threads import Compute, Stop
+from burnish.data.sources import called
 from burnish.display.display import Display, describe_scores
 from burnish.kernels.meters import Trace, measuring
+from burnish.kernels.seeded import seeded
 from burnish.loop.recorder import Subject
 from burnish.store.checkpoints import Checkpoints
 from burnish.store.folder import RunFolder
@@ -46,18 +49,14 @@ def train(config: ControlConfig, job: Job) -> None:
         spaces = playing.spaces
         if config.method == "redq" and spaces.discrete:
             raise BurnishError("redq needs continuous actions, and this environment's are Discrete. Use ppo.")
-        shown = None if config.tasks is None else read_demonstrations(config.tasks, spaces, config.method == "odt")
+        rows = called("tasks", config.tasks)
+        shown = None if rows is None else read_demonstrations(rows, spaces, config.method == "odt")
         with seeded(derive_seed(config.seed, "policy")):
             policy = _policy(config, spaces)
-        wanted = _shape(config, spaces)
-        if (policy.shape.context, policy.shape.squashed) != (wanted.context, wanted.squashed):
-            raise BurnishError(
-                f"{config.model} is not the kind of policy that {config.method} trains with these settings. One from "
-                "redq or odt goes on only with that method and odt.context; the other methods share theirs."
-            )
+        config = _fitted_to(policy.shape, config)
         identity = Identity(
             {"tasks": shown.fingerprint() if shown else ""},
-            listed={"tasks": config.tasks} if isinstance(config.tasks, list) else {},
+            listed={"tasks": rows} if isinstance(rows, list) and not isinstance(config.tasks, str) else {},
         )
         run(config, identity, job, partial(_assemble, config, policy, playing, judging, shown))
 
@@ -114,6 +113,20 @@ def _policy(config: ControlConfig, spaces: Spaces) -> Policy:
     if config.odt.target_return is not None:
         policy.shape = replace(policy.shape, target_return=config.odt.target_return)
     return policy
+
+
+def _fitted_to(shape: Shape, config: ControlConfig) -> ControlConfig:
+    """A saved policy keeps its size, and the other networks take it too."""
+    wanted = _shape(config, shape.spaces)
+    if (shape.context, shape.squashed) != (wanted.context, wanted.squashed):
+        raise BurnishError(
+            f"{config.model} is not the kind of policy that {config.method} trains with these settings. One from "
+            "redq or odt goes on only with that method and odt.context; the other methods share theirs."
+        )
+    for name in sorted(config.network.model_fields_set):
+        if (given := getattr(config.network, name)) != (own := getattr(shape, name)):
+            raise BurnishError(f"network.{name} is {given}, but the policy in {config.model} has {own}. Set it so.")
+    return config.model_copy(update={"network": NetworkSettings(width=shape.width, depth=shape.depth)})
 
 
 def _learner(config: ControlConfig, policy: Any, shown: Demonstrations | None, training: Training) -> ControlLearner:

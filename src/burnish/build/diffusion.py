@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 
-from burnish.build.inputs import called
 from burnish.build.kinds import Job
 from burnish.build.running import Identity, Parts, restarting, run
 from burnish.build.video_learner import find_reward, load_learner, machines
@@ -21,7 +20,7 @@ from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.records import Metrics
 from burnish.core.threads import Compute, Stop
-from burnish.data.sources import EVALUATION, TRAINING, read_rows
+from burnish.data.sources import EVALUATION, TRAINING, called, read_rows
 from burnish.data.tasks import Tasks, fingerprint
 from burnish.diffusion import source
 from burnish.diffusion.files import PipelineFiles

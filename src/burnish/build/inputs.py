@@ -9,17 +9,15 @@ from typing import Any
 from burnish.build.functions import Scoring, bind, build_scoring, check_signature
 from burnish.config.schema import Config
 from burnish.core.built_in import is_built_in
-from burnish.core.errors import BadTask, BurnishError, first_line
-from burnish.core.plain import as_list
+from burnish.core.errors import BadTask, BurnishError
 from burnish.core.protocols import Sampler
 from burnish.core.records import Task
-from burnish.core.references import is_reference, resolve
-from burnish.core.sources import is_data_set
+from burnish.core.references import resolve
 from burnish.data.columns import Shaper
 from burnish.data.examples import ExampleShaper
 from burnish.data.names import DOMAINS, column
 from burnish.data.order import Order
-from burnish.data.sources import EVALUATION, TRAINING, read_rows
+from burnish.data.sources import EVALUATION, TRAINING, called, read_rows
 from burnish.data.tasks import Tasks, count_shared
 from burnish.rollout.curriculum import Curriculum
 from burnish.rollout.episode import Rules
@@ -167,16 +165,3 @@ def _checked(
         return task
 
     return shape
-
-
-def called(setting: str, source: Any) -> Any:
-    if not (callable(source) or (isinstance(source, str) and is_reference(source))):
-        return source
-    function = resolve(setting, source)
-    try:
-        rows = returned if is_data_set(returned := function()) else as_list(returned)
-    except Exception as error:
-        raise BurnishError(f"{setting}: the function raised {type(error).__name__}: {first_line(error)}.") from error
-    if rows is None:
-        raise BurnishError(f"{setting}: the function did not return tasks. Make it return a list of them.")
-    return rows

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from burnish.core.errors import BurnishError
-from burnish.losses.reduce import combine_masks
+from burnish.losses.reduce import scrub
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class Batch:
 
     def scrubbed(self) -> Self:
         """With zeros for padding. Feed a network from this, or 0 * NaN reaches the gradient of its weights."""
-        return type(self)(mask=self.mask, **{name: blank(each, self.mask) for name, each in self.columns().items()})
+        return type(self)(mask=self.mask, **{name: scrub(each, self.mask) for name, each in self.columns().items()})
 
     @classmethod
     def padded(cls, episodes: Sequence["Batch"]) -> Self:
@@ -54,8 +54,3 @@ class Batch:
         lengths = torch.tensor([len(episode["action"]) for episode in episodes])
         columns = {name: pad_sequence([each[name] for each in episodes], True) for name in episodes[0].columns()}
         return cls(mask=torch.arange(int(lengths.max())) < lengths[:, None], **columns)
-
-
-def blank(values: Tensor, mask: Tensor | None) -> Tensor:
-    """`scrub` for a tensor of any type, and free when there is no mask."""
-    return values if mask is None else values.masked_fill(~combine_masks(values, mask), 0)

@@ -5,7 +5,7 @@ resumed run is the same as an unbroken one, and short episodes are not favoured 
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,9 +15,10 @@ import torch
 from burnish.control.batch import Batch
 from burnish.control.policies import Act
 from burnish.control.spaces import Spaces
-from burnish.core.errors import BurnishError, first_line
+from burnish.core.errors import BurnishError, first_line, kind_and_place
 from burnish.core.extras import need
 from burnish.core.targets import Array
+from burnish.kernels.seeded import seeded
 
 DEFAULT_LIMIT = 1000  # on the length of an episode, where the environment has none
 
@@ -38,25 +39,34 @@ def make_envs(env: str | Callable[..., Any], arguments: Mapping[str, Any], count
 
     try:
         if not isinstance(env, str):
-            return gym.vector.SyncVectorEnv([make_one] * count)
+            envs = gym.vector.SyncVectorEnv([make_one] * count)
+            if len({id(each.unwrapped) for each in envs.envs}) < count:
+                raise BurnishError("env gave the same environment twice. Have the function make a new one each time.")
+            return envs
         with contextlib.closing(gym.make(env, **arguments)) as probe:  # it resolves a module's prefix, and a version
             spec = probe.spec
         limit = limit or spec.max_episode_steps or DEFAULT_LIMIT
         mode = "sync" if arguments else None  # a natively vectorised twin may lack an argument
         return gym.make_vec(spec.id, count, mode, **{**arguments, "max_episode_steps": limit})
-    except (gym.error.Error, ImportError, TypeError) as error:
+    except BurnishError:
+        raise
+    except Exception as error:
         raise BurnishError(
-            f"env: {getattr(env, '__name__', env)} cannot be made: {first_line(error)}. Name a Gymnasium id such as "
-            'CartPole-v1, or "file.py:function" that returns an environment, and check its arguments.'
+            f"env: {getattr(env, '__name__', env)} cannot be made. {kind_and_place(error)}: {first_line(error)}. Name "
+            'a Gymnasium id such as CartPole-v1, or "file.py:function" that returns one, and check its arguments.'
         ) from error
 
 
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Within this, torch's random numbers depend on the seed alone. The caller's go on afterwards."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        yield
+def _call(method: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+    try:
+        return method(*args, **keywords)
+    except BurnishError:
+        raise
+    except Exception as error:
+        raise BurnishError(
+            f"env raised {kind_and_place(error)}: {first_line(error)}. Mend it: gymnasium.utils.env_checker.check_env "
+            "says whether its reset and step give what they should."
+        ) from error
 
 
 @dataclass(frozen=True)
@@ -99,14 +109,14 @@ class Collector:
     def _play(self, act: Act, seed: int, min_steps: int) -> tuple[_Record, list[tuple[int, int, int]]]:
         """With each episode's environment, first step and last step. An auto-reset step is in none."""
         spaces, count, pause = self.spaces, self.count, self._mode == "NextStep"
-        observation = spaces.read_observations(self._envs.reset(seed=seed)[0])
+        observation = spaces.read_observations(_call(self._envs.reset, seed=seed)[0])
         reward, first, playing = np.zeros(count, np.float32), np.zeros(count, np.int64), set(range(count))
         steps: list[tuple[Array, ...]] = []
         spans = []
         while playing:
             time = len(steps)
             action = act(observation, reward, first == time)
-            seen, reward, terminated, truncated, info = self._envs.step(spaces.write_actions(action))
+            seen, reward, terminated, truncated, info = _call(self._envs.step, spaces.write_actions(action))
             seen, reward = spaces.read_observations(seen), np.array(reward, np.float32)
             after = seen if pause else seen.copy()
             for env in np.flatnonzero(np.logical_or(terminated, truncated)).tolist():

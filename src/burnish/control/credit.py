@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.control.batch import Batch, blank
-from burnish.control.source import Stateless
+from burnish.control.batch import Batch
+from burnish.core.stateless import Stateless
 from burnish.credit.gae import gae
+from burnish.losses.reduce import scrub
 
 
 class GaeCredit(Stateless):
@@ -38,7 +39,7 @@ class HindsightCredit(Stateless):
     """Gives each step the return that did follow it, which is what a Decision Transformer is conditioned on."""
 
     async def __call__(self, groups: Batch, score: Any) -> Batch:
-        return replace(groups, returns=returns_to_go(blank(groups["reward"], groups.mask)))
+        return replace(groups, returns=returns_to_go(scrub(groups["reward"], groups.mask)))
 
 
 def returns_to_go(rewards: Tensor) -> Tensor:

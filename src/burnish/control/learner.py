@@ -11,13 +11,13 @@ import torch
 from torch import Tensor, nn
 
 from burnish.control.batch import Batch
-from burnish.control.collector import seeded
 from burnish.control.policies import Policy
 from burnish.control.terms import Loss
 from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
 from burnish.core.threads import Compute
+from burnish.kernels.seeded import seeded
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.settings import OptimSettings
 

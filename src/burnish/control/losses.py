@@ -9,10 +9,10 @@ from typing import Literal, Unpack
 import torch
 from torch import Tensor
 
-from burnish.control.batch import Batch, blank
+from burnish.control.batch import Batch
 from burnish.control.terms import Distance, Loss, Mask, Options, PolicyTerms, Terms, error_by
 from burnish.core.errors import BurnishError
-from burnish.losses.reduce import Reduction, combine_masks
+from burnish.losses.reduce import Reduction, combine_masks, scrub
 
 
 def cloning_loss(
@@ -35,7 +35,7 @@ def cloning_loss(
     if distance == "nll":
         terms.add("cloning", -prediction)
     elif distance == "cross_entropy":
-        action = blank(batch["action"].reshape(prediction.shape[:-1]), terms.mask).long()
+        action = scrub(batch["action"].reshape(prediction.shape[:-1]), terms.mask).long()
         terms.add("cloning", -prediction.log_softmax(-1).gather(-1, action[..., None])[..., 0])
     else:
         terms.add("cloning", error_by(distance, prediction, terms.read("action", batch["action"])))

@@ -6,7 +6,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from burnish.control.batch import blank
+from burnish.losses.reduce import scrub
 
 MOST_DEVIATIONS = 5.0
 
@@ -46,7 +46,7 @@ class Normaliser(nn.Module):
             self.scale.copy_(torch.where(self.variance > 1e-12, self.variance.rsqrt(), 1))
 
     def forward(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
-        standard = (blank(values, mask) - self.mean) * self.scale
+        standard = (scrub(values, mask) - self.mean) * self.scale
         return standard.clamp(-MOST_DEVIATIONS, MOST_DEVIATIONS) if self.count else standard
 
     def undo(self, standard: Tensor) -> Tensor:
@@ -72,7 +72,7 @@ class Critics(nn.Module):
         frozen: bool = False,
     ) -> Tensor:
         """[members, ...]. When `frozen`, the gradient reaches only the inputs."""
-        hidden = blank(torch.cat([observation, action], -1), mask).flatten(0, -2)
+        hidden = scrub(torch.cat([observation, action], -1), mask).flatten(0, -2)
         for index, (weight, bias) in enumerate(self._layers):
             if frozen:
                 weight, bias = weight.detach(), bias.detach()
@@ -91,5 +91,5 @@ class Curiosity(nn.Module):
         self.target.requires_grad_(False)
 
     def forward(self, observation: Tensor, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        observation = blank(observation, mask)
+        observation = scrub(observation, mask)
         return self.predictor(observation), self.target(observation)

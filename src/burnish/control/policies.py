@@ -9,11 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from burnish.control.batch import Batch, blank
+from burnish.control.batch import Batch
 from burnish.control.distributions import Categorical, Gaussian, Squashed
 from burnish.control.networks import MOST_DEVIATIONS, Normaliser, mlp
 from burnish.control.spaces import Spaces
 from burnish.core.targets import Array
+from burnish.losses.reduce import scrub
 
 # For each environment: its observation, the reward that came with that, and whether it begins an episode.
 Act = Callable[[Array, Array, Array], Array]
@@ -93,9 +94,9 @@ class DecisionTransformer(nn.Module):
         return self.shape.distribution(self._outputs(windows))
 
     def _outputs(self, windows: Batch) -> Tensor:
-        spaces, action = self.shape.spaces, blank(windows["action"], windows.mask)
+        spaces, action = self.shape.spaces, scrub(windows["action"], windows.mask)
         inputs = (
-            blank(windows["returns"], windows.mask)[..., None] / self.unit,
+            scrub(windows["returns"], windows.mask)[..., None] / self.unit,
             self.normalise(windows["observation"], windows.mask),
             functional.one_hot(action, spaces.action_size).float() if spaces.discrete else action,
         )

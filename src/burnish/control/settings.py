@@ -29,7 +29,7 @@ class ControlEvalSettings(Settings):
 
 
 class NetworkSettings(Settings):
-    """The size of every network."""
+    """The size of every network. With a saved policy in `model`, it is that one's."""
 
     width: int = Field(default=64, ge=1)
     """Units in a hidden layer."""

@@ -6,27 +6,21 @@ from typing import Any
 
 import torch
 
-from burnish.control.batch import Batch, blank
+from burnish.control.batch import Batch
 from burnish.control.collector import Collector
 from burnish.control.policies import Policy
 from burnish.control.spaces import Spaces
-from burnish.core.protocols import Learner, State
+from burnish.core.protocols import Learner
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
+from burnish.core.stateless import Stateless
 from burnish.core.threads import Compute
+from burnish.losses.reduce import scrub
 from burnish.rollout.evaluation import interval
 
 
 class Evaluated(Batch):
     """The episodes of an evaluation, which are stored step by step."""
-
-
-class Stateless:
-    def state_dict(self) -> State:
-        return {}
-
-    def load_state_dict(self, state: State) -> None:
-        pass
 
 
 class EpisodeSource(Stateless):
@@ -78,8 +72,8 @@ def encode(episodes: Batch, spaces: Spaces) -> Iterator[dict[str, Any]]:
 
 
 def _returns(episodes: Batch) -> list[float]:
-    return blank(episodes["reward"], episodes.mask).double().sum(1).tolist()
+    return scrub(episodes["reward"], episodes.mask).double().sum(1).tolist()
 
 
 def _terminated(episodes: Batch) -> list[bool]:
-    return blank(episodes["terminated"], episodes.mask).any(1).tolist()
+    return scrub(episodes["terminated"], episodes.mask).any(1).tolist()

@@ -37,11 +37,12 @@ class Spaces:
             )
         if isinstance(actions, kinds.Discrete):
             return cls(*seen, int(actions.n), int(actions.start))
-        if isinstance(actions, kinds.Box) and actions.is_bounded() and (actions.low < actions.high).all():
+        continuous = isinstance(actions, kinds.Box) and np.issubdtype(actions.dtype, np.floating)
+        if continuous and actions.is_bounded() and (actions.low < actions.high).all():
             return cls(*seen, actions.low.size, None, actions.low.tolist(), actions.high.tolist())
         raise BurnishError(
-            f"env: its actions are {actions!r:.80}, and only Discrete and bounded Box ones can be learned. Give a "
-            "function that returns it wrapped in gymnasium.wrappers.TransformAction."
+            f"env: its actions are {actions!r:.80}, and only Discrete ones or a bounded Box of floats can be learned. "
+            "Give a function that returns it wrapped in gymnasium.wrappers.TransformAction."
         )
 
     @property

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from burnish.control.batch import Batch, blank
+from burnish.control.batch import Batch
 from burnish.core.errors import BurnishError
-from burnish.losses.reduce import Reduction, combine_masks, masked_reduce
+from burnish.losses.reduce import Reduction, combine_masks, masked_reduce, scrub
 from burnish.losses.tokens import bounded_exp
 
 Mask = Tensor | bool | None
@@ -39,6 +39,8 @@ class Terms:
     def __init__(self, batch: Batch, mask: Mask, reduction: Reduction) -> None:
         if reduction not in get_args(Reduction):
             raise BurnishError(f"reduction is {reduction!r}. Use 'mean', 'sum' or 'none'.")
+        if not isinstance(mask, Mask):
+            raise BurnishError(f"mask is {mask!r:.60}. Give a tensor, True for the batch's own, or False for none.")
         self.mask = mask if isinstance(mask, Tensor) else batch.mask if mask else None
         self.loss, self._reduction = Loss({}, {}), reduction
         self._first: tuple[str, torch.Size] | None = None
@@ -49,7 +51,7 @@ class Terms:
         if values.shape[ensemble:] != shape:
             wanted = f"{tuple(shape)}{' after an ensemble axis' * ensemble}"
             raise BurnishError(f"{name} has shape {tuple(values.shape)}. To go with {first}, make it {wanted}.")
-        return blank(values, self._mask(ensemble))
+        return scrub(values, self._mask(ensemble))
 
     def add(self, name: str, values: Tensor, ensemble: bool = False) -> None:
         self.loss.terms[name] = masked_reduce(values, self._mask(ensemble), reduction=self._reduction)

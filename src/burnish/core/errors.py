@@ -1,7 +1,9 @@
 """The errors that burnish raises on purpose."""
 
 import difflib
+import traceback
 from collections.abc import Iterable
+from pathlib import Path
 
 
 class BurnishError(Exception):
@@ -35,3 +37,16 @@ def first_line(error: BaseException) -> str:
     """A dependency's exception, cut down to fit inside one of our messages."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def kind_and_place(error: BaseException) -> str:
+    """Its type, and the last line of the user's own code that it came through, if there is one."""
+    ours = Path(__file__).parents[1]
+    places = ((Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__))
+    own = [(file, line) for file, line in places if not file.is_relative_to(ours) and not _is_a_library(file)]
+    return type(error).__name__ + (f" ({own[-1][0].name}, line {own[-1][1]})" if own else "")
+
+
+def _is_a_library(file: Path) -> bool:
+    standard = Path(traceback.__file__).parent
+    return file.is_relative_to(standard) or bool({"site-packages", "dist-packages"} & {*file.parts})

@@ -7,22 +7,17 @@ from pathlib import Path
 
 import numpy as np
 
-from burnish.core.protocols import Score, State
+from burnish.core.protocols import Score
 from burnish.core.records import Episode, Group
+from burnish.core.stateless import Stateless
 from burnish.core.targets import Array, Targets, sampled_targets
 from burnish.store import durable
 from burnish.store.folder import read_lines
 
 
-class ImitationCredit:
+class ImitationCredit(Stateless):
     async def __call__(self, groups: Sequence[Group], score: Score) -> Targets[Array]:
         return written_targets(_episodes(groups))
-
-    def state_dict(self) -> State:
-        return {}
-
-    def load_state_dict(self, state: State) -> None:
-        """It has none."""
 
 
 class PreferenceCredit(ImitationCredit):

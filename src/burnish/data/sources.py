@@ -7,7 +7,9 @@ from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from burnish.core.errors import BurnishError
+from burnish.core.errors import BurnishError, first_line
+from burnish.core.plain import as_list
+from burnish.core.references import is_reference, resolve
 from burnish.core.sources import SUFFIXES, is_data_set, names_file, suffix_of
 from burnish.data.arrow import arrow_rows, choose_split, data_set_rows, hub_rows, saved_rows
 from burnish.data.files import open_bytes
@@ -21,6 +23,20 @@ _HUB_NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)/[\w.-]+)(?::(?P<config>[\
 _ABOUT = re.compile(r"(readme|licen[cs]e|notes?|requirements|dataset_infos?)(\.|\b.*\.txt$)", re.IGNORECASE)
 _SPLIT = re.compile(r"(train|test|valid|val|dev|eval)(?:ing|uation)?(?:set|data)?")
 _UNREAD = (".ods", ".zip", ".bz2", ".xz", ".zst", ".pkl")
+
+
+def called(setting: str, source: Any) -> Any:
+    """The rows that a function gives, if the setting holds or names one. Any other source stays as it is."""
+    if not (callable(source) or (isinstance(source, str) and is_reference(source))):
+        return source
+    function = resolve(setting, source)
+    try:
+        rows = returned if is_data_set(returned := function()) else as_list(returned)
+    except Exception as error:
+        raise BurnishError(f"{setting}: the function raised {type(error).__name__}: {first_line(error)}.") from error
+    if rows is None:
+        raise BurnishError(f"{setting}: the function did not return tasks. Make it return a list of them.")
+    return rows
 
 
 def read_rows(source: Any, setting: str, splits: Sequence[str], wanted: Collection[str]) -> Iterator[tuple[str, Any]]:

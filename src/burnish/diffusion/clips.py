@@ -10,6 +10,7 @@ from torch import Tensor
 
 from burnish.core.errors import BadTask, first_line
 from burnish.core.extras import need
+from burnish.core.media import Picture
 from burnish.store import durable
 
 FRAMES_A_SECOND = 16
@@ -20,10 +21,11 @@ def read_clip(path: str, height: int, width: int, frames: int) -> Tensor:
     av, images, operations = (need(name, "diffusion", "A clip") for name in ("av", "PIL.Image", "PIL.ImageOps"))
     try:
         with Path(path).open("rb") as file:  # given a name, FFmpeg would also take it for an address or a pattern
-            if (still := _still(file, images)) is not None:
-                pictures = [_opaque(operations.exif_transpose(still), images)]
+            still = _is_still(file, images)
+            file.seek(0)
+            if still:
+                pictures = [Picture(file.read()).image()]
             else:
-                file.seek(0)
                 with av.open(file, options={"protocol_whitelist": "none"}) as container:
                     decoded = itertools.islice(container.decode(video=0) if container.streams.video else (), frames)
                     pictures = [frame.to_image().rotate(frame.rotation, expand=True) for frame in decoded]
@@ -48,17 +50,9 @@ def write_clip(clip: Tensor, path: Path) -> None:
                 container.mux(stream.encode(frame))
 
 
-def _still(file: Any, images: Any) -> Any:
-    """None for anything that moves."""
+def _is_still(file: Any, images: Any) -> bool:
     try:
         picture = images.open(file)
     except images.UnidentifiedImageError:
-        return None
-    moves = picture.format == "MPEG" or (picture.format != "MPO" and getattr(picture, "is_animated", False))
-    return None if moves else picture
-
-
-def _opaque(picture: Any, images: Any) -> Any:
-    if picture.mode.startswith("I;16"):  # a conversion would clip it, not scale it
-        picture = images.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    return images.alpha_composite(images.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
+        return False
+    return picture.format == "MPO" or not (picture.format == "MPEG" or getattr(picture, "is_animated", False))

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.core.errors import BurnishError, Interrupted, first_line
+from burnish.core.errors import BurnishError, Interrupted, first_line, kind_and_place
 from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics, Task
+from burnish.core.seeds import derive_seed
 from burnish.core.targets import Array, Scores, Targets
 from burnish.core.threads import Compute, Stop
 from burnish.data.tasks import Row
@@ -26,6 +26,7 @@ from burnish.diffusion.rewards import Reward
 from burnish.diffusion.settings import BackpropSettings
 from burnish.diffusion.tasks import open_media
 from burnish.kernels.machine import is_out_of_memory
+from burnish.kernels.seeded import seeded
 from burnish.kernels.shards import local
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.settings import OptimSettings
@@ -181,12 +182,20 @@ class VideoLearner:
                 "them in torch, with no detach, no_grad, item, NumPy or PIL on the way. To freeze a model, use "
                 "requires_grad_(False)."
             )
-        return scores.tolist(), slope.where(scored.to(slope.device).view(-1, 1, 1, 1, 1), 0)
+        slope = slope.where(scored.to(slope.device).view(-1, 1, 1, 1, 1), 0)
+        for draw, own in zip(draws, slope, strict=True):
+            if not own.isfinite().all():
+                raise BurnishError(
+                    f"The reward's gradient is not finite for {draw.row.place}, though its value is. Look for a root, "
+                    "a logarithm or a division at 0, and add a small number there."
+                )
+        return scores.tolist(), slope
 
     def _score(self, draws: Sequence[Draw], tasks: list[Task], videos: Tensor) -> Tensor:
         if not videos.isfinite().all():
             raise BurnishError(f"The video for {draws[0].row.place} is not finite. Lower optim.lr, or use fp32.")
-        scores = _as_user(draws, self._reward, videos, tasks)
+        with seeded(derive_seed(draws[0].seed, "reward")):  # it may crop or add noise at random
+            scores = _as_user(draws, self._reward, videos, tasks)
         if not (torch.is_tensor(scores) and scores.shape == (len(videos),)):
             given = f"a tensor of shape {list(scores.shape)}" if torch.is_tensor(scores) else f"{scores!r:.60}"
             raise BurnishError(
@@ -209,11 +218,7 @@ def _as_user(draws: Sequence[Draw], function: Callable[..., Any], *args: Any, **
     except Exception as error:
         if isinstance(error, BurnishError) or is_out_of_memory(error):
             raise
-        frames = [
-            each for each in traceback.extract_tb(error.__traceback__)[1:] if "site-packages" not in each.filename
-        ]
-        where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
         raise BurnishError(
-            f"The reward raised {type(error).__name__}{where} for {' or '.join(d.row.place for d in draws):.200}: "
+            f"The reward raised {kind_and_place(error)} for {' or '.join(d.row.place for d in draws):.200}: "
             f"{first_line(error)}. Mend it, or have it give NaN for a video that it cannot score."
         ) from error

@@ -14,6 +14,7 @@ from burnish.core.plain import as_json
 from burnish.core.protocols import Score, State
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
+from burnish.core.stateless import Stateless
 from burnish.data.order import Order
 from burnish.data.tasks import Tasks
 from burnish.diffusion.learner import Draw
@@ -80,17 +81,11 @@ class VideoSource:
         self._order.load_state_dict(state)
 
 
-class NoCredit:
+class NoCredit(Stateless):
     """The reward's own gradient says what each pixel earned."""
 
     async def __call__(self, groups: Videos, score: Score) -> Sequence[Draw]:
         return groups.draws
-
-    def state_dict(self) -> State:
-        return {}
-
-    def load_state_dict(self, state: State) -> None:
-        pass
 
 
 async def evaluate(learner: Any, tasks: Tasks, seed: int, clips: int, folder: Path) -> tuple[Metrics, Videos]:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from burnish.core.cache import cache_folder
 from burnish.core.records import Task
 from burnish.diffusion.files import diffusers, reading
+from burnish.kernels.seeded import seeded
 from burnish.store import durable
 
 COLOURS = {"red": (0.6, -0.6, -0.6), "green": (-0.6, 0.6, -0.6), "blue": (-0.6, -0.6, 0.6)}
@@ -24,8 +25,7 @@ def pipeline(kind: str = "WanPipeline", *, vae: Any = (), transformer: Any = (),
     sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "num_layers": 2, "ffn_dim": 32, "text_dim": 32}
     sizes |= {"rope_max_seq_len": 32, "in_channels": 16 if kind == "WanPipeline" else 36} | dict(transformer)
     text = transformers.UMT5Config(vocab_size=384, d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with seeded(0):
         usual = {
             "tokenizer": transformers.ByT5Tokenizer(),
             "text_encoder": transformers.UMT5EncoderModel(text).eval(),

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from burnish.core.errors import BurnishError
+from burnish.core.extras import need
 from burnish.diffusion.family import Condition
 from burnish.diffusion.settings import VideoSettings
 
@@ -18,6 +19,7 @@ class Wan:
     PIPELINES: ClassVar[tuple[str, ...]] = ("WanPipeline", "WanImageToVideoPipeline")
 
     def __init__(self, configs: dict[str, dict[str, Any]], video: VideoSettings) -> None:
+        need("ftfy", "diffusion", "Wan")  # without it, its pipelines read a prompt otherwise, or crash
         own, vae = configs[""], configs["vae"]
         self._video, self._vae, self._boundary = video, vae, own.get("boundary_ratio")
         self._timesteps = configs["scheduler"].get("num_train_timesteps", 1000)

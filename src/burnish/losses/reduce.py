@@ -20,9 +20,9 @@ def combine_masks(like: Tensor, *masks: Tensor | None) -> Tensor:
     return valid
 
 
-def scrub(values: Tensor, mask: Tensor, harmless: float = 0.0) -> Tensor:
+def scrub(values: Tensor, mask: Tensor | None, harmless: float = 0.0) -> Tensor:
     """Replace masked inputs. Do it before any arithmetic: masking only the output leaves 0 * NaN in the gradient."""
-    return torch.where(combine_masks(values, mask), values, harmless)
+    return values if mask is None else values.masked_fill(~combine_masks(values, mask), harmless)
 
 
 def masked_reduce(
