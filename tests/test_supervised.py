@@ -18,11 +18,12 @@ from burnish.credit.imitation import ImitationCredit, PreferenceCredit
 from burnish.data import tasks as task_sets
 from burnish.learner.passes import Models
 from burnish.models.policy import Policy
+from burnish.rollout.validation import _means
 from tests import ranks, tiny_vision
 from tests.methods import configure, learner_of
 from tests.runs import command, outcome, train_until
 from tests.test_labelling import said, user
-from tests.tiny import save_tiny_model, tiny_network
+from tests.tiny import VOCABULARY, save_tiny_model, tiny_network
 
 WORDS = ["a", "hello there", "no", "one two three four", "hm, well", "so it is"]
 TALKS = [
@@ -265,6 +266,33 @@ def test_a_runs_best_episodes_export_with_their_tools_and_train_the_next_run(tmp
     learnt = burnish.train(**small(str(run.folder), "sft", tmp_path / "sft", tasks=str(file), rollout={"groups": 2}))
     sampled = {tuple(each.calls[0].context_ids) for each in finished}
     assert all(len(each.calls) == 1 and tuple(each.calls[0].context_ids) in sampled for each in learnt.episodes(1))
+
+
+def test_a_blank_reply_is_no_best_episode(tmp_path, capsys):
+    model = save_tiny_model(tmp_path / "model", eos_token_id=list(range(VOCABULARY)))
+    sampling = {"method": "grpo", "reward": lambda reply, task: 1, "rollout": {"groups": 1, "group_size": 2}}
+    run = burnish.train(**small(model, "sft", tmp_path / "rl", tasks=[{"prompt": TALKS[1][:3]}], steps=1) | sampling)
+    assert {(each.outcome, each.reply) for each in run.episodes(1)} == {("finished", "")}
+    assert command("export", run.folder, tmp_path / "best.jsonl") == 2
+    assert "has no finished conversation" in capsys.readouterr().err
+
+
+def test_an_export_of_a_dpo_run_is_judged_against_the_runs_reference(tmp_path, caplog):
+    model = save_tiny_model(tmp_path / "model")
+    run = burnish.train(**small(model, "dpo", tmp_path / "run", eval={"tasks": ROWS["dpo"][:3]}))
+    assert command("export", run.folder, tmp_path / "export") == 0
+    scores = burnish.evaluate(run, model=tmp_path / "export", quiet=True)
+    assert scores["margin"] == pytest.approx(run.evals()[-1]["margin"], rel=1e-4)
+    assert "have changed" not in caplog.text
+    save_tiny_model(tmp_path / "model", seed=1)
+    burnish.evaluate(run, quiet=True)
+    assert "The weights of the reference have changed" in caplog.text
+
+
+@pytest.mark.parametrize(("losses", "low", "high"), [((0.5, 0.7, 0.9), 0.2031, 1.1969), ((1.5, 3.0, 6.0), 0, 9.1923)])
+def test_a_loss_is_no_share_so_its_interval_ends_only_at_zero(losses, low, high):
+    scores = _means([Group(0, [Episode({}, 0, logs={"loss": loss}) for loss in losses])])
+    assert (scores["low"], scores["high"]) == pytest.approx((low, high), abs=1e-3)
 
 
 def test_pictures_are_context_and_give_the_stock_models_loss(tmp_path):

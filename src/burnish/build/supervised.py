@@ -1,6 +1,7 @@
 """Wiring a run that learns from a data set."""
 
 import asyncio
+import logging
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -39,6 +40,7 @@ from burnish.store import durable
 from burnish.store.chain import mark_weights
 from burnish.store.folder import RunFolder
 
+log = logging.getLogger("burnish")
 PROGRESS_SECONDS = 60
 
 
@@ -77,7 +79,7 @@ def evaluate_supervised(config: Config, inputs: Inputs, site: Site, stop: Stop) 
     """In this process, with one model of DPO's two at a time."""
     read, credit = open_reader(config, inputs, site), ImitationCredit()
     if config.method == "dpo":
-        name = _reference_of(config.model)
+        name = _reference_of(config)
         site.display.say(f"The reference is {name}" + ", the model itself" * (name == config.model))
         score = _scorer(config, Models(load_policy(ModelFiles.open(name, config.vision), config)), site, stop)
         credit = refer_to_policy(site, read, score, "", "pairs", inputs.held_out, batches(inputs.held_out))
@@ -155,11 +157,15 @@ def _scorer(config: Config, models: Models, site: Site, stop: Stop) -> Score:
     return lambda role, targets: site.compute(passes.within_memory, partial(passes.score, role, targets))
 
 
-def _reference_of(model: str) -> str:
-    """That of a DPO run's model is the one that the run began with."""
-    folder = RunFolder(Path(model).parent)
-    stored = stored_layer(folder) if folder.holds_run and Path(model) == folder.model else {}
-    return stored["model"] if stored.get("method") == "dpo" else model
+def _reference_of(config: Config) -> str:
+    """The model that a DPO run began with: the run whose model this is, or else the one whose settings these are."""
+    own = [Path(config.model).parent] if Path(config.model).name == "model" else []
+    for folder in (RunFolder(Path(path)) for path in filter(None, [*own, config.out])):
+        if folder.holds_run and (stored := stored_layer(folder)).get("method") == "dpo":
+            if folder.about().get("frozen", {}).get("reference") not in (None, mark_weights(stored["model"]) or ""):
+                log.warning("The weights of the reference have changed since the run in %s began.", folder.path)
+            return stored["model"]
+    return config.model
 
 
 def _first_draws(config: Config, inputs: Inputs) -> Iterator[list[Row]]:

@@ -103,9 +103,14 @@ def interval(scores: Sequence[float]) -> tuple[float, float]:
         centre = (mean + Z**2 / (2 * count)) / (1 + Z**2 / count)
         half = Z * math.sqrt(mean * (1 - mean) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
         return min(max(centre - half, 0.0), mean), max(min(centre + half, 1.0), mean)
-    half = _student(count - 1) * stdev(scores) / math.sqrt(count) if count > 1 else 0.0
+    half = half_width(scores)
     least, most = (0.0, 1.0) if 0 <= min(scores) <= max(scores) <= 1 else (-math.inf, math.inf)  # as a share is
     return max(mean - half, least), min(mean + half, most)
+
+
+def half_width(scores: Sequence[float]) -> float:
+    """Of Student's 95% interval for their mean."""
+    return _student(len(scores) - 1) * stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else 0.0
 
 
 def _student(freedom: int) -> float:

@@ -13,7 +13,7 @@ from burnish.core.records import Group, Metrics
 from burnish.core.targets import Array
 from burnish.data.tasks import Row, Tasks
 from burnish.rollout.demonstrations import Reader, summarise_rows
-from burnish.rollout.evaluation import interval
+from burnish.rollout.evaluation import half_width, interval
 from burnish.rollout.summary import by_domain
 
 ROWS_AT_ONCE = 64
@@ -61,7 +61,7 @@ def _means(groups: Sequence[Group]) -> Metrics:
         if name in _WITH_INTERVAL:
             # Rows are what is independent. These have the weighted mean's variance, to first order.
             spread = (np.array(values) - mean) * (weights / weights.mean() - 1) + values
-            constant = name != "accuracy" and not np.ptp(spread)
-            low, high = (mean, mean) if constant else interval(spread.tolist())
+            half, least = half_width(spread.tolist()), 0.0 if name == "loss" else -np.inf
+            low, high = interval(values) if name == "accuracy" else (max(mean - half, least), mean + half)
             scores |= {f"{_WITH_INTERVAL[name]}low": low, f"{_WITH_INTERVAL[name]}high": high}
     return scores

@@ -8,7 +8,7 @@ from typing import Any
 from burnish.core.errors import BurnishError
 from burnish.core.media import Picture
 from burnish.core.parts import swapped
-from burnish.core.records import LEFT_OUT, Episode, is_message
+from burnish.core.records import LEFT_OUT, Episode, is_message, text_of
 from burnish.store import durable
 from burnish.store.episodes import decode_episode, file_name
 from burnish.store.folder import RunFolder, read_lines
@@ -45,10 +45,22 @@ def _best(folder: RunFolder) -> tuple[dict[int, Rank], int]:
     played = set()
     for step, line, row in _rows(folder):
         played.add(task := row["task_id"])
-        replied = any(is_message(message) and message["role"] == "assistant" for message in row["messages"])
+        replied = any(map(_is_reply, row["messages"][_given(row["task"], row["messages"]) :]))
         if replied and row["reward"] is not None and row["outcome"] == "finished":
             best[task] = max(rank := (row["reward"], step, line), best.get(task, rank))
     return best, len(played)
+
+
+def _is_reply(message: Any) -> bool:
+    """SFT refuses a conversation whose replies are all blank."""
+    own = is_message(message) and message["role"] == "assistant"
+    return own and bool(text_of(message).strip() or message.get("tool_calls"))
+
+
+def _given(task: Any, messages: list[Any]) -> int:
+    """How many of the messages were the task's own."""
+    prompt = task.get("prompt")
+    return len(prompt) if isinstance(prompt, list) and messages[: len(prompt)] == prompt else 0
 
 
 def _rows(folder: RunFolder) -> Iterator[tuple[int, int, dict[str, Any]]]:
@@ -65,8 +77,7 @@ def _example(episode: Episode, step: int, destination: Path) -> dict[str, Any]:
         path.write_bytes(picture.data)
         return path.relative_to(destination.parent).as_posix()
 
-    prompt = episode.task.get("prompt")
-    given = len(prompt) if isinstance(prompt, list) and episode.messages[: len(prompt)] == prompt else 0
+    given = _given(episode.task, episode.messages)
     messages = [
         message | {"weight": 0} if at < given and message["role"] == "assistant" else message
         for at, message in enumerate(episode.messages)
