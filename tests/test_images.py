@@ -256,11 +256,21 @@ def test_the_gateway_reads_only_inline_images(speaker, tmp_path):  # noqa: F811
 
 
 def test_a_model_that_reads_only_text_says_so(model, tmp_path):
-    tasks = [{"prompt": "q"}] * 1200 + [{"prompt": "q", "image": A}]
+    tasks = [{"prompt": "q"}] * 1200 + [{"prompt": [{"role": "user", "content": [{"type": "image", "image": A}]}]}]
     with pytest.raises(burnish.BurnishError, match=r"tasks\[1200\]: The model reads only text"):
         burnish.train(**small_run(model, tasks=tasks), out=tmp_path / "run")
     with pytest.raises(burnish.BurnishError, match="reads only text"):
         scripted.play(env=stepped(make=Slides, args={"show": lambda frame: frame}))
+
+
+def test_to_such_a_model_a_column_called_image_is_like_any_other_unless_it_is_named(model, tmp_path, caplog):
+    rows = [{"prompt": "q", "image": "python:3.11"}, {"prompt": "r <image>", "image": "gone.png", "images": "two"}]
+    run = burnish.train(**small_run(model, tasks=rows, steps=1), out=tmp_path / "run")
+    assert all(episode.task in rows for episode in run.episodes(1))
+    assert caplog.text.count("is not shown to the model") == 1
+    named = small_run(model, tasks=[{"prompt": "q", "image": A}], eval={}, data={"columns": {"images": "image"}})
+    with pytest.raises(burnish.BurnishError, match=r"tasks\[0\]: The model reads only text"):
+        burnish.train(**named, out=tmp_path / "named")
 
 
 def test_a_run_keeps_each_picture_once_and_notices_a_change(opened, tmp_path, capsys):

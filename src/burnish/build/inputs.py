@@ -46,7 +46,7 @@ class Inputs:
         return Judge({domain: rules.weights for domain, rules in self.rules.items()})
 
 
-def load_inputs(config: Config, training: bool) -> Inputs:
+def load_inputs(config: Config, training: bool, sees: Callable[[], bool] = lambda: True) -> Inputs:
     domains = config.whole_domains()
     scoring = {name: build_scoring(name, domain) for name, domain in domains.items()}
     if config.supervised:  # whose rows are tried on the model as whole conversations
@@ -54,7 +54,7 @@ def load_inputs(config: Config, training: bool) -> Inputs:
     if training:
         _check_own_parts(config)
     curriculum = bind("curriculum", config.curriculum, "progress, count") if training and config.curriculum else None
-    reader = _Reader(config, domains, scoring)
+    reader = _Reader(config, domains, scoring, sees)
     train: list[Tasks] = []
     held_out: list[Tasks] = []
     for name, domain in domains.items():
@@ -91,8 +91,14 @@ def _check_own_parts(config: Config) -> None:
 
 
 class _Reader:
-    def __init__(self, config: Config, domains: Mapping[str, DomainSettings], scoring: Mapping[str, Scoring]) -> None:
-        self._config, self._domains, self._scoring = config, domains, scoring
+    def __init__(
+        self,
+        config: Config,
+        domains: Mapping[str, DomainSettings],
+        scoring: Mapping[str, Scoring],
+        sees: Callable[[], bool],
+    ) -> None:
+        self._config, self._domains, self._scoring, self._sees = config, domains, scoring, sees
         self._next_id = {False: 0, True: 0}
         self._made: dict[str, Any] = {}  # a function that gives tasks is called once
         self.listed: dict[str, list[Any]] = {}
@@ -114,7 +120,7 @@ class _Reader:
                 )
         else:
             source = self._source(setting, source)
-        shaper: Shaper | ExampleShaper = Shaper(domain.data, self._scoring[name].asks_prompt)
+        shaper: Shaper | ExampleShaper = Shaper(domain.data, self._scoring[name].asks_prompt, self._sees)
         if self._config.supervised:
             shaper = ExampleShaper(domain.data, pairs=self._config.method == "dpo")
         wanted = shaper.wanted | {*(DOMAINS if tags else ())}

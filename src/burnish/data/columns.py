@@ -3,7 +3,7 @@
 import difflib
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from burnish.core.errors import BadTask, suggestion
@@ -34,8 +34,9 @@ _FIELD = re.compile(r"\{\{(?P<literal>[^{}]*)\}\}|\\(?![nt]\{)[a-zA-Z]+\{[^{}]*\
 
 
 class Shaper:
-    def __init__(self, settings: DataSettings, needs_prompt: bool) -> None:
-        self._settings, self._needs_prompt = settings, needs_prompt
+    def __init__(self, settings: DataSettings, needs_prompt: bool, sees: Callable[[], bool] = lambda: True) -> None:
+        """`sees` is asked whether the model does, if a row has a column of images that no setting names."""
+        self._settings, self._needs_prompt, self._sees = settings, needs_prompt, sees
         self._fields = [match["name"] for match in _FIELD.finditer(settings.template or "") if match["name"]]
         names = *PROMPTS, *ANSWERS, *filter(None, settings.columns.values()), *self._fields
         self.wanted = frozenset(map(plain_name, names))
@@ -69,7 +70,10 @@ class Shaper:
 
     def _illustrated(self, prompt: Any, task: Task, place: str) -> Any:
         """The prompt with its pictures, which also take the place of whatever they were read from."""
-        columns = self._settings.columns
+        columns, keys = self._settings.columns, keys_by_name(tuple(task))
+        found = any(name in keys and not is_blank(task[keys[name]]) for name in IMAGES)
+        if found and not columns.keys() & IMAGES and not self._sees():
+            columns = {**columns, "images": ""}
         name, named = image_column(task, columns), [name for name in IMAGES if columns.get(name)]
         wanted = name is not None and (self._needs_prompt or named or surely_images(column(task, name)))
         pictures = read_column(task, name, place) if wanted else []
