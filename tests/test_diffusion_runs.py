@@ -101,7 +101,7 @@ def test_unscored_videos_are_counted_and_end_a_run_only_when_nothing_is_scored(w
         ({"video": {"width": 1024}}, "32 positions"),
         ({"loss": {"grad_steps": 3}}, "takes only 2 of the 4 sampler steps"),
         ({"loss": {"stop_after": 5}}, "video.steps is 4"),
-        ({"lora": {"rank": 1, "targets": ["q_proj"]}}, "no such linear layer.*attn1.to_q"),
+        ({"lora": {"rank": 1, "targets": ["q_proj"]}}, "no such linear layer.*attn1.to_q.*proj_out"),
         ({"reward": "math"}, "none for videos called"),
         ({"reward": "face_identity"}, "reward.detector and reward.embedder"),
         ({"reward": "similarity"}, r"tasks\[0\]: the reward similarity needs a clip or a picture"),

@@ -155,7 +155,7 @@ def adapt(network: Any, lora: LoraSettings) -> None:
     chosen = set() if lora.targets else {name for name in linear if name.startswith(blocks)}
     for target in lora.targets:
         if not (found := {name for name in linear if f".{name}".endswith(f".{target}")}):
-            offered = sorted({name.removeprefix(blocks[0]) for name in linear if name.startswith(blocks[0])})
+            offered = sorted(name.removeprefix(blocks[0]) for name in linear if not name.startswith(blocks[1:]))
             raise BurnishError(
                 f"lora.targets has {target}, but the transformer has no such linear layer."
                 f"{suggestion(target, offered)} Choose from {', '.join(offered)}."
