@@ -134,8 +134,8 @@ def test_the_learner_computes_little_more_than_the_tree():
     unique = len(build_tree([input_ids(call) for call in targets.calls]).ids)
     for saturating, passes in ((np.inf, 1), (512, 2)):
         rows.clear()
-        logp = Passes(Models(policy), Budget(2**14, saturating=saturating), lambda: None).score("policy", targets)
-        np.testing.assert_allclose(logp, targets.sampler_logp, atol=5e-5)
+        scores = Passes(Models(policy), Budget(2**14, saturating=saturating), lambda: None).score("policy", targets)
+        np.testing.assert_allclose(scores.logp, targets.sampler_logp, atol=5e-5)
         assert len(rows) == passes and unique <= sum(rows) <= unique * (1 + READ_AGAIN * (passes > 1))
 
 
@@ -241,11 +241,16 @@ def test_no_page_is_leaked_or_used_twice(seed):
                 prefixes.leave(call, keep=rng.random() < 0.8)
                 histories.append(list(ids))
         if rng.random() < 0.05:
-            prefixes.forget()
+            drop_finished(prefixes)
         entries = [*prefixes.live.values(), *prefixes._finished]
         held = collections.Counter(page for entry in entries for page in entry.prompt.pages + entry.pages)
         assert sorted([*held, *pool._free]) == list(range(1, len(pool._holders))) and len(pool._holders) <= pool.pages
         assert all(pool._holders[page] == count for page, count in held.items())
+
+
+def drop_finished(prefixes):
+    for entry in list(prefixes._finished):
+        prefixes._drop(entry)
 
 
 async def slowly(function, *arguments):
@@ -267,7 +272,7 @@ def test_a_request_may_be_cancelled_and_asked_again_at_any_moment():
         tasks[0].cancel()
         calls = await asyncio.gather(sampler.sample(asked), tasks[1])
         assert [call.sampled_ids for call in calls] == expected
-        inner._decoder.forget_prompts()
+        drop_finished(inner._decoder._prefixes)
         assert pool_of(inner).used == 0
 
     for pauses in range(10):

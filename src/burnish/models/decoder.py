@@ -56,11 +56,6 @@ class PagedDecoder:
     def leave(self, call: Call, finished: bool) -> None:
         self._prefixes.leave(call, keep=finished)
 
-    def forget_prompts(self) -> None:
-        self._prefixes.forget()
-        if self._graphs:
-            self._graphs.drop()
-
     def step(self, calls: Sequence[Call]) -> Tensor:
         self._calls, self._burst, live = calls, None, self._prefixes.live
         going_on, arrivals = [call for call in calls if call in live], [call for call in calls if call not in live]

@@ -73,9 +73,6 @@ class GeneralDecoder:
     def expect_returns(self) -> None:
         pass
 
-    def forget_prompts(self) -> None:
-        """A prompt is only ever shared inside a cohort."""
-
     def step(self, calls: Sequence[Call]) -> Tensor:
         live = set(calls)
         hidden: dict[Call, Tensor] = {}

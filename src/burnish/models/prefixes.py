@@ -81,12 +81,6 @@ class Prefixes:
         bisect.insort(self._sorted, entry, key=_IDS)
         self._finished[entry] = None
 
-    def forget(self) -> None:
-        """Calls in flight go on, but nothing of theirs is reused, now or when they finish."""
-        self._sorted.clear()
-        for entry in list(self._finished):
-            self._drop(entry)
-
     def _neighbours(self, ids: tuple[int, ...]) -> list[Entry]:
         place = bisect.bisect_left(self._sorted, ids, key=_IDS)
         return self._sorted[max(place - 1, 0) : place + 1]

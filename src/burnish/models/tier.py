@@ -29,9 +29,6 @@ class Decoder(Protocol):
     def expect_returns(self) -> None:
         """Let the cache grow to keep finished calls. Until then they only have the room that others leave free."""
 
-    def forget_prompts(self) -> None:
-        """The weights have changed, so later calls must read their prompts afresh."""
-
 
 @runtime_checkable
 class BurstDecoder(Decoder, Protocol):
