@@ -11,7 +11,7 @@ from burnish.chat.turn import Answer, PromptTooLong, Turn
 from burnish.core.records import Message
 from burnish.gateway import wire
 from burnish.gateway.tenant import Tenant
-from burnish.gateway.wire import Json, Many, Wire, only
+from burnish.gateway.wire import Json, Many, Parts, Wire, only
 
 MOST_CHOICES = 32
 Ids = Annotated[list[int], Field(fail_fast=True)]
@@ -36,9 +36,6 @@ class Image(Wire):
         return self.image_url.url
 
 
-Parts = Annotated[Many[Annotated[Text | Image, Field(discriminator="type")]], wire.as_parts("text")]
-
-
 class Called(Wire):
     name: str  # whatever the policy wrote
     arguments: wire.Arguments = {}
@@ -54,7 +51,7 @@ class ToolCall(Wire):
 
 class Spoken(Wire):
     role: Literal["system", "developer", "user"]
-    content: Parts
+    content: Parts[Text | Image]
     name: str = ""
 
     def message(self) -> Message:
@@ -65,7 +62,7 @@ class Spoken(Wire):
 
 class Result(Wire):
     role: Literal["tool"]
-    content: Parts = []
+    content: Parts[Text | Image] = []
     tool_call_id: str
     name: str = ""  # the call has it
 
@@ -75,7 +72,7 @@ class Result(Wire):
 
 class Assistant(Wire):
     role: Literal["assistant"]
-    content: Annotated[Many[Annotated[Text, Field(discriminator="type")]], wire.as_parts("text")] = []
+    content: Parts[Text] = []
     tool_calls: Many[ToolCall] = []
     reasoning_content: str = ""
     reasoning: str = ""
@@ -144,7 +141,7 @@ class Completion(wire.OpenAIRequest):
 
     def _choice(self, answer: Answer, with_ids: bool) -> Json:
         calls = [
-            {"id": id_, "type": "function", "function": {"name": name, "arguments": wire.to_json(arguments)}}
+            wire.tool_call(id_, name, wire.to_json(arguments))
             for id_, name, arguments in wire.calls_of(answer, self.parallel_tool_calls)
         ]
         message = wire.assistant(answer.message["content"], answer.message.get("reasoning_content", ""), calls)

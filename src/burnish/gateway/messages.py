@@ -13,7 +13,7 @@ from burnish.core.parts import joined
 from burnish.core.records import Message, text_of
 from burnish.gateway import wire
 from burnish.gateway.tenant import Rejected, Tenant
-from burnish.gateway.wire import Json, Many, Wire, only
+from burnish.gateway.wire import Json, Many, Parts, Wire, only
 
 ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 SIGNATURE = "unsigned"  # clients drop a thinking block that has none
@@ -36,9 +36,6 @@ class Image(Wire):
     picture: Annotated[Any, BeforeValidator(_source), Field(alias="source")]
 
 
-Texts = Annotated[Many[Annotated[Text, Field(discriminator="type")]], wire.as_parts("text")]
-
-
 class Thinking(Wire):
     type: Literal["thinking"]
     thinking: str
@@ -56,7 +53,7 @@ class ToolUse(Wire):
 class Result(Wire):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[Many[Annotated[Text | Image, Field(discriminator="type")]], wire.as_parts("text")] = []
+    content: Parts[Text | Image] = []
     is_error: bool = False
 
     def message(self) -> Message:
@@ -68,12 +65,12 @@ class Result(Wire):
 
 class Spoken(Wire):
     role: Literal["user", "system"]
-    content: Annotated[Many[Annotated[Text | Image | Result, Field(discriminator="type")]], wire.as_parts("text")]
+    content: Parts[Text | Image | Result]
 
 
 class Assistant(Wire):
     role: Literal["assistant"]
-    content: Annotated[Many[Annotated[Text | Thinking | ToolUse, Field(discriminator="type")]], wire.as_parts("text")]
+    content: Parts[Text | Thinking | ToolUse]
 
 
 class Tool(Wire):
@@ -107,7 +104,7 @@ class OutputOptions(Wire):
 
 class Messages(wire.Request):
     messages: Annotated[Many[Annotated[Spoken | Assistant, Field(discriminator="role")]], Field(min_length=1)]
-    system: Texts = []
+    system: Parts[Text] = []
     tools: Many[Tool] = []
     tool_choice: Choice = Choice.model_construct(type="auto")
     max_tokens: wire.Limit | None = None

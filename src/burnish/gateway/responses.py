@@ -14,7 +14,7 @@ from burnish.core.parts import pictures_in
 from burnish.core.records import Message
 from burnish.gateway import wire
 from burnish.gateway.tenant import Rejected, Tenant
-from burnish.gateway.wire import Json, Many, Wire, only
+from burnish.gateway.wire import Json, Many, Parts, Wire, only
 
 
 class Text(Wire):
@@ -32,10 +32,6 @@ class Image(Wire):
     detail: wire.Detail = "auto"
 
 
-Texts = Annotated[Many[Annotated[Text, Field(discriminator="type")]], wire.as_parts("text")]
-Parts = Annotated[Many[Annotated[Text | Image, Field(discriminator="type")]], wire.as_parts("text")]
-
-
 class Item(Wire):
     id: str = ""
     status: str = ""
@@ -44,14 +40,14 @@ class Item(Wire):
 class Spoken(Item):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
-    content: Parts
+    content: Parts[Text | Image]
     phase: str = ""
 
 
 class Reasoning(Item):
     type: Literal["reasoning"]
-    summary: Texts = []
-    content: Texts = []
+    summary: Parts[Text] = []
+    content: Parts[Text] = []
     encrypted_content: str = ""  # another provider's, which no other model can read
 
 
@@ -66,7 +62,7 @@ class FunctionCall(Item):
 class Result(Item):
     type: Literal["function_call_output"]
     call_id: str
-    output: Parts
+    output: Parts[Text | Image]
     name: str = ""
 
 

@@ -52,10 +52,6 @@ def only(*values: Any, because: str) -> BeforeValidator:
     return BeforeValidator(check)
 
 
-def as_parts(kind: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: [{"type": kind, "text": value}] if isinstance(value, str) else value)
-
-
 def _arguments(text: Any) -> Any:
     if not isinstance(text, str):
         raise ValueError("should be a JSON object, written as a string")
@@ -99,6 +95,10 @@ def _options(options: Json) -> Json:
 
 
 Many = Annotated[list[T], Field(fail_fast=True, max_length=10_000)]
+Parts = Annotated[  # of a message's content, which may also be just its text
+    Many[Annotated[T, Field(discriminator="type")]],
+    BeforeValidator(lambda value: [{"type": "text", "text": value}] if isinstance(value, str) else value),
+]
 Name = Annotated[str, Field(pattern=r"^[\w.:/-]{1,128}$")]
 Word = Annotated[str, Field(pattern=r"^\w{1,32}$")]
 Limit = Annotated[int, Field(ge=1)]
@@ -231,7 +231,7 @@ def calling(kind: str, name: str | None, tools: Sequence[Schema]) -> Json:
     return {"tools": tools, "may_call": kind != "none", "must_call": must_call}
 
 
-def tool_call(id_: str, name: str, arguments: Json) -> Json:
+def tool_call(id_: str, name: str, arguments: Json | str) -> Json:
     return {"id": id_, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
