@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from burnish.envs import stepped
-from burnish.envs.hosting import Host, Limits, Overrun
+from burnish.envs.hosting import CallLimits, Host, Overrun
 from tests.test_envs import Echo, play, shown
 
 LONG = 30  # only a failing test waits this long
@@ -97,7 +97,7 @@ def test_a_cancelled_call_keeps_its_slot_until_its_thread_ends_and_is_then_close
             await host.close()
 
     async def main():
-        limits = Limits(1, None, False)
+        limits = CallLimits(1, None, False)
         first = asyncio.create_task(episode(Host(limits, 0)))
         await asyncio.to_thread(began.wait, LONG)
         first.cancel()
@@ -121,7 +121,7 @@ def test_a_queue_behind_a_hung_call_fails_instead_of_hanging():
     release = threading.Event()
 
     async def main():
-        limits = Limits(1, 0.05, False)
+        limits = CallLimits(1, 0.05, False)
         for message in ("step took over 0.05 s", "no room"):
             with pytest.raises(Overrun, match=message):
                 await Host(limits, 0).call("step", partial(release.wait, LONG))

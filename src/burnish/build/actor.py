@@ -19,7 +19,7 @@ from burnish.config.schema import Config
 from burnish.core.errors import BurnishError
 from burnish.core.parts import pictures_in
 from burnish.core.protocols import Sampler
-from burnish.core.records import Group, Metrics
+from burnish.core.records import Group, Metrics, as_conversation
 from burnish.core.threads import Compute
 from burnish.data.tasks import Row
 from burnish.display.display import Display
@@ -81,7 +81,7 @@ def load_actor(config: Config, inputs: Inputs, site: Site, learns_here: bool) ->
         sampler = _open_pool(config, site, replicas)
     players = player(sampler) if player else workers
     assert players is not None
-    evaluation = Evaluation(players, inputs.judge, inputs.held_out, config.eval, config.rollout, config.seed)
+    evaluation = Evaluation(players, inputs.check_batch, inputs.held_out, config.eval, config.rollout, config.seed)
 
     async def evaluate() -> tuple[Metrics, list[Group]]:
         result = await evaluation()
@@ -122,7 +122,7 @@ def _check_prompts_fit(rows: Iterable[Row], codec: Codec, context_length: int | 
                 codec.require_template()
             elif frame is not None and 2 * _size(prompt) + frame < limit:
                 continue
-            text = codec.render([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+            text = codec.render(as_conversation(prompt))
             frame = _size(text) if isinstance(prompt, str) and frame is None else frame
             pictures = [] if isinstance(prompt, str) else pictures_in(prompt)
             if pictures and (expanded := expanded + 1) > MOST_EXPANDED:

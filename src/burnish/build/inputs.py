@@ -21,8 +21,8 @@ from burnish.data.sources import EVALUATION, TRAINING, called, read_rows
 from burnish.data.tasks import Tasks, count_shared
 from burnish.rollout.curriculum import Curriculum
 from burnish.rollout.episode import Rules
+from burnish.rollout.faults import BatchCheck
 from burnish.rollout.players import Players
-from burnish.rollout.rewards import Judge
 from burnish.rollout.settings import DomainSettings
 from burnish.rollout.source import RolloutSource
 
@@ -42,8 +42,8 @@ class Inputs:
         return {domain: scoring.rules for domain, scoring in self.scoring.items()}
 
     @cached_property
-    def judge(self) -> Judge:
-        return Judge({domain: rules.weights for domain, rules in self.rules.items()})
+    def check_batch(self) -> BatchCheck:
+        return BatchCheck({domain: rules.weights for domain, rules in self.rules.items()})
 
 
 def load_inputs(config: Config, training: bool, sees: Callable[[], bool] = lambda: True) -> Inputs:
@@ -79,7 +79,7 @@ def build_order(config: Config, inputs: Inputs) -> Order:
 
 def build_source(config: Config, inputs: Inputs, players: Players, sampler: Sampler) -> RolloutSource:
     curriculum = Curriculum(build_order(config, inputs), config.seed, inputs.curriculum)
-    return RolloutSource(players, sampler, inputs.judge, curriculum, config.rollout, config.seed, config.steps)
+    return RolloutSource(players, sampler, inputs.check_batch, curriculum, config.rollout, config.seed, config.steps)
 
 
 def _check_own_parts(config: Config) -> None:

@@ -40,7 +40,7 @@ async def run_calls(
     stage: Stage, tools: Mapping[str, Tool], calls: Sequence[dict[str, Any]], malformed: Sequence[str]
 ) -> list[Message]:
     """The messages that answer a reply's calls, which run at the same time."""
-    left = max(stage.venue.chat.max_tool_calls - stage.tool_uses, 0)
+    left = stage.tool_uses_left
     stage.tool_uses += len(calls) + len(malformed)
     stage.count(tool_errors=0, tool_successes=0)
     try:
@@ -55,7 +55,7 @@ async def run_calls(
     ]
     if malformed:  # there is no call for a tool's message to answer
         messages.append({"role": "user", "content": "\n".join(f"Error: {text}" for text in dict.fromkeys(malformed))})
-    if stage.tool_uses >= stage.venue.chat.max_tool_calls:
+    if not stage.tool_uses_left:
         messages[-1]["content"] = joined(messages[-1]["content"], f"\n{NO_CALLS_LEFT}")
     return messages
 

@@ -98,7 +98,7 @@ class Chat:
             reply, malformed = await self._reply(replace(turn, messages=self.messages))
             if not offered or not (reply.tool_calls or malformed):
                 return reply
-            exhausted = self._stage.tool_uses >= self._stage.venue.chat.max_tool_calls
+            exhausted = not self._stage.tool_uses_left
             self.messages += await run_calls(self._stage, offered, copy.deepcopy(reply.tool_calls), malformed)
             if exhausted:
                 self._stage.episode.outcome = "truncated"

@@ -15,7 +15,7 @@ from burnish.chat.reply import END_THINK, THINK, read_reply
 from burnish.chat.template import Said, Template
 from burnish.chat.turn import Refused
 from burnish.core.errors import BurnishError, suggestion
-from burnish.core.media import Picture, Placed, Processor, keyed, unkeyed
+from burnish.core.media import Picture, Placed, Processor, keyed
 from burnish.core.parts import pictures_in
 from burnish.core.records import Call, Message, Schema, text_of
 
@@ -154,11 +154,6 @@ class Codec:
             ids += expansion.ids
             text = self.detokenise(ids[-1:]) + expansion.after + following
         return keyed(ids[:-1] + self.controls.encode(text), media)
-
-    def encode_media(
-        self, prompt: str, pictures: Collection[Picture], continuing: bool = False
-    ) -> tuple[list[int], tuple[Placed, ...]]:
-        return unkeyed(self.encode(prompt, pictures, continuing))
 
     def fewest_tokens(self, prompt: str) -> int:
         """A bound that is quick to find, for a text so long that encoding it would hold everything up."""

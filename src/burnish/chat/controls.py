@@ -7,8 +7,10 @@ other letters, and the pieces on its two sides are then encoded apart, so the to
 import re
 import secrets
 import unicodedata
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
+
+from burnish.core.records import shared_length
 
 BREAK = f"q{secrets.token_hex(8)}q"
 _ANCHORS = "☃0§"
@@ -22,7 +24,7 @@ class Controls:
         # Some families do not mark their role markers as special.
         written = (token.content for token in added.values() if re.fullmatch(r"[<\[]\S+", token.content))
         self.texts = {*self.special.values(), *(text for text in written if text in template)}
-        choices = "|".join(map(re.escape, sorted(self.texts, key=len, reverse=True))) or "(?!)"
+        choices = any_of(self.texts)
         self.pattern, self._starts = re.compile(choices), re.compile(f"(?=({choices}))")
         pair = [id_ for letter in "ab" for id_ in self._encode(letter)]
         self._opens_with_space = tokenizer.decode(pair, clean_up_tokenization_spaces=False) != "ab"
@@ -59,6 +61,17 @@ class Controls:
     def _encode(self, text: str) -> list[int]:
         whole = text.encode(errors="replace").decode()  # a tokenizer refuses half of a surrogate pair
         return self._tokenizer.encode(whole, add_special_tokens=False, verbose=False)
+
+
+def any_of(texts: Iterable[str]) -> str:
+    """A pattern for the longest of these that stands at a place."""
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
+
+
+def parting(first: str, second: str) -> int:
+    """Where two rendered texts part. If that is inside a marker, where the marker begins."""
+    shared = first[: shared_length(first, second)]
+    return shared.rfind("<") if shared.rfind("<") > shared.rfind(">") else len(shared)
 
 
 def _folded(char: str) -> str:

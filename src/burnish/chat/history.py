@@ -10,11 +10,10 @@ from dataclasses import dataclass, field
 
 from burnish.chat.codec import MARKS, Codec, Frame, Reading
 from burnish.chat.controls import BREAK
-from burnish.chat.messages import digest, identity
+from burnish.chat.messages import digest, identity, without_reasoning
 from burnish.chat.reply import END_THINK
 from burnish.chat.splice import Unspliceable, follow_the_reply, splice
 from burnish.core.errors import BurnishError
-from burnish.core.media import keyed
 from burnish.core.parts import pictures_in
 from burnish.core.records import Call, Message, shared_length
 
@@ -77,6 +76,7 @@ class Context:
 class History:
     def __init__(self, codec: Codec, mode: str) -> None:
         self._codec, self._mode = codec, mode
+        self._unsaid = set(codec.controls.special.values()) - {END_THINK}
         self._by_messages: defaultdict[str, list[Exchange]] = defaultdict(list)
 
     def add(self, exchange: Exchange) -> None:
@@ -147,14 +147,13 @@ class History:
         return None if kept else "template" if all(thought in now for thought in thoughts) else "reasoning"
 
     def _words(self, text: str) -> str:
-        special = set(self._codec.controls.special.values()) - {END_THINK}
-        text = self._codec.controls.pattern.sub(lambda m: "" if m[0] in special else m[0], text.replace(BREAK, ""))
+        text = self._codec.controls.pattern.sub(lambda m: "" if m[0] in self._unsaid else m[0], text.replace(BREAK, ""))
         return re.sub(r"\s+", "", text)
 
     def _extended(self, asked: Asked, at: int, parent: Exchange) -> Context:
         call = parent.call
         ids = splice(self._codec, asked.frame, asked.messages, at, call)
-        before = keyed(call.context_ids, call.media) + call.sampled_ids
+        before = call.context_keys + call.sampled_ids
         notes = ("unclosed_reasoning",) * parent.reading.said.unclosed
         notes += ("restored_reasoning",) * (parent.message != asked.messages[at])
         swapped = shared_length(ids, before) < len(before) and self._codec.has_template
@@ -172,12 +171,8 @@ class History:
         )
 
 
-def _without_reasoning(message: Message) -> Message:
-    return {key: value for key, value in message.items() if key != "reasoning_content"}
-
-
 def _echoes(echo: Message, reply: Message) -> bool:
-    return identity([echo]) in (identity([reply]), identity([_without_reasoning(reply)]))
+    return identity([echo]) in (identity([reply]), identity([without_reasoning(reply)]))
 
 
 def _only_reasoning_went(messages: Sequence[Message], previous: Exchange | None) -> bool:

@@ -8,15 +8,14 @@ import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from os.path import commonprefix
 
 from burnish.chat.codec import Codec, Frame
-from burnish.chat.controls import BREAK
-from burnish.chat.messages import normalised
+from burnish.chat.controls import BREAK, parting
+from burnish.chat.messages import normalised, without_reasoning
 from burnish.chat.reply import END_THINK, THINK, read_reply
 from burnish.chat.splice import MARK
 from burnish.chat.turn import Refused
-from burnish.core.media import Placed, keyed
+from burnish.core.media import Placed, unkeyed
 from burnish.core.parts import pictures_in
 from burnish.core.records import Call, Message, Sampling, shared_length, text_of
 
@@ -42,7 +41,7 @@ class Labeller:
         reply = self._reply(prompt, messages, frame)
         if pictures_in(messages[-1:]):
             raise Refused("An assistant's message holds a picture, which a model cannot write. Give it to the user's.")
-        context, media = codec.encode_media(prompt, pictures_in(messages))
+        context, media = unkeyed(codec.encode(prompt, pictures_in(messages)))
         return written_call(context, codec.controls.encode(reply, continuing=True), media)
 
     def continuation(self, prompt: str, reply: str) -> Call:
@@ -69,12 +68,11 @@ class Labeller:
         """For a template that writes a finished turn otherwise than the prompt begins it, or drops its reasoning."""
         *before, said = messages
         reasoning, text = _parts(said)
-        bare = {key: value for key, value in said.items() if key != "reasoning_content"} | {"content": text}
+        bare = without_reasoning(said) | {"content": text}
         marked = [*before[:-1], before[-1] | {"content": MARK, "tool_calls": None}]
         texts = self.codec.render(marked, frame), self.codec.render([*marked, bare], frame, header=False)
         header, turn = (each.rpartition(MARK)[2] for each in texts)
-        shared = commonprefix([header, turn])  # noqa: RUF071
-        cut = shared.rfind("<") if shared.rfind("<") > shared.rfind(">") else len(shared)
+        cut = parting(header, turn)
         extra, answer = header[cut:], turn[cut:]
         thinking, layout = prompt.rstrip().endswith(THINK), self.codec.template.layout
         if not all(MARK in each for each in texts) or self.codec.template.read(extra, "").text.strip():
@@ -133,7 +131,7 @@ def with_prompts(calls: Sequence[Call]) -> Iterator[Call]:
     """The calls, each after others that sample what is new in its context, but for the first token and pictures."""
     earlier: list[list[int]] = []
     for call in calls:
-        ids, keys = call.context_ids, keyed(call.context_ids, call.media)
+        ids, keys = call.context_ids, call.context_keys
         start = max([1, *(shared_length(keys, other) for other in earlier)])
         for end, after in [*((placed.start, placed.end) for placed in call.media), (len(ids), len(ids))]:
             if start < end:

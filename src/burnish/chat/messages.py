@@ -64,3 +64,7 @@ def digest(*parts: Any) -> str:
 def identity(messages: Sequence[Message]) -> str:
     """Equal for equal messages, in whatever order their fields come. Python itself takes 1, 1.0 and True for equal."""
     return digest(json.dumps(as_json(messages), sort_keys=True))
+
+
+def without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "reasoning_content"}

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 from burnish.chat.codec import Codec, Frame
 from burnish.chat.turn import Refused
-from burnish.core.media import keyed
 from burnish.core.parts import pictures_in
 from burnish.core.records import Call, Message, shared_length
 
@@ -33,7 +32,7 @@ def splice(codec: Codec, frame: Frame, messages: Sequence[Message], at: int, cal
     body = sampled[:-1] if stopped else sampled
     bridge = tail.removeprefix(_written(codec, closing, body, calls, codec.detokenise(sampled[len(body) :])))
     # Either the bridge begins with the stop token that was sampled, or that one is left as a branch of its own.
-    return keyed(call.context_ids, call.media) + body + codec.encode(bridge, pictures_in(messages), continuing=True)
+    return call.context_keys + body + codec.encode(bridge, pictures_in(messages), continuing=True)
 
 
 def follow_the_reply(codec: Codec, frame: Frame, messages: Sequence[Message], at: int) -> bool:

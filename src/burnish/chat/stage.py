@@ -64,6 +64,10 @@ class Stage:
     def max_tokens(self) -> int:
         return self.venue.rollout.max_tokens
 
+    @property
+    def tool_uses_left(self) -> int:
+        return max(self.venue.chat.max_tool_calls - self.tool_uses, 0)
+
     def open(self, trained: bool = True) -> Access:
         """The way in for an outside agent. Any thread may ask for it."""
         with self._lock:
@@ -115,10 +119,8 @@ class Stage:
         self, turn: Turn, seed: int, hints: Hints, trained: bool = True
     ) -> tuple[Answer, Exchange | None]:
         codec, sampling = self.venue.codec, self.venue.rollout.sampling
-        messages, frame = (
-            normalised(turn.messages),
-            Frame(*deepcopy((list(turn.tools), dict(turn.options))), self._today),
-        )
+        messages = normalised(turn.messages)
+        frame = Frame(*deepcopy((list(turn.tools), dict(turn.options))), self._today)
         asked = Asked(messages, frame, codec.render(messages, frame))
         if (least := codec.fewest_tokens(asked.prompt)) > self.limits.window:  # which is not worth tokenising
             await self.limits.allow(least, 1)

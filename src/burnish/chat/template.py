@@ -7,6 +7,7 @@ from datetime import date
 from functools import cached_property, partial
 from typing import Any
 
+from burnish.chat.controls import any_of
 from burnish.chat.formats import plain
 from burnish.chat.formats.calls import HERMES, NAME, parameters_of, scan
 from burnish.chat.formats.layouts import Channels, layout_of
@@ -151,4 +152,4 @@ def _paragraphs(*texts: str) -> str:
 
 
 def _without(markers: Iterable[str], text: str) -> str:
-    return re.sub("|".join(map(re.escape, sorted(markers, key=len, reverse=True))) or "(?!)", "", text)
+    return re.sub(any_of(markers), "", text)

@@ -164,6 +164,11 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     return next(mismatches, min(len(first), len(second)))
 
 
+def as_conversation(prompt: Any) -> list[Message]:
+    """A prompt is text, which is the user's, or else messages."""
+    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+
+
 def is_message(message: Any) -> bool:
     """A template writes a missing content as nothing, or as "None", with no complaint."""
     if not isinstance(message, dict | Mapping) or "role" not in message:

@@ -9,8 +9,8 @@ from typing import Any
 from burnish.core.errors import BadTask, suggestion
 from burnish.core.parts import is_image_part, parts_of
 from burnish.core.plain import as_json
-from burnish.core.records import Message, Task, is_message, is_text_part, text_of
-from burnish.data.images import IMAGES, image_column, kept, read_column, shown, surely_images
+from burnish.core.records import Message, Task, as_conversation, is_message, is_text_part, text_of
+from burnish.data.images import IMAGES, image_column, put_back, read_column, shown, surely_images
 from burnish.data.names import (
     ANSWERS,
     PROMPTS,
@@ -78,7 +78,7 @@ class Shaper:
         wanted = name is not None and (self._needs_prompt or named or surely_images(column(task, name)))
         pictures = read_column(task, name, place) if wanted else []
         for each in [name, *named] if name and pictures else ():
-            kept(task, each, pictures)
+            put_back(task, each, pictures)
         if prompt is None or (isinstance(prompt, str) and not pictures):
             return prompt
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -193,7 +193,7 @@ class Shaper:
 
 
 def _with_system(system: str, prompt: Any) -> list[Message]:
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
+    messages = as_conversation(prompt)
     return messages if messages[0]["role"] == "system" else [{"role": "system", "content": system}, *messages]
 
 

@@ -1,6 +1,5 @@
 """From the ways in which data sets write a conversation to plain messages."""
 
-import contextlib
 import json
 import re
 from collections.abc import Mapping
@@ -10,7 +9,7 @@ from burnish.core.errors import BadTask
 from burnish.core.parts import is_image_part
 from burnish.core.plain import as_json
 from burnish.core.records import Message, Schema, text_of
-from burnish.data.names import is_blank, parsed, plain_name
+from burnish.data.names import as_data, is_blank, parsed, plain_name
 
 _ROLES = {
     **{role: role for role in ("system", "user", "assistant", "tool")},
@@ -49,9 +48,7 @@ def as_messages(value: Any, what: str, surely: bool = False) -> list[Message] | 
 
 def as_tools(value: Any) -> list[Schema]:
     """Schemas in OpenAI's form, from a row's column of them."""
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            value = parsed(value)
+    value = as_data(value, scalars=True)
     listed = as_json(value) or []
     listed = listed if isinstance(listed, list) else [listed]
     functions = [each.get("function", each) if isinstance(each, dict) else each for each in listed]
@@ -72,10 +69,8 @@ def says_something(message: Message) -> bool:
 def _has_role(item: Any) -> bool:
     if not isinstance(item, Mapping):
         return False
-    return (bool(item.get("role")) and bool({"content", "tool_calls"} & item.keys())) or {
-        "from",
-        "value",
-    } <= item.keys()
+    is_openai = bool(item.get("role") and {"content", "tool_calls"} & item.keys())
+    return is_openai or {"from", "value"} <= item.keys()
 
 
 def _message(given: Mapping[str, Any], padded: bool) -> Message:
@@ -105,9 +100,7 @@ def _is_part(item: Any) -> bool:
 
 
 def _calls_in(value: Any) -> list[dict[str, Any]]:
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError):
-            value = parsed(value)
+    value = as_data(value, scalars=True)
     calls = as_json(value if isinstance(value, list | tuple) or hasattr(value, "tolist") else [value])
     if not all(isinstance(call, dict) and {"function", "name"} & call.keys() for call in calls):
         raise BadTask(f'a tool call is {value!r:.60}. Write it as {{"name": ..., "arguments": {{...}}}}.')

@@ -3,18 +3,17 @@
 The prompt is text or messages, and what follows it is always messages. Only those are trained on.
 """
 
-import contextlib
 import re
 from collections.abc import Mapping
 from os.path import commonprefix
 from typing import Any
 
 from burnish.core.errors import BadTask
-from burnish.core.records import Message, Task, shared_length
+from burnish.core.records import Message, Task, as_conversation, shared_length
 from burnish.data.columns import Shaper
 from burnish.data.dialogue import as_messages, as_tools, is_taught, says_something
-from burnish.data.images import with_pictures
-from burnish.data.names import column, has_column, is_blank, parsed, plain_name
+from burnish.data.images import shown
+from burnish.data.names import as_data, column, has_column, is_blank, plain_name
 from burnish.data.settings import DataSettings
 
 _COLUMNS = {
@@ -47,7 +46,7 @@ class ExampleShaper:
             raise BadTask(f'this is {row!r:.60}. Make each row an object such as {{"prompt": "...", {fields}}}.')
         example = self._pair(row, place) if self._pairs else self._demonstration(row, place)
         if history := self._history(row):
-            *before, asked = messages_of(example["prompt"])
+            *before, asked = as_conversation(example["prompt"])
             example["prompt"] = [*before, *history, asked]
         frame = {"tools": as_tools(self._cell(row, "tools")), "template_kwargs": self._options(row)}
         example |= {name: value for name, value in frame.items() if value}
@@ -63,7 +62,7 @@ class ExampleShaper:
                     f"this row has no assistant turn (its fields: {', '.join(map(str, row)):.150}). Give it a "
                     '"completion" that is not blank, or name the column in data.columns.completion.'
                 )
-            completion = with_pictures(_side(given, "completion"), {}, place)
+            completion = shown(_side(given, "completion"), (), place)
             if (role := completion[0]["role"]) in ("system", "user"):
                 raise BadTask(
                     f"its completion begins with a {role} message. If it is the whole conversation, name its column "
@@ -102,7 +101,7 @@ class ExampleShaper:
             )
         if whole is None and not self._asks(row) and (transcript := _transcript(*given.values())):
             return transcript
-        sides = {"chosen": with_pictures(chosen, {}, place), "rejected": with_pictures(rejected, {}, place)}
+        sides = {"chosen": shown(chosen, (), place), "rejected": shown(rejected, (), place)}
         return {"prompt": self._shaped(row, whole, place), **sides}
 
     def _conversation(self, row: Mapping[str, Any]) -> list[Message] | None:
@@ -142,27 +141,17 @@ class ExampleShaper:
 
     def _history(self, row: Mapping[str, Any]) -> list[Message]:
         """Alpaca's earlier turns, which are only context."""
-        pairs = _data(self._cell(row, "history")) or []
+        pairs = as_data(self._cell(row, "history"), scalars=True) or []
         if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
             raise BadTask(f"its history is {pairs!r:.60}. Make it a list of [instruction, output], or use messages.")
         roles = "user", "assistant"
         return [{"role": role, "content": str(text)} for pair in pairs for role, text in zip(roles, pair, strict=True)]
 
     def _options(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        options = _data(self._cell(row, "template_kwargs")) or {}
+        options = as_data(self._cell(row, "template_kwargs"), scalars=True) or {}
         if not isinstance(options, Mapping):
             raise BadTask(f"its chat_template_kwargs are {options!r:.60}. Make them an object.")
         return {name: value for name, value in options.items() if value is not None}
-
-
-def messages_of(prompt: Any) -> list[Message]:
-    return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
-
-
-def _data(cell: Any) -> Any:
-    with contextlib.suppress(ValueError):
-        return parsed(cell) if isinstance(cell, str) else cell
-    return cell
 
 
 def _side(value: Any, what: str) -> list[Message]:

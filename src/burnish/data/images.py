@@ -10,19 +10,12 @@ from burnish.core.media import Picture
 from burnish.core.parts import is_image_part, joined, parts_of, pictures_in, resolved
 from burnish.core.pictures import BARE_BASE64, DATA_URL, REMOTE, BadPicture, as_picture, is_frame, is_image, source_of
 from burnish.core.records import Message, is_text_part, text_of
-from burnish.data.names import column, is_blank, keys_by_name, parsed, plain_name
+from burnish.data.names import as_data, column, is_blank, keys_by_name, plain_name
 
 IMAGES = ("images", "image")
 MARK = "<image>"
 NOT_IMAGES = ' If the column {} holds no images for the model, set data.columns.images = "".'
 _SUFFIX = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|ppm)\Z", re.IGNORECASE)
-
-
-def with_pictures(
-    messages: Sequence[Message], row: Mapping[str, Any], place: str = "", columns: Mapping[str, str] | None = None
-) -> Sequence[Message]:
-    """With the images of their own parts read, and with those of the row's column."""
-    return shown(messages, read_column(row, image_column(row, columns or {}), place), place)
 
 
 def image_column(row: Mapping[str, Any], columns: Mapping[str, str]) -> str | None:
@@ -53,13 +46,13 @@ def surely_images(cell: Any) -> bool:
     return is_image(source) or is_frame(source) or isinstance(source, bytes)
 
 
-def kept(row: dict[str, Any], name: str, pictures: list[Picture]) -> None:
+def put_back(row: dict[str, Any], name: str, pictures: list[Picture]) -> None:
     """Put the pictures in place of the cell that they were read from, which may be large, or no data at all."""
     keys, (outer, _, rest) = keys_by_name(tuple(row)), name.partition(".")
     if (key := keys.get(name) or keys.get(plain_name(name))) is not None:
-        row[key] = pictures if _is_several(_parsed(row[key])) else pictures[0]
+        row[key] = pictures if _is_several(as_data(row[key])) else pictures[0]
     elif isinstance(row[key := keys[plain_name(outer)]], Mapping):
-        kept(inner := dict(row[key]), rest, pictures)
+        put_back(inner := dict(row[key]), rest, pictures)
         row[key] = inner
 
 
@@ -98,14 +91,6 @@ def shown(messages: Sequence[Message], pictures: Sequence[Picture], place: str) 
     return done
 
 
-def _parsed(cell: Any) -> Any:
-    """A table's cell holds a list or an object as text."""
-    try:
-        return parsed(cell) if isinstance(cell, str) and cell.lstrip()[:1] in ("[", "{") else cell
-    except ValueError:
-        return cell
-
-
 def _is_several(cell: Any) -> bool:
     if isinstance(cell, list | tuple):
         return not (cell and isinstance(cell[0], list))  # which is an array's first row
@@ -113,7 +98,7 @@ def _is_several(cell: Any) -> bool:
 
 
 def _items(cell: Any) -> list[Any]:
-    cell = _parsed(cell)
+    cell = as_data(cell)
     return list(cell) if _is_several(cell) else [] if cell is None else [cell]
 
 

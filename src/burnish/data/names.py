@@ -71,11 +71,16 @@ def parsed(text: str) -> Any:
             raise ValueError(str(error)) from None
 
 
-def _object_at(row: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:
-    if isinstance(value := column(row, name), str) and value.lstrip().startswith("{"):
+def as_data(cell: Any, scalars: bool = False) -> Any:
+    """The list or object that a table's cell spells, or with `scalars` any value. Other cells stay as they are."""
+    if isinstance(cell, str) and (scalars or cell.lstrip().startswith(("[", "{"))):
         with contextlib.suppress(ValueError):
-            value = parsed(value)
-    return value if isinstance(value, Mapping) else None
+            return parsed(cell)
+    return cell
+
+
+def _object_at(row: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:
+    return value if isinstance(value := as_data(column(row, name)), Mapping) else None
 
 
 class TableRow(dict[str, Any]):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, ClassVar
 
+from burnish.chat.controls import any_of
 from burnish.core.errors import BurnishError, first_line, suggestion
 from burnish.core.extras import need
 from burnish.core.records import Task
@@ -81,8 +82,7 @@ class Stepped(Game):
         if not count:
             return super().action(reply, env)
         names = [name.lower() for name in self.actions] or [str(start + number) for number in range(count)]
-        any_name = "|".join(map(re.escape, sorted(names, key=len, reverse=True)))
-        said = (last_match(self.action_pattern or rf"(?<![\w-])({any_name})(?!\w)", reply) or "").lower()
+        said = (last_match(self.action_pattern or rf"(?<![\w-])({any_of(names)})(?!\w)", reply) or "").lower()
         return start + names.index(said) if said in names else None
 
     def _data_set(self) -> Any:

@@ -20,7 +20,7 @@ from burnish.core.parts import Content, joined, parts_of
 from burnish.core.pictures import as_picture, is_frame, is_image
 from burnish.core.records import Message, Task
 from burnish.envs.base import Environment
-from burnish.envs.hosting import Host, Limits
+from burnish.envs.hosting import CallLimits, Host
 
 Mode = Literal["mean", "sum", "min", "max", "first", "last"]
 MODES: dict[str, Callable[[list[float]], float]] = {
@@ -79,10 +79,8 @@ class Game(Environment):
         seed = seed_of(task, chat.seed)
         settings = tuple((name, value if isinstance(value, Hashable) else repr(value)) for name, value in self)
         global_random = getattr(self, "global_random", False)
-        limits, stage = (
-            _limits((self.name, settings), self.concurrency, self.max_call_seconds, global_random),
-            stage_of(chat),
-        )
+        limits = _limits((self.name, settings), self.concurrency, self.max_call_seconds, global_random)
+        stage = stage_of(chat)
         host = Host(limits, seed, stage.limits.queueing, hurried=stage.venue.rollout.spares > 0)
         try:
             async with host.starting():
@@ -128,9 +126,9 @@ class Game(Environment):
 
 
 @lru_cache(maxsize=256)
-def _limits(_environment: Hashable, concurrency: int | None, seconds: float | None, random: bool | None) -> Limits:
+def _limits(_environment: Hashable, concurrency: int | None, seconds: float | None, random: bool | None) -> CallLimits:
     """By value, because a user's function may give an environment its arguments anew in each episode."""
-    return Limits(concurrency, seconds, random)
+    return CallLimits(concurrency, seconds, random)
 
 
 def seed_of(task: Task, default: int) -> int:

@@ -106,7 +106,7 @@ def _restore(state: tuple[Any, Any]) -> None:
     np.random.set_state(state[1])
 
 
-class Limits:
+class CallLimits:
     """What the episodes of one environment share."""
 
     def __init__(self, concurrency: int | None, seconds: float | None, global_random: bool | None) -> None:
@@ -119,7 +119,7 @@ class Host:
     """One episode's environment."""
 
     def __init__(
-        self, limits: Limits, seed: int, queueing: Callable[[], Any] = contextlib.nullcontext, hurried: bool = False
+        self, limits: CallLimits, seed: int, queueing: Callable[[], Any] = contextlib.nullcontext, hurried: bool = False
     ) -> None:
         """Its waits for a turn are within `queueing`. It is `hurried` if it may have to stand in for a stalled one."""
         self.env: Any = None

@@ -155,7 +155,7 @@ class NemoGym(Environment):
             reply = await _ask(chat, task)
             if reply.truncated or not reply.tool_calls:
                 break
-            exhausted = stage.tool_uses >= stage.venue.chat.max_tool_calls
+            exhausted = not stage.tool_uses_left
             chat.messages += await run_calls(stage, tools, reply.tool_calls, ())
             if exhausted or step == steps:
                 break

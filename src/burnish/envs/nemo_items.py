@@ -6,7 +6,7 @@ import uuid
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from burnish.core.records import Message, Schema, text_of
+from burnish.core.records import Message, Schema, as_conversation, text_of
 
 Json = dict[str, Any]
 KINDS = ("message", "reasoning", "function_call", "function_call_output")
@@ -15,7 +15,7 @@ KINDS = ("message", "reasoning", "function_call", "function_call_output")
 def input_of(request: Mapping[str, Any]) -> list[Json]:
     """A request's items, with its instructions joined to any system messages at their head, as Gym does."""
     given = request["input"]
-    items = [{"role": "user", "content": given}] if isinstance(given, str) else list(given)
+    items = as_conversation(given)
     if not request.get("instructions"):
         return items
     system = [request["instructions"]]

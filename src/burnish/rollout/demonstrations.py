@@ -16,9 +16,8 @@ from burnish.chat.turn import Refused
 from burnish.core.errors import BurnishError
 from burnish.core.parts import pictures_in
 from burnish.core.protocols import Learner, State
-from burnish.core.records import Call, Episode, Group, Message, Metrics, Task, text_of
+from burnish.core.records import Call, Episode, Group, Message, Metrics, Task, as_conversation, text_of
 from burnish.data.dialogue import is_taught
-from burnish.data.examples import messages_of
 from burnish.data.order import Order
 from burnish.data.tasks import Row
 from burnish.rollout.summary import by_domain
@@ -41,7 +40,7 @@ class Transcriber:
 
     def __call__(self, row: Row, draw: int = 0) -> Episode:
         """If the template refuses the row, the episode has failed."""
-        task, prompt = row.task, messages_of(row.task["prompt"])
+        task, prompt = row.task, as_conversation(row.task["prompt"])
         sides = [task[name] for name in (("chosen", "rejected") if self.pairs else ("completion",))]
         episode = Episode(task, row.id, draw, prompt + sides[0], domain=row.domain)
         episode.branches = [prompt + side for side in sides[1:]]

@@ -15,7 +15,8 @@ from burnish.core import context
 from burnish.core.errors import BurnishError, first_of
 from burnish.core.records import Task
 from burnish.core.threads import call_user
-from burnish.rollout.rewards import Faults, Unscorable, read_rewards
+from burnish.rollout.faults import Faults
+from burnish.rollout.rewards import Unscorable, read_rewards
 
 USER_FAULTS = (Exception, SystemExit, asyncio.CancelledError)
 UNWIND_SECONDS = 1.0  # for a cancelled environment to clean up, before it is left behind

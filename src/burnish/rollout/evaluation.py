@@ -15,8 +15,8 @@ from burnish.core.records import Group, Metrics
 from burnish.core.seeds import Shuffle, derive_seed
 from burnish.core.settings import RolloutSettings
 from burnish.data.tasks import Row, Tasks
+from burnish.rollout.faults import BatchCheck
 from burnish.rollout.players import Draw, Players, play_all
-from burnish.rollout.rewards import Judge
 from burnish.rollout.settings import EvalSettings
 from burnish.rollout.summary import by_domain, summarise
 
@@ -31,13 +31,14 @@ class Evaluation:
     def __init__(
         self,
         players: Players,
-        judge: Judge,
+        check_batch: BatchCheck,
         sets: Sequence[Tasks],
         settings: EvalSettings,
         rollout: RolloutSettings,
         seed: int,
     ) -> None:
-        self._players, self._judge, self._sets, self._settings, self._seed = players, judge, sets, settings, seed
+        self._players, self._sets, self._settings, self._seed = players, sets, settings, seed
+        self._check_batch = check_batch
         temperature = rollout.temperature if settings.temperature is None else settings.temperature
         # No spares, which would favour short episodes.
         own = {"group_size": settings.samples, "temperature": temperature, "spares": 0}
@@ -53,7 +54,7 @@ class Evaluation:
         draws = (Draw(number, row, derive_seed(self._seed, "eval", row.id)) for number, row in rows)
         while some := list(itertools.islice(draws, max(EPISODES_AT_ONCE // self._rollout.group_size, 1))):
             groups += await play_all(self._players, some, self._rollout, "The evaluation")
-        self._judge(groups, "the evaluation")
+        self._check_batch(groups, "the evaluation")
         name = self._settings.pass_reward
         if name is not None and not any(name in episode.rewards for group in groups for episode in group.episodes):
             log.warning("eval.pass_reward is %s, but no episode has a reward of that name, so the total is used.", name)

@@ -18,9 +18,10 @@ from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
 from burnish.core.threads import call_user
 from burnish.rollout.episode import USER_FAULTS, Rules, play_episode
+from burnish.rollout.faults import Faults
 from burnish.rollout.gate import StartingGate
 from burnish.rollout.players import Activity, Draw
-from burnish.rollout.rewards import Faults, Unscorable, read_rewards, total
+from burnish.rollout.rewards import Unscorable, read_rewards, total
 
 
 class Player:

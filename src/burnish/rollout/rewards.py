@@ -1,19 +1,8 @@
-"""Reading what a user's function returned, and reporting the faults that are not the policy's."""
+"""Reading the reward that a user's function returned."""
 
-import logging
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from pathlib import Path
-from types import TracebackType
+from collections.abc import Mapping
 from typing import Any
-
-from burnish.core.errors import BadTask, BurnishError, first_line, suggestion
-from burnish.core.records import Episode, Group
-
-log = logging.getLogger("burnish")
-WARN_ABOVE = 0.05
-_PACKAGE = Path(__file__).parents[1]
 
 
 class Unscorable(Exception):
@@ -48,58 +37,3 @@ def _number(value: Any) -> float:
     if not math.isfinite(number):
         raise Unscorable("not_finite", f"The reward was {number}. Return a finite number.")
     return number
-
-
-def _theirs(error: BaseException) -> tuple[type[BaseException], BaseException, TracebackType | None]:
-    """An exception whose traceback starts at the user's function, without our frames that led there."""
-    trace = error.__traceback__
-    while trace and trace.tb_next and Path(trace.tb_frame.f_code.co_filename).is_relative_to(_PACKAGE):
-        trace = trace.tb_next
-    return type(error), error, trace
-
-
-class Faults:
-    """Marks episodes as failed, and shows the first fault of each cause."""
-
-    def __init__(self) -> None:
-        self._shown: set[str] = set()
-
-    def record(self, episode: Episode, error: BaseException) -> None:
-        cause = error.args[0] if isinstance(error, Unscorable) else type(error).__name__
-        if isinstance(error, Unscorable):
-            explanation = error.args[1]
-        elif isinstance(error, BurnishError):
-            explanation = f"Task {episode.task_id}: " * isinstance(error, BadTask) + str(error)
-            if cause not in self._shown:
-                log.warning("An episode could not be scored, and is left out. %s", explanation)
-        else:
-            explanation = f"Your function raised {cause}: {first_line(error)}. Its traceback is above."
-            if cause not in self._shown:
-                log.warning("An episode of task %d failed, and is left out:", episode.task_id, exc_info=_theirs(error))
-        self._shown.add(cause)
-        episode.fail(cause, explanation)
-
-
-class Judge:
-    """Warns if many episodes of a batch could not be scored, and stops the run if none could."""
-
-    def __init__(self, weights: Mapping[str, Mapping[str, float]]) -> None:
-        self._unchecked = weights  # by domain, until a batch has shown each domain's rewards
-
-    def __call__(self, groups: Sequence[Group], batch: str) -> None:
-        episodes = [episode for group in groups for episode in group.episodes]
-        failed = [episode for episode in episodes if episode.failure]
-        if len(failed) > WARN_ABOVE * len(episodes):
-            commonest = Counter(episode.failure for episode in failed).most_common(1)[0][0]
-            explanation = next(episode.error for episode in reversed(failed) if episode.failure == commonest)
-            if len(failed) == len(episodes):
-                raise BurnishError(f"No episode of {batch} could be scored. {explanation}")
-            log.warning(
-                "%d of %d episodes of %s could not be scored. %s", len(failed), len(episodes), batch, explanation
-            )
-        if self._unchecked.keys() <= {group.domain for group in groups}:
-            names = sorted({name for episode in episodes for name in episode.rewards})
-            for name in sorted({name for own in self._unchecked.values() for name in own} - set(names)):
-                hint = suggestion(name, names)
-                log.warning("reward_weights names %s, but the rewards so far are %s.%s", name, names, hint)
-            self._unchecked = {}

@@ -20,8 +20,8 @@ from burnish.core.settings import RolloutSettings
 from burnish.data.tasks import Row
 from burnish.rollout.curriculum import Curriculum
 from burnish.rollout.dynamic import fill_batch
+from burnish.rollout.faults import BatchCheck
 from burnish.rollout.players import Draw, Players, cancelled_on_error, wait_for_one
-from burnish.rollout.rewards import Judge
 
 FIRST_TICKS = 16  # of the event loop, in which new episodes reach the sampler even if the step has no need to wait
 
@@ -38,13 +38,14 @@ class RolloutSource:
         self,
         players: Players,
         sampler: Sampler,
-        judge: Judge,
+        check_batch: BatchCheck,
         curriculum: Curriculum,
         settings: RolloutSettings,
         seed: int,
         steps: int,
     ) -> None:
-        self._players, self._sampler, self._judge, self._curriculum = players, sampler, judge, curriculum
+        self._players, self._sampler, self._curriculum = players, sampler, curriculum
+        self._check_batch = check_batch
         self._settings, self._seed, self._steps = settings, seed, steps
         self._drawn = 0
         self._flights: dict[asyncio.Task[Group], _Flight] = {}  # oldest first
@@ -96,7 +97,7 @@ class RolloutSource:
         groups = [task.result() for task in finished[:count]]
         for task in finished[:count]:
             del self._flights[task]
-        self._judge(groups, f"step {step + 1}")
+        self._check_batch(groups, f"step {step + 1}")
         self._curriculum.observe(groups)
         return groups
 

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 from itertools import product
-from os.path import commonprefix
 from typing import Any
 
+from burnish.chat.controls import parting
 from burnish.chat.formats.calls import FORMATS, NAME, Format, ToolCall, parameters_of, scan
 from burnish.chat.formats.layouts import Channels, Tags
 from burnish.chat.formats.writer import ASKED, MARK, CallStyle, Writer
@@ -44,9 +44,7 @@ def find_native(writer: Writer, layout: Tags | Channels) -> Native | None:
 
     def reply(calls: list[ToolCall], style: CallStyle) -> str:
         text = writer.probe([ASKED, _calling(calls)], _TOOLS, style, add_generation_prompt=False)
-        shared = commonprefix([prompt, text])  # noqa: RUF071
-        # A past turn's header may differ from the prompt's, and part from it inside a marker.
-        return text[shared.rfind("<") if shared.rfind("<") > shared.rfind(">") else len(shared) :]
+        return text[parting(prompt, text) :]  # a past turn's header may differ from the prompt's
 
     def reads(form: Format, text: str, calls: list[ToolCall]) -> bool:
         left, found, malformed = scan(layout.split(text, "")[1], [form], parameters_of(_TOOLS), str)

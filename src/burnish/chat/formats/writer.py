@@ -154,9 +154,8 @@ class Writer:
     def _adapted(self, message: Message, style: CallStyle) -> Message:
         message = dict(message)
         calls, reasoning = message.pop("tool_calls", None), message.pop("reasoning_content", None)
-        content = message.get("content")
-        if content is None or (isinstance(content, list) and all(map(_is_text, content))):
-            message["content"] = text_of(message)
+        if message.get("content") is None:
+            message["content"] = ""
         if message.get("role") == "developer" and not self._knows_developer:
             message["role"] = "system"
         if calls:
@@ -173,10 +172,6 @@ class Writer:
 
 def _part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
-
-
-def _is_text(part: object) -> bool:
-    return isinstance(part, Mapping) and part.get("type") == "text"
 
 
 def _changed(holder: dict[str, Any], **changes: Any) -> dict[str, Any]:
