@@ -5,6 +5,7 @@ import json
 import signal
 import time
 
+import numpy as np
 import pytest
 
 import burnish
@@ -63,6 +64,11 @@ def test_instructions_in_the_benchmarks_own_form():
     }
     assert [score(rewards.ifeval, reply, **task) for reply in ("a b", "a b c")] == [1, 0]
     assert score(rewards.ifeval(partial=True), "a b c", **task) == 0.5
+    for as_pandas in (str, np.array):  # in a CSV file, and read from Parquet
+        cells = {name: as_pandas(value) for name, value in task.items()}
+        assert [score(rewards.ifeval, reply, **cells) for reply in ("a b", "a b c", "a, b")] == [1, 0, 0]
+    with pytest.raises(burnish.BurnishError, match="one object for each"):
+        score(rewards.ifeval, "a b c", **task | {"kwargs": [{}]})
     for check, words in [
         ({"func_name": "validate_titel"}, "validate_title?"),
         ({"func_name": "validate_end"}, "end_ph"),

@@ -1,16 +1,15 @@
 """Whether a reply follows instructions that a program can check."""
 
-import contextlib
 import inspect
-import json
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 from burnish.chat.reply import Reply
 from burnish.core.errors import BadTask, first_line, suggestion
+from burnish.core.plain import as_json
 from burnish.core.records import Task
-from burnish.data.names import ANSWERS, column
+from burnish.data.names import ANSWERS, as_data, column
 from burnish.rewards.base import Reward, question_of
 from burnish.rewards.checks import CHECKS
 
@@ -69,11 +68,14 @@ class IFEval(Reward):
 
 
 def _checks(task: Task) -> list[Callable[[str], bool]]:
-    if (ids := _json(column(task, "instruction_id_list"))) is not None:
-        arguments = _json(column(task, "kwargs")) or [{}] * len(ids)
+    if isinstance(ids := _cell(task, "instruction_id_list"), list):
+        arguments = _cell(task, "kwargs") or [{}] * len(ids)
+        paired = isinstance(arguments, list) and len(arguments) >= len(ids)
+        if not (paired and all(isinstance(each or {}, dict) for each in arguments)):
+            raise BadTask(f"its kwargs are {arguments!r:.60}. Give one object for each in instruction_id_list.")
         given = [{"func_name": id_, **(each or {})} for id_, each in zip(ids, arguments, strict=False)]
     else:
-        given = _json(column(task, "ground_truth", *ANSWERS, "checks"))
+        given = _cell(task, "ground_truth", *ANSWERS, "checks")
     given = given if isinstance(given, list) else [given]
     if not given or not all(isinstance(each, dict) and isinstance(each.get("func_name"), str) for each in given):
         raise BadTask(f"this row names no check. {_FORM}")
@@ -109,7 +111,6 @@ def _parameters(name: str) -> list[str]:
     return list(inspect.signature(CHECKS[name]).parameters)[1:]
 
 
-def _json(value: Any) -> Any:
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(value) if isinstance(value, str) else value
-    return None
+def _cell(task: Task, *names: str) -> Any:
+    """pandas gives a list as an array, and writes it to a CSV file in Python's notation."""
+    return as_json(as_data(column(task, *names), scalars=True))
