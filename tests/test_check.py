@@ -1,6 +1,7 @@
 """`burnish check`, and a dry run."""
 
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -38,6 +39,13 @@ def test_a_plain_model(tmp_path, capsys):
     assert "Training every weight: 0.3 GB" in text and "LoRA of rank 16" in text
 
 
+def test_with_no_extras_nothing_is_refused_that_was_not_asked_for(tmp_path, capsys, monkeypatch):
+    monkeypatch.setitem(sys.modules, "peft", None)
+    text = checked(capsys, tmp_path / "plain")
+    assert "Training every weight" in text and "needs the extra lora" in text and "Refused" not in text
+    assert "Refused: lora.rank needs peft" in checked(capsys, tmp_path / "asked", "--lora.rank", "4")
+
+
 def test_a_hybrid_whose_template_forgets(tmp_path, capsys):
     text = checked(capsys, tmp_path, family="lfm2", template=FORGETFUL)
     assert "general: " in text and "stops the run" in text and "7 branches, as a reply's reasoning was dropped" in text
@@ -66,6 +74,14 @@ def test_a_dry_run_shows_the_first_step_of_the_real_one_and_keeps_nothing(model,
     assert "red \\x1b[31m" in text and "\x1b" not in text
     assert f"reward {max(episode.reward for episode in run.episodes(1)):.3g}," in text
     assert re.search(r"Expected: [\d:]+ for 1000 steps", text) and re.search(r"Memory: \d+\.\d GB", text)
+    assert "taught nothing" not in text
+
+
+def test_a_dry_run_that_teaches_nothing_says_why_and_shows_the_answers(model, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    burnish.dry_run(**small_run(model, tasks=[{"prompt": "Norway", "answer": "Oslo "}], reward="exact", eval={}))
+    text = capsys.readouterr().out
+    assert "Task 0 (its answer is 'Oslo '): reward 0" in text and "It taught nothing: the reward is constant" in text
 
 
 @pytest.mark.parametrize("words", [["cartpole"], ["--method", "sft", "--tasks", "rows.jsonl", "--model"]])

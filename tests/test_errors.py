@@ -36,6 +36,7 @@ MISTAKES = {  # the settings that are wrong, then the cause and the fix
     "misspelt in a section": ({"rollout.max_token": 3}, "rollout.max_token.", "Did you mean rollout.max_tokens?"),
     "misspelt section": ({"rolout.groups": 3}, "no setting rolout", "Did you mean rollout"),
     "outside its section": ({"lr": 0.1}, "no setting lr", "Did you mean optim.lr or critic.lr?"),
+    "a name that is spelt like the wrong one": ({"rollout_batch_size": 8}, "no setting", "mean rollout.groups?"),
     "another library's name": ({"learning_rate": 0.1}, "no setting learning_rate", "Did you mean optim.lr?"),
     "value for a section": ({"optim": 3}, "optim is a section", "optim.lr"),
     "missing file": ({"tasks": "task.jsonl"}, "task.jsonl does not exist", "Did you mean tasks.jsonl?"),

@@ -4,6 +4,7 @@ import asyncio
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from importlib.util import find_spec
 
 import torch
 
@@ -128,6 +129,9 @@ def _memory(files: ModelFiles, config: Config) -> Iterator[str]:
     yield f"{free / 1e9:.1f} GB are free on {config.device}. In {config.precision}, before activations and the cache:"
     rank = config.lora.rank or RANK
     for name, adapters in {"Sampling": None, "Training every weight": None, f"LoRA of rank {rank}": rank}.items():
+        if adapters and not config.lora.rank and not find_spec("peft"):
+            yield "LoRA takes less. Its figure needs the extra lora."
+            return
         own = config.model_copy(update={"lora": config.lora.model_copy(update={"rank": adapters})})
         needed = sum(memory_needs(own, files, None if name == "Sampling" else {}).values())
         yield f"{name}: {needed / 1e9:.1f} GB" + ", which does not fit" * (needed > free)

@@ -8,6 +8,9 @@ from typing import Any
 from burnish.core.records import Metrics
 from burnish.display.display import Display, clock
 from burnish.loop.recorder import Subject
+from burnish.loop.watch import why_idle
+
+SHOWN = ("reward", "loss", "episodes", "failed", "truncated", "tool_calls", "constant_groups", "drift", "grad_norm")
 
 
 class Rehearsal:
@@ -35,12 +38,13 @@ class Rehearsal:
         metrics |= self._subject.summarise(groups, 0) | stats | {"seconds": time.perf_counter() - self._began}
         for paragraph in self._subject.show(groups):
             say(f"\n{paragraph}")
-        shown = ("reward", "loss", "episodes", "failed", "truncated", "constant_groups", "drift", "grad_norm")
-        say("\nOne step: " + ", ".join(f"{name} {metrics[name]:.3g}" for name in shown if name in metrics))
+        say("\nOne step: " + ", ".join(f"{name} {metrics[name]:.3g}" for name in SHOWN if name in metrics))
+        if cause := why_idle(metrics):
+            say(f"It taught nothing: {cause}. A step that teaches takes longer than this one.")
         seconds = metrics["seconds"]
         phases = [f"{name[8:]} {value:.1f} s" for name, value in metrics.items() if name.startswith("seconds/")]
         say(f"Time: {seconds:.1f} s ({', '.join(phases)})")
-        say(f"Expected: {clock(self._steps * seconds)} for {self._steps} steps, less evaluations and checkpoints")
+        say(f"Expected: {clock(self._steps * seconds)} for {self._steps} steps, plus evaluations and checkpoints")
         peak = max(value for name, value in metrics.items() if name.startswith("memory/"))
         say(f"Memory: {peak / 1e9:.1f} GB at the peak, in this process\nNothing was saved.")
         if self._on_step is not None:

@@ -43,6 +43,15 @@ _ELSEWHERE = {  # what other libraries call a setting, where no spelling would l
     "scale_rewards": "advantage.scale",
     "num_iterations": "optim.epochs",
     "ppo_epochs": "optim.epochs",
+    "pretrain": "model",
+    "train_files": "tasks",
+    "peft_config": "lora.rank",
+    "use_vllm": "sampler.kind",
+    "device_mapping": "cluster.learners",
+    **dict.fromkeys(("val_files", "validation"), "eval.tasks"),
+    **dict.fromkeys(("rollout_batch_size", "train_batch_size"), "rollout.groups"),
+    **dict.fromkeys(("n", "num_return_sequences_in_group"), "rollout.group_size"),
+    **dict.fromkeys(("response_length", "max_response_length"), "rollout.max_tokens"),
 }
 _IPO = (
     "Elsewhere that name has stood for two masks. DPPO's follows the sign of the advantage, and keeps the updates that "

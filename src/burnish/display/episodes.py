@@ -15,7 +15,8 @@ def exact_episodes(detokenise: Callable[[list[int]], str], groups: list[Group]) 
         ranked = sorted(group.episodes, key=lambda each: float("-inf") if each.reward is None else each.reward)
         shown: list[list[int]] = []
         for episode in dict.fromkeys([ranked[-1], ranked[0]]):
-            lines = [f"Task {episode.task_id}: {_verdict(episode)}"]
+            answer = f" (its answer is {episode.task['answer']!r:.80})" if "answer" in episode.task else ""
+            lines = [f"Task {episode.task_id}{answer}: {_verdict(episode)}"]
             for call in episode.calls:
                 context = call.context_ids
                 known = max((len(ids) for ids in shown if context[: len(ids)] == ids), default=0)

@@ -39,7 +39,8 @@ def no_signal(run: Trend) -> Words:
         "Most groups give no signal",
         f"In {run('constant_groups'):.0%} of the groups {run.lately}, every episode got the same reward "
         f"(the mean is {run('reward'):.3g}).",
-        "The model has mastered these tasks, or repeats itself: give it harder ones, or stop."
+        "Read some episodes. If they are good, give the model harder tasks, or stop. If not, it has found a cheap "
+        "reply that the reward overrates, such as an empty one."
         if run.moved("reward") > 0
         else "Use tasks that the model solves only some of the time, give partial credit, or raise rollout.group_size. "
         "`burnish train --dry-run` shows what the reward makes of real replies.",

@@ -15,7 +15,7 @@ class Watch:
         self._warned_of_drift = False
 
     def __call__(self, metrics: Metrics) -> None:
-        cause = _why_idle(metrics)
+        cause = why_idle(metrics)
         self._idle_steps = self._idle_steps + 1 if cause else 0
         if self._idle_steps == self._patience:
             log.warning("No learning signal for %d steps in a row: %s.", self._idle_steps, cause)
@@ -29,7 +29,7 @@ class Watch:
             )
 
 
-def _why_idle(metrics: Metrics) -> str | None:
+def why_idle(metrics: Metrics) -> str | None:
     if metrics.get("trained_tokens") == 0 and "sampled_tokens" not in metrics:
         return "every answer was cut off. Raise rollout.max_episode_tokens"
     if metrics.get("trained_tokens") == 0:
