@@ -89,7 +89,7 @@ def test_a_sampler_with_other_weights_drifts(honest, settings, monkeypatch):
 
 
 def test_nothing_is_found_at_any_step_of_a_healthy_run():
-    """The figures are those of `burnish train arithmetic`."""
+    """The figures are those of `burnish train arithmetic --lora.rank 16`."""
     run = json.loads((Path(__file__).parent / "data" / "arithmetic.json").read_text())
     settings = tomllib.loads(to_toml(validate(read_layer("arithmetic") | {"precision": "fp32"})))
     assert len(run["metrics"]) == 50 and run["evals"][-1]["reward"] > 0.6
