@@ -183,6 +183,7 @@ def test_a_run_that_has_logged_nothing_opens(page, tmp_path):
         writer.rewind(0)
         for route, text in (
             ("", "Too early to tell"),
+            ("", "Faults are looked for from step 5"),
             ("episodes", "No episode matches"),
             ("group", "no such episode"),
         ):

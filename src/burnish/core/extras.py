@@ -12,5 +12,5 @@ def need(module: str, extra: str, purpose: str) -> Any:
     except Exception as error:
         raise BurnishError(
             f"{purpose} needs {module}, which cannot be imported ({first_line(error)}). "
-            f"Install burnish with its extra: pip install '.[{extra}]'"
+            f"In burnish's checkout, install its extra: pip install '.[{extra}]'"
         ) from error

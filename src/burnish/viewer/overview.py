@@ -12,6 +12,7 @@ from burnish.core.figures import headline
 from burnish.core.records import Metrics
 from burnish.data.files import read_text
 from burnish.findings import find
+from burnish.findings.trend import FEWEST_STEPS
 from burnish.viewer.reading import MISSHAPEN, Confined, parsed, portable, stamp, whole_lines
 from burnish.viewer.verdict import judge
 
@@ -53,6 +54,7 @@ def overview(folder: Confined, name: str) -> dict[str, Any]:
         "evals": tested,
         "verdict": verdict,
         "findings": findings,
+        "findings_from": FEWEST_STEPS,
         "batches": folder.batches(),
     }
 

@@ -200,7 +200,9 @@ function verdictCard(run) {
     run.verdict.evidence.map((line) => h("p", line)),
     run.findings.length
       ? h("ul.findings", run.findings.map(finding))
-      : run.train.step.length > 0 && h("p.muted", "No known fault has shown."),
+      : run.train.step.length < run.findings_from
+        ? h("p.muted", `Faults are looked for from step ${run.findings_from}.`)
+        : h("p.muted", "No known fault has shown."),
     run.notes.map((note) => h("p.alarm", withCode(note))),
   );
 }
