@@ -140,5 +140,5 @@ def count_shared(train: Sequence[Tasks], held_out: Sequence[Tasks]) -> int:
     held = np.concatenate([digests for tasks in held_out for digests in tasks.digests()])
     shared = np.zeros(len(held), dtype=bool)
     for digests in (digests for tasks in train for digests in tasks.digests()):
-        shared |= np.isin(held, digests)
+        shared |= np.isin(held, digests, kind="sort")  # numpy 2.0.0 overflows in its other way
     return int(shared.sum())
