@@ -7,7 +7,9 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	@# pip would do this on one core. A few packages hold files that are not meant to compile.
+	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing|benchmarks)/' .venv/lib src || true
 	touch $@
 
 # Flags go in ARGS: make demo ARGS="--seed 1"
@@ -19,7 +21,7 @@ docs: install
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 # In an environment that has a CUDA build of torch: make test-gpu BIN=/path/to/its/bin
 test-gpu: $(if $(filter .venv/bin,$(BIN)),install)

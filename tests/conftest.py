@@ -1,5 +1,7 @@
+import gc
 import os
 
+os.environ["OMP_NUM_THREADS"] = "1"  # in every thread and child process, since each worker has one core
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["DO_NOT_TRACK"] = "1"
 os.environ.update(OPENAI_AGENTS_DISABLE_TRACING="1", LANGSMITH_TRACING="false")
 os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false")
@@ -14,6 +16,15 @@ from tests.tiny import save_tiny_model
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis_settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models gain nothing from more
+SLOW_FILES = ["ranks", "splice", "settings_matter", "methods", "cluster", "learner", "two_nodes", "kill"]
+
+
+def pytest_collection_modifyitems(items):
+    """Slow files go first, so that the workers end together."""
+    place = {f"test_{name}": number for number, name in enumerate(SLOW_FILES)}
+    items.sort(key=lambda item: place.get(item.path.stem, len(place)))
+    gc.collect()
+    gc.freeze()  # or every full collection would walk all that the tests import
 
 
 @pytest.fixture(scope="session")

@@ -2,6 +2,12 @@
 
 import pytest
 import torch
+
+from burnish.cluster.private import import_ray
+
+import_ray(private=True)  # TorchRL would import it with settings under which no private instance may start
+# ruff: noqa: E402
+
 from tensordict import TensorDict
 from tensordict.nn import NormalParamExtractor, TensorDictModule
 from torch import nn
