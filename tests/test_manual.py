@@ -20,6 +20,8 @@ from tests.runs import command
 from tests.tiny import save_tiny_model
 
 ROOT, REAL = surface.ROOT, "HuggingFaceTB/SmolLM2-135M-Instruct"
+WALKS = ["README.md", "docs/tutorial.md", "docs/how-to.md"]
+READERS_OWN = re.compile(r'\.jsonl"|\.jpg"|"runs/')  # files that an example takes its reader to have
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -32,7 +34,7 @@ def commands(text):
     return [shlex.split(line, comments=True)[1:] for line in lines if line.startswith("burnish ")]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/tutorial.md", "docs/how-to.md"])
+@pytest.mark.parametrize("page", WALKS)
 def test_a_pages_examples_run_in_order_with_a_tiny_model(page, tmp_path, monkeypatch):
     model, names, ran = save_tiny_model(tmp_path / "model", max_position_embeddings=2048), {}, 0
     monkeypatch.chdir(tmp_path)
@@ -49,7 +51,9 @@ def test_a_pages_examples_run_in_order_with_a_tiny_model(page, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_the_other_examples_name_only_what_exists(page):
+def test_the_other_examples_run_if_they_stand_alone_and_name_only_what_exists(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names, walked = {}, str(page.relative_to(ROOT)) in WALKS
     settings = {name for kind in KINDS.values() for name, _ in kind.leaves()} | layers.ALIASES.keys()
 
     def check(table, prefix=""):
@@ -60,7 +64,9 @@ def test_the_other_examples_name_only_what_exists(page):
 
     for language, _, text in blocks(page):
         if language == "python":
-            compile(text, page.name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            code = compile(text, page.name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)
+            if not (walked or READERS_OWN.search(text) or "(..., reward" in text):
+                exec(code, names)
         elif language == "toml":
             check(tomllib.loads(text))
         for name, *words in commands(text):
