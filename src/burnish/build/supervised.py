@@ -114,7 +114,7 @@ def build_validation(config: Config, inputs: Inputs, read: Reader, credit: Imita
         targets = await credit(groups, score)
         scores = await score("student" if config.method == "distill" else "policy", targets)
         if isinstance(loss, PreferenceLoss):
-            figures = loss.by_pair(torch.as_tensor(scores.logp), targets.map(torch.as_tensor))
+            figures = loss.by_pair(torch.tensor(scores.logp), targets.map(torch.tensor))
             return {name: values.numpy() for name, values in figures.items()}
         columns, episodes = loss.by_token(scores), targets.episode_rows()
         means = {name: np.array([values[rows].mean() for rows in episodes]) for name, values in columns.items()}
