@@ -78,8 +78,7 @@ def test_a_run_survives_a_death_and_loses_no_task(layout, victims, model, tmp_pa
     rollout = {"groups": 2, "group_size": 3, "max_tokens": 6, "max_lag": 2}
     settings = small_run(model, reward="tests.test_lag:uneven", steps=7, rollout=rollout, eval={}, cluster=layout)
     run = burnish.train(**settings, out=tmp_path / "run", checkpoint={"every": 2}, on_step=on_step)
-    ours = "\n".join(record.getMessage() for record in caplog.records if record.name == "burnish")  # Ray logs too
-    assert sorted(re.findall(r"The process of (.+?) died", ours)) == killed, caplog.text
+    assert sorted(re.findall(r"(?:The process of (.+?))? died", caplog.text)) == killed, caplog.text
     assert (run.status, len(run.metrics())) == ("finished", 7)
     audit(run, 3)
 

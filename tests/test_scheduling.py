@@ -163,3 +163,15 @@ def test_the_gateway_listens_where_it_is_told_to():
         )
 
     assert play(env=env, gateway={"host": "127.0.0.2"})[0].reward == 3
+
+
+def test_an_episode_that_is_cancelled_with_the_whole_run_is_not_reported_as_failed(caplog):
+    async def env(chat, task):
+        own = asyncio.current_task()
+        everyone = sorted(asyncio.all_tasks(), key=lambda each: each is not own)  # the worst order
+        asyncio.get_running_loop().call_soon(lambda: [each.cancel() for each in everyone])
+        await asyncio.sleep(60)
+
+    with pytest.raises(asyncio.CancelledError):
+        play(env=env)
+    assert not caplog.messages

@@ -41,7 +41,8 @@ class Rules:
 async def play_episode(chat: Chat, rules: Rules, faults: Faults) -> bool:
     """False if the environment had to be ended because the policy would not let it end."""
     stage = stage_of(chat)
-    playing, over = asyncio.create_task(_score(chat, rules, faults)), asyncio.create_task(stage.over.wait())
+    playing = asyncio.create_task(_score(chat, rules, faults, asyncio.current_task()))
+    over = asyncio.create_task(stage.over.wait())
     try:
         while not (playing.done() or over.done()) and (left := stage.limits.grace_left) > 0:
             await asyncio.wait([playing, over], timeout=min(left, 3600), return_when=asyncio.FIRST_COMPLETED)
@@ -59,7 +60,7 @@ async def play_episode(chat: Chat, rules: Rules, faults: Faults) -> bool:
     return bool(stage.episode.rewards) or not stage.over.is_set()
 
 
-async def _score(chat: Chat, rules: Rules, faults: Faults) -> None:
+async def _score(chat: Chat, rules: Rules, faults: Faults, owner: asyncio.Task[Any] | None) -> None:
     stage = stage_of(chat)
     context.logs.set(stage.episode.logs)
     try:
@@ -74,7 +75,8 @@ async def _score(chat: Chat, rules: Rules, faults: Faults) -> None:
     except* NoTemplate as errors:
         stage.fatal = first_of(errors)
     except* (EpisodeOver, *USER_FAULTS) as errors:
-        if not (stage.closed or stage.over.is_set()):
+        # When a run ends, all tasks are cancelled at once, and this one may hear of it before its owner does.
+        if not (stage.closed or stage.over.is_set() or (owner is not None and owner.cancelling())):
             faults.record(stage.episode, first_of(errors))
 
 
