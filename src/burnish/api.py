@@ -15,12 +15,13 @@ from rich.console import Console
 from burnish.build.functions import check_signature
 from burnish.build.kinds import Job, wiring
 from burnish.config.base import RunConfig
-from burnish.config.layers import Layer, keyword_layer, lookup, merge, nest, read_layer
+from burnish.config.layers import Layer, keyword_layer, merge, nest, read_layer
 from burnish.config.methods import adapted
 from burnish.config.stored import continued, overlay, python_objects, stored_layer
 from burnish.config.unread import SUPERVISED
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
+from burnish.core.plain import lookup
 from burnish.core.records import Metrics
 from burnish.display.display import Display
 from burnish.display.live import LiveDisplay

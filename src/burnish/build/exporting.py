@@ -7,6 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from burnish.build.hardware import DTYPES
 from burnish.build.kinds import wiring
 from burnish.config.schema import Config
 from burnish.config.stored import stored_layer
@@ -21,7 +22,6 @@ from burnish.store.chain import check_base
 from burnish.store.checkpoints import Checkpoints
 from burnish.store.folder import RunFolder, read_lines
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _LAST = {"diffusion": "model_index.json"}  # the file that marks a folder as whole
 
 

@@ -21,6 +21,7 @@ from burnish.models.lora import Adapters
 from burnish.models.splitting import count_repeated
 
 log = logging.getLogger("burnish")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 WORKING_BYTES = 2**28  # the least for a cache and activations
 
 

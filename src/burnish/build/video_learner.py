@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from burnish.build.functions import bind
-from burnish.build.hardware import choose_device
+from burnish.build.hardware import DTYPES, choose_device
 from burnish.cluster.learners import LearnerProxy
 from burnish.cluster.ray import Cluster
 from burnish.cluster.remote import Spawn
@@ -30,8 +30,6 @@ from burnish.diffusion.rewards import BUILT_IN
 from burnish.kernels.machine import has_native_bf16
 from burnish.learner.team import ALONE, Team
 from burnish.models.settings import LoraSettings
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 
 
 @contextlib.contextmanager

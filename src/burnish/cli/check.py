@@ -1,9 +1,10 @@
 """`burnish check` and `burnish check-engine`: the settings that they take."""
 
-from burnish.config.layers import Layer, keyword_layer, leaves, lookup, merge
+from burnish.config.layers import Layer, keyword_layer, leaves, merge
 from burnish.config.schema import Config
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
+from burnish.core.plain import lookup
 from burnish.display.display import Display
 
 FOR_A_MODEL = ("precision", "device", "chat.template_kwargs", "chat.tool_format", "lora.", "vision.")

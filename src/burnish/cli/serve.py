@@ -4,10 +4,11 @@ import re
 from pathlib import Path
 
 from burnish.config.flags import describe_flags
-from burnish.config.layers import Layer, keyword_layer, leaves, lookup, merge, nest
+from burnish.config.layers import Layer, keyword_layer, leaves, merge, nest
 from burnish.config.stored import stored_layer
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
+from burnish.core.plain import lookup
 from burnish.core.settings import RolloutSettings
 from burnish.display.display import Display
 from burnish.store.chain import trained_model

@@ -1,12 +1,19 @@
 """The settings that every kind of run has."""
 
+from collections.abc import Collection
 from typing import ClassVar
 
 from pydantic import Field
 
-from burnish.core.errors import BurnishError
+from burnish.core.errors import BurnishError, suggestion
 from burnish.core.settings import PathText, Settings
 from burnish.store.settings import CheckpointSettings, SinkSettings
+
+
+def known_method(method: str, methods: Collection[str], lacking: str = "there is") -> str:
+    if (name := method.lower()) not in methods:
+        raise ValueError(f"{lacking} none called {method}.{suggestion(name, methods)} Choose from {', '.join(methods)}")
+    return name
 
 
 class RunConfig(Settings):

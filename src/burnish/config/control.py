@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from burnish.config.base import RunConfig
+from burnish.config.base import RunConfig, known_method
 from burnish.control.settings import (
     CollectSettings,
     ControlEvalSettings,
@@ -17,7 +17,7 @@ from burnish.control.settings import (
     ReturnSettings,
     RndSettings,
 )
-from burnish.core.errors import BurnishError, suggestion
+from burnish.core.errors import BurnishError
 from burnish.core.references import Part
 from burnish.core.settings import PathText
 from burnish.core.sources import TaskSource
@@ -92,10 +92,7 @@ class ControlConfig(RunConfig):
     @field_validator("method")
     @classmethod
     def _known(cls, method: str) -> str:
-        if method.lower() not in PRESETS:
-            hint = suggestion(method.lower(), PRESETS)
-            raise ValueError(f"a control run has none called {method}.{hint} Choose from {', '.join(PRESETS)}")
-        return method.lower()
+        return known_method(method, PRESETS, "a control run has")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -15,6 +15,7 @@ from burnish.config.base import RunConfig
 from burnish.config.kinds import KINDS
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, suggestion
+from burnish.core.plain import lookup
 from burnish.core.references import is_reference
 from burnish.core.settings import NONE, Settings
 from burnish.core.sources import is_data_set, may_be_file
@@ -157,13 +158,6 @@ def nest(name: str, value: Any) -> Layer:
     """The layer that sets one dotted name."""
     first, _, rest = name.partition(".")
     return {first: nest(rest, value) if rest else value}
-
-
-def lookup(layer: Any, name: str) -> Any:
-    """The value of a dotted name, or None."""
-    for part in name.split("."):
-        layer = layer.get(part) if isinstance(layer, dict) else None
-    return layer
 
 
 def without(layer: Layer, name: str) -> Layer:

@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-from burnish.config.layers import Layer, is_off, lookup, merge, nest
+from burnish.config.layers import Layer, is_off, merge, nest
 from burnish.config.presets import METHODS, PARTS, SHORTHANDS
 from burnish.config.schema import Config
 from burnish.config.unread import SUPERVISED
 from burnish.core.errors import BurnishError
+from burnish.core.plain import lookup
 from burnish.learner.settings import OptimSettings
 
 SECTIONS = ("loss.", "advantage.", "critic.", "rollout.dynamic", "rollout.max_rounds", "rollout.keep_mean_between")

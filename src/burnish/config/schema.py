@@ -7,11 +7,11 @@ from pydantic import Field, field_validator, model_validator
 
 from burnish.chat.settings import ChatSettings
 from burnish.cluster.settings import ClusterSettings
-from burnish.config.base import RunConfig
+from burnish.config.base import RunConfig, known_method
 from burnish.config.presets import METHODS
 from burnish.config.unread import SUPERVISED, unread
 from burnish.core.built_in import is_built_in
-from burnish.core.errors import BurnishError, suggestion
+from burnish.core.errors import BurnishError
 from burnish.core.references import Part, Parts
 from burnish.core.settings import PathText, RolloutSettings
 from burnish.core.sources import TaskSource
@@ -86,10 +86,7 @@ class Config(RunConfig):
     @field_validator("method")
     @classmethod
     def _known(cls, method: str) -> str:
-        if method.lower() not in METHODS:
-            hint = suggestion(method.lower(), METHODS)
-            raise ValueError(f"there is none called {method}.{hint} Choose from {', '.join(METHODS)}")
-        return method.lower()
+        return known_method(method, METHODS)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -10,13 +10,14 @@ from typing import Any
 import tomli_w
 
 from burnish.config.base import RunConfig
-from burnish.config.layers import PARTS, SOURCES, Layer, is_among, leaves, leaves_of, lookup, merge, nest, without
+from burnish.config.layers import PARTS, SOURCES, Layer, is_among, leaves, leaves_of, merge, nest, without
 from burnish.config.methods import SECTIONS
 from burnish.config.presets import PAPERS
 from burnish.config.schema import Config
 from burnish.config.validate import validate
 from burnish.core.built_in import BuiltIn
 from burnish.core.errors import BurnishError
+from burnish.core.plain import lookup
 from burnish.core.references import is_placeholder, is_reference, placeholder
 from burnish.core.settings import NONE
 from burnish.core.sources import names_file

@@ -9,10 +9,11 @@ from pydantic import ValidationError
 
 from burnish.config.base import RunConfig
 from burnish.config.kinds import KINDS, kind_of
-from burnish.config.layers import IN_A_DOMAIN, Layer, canonical, lookup, merge, nest
+from burnish.config.layers import IN_A_DOMAIN, Layer, canonical, merge, nest
 from burnish.config.methods import expand, settle
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, suggestion
+from burnish.core.plain import lookup
 from burnish.rollout.settings import DomainSettings
 from burnish.store.chain import trained_model
 

@@ -34,3 +34,10 @@ def survives_json(value: Any) -> bool:
         return bool(json.loads(json.dumps(value)) == value)
     except (TypeError, ValueError):
         return False
+
+
+def lookup(layer: Any, name: str) -> Any:
+    """The value of a dotted name, or None."""
+    for part in name.split("."):
+        layer = layer.get(part) if isinstance(layer, dict) else None
+    return layer

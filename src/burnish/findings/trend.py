@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean, variance
 from typing import Any
 
+from burnish.core.plain import lookup
 from burnish.core.records import Metrics
 
 FEWEST_STEPS, MOST_STEPS = 5, 20  # in a window
@@ -40,9 +41,7 @@ class Trend:
         return {name.removeprefix(prefix): fmean(row.get(name) or 0 for row in self.late) for name in sorted(names)}
 
     def setting(self, name: str) -> Any:
-        value: Any = self._settings
-        for part in name.split("."):
-            value = value.get(part) if isinstance(value, Mapping) else None
+        value = lookup(self._settings, name)
         return None if value == "none" else value
 
     @property
