@@ -15,12 +15,13 @@ from benchmarks.records import Cost, Job, Turns
 from benchmarks.workloads import OBSERVATION_TOKENS, TURNS
 from burnish.build.hardware import choose_hardware, using_hardware
 from burnish.build.learning import build_learner
-from burnish.build.sampling import MOST_CACHE_TOKENS, load_policy
+from burnish.build.sampling import load_policy
 from burnish.config.validate import validate
 from burnish.core.records import Call, Episode, Request, Sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.threads import Compute, Stop
 from burnish.display.display import Display
+from burnish.kernels.device import device_of
 from burnish.learner.passes import Models
 from burnish.models.files import ModelFiles
 from burnish.samplers.engine import Engine
@@ -53,7 +54,7 @@ def measure(job: Job, folder: Path) -> Turns:
     prompts = files.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     with using_hardware(config):
         policy, rows = load_policy(files, config), []
-        engine = Engine(policy, (), str, config.sampler.max_batch, MOST_CACHE_TOKENS[policy.device.type])
+        engine = Engine(policy, (), str, config.sampler.max_batch, device_of(policy.device).most_cache_tokens)
         _, learner = build_learner(config, Models(policy), compute, Stop())
         embedding = policy.network.get_input_embeddings()
         embedding.register_forward_pre_hook(lambda _, ids: rows.append(ids[0].numel()))

@@ -10,7 +10,8 @@ import pytest
 import torch
 from hypothesis import settings as hypothesis_settings
 
-from burnish.kernels import compiler, native
+from burnish.kernels import cpu
+from burnish.kernels.cpu import compiler
 from tests.tiny import save_tiny_model
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -63,5 +64,5 @@ def library():
 @pytest.fixture(params=["native", "torch"])
 def kernels(request, library):
     """Runs a test on the C kernels, and again on their twins."""
-    with native.using(library if request.param == "native" else None):
+    with cpu.using(library if request.param == "native" else None):
         yield request.param

@@ -1,10 +1,12 @@
 """Shared by the tests that compare our numbers with those of stock transformers."""
 
 import itertools
+from dataclasses import replace
 
 import torch
 
 from burnish.core.records import Call, Episode, Request, Sampling
+from burnish.kernels.device import DEVICES
 from burnish.samplers.engine import Engine
 
 
@@ -63,3 +65,8 @@ def peak_bytes(function, *arguments):
         (e.start_ns(), e.nbytes()) for e in profile.profiler.kineto_results.events() if e.name() == "[memory]"
     )
     return max(itertools.accumulate(change for _, change in changes))
+
+
+def change_device(monkeypatch, kind="cpu", **traits):
+    """Give a type of device other traits for one test."""
+    monkeypatch.setitem(DEVICES, kind, replace(DEVICES[kind], **traits))

@@ -2,13 +2,13 @@
 
 import pytest
 import torch
+from burnish.kernels.flex import BLOCK, FlexTreeLayout
+from burnish.kernels.graphs import HostReads, graph_size
 
 from burnish.core.records import Call, Sampling
 from burnish.core.tree import build_tree
 from burnish.kernels.attention import TreeLayout
 from burnish.kernels.draw import draw
-from burnish.kernels.flex import BLOCK, FlexTreeLayout
-from burnish.kernels.graphs import HostReads, graph_size
 from burnish.kernels.layout import Rule
 from burnish.models.decoder import LONGEST_BURST
 from burnish.models.policy import Policy

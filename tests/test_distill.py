@@ -9,13 +9,12 @@ import torch
 
 import burnish
 from burnish.core.targets import sampled_targets
-from burnish.kernels import two_heads
 from burnish.learner.passes import Models
 from burnish.losses.divergences import Divergence
 from burnish.models.fast import FastTier
 from burnish.models.policy import Policy
 from tests.methods import configure, learner_of
-from tests.numeric import episode, gradient, peak_bytes, relative_error
+from tests.numeric import change_device, episode, gradient, peak_bytes, relative_error
 from tests.ranks import uneven_groups
 from tests.runs import command, outcome, train_until
 from tests.tiny import VOCABULARY, save_tiny_model, tiny_network, tiny_tokenizer
@@ -77,7 +76,7 @@ def targets():
     ids=str,
 )
 def test_the_loss_and_its_gradient_are_those_of_stock_logits(families, settings, targets, monkeypatch):
-    monkeypatch.setitem(two_heads.CHUNK_ELEMENTS, "cpu", 7 * VOCABULARY)
+    change_device(monkeypatch, compared_logits=7 * VOCABULARY)
     student, teacher = (tiny_network(family, seed) for seed, family in enumerate(families))
     chosen = configure("distill", teacher="t", distill=settings).distill
     (expected := stock_loss(chosen, student, teacher, targets.calls)).backward()
@@ -120,7 +119,7 @@ def test_what_a_teacher_says_of_padding_and_of_a_filtered_episode_reaches_no_gra
 
 def test_logits_are_never_held_for_all_tokens(monkeypatch):
     ids, rng = 20_000, np.random.default_rng(0)
-    monkeypatch.setitem(two_heads.CHUNK_ELEMENTS, "cpu", 8 * ids)
+    change_device(monkeypatch, compared_logits=8 * ids)
     student, teacher = (Policy(tiny_network(seed=seed, vocab_size=ids)) for seed in (0, 1))
     config = configure("distill", teacher="t")
     learner, _ = learner_of(config, Models(student, None, {"teacher": teacher}, Divergence(config.distill, ids)))

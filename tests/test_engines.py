@@ -341,7 +341,9 @@ def test_broadcast(attach, kind, old, monkeypatch, tmp_path):
     if kind is Vllm:  # its own group needs a GPU, so only the requests round that are tried
         monkeypatch.setattr("burnish.build.engines._check_broadcast", lambda *_: None)
         monkeypatch.setattr(
-            broadcast, "vllm_group", lambda *given: broadcast.torch_group(*given, f"vllm-{engine.port}")
+            broadcast,
+            "vllm_group",
+            lambda *given: broadcast.broadcaster(*given, f"vllm-{engine.port}", broadcast.PATIENCE),
         )
     engine, rig = attach(kind, transfer="broadcast", old=old)
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from burnish.kernels import head
-from burnish.kernels.head import Question, Squash, chunked_head
-from tests.numeric import peak_bytes
+from burnish.kernels.head import Head, Question, Squash, chunked_head
+from tests.numeric import change_device, peak_bytes
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
@@ -14,10 +14,10 @@ pytestmark = pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("truncated", [False, True])
 @pytest.mark.parametrize("entropy", [False, True])
 def test_chunks_give_the_plain_result(monkeypatch, squash, truncated, entropy):
-    monkeypatch.setattr(head, "TILE_ELEMENTS", {"cpu": 1})
+    change_device(monkeypatch, head_logits=1, narrowest_head_tile=384)
     monkeypatch.setattr(head, "KEPT_LOGITS", 0.5)  # one tile is kept, and two are computed again
     torch.manual_seed(0)
-    rows, vocabulary = 7, 2 * head.NARROWEST_TILE + 37
+    rows, vocabulary = 7, 2 * 384 + 37
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((rows, 8), (vocabulary, 8), (vocabulary,))]
     kept = torch.stack([torch.randperm(vocabulary)[:5] for _ in range(rows)])
     labels, temperature, mix = kept[:, 2].clone(), torch.rand(rows) + 0.5, torch.randn(2, rows)
@@ -31,8 +31,9 @@ def test_chunks_give_the_plain_result(monkeypatch, squash, truncated, entropy):
     plain = torch.distributions.Categorical(logits=logits)
     expected = torch.stack([plain.log_prob(labels), plain.entropy()][: 1 + entropy])
 
-    question = Question(labels, temperature, kept if truncated else None, squash)
-    ours = torch.stack(chunked_head(*inputs, question)[: 1 + entropy])
+    question = Question(labels, temperature, kept if truncated else None)
+    hidden, weight, bias = inputs
+    ours = torch.stack(chunked_head(hidden, Head(weight, weight, bias, squash), question)[: 1 + entropy])
     torch.testing.assert_close(ours, expected, atol=2e-5, rtol=1e-5)
     gradients = torch.autograd.grad((expected * mix[: 1 + entropy]).sum(), inputs)
     (ours * mix[: 1 + entropy]).sum().backward()
@@ -44,7 +45,9 @@ def test_logits_for_all_tokens_never_exist_at_once():
     weight = torch.randn(vocabulary, 4, requires_grad=True)
 
     def train(rows):
-        vectors = chunked_head(torch.randn(rows, 4, requires_grad=True), weight, None, Question(torch.arange(rows)))
+        vectors = chunked_head(
+            torch.randn(rows, 4, requires_grad=True), Head(weight, weight), Question(torch.arange(rows))
+        )
         sum(vectors).sum().backward()
 
     few, many = (peak_bytes(train, rows) for rows in (200, 800))

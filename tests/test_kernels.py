@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 import burnish
 from burnish.core.tree import build_tree
-from burnish.kernels import compiler, native, pointwise
+from burnish.kernels import cpu, pointwise
 from burnish.kernels.attention import TreeLayout
 from burnish.kernels.cache import Pool, PrefillLayout, Prompt
+from burnish.kernels.cpu import compiler
 from burnish.kernels.decode import DecodeLayout, Seat, Seating
 from burnish.kernels.embedding import Embedding
 from burnish.kernels.layout import Rule
@@ -44,7 +45,7 @@ def assert_twins(library, function, *shapes, gradients=False, count=3):
     for choice in (library, None):
         torch.manual_seed(0)
         inputs = [torch.randn(shape, requires_grad=gradients) for shape in shapes]
-        with native.using(choice), threads(count if choice else 1):
+        with cpu.using(choice), threads(count if choice else 1):
             output = function(*inputs)
             grads = torch.autograd.grad(output, inputs, torch.randn(output.shape)) if gradients else ()
         results.append([output, *grads])
@@ -73,7 +74,7 @@ def test_bf16_products_round_their_operands_and_not_their_sums(built, rows, dept
 
     left, right, total = torch.randn(rows, depth + 2)[:, 2:], torch.randn(depth, columns), torch.randn(rows, columns)
     weights = [right.T.contiguous(), torch.randn(3, depth)]
-    with native.using(built), threads(3):
+    with cpu.using(built), threads(3):
         check(project(left, weights, torch.bfloat16), left, torch.cat(weights).T)
         for stored in (left, left.T.contiguous().T):
             check(multiply(stored, right, total.clone(), add, torch.bfloat16), left, right, total * add)
@@ -82,7 +83,7 @@ def test_bf16_products_round_their_operands_and_not_their_sums(built, rows, dept
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_a_rows_product_depends_on_neither_its_neighbours_nor_the_threads(built, dtype):
     rows, weight = torch.randn(70, 100), torch.randn(53, 100)
-    with native.using(built):
+    with cpu.using(built):
         alone = project(rows[40:41], [weight], dtype)
         with threads(3):
             assert torch.equal(project(rows, [weight], dtype)[40:41], alone)
@@ -98,7 +99,7 @@ def test_layers_sum_their_gradients_over_two_passes(built, dtype, tolerance, wid
         model = torch.nn.ModuleList([table, gate, up, down])
         Linear.adopt(model, dtype)
         Embedding.adopt(table)
-        with native.using(library), threads(3):
+        with cpu.using(library), threads(3):
             for rows in (50, 7):
                 output = after_swiglu(side_by_side(8 * table(torch.randint(9, (1, rows))), [gate, up]), down)
                 output.backward(torch.randn(output.shape))
@@ -111,24 +112,26 @@ def test_layers_sum_their_gradients_over_two_passes(built, dtype, tolerance, wid
 @few
 @given(sizes, sizes)
 def test_pointwise(built, rows, width):
-    def rotate(x):
-        angles = torch.randn(rows, width).repeat(1, 2)
-        return pointwise.rotate(x[:, 1:], angles.cos(), angles.sin())
+    def split_heads(x, *weights):
+        angles, norms = torch.randn(rows, width).repeat(1, 2), pointwise.HeadNorms(*weights, 0.1) if weights else None
+        return torch.cat(pointwise.split_heads(x[:, 1:], 1, angles.cos(), angles.sin(), norms), 1)
+
+    def softmax_gradient(x, y):
+        return pointwise.softmax_gradient(hidden(x), hidden(x).amax(1), *y[:2], x.argmin(1), y[2], torch.float32)
 
     def hidden(logits):
         return (30 * logits).masked_fill(logits < -1, -torch.inf).index_fill(1, torch.tensor([0]), 1)
 
-    assert_twins(built, lambda x, w: pointwise.rms_norm(x, w, 0.1), (rows, 2, width), (width,), gradients=True)
+    assert_twins(built, lambda x, w: pointwise.rms_norm(x, w, 0.1, x.dtype), (rows, 2, width), (width,), gradients=True)
     assert_twins(built, torch.no_grad()(lambda x: pointwise.swiglu(40 * x)), (1, rows, 2 * width))
-    assert_twins(built, rotate, (rows, 4, 2 * width), gradients=True)
+    assert_twins(built, split_heads, (rows, 5, 2 * width), gradients=True)
+    assert_twins(built, split_heads, (rows, 5, 2 * width), (2 * width,), (2 * width,), gradients=True)
     assert_twins(built, lambda x: pointwise.softmax_sums(hidden(x)), (rows, width))
-    assert_twins(
-        built, lambda x, y: pointwise.softmax_gradient_(hidden(x), hidden(x).amax(1), *y), (rows, width), (2, rows)
-    )
+    assert_twins(built, softmax_gradient, (rows, width), (3, rows))
 
 
 def test_a_logit_that_is_not_a_number_is_not_hidden(built):
-    with native.using(built):
+    with cpu.using(built):
         assert pointwise.softmax_sums(torch.tensor([[0.0, torch.nan, 1.0]]))[1].isnan()
 
 

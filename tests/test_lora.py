@@ -16,7 +16,7 @@ from burnish.build.engine_check import plain_logp
 from burnish.build.sampling import load_policy, write_adapter, write_merged
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
-from burnish.kernels import native
+from burnish.kernels import cpu
 from burnish.kernels.adapters import adapter_weights
 from burnish.kernels.linear import Linear, side_by_side
 from burnish.kernels.pointwise import swiglu
@@ -92,7 +92,7 @@ def test_the_fused_layers_give_the_values_and_gradients_of_peft(kernels, tmp_pat
     [("gpt2", "c_fc", "lm_head"), ("qwen3_moe", "o_proj", "mlp"), ("qwen3_next", "shared_expert.down", "expert_gate")],
 )
 def test_other_families_do_too(library, tmp_path, family, layer, left):
-    with native.using(library):
+    with cpu.using(library):
         names = " ".join(assert_like_peft(family, tmp_path).weights())
     assert layer in names and left not in names
 
@@ -101,7 +101,7 @@ def test_a_vision_model_has_adapters_in_its_language_layers_only(library, tmp_pa
     files, config, policy = adapted(save_tiny_vision_model(tmp_path / "model"), tmp_path)
     write_adapter(files, config, policy.weights(), tmp_path / "adapter")
     theirs, call = AutoPeftModel.from_pretrained(tmp_path / "adapter"), seeing.forking_calls(policy)[0]
-    with native.using(library), torch.no_grad():
+    with cpu.using(library), torch.no_grad():
         ours = policy(pack(seeing.targets_of([call]))).logp
         torch.testing.assert_close(ours, seeing.stock_logp("idefics3", theirs, call), rtol=0, atol=1e-4)
     assert len(policy.weights()) == 28 and all(".text_model." in name for name in policy.weights())
@@ -146,7 +146,7 @@ def test_a_base_held_in_bf16_changes_no_digit(kernels, tmp_path):
 def test_a_frozen_layer_keeps_nothing_for_the_backward_pass(library):
     layer, saved = torch.nn.Linear(8, 8).requires_grad_(False), []
     Linear.adopt(layer, torch.float32)
-    with native.using(library), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+    with cpu.using(library), torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         side_by_side(rows := torch.ones(3, 8, requires_grad=True), [layer]).sum().backward()
     assert not saved and rows.grad[0].tolist() == pytest.approx(layer.weight.sum(0).tolist(), abs=1e-6)
 
@@ -219,7 +219,7 @@ def test_what_cannot_be_adapted_is_refused_before_the_weights_load(settings, mon
 
 
 @pytest.mark.parametrize(
-    ("device", "precision", "gigabytes"), [("cuda", "bf16", 12.7), ("cpu", "bf16", 17.7), ("cuda", "fp32", 20.0)]
+    ("device", "precision", "gigabytes"), [("cuda", "bf16", 11.95), ("cpu", "bf16", 17.7), ("cuda", "fp32", 20.0)]
 )
 def test_rl_on_a_4b_model_fits_in_24_gb(tmp_path, monkeypatch, device, precision, gigabytes):
     shape = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}

@@ -25,7 +25,7 @@ from burnish.core.errors import Interrupted
 from burnish.core.targets import sampled_targets
 from burnish.core.threads import Stop
 from burnish.core.tree import pack
-from burnish.kernels import native
+from burnish.kernels import cpu
 from burnish.kernels.heap import bytes_in_use
 from burnish.learner.split import deal
 from burnish.models.files import ModelFiles
@@ -86,7 +86,7 @@ def spawn(cluster):  # noqa: F811
 
 @pytest.fixture(autouse=True)
 def _native(library):
-    with native.using(library):
+    with cpu.using(library):
         yield
 
 

@@ -8,7 +8,7 @@ from burnish.chat.codec import Codec
 from burnish.core.records import Episode
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
-from burnish.kernels import native
+from burnish.kernels import cpu
 from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
 from tests.numeric import engine, requests, sample, stock_logp
@@ -41,6 +41,6 @@ def test_drift_in_fp32(files):
 
 
 def test_drift_in_bf16(files, library):
-    with native.using(library):
+    with cpu.using(library):
         mean, _ = drift(files, Policy(files.load_network(CPU), torch.bfloat16))
     assert mean <= 0.02

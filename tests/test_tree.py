@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from burnish.core.records import Call, Sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import build_tree, pack
+from burnish.kernels import pointwise
 from burnish.models import tuned
 from burnish.models.policy import Policy
 from tests.numeric import episode, gradient, relative_error, stock_logp
@@ -91,7 +92,7 @@ def test_tuned_layers_are_used_and_leave_the_parameters_as_they_were(family):
 
 
 def test_a_tuned_layer_that_is_wrong_gives_way_to_the_stock_one(monkeypatch):
-    monkeypatch.setattr(tuned, "rotate", lambda x, cos, sin: x)
+    monkeypatch.setattr(pointwise, "rotated", lambda x, cos, sin: x)
     policy = Policy(tiny_network())
     assert policy.tier.name == "fast" and "tuned layers failed" in policy.tier_reason
     assert not isinstance(policy.network.model.layers[0].self_attn, tuned.Attention)

@@ -10,16 +10,15 @@ import pytest
 from burnish.core.records import Call, Episode, Request, Sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import build_tree, input_ids
-from burnish.kernels import extend
+from burnish.kernels import decode, extend
 from burnish.kernels.cache import Pool, slots_of
 from burnish.kernels.layout import PAGE
 from burnish.learner.passes import Budget, Models, Passes
 from burnish.learner.split import READ_AGAIN
-from burnish.models import decoder
 from burnish.models.policy import Policy
 from burnish.models.prefixes import Prefixes
 from burnish.samplers.embedded import EmbeddedSampler
-from tests.numeric import engine, requests, sample
+from tests.numeric import change_device, engine, requests, sample
 from tests.test_budgets import run_out_of_memory
 from tests.test_sampler import OFTEN, assert_sampled_from
 from tests.tiny import FAST, tiny_network
@@ -98,13 +97,13 @@ def test_the_sampler_computes_each_token_of_the_tree_once(delay):
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("graphs", [False, True])
-def test_long_replies_small_passes_and_bursts_match_stock(monkeypatch, graphs):
-    monkeypatch.setitem(decoder.PREFILL_TOKENS, "cpu", 20)
+@pytest.mark.parametrize("burst", [1, 16])
+def test_long_replies_small_passes_and_bursts_match_stock(monkeypatch, burst):
+    change_device(monkeypatch, prefill_tokens=20, burst=burst)
     monkeypatch.setattr(extend, "GATHERED_KEYS", 300)
+    monkeypatch.setattr(decode, "GATHERED_KEYS", 100)
     policy = Policy(tiny_network("qwen2", sliding_window=40))
-    policy.tier.graphs, sampler = graphs, engine(policy, OFTEN[:4])
-    sampler.burst = decoder.LONGEST_BURST if graphs else 1
+    sampler = engine(policy, OFTEN[:4])
     calls = flat(converse(sampler, grouped_prompts(2, 2), 3, forks=0.4, longest=40, delay=1))
     calls += sample(sampler, requests([calls[0].context_ids + text(random.Random(0), size) for size in (130, 7)]))
     assert_sampled_from(tiny_network("qwen2", sliding_window=40), calls)
@@ -194,7 +193,7 @@ def test_nothing_from_older_weights_is_reused():
         sampler._conversing = True  # or the cache would be dropped for another reason
         assert_sampled_from(other, sample(sampler, following(call)))
     sampler.rest()
-    assert sampler._decoder is None
+    assert pool_of(sampler).pages == 1 and not pool_of(sampler)._layers
 
 
 def test_running_out_of_memory_drops_the_cache_and_goes_on(caplog):
@@ -225,7 +224,7 @@ def test_no_page_is_leaked_or_used_twice(seed):
 
     for _ in range(40):
         arrivals = [arrival() for _ in range(rng.choice([0, 1, 3, 12]))]
-        extensions = [(each, slots_of(each.prompt.pages).tolist()) for each in prefixes.seat(arrivals)]
+        extensions = [(each, slots_of(each.prompt.pages).tolist()) for each in prefixes.seat(arrivals, burst=71)]
         for each, own in extensions:
             memory.update((own[at], each.ids[: at + 1]) for at in range(each.start, len(each.ids)))
         pool.copy_all_layers({slot: source for each, _ in extensions for slot, source in each.copied.items()})
@@ -282,6 +281,7 @@ def test_a_request_may_be_cancelled_and_asked_again_at_any_moment():
 def test_a_cancelled_request_frees_its_pages():
     sampler = engine(Policy(tiny_network()))
     sampler.step(asked := requests(grouped_prompts(2, 2)))
+    sampler.step([])
     before = pool_of(sampler).used
     sampler.step([], asked[1:])
     assert (before, pool_of(sampler).used) == (1 + 2 * 2 + 4, 3 + 1)

@@ -17,7 +17,6 @@ from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.learner.split import micro_batches
 from burnish.models import vision_encoder
-from burnish.models.decoder import LONGEST_BURST
 from burnish.models.files import ModelFiles
 from burnish.models.general import GeneralTier
 from burnish.models.policy import Policy
@@ -163,11 +162,11 @@ def test_a_context_may_end_inside_the_cache_of_its_last_picture(policy_of):
     assert_sampled_from("qwen3_vl", calls)
 
 
-def test_bursts_graphs_and_the_uncached_decoder_keep_three_axes(folder_of):
+def test_bursts_and_the_uncached_decoder_keep_three_axes(folder_of):
     policy = load(folder_of("qwen2_vl"))
     asked = ask(policy, ["a", A, "b"], ["a", TALL, "b", A, "c"], ["a"], max_tokens=6, members=2)[1:]
-    policy.tier.graphs, bursting = True, engine(policy)
-    bursting.burst = LONGEST_BURST
+    bursting = engine(policy)
+    bursting.burst = 16
     calls = sample(bursting, asked)
     policy.network.get_decoder().set_attn_implementation("eager")
     policy.tier = GeneralTier(policy.network, cached=False)

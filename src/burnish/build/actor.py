@@ -11,7 +11,7 @@ from burnish.build.clustering import has_ranks, spawn_replicas, spawn_workers
 from burnish.build.engines import open_engines
 from burnish.build.inputs import Inputs
 from burnish.build.playing import open_codec, open_player
-from burnish.build.sampling import embed, load_policy, open_shelf
+from burnish.build.sampling import bound_cache, embed, load_policy, open_shelf
 from burnish.chat.codec import Codec
 from burnish.cluster.remote import Spawn
 from burnish.cluster.rollouts import Replica
@@ -27,6 +27,7 @@ from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
 from burnish.rollout.evaluation import Evaluation
 from burnish.rollout.players import Players
+from burnish.samplers.embedded import EmbeddedSampler
 from burnish.samplers.pool import Pool
 
 MOST_EXPANDED = 20  # prompts with pictures whose length is checked, since each needs the image processor
@@ -47,11 +48,14 @@ class Site:
 
 @dataclass(frozen=True)
 class Actor:
-    config: Config  # with the sampler's budget chosen
     policy: Policy | None  # for a learner in this process
     sampler: Sampler
     players: Players
     evaluation: Callable[[], Awaitable[tuple[Metrics, list[Group]]]] | None
+
+    def bound_cache(self, config: Config) -> Config:
+        """Choose the budget of a sampler in this process, once all else is loaded, and return the config with it."""
+        return bound_cache(config, self.sampler) if isinstance(self.sampler, EmbeddedSampler) else config
 
 
 def open_model(config: Config, inputs: Inputs) -> tuple[ModelFiles, Codec]:
@@ -75,7 +79,7 @@ def load_actor(config: Config, inputs: Inputs, site: Site, learns_here: bool) ->
     sampler: Sampler
     if policy is not None and samples_here:
         own = load_policy(files, config) if learns_here and settings.fp8 != "off" else policy
-        config, sampler = embed(config, files, own, site.compute, learns_here or config.cluster.placement == "together")
+        sampler = embed(config, files, own, site.compute, learns_here or config.cluster.placement == "together")
         forget = sampler.forget
     else:
         sampler = _open_pool(config, site, replicas)
@@ -88,7 +92,7 @@ def load_actor(config: Config, inputs: Inputs, site: Site, learns_here: bool) ->
         await forget()  # a resumed run would not have what the evaluation left in the cache
         return result
 
-    return Actor(config, policy, sampler, players, evaluate if inputs.held_out else None)
+    return Actor(policy, sampler, players, evaluate if inputs.held_out else None)
 
 
 def describe(config: Config, files: ModelFiles, policy: Policy | None) -> str:

@@ -54,7 +54,7 @@ def check_model(config: Config, display: Display) -> None:
 
 def _tier(files: ModelFiles, config: Config) -> Iterator[str]:
     # The check reads only a small copy, so this memory is never touched.
-    tier, reason = choose_tier(files.empty_network().to_empty(device="cpu"), compute_dtype(config), plain=True)
+    tier, reason = choose_tier(files.empty_network().to_empty(device="cpu"), compute_dtype(config))
     meaning = "a shared prefix is computed once" if tier.shares_prefixes else "each sequence is computed alone"
     yield f"{tier.name}: {meaning}" + f" ({reason})" * bool(reason)
 

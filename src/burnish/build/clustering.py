@@ -19,6 +19,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.threads import Compute
 from burnish.core.workers import cores
 from burnish.display.display import Display
+from burnish.kernels.device import device_of, refuse_named_gpu, wants_gpu
 from burnish.models.files import ModelFiles
 from burnish.samplers.pool import Pool
 
@@ -37,33 +38,30 @@ def machines(
         with using_hardware(config):
             yield config, None
         return
-    if config.device.startswith("cuda:"):
-        raise BurnishError(
-            "On a cluster, Ray chooses each process's GPU. Set device to cuda, and CUDA_VISIBLE_DEVICES."
-        )
+    refuse_named_gpu(config.device)
     with Cluster(settings) as cluster:
         patience = config.rollout.stall_minutes and 60 * config.rollout.stall_minutes
         if cluster.private:
             chosen = _choose(config, check, training)
         else:
             joined = {"cluster": settings.model_copy(update={"address": settings.address or "auto"})}
-            gpu = config.device == "cuda" or (config.device == "auto" and cluster.gpus > 0)
+            gpu = wants_gpu(config.device, cluster.gpus)
             chosen = cluster.ask(
                 partial(_choose, portable(config).model_copy(update=joined), check, training), gpu, patience
             )
         config = config.model_copy(update=chosen)
-        settings = config.cluster
+        settings, gpu = config.cluster, device_of(config.device).takes_gpu
         ranks = settings.learners * settings.tensor_parallel * (training and has_ranks(config))
         samplers = 0 if config.sampler.url else settings.samplers
-        cluster.place(ranks, samplers, settings.placement == "together", config.device == "cuda", patience)
+        cluster.place(ranks, samplers, settings.placement == "together", gpu, patience)
         here = not settings.samplers or (training and not ranks)  # whether this process has a model
-        with using_hardware(config) if here and (config.device == "cpu" or not ranks) else contextlib.nullcontext():
+        with using_hardware(config) if here and not (gpu and ranks) else contextlib.nullcontext():
             yield config, cluster.spawn
 
 
 def has_ranks(config: Config) -> bool:
     """On CUDA the learner always leaves the main process with the others, since Ray would not know of its GPU."""
-    return config.cluster.has_ranks or (config.cluster.used and config.device == "cuda")
+    return config.cluster.has_ranks or (config.cluster.used and wants_gpu(config.device, 0))
 
 
 def portable(config: Config) -> Config:
@@ -89,14 +87,15 @@ def spawn_workers(config: Config, spawn: Spawn, replicas: list[Replica]) -> Work
 def _choose(config: Config, check: Callable[[Config], None], training: bool) -> dict[str, Any]:
     """What follows from the machines that will do the work."""
     settings, chosen = config.cluster, choose_hardware(config, Display(quiet=True))
-    elsewhere = settings.env_workers or (not config.sampler.url and (chosen.device == "cuda" or not training))
+    gpu = device_of(chosen.device).takes_gpu
+    elsewhere = settings.env_workers or (not config.sampler.url and (gpu or not training))
     if not settings.samplers and elsewhere:
         if config.sampler.transfer == "broadcast":
             raise BurnishError(
                 "A broadcast leaves from the main process, to engines at sampler.url. "
                 "Set that, or unset sampler.transfer."
             )
-        shares = training and chosen.device == "cuda" and not config.sampler.url
+        shares = training and gpu and not config.sampler.url
         sharing = {"placement": "together", "samplers": settings.learners * settings.tensor_parallel}
         settings = settings.model_copy(update=sharing if shares else {"samplers": 1})
     if config.threads is None and settings.address is None:

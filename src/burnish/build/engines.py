@@ -10,6 +10,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.protocols import Sampler, Score
 from burnish.core.targets import Array, Targets
 from burnish.core.threads import Compute
+from burnish.kernels.device import device_of
 from burnish.models.files import ModelFiles
 from burnish.models.lora import Adapters
 from burnish.samplers.broadcast import Broadcast, vllm_collectives
@@ -38,7 +39,7 @@ def open_engines(
         context_length=min(filter(None, (files.context_length, config.rollout.max_episode_tokens)), default=None),
         truncates=config.rollout.top_k is not None,
         broadcast=settings.transfer == "broadcast",
-        shares_gpu=sleeps and device.type == "cuda",
+        shares_gpu=sleeps and device_of(device).takes_gpu,
         lora_rank=config.lora.rank,
         lora_targets=tuple(sorted({name.rpartition(".")[2] for name in targets})),
     )
@@ -97,6 +98,6 @@ def _check_broadcast(kind: str, device: torch.device, needs: Needs) -> None:
             "broadcast. Set sampler.transfer to disk."
         )
     if kind == "vllm":
-        if device.type != "cuda":
+        if not device_of(device).takes_gpu:
             raise BurnishError("vLLM takes a broadcast only over NCCL, from a GPU. Set sampler.transfer to disk.")
         vllm_collectives()

@@ -31,6 +31,7 @@ def run_evaluation(config: Config, inputs: Inputs, display: Display) -> Metrics:
             scores = evaluate_supervised(config, inputs, site, stop)
         else:
             actor = load_actor(config, inputs, site, learns_here=False)
+            actor.bound_cache(config)
             with stop.on_signals():
                 scores = site.compute.run(stop.race(_evaluate(actor, site, elsewhere)), when_stalled=stop.check)
     display.say("reward " * ("reward" in scores) + describe_scores(scores))

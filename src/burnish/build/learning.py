@@ -12,7 +12,14 @@ import torch
 
 from burnish.build.actor import Site
 from burnish.build.clustering import has_ranks, portable
-from burnish.build.hardware import check_memory, compute_dtype, offloads, round_budget, using_hardware
+from burnish.build.hardware import (
+    check_memory,
+    compute_dtype,
+    offloads,
+    reporting_out_of_memory,
+    round_budget,
+    using_hardware,
+)
 from burnish.build.sampling import load_policy, tuning, write_adapter, write_merged
 from burnish.cluster.learners import LearnerProxy
 from burnish.cluster.remote import Spawn
@@ -24,8 +31,9 @@ from burnish.core.protocols import Learner, Role
 from burnish.core.records import Group, Metrics
 from burnish.core.threads import Compute, Stop
 from burnish.display.episodes import exact_episodes
+from burnish.kernels.device import device_of
 from burnish.kernels.head import KEPT_LOGITS
-from burnish.kernels.machine import free_memory
+from burnish.kernels.machine import free_memory, is_out_of_memory
 from burnish.kernels.meters import Trace, measuring
 from burnish.kernels.shards import local
 from burnish.learner.learner import TreeLearner
@@ -49,8 +57,6 @@ from burnish.models.shrink import decoder_layers
 from burnish.models.writing import write_trained
 from burnish.store.episodes import encode_groups
 
-SATURATING_TOKENS = {"cpu": 512, "cuda": 8192}  # a larger micro-batch is no faster
-MOST_TOKENS = {"cpu": 2**14, "cuda": 2**17}
 ACTIVATION_SHARE = 0.7  # of the memory left beside the weights, their gradient and Adam's moments
 GATHERED_COPIES = 4  # of a rank's weights that are in use: the weights, their gradient, and a buffer for each
 RANKS_NEED = {"model", "teacher", "seed", "precision", "threads", "kernels", "cluster"}
@@ -143,9 +149,11 @@ def build_learner(
     config: Config, models: Models, compute: Compute, stop: Stop, team: Team = ALONE
 ) -> tuple[Config, TreeLearner]:
     """The learner, and the config with its budget chosen."""
-    policy, fitting = models.policy, min(team.everyone(_fitting_tokens(models, team)))
-    saturating = SATURATING_TOKENS[policy.device.type]
-    tokens = config.learner.token_budget or round_budget(max(fitting, 256), MOST_TOKENS[policy.device.type])
+    device = device_of(models.policy.device)
+    for model in (*models.trained, *models.frozen.values()) if device.warms_up else ():
+        model.warm_up(learns=model in models.trained)
+    fitting, saturating = min(team.everyone(_fitting_tokens(models, team))), device.saturating_tokens
+    tokens = config.learner.token_budget or round_budget(max(fitting, 256), device.most_tokens)
     learner = TreeLearner(
         models,
         build_loss(config),
@@ -184,17 +192,19 @@ def _load_rank(
     companions = open_companions(config, files)
     team.agreed(partial(check_memory, config, files, companions, team.neighbours))
     load = partial(_load_shard, config, team)
-    models = build_models(config, files, load(files, "policy"), companions, load)
-    chosen, learner = build_learner(config, models, compute, stop, team)
+    with reporting_out_of_memory(config):
+        models = build_models(config, files, load(files, "policy"), companions, load)
+        chosen, learner = build_learner(config, models, compute, stop, team)
     return learner, (chosen.learner, {role: model.fingerprint() for role, model in models.frozen.items()})
 
 
 def _load_shard(config: Config, team: Ranks, files: ModelFiles, role: Role) -> Policy:
     try:
-        holder = Sharded(files, team.mesh, team.world, offloads(config), team.tick, tuning(files, config, role))
-        return Policy(holder.network, compute_dtype(config), plain=config.kernels == "torch", holder=holder)
+        dtype, held = compute_dtype(config), tuning(files, config, role)
+        holder = Sharded(files, team.mesh, team.world, offloads(config), team.tick, dtype, held)
+        return Policy(holder.network, dtype, holder=holder)
     except (AttributeError, TypeError, ValueError, RuntimeError, LookupError) as error:
-        if is_cut_off(error):
+        if is_cut_off(error) or is_out_of_memory(error):
             raise
         raise BurnishError(
             f"{files.name} ({files.config.model_type}) cannot be run in shards: {first_line(error)}. "
@@ -237,7 +247,7 @@ def _fitting_tokens(models: Models, team: Team) -> float:
     for network in networks if team.sharded else ():
         layers = [sum(weight.numel() for weight in layer.parameters()) for layer in decoder_layers(network)]
         fixed += GATHERED_COPIES * (network.num_parameters() - sum(layers) + max(layers, default=0))
-    free = free_memory(device) // (team.neighbours if device.type == "cpu" else 1)
+    free = free_memory(device) // (team.neighbours if device_of(device).in_host_memory else 1)
     per_token = 0
     for model in models.trained:
         per_token += model.holder(partial(activation_bytes_per_token, model))

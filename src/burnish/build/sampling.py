@@ -7,16 +7,17 @@ from pathlib import Path
 import torch
 
 from burnish.build.engines import open_engines
-from burnish.build.hardware import compute_dtype, round_budget
+from burnish.build.hardware import compute_dtype, held_frozen, round_budget
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.protocols import Role, Sampler, Weights
 from burnish.core.threads import Compute
 from burnish.kernels import fp8
 from burnish.kernels.adapters import adapter_weights
-from burnish.kernels.machine import free_memory
+from burnish.kernels.device import device_of
+from burnish.kernels.machine import free_memory, is_out_of_memory
 from burnish.models.files import ModelFiles
-from burnish.models.footprint import cache_bytes_per_token, decoding_bytes
+from burnish.models.footprint import cache_bytes_per_token, packed_bytes
 from burnish.models.frozen import load_frozen
 from burnish.models.lora import Adapters, Tuning
 from burnish.models.policy import Policy
@@ -28,14 +29,13 @@ from burnish.store.chain import check_base
 from burnish.store.folder import RunFolder
 from burnish.store.weights import Shelf, write_weights
 
-CACHE_SHARE = 0.25  # of the free memory
-LORA_CACHE_SHARE = 0.5  # of what is left of it, since no gradient or moments of the whole model are to come
-MOST_CACHE_TOKENS = {"cpu": 2**15, "cuda": 2**20}
+LOGIT_COPIES = 3  # that drawing a token holds at once
+PREFILL_WIDTHS = 32  # numbers in fp32 that a token of a prompt holds at once, in widths of the residual stream
 
 
 def tuning(files: ModelFiles, config: Config, role: Role = "policy") -> Tuning | None:
-    """None where whole models are trained."""
-    if config.lora.rank is None:
+    """None where a model keeps fp32 weights that could learn."""
+    if not held_frozen(config, role):
         return None
     adapters = Adapters(files, config.lora) if role in ("policy", "critic") else None
     return Tuning(compute_dtype(config), adapters, config.seed)
@@ -45,31 +45,41 @@ def load_policy(files: ModelFiles, config: Config, role: Role = "policy") -> Pol
     device, held = torch.device(config.device), tuning(files, config, role)
     network = held.attach(load_frozen(files, device, held.dtype), device) if held else files.load_network(device)
     try:
-        return Policy(network, compute_dtype(config), plain=config.kernels == "torch")
+        return Policy(network, compute_dtype(config))
     except (AttributeError, TypeError, ValueError, RuntimeError, LookupError) as error:
+        if is_out_of_memory(error):
+            raise
         raise BurnishError(
             f"{files.name} ({files.config.model_type}) cannot be run as a body and an output head: "
             f"{first_line(error)}. Choose another model."
         ) from error
 
 
-def embed(
-    config: Config, files: ModelFiles, policy: Policy, compute: Compute, takes_turns: bool
-) -> tuple[Config, EmbeddedSampler]:
-    """The config has the sampler's budget chosen."""
-    room, mode = CACHE_SHARE * free_memory(policy.device), config.sampler.fp8
-    if adapter := adapter_weights(policy.network):
-        coming = 2 * sum(weight.nbytes for weight in adapter.values())
-        coming += decoding_bytes(files.skeleton, policy.dtype, policy.device.type, config.kernels == "native")
-        room, mode = LORA_CACHE_SHARE * (free_memory(policy.device) - coming), "off"
-        for name, weight in policy.network.named_parameters() if config.sampler.fp8 != "off" else ():
+def embed(config: Config, files: ModelFiles, policy: Policy, compute: Compute, takes_turns: bool) -> EmbeddedSampler:
+    """Return a sampler of the policy, with its kernels checked. Its cache has no bound until `bound_cache`."""
+    mode = config.sampler.fp8
+    if (adapter := adapter_weights(policy.network)) and mode != "off":
+        for name, weight in policy.network.named_parameters():
             if name not in adapter and fp8.applies(name, weight):  # once, and never the adapters, as in an engine
-                weight.copy_(fp8.rounded(weight.float(), config.sampler.fp8))
-    fitting = room / cache_bytes_per_token(policy)
-    cache_tokens = config.sampler.cache_tokens or round_budget(fitting, MOST_CACHE_TOKENS[policy.device.type])
-    engine = Engine(policy, files.stop_ids, files.detokenise, config.sampler.max_batch, cache_tokens)
-    settings = config.sampler.model_copy(update={"cache_tokens": cache_tokens})
-    return config.model_copy(update={"sampler": settings}), EmbeddedSampler(engine, compute, takes_turns, mode)
+                weight.copy_(fp8.rounded(weight.float(), mode))
+        mode = "off"
+    engine = Engine(policy, files.stop_ids, files.detokenise, config.sampler.max_batch)
+    if device_of(policy.device).warms_up:
+        engine.warm_up()
+    return EmbeddedSampler(engine, compute, takes_turns, mode)
+
+
+def bound_cache(config: Config, sampler: EmbeddedSampler) -> Config:
+    """Give the sampler its budget, and return the config with it. All that is held while sampling must be loaded."""
+    policy, settings = sampler.engine.policy, config.sampler
+    device, head = device_of(policy.device), policy.network.get_output_embeddings()
+    free = free_memory(policy.device) - packed_bytes(policy.network, policy.dtype, device, config.kernels == "native")
+    working = LOGIT_COPIES * settings.max_batch * head.out_features
+    working += PREFILL_WIDTHS * device.prefill_tokens * head.in_features
+    room = min(device.cache_share * free, max(free - 4 * working, free / 2))
+    fitting = round_budget(room / cache_bytes_per_token(policy), device.most_cache_tokens, digits=4)
+    sampler.engine.scheduler.most_tokens = tokens = settings.cache_tokens or fitting
+    return config.model_copy(update={"sampler": settings.model_copy(update={"cache_tokens": tokens})})
 
 
 def open_replica(config: Config, folder: Path, compute: Compute, stack: ExitStack) -> tuple[Sampler, Shelf]:
@@ -78,7 +88,9 @@ def open_replica(config: Config, folder: Path, compute: Compute, stack: ExitStac
     shelf = open_shelf(config, files, folder)
     if config.sampler.kind != "embedded":
         return Pool(open_engines(config, files, compute, shelf, stack)), shelf
-    return embed(config, files, load_policy(files, config), compute, config.cluster.placement == "together")[1], shelf
+    sampler = embed(config, files, load_policy(files, config), compute, config.cluster.placement == "together")
+    bound_cache(config, sampler)
+    return sampler, shelf
 
 
 def open_shelf(config: Config, files: ModelFiles, folder: Path) -> Shelf:

@@ -6,7 +6,7 @@ import itertools
 from burnish.build.actor import describe
 from burnish.build.hardware import check_memory, choose_hardware, using_hardware
 from burnish.build.playing import open_codec
-from burnish.build.sampling import embed, load_policy
+from burnish.build.sampling import bound_cache, embed, load_policy
 from burnish.chat.stage import Stage, Venue
 from burnish.chat.turn import Answer, Turn
 from burnish.config.schema import Config
@@ -41,7 +41,8 @@ def run_server(config: Config, display: Display) -> None:
     with Gateway(config.gateway, config.model) as gateway, using_hardware(config):
         policy = load_policy(files, config)
         display.say(describe(config, files, policy))
-        config, sampler = embed(config, files, policy, compute, takes_turns=False)
+        sampler = embed(config, files, policy, compute, takes_turns=False)
+        bound_cache(config, sampler)
         speaker = Forgetful(Venue(codec, config.rollout, config.chat, files.context_length), sampler, config.seed)
 
         async def serve() -> None:

@@ -17,7 +17,7 @@ import torch
 from burnish.build.actor import Site, describe
 from burnish.build.clustering import has_ranks
 from burnish.build.inputs import Inputs, build_order
-from burnish.build.learning import SATURATING_TOKENS, build_loss, build_models, load_learner, open_companions
+from burnish.build.learning import build_loss, build_models, load_learner, open_companions
 from burnish.build.running import Parts
 from burnish.build.sampling import load_policy
 from burnish.chat.labelling import Labeller
@@ -30,6 +30,7 @@ from burnish.core.targets import Array
 from burnish.core.threads import Stop
 from burnish.credit.imitation import ImitationCredit, PreferenceCredit
 from burnish.data.tasks import Row, Tasks, fingerprint
+from burnish.kernels.device import device_of
 from burnish.learner.passes import Budget, Models, Passes
 from burnish.losses.imitation import ImitationLoss
 from burnish.losses.preference import PreferenceLoss
@@ -152,7 +153,7 @@ def refer_to_policy(
 
 def _scorer(config: Config, models: Models, site: Site, stop: Stop) -> Score:
     """A learner's `score`, without its optimiser's memory."""
-    saturating = SATURATING_TOKENS[models.policy.device.type]
+    saturating = device_of(models.policy.device).saturating_tokens
     passes = Passes(models, Budget(config.learner.token_budget or 2 * saturating, saturating=saturating), stop.check)
     return lambda role, targets: site.compute(passes.within_memory, partial(passes.score, role, targets))
 

@@ -58,8 +58,8 @@ def _assemble(
     config: Config, inputs: Inputs, companions: Companions, site: Site, stop: Stop
 ) -> Parts[list[Group], Any]:
     actor = load_actor(config, inputs, site, learns_here=not has_ranks(config))
-    learning = load_learner(actor.config, actor.policy, companions, site, stop)
-    config, learner = learning.config, learning.learner
+    learning = load_learner(config, actor.policy, companions, site, stop)
+    config, learner = actor.bound_cache(learning.config), learning.learner
     sampler = Checked(actor.sampler, partial(check_engines, config, site.files, actor.sampler, learner.score))
     source = build_source(config, inputs, actor.players, sampler)
     scored = any(domain.scored for domain in config.whole_domains().values())

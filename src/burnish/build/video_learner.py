@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from burnish.build.functions import bind
-from burnish.build.hardware import DTYPES, choose_device
+from burnish.build.hardware import DTYPES
 from burnish.cluster.learners import LearnerProxy
 from burnish.cluster.ray import Cluster
 from burnish.cluster.remote import Spawn
@@ -27,6 +27,7 @@ from burnish.diffusion.learner import VideoLearner
 from burnish.diffusion.memory import check_memory, needs
 from burnish.diffusion.model import VideoModel
 from burnish.diffusion.rewards import BUILT_IN
+from burnish.kernels.device import choose_device, device_of, refuse_named_gpu, wants_gpu
 from burnish.kernels.machine import has_native_bf16
 from burnish.learner.team import ALONE, Team
 from burnish.models.settings import LoraSettings
@@ -39,14 +40,13 @@ def machines(config: DiffusionConfig, training: bool) -> Iterator[tuple[Diffusio
     if not ranks.has_ranks:
         yield config.model_copy(update=_choose(config, training)), None
         return
-    if config.device.startswith("cuda:"):
-        raise BurnishError("Ray chooses each rank's GPU. Set device to cuda, and CUDA_VISIBLE_DEVICES.")
+    refuse_named_gpu(config.device)
     patience = ranks.stall_minutes and 60 * ranks.stall_minutes
     chosen = None if ranks.address else _choose(config, training)
     with Cluster(_layout(config)) as cluster:
-        gpu = config.device == "cuda" or (config.device == "auto" and cluster.gpus > 0)
+        gpu = wants_gpu(config.device, cluster.gpus)
         chosen = chosen or cluster.ask(partial(_choose, _portable(config), training), gpu, patience)
-        cluster.place(ranks.learners, 0, False, chosen["device"] == "cuda", patience)
+        cluster.place(ranks.learners, 0, False, wants_gpu(chosen["device"], cluster.gpus), patience)
         yield config.model_copy(update=chosen), cluster.spawn
 
 
@@ -121,7 +121,8 @@ def _choose(config: DiffusionConfig, training: bool) -> dict[str, Any]:
     threads = threads if ranks.address else max(min(cores(), threads) // ranks.learners, 1)
     files, lora = PipelineFiles.open(config.model, config.video), config.lora if training else LoraSettings()
     sizes = needs(files, lora, DTYPES[precision], training, training and config.loss.anchor > 0)
-    if not (ranks.address and (device == "cpu" or ranks.offload)):  # how many ranks share a host is not known yet
+    on_host = device_of(device).in_host_memory or ranks.offload
+    if not (ranks.address and on_host):  # how many ranks share a host is not known yet
         check_memory(files.name, *sizes, ranks, device)
     return {"device": device, "precision": precision, "threads": config.threads or threads}
 

@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from burnish.core.errors import BurnishError, Interrupted
 from burnish.core.protocols import State
 from burnish.core.targets import Array
 from burnish.core.threads import Compute, Stop
+from burnish.kernels.machine import release_cached_memory
 from burnish.kernels.shards import whole
 from burnish.learner.team import Stranded, is_cut_off
 from burnish.store.tensors import read_tensors, write_tensors
@@ -94,8 +93,7 @@ class Rank:
 
     async def _answer(self, value: Any, error: BaseException | None) -> Answer:
         self._tick()
-        if torch.cuda.is_initialized():  # a sampler may be waiting for this device
-            await self._compute(torch.cuda.empty_cache)
+        await self._compute(release_cached_memory)  # A sampler may be waiting for this device.
         return Answer(None if self._index else value, error, self._learner.updates, self._learner.steps)
 
     def _tick(self) -> None:

@@ -64,7 +64,7 @@ class Config(RunConfig):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The type of matrix products; master weights are always fp32. auto is bf16 where the hardware has it."""
     kernels: Literal["auto", "native", "torch"] = "auto"
-    """native (C on a CPU; FlexAttention and graphs on a GPU) or plain torch. auto is native where it can be built."""
+    """native (C on a CPU; Triton and graphs on a GPU) or plain torch. auto is native where it can be built."""
     data: DataSettings = DataSettings()
     rollout: RolloutSettings = RolloutSettings()
     eval: EvalSettings = EvalSettings()

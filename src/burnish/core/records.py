@@ -49,6 +49,14 @@ class Learnt(TypedDict, total=False):
     clipped: list[int]  # those that the objective left no gradient
 
 
+@dataclass
+class Company:
+    """How many replies the embedded sampler decoded together with one. It feeds the metrics, and is not stored."""
+
+    passes: float = 0.0  # its share of the sampler's passes: one that n replies share counts 1 / n for each
+    most: int = 0  # replies in one of those passes
+
+
 @dataclass(eq=False)
 class Call:
     """One request to the sampler, and its answer.
@@ -72,6 +80,7 @@ class Call:
     fork: str | None = None  # why the context does not extend an earlier call
     media: tuple[Placed, ...] = ()  # the pictures of the whole context, in order
     learnt: Learnt | None = None
+    company: Company = field(default_factory=Company, repr=False)
 
     @property
     def context_ids(self) -> list[int]:

@@ -6,6 +6,7 @@ from burnish.core.errors import BurnishError
 from burnish.diffusion.files import PipelineFiles
 from burnish.diffusion.model import adapt
 from burnish.diffusion.settings import RankSettings
+from burnish.kernels.device import device_of
 from burnish.kernels.machine import free_memory
 from burnish.models.settings import LoraSettings
 
@@ -30,7 +31,7 @@ def needs(
 
 def check_memory(name: str, sharded: dict[str, int], copied: dict[str, int], ranks: RankSettings, device: str) -> None:
     """On this machine: its host memory if all is kept there, and otherwise one GPU's."""
-    on_host = device == "cpu" or ranks.offload
+    on_host = device_of(device).in_host_memory or ranks.offload
     sizes = {what: size / (1 if on_host else ranks.learners) for what, size in sharded.items()}
     sizes |= {what: size * (ranks.learners if on_host else 1) for what, size in copied.items()}
     if (total := sum(sizes.values())) > (free := free_memory(torch.device("cpu" if on_host else device))):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy
+from torch.distributed.fsdp import FSDPModule
 
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.extras import need
@@ -17,7 +17,7 @@ from burnish.diffusion.files import PipelineFiles, diffusers, reading
 from burnish.diffusion.settings import BackpropSettings, VideoSettings
 from burnish.learner.team import Ranks, Team
 from burnish.models.settings import LoraSettings
-from burnish.models.sharding import shard
+from burnish.models.sharding import offload_policy, shard
 
 KEPT_PROMPTS = 32
 
@@ -124,7 +124,7 @@ class VideoModel:
     def _place(self, network: Any, team: Team) -> Any:
         if not isinstance(team, Ranks):
             return nn.Module.to(network, self.device)
-        policy = CPUOffloadPolicy(pin_memory=self.device.type == "cuda") if self.offload else OffloadPolicy()
+        policy = offload_policy(self.offload, self.device.type)
         for block in _blocks(network).values():
             shard(block, team.world, policy, 1)
             block.register_forward_pre_hook(lambda *_: team.tick(), prepend=True)

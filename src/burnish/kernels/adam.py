@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from burnish.kernels import native
+from burnish.kernels.seam import Kernel
 
 
 @dataclass(frozen=True)
@@ -19,30 +19,39 @@ class Slot:
     step: Tensor
 
 
+@dataclass(frozen=True)
+class Update:
+    """The numbers of one update."""
+
+    grad_scale: float
+    rate: float
+    betas: tuple[float, float]
+    eps: float
+    decay: float
+
+
 @torch.no_grad()
-def adamw_(
-    slots: list[Slot], grad_scale: float, rate: float, betas: tuple[float, float], eps: float, decay: float
-) -> None:
-    """The twin is torch's fused optimiser, which also serves CUDA."""
+def adamw_(slots: list[Slot], update: Update) -> None:
+    """Update the weights in place, and count that as a change, so that any copy of them is known to be stale."""
+    apply_adamw_(slots[0].weight, slots, update)
+    torch.autograd.graph.increment_version([slot.weight for slot in slots])
+
+
+@Kernel
+def apply_adamw_(first_weight: Tensor, slots: list[Slot], update: Update) -> None:
+    """Run torch's fused optimiser, which is also a GPU's tuned form."""
     grads = [slot.weight.grad for slot in slots if slot.weight.grad is not None]
-    if all(native.serves(tensor) and tensor.is_contiguous() for tensor in (*grads, *(slot.weight for slot in slots))):
-        for slot, grad in zip(slots, grads, strict=True):
-            first, second = (1 - beta ** (float(slot.step) + 1) for beta in betas)
-            state = slot.weight, grad, slot.exp_avg, slot.exp_avg_sq, grad.numel()
-            native.call("adamw", *state, grad_scale, 1 - rate * decay, rate / first, *betas, second**-0.5, eps)
-            slot.step.add_(1)
-        return
-    if grad_scale != 1:
-        torch._foreach_mul_(grads, grad_scale)
+    if update.grad_scale != 1:
+        torch._foreach_mul_(grads, update.grad_scale)
     weights, means, squares, steps = ([getattr(slot, name) for slot in slots] for name in vars(slots[0]))
     adamw(
         *(weights, grads, means, squares, [], steps),
         fused=True,
         amsgrad=False,
-        beta1=betas[0],
-        beta2=betas[1],
-        lr=rate,
-        weight_decay=decay,
-        eps=eps,
+        beta1=update.betas[0],
+        beta2=update.betas[1],
+        lr=update.rate,
+        weight_decay=update.decay,
+        eps=update.eps,
         maximize=False,
     )

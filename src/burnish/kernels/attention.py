@@ -1,5 +1,6 @@
 """Attention over a token tree, in memory linear in its size."""
 
+from collections.abc import Hashable
 from functools import cached_property
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from burnish.core.tree import Tree
 from burnish.kernels.layout import Rule
-from burnish.kernels.native_attention import NativeTree, fits_native
+from burnish.kernels.seam import Kernel
 
 BLOCK_ROWS = 96
 
@@ -36,25 +37,20 @@ class TreeLayout:
     """
 
     def __init__(self, tree: Tree, device: torch.device) -> None:
-        self._tree, self._device = tree, device
+        self.tree, self._device = tree, device
         self._depth = torch.as_tensor(tree.depth, device=device)
         self._end = torch.as_tensor(tree.end, device=device)
+        self.prepared: dict[Hashable, Any] = {}  # what a tuned kernel derives from the tree, once for all layers
 
     @cached_property
     def blocks(self) -> list[tuple[slice, Tensor]]:
-        end = self._tree.end
+        end = self.tree.end
         blocks = [slice(start, min(start + BLOCK_ROWS, len(end))) for start in range(0, len(end), BLOCK_ROWS)]
         keys = (np.flatnonzero(end[: rows.stop] > rows.start) for rows in blocks)
         return [(rows, torch.as_tensor(seen, device=self._device)) for rows, seen in zip(blocks, keys, strict=True)]
 
-    @cached_property
-    def _native(self) -> NativeTree:
-        return NativeTree(self._tree)
-
     def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        if fits_native(query, value, rule):
-            return self._native.attend(query, key, value, rule)
-        return _TreeAttention.apply(*(x.transpose(0, 1) for x in (query, key, value)), rule.sinks, self, rule)
+        return tree_attention(query, key, value, rule, self)
 
     def bias(self, rows: slice, keys: Tensor, window: int | None) -> Tensor:
         """[block rows, keys]."""
@@ -65,8 +61,14 @@ class TreeLayout:
         return hide(visible)
 
 
+@Kernel
+def tree_attention(query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: TreeLayout) -> Tensor:
+    """Attend over a tree. Tensors are [rows, heads, dim]."""
+    return _TreeAttention.apply(*(x.transpose(0, 1) for x in (query, key, value)), rule.sinks, layout, rule)
+
+
 def _attend_block(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, bias: Tensor, rule: Rule) -> Tensor:
-    heads, rows, _ = query.shape
+    (heads, rows, _), (query, key, value) = query.shape, (x.float() for x in (query, key, value))
     kv_heads = len(key)
     scores = (query * rule.scale).reshape(kv_heads, -1, query.shape[-1]) @ key.mT
     sinks = None if sinks is None else sinks[:, None, None]
@@ -93,14 +95,14 @@ class _TreeAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks = ctx.saved_tensors
-        query_grad, key_grad, value_grad = torch.empty_like(query), torch.zeros_like(key), torch.zeros_like(value)
+        query_grad, key_grad, value_grad = (torch.zeros_like(x, dtype=torch.float32) for x in (query, key, value))
         sinks = None if sinks is None else sinks.detach().requires_grad_()
         for rows, keys in ctx.layout.blocks:
             parts = query[:, rows], key.index_select(1, keys), value.index_select(1, keys)
-            q, k, v = (part.detach().requires_grad_() for part in parts)
+            q, k, v = (part.detach().float().requires_grad_() for part in parts)
             with torch.enable_grad():
                 output = _attend_block(q, k, v, sinks, ctx.layout.bias(rows, keys, ctx.rule.window), ctx.rule)
-            output.backward(output_grad[rows])
+            output.backward(output_grad[rows].float())
             assert q.grad is not None and k.grad is not None and v.grad is not None
             query_grad[:, rows] = q.grad
             key_grad.index_add_(1, keys, k.grad)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from burnish.core.targets import Array
 from burnish.core.tree import Tree
+from burnish.kernels.device import device_of
 from burnish.kernels.layout import PAGE, Layout, Rule, pages_for
 
 SPARE_PAGE = 0  # never handed out: tables are filled up with it
@@ -24,29 +25,40 @@ class Prompt:
 class Pool:
     """For each layer, keys [pages, kv_heads, dim, PAGE] and values [pages, kv_heads, PAGE, dim rounded up to PAGE].
 
-    A layer's tensors are made when it first asks, so nothing here needs to know the model's shapes.
+    A layer's tensors are made when it first asks, so nothing here needs to know the model's shapes or type.
     """
 
     def __init__(self) -> None:
+        self._addresses: dict[object, Tensor] = {}
+        self.moves = 0  # how often the tensors have been given up for others
+        self.clear()
+
+    def clear(self) -> None:
+        """Give up every page, and all of the memory."""
         self._layers: dict[object, list[Tensor]] = {}
         self._free: list[int] = []
         self._holders = [1]  # how many hold each page that was ever handed out
         self.pages = 1  # that the tensors have room for
+        self.moves += 1
 
     @property
     def used(self) -> int:
         return len(self._holders) - len(self._free) - 1
 
+    @property
+    def overflows(self) -> bool:
+        """Whether a page has been handed out that the tensors have no room for."""
+        return len(self._holders) > self.pages
+
     def reserve(self, count: int = 0, most: int = sys.maxsize) -> None:
-        """Make room for every page taken, and `count` more. That copies the pool, so it overshoots, up to `most`."""
-        needed = max(len(self._holders), 1 + self.used + count)
-        if needed <= self.pages:
-            return
-        added = max(needed, min(self.pages + self.pages // 4, 1 + most)) - self.pages
-        self.pages += added
-        for pair in self._layers.values():
+        """Make room for each page taken and, within `most`, for `count` more. That is a copy, so it overshoots."""
+        wanted = min(max(1 + self.used + count, self.pages + self.pages // 4), 1 + most)
+        self.pages, self.moves = max(len(self._holders), wanted, self.pages), self.moves + 1
+        for layer, pair in self._layers.items():
             for index, stored in enumerate(pair):
-                pair[index] = torch.cat([stored, stored.new_zeros(added, *stored.shape[1:])])
+                pair[index] = stored.new_empty_strided((self.pages, *stored.shape[1:]), stored.stride())
+                pair[index][: len(stored)], pair[index][len(stored) :] = stored, 0
+            self._note_addresses(layer)
 
     def take(self, tokens: int) -> list[int]:
         """They may lie beyond the tensors until the next `reserve`."""
@@ -71,9 +83,26 @@ class Pool:
     def layer(self, layer: object, key: Tensor, value: Tensor) -> list[Tensor]:
         if layer not in self._layers:
             # Zeros, because the twin multiplies a hidden value by its weight of 0.
-            keys = key.new_zeros(self.pages, *key.shape[1:], PAGE)
-            self._layers[layer] = [keys, value.new_zeros(*keys.shape[:2], PAGE, PAGE * pages_for(value.shape[2]))]
+            pages, dim = (self.pages, key.shape[1]), key.shape[2]
+            by_token = device_of(key.device).keys_by_token
+            keys = key.new_zeros(*pages, PAGE, dim).mT if by_token else key.new_zeros(*pages, dim, PAGE)
+            self._layers[layer] = [keys, value.new_zeros(*pages, PAGE, PAGE * pages_for(value.shape[2]))]
+            self._note_addresses(layer)
         return self._layers[layer]
+
+    def addresses(self, layer: object) -> Tensor:
+        """Return a tensor on the device that always holds the addresses of a layer's keys and values.
+
+        A graph that finds the pool through it stays valid when the pool grows, or is cleared and made again.
+        """
+        if layer not in self._addresses:
+            self._addresses[layer] = self._layers[layer][0].new_empty(2, dtype=torch.int64)
+            self._note_addresses(layer)
+        return self._addresses[layer]
+
+    def _note_addresses(self, layer: object) -> None:
+        if layer in self._addresses:
+            self._addresses[layer].copy_(torch.tensor([stored.data_ptr() for stored in self._layers[layer]]))
 
     def write(self, layer: object, key: Tensor, value: Tensor, page: Tensor, place: Tensor) -> list[Tensor]:
         keys, values = pair = self.layer(layer, key, value)
@@ -112,9 +141,14 @@ def table(rows: Sequence[Sequence[int]], height: int, width: int, filler: int) -
     return filled
 
 
-def gathered(keys: Tensor, values: Tensor, pages: Tensor) -> tuple[Tensor, Tensor]:
-    """For pages [tables, width]: keys [tables, kv_heads, dim, tokens] and values [tables, kv_heads, tokens, dim]."""
-    return keys[pages].permute(0, 2, 3, 1, 4).flatten(3), values[pages].transpose(1, 2).flatten(2, 3)
+def gathered_keys(keys: Tensor, pages: Tensor) -> Tensor:
+    """Return the keys of pages [tables, width] as [tables, kv_heads, dim, tokens], in fp32."""
+    return keys[pages].permute(0, 2, 3, 1, 4).flatten(3).float()
+
+
+def gathered_values(values: Tensor, pages: Tensor) -> Tensor:
+    """Return the values of pages [tables, width] as [tables, kv_heads, tokens, dim], in fp32."""
+    return values[pages].transpose(1, 2).flatten(2, 3).float()
 
 
 class PrefillLayout:

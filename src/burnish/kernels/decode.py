@@ -2,19 +2,22 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.kernels import native
+from burnish.core.targets import Array
 from burnish.kernels.attention import attention_weights, hide
-from burnish.kernels.cache import SPARE_PAGE, Pool, Prompt, gathered, table
+from burnish.kernels.cache import SPARE_PAGE, Pool, Prompt, gathered_keys, gathered_values, table
 from burnish.kernels.layout import PAGE, Rule, pages_for
-from burnish.kernels.native_attention import fits_native
+from burnish.kernels.seam import Kernel
 
 LARGEST_PARTY = 8
+GATHERED_KEYS = 2**16  # by the twin at once
 
 
 @dataclass(frozen=True)
@@ -26,16 +29,26 @@ class Seat:
     written: int
 
 
-@dataclass(frozen=True)
-class Seating:
+class AddressedSeating(NamedTuple):
+    """The part of a seating whose shapes depend only on the number of rows."""
+
+    lengths: Tensor
+    written: Tensor
+    prompt_tables: Tensor
+    reply_tables: Tensor
+
+
+class Seating(NamedTuple):
     """Where each row's keys are. Rows and parties that only fill up the shape use the spare page."""
 
+    lengths: Tensor  # [rows], of the prompt
+    written: Tensor  # [rows]
+    prompt_tables: Tensor  # [rows]: the address of each row's line of `prompt_pages`
+    reply_tables: Tensor  # [rows]: and of `reply_pages`
+    seats: Tensor  # [rows]: each row's place in the flattened `parties`
     parties: Tensor  # [parties, size]: rows, filled up with -1
     prompt_pages: Tensor  # [parties, pages]
     reply_pages: Tensor  # [rows, pages]
-    lengths: Tensor  # [rows], of the prompt
-    written: Tensor  # [rows]
-    seats: Tensor  # [rows]: each row's place in the flattened `parties`
 
     @classmethod
     def of(
@@ -52,68 +65,46 @@ class Seating:
         reply_width = rounded(pages_for(max(seat.written for seat in seats) + ahead))
         place = {row: number * size + index for number, rows in enumerate(parties) for index, row in enumerate(rows)}
         by_row = [(seat.prompt.length, seat.written, place[row]) for row, seat in enumerate(seats)]
-        tables = (
-            table(parties, party_count, size, -1),
-            table([seats[rows[0]].prompt.pages for rows in parties], party_count, prompt_width, SPARE_PAGE),
-            table([seat.pages for seat in seats], row_count, reply_width, SPARE_PAGE),
-            *np.ascontiguousarray(table(by_row, row_count, 3, 0).T),
+        lengths, written, places = np.ascontiguousarray(table(by_row, row_count, 3, 0).T)
+        upload = partial(torch.as_tensor, device=device)
+        prompts = upload(
+            table([seats[rows[0]].prompt.pages for rows in parties], party_count, prompt_width, SPARE_PAGE)
         )
-        return cls(*(torch.as_tensor(each, device=device) for each in tables))
+        replies = upload(table([seat.pages for seat in seats], row_count, reply_width, SPARE_PAGE))
+        addresses = _lines(prompts)[places // size], _lines(replies)
+        columns = lengths, written, *addresses, places, table(parties, party_count, size, -1)
+        return cls._make([*map(upload, columns), prompts, replies])
 
-    def tensors(self) -> list[Tensor]:
-        return [getattr(self, field.name) for field in fields(self)]
+    def addressed(self) -> AddressedSeating:
+        """Return what the paged kernel reads. It is valid for as long as this seating's tables are kept."""
+        return AddressedSeating(self.lengths, self.written, self.prompt_tables, self.reply_tables)
+
+
+def _lines(pages: Tensor) -> Array:
+    """Return the address of each line of a table."""
+    return pages.data_ptr() + pages.shape[1] * pages.element_size() * np.arange(len(pages))
 
 
 class DecodeLayout:
     """For one forward pass. Each row sees its prompt, and then its own tokens."""
 
-    def __init__(self, pool: Pool, seating: Seating, whole: bool = True) -> None:
-        """`whole` says that no row or party is only a filler."""
-        self._pool, self._seating, self._whole = pool, seating, whole
+    def __init__(self, pool: Pool, seating: Seating | AddressedSeating) -> None:
+        self.pool, self.seating = pool, seating
         self.positions = seating.lengths + seating.written
         self._biases: dict[int | None, Tensor] = {}
 
     def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        if self._whole and fits_native(query, value, rule):
-            return self._attend_natively(layer, query, key, value, rule)
-        at, (rows, heads, dim), kv_heads = self._seating, query.shape, key.shape[1]
-        page = at.reply_pages.gather(1, at.written[:, None] // PAGE)[:, 0]
-        keys, values = self._pool.write(layer, key, value, page, at.written % PAGE)
-        prompt_keys, prompt_values = gathered(keys, values, at.prompt_pages)
-        own_keys, own_values = gathered(keys, values, at.reply_pages)
-        query = (query * rule.scale).reshape(rows, kv_heads, -1, dim)
-        scores = torch.cat([self._by_party(query, prompt_keys), query @ own_keys], -1)
-        sinks = None if rule.sinks is None else rule.sinks.view(kv_heads, -1, 1)
-        weights = attention_weights(scores, self._bias(rule.window), rule.softcap, sinks)
-        on_prompt, on_own = weights.split([prompt_keys.shape[3], own_keys.shape[3]], -1)
-        mixed = self._by_party(on_prompt, prompt_values) + on_own @ own_values
-        return mixed.view(rows, heads, -1)[..., : value.shape[2]]
+        return decode_attention(query, key, value, rule, self, layer)
 
-    def _attend_natively(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        query, key, value = map(native.packed_rows, (query, key, value))
-        at, (_, heads, dim), kv_heads = self._seating, query.shape, key.shape[1]
-        prompt_width, reply_width, repeats = at.prompt_pages.shape[1], at.reply_pages.shape[1], heads // kv_heads
-        floats = at.parties.shape[1] * repeats * PAGE * (2 * pages_for(dim) + prompt_width + reply_width)
-        scratch, output = query.new_empty(torch.get_num_threads(), floats), query.new_empty(query.shape)
-        native.call(
-            "decode_attention",
-            *(query, query.stride(0), key, key.stride(0), value, value.stride(0), *self._pool.layer(layer, key, value)),
-            *(at.parties, *at.parties.shape, at.prompt_pages, prompt_width, at.reply_pages, reply_width),
-            *(at.lengths, at.written, kv_heads, repeats, dim, rule.reach, rule.scale),
-            *(scratch, floats, output),
-        )
-        return output
+    @property
+    def tables(self) -> Seating:
+        assert isinstance(self.seating, Seating), "only a kernel that follows addresses can read this seating"
+        return self.seating
 
-    def _by_party(self, by_row: Tensor, matrices: Tensor) -> Tensor:
-        """[rows, kv_heads, r, a] times its party's matrix [parties, kv_heads, a, b] -> [rows, kv_heads, r, b]."""
-        seated = by_row[self._seating.parties].transpose(1, 2)  # an empty seat computes the last row, and is not read
-        product = (seated.flatten(2, 3) @ matrices).unflatten(2, seated.shape[2:4]).transpose(1, 2)
-        return product.flatten(0, 1).index_select(0, self._seating.seats)
-
-    def _bias(self, window: int | None) -> Tensor:
-        """[rows, 1, 1, prompt keys + reply keys]."""
+    def bias(self, window: int | None) -> Tensor:
+        """Return what hides the keys that a row does not see, as [rows, 1, 1, prompt keys + reply keys]."""
         if window not in self._biases:
-            at, positions = self._seating, self.positions[:, None]
+            at, positions = self.tables, self.positions[:, None]
             in_prompt = torch.arange(PAGE * at.prompt_pages.shape[1], device=positions.device).expand(
                 len(positions), -1
             )
@@ -123,3 +114,34 @@ class DecodeLayout:
                 visible &= positions - torch.cat([in_prompt, in_reply], 1) < window
             self._biases[window] = hide(visible)[:, None, None]
         return self._biases[window]
+
+
+@Kernel
+def decode_attention(
+    query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: DecodeLayout, layer: object
+) -> Tensor:
+    """Store each row's key and value in the pool, and attend over all that the row has there."""
+    at, (rows, heads, dim), kv_heads = layout.tables, query.shape, key.shape[1]
+    page = at.reply_pages.gather(1, at.written[:, None] // PAGE)[:, 0]
+    keys, values = layout.pool.write(layer, key, value, page, at.written % PAGE)
+
+    def with_prompts(by_row: Tensor, stored: Tensor, gather: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+        seated = by_row[at.parties].transpose(1, 2)  # an empty seat computes the last row, and is not read
+        product = _times_pages(seated.flatten(2, 3), stored, at.prompt_pages, gather)
+        return product.unflatten(2, seated.shape[2:4]).transpose(1, 2).flatten(0, 1).index_select(0, at.seats)
+
+    scaled = (query.float() * rule.scale).reshape(rows, kv_heads, -1, dim)
+    scores = [with_prompts(scaled, keys, gathered_keys), _times_pages(scaled, keys, at.reply_pages, gathered_keys)]
+    sinks = None if rule.sinks is None else rule.sinks.view(kv_heads, -1, 1)
+    weights = attention_weights(torch.cat(scores, -1), layout.bias(rule.window), rule.softcap, sinks)
+    on_prompt, on_own = weights.split([part.shape[-1] for part in scores], -1)
+    mixed = with_prompts(on_prompt, values, gathered_values)
+    mixed = mixed + _times_pages(on_own, values, at.reply_pages, gathered_values)
+    return mixed.view(rows, heads, -1)[..., : value.shape[2]].to(query.dtype)
+
+
+def _times_pages(left: Tensor, stored: Tensor, pages: Tensor, gather: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Multiply each of left [tables, kv_heads, r, a] by what its table of pages holds, a few tables at a time."""
+    count = max(GATHERED_KEYS // (PAGE * pages.shape[1]), 1)
+    parts = [part @ gather(stored, own) for part, own in zip(left.split(count), pages.split(count), strict=True)]
+    return torch.cat(parts) if parts[1:] else parts[0]

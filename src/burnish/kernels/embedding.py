@@ -1,4 +1,4 @@
-"""Looking up embeddings, with no gradient the size of the whole table for each micro-batch."""
+"""Looking up rows of a table, with no gradient the size of the whole table for each micro-batch."""
 
 from typing import Any
 
@@ -6,33 +6,46 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from burnish.kernels import native
 from burnish.kernels.matmul import gradient_of
+from burnish.kernels.seam import Kernel
 
 
 class Embedding(nn.Embedding):
+    """It gives fp32, although a frozen table may be held in bf16."""
+
     @classmethod
     def adopt(cls, module: nn.Module) -> None:
         if type(module) is nn.Embedding and module.max_norm is None and not module.scale_grad_by_freq:
             module.__class__ = cls
 
     def forward(self, input: Tensor) -> Tensor:
-        if native.serves(self.weight) and torch.is_grad_enabled():
-            return _LookUp.apply(input, self.weight, self.padding_idx)
-        return super().forward(input)
+        rows = look_up(self.weight, input, self.padding_idx) if torch.is_grad_enabled() else super().forward(input)
+        return rows.float()
+
+
+def look_up(table: Tensor, ids: Tensor, padding: int | None = None) -> Tensor:
+    """Return the rows of a table, as `F.embedding` does. Rows that repeat have their gradients summed in one order."""
+    return _LookUp.apply(table, ids, padding)
+
+
+@Kernel
+def add_rows_(total: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+    """Add each row to the row of `total` that its id names."""
+    return total.index_add_(0, ids, rows)
 
 
 class _LookUp(torch.autograd.Function):
-    """The table's gradient goes straight to its `.grad`."""
+    """A parameter's gradient goes straight to its `.grad`."""
 
     @staticmethod
-    def forward(ctx: Any, ids: Tensor, table: Tensor, padding: int | None) -> Tensor:
-        ctx.ids, ctx.table, ctx.padding = ids.flatten(), table, -1 if padding is None else padding
+    def forward(ctx: Any, table: Tensor, ids: Tensor, padding: int | None) -> Tensor:
+        ctx.ids, ctx.table, ctx.padding = ids.flatten(), table, padding
         return F.embedding(ids, table)
 
     @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[None, None, None]:
-        (total, started), learned = gradient_of(ctx.table), ctx.ids != ctx.padding
-        rows = output_grad.reshape(len(ctx.ids), -1)[learned]
-        (total if started else total.zero_()).index_add_(0, ctx.ids[learned], rows)
-        return None, None, None
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, None, None]:
+        (total, started), rows = gradient_of(ctx.table), output_grad.reshape(len(ctx.ids), -1)
+        if ctx.padding is not None:
+            rows = rows * (ctx.ids != ctx.padding)[:, None]
+        add_rows_(total if started else total.zero_(), ctx.ids, rows)
+        return None if ctx.table.is_leaf else total, None, None

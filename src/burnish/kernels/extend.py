@@ -9,13 +9,11 @@ import torch
 from torch import Tensor
 
 from burnish.core.targets import Array
-from burnish.kernels import native
 from burnish.kernels.attention import BLOCK_ROWS, attention_weights, hide
-from burnish.kernels.cache import SPARE_PAGE, Pool, Prompt, gathered, places, slots_of, table
+from burnish.kernels.cache import SPARE_PAGE, Pool, Prompt, gathered_keys, gathered_values, places, slots_of, table
 from burnish.kernels.layout import PAGE, Layout, Rule, pages_for
-from burnish.kernels.native_attention import fits_native
+from burnish.kernels.seam import Kernel
 
-NATIVE_ROWS = 16
 GATHERED_KEYS = 2**14  # by the twin at once
 
 
@@ -33,33 +31,26 @@ class ExtendLayout:
     """For one forward pass, whose rows are each extension's positions in turn. A row sees its prompt up to itself."""
 
     def __init__(self, pool: Pool, extensions: Sequence[Extension], device: torch.device) -> None:
-        self._pool, self._extensions, self._device = pool, extensions, device
+        self.pool, self._extensions, self._device = pool, extensions, device
         written = [slots_of(each.prompt.pages)[each.start : len(each.ids)] for each in extensions]
         self._written = places(np.concatenate(written), device)
         copied = {slot: source for each in extensions for slot, source in each.copied.items()}
         self._copied = [places(list(slots), device) for slots in (copied.values(), copied) if slots]
         pages = [each.prompt.pages for each in extensions]
-        self._tables = torch.as_tensor(table(pages, len(pages), max(map(len, pages)), SPARE_PAGE), device=device)
+        self.tables = torch.as_tensor(table(pages, len(pages), max(map(len, pages)), SPARE_PAGE), device=device)
+        self._uploaded: dict[int, Tensor] = {}
 
     def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        keys, values = self._pool.write(layer, key, value, *self._written)
+        self.pool.write(layer, key, value, *self._written)
         if self._copied:
-            self._pool.copy(layer, *self._copied)
-        if not fits_native(query, value, rule):
-            parts = [
-                _attend(query[rows], *gathered(keys, values, pages), positions, rule)[real]
-                for rows, real, positions, pages in self._batches
-            ]
-            return torch.cat(parts)[..., : value.shape[2]]
-        (_, heads, dim), kv_heads, width = query.shape, key.shape[1], self._tables.shape[1]
-        query, floats = native.packed_rows(query), NATIVE_ROWS * heads // kv_heads * PAGE * (2 * pages_for(dim) + width)
-        scratch, output = query.new_empty(torch.get_num_threads(), floats), query.new_empty(query.shape)
-        native.call(
-            "extend_attention",
-            *(query, query.stride(0), keys, values, self._native_blocks, len(self._native_blocks), self._tables, width),
-            *(kv_heads, heads // kv_heads, dim, rule.reach, rule.scale, scratch, floats, output),
-        )
-        return output
+            self.pool.copy(layer, *self._copied)
+        return extend_attention(query, key, value, rule, self, layer)
+
+    def blocks(self, size: int) -> Tensor:
+        """Return the blocks of at most `size` rows, on the device."""
+        if size not in self._uploaded:
+            self._uploaded[size] = torch.as_tensor(self._blocks(size), device=self._device)
+        return self._uploaded[size]
 
     def _blocks(self, size: int) -> Array:
         """[blocks, 4]: each one's first row, number of rows, first position and extension."""
@@ -71,26 +62,35 @@ class ExtendLayout:
         return np.array(blocks, dtype=np.int64)
 
     @cached_property
-    def _native_blocks(self) -> Tensor:
-        return torch.as_tensor(self._blocks(NATIVE_ROWS))
-
-    @cached_property
-    def _batches(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
+    def batches(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
         """Blocks filled up with their last row: the rows, which of those are real, their positions and their pages."""
         blocks, batches = self._blocks(BLOCK_ROWS), []
-        at_once = max(GATHERED_KEYS // (PAGE * self._tables.shape[1]), 1)
+        at_once = max(GATHERED_KEYS // (PAGE * self.tables.shape[1]), 1)
         for first in range(0, len(blocks), at_once):
             row, count, position, number = blocks[first : first + at_once].T[:, :, None]
             steps = np.arange(count.max())
             offset = np.minimum(steps, count - 1)
             columns = row + offset, np.flatnonzero(steps < count), position + offset, number[:, 0]
             rows, real, positions, numbers = (torch.as_tensor(column, device=self._device) for column in columns)
-            batches.append((rows, real, positions, self._tables[numbers, : pages_for((position + count).max())]))
+            batches.append((rows, real, positions, self.tables[numbers, : pages_for((position + count).max())]))
         return batches
 
 
+@Kernel
+def extend_attention(
+    query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: ExtendLayout, layer: object
+) -> Tensor:
+    """Attend over the pool, which holds these rows' own keys and values already."""
+    keys, values = layout.pool.layer(layer, key, value)
+    parts = [
+        _attend(query[rows].float(), gathered_keys(keys, pages), gathered_values(values, pages), positions, rule)[real]
+        for rows, real, positions, pages in layout.batches
+    ]
+    return torch.cat(parts)[..., : value.shape[2]].to(query.dtype)
+
+
 def _attend(query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rule: Rule) -> Tensor:
-    """The twin: query [blocks, rows, heads, dim] -> [blocks * rows, heads, dim rounded up to PAGE]."""
+    """Turn query [blocks, rows, heads, dim] into [blocks * rows, heads, dim rounded up to PAGE]."""
     (blocks, rows, heads, dim), kv_heads = query.shape, keys.shape[1]
     query = (query * rule.scale).transpose(1, 2).reshape(blocks, kv_heads, -1, dim)
     scores = query @ keys

@@ -4,14 +4,13 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from burnish.kernels import native
-from burnish.kernels.matmul import gradient_of, multiply, project
-from burnish.kernels.pointwise import EXCLUDED, softmax_gradient_, softmax_sums
+from burnish.kernels.device import device_of
+from burnish.kernels.matmul import gradient_of, logits_of, multiply
+from burnish.kernels.pointwise import EXCLUDED, softmax_gradient, softmax_sums
+from burnish.kernels.seam import Kernel
 
-TILE_ELEMENTS = {"cpu": 2**21, "cuda": 2**26}  # on a CPU, logits that stay in its cache
-NARROWEST_TILE = 384
 KEPT_LOGITS = 2  # for each of the head's own weights: what may be kept for the backward pass, however many targets
 
 
@@ -33,38 +32,50 @@ class Squash:
 
 
 @dataclass(frozen=True)
+class Head:
+    """A model's output head."""
+
+    weight: Tensor  # [vocabulary, width], which gets the gradient
+    matrix: Tensor  # what is multiplied: the weight itself, or its copy in `dtype`
+    bias: Tensor | None = None
+    squash: Squash = Squash()
+    dtype: torch.dtype = torch.float32  # of the matrix products
+
+    def project(self, hidden: Tensor, ids: slice = slice(None)) -> Tensor:
+        """Return the logits of some ids, before they are squashed."""
+        logits = logits_of(hidden, self.matrix[ids], self.dtype)
+        return logits if self.bias is None else logits.add_(self.bias[ids])
+
+
+@dataclass(frozen=True)
 class Question:
     """Which log-probabilities are wanted, under which distribution."""
 
     labels: Tensor  # [targets]
     temperature: Tensor | None = None  # [targets]; None is 1
     kept_ids: Tensor | None = None  # [targets, k]: renormalise over these ids; -1 keeps everything
-    squash: Squash = Squash()
-    dtype: torch.dtype = torch.float32  # of the matrix products
 
 
-def chunked_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, question: Question) -> tuple[Tensor, Tensor]:
+def chunked_head(hidden: Tensor, head: Head, question: Question) -> tuple[Tensor, Tensor]:
     """hidden [targets, width] -> each label's log-probability, and the entropy; both differentiable."""
-    return _ChunkedHead.apply(hidden, weight, bias, question, KEPT_LOGITS * weight.numel() * torch.is_grad_enabled())
+    keep = KEPT_LOGITS * head.weight.numel() * torch.is_grad_enabled()
+    return _ChunkedHead.apply(hidden, head.weight, head.bias, head, question, keep)
 
 
-def logits_of(hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """Never rounded to bf16, where a logit of 20 would be off by up to 0.06. On a CPU, torch would round the sums."""
-    if hidden.is_cuda and dtype != torch.float32:
-        return torch.mm(hidden.to(dtype), weight.to(dtype).T, out_dtype=torch.float32)
-    return project(hidden, [weight], dtype if native.serves(hidden) else torch.float32)
+@Kernel
+def sampler_logits(hidden: Tensor, head: Head, layer: nn.Module) -> Tensor:
+    """Return all of the logits, before they are squashed. The head's own `layer` may have packed weights."""
+    return layer(hidden) if head.dtype == torch.float32 else head.project(hidden)
 
 
-def _tiles(hidden: Tensor, weight: Tensor) -> list[slice]:
-    width = max(TILE_ELEMENTS[hidden.device.type] // len(hidden) // 192 * 192, NARROWEST_TILE)
-    return [slice(start, min(start + width, len(weight))) for start in range(0, len(weight), width)]
+def _tiles(hidden: Tensor, head: Head) -> list[slice]:
+    device, ids = device_of(hidden.device), len(head.weight)
+    width = max(device.head_logits // len(hidden) // 192 * 192, device.narrowest_head_tile)
+    return [slice(start, min(start + width, ids)) for start in range(0, ids, width)]
 
 
-def _tile_logits(hidden: Tensor, weight: Tensor, bias: Tensor | None, question: Question, ids: slice) -> Tensor:
-    logits = logits_of(hidden, weight[ids], question.dtype)
-    if bias is not None:
-        logits += bias[ids]
-    question.squash.apply_(logits)
+def _tile_logits(hidden: Tensor, head: Head, question: Question, ids: slice) -> Tensor:
+    logits = head.squash.apply_(head.project(hidden, ids))
     if question.temperature is not None:
         logits /= question.temperature[:, None]
     if question.kept_ids is not None:
@@ -87,10 +98,13 @@ class _ChunkedHead(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, question: Question, keep: int) -> Any:
+    def forward(
+        ctx: Any, hidden: Tensor, _: Tensor, __: Tensor | None, head: Head, question: Question, keep: int
+    ) -> Any:
         chosen, by_tile, ctx.kept = hidden.new_zeros(len(hidden), 1), [], []
-        for ids in _tiles(hidden, weight):
-            logits = _tile_logits(hidden, weight, bias, question, ids)
+        hidden = hidden.to(device_of(hidden.device).activation_dtype(head.dtype))
+        for ids in _tiles(hidden, head):
+            logits = _tile_logits(hidden, head, question, ids)
             column, inside = _locate(question.labels[:, None], ids)
             chosen = torch.where(inside, logits.gather(1, column), chosen)
             by_tile.append(softmax_sums(logits))
@@ -100,31 +114,31 @@ class _ChunkedHead(torch.autograd.Function):
         below = peaks - peak[:, None]
         total = (masses * below.exp()).sum(1)
         mean = ((moments + masses * below) * below.exp()).sum(1) / total  # E[z - peak]
-        ctx.save_for_backward(hidden, bias, peak, total, mean)
-        ctx.weight, ctx.question = weight, question
+        ctx.save_for_backward(hidden, peak, total, mean)
+        ctx.head, ctx.question = head, question
         return chosen[:, 0] - peak - total.log(), total.log() - mean
 
     @staticmethod
     def backward(ctx: Any, logp_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, bias, peak, total, mean), weight, question = ctx.saved_tensors, ctx.weight, ctx.question
-        squash, dtype = question.squash, question.dtype
+        (hidden, peak, total, mean), head, question = ctx.saved_tensors, ctx.head, ctx.question
+        squash, dtype = head.squash, head.dtype
         temperature = torch.ones_like(peak) if question.temperature is None else question.temperature
         by_logp, by_entropy = (grad * squash.scale / temperature for grad in (logp_grad, entropy_grad))
         constant, slope = (by_entropy * mean - by_logp) / total, -by_entropy / total
-        hidden_grad, bias_grad = torch.zeros_like(hidden), None if bias is None else torch.empty_like(bias)
-        weight_grad, add = gradient_of(weight) if weight.requires_grad else (None, False)
-        for ids in _tiles(hidden, weight):
-            logits = ctx.kept.pop(0) if ctx.kept else _tile_logits(hidden, weight, bias, question, ids)
+        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
+        bias_grad = None if head.bias is None else torch.empty_like(head.bias)
+        weight_grad, add = gradient_of(head.weight) if head.weight.requires_grad else (None, False)
+        for ids in _tiles(hidden, head):
+            logits = ctx.kept.pop(0) if ctx.kept else _tile_logits(hidden, head, question, ids)
             if squash.softcap is not None:
                 through_cap = 1 - (logits * (temperature[:, None] / squash.softcap)).clamp_(-1, 1).square_()
-            column, inside = _locate(question.labels[:, None], ids)
-            grad = softmax_gradient_(logits, peak, constant, slope).scatter_add_(1, column, by_logp[:, None] * inside)
+            column, inside = _locate(question.labels, ids)
+            grad = softmax_gradient(logits, peak, constant, slope, column, by_logp * inside, hidden.dtype)
             if squash.softcap is not None:
                 grad *= through_cap
             if bias_grad is not None:
-                bias_grad[ids] = grad.sum(0)
-            grad = grad if native.serves(grad) else grad.to(dtype)
-            multiply(grad, weight[ids], hidden_grad, True, dtype)
+                bias_grad[ids] = grad.sum(0, dtype=torch.float32)
+            multiply(grad, head.matrix[ids], hidden_grad, True, dtype)
             if weight_grad is not None:
                 multiply(grad.T, hidden, weight_grad[ids], add, dtype)
-        return hidden_grad, None, bias_grad, None, None
+        return hidden_grad, None, bias_grad, None, None, None

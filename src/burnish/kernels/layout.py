@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 PAGE = 32  # keys that are stored, and skipped, together
@@ -29,6 +30,18 @@ class Layout(Protocol):
 
     def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         """query [rows, heads, dim], key and value [rows, kv_heads, dim] -> [rows, heads, dim]."""
+
+
+@dataclass(frozen=True)
+class RoundedLayout:
+    """Has another layout attend in a narrower type, which is then also the type of the cache."""
+
+    inner: Layout
+    dtype: torch.dtype
+
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        output = self.inner.attend(layer, query.to(self.dtype), key.to(self.dtype), value.to(self.dtype), rule)
+        return output.to(query.dtype)
 
 
 def pages_for(tokens: int) -> int:

@@ -32,6 +32,18 @@ def free_memory(device: torch.device) -> int:
     return free
 
 
+def release_cached_memory() -> None:
+    """Give the driver what torch has freed on a GPU, so that another process can have it."""
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+
+
+def synchronize(device: torch.device) -> None:
+    """Wait until the device has done all that it was asked."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
 def group_limit(membership: str, root: Path) -> int | None:
     """The tightest memory limit on this process's control group or any above it, in either version of them."""
     limits = []

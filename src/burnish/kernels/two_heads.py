@@ -1,75 +1,69 @@
 """A student's output head beside a teacher's, a few targets at a time, so that no logits are held for all of them."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from burnish.kernels.head import Squash, logits_of
+from burnish.kernels.device import device_of
+from burnish.kernels.head import Head
 from burnish.kernels.matmul import gradient_of, multiply
 
-CHUNK_ELEMENTS = {"cpu": 2**23, "cuda": 2**26}
 Compare = Callable[[Tensor, Tensor], Tensor]  # the student's and the teacher's logits [rows, ids] -> [rows]
 
 
 @dataclass(frozen=True)
-class Head:
-    """All that gives a model's logits for some targets."""
+class Lesson:
+    """What a student's logits are held against."""
 
-    hidden: Tensor  # [targets, width]
-    weight: Tensor
-    bias: Tensor | None
-    squash: Squash
-    dtype: torch.dtype
-
-    def projected(self, rows: slice) -> Tensor:
-        logits = logits_of(self.hidden[rows], self.weight, self.dtype)
-        return logits if self.bias is None else logits.add_(self.bias)
+    hidden: Tensor  # the teacher's, [targets, width]
+    head: Head  # the teacher's
+    labels: Tensor
+    compare: Compare
 
 
-def compared(student: Head, teacher: Head, labels: Tensor, compare: Compare) -> tuple[Tensor, Tensor]:
+def compared(hidden: Tensor, student: Head, lesson: Lesson) -> tuple[Tensor, Tensor]:
     """The student's log-probability of each label, and the comparison; both differentiable in the student."""
-    return _Compared.apply(student.hidden, student.weight, student.bias, student, teacher, labels, compare)
+    return _Compared.apply(hidden, student.weight, student.bias, student, lesson)
 
 
-def _chunks(*heads: Head) -> Iterator[slice]:
-    hidden = heads[0].hidden
-    rows = max(CHUNK_ELEMENTS[hidden.device.type] // max(len(head.weight) for head in heads), 1)
-    return (slice(start, start + rows) for start in range(0, len(hidden), rows))
+def _chunks(hidden: Tensor, *heads: Head) -> list[slice]:
+    rows = max(device_of(hidden.device).compared_logits // max(len(head.weight) for head in heads), 1)
+    return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
+
+
+def _vectors(projected: Tensor, student: Head, lesson: Lesson, rows: slice) -> tuple[Tensor, Tensor]:
+    logits, teacher = student.squash(projected), lesson.head
+    logp = logits.gather(1, lesson.labels[rows, None])[:, 0] - logits.logsumexp(1)
+    with torch.no_grad():
+        taught = teacher.squash.apply_(teacher.project(lesson.hidden[rows]))
+    return logp, lesson.compare(logits, taught)
 
 
 class _Compared(torch.autograd.Function):
     """The backward pass computes each chunk again. The weight's gradient goes straight to its `.grad`."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, _: Tensor, __: Tensor | None, *others: Any) -> tuple[Tensor, Tensor]:
-        student, teacher, labels, compare = others
-
-        def vectors(projected: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
-            logits = student.squash(projected)
-            logp = logits.gather(1, labels[rows, None])[:, 0] - logits.logsumexp(1)
-            return logp, compare(logits, teacher.squash.apply_(teacher.projected(rows)))
-
-        student = replace(student, hidden=hidden.detach())
-        ctx.student, ctx.chunks, ctx.vectors = student, list(_chunks(student, teacher)), vectors
-        logp, comparison = zip(*(vectors(student.projected(rows), rows) for rows in ctx.chunks), strict=True)
-        return torch.cat(logp), torch.cat(comparison)
+    def forward(ctx: Any, hidden: Tensor, _: Tensor, __: Tensor | None, student: Head, lesson: Lesson) -> Any:
+        ctx.inputs, chunks = (hidden.detach(), student, lesson), _chunks(hidden, student, lesson.head)
+        parts = [_vectors(student.project(hidden[rows]), student, lesson, rows) for rows in chunks]
+        return tuple(torch.cat(column) for column in zip(*parts, strict=True))
 
     @staticmethod
     def backward(ctx: Any, logp_grad: Tensor, comparison_grad: Tensor) -> tuple[Tensor | None, ...]:
-        student: Head = ctx.student
-        hidden_grad, bias_grad = torch.empty_like(student.hidden), None
-        for rows in ctx.chunks:
-            projected = student.projected(rows).requires_grad_()
+        hidden, student, lesson = ctx.inputs
+        hidden_grad, bias_grad = torch.empty_like(hidden), None
+        for rows in _chunks(hidden, student, lesson.head):
+            projected = student.project(hidden[rows]).requires_grad_()
             with torch.enable_grad():
-                vectors = ctx.vectors(projected, rows)
+                vectors = _vectors(projected, student, lesson, rows)
             (grad,) = torch.autograd.grad(vectors, projected, (logp_grad[rows], comparison_grad[rows]))
-            multiply(grad, student.weight, hidden_grad[rows], False, student.dtype)
+            multiply(grad, student.matrix, hidden_grad[rows], False, student.dtype)
             if ctx.needs_input_grad[1]:
-                multiply(grad.T, student.hidden[rows], *gradient_of(student.weight), student.dtype)
+                multiply(grad.T, hidden[rows], *gradient_of(student.weight), student.dtype)
             if ctx.needs_input_grad[2]:
                 bias_grad = grad.sum(0) + (0 if bias_grad is None else bias_grad)
-        del ctx.student, ctx.vectors  # or they would last as long as the scores do
-        return hidden_grad, None, bias_grad, None, None, None, None
+        del ctx.inputs  # or they would last as long as the scores do
+        return hidden_grad, None, bias_grad, None, None

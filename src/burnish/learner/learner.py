@@ -82,9 +82,10 @@ class TreeLearner:
         preview = self._tensor(self._passes.score("policy", targets).logp) if self._loss.needs_preview else None
         divisors = self._loss.divisors(targets.map(self._tensor), preview)
         passed, eligible = self._worth_a_pass(targets), targets.eligible
-        sums: dict[str, float] = defaultdict(float)
-        loss, marks = 0.0, unmarked(len(eligible))
         episodes = len(np.unique(targets.episode[eligible]))
+        # Figures stay on the device until the last pass, so that the host packs a micro-batch while a GPU works.
+        figures: list[tuple[str, Tensor]] = []
+        marked: list[tuple[Array, Tensor]] = []
         for rows, scores, balance in self._passes.training(targets.select(passed)):
             if not len(rows):
                 self._team.agreed(lambda: None)
@@ -95,14 +96,14 @@ class TreeLearner:
             total = terms.loss.sum()
             if balance is not None:
                 total = total + self._models.balance * balance.sum() / episodes
-                sums["_balance"] += balance.sum().item() / episodes
-            total.backward()
+                figures.append(("_balance", balance.detach().sum().double() / episodes))
             drift = {"drift": (scores.logp - columns.sampler_logp).abs()} if self._loss.sampled else {}
             for name, values in (drift | terms.statistics).items():
-                sums[name] += masked_reduce(values.detach().double(), columns.eligible, reduction="sum").item()
-            loss += total.item()
-            marks[:, passed[rows]] = marks_of(scores.logp, columns, terms)
-        loss, sums, marks = reduce(_joined, self._team.by_share((loss, sums, marks)))
+                figures.append((name, masked_reduce(values.detach().double(), columns.eligible, reduction="sum")))
+            figures.append(("_loss", total.detach()))
+            marked.append((passed[rows], marks_of(scores.logp, columns, terms)))
+            total.backward()
+        loss, sums, marks = reduce(_joined, self._team.by_share(_tally(figures, marked, len(eligible))))
         skipped = targets.select(np.setdiff1d(np.flatnonzero(eligible), passed))
         own = {"loss": loss} | ({"balance": sums.pop("_balance")} if "_balance" in sums else {})
         return own | self._loss.report(sums, int(eligible[passed].sum()), skipped), marks
@@ -192,6 +193,17 @@ def _parts(models: Models, settings: CriticSettings) -> dict[str, dict[str, Part
     if critic.shared:
         return {"grad_norm": policy | head}
     return {"grad_norm": policy, "critic_grad_norm": {"critic/": Part(critic.body.network, settings.lr)} | head}
+
+
+def _tally(figures: list[tuple[str, Tensor]], marked: list[tuple[Array, Tensor]], count: int) -> Tally:
+    """Bring the micro-batches' figures and marks to the host, and add them up."""
+    sums: dict[str, float] = defaultdict(float)
+    for name, figure in figures:
+        sums[name] += figure.item()
+    marks = unmarked(count)
+    for rows, own in marked:
+        marks[:, rows] = own.cpu().numpy()
+    return sums.pop("_loss", 0.0), sums, marks
 
 
 def _joined(one: Tally, other: Tally) -> Tally:

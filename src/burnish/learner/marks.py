@@ -15,10 +15,10 @@ def unmarked(count: int) -> Array:
     return np.full((4, count), np.nan)
 
 
-def marks_of(logp: Tensor, targets: Targets[Tensor], terms: Terms) -> Array:
+def marks_of(logp: Tensor, targets: Targets[Tensor], terms: Terms) -> Tensor:
     known, no = terms.statistics, torch.zeros_like(logp, dtype=torch.bool)
     rows = logp, known.get("_advantage", targets.advantage), ~known.get("_kept", ~no), known.get("clipped", no)
-    return torch.stack([row.detach().float() for row in rows]).cpu().numpy()
+    return torch.stack([row.detach().float() for row in rows])
 
 
 def accumulated(earlier: Array, later: Array) -> Array:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from burnish.core.errors import BurnishError
-from burnish.kernels.adam import Slot, adamw_
+from burnish.kernels.adam import Slot, Update, adamw_
 from burnish.kernels.shards import local
 from burnish.learner.settings import OptimSettings
 from burnish.learner.team import ALONE, Team
@@ -61,7 +61,7 @@ class Optimiser:
         betas, eps = self._settings.betas, self._settings.eps
         for (constant_rate, decay), slots in self._groups.items():
             slots = list(map(_own_part, slots)) if self._team.sharded else slots
-            adamw_(slots, self._grad_scale, rate if constant_rate is None else constant_rate, betas, eps, decay)
+            adamw_(slots, Update(self._grad_scale, rate if constant_rate is None else constant_rate, betas, eps, decay))
 
     def drop_gradient(self) -> None:
         for slot in self._slots.values():

@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from burnish.core.errors import BurnishError
+from burnish.kernels.collectives import join_ranks
 from burnish.kernels.shards import local
 
 T = TypeVar("T")
@@ -104,15 +105,12 @@ class Ranks(Team):
 
 
 def join(rendezvous: Path, rank: int, size: int, device: str) -> None:
-    """Through a file, since torch's server for this listens on every interface. What is on the host goes by gloo."""
-    if device == "cuda":
-        torch.cuda.set_device(0)  # a rank sees only its own
-    backend = "cpu:gloo,cuda:nccl" if device == "cuda" else "gloo"
+    """Through a file, since torch's server for this listens on every interface."""
     # It would advise the user against gathering a split weight in two steps, which is the only way.
     logging.getLogger("torch.distributed.tensor._redistribute").setLevel(logging.ERROR)
     store = dist.FileStore(str(rendezvous), size)
     store.set_timeout(NEVER)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=NEVER)
+    join_ranks(store, rank, size, device, NEVER)
 
 
 def is_cut_off(error: BaseException | None) -> bool:

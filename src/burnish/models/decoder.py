@@ -1,7 +1,6 @@
 """The fast tier's decoder: the passes that fill the cache with contexts and replies."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -10,68 +9,73 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from burnish.core.records import Call, shared_length
-from burnish.core.tree import Tree, build_tree
+from burnish.core.tree import build_tree
+from burnish.kernels import seam
+from burnish.kernels.attention import TreeLayout
 from burnish.kernels.cache import Pool, PrefillLayout, Prompt
-from burnish.kernels.decode import DecodeLayout, Seat, Seating
+from burnish.kernels.decode import AddressedSeating, DecodeLayout, Seat, Seating, decode_attention
+from burnish.kernels.device import device_of
 from burnish.kernels.extend import ExtendLayout, Extension, JoinedLayout
-from burnish.kernels.graphs import Graphs, graph_size
-from burnish.kernels.layout import Layout
+from burnish.kernels.layout import PAGE, Layout
 from burnish.models.prefixes import Prefixes
 from burnish.models.vision import Rows, Sight
 
-PREFILL_TOKENS = {"cpu": 2048, "cuda": 16384}
-LONGEST_BURST = 16
+
+def graph_size(size: int) -> int:
+    """Round up to 2^n or 1.5 * 2^n, and to 2 at least, so that few graphs serve every batch."""
+    step = 1 << max(size.bit_length() - 2, 0)
+    return max(-(-size // step) * step, 2)
 
 
 class PagedDecoder:
-    def __init__(
-        self,
-        run: Callable[[Rows, Layout], Tensor],
-        layout: Callable[[Tree], Layout],
-        sight: Sight,
-        device: torch.device,
-        graphs: bool,
-        cache_tokens: int,
-    ) -> None:
-        self._run, self._layout, self._sight, self._device = run, layout, sight, device
-        self._pool = pool = Pool()
-        self._prefixes = Prefixes(pool, cache_tokens)
-        self._last_hidden: WeakKeyDictionary[Prompt, Tensor] = WeakKeyDictionary()
-        self._calls: Sequence[Call] = ()
-        self._burst: tuple[Seating, Tensor] | None = None
-        self._shifts: WeakKeyDictionary[Prompt, int] = WeakKeyDictionary()  # of a reply's positions, by its pictures
+    """Where the device records graphs, it keeps one for each rounded number of rows, for as long as it lives."""
 
-        def decode(ids: Tensor, shifts: Tensor, *tables: Tensor) -> Tensor:  # a method's cycle would keep the pool
-            layout = DecodeLayout(pool, Seating(*tables), whole=not graphs)
+    def __init__(self, run: Callable[[Rows, Layout], Tensor], sight: Sight, device: torch.device) -> None:
+        self._run, self._sight, self._device = run, sight, device
+        self._pool = pool = Pool()
+        self._last_hidden: WeakKeyDictionary[Prompt, Tensor] = WeakKeyDictionary()
+        self._shifts: WeakKeyDictionary[Prompt, int] = WeakKeyDictionary()  # of a reply's positions, by its pictures
+        self.clear()
+
+        def decode(ids: Tensor, shifts: Tensor, *columns: Tensor) -> Tensor:  # a method's cycle would keep the pool
+            addressed = len(columns) == len(AddressedSeating._fields)
+            layout = DecodeLayout(pool, AddressedSeating(*columns) if addressed else Seating(*columns))
             return run(Rows(ids, (layout.positions + shifts).expand(sight.axes, -1)), layout)
 
-        self._plain, self._graphs = decode, Graphs(decode) if graphs else None
+        self._plain, self._graphs = decode, seam.replayed(decode, device)
+        self._recorded_at: int | None = None  # the pool's count of moves, at the last pass
 
     def continues(self, context: Sequence[int]) -> bool:
         return self._prefixes.continues(tuple(context))
 
-    def expect_returns(self) -> None:
-        self._prefixes.grows = True
+    def limit(self, cache_tokens: int, expects_returns: bool) -> None:
+        self._prefixes.most_pages, self._prefixes.grows = cache_tokens // PAGE, expects_returns
+
+    def clear(self) -> None:
+        self._pool.clear()
+        self._prefixes = Prefixes(self._pool)
+        self._calls: Sequence[Call] = ()
+        self._burst = 1
+        self._next: tuple[Seating, Tensor] | None = None  # for the burst's next token
 
     def leave(self, call: Call, finished: bool) -> None:
         self._prefixes.leave(call, keep=finished)
 
-    def step(self, calls: Sequence[Call]) -> Tensor:
-        self._calls, self._burst, live = calls, None, self._prefixes.live
+    def step(self, calls: Sequence[Call], burst: int = 1) -> Tensor:
+        self._calls, self._burst, self._next, live = calls, burst, None, self._prefixes.live
         going_on, arrivals = [call for call in calls if call in live], [call for call in calls if call not in live]
+        passes = list(self._passes(self._prefixes.seat(calls, burst)))
         if not arrivals:
-            return self._decode(*self._next_tokens(calls))
-        before = self._pool.pages
-        passes = list(self._passes(self._prefixes.seat(arrivals)))
+            self._next = self._seating(calls, back=1)
+            return self.advance(self._newest_ids(calls))
         for call in arrivals:
             if live[call].prompt not in self._shifts:
                 self._shifts[live[call].prompt] = self._sight.shift(call.media)
-        if self._graphs and self._pool.pages != before:
-            self._graphs.drop()
         hidden: dict[Call, Tensor] = {}
-        if going_on:
-            joined = passes and not self._graphs
-            decoded = self._prefill(passes.pop(0), going_on) if joined else self._decode(*self._next_tokens(going_on))
+        if going_on and passes and not self._graphs:
+            hidden.update(zip(going_on, self._prefill(passes.pop(0), going_on), strict=True))
+        elif going_on:
+            decoded = self._decode(self._newest_ids(going_on), *self._seating(going_on, back=1))
             hidden.update(zip(going_on, decoded, strict=True))
         for extensions in passes:
             self._prefill(extensions, [])
@@ -79,31 +83,39 @@ class PagedDecoder:
         return torch.stack([hidden[call] for call in calls])
 
     def advance(self, ids: Tensor) -> Tensor:
-        seating, shifts = self._burst or self._seating(self._calls, back=0, ahead=LONGEST_BURST)
-        self._burst = replace(seating, written=seating.written + 1), shifts
+        seating, shifts = self._next or self._seating(self._calls, back=0)
+        self._next = seating._replace(written=seating.written + 1), shifts
         return self._decode(ids, seating, shifts)
 
-    def _next_tokens(self, calls: Sequence[Call]) -> tuple[Tensor, Seating, Tensor]:
-        ids = torch.tensor([call.sampled_ids[-1] for call in calls], device=self._device)
-        return ids, *self._seating(calls, back=1, ahead=1)
+    def _newest_ids(self, calls: Sequence[Call]) -> Tensor:
+        return torch.tensor([call.sampled_ids[-1] for call in calls], device=self._device)
 
-    def _seating(self, calls: Sequence[Call], back: int, ahead: int) -> tuple[Seating, Tensor]:
+    def _seating(self, calls: Sequence[Call], back: int) -> tuple[Seating, Tensor]:
+        """Seat some calls for the rest of the burst. Their last `back` tokens are not in the cache yet."""
         live = self._prefixes.live
         seats = [Seat(live[call].prompt, live[call].pages, len(call.sampled_ids) - back) for call in calls]
-        shifts = torch.tensor([self._shifts[seat.prompt] for seat in seats], device=self._device)
-        return Seating.of(seats, ahead, self._device, graph_size if self._graphs else int), shifts
+        seating = Seating.of(seats, self._burst, self._device, graph_size if self._graphs else int)
+        shifts = [self._shifts[seat.prompt] for seat in seats] + [0] * (len(seating.written) - len(seats))
+        return seating, torch.tensor(shifts, device=self._device)
 
     def _decode(self, ids: Tensor, seating: Seating, shifts: Tensor) -> Tensor:
         if self._graphs is None:
-            return self._plain(ids, shifts, *seating.tensors())
-        spare = 0, len(seating.written) - len(ids)
-        return self._graphs([F.pad(ids, spare), F.pad(shifts, spare), *seating.tensors()])[: len(ids)]
+            return self._plain(ids, shifts, *seating)
+        padded = F.pad(ids, (0, len(shifts) - len(ids)))
+        moves, self._recorded_at = self._recorded_at, self._pool.moves
+        if moves is None:  # The first pass shows whether the paged kernel works on this card.
+            return self._plain(padded, shifts, *seating)[: len(ids)]
+        if decode_attention.is_tuned:
+            return self._graphs([padded, shifts, *seating.addressed()])[: len(ids)]
+        if moves != self._pool.moves:  # The twin reads the pool and the tables themselves.
+            self._graphs.drop()
+        return self._graphs([padded, shifts, *seating])[: len(ids)]
 
     def _passes(self, extensions: list[Extension]) -> Iterator[list[Extension]]:
         first = tokens = 0
         for index, each in enumerate(extensions):
             tokens += (added := len(each.ids) - each.start)
-            if tokens > PREFILL_TOKENS[self._device.type] and index > first:
+            if tokens > device_of(self._device).prefill_tokens and index > first:
                 yield extensions[first:index]
                 first, tokens = index, added
         if extensions:
@@ -115,7 +127,7 @@ class PagedDecoder:
         lengths, rows = [len(part.ids) for part in parts], len(going_on)
         layout = self._prefill_layout(extensions)
         if going_on:
-            tokens, seating, shifts = self._next_tokens(going_on)
+            tokens, (seating, shifts) = self._newest_ids(going_on), self._seating(going_on, back=1)
             decoding = DecodeLayout(self._pool, seating)
             parts.insert(0, Rows(tokens, (decoding.positions + shifts).expand(self._sight.axes, -1)))
             layout = JoinedLayout(decoding, rows, layout)
@@ -130,4 +142,4 @@ class PagedDecoder:
         if any(each.start != shared_length(ids, each.ids) for ids, each in zip(earlier, extensions, strict=True)):
             return ExtendLayout(self._pool, extensions, self._device)
         tree, pages = build_tree([list(each.ids) for each in extensions]), [each.prompt.pages for each in extensions]
-        return PrefillLayout(self._layout(tree), tree, pages, self._pool, self._device)
+        return PrefillLayout(TreeLayout(tree, self._device), tree, pages, self._pool, self._device)

@@ -1,7 +1,6 @@
 """The fast tier: one attention function, steered by a layout keyword that reaches every layer."""
 
 import itertools
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,14 +8,12 @@ import torch
 from torch import Tensor
 from transformers import AttentionInterface
 
-from burnish.core.records import Call, Sampling
 from burnish.core.tree import Tree
 from burnish.kernels.attention import TreeLayout
-from burnish.kernels.graphs import HostReads
-from burnish.kernels.layout import PAGE, Layout, Rule, pages_for
+from burnish.kernels.device import device_of
+from burnish.kernels.layout import PAGE, Layout, RoundedLayout, Rule
 from burnish.kernels.linear import Linear
 from burnish.models.decoder import PagedDecoder
-from burnish.models.tier import body_of
 from burnish.models.tuned import tune
 from burnish.models.vision import Rows, Sight
 from burnish.models.vision_encoder import has_encoder
@@ -53,45 +50,27 @@ class FastTier:
     name = "fast"
     shares_prefixes = True
 
-    def __init__(self, network: Any, *, tuned: bool, plain: bool = False, dtype: torch.dtype = torch.float32) -> None:
-        """`tuned` adds fused layers and, on CUDA unless `plain`, FlexAttention and graphs."""
+    def __init__(self, network: Any, *, tuned: bool, dtype: torch.dtype = torch.float32) -> None:
+        """`tuned` adds the fused layers of the families that have them."""
         # An encoder keeps the stock attention.
         (network.get_decoder() if has_encoder(network.config) else network).set_attn_implementation("burnish")
-        decodes = tuned and not Linear.adopt(network, dtype).sharded  # a sharded model is never sampled from
+        self._device, self._sight = network.device, Sight(network)
+        self.cache_dtype = device_of(network.device).activation_dtype(dtype)
         if tuned:
-            tune(network)
-        self._body, self._device, self._dtype = body_of(network), network.device, dtype
-        self._sight = Sight(network)
-        self.flex = tuned and not plain and network.device.type == "cuda"
-        self.graphs = False
-        self.graphs = self.flex and decodes and self.can_be_recorded()
-
-    @torch.no_grad()
-    def can_be_recorded(self) -> bool:
-        """Not if a layer waits for the device, as dynamic rotations do; nor for experts, which a capture would copy."""
-        decoder, ids = self.decoder(), torch.ones(1, dtype=torch.int64, device=self._device)
-        decoder.step([Call([1], Sampling(4))])
-        decoder.advance(ids)
-        with HostReads() as reads:
-            decoder.advance(ids)
-        return not reads.seen and not any("experts" in name for name, _ in self._body.named_modules())
+            Linear.adopt(network, dtype)
+            tune(network, self.cache_dtype)
 
     def hidden(self, tree: Tree) -> Tensor:
-        return self._run(self._sight.rows(tree), self._layout(tree))
+        return self._run(self._sight.rows(tree), TreeLayout(tree, self._device))
 
-    def decoder(self, cache_tokens: int = sys.maxsize) -> PagedDecoder:
-        return PagedDecoder(self._run, self._layout, self._sight, self._device, self.graphs, cache_tokens)
+    def decoder(self) -> PagedDecoder:
+        return PagedDecoder(self._run, self._sight, self._device)
 
-    def cache_needed(self, context: Sequence[int], reply: int) -> tuple[set[int], int]:
+    def cache_needed(self, context: Sequence[int]) -> tuple[set[int], int]:
         pages = (hash(tuple(context[start : start + PAGE])) for start in range(0, len(context), PAGE))
-        return set(itertools.accumulate(pages, lambda before, page: hash((before, page)))), PAGE * pages_for(reply)
+        return set(itertools.accumulate(pages, lambda before, page: hash((before, page)))), 0
 
     def _run(self, rows: Rows, layout: Layout) -> Tensor:
+        if self.cache_dtype != torch.float32:
+            layout = RoundedLayout(layout, self.cache_dtype)
         return self._sight.read(rows, use_cache=False, token_layout=layout).last_hidden_state.squeeze(0)
-
-    def _layout(self, tree: Tree) -> Layout:
-        if not self.flex:
-            return TreeLayout(tree, self._device)
-        from burnish.kernels.flex import FlexTreeLayout  # it brings torch's compiler with it
-
-        return FlexTreeLayout(tree, self._device, self._dtype)

@@ -5,7 +5,7 @@ import copy
 import hashlib
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,10 +13,14 @@ from typing import Any
 
 import torch
 import transformers
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from burnish.core.errors import BurnishError, first_line
+from burnish.kernels.device import device_of
+from burnish.kernels.machine import is_out_of_memory
+from burnish.models.intercepting import intercepting
 from burnish.models.settings import VisionSettings
 from burnish.models.vision_encoder import encoder_parameters, has_encoder
 from burnish.models.vision_processor import PictureProcessor, processor_files
@@ -87,11 +91,21 @@ class ModelFiles:
         with reading_model(self.name), torch.device("meta"):
             return self._prepared(self._loader.from_config(copy.deepcopy(self.config), **self._as_trained))
 
-    def load_network(self, device: torch.device) -> Any:
-        """The stock model in fp32, with dropout off for good."""
-        with reading_model(self.name):
+    def load_network(self, device: torch.device, narrow: Collection[str] = ()) -> Any:
+        """Return the stock model, with dropout off for good. It is in fp32, but for the weights named `narrow`.
+
+        Each weight takes its type and goes to its device as it is read, so the host never holds a whole copy.
+        """
+
+        def place(name: str, parameter: nn.Parameter) -> None:
+            parameter.data = parameter.data.to(device, torch.bfloat16 if name in narrow else parameter.dtype)
+
+        as_read = device_of(device).in_host_memory and not narrow
+        placing = contextlib.nullcontext() if as_read else intercepting(type(self.skeleton), place)
+        with reading_model(self.name), placing:
+            # Left to itself, transformers would fetch kernels from the hub for a model that is on a GPU.
             loaded: Any = self._loader.from_pretrained(
-                self.name, trust_remote_code=False, output_loading_info=True, **self._as_trained
+                self.name, trust_remote_code=False, use_kernels=False, output_loading_info=True, **self._as_trained
             )
         network, report = loaded
         if missing := sorted(report["missing_keys"]):
@@ -217,6 +231,8 @@ def reading_model(name: str) -> Iterator[None]:
     except BurnishError:
         raise
     except Exception as error:
+        if is_out_of_memory(error):
+            raise
         if isinstance(error, OSError) and not Path(name).is_dir():
             raise BurnishError(
                 f"The model {name} is not a folder, and could not be fetched from the Hugging Face hub. "

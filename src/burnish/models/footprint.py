@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from burnish.core.tree import build_tree
+from burnish.kernels.device import Device
 from burnish.models.frozen import projections
 from burnish.models.policy import Policy
 
@@ -18,16 +19,15 @@ def cache_bytes_per_token(policy: Policy) -> int:
         )
     except Exception:  # a family with no grouped heads, or whose layers differ
         width = text.hidden_size
-    return 2 * 4 * text.num_hidden_layers * width
+    return 2 * policy.tier.cache_dtype.itemsize * text.num_hidden_layers * width
 
 
-def decoding_bytes(network: Any, dtype: torch.dtype, device: str, native: bool) -> int:
-    """Of the copies that the embedded sampler makes of a frozen base: only where another layout is faster."""
+def packed_bytes(network: Any, dtype: torch.dtype, device: Device, native: bool) -> int:
+    """Return the size of the weights that the embedded sampler packs, which it does only where that is faster."""
     head = network.get_output_embeddings().weight.numel()
     matrices = head + sum(layer.weight.numel() for layer in projections(network).values())
-    if dtype == torch.bfloat16:
-        return 2 * (head if device == "cuda" else matrices * native)
-    return 0 if device == "cuda" or native else 4 * matrices
+    packs = not device.copies_weights and native == (dtype == torch.bfloat16)
+    return dtype.itemsize * matrices if packs else 0
 
 
 def activation_bytes_per_token(policy: Policy) -> int:

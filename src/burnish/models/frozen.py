@@ -1,26 +1,24 @@
-"""A frozen base: which of its layers are plain products, and loading those in bf16 a tensor at a time."""
+"""Which of a model's weights are only ever multiplied in bf16, and holding a frozen model's in that type."""
 
 import contextlib
 import inspect
-import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Collection
 from functools import cache
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import (
-    register_module_module_registration_hook,
-    register_module_parameter_registration_hook,
-)
 from transformers.pytorch_utils import Conv1D
 
+from burnish.kernels.device import Device, device_of
+from burnish.kernels.embedding import Embedding
 from burnish.kernels.linear import Linear
 from burnish.models.files import ModelFiles
+from burnish.models.grouped_experts import expert_stacks
 from burnish.models.shrink import decoder_layers
+from burnish.models.tuned import FAMILIES, adopt_products
 
-ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # or else transformers' threads read the whole model ahead
 _ROUTER = re.compile(r"\.(gate|shared_expert_gate)$|\.router\b")
 
 
@@ -46,60 +44,54 @@ def _read_directly(kind: type) -> set[str]:
     return set()
 
 
-def narrow_weights(network: Any, dtype: torch.dtype) -> set[str]:
-    """The weights that are only ever multiplied in bf16, so that holding them in it changes no result."""
-    plain = (name for name, layer in projections(network).items() if type(layer) in (nn.Linear, Linear))
-    return {f"{name}.weight" for name in plain} if dtype == torch.bfloat16 else set()
+def narrow_weights(network: Any, dtype: torch.dtype, device: Device) -> set[str]:
+    """Name the decoder layers' weights that are only multiplied in bf16, so that holding them so changes no result."""
+    plain = {f"{name}.weight" for name, layer in projections(network).items() if type(layer) in (nn.Linear, Linear)}
+    experts = expert_stacks(network) if device.groups_experts else set()
+    return plain | experts if dtype == torch.bfloat16 else set()
 
 
-def frozen_bytes(network: Any, dtype: torch.dtype) -> int:
-    narrow = narrow_weights(network, dtype)
-    return sum((2 if name in narrow else 4) * weight.numel() for name, weight in network.named_parameters())
+def frozen_narrow_weights(network: Any, dtype: torch.dtype, device: Device) -> set[str]:
+    """Name the weights that a frozen model holds in bf16.
+
+    Where a head would otherwise need a copy, it is among them, and so is the embedding. That is only for the families
+    whose code is known never to take a type from those two.
+    """
+    narrow = narrow_weights(network, dtype, device)
+    known = type(network).__name__.removesuffix("ForCausalLM") in FAMILIES
+    return (
+        narrow | {"model.embed_tokens.weight", "lm_head.weight"}
+        if narrow and known and device.copies_weights
+        else narrow
+    )
 
 
-def freeze(network: Any, dtype: torch.dtype) -> Any:
+def frozen_bytes(network: Any, dtype: torch.dtype, device: Device) -> int:
+    narrow = frozen_narrow_weights(network, dtype, device)
+    held = sum((2 if name in narrow else 4) * weight.numel() for name, weight in network.named_parameters())
+    return held + copy_bytes(network, dtype, device, narrow)
+
+
+def copy_bytes(network: Any, dtype: torch.dtype, device: Device, narrow: Collection[str] = ()) -> int:
+    """Return the size of the bf16 copy of a model's weights. Those that are `narrow` already need none."""
+    if dtype != torch.bfloat16 or not device.copies_weights:
+        return 0
+    linear = {f"{name}.weight" for name, layer in network.named_modules() if type(layer) in (nn.Linear, Linear)}
+    return sum(2 * network.get_parameter(name).numel() for name in (linear | expert_stacks(network)) - set(narrow))
+
+
+def freeze(network: Any, dtype: torch.dtype, device: Device) -> Any:
     """It may have no memory behind its weights."""
-    for name in narrow_weights(network, dtype):
+    for name in frozen_narrow_weights(network, dtype, device):
         weight = network.get_parameter(name)
         weight.data = weight.data.to(dtype)
-    Linear.adopt(network, dtype)
+    adopt_products(network, dtype, device)
+    if network.get_input_embeddings().weight.dtype != torch.float32:
+        Embedding.adopt(network.get_input_embeddings())
     return network.requires_grad_(False)
 
 
-def load_frozen(files: ModelFiles, device: torch.device, dtype: torch.dtype) -> Any:
+def load_frozen(files: ModelFiles, place: torch.device, dtype: torch.dtype) -> Any:
     """The whole model is never in memory in fp32."""
-    narrow = narrow_weights(files.skeleton, dtype)
-
-    def shrink(name: str, parameter: nn.Parameter) -> None:
-        if name in narrow:
-            parameter.data = parameter.data.to(dtype)
-
-    with intercepting(type(files.skeleton), shrink) if narrow else contextlib.nullcontext():
-        network = files.load_network(device)
-    return freeze(network, dtype)
-
-
-@contextlib.contextmanager
-def intercepting(kind: type, replace: Callable[[str, nn.Parameter], nn.Parameter | None]) -> Iterator[None]:
-    """Show each weight that transformers loads, renamed and fused as it needs. The model gets what is given back."""
-    models: set[nn.Module] = set()
-    names: dict[nn.Module, str] = {}
-
-    def note(parent: nn.Module, *_: Any) -> None:
-        if isinstance(parent, kind):
-            models.add(parent)
-
-    def intercept(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
-        if parameter.is_meta or getattr(module, name, None) is None:
-            return None  # the model is still being built
-        if module not in names:
-            names.update((each, path) for model in models for path, each in model.named_modules())
-        return replace(f"{names[module]}.{name}".lstrip("."), parameter) if module in names else None
-
-    before, os.environ[ONE_AT_A_TIME] = os.environ.get(ONE_AT_A_TIME), "1"
-    try:
-        with register_module_module_registration_hook(note), register_module_parameter_registration_hook(intercept):
-            yield
-    finally:
-        os.environ.pop(ONE_AT_A_TIME)
-        os.environ.update({} if before is None else {ONE_AT_A_TIME: before})
+    device = device_of(place)
+    return freeze(files.load_network(place, frozen_narrow_weights(files.skeleton, dtype, device)), dtype, device)

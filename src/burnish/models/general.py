@@ -1,6 +1,5 @@
 """The general tier: the stock attention and the stock cache, one sequence to a row. Slower, and right for any model."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from burnish.models.vision import Sight
 class GeneralTier:
     name = "general"
     shares_prefixes = False
+    cache_dtype = torch.float32
 
     def __init__(self, network: Any, *, cached: bool = True, positioned: bool = False) -> None:
         """`positioned` is for a body that does not take a token's position from its cache."""
@@ -41,11 +41,11 @@ class GeneralTier:
             covered = path[-1] + 1
         return torch.cat(pieces)
 
-    def decoder(self, cache_tokens: int = sys.maxsize) -> "GeneralDecoder":
+    def decoder(self) -> "GeneralDecoder":
         return GeneralDecoder(self, self._cached)
 
-    def cache_needed(self, context: Sequence[int], reply: int) -> tuple[set[int], int]:
-        return set(), len(context) + reply
+    def cache_needed(self, context: Sequence[int]) -> tuple[set[int], int]:
+        return set(), len(context)
 
 
 @dataclass
@@ -70,10 +70,13 @@ class GeneralDecoder:
     def continues(self, context: Sequence[int]) -> bool:
         return False
 
-    def expect_returns(self) -> None:
-        pass
+    def limit(self, cache_tokens: int, expects_returns: bool) -> None:
+        """It holds only the calls that it is given, so whoever gives them bounds it."""
 
-    def step(self, calls: Sequence[Call]) -> Tensor:
+    def clear(self) -> None:
+        self._cohorts = []
+
+    def step(self, calls: Sequence[Call], burst: int = 1) -> Tensor:
         live = set(calls)
         hidden: dict[Call, Tensor] = {}
         self._cohorts = [cohort for cohort in self._cohorts if live.intersection(cohort.calls)]

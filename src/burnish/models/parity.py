@@ -47,8 +47,11 @@ class _Probe:
 
 
 @torch.no_grad()
-def choose_tier(network: Any, dtype: torch.dtype, plain: bool) -> tuple[Tier, str]:
-    """The fastest tier that matches stock transformers on a shrunken random copy, and why it is not the fastest."""
+def choose_tier(network: Any, dtype: torch.dtype) -> tuple[Tier, str]:
+    """The fastest tier that matches stock transformers on a shrunken random copy, and why it is not the fastest.
+
+    The copy is on the host, so no kernel of a GPU can cost a model its tier. Those are checked one by one.
+    """
     with quiet_transformers():
         pictured = _picture_probes(network)
         probes = [_Probe(prompt, reply, {"input_ids": torch.tensor([prompt + reply])}) for prompt, reply in _PROBE]
@@ -60,14 +63,13 @@ def choose_tier(network: Any, dtype: torch.dtype, plain: bool) -> tuple[Tier, st
         elif pictured:  # if the processor's settings are the cause, this says so
             Sight(network).rows(build_tree([keyed(pictured[1].prompt, pictured[1].media)]))
         subject = network if small is None else small
-        inputs = [BatchFeature(probe.inputs).to(network.device) for probe in probes]
+        inputs = [BatchFeature(probe.inputs).to(subject.device) for probe in probes]
         stock = [body_of(subject)(**each, use_cache=False).last_hidden_state[0] for each in inputs]
         check = partial(_disagreement, probes, stock)
         for tuned in () if small is None else (True, False):
-            if not (fault := check(copy.deepcopy(small), partial(FastTier, tuned=tuned, plain=plain))):
-                return FastTier(
-                    network, tuned=tuned, plain=plain, dtype=dtype
-                ), "" if tuned else "its tuned layers failed the parity check: " + reason
+            if not (fault := check(copy.deepcopy(small), partial(FastTier, tuned=tuned))):
+                remark = "" if tuned else f"its tuned layers failed the parity check: {reason}"
+                return FastTier(network, tuned=tuned, dtype=dtype), remark
             reason = fault
         for positioned in (False, True):
             if not check(subject, partial(GeneralTier, positioned=positioned)):
@@ -125,12 +127,12 @@ def _disagreement(probes: list[_Probe], stock: list[Tensor], network: Any, make_
                 return (
                     _BY_ITS_OWN_RULE if probe.media else "some of its layers mix tokens outside the attention function"
                 )
-        with mode.using_copies():
+        with mode.while_decoding():
             return "" if _decodes_alike(tier, probes, stock) else "its cached decoding differs from a full pass"
     except Exception as error:
         return f"it cannot run on a token tree ({first_line(error)})"
     finally:
-        mode.copies.clear()
+        mode.packed.clear()
 
 
 def _decodes_alike(tier: Tier, probes: list[_Probe], stock: list[Tensor]) -> bool:

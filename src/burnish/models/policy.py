@@ -14,17 +14,18 @@ from torch.utils.checkpoint import checkpoint
 
 from burnish.core.errors import BurnishError
 from burnish.core.targets import Array, Scores
-from burnish.core.tree import Batch
-from burnish.kernels import native
+from burnish.core.tree import Batch, build_tree
 from burnish.kernels.adapters import adapter_weights
-from burnish.kernels.head import Question, Squash, chunked_head, logits_of
-from burnish.kernels.linear import Linear
+from burnish.kernels.device import device_of
+from burnish.kernels.embedding import look_up
+from burnish.kernels.head import Head, Question, Squash, chunked_head, sampler_logits
 from burnish.kernels.shards import whole
-from burnish.kernels.two_heads import Compare, Head, compared
+from burnish.kernels.two_heads import Compare, Lesson, compared
 from burnish.models.files import quiet_transformers
 from burnish.models.general import GeneralTier
 from burnish.models.parity import agree, choose_tier
 from burnish.models.shrink import decoder_layers
+from burnish.models.tuned import adopt_products
 
 T = TypeVar("T")
 
@@ -46,19 +47,17 @@ class Holder:
 class Policy(nn.Module):
     """Takes over an fp32 network. Its parameters keep their stock names and shapes."""
 
-    def __init__(
-        self, network: Any, dtype: torch.dtype = torch.float32, *, plain: bool = False, holder: Holder | None = None
-    ) -> None:
+    def __init__(self, network: Any, dtype: torch.dtype = torch.float32, *, holder: Holder | None = None) -> None:
         super().__init__()
         self.holder = holder or Holder()
-        self.holder(partial(self._take_over, network, dtype, plain))
+        self.holder(partial(self._take_over, network, dtype))
         self.holder.release()
 
-    def _take_over(self, network: Any, dtype: torch.dtype, plain: bool) -> None:
+    def _take_over(self, network: Any, dtype: torch.dtype) -> None:
         self.network, self.dtype, self.device = network.eval(), dtype, network.device
         self._squash = _find_squash(network)
-        self.tier, self.tier_reason = choose_tier(network, dtype, plain)
-        self._mode = Linear.adopt(network, dtype)
+        self.tier, self.tier_reason = choose_tier(network, dtype)
+        self._mode = adopt_products(network, dtype, device_of(self.device))
 
     def forward(self, batch: Batch, *, recompute: bool = False) -> Scores[Tensor]:
         return self.read(batch, recompute)[1]
@@ -68,7 +67,7 @@ class Policy(nn.Module):
 
         def body_and_head() -> tuple[Tensor, Tensor, Tensor]:
             hidden = self._hidden(batch, recompute)
-            return hidden, *self._head(hidden, batch)
+            return hidden, *chunked_head(hidden, self._head(), self._question(batch))
 
         hidden, logp, entropy = self.holder(body_and_head)
         return hidden, Scores(logp, entropy)
@@ -76,12 +75,12 @@ class Policy(nn.Module):
     def study(self, batch: Batch, recompute: bool, teacher: "Policy", compare: Compare) -> Scores[Tensor]:
         """With the divergence from a teacher, whose holder must not be released before the backward pass."""
 
-        def body_and_head() -> tuple[Tensor, Tensor]:
-            return compared(self._as_head(batch, recompute), lesson, self._tensor(batch.labels), compare)
+        def teach() -> Lesson:
+            return Lesson(teacher._hidden(batch, False), teacher._head(), self._tensor(batch.labels), compare)
 
         with torch.no_grad():
-            lesson = teacher.holder(partial(teacher._as_head, batch, False))
-        logp, divergence = self.holder(body_and_head)
+            lesson = teacher.holder(teach)
+        logp, divergence = self.holder(lambda: compared(self._hidden(batch, recompute), self._head(), lesson))
         return Scores(logp, divergence=divergence)
 
     def hidden(self, batch: Batch, recompute: bool = False) -> Tensor:
@@ -91,36 +90,41 @@ class Policy(nn.Module):
     def _hidden(self, batch: Batch, recompute: bool) -> Tensor:
         with self._recomputing() if recompute else contextlib.nullcontext():
             tree = replace(batch.tree, ids=self._known(batch.tree.ids))
-            return self.tier.hidden(tree).index_select(0, self._tensor(batch.rows))
+            return look_up(self.tier.hidden(tree), self._tensor(batch.rows))
 
-    def _as_head(self, batch: Batch, recompute: bool) -> Head:
-        head = self.network.get_output_embeddings()
-        return Head(self._hidden(batch, recompute), head.weight, head.bias, self._squash, self.dtype)
+    def _head(self) -> Head:
+        layer, copied = self.network.get_output_embeddings(), device_of(self.device).copies_weights
+        matrix = self._mode.copy_of([layer.weight], self.dtype) if copied else layer.weight
+        return Head(layer.weight, matrix, layer.bias, self._squash, self.dtype)
 
     def _known(self, ids: Array, layer: Any = None) -> Array:
         """A policy with a more padded vocabulary may sample an id that this model lacks. It is read as its last."""
         return np.minimum(ids, len((layer or self.network.get_input_embeddings()).weight) - 1)
 
-    def _head(self, hidden: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _question(self, batch: Batch) -> Question:
         head = self.network.get_output_embeddings()
-        question = Question(
+        return Question(
             labels=self._tensor(self._known(batch.labels, head)),
             temperature=None if (batch.temperature == 1).all() else self._tensor(batch.temperature).float(),
             kept_ids=None if batch.kept_ids is None else self._tensor(self._known(batch.kept_ids, head)),
-            squash=self._squash,
-            dtype=self.dtype,
         )
-        return chunked_head(hidden, head.weight, head.bias, question)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] -> [rows, vocabulary], for sampling."""
-        head = self.network.get_output_embeddings()
-        if native.serves(hidden) or self.dtype == torch.float32:
-            return self._squash.apply_(head(hidden))
-        if head not in self._mode.copies:
-            self._mode.copies[head] = head.weight.to(self.dtype) if hidden.is_cuda else head.weight
-        logits = logits_of(hidden, self._mode.copies[head], self.dtype)
-        return self._squash.apply_(logits if head.bias is None else logits + head.bias)
+        return self._squash.apply_(sampler_logits(hidden, self._head(), self.network.get_output_embeddings()))
+
+    def warm_up(self, learns: bool) -> None:
+        """Score a few tokens, so that each kernel is built and checked now. If it `learns`, take their gradient too."""
+        rows = np.arange(3)
+        batch = Batch(build_tree([[1, 2, 3]]), rows, labels=rows, temperature=np.ones(len(rows)), kept_ids=None)
+        with torch.no_grad():
+            self(batch)
+        self.holder.release()
+        if learns:
+            with torch.enable_grad():
+                self(batch).logp.sum().backward()
+            self.holder.release()
+            self.network.zero_grad()
 
     def weights(self) -> dict[str, Tensor]:
         """The live parameters, or only the adapters if it has any. A tied one appears once."""
@@ -135,12 +139,16 @@ class Policy(nn.Module):
             digest.update((sample if weight.requires_grad else sample.bfloat16()).float().cpu().numpy().tobytes())
         return digest.hexdigest()
 
-    def forget_decoding_weights(self) -> None:
-        self._mode.copies.clear()
-
     def decoding(self) -> contextlib.AbstractContextManager[None]:
-        """Within this, layers may use copies of their weights, which last until `forget_decoding_weights`."""
-        return self._mode.using_copies()
+        """Within this, a CPU's layers may pack their weights, and what is packed lasts until `drop_packed_weights`."""
+        return self._mode.while_decoding()
+
+    def drop_packed_weights(self) -> None:
+        self._mode.packed.clear()
+
+    def drop_weight_copies(self) -> None:
+        """Free a GPU's bf16 copy of the weights. It is made again when it is needed, at another address."""
+        self._mode.copies.clear()
 
     def _tensor(self, column: Any) -> Tensor:
         return torch.as_tensor(column, device=self.device)

@@ -1,6 +1,7 @@
 """Which pages of the cache hold which tokens, so that a context finds the longest prefix that is there already."""
 
 import bisect
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
@@ -25,10 +26,10 @@ class Entry:
 
 
 class Prefixes:
-    """A call in flight has the pages for its longest reply. A finished one keeps its own until they are needed."""
+    """A call in flight is given pages as its reply grows. A finished one keeps its own until they are needed."""
 
-    def __init__(self, pool: Pool, tokens: int) -> None:
-        self._pool, self._limit = pool, tokens // PAGE
+    def __init__(self, pool: Pool, tokens: int = sys.maxsize) -> None:
+        self._pool, self.most_pages = pool, tokens // PAGE
         self.live: dict[Call, Entry] = {}
         self._finished: dict[Entry, None] = {}  # least recently used first
         self._sorted: list[Entry] = []  # all that may be reused; a context shares most with one of its neighbours
@@ -37,9 +38,12 @@ class Prefixes:
     def continues(self, ids: tuple[int, ...]) -> bool:
         return any(len(ids) > entry.prompt.length <= shared_length(entry.ids, ids) for entry in self._neighbours(ids))
 
-    def seat(self, calls: Sequence[Call]) -> list[Extension]:
-        """Give each call its pages, and say how to fill them. That must be done in order."""
-        contexts = {call: tuple(call.context_keys) for call in calls}
+    def seat(self, calls: Sequence[Call], burst: int = 1) -> list[Extension]:
+        """Give each call the pages for its context and its next `burst` tokens, the last of which is only drawn.
+
+        Return how to fill the contexts that are new. That must be done in order.
+        """
+        contexts = {call: tuple(call.context_keys) for call in calls if call not in self.live}
         for ids in contexts.values():  # so that making room for one spares what another will read
             source, _ = self._longest(ids)
             if source in self._finished:
@@ -65,8 +69,11 @@ class Prefixes:
             self.live[call] = Entry(ids, prompt)
             bisect.insort(self._sorted, self.live[call], key=_IDS)
         for call in calls:
-            self.live[call].pages = self._take(call.sampling.max_tokens)
-        self._pool.reserve(most=self._limit)
+            pages = self.live[call].pages
+            if (missing := len(call.sampled_ids) + burst - 1 - PAGE * len(pages)) > 0:
+                pages += self._take(missing)
+        if self._pool.overflows:
+            self._pool.reserve(self._pages_to_come(), self.most_pages)
         self._pool.copy_all_layers(copied)
         return list(extensions.values())
 
@@ -80,6 +87,10 @@ class Prefixes:
         entry.ids, entry.pages = (*entry.ids, *reply), entry.pages[: pages_for(len(reply))]
         bisect.insort(self._sorted, entry, key=_IDS)
         self._finished[entry] = None
+
+    def _pages_to_come(self) -> int:
+        """Return how many more pages the replies in flight could take. Growing the pool copies it, so it grows once."""
+        return sum(pages_for(call.sampling.max_tokens) - len(entry.pages) for call, entry in self.live.items())
 
     def _neighbours(self, ids: tuple[int, ...]) -> list[Entry]:
         place = bisect.bisect_left(self._sorted, ids, key=_IDS)
@@ -106,7 +117,7 @@ class Prefixes:
         return Prompt(len(ids), pages + own), dict(zip(slots_of(own).tolist(), copied, strict=False))
 
     def _take(self, tokens: int) -> list[int]:
-        room = self._limit if self.grows else min(self._limit, self._pool.pages - 1)
+        room = self.most_pages if self.grows else min(self.most_pages, self._pool.pages - 1)
         while self._finished and self._pool.used + pages_for(tokens) > room:
             self._drop(next(iter(self._finished)))
         return self._pool.take(tokens)

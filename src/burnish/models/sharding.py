@@ -1,28 +1,32 @@
 """A network whose parameters are spread over ranks by FSDP2, and loading it a tensor at a time."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
-from torch.distributed.tensor import distribute_tensor
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from burnish.core.errors import BurnishError
 from burnish.kernels.adapters import adapted_layers
-from burnish.kernels.linear import Linear
+from burnish.kernels.device import device_of
+from burnish.kernels.matmul import gradient_of
 from burnish.kernels.shards import local
 from burnish.models.files import ModelFiles
-from burnish.models.frozen import freeze, intercepting
+from burnish.models.frozen import freeze, narrow_weights
+from burnish.models.intercepting import diverting
 from burnish.models.lora import Tuning
 from burnish.models.policy import Holder
 from burnish.models.shrink import decoder_layers
 from burnish.models.splitting import split_layers
+from burnish.models.tuned import adopt_products
 
 T = TypeVar("T")
+IN_BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+MOST_HELD_WHOLE = 0.05  # of a layer's parameters, if the rest is to be gathered in bf16
 
 
 class _Root(nn.Module):
@@ -39,6 +43,9 @@ class Sharded(Holder):
 
     `mesh` has the axes "data" and "tensor", and `world` is all of its ranks in a row. `tick` marks progress.
     Adapters are small, so every rank holds them whole, on its device, and their gradients are summed once an update.
+
+    In bf16 a layer's matrices are gathered in bf16, to which one process would round them too, and their gradients are
+    summed in fp32. FSDP gathers a layer in one type, so its norms, biases and routers are held whole, like adapters.
     """
 
     def __init__(
@@ -48,22 +55,35 @@ class Sharded(Holder):
         world: DeviceMesh,
         offload: bool,
         tick: Callable[[], None],
+        dtype: torch.dtype,
         tuning: Tuning | None = None,
     ) -> None:
         self.network = network = files.empty_network()
-        Linear.adopt(network, torch.float32).sharded = True
-        self._peers, self._world = mesh["tensor"], world
+        self._mesh, self._world, device = mesh, world, device_of(mesh.device_type)
+        adopt_products(network, dtype, device).sharded = True
+        narrow = narrow_weights(network, dtype, device) if tuning is None else set()  # A frozen one is bf16 already.
         if tuning is not None:
-            freeze(network, tuning.dtype)
-        self._on_each_head = split_layers(network, self._peers) if self._peers.size() > 1 else []
+            freeze(network, dtype, device)
+        peers = mesh["tensor"]
+        self._on_each_head = split_layers(network, peers) if peers.size() > 1 else []
         self._root: Any = _Root(network)
-        policy = CPUOffloadPolicy(pin_memory=mesh.device_type == "cuda") if offload else OffloadPolicy()
+        policy, matrices = offload_policy(offload, mesh.device_type), set(map(network.get_parameter, narrow))
+        whole = {weight for layer in decoder_layers(network) for weight in _held_whole(layer, matrices)}
+        self._whole = [name for name, weight in network.named_parameters() if weight in whole]
         for layer in decoder_layers(network):
-            shard(layer, mesh["data"], policy, copies=1)
+            if matrices and matrices.union(whole).issuperset(layer.parameters()):
+                shard(layer, mesh["data"], policy, copies=1, mp_policy=IN_BF16, ignored_params=whole)
+                layer.register_forward_pre_hook(_fill_unused_gradients)
+            else:
+                shard(layer, mesh["data"], policy, copies=1)
             layer.register_forward_pre_hook(lambda *_: tick(), prepend=True)
-        shard(self._root, world, policy, copies=self._peers.size())
+        shard(self._root, world, policy, copies=peers.size())
         network.to_empty(device="cpu" if offload else mesh.device_type)
         _fill(network, files, mesh.device_type, tick)
+        for name in self._whole if offload else ():
+            owner, _, own_name = name.rpartition(".")
+            weight = network.get_parameter(name)
+            setattr(network.get_submodule(owner), own_name, nn.Parameter(weight.detach().to(mesh.device_type)))
         if tuning is not None:
             tuning.attach(network, torch.device(mesh.device_type))
 
@@ -76,25 +96,58 @@ class Sharded(Holder):
                 module.reshard()
 
     def sum_gradients(self) -> None:
+        peers = self._mesh["tensor"]
         for parameter in (each for module in self._on_each_head for each in module.parameters()):
             if parameter.grad is not None:
-                dist.all_reduce(local(parameter.grad), group=self._peers.get_group())
+                dist.all_reduce(local(parameter.grad), group=peers.get_group())
+        _all_reduce([_gradient(self.network.get_parameter(name)) for name in self._whole], self._mesh["data"])
         grads = []
         for layer in adapted_layers(self.network).values():
             # Each peer has a part of a split layer's gradient, and all of any other's.
-            copies = 1 if getattr(layer, "split", None) else self._peers.size()
-            for weight in (layer.lora_A.weight, layer.lora_B.weight):
-                weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad.div_(copies)
-                grads.append(weight.grad)
-        if grads:
-            dist.all_reduce(total := torch.cat([grad.flatten() for grad in grads]), group=self._world.get_group())
-            for grad, part in zip(grads, total.split([grad.numel() for grad in grads]), strict=True):
-                grad.copy_(part.view_as(grad))
+            copies = 1 if getattr(layer, "split", None) else peers.size()
+            grads += [_gradient(factor.weight).div_(copies) for factor in (layer.lora_A, layer.lora_B)]
+        _all_reduce(grads, self._world)
 
 
-def shard(module: Any, mesh: DeviceMesh, policy: OffloadPolicy, copies: int) -> None:
+def _held_whole(layer: nn.Module, matrices: Collection[Tensor]) -> list[nn.Parameter]:
+    """Return a layer's parameters that must stay in fp32, or none if they are too many for every rank to hold."""
+    others = [weight for weight in layer.parameters() if weight not in matrices]
+    few = sum(map(Tensor.numel, others)) <= MOST_HELD_WHOLE * sum(weight.numel() for weight in layer.parameters())
+    return others if few else []
+
+
+def _gradient(weight: Tensor) -> Tensor:
+    """Return this rank's part of a parameter's gradient, which is zero if no pass has reached it."""
+    total, started = gradient_of(weight)
+    return total if started else total.zero_()
+
+
+def _fill_unused_gradients(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+    """Give a matrix that a pass did not use an fp32 gradient too. FSDP's own would be bf16, and it cannot mix them."""
+    matrices = [weight for weight in layer.parameters() if weight.dtype == torch.bfloat16]
+
+    def fill(_: Tensor) -> None:
+        for weight in matrices:
+            _gradient(weight)
+
+    if inputs and inputs[0].requires_grad:
+        inputs[0].register_hook(fill)
+
+
+def _all_reduce(grads: list[Tensor], mesh: DeviceMesh) -> None:
+    if grads:
+        dist.all_reduce(total := torch.cat([grad.flatten() for grad in grads]), group=mesh.get_group())
+        for grad, part in zip(grads, total.split([grad.numel() for grad in grads]), strict=True):
+            grad.copy_(part.view_as(grad))
+
+
+def offload_policy(offload: bool, device: str) -> OffloadPolicy:
+    return CPUOffloadPolicy(pin_memory=not device_of(device).in_host_memory) if offload else OffloadPolicy()
+
+
+def shard(module: Any, mesh: DeviceMesh, policy: OffloadPolicy, copies: int, **options: Any) -> None:
     """The loss is already divided, so gradients are summed, except over the `copies` ranks that share a batch."""
-    fully_shard(module, mesh=mesh, offload_policy=policy)
+    fully_shard(module, mesh=mesh, offload_policy=policy, **options)
     module.set_gradient_divide_factor(copies)
     module.set_force_sum_reduction_for_comms(True)  # gloo has no other
     if hasattr(module, "set_reduce_scatter_unused_params"):  # such as an expert that this rank did not route to
@@ -108,7 +161,9 @@ def _fill(network: Any, files: ModelFiles, device: str, tick: Callable[[], None]
 
     def keep_part(name: str, tensor: Tensor) -> None:
         shard = network.get_parameter(name)
-        local(shard).copy_(local(distribute_tensor(tensor, shard.device_mesh, shard.placements, src_data_rank=None)))
+        if isinstance(shard, DTensor):
+            tensor = distribute_tensor(tensor, shard.device_mesh, shard.placements, src_data_rank=None)
+        local(shard).copy_(local(tensor))
         empty.pop(names[shard], None)
         tick()
 
@@ -124,20 +179,3 @@ def _fill(network: Any, files: ModelFiles, device: str, tick: Callable[[], None]
     for name, buffer in hollow.named_buffers(remove_duplicate=False):
         owner, _, own_name = name.rpartition(".")
         setattr(network.get_submodule(owner), own_name, buffer.to(device))
-
-
-def diverting(kind: type, take: Callable[[str, Tensor], None]) -> contextlib.AbstractContextManager[None]:
-    """Hand over each weight that transformers loads, renamed and fused as it needs, and leave the model a stand-in."""
-    stand_ins: set[Tensor] = set()
-
-    def divert(name: str, parameter: nn.Parameter) -> nn.Parameter | None:
-        if parameter in stand_ins:
-            return None  # two weights are being tied
-        take(name, parameter.detach())
-        # One number in the weight's shape, so that transformers can still compare the weights that it should tie.
-        stand_in = nn.Parameter(parameter.detach().sum().expand(parameter.shape))
-        stand_in._is_hf_initialized = True  # type: ignore[attr-defined]
-        stand_ins.add(stand_in)
-        return stand_in
-
-    return intercepting(kind, divert)

@@ -37,7 +37,7 @@ def decoder_layers(network: Any) -> list[GradientCheckpointingLayer]:
 
 
 def shrunken_copy(network: Any, pictured: Mapping[str, Any] | None = None) -> Any | None:
-    """The first of three ways to shrink that gives a model which runs, with stock eager attention.
+    """The first of three ways to shrink that gives a model which runs, with stock eager attention, on the host.
 
     One that sees must also run on the inputs `pictured`, whose ids are the real model's.
     """
@@ -54,7 +54,7 @@ def shrunken_copy(network: Any, pictured: Mapping[str, Any] | None = None) -> An
                 small.picture_processor = processor_of(network)
                 small.get_input_embeddings().register_forward_pre_hook(lambda _, ids: ids[0] % VOCABULARY)
                 small(**pictured, use_cache=False)
-            return small.to(network.device)
+            return small
     return None
 
 

@@ -1,9 +1,9 @@
 """The two ways of running a stock model's body: what they have in common."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any, Protocol, runtime_checkable
 
+import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
@@ -14,10 +14,11 @@ from burnish.core.tree import Tree
 class Decoder(Protocol):
     """Holds the cache of the replies in flight and, if it can reuse it, of finished ones."""
 
-    def step(self, calls: Sequence[Call]) -> Tensor:
+    def step(self, calls: Sequence[Call], burst: int = 1) -> Tensor:
         """The hidden state that predicts each call's next token, [calls, width].
 
         A call that is new has sampled nothing; any other has sampled one token more than it has been given.
+        Each is given room in the cache for the `burst` tokens that will be drawn before the next step.
         """
 
     def leave(self, call: Call, finished: bool) -> None:
@@ -26,8 +27,11 @@ class Decoder(Protocol):
     def continues(self, context: Sequence[int]) -> bool:
         """Whether a context goes on from one that is kept."""
 
-    def expect_returns(self) -> None:
-        """Let the cache grow to keep finished calls. Until then they only have the room that others leave free."""
+    def limit(self, cache_tokens: int, expects_returns: bool) -> None:
+        """Bound the cache. Unless it `expects_returns`, finished calls only have the room that others leave free."""
+
+    def clear(self) -> None:
+        """Forget every call, and free the cache. What does not depend on it, such as a graph, is kept."""
 
 
 @runtime_checkable
@@ -39,14 +43,15 @@ class BurstDecoder(Decoder, Protocol):
 class Tier(Protocol):
     name: str
     shares_prefixes: bool  # whether a common prefix is computed once
+    cache_dtype: torch.dtype
 
     def hidden(self, tree: Tree) -> Tensor:
         """The last hidden state of every row, [rows, width]."""
 
-    def decoder(self, cache_tokens: int = sys.maxsize) -> Decoder: ...
+    def decoder(self) -> Decoder: ...
 
-    def cache_needed(self, context: Sequence[int], reply: int) -> tuple[set[int], int]:
-        """A name for each page of cache that a call would share with others, and the tokens that it needs alone."""
+    def cache_needed(self, context: Sequence[int]) -> tuple[set[int], int]:
+        """A name for each page of cache that a context would share with others, and the tokens that it needs alone."""
 
 
 def body_of(network: Any) -> Any:

@@ -12,7 +12,7 @@ from torch import Tensor
 from burnish.core.errors import BurnishError
 from burnish.core.on_demand import OnDemand
 from burnish.models.files import ModelFiles
-from burnish.models.sharding import diverting
+from burnish.models.intercepting import diverting
 from burnish.store.weights import INDEX, write_weights
 
 Change = Callable[[str, Tensor], Tensor]

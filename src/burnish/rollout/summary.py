@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from statistics import fmean, pstdev
 
-from burnish.core.records import Group, Metrics
+from burnish.core.records import Call, Group, Metrics
 
 
 def summarise(groups: Sequence[Group]) -> Metrics:
@@ -64,4 +64,13 @@ def summarise_step(groups: Sequence[Group], version: int) -> Metrics:
         "dropped_tokens": dropped.total(),
         **dropped,
         "lag": version - oldest,
+        **_decode_batch([call for group in groups for each in group.episodes + group.left_out for call in each.calls]),
     }
+
+
+def _decode_batch(calls: Sequence[Call]) -> Metrics:
+    """Return the mean and the most replies in a pass, or nothing if the embedded sampler drew none of these."""
+    if not (decoded := [call for call in calls if call.company.most]):
+        return {}
+    mean = sum(len(call.sampled_ids) for call in decoded) / sum(call.company.passes for call in decoded)
+    return {"decode_batch": round(mean, 6), "decode_batch_max": max(call.company.most for call in decoded)}

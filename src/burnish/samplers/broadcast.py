@@ -21,6 +21,8 @@ from torch import Tensor
 from burnish.core.errors import BurnishError, first_line, first_of
 from burnish.core.protocols import Weights
 from burnish.core.threads import Compute, call_user
+from burnish.kernels.collectives import broadcaster, nccl_stream
+from burnish.kernels.machine import synchronize
 from burnish.samplers.server import Lost, Server
 from burnish.samplers.vllm import Vllm
 from burnish.store.weights import Named, buckets
@@ -76,7 +78,7 @@ class Broadcast:
             "backend": dist.get_default_backend_for_device(self._device),
         }
         asking = self._server.ask("/init_weights_update_group", where | group)
-        return await self._together(asking, partial(torch_group, listener, size, self._device, self._name))
+        return await self._together(asking, partial(broadcaster, listener, size, self._device, self._name, PATIENCE))
 
     async def _announce(self, bucket: dict[str, Tensor]) -> None:
         about = {"names": list(bucket), "shapes": [list(tensor.shape) for tensor in bucket.values()]}
@@ -90,8 +92,7 @@ class Broadcast:
     def _send_all(self, send: Send, bucket: dict[str, Tensor]) -> None:
         for tensor in bucket.values():
             send(tensor)
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
+        synchronize(self._device)
 
     async def _together(self, asking: Coroutine[Any, Any, Any], collective: Callable[[], Any]) -> Any:
         try:
@@ -105,27 +106,12 @@ class Broadcast:
         return result.result()
 
 
-def torch_group(listener: socket.socket, size: int, device: torch.device, name: str) -> Send:
-    """Rank 0 of the group that SGLang makes, apart from torch's default one. The prefixes are those that it gets."""
-    host, port = listener.getsockname()
-    store: dist.Store = dist.TCPStore(host, port, size, True, PATIENCE, master_listen_fd=listener.detach())
-    for prefix in (name, f"{name}/", f"{device.type}/"):
-        store = dist.PrefixStore(prefix, store)
-    if device.type == "cuda":
-        group: Any = dist.ProcessGroupNCCL(store, 0, size, dist.ProcessGroupNCCL.Options())
-    else:
-        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]  # no other way to name our address
-        options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname=host)], PATIENCE
-        group = dist.ProcessGroupGloo(store, 0, size, options)
-    return lambda tensor: group.broadcast([tensor]).wait()
-
-
 def vllm_group(listener: socket.socket, size: int, device: torch.device) -> Send:
     """vLLM's workers join no torch group, only one of its own making."""
     stateless, nccl = vllm_collectives()
     host, port = listener.getsockname()
     group = nccl(stateless.create(host=host, port=port, rank=0, world_size=size, listen_socket=listener), device=device)
-    return lambda tensor: group.broadcast(tensor, src=0, stream=torch.cuda.current_stream(device))
+    return lambda tensor: group.broadcast(tensor, src=0, stream=nccl_stream(device))
 
 
 def vllm_collectives() -> tuple[Any, Any]:

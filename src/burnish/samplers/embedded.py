@@ -22,7 +22,7 @@ POLL_SECONDS = 0.005
 class EmbeddedSampler:
     def __init__(self, engine: Engine, compute: Compute, takes_turns: bool = True, fp8: str = "off") -> None:
         """It `takes_turns` with a learner that has the same device, or the very same weights."""
-        self._engine, self._compute, self._takes_turns, self._fp8 = engine, compute, takes_turns, fp8
+        self.engine, self._compute, self._takes_turns, self._fp8 = engine, compute, takes_turns, fp8
         self._asked = 0  # in this turn
         self._awake = asyncio.Event()
         self._awake.set()
@@ -40,7 +40,7 @@ class EmbeddedSampler:
         return await future
 
     async def load(self, weights: Weights, version: int) -> None:
-        await self._compute(self._engine.load, weights if self._fp8 == "off" else Rounded(weights, self._fp8), version)
+        await self._compute(self.engine.load, weights if self._fp8 == "off" else Rounded(weights, self._fp8), version)
         self._awake.set()
 
     async def rest(self) -> None:
@@ -50,12 +50,12 @@ class EmbeddedSampler:
                 await asyncio.sleep(POLL_SECONDS)
             self._asked = len(self._open)
             self._awake.clear()
-            await self._compute(self._engine.cancel, self._cancelled())
-            await self._compute(self._engine.vacate)
+            await self._compute(self.engine.cancel, self._cancelled())
+            await self._compute(self.engine.vacate)
 
     async def forget(self) -> None:
         """Empty the cache, on which the last digits of later replies would depend."""
-        await self._compute(self._engine.rest)
+        await self._compute(self.engine.rest)
 
     def _cancelled(self) -> set[Request]:
         return {request for request, future in self._open.items() if future.cancelled()}
@@ -65,7 +65,7 @@ class EmbeddedSampler:
             while self._open and await self._awake.wait():
                 arrived, self._arrived = self._arrived, []
                 cancelled = self._cancelled()
-                ended = await self._compute(self._engine.step, arrived, cancelled)
+                ended = await self._compute(self.engine.step, arrived, cancelled)
                 for request in (*cancelled, *ended):
                     future = self._open.pop(request)
                     if not future.cancelled():

@@ -15,13 +15,12 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from dataclasses import dataclass, replace
 
-import torch
-
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Weights
 from burnish.core.records import Call, Request
 from burnish.core.seeds import derive_seed
 from burnish.core.threads import Compute
+from burnish.kernels.machine import release_cached_memory
 from burnish.samplers.broadcast import Broadcast
 from burnish.samplers.launch import Launcher
 from burnish.samplers.server import Lost, Piece, Refused, Server, truncates
@@ -253,7 +252,7 @@ class RemoteSampler:
         server, weights = self.server, self._weights
         await server.pause()
         if self._asleep:
-            await self._compute(torch.cuda.empty_cache)
+            await self._compute(release_cached_memory)
             await server.wake(weights=True)
         if self._broadcast is not None and weights is not None:
             await self._broadcast(weights)

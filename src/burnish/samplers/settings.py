@@ -6,6 +6,8 @@ from pydantic import Field, field_validator, model_validator
 from burnish.core.http import Url
 from burnish.core.settings import PathText, Settings
 
+STORED_MAX_BATCH = 256  # Runs of format 1 store this as the default, also those that sample from an engine.
+
 
 class SamplerSettings(Settings):
     """What samples the replies."""
@@ -14,7 +16,7 @@ class SamplerSettings(Settings):
     """burnish's own sampler, or an engine over HTTP. An engine is started for you, unless url is set."""
     fp8: Literal["off", "tensor", "block"] = "off"
     """Sample from weights rounded to e4m3, with one scale for each matrix or for each block of 128 by 128."""
-    max_batch: int = Field(default=256, ge=1)
+    max_batch: int = Field(default=512, ge=1)
     """The most replies that the embedded sampler decodes together."""
     cache_tokens: int | None = Field(default=None, ge=1)
     """The most tokens in its key-value cache, finished calls included. Unset, it is chosen from the free memory."""
@@ -42,7 +44,9 @@ class SamplerSettings(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        changed = self.model_dump(exclude_defaults=True).keys()
+        changed = set(self.model_dump(exclude_defaults=True))
+        if self.max_batch == STORED_MAX_BATCH:
+            changed.remove("max_batch")
         if self.kind == "embedded":
             if idle := changed & {"url", "python", "args", "api_key_env", "transfer"}:
                 raise ValueError(f"{min(idle)} is for an engine. Set sampler.kind to vllm or sglang")

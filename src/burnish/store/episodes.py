@@ -38,7 +38,7 @@ def file_name(picture: Picture) -> str:
 
 def _encode(episode: Episode) -> dict[str, Any]:
     calls = [
-        vars(call)
+        {name: value for name, value in vars(call).items() if name != "company"}
         | {"sampling": asdict(call.sampling), "parent": call.parent and episode.calls.index(call.parent)}
         | {"media": list(map(vars, call.media))}
         for call in episode.calls

@@ -1,4 +1,4 @@
-"""Calling the C kernels. Each has a twin in plain torch beside its caller, which is its oracle and its fallback."""
+"""Calling the C kernels."""
 
 import contextlib
 from collections.abc import Iterator
@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.kernels.compiler import Library
+from burnish.kernels.cpu.compiler import Library
 
 _library: Library | None = None  # like torch's number of threads, a setting of the whole process
 
 
 @contextlib.contextmanager
-def using(library: Library | None) -> Iterator[None]:
-    """Within this, fp32 work on the CPU goes to the library; with None, to the twins."""
+def calling(library: Library | None) -> Iterator[None]:
+    """Send each `call` to this library, for as long as the block lasts."""
     global _library
     before, _library = _library, library
     try:
@@ -24,7 +24,8 @@ def using(library: Library | None) -> Iterator[None]:
 
 
 def serves(tensor: Tensor) -> bool:
-    return _library is not None and tensor.is_cpu and tensor.dtype == torch.float32 and tensor.numel() > 0
+    """Return whether the kernels can read a tensor."""
+    return tensor.is_cpu and tensor.dtype == torch.float32 and tensor.numel() > 0
 
 
 def call(name: str, *arguments: Any) -> None:

@@ -108,9 +108,18 @@ typedef struct {
     long row, step;
 } Operand;
 
+// What a product does with the numbers in its place. With GO_ON, a sum that is made in parts has the bits of one that
+// is made whole.
+enum { REPLACE, ADD_AFTER, GO_ON };
+
 INLINE void tile_of(const int rows, const int vectors, long depth, Operand a, const float *b, long b_step, float *c,
                     long c_row, int add, const float *ahead) {
     vec sums[TILE_ROWS][2] = {0};
+    if (add == GO_ON)
+#pragma GCC unroll 6
+        for (int i = 0; i < rows; i++)
+#pragma GCC unroll 2
+            for (int v = 0; v < vectors; v++) sums[i][v] = AT(c + i * c_row + v * LANES);
 #define TERM                                                                                                         \
     _Pragma("GCC unroll 6") for (int i = 0; i < rows; i++) _Pragma("GCC unroll 2") for (int v = 0; v < vectors; v++) \
         sums[i][v] += a.at[i * a.row] * AT(b + v * LANES);                                                           \
@@ -129,7 +138,7 @@ INLINE void tile_of(const int rows, const int vectors, long depth, Operand a, co
     for (int i = 0; i < rows; i++)
 #pragma GCC unroll 2
         for (int v = 0; v < vectors; v++) {
-            if (add) sums[i][v] += AT(c + i * c_row + v * LANES);
+            if (add == ADD_AFTER) sums[i][v] += AT(c + i * c_row + v * LANES);
             AT(c + i * c_row + v * LANES) = sums[i][v];
         }
 }

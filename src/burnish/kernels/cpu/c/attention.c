@@ -1,6 +1,8 @@
 // Attention over pages of PAGE keys: for a token tree, forward and backward, and for decoding from the cache.
 // A page of keys is stored as [dim, PAGE] and one of values as [PAGE, wide], where wide is dim rounded up to PAGE.
 // The queries that share a key head are taken together, and a page that none of them sees is never read.
+// A token gets the same bits from all three, wherever its keys lie: its values are summed in the order of their
+// positions, and its weights are summed exactly. So a reply that is read again goes on as if it had never stopped.
 #include "vector.h"
 
 #define PAGE 32
@@ -20,11 +22,18 @@ static void add_transposed(long rows, long depth, const float *a, const float *b
 
 // Turns scores into weights in place, and gives the log of their sum.
 static float softmax(float *scores, long count) {
-    vec peaks = splat(HIDDEN), mass = {0};
+    typedef double wide __attribute__((vector_size(8 * LANES)));
+    vec peaks = splat(HIDDEN);
+    wide mass = {0};
     for (long j = 0; j < count; j += LANES) peaks = larger(peaks, AT(scores + j));
     float peak = largest_of(peaks);
-    for (long j = 0; j < count; j += LANES) mass += AT(scores + j) = exp_of(AT(scores + j) - peak);
-    float total = sum_of(mass), inverse = 1 / total;
+    for (long j = 0; j < count; j += LANES) {
+        vec weight = AT(scores + j) = exp_of(AT(scores + j) - peak);
+        mass += __builtin_convertvector(weight + 0x1p-9f - 0x1p-9f, wide);  // multiples of 2^-32, whose sum is exact
+    }
+    double total = 0;
+    for (int i = 0; i < LANES; i++) total += mass[i];
+    float inverse = 1 / total;
     for (long j = 0; j < count; j += LANES) AT(scores + j) *= inverse;
     return peak + logf(total);
 }
@@ -106,7 +115,7 @@ void tree_attention(long threads, const float *query, long query_row, const floa
         for (long p = 0, run; p < count; p += run) {  // adjacent pages make one longer product
             for (run = 1; run < 4 && p + run < count && seen[p + run] == seen[p] + run;) run++;
             times_rows(n, run * PAGE, scores + p * PAGE, span, values + (head * pages + seen[p]) * PAGE * wide, wide,
-                       mixed, wide, p > 0);
+                       mixed, wide, p ? GO_ON : REPLACE);
         }
         for (long i = 0; i < n; i++) memcpy(output + PLACE(i) * dim, mixed + i * wide, 4 * dim);
     }
@@ -199,7 +208,7 @@ void decode_attention(long threads, const float *query, long query_row, const fl
             memcpy(VALUES(reply[last / PAGE]) + last % PAGE * wide, value + row * value_row + head * dim, 4 * dim);
             for (long j = 0; j <= last; j += PAGE) {
                 if (j + PAGE <= last) fetch(KEYS(reply[j / PAGE + 1]), dim * PAGE);
-                else fetch(VALUES(reply[0]), least(PAGE, last + 1) * wide);
+                else if (member + 1 < members) fetch(KEYS(reply_pages[party[member + 1] * reply_width]), dim * PAGE);
                 times_rows(repeats, dim, q + first * wide, wide, KEYS(reply[j / PAGE]), PAGE, own + j, span, 0);
             }
             for (float *line = scores + first * span; line < scores + (first + repeats) * span; line += span) {
@@ -208,15 +217,20 @@ void decode_attention(long threads, const float *query, long query_row, const fl
                 for (long j = last + 1; j < own_span; j++) line[prompt_span + j] = HIDDEN;
                 softmax(line, prompt_span + own_span);
             }
-            for (long j = 0; j <= last; j += PAGE) {
+        }
+        fetch(VALUES(reply_pages[party[0] * reply_width]), PAGE * wide);
+        for (long j = 0; j < length; j += PAGE)
+            times_rows(n, least(PAGE, length - j), scores + j, span, VALUES(prompt[j / PAGE]), wide, mixed, wide,
+                       j ? GO_ON : REPLACE);
+        for (long member = 0; member < members; member++) {
+            const long *reply = reply_pages + party[member] * reply_width, last = written[party[member]];
+            for (long j = 0, first = member * repeats; j <= last; j += PAGE) {
                 if (j + PAGE <= last) fetch(VALUES(reply[j / PAGE + 1]), least(PAGE, last + 1 - j - PAGE) * wide);
-                else if (member + 1 < members) fetch(KEYS(reply_pages[party[member + 1] * reply_width]), dim * PAGE);
-                times_rows(repeats, least(PAGE, last + 1 - j), own + j, span, VALUES(reply[j / PAGE]), wide,
-                           mixed + first * wide, wide, j > 0);
+                else if (member + 1 < members) fetch(VALUES(reply_pages[party[member + 1] * reply_width]), PAGE * wide);
+                times_rows(repeats, least(PAGE, last + 1 - j), scores + first * span + prompt_span + j, span,
+                           VALUES(reply[j / PAGE]), wide, mixed + first * wide, wide, GO_ON);
             }
         }
-        for (long j = 0; j < length; j += PAGE)
-            times_rows(n, least(PAGE, length - j), scores + j, span, VALUES(prompt[j / PAGE]), wide, mixed, wide, 1);
         for (long i = 0; i < n; i++)
             memcpy(output + ((party[i / repeats] * kv_heads + head) * repeats + i % repeats) * dim, mixed + i * wide,
                    4 * dim);
@@ -249,7 +263,8 @@ void extend_attention(long threads, const float *query, long query_row, const fl
             softmax(scores + i * span, span);
         }
         for (long j = 0; j < length; j += PAGE)
-            times_rows(n, least(PAGE, length - j), scores + j, span, VALUES(pages[j / PAGE]), wide, mixed, wide, j > 0);
+            times_rows(n, least(PAGE, length - j), scores + j, span, VALUES(pages[j / PAGE]), wide, mixed, wide,
+                       j ? GO_ON : REPLACE);
         for (long i = 0; i < n; i++) memcpy(output + PLACE(i) * dim, mixed + i * wide, 4 * dim);
     }
 }

@@ -1,4 +1,4 @@
-"""Tree attention by the C kernels, which skip every page of keys that a block of queries cannot see."""
+"""Attention by the C kernels, which skip every page of keys that a block of queries cannot see."""
 
 import math
 from typing import Any
@@ -8,24 +8,68 @@ import torch
 from torch import Tensor
 
 from burnish.core.tree import Tree
-from burnish.kernels import native
+from burnish.kernels import attention, decode, extend
+from burnish.kernels.cpu import native
 from burnish.kernels.layout import PAGE, Rule, pages_for
 
 BLOCK_QUERIES = 48  # rows times the heads that share a key head
 MOST_SHARES = 8  # of a key head's backward pass; each takes memory for a gradient of its own
+EXTENDED_ROWS = 16  # in a block
 
 
-def fits_native(query: Tensor, value: Tensor, rule: Rule) -> bool:
-    return native.serves(query) and rule.softcap is None and rule.sinks is None and query.shape[2] == value.shape[2]
+def tree_attention(query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: attention.TreeLayout) -> Tensor:
+    if not _fits(query, value, rule):
+        return attention.tree_attention.twin(query, key, value, rule, layout)
+    if NativeTree not in layout.prepared:
+        layout.prepared[NativeTree] = NativeTree(layout.tree)
+    return _Attention.apply(*map(native.packed_rows, (query, key, value)), layout.prepared[NativeTree], rule)
+
+
+def decode_attention(
+    query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: decode.DecodeLayout, layer: object
+) -> Tensor:
+    if not _fits(query, value, rule):
+        return decode.decode_attention.twin(query, key, value, rule, layout, layer)
+    query, key, value = map(native.packed_rows, (query, key, value))
+    at, (_, heads, dim), kv_heads = layout.tables, query.shape, key.shape[1]
+    prompt_width, reply_width, repeats = at.prompt_pages.shape[1], at.reply_pages.shape[1], heads // kv_heads
+    floats = at.parties.shape[1] * repeats * PAGE * (2 * pages_for(dim) + prompt_width + reply_width)
+    scratch, output = query.new_empty(torch.get_num_threads(), floats), query.new_empty(query.shape)
+    native.call(
+        "decode_attention",
+        *(query, query.stride(0), key, key.stride(0), value, value.stride(0), *layout.pool.layer(layer, key, value)),
+        *(at.parties, *at.parties.shape, at.prompt_pages, prompt_width, at.reply_pages, reply_width),
+        *(at.lengths, at.written, kv_heads, repeats, dim, rule.reach, rule.scale),
+        *(scratch, floats, output),
+    )
+    return output
+
+
+def extend_attention(
+    query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: extend.ExtendLayout, layer: object
+) -> Tensor:
+    if not _fits(query, value, rule):
+        return extend.extend_attention.twin(query, key, value, rule, layout, layer)
+    (_, heads, dim), kv_heads, width = query.shape, key.shape[1], layout.tables.shape[1]
+    query, floats = native.packed_rows(query), EXTENDED_ROWS * heads // kv_heads * PAGE * (2 * pages_for(dim) + width)
+    scratch, output = query.new_empty(torch.get_num_threads(), floats), query.new_empty(query.shape)
+    blocks = layout.blocks(EXTENDED_ROWS)
+    native.call(
+        "extend_attention",
+        *(query, query.stride(0), *layout.pool.layer(layer, key, value), blocks, len(blocks), layout.tables, width),
+        *(kv_heads, heads // kv_heads, dim, rule.reach, rule.scale, scratch, floats, output),
+    )
+    return output
+
+
+def _fits(query: Tensor, value: Tensor, rule: Rule) -> bool:
+    return rule.softcap is None and rule.sinks is None and query.shape[2] == value.shape[2]
 
 
 class NativeTree:
     def __init__(self, tree: Tree) -> None:
         filled = (np.pad(column, (0, -len(column) % PAGE)) for column in (tree.end, tree.depth))
         self.end, self.depth = (torch.as_tensor(column, dtype=torch.int32) for column in filled)
-
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        return _Attention.apply(*map(native.packed_rows, (query, key, value)), self, rule)
 
     def problem(self, query: Tensor, key: Tensor, rule: Rule, floats_per_query: int) -> tuple[Tensor | float, ...]:
         """The arguments that the forward and the backward kernel share, with scratch for each thread."""

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from burnish.kernels import native
+from burnish.kernels.cpu import native
 
 SIDE = 32  # of a packed block
 

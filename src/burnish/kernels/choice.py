@@ -1,0 +1,34 @@
+"""Choosing a device's set of kernels, once for a run, and putting it to use."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from burnish.kernels import cpu
+from burnish.kernels.cpu import compiler
+from burnish.kernels.cpu.compiler import BuildFailed
+from burnish.kernels.heap import keeping_freed_memory
+
+__all__ = ["BuildFailed", "build_kernels", "using_kernels"]
+
+
+def build_kernels(device: torch.device) -> float:
+    """Build what can be built before the model is known, and return the seconds that it took, or 0.
+
+    This raises BuildFailed if a CPU's kernels cannot be had. A GPU's are built and checked one by one, at first use.
+    """
+    return compiler.build().compile_seconds if device.type == "cpu" else 0.0
+
+
+@contextlib.contextmanager
+def using_kernels(device: torch.device, native: bool) -> Iterator[None]:
+    """Compute on a device. Unless `native`, nothing is compiled, and only torch's own operators run."""
+    if device.type == "cpu":
+        with keeping_freed_memory(), cpu.using(compiler.build() if native else None):
+            yield
+    else:
+        from burnish.kernels import cuda  # It brings torch's compiler with it, which is slow to import.
+
+        with cuda.using(device, native):
+            yield

@@ -1,0 +1,28 @@
+"""The C form of each operation that has one."""
+
+from collections.abc import Callable
+from typing import Any
+
+from burnish.kernels import adam, attention, decode, extend, head, linear, matmul, pointwise, seam
+from burnish.kernels.cpu import attention as c_attention
+from burnish.kernels.cpu import linear as c_linear
+from burnish.kernels.cpu import matmul as c_matmul
+from burnish.kernels.cpu import pointwise as c_pointwise
+
+TUNED: dict[seam.Kernel[..., Any], Callable[..., Any]] = {
+    matmul.project: c_matmul.project,
+    matmul.logits_of: c_matmul.logits_of,
+    matmul.multiply: c_matmul.multiply,
+    linear.project_layers: c_linear.project_layers,
+    linear.after_swiglu: c_linear.after_swiglu,
+    head.sampler_logits: c_linear.sampler_logits,
+    pointwise.rms_norm: c_pointwise.rms_norm,
+    pointwise.split_heads: c_pointwise.split_heads,
+    pointwise.swiglu: c_pointwise.swiglu,
+    pointwise.softmax_sums: c_pointwise.softmax_sums,
+    pointwise.softmax_gradient: c_pointwise.softmax_gradient,
+    adam.apply_adamw_: c_pointwise.apply_adamw_,
+    attention.tree_attention: c_attention.tree_attention,
+    decode.decode_attention: c_attention.decode_attention,
+    extend.extend_attention: c_attention.extend_attention,
+}

@@ -1,0 +1,98 @@
+"""Norms, rotation, activation, the pieces of a softmax and the optimiser, by the C kernels."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx
+
+from burnish.kernels import adam, pointwise
+from burnish.kernels.cpu import native
+from burnish.kernels.pointwise import HeadNorms
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype = torch.float32) -> Tensor:
+    return _apply(_RMSNorm, x.contiguous(), weight, eps).to(dtype)
+
+
+def split_heads(
+    heads: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, norms: HeadNorms | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    query, key, value = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], 1)
+    if norms is not None:
+        query, key = rms_norm(query, norms.query, norms.eps), rms_norm(key, norms.key, norms.eps)
+    query, key = (_apply(_Rotate, x, cos.contiguous(), sin.contiguous(), 1.0) for x in (query, key))
+    return query, key, value.contiguous() if value.requires_grad else value
+
+
+def swiglu(x: Tensor, narrow: Tensor | None = None) -> Tensor:
+    """The C kernel has no gradient. It also copies x to a bf16 `narrow`."""
+    if torch.is_grad_enabled():
+        return pointwise.swiglu.twin(x)
+    output = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
+    native.call("swiglu", x.contiguous(), x.numel() // x.shape[-1], output.shape[-1], output, narrow)
+    return output
+
+
+def softmax_sums(logits: Tensor) -> Tensor:
+    sums = logits.new_empty(3, len(logits))
+    native.call("softmax_sums", logits.contiguous(), *logits.shape, sums)
+    return sums
+
+
+def softmax_gradient(
+    logits: Tensor, peak: Tensor, constant: Tensor, slope: Tensor, column: Tensor, extra: Tensor, dtype: torch.dtype
+) -> Tensor:
+    logits = logits.contiguous()
+    native.call("softmax_gradient", logits, *logits.shape, *(x.contiguous() for x in (peak, constant, slope)))
+    return logits.scatter_add_(1, column[:, None], extra[:, None]).to(dtype)
+
+
+def apply_adamw_(first_weight: Tensor, slots: list[adam.Slot], update: adam.Update) -> None:
+    grads = [slot.weight.grad for slot in slots if slot.weight.grad is not None]
+    if not all(native.serves(each) and each.is_contiguous() for each in (*grads, *(slot.weight for slot in slots))):
+        return adam.apply_adamw_.twin(first_weight, slots, update)
+    for slot, grad in zip(slots, grads, strict=True):
+        first, second = (1 - beta ** (float(slot.step) + 1) for beta in update.betas)
+        state = slot.weight, grad, slot.exp_avg, slot.exp_avg_sq, grad.numel()
+        scales = update.grad_scale, 1 - update.rate * update.decay, update.rate / first
+        native.call("adamw", *state, *scales, *update.betas, second**-0.5, update.eps)
+        slot.step.add_(1)
+
+
+def _apply(function: Any, *arguments: Any) -> Tensor:
+    """With no gradient, skip autograd: for a decoding batch, it costs more than the kernel."""
+    return function.apply(*arguments) if torch.is_grad_enabled() else function.forward(FunctionCtx(), *arguments)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        output, scales = torch.empty_like(x), x.new_empty(x.numel() // len(weight))
+        native.call("rms_norm", x, weight, len(scales), len(weight), eps, output, scales)
+        ctx.save_for_backward(x, weight, scales)
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, scales = ctx.saved_tensors
+        x_grad, by_thread = torch.empty_like(x), x.new_zeros(torch.get_num_threads(), len(weight))
+        native.call(
+            "rms_norm_backward", grad.contiguous(), x, weight, scales, len(scales), len(weight), x_grad, by_thread
+        )
+        return x_grad, by_thread.sum(0), None
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, sign: float) -> Tensor:
+        if cos.shape != (x.shape[0], x.shape[2]) or x.shape[2] % 2:
+            raise ValueError(f"Angles of shape {tuple(cos.shape)} do not fit heads of shape {tuple(x.shape)}")
+        x, output = native.packed_rows(x), x.new_empty(x.shape)
+        native.call("rotate", x, x.stride(0), cos, sin, *x.shape, sign, output)
+        ctx.angles = cos, sin, -sign
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Rotate.apply(grad, *ctx.angles), None, None, None

@@ -1,0 +1,26 @@
+"""A GPU's set of kernels. Each is built and checked at its first use, which a small step before the first one makes."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
+from burnish.kernels import seam
+from burnish.kernels.cuda.catalogue import compiled_kernels, library_kernels
+from burnish.kernels.cuda.graphs import Graphs
+
+
+@contextlib.contextmanager
+def using(device: torch.device, native: bool = True) -> Iterator[seam.KernelSet]:
+    """Compute on a GPU. Unless `native`, the only tuned forms are torch's own operators, and no graph is recorded."""
+    tuned = library_kernels() + (compiled_kernels() if native else [])
+    kernels = seam.KernelSet({each.kernel: each for each in tuned}, lambda x: x.is_cuda, Graphs if native else None)
+    # cuBLAS may otherwise sum in bf16, or multiply fp32 in fewer bits, for some batch sizes and not for others.
+    matmuls = torch.backends.cuda.matmul
+    before = matmuls.allow_bf16_reduced_precision_reduction, matmuls.fp32_precision
+    matmuls.allow_bf16_reduced_precision_reduction, matmuls.fp32_precision = False, "ieee"
+    try:
+        with torch.cuda.device(device), seam.using(kernels):
+            yield kernels
+    finally:
+        matmuls.allow_bf16_reduced_precision_reduction, matmuls.fp32_precision = before

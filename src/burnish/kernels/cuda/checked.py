@@ -1,0 +1,88 @@
+"""A tuned kernel is checked against its twin on the user's own card before it is used, and falls back alone."""
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.core.errors import first_line
+from burnish.kernels.machine import is_out_of_memory
+from burnish.kernels.seam import Kernel
+
+log = logging.getLogger("burnish")
+Form = Callable[..., Any]
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1.5e-2}  # of a result's norm; rounding stays below a third of this
+
+
+class Disagreement(Exception):
+    """A tuned form ran, and gave another result than its twin."""
+
+
+@dataclass(eq=False)
+class Checked:
+    """The first call of each variant tries the tuned forms in turn, and keeps the first that agrees with the twin.
+
+    `trial` is given a form and the call's own arguments. It runs that form on seeded random inputs of the same types
+    and widths, and returns the results, with their gradients if gradients are on.
+    """
+
+    name: str  # as a warning gives it
+    kernel: Kernel[..., Any]
+    forms: Sequence[Form]
+    trial: Callable[..., Sequence[Tensor]]
+    variant: Callable[..., Hashable]  # of a call's arguments: all that makes it another program than the next
+    chosen: dict[Hashable, Form] = field(default_factory=dict)
+
+    def __call__(self, *arguments: Any) -> Any:
+        variant = torch.is_grad_enabled(), self.variant(*arguments)
+        if variant not in self.chosen:
+            self.chosen[variant] = self._choose(arguments)
+        return self.chosen[variant](*arguments)
+
+    @property
+    def fell_back(self) -> bool:
+        return self.kernel.twin in self.chosen.values()
+
+    def _choose(self, arguments: tuple[Any, ...]) -> Form:
+        expected = self.trial(self.kernel.twin, *arguments)
+        faults: list[Exception] = []
+        for form in self.forms:
+            try:
+                if not (fault := disagreement(self.trial(form, *arguments), expected, _precision(arguments))):
+                    return form
+                faults.append(Disagreement(fault))
+            except Exception as error:
+                if is_out_of_memory(error):
+                    raise
+                faults.append(error.with_traceback(None))
+        if not self.fell_back:
+            report_fallback(self.name, faults[0])
+        return self.kernel.twin
+
+
+def _precision(arguments: Sequence[Any]) -> torch.dtype:
+    """Return the narrowest type that a call computes in."""
+    types = [getattr(each, "dtype", each) for each in arguments]
+    layers = [layer for each in arguments if isinstance(each, list) for layer in each]
+    types += [getattr(layer, "compute_dtype", None) for layer in layers]
+    return torch.bfloat16 if any(each is torch.bfloat16 for each in types) else torch.float32
+
+
+def disagreement(results: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> str:
+    """Say how some results differ from those expected, or return an empty string if they agree."""
+    for result, wanted in zip(results, expected, strict=True):
+        if (result.shape, result.dtype) != (wanted.shape, wanted.dtype):
+            return f"it gives {result.dtype} {list(result.shape)}, and plain torch {wanted.dtype} {list(wanted.shape)}"
+        error, size = float((result.detach().float() - wanted.detach()).norm()), float(wanted.detach().float().norm())
+        if not error <= TOLERANCE[dtype] * size:  # which NaN fails too
+            return f"its result differs from plain torch's by {error:.2g}, in a norm of {size:.2g}"
+    return ""
+
+
+def report_fallback(name: str, error: Exception) -> None:
+    cause = getattr(error, "inner_exception", error)  # Torch's compiler wraps what Triton or the C compiler said.
+    said = first_line(cause) if isinstance(cause, Disagreement) else f"{type(cause).__name__}: {first_line(cause)}"
+    log.warning("This GPU runs without %s, and so more slowly, because of this: %s.", name, said.rstrip("."))

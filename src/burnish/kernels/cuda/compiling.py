@@ -1,0 +1,37 @@
+"""Calling torch.compile so that a function is built once, for any number of rows."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+USUAL_ROWS = 8192  # what kernels are tuned for, although their first call has few
+MOST_COMPILES = 256  # of one function, for all the models of a process; past its own limit of 8, torch gives up
+# Without these, the order of a sum would depend on timings taken at the first call, or on the number of rows.
+OPTIONS: dict[str, Any] = {"deterministic": True, "triton.mix_order_reduction": False}
+
+
+def compiled(function: Callable[..., T], *arguments: Any) -> T:
+    """Call the compiled form of a function. Only the sizes that were marked as dynamic may vary."""
+    with torch._dynamo.config.patch(recompile_limit=MOST_COMPILES, accumulated_recompile_limit=MOST_COMPILES):
+        return _compile(function)(*arguments)
+
+
+def compiled_by_rows(function: Callable[..., T], by_row: Sequence[Tensor], *others: Any) -> T:
+    """Call function(*by_row, *others), compiled, with no gradient. The first axis of each of `by_row` may vary."""
+    rows = [each.contiguous().detach() for each in by_row]
+    others = tuple(each.detach() if isinstance(each, Tensor) else each for each in others)
+    with torch.no_grad():
+        if len(rows[0]) < 2:  # Torch would build another kernel for these sizes.
+            return function(*rows, *others)
+        for each in rows:
+            torch._dynamo.mark_dynamic(each, 0, hint_override=USUAL_ROWS)
+        return compiled(function, *rows, *others)
+
+
+@functools.cache
+def _compile(function: Callable[..., T]) -> Callable[..., T]:
+    return torch.compile(function, fullgraph=True, dynamic=False, options=OPTIONS)

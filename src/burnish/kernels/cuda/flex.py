@@ -1,0 +1,115 @@
+"""Tree attention by FlexAttention. Its block mask comes straight from the tree, so no mask of rows by rows is made."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from burnish.core.targets import Array
+from burnish.core.tree import Tree
+from burnish.kernels import attention
+from burnish.kernels.attention import TreeLayout
+from burnish.kernels.cuda.compiling import compiled
+from burnish.kernels.layout import Rule
+
+BLOCK = 128
+NARROWEST_HEAD = 16  # that its kernels take
+
+
+class TreeMask(NamedTuple):
+    """What FlexAttention's mask is made of, on the device."""
+
+    end: Tensor  # [rows], as the tree has it
+    depth: Tensor  # [rows]
+    window: Tensor
+    # How many blocks each block of queries sees in part, and which; the same of those that it sees whole, and so needs
+    # no test for each pair; and then those four for each block of keys.
+    blocks: tuple[Tensor, ...]
+
+
+def _tiles(forward: tuple[int, int], backward: int, stages: int) -> dict[str, int]:
+    options = {"fwd_BLOCK_M": forward[0], "fwd_BLOCK_N": forward[1], "fwd_num_stages": stages, "fwd_num_warps": 4}
+    sides = {f"bwd_BLOCK_{side}": backward for side in ("M1", "N1", "M2", "N2")}
+    return options | sides | {"bwd_num_stages": stages, "bwd_num_warps": 4}
+
+
+# Torch's own tiles are for a data centre's cards. These are tried in turn, until one fits the card's shared memory.
+TILINGS = [{}, _tiles((64, 32), 32, stages=2), _tiles((16, 16), 16, stages=1)]
+
+
+def tree_attention(
+    query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: TreeLayout, *, tiling: dict[str, int]
+) -> Tensor:
+    # A tree of one block would be another kernel to compile, for next to no work.
+    if len(query) <= BLOCK or min(query.shape[2], value.shape[2]) < NARROWEST_HEAD:
+        return attention.tree_attention.twin(query, key, value, rule, layout)
+    if (TreeMask, rule.reach) not in layout.prepared:
+        layout.prepared[TreeMask, rule.reach] = tree_mask(layout.tree, rule.reach, query.device)
+    # Copies are no views, and all have one order of strides, so that every caller meets the kernel that was checked.
+    parts = [x.clone(memory_format=torch.contiguous_format) for x in (query, key, value)]
+    for part in parts:
+        part.requires_grad_(torch.is_grad_enabled())
+        torch._dynamo.mark_dynamic(part, 0)
+    options = tiling | {"BACKEND": "TRITON"}  # and never its kernel for decoding, which short trees would get
+    mask = layout.prepared[TreeMask, rule.reach]
+    return compiled(_attend, *parts, mask, rule.scale, rule.softcap, rule.sinks, options)
+
+
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: TreeMask,
+    scale: float,
+    cap: float | None,
+    sinks: Tensor | None,
+    options: Any,
+) -> Tensor:
+    def sees(_batch: Tensor, _head: Tensor, row: Tensor, seen: Tensor) -> Tensor:
+        return (seen <= row) & (row < mask.end[seen]) & (mask.depth[row] - mask.depth[seen] < mask.window)
+
+    lists: Any = mask.blocks
+    output, extras = flex_attention(
+        query.transpose(0, 1)[None],
+        key.transpose(0, 1)[None],
+        value.transpose(0, 1)[None],
+        score_mod=None if cap is None else lambda score, _batch, _head, _row, _key: torch.tanh(score / cap) * cap,
+        block_mask=BlockMask((query.shape[0], key.shape[0]), *lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees),
+        scale=scale,
+        enable_gqa=True,
+        kernel_options=options,
+        return_aux=AuxRequest(lse=sinks is not None),
+    )
+    if sinks is not None and extras.lse is not None:  # A sink takes its share of the weight, and gives nothing.
+        output = (output * torch.sigmoid(extras.lse - sinks[:, None])[..., None]).to(query.dtype)
+    return output[0].transpose(0, 1)
+
+
+def visible_blocks(tree: Tree, window: int) -> tuple[Array, Array]:
+    """Return two [query blocks, key blocks]: whether any query sees any key, and whether each sees them all."""
+    rows = len(tree.ids)
+    starts = np.arange(0, rows, BLOCK)
+    first, stop = starts[:, None], np.minimum(starts + BLOCK, rows)[:, None]
+    deepest, shallowest = np.maximum.reduceat(tree.depth, starts), np.minimum.reduceat(tree.depth, starts)
+    some = (starts <= first) & (np.maximum.reduceat(tree.end, starts) > first)
+    some &= shallowest[:, None] - deepest < window
+    whole = (starts < first) & (np.minimum.reduceat(tree.end, starts) >= stop)
+    return some, whole & (deepest[:, None] - shallowest < window)
+
+
+def tree_mask(tree: Tree, window: int, device: torch.device) -> TreeMask:
+    def upload(array: Array, *axes: int) -> Tensor:
+        tensor = torch.as_tensor(np.ascontiguousarray(array), dtype=torch.int32, device=device)
+        torch._dynamo.mark_dynamic(tensor, list(axes))
+        return tensor
+
+    def listed(blocks: Array) -> tuple[Tensor, Tensor]:
+        order = np.argsort(~blocks, axis=1, kind="stable")
+        return upload(blocks.sum(1)[None, None], 2), upload(order[None, None], 2, 3)
+
+    some, whole = visible_blocks(tree, window)
+    blocks = (*listed(some & ~whole), *listed(whole), *listed((some & ~whole).T), *listed(whole.T))
+    reach = torch.tensor(window, dtype=torch.int32, device=device)
+    return TreeMask(upload(tree.end, 0), upload(tree.depth, 0), reach, blocks)

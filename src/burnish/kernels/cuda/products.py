@@ -1,0 +1,82 @@
+"""Linear layers and the output head on the bf16 copy of the weights, by cuBLAS. Sums and gradients are in fp32."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.kernels import linear, matmul
+from burnish.kernels.adapters import joined
+from burnish.kernels.linear import Linear, is_adapted, split_by_weight, weight_gradients
+
+Matrix = Callable[[], Tensor]  # gives what to multiply by; ranks make it again for the backward pass
+
+
+def multiply(left: Tensor, right: Tensor, total: Tensor, add: bool, dtype: torch.dtype = torch.float32) -> Tensor:
+    if dtype == torch.float32:
+        return matmul.multiply.twin(left, right, total, add, dtype)
+    return torch.addmm(total, left.to(dtype), right.to(dtype), out_dtype=torch.float32, beta=int(add), out=total)
+
+
+def logits_of(hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    if dtype == torch.float32:
+        return matmul.logits_of.twin(hidden, weight, dtype)
+    return torch.mm(hidden.to(dtype), weight.to(dtype).T, out_dtype=torch.float32)
+
+
+def add_rows_(total: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+    """This sorts the ids first. `index_add_` would add atomically, in another order each time."""
+    return total.index_put_((ids,), rows, accumulate=True)
+
+
+def project_layers(rows: Tensor, layers: Sequence[Linear]) -> Tensor:
+    """What the adapters give is computed first, so that the base's product is added to it before any rounding."""
+    mode, dtype, weights = layers[0].mode, layers[0].compute_dtype, [layer.weight for layer in layers]
+    if dtype == torch.float32:
+        return linear.project_layers.twin(rows, layers)
+    narrow = rows.to(dtype)
+    start = _adapted(narrow, layers, rows.dtype) if is_adapted(layers) else None
+    return _Product.apply(narrow, start, lambda: mode.copy_of(weights, dtype), rows.dtype, *weights)
+
+
+def _adapted(rows: Tensor, layers: Sequence[Linear], dtype: torch.dtype) -> Tensor:
+    narrow = rows.dtype
+    if torch.is_grad_enabled():
+        down, up = joined(layers)
+        low = _Product.apply(rows, None, lambda: down.to(narrow), narrow, down)
+        return _Product.apply(low, None, lambda: up.to(narrow), dtype, up)
+    sources = [weight for layer in layers for weight in layer.parameters() if weight.requires_grad]
+    copies = layers[0].mode.copies
+    down = copies.derived((*layers, "down"), sources, lambda: joined(layers)[0], narrow)
+    up = copies.derived((*layers, "up"), sources, lambda: joined(layers)[1], narrow)
+    return _times(_times(rows, down, None, narrow), up, None, dtype)
+
+
+def _times(rows: Tensor, matrix: Tensor, start: Tensor | None, dtype: torch.dtype) -> Tensor:
+    """Return rows @ matrix.T in `dtype`, added to `start` in place if there is one."""
+    if dtype == rows.dtype:
+        return rows @ matrix.T if start is None else start.addmm_(rows, matrix.T)
+    total = rows.new_empty(len(rows), len(matrix), dtype=dtype) if start is None else start
+    return matmul.multiply(rows, matrix.T, total, start is not None, rows.dtype)
+
+
+class _Product(torch.autograd.Function):
+    """`_times`, with the gradient of each weight that the matrix is made of going straight to its `.grad`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, rows: Tensor, start: Tensor | None, matrix: Matrix, dtype: torch.dtype, *weights: Tensor
+    ) -> Tensor:
+        ctx.save_for_backward(rows if any(ctx.needs_input_grad[4:]) else None)
+        ctx.matrix, ctx.weights, ctx.narrow = matrix, weights, rows.dtype
+        if start is not None:
+            ctx.mark_dirty(start)
+        return _times(rows, matrix(), start, dtype)
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        (rows,), grad = ctx.saved_tensors, output_grad.to(ctx.narrow)
+        grads = weight_gradients(split_by_weight(grad, ctx.weights), rows, ctx.narrow)
+        rows_grad = grad @ ctx.matrix() if ctx.needs_input_grad[0] else None
+        return rows_grad, output_grad if ctx.needs_input_grad[1] else None, None, None, *grads

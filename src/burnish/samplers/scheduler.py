@@ -1,0 +1,129 @@
+"""Which replies are decoded together.
+
+A reply takes room in the cache only as it grows. When the cache is full the youngest reply waits, with its tokens, and
+reads them again once there is room. The oldest always goes on, so every reply ends.
+"""
+
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from burnish.core.records import Call, Request, Sampling
+from burnish.core.targets import Array
+from burnish.kernels.layout import PAGE, pages_for
+
+# A reply that has waited comes back only if each reply then has this many pages to grow into. With none, it would soon
+# wait again, and in a simulation twice as many tokens were read again.
+SPARE_PAGES = 2
+CacheNeeded = Callable[[Sequence[int]], tuple[set[int], int]]
+
+
+@dataclass(frozen=True)
+class Running:
+    """A reply in the batch."""
+
+    call: Call
+    piece: Call  # what the decoder sees: the same, or if the reply has waited, only the rest of it
+    distribution: Sampling
+    shared_pages: set[int]  # of its context
+    own_tokens: int  # of its context, which it shares with no other
+    uniform: Array  # a random number for each position
+
+    def tokens(self, burst: int) -> int:
+        """Return the room that it needs alone, to draw `burst` more tokens."""
+        longest = min(len(self.piece.sampled_ids) + burst, self.piece.sampling.max_tokens)
+        return self.own_tokens + PAGE * pages_for(longest)
+
+
+class Scheduler:
+    """First come, first served. Finished calls do not count against the cache, because they give way."""
+
+    def __init__(self, cache_needed: CacheNeeded, max_batch: int, cache_tokens: int) -> None:
+        self._cache_needed = cache_needed
+        self.most_rows, self.most_tokens = max_batch, cache_tokens  # the settings
+        self.running: dict[Request, Running] = {}  # oldest first
+        self.waiting: deque[Request] = deque()
+        self._begun: dict[Request, Call] = {}  # of the waiting requests that have sampled tokens
+        self._pages: Counter[int] = Counter()  # how many running replies hold each shared page
+        self._lowered: tuple[int, int] | None = None  # the two limits, since memory ran out
+        self._finished = 0  # replies, since those limits last changed
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The most replies in the batch, and the most tokens in the cache, for now."""
+        return self._lowered or (self.most_rows, self.most_tokens)
+
+    @property
+    def lowered(self) -> bool:
+        return self._lowered is not None
+
+    def schedule(self, burst: int) -> list[Running]:
+        """Fit the batch to the cache for the next `burst` tokens, and return the replies that had to leave it."""
+        tokens, paused = sum(state.tokens(burst) for state in self.running.values()), []
+        while len(self.running) > 1 and tokens + PAGE * len(self._pages) > self.limits[1]:
+            paused.append(self._pause_youngest())
+            tokens -= paused[-1].tokens(burst)
+        while self.waiting and len(self.running) < self.limits[0] and not paused:
+            state = self._state(self.waiting[0])
+            tokens += state.tokens(burst)
+            pages = len(self._pages) + sum(page not in self._pages for page in state.shared_pages)
+            spare = 0 if state.piece is state.call else SPARE_PAGES * (len(self.running) + 1)
+            if self.running and tokens + PAGE * (pages + spare) > self.limits[1]:
+                break
+            self._begun.pop(self.waiting[0], None)
+            self.running[self.waiting.popleft()] = state
+            self._pages.update(state.shared_pages)
+        return paused
+
+    def finish(self, request: Request) -> Running:
+        """Take a reply that has ended out of the batch. Lowered limits double once a batch of replies has ended."""
+        self._finished += 1
+        if self._lowered is not None and self._finished >= self._lowered[0]:
+            doubled = min(2 * self._lowered[0], self.most_rows), min(2 * self._lowered[1], self.most_tokens)
+            self._lowered, self._finished = None if doubled == (self.most_rows, self.most_tokens) else doubled, 0
+        return self._remove(request)
+
+    def cancel(self, requests: Collection[Request]) -> list[Running]:
+        """Forget some requests, and return those of them that were in the batch."""
+        self.waiting = deque(request for request in self.waiting if request not in requests)
+        self._begun = {request: call for request, call in self._begun.items() if request not in requests}
+        return [self._remove(request) for request in list(self.running) if request in requests]
+
+    def pause_all(self) -> None:
+        """Have every reply wait, with its tokens, and put the limits back to their settings."""
+        while self.running:
+            self._pause_youngest()
+        self._lowered = None
+
+    def halve(self) -> None:
+        """Memory has run out. Have every reply wait, and go on with half of the batch and of the cache that it had."""
+        states = self.running.values()
+        longest = PAGE * len(self._pages) + sum(state.tokens(state.piece.sampling.max_tokens) for state in states)
+        halved = max(len(states) // 2, 1), max(min(self.limits[1], longest) // 2, 1)
+        self.pause_all()
+        self._lowered, self._finished = halved, 0
+
+    def _state(self, request: Request) -> Running:
+        call = piece = self._begun.get(request) or Call(request.context_ids, request.sampling, media=request.media)
+        if call.sampled_ids:
+            left = replace(request.sampling, max_tokens=request.sampling.max_tokens - len(call.sampled_ids))
+            piece = Call(request.context_ids + call.sampled_ids, left, media=request.media)
+        distribution = replace(request.sampling, max_tokens=0, stop=())
+        uniform = np.random.default_rng(request.seed).random(request.sampling.max_tokens)
+        return Running(call, piece, distribution, *self._cache_needed(piece.context_keys), uniform)
+
+    def _pause_youngest(self) -> Running:
+        request = next(reversed(self.running))
+        self._begun[request] = self.running[request].call
+        self.waiting.appendleft(request)
+        return self._remove(request)
+
+    def _remove(self, request: Request) -> Running:
+        state = self.running.pop(request)
+        for page in state.shared_pages:
+            self._pages[page] -= 1
+            if not self._pages[page]:
+                del self._pages[page]
+        return state
