@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo docs test test-gpu test-install test-oldest test-nemo-gym lint
+.PHONY: install demo docs test test-cpu test-strict test-gpu test-install test-oldest test-nemo-gym lint
 
 install: .venv/installed
 
@@ -20,8 +20,14 @@ docs: install
 	$(BIN)/python -m scripts.surface
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+test: test-cpu test-strict
+
+test-cpu: install
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/gpu $(ARGS)
+
+# The GPU's tests with no GPU: on a strict stand-in, with every Triton kernel interpreted.
+test-strict: install
+	$(BIN)/pytest -p strict_cuda.plugin --numprocesses 2 --dist worksteal tests/gpu $(ARGS)
 
 # In an environment that has a CUDA build of torch: make test-gpu BIN=/path/to/its/bin
 test-gpu: $(if $(filter .venv/bin,$(BIN)),install)

@@ -5,7 +5,7 @@ would refuse raises: mixed devices, a wait during a capture, a graph or a kernel
 It cannot show speed, races, NCCL, or faults in CUDA's own kernels.
 
     python -m strict_cuda burnish train arithmetic
-    python -m strict_cuda pytest tests/gpu
+    pytest -p strict_cuda.plugin tests/gpu
 """
 
 import os

@@ -36,7 +36,7 @@ def _in_few_programs(run: Callable[..., Any]) -> Callable[..., Any]:
 
     def launch(tuner: Any, *args: Any, **kwargs: Any) -> Any:
         blocks = tuner.configs[0].kwargs
-        if card.mode == "interpret" and "XBLOCK" in blocks and "YBLOCK" not in blocks:
+        if "XBLOCK" in blocks and "YBLOCK" not in blocks:
             rows = dict(zip(tuner.fn.arg_names, args, strict=False))["xnumel"]
             width = blocks.get("R0_BLOCK") or tuner.size_hints.get("r0_", 1)
             blocks["XBLOCK"] = max(min(triton.next_power_of_2(rows), TRITON_MAX_BLOCK["X"], LARGEST_BLOCK // width), 1)
@@ -95,7 +95,8 @@ def register() -> None:
     triton.runtime.driver.set_active(_driver())
     InterpretedFunction.run = _interpret
     _note_what_is_built()
-    triton_heuristics.CachingAutotuner.run = _in_few_programs(triton_heuristics.CachingAutotuner.run)
+    if not card.hollow:
+        triton_heuristics.CachingAutotuner.run = _in_few_programs(triton_heuristics.CachingAutotuner.run)
     triton_helpers.set_driver_to_gpu = lambda: None
     triton_heuristics.CachingAutotuner.bench = lambda *_, **__: 1.0
     torch._C._cuda_getCurrentRawStream = lambda _: 0

@@ -102,7 +102,9 @@ def _patch_language() -> None:
     interpreter._patch_lang(tl.sum.fn)
     tl.tensor.__index__ = lambda tensor: int(tensor.handle.data.item())  # Triton 3.6 fails at this on numpy 2.4
     InterpretedFunction.__call__ = lambda function, *args, **kwargs: function.rewrite()(*args, **kwargs)
-    builder = interpreter.interpreter_builder  # These checks of overflow never raise, and take most of an integer's time.
+    builder = (
+        interpreter.interpreter_builder
+    )  # These checks of overflow never raise, and take most of an integer's time.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
     interpreter._get_np_dtype = _remembering_types(interpreter._get_np_dtype)
     _patch_builder()

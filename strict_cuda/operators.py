@@ -1,7 +1,7 @@
 """torch's operators on the card. Each is checked as CUDA would check it, and then runs the CPU's kernel."""
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +12,12 @@ from strict_cuda.memory import CPU, GPU, on_host
 from strict_cuda.state import Launch, card
 
 aten = torch.ops.aten
+SEQUENCES = (list, tuple)
 INDEXING = {"index", "index_put_", "_index_put_impl_"}  # their indices may be on the host
 METADATA = {"resize_", "set_", "is_set_to", "_unsafe_view", "record_stream"}
 # CUDA has kernels of its own for these, where a CPU build would fall back on generic code.
 OWN_KERNEL = {"aten::copy_", "aten::convolution_backward", "aten::_grouped_mm"}
+CPU_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _libraries: list[torch.library.Library] = []  # a registration lasts as long as its library
 
 
@@ -75,18 +77,20 @@ def _facts(op: Any) -> Facts:
     )
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
-    if isinstance(value, Tensor):
-        yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
+def tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, SEQUENCES):
+            found += tensors_in(value)
+    return found
 
 
 def _mapped(change: Callable[[Tensor], Any], value: Any, device: Any) -> Any:
     if isinstance(value, Tensor):
         return change(value)
-    if isinstance(value, list | tuple):
+    if isinstance(value, SEQUENCES):
         return tuple(_mapped(change, item, device) for item in value)
     return device if isinstance(value, torch.device) else value
 
@@ -98,7 +102,7 @@ def _check(facts: Facts, args: tuple[Any, ...], tensors: list[Tensor]) -> bool:
         if hosts:
             card.stall("uploads" if args[0].is_cuda else "waits", name)
         return not args[0].is_cuda
-    indices = list(tensors_in(args[1])) if name in INDEXING else []
+    indices = tensors_in(args[1]) if name in INDEXING else []
     takes_scalars = name in INDEXING or not name.startswith(("index_", "gather", "scatter", "cat", "embedding"))
     for each in hosts:
         if any(each is index for index in indices):
@@ -126,8 +130,10 @@ def _call(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], change: Any, d
     return (lambda: (kernel(*args, **named),)) if count == 1 else lambda: kernel(*args, **named) or ()
 
 
-def _outline(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.shape, tensor.stride(), tensor.dtype
+def _outline(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    return tuple([_outline(item) for item in value]) if isinstance(value, SEQUENCES) else (type(value), value)
 
 
 def _on_meta(tensor: Tensor) -> Tensor:
@@ -139,7 +145,7 @@ _known_shapes: dict[Any, Any] = {}
 
 def _shapes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Return the operator's results as tensors with no memory."""
-    key = op, _mapped(_outline, (args, *kwargs.items()), None), tuple(map(type, args))
+    key = op, _outline(args), *kwargs, _outline(tuple(kwargs.values())) if kwargs else None
     if key not in _known_shapes:
         _known_shapes[key] = _call(op, args, kwargs, _on_meta, torch.device("meta"))()
     return _known_shapes[key]
@@ -155,10 +161,9 @@ def _has_values(tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
 def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     facts = _facts(op)
     if not facts.moves_data:
-        cpu = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
-        return None if facts.name == "record_stream" else op.redispatch(cpu, *args, **kwargs)
+        return None if facts.name == "record_stream" else op.redispatch(CPU_KEYS, *args, **kwargs)
     given = dict(zip(facts.arguments, args, strict=False)) | kwargs
-    tensors = list(tensors_in(tuple(given.values())))
+    tensors = tensors_in(given.values())
     host_reads = _check(facts, args, tensors)
     unsized = [name for name in facts.outs if isinstance(given[name], Tensor) and not given[name].numel()]
     computes = not card.hollow or host_reads or _has_values(tensors, kwargs)
@@ -168,14 +173,14 @@ def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         given[name].resize_(results[facts.returned.index(name)].shape)
 
     def allocate(result: Tensor) -> Tensor:
-        return torch.empty_like(result, device=GPU)
+        return torch.empty_strided(result.shape, result.stride(), dtype=result.dtype, device=GPU)
 
     own = [given[name] if name else _mapped(allocate, results[at], GPU) for at, name in enumerate(facts.returned)]
     new = [at for at, name in enumerate(facts.returned) if name is None or name in unsized]
-    targets = [on_host(each) for at in new for each in tensors_in(own[at])] if computes else []
+    targets = list(map(on_host, tensors_in(own[at] for at in new))) if computes else []
 
     def store(results: Any) -> None:
-        for target, result in zip(targets, (each for at in new for each in tensors_in(results[at])), strict=True):
+        for target, result in zip(targets, tensors_in(results[at] for at in new), strict=True):
             target.copy_(result)
 
     work = None
@@ -184,21 +189,20 @@ def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     elif computes:
         later = _call(op, args, kwargs, on_host, CPU)
         work = torch.no_grad()(lambda: store(later()))
-    written = list(tensors_in([*(own[at] for at in new), *(given.get(name) for name in facts.changed)]))
+    written = tensors_in([own[at] for at in new] + [given.get(name) for name in facts.changed])
     card.submit(Launch(facts.name, tensors, written, {}), work)
     return own[0] if len(own) == 1 else tuple(own) or None
 
 
 def _dispatch(op: Any, *args: Any, **kwargs: Any) -> Any:
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch.no_grad():
+    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._AutoDispatchBelowAutograd():
         return _run(op, args, kwargs)
 
 
 def register() -> None:
     fallback, overrides = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
     _libraries.extend((fallback, overrides))
-    dispatch = torch.compiler.disable(_dispatch)
-    fallback.fallback(dispatch, "CUDA")
+    fallback.fallback(_dispatch, "CUDA")
     for name in torch._C._dispatch_get_all_op_names():
         has = functools.partial(torch._C._dispatch_has_kernel_for_dispatch_key, name)
         generic = has("CompositeExplicitAutograd") or has("CompositeExplicitAutogradNonFunctional")
@@ -206,4 +210,4 @@ def register() -> None:
         if name.startswith("aten::") and (name in OWN_KERNEL or (has("CPU") and generic and not has("CUDA"))):
             packet, _, overload = name.removeprefix("aten::").partition(".")
             op = getattr(getattr(aten, packet), overload or "default")
-            overrides.impl(op, functools.partial(dispatch, op), "CUDA")
+            overrides.impl(op, functools.partial(_dispatch, op), "CUDA")

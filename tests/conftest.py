@@ -17,7 +17,18 @@ from tests.tiny import save_tiny_model
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis_settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models gain nothing from more
-SLOW_FILES = ["ranks", "splice", "settings_matter", "methods", "cluster", "learner", "two_nodes", "kill"]
+SLOW_FILES = [
+    "roofline",
+    "gpu_builds",
+    "ranks",
+    "splice",
+    "settings_matter",
+    "methods",
+    "cluster",
+    "learner",
+    "two_nodes",
+    "kill",
+]
 
 
 def pytest_collection_modifyitems(items):

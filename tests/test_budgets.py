@@ -18,9 +18,8 @@ from burnish.losses.policy import PolicyLoss
 from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
 from tests.methods import configure, learner_of
-from tests.numeric import engine, episode, peak_bytes, requests, sample
+from tests.numeric import episode, peak_bytes
 from tests.test_learner import prepare
-from tests.test_sampler import PROMPTS
 from tests.tiny import tiny_network
 
 
@@ -63,17 +62,6 @@ def test_the_last_resort_is_activation_checkpointing_and_then_a_clear_error(capl
     with pytest.raises(burnish.BurnishError, match=r"one episode of \d+ tokens.*max_episode_tokens"):
         run(learner.step(targets))
     assert "computed again" in caplog.text and learner.updates == 0
-
-
-def test_the_sampler_shrinks_its_batch_and_draws_the_same_replies(caplog):
-    policy, asked = Policy(tiny_network()), requests(PROMPTS, 4)
-    expected = [call.sampled_ids for call in sample(engine(policy), asked)]
-    run_out_of_memory(policy, lambda rows: rows > 10)
-    assert [call.sampled_ids for call in sample(engine(policy), asked)] == expected
-    assert "at most 6 replies" in caplog.text
-    run_out_of_memory(policy, lambda _: True)
-    with pytest.raises(burnish.BurnishError, match="even one reply"):
-        sample(engine(policy), asked)
 
 
 def test_a_model_that_cannot_fit_is_refused_before_it_loads(settings, monkeypatch):

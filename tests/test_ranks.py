@@ -193,9 +193,46 @@ def test_bf16_is_close_and_keeps_no_copy_of_a_gathered_weight(spawn, model, tmp_
     config = config_of(model, tmp_path, **TWO, precision="bf16", kernels=kernels, loss={"objective": "logp"})
     proxy, (learner, _) = on_ranks(config, spawn), alone(config)
     targets = targets_of(config, proxy)
-    assert_same_gradient(spawn, learner, targets, tolerance=0.1)
+    assert_same_gradient(spawn, learner, targets, tolerance=5e-3 if kernels == "native" else 0.1)
     for shapes in spawn.on_each(kept_for_backward, targets):
         assert shapes and not {(48, 32), (32, 48)} & set(shapes)
+
+
+def gathered_types(rank, targets):
+    """The type of each weight while its layer runs, the type that it is held in, and that of its gradient."""
+    network, seen = rank._learner._policy.network, {}
+    layer = network.model.layers[0]
+    hook = layer.register_forward_pre_hook(lambda *_: seen.update({n: x.dtype for n, x in layer.named_parameters()}))
+    rank._learner._clipped_gradient(targets.map(np.copy))
+    hook.remove()
+    return {name: (seen[name], weight.dtype, weight.grad.dtype) for name, weight in layer.named_parameters()}
+
+
+@pytest.mark.parametrize(("family", "layout"), [("qwen2", SPLIT), ("qwen3", BOTH), ("gemma2", TWO | {"offload": True})])
+def test_ranks_gather_matrices_in_bf16_and_sum_in_fp32(spawn, tmp_path, family, layout):
+    model = save_tiny_model(tmp_path / "model", family)
+    config = config_of(model, tmp_path, **layout, precision="bf16", loss={"objective": "logp"})
+    proxy, (learner, _) = on_ranks(config, spawn), alone(config)
+    targets = targets_of(config, proxy)
+    # A split layer sums in another order, which flips some roundings.
+    assert_same_gradient(spawn, learner, targets, tolerance=0.05 if "tensor_parallel" in layout else 5e-3)
+    for types in spawn.on_each(gathered_types, targets):
+        for name, (gathered, held, summed) in types.items():
+            assert gathered == (torch.bfloat16 if name.endswith("proj.weight") else torch.float32), name
+            assert held == summed == torch.float32
+
+
+def leave_a_matrix_unused(rank):
+    layer = getattr(rank, "_learner", rank)._policy.network.model.layers[1]
+    layer.mlp.forward = lambda hidden: 0 * hidden
+
+
+def test_a_matrix_that_no_pass_uses_gets_a_zero_gradient_in_bf16(spawn, model, tmp_path):
+    config = config_of(model, tmp_path, **TWO, precision="bf16", loss={"objective": "logp"})
+    proxy, (learner, _) = on_ranks(config, spawn), alone(config)
+    leave_a_matrix_unused(learner)
+    spawn.on_each(leave_a_matrix_unused)
+    assert_same_gradient(spawn, learner, targets_of(config, proxy), tolerance=5e-3)
 
 
 @pytest.mark.parametrize("ranks", [2, 3, 8])
@@ -236,7 +273,7 @@ def most_held_while_loading(rank, model):
 
     gc.collect()  # or what earlier cases left would be freed during the load, and hide some of it
     look()
-    Sharded(files, team.mesh, team.world, False, look)
+    Sharded(files, team.mesh, team.world, False, look, torch.float32)
     return (max(held) - held[0]) / (4 * files.count_parameters())
 
 

@@ -30,7 +30,7 @@ def save_pipeline(folder, kind="WanPipeline", vae=(), transformer=(), **parts):
 def redness(videos, tasks):
     """Weighted by the task, so that it matters which video is which. The task "?" cannot be scored."""
     weights = torch.tensor([torch.nan if task["prompt"] == "?" else len(task["prompt"]) for task in tasks])
-    return weights * videos[:, 0].flatten(1).mean(1)
+    return weights.to(videos.device) * videos[:, 0].flatten(1).mean(1)
 
 
 def noisy_redness(videos, tasks):

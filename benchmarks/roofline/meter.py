@@ -94,7 +94,9 @@ def _extending(launch: Launch) -> Cost:
     sizes, (_, rows, first, _) = launch.named, on_host(launch.named["blocks"]).T
     keys = (first + rows).clamp(max=sizes["window"])
     operations = 2 * int((keys * rows).sum()) * sizes["KV_HEADS"] * sizes["GROUP"] * (sizes["DIM"] + sizes["VALUE_DIM"])
-    return Cost("attention", _size(launch.read) + _bytes_for_a_key(launch) * int(keys.sum()), operations, ATTENTION_RATE)
+    return Cost(
+        "attention", _size(launch.read) + _bytes_for_a_key(launch) * int(keys.sum()), operations, ATTENTION_RATE
+    )
 
 
 def _flex(launch: Launch) -> Cost:

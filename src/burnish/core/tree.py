@@ -66,18 +66,20 @@ def input_ids(call: Call) -> list[int]:
 
 def pack(targets: Targets[Array]) -> Batch:
     """The tree of the calls that these targets belong to."""
-    numbers = np.unique(targets.call).tolist()
-    tree = build_tree([input_ids(targets.calls[number]) for number in numbers])
-    path_of = dict(zip(numbers, tree.paths, strict=True))
-    rows, labels, temperature, kept = [], [], [], []
-    for number, position in zip(targets.call.tolist(), targets.position.tolist(), strict=True):
-        call = targets.calls[number]
-        rows.append(path_of[number][position - len(call.sampled_ids)])
-        labels.append(call.sampled_ids[position])
-        temperature.append(call.sampling.temperature)
-        kept.append(call.kept_ids[position] if call.kept_ids else [-1])
+    numbers, own = np.unique(targets.call, return_inverse=True)
+    calls = [targets.calls[number] for number in numbers.tolist()]
+    tree, lengths = build_tree(list(map(input_ids, calls))), [len(call.sampled_ids) for call in calls]
+    place = (np.cumsum(lengths) - lengths)[own] + targets.position  # among all of these calls' sampled tokens
+    rows = np.concatenate([path[len(path) - length :] for path, length in zip(tree.paths, lengths, strict=True)])
+    labels = np.concatenate([call.sampled_ids for call in calls])
+    temperature = np.array([call.sampling.temperature for call in calls])
+    return Batch(tree, rows[place], labels[place], temperature[own], _kept_ids(calls, place))
+
+
+def _kept_ids(calls: list[Call], place: Array) -> Array | None:
+    if not any(call.kept_ids for call in calls):
+        return None
+    every = [ids for call in calls for ids in call.kept_ids or [[-1]] * len(call.sampled_ids)]
+    kept = [every[at] for at in place.tolist()]
     width = max(map(len, kept))
-    kept_ids = np.array([ids + ids[:1] * (width - len(ids)) for ids in kept])
-    return Batch(
-        tree, np.array(rows), np.array(labels), np.array(temperature), kept_ids if kept_ids.max() >= 0 else None
-    )
+    return np.array([ids + ids[:1] * (width - len(ids)) for ids in kept])

@@ -34,7 +34,8 @@ def check_memory(name: str, sharded: dict[str, int], copied: dict[str, int], ran
     on_host = device_of(device).in_host_memory or ranks.offload
     sizes = {what: size / (1 if on_host else ranks.learners) for what, size in sharded.items()}
     sizes |= {what: size * (ranks.learners if on_host else 1) for what, size in copied.items()}
-    if (total := sum(sizes.values())) > (free := free_memory(torch.device("cpu" if on_host else device))):
+    free = free_memory(torch.device("cpu" if on_host else device))
+    if (total := sum(sizes.values())) > free:
         terms = " + ".join(f"{size / 1e9:.1f} for {what}" for what, size in sizes.items())
         ways = "use a larger machine" if on_host else "raise cluster.learners, set cluster.offload"
         raise BurnishError(

@@ -30,5 +30,5 @@ def using_kernels(device: torch.device, native: bool) -> Iterator[None]:
     else:
         from burnish.kernels import cuda  # It brings torch's compiler with it, which is slow to import.
 
-        with cuda.using(device, native):
+        with cuda.using(device, cuda.kernel_set(native)):
             yield

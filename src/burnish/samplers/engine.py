@@ -61,8 +61,8 @@ class Engine:
                 ended = self._sample() if scheduler.running else {}
         except Exception as error:
             self._decoder.clear()
-            if is_out_of_memory(error) and (len(scheduler.running) > 1 or (self._conversing and not scheduler.lowered)):
-                self._go_on_with_fewer()
+            if is_out_of_memory(error) and scheduler.halve():  # The replies' seeds will draw this burst again.
+                self._warn_of_memory()
                 return {}
             scheduler.cancel({*scheduler.running, *scheduler.waiting})
             if not is_out_of_memory(error):
@@ -81,8 +81,8 @@ class Engine:
 
     def warm_up(self) -> None:
         """Sample a few tokens of a prompt, and of one that extends it, so that each kernel is built and checked now."""
-        for context in ([1, 2, 3], [1, 2, 3, 4, 5]):
-            ended = self.step([Request(context, Sampling(4), seed=0)])
+        for context, tokens in (([1, 2, 3], 3), ([1, 2, 3, 4, 5], 1)):
+            ended = self.step([Request(context, Sampling(tokens), seed=0)])
             while not ended:
                 ended = self.step([])
         self.rest()
@@ -134,9 +134,7 @@ class Engine:
             self._conversing = bool(scheduler.running or scheduler.waiting) or any(continuing)
         scheduler.waiting.extend(arrived)
 
-    def _go_on_with_fewer(self) -> None:
-        """The replies keep their tokens, and their seeds draw the failed burst again."""
-        self.scheduler.halve()
+    def _warn_of_memory(self) -> None:
         if not self._warned:
             rows = self.scheduler.limits[0]
             log.warning("The sampler ran out of memory, and for a while decodes at most %d replies together.", rows)

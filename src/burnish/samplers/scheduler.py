@@ -14,9 +14,9 @@ from burnish.core.records import Call, Request, Sampling
 from burnish.core.targets import Array
 from burnish.kernels.layout import PAGE, pages_for
 
-# A reply that has waited comes back only if each reply then has this many pages to grow into. With none, it would soon
+# A reply that has waited comes back only if each reply then has room for this many more tokens. With none, it would soon
 # wait again, and in a simulation twice as many tokens were read again.
-SPARE_PAGES = 2
+SPARE_TOKENS = 2 * PAGE
 CacheNeeded = Callable[[Sequence[int]], tuple[set[int], int]]
 
 
@@ -65,17 +65,19 @@ class Scheduler:
         while len(self.running) > 1 and tokens + PAGE * len(self._pages) > self.limits[1]:
             paused.append(self._pause_youngest())
             tokens -= paused[-1].tokens(burst)
-        while self.waiting and len(self.running) < self.limits[0] and not paused:
+        if paused or not self.waiting:
+            return paused
+        later = sum(state.tokens(burst + SPARE_TOKENS) for state in self.running.values())
+        while self.waiting and len(self.running) < self.limits[0]:
             state = self._state(self.waiting[0])
-            tokens += state.tokens(burst)
+            tokens, later = tokens + state.tokens(burst), later + state.tokens(burst + SPARE_TOKENS)
             pages = len(self._pages) + sum(page not in self._pages for page in state.shared_pages)
-            spare = 0 if state.piece is state.call else SPARE_PAGES * (len(self.running) + 1)
-            if self.running and tokens + PAGE * (pages + spare) > self.limits[1]:
+            if self.running and (tokens if state.piece is state.call else later) + PAGE * pages > self.limits[1]:
                 break
             self._begun.pop(self.waiting[0], None)
             self.running[self.waiting.popleft()] = state
             self._pages.update(state.shared_pages)
-        return paused
+        return []
 
     def finish(self, request: Request) -> Running:
         """Take a reply that has ended out of the batch. Lowered limits double once a batch of replies has ended."""
@@ -97,13 +99,19 @@ class Scheduler:
             self._pause_youngest()
         self._lowered = None
 
-    def halve(self) -> None:
-        """Memory has run out. Have every reply wait, and go on with half of the batch and of the cache that it had."""
-        states = self.running.values()
-        longest = PAGE * len(self._pages) + sum(state.tokens(state.piece.sampling.max_tokens) for state in states)
+    def halve(self) -> bool:
+        """Memory has run out. Have every reply wait, and go on with half of the batch and of the cache that it had.
+
+        Return False, and change nothing, if it had only one reply and no more cache than that one has filled.
+        """
+        states, shared = self.running.values(), PAGE * len(self._pages)
+        if len(states) <= 1 and self.limits[1] <= max(shared + sum(state.tokens(0) for state in states), 1):
+            return False
+        longest = shared + sum(state.tokens(state.piece.sampling.max_tokens) for state in states)
         halved = max(len(states) // 2, 1), max(min(self.limits[1], longest) // 2, 1)
         self.pause_all()
         self._lowered, self._finished = halved, 0
+        return True
 
     def _state(self, request: Request) -> Running:
         call = piece = self._begun.get(request) or Call(request.context_ids, request.sampling, media=request.media)

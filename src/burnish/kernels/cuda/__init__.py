@@ -10,17 +10,21 @@ from burnish.kernels.cuda.catalogue import compiled_kernels, library_kernels
 from burnish.kernels.cuda.graphs import Graphs
 
 
-@contextlib.contextmanager
-def using(device: torch.device, native: bool = True) -> Iterator[seam.KernelSet]:
-    """Compute on a GPU. Unless `native`, the only tuned forms are torch's own operators, and no graph is recorded."""
+def kernel_set(native: bool) -> seam.KernelSet:
+    """Return a set that is yet to be checked. Unless `native`, it has only torch's own operators, and no graphs."""
     tuned = library_kernels() + (compiled_kernels() if native else [])
-    kernels = seam.KernelSet({each.kernel: each for each in tuned}, lambda x: x.is_cuda, Graphs if native else None)
+    return seam.KernelSet({each.kernel: each for each in tuned}, lambda x: x.is_cuda, Graphs if native else None)
+
+
+@contextlib.contextmanager
+def using(device: torch.device, kernels: seam.KernelSet) -> Iterator[None]:
+    """Compute on a GPU, with a set of kernels."""
     # cuBLAS may otherwise sum in bf16, or multiply fp32 in fewer bits, for some batch sizes and not for others.
     matmuls = torch.backends.cuda.matmul
     before = matmuls.allow_bf16_reduced_precision_reduction, matmuls.fp32_precision
     matmuls.allow_bf16_reduced_precision_reduction, matmuls.fp32_precision = False, "ieee"
     try:
         with torch.cuda.device(device), seam.using(kernels):
-            yield kernels
+            yield
     finally:
         matmuls.allow_bf16_reduced_precision_reduction, matmuls.fp32_precision = before

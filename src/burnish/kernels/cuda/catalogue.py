@@ -32,7 +32,7 @@ def library_kernels() -> list[Checked]:
 
 def compiled_kernels() -> list[Checked]:
     """Return those that Triton builds, from our source or from torch.compile's."""
-    trees = [partial(flex.tree_attention, tiling=tiling) for tiling in flex.TILINGS]
+    trees = [partial(flex.tree_attention, attempt=attempt) for attempt in range(flex.ATTEMPTS)]
     decoding, extending = _large_or_small(paged.decode_attention), _large_or_small(paged.extend_attention)
     gradient = [pointwise.softmax_gradient]
     experts, experts_gradient = [grouped.grouped_product, grouped.triton_product], [grouped.grouped_gradient_]

@@ -1,7 +1,8 @@
 """A tuned kernel is checked against its twin on the user's own card before it is used, and falls back alone."""
 
+import contextlib
 import logging
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,10 +38,14 @@ class Checked:
     chosen: dict[Hashable, Form] = field(default_factory=dict)
 
     def __call__(self, *arguments: Any) -> Any:
+        return self.check(*arguments)(*arguments)
+
+    def check(self, *arguments: Any) -> Form:
+        """Return the form for a call, having checked it if this is the first call of its variant."""
         variant = torch.is_grad_enabled(), self.variant(*arguments)
         if variant not in self.chosen:
             self.chosen[variant] = self._choose(arguments)
-        return self.chosen[variant](*arguments)
+        return self.chosen[variant]
 
     @property
     def fell_back(self) -> bool:
@@ -51,16 +56,29 @@ class Checked:
         faults: list[Exception] = []
         for form in self.forms:
             try:
-                if not (fault := disagreement(self.trial(form, *arguments), expected, _precision(arguments))):
+                with _quiet_compiler():
+                    results = self.trial(form, *arguments)
+                if not (fault := disagreement(results, expected, _precision(arguments))):
                     return form
                 faults.append(Disagreement(fault))
             except Exception as error:
                 if is_out_of_memory(error):
                     raise
-                faults.append(error.with_traceback(None))
+                faults.append(error)
         if not self.fell_back:
             report_fallback(self.name, faults[0])
         return self.kernel.twin
+
+
+@contextlib.contextmanager
+def _quiet_compiler() -> Iterator[None]:
+    """Keep torch from printing a traceback for a form that does not build, since the next form may."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def _precision(arguments: Sequence[Any]) -> torch.dtype:
@@ -86,3 +104,4 @@ def report_fallback(name: str, error: Exception) -> None:
     cause = getattr(error, "inner_exception", error)  # Torch's compiler wraps what Triton or the C compiler said.
     said = first_line(cause) if isinstance(cause, Disagreement) else f"{type(cause).__name__}: {first_line(cause)}"
     log.warning("This GPU runs without %s, and so more slowly, because of this: %s.", name, said.rstrip("."))
+    log.debug("The whole error was this.", exc_info=error)

@@ -14,12 +14,6 @@ MOST_COMPILES = 256  # of one function, for all the models of a process; past it
 OPTIONS: dict[str, Any] = {"deterministic": True, "triton.mix_order_reduction": False}
 
 
-def compiled(function: Callable[..., T], *arguments: Any) -> T:
-    """Call the compiled form of a function. Only the sizes that were marked as dynamic may vary."""
-    with torch._dynamo.config.patch(recompile_limit=MOST_COMPILES, accumulated_recompile_limit=MOST_COMPILES):
-        return _compile(function)(*arguments)
-
-
 def compiled_by_rows(function: Callable[..., T], by_row: Sequence[Tensor], *others: Any) -> T:
     """Call function(*by_row, *others), compiled, with no gradient. The first axis of each of `by_row` may vary."""
     rows = [each.contiguous().detach() for each in by_row]
@@ -29,9 +23,11 @@ def compiled_by_rows(function: Callable[..., T], by_row: Sequence[Tensor], *othe
             return function(*rows, *others)
         for each in rows:
             torch._dynamo.mark_dynamic(each, 0, hint_override=USUAL_ROWS)
-        return compiled(function, *rows, *others)
+        return compiled(function)(*rows, *others)
 
 
 @functools.cache
-def _compile(function: Callable[..., T]) -> Callable[..., T]:
-    return torch.compile(function, fullgraph=True, dynamic=False, options=OPTIONS)
+def compiled(function: Callable[..., T]) -> Callable[..., T]:
+    """Return the compiled form of a function. Only the sizes that a caller marks as dynamic may vary."""
+    roomy = torch._dynamo.config.patch(recompile_limit=MOST_COMPILES, accumulated_recompile_limit=MOST_COMPILES)
+    return roomy(torch.compile(function, fullgraph=True, dynamic=False, options=OPTIONS))

@@ -16,6 +16,7 @@ from burnish.kernels.layout import Rule
 
 BLOCK = 128
 NARROWEST_HEAD = 16  # that its kernels take
+ATTEMPTS = 3
 
 
 class TreeMask(NamedTuple):
@@ -29,19 +30,10 @@ class TreeMask(NamedTuple):
     blocks: tuple[Tensor, ...]
 
 
-def _tiles(forward: tuple[int, int], backward: int, stages: int) -> dict[str, int]:
-    options = {"fwd_BLOCK_M": forward[0], "fwd_BLOCK_N": forward[1], "fwd_num_stages": stages, "fwd_num_warps": 4}
-    sides = {f"bwd_BLOCK_{side}": backward for side in ("M1", "N1", "M2", "N2")}
-    return options | sides | {"bwd_num_stages": stages, "bwd_num_warps": 4}
-
-
-# Torch's own tiles are for a data centre's cards. These are tried in turn, until one fits the card's shared memory.
-TILINGS = [{}, _tiles((64, 32), 32, stages=2), _tiles((16, 16), 16, stages=1)]
-
-
 def tree_attention(
-    query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: TreeLayout, *, tiling: dict[str, int]
+    query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: TreeLayout, *, attempt: int = 0
 ) -> Tensor:
+    """Each later `attempt` takes smaller tiles, which need less shared memory."""
     # A tree of one block would be another kernel to compile, for next to no work.
     if len(query) <= BLOCK or min(query.shape[2], value.shape[2]) < NARROWEST_HEAD:
         return attention.tree_attention.twin(query, key, value, rule, layout)
@@ -52,9 +44,25 @@ def tree_attention(
     for part in parts:
         part.requires_grad_(torch.is_grad_enabled())
         torch._dynamo.mark_dynamic(part, 0)
-    options = tiling | {"BACKEND": "TRITON"}  # and never its kernel for decoding, which short trees would get
+    options = _tiling(query, attempt) | {
+        "BACKEND": "TRITON"
+    }  # and never its kernel for decoding, which short trees would get
     mask = layout.prepared[TreeMask, rule.reach]
-    return compiled(_attend, *parts, mask, rule.scale, rule.softcap, rule.sinks, options)
+    return compiled(_attend)(*parts, mask, rule.scale, rule.softcap, rule.sinks, options)
+
+
+def _tiling(query: Tensor, attempt: int) -> dict[str, int]:
+    """Choose the kernels' tiles. A failed build is slow, so torch's own are passed over where they would not fit."""
+    major, minor = torch.cuda.get_device_capability(query.device)
+    roomy = major in (9, 10) or (major, minor) == (8, 0)  # A data centre's cards have more shared memory.
+    too_large = not roomy and query.shape[2] * query.element_size() > 256
+    if not (step := attempt + too_large):
+        return {}
+    queries, keys, stages = (64, 32, 2) if step == 1 else (16, 16, 1)
+    forward = {"fwd_BLOCK_M": queries, "fwd_BLOCK_N": keys, "fwd_num_stages": stages, "fwd_num_warps": 4}
+    side = keys if query.dtype == torch.bfloat16 else 16
+    backward = {f"bwd_BLOCK_{name}": side for name in ("M1", "N1", "M2", "N2")}
+    return forward | backward | {"bwd_num_stages": 1, "bwd_num_warps": 4}
 
 
 def _attend(

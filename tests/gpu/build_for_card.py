@@ -1,0 +1,74 @@
+"""Builds every kernel as a run on the strict device's card would, at real widths, and prints what each one takes.
+
+python -m strict_cuda --mode compile --capability 89 tests.gpu.build_for_card
+"""
+
+import json
+import re
+import subprocess
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import triton
+
+from benchmarks import qwen3
+from benchmarks.roofline.job import HollowFiles
+from burnish.kernels import cuda
+from burnish.kernels.cuda import grouped, trials
+from burnish.kernels.decode import decode_attention
+from burnish.kernels.extend import extend_attention
+from burnish.kernels.layout import Rule
+from burnish.kernels.machine import has_native_bf16
+from burnish.models.policy import Policy
+from strict_cuda import card
+from tests.numeric import engine
+
+GPU = torch.device("cuda")
+
+
+def build(kernels, dtype):
+    with tempfile.TemporaryDirectory() as folder:
+        qwen3.describe(replace(qwen3.SIZES["1.7B"], layers=1), Path(folder), vocabulary=8192)
+        policy = Policy(HollowFiles.open(folder).load_network(GPU), dtype)
+    engine(policy).warm_up()
+    policy.warm_up(learns=True)
+    sinks = torch.zeros(64, device=GPU)
+    # gpt-oss, Gemma 2, and Qwen3 in the other type.
+    other = torch.float32 if dtype == torch.bfloat16 else torch.bfloat16
+    for heads, dim, kind, rule in (
+        (64, 64, dtype, Rule(0.1, 128, sinks=sinks)),
+        (16, 256, dtype, Rule(0.1, 4096, 50.0)),
+        (16, 128, other, Rule(0.1)),
+    ):
+        parts = [torch.zeros(2, count, dim, device=GPU, dtype=kind) for count in (heads, 8, 8)]
+        for kernel in (decode_attention, extend_attention):
+            with torch.no_grad():
+                kernels.tuned[kernel].check(*parts, rule, None, 0)
+    stack, ends = torch.zeros(128, 1536, 2048, device=GPU, dtype=dtype), torch.zeros(128, device=GPU)
+    trials.grouped_product(grouped.triton_product, stack[0], stack.mT, ends)
+    trials.grouped_product(grouped.triton_product, stack[0].T, stack, ends)
+    trials.grouped_gradient_(grouped.grouped_gradient_, stack[0].T, stack[0], ends, stack[:3].float(), True)
+
+
+def resources(kernel):
+    figures = {"name": kernel.metadata.name, "shared": kernel.metadata.shared}
+    if not kernel.asm["cubin"]:
+        return figures
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    ptx = kernel.asm["ptx"]
+    return figures | {
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "bf16_cores": bool(re.search(r"mma\S*bf16", ptx)),
+        "narrow_loads": bool(re.search(r"ld\.global\S*\.b16", ptx)),
+    }
+
+
+if __name__ == "__main__":
+    with cuda.using(GPU, kernels := cuda.kernel_set(True)):
+        build(kernels, torch.bfloat16 if has_native_bf16(GPU) else torch.float32)
+    retried = [each.name for each in kernels.tuned.values() if set(each.chosen.values()) - {each.forms[0]}]
+    print(json.dumps({"retried": retried, "kernels": list(map(resources, card.built))}))
