@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo docs test test-cpu test-strict test-gpu test-install test-oldest test-nemo-gym lint
+.PHONY: install demo docs test test-cpu test-strict gpu-kit test-gpu test-gpu-tests test-gpu-trl test-gpu-sizes
+.PHONY: test-install test-oldest test-nemo-gym lint
 
 install: .venv/installed
 
@@ -29,11 +30,41 @@ test-cpu: install
 test-strict: install
 	$(BIN)/pytest -p strict_cuda.plugin --numprocesses 2 --dist worksteal tests/gpu $(ARGS)
 
-# In an environment that has a CUDA build of torch: make test-gpu BIN=/path/to/its/bin
-test-gpu: $(if $(filter .venv/bin,$(BIN)),install)
-	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
-	$(BIN)/pytest tests/test_gpu.py $(ARGS)
-	$(BIN)/python -m benchmarks math-step --steps 3
+# A folder to copy to a machine that has CUDA torch and no network.
+gpu-kit: install
+	$(BIN)/python -m scripts.gpu_kit build build/gpu-kit $(ARGS)
+
+# In the kit, the machine's own PYTHON runs the kit's source, and .site holds what that Python lacks.
+# In a checkout, name an environment that has CUDA torch and the dev extra: make test-gpu BIN=/path/to/its/bin
+ifneq ($(wildcard kit-wheels),)
+export PYTHONPATH := $(CURDIR)/src:$(CURDIR)/.site
+export HF_HUB_OFFLINE := 1
+GPU_PYTHON := $(PYTHON)
+UNPACK := $(PYTHON) -m scripts.gpu_kit unpack .site
+else
+GPU_PYTHON := $(BIN)/python
+UNPACK := @true
+test-gpu-tests test-gpu-trl test-gpu-sizes: $(if $(filter .venv/bin,$(BIN)),install)
+endif
+# Torch's caching allocator would hide a read beyond a tensor from the sanitizer.
+SANITIZED := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=paged_ --kernel-name kns=grouped_
+
+test-gpu:
+	$(MAKE) --keep-going --jobs 1 test-gpu-tests test-gpu-trl test-gpu-sizes
+
+test-gpu-tests:
+	$(UNPACK) burnish hypothesis peft pillow pytest-xdist
+	@$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
+	$(GPU_PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal tests/gpu $(ARGS)
+	if command -v compute-sanitizer; then $(SANITIZED) $(GPU_PYTHON) -m pytest tests/gpu/test_kernels.py -k "paged or grouped"; fi
+
+test-gpu-trl:
+	$(UNPACK) burnish trl
+	$(GPU_PYTHON) -m benchmarks.gpu compare $(ARGS)
+
+test-gpu-sizes:
+	$(UNPACK) burnish
+	$(GPU_PYTHON) -m benchmarks.gpu sizes $(ARGS)
 
 test-install:
 	PYTHON=$(PYTHON) scripts/try-install

@@ -11,14 +11,19 @@ from pathlib import Path
 import torch
 from transformers import AutoTokenizer
 
-from benchmarks.records import Job, Result, Score, Setting, Task, Turns
+from benchmarks.records import Job, Result, Score, Setting, Steps, Task, Turns
+
+Answer = Result | Score | Setting | Steps | Turns | None
 
 
-def answer(measure: Callable[[Job, Path], Result | Score | Setting | Turns]) -> None:
+def answer(measure: Callable[[Job, Path], Answer]) -> None:
     """Run the job in the folder named on the command line, which is also the child's scratch space."""
     folder = Path(sys.argv[1])
-    job = Job(**json.loads((folder / "job.json").read_text()))
-    (folder / "answer.json").write_text(json.dumps(asdict(measure(job, folder))))
+    write_answer(folder, measure(Job(**json.loads((folder / "job.json").read_text())), folder))
+
+
+def write_answer(folder: Path, measured: Answer) -> None:
+    (folder / "answer.json").write_text(json.dumps(measured, default=asdict))
 
 
 def native_bf16() -> bool:

@@ -10,7 +10,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from benchmarks.records import BenchmarkError, Cost, Job, Result, Score, Setting, Turns
+from benchmarks.records import BenchmarkError, Cost, Job, Result, Score, Setting, Steps, Turns
 
 ROOT = Path(__file__).resolve().parent.parent
 TRL_ENVIRONMENT = ROOT / ".venv-trl"
@@ -37,10 +37,16 @@ def evaluate(job: Job) -> float:
     return Score(**_run_child(job.our_python, "evaluate", job, {})).reward
 
 
-def run_trl(job: Job) -> Result:
-    return Result(
-        **_run_child(TRL_PYTHON, "train_trl" if job.method == "grpo" else "supervised_trl", job, TUNED_ALLOCATOR)
-    )
+def write_random_weights(job: Job) -> None:
+    _run_child(sys.executable, "gpu.weights", job, {})
+
+
+def run_steps(job: Job) -> Steps:
+    return Steps(**_run_child(sys.executable, "gpu.steps", job, {}))
+
+
+def run_trl(job: Job, python: str | Path = TRL_PYTHON) -> Result:
+    return Result(**_run_child(python, "train_trl" if job.method == "grpo" else "supervised_trl", job, TUNED_ALLOCATOR))
 
 
 def install_trl() -> None:

@@ -1,4 +1,4 @@
-"""Measures what the ceiling is made of: the machine's best matrix rate and the model's size."""
+"""Measures what the ceiling is made of: the machine's best matrix rate and bandwidth, and the model's size."""
 
 import os
 import statistics
@@ -17,6 +17,7 @@ from benchmarks.records import Job, Setting
 CPU_SHAPES = ((512, 576, 3072), (512, 1536, 576), (2048, 2048, 2048))
 CUDA_SHAPES = ((4096, 4096, 4096), (8192, 8192, 8192))
 SECONDS_PER_PRODUCT = 0.5
+COPIED_BYTES = 2**31
 
 
 def products() -> Iterator[tuple[int, Callable[[], object]]]:
@@ -44,6 +45,13 @@ def fastest_call(product: Callable[[], object]) -> float:
     return min(seconds)
 
 
+def bandwidth() -> float | None:
+    if not torch.cuda.is_available():
+        return None
+    source, copy = torch.zeros(2, COPIED_BYTES, dtype=torch.uint8, device="cuda")
+    return 2 * COPIED_BYTES / fastest_call(partial(copy.copy_, source))
+
+
 def measure(job: Job, folder: Path) -> Setting:
     with torch.device("meta"):
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(job.model))
@@ -56,6 +64,7 @@ def measure(job: Job, folder: Path) -> Setting:
         threads=torch.get_num_threads(),
         native_bf16=child.native_bf16(),
         matrix_flops=max(operations / fastest_call(product) for operations, product in products()),
+        bandwidth=bandwidth(),
         parameters=model.num_parameters(),
         prompt_tokens=statistics.fmean(map(len, rendered["input_ids"])),
     )

@@ -31,7 +31,7 @@ SIZES = {
 
 
 def describe(size: Size, folder: Path, vocabulary: int = VOCABULARY) -> Any:
-    """Write all of a model's folder but its weights, and return its config. A word of the tokenizer is `w` and its id."""
+    """Write all of a model's folder but its weights, and return its config. A token's text is `w` and its id."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast, Qwen3Config
 

@@ -29,7 +29,9 @@ class Job:
     target: float = 0.6
     our_python: str = sys.executable
     method: str = "grpo"  # for sft and dpo, the tasks are rows of text, and `groups` of them make a step
-    trl: dict[str, Any] = field(default_factory=dict)  # for those two: settings over the tuned ones
+    trl: dict[str, Any] = field(default_factory=dict)  # TRL's settings, over the tuned ones
+    lora_rank: int | None = None  # This and the next are for `benchmarks.gpu`, on our side.
+    profiled: bool = False
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,16 @@ class Result:
     peak_rss_bytes: int
     peak_cuda_bytes: int | None
     versions: str
+
+
+@dataclass(frozen=True)
+class Steps:
+    """A few steps of ours, in detail."""
+
+    metrics: list[dict[str, float]]
+    starting_seconds: float
+    kernels: dict[str, float]  # seconds in each, during one more step
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -77,5 +89,6 @@ class Setting:
     threads: int
     native_bf16: bool
     matrix_flops: float  # a second
+    bandwidth: float | None  # of a GPU: bytes read and written by a copy in a second
     parameters: int
     prompt_tokens: float  # the mean, with the chat template

@@ -1,7 +1,7 @@
 """The peer: TRL's GRPO trainer, tuned for speed. Runs in TRL's own environment."""
 
 import time
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,13 @@ def as_chat(task: Task) -> list[dict[str, str]]:
 def tuned_config(job: Job, folder: Path) -> GRPOConfig:
     # bf16 weights round small updates away, so a run that has to learn keeps fp32 weights and uses autocast.
     bf16, must_learn = child.native_bf16(), job.held_out is not None
+    # Newer releases of transformers have the first name for it.
+    names = {each.name for each in fields(GRPOConfig)}
+    checkpointing = "activation_checkpointing" if "activation_checkpointing" in names else "gradient_checkpointing"
+    batches = {
+        "per_device_train_batch_size": MICRO_BATCH,
+        "gradient_accumulation_steps": job.groups * job.group_size // MICRO_BATCH,
+    }
     return GRPOConfig(
         output_dir=str(folder / "run"),
         seed=job.seed,
@@ -31,10 +38,7 @@ def tuned_config(job: Job, folder: Path) -> GRPOConfig:
         use_cpu=not torch.cuda.is_available(),
         model_init_kwargs={"dtype": "bfloat16" if bf16 and not must_learn else "float32"},
         bf16=bf16 and must_learn,
-        activation_checkpointing=False,
         # One batch is sampled for each optimiser step, which also spares TRL a pass for the starting log-probabilities.
-        per_device_train_batch_size=MICRO_BATCH,
-        gradient_accumulation_steps=job.groups * job.group_size // MICRO_BATCH,
         num_iterations=1,
         num_generations=job.group_size,
         max_completion_length=job.max_tokens,
@@ -48,6 +52,7 @@ def tuned_config(job: Job, folder: Path) -> GRPOConfig:
         save_strategy="no",
         logging_strategy="no",
         disable_tqdm=True,
+        **{checkpointing: False} | batches | job.trl,
     )
 
 

@@ -152,7 +152,7 @@ def _shapes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _has_values(tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
-    """Return whether a hollow card computes an operator: it does on integers, such as lengths, and on single numbers."""
+    """Return whether a hollow card computes an operator. It does on integers and on single numbers."""
     if not tensors:
         return not (kwargs.get("dtype") or torch.int64).is_floating_point
     return all(each.ndim == 0 for each in tensors) or not any(each.is_floating_point() for each in tensors)

@@ -1,4 +1,4 @@
-"""The job, through the wiring that `burnish train` uses. Only the weights' values and the replies' ends are stood in for."""
+"""The job, through the wiring of `burnish train`. Only the weights' values and the replies' ends are stood in for."""
 
 import logging
 import tempfile

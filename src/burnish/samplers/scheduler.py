@@ -14,8 +14,8 @@ from burnish.core.records import Call, Request, Sampling
 from burnish.core.targets import Array
 from burnish.kernels.layout import PAGE, pages_for
 
-# A reply that has waited comes back only if each reply then has room for this many more tokens. With none, it would soon
-# wait again, and in a simulation twice as many tokens were read again.
+# A reply that has waited comes back only if each reply then has room for this many more tokens. With none, it would
+# soon wait again, and in a simulation twice as many tokens were read again.
 SPARE_TOKENS = 2 * PAGE
 CacheNeeded = Callable[[Sequence[int]], tuple[set[int], int]]
 
