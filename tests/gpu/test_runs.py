@@ -112,7 +112,7 @@ REWARD = "def letters(reply, task):\n    return sum(char.isascii() and char.isal
 def test_the_reward_rises_through_the_command_on_the_tuned_path(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "reward.py").write_text(REWARD)
-    (tmp_path / "tasks.txt").write_text("Spell it. " * 13 + "\n")  # more rows than one of FlexAttention's blocks
+    (tmp_path / "tasks.txt").write_text("Spell it. " * 16 + "\n")  # more rows than one of FlexAttention's blocks
     flags = "--tasks tasks.txt --reward reward.py:letters --out run --steps 12 --optim.lr 0.03 --rollout.groups 1"
     assert main(["train", "--model", saved_model(tmp_path / "model"), *flags.split(), "--rollout.max-tokens", "3"]) == 0
     assert "bf16 on cuda, fast tier\n" in capsys.readouterr().out
