@@ -47,7 +47,8 @@ UNPACK := @true
 test-gpu-tests test-gpu-trl test-gpu-sizes: $(if $(filter .venv/bin,$(BIN)),install)
 endif
 # Torch's caching allocator would hide a read beyond a tensor from the sanitizer.
-SANITIZED := PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --error-exitcode 1 --kernel-name kns=paged_ --kernel-name kns=grouped_
+SANITIZED := PYTORCH_NO_CUDA_MEMORY_CACHING=1 timeout --signal INT 100 compute-sanitizer --error-exitcode 1 \
+	--kernel-name kns=paged_ --kernel-name kns=grouped_
 
 test-gpu:
 	$(MAKE) --keep-going --jobs 1 test-gpu-tests test-gpu-trl test-gpu-sizes
@@ -55,8 +56,11 @@ test-gpu:
 test-gpu-tests:
 	$(UNPACK) burnish hypothesis peft pillow pytest-xdist
 	@$(GPU_PYTHON) -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'torch sees no GPU')"
-	$(GPU_PYTHON) -m pytest --numprocesses auto --maxprocesses 8 --dist worksteal tests/gpu $(ARGS)
-	if command -v compute-sanitizer; then $(SANITIZED) $(GPU_PYTHON) -m pytest tests/gpu/test_kernels.py -k "paged or grouped"; fi
+	TORCHINDUCTOR_COMPILE_THREADS=2 timeout --signal INT 360 $(GPU_PYTHON) -m pytest --numprocesses auto --maxprocesses 8 \
+		--dist worksteal --durations 10 tests/gpu $(ARGS); status=$$?; \
+	if command -v compute-sanitizer; then \
+		$(SANITIZED) $(GPU_PYTHON) -m pytest tests/gpu/test_kernels.py -k "paged or grouped" || exit; \
+	fi; exit $$status
 
 test-gpu-trl:
 	$(UNPACK) burnish trl

@@ -93,7 +93,7 @@ def test_two_texts_with_no_prompt_part_between_words():
 
 def test_tool_calls_read_alike_from_sharegpt_jsonl_csv_and_parquet(tmp_path):
     def row(name, arguments):
-        call = {"id": "call00100", "name": name, "arguments": arguments}
+        call = {"id": "call00100", "type": "function", "function": {"name": name, "arguments": arguments}}
         result = {"role": "tool", "content": "wet", "tool_call_id": "call00100"}
         tool = {"name": name, "parameters": {"properties": {key: {"type": "string"} for key in arguments}}}
         messages = [user("Rain?"), said("", tool_calls=[call]), result, said("Yes")]

@@ -166,14 +166,14 @@ def test_files_of_prompts_alone(name, text, prompts, saved):
         ("a.csv", "prompt,answer\n", "a.csv is empty"),
         ("a.csv", "prompt\nпривет\n".encode("cp1251"), "line 2: .* Save the file as UTF-8"),
         ("a.csv", "prompt\ncafé\n".encode() + "thé\n".encode("cp1252"), "line 3: .* Save the file as UTF-8"),
-        ("a.csv", 'messages\n"[{""role"": ""user"", "\n', "line 2: the messages are not valid JSON"),
+        ("a.csv", 'messages\n"[{""role"": ""user"", "\n', "line 2: its conversation is not valid JSON"),
         ("a.jsonl", "{'prompt': 'a'}", "line 1: .* double quotes"),
         ("a.jsonl", "prompt,answer\na,1\n", "line 1: .* one JSON object on each line"),
         ("a.json", '[{"prompt": "a"},\n{"prompt": "b"}', "line 2: the array never ends"),
         ("a.json", '[{"prompt": "a"}, {"text": "b"}]', "line 1, row 2: this row has no prompt"),
         ("a.jsonl", '["q", "a"]\n["r", "b"]', "line 2: the rows are lists"),
         ("a.json", '{"instruction": "Solve", "data": [{"question": "a"}]}', 'one task, or the tasks under "data"'),
-        ("a.csv", 'prompt\n"[{""from"": ""human"", ""value"": ""q""}]"', 'line 2: .* each with a "role"'),
+        ("a.csv", 'prompt\n"[{""from"": ""nobody"", ""value"": ""q""}]"', "line 2: a message is from 'nobody'"),
         ("a.jsonl", '{"prompt": [{"role": "user", "content": [{"type": "image"}]}]}', "line 1: .* the type image"),
         ("a.csv.zip", b"PK\x03\x04", "Unpack it"),
         ("a.jsonl", gzip.compress(JSONL.encode())[:-20], "a.jsonl cannot be read"),
@@ -279,16 +279,16 @@ def test_mapped_names_reach_into_objects_and_columns(saved):
 @pytest.mark.parametrize(
     ("text", "words"),
     [
-        ("text,kind\na,instruction\nb,c\n", "line 2 is taken as the header"),
-        ("prompt,answer\na,1\nTotal,1\n", "line 3 looks like a row of totals"),
-        ("prompt,System prompt\na,b\n", "set data.columns.system = 'system_prompt'"),
+        ("text,kind\na,instruction\nb,c\n", "line 1: this row is above the header"),
+        ("prompt,answer\na,1\nTotal,1\n", "line 3: this may be a row of totals"),
     ],
 )
-def test_a_doubtful_reading_is_announced(text, words, saved, caplog):
+def test_a_doubtful_reading_is_refused(text, words, saved, caplog):
     read(saved("clean.csv", "My tasks\n" + CSV))
     assert not caplog.text
-    read(saved("a.csv", text))
-    assert words in caplog.text
+    with pytest.raises(burnish.BurnishError, match=words):
+        read(saved("a.csv", text))
+    assert len(read(saved("a.csv", text), data={"skip_bad_rows": True})) == 1
 
 
 def test_a_row_finds_its_domain_by_any_of_the_three_columns():
@@ -312,7 +312,7 @@ def test_columnar_files_and_data_sets(tmp_path):
     for source in (*files, data_set, data_set.with_format("numpy"), data_set.to_iterable_dataset(), lambda: data_set):
         assert read(source) == TASKS
     both = inputs(splits, eval={"tasks": splits})
-    assert (len(both.train[0]), len(both.held_out[0]), read(f"{tmp_path}/saved@test")) == (2, 1, TASKS[1:])
+    assert (len(both.train[0]), len(both.held_out[0]), read(f"{tmp_path}/saved@test")) == (1, 1, TASKS[1:])
 
 
 def test_a_hub_name_gives_its_config_and_split(monkeypatch):
@@ -354,10 +354,13 @@ def test_a_split_is_known_by_its_other_names(train, test, saved, tmp_path):
     assert [[row.task["prompt"] for row in sets[0]] for sets in (both.train, both.held_out)] == [["trained"], ["held"]]
 
 
-def test_no_task_file_of_a_folder_is_left_out_in_silence(saved, tmp_path, caplog):
+def test_no_task_file_of_a_folder_is_left_out_in_silence(saved, tmp_path):
     saved("licence-exam.csv", CSV), saved("more.txt", "q"), saved("old.xls", "q"), saved("LICENSE-MIT.txt", "no")
-    assert read(tmp_path) == TASKS
-    assert "not read as tasks: more.txt, old.xls." in caplog.text
+    with pytest.raises(
+        burnish.BurnishError, match=r"not be read as tasks: more.txt, old.xls. .* as in (.*)\.$"
+    ) as refusal:
+        read(tmp_path)
+    assert read(str(refusal.value).rpartition("as in ")[2].removesuffix(".")) == TASKS
 
 
 ASKED = [{"role": "user", "content": "q"}]

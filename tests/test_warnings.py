@@ -9,7 +9,7 @@ from burnish.loop.watch import Watch
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"tasks": ["a", "b"], "eval": {"tasks": ["b", "c", "d"]}}, "1 of the 3 evaluation tasks are also trained on"),
+        ({"tasks": ["a", "b"], "eval": {"tasks": ["b", "c", "d"]}}, "1 of the 2 training tasks are also evaluated on"),
         ({"optim": {"decay_steps": 2}}, "The rate is 0 after step 2"),
         (
             {"advantage": {"overlong_filter": True}, "rollout": {"max_tokens": 1, "groups": 1, "group_size": 2}},
@@ -23,12 +23,6 @@ def test_warnings(settings, caplog, change, words):
     burnish.train(**settings | change)
     said = [record.getMessage() for record in caplog.records if record.name == "burnish"]
     assert len(said) == bool(words) and words in "".join(said)
-
-
-def test_a_larger_hold_out_than_the_runs_is_named(settings, caplog):
-    run = burnish.train(**settings | {"eval": {"hold_out": 1}})
-    burnish.evaluate(run, reward=settings["reward"], eval={"hold_out": 3})
-    assert "includes some that it trained on" in caplog.text
 
 
 def test_drift_is_named_once_and_only_on_fresh_samples(caplog):

@@ -1,7 +1,6 @@
 """The entry points. Each checks what it can before it imports torch, so that a mistake is reported at once."""
 
 import itertools
-import logging
 import os
 import tempfile
 import time
@@ -31,7 +30,6 @@ from burnish.store.chain import trained_model
 from burnish.store.folder import RunFolder
 from burnish.store.writer import check_unused
 
-log = logging.getLogger("burnish")
 _PROMPTING = ("model", "vision", "chat", "data.system", "data.template")
 
 
@@ -108,13 +106,18 @@ def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: 
     below, given = _layer_to_evaluate(source), keyword_layer(settings)
     if "tasks" in given and isinstance(below.get("eval"), dict):  # tasks named for an evaluation are what it is on
         below["eval"] = {name: value for name, value in below["eval"].items() if name not in ("tasks", "hold_out")}
+    if "tasks" in given or lookup(given, "eval.tasks") is not None:  # They are not the run's, so are read as any are.
+        below.pop("tasks_format", None)
     if below.get("method") in SUPERVISED and {"reward", "env"} & given.keys():  # then its model is to be sampled from
         below = merge(*(nest(name, value) for name in _PROMPTING if (value := lookup(below, name)) is not None))
     config = validate(overlay(below, given))
     was_held = lookup(below, "eval.hold_out") or 0
     evaluation = getattr(config, "eval", None)
     if _is_run(source) and "tasks" not in given and (getattr(evaluation, "hold_out", None) or 0) > was_held:
-        log.warning("The run held out %d tasks, so a larger eval.hold_out includes some that it trained on.", was_held)
+        raise BurnishError(
+            f"The run held out {was_held} tasks, so a larger eval.hold_out would take some that it trained on. "
+            f"{f'Set it to {was_held} or less' if was_held else 'Leave it out'}, or name other tasks in eval.tasks."
+        )
     unused = (
         "loss.objective",
         "advantage.estimator",

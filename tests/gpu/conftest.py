@@ -26,9 +26,12 @@ def _no_kernel_falls_back(request, monkeypatch, caplog):
         return
     monkeypatch.setattr(cuda, "kernel_set", shared_kernel_set)
     yield
+    fallen = [each.name for each in shared_kernel_set(True).tuned.values() if each.fell_back]
+    if fallen:
+        shared_kernel_set.cache_clear()  # so that only the tests which need that kernel fail
     said = [each.getMessage() for each in caplog.get_records("call") if each.levelno >= logging.WARNING]
     assert not [message for message in said if "runs without" in message]
-    assert not [each.name for each in shared_kernel_set(True).tuned.values() if each.fell_back]
+    assert not fallen
 
 
 @pytest.fixture

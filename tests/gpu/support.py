@@ -39,4 +39,5 @@ def saved_model(folder, family="qwen3", **overrides):
 def error_of(ours, expected):
     ours, expected = (torch.as_tensor(each).detach().cpu().double() for each in (ours, expected))
     assert ours.shape == expected.shape and expected.norm() > 0
+    assert ours.isfinite().all()  # `max` would pass over a NaN.
     return float((ours - expected).norm() / expected.norm())

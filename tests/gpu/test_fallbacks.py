@@ -199,6 +199,7 @@ def test_weights_reach_the_card_with_no_whole_copy_on_the_host(tmp_path, monkeyp
         saved_model(tmp_path / "model", num_hidden_layers=12, hidden_size=512, intermediate_size=2048)
     )
     network_of(num_hidden_layers=12, hidden_size=512, intermediate_size=2048).bfloat16().save_pretrained(files.name)
+    files.load_network(GPU)  # CUDA's context and modules take host memory once.
     held, own = [], model_files.intercepting
 
     def on_host():

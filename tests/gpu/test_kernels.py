@@ -122,10 +122,12 @@ def test_flex_attention_and_its_gradient(attempt, window):
 def test_the_lists_of_blocks_are_those_of_the_dense_mask(seed):
     rng = np.random.default_rng(seed)
     tree = build_tree([[0] * rng.integers(400) + [own] * rng.integers(1, 400) for own in range(1, rng.integers(2, 6))])
-    rows, window = np.arange(len(tree.ids)), rng.choice([2**30, 1, 130, 300])
-    dense = (rows <= rows[:, None]) & (rows[:, None] < tree.end) & (tree.depth[:, None] - tree.depth < window)
+    end, depth = flex.in_whole_blocks(tree)
+    rows, window = np.arange(len(end)), rng.choice([2**30, 1, 130, 300])
+    dense = (rows <= rows[:, None]) & (rows[:, None] < end) & (depth[:, None] - depth < window)
+    assert len(rows) % flex.BLOCK == 0 and (dense[len(tree.ids) :] == np.eye(len(rows))[len(tree.ids) :]).all()
     starts = rows[:: flex.BLOCK]
     some, whole = (kind.reduceat(kind.reduceat(dense, starts), starts, 1) for kind in (np.logical_or, np.logical_and))
-    listed, listed_whole = flex.visible_blocks(tree, window)
+    listed, listed_whole = flex.visible_blocks(end, depth, window)
     assert (listed >= some).all() and (window < 2**30 or (listed == some).all())
     assert (listed_whole == np.tril(whole, -1)).all()

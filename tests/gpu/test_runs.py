@@ -7,7 +7,7 @@ import torch
 
 import burnish
 from burnish.cli.main import main
-from tests.gpu.support import saved_model
+from tests.gpu.support import STRICT, saved_model
 from tests.runs import saved_state
 from tests.tiny_vision import picture, save_tiny_vision_model
 from tests.videos import save_pipeline, video_run
@@ -98,7 +98,8 @@ def test_evaluation(tmp_path):
 
 @pytest.mark.parametrize("lora", [{}, {"rank": 4}])
 def test_a_resumed_run_ends_with_the_bits_of_an_unbroken_one(tmp_path, lora):
-    settings = quick(saved_model(tmp_path / "model"), tmp_path, lora=lora)
+    long = ["Spell it. " * 16]  # more rows than one of FlexAttention's blocks
+    settings = quick(saved_model(tmp_path / "model"), tmp_path, lora=lora, **{} if STRICT and lora else {"tasks": long})
     unbroken = burnish.train(**settings | {"out": str(tmp_path / "unbroken")})
     burnish.train(**settings | {"steps": 1})
     resumed = burnish.train(**settings, resume=True)

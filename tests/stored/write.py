@@ -18,13 +18,13 @@ import burnish
 
 ROOT = Path("/tmp/burnish-stored")  # Runs hold absolute paths, so a test puts its own folder in the place of this.
 STORED_STEPS, ALL_STEPS = 2, 4
-PARTS = '''def varied(reply, task):
+PARTS = """def varied(reply, task):
     return sum(map(ord, reply)) % 17 / 17 + (task.get("answer") == "by hand")
 
 
 def redness(videos, tasks):
     return videos[:, 0].flatten(1).mean(1)
-'''
+"""
 TEMPLATE = (
     "{{ bos_token }}{% if tools %}<|system|>{{ tools[0].function.name }}<|end|>{% endif %}"
     "{% for m in messages %}<|{{ m.role }}|>{{ m.content }}"
@@ -129,7 +129,10 @@ def main(archive):
         Path("kept").rename(folder)
     Path("expected.json").write_text(json.dumps(expected))
     with tarfile.open(archive, "w:xz") as file:
-        file.add(".", filter=lambda each: None if "__pycache__" in each.name else each.replace(uname="", gname=""))
+        file.add(
+            ".",
+            filter=lambda each: None if "__pycache__" in each.name else each.replace(uname="", gname="", deep=False),
+        )
     shutil.rmtree(ROOT)
 
 

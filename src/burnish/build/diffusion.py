@@ -20,7 +20,8 @@ from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.records import Metrics
 from burnish.core.threads import Compute, Stop
-from burnish.data.sources import EVALUATION, TRAINING, called, read_rows
+from burnish.data.held_out import count_trained_on, hold_out, keep_apart
+from burnish.data.sources import EVALUATION, TRAINING, called, placed_rows
 from burnish.data.tasks import Tasks, fingerprint
 from burnish.diffusion import source
 from burnish.diffusion.files import PipelineFiles
@@ -43,6 +44,7 @@ def train(config: DiffusionConfig, job: Job) -> None:
     tasks, held_out = _split(config, files, listed)
     assert tasks is not None
     marks = {"tasks": fingerprint([tasks]), "eval.tasks": fingerprint([held_out] if held_out else [])}
+    trained_on = count_trained_on([tasks], [held_out] if held_out else [])
 
     def train_on(chosen: DiffusionConfig, spawn: Spawn | None) -> None:
         def assemble(compute: Compute, stop: Stop, stack: ExitStack) -> Parts[source.Videos, Any]:
@@ -50,7 +52,7 @@ def train(config: DiffusionConfig, job: Job) -> None:
             drawn = source.VideoSource(tasks, chosen.batch, chosen.seed)
             return Parts(chosen, drawn, source.NoCredit(), learner, _subject(chosen, files, learner, held_out, job))
 
-        run(chosen, Identity(marks, base=str(files.folder()), listed=listed), job, assemble)
+        run(chosen, Identity(marks, base=str(files.folder()), listed=listed, trained_on=trained_on), job, assemble)
 
     restarting(config, config.cluster.restarts, partial(machines, training=True), train_on)
     if held_out and config.eval.clips and not job.dry:
@@ -108,14 +110,16 @@ def _split(
     def read(setting: str, named: Any, splits: tuple[str, ...]) -> Tasks:
         rows = called(setting, named)
         listed.update({setting: rows} if isinstance(rows, list) and not isinstance(named, str) else {})
-        placed = read_rows(rows, setting, splits, wanted(config.data))
+        placed = placed_rows(rows, setting, splits, wanted(config.data), config.tasks_format)
         if not (tasks := make_tasks(placed, config.data, needy, isinstance(rows, list))):
             raise BurnishError(f"{named if isinstance(named, str) else setting} is empty. Give it at least one prompt.")
         return tasks
 
     own = None if config.eval.tasks is None else read("eval.tasks", config.eval.tasks, EVALUATION)
     tasks = read("tasks", config.tasks, TRAINING) if training or own is None else None
-    return tasks.hold_out(config.eval.hold_out) if tasks and config.eval.hold_out else (tasks, own)
+    if tasks and config.eval.hold_out:
+        return hold_out(tasks, config.eval.hold_out, config.tasks_format)
+    return keep_apart([tasks], [own], config.tasks_format)[0] if tasks and own else tasks, own
 
 
 def _subject(

@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -11,16 +12,19 @@ from burnish.build.actor import Actor, Site, load_actor, open_model
 from burnish.build.clustering import machines
 from burnish.build.hardware import check_memory
 from burnish.build.inputs import Inputs
+from burnish.build.screening import screened, with_room_to_think
 from burnish.build.supervised import evaluate_supervised
 from burnish.config.schema import Config
+from burnish.core.figures import TRAINED_ON
 from burnish.core.records import Metrics
 from burnish.core.threads import Compute, Stop
 from burnish.display.display import Display, describe_scores
 
 
-def run_evaluation(config: Config, inputs: Inputs, display: Display) -> Metrics:
-    files, codec = open_model(config, inputs)
-    stop = Stop()
+def run_evaluation(config: Config, inputs: Inputs, display: Display, trained_on: int) -> Metrics:
+    """`trained_on` is how many of the tasks the model is known to have been trained on."""
+    files, codec = open_model(config, replace(inputs, train=[], held_out=[]))
+    config, inputs, stop = with_room_to_think(config, codec), screened(config, inputs, files, codec), Stop()
     with ExitStack() as stack:
         config, spawn = stack.enter_context(machines(config, display, partial(check_memory, files=files), False))
         # Other machines are likelier to see this folder than the system's own temporary one.
@@ -34,6 +38,7 @@ def run_evaluation(config: Config, inputs: Inputs, display: Display) -> Metrics:
             actor.bound_cache(config)
             with stop.on_signals():
                 scores = site.compute.run(stop.race(_evaluate(actor, site, elsewhere)), when_stalled=stop.check)
+    scores |= {TRAINED_ON: trained_on} if trained_on else {}
     display.say("reward " * ("reward" in scores) + describe_scores(scores))
     display.by_domain(scores)
     for name, value in scores.items():

@@ -1,32 +1,32 @@
 """The user's tasks and functions, loaded and checked before the policy is."""
 
-import logging
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Any
 
 from burnish.build.functions import Scoring, bind, build_scoring, check_signature
 from burnish.config.schema import Config
-from burnish.core.built_in import is_built_in
+from burnish.core.built_in import BuiltIn, is_built_in
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.protocols import Sampler
-from burnish.core.records import Task
+from burnish.core.records import ReadTask, Task
 from burnish.core.references import resolve
+from burnish.data import format1, held_out
+from burnish.data.bad_rows import BadRows
 from burnish.data.columns import Shaper
 from burnish.data.examples import ExampleShaper
 from burnish.data.names import DOMAINS, column
 from burnish.data.order import Order
-from burnish.data.sources import EVALUATION, TRAINING, called, read_rows
-from burnish.data.tasks import Tasks, count_shared
+from burnish.data.sources import EVALUATION, TRAINING, called, placed_rows
+from burnish.data.tasks import Tasks
 from burnish.rollout.curriculum import Curriculum
 from burnish.rollout.episode import Rules
 from burnish.rollout.faults import BatchCheck
 from burnish.rollout.players import Players
 from burnish.rollout.settings import DomainSettings
 from burnish.rollout.source import RolloutSource
-
-log = logging.getLogger("burnish")
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,7 @@ class Inputs:
     held_out: list[Tasks]
     listed: dict[str, list[Any]]  # by setting, the rows that exist only in the user's process
     curriculum: Callable[..., Any] | None = None
+    left_out: Counter[str] = field(default_factory=Counter)  # rows that cannot be used, by cause
 
     @property
     def rules(self) -> dict[str, Rules]:
@@ -47,30 +48,35 @@ class Inputs:
 
 
 def load_inputs(config: Config, training: bool, sees: Callable[[], bool] = lambda: True) -> Inputs:
+    """`sees` is asked whether the model does, if a row has images."""
+    inputs = read_inputs(config, training, sees)
+    if training:
+        _check_own_parts(config)
+    curriculum = bind("curriculum", config.curriculum, "progress, count") if training and config.curriculum else None
+    for built_in in (built_in for each in inputs.scoring.values() for built_in in each.built_in):
+        built_in.prepare()
+    return replace(inputs, curriculum=curriculum)
+
+
+def read_inputs(config: Config, training: bool, sees: Callable[[], bool]) -> Inputs:
+    """Read the tasks and split them, but start nothing that a reward or a tool needs."""
     domains = config.whole_domains()
     scoring = {name: build_scoring(name, domain) for name, domain in domains.items()}
     if config.supervised:  # whose rows are tried on the model as whole conversations
         scoring = {name: replace(each, asks_prompt=False) for name, each in scoring.items()}
-    if training:
-        _check_own_parts(config)
-    curriculum = bind("curriculum", config.curriculum, "progress, count") if training and config.curriculum else None
     reader = _Reader(config, domains, scoring, sees)
     train: list[Tasks] = []
-    held_out: list[Tasks] = []
+    evaluated: list[Tasks] = []
     for name, domain in domains.items():
         own = reader.read(name, evaluation=True)
         holds_out = own is None and config.eval.hold_out is not None
         rest = reader.read(name, evaluation=False) if training or holds_out or not config.evaluates else None
         if rest is not None and holds_out:
-            rest, own = rest.hold_out(config.eval.hold_out or 0)
-        held_out += filter(None, [own if training or config.evaluates else rest])
+            rest, own = held_out.hold_out(rest, config.eval.hold_out or 0, config.tasks_format)
+        evaluated += filter(None, [own if training or config.evaluates else rest])
         train += [rest] if rest is not None and training and domain.share else []
-    if shared := count_shared(train, held_out):
-        total = sum(map(len, held_out))
-        log.warning("%d of the %d evaluation tasks are also trained on, which flatters the score.", shared, total)
-    for built_in in (built_in for each in scoring.values() for built_in in each.built_in):
-        built_in.prepare()
-    return Inputs(scoring, train, held_out, reader.listed, curriculum)
+    train = held_out.keep_apart(train, evaluated, config.tasks_format)
+    return Inputs(scoring, train, evaluated, reader.listed, left_out=reader.left_out)
 
 
 def build_order(config: Config, inputs: Inputs) -> Order:
@@ -102,6 +108,7 @@ class _Reader:
         self._next_id = {False: 0, True: 0}
         self._made: dict[str, Any] = {}  # a function that gives tasks is called once
         self.listed: dict[str, list[Any]] = {}
+        self.left_out: Counter[str] = Counter()
 
     def read(self, name: str, evaluation: bool) -> Tasks | None:
         """A domain's own tasks, or its part of the run's."""
@@ -120,20 +127,40 @@ class _Reader:
                 )
         else:
             source = self._source(setting, source)
-        shaper: Shaper | ExampleShaper = Shaper(domain.data, self._scoring[name].asks_prompt, self._sees)
-        if self._config.supervised:
-            shaper = ExampleShaper(domain.data, pairs=self._config.method == "dpo")
+        where = ", ".join(source) if isinstance(source, tuple) else source if isinstance(source, str) else setting
+        shaper, tasks_format = self._shaper(name), self._config.tasks_format
         wanted = shaper.wanted | {*(DOMAINS if tags else ())}
-        rows = read_rows(source, setting, EVALUATION if evaluation else TRAINING, wanted)
-        shape = _checked(shaper, self._scoring[name], name, tags, domain.data.columns.get("domain"))
-        tasks = Tasks(rows, shape, in_memory=isinstance(source, list), first_id=self._next_id[evaluation], domain=name)
+        rows = placed_rows(source, setting, EVALUATION if evaluation else TRAINING, wanted, tasks_format)
+        shape = _of_domain(shaper, name, tags, domain.data.columns.get("domain")) if tags else shaper
+        bad, first_id = BadRows(where, domain.data.skip_bad_rows), self._next_id[evaluation]
+        in_memory, identify = isinstance(source, list), self._identify(name)
+        tasks = Tasks(rows, shape, bad, in_memory=in_memory, identify=identify, first_id=first_id, domain=name)
+        tasks = _checked(tasks, self._scoring[name].built_in, bad, tasks_format)
+        bad.settle(usable=len(tasks))
+        self.left_out += bad.causes
         self._next_id[evaluation] = tasks.next_id
         if len(tasks) or (tags and (evaluation or not domain.share)):
             return tasks if len(tasks) else None
-        where = ", ".join(source) if isinstance(source, tuple) else source if isinstance(source, str) else setting
         if tags:
             raise BurnishError(f"No row of {where} belongs to the domain {name}. Set its tags, or its own tasks.")
         raise BurnishError(f'{where} is empty. Give it at least one task, such as {{"prompt": "..."}}.')
+
+    def _shaper(self, name: str) -> Any:
+        config, domain, asks_prompt = self._config, self._domains[name], self._scoring[name].asks_prompt
+        if config.supervised:
+            kind = format1.ExampleShaper if config.tasks_format == 1 else ExampleShaper
+            return kind(domain.data, config.method == "dpo", self._sees)
+        if config.tasks_format == 1:
+            return format1.Shaper(domain.data, asks_prompt, self._sees)
+        return Shaper(domain.data, asks_prompt, self._sees, has_tools=bool(self._scoring[name].rules.tools))
+
+    def _identify(self, name: str) -> Callable[[Task], Hashable]:
+        if self._config.supervised:
+            return held_out.shown_by_example
+        if self._scoring[name].asks_prompt:
+            return held_out.shown_by_prompt
+        env = repr(self._domains[name].env)  # Equal rows are other tasks in another environment.
+        return lambda task: (env, held_out.whole_row(task))
 
     def _source(self, setting: str, source: Any) -> Any:
         if setting not in self._made:
@@ -143,31 +170,44 @@ class _Reader:
         return self._made[setting]
 
 
-def _checked(
-    shaper: Callable[[Any, str], Task],
-    scoring: Scoring,
-    name: str,
-    tags: Mapping[str, str] | None,
-    tag_column: str | None,
+def _checked(tasks: Tasks, built_in: Sequence[BuiltIn], bad: BadRows, tasks_format: int) -> Tasks:
+    """Have the built-in parts survey the tasks, and return those that they can do something with."""
+    notes: dict[str, Any] = {}
+    for each in built_in:
+        notes |= each.survey(row.task for row in tasks)
+    tasks.finish = partial(_finished, notes, tasks_format)
+    checks = [each.check for each in built_in if type(each).check is not BuiltIn.check and tasks_format > 1]
+    refused = []
+    for number, row in enumerate(tasks if checks else ()):
+        try:
+            for check in checks:
+                check(row.task)
+        except BadTask as error:
+            bad.add(row.place, error, usable=number - len(refused))
+            refused.append(row.id)
+    return tasks.without(refused)
+
+
+def _finished(notes: Mapping[str, Any], tasks_format: int, task: Task) -> Task:
+    task = format1.as_played(task) if tasks_format == 1 else task
+    if notes and isinstance(task, ReadTask):
+        task.notes = notes
+    return task
+
+
+def _of_domain(
+    shaper: Callable[[Any, str], Task], name: str, tags: Mapping[str, str], tag_column: str | None
 ) -> Callable[[Any, str], Task | None]:
     names: Sequence[str] = [tag_column] if tag_column else DOMAINS
 
     def shape(row: Any, place: str) -> Task | None:
-        if tags:
-            cells = row if isinstance(row, Mapping) else {}
-            own = (str(column(cells, each)).strip() for each in names)
-            if (tag := next((tag for tag in own if tag in tags), None)) is None:
-                found = column(cells, *names)
-                cause = "missing" if found is None else f"{str(found)!r:.60}, and no domain has that tag"
-                fix = "Give it one" if found is None else "Add it to one's tags"
-                raise BadTask(
-                    f"its {' or '.join(names)} is {cause}. {fix}, or name another column in data.columns.domain."
-                )
-            if tags[tag] != name:
-                return None
-        task = shaper(row, place)
-        for built_in in scoring.built_in:
-            built_in.check(task)
-        return task
+        cells = row if isinstance(row, Mapping) else {}
+        own = (str(column(cells, each)).strip() for each in names)
+        if (tag := next((tag for tag in own if tag in tags), None)) is None:
+            found = column(cells, *names)
+            cause = "missing" if found is None else f"{str(found)!r:.60}, and no domain has that tag"
+            fix = "Give it one" if found is None else "Add it to one's tags"
+            raise BadTask(f"its {' or '.join(names)} is {cause}. {fix}, or name another column in data.columns.domain.")
+        return shaper(row, place) if tags[tag] == name else None
 
     return shape

@@ -6,7 +6,7 @@ import logging
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar
 
 from burnish.build.kinds import Job
@@ -16,8 +16,10 @@ from burnish.config.base import RunConfig
 from burnish.config.stored import python_objects, stored_layer, task_sources, to_toml
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
+from burnish.core.figures import TRAINED_ON
 from burnish.core.plain import survives_json
 from burnish.core.protocols import Credit, Learner, Source
+from burnish.core.records import Metrics
 from burnish.core.threads import Compute, Stop
 from burnish.display.display import Display, shown
 from burnish.loop.loop import fit
@@ -43,6 +45,8 @@ class Identity:
     model: str = ""  # of the tokenizer, the template and the stop tokens
     base: str | None = None  # the model, if the checkpoints leave out some of its weights
     listed: Mapping[str, list[Any]] = field(default_factory=dict)  # the rows that exist only in the user's process
+    trained_on: int = 0  # how many of the evaluation's tasks are also trained on
+    left_out: Mapping[str, int] = field(default_factory=dict)  # rows, by cause
 
 
 @dataclass(frozen=True)
@@ -81,7 +85,8 @@ def run(
             saver.restore(start)
             checkpoints.set_aside_after(start)
             writer.rewind(start)
-            record = Recorder(parts.subject, writer, saver, display, job.on_step, compute, stop, sinks, settings)
+            subject = _marking_trained_tasks(parts.subject, identity.trained_on, writer)
+            record = Recorder(subject, writer, saver, display, job.on_step, compute, stop, sinks, settings)
             loop = fit(parts.source, parts.credit, parts.learner, record, range(start, config.steps), stop)
             with stop.on_signals():  # until here there was nothing to save, so a signal took effect at once
                 try:
@@ -139,7 +144,8 @@ def _begin(config: RunConfig, identity: Identity, writer: RunWriter, checkpoints
     else:
         check_unused(folder)
     base = identity.base and mark_weights(identity.base)
-    writer.begin(to_toml(config, folder), fingerprints=dict(identity.tasks), model=identity.model, base=base)
+    about = {"fingerprints": dict(identity.tasks), "tasks_format": config.tasks_format, "left_out": identity.left_out}
+    writer.begin(to_toml(config, folder), model=identity.model, base=base, **about)
     for name, source in task_sources(config).items():
         tasks, copy = identity.listed.get(name), folder.tasks_file(name)
         if tasks and survives_json(tasks):
@@ -147,6 +153,19 @@ def _begin(config: RunConfig, identity: Identity, writer: RunWriter, checkpoints
         elif source != str(copy):  # an altered or outdated copy is worse than none
             copy.unlink(missing_ok=True)
     return start
+
+
+def _marking_trained_tasks(subject: Subject[Groups], count: int, writer: RunWriter) -> Subject[Groups]:
+    """Have every evaluation say how many of its tasks are trained on, if any are. Those of a resumed run say so too."""
+    if not count or (evaluate := subject.evaluate) is None:
+        return subject
+    writer.add_to_evaluations({TRAINED_ON: count})
+
+    async def marked() -> tuple[Metrics, Groups]:
+        scores, groups = await evaluate()
+        return scores | {TRAINED_ON: count}, groups
+
+    return replace(subject, evaluate=marked)
 
 
 def _note_frozen_models(writer: RunWriter, now: Mapping[str, str]) -> None:

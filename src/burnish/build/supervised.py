@@ -1,11 +1,11 @@
 """Wiring a run that learns from a data set."""
 
 import asyncio
-import logging
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from datetime import date
 from functools import partial
 from pathlib import Path
@@ -20,10 +20,11 @@ from burnish.build.inputs import Inputs, build_order
 from burnish.build.learning import build_loss, build_models, load_learner, open_companions
 from burnish.build.running import Parts
 from burnish.build.sampling import load_policy
-from burnish.chat.labelling import Labeller
+from burnish.build.screening import open_transcriber
 from burnish.chat.messages import digest
 from burnish.config.schema import Config
 from burnish.config.stored import stored_layer
+from burnish.core.errors import BurnishError
 from burnish.core.protocols import Role, Score
 from burnish.core.records import Group, Metrics
 from burnish.core.targets import Array
@@ -35,13 +36,12 @@ from burnish.learner.passes import Budget, Models, Passes
 from burnish.losses.imitation import ImitationLoss
 from burnish.losses.preference import PreferenceLoss
 from burnish.models.files import ModelFiles
-from burnish.rollout.demonstrations import DataSource, Reader, Transcriber, summarise_rows
+from burnish.rollout.demonstrations import DataSource, Reader, summarise_rows
 from burnish.rollout.validation import Validation, batches
 from burnish.store import durable
 from burnish.store.chain import mark_weights
 from burnish.store.folder import RunFolder
 
-log = logging.getLogger("burnish")
 PROGRESS_SECONDS = 60
 
 
@@ -51,7 +51,7 @@ def assemble_supervised(
     """The weights are still the first ones here, in a resumed run too, so they can stand for DPO's reference."""
     assert config.out is not None
     folder, rows = Path(config.out), config.rollout.groups
-    read = open_reader(config, inputs, site, today := _first_day(folder / "began.txt"))
+    read = open_reader(config, site, today := _first_day(folder / "began.txt"))
     policy = None if has_ranks(config) else load_policy(site.files, config)
     site.display.say(describe(config, site.files, policy))
     learning = load_learner(config, policy, companions, site, stop)
@@ -78,7 +78,7 @@ def assemble_supervised(
 
 def evaluate_supervised(config: Config, inputs: Inputs, site: Site, stop: Stop) -> Metrics:
     """In this process, with one model of DPO's two at a time."""
-    read, credit = open_reader(config, inputs, site), ImitationCredit()
+    read, credit = open_reader(config, site), ImitationCredit()
     if config.method == "dpo":
         name = _reference_of(config)
         site.display.say(f"The reference is {name}" + ", the model itself" * (name == config.model))
@@ -93,17 +93,8 @@ def evaluate_supervised(config: Config, inputs: Inputs, site: Site, stop: Stop) 
         return site.compute.run(stop.race(validate()))[0]
 
 
-def open_reader(config: Config, inputs: Inputs, site: Site, today: date | None = None) -> Reader:
-    """Having tried it on the rows that are likeliest to be refused."""
-    transcribe = Transcriber(
-        Labeller(site.codec, site.files.tokenizer.eos_token_id),
-        pairs=config.method == "dpo",
-        limit=min(site.files.context_length or math.inf, config.rollout.max_episode_tokens or math.inf),
-        on_prompt=config.distill.on_prompt,
-        today=today,
-    )
-    for tasks in inputs.train + inputs.held_out:
-        transcribe.check(tasks.suspects())
+def open_reader(config: Config, site: Site, today: date | None = None) -> Reader:
+    transcribe = replace(open_transcriber(config, site.files, site.codec), today=today)
     return Reader(transcribe, site.stack.enter_context(ThreadPoolExecutor(1)))
 
 
@@ -164,7 +155,10 @@ def _reference_of(config: Config) -> str:
     for folder in (RunFolder(Path(path)) for path in filter(None, [*own, config.out])):
         if folder.holds_run and (stored := stored_layer(folder)).get("method") == "dpo":
             if folder.about().get("frozen", {}).get("reference") not in (None, mark_weights(stored["model"]) or ""):
-                log.warning("The weights of the reference have changed since the run in %s began.", folder.path)
+                raise BurnishError(
+                    f"The weights of the reference, {stored['model']}, have changed since the run in {folder.path} "
+                    "began, so its loss cannot be compared. Put back the same model."
+                )
             return stored["model"]
     return config.model
 

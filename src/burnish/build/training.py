@@ -1,5 +1,6 @@
 """Wiring a language model's training."""
 
+import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
@@ -14,6 +15,7 @@ from burnish.build.inputs import Inputs, build_source
 from burnish.build.kinds import Job
 from burnish.build.learning import load_learner, open_companions
 from burnish.build.running import Identity, Parts, restarting, run
+from burnish.build.screening import screened, with_room_to_think
 from burnish.build.supervised import assemble_supervised
 from burnish.cluster.remote import Spawn
 from burnish.config.schema import Config
@@ -21,6 +23,7 @@ from burnish.core.protocols import Role
 from burnish.core.records import Group, Metrics
 from burnish.core.threads import Compute, Stop
 from burnish.credit.rewards import RewardCredit
+from burnish.data.held_out import count_trained_on
 from burnish.data.tasks import fingerprint
 from burnish.models.files import ModelFiles
 from burnish.rollout.summary import summarise_step
@@ -31,12 +34,17 @@ Companions = Mapping[Role, ModelFiles]
 
 
 def run_training(config: Config, inputs: Inputs, job: Job) -> None:
-    files, codec = open_model(config, inputs)
+    files, codec = open_model(config, replace(inputs, train=[], held_out=[]))
+    tasks = {"tasks": fingerprint(inputs.train), "eval.tasks": fingerprint(inputs.held_out)}
+    config, inputs = with_room_to_think(config, codec), screened(config, inputs, files, codec)
+    if config.epochs is not None:
+        steps = math.ceil(round(config.epochs * sum(map(len, inputs.train)) / config.rollout.groups, 9))
+        config = config.model_copy(update={"steps": steps, "epochs": None})
     companions = open_companions(config, files)
     check = partial(check_memory, files=files, companions=companions)
-    tasks = {"tasks": fingerprint(inputs.train), "eval.tasks": fingerprint(inputs.held_out)}
     partly = config.lora.rank or (files.processor is not None and not config.vision.train_encoder)
-    identity = Identity(tasks, files.fingerprint(), config.model if partly else None, inputs.listed)
+    base, trained_on = config.model if partly else None, count_trained_on(inputs.train, inputs.held_out)
+    identity = Identity(tasks, files.fingerprint(), base, inputs.listed, trained_on, inputs.left_out)
     # The layout is stored as it was asked for, since what follows from it differs on other machines.
     asked = {"cluster": config.cluster}
 

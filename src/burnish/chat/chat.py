@@ -14,7 +14,7 @@ from burnish.chat.tools import Tool
 from burnish.chat.turn import Turn
 from burnish.core.errors import BurnishError
 from burnish.core.parts import is_image_part, parts_of, pictures_in, resolved
-from burnish.core.records import Message, is_message
+from burnish.core.records import Message, is_begun, is_message, text_of
 from burnish.core.seeds import derive_seed
 
 
@@ -68,7 +68,8 @@ class Chat:
     ) -> Reply:
         """Append a user's text, or messages, to the history; then sample a reply and append that too.
 
-        A list of texts and images, such as `[image, "What is this?"]`, is one message of the user's.
+        A list of texts and images, such as `[image, "What is this?"]`, is one message of the user's. A last message
+        of the assistant's that has `"prefix": True` is the beginning of the reply, and is not trained.
 
         `tools` are functions, by default those of the run. While the reply calls some, they are run, their results are
         appended, and the policy replies again. If they are schemas instead, the calls are yours to answer.
@@ -130,9 +131,11 @@ class Chat:
         self.messages[:] = map(_with_images_read, self.messages)  # some may have been put there by hand
         self._asked += 1
         seed = derive_seed(self._seed, "call", self._asked)
+        if begun := bool(self.messages) and is_begun(self.messages[-1]):
+            turn = replace(turn, messages=self.messages[:-1], prefill=text_of(self.messages[-1]))
         answer, exchange = await self._stage.exchange(turn, seed, Hints(self._last, own=True), self._trained)
         self._last = exchange or self._last
-        self.messages.append(answer.message)
+        self.messages[len(self.messages) - begun :] = [answer.message]
         return answer.reply, [] if exchange is None else exchange.reading.said.malformed
 
     def _as_messages(self, prompt: Any) -> list[Message]:

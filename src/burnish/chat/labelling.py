@@ -4,14 +4,13 @@ A reply's context is the prompt that the template writes for it, so a template t
 token tree branch. The reply is what the template writes after that prompt, through the first token that stops sampling.
 """
 
-import logging
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from burnish.chat.codec import Codec, Frame
 from burnish.chat.controls import BREAK, parting
-from burnish.chat.messages import normalised, without_reasoning
+from burnish.chat.messages import normalised, not_yet_opened, without_reasoning
 from burnish.chat.reply import END_THINK, THINK, read_reply
 from burnish.chat.splice import MARK
 from burnish.chat.turn import Refused
@@ -19,7 +18,6 @@ from burnish.core.media import Placed, unkeyed
 from burnish.core.parts import pictures_in
 from burnish.core.records import Call, Message, Sampling, shared_length, text_of
 
-log = logging.getLogger("burnish")
 _NO_THOUGHT = re.compile(rf"\s*(?:{THINK})?\s*{END_THINK}\s*")
 
 
@@ -32,16 +30,20 @@ class Labeller:
             raise Refused("The model has no stop token, so it cannot learn to end a reply. Set its eos_token.")
         self._stop = re.compile("|".join(map(re.escape, self._stops)))
         self._end = self._stops[0] if end_id is None else codec.detokenise([end_id])
-        self._warned = False
 
-    def call(self, messages: Sequence[Message], frame: Frame) -> Call:
-        """The one in which the last message is sampled."""
+    def call(self, messages: Sequence[Message], frame: Frame, begun: str = "") -> Call:
+        """Return the call in which the last message is sampled. The text that it has `begun` with is context."""
         codec, messages = self.codec, normalised(messages)
         prompt = codec.render(messages[:-1], frame)
         reply = self._reply(prompt, messages, frame)
         if pictures_in(messages[-1:]):
             raise Refused("An assistant's message holds a picture, which a model cannot write. Give it to the user's.")
-        context, media = unkeyed(codec.encode(prompt, pictures_in(messages)))
+        keys = codec.encode(prompt, pictures_in(messages))
+        if opening := codec.escaped(not_yet_opened(prompt, begun), "assistant"):
+            keys += codec.controls.encode(opening, continuing=True)
+            said = codec.escaped(not_yet_opened(prompt, text_of(messages[-1])), "assistant")
+            reply = _after(opening, said, reply)
+        context, media = unkeyed(keys)
         return written_call(context, codec.controls.encode(reply, continuing=True), media)
 
     def continuation(self, prompt: str, reply: str) -> Call:
@@ -54,7 +56,8 @@ class Labeller:
         said, whole = messages[-1], self.codec.render(messages, frame, header=False)
         if whole.startswith(prompt):
             reply = self._ended(whole[len(prompt) :], messages, frame)
-            if _left_out(said, reply) is None:
+            rest = said | {"content": not_yet_opened(prompt, text_of(said))}
+            if _left_out(said, reply) is None or _left_out(rest, reply) is None:
                 return reply
         reply = self._ended(self._rebuilt(prompt, messages, frame), messages, frame)
         if (lost := _left_out(said, reply)) is not None:
@@ -78,7 +81,7 @@ class Labeller:
         if not all(MARK in each for each in texts) or self.codec.template.read(extra, "").text.strip():
             raise Refused(
                 f"The model's chat template begins a reply with {header[-60:]!r}, but writes a finished one as "
-                f"{turn[:80]!r}. Set chat.template_kwargs.chat_template to a template in which the two agree."
+                f"{turn[:80]!r}. Set chat.template to a template in which the two agree."
             )
         if (extra or thinking) and (empty := _NO_THOUGHT.match(answer)):
             answer = answer[empty.end() :]
@@ -99,10 +102,7 @@ class Labeller:
             return reply + self._end
         if stop := self._stop.match(self._what_follows(messages, frame)):  # the next turn's header ends this one
             return reply + stop[0]
-        if not self._warned:
-            self._warned = True
-            log.warning("The chat template ends a turn with no stop token, so %s is taught after it.", self._end)
-        return reply.rstrip() + self._end
+        return reply.rstrip() + self._end  # The saved model stops at this token, wherever it is deployed.
 
     def _what_follows(self, messages: list[Message], frame: Frame) -> str:
         calls = messages[-1].get("tool_calls") or ()
@@ -141,6 +141,18 @@ def with_prompts(calls: Sequence[Call]) -> Iterator[Call]:
         yield call
 
 
+def _after(opening: str, said: str, reply: str) -> str:
+    """Return what follows the opening of a reply, as the template wrote that. It may have trimmed or added some."""
+    start = max(reply.find(said.strip()), 0)
+    _, found, rest = reply[start:].partition(opening.strip()) if opening.strip() else ("", " ", reply[start:])
+    if not found:
+        raise Refused(
+            "The model's chat template rewrites the beginning of the reply that the prompt holds. Move that beginning "
+            "into the completion."
+        )
+    return rest.removeprefix(opening[len(opening.rstrip()) :])
+
+
 def _parts(said: Message) -> tuple[str, str]:
     """The reasoning and the text. Many data sets have both in the content."""
     if "reasoning_content" in said:
@@ -153,6 +165,6 @@ def _left_out(said: Message, reply: str) -> str | None:
     """Templates trim what they write, so white space does not count."""
     reasoning, text = _parts(said)
     wanted = [("its reasoning", reasoning), ("its text", text)]
-    wanted += [("a tool call", call["function"]["name"]) for call in said.get("tool_calls", ())]
+    wanted += [("a tool call", call["function"]["name"]) for call in said.get("tool_calls", ()) if "function" in call]
     written = "".join(reply.replace(BREAK, "").split())
     return next((what for what, part in wanted if "".join(part.split()) not in written), None)

@@ -4,9 +4,11 @@ import contextlib
 import copy
 import hashlib
 import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from burnish.chat.controls import BREAK
 from burnish.chat.turn import Refused
 from burnish.core.parts import joined, pictures_in
 from burnish.core.plain import as_json
@@ -64,6 +66,14 @@ def digest(*parts: Any) -> str:
 def identity(messages: Sequence[Message]) -> str:
     """Equal for equal messages, in whatever order their fields come. Python itself takes 1, 1.0 and True for equal."""
     return digest(json.dumps(as_json(messages), sort_keys=True))
+
+
+def not_yet_opened(prompt: str, text: str) -> str:
+    """Return the beginning of a reply without a tag, such as <think>, that the template's prompt already ends with."""
+    tag = re.match(r"\s*(<[^<>]+>|\[[^][]+\])", text)
+    if not tag or not prompt.rstrip().replace(BREAK, "").endswith(tag[1]):
+        return text
+    return text[tag.end() :].removeprefix(prompt[len(prompt.rstrip()) :])
 
 
 def without_reasoning(message: Message) -> Message:

@@ -12,7 +12,7 @@ from typing import Any
 from burnish.chat.codec import Codec, Frame, Reading
 from burnish.chat.history import Asked, Exchange, Hints, History, branches
 from burnish.chat.limits import Limits
-from burnish.chat.messages import identity, normalised
+from burnish.chat.messages import identity, normalised, not_yet_opened
 from burnish.chat.reply import Reply
 from burnish.chat.settings import ChatSettings
 from burnish.chat.turn import Access, Answer, Door, Refused, Turn
@@ -120,7 +120,8 @@ class Stage:
     ) -> tuple[Answer, Exchange | None]:
         codec, sampling = self.venue.codec, self.venue.rollout.sampling
         messages = normalised(turn.messages)
-        frame = Frame(*deepcopy((list(turn.tools), dict(turn.options))), self._today)
+        options = {**getattr(self.episode.task, "template_kwargs", {}), **turn.options}
+        frame = Frame(*deepcopy((list(turn.tools), options)), self._today)
         asked = Asked(messages, frame, codec.render(messages, frame))
         if (least := codec.fewest_tokens(asked.prompt)) > self.limits.window:  # which is not worth tokenising
             await self.limits.allow(least, 1)
@@ -162,7 +163,7 @@ class Stage:
     def _prefill(self, turn: Turn, prompt: str) -> str:
         codec = self.venue.codec
         if not turn.must_call:
-            return codec.escaped(turn.prefill, "assistant")
+            return codec.escaped(not_yet_opened(prompt, turn.prefill), "assistant")
         name = codec.controls.escaped(turn.must_call) if isinstance(turn.must_call, str) else None
         return codec.template.opening(prompt, codec.controls.escaped(turn.tools), name)
 

@@ -7,6 +7,7 @@ from pydantic import Field
 
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.settings import PathText, Settings
+from burnish.core.sources import TASKS_FORMAT
 from burnish.store.settings import CheckpointSettings, SinkSettings
 
 
@@ -38,6 +39,7 @@ class RunConfig(Settings):
     """Go on with the run in out, or start it if there is none. Otherwise a used folder is refused."""
     quiet: bool = False
     """Show only warnings."""
+    tasks_format: int = Field(default=TASKS_FORMAT, ge=1, le=TASKS_FORMAT, exclude=True)  # No setting: a run's own.
     checkpoint: CheckpointSettings = CheckpointSettings()
     sinks: SinkSettings = SinkSettings()
 

@@ -100,9 +100,9 @@ def _anchored(name: str, value: Any, base: Path) -> Any:
 
 
 def _find(text: str, base: Path) -> str:
-    """After the path may come a function's name, or a sheet's or a split's."""
+    """After the path may come a function's name, or a sheet's, a config's or a split's."""
     reference = [text.rpartition(":")] if ".py:" in text else []
-    for where, mark, part in reference if is_reference(text) else [(text, "", ""), text.rpartition("@")]:
+    for where, mark, part in reference if is_reference(text) else [(text, "", ""), *map(text.rpartition, "@:")]:
         for folder in (base.absolute(), Path.cwd()) if where else ():
             with contextlib.suppress(OSError, RuntimeError, ValueError):  # text that cannot be a path at all
                 path = folder / Path(where).expanduser()

@@ -69,7 +69,7 @@ def overlay(below: Layer, above: Layer) -> Layer:
 
 def stored_layer(folder: RunFolder) -> Layer:
     """A run's settings, with its own copies in place of tasks that were given as a list."""
-    folder.about()
+    about = folder.about()
     try:
         layer = tomllib.loads(read_text(folder.config_file))
     except tomllib.TOMLDecodeError as error:
@@ -77,7 +77,7 @@ def stored_layer(folder: RunFolder) -> Layer:
     for copy in folder.tasks.glob("*.jsonl"):
         if is_placeholder(lookup(layer, copy.stem)):
             layer = merge(layer, nest(copy.stem, str(copy)), displace=False)
-    return layer | {"out": str(folder.path)}
+    return layer | {"out": str(folder.path), "tasks_format": about.get("tasks_format", 1)}
 
 
 def task_sources(config: RunConfig) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """What the ready-made rewards, tools and environments share."""
 
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import ValidationError
@@ -33,6 +34,13 @@ class BuiltIn(Settings):
 
     def prepare(self) -> None:
         """Before a run: fail now if it could never work."""
+
+    def survey(self, tasks: Iterable[Task]) -> Mapping[str, Any]:
+        """Before a run: return what only a whole source of tasks shows, such as how a column writes its numbers.
+
+        Each task of that source then has the result in its `notes`, from `check` on.
+        """
+        return {}
 
     def check(self, task: Task) -> None:
         """Before a run: raise BadTask if it could do nothing with this task."""

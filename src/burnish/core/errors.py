@@ -14,6 +14,10 @@ class BadTask(BurnishError):
     """A row that cannot be played or scored. Whoever knows where it is puts that before the message."""
 
 
+class UnwantedRow(BadTask):
+    """A row that is marked as not to be trained. It is left out and counted, with no need for data.skip_bad_rows."""
+
+
 class Stalled(BurnishError):
     """Nothing has happened for rollout.stall_minutes."""
 

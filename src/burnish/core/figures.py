@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from burnish.core.records import Metrics
 
 MOST_DRIFT = {"fp32": 1e-3, "bf16": 0.05}  # by precision, between a sampler and a learner with the same weights
+TRAINED_ON = "trained_on"  # in an evaluation that is not held out: how many of its tasks are trained on
 
 
 def headline(rows: Sequence[Metrics]) -> str:

@@ -1,5 +1,6 @@
 """Pictures among the parts of a message's content. There each is `{"type": "image", "image": Picture}`."""
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -61,7 +62,10 @@ def swapped(value: Any, swap: Callable[[Picture], Any]) -> Any:
     """A copy of a task, or of any such data, with each picture exchanged."""
     if isinstance(value, dict):
         items = {key: swapped(item, swap) for key, item in value.items()}
-        return value if all(items[key] is item for key, item in value.items()) else type(value)(items)
+        if all(items[key] is item for key, item in value.items()):
+            return value
+        (changed := copy.copy(value)).update(items)  # A task has attributes too.
+        return changed
     if type(value) in (list, tuple):
         each = [swapped(item, swap) for item in value]
         return value if all(new is old for new, old in zip(each, value, strict=True)) else type(value)(each)

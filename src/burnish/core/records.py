@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, Literal, TypedDict
 
 from burnish.core.media import Placed, keyed
@@ -15,6 +16,15 @@ Metrics = dict[str, float]
 Outcome = Literal["finished", "truncated", "failed"]
 StopReason = Literal["token", "string", "length"]
 LEFT_OUT = ("straggler", "unclaimed")
+TEXT_TYPES, TEXT_KEYS = ("text", "input_text", "output_text"), ("text", "value", "content")  # of a part of a message
+
+
+class ReadTask(dict[str, Any]):
+    """A task that was read from a row. What burnish made of the row is kept beside the user's columns."""
+
+    tools: Sequence[Schema] = ()  # the schemas that its prompt shows
+    template_kwargs: Mapping[str, Any] = MappingProxyType({})
+    notes: Mapping[str, Any] = MappingProxyType({})  # what the built-in rewards learnt from its source as a whole
 
 
 @dataclass(frozen=True)
@@ -186,12 +196,23 @@ def is_message(message: Any) -> bool:
 
 
 def is_text_part(part: Any) -> bool:
-    return not isinstance(part, Mapping) or (part.get("type") or "text") in ("text", "input_text", "output_text")
+    return not isinstance(part, Mapping) or (part.get("type") or "text") in TEXT_TYPES
 
 
 def text_of(message: Mapping[str, Any]) -> str:
     """Its content may be text, or a list of parts."""
     content = message.get("content")
     if isinstance(content, list):
-        return "".join(str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content)
+        return "".join(map(_text_in, content))
     return "" if content is None else str(content)
+
+
+def _text_in(part: Any) -> str:
+    if not isinstance(part, Mapping):
+        return str(part)
+    return str(next(filter(None, map(part.get, TEXT_KEYS if is_text_part(part) else ["text"])), ""))
+
+
+def is_begun(message: Mapping[str, Any]) -> bool:
+    """Return whether a message is only the beginning of a reply, which the model is to go on with."""
+    return message.get("role") == "assistant" and message.get("prefix") is True

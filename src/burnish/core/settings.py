@@ -54,7 +54,7 @@ class Settings(BaseModel):
         for name in sorted(cls.model_fields, key=lambda name: (name in sections, name not in cls.__annotations__)):
             if name in sections:
                 yield from sections[name].leaves(f"{prefix}{name}.")
-            else:
+            elif not cls.model_fields[name].exclude:
                 yield prefix + name, cls.model_fields[name]
 
 
@@ -66,7 +66,7 @@ class RolloutSettings(Settings):
     group_size: int = Field(default=8, ge=1)
     """Episodes for each task."""
     max_tokens: int = Field(default=256, ge=1)
-    """The most tokens in one reply."""
+    """The most tokens in one reply. Unless it is set, a model that reasons before it answers gets 4,096."""
     max_episode_tokens: int | None = Field(default=None, ge=2)
     """The most tokens in a context and its reply, and in all of an episode's replies together."""
     max_turns: int | None = Field(default=None, ge=1)

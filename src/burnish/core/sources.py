@@ -9,6 +9,7 @@ from pydantic import BeforeValidator
 
 from burnish.core.plain import as_list
 
+TASKS_FORMAT = 2  # How rows become prompts and splits. A run keeps the one that it began with.
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".xlsx", ".txt")
 
 

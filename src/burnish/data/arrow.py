@@ -3,12 +3,16 @@
 import copy
 import itertools
 import json
+import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.extras import need
+from burnish.data.files import read_text
+from burnish.data.names import PaddedRow
 
 BATCH = 128
 
@@ -21,7 +25,7 @@ def arrow_rows(path: Path, parquet: bool) -> Iterator[tuple[str, Any]]:
             for start in range(0, len(batch), BATCH):
                 for row in batch.slice(start, BATCH).to_pylist():
                     row |= {field.name: _decoded(row[field.name], field.type) for field in holds_json}
-                    yield f"{name}, row {next(numbers)}", row
+                    yield f"{name}, row {next(numbers)}", row if holds_json else PaddedRow(row)
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise BurnishError(f"{path} cannot be read: {first_line(error)}. Write or download it again.") from error
 
@@ -33,11 +37,12 @@ def data_set_rows(data_set: Any, name: str, splits: Sequence[str]) -> Iterator[t
         data_set = data_set.with_format(None)
     data_set = _undecoded(data_set)
     rows = (zip(batch, row, strict=True) for batch in data_set.iter(BATCH) for row in zip(*batch.values(), strict=True))
-    return ((f"{name}, row {number}", dict(row)) for number, row in enumerate(rows, 1))
+    kind = dict if "Json(" in str(getattr(data_set, "features", "")) else PaddedRow
+    return ((f"{name}, row {number}", kind(row)) for number, row in enumerate(rows, 1))
 
 
 def saved_rows(folder: Path, splits: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    datasets = need("datasets", "data", "Reading a saved data set")
+    datasets = _datasets("Reading a saved data set")
     try:
         data_set = datasets.load_from_disk(str(folder))
     except Exception as error:
@@ -46,11 +51,12 @@ def saved_rows(folder: Path, splits: Sequence[str]) -> Iterator[tuple[str, Any]]
 
 
 def hub_rows(name: str, config: str | None, splits: Sequence[str]) -> Iterator[tuple[str, Any]]:
-    datasets = need("datasets", "data", f"{name} is not a file, and reading it from the hub")
+    datasets = _datasets(f"{name} is not a file, and reading it from the hub")
     try:
         split = splits[0] if len(splits) == 1 else None  # which may be a slice, such as train[:100]
         data_set = datasets.load_dataset(name, config, split=split)
     except Exception as error:
+        _refuse_several_configs(name, error)
         raise BurnishError(
             f"{name} is not a file or a folder, and could not be read from the Hugging Face hub: "
             f"{' '.join(str(error).split())[:180].rstrip('.')}. Check its spelling, as OWNER/NAME:CONFIG@SPLIT."
@@ -58,10 +64,56 @@ def hub_rows(name: str, config: str | None, splits: Sequence[str]) -> Iterator[t
     return data_set_rows(data_set, name, splits)
 
 
+def declares_splits(folder: Path) -> bool:
+    """Return whether a folder has the card of a data set, which says what its configs and splits are."""
+    card = folder / "README.md"
+    heading = re.match(r"(?s)\s*---\n(.*?)\n---", read_text(card)) if card.is_file() else None
+    return bool(heading and re.search(r"^configs:", heading[1], re.MULTILINE))
+
+
+def declared_files(folder: Path, config: str | None, splits: Sequence[str]) -> list[Path] | None:
+    """Return the files that `datasets` reads for a split, or None if they are not tables that hold its rows."""
+    datasets = _datasets(f"{folder} declares its splits in its README.md, and reading that")
+    try:
+        builder = datasets.load_dataset_builder(str(folder), config)
+    except Exception as error:
+        _refuse_several_configs(str(folder), error)
+        raise BurnishError(
+            f"The data set in {folder} cannot be read as its README.md declares it: {first_line(error):.250}. Download "
+            "it whole, or name the files that you mean."
+        ) from error
+    files = builder.config.data_files
+    split = choose_split(str(folder), list(map(str, files)), [splits[0].partition("[")[0], *splits[1:]])
+    is_plain = builder.name in ("parquet", "arrow", "json", "csv") and "[" not in splits[0]
+    return list(map(Path, files[split])) if is_plain else None
+
+
 def choose_split(name: str, offered: Sequence[str], splits: Sequence[str]) -> str:
-    if (split := next((split for split in splits if split in offered), None)) is None:
+    """Return the first of `splits` that is offered; or else the only one that begins so, as train_sft does."""
+    for split in splits:
+        if split in offered:
+            return split
+    near = [each for each in offered if re.split(r"[-_. ]", each)[0] in splits]
+    if len(near) != 1:
         raise BurnishError(f"{name} has no {splits[0]} split, only {', '.join(offered)}. Name one after an @.")
-    return split
+    return near[0]
+
+
+def _datasets(purpose: str) -> Any:
+    """Import the package with its download counter off, which would tell a third party what is being read."""
+    os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"
+    datasets = need("datasets", "data", purpose)
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # The user's script may have imported it first.
+    return datasets
+
+
+def _refuse_several_configs(name: str, error: Exception) -> None:
+    if listed := re.search(r"available configs: \[(.*)\]", str(error)):
+        configs = re.findall(r"'([^']+)'", listed[1])
+        raise BurnishError(
+            f"{name} has the configs {', '.join(configs):.300}, which are never merged. Name one, as in "
+            f"{name}:{configs[0]}"
+        ) from None
 
 
 def _undecoded(data_set: Any) -> Any:

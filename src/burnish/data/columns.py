@@ -1,227 +1,225 @@
-"""From a row to a task: its own columns, with `prompt` and `answer` added wherever they can be found."""
+"""From a row to its prompt, which is the same in every method, and to a task: its columns, `prompt` and `answer`."""
 
-import difflib
-import logging
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from burnish.core.errors import BadTask, suggestion
-from burnish.core.parts import is_image_part, parts_of
+from burnish.core.errors import BadTask
+from burnish.core.parts import pictures_in
 from burnish.core.plain import as_json
-from burnish.core.records import Message, Task, as_conversation, is_message, is_text_part, text_of
-from burnish.data.images import IMAGES, image_column, put_back, read_column, shown, surely_images
-from burnish.data.names import (
-    ANSWERS,
-    PROMPTS,
-    QUESTIONS,
-    TableRow,
-    column,
-    has_column,
-    is_blank,
-    keys_by_name,
-    parsed,
-    plain_name,
-)
+from burnish.core.records import Message, ReadTask, Schema, as_conversation, is_begun, text_of
+from burnish.data.cells import USUAL, Cells, named_cell, to_ignore
+from burnish.data.dialogue import as_messages
+from burnish.data.images import read_pictures, shown, why_unshown
+from burnish.data.names import ANSWERS, PROMPTS, PaddedRow, TableRow, as_data, as_flag, column, is_blank, plain_name
+from burnish.data.questions import Questions
 from burnish.data.settings import DataSettings
+from burnish.data.spellings import as_tools
+from burnish.data.templating import fields_of, no_prompt, templated
 
-log = logging.getLogger("burnish")
-ROLES = ("system", "user", "assistant", "tool")
-_PICTURE = "\ufffc"  # stands for one while the text round it goes through data.template
-_LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|name|tool_calls|tool_call_id|from)["']\s*:""")
-# Braces after a LaTeX command are its own: \boxed{answer} must not give the answer away.
-_FIELD = re.compile(r"\{\{(?P<literal>[^{}]*)\}\}|\\(?![nt]\{)[a-zA-Z]+\{[^{}]*\}|\{(?P<name>[^\W\d][\w .-]*)\}")
+Prompt = str | list[Message]
+SWITCHES = ("enable_thinking", "reasoning_effort")  # Variables of a chat template that may have columns of their own.
+_OTHER_ANSWERS = ("label", "target")  # Their names say less, so the end of a conversation comes first.
+_MARKER = r"<\|\w+\|>|<\uff5c[^<>]+\uff5c>|<(?:start|end)_of_turn>|\[/?INST\]"
+_TEMPLATED = re.compile(rf"(?s)\s*(?:<s>|<bos>)?\s*(?:{_MARKER}).*?(?:{_MARKER})")
 
 
 class Shaper:
-    def __init__(self, settings: DataSettings, needs_prompt: bool, sees: Callable[[], bool] = lambda: True) -> None:
-        """`sees` is asked whether the model does, if a row has a column of images that no setting names."""
-        self._settings, self._needs_prompt, self._sees = settings, needs_prompt, sees
-        self._fields = [match["name"] for match in _FIELD.finditer(settings.template or "") if match["name"]]
-        names = *PROMPTS, *ANSWERS, *filter(None, settings.columns.values()), *self._fields
-        self.wanted = frozenset(map(plain_name, names))
-        self._is_first = True
+    """With `needs_prompt` off, the row is an environment's, and only what data.columns names is added to its prompt."""
 
-    def __call__(self, row: Any, place: str = "") -> Task:
+    def __init__(
+        self,
+        settings: DataSettings,
+        needs_prompt: bool,
+        sees: Callable[[], bool] = lambda: True,
+        has_tools: bool = False,
+    ) -> None:
+        """`sees` is asked whether the model does, if a row has a column of images. `has_tools` is of the run."""
+        self._settings, self._needs_prompt, self._sees, self._has_tools = settings, needs_prompt, sees, has_tools
+        self.cells, fields = Cells(settings.columns), fields_of(settings.template)
+        self._questions = Questions(self.cells, fields, needs_prompt)
+        names = *PROMPTS, *USUAL["messages"][:3], "query", *ANSWERS, *filter(None, settings.columns.values()), *fields
+        self.wanted = frozenset(map(plain_name, names))
+
+    def __call__(self, row: Any, place: str = "") -> ReadTask:
         if not isinstance(row, dict | str | Mapping):
             raise BadTask(f'this is {row!r:.60}. Make each task an object such as {{"prompt": "..."}}.')
         row = {"prompt": row} if isinstance(row, str) else row
-        task, settings = TableRow(row) if type(row) is TableRow else dict(row), self._settings
-        if self._is_first:
-            self._is_first = False
-            self._warn_of_system(task)
-        for name, source in settings.columns.items():
-            if source or name not in IMAGES:
-                task[name] = self._mapped(row, name, source)
-        prompt, last_word = self._prompt(task)
-        if "answer" not in settings.columns and is_blank(dict.get(task, "answer")):
-            answer = column(task, *ANSWERS)
-            if answer is not None or last_word is not None:
-                task["answer"] = last_word if answer is None else answer
-        if settings.template is not None:
-            prompt = self._templated(settings.template, prompt, task)
-        if prompt is None and self._needs_prompt:
-            raise BadTask(_no_prompt(task))
-        prompt = self._illustrated(prompt, task, place)
-        if prompt is not None:
-            system = (task["system"] if "system" in settings.columns else None) or settings.system
-            task["prompt"] = prompt if system is None else _with_system(system, prompt)
+        task = self.mapped(row)
+        asked, whole, last_word = *self.asked(row), None
+        if whole and isinstance(asked, list) and asked[1:] and asked[-1]["role"] == "assistant":
+            asked, last_word = (asked, None) if is_begun(asked[-1]) else (asked[:-1], text_of(asked[-1]))
+        if "answer" not in self._settings.columns and is_blank(dict.get(task, "answer")):
+            found = (self.cells.get(row, "answer"), last_word, column(row, *_OTHER_ANSWERS))
+            if (answer := next((each for each in found if each is not None), None)) is not None:
+                task["answer"] = answer
+        if (prompt := self.completed(row, task, asked, place)) is not None:
+            task["prompt"] = self.with_history(row, with_begun_reply(prompt, self._needs_prompt))
+        if not self.cells.present(row).keys() <= {"prompt", "answer"}:
+            vars(task).update(self.frame(row))
         return task
 
-    def _illustrated(self, prompt: Any, task: Task, place: str) -> Any:
-        """The prompt with its pictures, which also take the place of whatever they were read from."""
-        columns, keys = self._settings.columns, keys_by_name(tuple(task))
-        found = any(name in keys and not is_blank(task[keys[name]]) for name in IMAGES)
-        if found and not columns.keys() & IMAGES and not self._sees():
-            columns = {**columns, "images": ""}
-        name, named = image_column(task, columns), [name for name in IMAGES if columns.get(name)]
-        wanted = name is not None and (self._needs_prompt or named or surely_images(column(task, name)))
-        pictures = read_column(task, name, place) if wanted else []
-        for each in [name, *named] if name and pictures else ():
-            put_back(task, each, pictures)
+    def mapped(self, row: Mapping[str, Any]) -> ReadTask:
+        """Return a copy of the row that also has each column of data.columns under our name."""
+        task = TableRow(row) if type(row) is TableRow else ReadTask(row)
+        for name, source in self._settings.columns.items():
+            if source:
+                task[name] = named_cell(row, name, source)
+        return task
+
+    def asked(self, row: Mapping[str, Any]) -> tuple[Prompt | None, bool]:
+        """Return what the row asks, and whether that is a whole conversation, which may end with its reply."""
+        present, named = self.cells.present(row), self._settings.columns
+        try:
+            prompt = self.cells.get(row, "prompt") if not named.get("messages") or "prompt" in named else None
+            if prompt is None and not named.get("prompt"):
+                if "messages" in present and (messages := self.conversation(row)):
+                    return messages, True
+                prompt = self._questions.find(row)
+            elif isinstance(prompt, str) and not present.keys() <= {"prompt", "answer"}:
+                prompt = self._beside_columns(row, prompt)
+            if isinstance(prompt, str) and "{" not in prompt[:20]:
+                return prompt, False
+            if prompt is None or isinstance(prompt, str | list | tuple) or hasattr(prompt, "tolist"):
+                messages = as_messages(prompt, "prompt", padded=isinstance(row, PaddedRow))
+                if messages or not isinstance(prompt, int | float):
+                    return messages or (prompt if isinstance(prompt, str) else None), False
+        except BadTask:
+            if self._needs_prompt or isinstance(column(row, "prompt", "messages"), str):
+                raise
+        if not self._needs_prompt:
+            return None, False
+        raise BadTask(
+            f'the prompt is {prompt!r:.60}. Make it text, or a list of messages, each with a "role" and "content".'
+        )
+
+    def conversation(self, row: Mapping[str, Any]) -> list[Message] | None:
+        """Return the row's column of messages, if it has one."""
+        cell = self._cell(row, "messages") if self._needs_prompt else self._own_messages(row)
+        return None if cell is None else as_messages(cell, "conversation", True, isinstance(row, PaddedRow))
+
+    def completed(self, row: Mapping[str, Any], task: ReadTask, asked: Prompt | None, place: str) -> Prompt | None:
+        """Return what was asked, through data.template, and with its pictures and its system prompt."""
+        settings, prompt, present = self._settings, asked, self.cells.present(row)
+        if settings.template is not None:
+            prompt = templated(settings.template, prompt, task)
+        if self._needs_prompt:
+            if prompt is None:
+                raise BadTask(no_prompt(task))
+            _refuse_templated(prompt)
+            for name in (
+                name for name in ("audio", "video") if name in present and self.cells.get(row, name) is not None
+            ):
+                raise BadTask(f"it has {name}, which no model can be shown here. {to_ignore(name)}")
+        prompt = self._illustrated(prompt, task, place)
+        own = self._system(row) if "system" in present else None
+        if prompt is None or (own is None and settings.system is None):
+            return prompt
+        first, *others = messages = as_conversation(prompt)
+        if first["role"] != "system":
+            return [{"role": "system", "content": own or settings.system}, *messages]
+        if own is None or own.strip() in text_of(first):
+            return messages
+        if text_of(first).strip():
+            raise BadTask(f"it has a system message, and another system prompt in a column. {to_ignore('system')}")
+        return [first | {"content": own}, *others]
+
+    def with_history(self, row: Mapping[str, Any], prompt: Prompt) -> Prompt:
+        """Put Alpaca's earlier turns before the question."""
+        if (cell := self._cell(row, "history")) is None:
+            return prompt
+        pairs = as_json(as_data(cell, scalars=True)) or []
+        if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+            roles = "user", "assistant"
+            turns = [
+                {"role": role, "content": str(text)} for pair in pairs for role, text in zip(roles, pair, strict=True)
+            ]
+        elif isinstance(pairs, list) and all(isinstance(each, dict) for each in pairs):
+            turns = as_messages(pairs, "history", surely=True) or []
+        else:
+            raise BadTask(
+                f"its history is {pairs!r:.60}. Make it a list of [instruction, output], or use messages. "
+                + to_ignore("history")
+            )
+        messages = as_conversation(prompt)
+        start = int(messages[0]["role"] == "system")
+        return [*messages[:start], *turns, *messages[start:]] if turns else prompt
+
+    def frame(self, row: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the row's `tools` and `template_kwargs`, where it has some."""
+        tools: list[Schema] = as_tools(cell) if (cell := self._cell(row, "tools")) is not None else []
+        if tools and self._has_tools:
+            raise BadTask(
+                "it has a column of tools, and the setting `tools` has others, which can be run. Remove the setting, "
+                'or set data.columns.tools = "".'
+            )
+        options = as_data(self.cells.get(row, "template_kwargs"), scalars=True) or {}
+        if not isinstance(options, Mapping) or "chat_template" in options:
+            raise BadTask(
+                f"its chat_template_kwargs are {options!r:.60}. Make them an object of a template's variables."
+            )
+        switches = {name: self._cell(row, name) for name in SWITCHES}
+        switches["enable_thinking"] = as_flag(switches["enable_thinking"])
+        variables = {
+            name: as_json(value) for each in (switches, options) for name, value in each.items() if value is not None
+        }
+        return {name: value for name, value in {"tools": tools, "template_kwargs": variables}.items() if value}
+
+    def _cell(self, row: Mapping[str, Any], name: str) -> Any:
+        return self.cells.get(row, name) if self._needs_prompt or name in self._settings.columns else None
+
+    def _own_messages(self, row: Mapping[str, Any]) -> Any:
+        return self.cells.get(row, "messages") if "messages" in self._settings.columns else column(row, "messages")
+
+    def _beside_columns(self, row: Mapping[str, Any], prompt: str) -> Any:
+        """A `prompt` is whole, but for what a program must know, and for a system message in its copy in `messages`."""
+        if self._needs_prompt and "prompt" not in self._settings.columns:
+            first, second, *_ = [*(self.conversation(row) or ()), {}, {}]
+            if first.get("role") == "system" and second.get("content") == prompt:
+                return [first, second]
+        return self._questions.with_code(row, prompt) if not prompt.lstrip().startswith("[{") else prompt
+
+    def _system(self, row: Mapping[str, Any]) -> str | None:
+        cell = as_json(self._cell(row, "system"))
+        if isinstance(cell, dict):  # Gemini's is a message with no role.
+            cell = cell.get("parts") or cell.get("content") or [cell]
+        return None if is_blank(text := text_of({"content": cell})) else text
+
+    def _illustrated(self, prompt: Prompt | None, task: ReadTask, place: str) -> Prompt | None:
+        """Return the prompt with its pictures, which also take the place of whatever they were read from."""
+        columns = self._settings.columns
+        if (cause := why_unshown(task, columns, self._sees)) and self._needs_prompt:
+            raise BadTask(f'{cause}, or set data.columns.images = "".')
+        pictures = [] if cause else read_pictures(task, columns, place, self._needs_prompt)
         if prompt is None or (isinstance(prompt, str) and not pictures):
             return prompt
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        if (seen := shown(messages, pictures, place)) is not messages:
-            for key in {"messages", columns.get("prompt", "")} & task.keys():
-                if isinstance(task[key], list) and list(map(id, task[key][: len(seen)])) == list(map(id, messages)):
-                    task[key] = [*seen, *task[key][len(seen) :]]
+        seen = list(shown(as_conversation(prompt), pictures, place))
+        if pictures_in(seen):  # The row's own copy would be stored with every episode, and may be no data at all.
+            for key in {"messages", "conversations", columns.get("prompt"), columns.get("messages")} & task.keys():
+                if isinstance(task[key], list):
+                    task[key] = shown(as_messages(task[key], "conversation") or [], pictures, place)
         return seen
 
-    def _warn_of_system(self, task: Task) -> None:
-        for name in (
-            ("system", "system_prompt") if self._needs_prompt and "system" not in self._settings.columns else ()
-        ):
-            if name not in self.wanted and column(task, name) is not None:
-                log.warning(
-                    "The column %s is not sent to the model. To send it, set data.columns.system = %r.", name, name
-                )
 
-    def _mapped(self, row: Mapping[str, Any], name: str, source: str) -> Any:
-        if (value := column(row, source)) is None and not has_column(row, source):
-            backwards = f" Write it the other way: data.columns.{source} = {name!r}." * has_column(row, name)
-            names = _column_names(row, source)
-            raise BadTask(
-                f"data.columns.{name} is {source!r}, but the columns are {', '.join(names):.150}."
-                + (suggestion(source, names) or backwards or " Name one of those.")
-            )
-        return value
-
-    def _prompt(self, task: Task) -> tuple[Any, str | None]:
-        """The prompt or None; and the reply that a whole conversation ends with, which is no part of its prompt."""
-        keys, whole = keys_by_name(tuple(task)), False
-        prompt = column(task, "prompt") if "prompt" in keys else None
-        if prompt is None and "prompt" not in self._settings.columns:
-            whole = "messages" in keys and (prompt := column(task, "messages")) is not None
-            prompt = prompt if whole else self._question(task, keys)
-        if isinstance(prompt, str):
-            if not (opening := _LIKE_MESSAGES.match(prompt)):
-                return prompt, None
-            prompt = _messages(prompt, surely=whole or opening[1] in ("role", "content"))
-            if isinstance(prompt, str):
-                return prompt, None
-        elif hasattr(prompt, "tolist"):  # pandas reads Parquet's lists as arrays
-            prompt = as_json(prompt)
-        if prompt is None:
-            return None, None
-        if not (isinstance(prompt, list | tuple) and prompt and all(map(is_message, prompt))):
-            if not self._needs_prompt:
-                return None, None
-            raise BadTask(
-                f'the prompt is {prompt!r:.60}. Make it text, or a list of messages, each with a "role" and "content".'
-            )
-        for role in (str(message["role"]) for message in prompt if message["role"] not in ROLES):
-            # Most templates copy a role as it is. Models have roles of their own, so only a near miss is refused.
-            if (meant := re.sub(r"\W", "", plain_name(role))) in ROLES:
-                raise BadTask(f'a message has the role {role!r}. Write it as "{meant}".')
-        for parts in (message["content"] for message in prompt if isinstance(message.get("content"), list)):
-            others = {str(part["type"]) for part in parts if not (is_text_part(part) or is_image_part(part))}
-            if self._needs_prompt and others:
-                raise BadTask(
-                    f"a message has a part of the type {min(others)}, which would be lost. Use only text and images."
-                )
-        if whole and prompt[1:] and prompt[-1]["role"] == "assistant":
-            return prompt[:-1], text_of(prompt[-1])
-        return prompt, None
-
-    def _question(self, task: Task, keys: Mapping[str, Any]) -> Any:
-        found = [name for name in QUESTIONS if name in keys and not is_blank(task[keys[name]])]
-        if not found:
-            return None
-        question = task[keys[found[0]]]
-        if found[1:] and any(task[keys[name]] != question for name in found[1:]):
-            if not self._needs_prompt or (self._fields and "prompt" not in self._fields):
-                return None
-            raise BadTask(
-                f"both {found[0]} and {found[1]} could be the prompt. Choose with data.columns.prompt, or join them "
-                f'with data.template = "{{{found[1]}}} {{{found[0]}}}".'
-            )
-        if found == ["instruction"] and "input" not in self._fields and isinstance(more := column(task, "input"), str):
-            return f"{question}\n\n{more}"
-        return question
-
-    def _templated(self, template: str, prompt: Any, task: Task) -> Any:
-        """Of a conversation, only the last message of the user's is rewritten."""
-        messages = prompt if isinstance(prompt, list | tuple) else []
-        last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
-        parts = [] if last is None else parts_of(messages[last].get("content"))
-        marked = [_PICTURE if is_image_part(part) else part for part in parts]
-        asked = prompt if last is None else text_of({"content": marked})
-
-        def fill(match: re.Match[str]) -> str:
-            if (name := match["name"]) is None:
-                return match[0] if match["literal"] is None else f"{{{match['literal']}}}"
-            if name == "prompt" and not isinstance(asked, str):
-                raise BadTask(_no_prompt(task))
-            value = asked if name == "prompt" else column(task, name)
-            if value is None and not has_column(task, name):
-                names = _column_names(task, name)
-                raise BadTask(
-                    f"data.template has {{{name}}}, but the columns are {', '.join(names):.150}."
-                    f"{suggestion(name, names)} For the braces themselves, write {{{{{name}}}}}."
-                )
-            return "\n".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
-
-        if not self._fields:
-            raise BadTask("data.template names no column, so every task would be the same. Put {prompt} in it.")
-        text: Any = _FIELD.sub(fill, template)
-        if images := list(filter(is_image_part, parts)):  # where they were; or first, if {prompt} is not there once
-            first, *others = text.split(_PICTURE)
-            in_place = [first, *(each for pair in zip(images, others, strict=False) for each in pair)]
-            text = in_place if len(others) == len(images) else [*images, text.replace(_PICTURE, "")]
-        return text if last is None else [*messages[:last], {**messages[last], "content": text}, *messages[last + 1 :]]
+def with_begun_reply(prompt: Prompt, surely: bool = True) -> Prompt:
+    """Mark an assistant's message that ends a prompt as the beginning of the reply. `surely` refuses any other."""
+    if isinstance(prompt, str) or prompt[-1]["role"] != "assistant":
+        return prompt
+    *before, last = prompt
+    if not before or last.keys() & {"tool_calls", "reasoning_content"} or not isinstance(last["content"], str):
+        if not surely:
+            return prompt
+        raise BadTask(
+            "its prompt ends with an assistant's turn that cannot be gone on with. End it with a message of the user's "
+            "or a tool's, or with the plain text that begins the reply."
+        )
+    return [*before, {"role": "assistant", "content": last["content"], "prefix": True}] if last["content"] else before
 
 
-def _with_system(system: str, prompt: Any) -> list[Message]:
-    messages = as_conversation(prompt)
-    return messages if messages[0]["role"] == "system" else [{"role": "system", "content": system}, *messages]
-
-
-def _messages(text: str, surely: bool) -> Any:
-    """Unless it is surely meant as messages, text that holds other data stays text."""
-    try:
-        value = parsed(text)
-    except ValueError as error:
-        if surely:
-            raise BadTask(f"the messages are not valid JSON ({error}). Mend them.") from None
-        return text
-    first = value[0] if isinstance(value[0], dict) else {}
-    return value if surely or is_message(first) or {"from", "value"} <= first.keys() else text
-
-
-def _column_names(row: Mapping[str, Any], sought: str) -> list[str]:
-    """With those inside the object that was reached into."""
-    inner = column(row, outer := sought.partition(".")[0])
-    return [*map(str, row), *(f"{outer}.{name}" for name in (inner if isinstance(inner, Mapping) else ()))]
-
-
-def _no_prompt(task: Task) -> str:
-    others = {plain_name(key): str(key) for key in task if plain_name(key) not in PROMPTS}
-    near = [other for name in PROMPTS for other in difflib.get_close_matches(name, others, n=1, cutoff=0.75)]
-    fix = f'Rename "{others[near[0]]}" to "prompt"' if near else 'Give it a "prompt" with text or messages'
-    fields = ", ".join(others.values()) or "none"
-    blank = "".join(f"its {key} is blank; " for key in task if plain_name(key) in PROMPTS and is_blank(task[key]))
-    return (
-        f"this row has no prompt ({blank}its other fields: {fields:.150}). {fix}, "
-        "or name the column in data.columns.prompt."
-    )
+def _refuse_templated(prompt: Prompt) -> None:
+    texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt[:2]]
+    if any(isinstance(text, str) and _TEMPLATED.match(text) for text in texts):
+        raise BadTask(
+            "its prompt is already written in a chat template, and would be wrapped in the model's a second time. Give "
+            "the messages, or the user's text alone."
+        )

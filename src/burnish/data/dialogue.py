@@ -1,64 +1,93 @@
-"""From the ways in which data sets write a conversation to plain messages."""
+"""The one reader of conversations: from the ways in which data sets write one to plain messages.
 
-import json
+A plain message has a `role` and `content`. An assistant's may have `reasoning_content`, `tool_calls`, a `weight` of 0
+if it is not to be trained, and `prefix` if it is only the beginning of the reply.
+"""
+
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from burnish.core.errors import BadTask
-from burnish.core.parts import is_image_part
 from burnish.core.plain import as_json
-from burnish.core.records import Message, Schema, text_of
-from burnish.data.names import as_data, is_blank, parsed, plain_name
+from burnish.core.records import Message, text_of
+from burnish.data.names import as_flag, is_blank, parsed, plain_name
+from burnish.data.spellings import (
+    Content,
+    as_calls,
+    as_result,
+    is_part,
+    read_parts,
+    result_content,
+    simplest,
+    without_nulls,
+)
 
-_ROLES = {
-    **{role: role for role in ("system", "user", "assistant", "tool")},
-    **dict.fromkeys(("gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
-    **dict.fromkeys(("observation", "function_response"), "tool"),
-    "human": "user",
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "chatbot", "ai"), "assistant"),
+    **dict.fromkeys(("function_call", "tool_call"), "call"),
+    **dict.fromkeys(("tool", "tool_response", "function", "function_response", "observation", "ipython"), "tool"),
 }
-_LIKE_MESSAGES = re.compile(r"""\s*(\[\s*)?\{\s*["'](role|content|name|tool_calls|tool_call_id|from|value)["']\s*:""")
+# Each trainer's name for whether a turn is trained. torchtune's `masked` says the opposite.
+MARKS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "train", "training", "trainable")
+_SPANS = ("train_detail", "training_detail")
+_CONTENTS = ("content", "value", "parts", "text")
+_REASONING = ("reasoning_content", "thinking", "reasoning")
+_ITEMS = ("function_call", "function_call_output", "reasoning")  # of OpenAI's Responses API, which have no role
+_READ = {"role", "from", "type", "tool_calls", "function_call", "masked", *_CONTENTS, *_REASONING, *MARKS}
+_LIKE_MESSAGES = re.compile(
+    r"""\s*(?P<list>\[\s*)?\{\s*["'](?P<key>role|from|content|value|parts|name|tool_calls|tool_call_id)["']\s*:"""
+)
 
 
-def as_messages(value: Any, what: str, surely: bool = False) -> list[Message] | None:
-    """OpenAI's messages or ShareGPT's, or one of them, or JSON text that holds those. None for other text."""
+def as_messages(value: Any, what: str, surely: bool = False, padded: bool = False) -> list[Message] | None:
+    """Return the messages that a cell holds: a list of them, one alone, or JSON text of either. Other text gives None.
+
+    Arrow gives every object in a column the fields of all the others, as nulls. A `padded` cell loses those.
+    """
+    padded = (padded or hasattr(value, "tolist")) and not isinstance(value, str)
     if isinstance(value, str):
-        if not surely and not _LIKE_MESSAGES.match(value):
+        if not (opening := _LIKE_MESSAGES.match(value)) and not surely:
             return None
         try:
             value = parsed(value)
         except ValueError as error:
-            if surely or re.match(r"""\s*\[\s*\{\s*["'](role|from)""", value):
+            if surely or (opening and opening["list"] and opening["key"] in ("role", "from", "content")):
                 raise BadTask(f"its {what} is not valid JSON ({error}). Mend it.") from None
             return None
-        if not surely and not all(map(_has_role, value if isinstance(value, list) else [value])):
-            return None  # an answer may well be JSON
+        if not surely and not all(map(is_turn, value if isinstance(value, list) else [value])):
+            return None  # A prompt or an answer may well be JSON.
     listed = [value] if isinstance(value, Mapping) else as_json(value) if hasattr(value, "tolist") else value
     if not isinstance(listed, list | tuple) and not surely:
         return None
-    if not isinstance(listed, list | tuple) or not all(map(_has_role, listed)):
+    if not isinstance(listed, list | tuple) or not all(map(is_turn, listed)):
         raise BadTask(
             f"its {what} is {value!r:.60}. Make it {'' if surely else 'text, or '}a list of messages, each with a "
             '"role" and "content".'
         )
-    # Arrow gives every object in a column the fields of all the others, as nulls.
-    padded = any(each.get("tool_calls", ()) is None and each.get("role") != "assistant" for each in listed)
-    return _with_ids([_message(each, padded) for each in listed])
+    if any(map(_calls_in_own_form, listed)):
+        return list(listed)
+    messages: list[Message] = []
+    padded |= any(each.get("tool_calls", ()) is None and each.get("role") != "assistant" for each in listed)
+    for given in without_nulls(list(listed)) if padded else listed:
+        _append(messages, {key: value for key, value in given.items() if value is not None})
+    return _with_ids(messages)
 
 
-def as_tools(value: Any) -> list[Schema]:
-    """Schemas in OpenAI's form, from a row's column of them."""
-    value = as_data(value, scalars=True)
-    listed = as_json(value) or []
-    listed = listed if isinstance(listed, list) else [listed]
-    functions = [each.get("function", each) if isinstance(each, dict) else each for each in listed]
-    if not all(isinstance(each, dict) and "name" in each for each in functions):
-        raise BadTask(f'its tools are {value!r:.60}. Make them a list of schemas, each with a "name" and "parameters".')
-    return [{"type": "function", "function": _without_nulls(each, but=("default", "const"))} for each in functions]
+def is_turn(item: Any) -> bool:
+    """Return whether something is a message, in any spelling."""
+    if not isinstance(item, dict | Mapping):
+        return False
+    if item.get("role") or item.get("from"):
+        said = (*_CONTENTS, "tool_calls", "function_call", *_REASONING)
+        return any(item.get(key) is not None for key in said) or (item.get("role") == "assistant" and "content" in item)
+    return item.get("type") in _ITEMS
 
 
 def is_taught(message: Message) -> bool:
-    """Whether it is trained on. In OpenAI's files, a weight of 0 says that it is not."""
+    """Return whether a plain message is trained on."""
     return message["role"] == "assistant" and message.get("weight", 1) != 0
 
 
@@ -66,49 +95,83 @@ def says_something(message: Message) -> bool:
     return bool(text_of(message).strip() or message.get("tool_calls") or message.get("reasoning_content"))
 
 
-def _has_role(item: Any) -> bool:
-    if not isinstance(item, Mapping):
-        return False
-    is_openai = bool(item.get("role") and {"content", "tool_calls"} & item.keys())
-    return is_openai or {"from", "value"} <= item.keys()
+def _calls_in_own_form(message: Mapping[str, Any]) -> bool:
+    """Some templates have a form of their own for a call, with no name. Such a conversation reaches them as it is."""
+    calls = message.get("tool_calls")
+    listed = calls if isinstance(calls, list) and message.get("role") == "assistant" else ()
+    return any(isinstance(call, dict) and call and not {"function", "name"} & call.keys() for call in listed)
 
 
-def _message(given: Mapping[str, Any], padded: bool) -> Message:
-    message = {key: value for key, value in given.items() if value is not None}
-    speaker = str(message.pop("role", None) or message.pop("from", ""))
-    content = message.pop("content", message.pop("value", ""))
-    role = _ROLES.get(plain_name(speaker), speaker)
-    if role not in _ROLES and not given.get("role"):
+def _append(messages: list[Message], given: dict[str, Any]) -> None:
+    """Add what one written message holds. That may be several plain ones, or only more of the last."""
+    role, content = _role_and_content(given)
+    messages += content.results
+    if content.results and not content.shown:
+        return
+    message = {"role": "assistant" if role == "call" else role, "content": simplest(content.shown)}
+    message |= {key: value for key, value in given.items() if key not in _READ}
+    if given.get("type") in _ITEMS:
+        message = {"role": "assistant", "content": ""}
+    if reasoning := next((given[key] for key in _REASONING if isinstance(given.get(key), str)), content.reasoning):
+        message["reasoning_content"] = reasoning
+    for written in filter(lambda calls: not is_blank(calls), (given.get("tool_calls"), given.get("function_call"))):
+        content.calls += as_calls(written)
+    if content.calls:
+        message["tool_calls"] = content.calls
+    if not _is_trained(given, message["role"]):
+        message["weight"] = 0
+    last = messages[-1] if messages and messages[-1]["role"] == message["role"] == "assistant" else None
+    only_thought = last is not None and last.keys() & {"reasoning_content", "tool_calls"} == {"reasoning_content"}
+    if last is not None and (role == "call" or (only_thought and not last["content"])):  # One turn, in several pieces.
+        if is_taught(last) != is_taught(message):
+            raise BadTask(
+                "only a piece of an assistant's turn is marked as not to be trained. Mark all of it, or none."
+            )
+        calls = [*last.get("tool_calls", ()), *content.calls]
+        last |= {"content": last["content"] or message["content"]} | ({"tool_calls": calls} if calls else {})
+    else:
+        messages.append(message)
+
+
+def _role_and_content(given: dict[str, Any]) -> tuple[str, Content]:
+    if given.get("type") == "function_call_output":
+        return "tool", Content(results=[as_result(given)])
+    if given.get("type") == "function_call":
+        return "call", Content(calls=as_calls(given))
+    if given.get("type") == "reasoning":
+        return "assistant", Content(reasoning=text_of({"content": given.get("content") or given.get("summary")}))
+    speaker = str(given.get("role") or given.get("from"))
+    # A model may have roles of its own. Whether its template writes them is tried before the run.
+    role = ROLES.get(speaker) or ROLES.get(re.sub(r"\W", "", plain_name(speaker)), speaker)
+    if role not in ROLES.values() and "role" not in given:
         raise BadTask(f"a message is from {speaker!r}. Use human, gpt, system, function_call or observation.")
-    if speaker == "function_call":
-        content, message["tool_calls"] = "", _calls_in(content)
-    for name in ("thinking", "reasoning"):
-        if isinstance(message.get(name), str):
-            message.setdefault("reasoning_content", message.pop(name))
-    if message.get("weight", 1) not in (0, 1):
-        raise BadTask(f"a message has the weight {message['weight']!r:.20}. Make it 1, or 0 to leave it untrained.")
-    if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = _without_nulls(_calls_in(calls)) if padded else _calls_in(calls)
-    parts = isinstance(content, list) and (role != "tool" or all(map(_is_part, content)))
-    if not parts and not isinstance(content, str):  # a number, or a tool's result
-        content = json.dumps(as_json(content), ensure_ascii=False)
-    return {"role": role, "content": content, **message}
+    said = next((given[key] for key in _CONTENTS if key in given), "")
+    said = as_json(said) if hasattr(said, "tolist") else said
+    if role == "call":
+        return role, Content(calls=as_calls(said))
+    if isinstance(said, Mapping) and is_part(said):
+        said = [said]
+    if isinstance(said, list | tuple) and (role != "tool" or all(map(is_part, said))):
+        return role, read_parts(list(said))
+    return role, Content([result_content(said)])
 
 
-def _is_part(item: Any) -> bool:
-    return is_image_part(item) or (isinstance(item, Mapping) and item.get("type") == "text")
-
-
-def _calls_in(value: Any) -> list[dict[str, Any]]:
-    value = as_data(value, scalars=True)
-    calls = as_json(value if isinstance(value, list | tuple) or hasattr(value, "tolist") else [value])
-    if not all(isinstance(call, dict) and {"function", "name"} & call.keys() for call in calls):
-        raise BadTask(f'a tool call is {value!r:.60}. Write it as {{"name": ..., "arguments": {{...}}}}.')
-    return calls
+def _is_trained(given: dict[str, Any], role: str) -> bool:
+    """Read a message's marks. Those that ask for what cannot be done are refused."""
+    trained = True
+    for name in filter(given.get, _SPANS):
+        raise BadTask(f"a message has {name}, which trains only some of it. Only a whole turn can be left untrained.")
+    for name in filter(given.__contains__, (*MARKS, "masked")):
+        if (flag := as_flag(given[name])) is None:
+            raise BadTask(f"a message has the {name} {given[name]!r:.20}. Make it 1, or 0 to leave it untrained.")
+        if role != "assistant" and flag and name in ("train", "training", "trainable"):
+            raise BadTask(f"a {role} message is marked `{name}`, but only an assistant's turns are trained. Unmark it.")
+        trained &= flag != (name == "masked")
+    return trained or role != "assistant"
 
 
 def _with_ids(messages: list[Message]) -> list[Message]:
-    """Some templates need each result to name its call. Those that do not answer the calls in order."""
+    """Give each call an id, since some templates need a result to name its call. Those that do not answer in order."""
     waiting: list[str] = []
     for number, message in enumerate(messages):
         if calls := message.get("tool_calls"):
@@ -118,9 +181,3 @@ def _with_ids(messages: list[Message]) -> list[Message]:
         elif message["role"] == "tool" and waiting and is_blank(message.get("tool_call_id")):
             message["tool_call_id"] = waiting.pop(0)
     return messages
-
-
-def _without_nulls(value: Any, but: tuple[str, ...] = ()) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item, but) for key, item in value.items() if item is not None or key in but}
-    return [_without_nulls(item, but) for item in value] if isinstance(value, list) else value

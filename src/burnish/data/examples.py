@@ -1,167 +1,194 @@
 """From a row to an example: a `prompt`, and either its `completion` or a `chosen` and a `rejected` one.
 
-The prompt is text or messages, and what follows it is always messages. Only those are trained on.
+The prompt is the one that reinforcement learning would make of the row. What follows it is always messages, and only
+those are trained on.
 """
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from os.path import commonprefix
 from typing import Any
 
-from burnish.core.errors import BadTask
-from burnish.core.records import Message, Task, as_conversation, shared_length
-from burnish.data.columns import Shaper
-from burnish.data.dialogue import as_messages, as_tools, is_taught, says_something
-from burnish.data.images import shown
-from burnish.data.names import as_data, column, has_column, is_blank, plain_name
+from burnish.core.errors import BadTask, UnwantedRow
+from burnish.core.records import Message, ReadTask, Task, is_begun, shared_length, text_of
+from burnish.data.cells import USUAL, to_ignore
+from burnish.data.columns import SWITCHES, Prompt, Shaper, with_begun_reply
+from burnish.data.dialogue import as_messages, is_taught, says_something
+from burnish.data.images import IMAGES, shown
+from burnish.data.names import PaddedRow, as_flag, column, has_column, is_blank, plain_name
 from burnish.data.settings import DataSettings
 
-_COLUMNS = {
-    "messages": ("messages", "conversations", "conversation"),
-    "completion": ("completion",),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
-    "system": ("system", "system_prompt"),
-    "history": ("history",),
-    "tools": ("tools",),
-    "template_kwargs": ("chat_template_kwargs", "template_kwargs"),
-}
-_REPLIES = ("response", "output", "answer", "solution")
-_BEFORE = {"history", *_COLUMNS["system"]}
-_KNOWN = {name for names in _COLUMNS.values() for name in names}
-_TAKEN = {*_KNOWN, "image", "images", "transcript"}
+REPLIES = ("response", "output", "answer", "solution")
+_READ = ("messages", "completion", "chosen", "rejected", "system", "history", "tools", "template_kwargs", *SWITCHES)
+_KNOWN = {source for name in _READ for source in USUAL[name]}
+# Other trainers have their users write this after each reply. Here the model's own is added.
+_END_OF_REPLY = re.compile(
+    r"(?:<\|(?:im_end|endoftext|eot_id|end|end_of_text)\|>|<eos>|<end_of_turn>|<\uff5cend\u2581of\u2581sentence\uff5c>)\s*\Z"
+)
 
 
 class ExampleShaper:
-    def __init__(self, settings: DataSettings, pairs: bool) -> None:
+    def __init__(self, settings: DataSettings, pairs: bool, sees: Callable[[], bool] = lambda: True) -> None:
         self._columns, self._pairs = settings.columns, pairs
         self._framed = bool(settings.system or settings.template)
-        with_system = settings.model_copy(update={"columns": {"system": "system"} | settings.columns})
-        self._shaper, self._with_system = (Shaper(each, needs_prompt=True) for each in (settings, with_system))
-        self.wanted = self._shaper.wanted | {*_KNOWN, *_REPLIES}
+        self._shaper = Shaper(settings, needs_prompt=True, sees=sees)
+        self._cell = self._shaper.cells.get
+        self._taken = {*_KNOWN, *IMAGES, "transcript", *map(plain_name, settings.columns.values())}
+        self.wanted = self._shaper.wanted | {*_KNOWN, *REPLIES}
 
     def __call__(self, row: Any, place: str = "") -> Task:
         if not isinstance(row, Mapping):
             fields = '"chosen": "...", "rejected": "..."' if self._pairs else '"completion": "..."'
             raise BadTask(f'this is {row!r:.60}. Make each row an object such as {{"prompt": "...", {fields}}}.')
         example = self._pair(row, place) if self._pairs else self._demonstration(row, place)
-        if history := self._history(row):
-            *before, asked = as_conversation(example["prompt"])
-            example["prompt"] = [*before, *history, asked]
-        frame = {"tools": as_tools(self._cell(row, "tools")), "template_kwargs": self._options(row)}
-        example |= {name: value for name, value in frame.items() if value}
-        taken = _TAKEN | {*map(plain_name, self._columns.values())}
-        return {key: value for key, value in row.items() if plain_name(key) not in taken} | example
+        self._check_marks(row, example)
+        example["prompt"] = self._shaper.with_history(row, example["prompt"])
+        others = {key: value for key, value in row.items() if plain_name(key) not in self._taken}
+        return ReadTask(others | example | self._shaper.frame(row))
 
     def _demonstration(self, row: Mapping[str, Any], place: str) -> Task:
-        whole = self._conversation(row)
-        if whole is None or (whole[-1]["role"] != "assistant" and not is_blank(self._completion(row))):
-            prompt = self._shaped(row, whole, place)
-            if is_blank(given := self._completion(row)):
-                raise BadTask(
-                    f"this row has no assistant turn (its fields: {', '.join(map(str, row)):.150}). Give it a "
-                    '"completion" that is not blank, or name the column in data.columns.completion.'
-                )
-            completion = shown(_side(given, "completion"), (), place)
-            if (role := completion[0]["role"]) in ("system", "user"):
-                raise BadTask(
-                    f"its completion begins with a {role} message. If it is the whole conversation, name its column "
-                    "in data.columns.messages."
-                )
+        whole = (
+            None if self._columns.get("prompt") and "messages" not in self._columns else self._shaper.conversation(row)
+        )
+        asked = whole or self._shaper.asked(row)[0]
+        replied = isinstance(asked, list) and asked[-1]["role"] == "assistant" and not is_begun(asked[-1])
+        # A conversation that ends with a reply is whole, unless it is a `prompt` and has a `completion` to go on with.
+        given = (None if whole else self._cell(row, "completion")) if replied else self._completion(row)
+        prompt = self._completed(row, asked, place)
+        if isinstance(asked, list) and is_blank(given) and isinstance(prompt, list):
+            first = next((at for at, message in enumerate(prompt) if at and is_taught(message)), len(prompt))
+            prompt, completion = prompt[:first], prompt[first:]
         else:
-            whole = self._shaped(row, whole, place)
-            first = next((at for at, message in enumerate(whole) if at and is_taught(message)), len(whole))
-            prompt, completion = whole[:first], whole[first:]
+            completion = self._written_reply(row, given, prompt, place)
+            prompt = with_begun_reply(prompt[:-1] if replied and [prompt[-1]] == completion else prompt)
         if not any(is_taught(message) and says_something(message) for message in completion):
             raise BadTask(
                 "this conversation has no assistant turn to learn from. Add one that is not blank, or remove the row."
             )
         return {"prompt": prompt, "completion": completion}
 
+    def _written_reply(self, row: Mapping[str, Any], given: Any, prompt: Prompt, place: str) -> list[Message]:
+        if is_blank(given):
+            raise BadTask(
+                f"this row has no assistant turn (its fields: {', '.join(map(str, row)):.150}). Give it a "
+                '"completion" that is not blank, or name the column in data.columns.completion.'
+            )
+        completion = list(shown(_side(row, given, "completion"), (), place))
+        if (role := completion[0]["role"]) in ("system", "user"):
+            raise BadTask(
+                f"its completion begins with a {role} message. If it is the whole conversation, name its column "
+                "in data.columns.messages."
+            )
+        has_other = "prompt" not in self._columns and has_column(row, "prompt") and has_column(row, "instruction")
+        if has_other and isinstance(prompt, str) and prompt.rstrip().endswith(text_of(completion[0]).strip()):
+            raise BadTask(
+                'its prompt ends with its reply. To ask the instruction instead, set data.columns.prompt = "".'
+            )
+        return completion
+
     def _pair(self, row: Mapping[str, Any], place: str) -> Task:
         given = {name: self._cell(row, name) for name in ("chosen", "rejected")}
+        if given["chosen"] is None and given["rejected"] is not None and (whole := self._shaper.conversation(row)):
+            is_whole = _side(row, given["rejected"], "rejected")[0]["role"] != "assistant"  # as ms-swift has them
+            given["chosen"] = None if whole[-1]["role"] != "assistant" else whole if is_whole else whole[-1:]
         for name in (name for name, value in given.items() if is_blank(value)):
             raise BadTask(
                 f'this row has no {name} reply (its fields: {", ".join(map(str, row)):.150}). Give it a "{name}" '
                 f"that is not blank, or name the column in data.columns.{name}."
             )
-        chosen, rejected = (_side(value, name) for name, value in given.items())
+        chosen, rejected = (_side(row, value, name) for name, value in given.items())
         if chosen == rejected:
             raise BadTask("its chosen and rejected replies are equal, so it says nothing. Remove the row.")
-        whole: list[Message] | None
-        if chosen[0]["role"] != "assistant":  # each side is the whole conversation
+        asked: Prompt | None
+        if chosen[0]["role"] != "assistant":  # Each side is the whole conversation.
             shared = shared_length(chosen, rejected)
-            whole, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
+            asked, chosen, rejected = chosen[:shared], chosen[shared:], rejected[shared:]
         else:
-            whole = self._conversation(row)
-        if whole == [] or not all(side and is_taught(side[0]) for side in (chosen, rejected)):
+            asked = self._before(row, chosen, rejected)
+        if asked == [] or not all(side and is_taught(side[0]) for side in (chosen, rejected)):
             raise BadTask(
                 "its chosen and rejected conversations do not part at a reply. Give both the same messages up to "
                 "the assistant's turns that are compared."
             )
-        if whole is None and not self._asks(row) and (transcript := _transcript(*given.values())):
+        if asked is None and not self._asks(row) and (transcript := as_transcript(*given.values())):
             return transcript
+        prompt = self._completed(row, asked, place)
         sides = {"chosen": shown(chosen, (), place), "rejected": shown(rejected, (), place)}
-        return {"prompt": self._shaped(row, whole, place), **sides}
+        return {
+            "prompt": prompt if isinstance(asked, list) and not is_begun(asked[-1]) else with_begun_reply(prompt),
+            **sides,
+        }
 
-    def _conversation(self, row: Mapping[str, Any]) -> list[Message] | None:
-        """In a pair, a column of messages beside the prompt is usually a copy of one side."""
-        prompt = column(row, self._columns.get("prompt", "prompt"))
-        own = prompt is not None and "messages" not in self._columns and (self._pairs or "prompt" in self._columns)
-        if not own and (messages := self._cell(row, "messages")) is not None:
-            return as_messages(messages, "conversation", surely=True) or None
-        return None if isinstance(prompt, Mapping) else as_messages(prompt, "prompt") or None
+    def _before(self, row: Mapping[str, Any], *sides: list[Message]) -> Prompt | None:
+        """Return what both sides answer. A conversation that ends with one of them is a copy of that side."""
+        asked, whole = self._shaper.asked(row)
+        if not isinstance(asked, list) or asked[-1]["role"] != "assistant":
+            return asked
+        for side in sides:
+            if list(map(_gist, asked[-len(side) :])) == list(map(_gist, side)):
+                return asked[: -len(side)]
+        if whole and not is_begun(asked[-1]):
+            raise BadTask(
+                "its messages end with a reply that is neither the chosen nor the rejected one. End them with the turn "
+                "that both answer."
+            )
+        return with_begun_reply(asked)
 
-    def _shaped(self, row: Mapping[str, Any], messages: list[Message] | None, place: str) -> Any:
-        """With the system prompt, the template and the pictures, as for any task."""
-        asked = {} if messages is None else {self._columns.get("prompt", "prompt"): messages}
-        if (system := self._cell(row, "system")) is None:
-            return self._shaper({**row, **asked}, place)["prompt"]
-        return self._with_system({**row, "system": system, **asked}, place)["prompt"]
+    def _completed(self, row: Mapping[str, Any], asked: Prompt | None, place: str) -> Prompt:
+        prompt = self._shaper.completed(row, self._shaper.mapped(row), asked, place)
+        assert prompt is not None
+        return prompt
 
     def _asks(self, row: Mapping[str, Any]) -> bool:
-        """Whether the row or the settings have some part of a prompt."""
-        return self._framed or any(has_column(row, name) for name in self._shaper.wanted - {*_REPLIES} | _BEFORE)
-
-    def _cell(self, row: Mapping[str, Any], name: str) -> Any:
-        if (source := self._columns.get(name)) is not None and not has_column(row, source):
-            self._shaper(row)  # which says what is missing
-        return column(row, *(_COLUMNS[name] if source is None else [source]))
+        """Return whether the row or the settings have some part of a prompt."""
+        names = self._shaper.wanted - {*USUAL["answer"]} | {*USUAL["system"], "history"}
+        return self._framed or any(has_column(row, name) for name in names)
 
     def _completion(self, row: Mapping[str, Any]) -> Any:
-        if "completion" in self._columns or has_column(row, "completion"):
+        if "completion" in self._shaper.cells.present(row):
             return self._cell(row, "completion")
-        if "answer" in self._columns:
+        if self._columns.get("answer"):
             return column(row, self._columns["answer"])
-        found = {name: value for name in _REPLIES if (value := column(row, name)) is not None}
+        found = {name: value for name in REPLIES if (value := column(row, name)) is not None}
         if len(set(map(str, found.values()))) > 1:
             first, second, *_ = found
             raise BadTask(f"both {first} and {second} could be the completion. Choose with data.columns.completion.")
         return next(iter(found.values()), None)
 
-    def _history(self, row: Mapping[str, Any]) -> list[Message]:
-        """Alpaca's earlier turns, which are only context."""
-        pairs = as_data(self._cell(row, "history"), scalars=True) or []
-        if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-            raise BadTask(f"its history is {pairs!r:.60}. Make it a list of [instruction, output], or use messages.")
-        roles = "user", "assistant"
-        return [{"role": role, "content": str(text)} for pair in pairs for role, text in zip(roles, pair, strict=True)]
+    def _check_marks(self, row: Mapping[str, Any], example: Task) -> None:
+        """Leave out a row that is marked as not to be learnt. A `label` may instead be a class."""
+        if (weight := self._cell(row, "weight")) is not None and not as_flag(weight):
+            if as_flag(weight) is None:
+                raise BadTask(
+                    f"its weight is {weight!r:.20}, but rows count alike. Make it 1 or 0. {to_ignore('weight')}"
+                )
+            raise UnwantedRow("its weight is 0.")
+        if not self._pairs and as_flag(label := self._cell(row, "label")) is False:
+            reply = text_of(example["completion"][-1]).strip(" .\n").lower()
+            if "label" not in self._columns and (str(label).strip().lower() != "false" or reply in ("no", "false")):
+                raise BadTask(
+                    f"its label is {label}, which may be a class, or mark its reply as bad. To leave such rows out, "
+                    'set data.columns.label to that column\'s name. To train on them, set it to "".'
+                )
+            raise UnwantedRow("its label marks the reply as bad.")
 
-    def _options(self, row: Mapping[str, Any]) -> dict[str, Any]:
-        options = as_data(self._cell(row, "template_kwargs"), scalars=True) or {}
-        if not isinstance(options, Mapping):
-            raise BadTask(f"its chat_template_kwargs are {options!r:.60}. Make them an object.")
-        return {name: value for name, value in options.items() if value is not None}
 
-
-def _side(value: Any, what: str) -> list[Message]:
+def _side(row: Mapping[str, Any], value: Any, what: str) -> list[Message]:
     if not isinstance(value, str | int | float | list | tuple | Mapping) and not hasattr(value, "tolist"):
         raise BadTask(f"its {what} is {value!r:.60}. Make it text, or a list of messages.")
-    return as_messages(value, what) or [{"role": "assistant", "content": str(value)}]
+    messages = as_messages(value, what, padded=isinstance(row, PaddedRow))
+    if messages is not None:
+        return messages or [{"role": "assistant", "content": ""}]
+    text = _END_OF_REPLY.sub("", str(value))
+    return [{"role": "assistant", "content": text if "<s>" in text else text.removesuffix("</s>")}]
 
 
-def _transcript(chosen: Any, rejected: Any) -> Task | None:
-    """Two texts that begin alike, and are read as they are, with no chat template. They part between two words."""
+def _gist(message: Message) -> tuple[Any, ...]:
+    return message["role"], text_of(message).strip(), [call["function"] for call in message.get("tool_calls", ())]
+
+
+def as_transcript(chosen: Any, rejected: Any) -> Task | None:
+    """Read two texts that begin alike as they are, with no chat template. They part between two words."""
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         return None
     shared = re.match(r"(?s)(.*\S)\s", commonprefix([chosen + " ", rejected + " "]))  # noqa: RUF071

@@ -1,8 +1,9 @@
 """A row's images: finding them, and putting them where they belong in its messages."""
 
+import functools
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,35 @@ def image_column(row: Mapping[str, Any], columns: Mapping[str, str]) -> str | No
     if found[1:]:
         raise BadPicture('this row has both image and images. Choose one, as with data.columns.images = "images".')
     return found[0] if found else None
+
+
+def why_unshown(row: Mapping[str, Any], columns: Mapping[str, str], sees: Callable[[], bool]) -> str | None:
+    """Say why a column of images that no setting names could not be shown, and what would help. `sees` is the model."""
+    found = [] if columns.keys() & IMAGES else [key for key in _image_keys(tuple(row)) if not is_blank(row[key])]
+    if found and not sees():
+        return (
+            f"its {found[0]} would not be shown, since the model reads only text. Choose a vision-language model "
+            "(Qwen3.5 and Gemma 3 need vision.enabled)"
+        )
+    if found and not any(plain_name(key) in IMAGES for key in found):
+        return f"its {found[0]} would not be shown, since only one column of images is read. List them all in `images`"
+    return None
+
+
+@functools.lru_cache(256)
+def _image_keys(keys: tuple[Any, ...]) -> list[Any]:
+    return [key for key in keys if re.fullmatch(r"images?|image_?\d+", plain_name(key))]
+
+
+def read_pictures(row: dict[str, Any], columns: Mapping[str, str], place: str, surely: bool) -> list[Picture]:
+    """Return the pictures of the row's column of them, and put them in its place. Unless `surely`, it may hold none."""
+    name, named = image_column(row, columns), [name for name in IMAGES if columns.get(name)]
+    if name is None or not (surely or named or surely_images(column(row, name))):
+        return []
+    pictures = read_column(row, name, place)
+    for each in [name, *named] if pictures else ():
+        put_back(row, each, pictures)
+    return pictures
 
 
 def read_column(row: Mapping[str, Any], name: str | None, place: str) -> list[Picture]:

@@ -9,9 +9,12 @@ import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
+from burnish.core.records import ReadTask
+
 QUESTIONS = ("question", "problem", "instruction")
 PROMPTS = ("prompt", "messages", *QUESTIONS)
-ANSWERS = ("answer", "ground_truth", "reward_model.ground_truth", "solution")
+# A worked solution comes last, since its final answer is harder to find.
+ANSWERS = ("answer", "final_answer", "ground_truth", "reward_model.ground_truth", "expected_answer", "solution")
 DOMAINS = ("domain", "tag", "data_source")
 # Where NumPy leaves out the comma between two objects. Quoted text is matched only to be passed over.
 _NO_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\}\s+\{""")
@@ -33,6 +36,13 @@ def is_blank(value: Any) -> bool:
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and value != value) or (isinstance(value, list) and not value)
+
+
+def as_flag(value: Any) -> bool | None:
+    """Return the truth that a cell spells, as true, "FALSE", 1 or "0.0" do, or None if it spells none."""
+    return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(
+        str(value).strip().lower()
+    )
 
 
 def column(row: Mapping[str, Any], *names: str) -> Any:
@@ -83,7 +93,11 @@ def _object_at(row: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:
     return value if isinstance(value := as_data(column(row, name)), Mapping) else None
 
 
-class TableRow(dict[str, Any]):
+class PaddedRow(dict[str, Any]):
+    """A row from Arrow, which gives every object in a column the fields of all the others, as nulls."""
+
+
+class TableRow(ReadTask):
     """Its keys are plain names, so a header's spelling changes no task. It also answers to the names as typed."""
 
     def __missing__(self, key: str) -> Any:

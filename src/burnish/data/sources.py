@@ -1,28 +1,25 @@
 """From whatever a setting names to its rows, each with a place that an error can point to."""
 
 import glob
-import logging
 import re
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from burnish.core.errors import BurnishError, first_line
+from burnish.core.errors import BadTask, BurnishError, first_line
 from burnish.core.plain import as_list
 from burnish.core.references import is_reference, resolve
-from burnish.core.sources import SUFFIXES, is_data_set, names_file, suffix_of
-from burnish.data.arrow import arrow_rows, choose_split, data_set_rows, hub_rows, saved_rows
+from burnish.core.sources import SUFFIXES, TASKS_FORMAT, is_data_set, names_file, suffix_of
+from burnish.data import format1
+from burnish.data.arrow import arrow_rows, data_set_rows, declared_files, declares_splits, hub_rows, saved_rows
 from burnish.data.files import open_bytes
+from burnish.data.folders import UNREAD, files_in, files_of_split
 from burnish.data.json_rows import json_rows
 from burnish.data.sheets import sheet_rows
 from burnish.data.tables import text_rows
 
-log = logging.getLogger("burnish")
 TRAINING, EVALUATION = ("train",), ("test", "validation", "valid", "val", "dev", "eval")
 _HUB_NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)/[\w.-]+)(?::(?P<config>[\w.-]+))?")
-_ABOUT = re.compile(r"(readme|licen[cs]e|notes?|requirements|dataset_infos?)(\.|\b.*\.txt$)", re.IGNORECASE)
-_SPLIT = re.compile(r"(train|test|valid|val|dev|eval)(?:ing|uation)?(?:set|data)?")
-_UNREAD = (".ods", ".zip", ".bz2", ".xz", ".zst", ".pkl")
 
 
 def called(setting: str, source: Any) -> Any:
@@ -40,7 +37,20 @@ def called(setting: str, source: Any) -> Any:
 
 
 def read_rows(source: Any, setting: str, splits: Sequence[str], wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """`splits` are tried in order where the source has several. `wanted` are the names that mark a table's header."""
+    """Yield each row with its place. One that cannot be read is refused."""
+    for place, row in placed_rows(source, setting, splits, wanted):
+        if isinstance(row, BadTask):
+            raise BurnishError(f"{place}: {row}")
+        yield place, row
+
+
+def placed_rows(
+    source: Any, setting: str, splits: Sequence[str], wanted: Collection[str], tasks_format: int = TASKS_FORMAT
+) -> Iterator[tuple[str, Any]]:
+    """Yield each row with its place. One that cannot be read comes as a BadTask, if those after it can be.
+
+    `splits` are tried in order where the source has several. `wanted` are the names that mark a table's header.
+    """
     if is_data_set(source):
         yield from data_set_rows(source, setting, splits)
     elif isinstance(source, list):
@@ -50,18 +60,32 @@ def read_rows(source: Any, setting: str, splits: Sequence[str], wanted: Collecti
             yield f"{setting}[{index}]", row
     else:
         for text in (source,) if isinstance(source, str) else source:
-            yield from _named_rows(text, splits, wanted)
+            rows = _named_rows(text, splits, wanted, tasks_format)
+            yield from format1.taken_rows(rows) if tasks_format == 1 else rows
 
 
-def _named_rows(text: str, splits: Sequence[str], wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
-    name, _, part = text.rpartition("@") if re.search(r".@[^/]+$", text) and not Path(text).exists() else (text, "", "")
+def _named_rows(
+    text: str, splits: Sequence[str], wanted: Collection[str], tasks_format: int
+) -> Iterator[tuple[str, Any]]:
+    name, part, config = taken_apart(text)
     path, splits, hub = Path(name), (part,) if part else splits, _HUB_NAME.fullmatch(name)
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         yield from saved_rows(path, splits)
     elif hub and not Path(hub["owner"]).exists() and suffix_of(name) not in SUFFIXES:
         yield from hub_rows(hub["name"], hub["config"], splits)
     elif path.is_dir():
-        for file in _files_in(path, splits, bool(part)):
+        files: list[Path] | None
+        if tasks_format == 1:
+            files = [path / file for file in format1.files_of_split(files_in(path)[0], splits, bool(part))]
+        elif declares_splits(path):
+            files = declared_files(path, config, splits)
+        elif config:
+            raise BurnishError(f"{path} declares no configs in a README.md, so :{config} names nothing. Remove it.")
+        else:
+            files = [path / file for file in files_of_split(path, splits, bool(part))]
+        if files is None:
+            yield from hub_rows(name, config, splits)
+        for file in files or ():
             yield from _file_rows(file, None, wanted)
     else:
         matches = [] if path.exists() else sorted(glob.glob(name, recursive=True))  # noqa: PTH207 (may be absolute)
@@ -70,47 +94,20 @@ def _named_rows(text: str, splits: Sequence[str], wanted: Collection[str]) -> It
             yield from _file_rows(file, part or None, wanted)
 
 
-def _files_in(folder: Path, splits: Sequence[str], named: bool) -> list[Path]:
-    """Where files are named for their splits, only one split is taken, so that a test set is not trained on."""
-    suffixes = (*SUFFIXES, *_UNREAD, ".xls", ".xlsm")
-    paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if suffix_of(path) in suffixes)
-    found = [
-        path
-        for path in paths
-        if (folder / path).is_file()
-        and not _ABOUT.match(path.name)
-        and not any(part.startswith((".", "~$", "__")) for part in path.parts)
-    ]
-    files = [path for path in found if suffix_of(path) in SUFFIXES]
-    files = [path for path in files if suffix_of(path) != ".txt"] or files
-    if not files:
-        raise BurnishError(f"The folder {folder} has no task files. Put one there: {', '.join(SUFFIXES)}.")
-    words = {path: _splits_named(path, {*TRAINING, *EVALUATION, *splits}) for path in files}
-    offered = [
-        split for split in dict.fromkeys((*TRAINING, *EVALUATION, *splits)) for path in files if split in words[path]
-    ]
-    if named or len(set(offered)) > 1 or 0 < len(offered) < len(files):
-        split = choose_split(str(folder), list(dict.fromkeys(offered)) or ["unnamed files"], splits)
-        files = [path for path in files if split in words[path]]
-    if left := sorted(map(str, {path for path in found if not words.get(path)} - set(files))):
-        log.warning("These files in %s are not read as tasks: %.200s.", folder, ", ".join(left))
-    return [folder / path for path in files]
-
-
-def _splits_named(path: Path, splits: set[str]) -> set[str]:
-    """By the outermost part that names any, so test/train_times.csv is no training file. `testset` is `test`."""
-    for part in path.parts:
-        words = {part, *re.findall(r"[a-z]+", part.lower())}
-        if named := splits & (words | {match[1] for word in words if (match := _SPLIT.fullmatch(word))}):
-            return named
-    return set()
+def taken_apart(text: str) -> tuple[str, str, str | None]:
+    """Return the name, the split or sheet after its @, and the config after the colon that follows a folder."""
+    name, _, part = text.rpartition("@") if re.search(r".@[^/]+$", text) and not Path(text).exists() else (text, "", "")
+    folder, _, config = name.rpartition(":")
+    return (
+        (folder, part, config) if folder and Path(folder).is_dir() and not Path(name).exists() else (name, part, None)
+    )
 
 
 def _file_rows(path: Path, part: str | None, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
     """The contents say what a file is, and its extension only where they cannot."""
     with open_bytes(path) as file:
         start = file.read(256)
-    if suffix_of(path) in _UNREAD:
+    if suffix_of(path) in UNREAD:
         raise BurnishError(
             f"{path} is a {suffix_of(path)} file, which is not read. Unpack it, or save it as CSV or JSONL."
         )

@@ -18,12 +18,12 @@ from burnish.core.cache import cache_folder
 from burnish.core.errors import BadTask
 from burnish.core.pictures import PictureFile
 from burnish.core.plain import as_json
-from burnish.core.records import Task
+from burnish.core.records import ReadTask, Task
 from burnish.core.targets import Array
 from burnish.data.files import DEEPEST_ROW, LARGEST_ROW, TOO_DEEP, TOO_LARGE
 from burnish.data.names import TableRow
 
-_ENTRY = struct.Struct("<QQ8s")  # where a row is, its size, and its hash
+_ENTRY = struct.Struct("<QQ8sq")  # where a row is, its size, its hash, and its key
 _AT_ONCE = 2**14
 
 
@@ -46,15 +46,15 @@ class Spool:
             with contextlib.suppress(OSError):
                 file.close()
 
-    def append(self, task: Task, place: str) -> None:
+    def append(self, task: Task, place: str, key: int) -> None:
         plain, size = dict(task), 0
         digest = _digest(plain, self._kept is not None)
         if self._kept is None:
-            _Pickler(row := io.BytesIO()).dump((plain, place, type(task) is TableRow))
+            _Pickler(row := io.BytesIO()).dump((plain, place, type(task) is TableRow, getattr(task, "__dict__", None)))
             size = self._rows.write(row.getvalue())
         else:
             self._kept.append((task, place))
-        self._index.write(_ENTRY.pack(self._end, size, digest))
+        self._index.write(_ENTRY.pack(self._end, size, digest, key))
         self._end, self.count = self._end + size, self.count + 1
 
     def finish(self) -> None:
@@ -64,16 +64,18 @@ class Spool:
     def __getitem__(self, index: int) -> tuple[Task, str]:
         if self._kept is not None:
             return self._kept[index]
-        start, size, _ = _ENTRY.unpack(os.pread(self._index.fileno(), _ENTRY.size, index * _ENTRY.size))
-        task, place, from_table = pickle.loads(os.pread(self._rows.fileno(), size, start))
-        return TableRow(task) if from_table else task, place
+        start, size, *_ = _ENTRY.unpack(os.pread(self._index.fileno(), _ENTRY.size, index * _ENTRY.size))
+        plain, place, from_table, attributes = pickle.loads(os.pread(self._rows.fileno(), size, start))
+        task = TableRow(plain) if from_table else ReadTask(plain)
+        vars(task).update(attributes or ())
+        return task, place
 
-    def digests(self) -> Iterator[tuple[Array, Array]]:
-        """Some rows' indices and hashes at a time. A hash is the same in every process."""
+    def entries(self) -> Iterator[tuple[Array, Array, Array]]:
+        """Yield some rows' indices, hashes and keys at a time. Only a hash is the same in every process."""
         for start in range(0, self.count, _AT_ONCE):
             entries = os.pread(self._index.fileno(), _AT_ONCE * _ENTRY.size, start * _ENTRY.size)
-            digests = np.frombuffer(entries, "<u8")[2::3]
-            yield np.arange(start, start + len(digests)), digests
+            _, _, digests, keys = np.frombuffer(entries, "<i8").reshape(-1, 4).T
+            yield np.arange(start, start + len(digests)), digests, keys
 
 
 def _scratch_file() -> IO[bytes]:

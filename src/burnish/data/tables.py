@@ -3,19 +3,18 @@
 import csv
 import io
 import itertools
-import logging
 import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
-from burnish.core.errors import BurnishError
+from burnish.core.errors import BadTask, BurnishError
 from burnish.core.sources import suffix_of
+from burnish.data.bad_rows import Doubtful
 from burnish.data.files import LARGEST_ROW, TOO_LARGE, excerpt, open_text
 from burnish.data.names import TableRow, plain_name
 
-log = logging.getLogger("burnish")
 HEAD = 40  # the rows among which the header is sought
 _SAMPLE = 2**16
 _NO_DELIMITER = "\x1f"
@@ -55,27 +54,34 @@ def table_rows(
         names.pop()
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:
         raise BurnishError(f"{where}: two columns are called {twice[0]}. Rename one.")
-    if first and any(_filled(cells) >= _filled(header) for _, cells in head[:first]):
-        log.warning("%s is taken as the header, so the rows above it are not tasks.", where)
+    for place, cells in head[:first]:
+        if _filled(cells) >= _filled(header):
+            yield (
+                place,
+                Doubtful(f"this row is above the header ({where}). Move it below if it is a task, or remove it."),
+            )
     needed = max((index + 1 for index, name in enumerate(names) if name in wanted), default=1)
-    place, cells = where, header
-    for place, cells in itertools.chain(head[first + 1 :], records):
+    for (place, cells), following in itertools.pairwise(itertools.chain(head[first + 1 :], records, [("", [])])):
         if len(cells) != len(names):
             if not margin and (len(cells) < needed or _filled(cells[len(names) :])):
-                raise BurnishError(
-                    f"{place}: this row has {len(cells)} cell{'s' * (len(cells) > 1)}, but the header has "
-                    f"{len(names)}. It ends with {excerpt(cells[-1])}. Put double quotes around a cell that holds the "
-                    "delimiter or a line break, and remove lines that are not tasks."
+                count = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
+                fault = BadTask(
+                    f"this row has {count}, but the header has {len(names)}. It ends with {excerpt(cells[-1])}. Put "
+                    "double quotes around a cell that holds the delimiter or a line break, and remove lines that are "
+                    "not tasks."
                 )
+                yield place, fault
+                continue
             cells = [*cells, *[""] * len(names)][: len(names)]
             if not _filled(cells):
                 continue
         if cells[-1] != header[len(names) - 1] or list(map(plain_name, cells)) != names:
             row = TableRow(zip(names, cells, strict=True))
             row.pop("", None)  # a column with no name is an index, or a margin
-            yield place, row
-    if _TOTAL.fullmatch(" ".join(cells)):
-        log.warning("%s looks like a row of totals, but is taken as a task. Remove it if it is none.", place)
+            if not following[0] and _TOTAL.fullmatch(" ".join(cells)):
+                yield place, Doubtful("this may be a row of totals. Remove it, or if it is a task, move it up.", row)
+            else:
+                yield place, row
 
 
 def _filled(cells: Sequence[str]) -> int:

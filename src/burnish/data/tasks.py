@@ -1,10 +1,9 @@
 """A set of tasks, each with an id and a place that an error can point to."""
 
-import bisect
 import copy
 import hashlib
 import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,11 +12,14 @@ import numpy as np
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.parts import pictures_in
 from burnish.core.records import Task, text_of
-from burnish.core.seeds import Shuffle, derive_seed
 from burnish.core.targets import Array
+from burnish.data.bad_rows import BadRows
 from burnish.data.spool import Spool
 
-FIRST, LONGEST = 1000, 100  # the rows whose prompts are tried on the model before a run
+# Before a run, the model's template is tried on the first rows, the longest, and the first of each outline.
+FIRST, LONGEST, OUTLINES = 1000, 100, 200
+CONVERSATIONS = ("prompt", "completion", "chosen", "rejected")
+_NONE = np.zeros(0, dtype=np.int64)
 
 
 @dataclass(frozen=True)
@@ -29,45 +31,52 @@ class Row:
 
 
 class Tasks:
-    """Read and checked once. Row i of the spool has the id `first_id` + i."""
+    """Read once. Row i of the spool has the id `first_id` + i, and keeps it in every part of the set."""
 
     def __init__(
         self,
         placed: Iterable[tuple[str, Any]],
         shape: Callable[[Any, str], Task | None],
+        bad: BadRows,
         *,
         in_memory: bool,
+        identify: Callable[[Task], Hashable] | None = None,
         first_id: int = 0,
         domain: str = "",
     ) -> None:
-        """`shape` makes a task of a row and its place, or None to leave it out."""
+        """`shape` makes a task of a row and its place, or None if it is another set's. `bad` gets those it refuses.
+
+        `identify` gives equal values for tasks that show the model the same thing. Without it, no two are the same.
+        """
         self._spool = spool = Spool(in_memory)
         self.domain, self._first_id = domain, first_id
-        self._only: list[int] | None = None
-        self._without: list[int] = []
-        longest, first_messages, first_picture = [(0, 0)] * LONGEST, 0, 0
+        self.finish: Callable[[Task], Task] = lambda task: task  # for each task as it is fetched, and in no fingerprint
+        self._only: Array | None = None  # Indices in the spool, in order: those of a small part,
+        self._without = self._places = _NONE  # or else those that are left out, and the position of each gap.
+        longest, outlines = [(0, 0)] * LONGEST, dict[Hashable, int]()
         try:
             for place, row in placed:
-                if (task := shape(row, place)) is None:
+                try:
+                    if isinstance(row, BadTask):
+                        raise row
+                    if (task := shape(row, place)) is None:
+                        continue
+                    spool.append(task, place, spool.count if identify is None else hash(identify(task)))
+                except BadTask as error:
+                    bad.add(place, error, usable=spool.count)
                     continue
-                prompt = dict.get(task, "prompt")
-                size = len(prompt) if isinstance(prompt, str) else 0
-                if isinstance(prompt, list | tuple):
-                    size = sum(len(text_of(message)) for message in prompt if isinstance(message, dict))
-                    first_messages = first_messages or spool.count
-                    first_picture = first_picture or (spool.count if _shows_picture(prompt) else 0)
+                size, outline = _size_and_outline(task)
                 if size > longest[0][0]:
-                    heapq.heapreplace(longest, (size, spool.count))
-                spool.append(task, place)
+                    heapq.heapreplace(longest, (size, spool.count - 1))
+                if len(outlines) < OUTLINES:
+                    outlines.setdefault(outline, spool.count - 1)
             spool.finish()
-        except BadTask as error:
-            raise BurnishError(f"{place}: {error}") from None
         except OSError as error:
             raise BurnishError(
                 f"The tasks cannot be copied to the cache folder: {error.strerror}. Free some space, or set "
                 "XDG_CACHE_HOME to another folder."
             ) from None
-        self._suspects = {first_messages, first_picture, *range(FIRST), *(index for _, index in longest)}
+        self._suspects = [*outlines.values(), *(index for _, index in sorted(longest, reverse=True)), *range(FIRST)]
 
     def __len__(self) -> int:
         return self._spool.count - len(self._without) if self._only is None else len(self._only)
@@ -84,61 +93,72 @@ class Tasks:
 
     def id_at(self, position: int) -> int:
         if self._only is not None:
-            return self._first_id + self._only[position]
-        skipped = bisect.bisect(range(len(self._without)), position, key=lambda count: self._without[count] - count)
+            return self._first_id + int(self._only[position])
+        skipped = int(self._places.searchsorted(position, "right")) if len(self._places) else 0
         return self._first_id + position + skipped
 
     def by_id(self, id_: int) -> Row | None:
         return self._row(id_ - self._first_id) if self._has(id_ - self._first_id) else None
 
     def suspects(self) -> Iterator[Row]:
-        """The rows that a template or a context is likeliest to refuse."""
-        return (self._row(index) for index in sorted(self._suspects) if self._has(index))
+        """Return the rows that a template or a context is likeliest to refuse, the likeliest first."""
+        return (self._row(index) for index in dict.fromkeys(self._suspects) if self._has(index))
 
-    def hold_out(self, count: int) -> tuple["Tasks", "Tasks"]:
-        """Those to train on and those held out. The split ignores the run's seed, so that runs stay comparable."""
-        if count >= len(self):
-            where = f" in the domain {self.domain}" if self.domain else ""
-            raise BurnishError(
-                f"eval.hold_out is {count}, but there are only {len(self)} tasks{where}. Hold out fewer."
-            )
-        shuffle, train, held = Shuffle(len(self), derive_seed("hold out")), copy.copy(self), copy.copy(self)
-        train._without = held._only = sorted(shuffle[place] for place in range(count))
-        return train, held
+    def only(self, ids: Iterable[int]) -> "Tasks":
+        """Return the part that has these ids."""
+        part = copy.copy(self)
+        part._only = np.unique(np.fromiter(ids, np.int64)) - self._first_id
+        return part
 
-    def digests(self) -> Iterator[Array]:
-        for indices, digests in self._spool.digests():
-            yield digests[~np.isin(indices, self._without) if self._only is None else np.isin(indices, self._only)]
+    def without(self, ids: Iterable[int]) -> "Tasks":
+        """Return the part that has none of these ids."""
+        part, indices = copy.copy(self), np.fromiter(ids, np.int64) - self._first_id
+        if self._only is not None:
+            part._only = np.setdiff1d(self._only, indices)
+        part._without = np.union1d(self._without, indices)
+        part._places = part._without - np.arange(len(part._without))
+        return part
+
+    def entries(self) -> Iterator[tuple[Array, Array, Array]]:
+        """Yield, for some tasks at a time: their ids, hashes of their contents, and keys of what they show."""
+        for indices, digests, keys in self._spool.entries():
+            own = ~np.isin(indices, self._without) if self._only is None else np.isin(indices, self._only)
+            yield self._first_id + indices[own], digests[own], keys[own]
 
     def _has(self, index: int) -> bool:
         listed = self._without if self._only is None else self._only
-        found = listed[bisect.bisect_left(listed, index) : bisect.bisect_right(listed, index)]
-        return 0 <= index < self._spool.count and bool(found) == (self._only is not None)
+        found = listed.searchsorted(index) < listed.searchsorted(index, "right")
+        return 0 <= index < self._spool.count and found == (self._only is not None)
 
     def _row(self, index: int) -> Row:
-        return Row(self._first_id + index, *self._spool[index], self.domain)
+        task, place = self._spool[index]
+        return Row(self._first_id + index, self.finish(task), place, self.domain)
 
 
-def _shows_picture(prompt: Sequence[Any]) -> bool:
-    return bool(pictures_in(message for message in prompt if isinstance(message, dict)))
+def _size_and_outline(task: Task) -> tuple[int, Hashable]:
+    """Return a task's characters, and all about its conversation that a template might refuse, but for the words."""
+    size, outline = 0, set[Hashable]()
+    for name in CONVERSATIONS:
+        if isinstance(said := dict.get(task, name), str):
+            size += len(said)
+        elif isinstance(said, list | tuple):
+            before = None
+            for message in (each for each in said if isinstance(each, dict)):
+                size, role = size + len(text_of(message)), str(message.get("role"))
+                several = isinstance(calls := message.get("tool_calls"), list) and len(calls) > 1
+                outline.add((name, before, role, *message, bool(message.get("content")), several))
+                outline.add(bool(pictures_in([message])))
+                before = role
+    if frame := getattr(task, "__dict__", None):
+        outline.add((bool(frame.get("tools")), *frame.get("template_kwargs", ())))
+    return size, frozenset(outline)
 
 
 def fingerprint(sets: Sequence[Tasks]) -> str:
-    """A hash of the tasks and their order."""
+    """Return a hash of the tasks and their order."""
     digest = hashlib.sha256()
     for tasks in sets:
         digest.update(f"{tasks.domain} {len(tasks)}".encode())
-        for digests in tasks.digests():
+        for _, digests, _ in tasks.entries():
             digest.update(digests.tobytes())
     return digest.hexdigest()
-
-
-def count_shared(train: Sequence[Tasks], held_out: Sequence[Tasks]) -> int:
-    """How many held-out rows are also trained on."""
-    if not train or not held_out:
-        return 0
-    held = np.concatenate([digests for tasks in held_out for digests in tasks.digests()])
-    shared = np.zeros(len(held), dtype=bool)
-    for digests in (digests for tasks in train for digests in tasks.digests()):
-        shared |= np.isin(held, digests, kind="sort")  # numpy 2.0.0 overflows in its other way
-    return int(shared.sum())

@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from burnish.core.errors import BadTask, BurnishError, suggestion
 from burnish.core.records import Task
+from burnish.data.bad_rows import BadRows
 from burnish.data.names import TableRow, column, has_column, plain_name
 from burnish.data.tasks import Row, Tasks
 from burnish.diffusion.clips import read_clip
@@ -45,7 +46,12 @@ def make_tasks(rows: Iterable[tuple[str, Any]], settings: ColumnSettings, needy:
             read_clip(path, 8, 8, 1)
         return task
 
-    return Tasks(rows, shape, in_memory=in_memory)
+    def identify(task: Task) -> Hashable:
+        return " ".join(task["prompt"].split()), *map(task.get, MEDIA)
+
+    tasks = Tasks(rows, shape, bad := BadRows("the tasks", can_skip=False), in_memory=in_memory, identify=identify)
+    bad.settle(usable=len(tasks))
+    return tasks
 
 
 def open_media(row: Row, video: VideoSettings, needs_image: bool) -> tuple[Tensor | None, Tensor | None]:

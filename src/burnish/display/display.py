@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from burnish.core.figures import headline
+from burnish.core.figures import TRAINED_ON, headline
 from burnish.core.records import Metrics
 
 RECENT_STEPS = 10
@@ -100,7 +100,8 @@ def describe_scores(scores: Metrics) -> str:
     interval = f"95% interval {scores['low']:.3f} to {scores['high']:.3f}"
     figure = f"{scores['reward']:.3f}" if "reward" in scores else f"loss {scores['loss']:.3f}"
     others = "".join(f", {name} {scores[name]:.3f}" for name in ("accuracy", "divergence") if name in scores)
-    return f"{figure} ({interval}, {scores['tasks']} tasks){others}" + "".join(passes) * (len(passes) > 1)
+    seen = f". It is a training score: {scores[TRAINED_ON]} of the tasks are trained on" if TRAINED_ON in scores else ""
+    return f"{figure} ({interval}, {scores['tasks']} tasks){others}" + "".join(passes) * (len(passes) > 1) + seen
 
 
 def shown(path: Path) -> str:

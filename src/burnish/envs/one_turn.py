@@ -12,7 +12,7 @@ def one_turn(reward: Callable[..., Any] | None) -> Callable[[Chat, Task], Awaita
     """Ask the task's prompt and score the reply. With no reward function, scoring is left to a group reward."""
 
     async def play(chat: Chat, task: Task) -> Any:
-        reply = await chat.ask(task["prompt"])
+        reply = await chat.ask(task["prompt"], tools=getattr(task, "tools", None) or None)
         return {} if reward is None else await call_user(reward, reply, task)
 
     return play

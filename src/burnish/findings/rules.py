@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from burnish.core.figures import MOST_DRIFT, merit
+from burnish.core.figures import MOST_DRIFT, TRAINED_ON, merit
 from burnish.core.records import Metrics
 from burnish.findings.trend import Trend
 
@@ -75,7 +75,7 @@ def entropy_collapse(run: Trend) -> Words:
 
 def overfitting(run: Trend) -> Words:
     name, sign = ("reward", 1) if run.evals and "reward" in run.evals[-1] else ("loss", -1)
-    evals = [row for row in run.evals if {name, "low", "high"} <= row.keys()]
+    evals = [row for row in run.evals if {name, "low", "high"} <= row.keys() and TRAINED_ON not in row]
     if not evals or run.moved(name) != sign:
         return None
     best, last = max(evals, key=merit), evals[-1]

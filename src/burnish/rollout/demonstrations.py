@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from datetime import date
@@ -16,15 +16,13 @@ from burnish.chat.turn import Refused
 from burnish.core.errors import BurnishError
 from burnish.core.parts import pictures_in
 from burnish.core.protocols import Learner, State
-from burnish.core.records import Call, Episode, Group, Message, Metrics, Task, as_conversation, text_of
+from burnish.core.records import Call, Episode, Group, Message, Metrics, Task, as_conversation, is_begun, text_of
 from burnish.data.dialogue import is_taught
 from burnish.data.order import Order
 from burnish.data.tasks import Row
 from burnish.rollout.summary import by_domain
 
 log = logging.getLogger("burnish")
-TRIED_TOKENS = 2**21  # of context, after which no more rows are tried before a run: some seconds' work
-PICTURE_TOKENS = 2**16  # that take as long to encode as a picture takes to prepare
 MOST_WARNINGS = 10
 
 
@@ -42,8 +40,8 @@ class Transcriber:
         """If the template refuses the row, the episode has failed."""
         task, prompt = row.task, as_conversation(row.task["prompt"])
         sides = [task[name] for name in (("chosen", "rejected") if self.pairs else ("completion",))]
-        episode = Episode(task, row.id, draw, prompt + sides[0], domain=row.domain)
-        episode.branches = [prompt + side for side in sides[1:]]
+        episode = Episode(task, row.id, draw, _followed(prompt, sides[0]), domain=row.domain)
+        episode.branches = [_followed(prompt, side) for side in sides[1:]]
         try:
             whole = [self._calls(task, prompt, side) for side in sides]
             if self.pairs and _tokens(whole[0]) == _tokens(whole[1]):
@@ -64,34 +62,24 @@ class Transcriber:
             call.follow(earlier)
         return episode
 
-    def check(self, rows: Iterable[Row]) -> None:
-        """Before a run: raise for the first of these that is refused, and warn of those that are too long."""
-        tried, work, cut, dropped, first = 0, 0, 0, 0, ""
-        for row in rows:
-            if work > TRIED_TOKENS:
-                break
-            if (episode := self(row)).error:
-                raise BurnishError(episode.error)
-            work += sum(len(call.context_ids) for call in episode.calls)
-            work += PICTURE_TOKENS * len(pictures_in(episode.messages))
-            first = first or (row.place if episode.outcome == "truncated" else "")
-            tried, cut, dropped = tried + 1, cut + (episode.outcome == "truncated"), dropped + bool(episode.dropped)
-        if tried and dropped == tried:
-            raise BurnishError(
-                f"{first}: nothing to learn is left within {self.limit} tokens, in this row or the others that were "
-                "tried. Raise rollout.max_episode_tokens, or choose a model with a longer context."
-            )
-        if cut:
-            some = f"{cut} of the {tried} rows that were tried are cut at {self.limit} tokens, first {first}"
-            log.warning("%s.%s", some, f" That leaves nothing to learn in {dropped}." * bool(dropped))
-
     def _calls(self, task: Task, prompt: list[Message], side: list[Message]) -> list[Call]:
         if task.get("transcript") is True:
             return [self.labeller.continuation(task["prompt"], text_of(side[0]))]
         if len(side) > 1 or not (isinstance(task["prompt"], str) or pictures_in(prompt)):
             self.labeller.codec.require_template()
         frame = Frame(task.get("tools") or (), task.get("template_kwargs") or {}, self.today)
-        return [self.labeller.call(prompt + side[: at + 1], frame) for at, said in enumerate(side) if is_taught(said)]
+        begun, taught = (
+            text_of(prompt[-1]) * is_begun(prompt[-1]),
+            (at for at, said in enumerate(side) if is_taught(said)),
+        )
+        return [self.labeller.call(_followed(prompt, side[: at + 1]), frame, "" if at else begun) for at in taught]
+
+
+def _followed(prompt: list[Message], side: list[Message]) -> list[Message]:
+    """Return a prompt and what follows it as one conversation. A reply that the prompt begins is one message."""
+    if not is_begun(prompt[-1]) or side[0]["role"] != "assistant":
+        return prompt + side
+    return [*prompt[:-1], side[0] | {"content": text_of(prompt[-1]) + text_of(side[0])}, *side[1:]]
 
 
 class Reader:

@@ -8,12 +8,13 @@ from typing import Any
 from burnish.core.errors import BurnishError
 from burnish.core.media import Picture
 from burnish.core.parts import swapped
-from burnish.core.records import LEFT_OUT, Episode, is_message, text_of
+from burnish.core.records import LEFT_OUT, Episode, is_begun, is_message, text_of
 from burnish.store import durable
 from burnish.store.episodes import decode_episode, file_name
 from burnish.store.folder import RunFolder, read_lines
 
 Rank = tuple[float, int, int]  # a reward, then a step and a line, so that the later of two equals wins
+_TEMPLATE_COLUMNS = ("chat_template_kwargs", "template_kwargs", "enable_thinking", "reasoning_effort")
 
 
 def export_best(folder: RunFolder, destination: Path, min_reward: float | None = None) -> tuple[int, int]:
@@ -60,7 +61,10 @@ def _is_reply(message: Any) -> bool:
 def _given(task: Any, messages: list[Any]) -> int:
     """How many of the messages were the task's own."""
     prompt = task.get("prompt")
-    return len(prompt) if isinstance(prompt, list) and messages[: len(prompt)] == prompt else 0
+    if not isinstance(prompt, list):
+        return 0
+    whole = [message for message in prompt if not (is_message(message) and is_begun(message))]
+    return len(whole) if messages[: len(whole)] == whole else 0
 
 
 def _rows(folder: RunFolder) -> Iterator[tuple[int, int, dict[str, Any]]]:
@@ -83,4 +87,9 @@ def _example(episode: Episode, step: int, destination: Path) -> dict[str, Any]:
         for at, message in enumerate(episode.messages)
     ]
     about = {"reward": episode.reward, "task_id": episode.task_id, "step": step}
-    return {"messages": swapped(messages, saved), **({"tools": episode.tools} if episode.tools else {}), **about}
+    frame = {name: episode.task.get(name) for name in _TEMPLATE_COLUMNS} | {"tools": episode.tools or None}
+    return {
+        "messages": swapped(messages, saved),
+        **{name: cell for name, cell in frame.items() if cell is not None},
+        **about,
+    }

@@ -8,7 +8,7 @@ from filelock import FileLock, Timeout
 
 from burnish.core.errors import BurnishError
 
-FORMAT = 1
+FORMAT = 2
 Status = Literal["running", "finished", "stopped", "interrupted", "failed"]
 
 

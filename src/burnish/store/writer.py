@@ -82,6 +82,11 @@ class RunWriter:
             self.folder.evals_file if evaluation else self.folder.metrics_file, durable.json_lines([metrics])
         )
 
+    def add_to_evaluations(self, figures: Metrics) -> None:
+        """Give these figures to each evaluation that is already logged."""
+        rows = (row | figures for row in read_lines(self.folder.evals_file))
+        durable.replace_file(self.folder.evals_file, durable.json_lines(rows))
+
     def _keep(self, picture: Picture) -> dict[str, str]:
         """Store it once, and give what refers to it."""
         if (name := self._kept.get(picture.digest)) is None:

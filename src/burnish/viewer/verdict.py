@@ -7,7 +7,7 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Literal
 
-from burnish.core.figures import headline
+from burnish.core.figures import TRAINED_ON, headline
 from burnish.core.records import Metrics
 
 FEWEST_STEPS = 4  # at each end of the training curve
@@ -39,6 +39,8 @@ def judge(metrics: Sequence[Metrics], evals: Sequence[Metrics]) -> Verdict:
     trained, tested = headline(metrics), headline(evals)
     ends, levels = _ends(metrics, trained), _evaluations(evals, tested)
     evidence = [_change(f"Evaluation {tested}", levels[0], levels[-1])] if levels[1:] else []
+    if seen := evals[-1].get(TRAINED_ON) if evals else None:
+        evidence.append(f"That evaluation is a training score: {seen} of its tasks are trained on.")
     evidence += [_change(f"Training {trained}", *ends)] if ends else []
     training = _better(trained) * ends[1].side_of(ends[0]) if ends else 0
     if levels[1:]:

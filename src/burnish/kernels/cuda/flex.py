@@ -39,16 +39,16 @@ def tree_attention(
         return attention.tree_attention.twin(query, key, value, rule, layout)
     if (TreeMask, rule.reach) not in layout.prepared:
         layout.prepared[TreeMask, rule.reach] = tree_mask(layout.tree, rule.reach, query.device)
-    # Copies are no views, and all have one order of strides, so that every caller meets the kernel that was checked.
-    parts = [x.clone(memory_format=torch.contiguous_format) for x in (query, key, value)]
+    # Whole blocks need no test of their bounds, and the backward kernel then spills far fewer registers. The
+    # copies also have one order of strides, so that every caller meets the kernel that was checked.
+    parts = [torch.cat([x, x.new_zeros(-len(x) % BLOCK, *x.shape[1:])]).contiguous() for x in (query, key, value)]
     for part in parts:
         part.requires_grad_(torch.is_grad_enabled())
         torch._dynamo.mark_dynamic(part, 0)
-    options = _tiling(query, attempt) | {
-        "BACKEND": "TRITON"
-    }  # and never its kernel for decoding, which short trees would get
+    # Short trees would otherwise get FlexAttention's kernel for decoding.
+    options = _tiling(query, attempt) | {"BACKEND": "TRITON", "IS_DIVISIBLE": True}
     mask = layout.prepared[TreeMask, rule.reach]
-    return compiled(_attend)(*parts, mask, rule.scale, rule.softcap, rule.sinks, options)
+    return compiled(_attend)(*parts, mask, rule.scale, rule.softcap, rule.sinks, options)[: len(query)]
 
 
 def _tiling(query: Tensor, attempt: int) -> dict[str, int]:
@@ -95,16 +95,20 @@ def _attend(
     return output[0].transpose(0, 1)
 
 
-def visible_blocks(tree: Tree, window: int) -> tuple[Array, Array]:
+def in_whole_blocks(tree: Tree) -> tuple[Array, Array]:
+    """Return the tree's `end` and `depth`, with rows added that fill its last block and see only themselves."""
+    added = np.arange(len(tree.ids), BLOCK * -(-len(tree.ids) // BLOCK))
+    return np.concatenate([tree.end, added + 1]), np.concatenate([tree.depth, np.zeros_like(added)])
+
+
+def visible_blocks(end: Array, depth: Array, window: int) -> tuple[Array, Array]:
     """Return two [query blocks, key blocks]: whether any query sees any key, and whether each sees them all."""
-    rows = len(tree.ids)
-    starts = np.arange(0, rows, BLOCK)
-    first, stop = starts[:, None], np.minimum(starts + BLOCK, rows)[:, None]
-    deepest, shallowest = np.maximum.reduceat(tree.depth, starts), np.minimum.reduceat(tree.depth, starts)
-    some = (starts <= first) & (np.maximum.reduceat(tree.end, starts) > first)
-    some &= shallowest[:, None] - deepest < window
-    whole = (starts < first) & (np.minimum.reduceat(tree.end, starts) >= stop)
-    return some, whole & (deepest[:, None] - shallowest < window)
+    starts = np.arange(0, len(end), BLOCK)
+    first, ends, depths = starts[:, None], end.reshape(-1, BLOCK), depth.reshape(-1, BLOCK)
+    deepest, shallowest = depths.max(1), depths.min(1)
+    some = (starts <= first) & (ends.max(1) > first) & (shallowest[:, None] - deepest < window)
+    whole = (starts < first) & (ends.min(1) >= first + BLOCK) & (deepest[:, None] - shallowest < window)
+    return some, whole
 
 
 def tree_mask(tree: Tree, window: int, device: torch.device) -> TreeMask:
@@ -117,7 +121,8 @@ def tree_mask(tree: Tree, window: int, device: torch.device) -> TreeMask:
         order = np.argsort(~blocks, axis=1, kind="stable")
         return upload(blocks.sum(1)[None, None], 2), upload(order[None, None], 2, 3)
 
-    some, whole = visible_blocks(tree, window)
+    end, depth = in_whole_blocks(tree)
+    some, whole = visible_blocks(end, depth, window)
     blocks = (*listed(some & ~whole), *listed(whole), *listed((some & ~whole).T), *listed(whole.T))
     reach = torch.tensor(window, dtype=torch.int32, device=device)
-    return TreeMask(upload(tree.end, 0), upload(tree.depth, 0), reach, blocks)
+    return TreeMask(upload(end, 0), upload(depth, 0), reach, blocks)

@@ -1,0 +1,161 @@
+"""Fitting a run to its model's template and context, before the weights load."""
+
+import math
+import re
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from burnish.build.inputs import Inputs
+from burnish.chat.codec import Codec, Frame
+from burnish.chat.labelling import Labeller
+from burnish.chat.reply import END_THINK, THINK
+from burnish.config.schema import Config
+from burnish.core.errors import BadTask, BurnishError
+from burnish.core.parts import pictures_in
+from burnish.core.records import as_conversation, is_begun, text_of
+from burnish.data.bad_rows import BadRows
+from burnish.data.cells import to_ignore
+from burnish.data.columns import SWITCHES
+from burnish.data.tasks import Row, Tasks
+from burnish.models.files import ModelFiles
+from burnish.rollout.demonstrations import Transcriber
+
+TRIED_TOKENS = 2**21  # After this much work, which takes some seconds, no more rows are tried.
+PICTURE_TOKENS = 2**16  # These take as long to encode as a picture takes to prepare.
+REASONING_TOKENS = 4096
+LONGER = "Shorten it, or choose a model with a longer context."
+
+
+def screened(config: Config, inputs: Inputs, files: ModelFiles, codec: Codec) -> Inputs:
+    """Refuse the rows that the model cannot be given, or with data.skip_bad_rows return the inputs without them.
+
+    Only the likeliest rows are tried, unless one of those is to be left out. Then all are.
+    """
+    trial, domains = _Trial(config, files, codec), config.whole_domains()
+    left_out = inputs.left_out.copy()
+
+    def screen(tasks: Tasks) -> Tasks:
+        if config.tasks_format == 1 or not (config.supervised or inputs.scoring[tasks.domain].asks_prompt):
+            return tasks
+        attempt, skip = trial.example if config.supervised else trial.prompt, domains[tasks.domain].data.skip_bad_rows
+        refused, tried = _refused(attempt, tasks.suspects(), TRIED_TOKENS)
+        if refused and skip and tried < len(tasks):
+            refused, tried = _refused(attempt, tasks, math.inf)
+        bad = BadRows("those that were tried on the model", skip)
+        for _, (place, error) in sorted(refused.items()):
+            bad.add(place, error, usable=tried - len(refused))
+        bad.settle(usable=tried - len(refused))
+        left_out.update(bad.causes)
+        return tasks.without(refused) if refused else tasks
+
+    train, held_out = (list(map(screen, sets)) for sets in (inputs.train, inputs.held_out))
+    return replace(inputs, train=train, held_out=held_out, left_out=left_out)
+
+
+def with_room_to_think(config: Config, codec: Codec) -> Config:
+    """Raise the default rollout.max_tokens for a model that reasons first, which would otherwise never answer."""
+    if config.supervised or "max_tokens" in config.rollout.model_fields_set or not codec.has_template:
+        return config
+    prompt = codec.render([{"role": "user", "content": "?"}])
+    if not (codec.template.layout.markers or THINK in codec.controls.texts) or prompt.rstrip().endswith(END_THINK):
+        return config
+    return config.model_copy(update={"rollout": config.rollout.model_copy(update={"max_tokens": REASONING_TOKENS})})
+
+
+def open_transcriber(config: Config, files: ModelFiles, codec: Codec) -> Transcriber:
+    limit = min(files.context_length or math.inf, config.rollout.max_episode_tokens or math.inf)
+    labeller = Labeller(codec, files.tokenizer.eos_token_id)
+    return Transcriber(labeller, pairs=config.method == "dpo", limit=limit, on_prompt=config.distill.on_prompt)
+
+
+def _refused(
+    attempt: Callable[[Row], int], rows: Iterable[Row], most_work: float
+) -> tuple[dict[int, tuple[str, BurnishError]], int]:
+    """Return the place and the error of each row that is refused, by its id, and how many rows were tried."""
+    refused, tried, work = {}, 0, 0
+    for row in rows:
+        if work > most_work:
+            break
+        try:
+            work += attempt(row)
+        except BurnishError as error:
+            refused[row.id], work = (row.place, error), work + PICTURE_TOKENS // 64
+        tried += 1
+    return refused, tried
+
+
+class _Trial:
+    """Each method raises if a row is refused, and otherwise returns the work that it took, in tokens."""
+
+    def __init__(self, config: Config, files: ModelFiles, codec: Codec) -> None:
+        self._codec, self._context = codec, files.context_length or 2**62
+        self._transcribe = open_transcriber(config, files, codec) if config.supervised else None
+        self._may_cut = config.rollout.max_episode_tokens is not None
+        self._variables = set(re.findall(r"\w+", str(files.tokenizer.chat_template or "")))
+        self._around: int | None = None  # the bytes that the template writes around a plain prompt
+
+    def prompt(self, row: Row) -> int:
+        """A token holds at least a byte, so only long prompts are tokenised, and short plain ones are not rendered."""
+        codec, prompt = self._codec, row.task["prompt"]
+        frame = Frame(getattr(row.task, "tools", ()), getattr(row.task, "template_kwargs", {}))
+        is_plain = isinstance(prompt, str) and frame == Frame()
+        if is_plain and self._around is not None and 2 * len(prompt.encode()) + self._around < self._context:
+            return 0
+        if not isinstance(prompt, str):
+            codec.require_template()
+        *before, last = messages = as_conversation(prompt)
+        self._check_variables(frame.options)
+        text = codec.render(before, frame) + text_of(last) if is_begun(last) else codec.render(messages, frame)
+        self._around = len(text.encode()) if is_plain and self._around is None else self._around
+        self._check_not_vast(text, "the prompt")
+        pictures = pictures_in(messages)
+        length = len(codec.encode(text, pictures)) if pictures or len(text.encode()) + 2 >= self._context else 0
+        if length >= self._context:
+            raise BadTask(
+                f"the prompt is {length} tokens long, which leaves no room for a reply in the model's context of "
+                f"{self._context}. {LONGER}"
+            )
+        return length + PICTURE_TOKENS * len(pictures)
+
+    def example(self, row: Row) -> int:
+        assert self._transcribe is not None
+        task, limit = row.task, self._transcribe.limit
+        names = ("prompt", *(("chosen", "rejected") if self._transcribe.pairs else ("completion",)))
+        messages = [message for name in names for message in as_conversation(task[name])]
+        if not self._may_cut:
+            self._check_not_vast(max(map(text_of, messages), key=len), "a message")
+        episode = self._transcribe(row)
+        if episode.error:
+            raise BadTask(episode.error.removeprefix(f"{row.place}: "))
+        self._check_variables(task.get("template_kwargs") or {})
+        if episode.outcome == "truncated" and not self._may_cut:
+            raise BadTask(
+                f"the conversation is longer than the model's context of {limit} tokens. To cut it there, set "
+                f"rollout.max_episode_tokens = {limit}."
+            )
+        if episode.dropped:
+            raise BadTask(
+                f"nothing to learn is left within {limit} tokens. Raise rollout.max_episode_tokens, or choose a model "
+                "with a longer context."
+            )
+        return sum(len(call.context_ids) for call in episode.calls) + PICTURE_TOKENS * len(pictures_in(messages))
+
+    def _check_variables(self, variables: Mapping[str, Any]) -> None:
+        """Templates pass over a variable that they do not know, and say nothing."""
+        for name, value in variables.items():
+            if value and not isinstance(value, bool) and name not in {*self._variables, *SWITCHES}:
+                raise BadTask(
+                    f"the model's chat template never uses its variable {name}. {to_ignore('template_kwargs')}"
+                )
+
+    def _check_not_vast(self, text: str, what: str) -> None:
+        """Tokenising takes hundreds of bytes for each character, so a long text is refused by its beginning."""
+        size = 8 * self._context
+        while size < len(text):
+            if len(self._codec.controls.encode(text[:size])) > 1.1 * self._context:
+                raise BadTask(
+                    f"{what} is {len(text):,} characters long, which leaves no room for a reply in the model's context "
+                    f"of {self._context} tokens. {LONGER}"
+                )
+            size *= 2

@@ -1,0 +1,109 @@
+"""The text of a question, from the columns over which a data set has spread it."""
+
+import builtins
+import re
+import string
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from burnish.core.errors import BadTask
+from burnish.core.plain import as_json
+from burnish.data.cells import Cells, to_ignore
+from burnish.data.names import QUESTIONS, as_data, column, is_blank, keys_by_name, plain_name
+
+OTHER_QUESTIONS = ("query", "question_content", "input")  # These are taken only if a row has none of the usual names.
+_LETTERS = string.ascii_uppercase
+_LETTERED = re.compile(r"\s*\(?A\s*[).:]")
+_CALLED = re.compile(r"(?<![\w.])([A-Za-z_]\w*)\s*\(")
+
+
+class Questions:
+    """What a data.template names is left to it. So are all of the columns, in the row of an environment."""
+
+    def __init__(self, cells: Cells, fields: Collection[str], needs_prompt: bool) -> None:
+        self._cells, self._fields, self._needs_prompt = cells, set(map(plain_name, fields)), needs_prompt
+        self._wanted = needs_prompt and (not fields or "prompt" in fields)  # whether the question will be shown
+
+    def find(self, row: Mapping[str, Any]) -> Any:
+        """Return the question of a row that has no `prompt`, with all that belongs to it, or None."""
+        keys = keys_by_name(tuple(row))
+        found = [name for name in QUESTIONS if name in keys and not is_blank(row[keys[name]])]
+        if not found and self._needs_prompt:
+            others = (*OTHER_QUESTIONS, *["text"] * ("test_list" in keys))  # MBPP
+            found = [name for name in others if name in keys and name not in self._cells.columns.values()]
+            found = [name for name in found if isinstance(row[keys[name]], str) and row[keys[name]].strip()][:1]
+        if not found:
+            return None
+        question = row[keys[found[0]]]
+        if found[1:] and any(row[keys[name]] != question for name in found[1:]):
+            if not self._wanted:
+                return None
+            raise BadTask(
+                f"both {found[0]} and {found[1]} could be the prompt. Choose with data.columns.prompt, or join them "
+                f'with data.template = "{{{found[1]}}} {{{found[0]}}}".'
+            )
+        if not isinstance(question, str):
+            return question
+        if not self._wanted:
+            more = self._cell(row, "input") if found == ["instruction"] else None
+            return f"{question}\n\n{more}" if isinstance(more, str) else question
+        if self._cells.present(row).keys() <= {"answer"} and "b" not in keys:  # the usual case, of a million rows
+            return question
+        context = "" if (context := self._text(row, "context")).strip() in question else context
+        asked = (question, context, self._text(row, "input")) if found == ["instruction"] else (context, question)
+        parts = (*asked, self._choices(row, question))
+        return self.with_code(row, "\n\n".join(filter(None, parts)))
+
+    def with_code(self, row: Mapping[str, Any], question: str) -> str:
+        """Add what a program must know to pass its tests: its starter code, or a test that names its function."""
+        if not self._wanted:
+            return question
+        if (starter := self._text(row, "starter_code").rstrip()).strip() not in question:
+            question += f"\n\nUse this starter code:\n```python\n{starter}\n```"
+        tests = as_json(as_data(self._cell(row, "test_list")))
+        if isinstance(tests, list) and tests and isinstance(tests[0], str):
+            called = set(_CALLED.findall(tests[0])) - {"assert", "not", *dir(builtins)}
+            if any(not re.search(rf"\b{name}\s*\(", question) for name in called):
+                question += f"\n\nYour code should pass this test:\n{tests[0].strip()}"
+        return question
+
+    def _cell(self, row: Mapping[str, Any], name: str) -> Any:
+        sources = self._cells.present(row).get(name, ())
+        templated = any(field.partition(".")[0] in (name, *map(plain_name, sources)) for field in self._fields)
+        return None if templated or not sources else self._cells.get(row, name)
+
+    def _text(self, row: Mapping[str, Any], name: str) -> str:
+        value = as_json(self._cell(row, name))
+        if isinstance(value, list) and all(isinstance(each, str) for each in value):
+            return "\n\n".join(value)
+        if isinstance(value, list | dict):
+            raise BadTask(
+                f"its {name} is {value!r:.60}, which is not text. Show it by data.template. {to_ignore(name)}"
+            )
+        return "" if value is None else str(value)
+
+    def _choices(self, row: Mapping[str, Any], question: str) -> str:
+        """Return a line for each choice, under its letter, unless the question already lists them."""
+        given = as_json(as_data(self._cell(row, "choices")))
+        in_columns = self._cells.columns.get("choices") != "" and not self._fields & {"a", "b"}
+        if given is None and in_columns and all(column(row, letter) is not None for letter in "abc"):
+            given = {letter: column(row, letter) for letter in _LETTERS[:10]}
+        if given is None:
+            return ""
+        if isinstance(given, dict) and {"text", "label"} <= given.keys():  # ARC and CommonsenseQA
+            given = dict(zip(given["label"], given["text"], strict=False))
+        elif isinstance(given, list) and len(given) <= len(_LETTERS):
+            given = dict(zip(_LETTERS, given, strict=False))
+        if isinstance(given, str):
+            return "" if given.strip() in question else given
+        if not isinstance(given, dict) or any(isinstance(text, list | dict) for text in given.values()):
+            raise BadTask(f"its choices are {given!r:.60}. Make them a list of texts. {to_ignore('choices')}")
+        texts = {label: str(text) for label, text in given.items() if text is not None}
+        lettered = bool(texts) and _LETTERED.match(next(iter(texts.values())))
+        lines = [text if lettered else f"{label}. {text}" for label, text in texts.items()]
+        listed = (
+            text if lettered else rf"\b{re.escape(label)}\W{{1,3}}{re.escape(text)}" for label, text in texts.items()
+        )
+        if all(each in question if lettered else re.search(each, question) for each in listed):
+            return ""
+        return "\n".join(lines)
