@@ -263,11 +263,12 @@ def test_a_model_that_reads_only_text_says_so(model, tmp_path):
         scripted.play(env=stepped(make=Slides, args={"show": lambda frame: frame}))
 
 
-def test_to_such_a_model_a_column_called_image_is_like_any_other_unless_it_is_named(model, tmp_path, caplog):
+def test_such_a_model_is_refused_a_column_of_images_unless_that_is_turned_off(model, tmp_path):
     rows = [{"prompt": "q", "image": "python:3.11"}, {"prompt": "r <image>", "image": "gone.png", "images": "two"}]
-    run = burnish.train(**small_run(model, tasks=rows, steps=1), out=tmp_path / "run")
+    with pytest.raises(burnish.BurnishError, match=r'tasks\[0\]: its image would not be shown.*columns.images = ""'):
+        burnish.train(**small_run(model, tasks=rows, steps=1), out=tmp_path / "run")
+    run = burnish.train(**small_run(model, tasks=rows, steps=1), data={"columns": {"images": ""}}, out=tmp_path / "run")
     assert all(episode.task in rows for episode in run.episodes(1))
-    assert caplog.text.count("is not shown to the model") == 1
     named = small_run(model, tasks=[{"prompt": "q", "image": A}], eval={}, data={"columns": {"images": "image"}})
     with pytest.raises(burnish.BurnishError, match=r"tasks\[0\]: The model reads only text"):
         burnish.train(**named, out=tmp_path / "named")

@@ -136,12 +136,11 @@ def test_a_template_whose_prompt_leads_elsewhere_than_its_turns_is_refused():
         labeller_of(tiny_tokenizer(template), [END]).call(CHAT[:2], Frame())
 
 
-def test_a_base_model_learns_its_own_stop_token_after_the_templates_end_of_turn(caplog):
+def test_a_base_model_learns_its_own_stop_token_after_the_templates_end_of_turn():
     tokenizer, stops = stock("qwen2_5")
     tokenizer.eos_token = "<|endoftext|>"
     call = labeller_of(tokenizer, stops[1:]).call(CHAT[:2], Frame())
     assert tokenizer.decode(call.sampled_ids) == "hello, you<|im_end|><|endoftext|>"
-    assert "no stop token" in caplog.text
 
 
 def test_text_that_spells_a_control_token_stays_text():

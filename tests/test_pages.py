@@ -83,6 +83,14 @@ def test_the_youngest_reply_waits_and_keeps_its_tokens(monkeypatch):
     assert sum(drawn) == 3 * 40
 
 
+def test_a_cpu_takes_memory_for_the_tokens_that_there_are_and_not_for_their_limit(monkeypatch):
+    sampler, pages = engine(Policy(tiny_network()), OFTEN, cache_tokens=10**6), []
+    monkeypatch.setattr(pool_of(sampler), "clear", lambda: pages.append(pool_of(sampler).pages))
+    calls = sample(sampler, requests(PROMPTS, 2, max_tokens=20_000))
+    used = sum(len(call.context_ids) + len(call.sampled_ids) + 2 * PAGE for call in calls)
+    assert 0 < PAGE * max([pool_of(sampler).pages, *pages]) <= 4 * used
+
+
 def test_a_reply_longer_than_the_whole_cache_still_ends():
     calls = sample(engine(Policy(tiny_network()), cache_tokens=1), requests(PROMPTS, max_tokens=70))
     assert [len(call.sampled_ids) for call in calls] == [70] * 3 and batch_of(calls) == (1, 1)

@@ -94,6 +94,7 @@ def asked(row, template="qwen2_5", **settings):
         ({"question": "Sky?", "options": '["A)red", "B)blue"]'}, "Sky?\n\nA)red\nB)blue<"),
         ({"question": "Sky?", "A": "red", "B": "blue", "C": "tan"}, "Sky?\n\nA. red\nB. blue\nC. tan<"),
         ({"question": "Sky? (A) red (B) blue", "choices": ["red", "blue"]}, "user\nSky? (A) red (B) blue<"),
+        ({"prompt": [{"role": "User ", "text": "Q?"}]}, "user\nQ?<"),
         ({"query": "Q?"}, "user\nQ?<"),
     ],
 )
@@ -137,6 +138,7 @@ def test_a_reply_that_was_begun_is_scored_whole_and_is_one_message():
         ({"question": "Q?", "solution": ["So it is 3, or 4."], "final_answer": ["3"]}, ["3"]),
         ({"problem": "Q?", "solution": "worked", "expected_answer": "3"}, "3"),
         ({"prompt": "Q?", "label": "3"}, "3"),
+        ({"question": "Q?", "answerKey": "B"}, "B"),
         ({"conversations": [{"from": "human", "value": "Q?"}, {"from": "gpt", "value": "3"}], "label": "x"}, "3"),
     ],
 )

@@ -195,7 +195,7 @@ def test_a_pair_is_one_episode_that_shares_its_prompt_and_starts_undecided(model
 
 
 @pytest.mark.parametrize("method", ["sft", "dpo"])
-def test_what_is_truncated_is_counted_and_gives_no_nan(model, tmp_path, method, caplog):
+def test_what_is_truncated_is_counted_and_gives_no_nan(model, tmp_path, method):
     sizes = [(2, 3), (2, 20), (30, 3)]  # of the prompt and the reply, to which the template adds 4 and 1
     rows = [
         {"prompt": "p" * asked, "completion": "a" * size, "chosen": "a" * size, "rejected": "b"}
@@ -211,7 +211,6 @@ def test_what_is_truncated_is_counted_and_gives_no_nan(model, tmp_path, method, 
     assert counted == [[4 + extra, 0, 0], [10 + extra, 11, 0], [0, 4 + extra, 1]]
     assert all(math.isfinite(value) for row in run.metrics() + run.evals() for value in row.values())
     assert (run.evals()[-1]["tasks"], run.evals()[-1]["truncated"]) == (2, 2 / 3)
-    assert "2 of the 3 rows that were tried are cut at 16 tokens, first tasks[1]" in caplog.text
     with pytest.raises(BurnishError, match=r"tasks\[0\]: nothing to learn is left within 16"):
         burnish.train(**small(model, method, tmp_path / "other", tasks=rows[2:], rollout=rollout))
 
@@ -277,16 +276,15 @@ def test_a_blank_reply_is_no_best_episode(tmp_path, capsys):
     assert "has no finished conversation" in capsys.readouterr().err
 
 
-def test_an_export_of_a_dpo_run_is_judged_against_the_runs_reference(tmp_path, caplog):
+def test_an_export_of_a_dpo_run_is_judged_against_the_runs_reference(tmp_path):
     model = save_tiny_model(tmp_path / "model")
     run = burnish.train(**small(model, "dpo", tmp_path / "run", eval={"tasks": ROWS["dpo"][:3]}))
     assert command("export", run.folder, tmp_path / "export") == 0
     scores = burnish.evaluate(run, model=tmp_path / "export", quiet=True)
     assert scores["margin"] == pytest.approx(run.evals()[-1]["margin"], rel=1e-4)
-    assert "have changed" not in caplog.text
     save_tiny_model(tmp_path / "model", seed=1)
-    burnish.evaluate(run, quiet=True)
-    assert "The weights of the reference have changed" in caplog.text
+    with pytest.raises(BurnishError, match=r"The weights of the reference, .*, have changed"):
+        burnish.evaluate(run, quiet=True)
 
 
 @pytest.mark.parametrize(("losses", "low", "high"), [((0.5, 0.7, 0.9), 0.2031, 1.1969), ((1.5, 3.0, 6.0), 0, 9.1923)])

@@ -173,7 +173,7 @@ class _Reader:
 def _checked(tasks: Tasks, built_in: Sequence[BuiltIn], bad: BadRows, tasks_format: int) -> Tasks:
     """Have the built-in parts survey the tasks, and return those that they can do something with."""
     notes: dict[str, Any] = {}
-    for each in built_in:
+    for each in built_in if tasks_format > 1 else ():  # An older run's rows were checked by the rules of their day.
         notes |= each.survey(row.task for row in tasks)
     tasks.finish = partial(_finished, notes, tasks_format)
     checks = [each.check for each in built_in if type(each).check is not BuiltIn.check and tasks_format > 1]

@@ -27,6 +27,10 @@ REASONING_TOKENS = 4096
 LONGER = "Shorten it, or choose a model with a longer context."
 
 
+class _CutAway(BadTask):
+    """The limit that was asked for leaves nothing of a row. The run counts such rows, unless there are no others."""
+
+
 def screened(config: Config, inputs: Inputs, files: ModelFiles, codec: Codec) -> Inputs:
     """Refuse the rows that the model cannot be given, or with data.skip_bad_rows return the inputs without them.
 
@@ -82,6 +86,8 @@ def _refused(
         except BurnishError as error:
             refused[row.id], work = (row.place, error), work + PICTURE_TOKENS // 64
         tried += 1
+    if len(refused) < tried:
+        refused = {id_: each for id_, each in refused.items() if not isinstance(each[1], _CutAway)}
     return refused, tried
 
 
@@ -135,7 +141,7 @@ class _Trial:
                 f"rollout.max_episode_tokens = {limit}."
             )
         if episode.dropped:
-            raise BadTask(
+            raise _CutAway(
                 f"nothing to learn is left within {limit} tokens. Raise rollout.max_episode_tokens, or choose a model "
                 "with a longer context."
             )

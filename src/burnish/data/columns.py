@@ -19,7 +19,12 @@ from burnish.data.templating import fields_of, no_prompt, templated
 
 Prompt = str | list[Message]
 SWITCHES = ("enable_thinking", "reasoning_effort")  # Variables of a chat template that may have columns of their own.
-_OTHER_ANSWERS = ("label", "target")  # Their names say less, so the end of a conversation comes first.
+_OTHER_ANSWERS = (
+    "answerkey",
+    "answer_key",
+    "label",
+    "target",
+)  # Their names say less, so the end of a conversation comes first.
 _MARKER = r"<\|\w+\|>|<\uff5c[^<>]+\uff5c>|<(?:start|end)_of_turn>|\[/?INST\]"
 _TEMPLATED = re.compile(rf"(?s)\s*(?:<s>|<bos>)?\s*(?:{_MARKER}).*?(?:{_MARKER})")
 
@@ -194,10 +199,11 @@ class Shaper:
         if prompt is None or (isinstance(prompt, str) and not pictures):
             return prompt
         seen = list(shown(as_conversation(prompt), pictures, place))
-        if pictures_in(seen):  # The row's own copy would be stored with every episode, and may be no data at all.
-            for key in {"messages", "conversations", columns.get("prompt"), columns.get("messages")} & task.keys():
-                if isinstance(task[key], list):
-                    task[key] = shown(as_messages(task[key], "conversation") or [], pictures, place)
+        # The row's own copy of the conversation is stored with every episode, and its images may be no data at all.
+        is_source = isinstance(prompt, list) and (columns.get("prompt") or self.cells.get(task, "prompt") is None)
+        for key in {"messages", "conversations", columns.get("prompt"), columns.get("messages")} & task.keys():
+            if is_source and pictures_in(seen) and isinstance(task[key], list):
+                task[key] = shown(as_messages(task[key], "conversation") or [], pictures, place)
         return seen
 
 

@@ -1,5 +1,6 @@
 """The fast tier's decoder: the passes that fill the cache with contexts and replies."""
 
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from weakref import WeakKeyDictionary
 
@@ -35,6 +36,8 @@ class PagedDecoder:
         self._pool = pool = Pool()
         self._last_hidden: WeakKeyDictionary[Prompt, Tensor] = WeakKeyDictionary()
         self._shifts: WeakKeyDictionary[Prompt, int] = WeakKeyDictionary()  # of a reply's positions, by its pictures
+        # Others can use the host's memory. A card's would lie idle, so there the pool grows only once.
+        self._growth = 4 if device_of(device).in_host_memory else sys.maxsize
         self.clear()
 
         def decode(ids: Tensor, shifts: Tensor, *columns: Tensor) -> Tensor:  # a method's cycle would keep the pool
@@ -53,7 +56,7 @@ class PagedDecoder:
 
     def clear(self) -> None:
         self._pool.clear()
-        self._prefixes = Prefixes(self._pool)
+        self._prefixes = Prefixes(self._pool, growth=self._growth)
         self._calls: Sequence[Call] = ()
         self._burst = 1
         self._next: tuple[Seating, Tensor] | None = None  # for the burst's next token

@@ -28,8 +28,9 @@ class Entry:
 class Prefixes:
     """A call in flight is given pages as its reply grows. A finished one keeps its own until they are needed."""
 
-    def __init__(self, pool: Pool, tokens: int = sys.maxsize) -> None:
-        self._pool, self.most_pages = pool, tokens // PAGE
+    def __init__(self, pool: Pool, tokens: int = sys.maxsize, growth: int = sys.maxsize) -> None:
+        """The pool grows to at most `growth` times what is in use."""
+        self._pool, self.most_pages, self._growth = pool, tokens // PAGE, growth
         self.live: dict[Call, Entry] = {}
         self._finished: dict[Entry, None] = {}  # least recently used first
         self._sorted: list[Entry] = []  # all that may be reused; a context shares most with one of its neighbours
@@ -89,8 +90,9 @@ class Prefixes:
         self._finished[entry] = None
 
     def _pages_to_come(self) -> int:
-        """Return how many more pages the replies in flight could take. Growing the pool copies it, so it grows once."""
-        return sum(pages_for(call.sampling.max_tokens) - len(entry.pages) for call, entry in self.live.items())
+        """Return how many more pages the replies in flight may take. Growing the pool copies it, so it grows seldom."""
+        most = sum(pages_for(call.sampling.max_tokens) - len(entry.pages) for call, entry in self.live.items())
+        return min(most, (self._growth - 1) * self._pool.used)
 
     def _neighbours(self, ids: tuple[int, ...]) -> list[Entry]:
         place = bisect.bisect_left(self._sorted, ids, key=_IDS)
