@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -54,7 +55,12 @@ RIGHT = [
     (r"\boxed{\begin{pmatrix} 1 \\ 2 \end{pmatrix}}", r"\begin{pmatrix}1\\2\end{pmatrix}"), ("It is 3 + 4i", "4i+3"),
     ("$18,000/year", 18000), ("twenty-five", 25), ("1.5 trillion", 1.5e12), ("1234567890123456", 1234567890123456.0),
     ("2/3", "⅔"), (r"\boxed{0.1\overline{6}}", "1/6"), ("5", "5 m/s"), ("0.666666", "2/3"), ("0.666667", "2/3"),
-    ("2 and a half", 2.5), ("negative 5", -5),
+    ("2 and a half", 2.5), ("negative 5", -5), ("So the floor measures 12m²", 12), ("$D$", r"\text{D}"),
+    ("The answer is (D).", "D"), ("The answer is 4 m^2 + 1.", "$4 m^{2}+1$"), (r"\boxed{\text{east}}, or 90°", "east"),
+    (r"$x=\boxed{2}$ and $y=\boxed{3}$. The answer is \boxed{2, 3}", "2, 3"), ("It is $52_8$.", "52_8"),
+    (r"So $\text{Evelyn}$ is our answer.", r"\text{Evelyn}"), (r"Answer: \text{east}", "East"), (r"\[ \text{Answer: } 18 \]", 18),
+    (r"The area is $15\mbox{ cm}^2$.", 15), (r"Answer: \begin{pmatrix} 1 \\ 2 \end{pmatrix}", r"\begin{pmatrix}1\\2\end{pmatrix}"),
+    (r"It is $\frac{1}{2}$ m$^2$.", "0.5"), ("The answer is 2ab.", "$2 a b$"), ("It is 0,25 or 0.25", "0,25"),
 ]  # fmt: skip
 WRONG = [
     *((reply, "18") for reply in (
@@ -79,7 +85,82 @@ WRONG = [
     (r"\boxed{10^{100}}", "10^{100}+1"), ("1234567.9", "1234567.89"), ("0.33", "1/3"), ("3.14", r"\pi"), ("2", "2, 3"),
     ("1, 2, 3", "2, 3"), ("(2, 1)", "(1,2)"), ("[0, 1]", "[0,1)"), ("yes or no", "yes"), ("2 million", "2%"),
     ("2", "2 million"), ("333333.4", "1000000/3"), ("1234567890123460", 1234567890123456.0), ("3", "x >= 3"),
+    ("at least 18", 18), ("The answer is at most 18.", 18), ("18 or more", 18), ("over $18", 18), ("It is 18+", 18),
+    (r"$x = \boxed{17}$ or $x = \boxed{18}$", 18), (r"It could be \boxed{17}. It could be \boxed{18}.", 18),
+    (r"The answer is \boxed{17}. The answer is \boxed{18}.", 18), (r"\boxed{\text{west}} or \boxed{\text{east}}", "east"),
+    (r"\boxed{17 \text{ if even, } 18 \text{ if odd}}", 18), (r"\boxed{\text{not } 18}", 18), ("It is 2ab.", 2), ("It is 52_8.", 52),
     ("No one knows", 1), ("This one is hard.", 1), ("one third", 1),
+]  # fmt: skip
+
+
+BESIDE_A_BOX = [  # a reply, and the value in its box
+    (r"The answer is $x = \boxed{9}$.", 9), (r"Answer: 7 * 8 = \boxed{56}", 56), (r"$3^{10} \equiv \boxed{4} \pmod{5}$", 4),
+    (r"\[ 41 \cdot 52 \equiv \boxed{6} \mod 11 \]", 6), (r"Then $2y = 30$, or $y = \boxed{15}$.", 15),
+    (r"It takes $\boxed{90}$ minutes, or 1.5 hours.", 90), (r"\boxed{12} m$^2$", 12), (r"\boxed{18} or 19", 18),
+    (r"at least \boxed{18}", 18), ("\\boxed{18}\nThe answer is 19.", 18), (r"<answer>19</answer> \boxed{18}", 18),
+    (r"There are \boxed{9} eggs, and so she makes \boxed{18} dollars.", 18), (r"<answer>19, so \boxed{18}</answer>", 18),
+    ("Step 1 gives \\boxed{9}.\n\nDoubling it, we get \\boxed{18}.", 18), (r"\boxed{\text{The answer is } 18}", 18),
+    (r"\boxed{x \equiv 4 \pmod{5}}", 4), (r"\boxed{\textbf{(C) } 18}", 18), (r"\fbox{18} of 19", 18),
+    (r"\boxed{\text{18 dollars a day}}", 18), (r"\boxed{\boxed{18}}", 18), (r"\boxed{\text{Total} = 9 \times 2 = 18}", 18),
+]  # fmt: skip
+READ_WHOLE = [  # a key, boxes that are right, and boxes that are wrong
+    (".25", ["0.25", ".25", r"\frac14"], ["25"]),
+    ("$4 m^{2}+1$", ["1+4m^2"], ["1", "5", "4m^3+1"]),
+    ("$12 m^{2} n$", ["12nm^2"], ["12 m^{3} n", "12", "12n"]),
+    ("$4 m^{2}$", ["4m^2", "(2m)^2"], ["4", "4 m^{3}"]),
+    ("2m", ["2 m", "m+m"], ["2", "2t"]),
+    (r"\frac{1}{2} mg", [r"\frac{mg}{2}"], ["0.5"]),
+    ("$-i$", ["-i", r"-\mathrm{i}"], ["i"]),
+    ("3+4i", [r"3+4\mathrm{i}"], ["7"]),
+    ("$g(t)=t$", ["g(t) = t", "t"], ["g(t)=2t"]),
+    (r"f(x)=x+1 \text{ for all } x", ["f(x)=1+x"], ["f(x)=x"]),
+    (r"y=1 \text{ or } y=6", ["1, 6", r"y=6 \text{ or } y=1", r"\{1,6\}"], ["6", "1", "1,6,7"]),
+    ("x=1, y=2", ["1, 2", "y=2, x=1", "(1,2)"], ["2, 1", "x=2, y=1", "(2,1)", "2"]),
+    (r"45,\! 678", ["45678", r"45,\! 678", "45{,}678"], ["678", "45"]),
+    ("52_8", ["52_{8}", "52_8"], ["52", "52_9", "42"]),
+    ("52", ["52.0"], ["52_8", r"\text{at least } 52", r"52 \text{ or more}", r"x \ge 52", "52x", "52ab", "52!"]),
+    ("1,1,2", ["2, 1, 1"], ["1,2,2", "1,2", "1,1,2,2"]),
+    ("1, 2", ["2, 1", r"1 \text{ and } 2"], ["1,1,2", "12"]),
+    ("$69$,$84$", ["84, 69"], ["84", "69.84"]),
+    ("$1$,$250$", ["250, 1"], ["1250"]),
+    ("$(1,8,19), (2,7,13)$", ["(2,7,13),(1,8,19)"], ["(2,7,13)", "(8,1,19),(2,7,13)"]),
+    ("$k=1$", ["1", "k = 1"], ["k"]),
+    ("$3 n$", ["3n"], ["3"]),
+    ("x+y=5", ["y=5-x"], ["5"]),
+    (r"1 \pm \sqrt{2}", [r"1-\sqrt2, 1+\sqrt2"], [r"1+\sqrt2"]),
+    (r"x \in [-2,7]", ["[-2, 7]", r"-2 \le x \le 7"], ["(-2,7)", "7"]),
+    (r"x<1 \text{ or } x>3", [r"(-\infty,1)\cup(3,\infty)", "x>3, x<1"], ["x>3", "(1,3)"]),
+    (r"\frac{1}{3}", [r"\frac13 \approx 0.33", r"p = \dfrac{1}{3}"], ["0.33"]),
+    (r"\frac{270}7\text{ degrees}", [r"\frac{270}{7}", r"\frac{270}{7}^\circ"], ["270"]),
+    (r"864 \mbox{ inches}^2", ["864", r"864 \text{ square inches}"], ["2", "864^2"]),
+    (r"3\sqrt{2}", [r"3\sqrt2 \text{ cm}", r"3\sqrt{2} cm"], [r"3\sqrt2 x"]),
+    (r"20 \mathrm{~km} / \mathrm{h}", ["20", "20 km/h"], ["21"]),
+    ("5 cm", ["5", r"5\,\text{cm}"], ["5 m", r"5 \text{ cm}^2"]),
+    ("12 m²", ["12", "12 m^2"], ["12 m^3"]),
+    ("4.5e33", [r"4.5 \times 10^{33}", r"4.5\times10^{33} \mathrm{erg}\,\mathrm{s}^{-1}"], ["4.5"]),
+    (r"\text{(C)}", ["C", "(C)", r"\text{C}", r"\textbf{(C) } 18"], ["B", "B, C"]),
+    (r"So $\boxed{\textbf{(C)}\ 18}$.", ["C", "18"], ["B", "17"]),
+    (r"\text{4:30 p.m.}", [r"4:30 \text{ p.m.}", "4:30 PM"], [r"4:30 \text{ a.m.}", "30"]),
+    ("All multiples of 3", [r"\text{all multiples of } 3"], ["3"]),
+    ("at least 18", [r"\text{at least 18}"], ["18"]),
+    ("3 hours 20 minutes", [r"3 \text{ hours } 20 \text{ minutes}"], ["20", "3"]),
+    ("$n$ is even", [r"n \text{ is even}"], ["n"]),
+    (r"\text{No solution}", ["no solution"], ["0"]),
+    ("She has 18 eggs.", ["18"], ["17"]),
+    ("eighteen", ["18"], ["8"]),
+    ("['$2^{10}$']", ["1024"], ["2"]),
+    (r"x \equiv 4 \pmod{5}", [r"x\equiv 4 \pmod{5}"], [r"x \equiv 4 \pmod{7}"]),
+    (r"The least is $\boxed{1}$ and the greatest is $\boxed{5}$.", ["1, 5"], ["5"]),
+    (r"It is $\boxed{1\frac{1}{2}},$ or $\boxed{\frac{3}{2}}$ inches.", ["1.5"], ["0.5"]),
+    ("We add 2 and 3.\nThe answer is: 5", ["5"], ["3"]),
+    ("x_{1}=1, x_{2}=2", ["2, 1", "x_1=2, x_2=1"], ["2"]),
+    (r"x=\pm 2", ["2, -2", r"\pm 2"], ["2"]),
+    (r"2\sqrt{3} cm", [r"\sqrt{12}"], ["2"]),
+    (r"12^{\mathrm{th}} \text{ grade}", ["12"], ["11"]),
+    ("Rs. 500", ["500"], ["0.5"]),
+    ("x**2 + 1", ["1+x^2"], ["2x+1"]),
+    (r"$(-\infty, 0) \cup\{1\}$", [r"\{1\} \cup (-\infty, 0)"], [r"(-\infty, 0)"]),
+    (r"\frac{x}{2}", ["x/2", "0.5x"], ["1/2", "x"]),
 ]  # fmt: skip
 
 
@@ -95,6 +176,35 @@ def test_a_right_answer_survives_its_formatting(reply, answer):
 @pytest.mark.parametrize(("reply", "answer"), WRONG)
 def test_a_wrong_answer_or_a_list_of_guesses_earns_nothing(reply, answer):
     assert score(reply, answer) == 0
+
+
+@pytest.mark.parametrize(("reply", "boxed"), BESIDE_A_BOX)
+def test_what_stands_beside_a_box_neither_spoils_it_nor_earns_anything(reply, boxed):
+    numbers = {boxed, *map(int, re.findall(r"\d+", reply))}
+    assert {number for number in numbers if score(reply, number)} == {boxed}
+
+
+@pytest.mark.parametrize(("key", "right", "wrong"), READ_WHOLE)
+def test_a_short_key_is_read_whole(key, right, wrong):
+    rewards.math.check({"answer": key})
+    assert [box for box in right + wrong if score(rf"So $\boxed{{{box}}}$.", key)] == right
+
+
+def test_the_question_says_whether_a_letter_is_a_variable_or_a_unit():
+    tasks = [{"prompt": prompt, "answer": "2 m"} for prompt in ("A rod is $4$ m long. Halve it.", "Double $m$.")]
+    assert [asyncio.run(rewards.math(r"\boxed{2}", task)) for task in tasks] == [1, 0]
+    tasks = [task | {"answer": "2"} for task in tasks]
+    assert [asyncio.run(rewards.math(r"\boxed{2m}", task)) for task in tasks] == [1, 0]
+
+
+def test_a_bound_answers_a_question_that_asks_for_it():
+    task = {"prompt": "What is the smallest number of buses that will do?", "answer": 18}
+    assert [asyncio.run(rewards.math(f"It takes {bound} 18.", task)) for bound in ("at least", "at most")] == [1, 0]
+
+
+def test_a_base_may_be_named_where_the_question_asks_for_it():
+    task = {"prompt": "Write 42 in base $8$.", "answer": "52"}
+    assert [asyncio.run(rewards.math(rf"\boxed{{52_{base}}}", task)) for base in (8, 9)] == [1, 0]
 
 
 @pytest.mark.parametrize(("question", "answer"), [("84/2", "42"), ("(x+1)^2", "x^2+2x+1"), (r"\sqrt{49}", "7")])

@@ -2,11 +2,12 @@
 
 from burnish.rewards.base import Reward
 from burnish.rewards.boxes import IoU
+from burnish.rewards.choices import Choice
 from burnish.rewards.instructions import IFEval
 from burnish.rewards.judges import Judge, RewardModel
 from burnish.rewards.maths import Math
 from burnish.rewards.programs import Code
-from burnish.rewards.text import Choice, Exact, Format, Length, Repetition
+from burnish.rewards.text import Exact, Format, Length, Repetition
 from burnish.rewards.trl_adapter import TRL
 
 choice, code, exact, ifeval, judge, math = Choice(), Code(), Exact(), IFEval(), Judge(), Math()

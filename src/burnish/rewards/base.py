@@ -1,6 +1,6 @@
 """What the built-in rewards share."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from burnish.chat.reply import Reply, as_reply
@@ -38,6 +38,11 @@ def answer_of(task: Task, reward: str) -> Any:
             'Give it an "answer", or name the column in data.columns.answer.'
         )
     return answer
+
+
+def notes_of(task: Task) -> Mapping[str, Any]:
+    """Return what `survey` found in the task's source. A task that is passed straight to a reward has no notes."""
+    return getattr(task, "notes", {})
 
 
 def messages_of(task: Task) -> list[dict[str, Any]]:

@@ -17,7 +17,7 @@ _RELATIONS: dict[str, Callable[[int, int], bool]] = {
 }
 
 
-def _holds(count: int, n: int, quantifier: str) -> bool:
+def holds(count: int, n: int, quantifier: str) -> bool:
     return _RELATIONS[quantifier](count, int(n))
 
 
@@ -25,55 +25,60 @@ def _count(word: str, text: str) -> int:
     return len(re.findall(rf"(?<!\w){re.escape(word.strip())}(?!\w)", text, re.IGNORECASE))
 
 
-def _each(words: list[str] | str) -> list[str]:
+def listed(words: list[str] | str) -> list[str]:
     return words.split(",") if isinstance(words, str) else list(map(str, words))
 
 
-def _parts(text: str, divider: str) -> list[str] | None:
-    """None if one in the middle is empty."""
-    parts = [part.strip() for part in re.split(divider, text)]
-    return [part for part in parts if part] if all(parts[1:-1]) else None
+def parts(text: str, divider: str) -> list[str] | None:
+    """Return the parts of a text between its dividers, or None if one in the middle is empty."""
+    found = [part.strip() for part in re.split(divider, text)]
+    return [part for part in found if part] if all(found[1:-1]) else None
 
 
 def verify_keywords(text: str, keyword_list: list[str]) -> bool:
-    return all(word.strip().lower() in text.lower() for word in _each(keyword_list))
+    return all(word.strip().lower() in text.lower() for word in listed(keyword_list))
 
 
 def verify_keyword_frequency(text: str, word: str, N: int, quantifier: str = "exactly") -> bool:
-    return _holds(_count(word, text), N, quantifier)
+    return holds(_count(word, text), N, quantifier)
 
 
 def validate_forbidden_words(text: str, forbidden_words: list[str]) -> bool:
-    return not any(_count(word, text) for word in _each(forbidden_words))
+    return not any(_count(word, text) for word in listed(forbidden_words))
 
 
 def verify_letter_frequency(text: str, letter: str, N: int, quantifier: str = "exactly") -> bool:
-    return _holds(text.lower().count(letter.lower()), N, quantifier)
+    return holds(text.lower().count(letter.lower()), N, quantifier)
 
 
-def validate_response_language(text: str, language: str) -> bool:
+def language_of(text: str) -> str | None:
+    """Return the code of a text's language, or None if it has no letters."""
     langdetect = need("langdetect", "ifeval", "Checking a reply's language")
     langdetect.detector_factory.init_factory()
     detector = langdetect.detector_factory._factory.create()
     detector.seed = 0
     detector.append(text)
-    with contextlib.suppress(langdetect.LangDetectException):  # it has no letters
-        return detector.detect().partition("-")[0] == language.lower().partition("-")[0]
-    return False
+    with contextlib.suppress(langdetect.LangDetectException):
+        return str(detector.detect()).partition("-")[0]
+    return None
+
+
+def validate_response_language(text: str, language: str) -> bool:
+    return language_of(text) == language.lower().partition("-")[0]
 
 
 def verify_paragraph_count(text: str, N: int) -> bool:
-    return int(N) == len(_parts(text, r"\* ?\* ?\*") or ())
+    return int(N) == len(parts(text, r"\* ?\* ?\*") or ())
 
 
 def validate_word_constraint(text: str, N: int, quantifier: str = "exactly") -> bool:
-    return _holds(sum(any(map(str.isalnum, word)) for word in text.split()), N, quantifier)
+    return holds(sum(any(map(str.isalnum, word)) for word in text.split()), N, quantifier)
 
 
 def verify_sentence_constraint(text: str, N: int, quantifier: str = "exactly") -> bool:
     text = re.sub(r"\b(?:Mrs?|Ms|Dr|Prof|St|vs|e\.g|i\.e|[A-Z]\.[A-Z])\.|(?m:^\d{1,2}\.)", "x", text)
     sentences = re.split(r"[.!?][\"')*]?\s|[。\uff01\uff1f]", text)
-    return _holds(sum(any(map(str.isalnum, sentence)) for sentence in sentences), N, quantifier)
+    return holds(sum(any(map(str.isalnum, sentence)) for sentence in sentences), N, quantifier)
 
 
 def validate_paragraphs(text: str, N: int, first_word: str, i: int) -> bool:
@@ -101,7 +106,7 @@ def validate_title(text: str) -> bool:
 
 def validate_choice(text: str, options: list[str]) -> bool:
     """Exactly one, so that listing them all earns nothing."""
-    found = {option.strip().lower() for option in _each(options) if _count(option, text)}
+    found = {option.strip().lower() for option in listed(options) if _count(option, text)}
     return sum(not any(option != other and option in other for other in found) for option in found) == 1
 
 
@@ -111,7 +116,7 @@ def validate_highlighted_sections(text: str, N: int) -> bool:
 
 def validate_sections(text: str, N: int, section_splitter: str, quantifier: str = "exactly") -> bool:
     marker = re.escape(section_splitter.strip())
-    return _holds(len(re.findall(rf"(?m){marker} ?\d+|^[#* ]{{0,9}}{marker}(?![a-z])", text)), N, quantifier)
+    return holds(len(re.findall(rf"(?m){marker} ?\d+|^[#* ]{{0,9}}{marker}(?![a-z])", text)), N, quantifier)
 
 
 def validate_json_format(text: str) -> bool:
@@ -126,8 +131,8 @@ def validate_repeat_prompt(text: str, original_prompt: str) -> bool:
 
 
 def validate_two_responses(text: str) -> bool:
-    parts = _parts(text, r"\*{6}") or []
-    return len(parts) == len(set(parts)) == 2
+    responses = parts(text, r"\*{6}") or []
+    return len(responses) == len(set(responses)) == 2
 
 
 def validate_uppercase(text: str) -> bool:
@@ -139,7 +144,7 @@ def validate_lowercase(text: str) -> bool:
 
 
 def validate_frequency_capital_words(text: str, N: int, quantifier: str = "exactly") -> bool:
-    return _holds(sum(word.isupper() for word in re.findall(r"\w[\w'-]*", text)), N, quantifier)
+    return holds(sum(word.isupper() for word in re.findall(r"\w[\w'-]*", text)), N, quantifier)
 
 
 def validate_end(text: str, end_phrase: str) -> bool:

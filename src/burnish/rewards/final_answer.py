@@ -1,64 +1,45 @@
-"""Finding the final answer in mathematical prose, however it is marked. Values that are offered together all count."""
+"""Finding the final answer of a mathematical reply. A box wins; only a reply with no box is read as prose."""
 
 import re
-import unicodedata
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from burnish.rewards.marks import BOX, DENIED, RETRACTION, SAID, boxes, hedges, joins, last_run, tags, tail, words
-from burnish.rewards.numbers import NUMBER, SCALES
+from burnish.rewards.formulas import SCALE, SYMBOL, has_prose, split, tidy, unwrapped
+from burnish.rewards.marks import DENIED, RETRACTION, SAID, boxed, hedges, joins, last_run, tags, tail, words
+from burnish.rewards.numbers import NUMBER
 
 _MOST = 200  # values of a list that are read on each side
-_FUNCTIONS = "sqrt|pi|sin|cos|tan|log|ln|exp"
 _WORDS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _SPELT = {word: value for value, word in enumerate(f"{_WORDS} seventeen eighteen nineteen".split())}
 _SPELT |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
-_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
-_SIGNS = {"\u2212": "-", "\u2013": "-", "\xd7": r" \times ", "·": r" \cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty "}
-_SIGNS |= {"≈": "=", "≤": r" \le ", "≥": r" \ge ", "°": "", "\xa0": " ", "\u202f": " ", "\u2009": " ", "\r": ""}
-_SIGNS |= {"≠": r" \ne ", "±": r" \pm ", "\uff1a": ":", "\uff0c": ",", "、": ",", "。": ". ", "或": " or "}
-_SIGNS |= {part: " " + unicodedata.normalize("NFKC", part).replace("\u2044", "/") for part in "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"}
-_SIGNS |= {"<=": r" \le ", ">=": r" \ge ", " != ": r" \ne ", " and a half": " 1/2", r"\%": "%", r"\approx": "="}
-_REWRITES = [
-    (re.compile(pattern), replacement)
-    for pattern, replacement in (
-        (r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's calculator
-        (r"(?<=\d)(?:\{,\}|,\\!|\\,)(?=\d{3})", ","),
-        (r"\\(?:left|right|displaystyle)(?![a-z])|\\[!$]|\^\\circ|\^\{\\circ\}|[€£¥₹]", ""),
-        (r"(?<!\\)\\[,;: ]|\\q?quad|\\(?:begin|end)\{(?:align|equation|gather)[a-z]*\*?\}|\t", " "),
-        (r"(?:\\\\\s{0,9})?& ?=", "="),
-        (r"  +", " "),
-        (r"_(?<![\w})]_)_?([^_\n]{1,40})__?(?![\w{])", r"\1"),  # italics
-        (r"(?:[Nn]egative|[Mm]inus) (?=\d)", "-"),
-        (r"(\\(?:text|mathrm|mbox)\{[^{}]{1,20}\})\^(?:[23]|\{[23]\})", r"\1"),
-        (r"\\boxed ([^{\s$]+)", r"\\boxed{\1}"),
-        (r"(?<=\d) ?(?:[ckm]m| m|m/s|ft|in|units?|meters?|feet|inches)(?:\^[23](?!\d)|\^\{[23]\}|[²³])", " units"),
-        (r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda power: f"^{{{power[0].translate(_SUPERSCRIPTS)}}}"),
-        (r"(?<=[\d)])\*\*(?=[\d(])", "^"),
-        (r"(?<=\d) ?x ?(?=\d)", r" \\times "),
-        (r"(?:√|(?<!\\)\bsqrt) ?(?:\(([^()]{1,99})\)|(\d+))", lambda root: rf"\sqrt{{{root[1] or root[2]}}}"),
-        (r"∛ ?(\d+)", r"\\sqrt[3]{\1}"),
-        (r"\^\(([^()]{1,99})\)|\^(-?\d+)", lambda power: f"^{{{power[1] or power[2]}}}"),
-        (rf"(?<![\\a-zA-Z])({_FUNCTIONS})\b", r"\\\1"),
-    )
-]
 _MARK = re.compile(rf"(?i:{SAID})|(?P<line>^ ?(?:####|A:))", re.MULTILINE)
 _LABEL = re.compile(r"(?m)^ ?(?:\d{1,2}[.)]|\(?[a-hA-H][.)]) (?=\S)|(?:(?<=Option)|(?<=Guess)|(?<=Answer)) \d(?=:)")
 _WORKING = re.compile(r"\([^(),]*\d ?(?:[-+*/]|\\times)[^(),]*\)$")  # in brackets, after its result
 _GOES_ON = re.compile(r"(?i)\b(?:so|thus|therefore|get|gives)\b[^\n\d]{0,60}\d")
 _FILLER = re.compile(r"(?i)(?:[\s:*_$`\"']|\b(?:about|approximately|exactly|therefore|thus|then|just|equal to)\b)*")
 _MATH = re.compile(
-    r"\$\$([^$]{1,999})\$\$|\\\[(.{1,999}?)\\\]|\\\((.{1,999}?)\\\)|(?<!\d)\$([^$\n]{1,999})\$(?!\d)", re.S
-)
-_TOKEN = re.compile(
-    rf"(?P<piece>{NUMBER}(?: ?(?:{'|'.join(name for name in SCALES if name.isalpha())})\b| ?%)?"
-    r"|\\(?!times|cdot|div|[lg]eq?\b|text|mbox|mathrm)[a-zA-Z]+|[a-zA-Z](?![a-zA-Z'\u2019\d])|[_%]|!(?=\S))"
-    r"|(?P<open>\\?\{|[(\[])|(?P<close>\\?\}|[)\]])|(?P<operator>[-+/^=<>]|\*(?!\*)|(?<=\d):(?=\d)|\\(?:times|cdot|div|[lg]eq?))"
-    r"|(?P<space>[ $]+)|(?P<comma>,)|\*\*|\\?[a-zA-Z][a-zA-Z\d'\u2019]*|.",
+    r"\$\$([^$]{1,999})\$\$|\\\[(.{1,999}?)\\\]|\\\((.{1,999}?)\\\)|(?<!\d)\$([^$\n]{1,999})\$(?!\d)"
+    r"|(\\begin\{[pb]matrix\}.{1,999}?\\end\{[pb]matrix\})",
     re.DOTALL,
 )
-_TEXT = re.compile(r"\\(?:text[a-z]*|mbox|mathrm|mathbf) ?\{([^{}]*)\}")
+_BOUND_BEFORE = re.compile(r"(?i)(?:\b(?:at least|at most|up to|over|under|above|below)|[<>]|\\[lgn]eq?) ?[$*(]*$")
+_BOUND_AFTER = re.compile(r"[$*]*(?:\+(?! ?\S)|(?: \w+)? (?:or (?:more|less|fewer|so)|at (?:least|most))\b)")
+_POWER = r"(?:\^\{-?\d\}|\$\^\{\d\}\$)"
+_UNIT = re.compile(rf"(?<=[\d$}}]) ?(?:{SYMBOL}|[a-z]{{4,12}}(?=\^))\b{_POWER}?(?:/[a-z]+{_POWER}?)?(?! ?[-+=^])")
+
+# A formula in plain text is made of terms that touch or have operators between them.
+_OPERATOR = r"[-+/^=<>]|\*(?!\*)|(?<=\d):(?=\d)|\\(?:times|cdot|div|[lgn]eq?)(?![a-z])"
+_PIECE = (
+    rf"{NUMBER}(?: ?(?:{SCALE})\b)?|\\text\{{[^{{}}:]{{0,40}}\}}|(?!{_OPERATOR}|\\text)\\[a-zA-Z]++"
+    r"|(?<![a-zA-Z'\u2019\\])[a-zA-Z](?![a-zA-Z'\u2019\d])"
+    r"|(?<=\d)(?:[abc]{2,3}|[xyz]{2,3})\b|(?<=[\w}])_| ?%|(?<=\d)!(?=\S)"
+)
+_TERM = _PIECE
+for _ in range(4):  # brackets within brackets
+    _TERM = rf"{_PIECE}|(?:\\?\{{|[(\[])(?:{_TERM}|{_OPERATOR}|[ ,$])++(?:\\?\}}|[)\]])"
+_BETWEEN = rf"[ $]{{0,3}}+(?:(?:{_OPERATOR})[ $]{{0,3}}+){{1,3}}+| (?=\\|[a-z][\^_])|(?<=[a-z]{{2}}) "
+_FORMULA = re.compile(rf"(?:(?<![a-zA-Z-])-\$?)?(?<![a-zA-Z])(?![ %])(?:{_TERM})(?:(?:{_BETWEEN})?(?:{_TERM}))*+")
 
 
 @dataclass
@@ -70,23 +51,40 @@ class _Value:
 
 
 def final_answer(text: str, numeric: bool = False) -> list[str]:
-    """In LaTeX. With `numeric`, a number is expected, so letters that follow one are taken for its unit."""
+    """Return the values that a reply offers together, in LaTeX. `numeric` says that one number is expected."""
     text = tail(text)
-    for sign, plain in _SIGNS.items():
-        text = text.replace(sign, plain)
-    for pattern, replacement in _REWRITES:
-        text = pattern.sub(replacement, text)
-    if tagged := last_run(text, tags(text)):
-        return [value for contents in tagged for value in _find(contents.strip(), numeric)]
-    return _find(text.strip(), numeric)
+    spans = tags(text)
+    if spans and not boxed(text[spans[-1][1] :]):
+        return [value for contents in last_run(text, spans) for value in final_answer(contents, numeric)]
+    if boxes := boxed(text):
+        boxes = [inner for contents in boxes for inner in boxed(contents) or [contents]]  # a box within a box
+        *earlier, last = (_in_formula(tidy(contents), numeric) for contents in dict.fromkeys(boxes))
+        return [value for values in earlier if not set(values) <= set(last) for value in values] + last
+    text = re.sub(r"_(?<![\w})]_)_?([^_\n]{1,40})__?(?![\w{])", r"\1", text)  # italics
+    text = tidy(text).strip()
+    if not numeric and not has_prose(text) and not re.search(r"\n|^A:|#", text):
+        return split(text)
+    return _in_prose(text, numeric)
 
 
-def _find(text: str, numeric: bool) -> list[str]:
-    if not numeric and text and "\n" not in text and not _has_prose(text) and not re.search(r"\$|\\[([]|^A:|#", text):
-        return [text.strip("*`. ")] if not BOX.search(text) else _find(text, True)
+def _in_formula(contents: str, numeric: bool) -> list[str]:
+    """Return the values in a box or a formula. Where a number is expected, words may stand around it."""
+    phrase = unwrapped(contents)
+    if not (numeric and has_prose(phrase)):
+        return split(contents)
+    phrase = _UNIT.sub(" units", phrase)
+    values = [value for value in _values(phrase) if re.search(r"[\d\\]", value.text)]
+    return [] if any(_is_denied(phrase, value) for value in values) else [value.text for value in values]
+
+
+def _in_prose(text: str, numeric: bool) -> list[str]:
+    """Return the last marked value, or else the last value, with any that are listed beside it."""
+    text = text.replace(r"\boxed", "")  # an empty box, or one that was cut off
+    text = re.sub(r"(?:[Nn]egative|[Mm]inus) (?=\d)", "-", re.sub(r"(\d) ?x ?(?=\d)", r"\1 \\times ", text))
+    text = _UNIT.sub(lambda unit: " units" if numeric or re.search(r"\w\w", unit[0]) else unit[0], text)
     if len(set(_LABEL.findall(text))) > 1:
         text = _LABEL.sub("", text)
-    values = [value for value in _values(text, numeric) if not DENIED.search(_before(text, value, 20))]
+    values = [value for value in _values(text) if not _is_denied(text, value)]
     marks = [mark for mark in _MARK.finditer(text) if not _in_passing(text, mark)]
     starts = {_FILLER.match(text, mark.end()).end(): mark for mark in marks}  # type: ignore[union-attr]
     for value in values:
@@ -99,12 +97,32 @@ def _find(text: str, numeric: bool) -> list[str]:
             value.marked |= not (heading or sentence)
     values = [value for value in values if value.marked or re.search(r"[\d\\]", value.text)]
     if not values:
-        return _spelt(text.lower())
+        return spelt(text.lower())
     anchor = _anchor(text, values, marks)
     later = RETRACTION.split(text[values[anchor].end :])
     if len(later) > 1 and re.search(r"\d", later[-1]):
-        return _find(later[-1], numeric)
-    return [inner for value in _run(text, values, anchor) for inner in _inside(value, numeric)]
+        return _in_prose(later[-1], numeric)
+    return [part for value in _run(text, values, anchor) for part in _in_formula(value.text, numeric)]
+
+
+def _values(text: str) -> Iterator[_Value]:
+    """Yield the formulas of a text: those between LaTeX's delimiters, and those in the plain text around them."""
+
+    def plain(start: int, end: int) -> Iterator[_Value]:
+        return (_Value(*found.span(), found[0].replace("$", "")) for found in _FORMULA.finditer(text, start, end))
+
+    at = 0
+    for span in _MATH.finditer(text):
+        if not has_prose(inner := next(filter(None, span.groups())).strip()) and inner.strip("*"):
+            yield from plain(at, span.start())
+            yield _Value(span.start(), at := span.end(), inner.rstrip(".,"))
+    yield from plain(at, len(text))
+
+
+def _is_denied(text: str, value: _Value) -> bool:
+    """Return whether the text rules this value out, or gives it only as a bound."""
+    before = _before(text, value, 20)
+    return bool(DENIED.search(before) or _BOUND_BEFORE.search(before) or _BOUND_AFTER.match(text, value.end))
 
 
 def _in_passing(text: str, mark: re.Match[str]) -> bool:
@@ -112,27 +130,16 @@ def _in_passing(text: str, mark: re.Match[str]) -> bool:
     if not re.match(r"(?i)result|solution.*:", mark[0]) or text.endswith(("final ", "Final "), 0, mark.start()):
         return False
     rest = text[mark.end() : mark.end() + 1000].lstrip("* \n")
-    return bool(_GOES_ON.search(rest) or re.search(r"\n.*\d", rest) or text.find("\\boxed", 0, mark.start()) >= 0)
+    return bool(_GOES_ON.search(rest) or re.search(r"\n.*\d", rest))
 
 
-def _spelt(text: str) -> list[str]:
-    """Whole numbers below a hundred, in words."""
+def spelt(text: str) -> list[str]:
+    """Return the whole numbers below a hundred that a text in lower case spells out."""
     if re.search(r"hundred|thousand|illion|half|third|quarter|(?:not|n't)\b", text):
         return []
     text = re.sub(r"\b(?:no|this|that|the|which|each|any) one\b|\bone (?:of|must|can|could|would)\b", "", text)
     found = [re.split("[- ]", each) for each in re.findall(rf"(?:(?:{_TENS.replace(' ', '|')}) )?[a-z-]+", text)]
     return [str(sum(_SPELT.get(word, 0) for word in each)) for each in found if each[0] in _SPELT]
-
-
-def _inside(value: _Value, numeric: bool) -> list[str]:
-    """A box may hold words as well."""
-    spelt = " ".join(_TEXT.sub(r" \1 ", value.text).split())
-    if _TEXT.search(value.text) or _has_prose(spelt):
-        if not re.search(r"\d", spelt) or "\\begin" in spelt or BOX.search(spelt):
-            return [value.text]
-        inner = [each.text for each in _scan(spelt, 0, len(spelt), numeric) if re.search(r"[\d\\]", each.text)]
-        return inner or [value.text]
-    return [value.text]
 
 
 def _anchor(text: str, values: list[_Value], marks: list[re.Match[str]]) -> int:
@@ -193,69 +200,5 @@ def _rivals(*equations: str) -> bool:
     return re.fullmatch(r"(\w)=-?[\d.]+\1=-?[\d.]+", "".join(equations).replace(" ", "")) is not None
 
 
-def _values(text: str, numeric: bool) -> Iterator[_Value]:
-    at = 0
-    for start, end, contents in [*boxes(text), (len(text), len(text), "")]:
-        for span in _MATH.finditer(text, at, start):
-            if not _has_prose(inner := next(filter(None, span.groups())).strip()) and inner.strip("*"):
-                yield from _scan(text, at, span.start(), numeric)
-                yield _Value(span.start(), at := span.end(), inner.rstrip(".,"))
-        yield from _scan(text, at, start, numeric)
-        if contents.strip():
-            yield _Value(start, end, contents.strip(), marked=True)
-        at = end
-
-
-def _scan(text: str, start: int, end: int, numeric: bool) -> Iterator[_Value]:
-    """Formulas in plain text: pieces that touch, or have operators between them, or lie within brackets."""
-    tokens: list[re.Match[str]] = []
-    depth, last_kind = 0, None
-    for token in _TOKEN.finditer(text, start, end):
-        kind = token.lastgroup
-        if kind == "piece" and numeric and token[0].isalpha() and text[token.start() - 1 : token.start()].isdigit():
-            kind = kind if token[0] in "xyzik" or re.match(r" ?[-+=^]", text[token.end() : token.end() + 2]) else None
-        apart = tokens and tokens[-1].lastgroup == "space" and not depth and last_kind in ("piece", "close")
-        apart = apart and kind in ("piece", "open") and "\\" not in token[0] + tokens[-2][0]
-        if kind is None or apart or (kind in ("comma", "close") and not depth):
-            yield from _formula(text, tokens)
-            tokens, depth, last_kind = [], 0, None
-        if kind is not None and (depth or kind not in ("comma", "close")) and (tokens or kind != "space"):
-            tokens.append(token)
-            depth += {"open": 1, "close": -1}.get(kind, 0)
-            last_kind = last_kind if kind == "space" else kind
-    yield from _formula(text, tokens)
-
-
-def _formula(text: str, tokens: list[re.Match[str]]) -> Iterator[_Value]:
-    """Less any bracket that is never closed, and operators that lead nowhere."""
-    opened: list[int] = []
-    for index, token in enumerate(tokens):
-        opened = (
-            [*opened, index][-50:] if token.lastgroup == "open" else opened[: -(token.lastgroup == "close") or None]
-        )
-    if opened:
-        for before, after in zip([-1, *opened], [*opened, len(tokens)], strict=True):
-            if all(token.lastgroup not in ("open", "close") for token in tokens[before + 1 : after]):
-                yield from _formula(text, tokens[before + 1 : after])
-            elif after > before + 1:
-                yield _Value(
-                    start := tokens[before + 1].start(), end := tokens[after - 1].end(), text[start:end].strip()
-                )
-        return
-    inner = [index for index, token in enumerate(tokens) if token.lastgroup in ("piece", "open", "close")]
-    if inner:
-        start, end = tokens[inner[0]].start(), tokens[inner[-1]].end()
-        if sign := re.search(r"(?<![a-zA-Z-])-\$?$", text[max(start - 3, 0) : start]):
-            start -= len(sign[0])
-        yield _Value(start, end, text[start:end].replace("$", ""))
-
-
 def _before(text: str, value: _Value, length: int) -> str:
     return text[max(value.start - length, 0) : value.start]
-
-
-def _has_prose(text: str) -> bool:
-    """Letters that stand apart from any operator are a word, and not a product."""
-    bare = re.sub(r"\\(?:begin|end)\{\w+\}|\\[a-zA-Z]+", "1", _TEXT.sub("1", text))
-    bare = re.sub(r" ?([+*/^=_<>]| - ) ?", r"+", bare)
-    return re.search(r"[a-zA-Z]{4}|(?:^|[\s(])[a-zA-Z]{2,3}(?:$|[\s.,:;!?)])|[^\x00-\x7f]{2}", bare) is not None

@@ -10,7 +10,8 @@ SAID = (
     r"(?:(?:is|are|would be|will be|should be|must be)\b|[:=])|答案[是为:\uff1a])"
 )
 DENIED = re.compile(
-    r"(?i)(?:(?:not|n['\u2019]t|never)(?: be| equal(?: to)?)?|(?:more|less|fewer|greater) than) [$*(]*$"
+    r"(?i)(?:(?:not|n['\u2019]t|never|\bnor)(?: be| equal(?: to)?| think(?: that)?)?"
+    r"|(?:more|less|fewer|greater) than) [$*(]*$"
 )
 RETRACTION = re.compile(
     r"(?i)\b(?:wait\W{1,3}no|no\W{1,3}wait|actually, (?:no|rec[ao]\w+)|(?:i made a|my) mistake"
@@ -67,6 +68,28 @@ def boxes(text: str) -> Iterator[tuple[int, int, str]]:
             yield box.start(), (at := end + 1), text[box.end() : end]
 
 
+def boxed(text: str) -> list[str]:
+    """Return the contents of the last box, after those of any boxes that are offered together with it."""
+    text = re.sub(r"\\boxed ([^{\s$]+)", r"\\boxed{\1}", text)
+    spans = [box for box in boxes(text) if box[2].strip()]
+
+    def together(left: tuple[int, int, str], right: tuple[int, int, str]) -> bool:
+        gap = text[left[1] : right[0]]
+        before = re.split(r"\n|[.?!] ", text[max(left[0] - 80, 0) : left[0]])[-1]
+        after = re.split(r"\n|[.?!] ", text[right[1] : right[1] + 80])[0]
+        if RETRACTION.search(gap):
+            return False
+        one_sentence = (
+            len(gap) < 80 and re.search(r"\band\b", gap) and not re.search(r"[.?!]\W*\s|\b(?:so|thus)\b", gap)
+        )
+        return bool(one_sentence) or joins(gap) or words(gap) <= words(f"{before} {after}")
+
+    first = len(spans) - 1
+    while first > 0 and together(spans[first - 1], spans[first]):
+        first -= 1
+    return [contents.strip() for _, _, contents in spans[first:]]
+
+
 def tags(text: str) -> list[tuple[int, int, str]]:
     return [(tag.start(), tag.end(), tag[1]) for tag in _TAG.finditer(text)]
 
@@ -90,8 +113,8 @@ def marked(text: str) -> list[str]:
 def _marked(text: str) -> list[str]:
     if tagged := last_run(text, tags(text)):
         return [inner for contents in tagged for inner in marked(contents) or [contents]]
-    if boxed := last_run(text, [box for box in boxes(text) if box[2].strip()]):
-        return [re.sub(r"\\(?:text|math)[a-z]*\{([^{}]*)\}", r"\1", contents) for contents in boxed]
+    if offered := last_run(text, [box for box in boxes(text) if box[2].strip()]):
+        return [re.sub(r"\\(?:text|math)[a-z]*\{([^{}]*)\}", r"\1", contents) for contents in offered]
     said = list(re.finditer(rf"(?:{SAID}|^####)[\s:*]*", text, re.IGNORECASE | re.MULTILINE))
     ends = [*(mark.start() for mark in said[1:]), len(text)]
     lines = [(mark, _LINE.findall(text, mark.end(), end)[0]) for mark, end in zip(said, ends, strict=False)]

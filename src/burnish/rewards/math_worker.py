@@ -8,6 +8,7 @@ import contextlib
 import json
 import logging
 import os
+import re
 import resource
 import signal
 import sys
@@ -16,12 +17,16 @@ from fractions import Fraction
 from typing import Any
 
 import sympy
-from math_verify import LatexExtractionConfig, parse, verify
+from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 
 from burnish.rewards.numbers import Number, read_number
 
 MOST_BYTES = 4 * 2**30
 DIGITS = 60
+# Units are already gone. math-verify would take the m of 4 m, or the t of 2 t, for one.
+_NOTATION = LatexNormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="all")
+_CONFIG = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=_NOTATION)]
+Read = tuple[Number | None, list[Any]]  # a value as a plain number if it is one, and as math-verify parses it
 
 
 def main() -> None:
@@ -43,13 +48,12 @@ def main() -> None:
 def _serve(answers: int) -> None:
     with contextlib.suppress(BrokenPipeError):
         for line in sys.stdin:
-            gold, offered, seconds = json.loads(line)
+            gold, offered, ordered, seconds = json.loads(line)
             signal.setitimer(signal.ITIMER_PROF, seconds)  # processor time, so a busy machine changes no score
-            wanted = _read(gold)
+            wanted = [_read(value) for value in gold]
             os.write(answers, b"+")
             try:
-                right = all(_equal(wanted, _read(value)) for value in offered)
-                right = right or (len(offered) > 1 and _equal(wanted, _read(", ".join(offered))))
+                right = _paired(wanted, [_read(value) for value in offered], ordered) or _equal_as_sets(gold, offered)
             except Exception:
                 right = False
             signal.setitimer(signal.ITIMER_PROF, 0)
@@ -57,16 +61,46 @@ def _serve(answers: int) -> None:
     os._exit(0)
 
 
-def _read(latex: str) -> tuple[Number | None, list[Any]]:
+def _paired(gold: list[Read], offered: list[Read], ordered: bool) -> bool:
+    """Return whether each of the key's values is offered, as often as the key has it, and nothing else is."""
+    if len(gold) == 1:
+        return all(_equal(gold[0], value) for value in offered)
+    if len(gold) != len(offered):
+        return False
+    if ordered:
+        return all(map(_equal, gold, offered))
+    for wanted in gold:
+        if (found := next((index for index, value in enumerate(offered) if _equal(wanted, value)), None)) is None:
+            return False
+        del offered[found]
+    return True
+
+
+def _equal_as_sets(gold: list[str], offered: list[str]) -> bool:
+    """Compare lists of unequal length, one of which may hold a set, a tuple, a union or a plus-or-minus sign."""
+    shorter = min(gold, offered, key=len)
+    if len(gold) == len(offered) or not re.search(r"\\(?:pm|mp|cup|\{)|^\(", " ".join(shorter)):
+        return False
+    return _equal(_read_all(gold), _read_all(offered))
+
+
+def _read_all(values: list[str]) -> Read:
+    """Read a list as one value. Inequalities in one variable are the union of their intervals."""
+    parsed = [_read(value)[1][0] for value in values]
+    if all(isinstance(each, sympy.And | sympy.Rel) and not isinstance(each, sympy.Eq) for each in parsed):
+        return None, [sympy.Union(*(each.as_set() for each in parsed))]
+    return _read(", ".join(values))
+
+
+def _read(latex: str) -> Read:
     number = read_number(latex)
     if number is not None and "%" not in latex:
         value = sympy.Rational(*(number.value * number.scale).as_integer_ratio())
         return number, [sympy.Float(value) if number.last_place else value]
-    config = [LatexExtractionConfig(boxed_match_priority=0)]
-    return number, parse(rf"\boxed{{{latex}}}", config, extraction_mode="first_match", parsing_timeout=None)
+    return number, parse(rf"\boxed{{{latex}}}", _CONFIG, extraction_mode="first_match", parsing_timeout=None)
 
 
-def _equal(gold: tuple[Number | None, list[Any]], offered: tuple[Number | None, list[Any]]) -> bool:
+def _equal(gold: Read, offered: Read) -> bool:
     """math-verify rounds to six places and drops what is tiny, so wherever there are numbers they decide."""
     values = [[number] if number else _numbers(parsed[0]) if parsed else None for number, parsed in (gold, offered)]
     first, second = values
@@ -75,7 +109,7 @@ def _equal(gold: tuple[Number | None, list[Any]], offered: tuple[Number | None, 
         return False
     if comparable and all(number or _is_number(parsed[0]) for number, parsed in (gold, offered)):
         return True
-    return verify(gold[1], offered[1], timeout_seconds=None)
+    return verify(gold[1], offered[1], allow_set_relation_comp=True, timeout_seconds=None)
 
 
 def _value(number: Number) -> Fraction:

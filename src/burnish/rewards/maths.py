@@ -6,7 +6,7 @@ import re
 import subprocess
 import sys
 import threading
-from functools import lru_cache
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +19,28 @@ from burnish.core.records import Task
 from burnish.core.workers import Workers, cores
 from burnish.rewards.base import Reward, answer_of, question_of
 from burnish.rewards.final_answer import final_answer
-from burnish.rewards.numbers import NUMBER, SCALES, Number, as_text, read_number
+from burnish.rewards.formulas import has_prose, split, squeezed, tidy, unwrapped, variables_of, without_unit
+from burnish.rewards.keys import (
+    OPTION,
+    Key,
+    is_plain_number,
+    keys_of,
+    survey_keys,
+    variables_asked,
+    with_decimal_points,
+)
+from burnish.rewards.marks import boxed, tail
+from burnish.rewards.numbers import SCALES, read_number
 from burnish.rewards.text import says
 
 _ARITHMETIC = re.compile(r"(?:[-+*/^(){}\d., ]|\\(?:times|cdot|div|[dt]?frac))+")
 _UNWORKED = re.compile(r"[\d)}] ?(?:[-+*]|\\times|\\cdot|\\div)|\d \d")
-_WITH_UNIT = re.compile(rf"(-?{NUMBER})(?:[ckm][mgl]|st|nd|rd|th| ?[ck]?m/[sh](?:\^2)?)")
+_METRIC = re.compile(r"[kcm]?[mgl](?:\^\{[23]\})?")
+_BOUNDS = {  # a bound is an answer only to a question that asks for it
+    "at least ": re.compile(r"(?i)\b(?:minim|smallest|fewest|(?<!at )least)"),
+    "at most ": re.compile(r"(?i)\b(?:maxim|largest|greatest|the most)"),
+}
+_BASE = re.compile(r"(?<![\w\\])\d[\dA-F]*+_\{")
 _workers, _own = Workers(min(cores(), 8)), threading.local()
 
 
@@ -36,53 +52,97 @@ class Math(Reward):
     name = "math"
     timeout: float = Field(default=5.0, gt=0)
 
+    def survey(self, tasks: Iterable[Task]) -> Mapping[str, Any]:
+        return survey_keys(tasks)
+
     def check(self, task: Task) -> None:
-        answer = answer_of(task, self.name)
-        if not isinstance(answer, str) and any(isinstance(each, dict | list) for each in _each(answer)):
-            raise BadTask(
-                f"the answer is {answer!r:.60}. Make it a number or text, or point data.columns.answer into it."
-            )
+        if is_plain_number(answer_of(task, self.name)):
+            return
+        for key in keys_of(task):
+            if key.doubt:
+                raise BadTask(key.doubt)
+            if key.number is None and _verdict(rf"\boxed{{{key.text}}}", key, {}) is not True:
+                raise BadTask(
+                    f"no reply could earn 1, since even the answer itself, {key.text!r:.60}, earns 0 in a box. "
+                    "Make it a number, a formula or a few words."
+                )
 
     async def score(self, reply: Reply, task: Task) -> float:
-        self.check(task)
-        for answer in _each(answer_of(task, self.name)):
-            if await self._right(reply, as_text(answer), task):
-                return 1.0
+        for key in keys_of(task):
+            for text in {str(reply), with_decimal_points(reply)} if key.decimal_comma else [reply]:
+                verdict = _verdict(text, key, task)
+                if isinstance(verdict, list):
+                    ordered = key.ordered and not any("=" in value for value in verdict)
+                    verdict = await _workers(_compare, key.values, verdict, ordered, self.timeout)
+                if verdict:
+                    return 1.0
         return 0.0
 
-    async def _right(self, reply: str, answer: str, task: Task) -> bool:
-        wanted, number = _wanted(answer)
-        if not wanted or re.fullmatch(r"(?:\\text\w*\{)?[^\W\d_]{3}[^\d\\]*", wanted[0]):
-            return says(reply, wanted[0] if wanted else answer) or final_answer(reply) == wanted != []
-        gold = ", ".join(wanted)
-        offered = list(dict.fromkeys(final_answer(reply, numeric=number is not None)))
-        if not offered or len(offered) > 20:
-            return False
-        if "=" not in gold or number is not None:
-            offered = [
-                value if re.search(r",(?!\d{3})", value) else value.rpartition("=")[2].strip() for value in offered
-            ]
-        asked = re.sub(r"[\s{}]", "", question_of(task))
-        if any(_evades(value, gold, number is not None, asked) for value in offered):
-            return False
-        if number is not None and all(numbers := [read_number(value) for value in offered]):
-            implied = [scale for name, scale in SCALES.items() if name in asked.lower()]
-            return all(each and each.matches(number, implied) for each in numbers) or ",".join(offered) == gold
-        return offered == wanted or await _workers(_compare, gold, offered, self.timeout)
+
+def _verdict(reply: str, key: Key, task: Task) -> bool | list[str]:
+    """Return whether the reply is right, or the values that it offers if only math-verify can tell."""
+    if not key.values:
+        return _says_words(tail(reply), key.text)
+    question = question_of(task)
+    for bound, asks in _BOUNDS.items():
+        if bound in reply and asks.search(question):
+            reply = reply.replace(bound, "")
+    values = final_answer(reply, numeric=key.number is not None)
+    if (
+        key.ordered
+        and len(values) == 1
+        and (point := re.fullmatch(r"\(([^()]*)\)", values[0].rpartition("=")[2].strip()))
+    ):
+        values = split(point[1])
+    offered = [_as_compared(value, key, question) for value in values]
+    gold, written = squeezed(", ".join(key.values)), squeezed(", ".join(offered))
+    if written == gold:
+        return True
+    if not 0 < len(offered) <= len(key.values) + 20 or not all(offered):
+        return False
+    if _BASE.search(gold) or _BASE.search(written):  # which math-verify would drop
+        return sorted(map(squeezed, offered)) == sorted(map(squeezed, key.values))
+    asked = re.sub(r"[\s{}]", "", question)
+    if any(_evades(value, gold, key.number is not None, asked) for value in offered):
+        return False
+    if key.number is not None and all(numbers := [read_number(value) for value in offered]):
+        implied = [scale for name, scale in SCALES.items() if name in asked.lower()]
+        return all(each and each.matches(key.number, implied) for each in numbers)
+    if any(has_prose(unwrapped(value)) for value in offered) or (key.is_equation and "=" not in written):
+        return False  # math-verify would read only a part of these
+    return offered
 
 
-def _each(answer: Any) -> list[Any]:
-    return list(answer) if isinstance(answer, list | tuple) else [answer]
+def _says_words(reply: str, words: str) -> bool:
+    """Return whether the reply's boxes, or else its marked or last formula, say these words."""
+
+    def plain(text: str) -> str:
+        return unwrapped(tidy(text)).replace("$", "").strip()
+
+    def same(text: str) -> bool:
+        return squeezed(plain(text)) == squeezed(plain(words)) or says(plain(text), plain(words))
+
+    if boxes := boxed(reply):
+        return all(map(same, boxes))
+    return same(reply) or same(", ".join(final_answer(reply)))
 
 
-@lru_cache(1024)  # every reply of a group has the same
-def _wanted(answer: str) -> tuple[list[str], Number | None]:
-    """The values in a task's answer, and the number if they are just that."""
-    unit = _WITH_UNIT.fullmatch(answer.strip())
-    wanted = final_answer(unit[1] if unit else answer)
-    left, _, right = ", ".join(wanted).rpartition("=")
-    equation = re.search(r",|[a-z].*[-+]|[-+].*[a-z]", re.sub(r"\\\w+", "", left))
-    return wanted, None if equation else read_number(right)
+def _as_compared(value: str, key: Key, question: str) -> str:
+    """Return an offered value without what the key lacks: an option's letter, a name, a modulus and a unit."""
+    if option := OPTION.fullmatch(value):
+        value = option["letter"] if re.fullmatch("[A-J]", key.values[0]) else option["rest"] or value
+    if key.number is not None:
+        value = re.sub(r"\\pmod ?\{?\d+\}?$", "", value).replace(r"\equiv", "=").strip()
+        if (base := re.fullmatch(r"(\d+)_\{(\d+)\}", value)) and re.search(rf"base[- $]*{base[2]}\b", question):
+            value = base[1]
+    if "=" in value and not any("=" in wanted for wanted in key.values):
+        *_, exact, value = (side.strip() for side in value.split("="))
+        if re.fullmatch(r"-?\d*\.\d+", value) and re.search(r"[\\/]", key.values[0]) and not variables_of(exact):
+            value = exact  # and not the decimal that approximates it
+    has_variables = key.number is None and variables_of(" ".join(key.values))
+    bare, unit = without_unit(value, None if has_variables else variables_asked(question))
+    is_another = unit != key.unit and _METRIC.fullmatch(unit) and _METRIC.fullmatch(key.unit)
+    return "" if is_another else bare
 
 
 def _evades(value: str, gold: str, numeric: bool, asked: str) -> bool:
@@ -95,19 +155,21 @@ def _evades(value: str, gold: str, numeric: bool, asked: str) -> bool:
     return bool(undone or (formula and re.search(rf"(?<![\d.]){re.escape(bare)}(?!\d)", asked)))
 
 
-def _compare(gold: str, offered: list[str], seconds: float) -> bool:
+def _compare(gold: tuple[str, ...], offered: list[str], ordered: bool, seconds: float) -> bool:
     """On one of the workers' threads, each of which has a process of its own."""
     for _ in range(2):  # someone may have killed it
         if getattr(_own, "child", None) is None:
             _own.child = _start()
         try:
-            _own.child.stdin.write(json.dumps([gold, offered, seconds]).encode() + b"\n")
+            _own.child.stdin.write(json.dumps([gold, offered, ordered, seconds]).encode() + b"\n")
             began, verdict = _own.child.stdout.read(1), b""
             verdict = _own.child.stdout.read(1) if began == b"+" else began
         except OSError:
             verdict = b""
         if verdict and began != b"+":
-            raise BadTask(f"The task's own answer, {gold!r:.60}, cannot be read in {seconds:g} s. Simplify it.")
+            raise BadTask(
+                f"The task's own answer, {', '.join(gold)!r:.60}, cannot be read in {seconds:g} s. Simplify it."
+            )
         if verdict:
             return verdict == b"1"
         child, _own.child = _own.child, None

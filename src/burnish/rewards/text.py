@@ -1,7 +1,6 @@
 """Rewards and penalties that only read the text."""
 
 import re
-import string
 import unicodedata
 from typing import Any, Literal, Self
 
@@ -13,15 +12,8 @@ from burnish.core.errors import BadTask
 from burnish.core.records import Task
 from burnish.data.names import column
 from burnish.rewards.base import Reward, answer_of
-from burnish.rewards.marks import DENIED, LONGEST, hedges, marked, tail
+from burnish.rewards.marks import LONGEST, hedges, marked
 from burnish.rewards.numbers import as_text
-
-_LETTER = re.compile(
-    r"(?a)(?<![\w'\u2019.-])([A-Z]|(?<=or )[a-z](?! \w))(?![\w'\u2019-]|\.[a-zA-Z]\b)"
-    r"(?![)*]{0,3} is(?: wrong| incorrect| not|n't))"
-)
-_ARTICLE = re.compile(r"\b[AI](?= (?!(?:or|and|is|as|because|since|maybe|seems|looks)\b)[a-z])")
-_CHOSEN = re.compile(r"(?i)\b(?:(?:correct|best|right) (?:option|choice)(?: is|:)|I(?: would)? (?:choose|pick|select))")
 
 
 def normalised(text: str) -> str:
@@ -73,62 +65,6 @@ class Exact(Reward):
         if any(isinstance(each, dict | list) for each in answers):
             raise BadTask(f"the answer is {answer!r:.60}. Make it text or a list of texts.")
         return list(map(as_text, answers))
-
-
-class Choice(Reward):
-    name = "choice"
-
-    def check(self, task: Task) -> None:
-        self._key(task)
-
-    async def score(self, reply: Reply, task: Task) -> float:
-        (letter, options), text = self._key(task), _CHOSEN.sub("answer:", tail(reply)).strip()
-        letters = set(string.ascii_uppercase[: len(options) or max(10, ord(letter) - 64)])
-        offered = [_letters(each, letters, options, True) for each in set(marked(text))]
-        return float(set().union(*offered or [_letters(text, letters, options, False)]) == {letter})
-
-    def _key(self, task: Task) -> tuple[str, list[str]]:
-        answer, options = answer_of(task, self.name), column(task, "choices", "options")
-        options = options.get("text", list(options.values())) if isinstance(options, dict) else options
-        options = list(map(str, options[:26])) if isinstance(options, list | tuple) else []
-        options = options or [
-            str(task_option) for name in "abcdefgh" if (task_option := column(task, name)) is not None
-        ]
-        if type(answer) is int and 0 <= answer < (len(options) or 26):
-            return chr(65 + answer), options
-        said, named = (marked(str(answer)) or [str(answer)])[-1].strip(), str(answer) in options
-        letter = re.fullmatch(r"\(?([A-Za-z])[.)]?|\(?([A-Z])[.)] .*", said)
-        key = (letter[1] or letter[2]).upper() if letter else ""
-        if letter and not (named and (letter[2] or ord(key) - 65 >= len(options))):
-            return key, options
-        if named:
-            return chr(65 + options.index(str(answer))), options
-        if normalised(str(answer)) in (plain := list(map(normalised, options))):
-            return chr(65 + plain.index(normalised(str(answer)))), options
-        raise BadTask(f"the answer is {answer!r:.60}. Make it a letter, a whole number from 0, or one of its choices.")
-
-
-def _letters(text: str, letters: set[str], options: list[str], is_marked: bool) -> set[str]:
-    """Those that a text chooses. In prose, A and I are also words."""
-    if bare := re.fullmatch(r"\W*([a-zA-Z])\W*", text):
-        return {bare[1].upper()}
-    plain = normalised(text)
-    if named := {chr(65 + index) for index, option in enumerate(options) if normalised(option) == plain}:
-        return named
-    for letter, option in zip(string.ascii_uppercase, options, strict=False):
-        if len(option) > 1 and option in text:  # beside a letter or after "or", an option's text stands for its letter
-            beside = rf"(\b[A-Z][.):* ]{{1,4}}\(?|\bor ){re.escape(option)}(?=[,)*\n]|\.(?!\d)| \(| or |$)"
-            text = re.sub(beside, rf"\1 {letter} ", text)
-    text = _ARTICLE.sub("", text.replace("_", " "))
-    found = [match for match in _LETTER.finditer(text) if match[1].upper() in letters]
-    found = [match for match in found if not DENIED.search(text[max(match.start() - 20, 0) : match.start()])]
-    run = 1 if is_marked else len(found)
-    while run < len(found):
-        gap, rest = text[found[run - 1].end() : found[run].start()], text[found[run].end() : found[run].end() + 2]
-        if not hedges(gap) and (re.search(r"\w", gap.replace("and", "")) or (". " in gap and re.match(" [a-z]", rest))):
-            break
-        run += 1
-    return {match[1].upper() for match in found[:run]}
 
 
 class Format(Reward):

@@ -1,0 +1,119 @@
+"""The notation of a final answer: one spelling for each sign, and a formula's separate values and units."""
+
+import re
+import unicodedata
+from collections.abc import Collection
+
+from burnish.rewards.numbers import NUMBER, SCALES
+
+SCALE = "|".join(name for name in SCALES if name.isalpha())
+SYMBOL = r"[kcm]?[mgl]|[km]?[LJWV]|[shNKCF]|ms|Hz|Pa|hrs?|ft|in|yd|mi|lbs?|oz|sq|cu|mph|kph|min|sec|st|nd|rd|th"
+TEXT = re.compile(r"\\text\{([^{}]*)\}")
+_SUPERSCRIPTS = str.maketrans("⁰¹²³⁴⁵⁶⁷⁸⁹⁻", "0123456789-")
+_SIGNS = {"\u2212": "-", "\u2013": "-", "\xd7": r" \times ", "·": r" \cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty "}
+_SIGNS |= {"≈": "=", "≤": r" \le ", "≥": r" \ge ", "°": "", "\xa0": " ", "\u202f": " ", "\u2009": " ", "\r": ""}
+_SIGNS |= {"≠": r" \ne ", "±": r" \pm ", "\uff1a": ":", "\uff0c": ",", "、": ",", "。": ". ", "或": " or "}
+_SIGNS |= {part: " " + unicodedata.normalize("NFKC", part).replace("\u2044", "/") for part in "½⅓⅔¼¾⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"}
+_SIGNS |= {"<=": r" \le ", ">=": r" \ge ", " != ": r" \ne ", " and a half": " 1/2", r"\%": "%", r"\approx": "="}
+_SIGNS |= {r"\dfrac": r"\frac", r"\tfrac": r"\frac"}
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's calculator
+        (r"(\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))", r"\1,"),
+        (r"\{,\}(?=\d)", "."),
+        (r"\\(?:left|right|displaystyle)(?![a-z])|\\[!$]|\^ ?\\circ|\^ ?\{\\circ\}|\\degree|[€£¥₹]", ""),
+        (r"(?:Rs\.?|USD|EUR|GBP|INR|CHF) ?(?=\d)", ""),
+        (r"\\(?<!\\\\)[,;: ]|\\q?quad|\\(?:begin|end)\{(?:align|equation|gather)[a-z]*\*?\}|\t|~", " "),
+        (r"\\(?:text[a-z]{0,6}|mbox|mathrm) ?\{", r"\\text{"),
+        (r"\\text\{([ie%]|[^{}a-zA-Z]{1,99})\}|\\mathbf\{([^{}]{1,99})\}", r"\1\2"),
+        (r"_\{\\text\{ ?(\w+) ?\}\}|_\\text\{(\w+)\}", r"_{\1\2}"),
+        (rf"\\text\{{ ?({SCALE})\b", r" \1 \\text{"),
+        (r"\\\\\s{0,9}& ?=|& ?=", "="),
+        (r"\^\{\\text\{(?:st|nd|rd|th)\}\}|\^\\text\{(?:st|nd|rd|th)\}", ""),
+        (r"  +", " "),
+        (r"[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+", lambda power: f"^{{{power[0].translate(_SUPERSCRIPTS)}}}"),
+        (r"\*\*(?:(?<=[\d)]..)|(?<=\b[a-z]..))(?=[\d(])", "^"),
+        (r"(?:√|sqrt(?<![\\\w]sqrt)) ?(?:\(([^()]{1,99})\)|(\d+))", lambda root: rf"\sqrt{{{root[1] or root[2]}}}"),
+        (r"∛ ?(\d+)", r"\\sqrt[3]{\1}"),
+        (r"\^\(([^()]{1,99})\)|\^(-?\d+)", r"^{\1\2}"),
+        (r"_(?<=\d_)(\d+)", r"_{\1}"),
+        (r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|log|ln|exp)\b", r"\\\1"),
+    )
+]
+_DELIMITER = re.compile(r"\$|(?<!\\)\\[()\[\]]")
+_CONJUNCTION = re.compile(r"\$,\$|,? ?(?:\\text\{ ?(?:,|,? ?or|,? ?and) ?\}|(?<![\\\w])(?:or|and)\b)")
+_PUNCTUATION = re.compile(rf"(?P<open>[(\[{{]|\\langle)|(?P<close>[)\]}}]|\\rangle)|{NUMBER}|(?P<comma>[,;])")
+_WITH_UNIT = re.compile(
+    rf"(?P<value>.*?(?:[\d}})%]|\\pi)(?: ?(?:{SCALE}))?+) ?"
+    rf"(?P<unit>(?:(?:\\text\{{[^{{}}\d]*\}}|(?:{SYMBOL})\b|(?<=[ /])[^\W\d_]{{3,20}}+|[^\x00-\u2fff]++)"
+    r"(?:\^\{-?\d\})?+[ /.]{0,3}+(?:\\cdot ?)?+){1,5}+)"
+)
+_NOT_A_UNIT = re.compile(
+    r"(?i)\b(?:or|not|least|most|than|max\w*|mini\w*|plus|minus|factorial|[ap]\.?m|abc|xyz|half|halves|thirds?)\b"
+    r"|^(?:squared|cubed)$|,"
+)
+_PROSE = re.compile(
+    r"(?:^|[\s(*])(?:[a-zA-Z]{4,}+|(?i:no|yes|not|all|any|for|if|is|of|to|at|in|or|and|the|odd|so|it|be|[ap]\.?m))"
+    r"(?:$|[\s.,:;!?)*'])|[^\x00-\x7f]{2}|(?:^|\s)[a-zA-Z]{2,3} [a-z]{2}"
+)
+
+
+def tidy(text: str) -> str:
+    """Return the text with LaTeX for its signs, and without spacing commands, currencies and degree signs."""
+    for sign, latex in _SIGNS.items():
+        text = text.replace(sign, latex)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def split(formula: str) -> list[str]:
+    """Return the values that a tidy formula lists with commas, "and" or "or", outside any brackets."""
+    if whole := TEXT.fullmatch(formula.strip()):
+        formula = whole[1]
+    if "=" in formula:
+        formula = re.split(r"(?:\\text\{ ?)?(?:for all|\\forall)\b", formula)[0]
+    formula = _DELIMITER.sub("", _CONJUNCTION.sub(", ", formula))
+    values, start, depth = [], 0, 0
+    for mark in _PUNCTUATION.finditer(formula):
+        depth += (mark.lastgroup == "open") - (mark.lastgroup == "close")
+        if mark.lastgroup == "comma" and not depth:
+            values.append(formula[start : mark.start()])
+            start = mark.end()
+    values = [value.strip().strip("*`").removesuffix(".").strip() for value in [*values, formula[start:]]]
+    return [re.sub(r"^[a-zA-Z] ?\\in\b ?", "", value) for value in values if value]
+
+
+def without_unit(value: str, variables: Collection[str] | None) -> tuple[str, str]:
+    """Return a value and its unit apart.
+
+    What is set as text is a unit. So are bare letters such as "cm", unless they are all among the `variables`; None
+    says that any letter may be a variable.
+    """
+    if not (found := _WITH_UNIT.fullmatch(value)):
+        return value, ""
+    unit = TEXT.sub(r"\1", found["unit"]).strip()
+    bare = set(re.findall("[a-zA-Z]", TEXT.sub("", found["unit"]).replace(r"\cdot", "")))
+    is_variable = bare and (variables is None or bare <= set(variables))
+    return (value, "") if is_variable or _NOT_A_UNIT.search(unit) else (found["value"], unit)
+
+
+def variables_of(text: str) -> set[str]:
+    """Return the letters of a formula that are neither in a command, in text nor in a number's exponent."""
+    return set(re.findall("[a-zA-Z]", re.sub(rf"\\(?:text|begin|end)\{{[^{{}}]*\}}|\\[a-zA-Z]+|{NUMBER}", "", text)))
+
+
+def has_prose(text: str) -> bool:
+    """Return whether a tidy text has words outside its \\text commands. Letters beside an operator are a product."""
+    return _PROSE.search(re.sub(r" ?([+/^=_<>]| - | \* ) ?", "+", TEXT.sub("1", text))) is not None
+
+
+def unwrapped(text: str) -> str:
+    """Return a tidy text with the words of its \\text commands in their place."""
+    return re.sub(" +", " ", TEXT.sub(r" \1 ", text)).strip()
+
+
+def squeezed(formula: str) -> str:
+    """Return a formula without the spaces and the text commands that do not change its meaning."""
+    return re.sub(r"\s(?!\d)|(?<!\d)\s", "", TEXT.sub(r"\1", formula))
