@@ -73,7 +73,8 @@ class Choice(Reward):
 
 def _options(task: Task) -> tuple[list[str], list[str]]:
     """Return the text of each option, and the labels that the row gives them, as ARC's rows do."""
-    options, labels = as_data(column(task, "choices", "options")), []
+    options = as_data(column(task, "choices", "options"))
+    labels: list[Any] = []
     if isinstance(options, dict):
         labels = options.get("label", []) if "text" in options else list(options)
         options = options.get("text", list(options.values()))
