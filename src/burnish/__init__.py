@@ -1,5 +1,10 @@
 """Post-train language models with reinforcement learning."""
 
+import sys
+
+if sys.platform == "win32":
+    raise ImportError("burnish runs on Linux and macOS. On Windows, install it inside WSL: `wsl --install`.")
+
 from burnish import envs, rewards, tools
 from burnish.api import dry_run, evaluate, train
 from burnish.chat.chat import Chat

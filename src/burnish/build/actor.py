@@ -11,7 +11,7 @@ from burnish.build.clustering import has_ranks, spawn_replicas, spawn_workers
 from burnish.build.engines import open_engines
 from burnish.build.inputs import Inputs
 from burnish.build.playing import open_codec, open_player
-from burnish.build.sampling import bound_cache, embed, load_policy, open_shelf
+from burnish.build.sampling import bound_cache, embed, load_policy, open_files, open_shelf
 from burnish.chat.codec import Codec
 from burnish.cluster.remote import Spawn
 from burnish.cluster.rollouts import Replica
@@ -60,7 +60,7 @@ class Actor:
 
 def open_model(config: Config, inputs: Inputs) -> tuple[ModelFiles, Codec]:
     """Everything that can be checked without the weights."""
-    files = ModelFiles.open(config.model, config.vision)
+    files = open_files(config)
     codec = open_codec(files, config.chat)
     asked = (tasks for tasks in inputs.train + inputs.held_out if inputs.scoring[tasks.domain].asks_prompt)
     _check_prompts_fit((row for tasks in asked for row in tasks.suspects()), codec, files.context_length)

@@ -10,6 +10,7 @@ import torch
 
 from burnish.build.hardware import choose_hardware, compute_dtype, memory_needs
 from burnish.build.playing import open_codec
+from burnish.build.sampling import open_files
 from burnish.chat.codec import Codec, Frame
 from burnish.chat.controls import BREAK
 from burnish.chat.history import CAUSES, Hints, NotExtended
@@ -31,7 +32,7 @@ RANK = 16  # of the adapters whose memory is given, unless another is asked for
 
 
 def check_model(config: Config, display: Display) -> None:
-    files, config = ModelFiles.open(config.model, config.vision), choose_hardware(config, Display(quiet=True))
+    files, config = open_files(config), choose_hardware(config, Display(quiet=True))
     codec = open_codec(files, config.chat)
     sight = "; it sees pictures" * (files.processor is not None)
     context = f", a context of {files.context_length:,} tokens" if files.context_length else ""

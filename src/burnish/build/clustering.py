@@ -10,7 +10,7 @@ from typing import Any
 from burnish.build.functions import build_scoring
 from burnish.build.hardware import choose_hardware, using_hardware
 from burnish.build.playing import open_codec, open_player
-from burnish.build.sampling import open_replica
+from burnish.build.sampling import open_files, open_replica
 from burnish.cluster.ray import Cluster
 from burnish.cluster.remote import Spawn
 from burnish.cluster.rollouts import Replica, Restored, Worker, Workers
@@ -20,7 +20,6 @@ from burnish.core.threads import Compute
 from burnish.core.workers import cores
 from burnish.display.display import Display
 from burnish.kernels.device import device_of, refuse_named_gpu, wants_gpu
-from burnish.models.files import ModelFiles
 from burnish.samplers.pool import Pool
 
 CHOSEN = ("device", "precision", "threads", "kernels")
@@ -118,6 +117,6 @@ def _worker_process(config: Config, replicas: list[Replica], _: Compute, stack: 
     scoring = {name: build_scoring(name, domain) for name, domain in config.whole_domains().items()}
     for built_in in (built_in for each in scoring.values() for built_in in each.built_in):
         built_in.prepare()
-    files = ModelFiles.open(config.model, config.vision)
+    files = open_files(config)
     rules = {name: each.rules for name, each in scoring.items()}
     return Worker(open_player(config, rules, files, open_codec(files, config.chat), stack)(Pool(replicas)))

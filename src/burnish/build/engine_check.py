@@ -13,7 +13,7 @@ import torch
 
 from burnish.build.engines import open_engines, prompt_ids, tolerance
 from burnish.build.hardware import choose_hardware
-from burnish.build.sampling import open_shelf
+from burnish.build.sampling import open_files, open_shelf
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Weights
@@ -34,7 +34,7 @@ LONG_REPLY = 512
 
 
 def examine(config: Config, display: Display) -> None:
-    files, compute = ModelFiles.open(config.model, config.vision), Compute()
+    files, compute = open_files(config), Compute()
     config = choose_hardware(config.model_copy(update={"kernels": "torch"}), display)
     with ExitStack() as stack:
         try:

@@ -1,6 +1,7 @@
 """Wiring vLLM and SGLang as samplers."""
 
 import os
+import shlex
 from contextlib import ExitStack
 
 import torch
@@ -47,8 +48,13 @@ def open_engines(
         _check_broadcast(settings.kind, device, needs)
     limits = Limits(config.cluster.restarts, allow_connections(len(settings.url) or 1))
 
+    if files.source.revision:  # Both engines call it so.
+        settings = settings.model_copy(
+            update={"args": shlex.join(["--revision", files.source.revision]) + " " + settings.args}
+        )
+
     def open_one(server: Server) -> RemoteSampler:
-        launcher = None if settings.url else Launcher(server, settings, needs, files.name, device.index or 0)
+        launcher = None if settings.url else Launcher(server, settings, needs, files.source.path, device.index or 0)
         if launcher is not None:
             stack.callback(launcher.close)
         dtype = getattr(torch, needs.dtype)

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from burnish.build.hardware import DTYPES
 from burnish.build.kinds import wiring
+from burnish.build.sampling import open_files
+from burnish.chat.settings import ChatSettings
 from burnish.config.schema import Config
 from burnish.config.stored import stored_layer
 from burnish.config.validate import validate
@@ -16,6 +18,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.figures import merit
 from burnish.models.files import ModelFiles
 from burnish.models.lora import Adapters
+from burnish.models.settings import LoraSettings
 from burnish.models.writing import write_trained
 from burnish.store import durable
 from burnish.store.chain import check_base
@@ -52,7 +55,7 @@ def export(
             wiring(config.kind).write_checkpoint(folder, step, partial, **{"adapter": True} if adapter else {})
         elif adapter:
             _, adapters, trained = _read_adapter(folder, config, step)
-            adapters.write({name: weight.to(DTYPES[dtype]) for name, weight in trained.items()}, partial)
+            adapters.export({name: weight.to(DTYPES[dtype]) for name, weight in trained.items()}, partial)
         else:
             _write_model(folder, config, step, partial, DTYPES[dtype])
     return step
@@ -99,7 +102,8 @@ def _write_model(folder: RunFolder, config: Config, step: int, to: Path, dtype: 
         return write_trained(files, {}, to, dtype, lambda name, base: adapters.merged(name, base, trained))
     if not model_step:
         check_base(folder, config.model)
-    files = ModelFiles.open(str(folder.model) if model_step else config.model, config.vision)
+    written = {"model": str(folder.model), "chat": ChatSettings(), "lora": LoraSettings()}  # It has those within it.
+    files = open_files(config.model_copy(update=written) if model_step else config)
     if step == model_step:
         return write_trained(files, {}, to, dtype)
     shapes = {name: weight.shape for name, weight in files.skeleton.named_parameters(remove_duplicate=False)}
@@ -108,6 +112,6 @@ def _write_model(folder: RunFolder, config: Config, step: int, to: Path, dtype: 
 
 
 def _read_adapter(folder: RunFolder, config: Config, step: int) -> tuple[ModelFiles, Adapters, dict[str, Tensor]]:
-    files = ModelFiles.open(config.model, config.vision)
+    files = open_files(config)
     adapters = Adapters(files, config.lora)
     return files, adapters, dict(Checkpoints(folder.checkpoints).weights(step, adapters.shapes, adapters.shapes))

@@ -20,7 +20,7 @@ from burnish.build.hardware import (
     round_budget,
     using_hardware,
 )
-from burnish.build.sampling import load_policy, tuning, write_adapter, write_merged
+from burnish.build.sampling import load_policy, open_files, tuning, write_adapter, write_merged
 from burnish.cluster.learners import LearnerProxy
 from burnish.cluster.remote import Spawn
 from burnish.cluster.starting import spawn_ranks
@@ -61,7 +61,7 @@ ACTIVATION_SHARE = 0.7  # of the memory left beside the weights, their gradient 
 GATHERED_COPIES = 4  # of a rank's weights that are in use: the weights, their gradient, and a buffer for each
 RANKS_NEED = {"model", "teacher", "seed", "precision", "threads", "kernels", "cluster"}
 RANKS_NEED |= {"rollout", "optim", "loss", "advantage", "critic", "learner"}
-RANKS_NEED |= {"method", "dpo", "distill", "lora", "vision", "experts"}
+RANKS_NEED |= {"method", "dpo", "distill", "lora", "vision", "experts", "chat"}
 
 
 @dataclass(frozen=True)
@@ -116,9 +116,10 @@ def open_companions(config: Config, files: ModelFiles) -> dict[Role, ModelFiles]
     kl = config.loss.kl
     companions: dict[Role, ModelFiles] = {"reference": files} if kl.coef and kl.target == "reference" else {}
     named: dict[Role, str | None] = {"teacher": config.teacher, "critic": config.critic.model}
+    vision = config.vision if files.processor else None
     for role, name in named.items():
         if name is not None:
-            companions[role] = ModelFiles.open(name, config.vision if files.processor else None)
+            companions[role] = ModelFiles.open(name, vision, first_format=files.first_format)
             _check_companion(role, companions[role], files, config)
     return companions
 
@@ -188,7 +189,7 @@ def _load_rank(
 ) -> tuple[TreeLearner, Any]:
     """With this rank's part of every model."""
     stack.enter_context(using_hardware(config))
-    files = ModelFiles.open(config.model, config.vision)
+    files = open_files(config)
     companions = open_companions(config, files)
     team.agreed(partial(check_memory, config, files, companions, team.neighbours))
     load = partial(_load_shard, config, team)

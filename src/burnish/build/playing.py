@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
 from burnish.chat.codec import Codec
-from burnish.chat.settings import ChatSettings
+from burnish.chat.settings import TEMPLATE_ARGUMENT, ChatSettings
 from burnish.chat.stage import Venue
+from burnish.chat.template import variables_of
 from burnish.config.schema import Config
 from burnish.core.protocols import Sampler
 from burnish.gateway.server import Gateway
@@ -15,8 +16,12 @@ from burnish.rollout.player import Player
 
 
 def open_codec(files: ModelFiles, settings: ChatSettings) -> Codec:
-    plain_tools = settings.tool_format == "text"
-    return Codec(files.tokenizer, files.stop_ids, settings.template_kwargs, plain_tools, files.processor)
+    """Return the codec of a model that `open_files` has opened, and that therefore has any template that was given."""
+    variables = {name: value for name, value in settings.template_kwargs.items() if name != TEMPLATE_ARGUMENT}
+    if files.first_format and variables:  # Such a run was let through with variables that changed nothing.
+        used = variables_of(files.tokenizer.chat_template or "")
+        variables = {name: value for name, value in variables.items() if name in used}
+    return Codec(files.tokenizer, files.stop_ids, variables, settings.tool_format == "text", files.processor)
 
 
 def open_player(

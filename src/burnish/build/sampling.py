@@ -1,6 +1,7 @@
 """Wiring whatever samples in this process, and the way by which weights reach samplers in others."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -31,6 +32,18 @@ from burnish.store.weights import Shelf, write_weights
 
 LOGIT_COPIES = 3  # that drawing a token holds at once
 PREFILL_WIDTHS = 32  # numbers in fp32 that a token of a prompt holds at once, in widths of the residual stream
+
+
+def open_files(config: Config) -> ModelFiles:
+    """Open the run's model. Every process of a run does so here, so that all have the same prompts and weights."""
+    first_format = getattr(config, "tasks_format", 2) == 1
+    files = ModelFiles.open(config.model, config.vision, config.chat.given_template, first_format)
+    if config.lora.rank is None or first_format:
+        return files
+    if config.method not in ("sft", "distill"):  # Any stop token will do, and the start is best left as it is.
+        return replace(files, must_learn=(files.stop_ids,))
+    taught = {files.end_of_turn, files.tokenizer.eos_token_id}  # after a message, and after plain text
+    return replace(files, must_learn=tuple(frozenset({id_}) for id_ in sorted(taught - {None})))
 
 
 def tuning(files: ModelFiles, config: Config, role: Role = "policy") -> Tuning | None:
@@ -84,7 +97,7 @@ def bound_cache(config: Config, sampler: EmbeddedSampler) -> Config:
 
 def open_replica(config: Config, folder: Path, compute: Compute, stack: ExitStack) -> tuple[Sampler, Shelf]:
     """A sampler that holds weights of its own."""
-    files = ModelFiles.open(config.model, config.vision)
+    files = open_files(config)
     shelf = open_shelf(config, files, folder)
     if config.sampler.kind != "embedded":
         return Pool(open_engines(config, files, compute, shelf, stack)), shelf
@@ -103,12 +116,13 @@ def open_shelf(config: Config, files: ModelFiles, folder: Path) -> Shelf:
     def write_base(path: Path) -> None:
         write(dict(load_frozen(files, torch.device("cpu"), compute_dtype(config)).named_parameters()), path)
 
-    return Shelf(folder, Adapters(files, config.lora).write, None if config.sampler.fp8 == "off" else write_base)
+    as_stored = config.sampler.fp8 == "off" and not (files.new_rows or files.has_adapter)
+    return Shelf(folder, Adapters(files, config.lora).write, None if as_stored else write_base)
 
 
 def write_adapter(files: ModelFiles, config: Config, adapter: Weights, folder: Path) -> None:
     """A folder that peft loads."""
-    Adapters(files, config.lora).write(adapter, folder)
+    Adapters(files, config.lora).export(adapter, folder)
 
 
 def write_merged(files: ModelFiles, config: Config, adapter: Weights, folder: Path) -> None:

@@ -6,7 +6,7 @@ import itertools
 from burnish.build.actor import describe
 from burnish.build.hardware import check_memory, choose_hardware, using_hardware
 from burnish.build.playing import open_codec
-from burnish.build.sampling import bound_cache, embed, load_policy
+from burnish.build.sampling import bound_cache, embed, load_policy, open_files
 from burnish.chat.stage import Stage, Venue
 from burnish.chat.turn import Answer, Turn
 from burnish.config.schema import Config
@@ -16,7 +16,6 @@ from burnish.core.seeds import derive_seed
 from burnish.core.threads import Compute, Stop
 from burnish.display.display import Display
 from burnish.gateway.server import Gateway
-from burnish.models.files import ModelFiles
 
 
 class Forgetful:
@@ -34,7 +33,7 @@ class Forgetful:
 
 def run_server(config: Config, display: Display) -> None:
     """Until a signal."""
-    files = ModelFiles.open(config.model, config.vision)
+    files = open_files(config)
     codec = open_codec(files, config.chat)
     config, compute, stop = choose_hardware(config, display), Compute(), Stop()
     check_memory(config, files)

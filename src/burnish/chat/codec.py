@@ -1,6 +1,5 @@
 """From messages to ids, and from sampled ids to text, with a model's own tokenizer and template."""
 
-import logging
 import re
 import secrets
 from collections.abc import Collection, Mapping, Sequence
@@ -12,14 +11,13 @@ from typing import Any
 from burnish.chat.controls import BREAK, Controls
 from burnish.chat.messages import normalised
 from burnish.chat.reply import END_THINK, THINK, read_reply
-from burnish.chat.template import Said, Template
+from burnish.chat.template import Said, Template, variables_of
 from burnish.chat.turn import Refused
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.media import Picture, Placed, Processor, keyed
 from burnish.core.parts import pictures_in
 from burnish.core.records import Call, Message, Schema, text_of
 
-log = logging.getLogger("burnish")
 LONG_TEXT = 100_000
 _SEEN = f"p{secrets.token_hex(8)}p"
 MARKS = re.compile(f"{_SEEN}([0-9a-f]{{64}})")  # a picture in a prompt, by its digest
@@ -64,10 +62,15 @@ class Codec:
         self._tokenizer, self.stop_ids, self.processor = tokenizer, stop_ids, processor
         self.has_template = bool(tokenizer.chat_template)
         if template_kwargs and not self.has_template:
-            raise NoTemplate("chat.template_kwargs is set, but the model has no chat template. Remove the setting.")
-        words = set(re.findall(r"\w+", str(tokenizer.chat_template))) | {"chat_template"}
-        for name in sorted(template_kwargs.keys() - words):
-            log.warning("chat.template_kwargs sets %s, which the template never uses.%s", name, suggestion(name, words))
+            raise NoTemplate(
+                "chat.template_kwargs is set, but the model has no chat template. Remove it, or set chat.template."
+            )
+        used = variables_of(tokenizer.chat_template) if template_kwargs else set()
+        if unused := sorted(template_kwargs.keys() - used):
+            raise BurnishError(
+                f"chat.template_kwargs sets {unused[0]}, which the chat template never uses, so it would change "
+                f"nothing.{suggestion(unused[0], used) or ' Remove it.'}"
+            )
         self.template = Template(tokenizer, template_kwargs, plain_tools)
         self.controls = Controls(tokenizer, processor.reserved_ids if processor else ())
         with_start = tokenizer.encode("a", add_special_tokens=True)
@@ -77,7 +80,7 @@ class Codec:
         if not self.has_template:
             raise NoTemplate(
                 "The model has no chat template, so it cannot be given messages. "
-                "Give each prompt as plain text, or choose an instruction-tuned model."
+                "Give it one in chat.template, give each prompt as plain text, or choose an instruction-tuned model."
             )
 
     def require_sight(self) -> Processor:
@@ -194,7 +197,7 @@ class Codec:
 
 def _not_shown(messages: Sequence[Message]) -> str:
     roles = sorted({str(message["role"]) for message in messages if pictures_in([message])} - {"user"}) or ["user"]
-    fix = "Give it a template that writes each once, in chat.template_kwargs.chat_template"
+    fix = "Give it a template that writes each once, in chat.template"
     if roles != ["user"]:
         fix = "Put it in a user's message" + ', or set chat.tool_format to "text"' * ("tool" in roles)
     return f"The model's chat template cannot show an image in a message of the role {' or '.join(roles)}. {fix}."

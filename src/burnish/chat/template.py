@@ -5,7 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import date
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import Any
+
+import jinja2
 
 from burnish.chat.controls import any_of
 from burnish.chat.formats import plain
@@ -145,6 +148,14 @@ class Template:
         else:
             written.insert(0, {"role": "user", "content": instruction})
         return self._writer.write(written, (), CallStyle(), variables)
+
+
+def variables_of(template: str | Mapping[str, str]) -> set[str]:
+    """Return the names in the code of a template, or of several. Its text, its comments and attributes do not count."""
+    sources = [template] if isinstance(template, str) else template.values()
+    # Parsing would need the extensions that transformers gives Jinja.
+    tokens = [(kind, text) for each in sources for _, kind, text in jinja2.Environment().lex(each)]
+    return {text for before, (kind, text) in pairwise(tokens) if kind == "name" and before != ("operator", ".")}
 
 
 def _paragraphs(*texts: str) -> str:

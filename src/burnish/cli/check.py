@@ -7,12 +7,12 @@ from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
 from burnish.display.display import Display
 
-FOR_A_MODEL = ("precision", "device", "chat.template_kwargs", "chat.tool_format", "lora.", "vision.")
+FOR_A_MODEL = ("precision", "device", "chat.template", "chat.template_kwargs", "chat.tool_format", "lora.", "vision.")
 FOR_AN_ENGINE: tuple[str, ...] = ("out", "precision", "device", "sampler.", "lora.")
 FOR_AN_ENGINE += ("rollout.top_k", "rollout.top_p", "rollout.max_episode_tokens")
 ABOUT_A_MODEL = """\
-It reads no weights. It takes --precision, --device, --chat.template-kwargs, --chat.tool-format and the --lora and
---vision settings, as `burnish train --help` lists them."""
+It reads no weights. It takes --precision, --device, --chat.template, --chat.template-kwargs, --chat.tool-format and the
+--lora and --vision settings, as `burnish train --help` lists them."""
 ABOUT_AN_ENGINE = """\
 It compares ids and log-probabilities with plain transformers, tries stops and an abort, and changes the weights and
 puts them back. An engine at --sampler.url is left with the weights of MODEL, so do not check one that a run is using.

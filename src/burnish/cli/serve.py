@@ -19,7 +19,7 @@ _FROM_A_RUN = (
     *("rollout.temperature", "rollout.top_k", "rollout.top_p", "rollout.stop"),
     *("chat.template_kwargs", "chat.tool_format", "vision.enabled", "vision.processor"),
 )
-_OTHERS = ("model", "seed", "precision", "device", "threads", "kernels", "rollout.max_tokens")
+_OTHERS = ("model", "seed", "precision", "device", "threads", "kernels", "rollout.max_tokens", "chat.template")
 _EMBEDDED = ("sampler.max_batch", "sampler.cache_tokens")
 SERVED = tuple(name for name, _ in leaves() if name in _FROM_A_RUN + _OTHERS + _EMBEDDED or name.startswith("gateway."))
 

@@ -17,7 +17,8 @@ from burnish.core.errors import BurnishError
 from burnish.core.extras import need
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
-LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
+LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": INTERFACE, "NCCL_SOCKET_IFNAME": INTERFACE}
 EQUAL_TURNS = {"RAY_worker_niceness": "0"}  # by default its workers yield to every other program on the machine
 LONGEST_TEMP = 20  # Ray puts its sockets there, and their paths may have 107 bytes
 STORE_BYTES = 2**31

@@ -85,6 +85,8 @@ def anchor_paths(layer: Layer, base: Path) -> Layer:
 def _anchored(name: str, value: Any, base: Path) -> Any:
     if name == "domains" and isinstance(value, dict):
         return {key: anchor_paths(own, base) if isinstance(own, dict) else own for key, own in value.items()}
+    if name == "chat" and isinstance(value, dict) and isinstance(value.get("template"), str | os.PathLike):
+        return value | {"template": _anchored("model", value["template"], base)}  # It may be a file or a folder.
     if isinstance(value, dict) and (name in PARTS or (name in _SECTIONS and name != "data")):
         return anchor_paths(value, base)
     if isinstance(value, list | tuple) and (

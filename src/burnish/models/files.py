@@ -4,26 +4,41 @@ import contextlib
 import copy
 import hashlib
 import itertools
+import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
+from huggingface_hub.errors import RevisionNotFoundError
+from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from burnish.core.errors import BurnishError, first_line
+from burnish.core.extras import need
 from burnish.kernels.device import device_of
 from burnish.kernels.machine import is_out_of_memory
-from burnish.models.intercepting import intercepting
+from burnish.models.chat_template import check_template, end_of_turn, find_template
+from burnish.models.intercepting import diverting, intercepting, variable
 from burnish.models.settings import VisionSettings
+from burnish.models.source import Source
+from burnish.models.stop_rows import distinct_rows
+from burnish.models.tokenizer import TEKKEN, load_corrected, original_files, require_embeddings
 from burnish.models.vision_encoder import encoder_parameters, has_encoder
 from burnish.models.vision_processor import PictureProcessor, processor_files
+from burnish.models.whole import ask_for_plain_weights, require_every_weight, require_no_spare_tensor
+
+ADAPTER_CONFIG = "adapter_config.json"
+
+
+class _Enough(BaseException):
+    """Ends a load early. It is no Exception, since transformers would catch one."""
 
 
 @dataclass(frozen=True)
@@ -34,47 +49,81 @@ class ModelFiles:
     config: Any
     tokenizer: Any
     stop_ids: frozenset[int]
-    generation: Any = None
+    generation: Any  # its eos_token_id holds all of the stop tokens
+    source: Source
     processor: PictureProcessor | None = None  # None for a model that reads only text
     train_encoder: bool = False
     unread: Mapping[str, str] = field(default_factory=dict)  # the files of a processor that is only passed on
+    tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)  # those that transformers does not save
+    own_template: Any = None  # the one that the model came with
+    end_of_turn: int | None = None  # the stop token with which the template ends a reply
+    must_learn: tuple[frozenset[int], ...] = ()  # Adapters must be able to learn one stop token of each of these sets.
+    first_format: bool = False  # whether it is read as a stored run of the first format read it
 
     @classmethod
-    def open(cls, name: str, vision: VisionSettings | None = None) -> "ModelFiles":
-        _check_folder(name)
-        vision = vision or VisionSettings()
+    def open(
+        cls, name: str, vision: VisionSettings | None = None, template: str | None = None, first_format: bool = False
+    ) -> "ModelFiles":
+        """Read all but the weights. A `template`, as chat.template gives it, takes the place of the model's own."""
+        source, vision = Source.named(name), vision or VisionSettings()
+        _check_folder(source)
         with reading_model(name):
-            config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-            processor = PictureProcessor(name, config, vision.processor) if _sees(name, config, vision) else None
-            tokenizer = (
-                processor.tokenizer if processor else AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            )
-            unread = processor_files(name) if processor is None and has_encoder(config) else {}
-        if not tokenizer.encode("a 1", add_special_tokens=False):
-            raise BurnishError(f"The model {name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
-        declared = [getattr(source, "eos_token_id", None) for source in (config, config.get_text_config(), tokenizer)]
-        generation = None
-        with contextlib.suppress(OSError):  # many models have no generation config
-            generation = GenerationConfig.from_pretrained(name)
-            declared.append(generation.eos_token_id)
-        stop_ids = {id_ for ids in declared for id_ in (ids if isinstance(ids, list) else [ids]) if id_ is not None}
-        return cls(name, config, tokenizer, frozenset(stop_ids), generation, processor, vision.train_encoder, unread)
+            config = _read_config(name, source)
+            processor = None
+            if _sees(name, config, vision):
+                processor = PictureProcessor(source, config, vision.processor, fix_pattern=not first_format)
+                tokenizer = processor.tokenizer
+            else:
+                tokenizer = load_corrected(partial(source.load, AutoTokenizer), fix_pattern=not first_format)
+            unread = processor_files(source) if processor is None and has_encoder(config) else {}
+            originals, own_template = original_files(source), tokenizer.chat_template
+            if not tokenizer.encode("a 1", add_special_tokens=False):
+                raise BurnishError(f"The model {name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
+            if not first_format:
+                _forget_default_eos(source, config, tokenizer.eos_token_id)
+            generation = _read_generation(source, config)
+            stops = _declared_stops(generation, config, config.get_text_config(), tokenizer)
+            if template is not None:
+                tokenizer.chat_template = find_template(template)
+                originals.pop(TEKKEN, None)  # Where transformers can read that file, it ignores any template.
+        if template is not None and not first_format:
+            check_template(tokenizer, stops)
+        end = None if first_format else end_of_turn(tokenizer, stops)
+        stops += [end] if end is not None and end not in stops else []
+        generation.eos_token_id = stops if stops[1:] else next(iter(stops), None)
+        files = cls(
+            *(name, config, tokenizer, frozenset(stops), generation, source),
+            processor=processor,
+            train_encoder=vision.train_encoder,
+            unread=unread,
+            tokenizer_files=originals,
+            own_template=own_template,
+            end_of_turn=end,
+            first_format=first_format,
+        )
+        if not first_format and len(tokenizer) > getattr(config.get_text_config(), "vocab_size", 0):
+            require_embeddings(name, tokenizer, len(files.skeleton.get_input_embeddings().weight), stops)
+        return files
 
     @property
     def context_length(self) -> int | None:
         text = self.config.get_text_config()
-        rope = getattr(text, "rope_parameters", None) or {}
+        rope, longest = getattr(text, "rope_parameters", None) or {}, getattr(text, "max_position_embeddings", None)
         if rope.get("rope_type") == "longrope":
             # Beyond this, every position's rotation depends on the longest sequence in the batch.
             return rope.get("original_max_position_embeddings") or text.original_max_position_embeddings
-        return getattr(text, "max_position_embeddings", None)
+        if rope.get("rope_type") == "yarn" and rope.get("factor") and longest:
+            # Model cards have users add YaRN to a config, and leave max_position_embeddings as it was.
+            return max(longest, int(rope["factor"] * (rope.get("original_max_position_embeddings") or longest)))
+        return longest
 
     def detokenise(self, ids: list[int]) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def fingerprint(self) -> str:
         """Of what turns tasks into ids and ends a reply."""
-        parts = sorted(self.tokenizer.get_vocab().items()), self.tokenizer.chat_template, sorted(self.stop_ids)
+        template = self.own_template if self.first_format else self.tokenizer.chat_template
+        parts = sorted(self.tokenizer.get_vocab().items()), template, sorted(self.stop_ids)
         return hashlib.sha256(repr(parts).encode()).hexdigest()
 
     def count_parameters(self) -> int:
@@ -102,18 +151,85 @@ class ModelFiles:
 
         as_read = device_of(device).in_host_memory and not narrow
         placing = contextlib.nullcontext() if as_read else intercepting(type(self.skeleton), place)
-        with reading_model(self.name), placing:
-            # Left to itself, transformers would fetch kernels from the hub for a model that is on a GPU.
-            loaded: Any = self._loader.from_pretrained(
-                self.name, trust_remote_code=False, use_kernels=False, output_loading_info=True, **self._as_trained
-            )
-        network, report = loaded
-        if missing := sorted(report["missing_keys"]):
-            raise BurnishError(
-                f"The model {self.name} lacks {len(missing)} of its weights, such as {missing[0]}. "
-                "Choose a complete causal language model."
-            )
+        rows, network = self.new_rows, self._read(placing)
+        for id_, row in rows.items():
+            network.get_output_embeddings().weight.data[id_] = row
         return self._prepared(network.to(device))
+
+    def divert_weights(self, take: Callable[[str, Tensor], None]) -> Any:
+        """Hand each of `load_network`'s weights to `take`, in fp32, and return a network that has only the buffers."""
+        rows = self.new_rows
+
+        def take_with_rows(name: str, weight: Tensor) -> None:
+            if rows and self._is_head(name):
+                weight = weight.index_copy(0, torch.tensor(list(rows)), torch.stack(list(rows.values())))
+            take(name, weight)
+
+        return self._read(diverting(type(self.skeleton), take_with_rows))
+
+    @cached_property
+    def new_rows(self) -> dict[int, Tensor]:
+        """The rows of the output head, by id, that are replaced as it loads, so that `must_learn` can be learnt."""
+        rows: dict[int, Tensor] = {}
+
+        def look(name: str, weight: Tensor) -> None:
+            if self._is_head(name):
+                rows.update(distinct_rows(weight, self.must_learn))
+                raise _Enough
+
+        if self.must_learn:
+            with contextlib.suppress(_Enough):
+                self._read(diverting(type(self.skeleton), look))
+        return rows
+
+    @cached_property
+    def has_adapter(self) -> bool:
+        """Whether an adapter lies beside the weights. Plain transformers applies it, so it is part of the model."""
+        with reading_model(self.name):
+            return self.source.find(ADAPTER_CONFIG) is not None
+
+    def _is_head(self, name: str) -> bool:
+        return self.skeleton.get_parameter(name) is self.skeleton.get_output_embeddings().weight
+
+    def _read(self, watching: AbstractContextManager[None]) -> Any:
+        """Return the network with its weights, each of which is loaded within `watching`."""
+        if not self.has_adapter:
+            return self._read_from(self.source, watching)
+        merged = self._merged_with_adapter()
+        with reading_model(self.name), watching:
+            return type(merged).from_pretrained(
+                None, config=merged.config, state_dict=merged.state_dict(), **self._as_trained
+            )
+
+    def _read_from(self, source: Source, watching: AbstractContextManager[None], **options: Any) -> Any:
+        with reading_model(self.name), watching:
+            network, report = source.load(
+                self._loader,
+                config=copy.deepcopy(self.config),
+                use_kernels=False,  # or it would fetch some from the hub for a model that is on a GPU
+                output_loading_info=True,
+                ignore_mismatched_sizes=True,  # so that they are in the report
+                **self._as_trained,
+                **options,
+            )
+        require_every_weight(self.name, report)
+        if not self.first_format:
+            require_no_spare_tensor(self.name, report, has_encoder(self.config) and not has_encoder(network.config))
+        return network
+
+    def _merged_with_adapter(self) -> Any:
+        """Return the whole model in host memory, with the adapter of its folder merged into it."""
+        peft, source = need("peft", "lora", f"The adapter in {self.name}"), self.source
+        with reading_model(self.name):
+            if source.is_folder:
+                # transformers has no switch for leaving the adapter out, so it is told to look where there is none.
+                base = self._read_from(source, contextlib.nullcontext(), adapter_kwargs={"subfolder": "no-adapter"})
+            else:
+                # A repository's own weights are often merged already, so transformers too takes the adapter's base.
+                named = json.loads(Path(str(source.find(ADAPTER_CONFIG))).read_text())["base_model_name_or_path"]
+                base = ModelFiles.open(named).load_network(torch.device("cpu"))
+            adapted = peft.PeftModel.from_pretrained(base, source.path, revision=source.revision, torch_device="cpu")
+            return adapted.merge_and_unload()
 
     @property
     def _loader(self) -> Any:
@@ -143,8 +259,7 @@ class ModelFiles:
                 network.save_pretrained(folder)
             finally:
                 network.generation_config = generation
-            generation.to_json_file(folder / "generation_config.json")
-            self._save_tokenizer(folder)
+            self.save_tokenizer(folder)
 
     def as_published(self, weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
         """Under the names of the family's own checkpoints, in which experts, say, are stored one by one."""
@@ -160,17 +275,56 @@ class ModelFiles:
             part.dtype = dtype
         with quiet_transformers():
             config.save_pretrained(folder)
-            self._save_tokenizer(folder)
-            if self.generation is not None:
-                self.generation.to_json_file(folder / "generation_config.json")
+            self.save_tokenizer(folder)
 
-    def _save_tokenizer(self, folder: Path) -> None:
+    def save_tokenizer(self, folder: Path) -> None:
+        """Write all that turns messages into ids and ends a reply: the tokenizer, its template and the stop tokens."""
+        self.generation.to_json_file(folder / "generation_config.json")
+        for name, content in self.tokenizer_files.items():
+            (folder / name).write_bytes(content)
         if self.processor is None:
             self.tokenizer.save_pretrained(folder)
         else:
             self.processor.save(folder)
         for name, text in self.unread.items() if self.unread and has_encoder(self.skeleton.config) else ():
             (folder / name).write_text(text, encoding="utf-8")
+
+
+def _read_config(name: str, source: Source) -> Any:
+    try:
+        config = source.load(AutoConfig)
+    except ValueError as error:
+        if "trust_remote_code" in str(error):
+            raise BurnishError(
+                f"The model {name} needs Python code that comes with it, and burnish never runs such code. Choose a "
+                "model that transformers itself implements; a newer release of transformers may have this one."
+            ) from error
+        raise
+    # A config may name kernels on the hub, which transformers would fetch and run.
+    config._attn_implementation = config._experts_implementation = None
+    ask_for_plain_weights(name, config)
+    return config
+
+
+def _forget_default_eos(source: Source, config: Any, eos_id: int | None) -> None:
+    """Put the tokenizer's EOS where config.json names none. The class's default is an id of some other tokenizer."""
+    written = json.loads(Path(str(source.find("config.json"))).read_text(encoding="utf-8"))
+    text = config.get_text_config()
+    for part, own in [(config, written), *[(text, written.get("text_config") or written)] * (text is not config)]:
+        if "eos_token_id" not in own and getattr(part, "eos_token_id", None) is not None:
+            part.eos_token_id = eos_id
+
+
+def _read_generation(source: Source, config: Any) -> Any:
+    if source.find("generation_config.json") is None:
+        return GenerationConfig.from_model_config(config)
+    return GenerationConfig.from_pretrained(source.path, revision=source.revision)
+
+
+def _declared_stops(*holders: Any) -> list[int]:
+    declared = [getattr(holder, "eos_token_id", None) for holder in holders]
+    ids = (id_ for each in declared for id_ in (each if isinstance(each, list) else [each]) if id_ is not None)
+    return list(dict.fromkeys(ids))
 
 
 def _is_causal(config: Any) -> bool:
@@ -209,30 +363,33 @@ def quiet_transformers() -> Iterator[None]:
             logging.enable_progress_bar()
 
 
-def _check_folder(name: str) -> None:
-    path = Path(name)
+def _check_folder(source: Source) -> None:
+    name, path = source.path, Path(source.path)
     if path.is_dir() and not (path / "config.json").is_file():
-        if (path / "adapter_config.json").is_file() or (path / "manifest.json").is_file():
+        if (path / ADAPTER_CONFIG).is_file() or (path / "manifest.json").is_file():
             raise BurnishError(
                 f"{name} holds an adapter or a checkpoint, which is not a whole model. Name the run's own folder, or "
                 "one that `burnish export RUN DEST` wrote. peft's merge_and_unload merges an adapter from elsewhere."
             )
         inner = f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
         raise BurnishError(f"The model folder {name} has no config.json. Name one that save_pretrained wrote.{inner}")
-    if not path.is_dir() and (path.is_absolute() or name.startswith(".") or name.count("/") > 1):
-        raise BurnishError(f"The model folder {name} does not exist. Set model to a folder or a hub name.")
 
 
 @contextlib.contextmanager
 def reading_model(name: str) -> Iterator[None]:
     try:
-        with quiet_transformers():
+        with quiet_transformers(), variable("USE_HUB_KERNELS", "NO"):
             yield
     except BurnishError:
         raise
     except Exception as error:
         if is_out_of_memory(error):
             raise
+        if isinstance(error.__cause__, RevisionNotFoundError):
+            repository, _, revision = name.partition("@")
+            raise BurnishError(
+                f"The model {repository} has no revision {revision}. Name one of its branches, tags or commits."
+            ) from error
         if isinstance(error, OSError) and not Path(name).is_dir():
             raise BurnishError(
                 f"The model {name} is not a folder, and could not be fetched from the Hugging Face hub. "

@@ -31,13 +31,23 @@ def intercepting(kind: type, replace: Callable[[str, nn.Parameter], nn.Parameter
             names.update((each, path) for model in models for path, each in model.named_modules())
         return replace(f"{names[module]}.{name}".lstrip("."), parameter) if module in names else None
 
-    before, os.environ[ONE_AT_A_TIME] = os.environ.get(ONE_AT_A_TIME), "1"
+    with (
+        variable(ONE_AT_A_TIME, "1"),
+        register_module_module_registration_hook(note),
+        register_module_parameter_registration_hook(intercept),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def variable(name: str, value: str) -> Iterator[None]:
+    """Set one of the environment variables by which transformers is steered."""
+    before, os.environ[name] = os.environ.get(name), value
     try:
-        with register_module_module_registration_hook(note), register_module_parameter_registration_hook(intercept):
-            yield
+        yield
     finally:
-        os.environ.pop(ONE_AT_A_TIME)
-        os.environ.update({} if before is None else {ONE_AT_A_TIME: before})
+        os.environ.pop(name, None)
+        os.environ.update({} if before is None else {name: before})
 
 
 def diverting(kind: type, take: Callable[[str, Tensor], None]) -> contextlib.AbstractContextManager[None]:

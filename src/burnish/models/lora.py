@@ -25,6 +25,7 @@ from burnish.models.settings import LoraSettings
 from burnish.store.weights import ADAPTER, ADAPTER_PREFIX
 
 T = TypeVar("T")
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # peft's name for rows that take the place of a layer's own
 
 
 class Adapters:
@@ -38,7 +39,7 @@ class Adapters:
         layers = _chosen(files, projections(network), settings.targets)
         self._transposed = not any(isinstance(layer, nn.Linear) for layer in layers.values())  # as GPT-2's are
         self.scale, self.targets = settings.alpha / settings.rank, _shortest(network, list(layers))
-        kind = type(network)
+        self._files, source, kind = files, files.source, type(network)
         causal = kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
         self._class = None if causal else {"base_model_class": kind.__name__, "parent_library": kind.__module__}
         self._config = peft.LoraConfig(
@@ -47,7 +48,8 @@ class Adapters:
             target_modules=self.targets,
             fan_in_fan_out=self._transposed,
             task_type="CAUSAL_LM" if causal else None,
-            base_model_name_or_path=str(Path(files.name).absolute()) if Path(files.name).is_dir() else files.name,
+            base_model_name_or_path=str(Path(source.path).absolute()) if source.is_folder else source.path,
+            revision=source.revision,
             inference_mode=True,
         )
         try:
@@ -82,11 +84,28 @@ class Adapters:
         return base.float() + (change.T if self._transposed else change)
 
     def write(self, adapter: Weights, folder: Path) -> None:
-        """A folder that peft, vLLM and SGLang load."""
+        """Write a folder that vLLM and SGLang load, on top of the base as `ModelFiles` loads it."""
+        self._write(adapter, copy.copy(self._config), folder)
+
+    def export(self, adapter: Weights, folder: Path) -> None:
+        """Write a folder that peft loads on top of the model's own files, with whatever the run changed in those."""
+        files, config, tensors = self._files, copy.copy(self._config), dict(adapter)
+        if rows := files.new_rows:
+            network = files.skeleton
+            head = network.get_output_embeddings().weight
+            # The first of its names is the embedding's if the two are tied, and that is where peft wants the rows.
+            layer = next(name for name, weight in network.named_parameters() if weight is head).removesuffix(".weight")
+            config.trainable_token_indices = {layer: list(rows)}
+            tensors[layer + TOKEN_ROWS] = torch.stack(list(rows.values()))
+        self._write(tensors, config, folder)
+        if files.tokenizer.chat_template != files.own_template:
+            with quiet_transformers():
+                files.save_tokenizer(folder)
+
+    def _write(self, adapter: Weights, config: Any, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         tensors = {ADAPTER_PREFIX + name: weight.cpu().contiguous() for name, weight in adapter.items()}
         save_file(tensors, folder / ADAPTER, {"format": "pt"})
-        config = copy.copy(self._config)
         config.target_modules = self.targets  # its own set has another order in each process
         config.save_pretrained(folder, auto_mapping_dict=self._class)
 

@@ -17,7 +17,6 @@ from burnish.kernels.matmul import gradient_of
 from burnish.kernels.shards import local
 from burnish.models.files import ModelFiles
 from burnish.models.frozen import freeze, narrow_weights
-from burnish.models.intercepting import diverting
 from burnish.models.lora import Tuning
 from burnish.models.policy import Holder
 from burnish.models.shrink import decoder_layers
@@ -167,8 +166,7 @@ def _fill(network: Any, files: ModelFiles, device: str, tick: Callable[[], None]
         empty.pop(names[shard], None)
         tick()
 
-    with diverting(type(network), keep_part):
-        hollow = files.load_network(torch.device("cpu"))
+    hollow = files.divert_weights(keep_part)
     if empty:
         raise ValueError(f"transformers did not hand over {min(empty)}")
     if untied := dict(hollow.named_parameters()).keys() - set(names.values()):

@@ -4,17 +4,19 @@ import inspect
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import transformers
 from torch import Tensor
 from transformers import AutoProcessor, ProcessorMixin
-from transformers.utils import cached_file
 
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.extras import need
 from burnish.core.media import Expansion, Picture
+from burnish.models.source import Source
+from burnish.models.tokenizer import load_corrected
 
 REMEMBERED = 4096  # pictures whose outlines are kept
 WHOLE_CONFIG, IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"
@@ -30,10 +32,11 @@ class Outline:
 
 
 class PictureProcessor:
-    def __init__(self, name: str, config: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, source: Source, config: Any, options: Mapping[str, Any], fix_pattern: bool = True) -> None:
+        name = source.path
         need("PIL", "vision", f"The vision-language model {name}")
-        self._name, self._stock = name, _open(name, config, options)
-        self._video = _video_settings(name) if _takes_video(type(self._stock)) else None
+        self._name, self._stock = name, load_corrected(partial(_open, source, config, **options), fix_pattern)
+        self._video = _video_settings(source) if _takes_video(type(self._stock)) else None
         self.tokenizer = self._stock.tokenizer
         self.tokenizer.chat_template = self._stock.chat_template or self.tokenizer.chat_template
         self.placeholder = str(getattr(self._stock, "image_token", None) or "")
@@ -99,21 +102,21 @@ class PictureProcessor:
 
     def save(self, folder: Path) -> None:
         """With its tokenizer and template. The settings of a video processor that was left out are passed on."""
+        self._stock.chat_template = self.tokenizer.chat_template  # which chat.template may have replaced
         self._stock.save_pretrained(folder)
         if self._video:
             (folder / VIDEO_CONFIG).write_text(json.dumps(self._video, indent=2))
 
 
-def processor_files(name: str) -> dict[str, str]:
+def processor_files(source: Source) -> dict[str, str]:
     """The text of those that a model has."""
-    quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    paths = {file: cached_file(name, file, **quietly) for file in (WHOLE_CONFIG, IMAGE_CONFIG, VIDEO_CONFIG)}
-    return {file: Path(path).read_text(encoding="utf-8") for file, path in paths.items() if path}
+    paths = {file: source.find(file) for file in (WHOLE_CONFIG, IMAGE_CONFIG, VIDEO_CONFIG)}
+    return {file: path.read_text(encoding="utf-8") for file, path in paths.items() if path}
 
 
-def _video_settings(name: str) -> Any:
+def _video_settings(source: Source) -> Any:
     """From wherever transformers would take them."""
-    files = {file: json.loads(text) for file, text in processor_files(name).items()}
+    files = {file: json.loads(text) for file, text in processor_files(source).items()}
     return files.get(WHOLE_CONFIG, {}).get("video_processor") or files.get(VIDEO_CONFIG) or files.get(IMAGE_CONFIG)
 
 
@@ -121,11 +124,11 @@ def _takes_video(kind: type[ProcessorMixin]) -> bool:
     return "video_processor" in inspect.signature(kind.__init__).parameters
 
 
-def _open(name: str, config: Any, options: Mapping[str, Any]) -> Any:
+def _open(source: Source, config: Any, /, **options: Any) -> Any:
     kind: Any = transformers.PROCESSOR_MAPPING.get(type(config), None)
     if kind is None or not _takes_video(kind):
-        return AutoProcessor.from_pretrained(name, trust_remote_code=False, **options)
-    return without_video(kind).from_pretrained(name, video_processor=None, trust_remote_code=False, **options)
+        return source.load(AutoProcessor, **options)
+    return source.load(without_video(kind), video_processor=None, **options)
 
 
 def without_video(kind: Any) -> Any:

@@ -12,7 +12,6 @@ from torch import Tensor
 from burnish.core.errors import BurnishError
 from burnish.core.on_demand import OnDemand
 from burnish.models.files import ModelFiles
-from burnish.models.intercepting import diverting
 from burnish.store.weights import INDEX, write_weights
 
 Change = Callable[[str, Tensor], Tensor]
@@ -58,8 +57,7 @@ def write_trained(
 
 
 def _each_tensor(files: ModelFiles, take: Callable[[str, Tensor], None]) -> None:
-    with diverting(type(files.skeleton), take):
-        hollow = files.load_network(torch.device("cpu"))
+    hollow = files.divert_weights(take)
     for name, tensor in hollow.state_dict(keep_vars=True).items():
         if not isinstance(tensor, torch.nn.Parameter):
             take(name, tensor)

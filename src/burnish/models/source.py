@@ -1,0 +1,41 @@
+"""Where a model's files are: in a folder, or in a repository on the hub at some revision."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import cached_file
+
+from burnish.core.errors import BurnishError
+
+
+@dataclass(frozen=True)
+class Source:
+    path: str  # a folder, or OWNER/NAME on the hub
+    revision: str | None = None
+
+    @classmethod
+    def named(cls, name: str) -> "Source":
+        """Read a folder's path, OWNER/NAME or OWNER/NAME@REVISION. A revision may hold slashes, as refs/pr/1 does."""
+        if Path(name).is_dir():
+            return cls(name)
+        path, _, revision = name.partition("@")
+        if revision and path and Path(path).is_dir():
+            raise BurnishError(f"{path} is a folder, and only a model on the hub has revisions. Remove @{revision}.")
+        if Path(path).is_absolute() or path.startswith(".") or path.count("/") > 1:
+            raise BurnishError(f"The model folder {name} does not exist. Set model to a folder or a hub name.")
+        return cls(path, revision or None)
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.path).is_dir()
+
+    def load(self, kind: Any, **options: Any) -> Any:
+        """Return what a transformers class loads from here. Code that comes with the model is never run."""
+        return kind.from_pretrained(self.path, revision=self.revision, trust_remote_code=False, **options)
+
+    def find(self, file: str) -> Path | None:
+        """Return where one of the model's files is on this machine, or None if the model has no such file."""
+        quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
+        found = cached_file(self.path, file, revision=self.revision, **quietly)
+        return Path(found) if found else None

@@ -1,0 +1,90 @@
+"""Loading a tokenizer with none of its warnings hidden, and the files of it that transformers does not save."""
+
+import contextlib
+import logging
+from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
+from typing import Any, TypeVar
+
+import transformers
+from huggingface_hub import snapshot_download
+
+from burnish.chat.reply import END_THINK, THINK
+from burnish.core.errors import BurnishError
+from burnish.models.source import Source
+
+log = logging.getLogger("burnish")
+T = TypeVar("T")
+TEKKEN = "tekken.json"
+# Converters, such as llama.cpp's, read these.
+ORIGINAL_FILES = [
+    *("tokenizer.model*", "spiece.model", "sentencepiece*.model", "*.tiktoken", TEKKEN),
+    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+]
+
+
+def load_corrected(load: Callable[..., T], fix_pattern: bool = True) -> T:
+    """Load a tokenizer, or a processor that has one, by calling `load` with the options that it needs.
+
+    Some of Mistral's tokenizers were published with a wrong pattern for splitting text. transformers warns of that, and
+    corrects it only when asked. Any other warning about the tokenizer is passed on.
+    """
+    # With mistral-common installed, the default would be a class that has no template and no added tokens.
+    with _tokenizer_warnings() as warnings:
+        loaded = load(mistral_format=False)
+    if fix_pattern and any("fix_mistral_regex" in warning for warning in warnings):
+        with _tokenizer_warnings() as warnings:
+            loaded = load(mistral_format=False, fix_mistral_regex=True)
+    for warning in dict.fromkeys(warnings):
+        log.warning("transformers says of the tokenizer: %s", warning)
+    return loaded
+
+
+class _Collector(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.messages: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if "tokeniz" in record.name:
+            self.messages.append(record.getMessage())
+
+
+@contextlib.contextmanager
+def _tokenizer_warnings() -> Iterator[list[str]]:
+    theirs, collector = transformers.utils.logging.get_logger("transformers"), _Collector()
+    handlers, level = theirs.handlers, theirs.level
+    theirs.handlers = [collector]
+    theirs.setLevel(logging.WARNING)
+    try:
+        yield collector.messages
+    finally:
+        theirs.handlers = handlers
+        theirs.setLevel(level)
+
+
+def original_files(source: Source) -> dict[str, bytes]:
+    """Return the contents of the model's ORIGINAL_FILES. They are read now, since a save must not need the hub."""
+    folder = source.path
+    if not source.is_folder:
+        folder = snapshot_download(source.path, revision=source.revision, allow_patterns=ORIGINAL_FILES)
+    found = (file for pattern in ORIGINAL_FILES for file in Path(folder).glob(pattern) if file.is_file())
+    return {file.name: file.read_bytes() for file in found}
+
+
+def require_embeddings(name: str, tokenizer: Any, rows: int, stop_ids: Collection[int]) -> None:
+    """Refuse a model whose embedding, of so many `rows`, lacks a token that could be read or taught.
+
+    A special token in someone's text is spelt out, so one that no template writes does no harm. Gemma 3 1B has one.
+    """
+    written = f"{tokenizer.chat_template} {tokenizer.bos_token} {THINK} {END_THINK}"
+    added = tokenizer.added_tokens_decoder
+    unreachable = {id_ for id_, token in added.items() if token.special and token.content not in written}
+    unreachable -= set(stop_ids)
+    lacking = [token for token, id_ in tokenizer.get_vocab().items() if id_ >= rows and id_ not in unreachable]
+    if lacking:
+        raise BurnishError(
+            f"The model {name} has no embedding for {len(lacking)} of its tokenizer's tokens, such as "
+            f"{min(lacking)!r}. Load it in transformers, call model.resize_token_embeddings(len(tokenizer)), "
+            "and save it again."
+        )
