@@ -8,12 +8,11 @@ import numpy as np
 import torch.distributed as dist
 
 from burnish.build.learning import build_learner, build_models, build_ranks, open_companions
-from burnish.build.sampling import load_policy
+from burnish.build.sampling import load_policy, open_files
 from burnish.core.records import Call, Episode, Group, Sampling
 from burnish.core.threads import Compute, Stop
 from burnish.credit.rewards import RewardCredit
 from burnish.kernels.shards import whole
-from burnish.models.files import ModelFiles
 from tests.methods import configure
 
 
@@ -75,7 +74,7 @@ def on_ranks(config, spawn, stop=None):
 
 def alone(config):
     """The learner in this process, and the function that runs one of its coroutines."""
-    files, compute = ModelFiles.open(config.model, config.vision), Compute()
+    files, compute = open_files(config), Compute()
 
     def load(files, role):
         return load_policy(files, config, role)

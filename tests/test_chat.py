@@ -184,12 +184,12 @@ def test_a_model_with_no_template_continues_text_and_refuses_messages():
         play(env=env, template=None, tasks=["text", "messages"], rollout={"groups": 2})
 
 
-def test_template_variables_arrive_and_an_unknown_one_is_reported(caplog):
+def test_template_variables_arrive_and_an_unknown_one_is_refused():
     template, sampler = "{{ messages[0].content }} {{ enable_thinking }}", Scripted()
     play(sampler, reward=in_turn(1), template=template, chat={"template_kwargs": {"enable_thinking": False}})
-    assert (sampler.prompts, caplog.text) == (["hi False"], "")
-    play(reward=in_turn(1), template=template, chat={"template_kwargs": {"enable_thinkng": False}})
-    assert "Did you mean enable_thinking?" in caplog.text
+    assert sampler.prompts == ["hi False"]
+    with pytest.raises(burnish.BurnishError, match="Did you mean enable_thinking"):
+        play(reward=in_turn(1), template=template, chat={"template_kwargs": {"enable_thinkng": False}})
 
 
 def test_each_turn_is_trained_once_as_sampled_in_the_context_that_produced_it(settings, tmp_path, monkeypatch):

@@ -60,7 +60,7 @@ class Actor:
 
 def open_model(config: Config, inputs: Inputs) -> tuple[ModelFiles, Codec]:
     """Everything that can be checked without the weights."""
-    files = open_files(config)
+    files = open_files(config, learns=bool(inputs.train))
     codec = open_codec(files, config.chat)
     asked = (tasks for tasks in inputs.train + inputs.held_out if inputs.scoring[tasks.domain].asks_prompt)
     _check_prompts_fit((row for tasks in asked for row in tasks.suspects()), codec, files.context_length)

@@ -48,10 +48,8 @@ def open_engines(
         _check_broadcast(settings.kind, device, needs)
     limits = Limits(config.cluster.restarts, allow_connections(len(settings.url) or 1))
 
-    if files.source.revision:  # Both engines call it so.
-        settings = settings.model_copy(
-            update={"args": shlex.join(["--revision", files.source.revision]) + " " + settings.args}
-        )
+    if revision := files.source.revision:  # vLLM and SGLang have the same flag for it.
+        settings = settings.model_copy(update={"args": f"--revision {shlex.quote(revision)} {settings.args}"})
 
     def open_one(server: Server) -> RemoteSampler:
         launcher = None if settings.url else Launcher(server, settings, needs, files.source.path, device.index or 0)

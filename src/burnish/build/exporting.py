@@ -18,7 +18,6 @@ from burnish.core.errors import BurnishError
 from burnish.core.figures import merit
 from burnish.models.files import ModelFiles
 from burnish.models.lora import Adapters
-from burnish.models.settings import LoraSettings
 from burnish.models.writing import write_trained
 from burnish.store import durable
 from burnish.store.chain import check_base
@@ -102,8 +101,8 @@ def _write_model(folder: RunFolder, config: Config, step: int, to: Path, dtype: 
         return write_trained(files, {}, to, dtype, lambda name, base: adapters.merged(name, base, trained))
     if not model_step:
         check_base(folder, config.model)
-    written = {"model": str(folder.model), "chat": ChatSettings(), "lora": LoraSettings()}  # It has those within it.
-    files = open_files(config.model_copy(update=written) if model_step else config)
+    own = config.model_copy(update={"model": str(folder.model), "chat": ChatSettings()})  # It has the run's template.
+    files = open_files(own, learns=False) if model_step else open_files(config)
     if step == model_step:
         return write_trained(files, {}, to, dtype)
     shapes = {name: weight.shape for name, weight in files.skeleton.named_parameters(remove_duplicate=False)}

@@ -34,16 +34,19 @@ LOGIT_COPIES = 3  # that drawing a token holds at once
 PREFILL_WIDTHS = 32  # numbers in fp32 that a token of a prompt holds at once, in widths of the residual stream
 
 
-def open_files(config: Config) -> ModelFiles:
+def open_files(config: Config, learns: bool = True) -> ModelFiles:
     """Open the run's model. Every process of a run does so here, so that all have the same prompts and weights."""
     first_format = getattr(config, "tasks_format", 2) == 1
     files = ModelFiles.open(config.model, config.vision, config.chat.given_template, first_format)
-    if config.lora.rank is None or first_format:
-        return files
-    if config.method not in ("sft", "distill"):  # Any stop token will do, and the start is best left as it is.
-        return replace(files, must_learn=(files.stop_ids,))
-    taught = {files.end_of_turn, files.tokenizer.eos_token_id}  # after a message, and after plain text
-    return replace(files, must_learn=tuple(frozenset({id_}) for id_ in sorted(taught - {None})))
+    return replace(files, must_learn=_stops_to_learn(config, files)) if learns and not first_format else files
+
+
+def _stops_to_learn(config: Config, files: ModelFiles) -> tuple[frozenset[int], ...]:
+    if config.method in ("sft", "distill"):
+        taught = (files.end_of_turn, files.tokenizer.eos_token_id)  # after a message, and after plain text
+        return tuple(frozenset({id_}) for id_ in dict.fromkeys(taught) if id_ is not None)
+    # Here any stop token will do, and the starting policy is changed only if it could never learn one.
+    return (files.stop_ids,) if config.lora.rank else ()
 
 
 def tuning(files: ModelFiles, config: Config, role: Role = "policy") -> Tuning | None:

@@ -33,7 +33,7 @@ class Forgetful:
 
 def run_server(config: Config, display: Display) -> None:
     """Until a signal."""
-    files = open_files(config)
+    files = open_files(config, learns=False)
     codec = open_codec(files, config.chat)
     config, compute, stop = choose_hardware(config, display), Compute(), Stop()
     check_memory(config, files)

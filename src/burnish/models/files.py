@@ -57,7 +57,7 @@ class ModelFiles:
     tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)  # those that transformers does not save
     own_template: Any = None  # the one that the model came with
     end_of_turn: int | None = None  # the stop token with which the template ends a reply
-    must_learn: tuple[frozenset[int], ...] = ()  # Adapters must be able to learn one stop token of each of these sets.
+    must_learn: tuple[frozenset[int], ...] = ()  # Training must be able to teach one stop token of each of these sets.
     first_format: bool = False  # whether it is read as a stored run of the first format read it
 
     @classmethod
@@ -226,7 +226,7 @@ class ModelFiles:
                 base = self._read_from(source, contextlib.nullcontext(), adapter_kwargs={"subfolder": "no-adapter"})
             else:
                 # A repository's own weights are often merged already, so transformers too takes the adapter's base.
-                named = json.loads(Path(str(source.find(ADAPTER_CONFIG))).read_text())["base_model_name_or_path"]
+                named = json.loads(source.require(ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
                 base = ModelFiles.open(named).load_network(torch.device("cpu"))
             adapted = peft.PeftModel.from_pretrained(base, source.path, revision=source.revision, torch_device="cpu")
             return adapted.merge_and_unload()
@@ -308,7 +308,7 @@ def _read_config(name: str, source: Source) -> Any:
 
 def _forget_default_eos(source: Source, config: Any, eos_id: int | None) -> None:
     """Put the tokenizer's EOS where config.json names none. The class's default is an id of some other tokenizer."""
-    written = json.loads(Path(str(source.find("config.json"))).read_text(encoding="utf-8"))
+    written = json.loads(source.require("config.json").read_text(encoding="utf-8"))
     text = config.get_text_config()
     for part, own in [(config, written), *[(text, written.get("text_config") or written)] * (text is not config)]:
         if "eos_token_id" not in own and getattr(part, "eos_token_id", None) is not None:

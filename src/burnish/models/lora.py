@@ -22,6 +22,7 @@ from burnish.models.files import ModelFiles, quiet_transformers
 from burnish.models.frozen import projections
 from burnish.models.policy import Holder, Policy
 from burnish.models.settings import LoraSettings
+from burnish.models.writing import write_trained
 from burnish.store.weights import ADAPTER, ADAPTER_PREFIX
 
 T = TypeVar("T")
@@ -97,7 +98,11 @@ class Adapters:
             layer = next(name for name, weight in network.named_parameters() if weight is head).removesuffix(".weight")
             config.trainable_token_indices = {layer: list(rows)}
             tensors[layer + TOKEN_ROWS] = torch.stack(list(rows.values()))
+        if files.has_adapter:  # Given the model's own folder, peft would put this adapter in the place of that one.
+            config.base_model_name_or_path = config.revision = None
         self._write(tensors, config, folder)
+        if files.has_adapter:
+            write_trained(files, {}, folder / "base")
         if files.tokenizer.chat_template != files.own_template:
             with quiet_transformers():
                 files.save_tokenizer(folder)

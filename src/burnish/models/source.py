@@ -34,6 +34,10 @@ class Source:
         """Return what a transformers class loads from here. Code that comes with the model is never run."""
         return kind.from_pretrained(self.path, revision=self.revision, trust_remote_code=False, **options)
 
+    def require(self, file: str) -> Path:
+        """Return where a file that the model is known to have is on this machine."""
+        return Path(str(cached_file(self.path, file, revision=self.revision)))
+
     def find(self, file: str) -> Path | None:
         """Return where one of the model's files is on this machine, or None if the model has no such file."""
         quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}

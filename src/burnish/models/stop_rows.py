@@ -1,7 +1,8 @@
-"""Making a stop token that was never trained one that adapters can learn.
+"""Making a stop token that was never trained one that can be learnt.
 
 Tokens that pre-training never saw end with the same row in the output head, so they get the same logit whatever the
-layers below do. Adapters leave the head frozen, and so could never make one of them likelier than the others.
+layers below do. Adapters leave the head frozen, and could never make one of them likelier than the others. Training
+the head too parts the rows, but at a fine-tuning rate far too slowly.
 """
 
 from collections.abc import Collection, Iterable

@@ -3,11 +3,11 @@
 import contextlib
 import logging
 from collections.abc import Callable, Collection, Iterator
-from pathlib import Path
 from typing import Any, TypeVar
 
 import transformers
 from huggingface_hub import snapshot_download
+from huggingface_hub.errors import LocalEntryNotFoundError
 
 from burnish.chat.reply import END_THINK, THINK
 from burnish.core.errors import BurnishError
@@ -65,10 +65,11 @@ def _tokenizer_warnings() -> Iterator[list[str]]:
 
 def original_files(source: Source) -> dict[str, bytes]:
     """Return the contents of the model's ORIGINAL_FILES. They are read now, since a save must not need the hub."""
-    folder = source.path
     if not source.is_folder:
-        folder = snapshot_download(source.path, revision=source.revision, allow_patterns=ORIGINAL_FILES)
-    found = (file for pattern in ORIGINAL_FILES for file in Path(folder).glob(pattern) if file.is_file())
+        with contextlib.suppress(LocalEntryNotFoundError):  # With no network, the model is what the cache holds of it.
+            snapshot_download(source.path, revision=source.revision, allow_patterns=ORIGINAL_FILES)
+    folder = source.require("config.json").parent
+    found = (file for pattern in ORIGINAL_FILES for file in folder.glob(pattern) if file.is_file())
     return {file.name: file.read_bytes() for file in found}
 
 
