@@ -70,7 +70,7 @@ def test_a_template_is_trained_on_and_saved(model, tmp_path, monkeypatch, form):
 
 def test_a_file_is_sought_beside_the_settings_that_name_it(tmp_path):
     (tmp_path / "own.jinja").write_text(GIVEN)
-    (tmp_path / "run.toml").write_text('model = "m"\nmethod = "sft"\nchat.template = "own.jinja"')
+    (tmp_path / "run.toml").write_text('model = "m"\nmethod = "sft"\ntasks = "t"\nchat.template = "own.jinja"')
     assert validate(read_layer(tmp_path / "run.toml")).chat.template == GIVEN
 
 
@@ -119,6 +119,12 @@ def test_no_stock_template_gains_a_stop_token_that_its_model_does_not_declare():
 def test_the_end_of_a_turn_is_found_for_a_model_that_declares_none(name, token):
     tokenizer, _ = stock(name)
     assert tokenizer.decode(end_of_turn(tokenizer, ())) == token
+
+
+def test_white_space_ends_no_turn_even_where_it_is_an_added_token():
+    tokenizer = tiny_tokenizer(GIVEN.replace("<|eot|>", "\n\n"))
+    tokenizer.add_tokens(["\n\n"])
+    assert end_of_turn(tokenizer, [END]) is None
 
 
 @pytest.mark.parametrize(("lora", "tied"), [({"rank": 8}, True), ({"rank": 8}, False), ({}, True)])

@@ -31,6 +31,7 @@ from burnish.learner.split import deal
 from burnish.models.files import ModelFiles
 from burnish.models.sharding import Sharded
 from burnish.store.checkpoints import Checkpoints
+from tests import test_chat_templates as templates
 from tests import test_supervised as supervised
 from tests.adapters import shake
 from tests.clusters import cluster  # noqa: F401
@@ -331,6 +332,16 @@ def test_a_run_moves_between_ranks_and_one_process_and_is_exported(spawn, model,
     for folders in ((run.model, unbroken.model), (tmp_path / "run-1", tmp_path / "unbroken-1")):
         states = (AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in folders)
         torch.testing.assert_close(*states, rtol=0, atol=1e-5)
+
+
+def test_two_ranks_teach_a_base_model_its_stop_token_as_one_process_does(spawn, tmp_path, monkeypatch):
+    monkeypatch.setattr(Cluster, "spawn", lambda _, *place: spawn(*place))
+    base, settings = templates.save_base(tmp_path / "base"), {"steps": 2, "optim": STEADY, "lora": {"rank": 2}}
+    one, two = (
+        burnish.train(**templates.sft(base, tmp_path / str(ranks), cluster={"learners": ranks}, **settings))
+        for ranks in (1, 2)
+    )
+    assert [row["loss"] for row in two.metrics()] == pytest.approx([row["loss"] for row in one.metrics()], rel=1e-4)
 
 
 @pytest.mark.parametrize(("method", "lora"), [("sft", {}), ("dpo", {}), ("dpo", {"rank": 3})])

@@ -55,11 +55,11 @@ def end_of_turn(tokenizer: Any, stop_ids: Collection[int]) -> int | None:
     """
     if not tokenizer.chat_template:
         return None
-    texts = _after_a_reply(tokenizer)
-    closing, between = (tokenizer.encode(text.strip(), add_special_tokens=False) for text in texts)
+    closing, between = (tokenizer.encode(text, add_special_tokens=False) for text in _after_a_reply(tokenizer))
     stops = [id_ for id_ in between + closing if id_ in stop_ids]
     # Some templates close a turn with nothing, and then it is the next one's header that ends it.
-    markers = [id_ for id_ in closing or between[:1] if id_ in tokenizer.added_tokens_decoder]
+    added = tokenizer.added_tokens_decoder
+    markers = [id_ for id_ in closing or between[:1] if id_ in added and _MARKER.fullmatch(added[id_].content)]
     return next(iter(stops + markers), None)
 
 
