@@ -204,6 +204,7 @@ ELSEWHERE = {  # these need a policy that calls tools, a clock, a client or a cl
     **{f"lora.{name}": "lora" for name in burnish.LoraSettings.model_fields},
     **{f"vision.{name}": "vision" for name in burnish.VisionSettings.model_fields},
     **dict.fromkeys(["sinks.tensorboard", "sinks.wandb"], "sinks"),
+    "data.skip_bad_rows": "rows",
     "eval.shuffle_images": "images",
     "experts.balance": "experts",
 }

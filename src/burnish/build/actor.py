@@ -58,9 +58,9 @@ class Actor:
         return bound_cache(config, self.sampler) if isinstance(self.sampler, EmbeddedSampler) else config
 
 
-def open_model(config: Config, inputs: Inputs) -> tuple[ModelFiles, Codec]:
+def open_model(config: Config, inputs: Inputs, learns: bool = True) -> tuple[ModelFiles, Codec]:
     """Everything that can be checked without the weights."""
-    files = open_files(config, learns=bool(inputs.train))
+    files = open_files(config, learns)
     codec = open_codec(files, config.chat)
     asked = (tasks for tasks in inputs.train + inputs.held_out if inputs.scoring[tasks.domain].asks_prompt)
     _check_prompts_fit((row for tasks in asked for row in tasks.suspects()), codec, files.context_length)

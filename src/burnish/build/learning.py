@@ -61,7 +61,7 @@ ACTIVATION_SHARE = 0.7  # of the memory left beside the weights, their gradient 
 GATHERED_COPIES = 4  # of a rank's weights that are in use: the weights, their gradient, and a buffer for each
 RANKS_NEED = {"model", "teacher", "seed", "precision", "threads", "kernels", "cluster"}
 RANKS_NEED |= {"rollout", "optim", "loss", "advantage", "critic", "learner"}
-RANKS_NEED |= {"method", "dpo", "distill", "lora", "vision", "experts", "chat"}
+RANKS_NEED |= {"method", "dpo", "distill", "lora", "vision", "experts", "chat", "tasks_format"}
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,8 @@ def _read_if_file(value: Any) -> Any:
             raise ValueError("names a file that does not exist")
         return value
     try:
-        text = Path(value).read_text(encoding="utf-8-sig")
-        text = dict(json.loads(text)).get(TEMPLATE_ARGUMENT) if value.endswith(".json") else text
+        written = Path(value).read_text(encoding="utf-8-sig")
+        text = dict(json.loads(written)).get(TEMPLATE_ARGUMENT) if value.endswith(".json") else written
     except (OSError, TypeError, ValueError) as error:
         raise ValueError(f"names a file that cannot be read ({error})") from None
     if not (isinstance(text, str) and is_jinja(text)):
@@ -59,7 +59,8 @@ class ChatSettings(Settings):
     @property
     def given_template(self) -> str | None:
         """The template that replaces the model's own, by either way of giving one."""
-        return self.template or self.template_kwargs.get(TEMPLATE_ARGUMENT)
+        given = self.template or self.template_kwargs.get(TEMPLATE_ARGUMENT)
+        return str(given) if given else None
 
     @model_validator(mode="after")
     def _one_template(self) -> Self:

@@ -318,7 +318,7 @@ def _forget_default_eos(source: Source, config: Any, eos_id: int | None) -> None
 def _read_generation(source: Source, config: Any) -> Any:
     if source.find("generation_config.json") is None:
         return GenerationConfig.from_model_config(config)
-    return GenerationConfig.from_pretrained(source.path, revision=source.revision)
+    return GenerationConfig.from_pretrained(source.path, revision=source.revision or "main")
 
 
 def _declared_stops(*holders: Any) -> list[int]:
