@@ -232,5 +232,6 @@ def test_rl_on_a_4b_model_fits_in_24_gb(tmp_path, monkeypatch, device, precision
     assert needs["the adapters, their gradient and Adam's moments"] == 16 * 33_030_144
     assert sum(needs.values()) / 1e9 == pytest.approx(gigabytes, abs=0.05)
     monkeypatch.setattr(hardware, "free_memory", lambda _: 24 * 10**9)
-    with pytest.raises(BurnishError, match=r"needs 64\.6 GB.*set lora\.rank"):
+    whole = 72.7 if (device, precision) == ("cuda", "bf16") else 64.6  # There the weights have a bf16 copy.
+    with pytest.raises(BurnishError, match=rf"needs {whole} GB.*set lora\.rank"):
         hardware.check_memory(config_of(str(tmp_path), tmp_path / "run", **settings), files, {})

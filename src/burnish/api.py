@@ -30,7 +30,7 @@ from burnish.store.chain import trained_model
 from burnish.store.folder import RunFolder
 from burnish.store.writer import check_unused
 
-_PROMPTING = ("model", "vision", "chat", "data.system", "data.template")
+_PROMPTING = ("model", "vision", "chat", "data.system", "data.template", "tasks_format")
 
 
 def train(
@@ -106,8 +106,6 @@ def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: 
     below, given = _layer_to_evaluate(source), keyword_layer(settings)
     if "tasks" in given and isinstance(below.get("eval"), dict):  # tasks named for an evaluation are what it is on
         below["eval"] = {name: value for name, value in below["eval"].items() if name not in ("tasks", "hold_out")}
-    if "tasks" in given or lookup(given, "eval.tasks") is not None:  # They are not the run's, so are read as any are.
-        below.pop("tasks_format", None)
     if below.get("method") in SUPERVISED and {"reward", "env"} & given.keys():  # then its model is to be sampled from
         below = merge(*(nest(name, value) for name in _PROMPTING if (value := lookup(below, name)) is not None))
     config = validate(overlay(below, given))

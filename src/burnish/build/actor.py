@@ -1,7 +1,7 @@
 """The model and all that samples from it, which training and evaluation both need."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -16,12 +16,9 @@ from burnish.chat.codec import Codec
 from burnish.cluster.remote import Spawn
 from burnish.cluster.rollouts import Replica
 from burnish.config.schema import Config
-from burnish.core.errors import BurnishError
-from burnish.core.parts import pictures_in
 from burnish.core.protocols import Sampler
-from burnish.core.records import Group, Metrics, as_conversation
+from burnish.core.records import Group, Metrics
 from burnish.core.threads import Compute
-from burnish.data.tasks import Row
 from burnish.display.display import Display
 from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
@@ -29,8 +26,6 @@ from burnish.rollout.evaluation import Evaluation
 from burnish.rollout.players import Players
 from burnish.samplers.embedded import EmbeddedSampler
 from burnish.samplers.pool import Pool
-
-MOST_EXPANDED = 20  # prompts with pictures whose length is checked, since each needs the image processor
 
 
 @dataclass(frozen=True)
@@ -58,13 +53,10 @@ class Actor:
         return bound_cache(config, self.sampler) if isinstance(self.sampler, EmbeddedSampler) else config
 
 
-def open_model(config: Config, inputs: Inputs, learns: bool = True) -> tuple[ModelFiles, Codec]:
+def open_model(config: Config, learns: bool = True) -> tuple[ModelFiles, Codec]:
     """Everything that can be checked without the weights."""
     files = open_files(config, learns)
-    codec = open_codec(files, config.chat)
-    asked = (tasks for tasks in inputs.train + inputs.held_out if inputs.scoring[tasks.domain].asks_prompt)
-    _check_prompts_fit((row for tasks in asked for row in tasks.suspects()), codec, files.context_length)
-    return files, codec
+    return files, open_codec(files, config.chat)
 
 
 def load_actor(config: Config, inputs: Inputs, site: Site, learns_here: bool) -> Actor:
@@ -114,32 +106,3 @@ def _open_pool(config: Config, site: Site, replicas: Sequence[Replica]) -> Pool:
     members = replicas or open_engines(config, site.files, site.compute, shelf, site.stack)
     by_disk = config.sampler.transfer == "disk"
     return Pool(members, partial(site.compute, shelf.put) if by_disk else None, config.rollout.stall_minutes)
-
-
-def _check_prompts_fit(rows: Iterable[Row], codec: Codec, context_length: int | None) -> None:
-    """A token holds at least a byte, so only long prompts are tokenised, and short plain ones are not even rendered."""
-    limit, frame, expanded = context_length or 2**63, None, 0
-    for row in rows:
-        prompt = row.task["prompt"]
-        try:
-            if not isinstance(prompt, str):
-                codec.require_template()
-            elif frame is not None and 2 * _size(prompt) + frame < limit:
-                continue
-            text = codec.render(as_conversation(prompt))
-            frame = _size(text) if isinstance(prompt, str) and frame is None else frame
-            pictures = [] if isinstance(prompt, str) else pictures_in(prompt)
-            if pictures and (expanded := expanded + 1) > MOST_EXPANDED:
-                continue
-            length = len(codec.encode(text, pictures)) if pictures or _size(text) + 2 >= limit else 0
-        except BurnishError as error:
-            raise BurnishError(f"{row.place}: {error}") from None
-        if length >= limit:
-            raise BurnishError(
-                f"{row.place}: the prompt is {length} tokens long, which leaves no room for a reply in the model's "
-                f"context of {limit}. Shorten it, or choose a model with a longer context."
-            )
-
-
-def _size(text: str) -> int:
-    return len(text.encode())

@@ -2,7 +2,6 @@
 
 import tempfile
 from contextlib import ExitStack
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -23,7 +22,7 @@ from burnish.display.display import Display, describe_scores
 
 def run_evaluation(config: Config, inputs: Inputs, display: Display, trained_on: int) -> Metrics:
     """`trained_on` is how many of the tasks the model is known to have been trained on."""
-    files, codec = open_model(config, replace(inputs, train=[], held_out=[]))
+    files, codec = open_model(config, learns=False)
     config, inputs, stop = with_room_to_think(config, codec), screened(config, inputs, files, codec), Stop()
     with ExitStack() as stack:
         config, spawn = stack.enter_context(machines(config, display, partial(check_memory, files=files), False))

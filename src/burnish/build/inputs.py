@@ -177,7 +177,7 @@ def _checked(tasks: Tasks, built_in: Sequence[BuiltIn], bad: BadRows, tasks_form
         notes |= each.survey(row.task for row in tasks)
     tasks.finish = partial(_finished, notes, tasks_format)
     checks = [each.check for each in built_in if type(each).check is not BuiltIn.check and tasks_format > 1]
-    refused = []
+    refused: list[int] = []
     for number, row in enumerate(tasks if checks else ()):
         try:
             for check in checks:

@@ -65,6 +65,6 @@ def _trained_tasks(config: Config, run: RunFolder, sees: Callable[[], bool]) -> 
 
 
 def _sees(config: Config) -> bool:
-    from burnish.models.files import ModelFiles
+    from burnish.build.sampling import open_files
 
-    return ModelFiles.open(config.model, config.vision).processor is not None
+    return open_files(config, learns=False).processor is not None

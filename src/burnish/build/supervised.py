@@ -82,7 +82,8 @@ def evaluate_supervised(config: Config, inputs: Inputs, site: Site, stop: Stop) 
     if config.method == "dpo":
         name = _reference_of(config)
         site.display.say(f"The reference is {name}" + ", the model itself" * (name == config.model))
-        score = _scorer(config, Models(load_policy(ModelFiles.open(name, config.vision), config)), site, stop)
+        reference = ModelFiles.open(name, config.vision, first_format=config.tasks_format == 1)
+        score = _scorer(config, Models(load_policy(reference, config)), site, stop)
         credit = refer_to_policy(site, read, score, "", "pairs", inputs.held_out, batches(inputs.held_out))
         del score
     policy, companions = load_policy(site.files, config), open_companions(config, site.files)

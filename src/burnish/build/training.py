@@ -34,7 +34,7 @@ Companions = Mapping[Role, ModelFiles]
 
 
 def run_training(config: Config, inputs: Inputs, job: Job) -> None:
-    files, codec = open_model(config, replace(inputs, train=[], held_out=[]))
+    files, codec = open_model(config)
     tasks = {"tasks": fingerprint(inputs.train), "eval.tasks": fingerprint(inputs.held_out)}
     config, inputs = with_room_to_think(config, codec), screened(config, inputs, files, codec)
     if config.epochs is not None:

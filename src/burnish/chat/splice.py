@@ -45,7 +45,7 @@ def follow_the_reply(codec: Codec, frame: Frame, messages: Sequence[Message], at
     for message in (message for message in marked if message["content"] not in text):
         raise Refused(
             f"The model's chat template leaves out a {message['role']} message that follows a reply. "
-            "Give it another role, or set chat.template_kwargs.chat_template to a template that writes it."
+            "Give it another role, or set chat.template to a template that writes it."
         )
     return text.count(MARK) != 1 or all(message["content"] in text.partition(MARK)[2] for message in marked)
 

@@ -56,5 +56,5 @@ def _trained(folder: RunFolder) -> Layer:
     stored = stored_layer(folder)
     if (kind := stored.get("kind", "language")) != "language":
         raise BurnishError(f"{folder.path} is a {kind} run. Only a language model can be served.")
-    kept = (nest(name, value) for name in _FROM_A_RUN if (value := lookup(stored, name)) is not None)
+    kept = (nest(name, value) for name in (*_FROM_A_RUN, "tasks_format") if (value := lookup(stored, name)) is not None)
     return merge({"model": trained_model(folder.path)}, *kept)

@@ -179,9 +179,9 @@ class Shaper:
     def _beside_columns(self, row: Mapping[str, Any], prompt: str) -> Any:
         """A `prompt` is whole, but for what a program must know, and for a system message in its copy in `messages`."""
         if self._needs_prompt and "prompt" not in self._settings.columns:
-            first, second, *_ = [*(self.conversation(row) or ()), {}, {}]
-            if first.get("role") == "system" and second.get("content") == prompt:
-                return [first, second]
+            opening = (self.conversation(row) or [])[:2]
+            if opening[1:] and opening[0]["role"] == "system" and opening[1]["content"] == prompt:
+                return opening
         return self._questions.with_code(row, prompt) if not prompt.lstrip().startswith("[{") else prompt
 
     def _system(self, row: Mapping[str, Any]) -> str | None:
@@ -201,7 +201,7 @@ class Shaper:
         seen = list(shown(as_conversation(prompt), pictures, place))
         # The row's own copy of the conversation is stored with every episode, and its images may be no data at all.
         is_source = isinstance(prompt, list) and (columns.get("prompt") or self.cells.get(task, "prompt") is None)
-        for key in {"messages", "conversations", columns.get("prompt"), columns.get("messages")} & task.keys():
+        for key in {"messages", "conversations", columns.get("prompt", ""), columns.get("messages", "")} & task.keys():
             if is_source and pictures_in(seen) and isinstance(task[key], list):
                 task[key] = shown(as_messages(task[key], "conversation") or [], pictures, place)
         return seen

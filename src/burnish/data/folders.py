@@ -42,7 +42,7 @@ def files_of_split(folder: Path, splits: Sequence[str], named: bool) -> list[Pat
     """
     files, others = files_in(folder)
     by_split = _by_split(files, splits[0] if named else None)
-    unnamed = by_split.pop(None, [])
+    unnamed = by_split.pop("", [])
     if not named and not by_split:
         chosen = unnamed
     elif not named and len(by_split) == 1 and not unnamed:
@@ -65,8 +65,8 @@ def files_of_split(folder: Path, splits: Sequence[str], named: bool) -> list[Pat
     return chosen
 
 
-def _by_split(files: Sequence[Path], asked: str | None) -> dict[str | None, list[Path]]:
-    """The outermost part of a path that names a split counts, so test/train_times.csv is no training file."""
+def _by_split(files: Sequence[Path], asked: str | None) -> dict[str, list[Path]]:
+    """Return the files of each split, and under "" those of none. A path's outermost part that names one counts."""
     stems = {path: [*(_stem(part, False) for part in path.parent.parts), _stem(path.name, True)] for path in files}
     words = defaultdict(set)  # the splits that are named in each frame, such as train and test in gsm8k_*_main
     for stem, _ in (each for parts in stems.values() for each in parts):
@@ -87,7 +87,7 @@ def _by_split(files: Sequence[Path], asked: str | None) -> dict[str | None, list
 
     by_split = defaultdict(list)
     for path, parts in stems.items():
-        by_split[next(filter(None, (split_of(*part) for part in parts)), None)].append(path)
+        by_split[next(filter(None, (split_of(*part) for part in parts)), "")].append(path)
     return dict(by_split)
 
 

@@ -22,7 +22,7 @@ log = logging.getLogger("burnish")
 
 def shown_by_prompt(task: Task) -> Hashable:
     """Identify a task by its prompt and its tools. Neither white space nor the form of the messages counts."""
-    prompt, tools = dict.get(task, "prompt"), getattr(task, "tools", ())
+    prompt, tools = task["prompt"], getattr(task, "tools", ())
     if isinstance(prompt, str) and not tools:
         return (("user", " ".join(prompt.split())),)
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt

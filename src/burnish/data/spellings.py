@@ -107,7 +107,7 @@ def as_calls(value: Any) -> list[dict[str, Any]]:
         function = as_data(given.get("function") or given) if isinstance(given, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadTask(f'a tool call is {value!r:.60}. Write it as {{"name": ..., "arguments": {{...}}}}.')
-        arguments = next((function[key] for key in _ARGUMENTS if function.get(key) not in (None, "")), {})
+        arguments: Any = next((function[key] for key in _ARGUMENTS if function.get(key) not in (None, "")), {})
         if not isinstance(arguments := as_data(arguments), dict):
             raise BadTask(f"a call of {function['name']} has the arguments {arguments!r:.60}. Make them a JSON object.")
         call = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
@@ -119,7 +119,7 @@ def as_calls(value: Any) -> list[dict[str, Any]]:
 def as_tools(value: Any) -> list[Schema]:
     """Return schemas in OpenAI's form, from a row's column of them."""
     value = as_data(value, scalars=True)
-    listed, functions = as_json(value) or [], []
+    listed, functions = as_json(value) or [], list[Any]()
     for each in map(as_data, listed if isinstance(listed, list) else [listed]):
         each = each if isinstance(each, dict) else {}
         declared = each.get("functionDeclarations") or each.get("function_declarations")

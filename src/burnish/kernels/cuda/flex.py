@@ -79,12 +79,13 @@ def _attend(
         return (seen <= row) & (row < mask.end[seen]) & (mask.depth[row] - mask.depth[seen] < mask.window)
 
     lists: Any = mask.blocks
+    rest: Any = {"BLOCK_SIZE": (BLOCK, BLOCK), "mask_mod": sees}
     output, extras = flex_attention(
         query.transpose(0, 1)[None],
         key.transpose(0, 1)[None],
         value.transpose(0, 1)[None],
         score_mod=None if cap is None else lambda score, _batch, _head, _row, _key: torch.tanh(score / cap) * cap,
-        block_mask=BlockMask((query.shape[0], key.shape[0]), *lists, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees),
+        block_mask=BlockMask((query.shape[0], key.shape[0]), *lists, **rest),
         scale=scale,
         enable_gqa=True,
         kernel_options=options,
