@@ -11,6 +11,7 @@ from burnish.chat.stage import Venue
 from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
 from burnish.core.records import Call
+from burnish.core.threads import Compute
 from burnish.gateway.server import Gateway
 from burnish.rollout.player import Player
 from tests.tiny import END, EOT, TEMPLATE, tiny_tokenizer
@@ -95,7 +96,7 @@ def take(sampler=None, *, tasks=("hi",), template=TEMPLATE, steps=1, rollout=Non
     with Gateway(config.gateway, "tiny") as gateway:
         sampler = sampler or Scripted()
         player = Player(inputs.rules, sampler, Venue(codec, config.rollout, config.chat, context, gateway))
-        return asyncio.run(run(build_source(config, inputs, player, sampler)))
+        return Compute().run(run(build_source(config, inputs, player, sampler)))
 
 
 def play(sampler=None, **settings):

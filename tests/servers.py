@@ -9,17 +9,18 @@ from types import SimpleNamespace
 
 @contextlib.contextmanager
 def serving(answer):
-    """`answer` takes a request, and gives a body or a status and a body."""
+    """`answer` takes a request, and gives a body, or a status and a body, which headers may follow."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append(request := SimpleNamespace(path=self.path, headers=self.headers, body=body))
-            status, reply = result if isinstance(result := answer(request), tuple) else (200, result)
+            status, reply, *headers = result if isinstance(result := answer(request), tuple) else (200, result)
             with contextlib.suppress(OSError):
                 self.send_response(status)
-                self.send_header("Retry-After", "0")
+                for name, value in dict(*headers).items():
+                    self.send_header(name, value)
                 self.end_headers()
                 self.wfile.write(json.dumps(reply).encode())
 

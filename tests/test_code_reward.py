@@ -21,6 +21,7 @@ from burnish.sandbox.local import Limits, find_box
 from tests.servers import serving
 
 ADD, ADDS_INPUT = "def add(a, b):\n    return a + b", "print(sum(map(int, input().split())))"
+SPIN = "import time\nwhile time.process_time() < {}: pass"
 STREAMS = {"tests": [{"input": "1 2\n", "output": "3\n"}, {"input": "5 5", "output": "10"}]}
 CALLS = {"entry_point": "add", "tests": [{"args": [1, 2], "expected": 3}, {"args": [[1], [2]], "expected": [1, 2]}]}
 ASSERTS = {"tests": ["assert add(1, 2) == 3", "assert abs(add(0.1, 0.2) - 0.3) < 1e-9"]}
@@ -310,16 +311,42 @@ def test_the_walls(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("source", "tight", "loose"),
     [
-        ("import time; time.sleep(1)", {"timeout": 0.2}, {}),
+        (SPIN.format(1), {"timeout": 0.2}, {}),
+        (
+            f"import os\nfor _ in range(6): os.wait() if os.fork() else exec({SPIN.format(0.3)!r} + '\\nos._exit(0)')",
+            {"timeout": 1},
+            {},
+        ),
         ("bytearray(300 << 20)", {"memory_mb": 200}, {}),
         ("import os, time\nfor _ in range(8): os.fork() or (time.sleep(9), os._exit(0))", {"processes": 3}, {}),
         ("print(' ' * (2 << 20), file=__import__('sys').stderr)", {"output_mb": 1}, {}),
         ("open('a', 'wb', 0).writelines([bytes(2 << 20)] * 2)", {"output_mb": 1}, {}),
     ],
-    ids=["time", "memory", "processes", "output", "files"],
+    ids=["time", "time of all processes", "memory", "processes", "output", "files"],
 )
 def test_the_limits(source, tight, loose):
     assert (prints_yes(source, **tight), prints_yes(source, **loose)) == (False, True)
+
+
+@pytest.mark.parametrize("unprotected", [False, True])
+def test_time_without_the_processor_counts_only_against_the_wide_limit(unprotected, monkeypatch):
+    assert prints_yes("import time; time.sleep(0.7)", timeout=0.3, unprotected=unprotected)
+    assert score(f"import time; time.sleep(0.7)\n{ADD}", ASSERTS, timeout=0.3, unprotected=unprotected) == 1
+    monkeypatch.setattr(Limits, "wall_seconds", 0.2)
+    assert not prints_yes("import time; time.sleep(60)", timeout=0.3, unprotected=unprotected)
+
+
+@pytest.mark.parametrize(
+    ("restricted", "words"), [("1\n", r"AppArmor.*userns,.*apparmor_parser"), ("0\n", "container")]
+)
+def test_a_bubblewrap_that_is_not_let_run_has_its_cure_named(monkeypatch, tmp_path, restricted, words):
+    (tmp_path / "bwrap").write_text("#!/bin/sh\necho 'bwrap: setting up uid map: Permission denied' >&2; exit 1")
+    (tmp_path / "bwrap").chmod(0o755)
+    (tmp_path / "setting").write_text(restricted)
+    monkeypatch.setattr("burnish.sandbox.local._APPARMOR", tmp_path / "setting")
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(burnish.BurnishError, match=f"Permission denied.*{words}"):
+        find_box(False)
 
 
 @pytest.mark.parametrize("then", ["", "while True: pass"])
@@ -395,10 +422,10 @@ def test_the_recipes_tasks_can_be_solved():
 @pytest.mark.parametrize("unprotected", [False, True])
 def test_a_program_ends_although_the_script_that_began_it_is_killed(tmp_path, unprotected):
     mark = f"30.{uuid.uuid4().int % 10**9}"
-    source = f"import os; os.execvp('sleep', ['sleep', '{mark}'])"
+    source = f"import subprocess; subprocess.run(['sleep', '{mark}'])"
     (tmp_path / "unguarded.py").write_text(
         "import asyncio\nfrom burnish import rewards\n"
-        f"asyncio.run(rewards.code({source!r}, {STREAMS}, timeout=2, unprotected={unprotected}))"
+        f"asyncio.run(rewards.code({source!r}, {STREAMS}, timeout=60, unprotected={unprotected}))"
     )
     script, left = psutil.Popen([sys.executable, tmp_path / "unguarded.py"]), []
     while not left and script.poll() is None:

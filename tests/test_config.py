@@ -147,8 +147,7 @@ def test_flags_override_the_tasks_and_settings_of_a_recipe(model, tmp_path, monk
     assert len(run.metrics()) == 2
 
 
-def test_evaluation_settings_with_nothing_to_evaluate_are_reported(caplog):
+def test_evaluation_settings_with_nothing_to_evaluate_are_refused():
     validate(BASE).check_for_training()
-    assert not caplog.text
-    from_flags("--eval.every 5").check_for_training()
-    assert "eval.every has no effect" in caplog.text
+    with pytest.raises(BurnishError, match=r"eval\.every is set, but nothing is evaluated"):
+        from_flags("--eval.every 5").check_for_training()

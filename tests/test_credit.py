@@ -162,17 +162,5 @@ def test_a_kl_penalty_does_not_blow_up_a_constant_group():
     assert not advantages([group(1, 1, 1)], score, loss={"kl": {"coef": 0.01, "where": "reward"}}).any()
 
 
-@pytest.mark.parametrize(
-    ("method", "reward", "words"),
-    [("grpo", 1, "never reads reply.score"), ("ppo", 5, "sum to 1"), ("step_reinforce", 1, ""), ("gigpo", 5, "")],
-)
-def test_a_reward_that_would_go_unread_is_named(caplog, method, reward, words):
-    async def score(_, targets):
-        return Scores(None, value=np.zeros(len(targets.call)))
-
-    advantages([group(scored(reward, call(reward=1)), scored(0, call(reward=0)))], score, method=method)
-    assert words in caplog.text and len(caplog.records) == bool(words)
-
-
 def test_step_rewards_that_differ_make_a_group_informative():
     assert not group(scored(0, call(reward=1)), scored(0, call(reward=2))).constant

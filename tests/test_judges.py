@@ -1,10 +1,12 @@
 """Judges and reward models."""
 
 import asyncio
+import email.utils
 import itertools
 import re
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -12,7 +14,8 @@ from transformers import AutoModelForSequenceClassification
 
 import burnish
 from burnish import rewards
-from burnish.rewards.local_models import LocalJudge
+from burnish.core import http
+from burnish.rewards.local_models import Classifier, LocalJudge
 from tests.runs import command, files
 from tests.scripted import Scripted, ids, play
 from tests.servers import serving
@@ -71,6 +74,67 @@ def test_passing_faults_are_retried_and_lasting_ones_are_not():
     assert len(server.requests) == 1
     with serving(lambda _: time.sleep(1)) as server, pytest.raises(burnish.BurnishError, match="did not answer"):
         asyncio.run(rewards.judge("A reply", TASK, url=server.url, model="m", timeout=0.05))
+
+
+@pytest.fixture
+def waits(monkeypatch):
+    """The pauses between requests, which pass at once on a clock of the test's own."""
+    asked, sleep = [], asyncio.sleep
+
+    async def note(seconds):
+        asked.extend([seconds] if seconds else [])
+        await sleep(0)
+
+    monkeypatch.setattr(asyncio, "sleep", note)
+    monkeypatch.setattr(http, "time", SimpleNamespace(monotonic=lambda: 1 + sum(asked), time=lambda: 1e9))
+    return asked
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "expected"),
+    [
+        (429, {"Retry-After": "4.5"}, [4.5] * 5),
+        (429, {"Retry-After": "90"}, [90] * 5),
+        (429, {"Retry-After": "1", "retry-after-ms": "250"}, [0.25] * 5),
+        (503, {"Retry-After": email.utils.formatdate(1e9 + 7, usegmt=True)}, [7] * 5),
+        *((429, {"Retry-After": odd}, [0.5, 1, 2, 4, 8]) for odd in ("0", "-1", "nan", "inf", "soon")),
+        (529, {}, [0.5, 1, 2, 4, 8]),
+    ],
+)
+def test_a_rate_limit_is_waited_out_and_uses_no_attempt(waits, status, headers, expected):
+    assert (judged(*[(status, {}, headers)] * 5, "yes", attempts=1)[0], waits) == (1, expected)
+
+
+def test_a_rate_limit_that_lasts_is_given_up_on(waits):
+    with pytest.raises(burnish.BurnishError, match="its rate limit lasts over 15 minutes"):
+        judged((429, {}))
+    assert 800 < sum(waits) <= 900
+    waits.clear()
+    for lasting in ((429, {}, {"Retry-After": "3600"}), (429, {"error": {"code": "insufficient_quota"}})):
+        with pytest.raises(burnish.BurnishError, match="429"):
+            judged(lasting)
+    assert not waits
+
+
+def test_a_rate_limit_is_not_on_the_episodes_clock():
+    with serving(saying((429, {}, {"Retry-After": "2.5"}), "yes")) as server:
+        (episode,) = play(reward=rewards.judge(url=server.url, model="m"), rollout={"max_seconds": 1})
+    assert episode.reward == 1
+
+
+def test_a_verdict_may_come_in_parts():
+    thought = {"type": "thinking", "thinking": [{"type": "text", "text": "Verdict: no"}]}
+    assert judged([{"type": "text", "text": "Verdict: "}, {"type": "text", "text": "yes"}, thought])[0] == 1
+    assert judged([{"type": "refusal", "refusal": "No."}], "yes")[0] == 0
+
+
+def test_openais_key_goes_unasked_only_to_openai(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    assert "Authorization" not in judged("yes")[1][0].headers
+    assert judged("yes", api_key_env="OPENAI_API_KEY")[1][0].headers["Authorization"] == f"Bearer {KEY}"
+    own = ["https://api.openai.com/v1", "https://eu.api.openai.com/v1"]
+    others = ["http://api.openai.com/v1", "https://api.openai.com.example/v1", "https://example.org/api.openai.com"]
+    assert [url for url in own + others if rewards.judge(url=url).authorisation] == own  # No request is sent.
 
 
 def test_a_reply_too_long_for_the_judge_is_the_policys_doing_and_a_task_too_long_is_not():
@@ -156,8 +220,9 @@ def test_a_key_reaches_the_judge_and_neither_the_run_nor_a_log(settings, tmp_pat
 
     count, verdict = itertools.count(), saying("yes", "no")
     with serving(echoing) as server:
-        run = burnish.train(**settings | {"reward": rewards.judge(url=server.url, model="m", api_key=KEY), "steps": 1})
-        monkeypatch.setenv("OPENAI_API_KEY", KEY)
+        own = {"url": server.url, "model": "m", "api_key_env": "JUDGE_KEY"}
+        run = burnish.train(**settings | {"reward": rewards.judge(**own, api_key=KEY), "steps": 1})
+        monkeypatch.setenv("JUDGE_KEY", KEY)
         assert command("resume", run.folder, "--steps", 2) == 0
         for wrong in (
             f"--reward.url=http://me:{KEY}@127.0.0.1",
@@ -199,3 +264,23 @@ def test_a_reward_model_gives_its_own_score(settings, tmp_path):
     assert burnish.train(**settings | {"reward": scorer, "steps": 1}).metrics()[0]["reward_std"] > 0
     with pytest.raises(burnish.BurnishError, match="its scores would be random"):
         asyncio.run(rewards.reward_model("So.", TASK, model=settings["model"]))
+
+
+def test_a_reward_model_reads_all_of_a_reply_that_does_not_fit(tmp_path):
+    config = tiny_network(num_labels=1, max_position_embeddings=64).config
+    AutoModelForSequenceClassification.from_config(config).save_pretrained(tmp_path)
+    tiny_tokenizer().save_pretrained(tmp_path)
+    classifier, read = Classifier(str(tmp_path), "cpu"), []
+    classifier._network.register_forward_pre_hook(
+        lambda _, __, given: read.append(tiny_tokenizer().decode(given["input_ids"][0])), with_kwargs=True
+    )
+    long = "".join(map(chr, range(33, 123)))
+    scores = classifier.scores([{"role": "user", "content": "hi"}], long, None)
+    assert all(text.startswith("<s><|user|>hi<|end|>") for text in read)
+    assert all(any(long[at : at + 4] in text for text in read) for at in range(len(long)))
+    scorer = rewards.reward_model(model=str(tmp_path))
+    cut, whole = play(Scripted(long, "So."), reward=scorer, rollout={"group_size": 2})
+    assert cut.reward == pytest.approx(min(scores))
+    assert [each.logs["reward_model_overlong"] for each in (cut, whole)] == [1, 0]
+    with pytest.raises(burnish.BurnishError, match="tokens long to the reward model"):
+        play(reward=scorer, tasks=["q" * 60])

@@ -145,7 +145,7 @@ class Shop:
 
 
 def test_methods_partials_and_callable_objects():
-    assert call(Shop().buy, item=7, count="2") == ("7", 2, False)
+    assert call(Shop().buy, item=7, count="2") == ("7", 2, True)
     assert call(Shop(), item="tea") == "tea"
     assert as_tool(Shop()).schema["function"]["description"] == "Sells things."
     bound = functools.partial(Shop.buy, Shop(), count=5)

@@ -51,7 +51,7 @@ def test_parallel_calls_run_at_once_in_a_templates_own_format_and_answer_in_orde
 
     said = "".join(f'<tool_call>{{"name":"meet","arguments":{{"name":"{name}"}}}}</tool_call>' for name in "aé")
     sampled = [*tokenizer.encode(said), stop_ids[0]]
-    episode = played(sampled, stop_ids[:1], tools=[meet], template=(tokenizer, stop_ids))
+    episode = played(sampled, stop_ids[:1], tools=[{"name": meet, "concurrency": 2}], template=(tokenizer, stop_ids))
     assert results(episode) == ['{"met": "a"}', '{"met": "é"}']
     assert extends(*episode.calls[::-1])
 

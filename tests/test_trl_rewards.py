@@ -6,7 +6,7 @@ import pytest
 
 from burnish import rewards
 from burnish.data.names import TableRow
-from tests.scripted import Scripted, play
+from tests.scripted import Scripted, ids, play
 
 
 @pytest.mark.parametrize("setting", ["reward", "group_reward"])
@@ -30,3 +30,47 @@ def test_a_column_answers_to_its_header_as_typed():
         return [completions == Gold]
 
     assert asyncio.run(rewards.trl(right)("4", TableRow(prompt="q", gold="4"))) == 1
+
+
+CALL = '<add>{"a": 1, "b": 2}</add>'
+EXAMPLE = [{"role": "user", "content": "1+1"}, {"role": "assistant", "content": "2"}]
+
+
+def add(a: int, b: int) -> int:
+    return a + b
+
+
+@pytest.mark.parametrize("setting", ["reward", "group_reward"])
+@pytest.mark.parametrize("examples", [[], EXAMPLE])
+def test_it_sees_every_turn_after_the_prompt(setting, examples):
+    def used_tools(completions, completion_ids, **_):
+        seen.extend(zip(completions, completion_ids, strict=True))
+        return [sum(turn["role"] == "tool" for turn in completion) for completion in completions]
+
+    seen, tasks = [], [{"prompt": [*examples, {"role": "user", "content": "1+2"}]}]
+    (episode,) = play(Scripted(CALL, "three"), tasks=tasks, tools=[add], context=None, **{setting: used_tools})
+    ((asking, result, answer), all_ids), (first, last) = seen[0], episode.calls
+    assert asking["tool_calls"][0]["function"] == {"name": "add", "arguments": {"a": 1, "b": 2}}
+    assert (result["name"], result["content"], answer) == ("add", "3", {"role": "assistant", "content": "three"})
+    assert (first.context_ids + all_ids, episode.reward) == (last.context_ids + last.sampled_ids, 1)
+
+
+def test_for_a_prompt_that_is_text_every_turn_is_in_the_text():
+    def keep(completions):
+        seen.extend(completions)
+        return [0]
+
+    seen = []
+    play(Scripted(CALL, "three"), tools=[add], reward=keep, context=None)
+    assert seen == ['<tool_call>{"name": "add", "arguments": {"a": 1, "b": 2}}</tool_call>\n3\nthree']
+
+
+def test_an_environment_may_hand_it_an_earlier_reply():
+    async def env(chat, task):
+        first = await chat.ask("one")
+        await chat.ask("two")
+        return await rewards.trl(
+            lambda completions, completion_ids: [(completions, completion_ids[0][:-1]) == (["a"], ids("a"))]
+        )(first, task)
+
+    assert play(Scripted("a", "b"), env=env)[0].reward == 1

@@ -12,14 +12,14 @@ from burnish.core.built_in import BuiltIn
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.records import Task
 from burnish.core.references import FORMS, is_reference, resolve
-from burnish.core.threads import call_user
+from burnish.core.threads import Threads, call_user, is_async, name_of
 from burnish.envs import BUILT_IN as ENVIRONMENTS
 from burnish.envs.base import Environment
 from burnish.envs.one_turn import one_turn
 from burnish.rewards import BUILT_IN as REWARDS
 from burnish.rewards import trl
 from burnish.rewards.base import Reward
-from burnish.rewards.trl_adapter import TRL, is_for_trl
+from burnish.rewards.trl_adapter import NOT_APPLICABLE, TRL, is_for_trl
 from burnish.rollout.episode import Rules
 from burnish.rollout.settings import DomainSettings
 from burnish.tools import BUILT_IN as TOOLS
@@ -127,9 +127,39 @@ def _reward(setting: str, part: Any, parameters: str) -> Callable[..., Any]:
     function, arguments = _find(setting, part, REWARDS, Reward)
     if isinstance(function, Reward):
         return function
+    count, arguments = _concurrency(setting, function, arguments)
     if is_for_trl(function):
-        return trl(partial(function, **arguments) if arguments else function)
-    return bind(setting, {"name": function, **arguments}, parameters)
+        threads = {} if count is None else {"concurrency": count}
+        return trl(partial(function, **arguments) if arguments else function, **threads)
+    bound = bind(setting, {"name": function, **arguments}, parameters)
+    return bound if count is None else _in_threads(bound, Threads(count))
+
+
+def _concurrency(
+    setting: str, function: Callable[..., Any], arguments: dict[str, Any]
+) -> tuple[int | None, dict[str, Any]]:
+    """Return the number of threads that a table asks for, and the arguments that are the function's own."""
+    if "concurrency" not in arguments:
+        return None, arguments
+    count, own = arguments["concurrency"], "concurrency" in inspect.signature(function).parameters
+    if is_async(function):
+        if own:
+            return None, arguments
+        raise BurnishError(
+            f"{setting}: concurrency is a number of threads, but {name_of(function)} is async and needs none. Remove "
+            "it. To bound the calls at once, use an asyncio.Semaphore."
+        )
+    if type(count) is not int or count < 1:
+        raise BurnishError(f"{setting}: concurrency is {count!r:.60}. Give a number of threads, from 1.")
+    return count, {name: value for name, value in arguments.items() if own or name != "concurrency"}
+
+
+def _in_threads(function: Callable[..., Any], threads: Threads) -> Callable[..., Any]:
+    async def call(*arguments: Any) -> Any:
+        return await call_user(function, *arguments, threads=threads)
+
+    call.__name__ = name_of(function)
+    return call
 
 
 def _env(setting: str, part: Any) -> Callable[..., Any]:
@@ -141,11 +171,10 @@ def _env(setting: str, part: Any) -> Callable[..., Any]:
 
 def _tool(setting: str, part: Any) -> Tool | Toolbox:
     function, arguments = _find(setting, part, TOOLS, Toolbox)
-    return (
-        function
-        if isinstance(function, Toolbox)
-        else as_tool(partial(function, **arguments) if arguments else function)
-    )
+    if isinstance(function, Toolbox):
+        return function
+    count, arguments = _concurrency(setting, function, arguments)
+    return as_tool(partial(function, **arguments) if arguments else function, None if count is None else Threads(count))
 
 
 def _label(part: Any, function: Any) -> str:
@@ -155,11 +184,11 @@ def _label(part: Any, function: Any) -> str:
         function = resolve("reward", function.function)
     while isinstance(function, partial):
         function = function.func
-    return function.name if isinstance(function, Reward) else getattr(function, "__name__", type(function).__name__)
+    return function.name if isinstance(function, Reward) else name_of(function)
 
 
 def _awaitable(function: Callable[..., Any] | None) -> Callable[..., Any] | None:
-    """So that a built-in reward is not given a thread just to make its coroutine."""
+    """So that a built-in reward does not wait for the calling thread just to make its coroutine."""
 
     async def call(*arguments: Any) -> Any:
         assert function is not None
@@ -178,7 +207,7 @@ async def _score_all(parts: Mapping[str, Callable[..., Any]], reply: Any, task: 
     for label, function in parts.items():
         returned = await (function(reply, task) if isinstance(function, Reward) else call_user(function, reply, task))
         if returned is None and isinstance(function, TRL):  # where it means "this one does not apply"
-            continue
+            returned = NOT_APPLICABLE
         own = dict(returned) if isinstance(returned, Mapping) else {label: returned}
         if taken := own.keys() & rewards.keys():
             raise BurnishError(f"Two parts of the reward both give one called {min(taken)}. Rename one.")

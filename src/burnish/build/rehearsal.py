@@ -8,7 +8,7 @@ from typing import Any
 from burnish.core.records import Metrics
 from burnish.display.display import Display, clock
 from burnish.loop.recorder import Subject
-from burnish.loop.watch import why_idle
+from burnish.loop.watch import long_wait, why_idle
 
 SHOWN = ("reward", "loss", "episodes", "failed", "truncated", "tool_calls", "constant_groups", "drift", "grad_norm")
 
@@ -44,6 +44,8 @@ class Rehearsal:
         seconds = metrics["seconds"]
         phases = [f"{name[8:]} {value:.1f} s" for name, value in metrics.items() if name.startswith("seconds/")]
         say(f"Time: {seconds:.1f} s ({', '.join(phases)})")
+        if advice := long_wait(seconds):
+            say(advice)
         say(f"Expected: {clock(self._steps * seconds)} for {self._steps} steps, plus evaluations and checkpoints")
         peak = max(value for name, value in metrics.items() if name.startswith("memory/"))
         say(f"Memory: {peak / 1e9:.1f} GB at the peak, in this process\nNothing was saved.")

@@ -13,6 +13,8 @@ from burnish.chat.functions import as_tool
 from burnish.chat.settings import ChatSettings
 from burnish.chat.stage import Stage
 from burnish.chat.tools import Tool, Toolbox, ToolError
+from burnish.core.affinity import ENDS_THE_RUN
+from burnish.core.clocks import time_limit
 from burnish.core.errors import BurnishError, first_of, suggestion
 from burnish.core.parts import IMAGE_TYPES, Content, is_image_part, joined, parts_of
 from burnish.core.pictures import BadPicture, as_picture, is_image, source_of
@@ -64,13 +66,15 @@ async def _result(stage: Stage, tools: Mapping[str, Tool], function: Mapping[str
     settings, name = stage.venue.chat, function["name"]
     tool = tools.get(name)
     seconds = min(math.inf if tool is None or tool.timed else settings.tool_seconds, stage.limits.seconds_left)
-    timer = asyncio.timeout(None if seconds == math.inf else seconds)
     try:
-        async with timer:
+        async with time_limit(None if seconds == math.inf else seconds) as timer:
             if tool is None:
                 raise ToolError(f"there is no tool {name}.{suggestion(name, tools)} The tools are: {', '.join(tools)}.")
             parts = _as_parts(await tool.run(function["arguments"]), stage.venue.codec.processor is not None)
         stage.count(tool_successes=1)
+    except ENDS_THE_RUN as error:
+        stage.fatal = error  # even if the environment catches it
+        raise
     except (Exception, SystemExit) as error:
         if isinstance(error, BurnishError) and not isinstance(error, BadPicture):  # which the arguments may have caused
             raise

@@ -17,7 +17,7 @@ from pydantic.fields import FieldInfo
 from burnish.chat.tools import Tool, ToolError
 from burnish.core.errors import BurnishError, first_line, suggestion
 from burnish.core.records import Schema
-from burnish.core.threads import call_user
+from burnish.core.threads import Threads, call_user
 
 EMPTY = inspect.Parameter.empty
 _PLAIN = {kind.__name__: kind for kind in (str, int, float, bool, list, dict)}
@@ -35,8 +35,11 @@ class _Argument(NamedTuple):
     text: str  # Literal["a", "b"] equals Literal["b", "a"], and 1 equals True, but the prompt differs
 
 
-def as_tool(function: Callable[..., Any]) -> Tool:
-    """Also for methods, partials and callable objects. What a partial has bound is hidden from the model."""
+def as_tool(function: Callable[..., Any], threads: Threads | None = None) -> Tool:
+    """Make a tool of a function, a method, a partial or a callable object.
+
+    What a partial has bound is hidden from the model. A plain function runs in `threads`, or on the calling thread.
+    """
     name, doc, parameters = _inspected(function)
     arguments = tuple(map(_argument, parameters))
     try:
@@ -52,7 +55,7 @@ def as_tool(function: Callable[..., Any]) -> Tool:
         except ValidationError as error:
             raise ToolError(_complaint(name, [each.name for each in parameters], error)) from None
         first = [values.pop(each.name, each.default) for each in parameters if each.kind is each.POSITIONAL_ONLY]
-        return await call_user(functools.partial(function, *first, **values))
+        return await call_user(functools.partial(function, *first, **values), threads=threads)
 
     return Tool(schema, run)
 

@@ -18,10 +18,11 @@ from torch import Tensor
 
 from burnish.cluster.remote import Died, LearnerDied, Remote
 from burnish.core.errors import BurnishError, first_line
+from burnish.core.jobs import in_thread, settle
 from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics
 from burnish.core.targets import Array, Scores, Targets
-from burnish.core.threads import POLL_SECONDS, Stop, call_user, settle
+from burnish.core.threads import POLL_SECONDS, Stop
 from burnish.learner.marks import note_on_calls
 from burnish.learner.team import is_cut_off
 from burnish.store.checkpoints import Shards
@@ -42,17 +43,17 @@ class LearnerProxy:
     async def step(self, samples: Any) -> Metrics:
         self._stop.check()
         self.updates += 1  # until the ranks say how many they began
-        metrics = await call_user(self._ask, "do", "step", samples)
+        metrics = await in_thread(self._ask, "do", "step", samples)
         if isinstance(samples, Targets):  # the ranks have only copies of the calls
             note_on_calls(samples, *await self.call("marks"))
         return metrics
 
     async def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
-        return await call_user(self._ask, "do", "score", role, targets)
+        return await in_thread(self._ask, "do", "score", role, targets)
 
     async def call(self, method: str, *args: Any) -> Any:
         """Any plain method of the learner, on every rank. Gives what the first rank's does."""
-        return await call_user(self._ask, "do", "call", method, *args)
+        return await in_thread(self._ask, "do", "call", method, *args)
 
     def weights(self) -> Weights:
         return _Gathered(self._shapes, partial(self._ask, "do", "gather"))

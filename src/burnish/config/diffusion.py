@@ -1,6 +1,5 @@
 """Every setting of a diffusion run."""
 
-import logging
 from typing import ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
@@ -20,8 +19,6 @@ from burnish.diffusion.settings import (
 )
 from burnish.learner.settings import OptimSettings
 from burnish.models.settings import LoraSettings
-
-log = logging.getLogger("burnish")
 
 
 class DiffusionConfig(RunConfig):
@@ -85,5 +82,8 @@ class DiffusionConfig(RunConfig):
             raise BurnishError(f"loss.grad_steps is {self.loss.grad_steps}, but only {steps} are taken. Lower it.")
         if self.checkpoint.best and not self.evaluates:
             raise BurnishError("checkpoint.best needs an evaluation. Set eval.tasks or eval.hold_out.")
-        if not self.evaluates and (idle := self.eval.model_dump(exclude_defaults=True)):
-            log.warning("eval.%s has no effect without an evaluation. Set eval.tasks or eval.hold_out.", min(idle))
+        idle = self.eval.model_dump(exclude_defaults=True)
+        if idle and not self.evaluates and getattr(self, "tasks_format", 2) > 1:  # An older run must still go on.
+            raise BurnishError(
+                f"eval.{min(idle)} is set, but nothing is evaluated. Set eval.tasks or eval.hold_out, or remove it."
+            )

@@ -33,6 +33,7 @@ class Config(RunConfig):
     CHOSEN = ("precision", "device", "threads", "kernels", "learner.token_budget", "sampler.cache_tokens")
     # These change how a run is watched and laid out, not what it learns.
     MAY_CHANGE: ClassVar[tuple[str, ...]] = ("epochs", "rollout.max_rounds", "rollout.stall_minutes", "eval.every")
+    MAY_CHANGE += ("rollout.max_seconds",)  # which is the cure for a run that a hung reward has stalled
     MAY_CHANGE += ("cluster.", "gateway.", "learner.", "sampler.")
 
     model: PathText
@@ -185,12 +186,15 @@ class Config(RunConfig):
             self._check_for_a_signal()
         if self.checkpoint.best and not self.evaluates:
             raise BurnishError("checkpoint.best needs an evaluation. Set eval.tasks or eval.hold_out.")
-        if not self.evaluates and (idle := self.eval.model_dump(exclude_defaults=True)):
-            log.warning("eval.%s has no effect without an evaluation. Set eval.tasks or eval.hold_out.", min(idle))
+        idle = self.eval.model_dump(exclude_defaults=True)
+        if idle and not self.evaluates and getattr(self, "tasks_format", 2) > 1:  # An older run must still go on.
+            raise BurnishError(
+                f"eval.{min(idle)} is set, but nothing is evaluated. Set eval.tasks or eval.hold_out, or remove it."
+            )
         optim = self.optim
         decayed = optim.warmup_steps + (optim.decay_steps or 0)
         if optim.decay_steps and not optim.final_lr and self.epochs is None and self.steps > decayed:
-            log.warning("The rate is 0 after step %d. Set optim.final_lr.", decayed)
+            log.warning("The rate is 0 after step %d, so later steps only cost time. Set optim.final_lr.", decayed)
         super().check_for_training()
 
     def _check_for_a_signal(self) -> None:
@@ -207,5 +211,9 @@ class Config(RunConfig):
             raise BurnishError(f"A step has one episode, but {self.method} compares a batch's. Raise rollout.groups.")
         if (advantage.overlong_buffer or 0) > rollout.max_tokens:
             raise BurnishError("advantage.overlong_buffer is longer than rollout.max_tokens, a whole reply. Lower it.")
-        if loss.kl.applies("loss") and loss.kl.estimator == "k1" and not loss.kl.ratio_weighted:
-            log.warning("k1 as a loss has an expected gradient of 0. Use k3+, or set loss.kl.where to reward.")
+        unweighted_k1 = loss.kl.applies("loss") and loss.kl.estimator == "k1" and not loss.kl.ratio_weighted
+        if unweighted_k1 and getattr(self, "tasks_format", 2) > 1:  # An older run must still go on.
+            raise BurnishError(
+                "k1 as a loss has an expected gradient of 0, so it would not hold the policy back. Set "
+                "loss.kl.estimator to k3+, or loss.kl.where to reward."
+            )

@@ -1,61 +1,110 @@
 """Who runs where.
 
 The event loop has a thread of its own, so it makes no difference whether the caller already runs one. The calling
-thread does the tensor work, one job at a time: it blocks on a queue, which the loop fills and the loop's end releases.
-Keeping that work on the caller's thread keeps it on one OpenMP team and, in a script, on the main malloc arena.
+thread waits until the loop gives it a job, or ends. It has two kinds, and does each kind one at a time.
+
+- A user's plain function runs there, and so gets what a direct call would: signals, thread-bound objects, a debugger.
+- Tensor work runs there too, which keeps it on one OpenMP team and, in a script, on the main malloc arena. Only while
+  such functions have held the thread for a while does a helper thread do that work in its place.
 """
 
 import asyncio
+import concurrent.futures
 import contextlib
 import inspect
-import queue
+import itertools
+import logging
 import signal
 import threading
 import time
+from collections import defaultdict, deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
+from burnish.core.affinity import Affinity
 from burnish.core.errors import Interrupted
+from burnish.core.jobs import Abandoned, Job, settle
+from burnish.core.signals import Interrupter, Listener
+from burnish.core.workers import Workers
 
+log = logging.getLogger("burnish")
 T = TypeVar("T")
 POLL_SECONDS = 0.1
 UNWIND_SECONDS = 2.0
 STALL_SECONDS = 3.0
+HAND_OVER_SECONDS = 0.05  # of plain functions on end, after which tensor work no longer waits for them
+INTERRUPT_SECONDS = 1.0  # that a cancelled function gets to end by itself, and then between two interruptions
+INTERRUPTIONS = 30  # after which later calls no longer wait for it; off the main thread, a tenth of that
+_OFF_THE_MAIN_THREAD = (
+    "Call burnish from the main thread, with cluster.env_workers at 0, and see that no function runs on after its time "
+    "limit. Or write the function so that it works on any thread."
+)
 _compute: ContextVar["Compute | None"] = ContextVar("compute", default=None)
+_thread_setups: list[Callable[[], object]] = []
 
 
-class _Abandoned(KeyboardInterrupt):
-    """A second Ctrl-C. It is the calling thread's own, not the outcome of the job that it cuts short."""
+@contextlib.contextmanager
+def on_each_tensor_thread(setup: Callable[[], object]) -> Iterator[None]:
+    """Have a helper thread call this before it does tensor work, since torch keeps some settings for each thread."""
+    _thread_setups.append(setup)
+    try:
+        yield
+    finally:
+        _thread_setups.remove(setup)
 
 
-def settle(future: Future[T], work: Callable[[], T]) -> None:
-    if future.set_running_or_notify_cancel():
-        try:
-            future.set_result(work())
-        except _Abandoned:
-            raise
-        except StopIteration as error:  # an asyncio future refuses this one, and would wait for ever
-            future.set_exception(RuntimeError(repr(error)))
-        except BaseException as error:
-            future.set_exception(error)
+class _PinnedJob(Job[T]):
+    """Work that the helper leaves to the calling thread, unless a call holds that thread for good."""
 
 
 class Compute:
     """Lets coroutines hand work to the thread that called `run`."""
 
     def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._abandoned = False
+        # Set this if episodes go on during an update. From the first plain function on, the helper then does all
+        # tensor work, so that no function has to wait for an update to end.
+        self.overlaps = False
+        self._changed = threading.Condition()  # guards all that follows
+        self._tensor_jobs: deque[Job[Any]] = deque()
+        self._calls: deque[Job[Any]] = deque()
+        self._computing = self._handed_over = self._ended = self._abandoned = False
+        self._calling_since: float | None = None  # None while the calling thread has no call to make
+        self._stuck: Job[Any] | None = None  # a call that holds the calling thread, and that nothing has ended
+        self._helper: threading.Thread | None = None
+        self._waits: defaultdict[str, float] = defaultdict(float)
+        self._helped_seconds = 0.0
+        self._interrupter, self._affinity = Interrupter(), Affinity(_OFF_THE_MAIN_THREAD)
+        self._spare = Workers(1, expendable=True)
 
     async def __call__(self, function: Callable[..., T], *args: Any) -> T:
-        if self._abandoned:
-            raise asyncio.CancelledError
-        future: Future[T] = Future()
-        self._jobs.put(partial(settle, future, partial(function, *args)))
-        return await asyncio.wrap_future(future)
+        """Do a piece of tensor work, after all that was asked for before it."""
+        job = Job(partial(function, *args))
+        self._put(self._tensor_jobs, job)
+        return await job.outcome()
+
+    async def on_calling_thread(self, function: Callable[..., T], *args: Any) -> T:
+        """Do a piece of work between two of tensor work, and never on the helper."""
+        job = _PinnedJob(partial(function, *args))
+        self._put(self._tensor_jobs, job)
+        return await job.outcome()
+
+    async def call_plain(self, work: Callable[[], T], name: str) -> T:
+        """Call a user's plain function, after the calls before it. Cancelling this interrupts the function."""
+        self._handed_over = self.overlaps
+        job = Job(partial(self._affinity.call, name, work), name)
+        job.when_cancelled = lambda: threading.Thread(target=self._end_call, args=(job,), daemon=True).start()
+        self._put(self._calls, job)
+        return await job.outcome()
+
+    def take_waits(self) -> tuple[str, float]:
+        """Return the function that most held up other calls, and the seconds lost so, since this was last asked."""
+        with self._changed:
+            waits, self._waits = self._waits, defaultdict(float)
+            lost, self._helped_seconds = sum(waits.values()) - self._helped_seconds, 0.0
+        return max(waits, key=waits.__getitem__, default=""), max(lost, 0.0)
 
     def run(self, main: Coroutine[Any, Any, T], when_stalled: Callable[[], None] = lambda: None) -> T:
         """Run a coroutine to its end, doing its jobs meanwhile.
@@ -63,41 +112,154 @@ class Compute:
         A user's async function may block the loop. `when_stalled` is then polled, and may raise to give up.
         """
         outcome: Future[T] = Future()
-        outcome.add_done_callback(lambda _: self._jobs.put(None))
-        loop = asyncio.new_event_loop()
+        outcome.add_done_callback(lambda _: self._end())
+        loop, self._ended = asyncio.new_event_loop(), False
         thread = threading.Thread(target=settle, args=(outcome, partial(_run_on, loop, main, self)), daemon=True)
-        thread.start()
         pulse = _Pulse(loop)
-        try:
-            while self._do_next_job():
-                if self._jobs.empty() and pulse.stalled():
-                    when_stalled()
-        except BaseException:
-            # No job will be done any more, so whatever waits for one must unwind, and give the terminal back.
-            self._abandoned = True
-            with contextlib.suppress(RuntimeError):  # the loop has closed by itself
-                loop.call_soon_threadsafe(_cancel_all)
-            thread.join(UNWIND_SECONDS)
-            raise
+        with self._interrupter.installing():
+            try:
+                thread.start()
+                while not self._ended or self._computing:
+                    if not self._do_next_job() and not self._computing and pulse.stalled():
+                        when_stalled()
+            except BaseException:
+                # No job will be done any more, so whatever waits for one must unwind, and give the terminal back.
+                self._abandoned = True
+                self._end()
+                with contextlib.suppress(RuntimeError):  # the loop has closed by itself
+                    loop.call_soon_threadsafe(_cancel_all)
+                thread.join(UNWIND_SECONDS)
+                raise
+            finally:
+                if helper := self._helper:
+                    helper.join(UNWIND_SECONDS)
         return outcome.result()
 
     def serve(self) -> None:
         """Do jobs for ever, for an event loop that another thread already runs."""
-        while self._do_next_job():
-            pass
+        while True:
+            self._do_next_job()
 
     def adopt(self) -> None:
-        """Have `on_main_thread` use this one, in the task that calls."""
+        """Have `on_main_thread` and `call_user` use this one, in the task that calls."""
         _compute.set(self)
 
+    def _end(self) -> None:
+        with self._changed:
+            self._ended = True
+            self._tensor_jobs.clear()
+            self._calls.clear()
+            self._changed.notify_all()
+
+    def _put(self, jobs: deque[Job[Any]], job: Job[Any]) -> None:
+        if self._abandoned:
+            raise asyncio.CancelledError
+        with self._changed:
+            jobs.append(job)
+            while self._stuck and self._calls:
+                self._spare.put(self._calls.popleft())
+            if self._helper is None and self._tensor_jobs and self._needs_help():
+                self._helper = threading.Thread(target=self._help, name="tensor work", daemon=True)
+                self._helper.start()
+            self._changed.notify_all()
+
+    def _needs_help(self) -> bool:
+        return not self._ended and bool(self._handed_over or self._calls or self._calling_since)
+
+    def _due_tensor_job(self) -> Job[Any] | None:
+        while self._tensor_jobs and self._tensor_jobs[0].future.cancelled():
+            self._tensor_jobs.popleft()
+        return self._tensor_jobs[0] if self._tensor_jobs and not self._computing else None
+
+    def _caller_may_compute(self) -> bool:
+        job = self._due_tensor_job()
+        return isinstance(job, _PinnedJob) or not (job is None or self._calls or self._handed_over)
+
     def _do_next_job(self) -> bool:
+        """On the calling thread. Return whether there was one."""
+        with self._changed:
+            if not (self._calls or self._caller_may_compute()):
+                self._changed.wait(POLL_SECONDS)  # a signal that lands on another thread does not end the wait
+            if self._caller_may_compute():
+                do, job, self._computing = self._do_tensor_job, self._tensor_jobs.popleft(), True
+            elif self._calls:
+                do, job = self._make_call, self._calls.popleft()
+                self._calling_since = self._calling_since or time.monotonic()
+            else:
+                return False
+        do(job)
+        return True
+
+    def _do_tensor_job(self, job: Job[Any]) -> None:
         try:
-            job = self._jobs.get(timeout=POLL_SECONDS)  # a signal that lands on another thread does not end the wait
-        except queue.Empty:
-            return True
-        if job is not None:
-            job()
-        return job is not None
+            job.run()
+        finally:
+            with self._changed:
+                self._computing = False
+                self._changed.notify_all()
+
+    def _make_call(self, job: Job[Any]) -> None:
+        job.work, began = partial(self._interrupter.call, job.future, job.work), time.monotonic()
+        try:
+            job.run()
+        finally:
+            with self._changed:
+                self._stuck = None
+                if self._calls:
+                    self._waits[job.name] += time.monotonic() - began
+                if not self._calls:
+                    self._calling_since = None
+
+    def _help(self) -> None:
+        """Do tensor work in the calling thread's place. The thread then ends, and with it its OpenMP team."""
+        prepared = False
+        while job := self._next_job_for_the_helper():
+            for setup in () if prepared else _thread_setups:
+                setup()
+            prepared, began = True, time.monotonic()
+            self._do_tensor_job(job)
+            with self._changed:
+                self._helped_seconds += (time.monotonic() - began) * bool(self._calls)
+
+    def _next_job_for_the_helper(self) -> Job[Any] | None:
+        with self._changed:
+            while self._needs_help():
+                held = time.monotonic() - self._calling_since if self._calling_since else 0.0
+                job = self._due_tensor_job()
+                free = job is not None and (self._stuck is not None or not isinstance(job, _PinnedJob))
+                if free and (self._handed_over or held >= HAND_OVER_SECONDS):
+                    self._computing = True
+                    return self._tensor_jobs.popleft()
+                self._changed.wait(HAND_OVER_SECONDS - held % HAND_OVER_SECONDS)
+            self._helper = None
+            return None
+
+    def _end_call(self, job: Job[Any]) -> None:
+        """On a thread of its own, interrupt a call that was cancelled until it ends, or else go on without it."""
+        patience, since_the_end = INTERRUPTIONS if self._interrupter.installed else INTERRUPTIONS // 10, 0
+        for attempt in itertools.count(1):
+            if concurrent.futures.wait([job.future], INTERRUPT_SECONDS).done or self._abandoned:
+                return
+            self._interrupter.interrupt(job.future)
+            since_the_end += self._ended
+            if self._stuck is None and (attempt > patience or since_the_end > 2):
+                self._go_on_without(job)
+            if since_the_end > 2 and Listener.current is not None and self._interrupter.installed:
+                Listener.current.exit_if_told()
+
+    def _go_on_without(self, job: Job[Any]) -> None:
+        with self._changed:
+            if job.future.done():
+                return
+            self._stuck = job
+            while self._calls:
+                self._spare.put(self._calls.popleft())
+            self._changed.notify_all()
+        log.warning(
+            "%s still runs, and cannot be interrupted. burnish returns only once it has, or at a second Ctrl-C or "
+            "SIGTERM. Give it a time limit of its own, or set concurrency in its table.",
+            job.name,
+        )
 
 
 class _Pulse:
@@ -127,20 +289,52 @@ def _cancel_all() -> None:
         task.cancel()
 
 
+def current_compute() -> Compute | None:
+    """Return the Compute of the run that this task belongs to, or None outside a run."""
+    return _compute.get()
+
+
 async def on_main_thread(function: Callable[..., T], *args: Any) -> T:
-    """Within a run, between two of its pieces of tensor work; outside one, here and now."""
+    """Do tensor work: within a run, between two of its own pieces; outside one, here and now."""
     compute = _compute.get()
     return function(*args) if compute is None else await compute(function, *args)
 
 
-async def call_user(function: Callable[..., Any], *args: Any) -> Any:
-    """Await a user's function. A sync one gets a daemon thread, so one that hangs cannot keep the process alive."""
-    if inspect.iscoroutinefunction(function):
-        return await function(*args)
-    future: Future[Any] = Future()
-    threading.Thread(target=settle, args=(future, partial(function, *args)), daemon=True).start()
-    result = await asyncio.wrap_future(future)
+class Threads:
+    """The threads that `concurrency` asks for, to call one plain function in."""
+
+    def __init__(self, count: int) -> None:
+        self._workers = Workers(count, expendable=True)
+        self._affinity = Affinity("Remove concurrency from its table, so that it runs on the calling thread.")
+
+    async def call_plain(self, work: Callable[[], T], name: str) -> T:
+        return await self._workers(self._affinity.call, name, work)
+
+
+async def call_user(function: Callable[..., Any], *args: Any, threads: Threads | None = None) -> Any:
+    """Await a user's function. A plain one runs on the calling thread, or in `threads`; outside a run, here and now."""
+    place = threads or _compute.get()
+    if place is None or is_async(function):
+        result = function(*args)
+    else:
+        result = await place.call_plain(partial(function, *args), name_of(function))
     return await result if inspect.isawaitable(result) else result
+
+
+def is_async(function: Callable[..., Any]) -> bool:
+    """Return whether a function, a partial of one or a callable object is defined with `async def`."""
+    inner = _unbound(function)
+    return inspect.iscoroutinefunction(inner) or inspect.iscoroutinefunction(type(inner).__call__)
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """Return the name of a function, of the function in a partial, or of a callable object's class."""
+    inner = _unbound(function)
+    return getattr(inner, "__name__", type(inner).__name__)
+
+
+def _unbound(function: Callable[..., Any]) -> Callable[..., Any]:
+    return _unbound(function.func) if isinstance(function, partial) else function
 
 
 class Stop:
@@ -148,8 +342,11 @@ class Stop:
 
     def __init__(self) -> None:
         self.signal: int | None = None
+        self._listener: Listener | None = None
 
     def check(self) -> None:
+        if listener := self._listener:
+            listener.poll()
         if self.signal is not None:
             raise Interrupted
 
@@ -170,19 +367,13 @@ class Stop:
 
         A second Ctrl-C does not wait for the save.
         """
-
-        def request(number: int, _frame: object) -> None:
-            if self.signal == number == signal.SIGINT:
-                raise _Abandoned
-            self.signal = number
-
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, request) for number in numbers}
-        try:
-            with contextlib.suppress(Interrupted, _Abandoned):
+        on_main = threading.current_thread() is threading.main_thread()
+        listener = Listener(partial(setattr, self, "signal")) if on_main else None
+        with listener or contextlib.nullcontext(), contextlib.suppress(Interrupted, Abandoned):
+            try:
+                self._listener = listener
                 yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler if handler is not None else signal.SIG_DFL)
+            finally:
+                self._listener = None
         if self.signal is not None:
             raise KeyboardInterrupt if self.signal == signal.SIGINT else SystemExit(128 + self.signal)

@@ -1,12 +1,12 @@
 """Credit from rewards: shape them, estimate advantages, and add the columns that the loss will read."""
 
-import logging
 import math
 from dataclasses import asdict, replace
 
 import numpy as np
 import torch
 
+from burnish.core.errors import BurnishError
 from burnish.core.protocols import Score, State
 from burnish.core.records import Call, Episode, Group
 from burnish.core.references import resolve
@@ -18,22 +18,23 @@ from burnish.credit.settings import BY_EPISODE, BY_STEP, BY_TOKEN, AdvantageSett
 from burnish.losses.kl import kl_estimate
 from burnish.losses.settings import LossSettings
 
-log = logging.getLogger("burnish")
-
 
 class RewardCredit:
-    def __init__(self, settings: AdvantageSettings, loss: LossSettings) -> None:
+    def __init__(self, settings: AdvantageSettings, loss: LossSettings, checks_scores: bool = True) -> None:
+        """With `checks_scores`, it refuses a batch whose scores the estimator would not read."""
         self._settings, self._loss = settings, loss
         self._function = resolve("advantage.estimator", settings.estimator) if settings.custom else None
         self._running = Moments()
-        self._warned = False
+        self._checks_scores = checks_scores and bool(loss.adv_tau)
+        self._has_learnt = False  # whether the episodes' own rewards have yet given a signal
 
     async def __call__(self, groups: list[Group], score: Score) -> Targets[Array]:
         settings, compared = self._settings, [group.scored for group in groups if not group.discarded]
         episodes = [episode for members in compared for episode in members]
         group = np.repeat(np.arange(len(compared)), list(map(len, compared)))
+        if self._checks_scores:
+            self._refuse_unread_scores(compared if settings.compares_within_groups else [episodes])
         for episode in episodes:
-            self._watch_for_unread_rewards(episode)
             if settings.overlong_filter and episode.outcome == "truncated":
                 episode.dropped = "overlong"
         targets = sampled_targets(episodes, group)
@@ -51,25 +52,29 @@ class RewardCredit:
 
     def load_state_dict(self, state: State) -> None:
         self._running = Moments(**state)
+        self._has_learnt = True  # One batch in the middle of a run does not show that it has not.
 
-    def _watch_for_unread_rewards(self, episode: Episode) -> None:
+    def _refuse_unread_scores(self, pools: list[list[Episode]]) -> None:
+        """An environment may score both its steps and its episodes, but most estimators read only one of the two."""
         estimator = self._settings.estimator
-        if self._warned or all(call.reward is None for call in episode.calls):
-            return
-        if estimator in BY_EPISODE:
-            self._warned = True
-            log.warning(
-                "This method learns from each episode's reward, and never reads reply.score, each step's own. "
-                "To learn from those, use step_reinforce, gigpo, reinforce_pp or ppo."
-            )
-        elif estimator in (*BY_TOKEN, "step_reinforce") and episode.reward:
-            total = sum(step_rewards(episode))
-            if not math.isclose(total, episode.reward, abs_tol=1e-9) and episode.calls[-1].reward is not None:
-                self._warned = True
-                log.warning(
-                    "An episode's reward is %g, but this method learns from its reply.score values, which sum to %g. "
-                    "Add the outcome to the last reply's score, or leave that reply unscored.",
-                    *(episode.reward, total),
+        self._has_learnt |= any(len({episode.reward for episode in pool}) > 1 for pool in pools)
+        for episode in (episode for pool in pools for episode in pool if episode.rewards):
+            scores = [call.reward for call in episode.calls if call.trained]
+            reward, total = episode.reward or 0.0, sum(score or 0.0 for score in scores)
+            if all(score is None for score in scores) or math.isclose(total, reward, abs_tol=1e-6):
+                continue
+            returned = any(math.isclose(total, part, abs_tol=1e-6) for part in episode.rewards.values())
+            if estimator in BY_EPISODE and not (returned or self._has_learnt):
+                raise BurnishError(
+                    f"An episode's reply.score values sum to {total:g}, but this method reads only what env returns, "
+                    f"which was {reward:g} for every episode that it is compared with. So nothing would be learnt. "
+                    "Return the sum of the scores, or set method to step_reinforce, gigpo, reinforce_pp or ppo."
+                )
+            if estimator in (*BY_TOKEN, "step_reinforce") and reward and scores[-1] is not None:
+                raise BurnishError(
+                    f"An episode's reward is {reward:g}, but this method reads only its reply.score values, which sum "
+                    f"to {total:g}. Make the two agree, or leave the last reply unscored so that it takes the "
+                    "episode's reward, or set method to gigpo, which learns from both."
                 )
 
     async def _scored(self, targets: Targets[Array], score: Score) -> Targets[Array]:

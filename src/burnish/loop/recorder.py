@@ -8,17 +8,20 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 from burnish.core.errors import BurnishError, Interrupted
 from burnish.core.figures import headline
+from burnish.core.jobs import settle
 from burnish.core.records import Metrics
-from burnish.core.threads import Compute, Stop
+from burnish.core.threads import UNWIND_SECONDS, Compute, Stop
 from burnish.display.display import Display, shown
 from burnish.findings import find
 from burnish.loop.saver import Saver
 from burnish.loop.sinks import Sinks
+from burnish.loop.watch import long_wait
 from burnish.store import durable
 from burnish.store.folder import read_lines
 from burnish.store.writer import RunWriter
@@ -70,6 +73,7 @@ class Recorder(Generic[Groups]):
         self._evals = read_lines(writer.folder.evals_file)
         self._last_step, self._began = 0, 0.0
         self._phases: Metrics = {}
+        self._warned_of_waits = False
         self._trace: Tracer | None = None  # while it runs
         self._scribe = ThreadPoolExecutor(1)  # writes a step's logs while the next one samples
         self._written: Future[None] = Future()
@@ -85,7 +89,7 @@ class Recorder(Generic[Groups]):
                 if not steps.start or self._evaluation_due():
                     await self._evaluate()
                 async with self._tracing():
-                    self._began = time.perf_counter()
+                    self._begin_step()
                     yield
                 await self._evaluate()
             except Interrupted:
@@ -119,6 +123,9 @@ class Recorder(Generic[Groups]):
         self._display.step(metrics, self._subject.example(groups))
         self._sinks.write(metrics)
         self._subject.watch(metrics)
+        if not self._warned_of_waits and (advice := long_wait(metrics["seconds"])):
+            self._warned_of_waits = True
+            log.warning("%s", advice)
         await self._end_trace(self._writer.folder.trace_file)
         if self._evaluation_due():
             await self._evaluate()
@@ -128,7 +135,7 @@ class Recorder(Generic[Groups]):
         if self._saver.due(self._evals):
             await self._save()
         verdict = self._on_step is not None and await self._ask(self._on_step, metrics)
-        self._began = time.perf_counter()
+        self._begin_step()
         return verdict
 
     def rescue(self) -> None:
@@ -138,9 +145,19 @@ class Recorder(Generic[Groups]):
             self._saver.save(self._evals)
             raise Interrupted
 
+    def _begin_step(self) -> None:
+        self._began = time.perf_counter()
+        self._compute.take_waits()  # Those of an evaluation belong to no step.
+
     async def _ask(self, on_step: Callable[[Metrics], Any], metrics: Metrics) -> bool:
         await self._logs_written()
-        answer = await self._compute(on_step, dict(metrics))
+        answered: Future[Any] = Future()  # Within a task, a SystemExit would end the event loop unsaved.
+        asking = asyncio.ensure_future(
+            self._compute.on_calling_thread(settle, answered, partial(on_step, dict(metrics)))
+        )
+        await asyncio.wait([asking], timeout=UNWIND_SECONDS)
+        await self._stop.race(asking)  # With a lag, a reward that hangs may hold the calling thread.
+        answer = answered.result()
         answer = await answer if inspect.isawaitable(answer) else answer
         if getattr(answer, "ndim", None) == 0:  # a comparison made with numpy or torch
             answer = answer.item()
@@ -154,7 +171,7 @@ class Recorder(Generic[Groups]):
     async def _tracing(self) -> AsyncIterator[None]:
         self._trace = self._subject.trace
         if self._trace is not None:
-            await self._compute(self._trace.start)
+            await self._compute.on_calling_thread(self._trace.start)
         try:
             yield
         finally:
@@ -163,7 +180,7 @@ class Recorder(Generic[Groups]):
     async def _end_trace(self, path: Path | None) -> None:
         if self._trace is not None:
             trace, self._trace = self._trace, None
-            await self._compute(trace.stop, path)
+            await self._compute.on_calling_thread(trace.stop, path)
             if path is not None:
                 self._display.say(f"The trace is in {shown(path)}")
 
@@ -197,6 +214,6 @@ class Recorder(Generic[Groups]):
     def _write_model(self) -> None:
         step = self._saver.step
         for name, save in self._subject.also_save.items():
-            with durable.replacing(self._writer.folder.path / name) as partial:
-                save(partial)
+            with durable.replacing(self._writer.folder.path / name) as folder:
+                save(folder)
         self._writer.write_model(self._subject.save_model, step, "finished" if step == self._last_step else "stopped")

@@ -3,9 +3,11 @@
 import logging
 
 from burnish.core.records import Metrics
+from burnish.core.threads import current_compute
 
 log = logging.getLogger("burnish")
 IDLE_STEPS = 5  # steps in a row with no signal before that is worth a warning
+LONG_WAIT_SHARE, LONG_WAIT_SECONDS = 0.25, 0.5  # of a step, lost to plain functions that take turns
 
 
 class Watch:
@@ -27,6 +29,18 @@ class Watch:
                 "loss.correction.mode = truncate limits the harm.",
                 metrics["drift"],
             )
+
+
+def long_wait(step_seconds: float) -> str | None:
+    """Return advice if much of the step that has just ended went on waiting for plain functions."""
+    compute = current_compute()
+    name, seconds = ("", 0.0) if compute is None else compute.take_waits()
+    if seconds < max(LONG_WAIT_SHARE * step_seconds, LONG_WAIT_SECONDS):
+        return None
+    return (
+        f"{seconds:.1f} s of a step's {step_seconds:.1f} s went on waiting for {name}, which is called one at a time. "
+        "If it is safe in threads, set concurrency in its table, as in {name = ..., concurrency = 16}."
+    )
 
 
 def why_idle(metrics: Metrics) -> str | None:

@@ -5,10 +5,12 @@ import hashlib
 import re
 from collections.abc import Callable, Sequence
 from typing import Any, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
 from burnish.chat.reply import Reply, as_reply
+from burnish.core import context
 from burnish.core.errors import BurnishError
 from burnish.core.http import Service, ServiceFailed
 from burnish.core.records import Episode, Task, text_of
@@ -32,7 +34,6 @@ class Judge(Reward, Service):
     timeout: float = Field(default=120.0, gt=0)
     request: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     device: str = "cpu"
-    api_key_env: str | None = Field(default="OPENAI_API_KEY", pattern=r"^[A-Z_][A-Z0-9_]*$")
 
     @field_validator("scale", mode="before")
     @classmethod
@@ -81,6 +82,12 @@ class Judge(Reward, Service):
         beaten = [sum((other < own) + (other == own) / 2 for other in worth) - 0.5 for own in worth]
         return [beaten[texts.index(text)] / (len(texts) - 1) for text in said]
 
+    def _key_variable(self) -> str:
+        """Return the variable that holds the key. OpenAI's is read unasked only if the judge is OpenAI's."""
+        parts = urlsplit(self.url or "")
+        at_openai = parts.scheme == "https" and f".{parts.hostname}".endswith(".api.openai.com")
+        return self.api_key_env or ("OPENAI_API_KEY" if at_openai else "")
+
     async def _rank_the_accepted(self, texts: list[str], task: Task) -> dict[str, float]:
         """Without those that the judge refuses alone, and then without the longest until it takes the rest."""
         if (ranked := await self._rank(texts, task)) is not None:
@@ -126,9 +133,13 @@ class Judge(Reward, Service):
 
         def read_answer(answer: Any) -> Any:
             choice = answer["choices"][0]
-            if choice.get("finish_reason") == "content_filter" or choice["message"].get("refusal"):
+            message = choice["message"]
+            parts = message["content"] if isinstance(message.get("content"), list) else None
+            refusal = message.get("refusal") or any(part.get("type") == "refusal" for part in parts or ())
+            if choice.get("finish_reason") == "content_filter" or refusal:
                 raise ServiceFailed("its content filter refused the request", 422)
-            text = as_reply(choice["message"]["content"] or "")
+            texts = (part["text"] for part in parts or () if part.get("type") in ("text", "output_text"))
+            text = as_reply(message["content"] or "" if parts is None else "".join(texts))
             with contextlib.suppress(ServiceFailed):  # a made-up key, such as "1", may be part of a verdict
                 return read(text)
             return read(self.without_key(text))  # whose message quotes it
@@ -181,8 +192,14 @@ class RewardModel(Reward):
     def prepare(self) -> None:
         self._classifier().column(self.positive)
 
+    def check(self, task: Task) -> None:
+        self._classifier().check_room(messages_of(task))
+
     async def score(self, reply: Reply, task: Task) -> float:
-        return await on_main_thread(lambda: self._classifier().score(messages_of(task), reply.text, self.positive))
+        """Return the score of the reply. One that does not fit is read in pieces, and earns what its worst does."""
+        scores = await on_main_thread(lambda: self._classifier().scores(messages_of(task), reply.text, self.positive))
+        context.logs.get({})["reward_model_overlong"] = float(len(scores) > 1)
+        return min(scores)
 
     def _classifier(self) -> Any:
         if self.model is None:
@@ -192,7 +209,7 @@ class RewardModel(Reward):
 
 def _refused(error: ServiceFailed) -> bool:
     """For what the request holds, which may be the policy's doing."""
-    return error.status == 413 or (error.status in (400, 422) and bool(_REFUSED.search(str(error))))
+    return error.status == 413 or (error.status in (400, 422, 429) and bool(_REFUSED.search(str(error))))
 
 
 def _local() -> Any:

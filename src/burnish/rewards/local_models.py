@@ -7,9 +7,11 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Cache
 
-from burnish.core.errors import BurnishError, suggestion
+from burnish.core.errors import BadTask, BurnishError, suggestion
 from burnish.core.records import Message, text_of
 from burnish.models.files import ModelFiles, reading_model
+
+LEAST_ROOM = 16  # tokens that a prompt must leave for the reply, in a reward model's context
 
 
 class LocalJudge:
@@ -71,19 +73,36 @@ class Classifier:
             )
         return labels[positive]
 
+    def check_room(self, messages: list[Message]) -> None:
+        """Refuse a prompt that leaves no room for a reply. One that has few bytes is not tokenised."""
+        if 2 * len(str(messages).encode(errors="replace")) < self._longest - LEAST_ROOM - 256:
+            return
+        if (length := self._encode(messages, "")["input_ids"].shape[1]) > self._longest - LEAST_ROOM:
+            raise BadTask(
+                f"its prompt is {length} tokens long to the reward model {self._name}, which reads {self._longest}. "
+                "Shorten it, or choose a reward model with a longer context."
+            )
+
     @torch.no_grad()
-    def score(self, messages: list[Message], reply: str, positive: str | None) -> float:
-        tokenizer, reply = self._tokenizer, _as_text(reply, self._tokenizer)
-        if tokenizer.chat_template:
-            text = tokenizer.apply_chat_template([*messages, {"role": "assistant", "content": reply}], tokenize=False)
-            ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)[-self._longest :]
-            inputs = {"input_ids": torch.tensor([ids])}
-        else:
-            question = "\n\n".join(map(text_of, messages))
-            inputs = tokenizer([question], [reply], truncation=True, max_length=self._longest, return_tensors="pt")
+    def scores(self, messages: list[Message], reply: str, positive: str | None) -> list[float]:
+        """Return the reply's score; or, if it does not fit, those of overlapping pieces that cover all of it."""
+        inputs = self._encode(messages, reply)
+        if inputs["input_ids"].shape[1] > self._longest:
+            self.check_room(messages)
+            middle, overlap = len(reply) // 2, len(reply) // 20
+            halves = reply[: middle + overlap], reply[middle - overlap :]
+            return [score for half in halves for score in self.scores(messages, half, positive)]
         logits = self._network(**{name: ids.to(self._network.device) for name, ids in inputs.items()}).logits[0]
         column = self.column(positive)
-        return float(logits[0] if column is None else logits.softmax(0)[column])
+        return [float(logits[0] if column is None else logits.softmax(0)[column])]
+
+    def _encode(self, messages: list[Message], reply: str) -> dict[str, torch.Tensor]:
+        tokenizer, reply = self._tokenizer, _as_text(reply, self._tokenizer)
+        if not tokenizer.chat_template:
+            question = "\n\n".join(map(text_of, messages))
+            return dict(tokenizer([question], [reply], return_tensors="pt", verbose=False))
+        text = tokenizer.apply_chat_template([*messages, {"role": "assistant", "content": reply}], tokenize=False)
+        return {"input_ids": torch.tensor([tokenizer.encode(text, add_special_tokens=False, verbose=False)])}
 
 
 load_judge, load_classifier = functools.lru_cache(2)(LocalJudge), functools.lru_cache(2)(Classifier)

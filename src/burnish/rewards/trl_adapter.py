@@ -1,20 +1,26 @@
 """Running a reward function that was written for TRL."""
 
+import copy
 import inspect
+import json
 import math
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cached_property, partial
 from types import SimpleNamespace
 from typing import Any
+
+from pydantic import Field
 
 from burnish.chat.reply import Reply
 from burnish.core import context
 from burnish.core.errors import BurnishError
 from burnish.core.plain import as_list
-from burnish.core.records import Episode, Task
+from burnish.core.records import Episode, Message, Task, text_of
 from burnish.core.references import Function, resolve
-from burnish.core.threads import on_main_thread
+from burnish.core.threads import Threads, call_user
 from burnish.rewards.base import Reward, messages_of
+
+NOT_APPLICABLE = object()  # stands for the None of a function for TRL, among the parts of a reward
 
 
 def is_for_trl(function: Callable[..., Any]) -> bool:
@@ -28,6 +34,7 @@ class TRL(Reward):
     name = "trl"
     function: Function = None
     conversational: bool | None = None
+    concurrency: int | None = Field(default=None, ge=1)
 
     def __call__(self, reply: Any = None, task: Task | None = None, **arguments: Any) -> Any:
         if callable(reply) and task is None:
@@ -38,19 +45,27 @@ class TRL(Reward):
         self._function()
 
     async def score(self, reply: Reply, task: Task) -> float | None:
-        ids = reply._call.sampled_ids if reply._call else []
-        return (await self._batch([reply.whole], [ids], task))[0]
+        so_far = context.so_far.get(None)
+        if so_far is not None and _ends_with(episode := so_far(), reply):
+            turns, ids = _turns(episode, reply.whole), _ids(episode)
+        else:
+            turns, ids = [_said(reply.whole)], reply._call.sampled_ids if reply._call else []
+        return (await self._batch([turns], [ids], task))[0]
 
     async def compare(self, episodes: Sequence[Episode], task: Task) -> list[float | None]:
-        ids = [each.calls[-1].sampled_ids if each.calls else [] for each in episodes]
-        return await self._batch(list(map(_with_reasoning, episodes)), ids, task)
+        turns = [_turns(episode, _with_reasoning(episode)) for episode in episodes]
+        return await self._batch(turns, list(map(_ids, episodes)), task)
+
+    @cached_property
+    def _threads(self) -> Threads | None:
+        return None if self.concurrency is None else Threads(self.concurrency)
 
     def _function(self) -> Callable[..., Any]:
         if self.function is None:
             raise BurnishError("trl has no function. Give it one that takes (completions, **kwargs).")
         return resolve("reward", self.function)
 
-    async def _batch(self, texts: list[str], ids: list[list[int]], task: Task) -> list[float | None]:
+    async def _batch(self, completions: list[list[Message]], ids: list[list[int]], task: Task) -> list[float | None]:
         prompt, function = task.get("prompt", ""), self._function()
         parameters, chats = inspect.signature(function).parameters, self.conversational
         if chats is None:  # TRL's own functions take only messages, and their annotations say so
@@ -58,9 +73,9 @@ class TRL(Reward):
             chats = not isinstance(prompt, str) or wanted.replace("typing.", "").startswith("list[list[")
         step, steps = context.progress.get()
         columns = [name for name in (*task, *parameters) if name in task and name != "prompt"]  # a header, as typed
-        keywords = {str(name): [task[name]] * len(texts) for name in columns} | {
-            "prompts": [messages_of(task) if chats else prompt] * len(texts),
-            "completions": [[{"role": "assistant", "content": text}] if chats else text for text in texts],
+        keywords = {str(name): [task[name]] * len(completions) for name in columns} | {
+            "prompts": [messages_of(task) if chats else prompt] * len(completions),
+            "completions": completions if chats else list(map(_as_text, completions)),
             "completion_ids": list(map(list, ids)),
             "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
             "log_metric": partial(_log, context.logs.get({})),
@@ -68,14 +83,60 @@ class TRL(Reward):
         }
         if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
             keywords = {name: value for name, value in keywords.items() if name in parameters}
-        # On the main thread, as in TRL: many such functions set an alarm, which no other thread may.
-        returned = await on_main_thread(partial(function, **keywords))
-        rewards = as_list(await returned if inspect.isawaitable(returned) else returned)
-        if rewards is None or len(rewards) != len(texts):
+        returned = await call_user(partial(function, **keywords), threads=self._threads)
+        rewards = as_list(returned)
+        if rewards is None or len(rewards) != len(completions):
             raise BurnishError(
                 f"A reward for TRL returned {returned!r:.60}. Return a list, with one for each completion."
             )
         return [None if isinstance(reward, float) and math.isnan(reward) else reward for reward in rewards]
+
+
+def _ends_with(episode: Episode, reply: Reply) -> bool:
+    """Return whether the reply is the last of the episode's own chat, and not a fork's or some other text."""
+    if not episode.calls or reply._call not in (episode.calls[-1], None):
+        return False
+    return not (reply.whole or episode.reply) if reply._call is None else episode.reply.strip() in reply.whole
+
+
+def _turns(episode: Episode, last_text: str) -> list[Message]:
+    """Return every message from the policy's first on: its calls, their results and its answer, as TRL does.
+
+    `last_text` is the last reply with its reasoning.
+    """
+    shown = sum(message.get("role") == "assistant" for message in messages_of(episode.task)[:-1])
+    replies = [place for place, message in enumerate(episode.messages) if message["role"] == "assistant"]
+    # An environment may have put other examples before the task, and each reply of the policy's own has a call.
+    own = replies[max(min(shown, len(replies) - 1), len(replies) - len(episode.calls) - (not last_text)) :]
+    if not own:
+        return [_said(last_text)]
+    turns = copy.deepcopy(episode.messages[own[0] :])
+    if not turns[own[-1] - own[0]].get("tool_calls"):
+        turns[own[-1] - own[0]] = _said(last_text)
+    return turns
+
+
+def _ids(episode: Episode) -> list[int]:
+    """Return the ids after the prompt, with those of tools' results. If the history forked, return those sampled."""
+    if not episode.calls:
+        return []
+    prompt, last = episode.calls[0].context_ids, episode.calls[-1]
+    if any(call.fork for call in episode.calls[1:]):
+        return [token for call in episode.calls for token in call.sampled_ids]
+    return (last.context_ids + last.sampled_ids)[len(prompt) :]
+
+
+def _said(text: str) -> Message:
+    return {"role": "assistant", "content": text}
+
+
+def _as_text(turns: list[Message]) -> str:
+    """Return the turns one after another, for a function that takes each completion as text."""
+    lines = []
+    for turn in turns:
+        calls = [json.dumps(call["function"], ensure_ascii=False) for call in turn.get("tool_calls") or ()]
+        lines += [text_of(turn), *(f"<tool_call>{call}</tool_call>" for call in calls)]
+    return "\n".join(filter(None, lines))
 
 
 def _with_reasoning(episode: Episode) -> str:

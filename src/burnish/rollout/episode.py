@@ -4,21 +4,22 @@ import asyncio
 import copy
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from burnish.chat.calling import tool_reward
 from burnish.chat.chat import Chat, stage_of
 from burnish.chat.codec import NoTemplate
-from burnish.chat.stage import EpisodeOver, Stage
+from burnish.chat.stage import Stage
 from burnish.core import context
+from burnish.core.affinity import ENDS_THE_RUN
+from burnish.core.clocks import add_clock
 from burnish.core.errors import BurnishError, first_of
+from burnish.core.jobs import in_thread
 from burnish.core.records import Task
-from burnish.core.threads import call_user
 from burnish.rollout.faults import Faults
-from burnish.rollout.rewards import Unscorable, read_rewards
+from burnish.rollout.rewards import Unscorable, read_rewards, without_values
 
-USER_FAULTS = (Exception, SystemExit, asyncio.CancelledError)
 UNWIND_SECONDS = 1.0  # for a cancelled environment to clean up, before it is left behind
 NOT_ASYNC = (
     "env is not async, so it cannot await chat.ask. Define it with `async def`, or have it point an agent at "
@@ -63,6 +64,9 @@ async def play_episode(chat: Chat, rules: Rules, faults: Faults) -> bool:
 async def _score(chat: Chat, rules: Rules, faults: Faults, owner: asyncio.Task[Any] | None) -> None:
     stage = stage_of(chat)
     context.logs.set(stage.episode.logs)
+    context.so_far.set(lambda: replace(stage.episode, messages=chat.messages))
+    if stage.venue.rollout.max_seconds is not None:
+        add_clock(stage.limits.queueing)
     try:
         returned = await _run_env(chat, stage, rules.env)
         rewards = {} if returned is None and rules.env_may_abstain else read_rewards(returned, "reward", rules.weights)
@@ -72,9 +76,10 @@ async def _score(chat: Chat, rules: Rules, faults: Faults, owner: asyncio.Task[A
             rewards["tools"] = tool_reward(stage.episode.counts, stage.venue.chat)
         if not stage.closed:
             stage.episode.rewards = rewards
-    except* NoTemplate as errors:
+            stage.count(**without_values(returned, rewards))
+    except* (NoTemplate, *ENDS_THE_RUN) as errors:
         stage.fatal = first_of(errors)
-    except* (EpisodeOver, *USER_FAULTS) as errors:
+    except* BaseException as errors:  # A time-out class is often no Exception, and nor is what pytest.fail raises.
         # When a run ends, all tasks are cancelled at once, and this one may hear of it before its owner does.
         if not (stage.closed or stage.over.is_set() or (owner is not None and owner.cancelling())):
             faults.record(stage.episode, first_of(errors))
@@ -96,4 +101,6 @@ async def _run_env(chat: Chat, stage: Stage, env: Callable[[Chat, Task], Any]) -
             raise BurnishError(NOT_ASYNC)
         return returned
 
-    return await call_user(plain)
+    # Such an environment blocks while the policy replies, so each episode's needs a thread of its own.
+    returned = await in_thread(plain)
+    return await returned if inspect.isawaitable(returned) else returned

@@ -8,7 +8,7 @@ from types import TracebackType
 
 from burnish.core.errors import BadTask, BurnishError, first_line, suggestion
 from burnish.core.records import Episode, Group
-from burnish.rollout.rewards import Unscorable
+from burnish.rollout.rewards import NO_VALUE, Unscorable
 
 log = logging.getLogger("burnish")
 WARN_ABOVE = 0.05
@@ -38,10 +38,16 @@ class Faults:
 
 
 class BatchCheck:
-    """Warns if many episodes of a batch could not be scored, and stops the run if none could."""
+    """Warns if many episodes of a batch could not be scored, and stops the run if none could.
+
+    Only its results show what a function calls its rewards, so the settings that name some are checked here too.
+    """
 
     def __init__(self, weights: Mapping[str, Mapping[str, float]]) -> None:
-        self._unchecked = weights  # by domain, until a batch has shown each domain's rewards
+        self.resumed = False  # A run that goes on has been checked, and a later batch need not show every name.
+        self._weights = weights  # by domain
+        self._domains: set[str] = set()  # of the episodes that have been scored
+        self._names: set[str] = set()  # of their rewards
 
     def __call__(self, groups: Sequence[Group], batch: str) -> None:
         episodes = [episode for group in groups for episode in group.episodes]
@@ -54,12 +60,22 @@ class BatchCheck:
             log.warning(
                 "%d of %d episodes of %s could not be scored. %s", len(failed), len(episodes), batch, explanation
             )
-        if self._unchecked.keys() <= {group.domain for group in groups}:
-            names = sorted({name for episode in episodes for name in episode.rewards})
-            for name in sorted({name for own in self._unchecked.values() for name in own} - set(names)):
-                hint = suggestion(name, names)
-                log.warning("reward_weights names %s, but the rewards so far are %s.%s", name, names, hint)
-            self._unchecked = {}
+        for episode in (episode for episode in episodes if episode.rewards):
+            self._domains.add(episode.domain)
+            self._names.update(episode.rewards)
+            self._names.update(name.removeprefix(NO_VALUE) for name in episode.counts if name.startswith(NO_VALUE))
+        for name in sorted({name for own in self._weights.values() for name in own}):
+            if all(domain in self._domains for domain, own in self._weights.items() if name in own):
+                self.require_reward("reward_weights", name)
+
+    def require_reward(self, setting: str, name: str) -> None:
+        """Refuse a setting that names a reward which no episode so far has had."""
+        if name not in self._names and not self.resumed:
+            names = sorted(self._names)
+            raise BurnishError(
+                f"{setting} names {name}, but the rewards are {', '.join(names)}.{suggestion(name, names)} Correct or "
+                f"remove it. If only some episodes earn {name}, return it for the others too, as 0."
+            )
 
 
 def _theirs(error: BaseException) -> tuple[type[BaseException], BaseException, TracebackType | None]:

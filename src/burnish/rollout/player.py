@@ -10,6 +10,8 @@ from typing import Any
 
 from burnish.chat.chat import Chat
 from burnish.chat.stage import Stage, Venue
+from burnish.core.affinity import ENDS_THE_RUN
+from burnish.core.clocks import time_limit
 from burnish.core.errors import BurnishError
 from burnish.core.plain import as_list
 from burnish.core.protocols import Sampler
@@ -17,11 +19,11 @@ from burnish.core.records import Call, Episode, Group, Request, Task
 from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
 from burnish.core.threads import call_user
-from burnish.rollout.episode import USER_FAULTS, Rules, play_episode
+from burnish.rollout.episode import Rules, play_episode
 from burnish.rollout.faults import Faults
 from burnish.rollout.gate import StartingGate
 from burnish.rollout.players import Activity, Draw
-from burnish.rollout.rewards import Unscorable, read_rewards, total
+from burnish.rollout.rewards import Unscorable, read_rewards, total, without_values
 
 
 class Player:
@@ -29,6 +31,7 @@ class Player:
         self._rules, self._sampler, self._venue = rules, sampler, venue
         self._faults, self._events = Faults(), 0
         self._live: dict[Stage, None] = {}
+        self._comparing: Counter[int] = Counter()  # by task, the groups that wait for the group reward
 
     def start(self, draws: Sequence[Draw], settings: RolloutSettings) -> list[asyncio.Task[Group]]:
         venue = replace(self._venue, rollout=settings)
@@ -57,10 +60,9 @@ class Player:
     async def activity(self) -> Activity:
         waits = Counter((stage.episode.task_id, stage.limits.sampling) for stage in self._live)
         whom = {True: "the sampler", False: "the environment or the reward"}
-        return Activity(
-            self._events,
-            [f"{count} episodes of task {id_} wait for {whom[key]}" for (id_, key), count in waits.items()],
-        )
+        episodes = [f"{count} episodes of task {id_} wait for {whom[key]}" for (id_, key), count in waits.items()]
+        groups = [f"a group of task {id_} waits for group_reward" for id_ in self._comparing.elements()]
+        return Activity(self._events, groups + episodes)
 
     async def _sample(self, draw: Draw, request: Request) -> Call:
         call = await self._sampler.sample(replace(request, group=draw.number))
@@ -90,7 +92,7 @@ class Player:
             group.left_out.append(episode)
         finished = [episode for episode in group.episodes if ended[episode] and not episode.failure]
         if rules.group_reward is not None and finished:
-            await self._score_together(rules.group_reward, finished, row.task)
+            await self._score_together(rules.group_reward, finished, row.task, venue.rollout.max_seconds)
         for episode in finished:
             try:
                 if not episode.failure:
@@ -114,9 +116,14 @@ class Player:
             del self._live[stage]
             self._events += 1
 
-    async def _score_together(self, group_reward: Callable[..., Any], episodes: list[Episode], task: Task) -> None:
+    async def _score_together(
+        self, group_reward: Callable[..., Any], episodes: list[Episode], task: Task, seconds: float | None
+    ) -> None:
+        waiting = Counter([episodes[0].task_id])
+        self._comparing += waiting
         try:
-            returned = await call_user(group_reward, list(episodes), copy.deepcopy(task))
+            async with time_limit(seconds) as timer:
+                returned = await call_user(group_reward, list(episodes), copy.deepcopy(task))
             rewards = [None] * len(episodes) if returned is None else as_list(returned)
             if rewards is None:
                 raise BurnishError(
@@ -126,12 +133,16 @@ class Player:
                 raise BurnishError(
                     f"group_reward gave {len(rewards)} rewards for {len(episodes)} episodes. Give one each."
                 )
-        except USER_FAULTS as error:
-            if _cancelled():
+        except BaseException as error:
+            if isinstance(error, (*ENDS_THE_RUN, GeneratorExit)) or _cancelled():
                 raise
+            late = "group_reward took longer than rollout.max_seconds. Find what it waits for, or allow more."
             for episode in episodes:
-                self._faults.record(episode, error)
+                self._faults.record(episode, Unscorable("timeout", late) if timer.expired() else error)
             return
+        finally:
+            self._comparing -= waiting
+            self._events += 1
         for episode, reward in zip(episodes, rewards, strict=True):
             try:
                 parts = read_rewards(reward, "group", self._rules[episode.domain].weights)
@@ -140,6 +151,7 @@ class Player:
                         "name_clash", f"group_reward and the episode both named a reward {min(taken)}. Rename one."
                     )
                 episode.rewards |= parts
+                episode.counts |= without_values(reward, parts)
             except Unscorable as error:
                 self._faults.record(episode, error)
 

@@ -4,6 +4,10 @@ import math
 from collections.abc import Mapping
 from typing import Any
 
+from burnish.rewards.trl_adapter import NOT_APPLICABLE
+
+NO_VALUE = "no_value/"
+
 
 class Unscorable(Exception):
     """The reward is not a usable number. The first argument is the cause, and the second says more."""
@@ -14,11 +18,18 @@ def read_rewards(returned: Any, name: str, weights: Mapping[str, float]) -> dict
     rewards = {}
     for key, value in returned.items() if isinstance(returned, Mapping) else [(name, returned)]:
         try:
-            rewards[str(key)] = _number(value)
+            if value is not NOT_APPLICABLE:
+                rewards[str(key)] = _number(value)
         except Unscorable:
             if weights.get(str(key), 1):
                 raise
     return rewards
+
+
+def without_values(returned: Any, rewards: Mapping[str, float]) -> dict[str, int]:
+    """Return a count for each named reward that a function spoke of and gave no number for."""
+    names = map(str, returned) if isinstance(returned, Mapping) else ()
+    return {f"{NO_VALUE}{name}": 1 for name in names if name not in rewards}
 
 
 def total(rewards: Mapping[str, float], weights: Mapping[str, float]) -> float:

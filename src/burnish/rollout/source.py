@@ -76,7 +76,7 @@ class RolloutSource:
         return {"drawn": self._drawn, "in_flight": in_flight, **self._curriculum.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
-        self._drawn = state["drawn"]
+        self._drawn, self._check_batch.resumed = state["drawn"], True
         self._again = deque(self._draw(number, self._curriculum.row(id_)) for number, id_ in state["in_flight"])
         self._curriculum.load_state_dict(state)
 

@@ -19,8 +19,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from burnish.core.errors import BurnishError, first_line, first_of
+from burnish.core.jobs import in_thread
 from burnish.core.protocols import Weights
-from burnish.core.threads import Compute, call_user
+from burnish.core.threads import Compute
 from burnish.kernels.collectives import broadcaster, nccl_stream
 from burnish.kernels.machine import synchronize
 from burnish.samplers.server import Lost, Server
@@ -98,7 +99,7 @@ class Broadcast:
         try:
             async with asyncio.TaskGroup() as both:
                 both.create_task(asking)
-                result = both.create_task(call_user(collective))
+                result = both.create_task(in_thread(collective))
         except ExceptionGroup as errors:
             if isinstance(error := first_of(errors), RuntimeError):
                 raise Lost(f"The broadcast to {self._server} failed: {first_line(error)}") from error

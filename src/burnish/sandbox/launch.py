@@ -6,12 +6,16 @@ import os
 import resource
 import signal
 import sys
+import time
 import types
 
 
 def main() -> None:
     with os.fdopen(int(sys.argv[1]), "rb") as file:
         job = json.load(file)
+    if job["unprotected"]:  # Otherwise bubblewrap sees to this.
+        end_with_the_run(int(sys.argv[3]))
+    os.close(int(sys.argv[3]))
     if job["user"]:  # the limit on processes does not bind root
         os.setgroups([])
         os.setgid(job["user"])
@@ -21,12 +25,24 @@ def main() -> None:
     for name, most in job["limits"].items():
         with contextlib.suppress(ValueError):  # it is already lower
             resource.setrlimit(getattr(resource, name), (most, most))
-    signal.alarm(job["alarm"])  # if its parent is killed, nothing else would end an unprotected program that sleeps
-    os.write(int(sys.argv[2]), b"ready")
+    os.write(int(sys.argv[2]), str(time.process_time()).encode())
     os.close(int(sys.argv[2]))
     sys.argv = ["main.py"]
     program = sys.modules["__main__"] = types.ModuleType("__main__")
     exec(compile(job.pop("source"), "main.py", "exec"), vars(program))
+
+
+def end_with_the_run(lifeline: int) -> None:
+    """Leave a process that kills this whole group once the pipe's other end closes. It is no child of the program's."""
+    if child := os.fork():
+        os.waitpid(child, 0)
+        return
+    if not os.fork():
+        os.dup2(lifeline, 0)
+        os.closerange(1, os.sysconf("SC_OPEN_MAX"))  # or the pipes between a solution and its tests would never close
+        os.read(0, 1)
+        os.killpg(0, signal.SIGKILL)
+    os._exit(0)
 
 
 if __name__ == "__main__":

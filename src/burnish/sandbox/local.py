@@ -12,16 +12,22 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+import psutil
+
 from burnish.core import children
 from burnish.core.errors import BurnishError
+from burnish.core.workers import cores
 
 START_SECONDS = 60
+LOOK_SECONDS = 0.1  # between two readings of a program's processor time
 MB = 2**20
+_APPARMOR = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
 _LAUNCH = Path(__file__).with_name("launch.py")
 _SYSTEM = ["/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/share/zoneinfo", "/etc/ld.so.cache"]
 _SYSTEM += ["/bin", "/lib", "/lib64", "/etc/alternatives"]
@@ -36,10 +42,15 @@ class SandboxFailed(BurnishError):
 
 @dataclass(frozen=True)
 class Limits:
-    seconds: float
+    seconds: float  # of processor time, for all of a program's processes together
     memory_mb: int  # for each process, and for the private folder
     processes: int  # with threads
     output_mb: int  # for the output, and for each file
+
+    @property
+    def wall_seconds(self) -> float:
+        """The limit behind that one, for a program that sleeps or blocks. It is wide enough for a busy machine."""
+        return max(10 * self.seconds, 5)
 
 
 @dataclass(frozen=True)
@@ -77,12 +88,15 @@ class Box:
                 folder = "/tmp" if self.walls else stack.enter_context(tempfile.TemporaryDirectory(prefix="burnish-"))
                 heard, told = os.pipe()
                 stack.callback(os.close, heard)
-                with os.fdopen(told, "wb"):
-                    python = sys.executable, "-s", "-P", "-B", "-c", _launch(), str(job.fileno()), str(told)
+                lifeline, held = os.pipe()  # The system closes our end however this process dies.
+                stack.callback(os.close, held)
+                own = job.fileno(), told, lifeline
+                with os.fdopen(told, "wb"), os.fdopen(lifeline, "rb"):
+                    python = sys.executable, "-s", "-P", "-B", "-c", _launch(), *map(str, own)
                     child = children.start(
                         [*self._command(limits), *python],
                         **dict(zip(("stdin", "stdout", "stderr"), streams, strict=True)),
-                        pass_fds=(job.fileno(), told, *pipes),
+                        pass_fds=(*own, *pipes),
                         cwd="/" if self.walls else folder,
                         env=_ENVIRONMENT | {"HOME": folder, "TMPDIR": folder},
                     )
@@ -91,18 +105,18 @@ class Box:
             stack.callback(children.end, child)
             waiting = select.poll()
             waiting.register(heard, select.POLLIN)
-            if not (waiting.poll(1000 * START_SECONDS) and os.read(heard, 5)):
+            if not (waiting.poll(1000 * START_SECONDS) and (start_up := os.read(heard, 64))):
                 raise SandboxFailed((_text(streams[2], 2000).strip().splitlines() or ["it did not start"])[-1])
-            program = Program(child, streams[1], streams[2], limits)
-            stack.callback(program.timer.cancel)
+            program = Program(child, streams[1], streams[2], limits, float(start_up))
+            stack.callback(program.ended.set)
             yield program
 
     def _job(self, source: str, limits: Limits) -> str:
         most = {"RLIMIT_AS": limits.memory_mb * MB, "RLIMIT_FSIZE": limits.output_mb * MB, "RLIMIT_CORE": 0}
-        most |= {"RLIMIT_CPU": math.ceil(limits.seconds) * limits.processes + 1, "RLIMIT_NOFILE": 64}
+        most |= {"RLIMIT_CPU": math.ceil(limits.seconds) + 2, "RLIMIT_NOFILE": 64}
         most |= {"RLIMIT_NPROC": limits.processes + 1} if self.walls else {}  # outside, it counts all of a user's
         user = 2**30 + secrets.randbelow(2**29) if self.changes_user else 0
-        return json.dumps({"source": source, "limits": most, "user": user, "alarm": math.ceil(limits.seconds) + 1})
+        return json.dumps({"source": source, "limits": most, "user": user, "unprotected": not self.walls})
 
     def _command(self, limits: Limits) -> list[str]:
         if not self.walls:
@@ -123,12 +137,15 @@ class Box:
 
 
 class Program:
-    def __init__(self, child: subprocess.Popen[bytes], stdout: IO[bytes], stderr: IO[bytes], limits: Limits) -> None:
+    """A program that has begun. A thread reads its clocks until `ended` is set, and kills it if its time is up."""
+
+    def __init__(
+        self, child: subprocess.Popen[bytes], stdout: IO[bytes], stderr: IO[bytes], limits: Limits, start_up: float
+    ) -> None:
+        """`start_up` is the processor time that Python took to start, which is not the program's."""
         self._child, self._streams, self._most = child, (stdout, stderr), limits.output_mb * MB
-        self._late = False
-        self.timer = threading.Timer(limits.seconds, self._time_is_up)
-        self.timer.daemon = True
-        self.timer.start()
+        self._late, self.ended = False, threading.Event()
+        threading.Thread(target=self._keep_time, args=(limits, start_up), daemon=True).start()
 
     def finish(self) -> Outcome:
         status = self._child.wait()
@@ -136,9 +153,27 @@ class Program:
         stdout, stderr = (_text(stream, self._most) for stream in self._streams)
         return Outcome(status, stdout, stderr, "time" if self._late else "output" if full else None)
 
-    def _time_is_up(self) -> None:
+    def _keep_time(self, limits: Limits, start_up: float) -> None:
+        deadline, left = time.monotonic() + limits.wall_seconds, limits.seconds
+        at_once = min(limits.processes, cores())
+        while left > 0 and time.monotonic() < deadline:
+            if self.ended.wait(max(left / at_once, LOOK_SECONDS)):  # It cannot use up its time any sooner.
+                return
+            left = limits.seconds + start_up - _processor_seconds(self._child.pid)
         self._late = True
         children.kill(self._child)
+
+
+def _processor_seconds(pid: int) -> float:
+    """Return the processor time of a process and all of its descendants, with those that have ended."""
+    seconds, processes = 0.0, []
+    with contextlib.suppress(psutil.Error):
+        processes = [root := psutil.Process(pid), *root.children(recursive=True)]
+    for process in processes:  # Parents come first, so one that ends meanwhile is not counted twice.
+        with contextlib.suppress(psutil.Error):
+            times = process.cpu_times()
+            seconds += times.user + times.system + times.children_user + times.children_system
+    return seconds
 
 
 def find_box(unprotected: bool) -> Box:
@@ -166,9 +201,18 @@ def _bubblewrap(program: str | None) -> Box:
                 outcome = Outcome(1, "", str(error))
             if outcome.clean:
                 return box
-    raise SandboxFailed(
-        f"bubblewrap cannot run here ({outcome.stderr.strip()[-150:]}). Allow user namespaces, in a container too. "
-        + _WAYS_OUT
+    raise SandboxFailed(f"bubblewrap cannot run here ({outcome.stderr.strip()[-150:]}). {_cure(program)} {_WAYS_OUT}")
+
+
+def _cure(program: str) -> str:
+    """Return how to let bubblewrap make namespaces. Ubuntu, from 24.04 on, allows that only to a listed program."""
+    if not (_APPARMOR.is_file() and _APPARMOR.read_text().strip() == "1"):
+        return "Allow user namespaces, in a container too."
+    profile = f'abi <abi/4.0>, profile burnish-bwrap "{Path(program).resolve()}" flags=(unconfined) {{ userns, }}'
+    return (
+        "AppArmor restricts user namespaces here. Allow them for bubblewrap alone: "
+        f"`echo '{profile}' | sudo tee /etc/apparmor.d/burnish-bwrap && "
+        "sudo apparmor_parser -r /etc/apparmor.d/burnish-bwrap`."
     )
 
 

@@ -4,11 +4,11 @@ from typing import Any
 
 from pydantic import Field
 
-from burnish.core.http import Service, ServiceFailed
+from burnish.core.http import FIRST_WAIT, Service, ServiceFailed
 from burnish.core.workers import Workers, cores
 from burnish.sandbox.local import MB, Box, Limits, Outcome, find_box
 
-workers = Workers(cores())  # more at once would spend each other's time limits
+workers = Workers(cores())  # More at once would be no faster, and would come nearer to their wall limits.
 
 
 class Sandbox(Service):
@@ -37,7 +37,7 @@ class Sandbox(Service):
     def _outcome(self, answer: Any) -> Outcome:
         """As SandboxFusion answers."""
         if answer["status"] not in ("Success", "Failed"):
-            raise ServiceFailed(f"{answer['status']}, {answer.get('message')!s:.150}", wait=0.5)
+            raise ServiceFailed(f"{answer['status']}, {answer.get('message')!s:.150}", wait=FIRST_WAIT)
         result = answer["run_result"]
         stdout, stderr = result.get("stdout") or "", result.get("stderr") or ""
         late, full = result["status"] == "TimeLimitExceeded", len(stdout) >= self.output_mb * MB

@@ -2,9 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
+from burnish.core.threads import on_each_tensor_thread
 from burnish.kernels import seam
 from burnish.kernels.cuda.catalogue import compiled_kernels, library_kernels
 from burnish.kernels.cuda.graphs import Graphs
@@ -24,7 +26,11 @@ def using(device: torch.device, kernels: seam.KernelSet) -> Iterator[None]:
     before = matmuls.allow_bf16_reduced_precision_reduction, matmuls.fp32_precision
     matmuls.allow_bf16_reduced_precision_reduction, matmuls.fp32_precision = False, "ieee"
     try:
-        with torch.cuda.device(device), seam.using(kernels):
+        with (
+            torch.cuda.device(device),
+            on_each_tensor_thread(partial(torch.cuda.set_device, torch.cuda.current_device())),
+            seam.using(kernels),
+        ):
             yield
     finally:
         matmuls.allow_bf16_reduced_precision_reduction, matmuls.fp32_precision = before
