@@ -77,3 +77,7 @@ def test_a_domains_weights_are_checked_without_waiting_for_the_other_domains():
     domains = {"a": {"tasks": ["x"], "reward_weights": {"typo": 2}}, "b": {"tasks": ["y"], "share": 1e-9}}
     with pytest.raises(burnish.BurnishError, match="names typo"):
         play(Scripted(), tasks=None, reward=letters, domains=domains)
+    del domains["a"]["reward_weights"]
+    with pytest.raises(burnish.BurnishError, match="names leters"):
+        play(tasks=None, reward=[letters], reward_weights={"leters": 2}, domains=domains)
+    assert play(tasks=None, reward=[letters], reward_weights={"of_the_other": 2}, domains=domains)

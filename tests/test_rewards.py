@@ -147,9 +147,9 @@ def test_named_rewards_are_weighted_and_each_is_logged(caplog):
     assert not caplog.text
 
 
-def test_a_weight_for_no_reward_is_reported(caplog):
-    take(reward=in_turn({"style": 1}), reward_weights={"stlye": 2})
-    assert "Did you mean style?" in caplog.text
+def test_a_weight_for_no_reward_is_refused():
+    with pytest.raises(burnish.BurnishError, match="Did you mean style"):
+        take(reward=in_turn({"style": 1}), reward_weights={"stlye": 2})
 
 
 def test_a_group_reward_compares_the_episodes_that_could_be_scored():
@@ -195,9 +195,10 @@ def test_a_group_reward_of_the_wrong_shape_is_explained(verdict, words):
         play(reward=in_turn({"right": 1}), group_reward=in_turn(verdict), rollout=PAIR)
 
 
-def test_sync_rewards_run_side_by_side_in_threads():
+def test_sync_rewards_run_side_by_side_if_threads_are_asked_for():
     barrier = threading.Barrier(4)  # only four calls that are under way at once can pass it
-    episodes = play(reward=lambda reply, task: barrier.wait(timeout=30), rollout={"group_size": 4})
+    reward = {"name": lambda reply, task: barrier.wait(timeout=30), "concurrency": 4}
+    episodes = play(reward=reward, rollout={"group_size": 4})
     assert sorted(rewards(episodes)) == [0, 1, 2, 3]
 
 

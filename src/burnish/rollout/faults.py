@@ -64,8 +64,12 @@ class BatchCheck:
             self._domains.add(episode.domain)
             self._names.update(episode.rewards)
             self._names.update(name.removeprefix(NO_VALUE) for name in episode.counts if name.startswith(NO_VALUE))
-        for name in sorted({name for own in self._weights.values() for name in own}):
-            if all(domain in self._domains for domain, own in self._weights.items() if name in own):
+        weighted = {name for own in self._weights.values() for name in own}
+        for name in sorted(weighted):
+            all_seen = all(domain in self._domains for domain, own in self._weights.items() if name in own)
+            begun = any(name in self._weights[domain] for domain in self._domains)
+            # A rare domain may yet give this name, but one that looks misspelt does not wait for that.
+            if all_seen or (begun and suggestion(name, self._names - weighted)):
                 self.require_reward("reward_weights", name)
 
     def require_reward(self, setting: str, name: str) -> None:
@@ -75,6 +79,8 @@ class BatchCheck:
             raise BurnishError(
                 f"{setting} names {name}, but the rewards are {', '.join(names)}.{suggestion(name, names)} Correct or "
                 f"remove it. If only some episodes earn {name}, return it for the others too, as 0."
+                + " The weight of one domain's own reward goes in domains.NAME.reward_weights."
+                * ("" not in self._weights)
             )
 
 
