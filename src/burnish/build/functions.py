@@ -129,8 +129,8 @@ def _reward(setting: str, part: Any, parameters: str) -> Callable[..., Any]:
         return function
     count, arguments = _concurrency(setting, function, arguments)
     if is_for_trl(function):
-        threads = {} if count is None else {"concurrency": count}
-        return trl(partial(function, **arguments) if arguments else function, **threads)
+        adapted = trl(partial(function, **arguments) if arguments else function)
+        return adapted if count is None else adapted(concurrency=count)
     bound = bind(setting, {"name": function, **arguments}, parameters)
     return bound if count is None else _in_threads(bound, Threads(count))
 
