@@ -100,6 +100,32 @@ def test_a_blocked_worker_is_named(monkeypatch, cluster):  # noqa: F811
     assert "environment worker 7 does not answer" in wait
 
 
+GRADERS = """
+import signal, sqlite3
+
+database = sqlite3.connect(":memory:")
+
+def from_a_database(reply, task):
+    return database.execute("SELECT 7").fetchone()[0]
+
+def with_an_alarm(reply, task):
+    try:
+        signal.signal(signal.SIGALRM, signal.SIG_IGN)
+    except ValueError:
+        return 0
+    return 1
+"""
+
+
+def test_a_plain_reward_on_a_worker_is_right_or_refused(model, tmp_path):
+    (tmp_path / "grade.py").write_text(GRADERS)
+    settings = small_run(model, steps=1, eval={}, cluster={"samplers": 1, "env_workers": 1})
+    run = burnish.train(**settings | {"reward": f"{tmp_path}/grade.py:from_a_database"}, out=tmp_path / "right")
+    assert (run.metrics()[0]["reward"], run.metrics()[0]["failed"]) == (7, 0)
+    with pytest.raises(burnish.BurnishError, match=r"with_an_alarm sets an alarm.* cluster\.env_workers at 0"):
+        burnish.train(**settings | {"reward": f"{tmp_path}/grade.py:with_an_alarm"}, out=tmp_path / "refused")
+
+
 def test_a_function_that_cannot_travel_is_explained(model, tmp_path):
     lock = threading.Lock()
     settings = small_run(model, reward=lambda reply, task: lock.locked(), cluster={"env_workers": 1})

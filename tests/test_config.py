@@ -151,3 +151,8 @@ def test_evaluation_settings_with_nothing_to_evaluate_are_refused():
     validate(BASE).check_for_training()
     with pytest.raises(BurnishError, match=r"eval\.every is set, but nothing is evaluated"):
         from_flags("--eval.every 5").check_for_training()
+
+
+def test_a_run_from_before_those_refusals_may_go_on():
+    refused = {"eval": {"every": 5}, "loss": {"kl": {"coef": 1, "estimator": "k1"}}}
+    validate(BASE | refused | {"tasks_format": 1}).check_for_training()

@@ -83,7 +83,7 @@ class DiffusionConfig(RunConfig):
         if self.checkpoint.best and not self.evaluates:
             raise BurnishError("checkpoint.best needs an evaluation. Set eval.tasks or eval.hold_out.")
         idle = self.eval.model_dump(exclude_defaults=True)
-        if idle and not self.evaluates and getattr(self, "tasks_format", 2) > 1:  # An older run must still go on.
+        if idle and not self.evaluates and self.tasks_format > 1:  # An older run must still go on.
             raise BurnishError(
                 f"eval.{min(idle)} is set, but nothing is evaluated. Set eval.tasks or eval.hold_out, or remove it."
             )

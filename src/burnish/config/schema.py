@@ -187,7 +187,7 @@ class Config(RunConfig):
         if self.checkpoint.best and not self.evaluates:
             raise BurnishError("checkpoint.best needs an evaluation. Set eval.tasks or eval.hold_out.")
         idle = self.eval.model_dump(exclude_defaults=True)
-        if idle and not self.evaluates and getattr(self, "tasks_format", 2) > 1:  # An older run must still go on.
+        if idle and not self.evaluates and self.tasks_format > 1:  # An older run must still go on.
             raise BurnishError(
                 f"eval.{min(idle)} is set, but nothing is evaluated. Set eval.tasks or eval.hold_out, or remove it."
             )
@@ -212,7 +212,7 @@ class Config(RunConfig):
         if (advantage.overlong_buffer or 0) > rollout.max_tokens:
             raise BurnishError("advantage.overlong_buffer is longer than rollout.max_tokens, a whole reply. Lower it.")
         unweighted_k1 = loss.kl.applies("loss") and loss.kl.estimator == "k1" and not loss.kl.ratio_weighted
-        if unweighted_k1 and getattr(self, "tasks_format", 2) > 1:  # An older run must still go on.
+        if unweighted_k1 and self.tasks_format > 1:  # An older run must still go on.
             raise BurnishError(
                 "k1 as a loss has an expected gradient of 0, so it would not hold the policy back. Set "
                 "loss.kl.estimator to k3+, or loss.kl.where to reward."
