@@ -61,19 +61,22 @@ def _driver() -> Any:
 
 
 def _note_what_is_built() -> None:
-    """FlexAttention's kernels take LLVM and ptxas minutes, so those two are skipped. Shared memory is known before."""
+    """With no tensor cores, FlexAttention takes LLVM and ptxas minutes, so there they are skipped.
+
+    A kernel's shared memory is known before those two.
+    """
     backend, optimise = compiler.CUDABackend, compiler.llvm.optimize_module
     lower, to_ptx, assemble = backend.make_llir, backend.make_ptx, backend.make_cubin
 
     def make_llir(self: Any, source: Any, metadata: dict[str, Any], *others: Any) -> str:
         metadata["name"] = source.get_entry_func_name()
-        compiler.llvm.optimize_module = (lambda *_, **__: None) if _is_template(metadata) else optimise
+        compiler.llvm.optimize_module = (lambda *_, **__: None) if _is_slow(metadata) else optimise
         return lower(self, source, metadata, *others)
 
     backend.make_llir = make_llir
-    backend.make_ptx = lambda self, code, about, *more: "" if _is_template(about) else to_ptx(self, code, about, *more)
+    backend.make_ptx = lambda self, code, about, *more: "" if _is_slow(about) else to_ptx(self, code, about, *more)
     backend.make_cubin = lambda self, ptx, about, *more: (
-        b"" if _is_template(about) else assemble(self, ptx, about, *more)
+        b"" if _is_slow(about) else assemble(self, ptx, about, *more)
     )
     initialise = triton.compiler.CompiledKernel.__init__
 
@@ -84,8 +87,8 @@ def _note_what_is_built() -> None:
     triton.compiler.CompiledKernel.__init__ = noting
 
 
-def _is_template(metadata: dict[str, Any]) -> bool:
-    return metadata["name"].startswith("triton_tem_")
+def _is_slow(metadata: dict[str, Any]) -> bool:
+    return metadata["name"].startswith("triton_tem_") and card.capability < 80
 
 
 def register() -> None:

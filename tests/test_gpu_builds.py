@@ -34,6 +34,8 @@ def test_every_kernel_builds_at_the_first_attempt_within_the_cards_shared_memory
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_BYTES[capability]
     ours = [kernel for kernel in kernels if kernel["name"] in OURS]
     assert not [kernel for kernel in ours if kernel["spilled"]]
+    # FlexAttention's backward kernel spills a little. Were its rows not whole blocks, that would be 1,120 bytes.
+    assert capability != 90 or max(kernel["spilled"] for kernel in kernels) <= 400
     # These read the cache and the experts, so a load of two bytes would cost most of the card's bandwidth.
     heavy = [kernel for kernel in ours if kernel["name"] != "paged_finish"]
     assert not [kernel for kernel in heavy if kernel["narrow_loads"]]

@@ -20,7 +20,8 @@ class Watch:
         cause = why_idle(metrics)
         self._idle_steps = self._idle_steps + 1 if cause else 0
         if self._idle_steps == self._patience:
-            log.warning("No learning signal for %d steps in a row: %s.", self._idle_steps, cause)
+            when = f"for {self._idle_steps} steps in a row" if self._idle_steps > 1 else "in this step"
+            log.warning("No learning signal %s: %s.", when, cause)
         if metrics.get("drift", 0) > self._most_drift and not metrics.get("lag") and not self._warned_of_drift:
             self._warned_of_drift = True
             log.warning(
@@ -50,6 +51,8 @@ def why_idle(metrics: Metrics) -> str | None:
         return "every episode was dropped. Raise rollout.max_tokens, or turn advantage.overlong_filter off"
     flat = metrics.get("constant_groups") == 1 and metrics.get("episodes", 0) > 1 and "kl/teacher" not in metrics
     if flat and 0 in (metrics.get("advantage"), metrics.get("reward_std"), metrics.get("grad_norm")):
+        if metrics.get("truncated") == 1:
+            return "the reward is constant within every group, and every reply was cut off. Raise rollout.max_tokens"
         return (
             "the reward is constant within every group. Make it tell better replies from worse, use tasks that the "
             "model solves only some of the time, or raise rollout.group_size"
