@@ -376,7 +376,10 @@ def test_a_signal_saves_and_ends_the_run_whatever_a_reward_does(model, tmp_path,
     assert (ended.status, saved_steps(tmp_path / "run")) == (128 + numbers[0], [1]), ended.output
 
 
-def test_a_process_that_a_reward_forks_can_be_terminated_and_the_run_goes_on(settings):
+def test_a_process_that_a_reward_forks_can_be_terminated_and_the_run_goes_on(settings, request):
+    previous = signal.signal(signal.SIGTERM, signal.SIG_DFL)  # Ray leaves a handler of its own in a process.
+    request.addfinalizer(lambda: signal.signal(signal.SIGTERM, previous))
+
     def reward(reply, task):
         child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(PATIENCE,))
         child.start()
