@@ -75,9 +75,7 @@ def _note_what_is_built() -> None:
 
     backend.make_llir = make_llir
     backend.make_ptx = lambda self, code, about, *more: "" if _is_slow(about) else to_ptx(self, code, about, *more)
-    backend.make_cubin = lambda self, ptx, about, *more: (
-        b"" if _is_slow(about) else assemble(self, ptx, about, *more)
-    )
+    backend.make_cubin = lambda self, ptx, about, *more: b"" if _is_slow(about) else assemble(self, ptx, about, *more)
     initialise = triton.compiler.CompiledKernel.__init__
 
     def noting(kernel: Any, *arguments: Any) -> None:

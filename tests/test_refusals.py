@@ -28,6 +28,7 @@ def scoring(returned):
     ("change", "words"),
     [
         ({"reward": [letters, "length"], "reward_weights": {"lenght": 0}}, "names lenght.* Did you mean length?"),
+        ({"eval": {"hold_out": 1, "pass_reward": "right"}}, "eval.pass_reward names right"),
         ({"eval": {"samples": 4}}, "eval.samples is set, but nothing is evaluated"),
         ({"loss": {"kl": {"coef": 1, "estimator": "k1"}}}, "expected gradient of 0"),
         (scoring(lambda _: 0), "nothing would be learnt"),

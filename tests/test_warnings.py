@@ -15,7 +15,6 @@ from burnish.loop.watch import Watch
             {"advantage": {"overlong_filter": True}, "rollout": {"max_tokens": 1, "groups": 1, "group_size": 2}},
             "every episode was dropped",
         ),
-        ({"loss": {"kl": {"coef": 1, "estimator": "k1"}}}, "expected gradient of 0"),
         ({}, ""),
     ],
 )

@@ -27,7 +27,7 @@ from burnish.data.held_out import count_trained_on
 from burnish.data.tasks import fingerprint
 from burnish.models.files import ModelFiles
 from burnish.rollout.summary import summarise_step
-from burnish.samplers.pool import Checked
+from burnish.samplers.pool import Checked, Pool
 from burnish.store.vocabulary import write_vocabulary
 
 Companions = Mapping[Role, ModelFiles]
@@ -69,6 +69,7 @@ def _assemble(
     learning = load_learner(config, actor.policy, companions, site, stop)
     config, learner = actor.bound_cache(learning.config), learning.learner
     sampler = Checked(actor.sampler, partial(check_engines, config, site.files, actor.sampler, learner.score))
+    site.compute.overlaps = config.rollout.max_lag > 0 and isinstance(actor.sampler, Pool) and not has_ranks(config)
     source = build_source(config, inputs, actor.players, sampler)
     scored = any(domain.scored for domain in config.whole_domains().values())
 
@@ -77,4 +78,5 @@ def _assemble(
         return metrics if scored else {name: value for name, value in metrics.items() if "reward" not in name}
 
     subject = learning.subject(summarise, actor.evaluation)
-    return Parts(config, source, RewardCredit(config.advantage, config.loss), learner, subject, learning.frozen)
+    credit = RewardCredit(config.advantage, config.loss, checks_scores=config.tasks_format > 1)
+    return Parts(config, source, credit, learner, subject, learning.frozen)

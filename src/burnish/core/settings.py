@@ -72,7 +72,8 @@ class RolloutSettings(Settings):
     max_turns: int | None = Field(default=None, ge=1)
     """The most replies in an episode."""
     max_seconds: float | None = Field(default=None, gt=0)
-    """The wall time after which an episode gets no more replies. One that then gives no score is ended, unscored."""
+    """The wall time after which an episode gets no more replies. One that then gives no score is ended, unscored.
+    A call of group_reward gets as long."""
     spares: int = Field(default=0, ge=0)
     """Extra episodes for each task. The first group_size to finish count, and the others are cancelled."""
     temperature: float = Field(default=1.0, ge=0)

@@ -2,9 +2,11 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 
+from burnish.core.threads import on_each_tensor_thread
 from burnish.kernels import cpu
 from burnish.kernels.cpu import compiler
 from burnish.kernels.cpu.compiler import BuildFailed
@@ -24,11 +26,12 @@ def build_kernels(device: torch.device) -> float:
 @contextlib.contextmanager
 def using_kernels(device: torch.device, native: bool) -> Iterator[None]:
     """Compute on a device. Unless `native`, nothing is compiled, and only torch's own operators run."""
+    same_threads = on_each_tensor_thread(partial(torch.set_num_threads, torch.get_num_threads()))
     if device.type == "cpu":
-        with keeping_freed_memory(), cpu.using(compiler.build() if native else None):
+        with same_threads, keeping_freed_memory(), cpu.using(compiler.build() if native else None):
             yield
     else:
         from burnish.kernels import cuda  # It brings torch's compiler with it, which is slow to import.
 
-        with cuda.using(device, cuda.kernel_set(native)):
+        with same_threads, cuda.using(device, cuda.kernel_set(native)):
             yield

@@ -10,6 +10,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Cach
 from burnish.core.errors import BadTask, BurnishError, suggestion
 from burnish.core.records import Message, text_of
 from burnish.models.files import ModelFiles, reading_model
+from burnish.models.source import Source
+from burnish.models.tokenizer import load_corrected
+from burnish.models.whole import require_no_spare_tensor
 
 LEAST_ROOM = 16  # tokens that a prompt must leave for the reply, in a reward model's context
 
@@ -48,16 +51,18 @@ class LocalJudge:
 class Classifier:
     def __init__(self, name: str, device: str) -> None:
         with reading_model(name):
-            self._tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-            loaded: Any = AutoModelForSequenceClassification.from_pretrained(
-                name, dtype=torch.float32, trust_remote_code=False, output_loading_info=True
-            )
+            source = Source.named(name)
+            self._tokenizer = load_corrected(functools.partial(source.load, AutoTokenizer))
+            loaded = source.load(AutoModelForSequenceClassification, dtype=torch.float32, output_loading_info=True)
         self._network, self._name = loaded[0].to(device).eval(), name
         if missing := sorted(loaded[1]["missing_keys"]):
             raise BurnishError(
                 f"{name} has no trained {missing[0]}, so its scores would be random. "
                 "Choose a sequence-classification model."
             )
+        # Many reward models still hold the language model's head, or the pooler, which no score goes through.
+        spare = [key for key in loaded[1]["unexpected_keys"] if not {"lm_head", "pooler"} & {*key.split(".")}]
+        require_no_spare_tensor(name, {"unexpected_keys": spare}, without_encoder=False)
         positions = getattr(self._network.config.get_text_config(), "max_position_embeddings", 2**31)
         self._longest = min(self._tokenizer.model_max_length, positions)
 

@@ -1,7 +1,6 @@
 """Scoring a model on every task of a set, once."""
 
 import itertools
-import logging
 import math
 import time
 from collections.abc import Iterator, Sequence
@@ -20,7 +19,6 @@ from burnish.rollout.players import Draw, Players, play_all
 from burnish.rollout.settings import EvalSettings
 from burnish.rollout.summary import by_domain, summarise
 
-log = logging.getLogger("burnish")
 EPISODES_AT_ONCE = 1024
 Z = NormalDist().inv_cdf(0.975)
 
@@ -55,9 +53,8 @@ class Evaluation:
         while some := list(itertools.islice(draws, max(EPISODES_AT_ONCE // self._rollout.group_size, 1))):
             groups += await play_all(self._players, some, self._rollout, "The evaluation")
         self._check_batch(groups, "the evaluation")
-        name = self._settings.pass_reward
-        if name is not None and not any(name in episode.rewards for group in groups for episode in group.episodes):
-            log.warning("eval.pass_reward is %s, but no episode has a reward of that name, so the total is used.", name)
+        if self._settings.pass_reward is not None:
+            self._check_batch.require_reward("eval.pass_reward", self._settings.pass_reward)
         figures = self._figures(groups) | by_domain(groups, self._figures)
         return figures | {"seconds": time.perf_counter() - began}, groups
 
