@@ -59,6 +59,27 @@ def test_rows_that_show_what_is_evaluated_on_are_not_trained_on(method, caplog):
     assert column(train, "row") == [2, 3] and "2 of the 4 training tasks are also evaluated on" in caplog.text
 
 
+def chat(*texts, **first_reply):
+    messages = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(texts)]
+    return {"messages": [messages[0], messages[1] | first_reply, *messages[2:]], "id": "/".join(texts)}
+
+
+def test_conversations_are_the_same_by_their_question_and_not_by_a_greeting_or_a_mark():
+    greeted = [chat("Hi there!", "Hello.", f"Question {number}?", "Answer.") for number in range(9)]
+    assert list(map(len, split(greeted, method="sft", eval={"hold_out": 2}))) == [7, 2]
+    held = chat("Peru?", "Lima.", "Chile?", "Santiago.")
+    same = [
+        chat("Peru?", "Lima!"),
+        chat("Peru?", "Lima.", "Chile?", "Santiago.", weight=0),
+        chat("Peru?", "Lima.", "Why?", "So."),
+    ]
+    assert column(split([*same, greeted[0]], method="sft", eval={"tasks": [held, greeted[1]]})[0], "id") == [
+        greeted[0]["id"]
+    ]
+    train, evaluated = split([*same, held, greeted[0]], method="sft", eval={"hold_out": 1})
+    assert {each["id"][:4] for each in train}.isdisjoint(each["id"][:4] for each in evaluated)
+
+
 def test_an_environments_rows_are_compared_whole_and_only_with_its_own():
     async def first(chat, task): ...
 
@@ -146,6 +167,20 @@ def test_splits_that_begin_alike_are_never_merged(tmp_path, card):
 )
 def test_which_files_of_a_plain_folder_are_splits(tmp_path, trained, others):
     assert column(split(folder_of(tmp_path, *trained, *others))[0]) == trained
+
+
+@pytest.mark.parametrize("names", [("gsm8k_train_7473_rows", "gsm8k_test_1319_rows"), ("train_v2", "test_hard")])
+def test_files_that_are_only_likely_to_be_splits_are_refused_until_one_is_named(tmp_path, names):
+    folder = folder_of(tmp_path, *(f"{name}.jsonl" for name in names))
+    with pytest.raises(burnish.BurnishError, match=f"{names[1]}.jsonl. .*as in {folder}@train"):
+        split(folder)
+    assert column(split(f"{folder}@train")[0]) == [f"{names[0]}.jsonl"]
+
+
+def test_the_shards_of_several_folders_are_not_merged_with_no_card_either(tmp_path):
+    folder = folder_of(tmp_path, *(f"{name}/train-00000-of-00001.jsonl" for name in ("main", "socratic")))
+    with pytest.raises(burnish.BurnishError, match=f"never merged.* {folder}/main"):
+        split(folder)
 
 
 def test_a_file_beside_the_splits_is_not_passed_over_in_silence(tmp_path):

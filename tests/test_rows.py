@@ -92,7 +92,14 @@ def asked(row, template="qwen2_5", **settings):
         ({"question": "Sky?", "choices": ["red", "blue"]}, "user\nSky?\n\nA. red\nB. blue<"),
         ({"question": "Sky?", "choices": {"text": ["red", "blue"], "label": ["1", "2"]}}, "Sky?\n\n1. red\n2. blue<"),
         ({"question": "Sky?", "options": '["A)red", "B)blue"]'}, "Sky?\n\nA)red\nB)blue<"),
-        ({"question": "Sky?", "A": "red", "B": "blue", "C": "tan"}, "Sky?\n\nA. red\nB. blue\nC. tan<"),
+        ({"question": "Sky?", "A": "red", "B": "blue", "answer": "B"}, "Sky?\n\nA. red\nB. blue<"),
+        ({"question": "Sky?", "opa": "red", "opb": "blue", "opc": "tan"}, "Sky?\n\nA. red\nB. blue\nC. tan<"),
+        ({"prompt": "Sky?", "choice1": "red", "choice2": "blue"}, "Sky?\n\nA. red\nB. blue<"),
+        ({"prompt": "Sky? 1) red 2) blue", "choices": ["red", "blue"]}, "user\nSky? 1) red 2) blue<"),
+        ({"question": "Sky?", "choices": "['red' \"it's blue\"\n 'tan']"}, "A. red\nB. it's blue\nC. tan<"),
+        ({"question": "Root?", "a": 1, "b": -3, "c": 2, "answer": 2}, "user\nRoot?<"),
+        ({"Body": "Ann has 2.", "Question": "How many?"}, "user\nAnn has 2.\n\nHow many?<"),
+        ({"context": [user("Q?")]}, "user\nQ?<"),
         ({"question": "Sky? (A) red (B) blue", "choices": ["red", "blue"]}, "user\nSky? (A) red (B) blue<"),
         ({"prompt": [{"role": "User ", "text": "Q?"}]}, "user\nQ?<"),
         ({"query": "Q?"}, "user\nQ?<"),
@@ -110,6 +117,31 @@ def test_a_column_can_be_turned_off_or_left_to_the_template():
     off = dict.fromkeys(("context", "system", "tools", "video", "images"), "")
     assert asked(row, data={"columns": off}) == asked({"prompt": "Who?"})
     assert asked(row, data={"columns": off, "template": "{prompt} {context}"}) == asked({"prompt": "Who? Ann did."})
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        {"columns": {"prompt": "question"}},
+        {"columns": {"prompt": "question", "context": "context", "choices": "options"}},
+        {"template": "{question}"},
+    ],
+)
+def test_naming_the_question_loses_nothing_that_belongs_to_it(data):
+    row = {"instruction": "Choose.", "question": "Who?", "context": "Ann did.", "options": ["Ann", "Bo"]}
+    assert asked(row, data=data) == asked({"prompt": "Ann did.\n\nWho?\n\nA. Ann\nB. Bo"})
+
+
+def test_a_column_that_is_named_is_shown_beside_any_prompt():
+    expected = asked({"prompt": "Add.\n\n1 2"})
+    assert asked({"instruction": "Add.", "input": "1 2"}, data={"columns": {"prompt": "instruction"}}) == expected
+    assert asked({"prompt": "Add.", "numbers": "1 2"}, data={"columns": {"input": "numbers"}}) == expected
+
+
+def test_a_reply_that_is_json_or_has_its_reasoning_in_a_column_is_taught_whole():
+    record = '{"name": "Ann", "role": "assistant", "text": "hello"}'
+    assert taught([{"prompt": "Q?", "completion": record}])[0][1] == record + "<|im_end|>"
+    assert "<think>\nHm.\n</think>" in taught([{"prompt": "Q?", "completion": "A", "reasoning_content": "Hm."}])[0][1]
 
 
 def test_an_environment_gets_its_row_as_it_is():
@@ -182,6 +214,7 @@ RESULT = {"role": "tool", "content": "High"}
     "turns",
     [
         [said("Wait.", tool_calls=[{"function": {"name": "tide", "arguments": '{"port": "Hull"}'}}]), RESULT],
+        [said("Wait.", tool_calls=[HULL]), {"from": "tool", "value": "<tool_response>\nHigh\n</tool_response>"}],
         [said("Wait.", function_call=HULL), {"role": "function", "name": "tide", "content": "High"}],
         [
             said("Wait."),
@@ -316,6 +349,15 @@ def test_the_object_that_holds_the_rows_may_be_larger_than_a_row(tmp_path, monke
             "already written in a chat template",
         ),
         ("sft", {"prompt": "<s>[INST] Q? [/INST]", "completion": "A"}, "already written in a chat template"),
+        ("rl", {"prompt": "Q?<\uff5cAssistant\uff5c><think>\n"}, "already written in a chat template"),
+        ("rl", {"prompt": [user(" ")]}, "they are blank"),
+        ("rl", {"prompt": "Q?", "image_path": "cat.png"}, "the model reads only text"),
+        ("sft", {"messages": [user("Q?"), said("Wait", function_calls="tide()")]}, "never writes"),
+        ("sft", {"messages": [user("Q?"), said("A", mask=True)]}, "has a mask"),
+        ("sft", {"prompt": "Q?", "completion": "A", "loss_mask": [0, 1]}, "a mask of tokens"),
+        ("sft", {"messages": [user("Q?"), said("Draft")], "response": "Final"}, "a column has another"),
+        ("sft", {"text": "Once upon a time."}, "only plain text"),
+        ("dpo", {"asking": "Capital of Peru?", "chosen": "It is Lima", "rejected": "It is Quito"}, "has no prompt"),
         ("rl", {"prompt": "Q?", "image": "cat.png"}, "the model reads only text"),
         ("sft", {"prompt": "Q?", "completion": "A", "image_1": "cat.png"}, "the model reads only text"),
         ("rl", {"prompt": "Q?", "audios": ["a.wav"]}, 'data.columns.audio = ""'),
@@ -404,3 +446,22 @@ def test_bad_rows_are_counted_by_cause_and_the_run_records_them(settings, tmp_pa
 def test_a_model_that_reasons_gets_room_to_answer(template, options, rollout, tokens):
     config = prepared(["Q?"], template, rollout=rollout)[0]
     assert with_room_to_think(config, Codec(*stock(template), options)).rollout.max_tokens == tokens
+
+
+@pytest.mark.parametrize(
+    ("reward", "task", "right", "wrong"),
+    [
+        ("choice", {"options": ["(A)2", "(B)10"], "answer": "B"}, "10", "2"),
+        ("choice", {"opa": "2", "opb": "10", "answer": "B"}, "10", "2"),
+        ("math", {"answer": "5 (apples)"}, "5", "6"),
+        ("math", {"answer": "1,25,000"}, "125000", "125"),
+    ],
+)
+def test_a_key_is_read_as_its_data_set_means_it(reward, task, right, wrong):
+    episodes = play(
+        Scripted(*(f"\\boxed{{{each}}}" for each in (right, wrong))),
+        tasks=[task | {"question": "Q?"}],
+        reward=reward,
+        rollout={"group_size": 2},
+    )
+    assert {each.reply: each.reward for each in episodes} == {f"\\boxed{{{right}}}": 1, f"\\boxed{{{wrong}}}": 0}

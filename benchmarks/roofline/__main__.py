@@ -18,13 +18,16 @@ def main() -> None:
     parser.add_argument("--json", action="store_true", help="end with one line that has every figure")
     parser.add_argument("--sizes", nargs="+", choices=list(SIZES), default=list(SIZES))
     parser.add_argument("--memory", type=float, default=80.0, metavar="GB", help="of the card (default 80)")
+    parser.add_argument(
+        "--learn-from", type=int, default=64, metavar="GROUPS", help="fewer are quicker (default all 64)"
+    )
     arguments = parser.parse_args()
     strict_cuda.install("trace", memory=int(arguments.memory * 1e9), multiprocessors=H100_MULTIPROCESSORS)
 
     from benchmarks.roofline.job import trace  # It imports torch, which must come after the device.
     from benchmarks.roofline.report import table
 
-    traced = {size: trace(size) for size in arguments.sizes}
+    traced = {size: trace(size, arguments.learn_from) for size in arguments.sizes}
     print(*table(traced), sep="\n")
     if arguments.json:
         print(json.dumps({size: asdict(figures) for size, figures in traced.items()}))

@@ -87,7 +87,7 @@ class Refusal(logging.Handler):
         raise RuntimeError(record.getMessage())
 
 
-def trace(name: str) -> Figures:
+def trace(name: str, learned_groups: int = PROMPTS) -> Figures:
     size, compute = qwen3.SIZES[name], Compute()
     logging.getLogger("burnish").handlers = [Refusal(logging.WARNING)]
     card.meter = meter = card.meter or Meter()
@@ -107,6 +107,7 @@ def trace(name: str) -> Figures:
             for seed in range(len(LENGTHS))
         ]
         episodes, sampled = _sample(sampler.engine, requests, files.config, meter)
+        episodes = episodes[: learned_groups * GROUP_SIZE]
         learned = _learn(learner, compute, episodes, files.config, size.lora_rank is not None, meter)
     return Figures(**vars(sampled), **vars(learned))
 

@@ -154,13 +154,13 @@ class _Reader:
             return format1.Shaper(domain.data, asks_prompt, self._sees)
         return Shaper(domain.data, asks_prompt, self._sees, has_tools=bool(self._scoring[name].rules.tools))
 
-    def _identify(self, name: str) -> Callable[[Task], Hashable]:
+    def _identify(self, name: str) -> Callable[[Task], list[Hashable]]:
         if self._config.supervised:
-            return held_out.shown_by_example
+            return partial(held_out.shown_by_example, reply="chosen" if self._config.method == "dpo" else "completion")
         if self._scoring[name].asks_prompt:
             return held_out.shown_by_prompt
         env = repr(self._domains[name].env)  # Equal rows are other tasks in another environment.
-        return lambda task: (env, held_out.whole_row(task))
+        return lambda task: [(env, held_out.whole_row(task))]
 
     def _source(self, setting: str, source: Any) -> Any:
         if setting not in self._made:

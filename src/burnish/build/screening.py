@@ -13,7 +13,7 @@ from burnish.chat.reply import END_THINK, THINK
 from burnish.config.schema import Config
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.parts import pictures_in
-from burnish.core.records import as_conversation, is_begun, text_of
+from burnish.core.records import Message, as_conversation, is_begun, text_of
 from burnish.data.bad_rows import BadRows
 from burnish.data.cells import to_ignore
 from burnish.data.columns import SWITCHES
@@ -24,6 +24,7 @@ from burnish.rollout.demonstrations import Transcriber
 TRIED_TOKENS = 2**21  # After this much work, which takes some seconds, no more rows are tried.
 PICTURE_TOKENS = 2**16  # These take as long to encode as a picture takes to prepare.
 REASONING_TOKENS = 4096
+OWN_FIELDS = ("functions", "function_calls", "documents")  # of a message, which only some templates write
 LONGER = "Shorten it, or choose a model with a longer context."
 
 
@@ -111,7 +112,7 @@ class _Trial:
         if not isinstance(prompt, str):
             codec.require_template()
         *before, last = messages = as_conversation(prompt)
-        self._check_variables(frame.options)
+        self._check_used(messages, frame.options)
         text = codec.render(before, frame) + text_of(last) if is_begun(last) else codec.render(messages, frame)
         self._around = len(text.encode()) if is_plain and self._around is None else self._around
         self._check_not_vast(text, "the prompt")
@@ -134,7 +135,7 @@ class _Trial:
         episode = self._transcribe(row)
         if episode.error:
             raise BadTask(episode.error.removeprefix(f"{row.place}: "))
-        self._check_variables(task.get("template_kwargs") or {})
+        self._check_used(messages, task.get("template_kwargs") or {})
         if episode.outcome == "truncated" and not self._may_cut:
             raise BadTask(
                 f"the conversation is longer than the model's context of {limit} tokens. To cut it there, set "
@@ -147,8 +148,14 @@ class _Trial:
             )
         return sum(len(call.context_ids) for call in episode.calls) + PICTURE_TOKENS * len(pictures_in(messages))
 
-    def _check_variables(self, variables: Mapping[str, Any]) -> None:
-        """Templates pass over a variable that they do not know, and say nothing."""
+    def _check_used(self, messages: list[Message], variables: Mapping[str, Any]) -> None:
+        """Templates pass over a field or a variable that they do not know, and say nothing."""
+        for name in (name for name in OWN_FIELDS if name not in self._variables):
+            if any(message.get(name) for message in messages):
+                raise BadTask(
+                    f"a message has {name}, which the model's chat template never writes. Put schemas in a column "
+                    "called tools, calls in tool_calls, and other text in the content."
+                )
         for name, value in variables.items():
             if value and not isinstance(value, bool) and name not in {*self._variables, *SWITCHES}:
                 raise BadTask(

@@ -18,7 +18,7 @@ USUAL = {
     "template_kwargs": ("chat_template_kwargs", "template_kwargs"),
     "enable_thinking": ("enable_thinking",),
     "reasoning_effort": ("reasoning_effort",),
-    "context": ("context", "passage"),
+    "context": ("context", "passage", "article", "story", "body"),
     "input": ("input",),
     "choices": ("choices", "options"),
     "starter_code": ("starter_code",),
@@ -28,6 +28,9 @@ USUAL = {
     "completion": ("completion",),
     "chosen": ("chosen", "chosen_response", "preferred_output"),
     "rejected": ("rejected", "rejected_response", "rejected_messages", "non_preferred_output"),
+    "reasoning": ("reasoning_content", "thinking", "reasoning"),
+    "train": ("train", "trainable"),
+    "loss_mask": ("loss_mask", "assistant_masks", "completion_mask"),
     "label": ("label", "kto_tag"),
     "weight": ("weight", "loss_weight", "sample_weight"),
 }

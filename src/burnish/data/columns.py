@@ -9,9 +9,20 @@ from burnish.core.parts import pictures_in
 from burnish.core.plain import as_json
 from burnish.core.records import Message, ReadTask, Schema, as_conversation, is_begun, text_of
 from burnish.data.cells import USUAL, Cells, named_cell, to_ignore
-from burnish.data.dialogue import as_messages
+from burnish.data.dialogue import as_messages, is_turn
 from burnish.data.images import read_pictures, shown, why_unshown
-from burnish.data.names import ANSWERS, PROMPTS, PaddedRow, TableRow, as_data, as_flag, column, is_blank, plain_name
+from burnish.data.names import (
+    ANSWERS,
+    OTHER_ANSWERS,
+    PROMPTS,
+    PaddedRow,
+    TableRow,
+    as_data,
+    as_flag,
+    column,
+    is_blank,
+    plain_name,
+)
 from burnish.data.questions import Questions
 from burnish.data.settings import DataSettings
 from burnish.data.spellings import as_tools
@@ -19,14 +30,12 @@ from burnish.data.templating import fields_of, no_prompt, templated
 
 Prompt = str | list[Message]
 SWITCHES = ("enable_thinking", "reasoning_effort")  # Variables of a chat template that may have columns of their own.
-_OTHER_ANSWERS = (
-    "answerkey",
-    "answer_key",
-    "label",
-    "target",
-)  # Their names say less, so the end of a conversation comes first.
 _MARKER = r"<\|\w+\|>|<\uff5c[^<>]+\uff5c>|<(?:start|end)_of_turn>|\[/?INST\]"
 _TEMPLATED = re.compile(rf"(?s)\s*(?:<s>|<bos>)?\s*(?:{_MARKER}).*?(?:{_MARKER})")
+_ENDS_TEMPLATED = re.compile(
+    r"(?:<\uff5cAssistant\uff5c>|<\|assistant\|>|<\|im_start\|>assistant|assistant<\|end_header_id\|>|<start_of_turn>model)"
+    r"\s*(?:<think>\s*)?\Z"
+)
 
 
 class Shaper:
@@ -42,6 +51,7 @@ class Shaper:
         """`sees` is asked whether the model does, if a row has a column of images. `has_tools` is of the run."""
         self._settings, self._needs_prompt, self._sees, self._has_tools = settings, needs_prompt, sees, has_tools
         self.cells, fields = Cells(settings.columns), fields_of(settings.template)
+        self._without_prompt = bool(fields) and "prompt" not in fields  # whether the template makes the question itself
         self._questions = Questions(self.cells, fields, needs_prompt)
         names = *PROMPTS, *USUAL["messages"][:3], "query", *ANSWERS, *filter(None, settings.columns.values()), *fields
         self.wanted = frozenset(map(plain_name, names))
@@ -55,7 +65,7 @@ class Shaper:
         if whole and isinstance(asked, list) and asked[1:] and asked[-1]["role"] == "assistant":
             asked, last_word = (asked, None) if is_begun(asked[-1]) else (asked[:-1], text_of(asked[-1]))
         if "answer" not in self._settings.columns and is_blank(dict.get(task, "answer")):
-            found = (self.cells.get(row, "answer"), last_word, column(row, *_OTHER_ANSWERS))
+            found = (self.cells.get(row, "answer"), last_word, column(row, *OTHER_ANSWERS))
             if (answer := next((each for each in found if each is not None), None)) is not None:
                 task["answer"] = answer
         if (prompt := self.completed(row, task, asked, place)) is not None:
@@ -81,7 +91,10 @@ class Shaper:
                 if "messages" in present and (messages := self.conversation(row)):
                     return messages, True
                 prompt = self._questions.find(row)
-            elif isinstance(prompt, str) and not present.keys() <= {"prompt", "answer"}:
+                if prompt is None and self._needs_prompt and "context" in present:  # HelpSteer's is a conversation.
+                    turns = as_json(as_data(self.cells.get(row, "context")))
+                    prompt = turns if isinstance(turns, list) and all(map(is_turn, turns)) else None
+            elif isinstance(prompt, str) and self._needs_prompt:
                 prompt = self._beside_columns(row, prompt)
             if isinstance(prompt, str) and "{" not in prompt[:20]:
                 return prompt, False
@@ -108,10 +121,12 @@ class Shaper:
         settings, prompt, present = self._settings, asked, self.cells.present(row)
         if settings.template is not None:
             prompt = templated(settings.template, prompt, task)
+            if self._without_prompt and self._needs_prompt and isinstance(prompt, str):
+                prompt = self._questions.whole(row, prompt, is_prompt=self.cells.get(row, "prompt") is not None)
         if self._needs_prompt:
             if prompt is None:
                 raise BadTask(no_prompt(task))
-            _refuse_templated(prompt)
+            _check_wording(prompt)
             for name in (
                 name for name in ("audio", "video") if name in present and self.cells.get(row, name) is not None
             ):
@@ -177,12 +192,15 @@ class Shaper:
         return self.cells.get(row, "messages") if "messages" in self._settings.columns else column(row, "messages")
 
     def _beside_columns(self, row: Mapping[str, Any], prompt: str) -> Any:
-        """A `prompt` is whole, but for what a program must know, and for a system message in its copy in `messages`."""
-        if self._needs_prompt and "prompt" not in self._settings.columns:
+        """Return a column's text with what other columns add, or with the system message of its copy in `messages`."""
+        source = plain_name(self._settings.columns.get("prompt", "prompt"))
+        if source == "prompt" and "messages" in self.cells.present(row):
             opening = (self.conversation(row) or [])[:2]
             if opening[1:] and opening[0]["role"] == "system" and opening[1]["content"] == prompt:
                 return opening
-        return self._questions.with_code(row, prompt) if not prompt.lstrip().startswith("[{") else prompt
+        if self._without_prompt or ("{" in prompt[:20] and as_messages(prompt, "prompt")):
+            return prompt
+        return self._questions.whole(row, prompt, is_instruction=source == "instruction", is_prompt=source == "prompt")
 
     def _system(self, row: Mapping[str, Any]) -> str | None:
         cell = as_json(self._cell(row, "system"))
@@ -222,9 +240,11 @@ def with_begun_reply(prompt: Prompt, surely: bool = True) -> Prompt:
     return [*before, {"role": "assistant", "content": last["content"], "prefix": True}] if last["content"] else before
 
 
-def _refuse_templated(prompt: Prompt) -> None:
+def _check_wording(prompt: Prompt) -> None:
     texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt[:2]]
-    if any(isinstance(text, str) and _TEMPLATED.match(text) for text in texts):
+    if not isinstance(prompt, str) and all(is_blank(message["content"]) and len(message) == 2 for message in prompt):
+        raise BadTask("its prompt has messages, but they are blank. Give it some text.")
+    if any(isinstance(text, str) and (_TEMPLATED.match(text) or _ENDS_TEMPLATED.search(text[-60:])) for text in texts):
         raise BadTask(
             "its prompt is already written in a chat template, and would be wrapped in the model's a second time. Give "
             "the messages, or the user's text alone."

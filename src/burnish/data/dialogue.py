@@ -37,6 +37,8 @@ _CONTENTS = ("content", "value", "parts", "text")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
 _ITEMS = ("function_call", "function_call_output", "reasoning")  # of OpenAI's Responses API, which have no role
 _READ = {"role", "from", "type", "tool_calls", "function_call", "masked", *_CONTENTS, *_REASONING, *MARKS}
+# Hermes writes a result in the tags that a template would add again.
+_IN_TAGS = re.compile(r"(?s)\s*<tool_response>\n?((?:(?!</tool_response>).)*?)\n?</tool_response>\s*")
 _LIKE_MESSAGES = re.compile(
     r"""\s*(?P<list>\[\s*)?\{\s*["'](?P<key>role|from|content|value|parts|name|tool_calls|tool_call_id)["']\s*:"""
 )
@@ -57,7 +59,7 @@ def as_messages(value: Any, what: str, surely: bool = False, padded: bool = Fals
             if surely or (opening and opening["list"] and opening["key"] in ("role", "from", "content")):
                 raise BadTask(f"its {what} is not valid JSON ({error}). Mend it.") from None
             return None
-        if not surely and not all(map(is_turn, value if isinstance(value, list) else [value])):
+        if not surely and not all(map(_is_plain_turn, value if isinstance(value, list) else [value])):
             return None  # A prompt or an answer may well be JSON.
     listed = [value] if isinstance(value, Mapping) else as_json(value) if hasattr(value, "tolist") else value
     if not isinstance(listed, list | tuple) and not surely:
@@ -84,6 +86,11 @@ def is_turn(item: Any) -> bool:
         said = (*_CONTENTS, "tool_calls", "function_call", *_REASONING)
         return any(item.get(key) is not None for key in said) or (item.get("role") == "assistant" and "content" in item)
     return item.get("type") in _ITEMS
+
+
+def _is_plain_turn(item: Any) -> bool:
+    """Return whether JSON in a text is a message, and not a record that happens to have a role."""
+    return is_turn(item) and bool(item.keys() & {"content", "tool_calls", "parts"} or {"from", "value"} <= item.keys())
 
 
 def is_taught(message: Message) -> bool:
@@ -153,6 +160,8 @@ def _role_and_content(given: dict[str, Any]) -> tuple[str, Content]:
         said = [said]
     if isinstance(said, list | tuple) and (role != "tool" or all(map(is_part, said))):
         return role, read_parts(list(said))
+    if role == "tool" and isinstance(said, str) and (wrapped := _IN_TAGS.fullmatch(said)):
+        said = wrapped[1]
     return role, Content([result_content(said)])
 
 
@@ -161,6 +170,10 @@ def _is_trained(given: dict[str, Any], role: str) -> bool:
     trained = True
     for name in filter(given.get, _SPANS):
         raise BadTask(f"a message has {name}, which trains only some of it. Only a whole turn can be left untrained.")
+    if role == "assistant" and as_flag(given.get("mask")) is not None:
+        raise BadTask("a message has a mask, which some trainers learn from and others leave out. Call it `train`.")
+    if role == "assistant" and given.get("label") is False:
+        return False
     for name in filter(given.__contains__, (*MARKS, "masked")):
         if (flag := as_flag(given[name])) is None:
             raise BadTask(f"a message has the {name} {given[name]!r:.20}. Make it 1, or 0 to leave it untrained.")

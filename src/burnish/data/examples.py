@@ -54,6 +54,18 @@ class ExampleShaper:
         replied = isinstance(asked, list) and asked[-1]["role"] == "assistant" and not is_begun(asked[-1])
         # A conversation that ends with a reply is whole, unless it is a `prompt` and has a `completion` to go on with.
         given = (None if whole else self._cell(row, "completion")) if replied else self._completion(row)
+        if asked is None and not self._framed and column(row, "text") is not None and is_blank(given):
+            raise BadTask(
+                "this row has no prompt and no reply, only plain text, which cannot be trained on yet. Split it into a "
+                '"prompt" and a "completion".'
+            )
+        if replied and whole and (other := self._other_reply(row)) is not None:
+            last, other = ("".join(str(each).split()) for each in (text_of(whole[-1]), other))
+            if other not in last and last not in other:
+                raise BadTask(
+                    "its messages end with one reply, and a column has another. Remove one, or to train on the "
+                    'messages set data.columns.completion = "".'
+                )
         prompt = self._completed(row, asked, place)
         if isinstance(asked, list) and is_blank(given) and isinstance(prompt, list):
             first = next((at for at, message in enumerate(prompt) if at and is_taught(message)), len(prompt))
@@ -67,6 +79,11 @@ class ExampleShaper:
             )
         return {"prompt": prompt, "completion": completion}
 
+    def _other_reply(self, row: Mapping[str, Any]) -> str | None:
+        named = "completion" in self._columns
+        reply = self._cell(row, "completion") if named else column(row, "completion", "response", "output")
+        return reply if isinstance(reply, str) and not as_messages(reply, "completion") else None
+
     def _written_reply(self, row: Mapping[str, Any], given: Any, prompt: Prompt, place: str) -> list[Message]:
         if is_blank(given):
             raise BadTask(
@@ -79,6 +96,9 @@ class ExampleShaper:
                 f"its completion begins with a {role} message. If it is the whole conversation, name its column "
                 "in data.columns.messages."
             )
+        reasoning = self._cell(row, "reasoning")
+        if isinstance(reasoning, str) and reasoning.strip() not in text_of(completion[0]):
+            completion[0] = {"reasoning_content": reasoning} | completion[0]
         has_other = "prompt" not in self._columns and has_column(row, "prompt") and has_column(row, "instruction")
         if has_other and isinstance(prompt, str) and prompt.rstrip().endswith(text_of(completion[0]).strip()):
             raise BadTask(
@@ -140,9 +160,14 @@ class ExampleShaper:
         return prompt
 
     def _asks(self, row: Mapping[str, Any]) -> bool:
-        """Return whether the row or the settings have some part of a prompt."""
+        """Return whether the row or the settings have, or may have, some part of a prompt."""
         names = self._shaper.wanted - {*USUAL["answer"]} | {*USUAL["system"], "history"}
-        return self._framed or any(has_column(row, name) for name in names)
+        sides = {*USUAL["chosen"], *USUAL["rejected"], *map(plain_name, self._columns.values())}
+        others = (value for key, value in row.items() if plain_name(key) not in sides)
+        may_ask = any(
+            isinstance(value, list) or (isinstance(value, str) and len(value.split()) > 2) for value in others
+        )
+        return self._framed or may_ask or any(has_column(row, name) for name in names)
 
     def _completion(self, row: Mapping[str, Any]) -> Any:
         if "completion" in self._shaper.cells.present(row):
@@ -163,7 +188,11 @@ class ExampleShaper:
                     f"its weight is {weight!r:.20}, but rows count alike. Make it 1 or 0. {to_ignore('weight')}"
                 )
             raise UnwantedRow("its weight is 0.")
-        if not self._pairs and as_flag(label := self._cell(row, "label")) is False:
+        if as_flag(self._cell(row, "train")) is False:
+            raise UnwantedRow("it is marked as not to be trained.")
+        if self._cell(row, "loss_mask") is not None:
+            raise BadTask(f"it has a mask of tokens, but only whole turns can be marked. {to_ignore('loss_mask')}")
+        if not self._pairs and (as_flag(label := self._cell(row, "label")) is False or str(label) == "-1"):
             reply = text_of(example["completion"][-1]).strip(" .\n").lower()
             if "label" not in self._columns and (str(label).strip().lower() != "false" or reply in ("no", "false")):
                 raise BadTask(

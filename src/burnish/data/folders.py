@@ -41,54 +41,56 @@ def files_of_split(folder: Path, splits: Sequence[str], named: bool) -> list[Pat
     A file that would be passed over in silence is refused, unless the split was `named` after an @.
     """
     files, others = files_in(folder)
-    by_split = _by_split(files, splits[0] if named else None)
-    unnamed = by_split.pop("", [])
-    if not named and not by_split:
-        chosen = unnamed
-    elif not named and len(by_split) == 1 and not unnamed:
+    by_split, doubtful = _by_split(files, splits[0] if named else None)
+    chosen = unnamed = by_split.pop("", [])
+    fix = f"name the files that you mean, as in {folder}/*{suffix_of(files[0])}"
+    if named or len(by_split) > 1 or (by_split and unnamed):
+        split = choose_split(str(folder), list(by_split) or ["unnamed files"], splits)
+        chosen, others, fix = by_split[split], others + unnamed, f"name the split, as in {folder}@{split}"
+        others += [path for path in doubtful if path not in chosen]
+    elif by_split:
         (chosen,) = by_split.values()
-    else:
-        chosen, others = (
-            by_split[choose_split(str(folder), list(by_split) or ["unnamed files"], splits)],
-            others + unnamed,
-        )
     if others and not named:
-        fix = (
-            f"name the split, as in {folder}@{choose_split('', list(by_split), [*splits, *by_split])}"
-            if by_split
-            else ""
-        )
         raise BurnishError(
             f"These files in {folder} would not be read as tasks: {', '.join(map(str, sorted(others))):.200}. "
-            f"Move them, or {fix or f'name the files that you mean, as in {folder}/*{suffix_of(chosen[0])}'}."
+            f"Move them, or {fix}."
+        )
+    configs = sorted({path.parent for path in chosen if _stem(path.name, True)[1]})
+    if configs[1:]:
+        raise BurnishError(
+            f"{folder} has a data set's shards in {', '.join(map(str, configs)):.200}, which may be several configs "
+            f"and are never merged. Name the folders that you mean, as in {folder / configs[0]}."
         )
     return chosen
 
 
-def _by_split(files: Sequence[Path], asked: str | None) -> dict[str, list[Path]]:
-    """Return the files of each split, and under "" those of none. A path's outermost part that names one counts."""
-    stems = {path: [*(_stem(part, False) for part in path.parent.parts), _stem(path.name, True)] for path in files}
-    words = defaultdict(set)  # the splits that are named in each frame, such as train and test in gsm8k_*_main
-    for stem, _ in (each for parts in stems.values() for each in parts):
-        if match := _SPLIT.search(stem):
-            words[stem[: match.start()], stem[match.end() :]].add(match[1])
+def _by_split(files: Sequence[Path], asked: str | None) -> tuple[dict[str, list[Path]], list[Path]]:
+    """Return the files of each split, with those of none under "", and the files whose split is only likely.
 
-    def split_of(stem: str, sharded: bool) -> str | None:
+    A path's outermost part that names a split counts. Where the word does not end a name, another name must have
+    another split's word in its place: train_times.csv alone is no split.
+    """
+    stems = {path: [*(_stem(part, False) for part in path.parent.parts), _stem(path.name, True)] for path in files}
+    found = [match for parts in stems.values() for stem, _ in parts if (match := _SPLIT.search(stem))]
+    frames = {(match.string[: match.start()], match[1], match.string[match.end() :]) for match in found}
+
+    def split_of(stem: str, sharded: bool) -> tuple[str, bool] | None:
         if asked is not None and asked.lower() == stem:
-            return asked
+            return asked, True
         if not (match := _SPLIT.search(stem)):
             return None
-        before, after = stem[: match.start()], stem[match.end() :]
-        if not after:
-            return match[1]
-        if not sharded and len(words[before, after]) < 2:  # It only has the word in it, as train_times.csv has.
+        before, word, after = stem[: match.start()], match[1], stem[match.end() :]
+        alike = [(first == before) + (last == after) for first, other, last in frames if other != word]
+        if after and not sharded and not any(alike):
             return None
-        return match[1] if before else stem
+        return word if before or not after else stem, not after or sharded or 2 in alike
 
-    by_split = defaultdict(list)
+    by_split, doubtful = defaultdict(list), []
     for path, parts in stems.items():
-        by_split[next(filter(None, (split_of(*part) for part in parts)), "")].append(path)
-    return dict(by_split)
+        split, sure = next(filter(None, (split_of(*part) for part in parts)), ("", True))
+        by_split[split].append(path)
+        doubtful += [path] * (not sure)
+    return dict(by_split), doubtful
 
 
 def _stem(part: str, is_file: bool) -> tuple[str, bool]:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -11,27 +12,45 @@ from burnish.core.errors import BurnishError
 from burnish.core.media import Picture
 from burnish.core.parts import parts_of
 from burnish.core.plain import as_json
-from burnish.core.records import Message, Task, is_text_part, text_of
+from burnish.core.records import Message, Task, as_conversation, is_begun, is_text_part, text_of
 from burnish.core.seeds import Shuffle, derive_seed
 from burnish.core.sources import TASKS_FORMAT
 from burnish.core.targets import Array
+from burnish.data.dialogue import is_taught
 from burnish.data.tasks import Tasks
 
 log = logging.getLogger("burnish")
+_GREETING = re.compile(
+    r"(?i)\W*(?:(?:hi|hello|hey|greetings|good (?:morning|afternoon|evening|day)|hola|bonjour|hallo"
+    r"|\u4f60\u597d|\u60a8\u597d)"
+    r"(?: there)?\W*)?(?:how are you(?: today| doing)?\W*)?"
+)
 
 
-def shown_by_prompt(task: Task) -> Hashable:
+def shown_by_prompt(task: Task) -> list[Hashable]:
     """Identify a task by its prompt and its tools. Neither white space nor the form of the messages counts."""
     prompt, tools = task["prompt"], getattr(task, "tools", ())
     if isinstance(prompt, str) and not tools:
-        return (("user", " ".join(prompt.split())),)
-    messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-    return (*map(_shown, messages), *map(_in_order, tools))
+        return [(("user", " ".join(prompt.split())),)]
+    return [(*map(_shown, as_conversation(prompt)), *map(_in_order, tools))]
 
 
-def shown_by_example(task: Task) -> Hashable:
-    """Identify a demonstration or a pair, whose tools are among its fields."""
-    return shown_by_prompt({"prompt": task["prompt"]}), *map(_in_order, task.get("tools", ()))
+def shown_by_example(task: Task, reply: str) -> list[Hashable]:
+    """Identify a demonstration or a pair by its question, and also by all that others than the assistant say in it.
+
+    Its question is what they have said by the first trained reply that answers more than a greeting. `reply` is the
+    field that follows its prompt.
+    """
+    prompt = as_conversation(task["prompt"])
+    said, question, asked = list(map(_in_order, task.get("tools", ()))), None, False
+    for at, message in enumerate(prompt + task[reply]):
+        if message["role"] != "assistant" or is_begun(message):
+            said.append(repr(_shown(message)))
+            is_greeting = isinstance(text := message.get("content"), str) and _GREETING.fullmatch(text)
+            asked |= message["role"] == "user" and not is_greeting
+        elif question is None and asked and at >= len(prompt) and is_taught(message):
+            question = tuple(said)
+    return [question or tuple(said), tuple(said)]
 
 
 def whole_row(task: Task) -> Hashable:
@@ -61,7 +80,7 @@ def hold_out(tasks: Tasks, count: int, tasks_format: int = TASKS_FORMAT) -> tupl
     The split ignores the run's seed, so that runs stay comparable, and a smaller count holds out some of the same.
     """
     ids, keys = _ids_and_keys([tasks])
-    keys = ids if tasks_format == 1 else keys  # Such a run goes on with its split, in which no two rows were the same.
+    keys = ids if tasks_format == 1 else _joined(keys)  # Such a run goes on with its split, which went by the row.
     _, firsts, kinds, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     distinct, shuffle = firsts.argsort(), Shuffle(len(firsts), derive_seed("hold out"))
     # As many different tasks as rows, but no more than half of all unless the rows could not be had otherwise.
@@ -85,7 +104,7 @@ def keep_apart(train: Sequence[Tasks], held_out: Sequence[Tasks], tasks_format: 
     """Return the training sets without what is evaluated on. One that is evaluated on whole is kept: that was meant."""
     held, kept = _ids_and_keys(() if tasks_format == 1 else held_out)[1], []
     for tasks in train:
-        shared = [ids[np.isin(keys, held, kind="sort")] for ids, _, keys in tasks.entries()] if len(held) else []
+        shared = [ids[np.isin(keys, held, kind="sort").any(1)] for ids, _, keys in tasks.entries()] if len(held) else []
         count = sum(map(len, shared))
         if 0 < count < len(tasks):
             log.warning(
@@ -101,10 +120,24 @@ def count_trained_on(train: Sequence[Tasks], held_out: Sequence[Tasks]) -> int:
     held = _ids_and_keys(held_out)[1]
     shared = np.zeros(len(held), dtype=bool)
     for _, _, keys in (entry for tasks in train if len(held) for entry in tasks.entries()):
-        shared |= np.isin(held, keys, kind="sort")  # numpy 2.0.0 overflows in its other way.
+        shared |= np.isin(held, keys, kind="sort").any(1)  # numpy 2.0.0 overflows in its other way.
     return int(shared.sum())
 
 
+def _joined(keys: Array) -> Array:
+    """Number the rows of keys. Those that have a key in common, directly or through others, get the same number."""
+    if (keys[:, 0] == keys[:, 1]).all():
+        return keys[:, 0]
+    places, numbers = np.unique(keys, return_inverse=True)[1].reshape(keys.shape), np.arange(len(keys))
+    while True:
+        least = np.full(keys.size, len(keys))
+        np.minimum.at(least, places, numbers[:, None])
+        if ((lowered := least[places].min(1)) == numbers).all():
+            return numbers
+        numbers = lowered
+
+
 def _ids_and_keys(sets: Sequence[Tasks]) -> tuple[Array, Array]:
-    entries, none = [(ids, keys) for tasks in sets for ids, _, keys in tasks.entries()], np.zeros(0, dtype=np.int64)
-    return np.concatenate([none, *(ids for ids, _ in entries)]), np.concatenate([none, *(keys for _, keys in entries)])
+    entries = [(np.zeros(0, np.int64), np.zeros((0, 2), np.int64))]
+    entries += [(ids, keys) for tasks in sets for ids, _, keys in tasks.entries()]
+    return np.concatenate([ids for ids, _ in entries]), np.concatenate([keys for _, keys in entries])

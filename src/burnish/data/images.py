@@ -39,13 +39,13 @@ def why_unshown(row: Mapping[str, Any], columns: Mapping[str, str], sees: Callab
             "(Qwen3.5 and Gemma 3 need vision.enabled)"
         )
     if found and not any(plain_name(key) in IMAGES for key in found):
-        return f"its {found[0]} would not be shown, since only one column of images is read. List them all in `images`"
+        return f"its {found[0]} would not be shown, since its name is not a usual one. Name it in data.columns.images"
     return None
 
 
 @functools.lru_cache(256)
 def _image_keys(keys: tuple[Any, ...]) -> list[Any]:
-    return [key for key in keys if re.fullmatch(r"images?|image_?\d+", plain_name(key))]
+    return [key for key in keys if re.fullmatch(r"images?|image_?(\d+|paths?|urls?|files?)", plain_name(key))]
 
 
 def read_pictures(row: dict[str, Any], columns: Mapping[str, str], place: str, surely: bool) -> list[Picture]:

@@ -15,9 +15,12 @@ QUESTIONS = ("question", "problem", "instruction")
 PROMPTS = ("prompt", "messages", *QUESTIONS)
 # A worked solution comes last, since its final answer is harder to find.
 ANSWERS = ("answer", "final_answer", "ground_truth", "reward_model.ground_truth", "expected_answer", "solution")
+OTHER_ANSWERS = ("answerkey", "answer_key", "label", "target")  # Their names say less, so they come last.
 DOMAINS = ("domain", "tag", "data_source")
-# Where NumPy leaves out the comma between two objects. Quoted text is matched only to be passed over.
-_NO_COMMA = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\}\s+\{""")
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+# Where NumPy leaves out the comma between two objects or two texts. Other quoted text is matched to be passed over.
+_NO_COMMA = re.compile(rf"""(?P<item>(?:{_QUOTED})(?=\s+['"])|\}}(?=\s+\{{))|{_QUOTED}""")
+_OPTION = re.compile(r"(?P<stem>op|option_?|choice_?|)(?P<place>[a-j])|(?P<numbered>option|choice)_?(?P<number>\d)")
 
 
 @functools.lru_cache(4096)
@@ -30,6 +33,21 @@ def plain_name(name: object) -> str:
 @functools.lru_cache(4096)
 def keys_by_name(keys: tuple[Any, ...]) -> dict[str, Any]:
     return {plain_name(key): key for key in keys} | {key: key for key in keys}
+
+
+@functools.lru_cache(4096)
+def option_columns(keys: tuple[Any, ...]) -> list[Any]:
+    """Return the keys that hold one choice each, in order: A and B, option_a and option_b, or choice1 and choice2."""
+    stems: dict[str, dict[str, Any]] = {}
+    for key in keys:
+        if match := _OPTION.fullmatch(plain_name(key)):
+            stems.setdefault(match["numbered"] or match["stem"], {})[match["number"] or match["place"]] = key
+    places = max(stems.values(), key=len, default={})
+    in_order = "".join(sorted(places))
+    is_series = len(places) > 1 and any(
+        series.startswith(in_order) for series in ("abcdefghij", "0123456789", "123456789")
+    )
+    return [places[place] for place in in_order] if is_series else []
 
 
 def is_blank(value: Any) -> bool:
@@ -76,7 +94,9 @@ def parsed(text: str) -> Any:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
         try:
-            return ast.literal_eval(_NO_COMMA.sub(lambda match: match[1] or "}, {", text.strip()[: 2**20]))
+            return ast.literal_eval(
+                _NO_COMMA.sub(lambda match: match[0] + "," * bool(match["item"]), text.strip()[: 2**20])
+            )
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             raise ValueError(str(error)) from None
 

@@ -9,7 +9,16 @@ from typing import Any
 from burnish.core.errors import BadTask
 from burnish.core.plain import as_json
 from burnish.data.cells import Cells, to_ignore
-from burnish.data.names import QUESTIONS, as_data, column, is_blank, keys_by_name, plain_name
+from burnish.data.names import (
+    OTHER_ANSWERS,
+    QUESTIONS,
+    as_data,
+    column,
+    is_blank,
+    keys_by_name,
+    option_columns,
+    plain_name,
+)
 
 OTHER_QUESTIONS = ("query", "question_content", "input")  # These are taken only if a row has none of the usual names.
 _LETTERS = string.ascii_uppercase
@@ -44,20 +53,26 @@ class Questions:
             )
         if not isinstance(question, str):
             return question
-        if not self._wanted:
+        if not self._needs_prompt:
             more = self._cell(row, "input") if found == ["instruction"] else None
             return f"{question}\n\n{more}" if isinstance(more, str) else question
-        if self._cells.present(row).keys() <= {"answer"} and "b" not in keys:  # the usual case, of a million rows
-            return question
-        context = "" if (context := self._text(row, "context")).strip() in question else context
-        asked = (question, context, self._text(row, "input")) if found == ["instruction"] else (context, question)
-        parts = (*asked, self._choices(row, question))
-        return self.with_code(row, "\n\n".join(filter(None, parts)))
+        return self.whole(row, question, is_instruction=found == ["instruction"]) if self._wanted else question
 
-    def with_code(self, row: Mapping[str, Any], question: str) -> str:
-        """Add what a program must know to pass its tests: its starter code, or a test that names its function."""
-        if not self._wanted:
+    def whole(
+        self, row: Mapping[str, Any], question: str, is_instruction: bool = False, is_prompt: bool = False
+    ) -> str:
+        """Return a question with what the row's other columns add to it. A `prompt` gets fewer of them."""
+        present, named = self._cells.present(row), self._cells.columns
+        if present.keys() <= {"prompt", "answer"} and not option_columns(tuple(row)):  # as most rows are
             return question
+        context = self._text(row, "context") if "context" in named or not is_prompt else ""
+        more = self._text(row, "input") if "input" in named or is_instruction else ""
+        context = "" if context.strip() in question else context
+        asked = (question, context, more) if is_instruction else (context, question, more)
+        return self._with_code(row, "\n\n".join(filter(None, (*asked, self._choices(row, question, is_prompt)))))
+
+    def _with_code(self, row: Mapping[str, Any], question: str) -> str:
+        """Add what a program must know to pass its tests: its starter code, or a test that names its function."""
         if (starter := self._text(row, "starter_code").rstrip()).strip() not in question:
             question += f"\n\nUse this starter code:\n```python\n{starter}\n```"
         tests = as_json(as_data(self._cell(row, "test_list")))
@@ -82,12 +97,19 @@ class Questions:
             )
         return "" if value is None else str(value)
 
-    def _choices(self, row: Mapping[str, Any], question: str) -> str:
+    def _choices(self, row: Mapping[str, Any], question: str, is_prompt: bool) -> str:
         """Return a line for each choice, under its letter, unless the question already lists them."""
-        given = as_json(as_data(self._cell(row, "choices")))
-        in_columns = self._cells.columns.get("choices") != "" and not self._fields & {"a", "b"}
-        if given is None and in_columns and all(column(row, letter) is not None for letter in "abc"):
-            given = {letter: column(row, letter) for letter in _LETTERS[:10]}
+        given, keys = as_json(as_data(self._cell(row, "choices"))), option_columns(tuple(row))
+        if (
+            given is None
+            and keys
+            and self._cells.columns.get("choices") != ""
+            and not self._fields & {*map(plain_name, keys)}
+        ):
+            # Columns called a, b and c may as well be a formula's numbers. The answer shows which they are.
+            answer = str(self._cells.get(row, "answer") or column(row, *OTHER_ANSWERS)).strip("() ").upper()
+            if len(plain_name(keys[0])) > 1 or answer in list(_LETTERS[: len(keys)]):
+                given = [None if is_blank(row[key]) else row[key] for key in keys]
         if given is None:
             return ""
         if isinstance(given, dict) and {"text", "label"} <= given.keys():  # ARC and CommonsenseQA
@@ -105,5 +127,7 @@ class Questions:
             text if lettered else rf"\b{re.escape(label)}\W{{1,3}}{re.escape(text)}" for label, text in texts.items()
         )
         if all(each in question if lettered else re.search(each, question) for each in listed):
+            return ""
+        if is_prompt and all(text in question for text in texts.values()):  # It lists them in some way of its own.
             return ""
         return "\n".join(lines)

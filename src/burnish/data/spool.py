@@ -23,7 +23,7 @@ from burnish.core.targets import Array
 from burnish.data.files import DEEPEST_ROW, LARGEST_ROW, TOO_DEEP, TOO_LARGE
 from burnish.data.names import TableRow
 
-_ENTRY = struct.Struct("<QQ8sq")  # where a row is, its size, its hash, and its key
+_ENTRY = struct.Struct("<QQ8sqq")  # where a row is, its size, its hash, and its two keys
 _AT_ONCE = 2**14
 
 
@@ -46,7 +46,7 @@ class Spool:
             with contextlib.suppress(OSError):
                 file.close()
 
-    def append(self, task: Task, place: str, key: int) -> None:
+    def append(self, task: Task, place: str, keys: tuple[int, int]) -> None:
         plain, size = dict(task), 0
         digest = _digest(plain, self._kept is not None)
         if self._kept is None:
@@ -54,7 +54,7 @@ class Spool:
             size = self._rows.write(row.getvalue())
         else:
             self._kept.append((task, place))
-        self._index.write(_ENTRY.pack(self._end, size, digest, key))
+        self._index.write(_ENTRY.pack(self._end, size, digest, *keys))
         self._end, self.count = self._end + size, self.count + 1
 
     def finish(self) -> None:
@@ -74,8 +74,8 @@ class Spool:
         """Yield some rows' indices, hashes and keys at a time. Only a hash is the same in every process."""
         for start in range(0, self.count, _AT_ONCE):
             entries = os.pread(self._index.fileno(), _AT_ONCE * _ENTRY.size, start * _ENTRY.size)
-            _, _, digests, keys = np.frombuffer(entries, "<i8").reshape(-1, 4).T
-            yield np.arange(start, start + len(digests)), digests, keys
+            columns = np.frombuffer(entries, "<i8").reshape(-1, 5)
+            yield np.arange(start, start + len(columns)), columns[:, 2], columns[:, 3:]
 
 
 def _scratch_file() -> IO[bytes]:

@@ -40,13 +40,13 @@ class Tasks:
         bad: BadRows,
         *,
         in_memory: bool,
-        identify: Callable[[Task], Hashable] | None = None,
+        identify: Callable[[Task], Sequence[Hashable]],
         first_id: int = 0,
         domain: str = "",
     ) -> None:
         """`shape` makes a task of a row and its place, or None if it is another set's. `bad` gets those it refuses.
 
-        `identify` gives equal values for tasks that show the model the same thing. Without it, no two are the same.
+        `identify` gives one key or two. Tasks that have a key in common show the model the same thing.
         """
         self._spool = spool = Spool(in_memory)
         self.domain, self._first_id = domain, first_id
@@ -61,7 +61,8 @@ class Tasks:
                         raise row
                     if (task := shape(row, place)) is None:
                         continue
-                    spool.append(task, place, spool.count if identify is None else hash(identify(task)))
+                    keys = identify(task)
+                    spool.append(task, place, (hash(keys[0]), hash(keys[-1])))
                 except BadTask as error:
                     bad.add(place, error, usable=spool.count)
                     continue

@@ -46,8 +46,8 @@ def make_tasks(rows: Iterable[tuple[str, Any]], settings: ColumnSettings, needy:
             read_clip(path, 8, 8, 1)
         return task
 
-    def identify(task: Task) -> Hashable:
-        return " ".join(task["prompt"].split()), *map(task.get, MEDIA)
+    def identify(task: Task) -> list[Hashable]:
+        return [(" ".join(task["prompt"].split()), *map(task.get, MEDIA))]
 
     tasks = Tasks(rows, shape, bad := BadRows("the tasks", can_skip=False), in_memory=in_memory, identify=identify)
     bad.settle(usable=len(tasks))

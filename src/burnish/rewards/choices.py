@@ -3,12 +3,13 @@
 import re
 import string
 from collections.abc import Iterable, Mapping
+from string import ascii_uppercase
 from typing import Any
 
 from burnish.chat.reply import Reply
 from burnish.core.errors import BadTask
 from burnish.core.records import Task
-from burnish.data.names import ANSWERS, as_data, column
+from burnish.data.names import ANSWERS, as_data, column, is_blank, option_columns
 from burnish.rewards.base import Reward, answer_of, notes_of
 from burnish.rewards.marks import DENIED, hedges, marked, tail
 from burnish.rewards.text import normalised
@@ -79,8 +80,14 @@ def _options(task: Task) -> tuple[list[str], list[str]]:
         labels = options.get("label", []) if "text" in options else list(options)
         options = options.get("text", list(options.values()))
     if not isinstance(options, list | tuple):
-        options = [option for name in "abcdefgh" if (option := column(task, name)) is not None]
-    return list(map(str, options[:26])), list(map(str, labels[:26]))
+        options = [task[key] for key in option_columns(tuple(task)) if not is_blank(task[key])]
+    texts = list(map(str, options[:26]))
+    lettered = [
+        re.match(rf"\s*\(?{letter}\s*[).:]\s*", text) for letter, text in zip(ascii_uppercase, texts, strict=False)
+    ]
+    if all(lettered):  # as AGIEval and AQuA write them
+        texts = [found.string[found.end() :] for found in lettered if found]
+    return texts, list(map(str, labels[:26]))
 
 
 def _is_number(answer: Any) -> bool:

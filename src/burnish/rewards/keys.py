@@ -39,6 +39,8 @@ _CELL = re.compile(
 )
 _PLAIN = re.compile(r"-?[0-9]{1,99}(?:\.(?![0-9]{3}$)[0-9]{1,99})?")
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # with either mark, this may also be a decimal
+_LAKHS = re.compile(r"^[1-9]\d?(?:,\d\d)+,\d{3}(?=(?:\.\d+)?$)")  # India's groups of digits
+_UNIT_IN_BRACKETS = re.compile(r"^(-?[\d.,/]+) \([a-zA-Z]{3,}(?: [a-zA-Z]+){0,2}\)$")  # as ASDiv writes 5 (apples)
 _PAIR = re.compile(r"\d+,\d+")
 _DECIMAL_COMMA = re.compile(
     r"\d{1,3}(?:[. '\xa0\u202f]\d{3})+,\d+|\d{1,3}(?:\.\d{3}){2,}|0,\d\d+|\d+,0\d+|\d{4,},\d\d?"
@@ -155,6 +157,7 @@ def _final_part(text: str) -> str:
 @lru_cache(4096)  # every reply of a group has the same key
 def _readings(whole: str, convention: Convention | None, variables: frozenset[str]) -> list[Key]:
     text = _final_part(whole)
+    text = _LAKHS.sub(lambda found: found[0].replace(",", ""), _UNIT_IN_BRACKETS.sub(r"\1", text))
     if cell := _CELL.fullmatch(text):
         keys = _read_cell(cell, convention, variables)
     elif (option := OPTION.fullmatch(tidy(text).strip("$ "))) and ("\\text" in option[0] or not option["rest"]):
