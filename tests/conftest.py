@@ -39,6 +39,12 @@ def pytest_collection_modifyitems(items):
     gc.freeze()  # or every full collection would walk all that the tests import
 
 
+@pytest.fixture(scope="session", autouse=True)
+def state_home(tmp_path_factory):
+    """Runs keep private arguments in the user's state folder, which tests must leave alone."""
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+
+
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     """The folder of a tiny Llama with tied weights and a chat template."""

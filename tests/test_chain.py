@@ -53,8 +53,8 @@ def test_replacing_the_earlier_model_is_noticed_where_it_matters(first, tmp_path
     for words in (["resume", tmp_path / "adapted"], ["export", tmp_path / "adapted", tmp_path / "merged"]):
         assert command(*words) == 2
         assert f"The weights in {earlier / 'model'} have changed" in capsys.readouterr().err
-    assert command("resume", tmp_path / "anchored") == 0
-    assert "The weights of the reference have changed" in capsys.readouterr().err
+    assert command("resume", tmp_path / "anchored") == 2
+    assert f"The weights of the reference, {earlier / 'model'}, have changed" in capsys.readouterr().err
 
 
 def test_a_part_of_a_run_is_not_taken_for_a_model(model, tmp_path):

@@ -276,12 +276,12 @@ def test_a_run_that_dynamic_sampling_stopped_can_go_on_with_more_rounds(settings
     assert burnish.train(**settings | {"rollout": {"max_rounds": 20}}, resume=True).status == "finished"
 
 
-def test_a_changed_starting_model_is_noticed(settings, tmp_path, caplog):
+def test_a_changed_starting_model_is_refused(settings, tmp_path):
     settings |= {"model": save_tiny_model(tmp_path / "base"), "loss": {"kl": {"coef": 0.1}}}
     burnish.train(**settings | {"steps": 1})
     save_tiny_model(tmp_path / "base", seed=1)
-    burnish.train(**settings | {"steps": 2}, resume=True)
-    assert "weights of the reference have changed" in caplog.text
+    with pytest.raises(burnish.BurnishError, match=r"weights of the reference, .*, have changed"):
+        burnish.train(**settings | {"steps": 2}, resume=True)
     save_tiny_model(tmp_path / "base", template="{{ messages[0]['content'] }}")
     with pytest.raises(burnish.BurnishError, match="chat template"):
         burnish.train(**settings, resume=True)

@@ -245,7 +245,7 @@ def test_a_revision_is_loaded_from_the_hubs_cache(tmp_path, monkeypatch):
     named = "someone/tiny@refs/pr/1"
     run = burnish.train(**small_run(named, steps=1, lora={"rank": 2}, out=tmp_path / "run"))
     adapter = peft.PeftConfig.from_pretrained(run.folder / "adapter")
-    assert (adapter.base_model_name_or_path, adapter.revision) == ("someone/tiny", "refs/pr/1")
+    assert (adapter.base_model_name_or_path, adapter.revision) == ("someone/tiny", "1" * 40)
     assert (run.model / "tokenizer.model").read_text() == "refs/pr/1"
 
 

@@ -19,8 +19,7 @@ LEAKS = {"leaking": 2, "merged": 1}  # of the tasks that they evaluate on, so ma
 def project(tmp_path):
     with tarfile.open(ARCHIVE) as archive:
         archive.extractall(tmp_path, filter="data")
-    for path in tmp_path.glob("runs/*/config.toml"):
-        path.write_text(path.read_text().replace(str(ROOT), str(tmp_path)))
+    assert not ROOT.exists()  # So every run finds its inputs as a moved project does.
     return tmp_path
 
 
@@ -43,6 +42,8 @@ def test_a_run_opens_and_goes_on_with_the_prompts_and_the_split_that_it_began_wi
         assert all(weight.equal(last.state_dict()[key]) for key, weight in exported.state_dict().items())
 
     assert command("resume", folder, "--steps", ALL_STEPS) == 0
+    about = json.loads((folder / "run.json").read_text())
+    assert (about["format"], about["tasks_format"], about["changes"]) == (2, 1, [])
     resumed, taught = summary(run), RUNS[name].get("method") in ("sft", "dpo")
     for part in ("steps", "evals"):
         for ours, theirs in zip(resumed[part], expected[part], strict=True):

@@ -205,11 +205,11 @@ def test_flags_name_rewards_and_give_them_arguments():
     assert reward("--reward exact", below={"name": "math", "timeout": 2}) == "exact"
 
 
-def test_a_run_with_built_in_rewards_resumes_from_the_shell(settings, caplog):
+def test_a_run_with_built_in_rewards_resumes_from_the_shell(settings, capsys):
     run = burnish.train(**settings | {"reward": [rewards.math, rewards.length(limit=9, unit="characters")], "steps": 1})
     assert run.config.reward == ["math", {"name": "length", "limit": 9, "unit": "characters"}]
     assert command("resume", run.folder, "--steps", 2) == 0
-    assert "reward/length" in run.metrics()[1] and "is now" not in caplog.text
+    assert "reward/length" in run.metrics()[1] and "changed at step" not in capsys.readouterr().out
 
 
 def test_a_function_for_trl_gets_what_trl_would_give_it(settings, monkeypatch):

@@ -1,10 +1,11 @@
 """The entry points. Each checks what it can before it imports torch, so that a mistake is reported at once."""
 
+import contextlib
 import itertools
 import os
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,19 @@ from rich.console import Console
 
 from burnish.build.functions import check_signature
 from burnish.build.kinds import Job, wiring
+from burnish.config.arguments import read_back
 from burnish.config.base import RunConfig
 from burnish.config.layers import Layer, keyword_layer, merge, nest, read_layer
 from burnish.config.methods import adapted
-from burnish.config.stored import continued, overlay, python_objects, stored_layer
+from burnish.config.stored import (
+    continued,
+    missing_values,
+    overlay,
+    python_objects,
+    require_arguments,
+    require_supplied,
+    stored_layer,
+)
 from burnish.config.unread import SUPERVISED
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
@@ -26,11 +36,12 @@ from burnish.display.display import Display
 from burnish.display.live import LiveDisplay
 from burnish.recipes import recipes
 from burnish.run import Run
+from burnish.store import durable
 from burnish.store.chain import trained_model
 from burnish.store.folder import RunFolder
 from burnish.store.writer import check_unused
 
-_PROMPTING = ("model", "vision", "chat", "data.system", "data.template", "tasks_format")
+_PROMPTING = ("model", "vision", "chat", "data.system", "data.template", "tasks_format", "began")
 
 
 def train(
@@ -56,19 +67,19 @@ def train(
     folder = RunFolder(Path(layer["out"])) if isinstance(layer.get("out"), str) else None
     going_on = folder is not None and _asks_to_resume(layer) and folder.resumable
     config = continued(folder, layer) if folder is not None and going_on else validate(layer)
+    require_supplied(config)
     config.check_for_training()
     if on_step is not None:
         if not callable(on_step):
             raise BurnishError(f"on_step is {on_step!r:.60}. Give it a function that takes the step's metrics.")
         check_signature("on_step", on_step, "metrics")
-    folder = folder or RunFolder(
-        _new_folder(Path(source or getattr(config, "model", None) or config.kind).name.removesuffix(".toml"))
-    )
-    if not going_on:
-        check_unused(folder)
-    wiring(config.kind).train(
-        config.model_copy(update={"out": str(folder.path)}), Job(folder, _display(config), on_step)
-    )
+    with contextlib.ExitStack() as stack:
+        name = Path(source or getattr(config, "model", None) or config.kind).name.removesuffix(".toml")
+        folder = folder or RunFolder(stack.enter_context(_new_folder(name)))
+        if not going_on:
+            check_unused(folder)
+        job = Job(folder, _display(config), on_step)
+        wiring(config.kind).train(config.model_copy(update={"out": str(folder.path)}), job)
     return Run(folder.path)
 
 
@@ -84,6 +95,7 @@ def dry_run(source: str | os.PathLike[str] | None = None, /, **settings: Any) ->
     """
     settings.pop("on_step", None)
     config, metrics = validate(_layer_to_train(source, settings) | {"resume": False}), Metrics()
+    require_supplied(config)
     config.check_for_training()
     # Other machines are likelier to see this folder than the system's own temporary one.
     with tempfile.TemporaryDirectory(prefix=".dry-run", dir=Path.cwd() if os.access(".", os.W_OK) else None) as out:
@@ -118,7 +130,9 @@ def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: 
         )
     unused = (
         "loss.objective",
+        "loss.args",
         "advantage.estimator",
+        "advantage.args",
         "curriculum",
         *(["tasks"] if getattr(evaluation, "tasks", None) is not None else []),
     )
@@ -127,11 +141,12 @@ def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: 
             f"This run's {' and '.join(missing)} came from a Python script, which burnish never imports. "
             f"Give {'them' if missing[1:] else 'it'} again, as in --{missing[0]} file.py:function."
         )
+    require_arguments({name: value for name, value in missing_values(config).items() if name not in unused})
     return wiring(config.kind).evaluate(config, _display(config))
 
 
 def _layer_to_train(source: str | os.PathLike[str] | None, settings: dict[str, Any]) -> Layer:
-    below, given = {} if source is None else read_layer(source), keyword_layer(settings)
+    below, given = {} if source is None else read_back(read_layer(source)), keyword_layer(settings)
     return overlay(adapted(below, given) if source in recipes() else below, given)
 
 
@@ -153,7 +168,7 @@ def _layer_to_evaluate(source: Run | str | os.PathLike[str] | None) -> Layer:
     if not isinstance(source, Run) and not folder.holds_run:
         if (folder.path / "config.json").is_file():
             raise BurnishError(f"{source} is a model. Name it by the setting: --model {source}")
-        return read_layer(source, "a recipe, a .toml file or a run folder")
+        return read_back(read_layer(source, "a recipe, a .toml file or a run folder"))
     if folder.status() not in ("finished", "stopped"):
         raise BurnishError(
             f"The run in {folder.path} is {folder.status()}, so its newest model is not written yet. Resume it, or "
@@ -162,10 +177,23 @@ def _layer_to_evaluate(source: Run | str | os.PathLike[str] | None) -> Layer:
     return stored_layer(folder) | {"model": trained_model(folder.path)}
 
 
-def _new_folder(name: str) -> Path:
+@contextlib.contextmanager
+def _new_folder(name: str) -> Iterator[Path]:
+    """Make a folder under runs/ at once, so that no other run takes its name. It is removed if it stays empty."""
     first = Path("runs", f"{name}-{time.strftime('%Y%m%d-%H%M%S')}").absolute()
-    candidates = itertools.chain([first], (Path(f"{first}-{number}") for number in itertools.count(2)))
-    return next(path for path in candidates if not path.exists())
+    made = [] if first.parent.exists() else [first.parent]
+    with durable.writing(first):
+        first.parent.mkdir(exist_ok=True)
+        for path in itertools.chain([first], (Path(f"{first}-{number}") for number in itertools.count(2))):
+            with contextlib.suppress(FileExistsError):
+                path.mkdir(parents=True)
+                break
+    try:
+        yield path
+    finally:
+        with contextlib.suppress(OSError):  # A folder that holds anything stays.
+            for folder in (path, *made):
+                folder.rmdir()
 
 
 def _display(config: RunConfig) -> Display:

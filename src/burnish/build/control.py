@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from burnish.build.kinds import Job
-from burnish.build.running import Identity, Parts, run
+from burnish.build.resuming import Identity
+from burnish.build.running import Parts, run
 from burnish.config.control import ON_POLICY, ControlConfig
 from burnish.control import source
 from burnish.control.agent import read_policy, write_policy

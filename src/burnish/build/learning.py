@@ -61,7 +61,7 @@ ACTIVATION_SHARE = 0.7  # of the memory left beside the weights, their gradient 
 GATHERED_COPIES = 4  # of a rank's weights that are in use: the weights, their gradient, and a buffer for each
 RANKS_NEED = {"model", "teacher", "seed", "precision", "threads", "kernels", "cluster"}
 RANKS_NEED |= {"rollout", "optim", "loss", "advantage", "critic", "learner"}
-RANKS_NEED |= {"method", "dpo", "distill", "lora", "vision", "experts", "chat", "tasks_format"}
+RANKS_NEED |= {"method", "dpo", "distill", "lora", "vision", "experts", "chat", "tasks_format", "commits"}
 
 
 @dataclass(frozen=True)
@@ -119,7 +119,7 @@ def open_companions(config: Config, files: ModelFiles) -> dict[Role, ModelFiles]
     vision = config.vision if files.processor else None
     for role, name in named.items():
         if name is not None:
-            companions[role] = ModelFiles.open(name, vision, first_format=files.first_format)
+            companions[role] = ModelFiles.open(name, vision, None, files.first_format, config.commits.get(name))
             _check_companion(role, companions[role], files, config)
     return companions
 

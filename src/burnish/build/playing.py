@@ -29,5 +29,5 @@ def open_player(
 ) -> Callable[[Sampler], Player]:
     """The gateway opens at once, so that a port in use is reported before any weights load."""
     gateway = stack.enter_context(Gateway(config.gateway, config.model))
-    venue = Venue(codec, config.rollout, config.chat, files.context_length, gateway)
+    venue = Venue(codec, config.rollout, config.chat, files.context_length, gateway, today=config.began)
     return lambda sampler: Player(rules, sampler, venue)

@@ -7,10 +7,11 @@ import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from burnish.build.kinds import Job
 from burnish.build.rehearsal import Rehearsal
+from burnish.build.resuming import Identity, changes, code_digests, describe_change, require_same, require_same_frozen
 from burnish.cluster.remote import Died, LearnerDied, Spawn
 from burnish.config.base import RunConfig
 from burnish.config.stored import python_objects, stored_layer, task_sources, to_toml
@@ -27,7 +28,7 @@ from burnish.loop.recorder import Recorder, Subject
 from burnish.loop.saver import Saver
 from burnish.loop.sinks import Sinks
 from burnish.store import durable
-from burnish.store.chain import check_base, mark_weights
+from burnish.store.chain import mark_weights
 from burnish.store.checkpoints import Checkpoints
 from burnish.store.writer import RunWriter, check_unused
 
@@ -38,18 +39,6 @@ AnyConfig = TypeVar("AnyConfig", bound=RunConfig)
 
 
 @dataclass(frozen=True)
-class Identity:
-    """What must be the same when a run goes on."""
-
-    tasks: Mapping[str, str] = field(default_factory=dict)  # a fingerprint for each setting that names some
-    model: str = ""  # of the tokenizer, the template and the stop tokens
-    base: str | None = None  # the model, if the checkpoints leave out some of its weights
-    listed: Mapping[str, list[Any]] = field(default_factory=dict)  # the rows that exist only in the user's process
-    trained_on: int = 0  # how many of the evaluation's tasks are also trained on
-    left_out: Mapping[str, int] = field(default_factory=dict)  # rows, by cause
-
-
-@dataclass(frozen=True)
 class Parts(Generic[Groups, Samples]):
     config: RunConfig  # as it is to be stored, with all that was chosen
     source: Source[Groups]
@@ -57,6 +46,26 @@ class Parts(Generic[Groups, Samples]):
     learner: Learner[Samples]
     subject: Subject[Groups]
     frozen: Mapping[str, str] = field(default_factory=dict)  # a fingerprint of each model that is in no checkpoint
+
+
+@dataclass
+class _Attempt:
+    """One process's turn at a run."""
+
+    start: int = 0  # the step that it goes on from
+    found: Mapping[str, Any] = field(default_factory=dict)  # the run.json of a run that goes on
+    changes: list[dict[str, Any]] = field(default_factory=list)
+    under_way: bool = False  # whether it has begun to change the logs and the checkpoints
+
+
+class _CheckpointsOf:
+    """A writer's checkpoints, wherever its folder is by now."""
+
+    def __init__(self, writer: RunWriter) -> None:
+        self._writer = writer
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(Checkpoints(self._writer.folder.checkpoints), name)
 
 
 def run(
@@ -72,17 +81,23 @@ def run(
                 return compute.run(
                     fit(parts.source, parts.credit, parts.learner, rehearsal, range(1), stop), stop.check
                 )
-    checkpoints = Checkpoints(job.folder.checkpoints)
     with RunWriter(job.folder) as writer, ExitStack() as stack:
-        start = _begin(config, identity, writer, checkpoints)
-        with _ending(writer, checkpoints, display):
+        checkpoints = cast(Checkpoints, _CheckpointsOf(writer))
+        attempt = _begin(config, identity, writer, checkpoints)
+        with _ending(attempt, writer, checkpoints, display):
+            start = attempt.start
             display.say(f"{f'Resuming from step {start} in' if start else 'Training in'} {shown(job.folder.path)}")
             parts = assemble(compute, stop, stack)
-            _note_frozen_models(writer, parts.frozen)
+            require_same_frozen(identity, parts.frozen, job.folder)
+            writer.note(frozen=parts.frozen)
+            for change in attempt.changes:
+                if change["step"] > start:
+                    display.say(describe_change(change))
             writer.write_config(text := to_toml(parts.config, job.folder))
             sinks = Sinks(config.sinks, job.folder.path, start, settings := tomllib.loads(text))
             saver = Saver(checkpoints, config.checkpoint, parts.learner, source=parts.source, credit=parts.credit)
             saver.restore(start)
+            attempt.under_way = True
             checkpoints.set_aside_after(start)
             writer.rewind(start)
             subject = _marking_trained_tasks(parts.subject, identity.trained_on, writer)
@@ -94,6 +109,8 @@ def run(
                 except Died:
                     stop.check()  # the signal may be what ended it, and must not lead to a restart
                     raise
+    for change in attempt.changes:  # The summary compares the first evaluation with the last.
+        display.say(describe_change(change))
 
 
 def restarting(
@@ -115,22 +132,12 @@ def restarting(
             config = config.model_copy(update=kept | {"resume": True})
 
 
-def _begin(config: RunConfig, identity: Identity, writer: RunWriter, checkpoints: Checkpoints) -> int:
-    """Check the folder now that it is locked, and make it a running run. Gives the step to go on from."""
-    folder, start = writer.folder, 0
+def _begin(config: RunConfig, identity: Identity, writer: RunWriter, checkpoints: Checkpoints) -> _Attempt:
+    """Check the folder now that it is locked, and make it a running run."""
+    folder, attempt, code = writer.folder, _Attempt(), code_digests(config)
     if config.resume and folder.resumable:
-        if changed := [name for name, was in folder.about()["fingerprints"].items() if was != identity.tasks[name]]:
-            raise BurnishError(
-                f"The {changed[0]} have changed since the run in {folder.path} began, so it cannot go on in their "
-                "order. Put back the same tasks, or start a new run with another `out`."
-            )
-        if folder.about()["model"] != identity.model:
-            raise BurnishError(
-                f"The tokenizer, chat template or stop tokens of {getattr(config, 'model', 'the model')} have changed "
-                f"since the run in {folder.path} began. Put back the same model, or start a new run with another `out`."
-            )
-        if identity.base is not None:
-            check_base(folder, identity.base)
+        before = validate(stored_layer(folder))
+        require_same(identity, config, before, folder)
         start = checkpoints.newest_whole()
         if not start and folder.about().get("model_step"):
             raise BurnishError(
@@ -141,18 +148,27 @@ def _begin(config: RunConfig, identity: Identity, writer: RunWriter, checkpoints
             raise BurnishError(
                 f"steps is {config.steps}, but the run has taken {start}. steps is the total, so raise it."
             )
+        found = folder.about()
+        attempt = _Attempt(start, found, changes(found, before, config, code, start))
     else:
         check_unused(folder)
     base = identity.base and mark_weights(identity.base)
-    about = {"fingerprints": dict(identity.tasks), "tasks_format": config.tasks_format, "left_out": identity.left_out}
+    about: dict[str, Any] = {"fingerprints": dict(identity.tasks), "tasks_format": config.tasks_format}
+    about |= {"left_out": identity.left_out}
+    about |= {
+        "models": identity.stored_models(),
+        "commits": config.commits,
+        "began": config.began and str(config.began),
+    }
+    about |= {"code": code, "changes": attempt.changes, "undone": []}
     writer.begin(to_toml(config, folder), model=identity.model, base=base, **about)
     for name, source in task_sources(config).items():
         tasks, copy = identity.listed.get(name), folder.tasks_file(name)
         if tasks and survives_json(tasks):
             durable.replace_file(copy, durable.json_lines(tasks))
-        elif source != str(copy):  # an altered or outdated copy is worse than none
+        elif source != str(copy) and not attempt.found:  # an altered or outdated copy is worse than none
             copy.unlink(missing_ok=True)
-    return start
+    return attempt
 
 
 def _marking_trained_tasks(subject: Subject[Groups], count: int, writer: RunWriter) -> Subject[Groups]:
@@ -168,16 +184,8 @@ def _marking_trained_tasks(subject: Subject[Groups], count: int, writer: RunWrit
     return replace(subject, evaluate=marked)
 
 
-def _note_frozen_models(writer: RunWriter, now: Mapping[str, str]) -> None:
-    """They are in no checkpoint, so a resume can only say that they differ."""
-    for role, was in writer.folder.about().get("frozen", {}).items():
-        if now.get(role, was) != was:
-            log.warning("The weights of the %s have changed since this run began.", role)
-    writer.note(frozen=now)
-
-
 @contextlib.contextmanager
-def _ending(writer: RunWriter, checkpoints: Checkpoints, display: Display) -> Iterator[None]:
+def _ending(attempt: _Attempt, writer: RunWriter, checkpoints: Checkpoints, display: Display) -> Iterator[None]:
     """Note a run's early end, and say how to go on."""
     try:
         yield
@@ -186,7 +194,37 @@ def _ending(writer: RunWriter, checkpoints: Checkpoints, display: Display) -> It
             raise
         asked = isinstance(error, KeyboardInterrupt | SystemExit)
         with contextlib.suppress(BurnishError):  # the disk may be full; a run with no writer reads as interrupted
-            writer.note(status="interrupted" if asked else "failed")
-            if (step := max(checkpoints.steps(), default=0)) or asked:
-                display.saved(step, writer.folder.path, bool(python_objects(validate(stored_layer(writer.folder)))))
+            step = max(checkpoints.steps(), default=0)
+            if asked or not _put_back(attempt, writer, step, display):
+                writer.note(status="interrupted" if asked else "failed")
+                if step or asked:
+                    by_script = bool(python_objects(validate(stored_layer(writer.folder))))
+                    display.saved(step, writer.folder.path, by_script)
         raise
+
+
+def _put_back(attempt: _Attempt, writer: RunWriter, saved: int, display: Display) -> bool:
+    """After a failure, give a run that had ended its status and its settings again. Return whether it had ended.
+
+    Any other run has its settings again if they could not even be loaded. `saved` is the newest checkpoint's step.
+    """
+    status, model_step = attempt.found.get("status"), attempt.found.get("model_step")
+    ended = status in ("finished", "stopped") and model_step == writer.folder.about().get("model_step")
+    if attempt.found and (not attempt.under_way or (ended and saved == attempt.start)):
+        if attempt.under_way:
+            writer.rewind(attempt.start)
+        writer.put_back()
+        if ended:
+            display.say(f"The run in {shown(writer.folder.path)} is {status}, as it was.")
+        return ended
+    if not (ended and status == "finished"):
+        return False
+    writer.rewind(saved)
+    # The settings that this attempt changed are put back, so the next attempt changes them again.
+    writer.note(undone=[change["setting"] for change in attempt.changes if change["step"] > attempt.start])
+    writer.put_back(keep_notes=True)
+    display.say(
+        f"The run in {shown(writer.folder.path)} is finished at step {model_step}, as it was. The extension is saved "
+        f"at step {saved}, and goes on from there when you extend the run again."
+    )
+    return True

@@ -37,7 +37,8 @@ PREFILL_WIDTHS = 32  # numbers in fp32 that a token of a prompt holds at once, i
 def open_files(config: Config, learns: bool = True) -> ModelFiles:
     """Open the run's model. Every process of a run does so here, so that all have the same prompts and weights."""
     first_format = config.tasks_format == 1
-    files = ModelFiles.open(config.model, config.vision, config.chat.given_template, first_format)
+    template, commit = config.chat.given_template, config.commits.get(config.model)
+    files = ModelFiles.open(config.model, config.vision, template, first_format, commit)
     return replace(files, must_learn=_stops_to_learn(config, files)) if learns and not first_format else files
 
 

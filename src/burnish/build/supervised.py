@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -38,7 +37,6 @@ from burnish.losses.preference import PreferenceLoss
 from burnish.models.files import ModelFiles
 from burnish.rollout.demonstrations import DataSource, Reader, summarise_rows
 from burnish.rollout.validation import Validation, batches
-from burnish.store import durable
 from burnish.store.chain import mark_weights
 from burnish.store.folder import RunFolder
 
@@ -51,7 +49,7 @@ def assemble_supervised(
     """The weights are still the first ones here, in a resumed run too, so they can stand for DPO's reference."""
     assert config.out is not None
     folder, rows = Path(config.out), config.rollout.groups
-    read = open_reader(config, site, today := _first_day(folder / "began.txt"))
+    read = open_reader(config, site)
     policy = None if has_ranks(config) else load_policy(site.files, config)
     site.display.say(describe(config, site.files, policy))
     learning = load_learner(config, policy, companions, site, stop)
@@ -61,7 +59,7 @@ def assemble_supervised(
     if config.method == "dpo":
         frozen["reference"] = mark_weights(config.model) or ""
         shapes = config.model_dump(include={"model", "chat", "vision", "precision"}), config.rollout.max_episode_tokens
-        refer = partial(refer_to_policy, site, read, score, digest(shapes, today, site.files.fingerprint()))
+        refer = partial(refer_to_policy, site, read, score, digest(shapes, config.began, site.files.fingerprint()))
         credit = refer("pairs", inputs.train, _first_draws(config, inputs), folder / "reference.jsonl")
         held_credit = refer(
             "held-out pairs", inputs.held_out, batches(inputs.held_out), folder / "eval-reference.jsonl"
@@ -82,7 +80,7 @@ def evaluate_supervised(config: Config, inputs: Inputs, site: Site, stop: Stop) 
     if config.method == "dpo":
         name = _reference_of(config)
         site.display.say(f"The reference is {name}" + ", the model itself" * (name == config.model))
-        reference = ModelFiles.open(name, config.vision, first_format=config.tasks_format == 1)
+        reference = ModelFiles.open(name, config.vision, None, config.tasks_format == 1, config.commits.get(name))
         score = _scorer(config, Models(load_policy(reference, config)), site, stop)
         credit = refer_to_policy(site, read, score, "", "pairs", inputs.held_out, batches(inputs.held_out))
         del score
@@ -94,8 +92,8 @@ def evaluate_supervised(config: Config, inputs: Inputs, site: Site, stop: Stop) 
         return site.compute.run(stop.race(validate()))[0]
 
 
-def open_reader(config: Config, site: Site, today: date | None = None) -> Reader:
-    transcribe = replace(open_transcriber(config, site.files, site.codec), today=today)
+def open_reader(config: Config, site: Site) -> Reader:
+    transcribe = replace(open_transcriber(config, site.files, site.codec), today=config.began)
     return Reader(transcribe, site.stack.enter_context(ThreadPoolExecutor(1)))
 
 
@@ -175,12 +173,3 @@ def _first_draws(config: Config, inputs: Inputs) -> Iterator[list[Row]]:
         rows = {row.id: row for row in drawn if row.id not in seen}
         seen |= rows.keys()
         yield list(rows.values())
-
-
-def _first_day(file: Path) -> date:
-    """Some templates write the date, which must not change when a run goes on."""
-    try:
-        return date.fromisoformat(file.read_text().strip())
-    except (OSError, ValueError):
-        durable.replace_file(file, f"{(today := date.today())}\n")
-        return today

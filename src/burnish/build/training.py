@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from datetime import date
 from functools import partial
 from typing import Any
 
@@ -14,7 +15,8 @@ from burnish.build.hardware import check_memory
 from burnish.build.inputs import Inputs, build_source
 from burnish.build.kinds import Job
 from burnish.build.learning import load_learner, open_companions
-from burnish.build.running import Identity, Parts, restarting, run
+from burnish.build.resuming import Identity, ModelMark
+from burnish.build.running import Parts, restarting, run
 from burnish.build.screening import screened, with_room_to_think
 from burnish.build.supervised import assemble_supervised
 from burnish.cluster.remote import Spawn
@@ -28,6 +30,7 @@ from burnish.data.tasks import fingerprint
 from burnish.models.files import ModelFiles
 from burnish.rollout.summary import summarise_step
 from burnish.samplers.pool import Checked, Pool
+from burnish.store.chain import mark_weights
 from burnish.store.vocabulary import write_vocabulary
 
 Companions = Mapping[Role, ModelFiles]
@@ -44,7 +47,11 @@ def run_training(config: Config, inputs: Inputs, job: Job) -> None:
     check = partial(check_memory, files=files, companions=companions)
     partly = config.lora.rank or (files.processor is not None and not config.vision.train_encoder)
     base, trained_on = config.model if partly else None, count_trained_on(inputs.train, inputs.held_out)
-    identity = Identity(tasks, files.fingerprint(), base, inputs.listed, trained_on, inputs.left_out)
+    models = _mark_models(config, files, companions)
+    first = {str(role): each.first_weights_fingerprint for role, each in companions.items() if files.first_format}
+    identity = Identity(tasks, files.fingerprint(), base, inputs.listed, trained_on, inputs.left_out, models, first)
+    commits = {each.name: each.source.revision for each in (files, *companions.values()) if not each.source.is_folder}
+    config = config.model_copy(update={"commits": commits, "began": config.began or date.today()})
     # The layout is stored as it was asked for, since what follows from it differs on other machines.
     asked = {"cluster": config.cluster}
 
@@ -60,6 +67,21 @@ def run_training(config: Config, inputs: Inputs, job: Job) -> None:
     restarting(
         config, config.cluster.restarts, partial(machines, display=job.display, check=check, training=True), train
     )
+
+
+def _mark_models(config: Config, files: ModelFiles, companions: Companions) -> dict[str, ModelMark]:
+    """Describe each model by the setting that names it. Weights that are all trained come from a checkpoint later."""
+    adapted = config.lora.rank is not None
+    named = {
+        "model": (files, adapted or "reference" in companions or config.method == "dpo"),
+        "teacher": (companions.get("teacher"), True),
+        "critic.model": (companions.get("critic"), adapted),
+    }
+    return {
+        setting: ModelMark(each.source.read_config(), each.source.revision or mark_weights(each.source.path), in_use)
+        for setting, (each, in_use) in named.items()
+        if each is not None
+    }
 
 
 def _assemble(

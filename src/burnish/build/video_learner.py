@@ -95,7 +95,7 @@ def _load(
     built_in, reward = find_reward(config)
     reward = team.agreed(reward) if built_in else reward
     model = VideoModel(
-        PipelineFiles.open(config.model, config.video),
+        PipelineFiles.open(config.model, config.video, config.commits),
         config.video,
         config.lora if training else LoraSettings(),
         anchored=training and config.loss.anchor > 0,
@@ -119,7 +119,10 @@ def _choose(config: DiffusionConfig, training: bool) -> dict[str, Any]:
     precision = precision if precision != "auto" else "bf16" if has_native_bf16(torch.device(device)) else "fp32"
     threads = torch.get_num_threads()
     threads = threads if ranks.address else max(min(cores(), threads) // ranks.learners, 1)
-    files, lora = PipelineFiles.open(config.model, config.video), config.lora if training else LoraSettings()
+    files, lora = (
+        PipelineFiles.open(config.model, config.video, config.commits),
+        config.lora if training else LoraSettings(),
+    )
     sizes = needs(files, lora, DTYPES[precision], training, training and config.loss.anchor > 0)
     on_host = device_of(device).in_host_memory or ranks.offload
     if not (ranks.address and on_host):  # how many ranks share a host is not known yet

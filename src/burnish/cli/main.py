@@ -105,7 +105,7 @@ def _run(command: str, words: list[str]) -> None:
         # A run that failed before its first step starts afresh, from the settings that it stored.
         settings |= {"out": folder.path, "resume": True}
         if not folder.resumable:
-            settings = merge(stored_layer(folder), settings)
+            settings = merge(stored_layer(folder) | {"began": None}, settings)
             require_supplied(validate(settings), folder)
         train(**settings)
     else:

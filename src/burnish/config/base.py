@@ -1,6 +1,7 @@
 """The settings that every kind of run has."""
 
 from collections.abc import Collection
+from datetime import date
 from typing import ClassVar
 
 from pydantic import Field
@@ -20,6 +21,7 @@ def known_method(method: str, methods: Collection[str], lacking: str = "there is
 class RunConfig(Settings):
     CHOSEN: ClassVar[tuple[str, ...]] = ("device", "threads")  # automatically, once, and then stored
     MAY_CHANGE: ClassVar[tuple[str, ...]] = ()  # on a resume, besides those; a name that ends in a dot is a section
+    MODELS: ClassVar[tuple[str, ...]] = ()  # These name models, which a resume compares by their contents.
 
     kind: str = "language"
     """What is trained: language, diffusion or control. Each has its own settings: burnish train --kind KIND --help."""
@@ -40,6 +42,8 @@ class RunConfig(Settings):
     quiet: bool = False
     """Show only warnings."""
     tasks_format: int = Field(default=TASKS_FORMAT, ge=1, le=TASKS_FORMAT, exclude=True)  # No setting: a run's own.
+    began: date | None = Field(default=None, exclude=True)  # Nor is this, the date that chat templates are given.
+    commits: dict[str, str] = Field(default={}, exclude=True)  # Nor is this, the commit of each hub model by its name.
     checkpoint: CheckpointSettings = CheckpointSettings()
     sinks: SinkSettings = SinkSettings()
 

@@ -6,7 +6,8 @@ import logging
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -79,38 +80,56 @@ def keyword_layer(settings: Mapping[str, Any]) -> Layer:
 
 def anchor_paths(layer: Layer, base: Path) -> Layer:
     """Make paths absolute, so that a run resumes from any folder. An input is sought in `base`, then in this folder."""
-    return {name: _anchored(name, value, base) for name, value in layer.items()}
+    return _with_paths(layer, lambda text: _find(text, (base.absolute(), Path.cwd())) or text)
 
 
-def _anchored(name: str, value: Any, base: Path) -> Any:
+def follow_paths(layer: Layer, old: str, new: Path) -> Layer:
+    """Return the settings of a run whose folder has moved from `old` to `new`.
+
+    An input that is no longer in its place is sought where it would be if it had moved with the run.
+    """
+
+    def follow(text: str) -> str:
+        if not Path(text).is_absolute() or _find(text, (new,)):
+            return text
+        return _find(os.path.normpath(new / os.path.relpath(text, old)), (new,)) or text
+
+    return _with_paths(layer, follow)
+
+
+def _with_paths(layer: Layer, find: Callable[[str], str]) -> Layer:
+    return {name: _anchored(name, value, find) for name, value in layer.items()}
+
+
+def _anchored(name: str, value: Any, find: Callable[[str], str]) -> Any:
     if name == "domains" and isinstance(value, dict):
-        return {key: anchor_paths(own, base) if isinstance(own, dict) else own for key, own in value.items()}
+        return {key: _with_paths(own, find) if isinstance(own, dict) else own for key, own in value.items()}
     if name == "chat" and isinstance(value, dict) and isinstance(value.get("template"), str | os.PathLike):
-        return value | {"template": _anchored("model", value["template"], base)}  # It may be a file or a folder.
+        return value | {"template": _anchored("model", value["template"], find)}  # It may be a file or a folder.
     if isinstance(value, dict) and (name in PARTS or (name in _SECTIONS and name != "data")):
-        return anchor_paths(value, base)
+        return _with_paths(value, find)
     if isinstance(value, list | tuple) and (
         name in PARTS or (name in SOURCES + _PATHS and all(map(may_be_file, value)))
     ):
-        return [_anchored(name, item, base) for item in value]
+        return list(map(partial(_anchored, name, find=find), value))
     if not isinstance(value, str | os.PathLike) or not value or is_off(value):
         return value
     if name == "out":
         return os.path.normpath(Path(value).expanduser().absolute())
     is_input = name in _INPUTS and (name not in _FUNCTIONS or is_reference(os.fspath(value)))
-    return _find(os.fspath(value), base) if is_input else value
+    return find(os.fspath(value)) if is_input else value
 
 
-def _find(text: str, base: Path) -> str:
-    """After the path may come a function's name, or a sheet's, a config's or a split's."""
+def _find(text: str, folders: tuple[Path, ...]) -> str | None:
+    """Return the absolute form of a path that exists. After it may come a function's name, a sheet's or a split's."""
     reference = [text.rpartition(":")] if ".py:" in text else []
     for where, mark, part in reference if is_reference(text) else [(text, "", ""), *map(text.rpartition, "@:")]:
-        for folder in (base.absolute(), Path.cwd()) if where else ():
+        for folder in folders if where else ():
             with contextlib.suppress(OSError, RuntimeError, ValueError):  # text that cannot be a path at all
                 path = folder / Path(where).expanduser()
                 if path.exists() or ("*" in where and glob.glob(str(path), recursive=True)):  # noqa: PTH207
                     return os.path.normpath(path) + mark + part
-    return text
+    return None
 
 
 def merge(*layers: Layer, displace: bool = True, prefix: str = "") -> Layer:

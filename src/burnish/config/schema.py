@@ -35,6 +35,7 @@ class Config(RunConfig):
     MAY_CHANGE: ClassVar[tuple[str, ...]] = ("epochs", "rollout.max_rounds", "rollout.stall_minutes", "eval.every")
     MAY_CHANGE += ("rollout.max_seconds",)  # which is the cure for a run that a hung reward has stalled
     MAY_CHANGE += ("cluster.", "gateway.", "learner.", "sampler.")
+    MODELS = ("model", "teacher", "critic.model", "chat.template")
 
     model: PathText
     """A Hugging Face hub name, a model's folder, or an earlier run's."""

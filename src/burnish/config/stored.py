@@ -1,34 +1,49 @@
 """The config in a run folder, and what may differ from it when the run goes on."""
 
 import contextlib
-import logging
-import re
+import math
 import tomllib
-from operator import attrgetter
+from collections.abc import Callable
+from datetime import date
+from operator import attrgetter, ne
 from typing import Any
 
 import tomli_w
 
+from burnish.config.arguments import (
+    ARGUMENT_TABLES,
+    FUNCTIONS,
+    functions_differ,
+    read_back,
+    values_differ,
+    withheld,
+    written,
+    written_table,
+)
 from burnish.config.base import RunConfig
-from burnish.config.layers import PARTS, SOURCES, Layer, is_among, leaves, leaves_of, merge, nest, without
+from burnish.config.layers import PARTS, SOURCES, Layer, follow_paths, is_among, leaves, leaves_of, merge, nest, without
 from burnish.config.methods import SECTIONS
 from burnish.config.presets import PAPERS
 from burnish.config.schema import Config
 from burnish.config.validate import validate
-from burnish.core.built_in import BuiltIn
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
 from burnish.core.references import is_placeholder, is_reference, placeholder
 from burnish.core.settings import NONE
-from burnish.core.sources import names_file
 from burnish.data.files import read_text
 from burnish.store.folder import RunFolder
 
-log = logging.getLogger("burnish")
-_FUNCTIONS = (*PARTS, "objective", "estimator")
-_SECRET = re.compile(r"(?i)(?:api_?key|secret|password|(?:auth|access|api|hf|bearer)_token|^token)$")
 _NOT_STORED = ("resume", "quiet", "profile")
 _MAY_CHANGE = (*_NOT_STORED, "steps", "out", "checkpoint.", "sinks.")  # tasks are compared by their contents
+# What the errors that end a run advise, as a test of the stored value and the new one.
+_CURES: dict[str, Callable[[Any, Any], bool]] = {
+    **dict.fromkeys(
+        ("optim.lr", "optim.final_lr", "rollout.max_tokens", "rollout.max_episode_tokens"),
+        lambda was, now: now is not None and now < (math.inf if was is None else was),
+    ),
+    "rollout.temperature": lambda was, now: now > was,
+    "chat.history": lambda _, now: now == "template",
+}
 
 
 def to_toml(config: RunConfig, folder: RunFolder | None = None) -> str:
@@ -43,7 +58,7 @@ def to_toml(config: RunConfig, folder: RunFolder | None = None) -> str:
         ):
             value = []  # read from the run's own copy, and stored as the list that it was, so that the folder can move
         if name not in left_out and (value is not None or field.default is not None or name.startswith(SECTIONS)):
-            layers.append(nest(name, NONE if value is None else _storable(name, value)))
+            layers.append(nest(name, NONE if value is None else _storable(name, value, config.kind)))
     if not isinstance(config, Config) or config.supervised:
         return tomli_w.dumps(merge(*layers))
     heading = (
@@ -74,31 +89,67 @@ def stored_layer(folder: RunFolder) -> Layer:
         layer = tomllib.loads(read_text(folder.config_file))
     except tomllib.TOMLDecodeError as error:
         raise BurnishError(f"{folder.config_file} is not valid TOML: {error}. Mend that line.") from None
+    layer = read_back(layer, stored=True)
+    if isinstance(written_in := layer.get("out"), str) and written_in != str(folder.path):
+        layer = follow_paths(layer, written_in, folder.path.absolute())
     for copy in folder.tasks.glob("*.jsonl"):
         if is_placeholder(lookup(layer, copy.stem)):
             layer = merge(layer, nest(copy.stem, str(copy)), displace=False)
-    return layer | {"out": str(folder.path), "tasks_format": about.get("tasks_format", 1)}
+    own = {"tasks_format": about.get("tasks_format", 1), "commits": about.get("commits", {})}
+    return layer | own | {"out": str(folder.path), "began": about.get("began") or _began_in_format_1(folder)}
+
+
+def _began_in_format_1(folder: RunFolder) -> date | None:
+    """Return the date of a supervised run, the only kind that kept one."""
+    try:
+        return date.fromisoformat((folder.path / "began.txt").read_text().strip())
+    except (OSError, ValueError):
+        return None
 
 
 def task_sources(config: RunConfig) -> dict[str, Any]:
     return {name: value for name, _, value in leaves_of(config) if is_among(name, SOURCES)}
 
 
-def python_objects(config: RunConfig) -> list[str]:
-    """The settings that only the script which started a run can supply."""
-    return [
-        name
+def missing_values(config: RunConfig) -> dict[str, Any]:
+    """Return each setting that lacks something that its run's folder could not hold."""
+    return {
+        name: value
         for name, _, value in leaves_of(config)
-        if (is_among(name, SOURCES) and is_placeholder(value)) or (is_among(name, _FUNCTIONS) and _stands_in(value))
-    ]
+        if (is_among(name, SOURCES) and is_placeholder(value)) or (_holds_code(name) and any(withheld(name, value)))
+    }
 
 
-def require_supplied(config: RunConfig, folder: RunFolder) -> None:
-    if missing := python_objects(config):
+def python_objects(config: RunConfig) -> list[str]:
+    """Return the settings that only the script which started a run can supply."""
+    return [name for name, value in missing_values(config).items() if _has_placeholder(value)]
+
+
+def require_arguments(missing: dict[str, Any]) -> None:
+    """Refuse a run that lacks some of its functions' arguments. `missing` is from `missing_values`."""
+    if names := list(dict.fromkeys(name for setting, value in missing.items() for name in withheld(setting, value))):
+        setting, value = next(iter(missing.items()))
+        argument = names[0].removeprefix(f"{setting}.").partition(".")[0]
+        if isinstance(value, list):
+            how = f"Give all of {setting} again, each function with its arguments"
+        elif isinstance(value.get(argument), dict):
+            how = f"Give the whole table again, as in --{setting}.{argument} JSON"
+        else:
+            how = f"Give {'them' if names[1:] else 'it'} again, as in --{setting}.{argument} VALUE"
         raise BurnishError(
-            f"This run's {' and '.join(missing)} came from a Python script, which burnish never imports. "
-            f"Run that script again with resume=True and out={str(folder.path)!r}."
+            f"The run's folder does not hold {' and '.join(names)}: a key is never stored, and other text is kept only "
+            f"for the user and the machine that gave it. {how}."
         )
+
+
+def require_supplied(config: RunConfig, folder: RunFolder | None = None) -> None:
+    """Refuse to train with settings from a run's config that lack a value. `folder` is the run that is to go on."""
+    if missing := python_objects(config):
+        again = f"Run that script again with resume=True and out={str(folder.path)!r}" if folder else "Give them again"
+        raise BurnishError(
+            f"This run's {' and '.join(missing)} came from a Python script, which burnish never imports. {again}."
+        )
+    require_arguments(missing_values(config))
 
 
 def continued(folder: RunFolder, given: Layer) -> Any:
@@ -115,51 +166,63 @@ def continued(folder: RunFolder, given: Layer) -> Any:
         raise BurnishError(
             f"The run in {folder.path} has other domains. Set them back, or start one with another `out`."
         )
-    free, unread = (*_MAY_CHANGE, *config.CHOSEN, *config.MAY_CHANGE), config.unread()
-    for (name, _, was), (_, _, now) in zip(leaves_of(before), leaves_of(config), strict=True):
-        was, now = _storable(name, was), _storable(name, now)
-        if was == now or _matches(name, free) or is_among(name, SOURCES) or name in unread:
+    ended = folder.status() in ("finished", "stopped")  # An extension that fails leaves that status.
+    may_cure = folder.status() == "failed" or (ended and _goes_further(before, config, folder))
+    for name, (was, now) in changed_settings(before, config).items():
+        if _may_replace(name, was, now) or (may_cure and name in _CURES and _CURES[name](was, now)):
             continue
-        own = [
-            is_placeholder(each) or is_reference(str(each)) or (each and is_among(name, PARTS)) for each in (was, now)
-        ]
-        if is_among(name, _FUNCTIONS) and all(own):
-            log.warning("%s was %s, and is now %s.", name, was, now)
-        else:
-            raise BurnishError(
-                f"{name} is {now!r}, but the run in {folder.path} has {was!r}. "
-                "Set it back, or start a new run with another `out`."
-            )
+        was, now = (_storable(name, each, config.kind) for each in (was, now))
+        raise BurnishError(
+            f"{name} is {now!r}, but the run in {folder.path} has {was!r}. "
+            "Set it back, or start a new run with another `out`."
+        )
     return config
+
+
+def changed_settings(before: RunConfig, config: RunConfig) -> dict[str, tuple[Any, Any]]:
+    """Return the old and the new value of each changed setting that bears on what is learnt, tasks and models apart."""
+    # The fingerprint that format 1 took of a model does not cover a template that was given to it.
+    models = [name for name in config.MODELS if name != "chat.template" or config.tasks_format > 1]
+    free, unread, changed = (*_MAY_CHANGE, *config.CHOSEN, *config.MAY_CHANGE), config.unread(), {}
+    for (name, _, was), (_, _, now) in zip(leaves_of(before), leaves_of(config), strict=True):
+        by_content = is_among(name, SOURCES) or (name in models and was and now)
+        if by_content or _matches(name, free) or name in unread:
+            continue
+        differ = functions_differ if is_among(name, FUNCTIONS) else values_differ if name in ARGUMENT_TABLES else ne
+        if differ(was, now):
+            changed[name] = was, now
+    return changed
+
+
+def _goes_further(before: RunConfig, config: RunConfig, folder: RunFolder) -> bool:
+    return config.steps > (folder.about().get("model_step") or before.steps) or bool(getattr(config, "epochs", None))
+
+
+def _may_replace(name: str, was: Any, now: Any) -> bool:
+    """Return whether one function takes the place of another. A built-in objective or estimator has no substitute."""
+    if is_among(name, PARTS):
+        return was is not None and now is not None
+    own = (callable(each) or is_placeholder(each) or is_reference(str(each)) for each in (was, now))
+    return is_among(name, FUNCTIONS) and all(own)
 
 
 def _matches(name: str, settings: tuple[str, ...]) -> bool:
     return any(name == each or (each.endswith(".") and name.startswith(each)) for each in settings)
 
 
-def _storable(name: str, value: Any) -> Any:
+def _holds_code(name: str) -> bool:
+    return is_among(name, FUNCTIONS) or name in ARGUMENT_TABLES
+
+
+def _storable(name: str, value: Any, kind: str) -> Any:
     if is_among(name, SOURCES):
         return value if value is None or isinstance(value, str | tuple) else placeholder(value)
-    return _plain(value) if is_among(name, _FUNCTIONS) and value is not None else value
+    if name in ARGUMENT_TABLES:
+        return written_table(value)
+    return written(value, kind) if is_among(name, FUNCTIONS) and value is not None else value
 
 
-def _plain(value: Any) -> Any:
-    """A function with its arguments, less any secret among them."""
-    if isinstance(value, BuiltIn):
-        return _plain({"name": value.name, **value.arguments()}) if value.arguments() else value.name
-    if isinstance(value, dict) and isinstance(built_in := value.get("name"), BuiltIn):
-        value = built_in.arguments() | value | {"name": built_in.name}
+def _has_placeholder(value: Any) -> bool:
     if isinstance(value, dict):
-        kept = {str(key): _plain(item) for key, item in value.items() if not _SECRET.search(str(key))}
-        if isinstance(kept.get("path"), list) and not all(map(names_file, value["path"])):  # the documents themselves
-            kept["path"] = placeholder(value["path"])
-        return kept["name"] if list(kept) == ["name"] else kept
-    if isinstance(value, list | tuple):
-        return list(map(_plain, value))
-    return NONE if value is None else value if isinstance(value, str | int | float) else placeholder(value)
-
-
-def _stands_in(value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(map(_stands_in, value.values()))
-    return any(map(_stands_in, value)) if isinstance(value, list) else is_placeholder(value)
+        return any(map(_has_placeholder, value.values()))
+    return any(map(_has_placeholder, value)) if isinstance(value, list) else is_placeholder(value)

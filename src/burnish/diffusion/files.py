@@ -4,7 +4,7 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,12 +35,15 @@ class PipelineFiles:
     name: str
     configs: dict[str, dict[str, Any]]
     family: Family
+    commit: str | None = None  # of a pipeline on the hub
 
     @classmethod
-    def open(cls, name: str, video: VideoSettings) -> "PipelineFiles":
+    def open(cls, name: str, video: VideoSettings, commits: Mapping[str, str] | None = None) -> "PipelineFiles":
+        """Read all but the weights. A pipeline on the hub is read at its entry in `commits`, if it has one."""
         name = str(resolve("model", name)()) if is_reference(name) else name
         with reading(name):
-            folder = Path(name if Path(name).is_dir() else snapshot_download(name, allow_patterns=["*.json"]))
+            on_hub, commit = not Path(name).is_dir(), (commits or {}).get(name)
+            folder = Path(snapshot_download(name, revision=commit, allow_patterns=["*.json"]) if on_hub else name)
             if not (folder / INDEX).is_file():
                 raise BurnishError(f"The model {name} has no {INDEX}. Name a whole pipeline in diffusers' format.")
             configs = {"": json.loads((folder / INDEX).read_bytes())}
@@ -50,7 +53,7 @@ class PipelineFiles:
             kinds = {pipeline: family for family in FAMILIES for pipeline in family.PIPELINES}
             if (kind := configs[""]["_class_name"]) not in kinds:
                 raise BurnishError(f"The model {name} is a {kind}. Choose a {' or a '.join(kinds)}.")
-            files = cls(name, configs, kinds[kind](configs, video))
+            files = cls(name, configs, kinds[kind](configs, video), folder.name if on_hub else None)
             if missing := set(files.family.transformers) - configs.keys():
                 raise FileNotFoundError(f"it has no {min(missing)}")
         return files
@@ -64,7 +67,7 @@ class PipelineFiles:
         if Path(self.name).is_dir():
             return Path(self.name)
         with reading(self.name):
-            return Path(diffusers().DiffusionPipeline.download(self.name))
+            return Path(diffusers().DiffusionPipeline.download(self.name, revision=self.commit))
 
     def class_of(self, component: str) -> Any:
         library, name = self.configs[""][component]

@@ -62,14 +62,22 @@ class ModelFiles:
 
     @classmethod
     def open(
-        cls, name: str, vision: VisionSettings | None = None, template: str | None = None, first_format: bool = False
+        cls,
+        name: str,
+        vision: VisionSettings | None = None,
+        template: str | None = None,
+        first_format: bool = False,
+        commit: str | None = None,
     ) -> "ModelFiles":
-        """Read all but the weights. A `template`, as chat.template gives it, takes the place of the model's own."""
-        source, vision = Source.named(name), vision or VisionSettings()
+        """Read all but the weights. A `template`, as chat.template gives it, takes the place of the model's own.
+
+        A model on the hub is read at `commit`, or else at the one that its name stands for now.
+        """
+        source, vision = Source.named(name).at(commit), vision or VisionSettings()
         _check_folder(source)
         with reading_model(name):
             config = _read_config(name, source)
-            processor = None
+            source, processor = source.pinned(), None
             if _sees(name, config, vision):
                 processor = PictureProcessor(source, config, vision.processor, fix_pattern=not first_format)
                 tokenizer = processor.tokenizer
@@ -125,6 +133,18 @@ class ModelFiles:
         template = self.own_template if self.first_format else self.tokenizer.chat_template
         parts = sorted(self.tokenizer.get_vocab().items()), template, sorted(self.stop_ids)
         return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def first_weights_fingerprint(self) -> str:
+        """Return the fingerprint that format 1 took of a model that it held in fp32. The weights are read for it."""
+        samples: dict[str, Tensor] = {}
+        self.divert_weights(lambda name, weight: samples.update({name: weight.detach().flatten()[:256].clone()}))
+        digest = hashlib.sha256()
+        for name, weight in self.skeleton.named_parameters():
+            # A tied weight may have been read under another of its names.
+            names = (key for key, each in self.skeleton.named_parameters(remove_duplicate=False) if each is weight)
+            sample = samples[name if name in samples else next(key for key in names if key in samples)]
+            digest.update((sample if weight.requires_grad else sample.bfloat16()).float().numpy().tobytes())
+        return digest.hexdigest()
 
     def count_parameters(self) -> int:
         return self.skeleton.num_parameters()
@@ -308,7 +328,7 @@ def _read_config(name: str, source: Source) -> Any:
 
 def _forget_default_eos(source: Source, config: Any, eos_id: int | None) -> None:
     """Put the tokenizer's EOS where config.json names none. The class's default is an id of some other tokenizer."""
-    written = json.loads(source.require("config.json").read_text(encoding="utf-8"))
+    written = source.read_config()
     text = config.get_text_config()
     for part, own in [(config, written), *[(text, written.get("text_config") or written)] * (text is not config)]:
         if "eos_token_id" not in own and getattr(part, "eos_token_id", None) is not None:

@@ -132,11 +132,11 @@ class Policy(nn.Module):
         return adapter_weights(self.network) or {name: parameter.detach() for name, parameter in parameters}
 
     def fingerprint(self) -> str:
-        """Of a sample of each weight of the base. A frozen one is rounded, since a run in bf16 holds it so."""
+        """Return a digest of a sample of each weight of the base. It is rounded to bf16, as some devices hold it."""
         adapters, digest = adapter_weights(self.network), hashlib.sha256()
         for weight in (weight for name, weight in self.network.named_parameters() if name not in adapters):
             sample = whole(weight.detach()).flatten()[:256]
-            digest.update((sample if weight.requires_grad else sample.bfloat16()).float().cpu().numpy().tobytes())
+            digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
         return digest.hexdigest()
 
     def decoding(self) -> contextlib.AbstractContextManager[None]:

@@ -1,6 +1,7 @@
 """Where a model's files are: in a folder, or in a repository on the hub at some revision."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,18 @@ class Source:
     @property
     def is_folder(self) -> bool:
         return Path(self.path).is_dir()
+
+    def at(self, commit: str | None) -> "Source":
+        """Return a model on the hub at this commit, if one is given. A folder stays as it is."""
+        return self if commit is None or self.is_folder else replace(self, revision=commit)
+
+    def pinned(self) -> "Source":
+        """Return a model on the hub at the commit that its revision stands for now. A folder stays as it is."""
+        return self.at(self.require("config.json").parent.name)  # The hub's cache names a snapshot by its commit.
+
+    def read_config(self) -> dict[str, Any]:
+        """Return the model's config.json as it was written."""
+        return json.loads(self.require("config.json").read_text(encoding="utf-8"))
 
     def load(self, kind: Any, **options: Any) -> Any:
         """Return what a transformers class loads from here. Code that comes with the model is never run."""

@@ -1,10 +1,13 @@
 """The one writer of a run folder."""
 
+import contextlib
 import json
+import os
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
 from filelock import FileLock, Timeout
 
 from burnish.core.errors import BurnishError
@@ -34,7 +37,9 @@ class RunWriter:
     """Holds the folder's lock while entered. The system releases that lock if the process dies."""
 
     def __init__(self, folder: RunFolder) -> None:
-        self.folder = folder
+        self._folder = folder
+        self._place: os.stat_result | None = None  # of the folder, while it is locked
+        self._found: tuple[dict[str, Any], str] | None = None  # the run.json and the config of a run that goes on
         self._lock = FileLock(folder.lock_file, timeout=1, thread_local=False)  # a reader holds it for an instant
         self._about: dict[str, Any] = {"format": FORMAT}
         self._kept: dict[str, str] = {}  # the names of the images' files, by digest
@@ -48,20 +53,56 @@ class RunWriter:
                 raise BurnishError(
                     f"Another process is writing the run in {self.folder.path}. Wait for it to end, or stop it."
                 ) from None
+            self._place = self.folder.path.stat()
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._place = None
         self._lock.release()
+
+    @property
+    def folder(self) -> RunFolder:
+        """The run's folder. If it is renamed while it is locked, the run follows it."""
+        if self._place is not None and not self._is_at(self._folder.path):
+            self._follow()
+        return self._folder
+
+    def _is_at(self, path: Path) -> bool:
+        with contextlib.suppress(OSError):
+            return self._place is not None and os.path.samestat(path.stat(), self._place)
+        return False
+
+    def _follow(self) -> None:
+        """Find the folder by its lock, which this process has open. Whoever shares the RunFolder follows too."""
+        files = (Path(file.path) for file in psutil.Process().open_files())
+        found = [file.parent for file in files if file.name == self._folder.lock_file.name and self._is_at(file.parent)]
+        if found:
+            vars(self._folder).update(vars(RunFolder(found[0])))
+        elif not self._folder.lock_file.is_file():  # Some network file systems renumber a folder that has not moved.
+            raise BurnishError(
+                f"The folder {self._folder.path} was deleted, or moved to another disk, while the run was writing it. "
+                "If it was moved, go on with `burnish resume` in its new place."
+            )
 
     def begin(self, config: str, **about: Any) -> None:
         if self.folder.resumable:
-            self._about = self.folder.about()
+            self._about = self.folder.about() | {"format": FORMAT}
+            self._about.setdefault("tasks_format", 1)
+            self._found = dict(self._about), self.folder.config_file.read_text(encoding="utf-8")
             for path in (self.folder.metrics_file, self.folder.evals_file):
                 read_lines(path)  # a damaged log is refused before anything changes
         elif self.folder.holds_run:  # the settings of a failed start must never pass for those of this run
             self.write_config(config)
         self.note(status="running", **about)
         self.write_config(config)
+
+    def put_back(self, keep_notes: bool = False) -> None:
+        """Undo `begin` for a run that was to go on: it has its settings and its status again."""
+        assert self._found is not None
+        about, config = self._found
+        self.write_config(config)
+        self._about = self._about if keep_notes else dict(about)
+        self.note(status=about["status"])
 
     @property
     def running(self) -> bool:

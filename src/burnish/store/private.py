@@ -1,0 +1,50 @@
+"""Text that a run needs again, and that may be a secret. It is kept in the user's own state folder."""
+
+import hmac
+import os
+import secrets
+import tempfile
+from pathlib import Path
+
+NAME_LENGTH = 32  # hexadecimal digits
+
+
+def private_folder() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111 (no home)
+    return Path(state, "burnish", "arguments")
+
+
+def keep(text: str) -> str | None:
+    """Store a text and return its name, or None if the state folder cannot be written.
+
+    The name is a digest under the user's own random key. So a text is stored once, and its name tells nothing of it.
+    """
+    folder = private_folder()
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        if not (folder / "key").is_file():
+            _write(folder / "key", secrets.token_hex())
+        name = hmac.new((folder / "key").read_bytes(), text.encode(), "sha256").hexdigest()[:NAME_LENGTH]
+        if fetch(name) != text:
+            _write(folder / name, text)
+    except OSError:
+        return None
+    return name
+
+
+def fetch(name: str) -> str | None:
+    """Return the text that `keep` gave this name, or None if this user does not have it."""
+    try:
+        return (private_folder() / name).read_text(encoding="utf-8")
+    except (OSError, ValueError):
+        return None
+
+
+def _write(path: Path, text: str) -> None:
+    """Write a whole file that only its owner could read at any time."""
+    descriptor, temporary = tempfile.mkstemp(dir=path.parent)
+    with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(descriptor)
+    Path(temporary).replace(path)
