@@ -30,7 +30,7 @@ def test_the_layout_and_the_resolved_config(run):
         *("checkpoints", "config.toml", "episodes", "evals.jsonl", "metrics.jsonl", "model", "run.json", "tasks"),
         "vocabulary.json",
     ]
-    assert json.loads((run.folder / "run.json").read_text())["format"] == 1
+    assert json.loads((run.folder / "run.json").read_text())["format"] == 2
     stored = tomllib.loads((run.folder / "config.toml").read_text())
     assert stored["learner"]["token_budget"] == run.config.learner.token_budget > 0
     assert stored["sampler"]["cache_tokens"] == run.config.sampler.cache_tokens > 0
@@ -72,7 +72,7 @@ def test_a_forked_conversation_reads_back_as_it_was_played(model, out):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("run.json", '{"format": 2, "status": "finished"}', "Upgrade burnish"),
+        ("run.json", '{"format": 3, "status": "finished"}', "Upgrade burnish"),
         ("run.json", "", "run.json is damaged"),
         ("run.json", '{"format": 1}', "run.json is damaged"),
         ("config.toml", "steps = ", "not valid TOML"),

@@ -71,7 +71,10 @@ def require_same(identity: Identity, config: RunConfig, before: RunConfig, folde
         if stored is None:  # Format 1 has fingerprints only of the weights that are in use, and only of folders.
             same = name == old_name or (Path(old_name).is_absolute() and Path(name).is_dir())
         elif keys := _differing_keys(stored["config"], mark.config):
-            raise BurnishError(f"The architecture of {name} has changed {since}, in {', '.join(keys[:4])}. {_PUT_BACK}")
+            raise BurnishError(
+                f"The architecture of {name} has changed {since}, in {', '.join(keys[:4])}, so what it has learnt "
+                f"does not fit the model. {_PUT_BACK}"
+            )
         else:
             same = stored["weights"] == mark.weights or (name == old_name and not mark.in_use)
         if not same and name != old_name:
