@@ -8,6 +8,7 @@ import subprocess
 import sys
 from http.client import HTTPConnection
 from types import SimpleNamespace
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -32,9 +33,12 @@ def run(tmp_path):
 
 
 def get(url, path, **headers):
-    """The path is sent as it is written."""
-    connection = HTTPConnection(url.removeprefix("http://"), timeout=PATIENCE)
-    connection.request("GET", path, headers=headers)
+    """The path is sent as it is written, with the token of `url` if that has one."""
+    address = urlsplit(url)
+    connection = HTTPConnection(address.netloc, timeout=PATIENCE)
+    connection.request(
+        "GET", path + f"{'&' if '?' in path else '?'}{address.query}" * bool(address.query), headers=headers
+    )
     response = connection.getresponse()
     return SimpleNamespace(status=response.status, headers=response.headers, body=response.read())
 
@@ -74,6 +78,19 @@ def test_nothing_is_served_beyond_the_runs(run, tmp_path):
     assert "secret" not in (tmp_path / "report.html").read_text()
 
 
+def test_every_route_needs_the_token_of_its_own_server(run):
+    picture = next(run.glob("images/*.png")).name
+    paths = ["/", "/index.html", "/main.js", "/style.css", "/versions", "/runs/0", "/runs/0/rows?batches=step-000001"]
+    paths += ["/runs/0/episodes?ids=step-000001:0", f"/runs/0/files/images/{picture}"]
+    with serving(run) as url, serving(run) as other:
+        bare, _, token = url.partition("?token=")
+        assert {get(url, path).status for path in paths} == {200}
+        for query in ("", "?token=", f"?token={token[:-1]}", "?token=%C3%A9%FF", f"?{urlsplit(other).query}"):
+            answers = [get(bare + query, path) for path in (*paths, "/runs/7", "/no/such/route")]
+            assert {answer.status for answer in answers} == {401}
+            assert not any(token.encode() in answer.body for answer in answers)
+
+
 def test_a_request_under_another_sites_name_is_refused(run):
     with serving(run) as url, serving(run, host="0.0.0.0") as open_url:
         for host in ("localhost", "LOCALHOST:9000", "127.0.0.1:1", "[::1]:8787"):
@@ -89,7 +106,8 @@ def test_the_command_serves_on_loopback_with_no_torch_and_changes_nothing(run):
     words = [sys.executable, "-c", program, "view", run, "--port", "0"]
     with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as process:
         try:
-            url = re.search(r"http://127\.0\.0\.1:\d+", process.stdout.readline())[0]
+            url = re.search(r"http://127\.0\.0\.1:\d+/\?token=\w+", process.stdout.readline())[0]
+            assert (get(url, "/").status, get(url.partition("?")[0], "/").status) == (200, 401)
             (shown,) = json.loads(get(url, "/runs/0/episodes?ids=step-000001:0&tokens").body)
             assert "".join(shown["calls"][0]["pieces"]) == "s1 m0"
         finally:

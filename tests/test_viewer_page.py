@@ -42,7 +42,7 @@ def page(tab):
     for name, listener in listeners.items():
         tab.remove_listener(name, listener)
     assert not errors
-    assert all(url.startswith((asked[0].partition("#")[0], "data:")) for url in asked)
+    assert all(url.startswith((re.split("[?#]", asked[0])[0], "data:")) for url in asked)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def address(request, run, tmp_path):
         yield (tmp_path / "report.html").as_uri()
     else:
         with serving(run) as url:
-            yield f"{url}/"
+            yield url
 
 
 def replies(page):
@@ -75,7 +75,7 @@ def test_runs_are_overlaid_with_their_verdicts_findings_differences_and_times(pa
         tmp_path / "second", changed={"failed": 4, "failed/grader": 4, "loss": float("nan")}, optim={"lr": 0.5}
     )
     with serving(run, other) as url:
-        page.goto(f"{url}/")
+        page.goto(url)
         expect(page.locator(".verdict h1")).to_have_text(["Learning"] * 2)
         expect(page.locator(".verdict").first).to_contain_text("No known fault")
         expect(page.locator(".verdict").last).to_contain_text("50% of the episodes")
@@ -161,9 +161,9 @@ def test_a_half_written_run_opens_and_is_followed_as_it_goes_on(page, tmp_path):
     with writing(tmp_path / "run", steps=2) as writer:
         whole = writer.folder.metrics_file.read_bytes()
         writer.folder.metrics_file.write_bytes(whole + b'{"step":3,"rew')
-        writer.folder.episodes_file(3).with_suffix(".jsonl.partial").write_text('{"task":')
+        writer.folder.episodes_file(3).with_suffix(".jsonl.burnish.partial").write_text('{"task":')
         with serving(tmp_path / "run") as url:
-            page.goto(f"{url}/#page=episodes")
+            page.goto(f"{url}#page=episodes")
             expect(page.locator(".chip")).to_contain_text("step 2 of 20running")
             expect(replies(page)).to_have_count(16)
             page.get_by_role("searchbox").fill("m1")
@@ -187,7 +187,7 @@ def test_a_run_that_has_logged_nothing_opens(page, tmp_path):
             ("episodes", "No episode matches"),
             ("group", "no such episode"),
         ):
-            page.goto(f"{url}/#page={route}")
+            page.goto(f"{url}#page={route}")
             expect(page.locator("main")).to_contain_text(text)
 
 
@@ -201,7 +201,7 @@ def test_100_000_episodes_open_without_being_read(page, tmp_path, monkeypatch):
     monkeypatch.setattr(episodes, "rows", lambda folder, batch: read.append(batch) or rows(folder, batch))
     monkeypatch.setattr(server, "ANSWER_SECONDS", 0)
     with serving(tmp_path / "run") as url:
-        page.goto(f"{url}/")
+        page.goto(url)
         expect(page.locator(".lead .metric .curve")).to_have_count(1)
         assert not read
         page.route(re.compile(r"rows\?batches=step-000499"), lambda route: held.append(route))

@@ -98,8 +98,9 @@ def written(path, *args, **settings):
 
 @contextlib.contextmanager
 def serving(*runs, host="127.0.0.1"):
-    """It listens on loopback, whatever `host` it is told that it has."""
-    loop, runner = asyncio.new_event_loop(), web.AppRunner(Routes(list(map(Confined, runs)), host).application())
+    """It listens on loopback, whatever `host` it is told that it has. Gives the address that would be printed."""
+    routes = Routes(list(map(Confined, runs)), host)
+    loop, runner = asyncio.new_event_loop(), web.AppRunner(routes.application())
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     with listen("127.0.0.1", 0) as listener, contextlib.closing(loop):
         loop_does = lambda work: asyncio.run_coroutine_threadsafe(work, loop).result()  # noqa: E731
@@ -107,7 +108,7 @@ def serving(*runs, host="127.0.0.1"):
         loop_does(runner.setup())
         loop_does(web.SockSite(runner, listener).start())
         try:
-            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}/?token={routes.token}"
         finally:
             loop_does(runner.cleanup())
             loop.call_soon_threadsafe(loop.stop)

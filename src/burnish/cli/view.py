@@ -1,12 +1,10 @@
 """`burnish view`."""
 
 import argparse
-import logging
 from pathlib import Path
 
 from burnish.core.errors import BurnishError
 
-log = logging.getLogger("burnish")
 USAGE = (
     "RUN... [--port N] [--host ADDRESS] [--html FILE]",
     "Show runs in a browser, live while they train, or write them to one page that needs nothing else.",
@@ -36,15 +34,14 @@ def view_command(words: list[str]) -> None:
         print(f"Wrote {given.html}, with {'all' if whole else 'a sample of'} {count:,} episodes")
         return
 
-    from burnish.viewer.server import is_loopback, listen, serve
+    from burnish.viewer.server import Routes, listen, serve
 
     host = given.host or LOOPBACK
     with listen(host, given.port) as listener:
-        if not is_loopback(host):
-            log.warning("The viewer has no password: whoever can reach this machine's port can read these runs.")
+        routes = Routes(folders, host)
         shown = {"0.0.0.0": LOOPBACK, "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
-        print(f"Open http://{shown}:{listener.getsockname()[1]}/ (Ctrl-C ends it)", flush=True)
-        serve(folders, listener, host)
+        print(f"Open http://{shown}:{listener.getsockname()[1]}/?token={routes.token} (Ctrl-C ends it)", flush=True)
+        serve(routes, listener)
 
 
 def _parser() -> argparse.ArgumentParser:

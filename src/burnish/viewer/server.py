@@ -1,9 +1,14 @@
-"""The local server. A request names a run by its number, and a file only by a name that `Confined` knows."""
+"""The local server. A request names a run by its number, and a file only by a name that `Confined` knows.
+
+Every address carries the server's token. A cookie would not do, since a browser sends it to every port of a machine.
+"""
 
 import asyncio
 import contextlib
 import hashlib
 import ipaddress
+import re
+import secrets
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -21,6 +26,7 @@ from burnish.viewer.reading import Confined, stamp, to_json
 USUAL_PORT = 8787
 ANSWER_SECONDS = 0.25  # then the batches that are left wait for the page's next request
 _SELF = "'self'"
+_ASSET_LINK = re.compile(r'(?:from |href=|src=)"[\w./]+\.(?:js|css)(?=")')
 HEADERS = {
     "Content-Security-Policy": policy(script=_SELF, style=_SELF, connect=_SELF, media=_SELF, img=f"{_SELF} data:")
     + "; frame-ancestors 'none'",
@@ -33,7 +39,11 @@ HEADERS = {
 
 class Routes:
     def __init__(self, folders: Sequence[Confined], host: str) -> None:
-        self._folders, self._names, self._host, self._assets = folders, names_of(folders), host, read_assets()
+        self._folders, self._names, self._host = folders, names_of(folders), host
+        self.token = secrets.token_hex(16)
+        self._assets = {
+            name: _ASSET_LINK.sub(rf"\g<0>?token={self.token}", text) for name, text in read_assets().items()
+        }
         self._overview = lru_cache(len(folders))(lambda n, _: to_json(overview(folders[n], self._names[n])))
         self._rows = lru_cache(2**15)(lambda folder, batch, _: to_json(episodes.rows(folder, batch)))
 
@@ -50,6 +60,8 @@ class Routes:
 
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if not secrets.compare_digest(request.query.get("token", "").encode(errors="replace"), self.token.encode()):
+            raise web.HTTPUnauthorized(text="Open the whole address that burnish view printed, with its token.")
         if not self._is_ours(request.headers.get("Host", "")):
             raise web.HTTPForbidden(text="Open the address that burnish view printed, or use localhost.")
         response = await handler(request)
@@ -132,6 +144,6 @@ def listen(host: str, port: int | None) -> socket.socket:
         ) from None
 
 
-def serve(folders: Sequence[Confined], listener: socket.socket, host: str) -> None:
+def serve(routes: Routes, listener: socket.socket) -> None:
     """Until Ctrl-C or SIGTERM."""
-    web.run_app(Routes(folders, host).application(), sock=listener, print=None, access_log=None, shutdown_timeout=1)
+    web.run_app(routes.application(), sock=listener, print=None, access_log=None, shutdown_timeout=1)

@@ -1,6 +1,7 @@
 // Where the figures come from: the server, or the data inside a report.
 
 const report = JSON.parse(document.getElementById("report")?.textContent ?? "null");
+const accessToken = new URLSearchParams(location.search).get("token"); // which the server wants with every request
 const AT_ONCE = 200; // names in one address
 const loadedRows = new Map(); // by run and search, then by batch
 const seenVersions = [];
@@ -11,10 +12,13 @@ export const stepOf = (batch) => Number.parseInt(batch.slice(5), 10);
 export const batchOf = (id) => id.split(":")[0];
 export const batchesOf = (run, set) => Object.keys(run.batches).filter((batch) => batch.startsWith(set));
 export const mediaUrl = (run, name) =>
-  isReport ? run.media[name] : `runs/${run.index}/files/${encodeURIComponent(name).replaceAll("%2F", "/")}`;
+  isReport
+    ? run.media[name]
+    : `runs/${run.index}/files/${encodeURIComponent(name).replaceAll("%2F", "/")}?token=${accessToken}`;
 
 async function ask(path, query = {}) {
-  const response = await fetch(`${path}?${new URLSearchParams(query)}`);
+  const response = await fetch(`${path}?${new URLSearchParams({ ...query, token: accessToken })}`);
+  if (response.status === 401) throw new Error("burnish view was started again. Open the new address that it printed.");
   if (!response.ok) throw new Error(`The server answered ${response.status} ${response.statusText}.`);
   return response.json();
 }
