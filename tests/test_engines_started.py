@@ -4,15 +4,21 @@ import asyncio
 import contextlib
 import itertools
 import os
+import re
 import signal
 import subprocess
 import sys
 import time
+from functools import partial
+from types import SimpleNamespace
 
 import psutil
 import pytest
+import torch
+from transformers import LlamaConfig
 
 import burnish
+from burnish.build import engine_memory
 from burnish.build.engine_check import plain_logp
 from burnish.build.engines import check_engines
 from burnish.cli.main import main
@@ -22,6 +28,7 @@ from burnish.samplers.launch import Launcher
 from burnish.samplers.server import Needs
 from burnish.samplers.settings import SamplerSettings
 from burnish.samplers.sglang import Sglang as SglangRoutes
+from burnish.samplers.vllm import Vllm as VllmRoutes
 from tests.engines import Sglang, Vllm
 from tests.test_engines import NETWORKS, assert_exact, configured, once, rigged, until
 
@@ -122,6 +129,82 @@ time.sleep(600)"""
     wait_for(lambda: all(is_gone(int(pid)) for pid in (tmp_path / "pids").read_text().split()))
 
 
+# In place of each engine's entry point: what its source does with the arguments that concern keys, and no more.
+ENTRY_POINTS = {
+    "vllm/entrypoints/cli/main.py": """
+import asyncio, importlib, os, sys
+module, name = sys.argv[sys.argv.index("--middleware") + 1].rsplit(".", 1)
+async def routes(scope, receive, send): await send({"status": "served"})
+async def send(message): print(message.get("status", message.get("type")), end=" ")
+guarded, key = getattr(importlib.import_module(module), name)(routes), os.environ["VLLM_API_KEY"].encode()
+for kind, given in [("http", b"Bearer " + key), ("http", None), ("http", b"Bearer " + key[:-1]), ("websocket", None)]:
+    headers = [(b"authorization", given)] if given else []
+    asyncio.run(guarded({"type": kind, "path": "/collective_rpc", "headers": headers}, None, send))
+asyncio.run(guarded({"type": "lifespan"}, None, send))
+print("done", flush=True), __import__("time").sleep(600)
+""",
+    "sglang/launch_server.py": """
+import os, sys, time
+if __name__ == "__main__":
+    print(sys.argv[sys.argv.index("--api-key") + 1], os.environ["SGLANG_ADMIN_API_KEY"], "done", flush=True)
+    time.sleep(600)
+""",
+}
+
+
+@pytest.mark.parametrize("routes", [VllmRoutes, SglangRoutes])
+def test_a_started_engine_asks_for_a_key_that_other_users_cannot_read(tmp_path, monkeypatch, routes):
+    for name, source in ENTRY_POINTS.items():
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text(source)
+        (tmp_path / name.partition("/")[0] / "__init__.py").touch()
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    server = routes()
+    launcher = Launcher(server, SamplerSettings(kind="vllm"), Needs("float32", 64, False, False, False), "m")
+    with contextlib.closing(launcher):
+        launcher.start(None)
+        wait_for(lambda: "done" in launcher.log.read_text() or not launcher.alive)
+        commands = [" ".join(each.cmdline()) for each in psutil.Process(launcher._child.pid).children(recursive=True)]
+    refused = "401 http.response.body "
+    due = f"served {refused * 2}websocket.close served" if routes is VllmRoutes else f"{server.key} {server.key}"
+    assert launcher.log.read_text().startswith(f"{due} done")
+    assert commands and not any(server.key in command for command in commands)
+    assert launcher.log.parent.stat().st_mode & 0o077 == 0
+
+
+def share_for_llama_8b(monkeypatch, server, context, free):
+    """On a GPU of 80 GiB. Its weights take 15 GiB, and the cache of its whole context 16."""
+    config = LlamaConfig(num_key_value_heads=8, num_hidden_layers=32, hidden_size=4096, num_attention_heads=32)
+    files = SimpleNamespace(name="Llama", config=config, count_parameters=lambda: 8_030_261_248)
+    monkeypatch.setattr(engine_memory, "free_memory", lambda _: free * 2**30)
+    monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (free * 2**30, 80 * 2**30))
+    return engine_memory.memory_share(server, files, Needs("bfloat16", context, False, False, True), False, "cuda")
+
+
+def test_an_engine_gets_room_for_its_whole_context_or_is_refused_with_one_that_fits(monkeypatch):
+    share = partial(share_for_llama_8b, monkeypatch)
+    assert share(VllmRoutes(), 8192, free=60) == 0.3
+    assert 31 < 80 * share(VllmRoutes(), 131_072, free=60) < 35
+    assert 31 < 60 * share(SglangRoutes(), 131_072, free=60) < 35
+    with pytest.raises(BurnishError, match=r"131,072 tokens.*rollout\.max_episode_tokens to 32768 or less"):
+        share(VllmRoutes(), 131_072, free=23)
+    assert 19 < 80 * share(VllmRoutes(), 32_768, free=23) <= 23
+    with pytest.raises(BurnishError, match="smaller model"):
+        share(VllmRoutes(), 512, free=10)
+
+
+@pytest.mark.parametrize(("args", "shares"), [("", ["0.42"]), ("--gpu_memory_utilization=0.6", ["0.3"])])
+def test_the_share_is_chosen_once_and_only_if_the_user_gave_none(tmp_path, args, shares):
+    settings = SamplerSettings(kind="vllm", python=interpreter(tmp_path, 'echo "$*"; exec sleep 600'), args=args)
+    launcher = Launcher(VllmRoutes(), settings, Needs("float32", 64, False, False, True), "m", 0, [0.42].pop)
+    with contextlib.closing(launcher):
+        for _ in range(2):
+            launcher.start(None)
+            wait_for(launcher.log.read_text)
+            assert re.findall(r"--gpu-memory-utilization (\S+)", launcher.log.read_text()) == shares
+            assert launcher.log.read_text().strip().endswith(args)
+
+
 def test_a_failed_start_shows_the_log(model, tmp_path):
     python = interpreter(tmp_path, "echo No module named vllm; exit 3")
     with contextlib.ExitStack() as stack, pytest.raises(BurnishError, match=r"(?s)did not start.*named vllm.*status 3"):
@@ -143,6 +226,7 @@ def test_a_failed_start_shows_the_log(model, tmp_path):
         ({"kind": "vllm", "transfer": "broadcast"}, "only over NCCL"),
         ({"kind": "vllm", "args": "--name 'open"}, "No closing quotation"),
         ({"kind": "vllm", "args": "--host=0.0.0.0"}, "--host, which burnish chooses"),
+        ({"kind": "sglang", "args": "--admin-api-key k"}, "--admin-api-key, which burnish chooses"),
         ({"kind": "vllm", "python": "/no/such/python"}, "not a program"),
     ],
 )

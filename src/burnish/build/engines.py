@@ -3,9 +3,11 @@
 import os
 import shlex
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 
+from burnish.build.engine_memory import memory_share
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Sampler, Score
@@ -52,8 +54,11 @@ def open_engines(
         settings = settings.model_copy(update={"args": f"--revision {shlex.quote(revision)} {settings.args}"})
 
     def open_one(server: Server) -> RemoteSampler:
-        launcher = None if settings.url else Launcher(server, settings, needs, files.source.path, device.index or 0)
-        if launcher is not None:
+        launcher = None
+        if not settings.url:
+            share = partial(memory_share, server, files, needs, settings.fp8 != "off", device)
+            model, gpu = files.source.path, device.index or 0
+            launcher = Launcher(server, settings, needs, model, gpu, share if needs.shares_gpu else None)
             stack.callback(launcher.close)
         dtype = getattr(torch, needs.dtype)
         broadcast = Broadcast(server, compute, device, dtype, files.as_published) if needs.broadcast else None

@@ -9,6 +9,8 @@ import shutil
 import socket
 import subprocess
 import sys
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
@@ -24,7 +26,16 @@ LINES_SHOWN = 12
 
 
 class Launcher:
-    def __init__(self, server: Server, settings: SamplerSettings, needs: Needs, model: str, gpu: int = 0) -> None:
+    def __init__(
+        self,
+        server: Server,
+        settings: SamplerSettings,
+        needs: Needs,
+        model: str,
+        gpu: int = 0,
+        choose_share: Callable[[], float] | None = None,
+    ) -> None:
+        """`choose_share` gives its share of a GPU. It is called at the first start, when the learner has its memory."""
         self._server, self._needs, self._model, self._gpu = server, needs, model, gpu
         self._arguments = shlex.split(settings.args)
         python = shutil.which(Path(settings.python or sys.executable).expanduser())
@@ -33,8 +44,10 @@ class Launcher:
                 f"sampler.python is {settings.python}, which is not a program. "
                 f"Name the bin/python of the environment that has {server.name}."
             )
-        if taken := [word for word in self._arguments if word.partition("=")[0] in ("--host", "--port", "--api-key")]:
-            raise BurnishError(f"sampler.args has {taken[0].partition('=')[0]}, which burnish chooses. Leave it out.")
+        flags = {word.partition("=")[0].replace("_", "-") for word in self._arguments}
+        if taken := flags & {"--host", "--port", "--uds", "--api-key", "--admin-api-key"}:
+            raise BurnishError(f"sampler.args has {min(taken)}, which burnish chooses. Leave it out.")
+        self._choose_share = None if server.share_flag in flags else choose_share
         self._python = Path(python).absolute()
         self._cache, self._claim = _claim_folder(settings.kind)
         self.log = self._cache / "engine.log"
@@ -43,6 +56,8 @@ class Launcher:
     def start(self, folder: Path | None) -> None:
         """In place of the one before, if there was one. With no folder, from the model's own files."""
         self._end()
+        if self._choose_share is not None:
+            self._needs, self._choose_share = replace(self._needs, memory_share=self._choose_share()), None
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self._server.url, self._server.key = f"http://127.0.0.1:{port}", secrets.token_hex(16)
@@ -96,6 +111,7 @@ def _claim_folder(kind: str) -> tuple[Path, IO[str]]:
         folder = cache_folder() / "engines" / f"{kind}-{number}"
         try:
             folder.mkdir(parents=True, exist_ok=True)
+            folder.chmod(0o700)  # The engine runs code from here, and may write its key to its log.
             claim = (folder / "claim").open("w")
         except OSError as error:
             raise BurnishError(f"{folder} cannot be written: {error.strerror}. Set XDG_CACHE_HOME.") from None

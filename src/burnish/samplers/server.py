@@ -18,6 +18,7 @@ from burnish.core.records import Request
 CONTROL_SECONDS = 1800.0  # enough to read a large model from a slow disk
 PROBE_SECONDS = 30.0
 MOST_IN_FLIGHT = 8192
+USUAL_SHARE = 0.3  # of the memory of a GPU that also holds the learner
 
 
 class Lost(BurnishError):
@@ -51,6 +52,7 @@ class Needs:
     shares_gpu: bool
     lora_rank: int | None = None
     lora_targets: tuple[str, ...] = ()
+    memory_share: float = USUAL_SHARE  # if it shares a GPU
 
 
 class Server(ABC):
@@ -62,6 +64,8 @@ class Server(ABC):
     mask_fix: ClassVar[str]  # for one that does not say which ids top-k kept
     lora_fix: ClassVar[str]  # for one that does not take an adapter
     lora_routes: ClassVar[str] = ""  # what they begin with
+    share_flag: ClassVar[str]  # the argument that sets its share of a GPU's memory
+    share_is_of_total: ClassVar[bool]  # or else of what is free as it starts
 
     def __init__(self, url: str = "", key: str = "", adapts: bool = False) -> None:
         """One that `adapts` keeps its base, and is given adapters."""

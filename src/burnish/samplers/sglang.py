@@ -6,7 +6,12 @@ from pathlib import Path
 from burnish.core.records import Request
 from burnish.samplers.server import PROBE_SECONDS, Needs, Piece, Server, truncates
 
-SHARED_MEMORY = "0.3"  # of a GPU that also holds the learner
+# The admin key leaves generation open to all. The key for that can only be an argument, and any user can read a
+# process's arguments, so it is added once the process runs.
+START = (
+    "import os, runpy, sys; sys.argv += ['--api-key', os.environ['SGLANG_ADMIN_API_KEY']]; "
+    "runpy.run_module('sglang.launch_server', run_name='__main__', alter_sys=True)"
+)
 HELD_BACK = 8  # of its context, which it lets no request fill
 
 
@@ -16,16 +21,17 @@ class Sglang(Server):
     logp_fix = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB."
     mask_fix = "Use a release that has return_sampling_mask"
     lora_fix = "Start it with --enable-lora, --max-lora-rank at least lora.rank, and --lora-target-modules all."
+    share_flag, share_is_of_total = "--mem-fraction-static", False
     _drops_weights = True
     _asleep = False  # it has no route that tells, and crashes if it is woken twice
 
     def arguments(self, model: str, needs: Needs) -> list[str]:
         lora = "--enable-lora", "--max-lora-rank", str(needs.lora_rank), "--lora-target-modules", *needs.lora_targets
         return [
-            *("-m", "sglang.launch_server", "--model-path", model, "--dtype", needs.dtype),
+            *("-c", START, "--model-path", model, "--dtype", needs.dtype),
             *("--sampling-defaults", "openai", "--skip-server-warmup", "--log-level-http", "warning"),
             *(("--context-length", str(needs.context_length + HELD_BACK)) if needs.context_length else ()),
-            *("--enable-memory-saver", "--mem-fraction-static", SHARED_MEMORY) * needs.shares_gpu,
+            *("--enable-memory-saver", self.share_flag, str(needs.memory_share)) * needs.shares_gpu,
             *((*lora, *("--enable-weights-cpu-backup",) * needs.shares_gpu) if needs.lora_rank else ()),
         ]
 

@@ -1,16 +1,19 @@
 """vLLM's routes. Those that control it exist only in its development mode."""
 
 import asyncio
+import os
 import re
+import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from burnish.core.errors import BurnishError
 from burnish.core.records import Request
+from burnish.samplers import vllm_guard
 from burnish.samplers.server import PROBE_SECONDS, Lost, Needs, Piece, Server, truncates
 
-SHARED_MEMORY = "0.3"  # of a GPU that also holds the learner
+GUARD = "burnish_guard"  # the name under which a started engine imports vllm_guard.py
 RESETS = 50
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
 
@@ -24,6 +27,7 @@ class Vllm(Server):
         "Start it with --enable-lora, --max-lora-rank at least lora.rank, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
     )
     lora_routes = "/v1"
+    share_flag, share_is_of_total = "--gpu-memory-utilization", True
     _labels = False
     _born = ""
     _looking: asyncio.Task[str] | None = None
@@ -32,23 +36,28 @@ class Vllm(Server):
         rank = needs.lora_rank and next((size for size in LORA_RANKS if size >= needs.lora_rank), needs.lora_rank)
         return [
             *("-m", "vllm.entrypoints.cli.main", "serve", model, "--dtype", needs.dtype),
+            *("--middleware", f"{GUARD}.RequireKey"),
             *("--logprobs-mode", "processed_logprobs", "--generation-config", "vllm", "--disable-uvicorn-access-log"),
             *(("--max-model-len", str(needs.context_length)) if needs.context_length else ()),
             *("--return-sampling-mask",) * needs.truncates,
             *("--weight-transfer-config", '{"backend": "nccl"}') * needs.broadcast,
-            *("--enable-sleep-mode", "--gpu-memory-utilization", SHARED_MEMORY) * needs.shares_gpu,
+            *("--enable-sleep-mode", self.share_flag, str(needs.memory_share)) * needs.shares_gpu,
             *(("--enable-lora", "--max-lora-rank", str(rank)) if rank else ()),
         ]
 
     def environment(self, cache: Path) -> dict[str, str]:
         own = {"VLLM_CACHE_ROOT": str(cache), "VLLM_API_KEY": self.key, "VLLM_HOST_IP": "127.0.0.1"}
         own |= {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": "1"} if self.adapts else {}
+        (importable := cache.absolute() / "guard").mkdir(exist_ok=True)
+        shutil.copyfile(vllm_guard.__file__, importable / f"{GUARD}.py")
+        own["PYTHONPATH"] = os.pathsep.join(filter(None, (str(importable), os.environ.get("PYTHONPATH"))))
+        own["VLLM_USE_RUST_FRONTEND"] = "0"  # That server could not run the guard.
         return own | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
 
     async def greet(self) -> bool:
         await self.ask("/health", seconds=PROBE_SECONDS)
         asleep = (await self.ask("/is_sleeping"))["is_sleeping"]
-        await self.ask("/v1/models")  # the key guards this route, and none of the others here
+        await self.ask("/v1/models")  # vLLM's own key guards this route, and none of the others here
         self._labels = await self.ask_if_there("/weight_info") is not None
         if not self._labels:
             self._born = await self._birth()
