@@ -12,11 +12,11 @@ from pathlib import Path
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 
 import burnish
 from burnish.cli.main import main
 from burnish.store.checkpoints import Checkpoints
+from burnish.store.tensor_index import DTYPES, read_index
 
 PATIENCE = 120  # seconds after which a process counts as hung
 
@@ -58,9 +58,8 @@ def saved_steps(folder):
 def saved_state(folder, step):
     """Weights, optimiser, schedule and the place in the data, as bytes."""
     path = folder / "checkpoints" / f"step-{step:06}"
-    reader = dcp.FileSystemReader(path / "tensors")
-    shapes = reader.read_metadata().state_dict_metadata
-    tensors = {name: torch.empty(about.size, dtype=about.properties.dtype) for name, about in shapes.items()}
+    index = read_index(path / "tensors")
+    tensors = {name: torch.empty(entry.shape, dtype=DTYPES[entry.dtype]) for name, entry in index.items()}
     by_seam = {}
     for name, tensor in tensors.items():
         seam, key = name.split("/", 1)

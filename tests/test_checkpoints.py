@@ -1,5 +1,6 @@
 import os
 import shutil
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,11 +10,12 @@ import torch
 import burnish
 from burnish.core.errors import BurnishError
 from burnish.loop import saver
+from burnish.store import tensors
 from burnish.store.checkpoints import Checkpoints
 from tests.runs import command, files, outcome, saved_steps, small_run, train_until
 from tests.tiny import save_tiny_model
 
-FILES = ["manifest.json", "state.json", "tensors/.metadata", "tensors/__0_0.distcp"]
+FILES = ["manifest.json", "state.json", "tensors/index.json", "tensors/rank0-00001.safetensors"]
 DAMAGES = {
     "removed": Path.unlink,
     "emptied": lambda path: path.write_bytes(b""),
@@ -86,7 +88,8 @@ def test_a_checkpoint_is_on_the_disk_before_it_takes_its_name(tmp_path, monkeypa
 
 def test_retention_holds_across_restarts(model, out):
     for steps, kept in [(3, [2, 3]), (5, [4, 5]), (6, [5, 6])]:
-        burnish.train(**small_run(model, steps=steps), out=out, resume=True, checkpoint={"every": 2, "keep": 2})
+        checkpoint = {"every": 2, "keep": 2, "best": False}
+        burnish.train(**small_run(model, steps=steps), out=out, resume=True, checkpoint=checkpoint)
         assert sorted(path.name for path in (out / "checkpoints").iterdir()) == [f"step-{step:06}" for step in kept]
 
 
@@ -94,7 +97,7 @@ def test_the_best_checkpoint_is_kept_across_a_restart_and_exported(model, tmp_pa
     def peaks_at_step_2(reply, task):
         return len(reply) if task["prompt"].startswith("task") else -abs(len(burnish.Run(out).metrics()) - 2)
 
-    settings = small_run(model, reward=peaks_at_step_2, checkpoint={"every": 0, "keep": 1, "best": True})
+    settings = small_run(model, reward=peaks_at_step_2, checkpoint={"every": 0, "keep": 1})
     train_until(3, **settings, out=out)
     assert saved_steps(out) == [2, 3]
     burnish.train(**settings, out=out, resume=True)
@@ -104,10 +107,38 @@ def test_the_best_checkpoint_is_kept_across_a_restart_and_exported(model, tmp_pa
     assert files(tmp_path / "best") == files(two_steps.model)
 
 
+def test_a_lesser_checkpoint_is_never_exported_as_the_best(model, tmp_path, out, capsys):
+    def falls(reply, task):
+        return len(reply) if task["prompt"].startswith("task") else -len(burnish.Run(out).metrics())
+
+    burnish.train(**small_run(model, reward=falls, checkpoint={"every": 1, "best": False}), out=out)
+    assert saved_steps(out) == [3, 4]
+    assert command("export", out, tmp_path / "best", "--best") == 2
+    assert "Step 1 has the best evaluation" in (said := capsys.readouterr().err) and "--step 3" in said
+    assert command("export", out, tmp_path / "best", "--step", 3) == 0
+
+    out = tmp_path / "by default"
+    burnish.train(**small_run(model, reward=falls), out=out)
+    assert command("export", out, tmp_path / "first", "--best") == 0
+    assert "Exported step 1" in (said := capsys.readouterr().out) and "started from scored better" in said
+
+
+def test_tensors_of_any_layout_come_back_as_they_were(tmp_path, monkeypatch):
+    monkeypatch.setattr(tensors, "buckets", partial(tensors.buckets, size=100))
+    grid = torch.arange(6.0).view(2, 3)
+    state = {"grid": grid, "same": grid, "row": grid[1], "turned": grid.T, "scalar": torch.tensor(3)}
+    state |= {"empty": torch.ones(0, 2), "flags": grid > 2, "narrow": grid.bfloat16(), "long": torch.arange(50)}
+    Checkpoints(tmp_path).save(1, {"seam": state})
+    assert len(list(tmp_path.rglob("*.safetensors"))) > 1
+    read = {name: torch.zeros_like(tensor) for name, tensor in state.items()}
+    Checkpoints(tmp_path).read_tensors(1, {"seam": read})
+    torch.testing.assert_close(read, state, rtol=0, atol=0)
+
+
 def test_minutes_count_from_the_last_save(model, out, monkeypatch):
     clock = SimpleNamespace(now=0)
     monkeypatch.setattr(saver, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    checkpoint = {"every": 0, "minutes": 1, "keep": 9}
+    checkpoint = {"every": 0, "minutes": 1, "keep": 9, "best": False}
     burnish.train(
         **small_run(model, steps=6, checkpoint=checkpoint),
         out=out,

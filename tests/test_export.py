@@ -55,11 +55,11 @@ def test_an_export_is_the_trained_policy(tmp_path, family):
 
 @pytest.mark.parametrize("step", [1, 2])
 def test_ties_stop_tokens_and_the_tokenizer_survive(model, run, tmp_path, step):
-    assert command("export", run.folder, tmp_path / "new/dest", "--step", step) == 0
-    network = AutoModelForCausalLM.from_pretrained(tmp_path / "new/dest")
+    assert command("export", run.folder, tmp_path / "new/qwen2.5-0.5b", "--step", step) == 0
+    network = AutoModelForCausalLM.from_pretrained(tmp_path / "new/qwen2.5-0.5b")
     assert network.get_input_embeddings().weight is network.get_output_embeddings().weight
     assert network.generation_config.eos_token_id == [END, EOT]
-    exported, base = (AutoTokenizer.from_pretrained(folder) for folder in (tmp_path / "new/dest", model))
+    exported, base = (AutoTokenizer.from_pretrained(folder) for folder in (tmp_path / "new/qwen2.5-0.5b", model))
     messages = [{"role": "user", "content": "hello"}]
     assert exported.apply_chat_template(messages) == base.apply_chat_template(messages)
 
@@ -91,6 +91,11 @@ def test_the_newest_whole_weights_are_exported(run, tmp_path, capsys):
         (["mine"], "already in use"),
         (["mine/dest"], "could not be written"),
         (["dest", "--step", 7], "Choose from [1, 2]"),
+        (["m.gguf"], "convert_hf_to_gguf.py"),
+        (["m.Q4_K_M.GGUF"], "cannot write a .GGUF file"),
+        (["model.safetensors"], "name a folder such as model-model"),
+        (["m.tar.gz"], "cannot write a .gz file"),
+        (["best.parquet"], "episodes to a .jsonl file"),
         (["dest", "--adapter"], "has no adapter"),
     ],
 )

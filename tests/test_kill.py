@@ -13,6 +13,7 @@ import pytest
 
 import burnish
 from burnish.store.checkpoints import Checkpoints
+from burnish.store.durable import PARTIAL
 from tests.runs import (
     before_each_change,
     command,
@@ -23,6 +24,8 @@ from tests.runs import (
     train_until,
     varied,
 )
+
+TENSOR_FILE = "rank0-00001.safetensors"
 
 
 @pytest.fixture(scope="module")
@@ -117,9 +120,9 @@ def train_and_die(settings, out, event, ending, nth):
 @pytest.mark.parametrize(
     "moment",
     [
-        pytest.param(("sync", ".distcp", 1), id="first save"),
-        pytest.param(("sync", "000002.partial/tensors/__0_0.distcp", 1), id="second save"),
-        pytest.param(("shutil.rmtree", "000001.old.partial", 1), id="prune"),
+        pytest.param(("sync", TENSOR_FILE, 1), id="first save"),
+        pytest.param(("sync", f"000002{PARTIAL}/tensors/{TENSOR_FILE}", 1), id="second save"),
+        pytest.param(("shutil.rmtree", f"000001.old{PARTIAL}", 1), id="prune"),
         pytest.param(("sync", "metrics.jsonl", 2), id="metrics"),
         pytest.param(("sync", "evals.jsonl", 2), id="evaluation"),
         pytest.param(("sync", "model.safetensors", 1), id="model"),
@@ -158,8 +161,8 @@ def resume_with_signal(out, number, moment):
     [
         (signal.SIGINT, "reward", 1),
         (signal.SIGTERM, "reward", 1),
-        (signal.SIGINT, "step-000002.jsonl.partial", 2),
-        (signal.SIGTERM, "step-000002.jsonl.partial", 2),
+        (signal.SIGINT, f"step-000002.jsonl{PARTIAL}", 2),
+        (signal.SIGTERM, f"step-000002.jsonl{PARTIAL}", 2),
     ],
 )
 def test_a_signal_saves_and_exits(halfway, unbroken, out, log, number, moment, step):
@@ -175,15 +178,15 @@ def test_a_signal_saves_and_exits(halfway, unbroken, out, log, number, moment, s
 
 def test_a_signal_during_the_last_save_lets_the_run_finish(halfway, unbroken, out, log):
     shutil.copytree(halfway, out)
-    assert in_process(log, resume_with_signal, out, signal.SIGTERM, ".distcp").status == 143
+    assert in_process(log, resume_with_signal, out, signal.SIGTERM, TENSOR_FILE).status == 143
     assert outcome(out) == unbroken
 
 
 def resume_with_two_ctrl_c(out):
     def on_change(_, path):
-        if path.name == "step-000002.jsonl.partial" and not sent:
+        if path.name == f"step-000002.jsonl{PARTIAL}" and not sent:
             sent.append(os.kill(os.getpid(), signal.SIGINT))
-        elif path.suffix == ".distcp":  # a disk that has stalled
+        elif path.name == TENSOR_FILE:  # a disk that has stalled
             os.kill(os.getpid(), signal.SIGINT)
             time.sleep(3600)
 

@@ -308,7 +308,7 @@ def test_a_checkpoint_goes_on_in_any_layout(spawn, tmp_path, monkeypatch):
         assert learner.updates == 2
         checkpoints.save(step + 1, {"learner": learner.state_dict()})
     torch.testing.assert_close(dict(learner.weights()), unbroken.weights(), rtol=0, atol=1e-5)
-    assert len(list((tmp_path / "checkpoints" / "step-000003").rglob("*.distcp"))) == 4
+    assert len(list((tmp_path / "checkpoints" / "step-000003").rglob("rank*.safetensors"))) == 4
 
 
 def test_a_run_moves_between_ranks_and_one_process_and_is_exported(spawn, model, tmp_path, monkeypatch):

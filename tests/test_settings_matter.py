@@ -161,7 +161,7 @@ CHANGES = {
     "checkpoint.every": Change(1, "checkpoints"),
     "checkpoint.minutes": Change(1e-9, "checkpoints"),
     "checkpoint.keep": Change(1, "checkpoints", {"checkpoint.every": 1}),
-    "checkpoint.best": Change(True, "checkpoints", {"checkpoint.keep": 1, "eval.every": 1, "optim.lr": 0}),
+    "checkpoint.best": Change(False, "checkpoints", {"checkpoint.keep": 1, "eval.every": 1, "optim.lr": 0}),
     "chat.template": Change(COUNTING, "contexts"),
     "chat.template_kwargs": Change({"greeting": "hi"}, "contexts"),
     "chat.history": Change("keep", "contexts", ENV | {"chat.template": COUNTING}),

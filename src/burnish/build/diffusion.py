@@ -1,7 +1,7 @@
 """The wiring of a diffusion run."""
 
 import math
-import shutil
+import re
 import tempfile
 from contextlib import ExitStack
 from functools import partial
@@ -19,6 +19,7 @@ from burnish.config.stored import stored_layer
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.records import Metrics
+from burnish.core.references import is_reference
 from burnish.core.threads import Compute, Stop
 from burnish.data.held_out import count_trained_on, hold_out, keep_apart
 from burnish.data.sources import EVALUATION, TRAINING, called, placed_rows
@@ -31,11 +32,14 @@ from burnish.display.display import Display, describe_scores, shown
 from burnish.kernels.meters import Trace, measuring
 from burnish.loop.recorder import Subject
 from burnish.loop.watch import Watch
+from burnish.store import durable
 from burnish.store.chain import check_base
 from burnish.store.checkpoints import Checkpoints
 from burnish.store.folder import RunFolder
 
 CLIPS = "clips"
+TINY_MODEL = "burnish.diffusion.tiny:model"  # the one function that an export calls for a model, since it is our own
+_CLIP = re.compile(r"step-(\d{6,})/task-\d+\.mp4")
 
 
 def train(config: DiffusionConfig, job: Job) -> None:
@@ -80,6 +84,11 @@ def evaluate(config: DiffusionConfig, display: Display) -> Metrics:
 
 def write_checkpoint(folder: RunFolder, step: int, destination: Path, adapter: bool = False) -> None:
     config = validate(stored_layer(folder))
+    if is_reference(config.model) and config.model != TINY_MODEL:
+        raise BurnishError(
+            f"This export needs the starting model, which the run gets from the function {config.model}, and an export "
+            f"runs no code that a run names. In {folder.config_file}, set model to what that function returns."
+        )
     files = PipelineFiles.open(config.model, config.video)
     check_base(folder, str(files.folder()))
     network = files.skeletons()[files.trained]
@@ -128,8 +137,9 @@ def _subject(
     async def evaluation() -> tuple[Metrics, source.Videos]:
         assert held_out is not None
         step, clips = learner.state_dict()["steps"], job.folder.path / CLIPS
-        for stale in (each for each in clips.glob("step-*") if each.name >= f"step-{step:06}"):  # of steps redone
-            shutil.rmtree(stale, ignore_errors=True)
+        for name in durable.files_in(clips):
+            if (clip := _CLIP.fullmatch(name.as_posix())) and int(clip[1]) >= step:  # of a step that is done again
+                durable.delete_files(clips, [name])
         return await source.evaluate(learner, held_out, config.seed, config.eval.clips, clips / f"step-{step:06}")
 
     adapter = {"adapter": lambda to: files.write_adapter(learner.weights(), config.lora, to)}

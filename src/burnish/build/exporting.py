@@ -1,7 +1,6 @@
 """Copying a model out of a run."""
 
 import shutil
-from contextlib import AbstractContextManager
 from pathlib import Path
 
 import torch
@@ -23,8 +22,7 @@ from burnish.store import durable
 from burnish.store.chain import check_base
 from burnish.store.checkpoints import Checkpoints
 from burnish.store.folder import RunFolder, read_lines
-
-_LAST = {"diffusion": "model_index.json"}  # the file that marks a folder as whole
+from burnish.store.model_folder import exporting_to
 
 
 def export(
@@ -42,14 +40,13 @@ def export(
         raise BurnishError(f"--dtype is for language models, and this is a {config.kind} run. Drop it.")
     if adapter and not (hasattr(config, "lora") and config.lora.rank):
         raise BurnishError(f"The run in {folder.path} trained the whole model, so it has no adapter. Drop --adapter.")
-    writing = _new_folder(destination, "adapter_config.json" if adapter else _LAST.get(config.kind, "config.json"))
     step = _choose_step(folder, step, best)
     written = folder.path / "adapter" if adapter else folder.model
-    # The adapter is replaced before the model, so in a run that did not end it may be of a later step.
+    # In a run of format 1 that did not end, the adapter may be of a later step than the model.
     current = step == _model_step(folder) and (not adapter or folder.status() in ("finished", "stopped"))
-    with writing as partial:
+    with exporting_to(destination) as partial:
         if current and dtype == "fp32" and written.is_dir():
-            shutil.copytree(written, partial)
+            shutil.copytree(written, partial, ignore=shutil.ignore_patterns(f"*{durable.PARTIAL}"))
         elif not language:
             wiring(config.kind).write_checkpoint(folder, step, partial, **{"adapter": True} if adapter else {})
         elif adapter:
@@ -60,13 +57,6 @@ def export(
     return step
 
 
-def _new_folder(destination: Path, last: str) -> AbstractContextManager[Path]:
-    """Gives a name to write under. The destination gets all of it or nothing; the file `last` comes last."""
-    if destination.is_file() or any(entry.name != durable.PARTIAL for entry in destination.glob("*")):
-        raise BurnishError(f"{destination} is already in use. Export to a new or empty folder.")
-    return durable.filling(destination, last) if destination.is_dir() else durable.replacing(destination)
-
-
 def _choose_step(folder: RunFolder, step: int | None, best: bool) -> int:
     """That of a whole checkpoint, or of the run's model."""
     model_step = _model_step(folder)
@@ -75,10 +65,7 @@ def _choose_step(folder: RunFolder, step: int | None, best: bool) -> int:
     if not steps:
         raise BurnishError(f"{folder.path} has no checkpoint yet. Go on with it by `burnish resume {folder.path}`.")
     if best:
-        evals = [row for row in read_lines(folder.evals_file) if row["step"] in steps]
-        if not evals:
-            raise BurnishError(f"No checkpoint in {folder.path} was evaluated. Choose one of {steps} with --step.")
-        step = max(evals, key=merit)["step"]
+        step = _best_step(folder, steps)
     if step is None:
         step = checkpoints.newest_whole(or_else=model_step or 0)
     elif step not in steps:
@@ -86,6 +73,22 @@ def _choose_step(folder: RunFolder, step: int | None, best: bool) -> int:
     elif step != model_step and (damage := checkpoints.damage(step)):
         raise BurnishError(f"The checkpoint of step {step} is damaged ({damage}). Choose another from {steps}.")
     return step
+
+
+def _best_step(folder: RunFolder, kept: list[int]) -> int:
+    """Return the trained step with the best evaluation. A lesser one is never given in its place."""
+    evals = [row for row in read_lines(folder.evals_file) if 0 < row["step"] <= kept[-1]]
+    if not evals:
+        raise BurnishError(f"No checkpoint in {folder.path} was evaluated. Choose one of {kept} with --step.")
+    best = max(evals, key=lambda row: (merit(row), row["step"] in kept))["step"]
+    if best not in kept:
+        left = [row for row in evals if row["step"] in kept]
+        other = max(left, key=merit)["step"] if left else kept[-1]
+        raise BurnishError(
+            f"Step {best} has the best evaluation, but {folder.path} does not have its checkpoint, as happens with "
+            f"checkpoint.best = false. Use --step {other} for the best of those that are kept, {kept}."
+        )
+    return best
 
 
 def _model_step(folder: RunFolder) -> int | None:

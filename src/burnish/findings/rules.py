@@ -86,7 +86,7 @@ def overfitting(run: Trend) -> Words:
         f"The training {name} went from {run.at_first(name):.3g} to {run(name):.3g}, but the held-out one from "
         f"{best[name]:.3g} at step {best['step']} to {last[name]:.3g} at step {last['step']}, beyond its interval.",
         "Read some episodes that scored well: the model may be exploiting the reward, or memorising the tasks. "
-        "Add tasks or stop earlier; checkpoint.best keeps the best by evaluation.",
+        "Add tasks or stop earlier; burnish export --best gives the best by evaluation.",
     )
 
 

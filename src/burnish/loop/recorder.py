@@ -22,7 +22,6 @@ from burnish.findings import find
 from burnish.loop.saver import Saver
 from burnish.loop.sinks import Sinks
 from burnish.loop.watch import long_wait
-from burnish.store import durable
 from burnish.store.folder import read_lines
 from burnish.store.writer import RunWriter
 
@@ -212,8 +211,5 @@ class Recorder(Generic[Groups]):
         await self._compute(self._saver.save, self._evals)
 
     def _write_model(self) -> None:
-        step = self._saver.step
-        for name, save in self._subject.also_save.items():
-            with durable.replacing(self._writer.folder.path / name) as folder:
-                save(folder)
-        self._writer.write_model(self._subject.save_model, step, "finished" if step == self._last_step else "stopped")
+        step, saves = self._saver.step, {"model": self._subject.save_model, **self._subject.also_save}
+        self._writer.write_model(saves, step, "finished" if step == self._last_step else "stopped")

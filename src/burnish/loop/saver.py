@@ -48,5 +48,5 @@ class Saver:
 
     def _best(self, evals: Sequence[Metrics]) -> list[int]:
         candidates = {*self._checkpoints.steps(), self.step}
-        scored = [row for row in evals if self._settings.best and row["step"] in candidates]
+        scored = [row for row in evals if self._settings.best is not False and row["step"] in candidates]
         return [int(max(scored, key=merit)["step"])] if scored else []

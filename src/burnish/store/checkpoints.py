@@ -1,6 +1,7 @@
 """Checkpoints: each seam's state, under a manifest of checksums."""
 
 import hashlib
+import itertools
 import json
 import logging
 import re
@@ -14,7 +15,7 @@ import torch
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import State, Stateful, Weights
 from burnish.store import durable
-from burnish.store.tensors import read_policy, read_tensors, write_tensors
+from burnish.store.tensors import TENSOR_FILES, TENSORS, read_policy, read_tensors, write_tensors
 
 log = logging.getLogger("burnish")
 MANIFEST, PLAIN = "manifest.json", "state.json"
@@ -36,8 +37,10 @@ class Checkpoints:
         self._folder = folder
 
     def steps(self) -> list[int]:
-        matches = (re.fullmatch(r"step-(\d+)", path.name) for path in self._folder.glob("step-*"))
-        return sorted(int(match[1]) for match in matches if match)
+        """A folder that holds only a user's files is no checkpoint."""
+        matches = (re.fullmatch(r"step-(\d{6}|[1-9]\d{6,})", path.name) for path in self._folder.glob("step-*"))
+        steps = (int(match[1]) for match in matches if match)
+        return sorted(step for step in steps if any(map(_is_own, durable.files_in(self._path(step)))))
 
     def save(self, step: int, states: Mapping[str, State]) -> None:
         plain = {
@@ -57,12 +60,25 @@ class Checkpoints:
                 names = (path.relative_to(partial).as_posix() for path in files)
                 checksums = dict(zip(names, pool.map(_checksum, files), strict=True))
             (partial / MANIFEST).write_text(json.dumps({"step": step, "sha256": checksums}, indent=2))
+            if self._path(step).exists():
+                self._set_aside(step, "earlier")
 
     def prune(self, keep: int, spare: Collection[int] = ()) -> None:
         for step in self.steps()[:-keep]:
             if step not in spare:
                 with durable.writing(self._folder):
-                    durable.remove(self._path(step))
+                    self._delete(step)
+
+    def _delete(self, step: int) -> None:
+        """Files that a user put in a checkpoint stay where they are, and so does a checkpoint that is only a link."""
+        path = self._path(step)
+        if path.is_symlink():
+            return
+        names = durable.files_in(path)
+        if all(map(_is_own, names)):
+            durable.remove(path)
+        else:
+            durable.delete_files(path, filter(_is_own, names))
 
     def newest_whole(self, or_else: int = 0) -> int:
         """The step to go on from; 0 if nothing was ever saved. `or_else` is a step that the caller has without one."""
@@ -82,17 +98,21 @@ class Checkpoints:
         """Damaged checkpoints must not count among those that are kept."""
         for later in self.steps():
             if later > step:
-                aside = self._path(later).with_suffix(".damaged")
-                with durable.writing(aside):
-                    if aside.exists():
-                        durable.remove(aside)
-                    self._path(later).rename(aside)
+                self._set_aside(later, "damaged")
+
+    def _set_aside(self, step: int, label: str) -> None:
+        path = self._path(step)
+        names = (path.with_suffix(f".{label}{f'-{number}' if number > 1 else ''}") for number in itertools.count(1))
+        aside = next(name for name in names if not name.exists())
+        with durable.writing(aside):
+            path.rename(aside)
 
     def damage(self, step: int) -> str | None:
         path = self._path(step)
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
-            if manifest["step"] != step or PLAIN not in manifest["sha256"]:
+            names = manifest["sha256"].keys()
+            if manifest["step"] != step or PLAIN not in names or not all(_is_own(Path(name)) for name in names):
                 return f"{MANIFEST} is not its own"
             for name, checksum in manifest["sha256"].items():
                 if _checksum(path / name) != checksum:
@@ -125,6 +145,11 @@ class Checkpoints:
 
     def _path(self, step: int) -> Path:
         return self._folder / f"step-{step:06}"
+
+
+def _is_own(name: Path) -> bool:
+    """Return whether a file of a checkpoint's folder is one that burnish writes."""
+    return str(name) in (MANIFEST, PLAIN) or (name.parent == Path(TENSORS) and bool(TENSOR_FILES.fullmatch(name.name)))
 
 
 def _shards(states: Mapping[str, State]) -> list[tuple[str, Shards]]:

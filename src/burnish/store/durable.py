@@ -1,4 +1,7 @@
-"""Writes that a crash leaves either undone or whole."""
+"""Writes that a crash leaves either undone or whole.
+
+What is unfinished has a name that ends in PARTIAL. Nobody else would choose it, so what bears it can be deleted.
+"""
 
 import contextlib
 import json
@@ -10,7 +13,7 @@ from typing import Any
 
 from burnish.core.errors import BurnishError, first_line
 
-PARTIAL = ".partial"
+PARTIAL = ".burnish.partial"
 
 
 def json_lines(rows: Iterable[Any], default: Callable[[Any], Any] | None = None) -> str:
@@ -31,55 +34,57 @@ def replace_file(path: Path, text: str) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a name to write a file or folder under. It takes the real name only once all of it is on the disk."""
+    """Gives a name to write a file or a new folder under. It takes the real name once all of it is on the disk."""
     partial = path.with_name(path.name + PARTIAL)
-    try:
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            _delete(partial)
-            yield partial
-            for written in (*partial.rglob("*"), partial):
-                _sync(written)
-            if path.is_dir():
-                remove(path)
-            partial.replace(path)
-            _sync(path.parent)
-    finally:
-        _delete(partial)
+    with staging(partial, path):
+        yield partial
+        sync(partial)
+        partial.replace(path)  # which fails if that is a folder with anything in it
+        sync(path.parent, below=False)
 
 
 @contextlib.contextmanager
-def filling(folder: Path, last: str) -> Iterator[Path]:
-    """As `replacing`, for a folder that has to stay: it may be a mount point, or a shell's working directory.
-
-    The file named `last` is moved in after the others, so that it marks the folder as whole.
-    """
-    partial = folder / PARTIAL
+def staging(partial: Path, path: Path) -> Iterator[None]:
+    """Keep `partial` free for what is to become `path`, and delete whatever is left there at the end."""
     try:
-        with writing(folder):
-            _delete(partial)
-            yield partial
-            for written in partial.rglob("*"):
-                _sync(written)
-            for entry in sorted(partial.iterdir(), key=lambda entry: entry.name == last):
-                entry.replace(folder / entry.name)
-            _sync(folder)
+        with writing(path):
+            partial.parent.mkdir(parents=True, exist_ok=True)
+            delete(partial)
+            yield
     finally:
-        _delete(partial)
+        delete(partial)
+
+
+def final_path(partial: Path) -> Path:
+    return partial.with_name(partial.name.removesuffix(PARTIAL))
 
 
 def remove(folder: Path) -> None:
     """Rename first, so that a half-deleted folder never stands under its real name."""
     doomed = folder.with_name(f"{folder.name}.old{PARTIAL}")
-    _delete(doomed)
+    delete(doomed)
     folder.rename(doomed)
-    _delete(doomed)
+    delete(doomed)
 
 
 def sweep(folder: Path) -> None:
     """Delete what a killed writer left half done."""
     for partial in folder.glob(f"*{PARTIAL}"):
-        _delete(partial)
+        delete(partial)
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Return all that is below a folder and is no folder itself, relative to it. A link is listed and not followed."""
+    return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
+
+
+def delete_files(folder: Path, names: Iterable[Path]) -> None:
+    """Delete these files of a folder, and the folders inside it that this leaves empty."""
+    for name in names:
+        (folder / name).unlink()
+        for parent in name.parents[:-1]:
+            with contextlib.suppress(OSError):
+                (folder / parent).rmdir()
 
 
 @contextlib.contextmanager
@@ -98,17 +103,20 @@ def writing(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _delete(path: Path) -> None:
-    if path.is_dir():
+def delete(path: Path) -> None:
+    """Delete a file or a whole folder, as far as that is possible. It must be one that only burnish writes in."""
+    if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path, ignore_errors=True)
     else:
         with contextlib.suppress(OSError):
             path.unlink()
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+def sync(path: Path, below: bool = True) -> None:
+    """Wait until a file is on the disk, or a folder with all that is `below` it."""
+    for each in (*(path.rglob("*") if below else ()), path):
+        descriptor = os.open(each, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

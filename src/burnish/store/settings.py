@@ -12,8 +12,8 @@ class CheckpointSettings(Settings):
     """Also save when this long has passed since the last checkpoint."""
     keep: int = Field(default=2, ge=1)
     """How many of the newest checkpoints to keep."""
-    best: bool = False
-    """Also keep the checkpoint with the best evaluation."""
+    best: bool | None = None
+    """Also keep the checkpoint with the best evaluation. Unset, it is kept if the run has evaluations."""
 
 
 class SinkSettings(Settings):

@@ -1,6 +1,14 @@
-"""The tensors of a checkpoint, in the files of torch.distributed.checkpoint."""
+"""The tensors of a checkpoint, as safetensors files under a JSON index.
+
+torch.distributed.checkpoint decides which rank writes and reads which part. Its own files are pickles, so the writing
+and the reading are done here.
+"""
 
 import contextlib
+import io
+import itertools
+import pickle
+import re
 import warnings
 from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
@@ -8,46 +16,55 @@ from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
+from torch.distributed.checkpoint.storage import WriteResult
+from torch.futures import Future
 
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.on_demand import OnDemand
 from burnish.core.protocols import State, Weights
 from burnish.store import durable
+from burnish.store.tensor_index import DTYPES, Chunk, Entry, read_index, write_index
+from burnish.store.weights import buckets
 
 TENSORS = "tensors"
+TENSOR_FILES = re.compile(r"index\.json|rank\d+-\d+\.safetensors|\.metadata|__\d+_\d+\.distcp")  # of either format
 
 
 def write_tensors(folder: Path, states: Mapping[str, State], together: bool = False) -> None:
     """`together`, every rank calls this and writes its own part. Any number of ranks can read the result."""
-    with durable.writing(folder.with_suffix("")), _plain_errors():
-        dcp.save(_tensors(states), storage_writer=dcp.FileSystemWriter(folder / TENSORS), no_dist=not together)
+    with durable.writing(durable.final_path(folder)), _plain_errors():
+        dcp.save(_tensors(states), storage_writer=_Writer(folder), no_dist=not together)
 
 
 def read_tensors(folder: Path, states: Mapping[str, State], whole: bool = False) -> None:
     """Fill the tensors of these states in place. With `whole`, they must be all that the checkpoint holds."""
-    reader, tensors = _Reader(folder / TENSORS), _tensors(states)
     with _reading(folder):
-        if whole and (unused := reader.read_metadata().state_dict_metadata.keys() - tensors.keys()):
+        reader, tensors = _Reader(folder / TENSORS), _tensors(states)
+        if whole and (unused := reader.index.keys() - tensors.keys()):
             raise ValueError(f"there is no place for {min(unused)}")
         dcp.load(tensors, storage_reader=reader, no_dist=True)
 
 
 def read_policy(folder: Path, shapes: Mapping[str, torch.Size], needed: Collection[str]) -> Weights:
     """The policy's weights, whole, however many ranks wrote them. All must fit `shapes`, and include `needed`."""
-    reader, prefix = _Reader(folder / TENSORS), "learner/weights/"
+    prefix = "learner/weights/"
     with _reading(folder):
-        saved: dict[str, Any] = {
-            key.removeprefix(prefix): about
-            for key, about in reader.read_metadata().state_dict_metadata.items()
+        reader = _Reader(folder / TENSORS)
+        saved = {
+            key.removeprefix(prefix): entry
+            for key, entry in reader.index.items()
             if key.startswith(prefix) and not key.startswith(f"{prefix}critic/")
         }
-        if unfit := [name for name, about in saved.items() if shapes.get(name) != about.size]:
+        if unfit := [name for name, entry in saved.items() if shapes.get(name) != entry.shape]:
             raise ValueError(f"there is no place for {min(unfit)}")
         if absent := set(needed) - saved.keys():
             raise ValueError(f"it lacks {min(absent)}")
 
     def read(name: str) -> torch.Tensor:
-        tensor = torch.empty(saved[name].size, dtype=saved[name].properties.dtype)
+        tensor = torch.empty(saved[name].shape, dtype=DTYPES[saved[name].dtype])
         with _reading(folder):
             dcp.load({prefix + name: tensor}, storage_reader=reader, no_dist=True)
         return tensor
@@ -55,14 +72,101 @@ def read_policy(folder: Path, shapes: Mapping[str, torch.Size], needed: Collecti
     return OnDemand(saved, read)
 
 
+class _Writer(dcp.FileSystemWriter):
+    """Each rank writes its chunks a bucket at a time, and the first one then writes the index."""
+
+    def __init__(self, checkpoint: Path) -> None:
+        super().__init__(checkpoint / TENSORS)
+        self._folder, self._shown = checkpoint / TENSORS, durable.final_path(checkpoint)
+
+    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future[list[WriteResult]]:
+        items = {f"{item.index.fqn}@{list(item.index.offset or ())}": item for item in plan.items}
+        tensors: Any = ((key, planner.resolve_data(item)) for key, item in items.items())
+        results = []
+        for number, bucket in enumerate(buckets(tensors), 1):
+            path = self._folder / f"rank{self.rank or 0}-{number:05}.safetensors"
+            with durable.writing(self._shown):
+                save_file(_unshared(bucket), path)
+                durable.sync(path)  # Only this machine can, if the folder is on a network.
+            results += [WriteResult(items[key].index, each.nbytes, (path.name, key)) for key, each in bucket.items()]
+        return _done(results)
+
+    def finish(self, metadata: dcp.Metadata, results: list[list[WriteResult]]) -> None:
+        places = {result.index: result.storage_data for result in itertools.chain(*results)}
+
+        def entry(name: str, tensor: Any) -> Entry:
+            chunks = []
+            for part in tensor.chunks:
+                file, key = places[MetadataIndex(name, part.offsets)]
+                chunks.append(Chunk(offsets=tuple(part.offsets), sizes=tuple(part.sizes), file=file, key=key))
+            dtype = str(tensor.properties.dtype).removeprefix("torch.")
+            return Entry(dtype=dtype, shape=tuple(tensor.size), chunks=chunks)
+
+        write_index(self._folder, {name: entry(name, each) for name, each in metadata.state_dict_metadata.items()})
+
+
+def _unshared(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Return them in host memory. safetensors refuses tensors that share memory, so any that do are copied."""
+    seen, own = set(), {}
+    for name, tensor in tensors.items():
+        host = tensor.detach().cpu().contiguous()
+        address = host.untyped_storage().data_ptr()
+        own[name] = host.clone() if address in seen else host
+        seen.add(address)
+    return own
+
+
 class _Reader(dcp.FileSystemReader):
     """Reads the index once, however many loads it serves."""
 
-    _index: dcp.Metadata | None = None
+    def __init__(self, folder: Path) -> None:
+        super().__init__(folder)
+        self._folder, self.index = folder, read_index(folder)
+        tensors: dict[str, Any] = {}
+        chunks = {}
+        for name, entry in self.index.items():
+            parts = [dcp.ChunkStorageMetadata(torch.Size(at.offsets), torch.Size(at.sizes)) for at in entry.chunks]
+            properties = TensorProperties(DTYPES[entry.dtype])
+            tensors[name] = dcp.TensorStorageMetadata(properties, torch.Size(entry.shape), parts)
+            chunks |= {MetadataIndex(name, chunk.offsets): chunk for chunk in entry.chunks}
+        self._metadata = dcp.Metadata(tensors, storage_data=chunks)
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        self._index = self._index or super().read_metadata(*args, **kwargs)
-        return self._index
+        return self._metadata
+
+    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
+        for item in plan.items:
+            part = self._read_chunk(self.storage_data[item.storage_index])
+            for axis, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
+                part = part.narrow(axis, start, length)
+            target = planner.resolve_tensor(item).detach()
+            planner.commit_tensor(item, target.copy_(part))
+        return _done(None)
+
+    def _read_chunk(self, chunk: Chunk) -> torch.Tensor:
+        path = self._folder / chunk.file
+        try:
+            if chunk.span is None:
+                with safe_open(path, "pt") as file:
+                    tensor = file.get_tensor(chunk.key)
+            else:
+                with path.open("rb") as stream:
+                    stream.seek(chunk.span[0])
+                    # With weights_only, torch's unpickler admits tensors and plain containers, and nothing else.
+                    tensor = torch.load(io.BytesIO(stream.read(chunk.span[1])), "cpu", weights_only=True)
+        except (SafetensorError, pickle.UnpicklingError):
+            tensor = None
+        if not isinstance(tensor, torch.Tensor) or tensor.shape != chunk.sizes:
+            raise BurnishError(
+                f"{path} holds something other than a checkpoint's tensors. Restore the checkpoint from a copy."
+            )
+        return tensor
+
+
+def _done(result: Any) -> Future[Any]:
+    future: Future[Any] = Future()
+    future.set_result(result)
+    return future
 
 
 @contextlib.contextmanager
@@ -72,7 +176,7 @@ def _reading(folder: Path) -> Iterator[None]:
             yield
     except OSError as error:
         raise BurnishError(
-            f"The checkpoint {folder} cannot be read: {error.strerror}. "
+            f"The checkpoint {folder} cannot be read: {error.strerror or first_line(error)}. "
             "If the run is going on, a newer one has replaced it, so try again."
         ) from error
     except (RuntimeError, ValueError) as error:

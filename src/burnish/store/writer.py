@@ -1,7 +1,8 @@
 """The one writer of a run folder."""
 
+import contextlib
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,6 +14,7 @@ from burnish.core.records import Metrics
 from burnish.store import durable
 from burnish.store.episodes import STORED, file_name
 from burnish.store.folder import FORMAT, RunFolder, Status, read_lines
+from burnish.store.model_folder import updating_model
 
 
 def check_unused(folder: RunFolder) -> None:
@@ -97,11 +99,17 @@ class RunWriter:
             self._kept[picture.digest] = name
         return {STORED: f"{self.folder.images.name}/{name}"}
 
-    def write_model(self, save: Callable[[Path], None], step: int, status: Status) -> None:
-        """End the run. `model_step` is unset while one model replaces another, so it never names the wrong one."""
-        with durable.replacing(self.folder.model) as partial:
-            save(partial)
-            self.note(model_step=None)
+    def write_model(self, saves: Mapping[str, Callable[[Path], None]], step: int, status: Status) -> None:
+        """End the run by writing `model/` and any folders beside it, each by the function under its name.
+
+        `model_step` is unset while one model replaces another, so it never names the wrong one.
+        """
+        same_step = self._about.get("model_step") == step
+        with contextlib.ExitStack() as stack:
+            for name, save in saves.items():
+                save(stack.enter_context(updating_model(self.folder.path / name, only_missing=same_step)))
+            if not same_step:
+                self.note(model_step=None)
         self.note(status=status, model_step=step)
 
     def rewind(self, step: int) -> None:
@@ -118,3 +126,4 @@ class RunWriter:
         for folder in (self.folder.path, self.folder.episodes, self.folder.checkpoints, self.folder.tasks):
             durable.sweep(folder)
         durable.sweep(self.folder.images)
+        durable.delete(self.folder.handover)

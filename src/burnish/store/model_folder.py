@@ -1,0 +1,98 @@
+"""Putting a model in a folder that may also hold a user's files, or be a mount point or a working directory.
+
+A folder that exists is never replaced. The model is written to a folder inside it, and moved up file by file.
+"""
+
+import contextlib
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from burnish.core.errors import BurnishError
+from burnish.store import durable
+
+STAGE = f"new{durable.PARTIAL}"
+MOVES = f"moves{durable.PARTIAL}"  # lists the files of an export for as long as only some of them are in place
+# A loader takes a folder for a model if it has one of these, so they are the last to come and the first to go.
+MARKS = ("config.json", "adapter_config.json", "model_index.json")
+_WEIGHTS = re.compile(r"model(-\d{5}(-of-\d{5})?)?\.safetensors(\.index\.json)?")
+
+
+@contextlib.contextmanager
+def updating_model(folder: Path, only_missing: bool) -> Iterator[Path]:
+    """Give a name to write a run's model under. It then replaces the earlier model's files, and no others.
+
+    With `only_missing` the folder already has this very model, so every file that is there stays as it is.
+    """
+    if not folder.is_dir():
+        with durable.replacing(folder) as partial:
+            yield partial
+        return
+    with durable.staging(stage := folder / STAGE, folder):
+        yield stage
+        durable.sync(stage)
+        new = set(durable.files_in(stage))
+        old = {name for name in new if (folder / name).exists()}
+        if only_missing:
+            new -= old
+        else:
+            old |= {Path(path.name) for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)}
+            for name in reversed(_marks_last(old)):
+                (folder / name).unlink()
+        _move_up(folder, new)
+
+
+@contextlib.contextmanager
+def exporting_to(folder: Path) -> Iterator[Path]:
+    """Give a name to write an export under. `folder` must be new, or empty but for what a killed export left."""
+    if folder.is_dir():
+        with durable.writing(folder):
+            _undo_export(folder)
+    if folder.is_file() or any(not entry.name.endswith(durable.PARTIAL) for entry in folder.glob("*")):
+        raise BurnishError(f"{folder} is already in use. Export to a new or empty folder.")
+    if not folder.is_dir():
+        with durable.replacing(folder) as partial:
+            yield partial
+        return
+    with durable.staging(stage := folder / STAGE, folder):
+        yield stage
+        durable.sync(stage)
+        names = set(durable.files_in(stage))
+        durable.replace_file(folder / MOVES, json.dumps({str(name): _stamp(stage / name) for name in names}))
+        try:
+            _move_up(folder, names)
+        except BaseException:
+            _undo_export(folder)
+            raise
+    durable.delete(folder / MOVES)
+
+
+def _undo_export(folder: Path) -> None:
+    """Delete the files that an unfinished export moved into a folder, but for any that were changed since."""
+    if (folder / MOVES).is_file():
+        moved = json.loads((folder / MOVES).read_bytes())
+        own = {name for name in durable.files_in(folder) if moved.get(str(name)) == _stamp(folder / name)}
+        durable.delete_files(folder, reversed(_marks_last(own)))
+        for parent in sorted({parent for name in moved for parent in Path(name).parents[:-1]}, reverse=True):
+            with contextlib.suppress(OSError):  # It may have been made for a file that never came.
+                (folder / parent).rmdir()
+    durable.sweep(folder)
+
+
+def _move_up(folder: Path, names: set[Path]) -> None:
+    for name in _marks_last(names):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / STAGE / name).replace(folder / name)
+    for parent in {parent for name in names for parent in name.parents}:
+        durable.sync(folder / parent, below=False)
+
+
+def _marks_last(names: set[Path]) -> list[Path]:
+    return sorted(names, key=lambda name: (str(name) in MARKS, name))
+
+
+def _stamp(path: Path) -> list[int]:
+    """Return what tells this file from a later one of the same name. Moving it changes neither figure."""
+    status = path.lstat()
+    return [status.st_size, status.st_mtime_ns]
