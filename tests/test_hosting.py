@@ -140,7 +140,7 @@ def break_after_step_1(settings, out, part):
 
     register = torch.nn.modules.module.register_module_forward_pre_hook
     register = (lambda fail: setattr(Optimiser, "update", fail)) if part == "optimiser" else register
-    burnish.train(**settings, out=out, on_step=lambda _: register(fail))
+    burnish.train(**settings, out=out, checkpoint={"best": False}, on_step=lambda _: register(fail))
 
 
 # Once an update has begun, the weights are no longer those of step 1, and must not be saved as such.

@@ -142,7 +142,7 @@ def test_a_run_whose_reward_broke_goes_on_once_it_is_mended(model, unbroken, out
         return varied(reply, task) if not task["prompt"].startswith("task") or next(calls) < 12 else 1 / 0
 
     with pytest.raises(BurnishError, match="ZeroDivisionError"):
-        burnish.train(**small_run(model, reward=breaking), out=out)
+        burnish.train(**small_run(model, reward=breaking), out=out, checkpoint={"best": False})
     assert (burnish.Run(out).status, saved_steps(out)) == ("failed", [2])
     burnish.train(**small_run(model), out=out, resume=True)
     assert outcome(out) == outcome(unbroken)

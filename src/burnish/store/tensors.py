@@ -123,7 +123,7 @@ class _Reader(dcp.FileSystemReader):
         super().__init__(folder)
         self._folder, self.index = folder, read_index(folder)
         tensors: dict[str, Any] = {}
-        chunks = {}
+        chunks: dict[MetadataIndex, Chunk] = {}
         for name, entry in self.index.items():
             parts = [dcp.ChunkStorageMetadata(torch.Size(at.offsets), torch.Size(at.sizes)) for at in entry.chunks]
             properties = TensorProperties(DTYPES[entry.dtype])
