@@ -238,18 +238,19 @@ def test_a_full_disk_at_any_write_of_a_save_loses_no_checkpoint(halfway, log, tm
         assert not list(copy.rglob("*.partial"))
 
 
-def resume_with_a_file_limit(out, size):
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+def resume_with_a_file_limit(out, size, where):
+    """The limit holds from the first change to `where`, since other files of a run may be larger."""
+    before_each_change(out / where, lambda *_: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size)))
     return command("resume", out)
 
 
 @pytest.mark.parametrize(
-    ("finished", "size", "where"), [(False, 4000, "episodes"), (False, 50_000, "checkpoints"), (True, 50_000, "model")]
+    ("finished", "size", "where"), [(False, 1500, "episodes"), (False, 50_000, "checkpoints"), (True, 50_000, "model")]
 )
 def test_a_write_that_the_system_cuts_short_is_a_plain_error(halfway, unbroken, out, log, finished, size, where):
     shutil.copytree(halfway, out)
     assert not finished or command("resume", out) == 0
-    ended = in_process(log, resume_with_a_file_limit, out, size)
+    ended = in_process(log, resume_with_a_file_limit, out, size, where)
     assert ended.status == 2
     assert f"error: {out / where}" in ended.output
     assert "File too large" in ended.output

@@ -9,6 +9,7 @@ import re
 import shutil
 import tarfile
 
+import numpy as np
 import pytest
 import torch
 from safetensors import safe_open
@@ -50,7 +51,7 @@ def sign(checkpoint):
     (checkpoint / "manifest.json").write_text(json.dumps({"step": 2, "sha256": checksums}))
 
 
-def test_a_run_is_written_as_text_and_safetensors_only(model, tmp_path):
+def test_a_run_is_written_as_text_and_plain_arrays_only(model, tmp_path):
     run = burnish.train(**small_run(model, steps=1, method="ppo", lora={"rank": 2}), out=tmp_path)
     saved = files(run.folder / "checkpoints")
     assert len(saved) == 4
@@ -58,9 +59,12 @@ def test_a_run_is_written_as_text_and_safetensors_only(model, tmp_path):
         assert (
             json.loads(content) if name.endswith(".json") else safe_open(tmp_path / "checkpoints" / name, "pt").keys()
         )
-    assert not [
-        name for name, content in files(run.folder).items() if re.match(rb"\x80[\x02-\x05][^\0]|PK\x03", content)
-    ]
+    for name, content in files(run.folder).items():
+        if name.endswith(".npz"):
+            with np.load(tmp_path / name, allow_pickle=False) as arrays:
+                assert dict(arrays)
+        elif not name.endswith(".safetensors"):
+            content.decode()  # A pickle, alone or in torch's archive, is not text.
 
 
 @pytest.mark.parametrize("name", ["rl", "ranks"])
