@@ -1,4 +1,5 @@
 import json
+import resource
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ from burnish.core.tree import build_tree
 from burnish.models.files import ModelFiles
 from burnish.models.writing import write_trained
 from burnish.store import weights
-from tests.runs import command, files, small_run, train_until
+from tests.runs import command, files, in_process, small_run, train_until
 from tests.tiny import END, EOT, save_tiny_model
 from tests.tiny_vision import save_tiny_vision_model
 
@@ -193,3 +194,20 @@ def test_a_process_without_burnish_gets_the_trained_logits(tmp_path, monkeypatch
     with torch.no_grad():
         trained = learnt[0].logits(learnt[0].tier.hidden(build_tree([list(range(20))])))
     torch.testing.assert_close(torch.tensor(json.loads(printed)), trained, rtol=0, atol=1e-4)
+
+
+def export_with_a_file_limit(*words):
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000))
+    return command("export", *words)
+
+
+def test_a_full_disk_is_not_blamed_on_the_model(run, tmp_path):
+    ended = in_process(tmp_path / "log", export_with_a_file_limit, run.folder, tmp_path / "dest", "--dtype", "bf16")
+    assert ended.status == 2
+    assert f"{tmp_path / 'dest'} could not be written" in ended.output
+    assert not list(tmp_path.glob("dest*"))
+
+
+def test_an_evaluation_refuses_a_folder_that_it_would_not_write(run, tmp_path, capsys):
+    assert command("eval", run.folder, "--out", tmp_path / "ev") == 2
+    assert "writes no files" in capsys.readouterr().err

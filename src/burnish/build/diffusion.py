@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from burnish.build.kinds import Job
-from burnish.build.running import Identity, Parts, restarting, run
+from burnish.build.resuming import Identity, ModelMark
+from burnish.build.running import Parts, restarting, run
 from burnish.build.video_learner import find_reward, load_learner, machines
 from burnish.cluster.remote import Spawn
 from burnish.config.diffusion import DiffusionConfig
@@ -33,7 +34,7 @@ from burnish.kernels.meters import Trace, measuring
 from burnish.loop.recorder import Subject
 from burnish.loop.watch import Watch
 from burnish.store import durable
-from burnish.store.chain import check_base
+from burnish.store.chain import check_base, mark_weights
 from burnish.store.checkpoints import Checkpoints
 from burnish.store.folder import RunFolder
 
@@ -43,12 +44,13 @@ _CLIP = re.compile(r"step-(\d{6,})/task-\d+\.mp4")
 
 
 def train(config: DiffusionConfig, job: Job) -> None:
-    files, listed = PipelineFiles.open(config.model, config.video), dict[str, list[Any]]()
+    files, listed = PipelineFiles.open(config.model, config.video, config.commits), dict[str, list[Any]]()
     _check_grad_steps(config, files)
     tasks, held_out = _split(config, files, listed)
     assert tasks is not None
     marks = {"tasks": fingerprint([tasks]), "eval.tasks": fingerprint([held_out] if held_out else [])}
     trained_on = count_trained_on([tasks], [held_out] if held_out else [])
+    config = config.model_copy(update={"commits": {files.name: files.commit} if files.commit else {}})
 
     def train_on(chosen: DiffusionConfig, spawn: Spawn | None) -> None:
         def assemble(compute: Compute, stop: Stop, stack: ExitStack) -> Parts[source.Videos, Any]:
@@ -56,7 +58,9 @@ def train(config: DiffusionConfig, job: Job) -> None:
             drawn = source.VideoSource(tasks, chosen.batch, chosen.seed)
             return Parts(chosen, drawn, source.NoCredit(), learner, _subject(chosen, files, learner, held_out, job))
 
-        run(chosen, Identity(marks, base=str(files.folder()), listed=listed, trained_on=trained_on), job, assemble)
+        base = str(files.folder())
+        models = {"model": ModelMark(files.configs, mark_weights(base), in_use=True)}
+        run(chosen, Identity(marks, base=base, listed=listed, trained_on=trained_on, models=models), job, assemble)
 
     restarting(config, config.cluster.restarts, partial(machines, training=True), train_on)
     if held_out and config.eval.clips and not job.dry:
@@ -65,7 +69,7 @@ def train(config: DiffusionConfig, job: Job) -> None:
 
 def evaluate(config: DiffusionConfig, display: Display) -> Metrics:
     """Clips are written only where `out` names a folder for them, as it does for a run."""
-    files, compute, stop = PipelineFiles.open(config.model, config.video), Compute(), Stop()
+    files, compute, stop = PipelineFiles.open(config.model, config.video, config.commits), Compute(), Stop()
     rest, held_out = _split(config, files, {}, training=False)
     tasks, clips = held_out or rest, config.eval.clips if config.out else 0
     assert tasks is not None
@@ -89,7 +93,7 @@ def write_checkpoint(folder: RunFolder, step: int, destination: Path, adapter: b
             f"This export needs the starting model, which the run gets from the function {config.model}, and an export "
             f"runs no code that a run names. In {folder.config_file}, set model to what that function returns."
         )
-    files = PipelineFiles.open(config.model, config.video)
+    files = PipelineFiles.open(config.model, config.video, config.commits)
     check_base(folder, str(files.folder()))
     network = files.skeletons()[files.trained]
     if config.lora.rank:

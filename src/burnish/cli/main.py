@@ -97,6 +97,11 @@ def _run(command: str, words: list[str]) -> None:
     if len(sources) > 1 or (command == "resume" and not sources):
         extra = f"Unexpected argument {sources[1]}. " if sources else "Name the run. "
         raise BurnishError(f"{extra}Usage: burnish {command} {USAGE[command][0]}")
+    if command == "eval" and "out" in settings and _kind(words) is not kind_of({"kind": "diffusion"}):
+        raise BurnishError(
+            "burnish eval prints its scores and writes no files, so nothing would be in --out. Drop it. "
+            "To keep the scores, send them to a file: burnish eval ... > scores.txt"
+        )
     if command == "resume":
         if "out" in settings:
             raise BurnishError("--out cannot move a run. Copy its folder, and resume the copy.")

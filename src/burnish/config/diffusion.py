@@ -26,6 +26,7 @@ class DiffusionConfig(RunConfig):
 
     CHOSEN: ClassVar[tuple[str, ...]] = (*RunConfig.CHOSEN, "precision")
     MAY_CHANGE: ClassVar[tuple[str, ...]] = ("eval.every", "eval.clips", "learner.", "cluster.")
+    MODELS: ClassVar[tuple[str, ...]] = ("model",)
 
     model: PathText
     """A Wan pipeline in diffusers' format: a hub name, a folder, or a "file.py:function" that gives a folder."""

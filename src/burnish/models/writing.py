@@ -12,6 +12,7 @@ from torch import Tensor
 from burnish.core.errors import BurnishError
 from burnish.core.on_demand import OnDemand
 from burnish.models.files import ModelFiles
+from burnish.store import durable
 from burnish.store.weights import INDEX, write_weights
 
 Change = Callable[[str, Tensor], Tensor]
@@ -37,7 +38,9 @@ def write_trained(
         def keep(name: str, tensor: Tensor) -> None:
             if places[name] not in filled:
                 kept[name] = Path(spool, name)
-                save_file({name: _cast(skeleton, name, change(name, tensor), dtype).contiguous()}, kept[name])
+                changed = _cast(skeleton, name, change(name, tensor), dtype).contiguous()
+                with durable.writing(durable.final_path(folder)):  # or the model that is being read would be blamed
+                    save_file({name: changed}, kept[name])
 
         def read(name: str) -> Tensor:
             if name in given:
