@@ -40,6 +40,7 @@ class Venue:
     door: Door | None = None
     lobby: "Stage | None" = None  # answers the run's shared key, for episodes that claim their calls afterwards
     failed_tools: set[str] = field(default_factory=set)  # whose first traceback has been shown
+    today: date | None = None  # the date that chat templates are given, or None for the day on which an episode starts
 
 
 class Stage:
@@ -53,7 +54,7 @@ class Stage:
         self.closed = False
         self.tool_uses = 0
         self._sample, self._seed, self._own = sample, seed, own
-        self._history, self._today = History(venue.codec, venue.chat.history), date.today()
+        self._history, self._today = History(venue.codec, venue.chat.history), venue.today or date.today()
         self._exchanges: list[Exchange] = []
         self._repeats: Counter[str] = Counter()
         self._refused = 0
