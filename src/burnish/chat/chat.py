@@ -126,9 +126,10 @@ class Chat:
 
     async def _reply(self, turn: Turn) -> tuple[Reply, list[str]]:
         """With what is wrong with each of its malformed calls."""
-        if not all(map(is_message, turn.messages)):
+        seen = self._last.asked.transcript.unchanged(self.messages) if self._last else 0
+        if not all(map(is_message, self.messages[seen:])):
             raise TypeError("chat.messages must hold only messages that each have a role and content")
-        self.messages[:] = map(_with_images_read, self.messages)  # some may have been put there by hand
+        self.messages[seen:] = map(_with_images_read, self.messages[seen:])  # some may have been put there by hand
         self._asked += 1
         seed = derive_seed(self._seed, "call", self._asked)
         if begun := bool(self.messages) and is_begun(self.messages[-1]):

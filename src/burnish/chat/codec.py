@@ -8,8 +8,9 @@ from datetime import date
 from functools import cached_property, partial
 from typing import Any
 
+from burnish.chat.abridged import Abridger
 from burnish.chat.controls import BREAK, Controls
-from burnish.chat.messages import normalised
+from burnish.chat.messages import digest, normalised
 from burnish.chat.reply import END_THINK, THINK, read_reply
 from burnish.chat.template import Said, Template, variables_of
 from burnish.chat.turn import Refused
@@ -39,6 +40,10 @@ class Frame:
     options: Mapping[str, Any] = field(default_factory=dict)
     today: date | None = None
 
+    @cached_property
+    def digest(self) -> str:
+        return digest(self.tools, self.options, self.today)
+
 
 @dataclass(frozen=True)
 class Reading:
@@ -60,6 +65,7 @@ class Codec:
         processor: Processor | None = None,
     ) -> None:
         self._tokenizer, self.stop_ids, self.processor = tokenizer, stop_ids, processor
+        self._template_kwargs = template_kwargs
         self.has_template = bool(tokenizer.chat_template)
         if template_kwargs and not self.has_template:
             raise NoTemplate(
@@ -75,6 +81,10 @@ class Codec:
         self.controls = Controls(tokenizer, processor.reserved_ids if processor else ())
         with_start = tokenizer.encode("a", add_special_tokens=True)
         self.start_ids = with_start[:1] if with_start[0] == tokenizer.bos_token_id else []
+
+    @cached_property
+    def abridger(self) -> Abridger:
+        return Abridger(self._tokenizer.chat_template, self._template_kwargs)
 
     def require_template(self) -> None:
         if not self.has_template:
@@ -94,7 +104,9 @@ class Codec:
 
     def render(self, messages: Sequence[Message], frame: Frame = Frame(), header: bool = True) -> str:
         """With `header`, the prompt for the next reply. Only `encode` can read it, since its texts are escaped."""
-        messages = normalised(messages)
+        return self.render_normalised(normalised(messages), frame, header)
+
+    def render_normalised(self, messages: list[Message], frame: Frame, header: bool = True) -> str:
         if not (pictures := pictures_in(messages)):
             return self._write(messages, frame, header)
         processor = self.require_sight()
@@ -149,11 +161,11 @@ class Codec:
         known, expand = {picture.digest: picture for picture in pictures}, self.require_sight().expand
         ids: list[int] = []
         media, text = list[Placed](), first
-        for digest, following in zip(rest[::2], rest[1::2], strict=True):
-            expansion = expand(known[digest])
+        for mark, following in zip(rest[::2], rest[1::2], strict=True):
+            expansion = expand(known[mark])
             text += expansion.before + self.detokenise([expansion.ids[0]])
             ids[-1:] = self.controls.encode(text, continuing and not media)[:-1]
-            media.append(Placed(len(ids), len(ids) + len(expansion.ids), known[digest]))
+            media.append(Placed(len(ids), len(ids) + len(expansion.ids), known[mark]))
             ids += expansion.ids
             text = self.detokenise(ids[-1:]) + expansion.after + following
         return keyed(ids[:-1] + self.controls.encode(text), media)
@@ -174,7 +186,8 @@ class Codec:
     def read(self, call: Call, prompt: str, prefill: str = "", tools: Sequence[Schema] = ()) -> Reading:
         """With no stop token, stop string or control token, and with the reasoning and the calls set apart."""
         special, ids = self.controls.special, call.sampled_ids[: -1 if call.stop_reason == "token" else None]
-        ids = [id_ for id_ in ids if id_ not in special or self._is_markup(special[id_])]
+        if not special.keys().isdisjoint(ids):
+            ids = [id_ for id_ in ids if id_ not in special or self._is_markup(special[id_])]
         own = self._continuation(call, ids) if prefill or not self.has_template else self.detokenise(ids)
         cut, stop = min(((own.index(stop), stop) for stop in call.sampling.stop if stop in own), default=(None, ""))
         written = prefill.replace(BREAK, "") + own[:cut]
@@ -190,7 +203,7 @@ class Codec:
 
     def _continuation(self, call: Call, ids: list[int]) -> str:
         # Some tokenizers drop the space that opens a text, which here would join the reply to the prompt's last word.
-        anchor = call.context_ids[-1:]
+        anchor = (call.new_ids or call.context_ids)[-1:]
         before, together = self.detokenise(anchor), self.detokenise(anchor + ids)
         return together.removeprefix(before) if together.startswith(before) else self.detokenise(ids)
 

@@ -5,14 +5,18 @@ No gradient rests on any of this: a call records the ids that it really saw. A f
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
+from burnish.chat.abridged import Outline
 from burnish.chat.codec import MARKS, Codec, Frame, Reading
 from burnish.chat.controls import BREAK
 from burnish.chat.messages import digest, identity, without_reasoning
 from burnish.chat.reply import END_THINK
-from burnish.chat.splice import Unspliceable, follow_the_reply, splice
+from burnish.chat.splice import Unspliceable, bridge, follow_the_reply, plain_bridge, without_stop
+from burnish.chat.transcript import Transcript
+from burnish.chat.turn import Refused
 from burnish.core.errors import BurnishError
 from burnish.core.parts import pictures_in
 from burnish.core.records import Call, Message, shared_length
@@ -31,15 +35,26 @@ class NotExtended(BurnishError):
     """The history branched, and chat.history is strict."""
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Asked:
-    messages: list[Message]  # normalised
+    transcript: Transcript
     frame: Frame
-    prompt: str  # as the template writes them
+    codec: Codec
+    outline: Outline | None = None  # of the messages, once they have been abridged
+
+    @property
+    def messages(self) -> list[Message]:
+        return self.transcript.messages
+
+    @cached_property
+    def prompt(self) -> str:
+        """All of the messages, as the template writes them. A turn that extends the last one seldom needs this."""
+        return self.codec.render_normalised(self.messages, self.frame)
 
     @property
     def last_reply(self) -> int | None:
-        return max((at for at, message in enumerate(self.messages) if message["role"] == "assistant"), default=None)
+        places = reversed(range(len(self.messages)))
+        return next((at for at in places if self.messages[at]["role"] == "assistant"), None)
 
 
 @dataclass(eq=False)
@@ -71,6 +86,27 @@ class Context:
     fork: str | None = None
     notes: tuple[str, ...] = ()  # to be counted
     error: NotExtended | None = None  # if a reply is sampled from it
+    shared: int | None = None  # how many of the ids are the parent's, if that is known
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """A conversation, whole or abridged, that goes on after the reply of an earlier exchange."""
+
+    messages: list[Message]
+    at: int  # the place of that reply
+    frame: Frame
+    before: str  # the prompt of the messages before it
+    prompt: str  # of all
+
+
+@dataclass(frozen=True)
+class Shortcut:
+    """How a turn extends an earlier one, as found from an abridgement of its messages."""
+
+    parent: Exchange
+    abridged: Rendered
+    bridge: str
 
 
 class History:
@@ -78,25 +114,44 @@ class History:
         self._codec, self._mode = codec, mode
         self._unsaid = set(codec.controls.special.values()) - {END_THINK}
         self._by_messages: defaultdict[str, list[Exchange]] = defaultdict(list)
+        self._latest: tuple[Call | None, list[int]] = None, []  # a call, and its whole context
 
-    def add(self, exchange: Exchange) -> None:
-        self._by_messages[identity(exchange.asked.messages)].append(exchange)
+    def add(self, exchange: Exchange, context_keys: list[int]) -> None:
+        self._by_messages[exchange.asked.transcript.identity()].append(exchange)
+        self._latest = exchange.call, context_keys
 
-    def context(self, asked: Asked, hints: Hints) -> Context:
+    def shortcut(self, asked: Asked, hints: Hints) -> Shortcut | None:
+        """Return how a turn extends an earlier one, unless it takes the whole conversation to tell."""
         at = asked.last_reply
         parent, cause = self._parent(asked, at, hints)
+        if at is None or parent is None or cause or not self._codec.abridger.usable(asked.frame.options):
+            return None
+        outline, shape = self._outline(asked, at, parent)
+        return self._abridged(asked, at, parent, outline) if self._codec.abridger.trusts(shape) else None
+
+    def context(self, asked: Asked, hints: Hints, shortcut: Shortcut | None = None) -> Context:
+        if shortcut is not None:
+            return self._extended(shortcut.abridged, shortcut.parent, shortcut.bridge)
+        at = asked.last_reply
+        parent, cause = self._parent(asked, at, hints)
+        continues = not cause
         if at is not None and (parent or hints.previous):
             in_order = follow_the_reply(self._codec, asked.frame, asked.messages, at)
             cause = cause or (None if in_order else "template")
-        if at is not None and parent is not None and not (cause := cause or self._rewritten(asked, at, parent)):
+        if at is not None and parent is not None and continues:
+            whole, text = Rendered(asked.messages, at, asked.frame, parent.asked.prompt, asked.prompt), None
             try:
-                return self._extended(asked, at, parent)
+                if not (cause := cause or self._rewritten(whole, parent)):
+                    text = bridge(self._codec, asked.frame, asked.messages, at, parent.call)
             except Unspliceable:
                 if self._mode != "template":
                     raise
                 cause = "template"
-        before = parent or hints.previous
-        repeated = parent is None and any(each.asked == asked for each in self._by_messages[identity(asked.messages)])
+            self._check_abridgement(asked, at, parent, text)
+            if text is not None:
+                return self._extended(whole, parent, text)
+        before, alike = parent or hints.previous, self._by_messages[asked.transcript.identity()]
+        repeated = parent is None and any(each.asked.frame.digest == asked.frame.digest for each in alike)
         if repeated or (before is None and hints.sampled_ids is None):
             cause = None
         error = (
@@ -104,44 +159,74 @@ class History:
         )
         return Context(self._codec.encode(asked.prompt, pictures_in(asked.messages)), parent, cause, error=error)
 
+    def _outline(self, asked: Asked, at: int, parent: Exchange) -> tuple[Outline, Hashable]:
+        """Give `asked` its outline. Return that of the turns before its last, and the shape of its abridgement."""
+        abridger, turn = self._codec.abridger, asked.messages[at:]
+        outline, kind = parent.asked.outline or abridger.outline(asked.messages[:at]), abridger.kind(turn)
+        asked.outline = outline.after(kind, turn)
+        return outline, (self._mode, asked.frame.digest, abridger.shape(outline, kind))
+
+    def _abridged(self, asked: Asked, at: int, parent: Exchange, outline: Outline) -> Shortcut | None:
+        """Return None if the abridgement does not extend the parent, for which only the whole can give the cause."""
+        codec, frame, earlier = self._codec, asked.frame, outline.messages
+        messages = earlier + asked.messages[at:]
+        try:
+            before = outline.prompt or codec.render_normalised(earlier, frame)
+            rendered = Rendered(messages, len(earlier), frame, before, codec.render_normalised(messages, frame))
+            if asked.outline is not None and asked.outline.has_messages_of(outline):
+                asked.outline.prompt = before
+            text = plain_bridge(codec, before, rendered.prompt, parent.call, parent.reading)
+            if text is None and not self._rewritten(rendered, parent):
+                text = bridge(codec, frame, messages, len(earlier), parent.call)
+        except Refused:
+            return None
+        return None if text is None else Shortcut(parent, rendered, text)
+
+    def _check_abridgement(self, asked: Asked, at: int, parent: Exchange, text: str | None) -> None:
+        """Compare the bridge of the whole conversation, or its lack of one, with what an abridgement gives."""
+        abridger = self._codec.abridger
+        if abridger.usable(asked.frame.options):
+            outline, shape = self._outline(asked, at, parent)
+            if not abridger.trusts(shape) and (shortcut := self._abridged(asked, at, parent, outline)):
+                abridger.checked(shape, agreed=shortcut.bridge == text)
+
     def _parent(self, asked: Asked, at: int | None, hints: Hints) -> tuple[Exchange | None, str | None]:
         """The exchange that gave the last reply; and if that cannot be extended, why."""
         if at is None:
             return None, "restart"
         echo = asked.messages[at]
-        found = [each for each in self._by_messages[identity(asked.messages[:at])] if _echoes(echo, each.message)]
+        found = [each for each in self._by_messages[asked.transcript.identity(at)] if _echoes(echo, each.message)]
         if not found:
             return None, "reasoning" if _only_reasoning_went(asked.messages, hints.previous) else "edit"
         found = [each for each in found if each.message == echo] or found
         found = [each for each in found if hints.own and each is hints.previous] or found
         found = [each for each in found if each.call.sampled_ids == hints.sampled_ids] or found
-        frame = digest(vars(asked.frame))
-        same_frame = [each for each in found if digest(vars(each.asked.frame)) == frame]
+        same_frame = [each for each in found if each.asked.frame.digest == asked.frame.digest]
         if not same_frame:
             return found[-1], "frame"
-        if len({digest(each.call.context_ids, each.call.sampled_ids) for each in same_frame}) > 1:
+        if same_frame[1:] and len({digest(each.call.context_ids, each.call.sampled_ids) for each in same_frame}) > 1:
             return same_frame[-1], "ambiguous"
         # Many clients have no field for reasoning, so leaving it out is an edit only for one that was given it.
         dropped = same_frame[-1].message != echo and (hints.own or self._mode != "keep")
         return same_frame[-1], "reasoning" if dropped else None
 
-    def _rewritten(self, asked: Asked, at: int, parent: Exchange) -> str | None:
+    def _rewritten(self, asked: Rendered, parent: Exchange) -> str | None:
         """Whether the template, as deployed, would show the model other than what it saw and wrote.
 
         White space and the spelling of a call's arguments do not count, since no parser gives those back.
         """
         if self._mode == "keep":
             return None
-        said, now = parent.reading.said, self._words(asked.prompt)
-        before, written = self._words(parent.asked.prompt), self._words(parent.reading.written)
+        said, now, at = parent.reading.said, self._words(asked.prompt), asked.at
+        before, written = self._words(asked.before), self._words(parent.reading.written)
         if not said.calls:
-            kept = asked.prompt.startswith(parent.asked.prompt) and now.startswith(before + written)
+            kept = asked.prompt.startswith(asked.before) and now.startswith(before + written)
         else:
             # With no results, so that nothing in those can pass for the reply.
             emptied = [*asked.messages[: at + 1], *(message | {"content": "."} for message in asked.messages[at + 1 :])]
             reply = self._words(self._codec.render(emptied, asked.frame)).removeprefix(before)
             opened = END_THINK in reply.rpartition(self._words(said.calls[0][0]))[0]
-            kept = asked.prompt.startswith(parent.asked.prompt) and opened == (END_THINK in written)
+            kept = asked.prompt.startswith(asked.before) and opened == (END_THINK in written)
             kept &= self._words(said.reasoning) in reply and self._words(said.text) in reply
         thoughts = (self._words(str(message.get("reasoning_content", ""))) for message in asked.messages)
         return None if kept else "template" if all(thought in now for thought in thoughts) else "reasoning"
@@ -150,14 +235,16 @@ class History:
         text = self._codec.controls.pattern.sub(lambda m: "" if m[0] in self._unsaid else m[0], text.replace(BREAK, ""))
         return re.sub(r"\s+", "", text)
 
-    def _extended(self, asked: Asked, at: int, parent: Exchange) -> Context:
-        call = parent.call
-        ids = splice(self._codec, asked.frame, asked.messages, at, call)
-        before = call.context_keys + call.sampled_ids
+    def _extended(self, asked: Rendered, parent: Exchange, text: str) -> Context:
+        """Return the parent's context, then the ids that it sampled, and then those of the bridge `text`."""
+        codec, call = self._codec, parent.call
+        before = self._latest[1] if call is self._latest[0] else call.context_keys
+        new = without_stop(codec, call) + codec.encode(text, pictures_in(asked.messages), continuing=True)
         notes = ("unclosed_reasoning",) * parent.reading.said.unclosed
-        notes += ("restored_reasoning",) * (parent.message != asked.messages[at])
-        swapped = shared_length(ids, before) < len(before) and self._codec.has_template
-        return Context(ids, parent, "stop_token" if swapped else None, notes)
+        notes += ("restored_reasoning",) * (parent.message != asked.messages[asked.at])
+        kept = shared_length(new, call.sampled_ids)
+        swapped = kept < len(call.sampled_ids) and codec.has_template
+        return Context(before + new, parent, "stop_token" if swapped else None, notes, shared=len(before) + kept)
 
     def _difference(self, before: Exchange, asked: Asked, cause: str) -> str:
         texts = before.asked.prompt + before.reading.written, asked.prompt
@@ -172,6 +259,8 @@ class History:
 
 
 def _echoes(echo: Message, reply: Message) -> bool:
+    if echo == reply and "tool_calls" not in reply:  # Only a call's arguments hold numbers, which == may confuse.
+        return True
     return identity([echo]) in (identity([reply]), identity([without_reasoning(reply)]))
 
 

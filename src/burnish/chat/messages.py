@@ -5,7 +5,8 @@ import copy
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from burnish.chat.controls import BREAK
@@ -18,12 +19,15 @@ TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_prob
 _UNSAID = (*TOKEN_FIELDS, "cache_control")
 
 
-def normalised(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """Copies, with null as empty, text parts joined, arguments parsed, and each result named after its call."""
-    names: dict[Any, str] = {}
-    result = []
+def normalised(messages: Sequence[Mapping[str, Any]], earlier: Sequence[Message] = ()) -> list[Message]:
+    """Copies, with null as empty, text parts joined, arguments parsed, and each result named after its call.
+
+    That call may be among the `earlier` messages, which are normalised already.
+    """
+    result: list[Message] = []
     for given in messages:
-        message = copy.deepcopy({key: value for key, value in given.items() if key not in _UNSAID})
+        said = ((key, value) for key, value in given.items() if key not in _UNSAID)
+        message = {key: value if type(value) is str else copy.deepcopy(value) for key, value in said}
         content = message.get("content")
         if content is None or (isinstance(content, list) and all(map(is_text_part, content))):
             message["content"] = text_of(message)
@@ -34,13 +38,21 @@ def normalised(messages: Sequence[Mapping[str, Any]]) -> list[Message]:
                 message.pop(key, None)
         if "tool_calls" in message:
             message["tool_calls"] = list(map(_call, message["tool_calls"]))
-            names |= {call.get("id"): call["function"]["name"] for call in message["tool_calls"] if "function" in call}
             if content is None and any("function" not in call for call in message["tool_calls"]):
                 message["content"] = None  # a message in the template's own form reaches it as it was
-        if message.get("role") == "tool" and not message.get("name") and message.get("tool_call_id") in names:
-            message["name"] = names[message.get("tool_call_id")]
         result.append(message)
+        if message.get("role") == "tool" and not message.get("name"):
+            message |= _name_of(message.get("tool_call_id"), chain(reversed(result), reversed(earlier)))
     return result
+
+
+def _name_of(call_id: Any, latest_first: Iterable[Message]) -> dict[str, str]:
+    """Return the `name` field for the result of the latest call with this id, or nothing if there is no such call."""
+    for message in latest_first:
+        for call in reversed(message.get("tool_calls", ())):
+            if "function" in call and call.get("id") == call_id:
+                return {"name": call["function"]["name"]}
+    return {}
 
 
 def _call(call: Any) -> dict[str, Any]:

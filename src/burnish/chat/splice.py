@@ -8,9 +8,8 @@ import re
 import secrets
 from collections.abc import Sequence
 
-from burnish.chat.codec import Codec, Frame
+from burnish.chat.codec import Codec, Frame, Reading
 from burnish.chat.turn import Refused
-from burnish.core.parts import pictures_in
 from burnish.core.records import Call, Message, shared_length
 
 MARK = f"m{secrets.token_hex(6)}"
@@ -21,18 +20,37 @@ class Unspliceable(Refused):
     """The template does not write a reply exactly once."""
 
 
-def splice(codec: Codec, frame: Frame, messages: Sequence[Message], at: int, call: Call) -> list[int]:
-    """The `keyed` context for the reply to these messages, of which number `at` is what the call sampled."""
+def bridge(codec: Codec, frame: Frame, messages: Sequence[Message], at: int, call: Call) -> str:
+    """Return the text between what the call sampled, which is message number `at`, and the reply to these messages."""
     history, new = [*messages[:at], _stand_in(codec, messages[at])], messages[at + 1 :]
     calls = "tool_calls" in history[-1]
     tail = _after_mark(codec.render([*history, *new], frame))
     final = _units(codec, _after_mark(codec.render(history, frame, header=False)))
     closing = final[: shared_length(final, _units(codec, tail))]
-    sampled, stopped = call.sampled_ids, call.sampled_ids[-1] in codec.stop_ids
-    body = sampled[:-1] if stopped else sampled
-    bridge = tail.removeprefix(_written(codec, closing, body, calls, codec.detokenise(sampled[len(body) :])))
-    # Either the bridge begins with the stop token that was sampled, or that one is left as a branch of its own.
-    return call.context_keys + body + codec.encode(bridge, pictures_in(messages), continuing=True)
+    body = without_stop(codec, call)
+    return tail.removeprefix(_written(codec, closing, body, calls, codec.detokenise(call.sampled_ids[len(body) :])))
+
+
+def plain_bridge(codec: Codec, before: str, prompt: str, call: Call, reading: Reading) -> str | None:
+    """Return the bridge with no more rendering, if the template wrote the reply to the letter and then closed it.
+
+    `before` is the prompt of the call, and `prompt` the one that follows it.
+    """
+    if not prompt.startswith(said := before + reading.written):
+        return None
+    closer, last = codec.controls.pattern.match(prompt, len(said)), call.sampled_ids[-1]
+    if closer is None or reading.stop_string is not None:
+        return None
+    if last in codec.stop_ids:
+        closed = closer[0] == codec.controls.special.get(last)
+    else:
+        closed = not reading.said.calls and codec.controls.special.keys().isdisjoint(call.sampled_ids[-CLOSING_TOKENS:])
+    return prompt[len(said) :] if closed else None
+
+
+def without_stop(codec: Codec, call: Call) -> list[int]:
+    """Either the bridge begins with the stop token that was sampled, or that one is left as a branch of its own."""
+    return call.sampled_ids[:-1] if call.sampled_ids[-1] in codec.stop_ids else call.sampled_ids
 
 
 def follow_the_reply(codec: Codec, frame: Frame, messages: Sequence[Message], at: int) -> bool:

@@ -12,9 +12,10 @@ from typing import Any
 from burnish.chat.codec import Codec, Frame, Reading
 from burnish.chat.history import Asked, Exchange, Hints, History, branches
 from burnish.chat.limits import Limits
-from burnish.chat.messages import identity, normalised, not_yet_opened
+from burnish.chat.messages import normalised, not_yet_opened
 from burnish.chat.reply import Reply
 from burnish.chat.settings import ChatSettings
+from burnish.chat.transcript import Transcript
 from burnish.chat.turn import Access, Answer, Door, Refused, Turn
 from burnish.core.errors import BurnishError
 from burnish.core.media import unkeyed
@@ -58,6 +59,7 @@ class Stage:
         self._exchanges: list[Exchange] = []
         self._repeats: Counter[str] = Counter()
         self._refused = 0
+        self._transcript, self._frame = Transcript(), Frame()  # of the latest turn
         self._loop, self._lock = asyncio.get_running_loop(), threading.Lock()
         self.keys: dict[bool, Access] = {}  # by whether the calls under each are trained
 
@@ -91,7 +93,7 @@ class Stage:
         if self._exchanges:
             episode.messages = episode.messages or self._exchanges[-1].conversation
             try:
-                shown = normalised(episode.messages)
+                shown = self._transcript.updated(episode.messages).messages
             except (Refused, AttributeError, TypeError):  # the environment left something else there
                 shown = []
             episode.branches = branches(self._exchanges, shown)
@@ -106,7 +108,8 @@ class Stage:
 
     async def answer(self, turn: Turn, trained: bool = True) -> Answer:
         """For an outside agent. Its randomness is keyed by what it asks, since its requests come in any order."""
-        key = identity(normalised(turn.messages))
+        self._transcript = self._transcript.updated(turn.messages)
+        key = self._transcript.identity()
         self._repeats[key] += 1
         replies = (message for message in reversed(turn.messages) if message.get("role") == "assistant")
         previous = self._exchanges[-1] if self._exchanges and self._own else None
@@ -120,16 +123,16 @@ class Stage:
         self, turn: Turn, seed: int, hints: Hints, trained: bool = True
     ) -> tuple[Answer, Exchange | None]:
         codec, sampling = self.venue.codec, self.venue.rollout.sampling
-        messages = normalised(turn.messages)
-        options = {**getattr(self.episode.task, "template_kwargs", {}), **turn.options}
-        frame = Frame(*deepcopy((list(turn.tools), options)), self._today)
-        asked = Asked(messages, frame, codec.render(messages, frame))
-        if (least := codec.fewest_tokens(asked.prompt)) > self.limits.window:  # which is not worth tokenising
+        asked = self._asked(turn, hints)
+        shortcut = self._history.shortcut(asked, hints)
+        prompt = shortcut.abridged.prompt if shortcut else asked.prompt  # which end alike
+        if (least := codec.fewest_tokens(prompt)) > self.limits.window:  # which is not worth tokenising
             await self.limits.allow(least, 1)
             return self._refuse(least), None
-        context = self._history.context(asked, hints)
-        prefill = self._prefill(turn, asked.prompt)
-        ids, media = unkeyed(context.ids + codec.controls.encode(prefill, continuing=True) if prefill else context.ids)
+        context = self._history.context(asked, hints, shortcut)
+        prefill = self._prefill(turn, prompt)
+        keys = context.ids + codec.controls.encode(prefill, continuing=True) if prefill else context.ids
+        ids, media = (keys, ()) if codec.processor is None else unkeyed(keys)
         if not ids:
             raise Refused("The prompt is empty, so the model has nothing to continue. Give it some text.")
         allowed = await self.limits.allow(len(ids), turn.max_tokens or sampling.max_tokens)
@@ -140,12 +143,12 @@ class Stage:
         sampling = replace(sampling, max_tokens=allowed, stop=sampling.stop + turn.stop)
         call = await self._call(Request(ids, sampling, seed, media=media))
         call.trained, call.fork, call.media = trained, context.fork, media
-        reading = codec.read(call, asked.prompt, prefill, turn.tools if turn.may_call else ())
+        reading = codec.read(call, prompt, prefill, turn.tools if turn.may_call else ())
         exchange = Exchange(asked, call, reading, _as_message(reading, seed), Counter(context.notes))
         if turn.tools:
             exchange.counts.update(tool_calls=len(reading.said.calls), malformed_calls=len(reading.said.malformed))
-        self._history.add(exchange)
-        self._record(exchange, context.parent or hints.previous)
+        self._history.add(exchange, keys)
+        self._record(exchange, context.parent or hints.previous, context.shared)
         reply = Reply(reading.said.text, reading.said.reasoning, call, reading.whole)
         message, copy = normalised([exchange.message] * 2)
         reply.tool_calls = copy.get("tool_calls", [])
@@ -160,6 +163,15 @@ class Stage:
                 self._record(exchange, self._exchanges[-1] if self._exchanges else None)
                 return True
         return False
+
+    def _asked(self, turn: Turn, hints: Hints) -> Asked:
+        """Copy what the turn holds, apart from what an earlier one held too."""
+        earlier = hints.previous.asked.transcript if hints.own and hints.previous else self._transcript
+        self._transcript = earlier.updated(turn.messages)
+        options = {**getattr(self.episode.task, "template_kwargs", {}), **turn.options}
+        if Frame(list(turn.tools), options, self._today).digest != self._frame.digest:
+            self._frame = Frame(*deepcopy((list(turn.tools), options)), self._today)
+        return Asked(self._transcript, self._frame, self.venue.codec)
 
     def _prefill(self, turn: Turn, prompt: str) -> str:
         codec = self.venue.codec
@@ -180,11 +192,11 @@ class Stage:
             self.limits.spent += len(call.sampled_ids)
         return call
 
-    def _record(self, exchange: Exchange, earlier: Exchange | None) -> None:
+    def _record(self, exchange: Exchange, earlier: Exchange | None, shared: int | None = None) -> None:
         self._exchanges.append(exchange)
         if self._own:
             if earlier is not None:
-                exchange.call.follow(earlier.call)
+                exchange.call.follow(earlier.call, shared)
             self.episode.calls.append(exchange.call)
             self.count(**exchange.counts)
             if exchange.call.stop_reason == "length":

@@ -15,6 +15,7 @@ Task = dict[str, Any]
 Metrics = dict[str, float]
 Outcome = Literal["finished", "truncated", "failed"]
 StopReason = Literal["token", "string", "length"]
+_BLOCK = 256
 LEFT_OUT = ("straggler", "unclaimed")
 TEXT_TYPES, TEXT_KEYS = ("text", "input_text", "output_text"), ("text", "value", "content")  # of a part of a message
 
@@ -97,20 +98,29 @@ class Call:
         """Exactly the ids that the sampler saw before the reply."""
         pieces, call, needed = [self.new_ids], self.parent, self.shared
         while call is not None and needed:
-            pieces.append((call.new_ids + call.sampled_ids)[: max(needed - call.shared, 0)])
+            if needed > call.shared:
+                pieces.append((call.new_ids + call.sampled_ids)[: needed - call.shared])
             needed, call = min(needed, call.shared), call.parent
-        return [token for piece in reversed(pieces) for token in piece]
+        ids: list[int] = []
+        for piece in reversed(pieces):
+            ids += piece
+        return ids
+
+    @property
+    def context_length(self) -> int:
+        return self.shared + len(self.new_ids)
 
     @property
     def context_keys(self) -> list[int]:
         """The context's ids, told apart by their pictures."""
-        return keyed(self.context_ids, self.media)
+        return keyed(self.context_ids, self.media) if self.media else self.context_ids
 
-    def follow(self, parent: Call) -> None:
-        """Store this call's context as a continuation of an earlier call."""
-        context = self.context_ids
-        self.shared = shared_length(self.context_keys, parent.context_keys + parent.sampled_ids)
-        self.parent, self.new_ids = parent, context[self.shared :]
+    def follow(self, parent: Call, shared: int | None = None) -> None:
+        """Store this call's context as a continuation of an earlier call, of which it begins with `shared` ids."""
+        if shared is None:
+            shared = shared_length(self.context_keys, parent.context_keys + parent.sampled_ids)
+        context = self.new_ids if self.parent is None else self.context_ids
+        self.parent, self.shared, self.new_ids = parent, shared, context[shared:]
 
 
 @dataclass(eq=False)
@@ -179,8 +189,11 @@ class Group:
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
     """The length of the longest common prefix."""
-    mismatches = (index for index, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
-    return next(mismatches, min(len(first), len(second)))
+    start, length = 0, min(len(first), len(second))
+    # Equal blocks are passed over whole, which is many times as fast as an item at a time.
+    while start < length and first[start : (end := min(start + _BLOCK, length))] == second[start:end]:
+        start = end
+    return next((index for index in range(start, length) if first[index] != second[index]), length)
 
 
 def as_conversation(prompt: Any) -> list[Message]:

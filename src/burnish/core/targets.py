@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -83,5 +84,5 @@ def sampled_targets(episodes: Sequence[Episode], groups: Array | None = None) ->
         position=np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths),
         weight=np.array([not episode.dropped for episode in episodes], dtype=np.float64)[owner],
         advantage=np.zeros(lengths.sum()),
-        sampler_logp=np.array([logp for call in calls for logp in call.sampler_logp], dtype=np.float64),
+        sampler_logp=np.fromiter(chain.from_iterable(call.sampler_logp for call in calls), np.float64),
     )

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 
 from burnish.core.media import Placed, unkeyed
-from burnish.core.records import Call, shared_length
+from burnish.core.records import Call, Metrics, shared_length
 from burnish.core.targets import Array, Targets
 
 
@@ -41,22 +42,21 @@ class Batch:
 
 def build_tree(sequences: Sequence[list[int]]) -> Tree:
     """Merge sequences of keys wherever they share a prefix. Sorted, each shares most with the one before it."""
-    ids: list[int] = []
-    depth: list[int] = []
-    paths = [np.empty(0, dtype=np.int64)] * len(sequences)
+    keys: list[int] = []
+    path = np.empty(0, dtype=np.int64)
+    paths, depth = [path] * len(sequences), [path]
     end = np.empty(sum(map(len, sequences)), dtype=np.int64)
     previous: list[int] = []
-    path = np.empty(0, dtype=np.int64)
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[index]
         shared = shared_length(previous, sequence)
-        path = np.concatenate([path[:shared], np.arange(len(ids), len(ids) + len(sequence) - shared)])
-        ids += sequence[shared:]
-        depth += range(shared, len(sequence))
-        end[path] = len(ids)
+        path = np.concatenate([path[:shared], np.arange(len(keys), len(keys) + len(sequence) - shared)])
+        keys += sequence[shared:]
+        depth.append(np.arange(shared, len(sequence)))
+        end[path] = len(keys)
         paths[index], previous = path, sequence
-    ids, media = unkeyed(ids)
-    return Tree(np.array(ids, dtype=np.int64), np.array(depth, dtype=np.int64), end[: len(ids)], paths, media)
+    ids, media = unkeyed(keys)
+    return Tree(np.fromiter(ids, np.int64, len(ids)), np.concatenate(depth), end[: len(ids)], paths, media)
 
 
 def input_ids(call: Call) -> list[int]:
@@ -64,14 +64,48 @@ def input_ids(call: Call) -> list[int]:
     return call.context_keys + call.sampled_ids[:-1]
 
 
+def input_length(call: Call) -> int:
+    return call.context_length + max(len(call.sampled_ids) - 1, 0)
+
+
+def covering(calls: Sequence[Call]) -> tuple[list[list[int]], list[int]]:
+    """Return sequences that begin with the `input_ids` of every call, and for each call the number of its sequence.
+
+    A call that a later one continues needs no sequence of its own, so a conversation is read once, and not once a turn.
+    """
+    sequences: list[list[int]] = []
+    numbers: dict[Call, int] = {}
+    for last in reversed(calls):
+        if last not in numbers:
+            numbers[last] = len(sequences)
+            call, shared = last.parent, last.shared
+            while call is not None and call not in numbers:
+                if input_length(call) <= shared:
+                    numbers[call] = len(sequences)
+                call, shared = call.parent, min(shared, call.shared)
+            sequences.append(input_ids(last))
+    return sequences, [numbers[call] for call in calls]
+
+
+def tree_sizes(calls: Sequence[Call]) -> Metrics:
+    """Return the rows of the calls' tree, and the rows that they would take with one sequence for each."""
+    sequences = sorted(covering(calls)[0])
+    unique = sum(map(len, sequences)) - sum(map(shared_length, sequences, sequences[1:]))
+    total = sum(map(input_length, calls))
+    return {"unique_tokens": unique, "total_tokens": total, "unique_share": unique / max(total, 1)}
+
+
 def pack(targets: Targets[Array]) -> Batch:
     """The tree of the calls that these targets belong to."""
     numbers, own = np.unique(targets.call, return_inverse=True)
     calls = [targets.calls[number] for number in numbers.tolist()]
-    tree, lengths = build_tree(list(map(input_ids, calls))), [len(call.sampled_ids) for call in calls]
+    (sequences, within), lengths = covering(calls), [len(call.sampled_ids) for call in calls]
+    tree = build_tree(sequences)
+    paths = [tree.paths[number][: input_length(call)] for number, call in zip(within, calls, strict=True)]
+    tree = replace(tree, paths=paths)
     place = (np.cumsum(lengths) - lengths)[own] + targets.position  # among all of these calls' sampled tokens
     rows = np.concatenate([path[len(path) - length :] for path, length in zip(tree.paths, lengths, strict=True)])
-    labels = np.concatenate([call.sampled_ids for call in calls])
+    labels = np.fromiter(chain.from_iterable(call.sampled_ids for call in calls), np.int64, sum(lengths))
     temperature = np.array([call.sampling.temperature for call in calls])
     return Batch(tree, rows[place], labels[place], temperature[own], _kept_ids(calls, place))
 

@@ -15,7 +15,7 @@ from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
 from burnish.core.targets import Array, Scores, Targets
 from burnish.core.threads import Compute, Stop
-from burnish.core.tree import build_tree, input_ids
+from burnish.core.tree import tree_sizes
 from burnish.kernels.shards import local
 from burnish.learner.marks import LOGP, accumulated, marks_of, note_on_calls, unmarked
 from burnish.learner.optimiser import Optimiser, Part
@@ -134,7 +134,7 @@ class TreeLearner:
         return means | {
             "lr": rate,
             "trained_tokens": int(targets.eligible.sum()),
-            **_tree_sizes([input_ids(call) for call in targets.calls]),
+            **tree_sizes(targets.calls),
         }
 
     def _start_of_later_rows(self, targets: Targets[Array], plan: list[Array]) -> Array | None:
@@ -209,8 +209,3 @@ def _tally(figures: list[tuple[str, Tensor]], marked: list[tuple[Array, Tensor]]
 def _joined(one: Tally, other: Tally) -> Tally:
     sums = {name: one[1].get(name, 0) + other[1].get(name, 0) for name in one[1] | other[1]}
     return one[0] + other[0], sums, np.fmax(one[2], other[2])
-
-
-def _tree_sizes(rows: list[list[int]]) -> Metrics:
-    unique, total = len(build_tree(rows).ids), sum(map(len, rows))
-    return {"unique_tokens": unique, "total_tokens": total, "unique_share": unique / max(total, 1)}

@@ -8,7 +8,7 @@ import numpy as np
 
 from burnish.core.records import shared_length
 from burnish.core.targets import Array, Targets
-from burnish.core.tree import input_ids
+from burnish.core.tree import covering, input_length
 
 READ_AGAIN = 0.05
 EVEN_ENOUGH = 0.02
@@ -37,13 +37,14 @@ def micro_batches(
     held: list[list[int]] = []
     tokens = 0
     for episode in targets.episode_rows():
-        sequences = [input_ids(targets.calls[number]) for number in np.unique(targets.call[episode])]
-        added = _add(held, sequences, shares_prefixes)
-        again = _add([], sequences, shares_prefixes) - added
+        calls = [targets.calls[number] for number in np.unique(targets.call[episode]).tolist()]
+        sequences = covering(calls)[0] if shares_prefixes else []
+        alone = _add([], sequences) if shares_prefixes else sum(map(input_length, calls))
+        added = _add(held, sequences) if shares_prefixes else alone
+        again = alone - added
         if rows and (tokens + added > budget or (tokens >= saturating and again <= READ_AGAIN * tokens)):
             yield np.concatenate(rows), tokens
-            rows, held, tokens = [], [], 0
-            added = _add(held, sequences, shares_prefixes)
+            rows, held, tokens, added = [], sorted(sequences), 0, alone
         rows.append(episode)
         tokens += added
     if rows:
@@ -70,10 +71,8 @@ def deal(targets: Targets[Array], budget: int, shares_prefixes: bool, ranks: int
     return rounds
 
 
-def _add(held: list[list[int]], sequences: list[list[int]], shares_prefixes: bool) -> int:
+def _add(held: list[list[int]], sequences: list[list[int]]) -> int:
     """Put sequences into a sorted list, and count the rows by which its tree grows."""
-    if not shares_prefixes:
-        return sum(map(len, sequences))
     added = 0
     for sequence in sequences:
         place = bisect.bisect(held, sequence)
