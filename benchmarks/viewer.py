@@ -21,6 +21,7 @@ from playwright.sync_api import sync_playwright
 
 from burnish.store import durable
 from burnish.store.folder import RunFolder, read_lines
+from burnish.store.steps import calls_file
 
 QUIET = ["--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-component-update"]
 
@@ -30,6 +31,8 @@ def enlarge(source: RunFolder, copy: RunFolder, wanted: int) -> str:
     rows, count = [], 0
     for step, row in enumerate(itertools.cycle(read_lines(source.metrics_file)), 1):
         shutil.copyfile(source.episodes_file(row["step"]), copy.episodes_file(step))
+        if (calls := calls_file(source.episodes_file(row["step"]))).is_file():
+            shutil.copyfile(calls, calls_file(copy.episodes_file(step)))
         rows.append(row | {"step": step})
         if (count := count + row["episodes"]) >= wanted:
             break

@@ -7,9 +7,11 @@ from typing import Any
 from burnish.config.stored import stored_layer
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
-from burnish.core.records import LEFT_OUT, Metrics
-from burnish.store.episodes import decode_episode
+from burnish.core.records import LEFT_OUT, Episode, Metrics
+from burnish.core.targets import Array
+from burnish.store.episodes import decode_episode, token_table
 from burnish.store.folder import RunFolder, Status, read_lines
+from burnish.store.steps import StepReader
 
 
 class Run:
@@ -66,6 +68,16 @@ class Run:
             raise BurnishError(f"{self.folder} has no episodes for step {step}. {known}")
         if stored_layer(self._folder).get("kind", "language") != "language":
             return read_lines(path)
-        return [
-            decode_episode(row, self.folder) for row in read_lines(path) if left_out or row["dropped"] not in LEFT_OUT
-        ]
+        rows = StepReader(self._folder, path).rows()
+        return [decode_episode(row, self.folder) for row in rows if left_out or row["dropped"] not in LEFT_OUT]
+
+    def tokens(self, step: int, *, evaluation: bool = False) -> dict[str, Array]:
+        """The tokens that a language model sampled in a step, as columns that `pandas.DataFrame` takes.
+
+        They are `episode` (its place in `episodes(step)`), `call`, `position`, `id`, `sampler_logp`, `version`,
+        `advantage` and `drift`. A number that was not recorded is NaN.
+        """
+        episodes = self.episodes(step, evaluation=evaluation)
+        if not all(isinstance(episode, Episode) for episode in episodes):
+            raise BurnishError(f"{self.folder} is not a language model's run, so it has no tokens. Use episodes().")
+        return token_table(episodes)

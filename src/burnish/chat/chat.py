@@ -134,7 +134,8 @@ class Chat:
         seed = derive_seed(self._seed, "call", self._asked)
         if begun := bool(self.messages) and is_begun(self.messages[-1]):
             turn = replace(turn, messages=self.messages[:-1], prefill=text_of(self.messages[-1]))
-        answer, exchange = await self._stage.exchange(turn, seed, Hints(self._last, own=True), self._trained)
+        hints = Hints(self._last, own=True, unchanged=seen)
+        answer, exchange = await self._stage.exchange(turn, seed, hints, self._trained)
         self._last = exchange or self._last
         self.messages[len(self.messages) - begun :] = [answer.message]
         return answer.reply, [] if exchange is None else exchange.reading.said.malformed

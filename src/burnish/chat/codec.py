@@ -8,6 +8,8 @@ from datetime import date
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+
 from burnish.chat.abridged import Abridger
 from burnish.chat.controls import BREAK, Controls
 from burnish.chat.messages import digest, normalised
@@ -181,7 +183,8 @@ class Codec:
         return max(map(len, self._tokenizer.get_vocab()))
 
     def detokenise(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        array = np.fromiter(ids, np.int64, len(ids))  # Of a list, transformers first checks each item's type.
+        return self._tokenizer.decode(array, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def read(self, call: Call, prompt: str, prefill: str = "", tools: Sequence[Schema] = ()) -> Reading:
         """With no stop token, stop string or control token, and with the reasoning and the calls set apart."""

@@ -31,15 +31,18 @@ class Controls:
 
     def escaped(self, value: Any, allowed: Callable[[str], bool] = lambda _: False) -> Any:
         """With every control token broken that is not `allowed`, in each string of some JSON data."""
-        if isinstance(value, Mapping):
-            return {self.escaped(key, allowed): self.escaped(item, allowed) for key, item in value.items()}
+        if isinstance(value, str):
+            return self._escaped_text(value, allowed)
         if isinstance(value, list | tuple):
             return [self.escaped(item, allowed) for item in value]
-        if not isinstance(value, str):
-            return value
+        if isinstance(value, dict | Mapping):
+            return {self.escaped(key, allowed): self.escaped(item, allowed) for key, item in value.items()}
+        return value
+
+    def _escaped_text(self, value: str, allowed: Callable[[str], bool]) -> str:
         # A tokenizer may fold full-width brackets into plain ones.
         folded = value if unicodedata.is_normalized("NFKC", value) else "".join(map(_folded, value))
-        if not (self.pattern.search(value) or self.pattern.search(folded)):
+        if not (self.pattern.search(value) or (folded is not value and self.pattern.search(folded))):
             return value
         found = (match for text in {value, folded} for match in self._starts.finditer(text))
         cuts = sorted({match.start() + 1 for match in found if not allowed(match[1])})

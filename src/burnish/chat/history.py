@@ -77,6 +77,7 @@ class Hints:
     previous: Exchange | None = None  # the last one of whoever asks
     own: bool = False  # the messages are those that it was given, so `previous` is no guess, and a loss is an edit
     sampled_ids: list[int] | None = None  # of the last reply among them
+    unchanged: int | None = None  # how many of its `own` messages `previous` was asked too, if that is known
 
 
 @dataclass(frozen=True)

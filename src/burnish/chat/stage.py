@@ -93,7 +93,7 @@ class Stage:
         if self._exchanges:
             episode.messages = episode.messages or self._exchanges[-1].conversation
             try:
-                shown = self._transcript.updated(episode.messages).messages
+                shown = self._transcript.normalised(episode.messages)
             except (Refused, AttributeError, TypeError):  # the environment left something else there
                 shown = []
             episode.branches = branches(self._exchanges, shown)
@@ -167,9 +167,10 @@ class Stage:
     def _asked(self, turn: Turn, hints: Hints) -> Asked:
         """Copy what the turn holds, apart from what an earlier one held too."""
         earlier = hints.previous.asked.transcript if hints.own and hints.previous else self._transcript
-        self._transcript = earlier.updated(turn.messages)
+        self._transcript = earlier.updated(turn.messages, hints.unchanged)
         options = {**getattr(self.episode.task, "template_kwargs", {}), **turn.options}
-        if Frame(list(turn.tools), options, self._today).digest != self._frame.digest:
+        frame = Frame(list(turn.tools), options, self._today)
+        if frame.digest != self._frame.digest if frame.tools or options else frame != self._frame:
             self._frame = Frame(*deepcopy((list(turn.tools), options)), self._today)
         return Asked(self._transcript, self._frame, self.venue.codec)
 

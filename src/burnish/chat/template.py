@@ -163,4 +163,5 @@ def _paragraphs(*texts: str) -> str:
 
 
 def _without(markers: Iterable[str], text: str) -> str:
-    return re.sub(any_of(markers), "", text)
+    present = [marker for marker in markers if marker in text]
+    return re.sub(any_of(present), "", text) if present else text

@@ -27,9 +27,14 @@ class Transcript:
         """Return how many of these messages, from the first, are exactly those that this transcript was given."""
         return shared_length(self._given, messages)
 
-    def updated(self, messages: Sequence[Message]) -> "Transcript":
+    def normalised(self, messages: Sequence[Message]) -> list[Message]:
+        """Return these messages in normal form. The unchanged ones are this transcript's own objects."""
+        earlier = self.messages[: self.unchanged(messages)]
+        return earlier + normalised(messages[len(earlier) :], earlier)
+
+    def updated(self, messages: Sequence[Message], unchanged: int | None = None) -> "Transcript":
         """Return the transcript of these messages. Only those after the unchanged ones are copied and hashed."""
-        kept = self.unchanged(messages)
+        kept = self.unchanged(messages) if unchanged is None else min(unchanged, len(messages))
         earlier, hashes = self.messages[:kept], self._hashes[: kept + 1]
         new = normalised(messages[kept:], earlier)
         for message in new:
@@ -66,7 +71,7 @@ def _snapshot(value: Any) -> Any:
     """Return a copy that is equal to a value for as long as that stays as it is. Texts are shared, not copied."""
     if value is None or isinstance(value, str | Picture):
         return value
-    if isinstance(value, Mapping):
+    if isinstance(value, dict | Mapping):
         return {key: _snapshot(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_snapshot, value))

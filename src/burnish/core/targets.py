@@ -51,7 +51,7 @@ class Targets(Generic[Column]):
 
     def whole_episodes(self: Targets[Array], marked: Array) -> Array:
         """The row numbers of every episode that has a marked row."""
-        return np.flatnonzero(np.isin(self.episode, self.episode[marked]))
+        return np.flatnonzero(np.isin(self.episode, distinct(self.episode[marked])))
 
     def episode_rows(self: Targets[Array]) -> list[Array]:
         """The row numbers of each episode: the units that are never split."""
@@ -68,6 +68,11 @@ class Scores(Generic[Column]):
     entropy: Column | None = None
     value: Column | None = None
     divergence: Column | None = None  # from a teacher
+
+
+def distinct(column: Array) -> Array:
+    """Return what `np.unique` does, but quickly for a column in which equal values mostly stand together."""
+    return np.unique(np.append(column[:1], column[1:][column[1:] != column[:-1]]))
 
 
 def sampled_targets(episodes: Sequence[Episode], groups: Array | None = None) -> Targets[Array]:

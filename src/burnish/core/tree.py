@@ -10,7 +10,7 @@ import numpy as np
 
 from burnish.core.media import Placed, unkeyed
 from burnish.core.records import Call, Metrics, shared_length
-from burnish.core.targets import Array, Targets
+from burnish.core.targets import Array, Targets, distinct
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def tree_sizes(calls: Sequence[Call]) -> Metrics:
 
 def pack(targets: Targets[Array]) -> Batch:
     """The tree of the calls that these targets belong to."""
-    numbers, own = np.unique(targets.call, return_inverse=True)
+    own = np.searchsorted(numbers := distinct(targets.call), targets.call)
     calls = [targets.calls[number] for number in numbers.tolist()]
     (sequences, within), lengths = covering(calls), [len(call.sampled_ids) for call in calls]
     tree = build_tree(sequences)

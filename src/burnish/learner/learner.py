@@ -13,7 +13,7 @@ from burnish.core.errors import Interrupted
 from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
-from burnish.core.targets import Array, Scores, Targets
+from burnish.core.targets import Array, Scores, Targets, distinct
 from burnish.core.threads import Compute, Stop
 from burnish.core.tree import tree_sizes
 from burnish.kernels.shards import local
@@ -82,7 +82,7 @@ class TreeLearner:
         preview = self._tensor(self._passes.score("policy", targets).logp) if self._loss.needs_preview else None
         divisors = self._loss.divisors(targets.map(self._tensor), preview)
         passed, eligible = self._worth_a_pass(targets), targets.eligible
-        episodes = len(np.unique(targets.episode[eligible]))
+        episodes = len(distinct(targets.episode[eligible]))
         # Figures stay on the device until the last pass, so that the host packs a micro-batch while a GPU works.
         figures: list[tuple[str, Tensor]] = []
         marked: list[tuple[Array, Tensor]] = []
@@ -104,7 +104,7 @@ class TreeLearner:
             marked.append((passed[rows], marks_of(scores.logp, columns, terms)))
             total.backward()
         loss, sums, marks = reduce(_joined, self._team.by_share(_tally(figures, marked, len(eligible))))
-        skipped = targets.select(np.setdiff1d(np.flatnonzero(eligible), passed))
+        skipped = targets.select(np.setdiff1d(np.flatnonzero(eligible), passed, assume_unique=True))
         own = {"loss": loss} | ({"balance": sums.pop("_balance")} if "_balance" in sums else {})
         return own | self._loss.report(sums, int(eligible[passed].sum()), skipped), marks
 

@@ -9,6 +9,7 @@ from burnish.core.targets import Array, Targets
 from burnish.losses.protocol import Terms
 
 LOGP, ADVANTAGE, MASKED, CLIPPED = range(4)  # the rows of marks, which are [4, targets] and NaN where no pass was made
+_POWERS = 10.0 ** np.arange(16.0)
 
 
 def unmarked(count: int) -> Array:
@@ -31,23 +32,29 @@ def note_on_calls(targets: Targets[Array], marks: Array, sampled: bool) -> None:
     advantage = _rounded(np.where(np.isnan(marks[ADVANTAGE]), targets.advantage, marks[ADVANTAGE]), 3)
     seen = _rounded(marks[LOGP] - targets.sampler_logp, 2) if sampled else _rounded(marks[LOGP], 3)
     starts = np.flatnonzero(np.diff(targets.call, prepend=-1)).tolist()
-    for rows in map(slice, starts, [*starts[1:], None]):
-        if not targets.weight[rows].any():
+    if not starts:
+        return
+    # Each question is put to all the calls at once, since a step of many turns has tens of thousands.
+    trained, finite = np.logical_or.reduceat(targets.weight, starts), np.logical_and.reduceat(np.isfinite(seen), starts)
+    varied = np.maximum.reduceat(advantage, starts) != np.minimum.reduceat(advantage, starts)
+    masked, clipped = (np.logical_or.reduceat(marks[row] == 1, starts) for row in (MASKED, CLIPPED))
+    for at, rows in enumerate(map(slice, starts, [*starts[1:], None])):
+        if not trained[at]:
             continue
         learnt = Learnt()
         if sampled:
-            learnt["advantage"] = advantage[rows][: None if np.ptp(advantage[rows]) else 1].tolist()
-        if np.isfinite(seen[rows]).all():
+            learnt["advantage"] = advantage[rows][: None if varied[at] else 1].tolist()
+        if finite[at]:
             learnt["drift" if sampled else "logp"] = seen[rows].tolist()
-        if masked := np.flatnonzero(marks[MASKED, rows] == 1).tolist():
-            learnt["masked"] = masked
-        if clipped := np.flatnonzero(marks[CLIPPED, rows] == 1).tolist():
-            learnt["clipped"] = clipped
+        if masked[at]:
+            learnt["masked"] = np.flatnonzero(marks[MASKED, rows] == 1).tolist()
+        if clipped[at]:
+            learnt["clipped"] = np.flatnonzero(marks[CLIPPED, rows] == 1).tolist()
         targets.calls[targets.call[rows.start]].learnt = learnt
 
 
 def _rounded(values: Array, digits: int) -> Array:
     """To significant digits. A whole number over a power of ten is written with no more than those."""
     size = np.floor(np.log10(np.clip(np.abs(values), 1e-12, 10.0 ** (digits - 1))))
-    scale = 10.0 ** (digits - 1 - size)
+    scale = _POWERS[(digits - 1 - np.nan_to_num(size)).astype(np.intp)]
     return np.round(values * scale) / scale

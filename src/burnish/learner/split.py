@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from burnish.core.records import shared_length
-from burnish.core.targets import Array, Targets
+from burnish.core.targets import Array, Targets, distinct
 from burnish.core.tree import covering, input_length
 
 READ_AGAIN = 0.05
@@ -37,7 +37,7 @@ def micro_batches(
     held: list[list[int]] = []
     tokens = 0
     for episode in targets.episode_rows():
-        calls = [targets.calls[number] for number in np.unique(targets.call[episode]).tolist()]
+        calls = [targets.calls[number] for number in distinct(targets.call[episode]).tolist()]
         sequences = covering(calls)[0] if shares_prefixes else []
         alone = _add([], sequences) if shares_prefixes else sum(map(input_length, calls))
         added = _add(held, sequences) if shares_prefixes else alone

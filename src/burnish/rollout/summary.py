@@ -55,7 +55,7 @@ def summarise_step(groups: Sequence[Group], version: int) -> Metrics:
             if cause := "failed" if episode.failure else "untrained" if not call.trained else episode.dropped:
                 dropped[f"dropped_tokens/{cause}"] += len(call.sampled_ids)
             else:
-                oldest = min(oldest, *call.versions)
+                oldest = min(oldest, min(call.versions, default=oldest))
     return {
         **summarise(groups),
         **by_domain(groups, summarise),

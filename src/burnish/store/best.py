@@ -12,6 +12,7 @@ from burnish.core.records import LEFT_OUT, Episode, is_begun, is_message, text_o
 from burnish.store import durable
 from burnish.store.episodes import decode_episode, file_name
 from burnish.store.folder import RunFolder, read_lines
+from burnish.store.steps import StepReader
 
 Rank = tuple[float, int, int]  # a reward, then a step and a line, so that the later of two equals wins
 _TEMPLATE_COLUMNS = ("chat_template_kwargs", "template_kwargs", "enable_thinking", "reasoning_effort")
@@ -35,7 +36,7 @@ def export_best(folder: RunFolder, destination: Path, min_reward: float | None =
         )
     with durable.replacing(destination) as partial, partial.open("w", encoding="utf-8") as file:
         for step in sorted({step for step, _ in kept}):
-            rows = (row for line, row in enumerate(read_lines(folder.episodes_file(step))) if (step, line) in kept)
+            rows = (row for line, row in enumerate(_without_calls(folder, step)) if (step, line) in kept)
             examples = (_example(decode_episode(row, folder.path), step, destination) for row in rows)
             file.writelines(json.dumps(example) + "\n" for example in examples)
     return len(kept), played
@@ -69,9 +70,13 @@ def _given(task: Any, messages: list[Any]) -> int:
 
 def _rows(folder: RunFolder) -> Iterator[tuple[int, int, dict[str, Any]]]:
     for step in (metrics["step"] for metrics in read_lines(folder.metrics_file)):
-        for line, row in enumerate(read_lines(folder.episodes_file(step))):
+        for line, row in enumerate(_without_calls(folder, step)):
             if {"messages", "calls"} <= row.keys() and row["dropped"] not in LEFT_OUT:
                 yield step, line, row
+
+
+def _without_calls(folder: RunFolder, step: int) -> list[dict[str, Any]]:
+    return StepReader(folder, folder.episodes_file(step)).rows(calls=False)
 
 
 def _example(episode: Episode, step: int, destination: Path) -> dict[str, Any]:

@@ -1,15 +1,19 @@
-"""An episode as one line of JSON, and back. Its pictures are left to the writer, which gives each a file."""
+"""An episode as JSON data, and back. Its pictures are left to the writer, which gives each a file."""
 
+import math
 import re
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from burnish.core.media import Picture, Placed
 from burnish.core.pictures import PictureFile
 from burnish.core.plain import as_json
 from burnish.core.records import Call, Episode, Group, Sampling
+from burnish.core.targets import Array
 
 STORED = "$image"  # the one key of the object that names a picture's file
 _FILE = re.compile(r"images/([0-9a-f]{64})\.\w+")
@@ -17,7 +21,10 @@ _SUFFIXES = {b"\x89P": "png", b"\xff\xd8": "jpg", b"RI": "webp", b"GI": "gif", b
 
 
 def encode_groups(groups: list[Group]) -> list[dict[str, Any]]:
-    return [_encode(episode) for group in groups for episode in group.episodes + group.left_out]
+    """Episodes of one task share the object that stands for it, which is then converted and written only once."""
+    episodes = [episode for group in groups for episode in group.episodes + group.left_out]
+    tasks = {key: _plain(task) for key, task in {id(episode.task): episode.task for episode in episodes}.items()}
+    return [_encode(episode) | {"task": tasks[id(episode.task)]} for episode in episodes]
 
 
 def decode_episode(row: dict[str, Any], run: Path = Path()) -> Episode:
@@ -28,8 +35,21 @@ def decode_episode(row: dict[str, Any], run: Path = Path()) -> Episode:
         parent = None if stored["parent"] is None else calls[stored["parent"]]
         media = tuple(Placed(**placed) for placed in _restored(stored.get("media", []), run))
         calls.append(Call(**stored | {"sampling": sampling, "parent": parent, "media": media}))
-    theirs = {name: _restored(row[name], run) for name in ("task", "messages", "branches") if name in row}
+    theirs = {name: _restored(row[name], run) for name in ("task", "messages", "branches", "tools") if name in row}
     return replace(Episode(**row | theirs), calls=calls)
+
+
+def token_table(episodes: Sequence[Episode]) -> dict[str, Array]:
+    """Return columns with a row for each sampled token."""
+    types = dict.fromkeys(("episode", "call", "position", "id"), np.int64)
+    columns: dict[str, list[Any]] = {name: [] for name in (*types, "sampler_logp", "version", "advantage", "drift")}
+    for number, episode in enumerate(episodes):
+        for place, call in enumerate(episode.calls):
+            length, learnt = len(call.sampled_ids), call.learnt or {}
+            own = [number], [place], range(length), call.sampled_ids, call.sampler_logp, call.versions
+            for name, values in zip(columns, (*own, learnt.get("advantage"), learnt.get("drift")), strict=True):
+                columns[name] += np.broadcast_to(values or [math.nan], length).tolist()  # One may stand for all.
+    return {name: np.array(values, types.get(name)) for name, values in columns.items()}
 
 
 def file_name(picture: Picture) -> str:
@@ -37,17 +57,18 @@ def file_name(picture: Picture) -> str:
 
 
 def _encode(episode: Episode) -> dict[str, Any]:
-    calls = [
-        {name: value for name, value in vars(call).items() if name != "company"}
-        | {"sampling": asdict(call.sampling), "parent": call.parent and episode.calls.index(call.parent)}
-        | {"media": list(map(vars, call.media))}
-        for call in episode.calls
-    ]
-    theirs = {name: _plain(getattr(episode, name)) for name in ("task", "messages", "branches", "tools")}
+    calls, numbers = [], {call: number for number, call in enumerate(episode.calls)}
+    for call in episode.calls:
+        stored = vars(call) | {"sampling": vars(call.sampling), "parent": call.parent and numbers[call.parent]}
+        del stored["company"]
+        calls.append(stored | {"media": list(map(vars, call.media))})
+    theirs = {name: _plain(getattr(episode, name)) for name in ("messages", "branches", "tools")}
     return vars(episode) | theirs | {"calls": calls}
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, str):
+        return value
     if isinstance(value, Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

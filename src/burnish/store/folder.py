@@ -21,6 +21,7 @@ class RunFolder:
         self.evals_file = path / "evals.jsonl"
         self.lock_file = path / ".lock"
         self.episodes = path / "episodes"
+        self.shared_file = self.episodes / "tasks.jsonl"
         self.images = path / "images"
         self.checkpoints = path / "checkpoints"
         self.tasks = path / "tasks"
@@ -42,6 +43,10 @@ class RunFolder:
     @property
     def handover(self) -> Path:
         return self.path / "handover.partial"  # so a resume deletes what a killed run left
+
+    def file(self, path: Path) -> Path | None:
+        """Return the path if it names a file that may be read."""
+        return path if path.is_file() else None
 
     def tasks_file(self, setting: str) -> Path:
         return self.tasks / f"{setting}.jsonl"

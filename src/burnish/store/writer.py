@@ -1,5 +1,6 @@
 """The one writer of a run folder."""
 
+import functools
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -13,6 +14,7 @@ from burnish.core.records import Metrics
 from burnish.store import durable
 from burnish.store.episodes import STORED, file_name
 from burnish.store.folder import FORMAT, RunFolder, Status, read_lines
+from burnish.store.steps import StepEncoder, calls_file, forget_shared
 
 
 def check_unused(folder: RunFolder) -> None:
@@ -76,11 +78,21 @@ class RunWriter:
 
     def log(self, metrics: Metrics, episodes: Iterable[Any], evaluation: bool = False) -> None:
         """The episodes go first, so that every step in the metrics has them."""
-        lines = durable.json_lines(episodes, self._keep)
-        durable.replace_file(self.folder.episodes_file(int(metrics["step"]), evaluation), lines)
+        step = int(metrics["step"])
+        files, path = self._encoder.encode(step, episodes), self.folder.episodes_file(step, evaluation)
+        if files.calls is not None:  # These go before the lines that refer to them.
+            with durable.replacing(calls_file(path)) as partial:
+                partial.write_bytes(files.calls)
+        if files.shared:
+            durable.append(self.folder.shared_file, files.shared)
+        durable.replace_file(path, files.lines)
         durable.append(
             self.folder.evals_file if evaluation else self.folder.metrics_file, durable.json_lines([metrics])
         )
+
+    @functools.cached_property
+    def _encoder(self) -> StepEncoder:
+        return StepEncoder(self._keep, self.folder.shared_file)
 
     def add_to_evaluations(self, figures: Metrics) -> None:
         """Give these figures to each evaluation that is already logged."""
@@ -111,10 +123,13 @@ class RunWriter:
             self.note(model_step=None)
         for path in (self.folder.metrics_file, self.folder.evals_file):
             durable.replace_file(path, durable.json_lines(row for row in read_lines(path) if row["step"] <= last_kept))
-        for path in self.folder.episodes.glob("*-[0-9]*.jsonl"):
-            if (number := path.stem.partition("-")[2]).isdigit() and int(number) > last_kept:
+        for path in (*self.folder.episodes.glob("*-[0-9]*.jsonl"), *self.folder.episodes.glob("*-[0-9]*.npz")):
+            kind, _, number = path.stem.partition("-")
+            if kind in ("step", "eval") and number.isdigit() and int(number) > last_kept:
                 with durable.writing(path):
                     path.unlink()
+        forget_shared(self.folder.shared_file, last_kept)
+        vars(self).pop("_encoder", None)  # It may know of lines that are gone.
         for folder in (self.folder.path, self.folder.episodes, self.folder.checkpoints, self.folder.tasks):
             durable.sweep(folder)
         durable.sweep(self.folder.images)

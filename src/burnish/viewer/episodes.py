@@ -6,12 +6,13 @@ An episode's id is its batch and the offset of its line, so none is found by way
 import json
 import re
 from collections.abc import Iterator
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
+from burnish.core.errors import BurnishError
 from burnish.store.episodes import STORED
+from burnish.store.steps import StepReader, calls_file, figures_of
 from burnish.store.vocabulary import VOCABULARY, Vocabulary
 from burnish.viewer.reading import MISSHAPEN, Confined, parsed, portable, stamp, whole_lines
 
@@ -24,33 +25,50 @@ _OF_A_CALL = ("stop_reason", "parent", "shared", "trained", "reward", "fork")
 
 def rows(folder: Confined, batch: str, search: str = "") -> list[Row]:
     """Those of a batch whose task, messages or error hold the text, in any case."""
-    needle = search.lower()
-    # Most lines are ruled out unparsed. Other letters are stored as escapes, which differ by case.
+    if (path := folder.batch_file(batch)) is None:
+        return []
+    needle, reader, found = search.lower(), StepReader(folder, path), []
+    # Most lines that hold a whole episode are ruled out unparsed. Other letters are escapes, which differ by case.
     written = json.dumps(needle)[1:-1].encode() if needle.isascii() else b""
-    found = []
-    for offset, line in whole_lines(folder.batch_file(batch)):
-        if (written and written not in line.lower()) or (stored := parsed(line)) is None:
+
+    def holds(value: Any) -> bool:
+        return any(needle in text.lower() for text in strings(value))
+
+    @cache
+    def shared_holds(name: str, id_: int) -> bool:
+        return holds(reader.shared(name, id_))
+
+    for offset, line in whole_lines(path):
+        if (written and b'"tokens":' not in line and written not in line.lower()) or (stored := parsed(line)) is None:
             continue
-        if not needle or any(needle in text.lower() for text in strings([stored.get(name) for name in SEARCHED])):
-            try:
+        shared = (shared_holds(name, stored[name]) for name in ("task", "opening") if name in stored)
+        try:
+            if not needle or holds([stored.get(name) for name in SEARCHED]) or ("tokens" in stored and any(shared)):
                 found.append(_row(stored) | {"id": f"{batch}:{offset}"})
-            except MISSHAPEN:
-                continue
+        except (*MISSHAPEN, BurnishError):
+            continue
     return found
 
 
 def episode(folder: Confined, id_: str, tokens: bool = True) -> Row | None:
-    if (match := _ID.fullmatch(id_)) is None:
+    if (match := _ID.fullmatch(id_)) is None or (path := folder.batch_file(match[1])) is None:
         return None
-    _, line = next(whole_lines(folder.batch_file(match[1]), int(match[2])), (0, b""))
-    if (stored := parsed(line)) is None:
+    _, text = next(whole_lines(path, int(match[2])), (0, b""))
+    if (line := parsed(text)) is None:
         return None
     try:
+        stored = _reader(folder.path, path, stamp(path), stamp(calls_file(path))).whole(line, calls=tokens)
         vocabulary = _vocabulary(folder) if tokens else None
         calls = [_call(call, vocabulary) for call in stored.get("calls", []) if tokens]
-        return portable(stored | _row(stored) | {"id": id_, "calls": calls, "spelt": vocabulary is not None})
-    except MISSHAPEN:
+        return portable(stored | _row(line) | {"id": id_, "calls": calls, "spelt": vocabulary is not None})
+    except (*MISSHAPEN, BurnishError):
         return None
+
+
+@lru_cache(maxsize=2)
+def _reader(run: Path, path: Path, *stamps: str) -> StepReader:
+    """A step's tokens are read once for all of the episodes that are opened in a row."""
+    return StepReader(Confined(run), path)
 
 
 def strings(value: Any) -> Iterator[str]:
@@ -62,16 +80,16 @@ def strings(value: Any) -> Iterator[str]:
 
 
 def _row(stored: Row) -> Row:
+    """Return the short row for a line as it is stored."""
     row = {name: portable(stored[name]) for name in _AS_THEY_ARE if stored.get(name) not in (None, "")}
     if "outcome" not in row:
         row["outcome"] = "finished" if "reward" in row else "failed"
-    if "calls" not in stored:
+    if "tokens" in stored:
+        row |= {name: portable(stored[name]) for name in ("turns", "advantage") if name in stored}
+    elif "calls" in stored:
+        row |= portable(figures_of(stored["calls"]))
+    else:
         return row
-    calls = stored["calls"]
-    row |= {"length": sum(len(call["sampled_ids"]) for call in calls), "turns": len(calls)}
-    if credited := [call for call in calls if (call.get("learnt") or {}).get("advantage")]:
-        means = [fmean(call["learnt"]["advantage"]) for call in credited]
-        row["advantage"] = portable(round(fmean(means, [len(call["sampled_ids"]) for call in credited]), 6))
     if (loss := stored.get("logs", {}).get("loss")) is not None:
         row["loss"] = portable(loss)
     return row
