@@ -108,6 +108,7 @@ def test_a_stock_template_gives_the_contexts_that_whole_renderings_give(name, mo
 
 TURN = "<|{{ m.role }}|>%s{{ m.content }}<|end|>"
 EACH = "{%% for m in %s %%}%s{%% endfor %%}{%% if add_generation_prompt %%}<|assistant|>%s{%% endif %%}"
+QUOTE = "{{ messages[loop.index0 - 2].content if m.role == 'user' and loop.index > 2 }}"
 FAR_SIGHTED = {
     "numbers each turn": EACH % ("messages", TURN % "{{ loop.index }}", ""),
     "marks every seventh": EACH % ("messages", TURN % "{{ '!' if loop.index % 7 == 0 }}", ""),
@@ -115,6 +116,11 @@ FAR_SIGHTED = {
     "marks by a variable": EACH % ("messages", TURN % "{{ '!' if loop.index == place }}", ""),
     "keeps the last eight": EACH % ("messages[-8:]", TURN % "", ""),
     "adds up lengths": EACH % ("messages", TURN % "", "{{ '!' if messages|join|length > 1500 }}"),
+    "quotes the last question": EACH % ("messages", TURN % QUOTE, ""),
+    "escapes": EACH % ("messages", "<|{{ m.role }}|>{{ m.content|replace('/', '//') }}<|end|>", ""),
+    "replaces a word": EACH % ("messages", "<|{{ m.role }}|>{{ m.content|replace('quiet', 'loud') }}<|end|>", ""),
+    "trims": EACH % ("messages", "<|{{ m.role }}|>{{ m.content|trim }}<|end|>", ""),
+    "looks at a first letter": EACH % ("messages", TURN % "{{ '!' if m.content.strip()[0] == '/' }}", ""),
     "remembers a command": EACH % ("messages", TURN % "{{ '!' if '/quiet' in messages[:loop.index]|join }}", ""),
 }
 
@@ -122,8 +128,8 @@ FAR_SIGHTED = {
 @pytest.mark.parametrize("name", FAR_SIGHTED)
 def test_a_template_that_counts_or_looks_far_back_is_shown_as_it_is_deployed(name):
     template, options = FAR_SIGHTED[name], {"place": 41} if "variable" in name else {}
-    sampler = Scripted()
-    env = chatting(24, lambda turn: "/quiet" if turn == 17 else f"turn {turn}")
+    sampler = Scripted("I will do so")
+    env = chatting(24, lambda turn: " /quiet\n" if turn == 19 else "go on, and on")
     settings = {"template": template, "chat": {"template_kwargs": options}, "rollout": {"group_size": 2}}
     episodes = play(sampler, env=env, context=None, **settings)
     for episode in episodes:

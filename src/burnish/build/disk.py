@@ -65,9 +65,9 @@ class DiskNeed:
         return replace(self, step_episodes=len(files.lines) + len(files.calls or b""), step_tasks=tasks)
 
     def described(self) -> str:
-        parts = [f"{self.held} × {_size(self.checkpoint)} of checkpoints", f"a model of {_size(self.model)}"]
+        parts = [f"checkpoints ({self.held} of {_size(self.checkpoint)})", f"the model ({_size(self.model)})"]
         if self.step_episodes:
-            parts.append(f"{self.steps} × {_size(self.step_episodes)} of episodes")
+            parts.append(f"episodes ({self.steps} steps of {_size(self.step_episodes)})")
         return f"{_size(self.total)} at the peak, for {', '.join(parts)}"
 
     def shortage(self, path: Path) -> str | None:

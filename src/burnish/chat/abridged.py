@@ -6,8 +6,9 @@ of abridgement is trusted only once it has given what the whole conversation giv
 """
 
 import ast
+import string
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -40,6 +41,7 @@ class Outline:
     opening_kind: Hashable
     samples: dict[Hashable, Sample] = field(default_factory=dict)  # in the order in which each kind last came
     prompt: str | None = None  # of `messages`, once it has been rendered
+    forms: dict[Hashable, list[str] | None] = field(default_factory=dict)  # what is written around a next turn's texts
 
     @property
     def messages(self) -> list[Message]:
@@ -48,13 +50,12 @@ class Outline:
     def after(self, kind: Hashable, turn: list[Message]) -> "Outline":
         """Return the outline with one more turn."""
         samples = dict(self.samples)
+        same_messages = next(reversed(samples), None) == kind
         sample = samples.pop(kind, Sample(turn, 0))
         samples[kind] = Sample(sample.messages, sample.count + 1)
+        if same_messages:
+            return replace(self, samples=samples)
         return Outline(self.opening, self.opening_kind, samples)
-
-    def has_messages_of(self, earlier: "Outline") -> bool:
-        """Return whether the turns since an earlier outline of this conversation left its messages as they were."""
-        return list(self.samples) == list(earlier.samples)
 
 
 class Abridger:
@@ -70,6 +71,11 @@ class Abridger:
         self._literals = {_unquoted(text) for kind, text in tokens if kind == "string"}
         self._sought = sorted(_sought(tokens))
         self._trusted: set[Hashable] = set()
+        self._shortest = largest + 1
+        words = " ".join(sorted(self._literals.difference(self._sought)))
+        self.probe = f"zq7Probe{string.printable}é☃\r\n\n\n  {words}zq7"
+        """A text that the template would alter if it altered any `plain` one, by escaping or replacing something."""
+        self._has_plain_probe = not any(word in self.probe for word in self._sought)
 
     def usable(self, options: Mapping[str, Any]) -> bool:
         """Return whether a conversation with these variables of the template may be abridged."""
@@ -93,6 +99,14 @@ class Abridger:
         alike = outline.samples[kind].count if kind in outline.samples else 0
         counts = [count if count <= self._early_turns else -count.bit_length() for count in (turns, alike)]
         return outline.opening_kind, kinds, kind, *counts
+
+    def plain(self, message: Message) -> bool:
+        """Return whether a message is only a text, in which the template looks for nothing that the probe lacks."""
+        text = message["content"]
+        if len(message) > 2 or not (isinstance(text, str) and self._has_plain_probe):
+            return False
+        short = len(text := text.strip()) < self._shortest
+        return not (short or text in self._literals or any(word in text for word in self._sought))
 
     def trusts(self, shape: Hashable) -> bool:
         return shape in self._trusted
@@ -125,6 +139,7 @@ def _sought(tokens: list[tuple[str, str]]) -> set[str]:
             text, method = _unquoted(quoted), tokens[at - 2][1]
             tested = tokens[at + 1][1] in ("in", "not") or method in ("startswith", "endswith", "find", "count")
             marker = not text.isidentifier() and any(map(str.isalpha, text))
+            tested |= tokens[at - 1][1] in ("==", "!=") and not text.isidentifier()
             if marker or (tested and text.strip() and text not in _FIELDS):
                 sought.add(text)
     return sought

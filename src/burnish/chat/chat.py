@@ -162,6 +162,8 @@ def stage_of(chat: Chat) -> Stage:
 
 
 def _with_images_read(message: Message) -> Message:
+    if isinstance(message.get("content"), str):
+        return message
     unread = sum(map(is_image_part, parts_of(message.get("content")))) > len(pictures_in([message]))
     return {**message, "content": resolved(message["content"])} if unread else message
 

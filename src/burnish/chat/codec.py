@@ -68,6 +68,7 @@ class Codec:
     ) -> None:
         self._tokenizer, self.stop_ids, self.processor = tokenizer, stop_ids, processor
         self._template_kwargs = template_kwargs
+        self._ids: dict[int, int] = {}
         self.has_template = bool(tokenizer.chat_template)
         if template_kwargs and not self.has_template:
             raise NoTemplate(
@@ -171,6 +172,10 @@ class Codec:
             ids += expansion.ids
             text = self.detokenise(ids[-1:]) + expansion.after + following
         return keyed(ids[:-1] + self.controls.encode(text), media)
+
+    def interned(self, keys: list[int]) -> list[int]:
+        """Return the keys with one object for each id, which makes a long context smaller and quicker to copy."""
+        return keys if self.processor else list(map(self._ids.setdefault, keys, keys))  # A mark holds its picture.
 
     def fewest_tokens(self, prompt: str) -> int:
         """A bound that is quick to find, for a text so long that encoding it would hold everything up."""

@@ -26,7 +26,8 @@ class Controls:
         self.texts = {*self.special.values(), *(text for text in written if text in template)}
         choices = any_of(self.texts)
         self.pattern, self._starts = re.compile(choices), re.compile(f"(?=({choices}))")
-        pair = [id_ for letter in "ab" for id_ in self._encode(letter)]
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)  # One that is written in Python has none.
+        pair = [id_ for letter in "ab" for id_ in tokenizer.encode(letter, add_special_tokens=False)]
         self._opens_with_space = tokenizer.decode(pair, clean_up_tokenization_spaces=False) != "ab"
 
     def escaped(self, value: Any, allowed: Callable[[str], bool] = lambda _: False) -> Any:
@@ -63,7 +64,10 @@ class Controls:
 
     def _encode(self, text: str) -> list[int]:
         whole = text.encode(errors="replace").decode()  # a tokenizer refuses half of a surrogate pair
-        return self._tokenizer.encode(whole, add_special_tokens=False, verbose=False)
+        backend = self._backend
+        if backend is None or backend.truncation or backend.padding:  # transformers turns those two off again.
+            return self._tokenizer.encode(whole, add_special_tokens=False, verbose=False)
+        return backend.encode_batch_fast([whole], add_special_tokens=False)[0].ids  # With no offsets, in half the time.
 
 
 def any_of(texts: Iterable[str]) -> str:

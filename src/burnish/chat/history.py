@@ -14,7 +14,15 @@ from burnish.chat.codec import MARKS, Codec, Frame, Reading
 from burnish.chat.controls import BREAK
 from burnish.chat.messages import digest, identity, without_reasoning
 from burnish.chat.reply import END_THINK
-from burnish.chat.splice import Unspliceable, bridge, follow_the_reply, plain_bridge, without_stop
+from burnish.chat.splice import (
+    Unspliceable,
+    bridge,
+    filled_form,
+    follow_the_reply,
+    plain_bridge,
+    quotes_earlier_turns,
+    without_stop,
+)
 from burnish.chat.transcript import Transcript
 from burnish.chat.turn import Refused
 from burnish.core.errors import BurnishError
@@ -127,8 +135,10 @@ class History:
         parent, cause = self._parent(asked, at, hints)
         if at is None or parent is None or cause or not self._codec.abridger.usable(asked.frame.options):
             return None
-        outline, shape = self._outline(asked, at, parent)
-        return self._abridged(asked, at, parent, outline) if self._codec.abridger.trusts(shape) else None
+        outline, kind, shape = self._outline(asked, at, parent)
+        shortcut = self._abridged(asked, at, parent, outline) if self._codec.abridger.trusts(shape) else None
+        asked.outline = outline.after(kind, asked.messages[at:])
+        return shortcut
 
     def context(self, asked: Asked, hints: Hints, shortcut: Shortcut | None = None) -> Context:
         if shortcut is not None:
@@ -160,25 +170,29 @@ class History:
         )
         return Context(self._codec.encode(asked.prompt, pictures_in(asked.messages)), parent, cause, error=error)
 
-    def _outline(self, asked: Asked, at: int, parent: Exchange) -> tuple[Outline, Hashable]:
-        """Give `asked` its outline. Return that of the turns before its last, and the shape of its abridgement."""
-        abridger, turn = self._codec.abridger, asked.messages[at:]
-        outline, kind = parent.asked.outline or abridger.outline(asked.messages[:at]), abridger.kind(turn)
-        asked.outline = outline.after(kind, turn)
-        return outline, (self._mode, asked.frame.digest, abridger.shape(outline, kind))
+    def _outline(self, asked: Asked, at: int, parent: Exchange) -> tuple[Outline, Hashable, Hashable]:
+        """Return the outline of the turns before the last, the kind of that one, and the shape of their abridgement."""
+        abridger = self._codec.abridger
+        outline, kind = (
+            parent.asked.outline or abridger.outline(asked.messages[:at]),
+            abridger.kind(asked.messages[at:]),
+        )
+        return outline, kind, (self._mode, asked.frame.digest, abridger.shape(outline, kind))
 
     def _abridged(self, asked: Asked, at: int, parent: Exchange, outline: Outline) -> Shortcut | None:
         """Return None if the abridgement does not extend the parent, for which only the whole can give the cause."""
-        codec, frame, earlier = self._codec, asked.frame, outline.messages
-        messages = earlier + asked.messages[at:]
+        codec, frame, turn = self._codec, asked.frame, asked.messages[at:]
         try:
-            before = outline.prompt or codec.render_normalised(earlier, frame)
-            rendered = Rendered(messages, len(earlier), frame, before, codec.render_normalised(messages, frame))
-            if asked.outline is not None and asked.outline.has_messages_of(outline):
-                asked.outline.prompt = before
-            text = plain_bridge(codec, before, rendered.prompt, parent.call, parent.reading)
+            before = outline.prompt = outline.prompt or codec.render_normalised(outline.messages, frame)
+            filled = filled_form(codec, frame, outline, turn)
+            if filled and (text := plain_bridge(codec, "", filled, parent.call, parent.reading)):
+                return Shortcut(parent, Rendered(turn, 0, frame, "", filled), text)
+            messages = outline.messages + turn
+            prompt = before + filled if filled else codec.render_normalised(messages, frame)
+            rendered = Rendered(messages, len(messages) - len(turn), frame, before, prompt)
+            text = plain_bridge(codec, before, prompt, parent.call, parent.reading)
             if text is None and not self._rewritten(rendered, parent):
-                text = bridge(codec, frame, messages, len(earlier), parent.call)
+                text = bridge(codec, frame, messages, rendered.at, parent.call)
         except Refused:
             return None
         return None if text is None else Shortcut(parent, rendered, text)
@@ -187,9 +201,10 @@ class History:
         """Compare the bridge of the whole conversation, or its lack of one, with what an abridgement gives."""
         abridger = self._codec.abridger
         if abridger.usable(asked.frame.options):
-            outline, shape = self._outline(asked, at, parent)
+            outline, _, shape = self._outline(asked, at, parent)
             if not abridger.trusts(shape) and (shortcut := self._abridged(asked, at, parent, outline)):
-                abridger.checked(shape, agreed=shortcut.bridge == text)
+                quotes = quotes_earlier_turns(self._codec, asked.frame, outline, asked.messages[at:])
+                abridger.checked(shape, agreed=shortcut.bridge == text and not quotes)
 
     def _parent(self, asked: Asked, at: int | None, hints: Hints) -> tuple[Exchange | None, str | None]:
         """The exchange that gave the last reply; and if that cannot be extended, why."""
@@ -244,8 +259,8 @@ class History:
         notes = ("unclosed_reasoning",) * parent.reading.said.unclosed
         notes += ("restored_reasoning",) * (parent.message != asked.messages[asked.at])
         kept = shared_length(new, call.sampled_ids)
-        swapped = kept < len(call.sampled_ids) and codec.has_template
-        return Context(before + new, parent, "stop_token" if swapped else None, notes, shared=len(before) + kept)
+        fork = "stop_token" if kept < len(call.sampled_ids) and codec.has_template else None
+        return Context(before + codec.interned(new), parent, fork, notes, shared=len(before) + kept)
 
     def _difference(self, before: Exchange, asked: Asked, cause: str) -> str:
         texts = before.asked.prompt + before.reading.written, asked.prompt

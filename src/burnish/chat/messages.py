@@ -31,7 +31,7 @@ def normalised(messages: Sequence[Mapping[str, Any]], earlier: Sequence[Message]
         content = message.get("content")
         if content is None or (isinstance(content, list) and all(map(is_text_part, content))):
             message["content"] = text_of(message)
-        elif pictures_in([message]):
+        elif not isinstance(content, str) and pictures_in([message]):
             message["content"] = joined(content)
         for key in ("tool_calls", "reasoning_content"):
             if not message.get(key):

@@ -8,6 +8,7 @@ import re
 import secrets
 from collections.abc import Sequence
 
+from burnish.chat.abridged import Outline
 from burnish.chat.codec import Codec, Frame, Reading
 from burnish.chat.turn import Refused
 from burnish.core.records import Call, Message, shared_length
@@ -46,6 +47,40 @@ def plain_bridge(codec: Codec, before: str, prompt: str, call: Call, reading: Re
     else:
         closed = not reading.said.calls and codec.controls.special.keys().isdisjoint(call.sampled_ids[-CLOSING_TOKENS:])
     return prompt[len(said) :] if closed else None
+
+
+def filled_form(codec: Codec, frame: Frame, outline: Outline, turn: list[Message]) -> str | None:
+    """Return what the template writes for a turn of plain texts, after the outline's prompt; or None if it cannot tell.
+
+    The template is rendered once with a probe for each text. If it copies those, later turns only fill in that form.
+    """
+    if not all(map(codec.abridger.plain, turn)):
+        return None
+    texts = [codec.escaped(message["content"], message["role"]) for message in turn]
+    spaces = [(text[: -len(text.lstrip())], text[len(text.rstrip()) :]) for text in texts]  # which may get trimmed
+    if (key := (*spaces, *(message["role"] for message in turn))) not in outline.forms:
+        probes = [f"{number}{codec.abridger.probe}" for number in range(len(turn))]
+        probed = [each | {"content": probe.join(ends)} for each, probe, ends in zip(turn, probes, spaces, strict=True)]
+        prompt = codec.render_normalised(outline.messages + probed, frame)
+        pieces = re.split(f"([0-9]{re.escape(codec.abridger.probe)})", prompt.removeprefix(outline.prompt or ""))
+        copied = (
+            pieces[1::2] == probes and prompt.startswith(outline.prompt or "") and "zq7" not in "".join(pieces[::2])
+        )
+        outline.forms[key] = pieces[::2] if copied else None
+    if (form := outline.forms[key]) is None:
+        return None
+    return form[0] + "".join(text.strip() + after for text, after in zip(texts, form[1:], strict=True))
+
+
+def quotes_earlier_turns(codec: Codec, frame: Frame, outline: Outline, turn: list[Message]) -> bool:
+    """Return whether a text of an earlier turn is written again after a turn's reply."""
+    samples = outline.messages[len(outline.opening) :]
+    earlier = [message | {"content": MARK[::-1]} if message["content"] else message for message in samples]
+    try:
+        text = codec.render([*outline.opening, *earlier, _stand_in(codec, turn[0]), *turn[1:]], frame)
+    except Refused:
+        return True  # It cannot be told, so it may be.
+    return MARK[::-1] in text.partition(MARK)[2]
 
 
 def without_stop(codec: Codec, call: Call) -> list[int]:

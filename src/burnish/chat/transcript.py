@@ -11,6 +11,8 @@ from burnish.core.media import Picture
 from burnish.core.plain import as_json
 from burnish.core.records import Message, shared_length
 
+_SORTED = json.JSONEncoder(sort_keys=True)
+
 
 @dataclass(frozen=True, eq=False)
 class Transcript:
@@ -38,7 +40,7 @@ class Transcript:
         earlier, hashes = self.messages[:kept], self._hashes[: kept + 1]
         new = normalised(messages[kept:], earlier)
         for message in new:
-            text = ", " * (len(hashes) > 1) + json.dumps(as_json(message), sort_keys=True)
+            text = ", " * (len(hashes) > 1) + _SORTED.encode(as_json(message))
             hashes.append(hashes[-1].copy())
             hashes[-1].update(json.dumps(text)[1:-1].encode())
         return Transcript(earlier + new, self._given[:kept] + list(map(_snapshot, messages[kept:])), hashes)

@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from burnish.core.garbage import collecting_seldom
 from burnish.core.records import Learnt
 from burnish.core.targets import Array, Targets
 from burnish.losses.protocol import Terms
@@ -28,6 +29,7 @@ def accumulated(earlier: Array, later: Array) -> Array:
     return np.concatenate([first[:MASKED], np.fmax(earlier, later)[MASKED:]])
 
 
+@collecting_seldom()
 def note_on_calls(targets: Targets[Array], marks: Array, sampled: bool) -> None:
     advantage = _rounded(np.where(np.isnan(marks[ADVANTAGE]), targets.advantage, marks[ADVANTAGE]), 3)
     seen = _rounded(marks[LOGP] - targets.sampler_logp, 2) if sampled else _rounded(marks[LOGP], 3)

@@ -6,16 +6,14 @@ before that group's deadline could not take it and all that are as old. At lag 0
 """
 
 import asyncio
-import contextlib
-import gc
 from collections import deque
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from burnish.core import context
 from burnish.core.errors import BurnishError
+from burnish.core.garbage import collecting_seldom
 from burnish.core.protocols import Learner, Sampler, State
 from burnish.core.records import Group
 from burnish.core.seeds import derive_seed
@@ -27,7 +25,6 @@ from burnish.rollout.faults import BatchCheck
 from burnish.rollout.players import Draw, Players, cancelled_on_error, wait_for_one
 
 FIRST_TICKS = 16  # of the event loop, in which new episodes reach the sampler even if the step has no need to wait
-YOUNG_OBJECTS = 100_000  # that may be made between two garbage collections while episodes are played
 
 
 @dataclass(frozen=True)
@@ -61,7 +58,7 @@ class RolloutSource:
 
     async def take(self, step: int) -> list[Group]:
         play = partial(self._play, step)
-        with cancelled_on_error(self._flights), _collecting_seldom():
+        with cancelled_on_error(self._flights), collecting_seldom():
             groups = await (fill_batch(play, self._settings) if self._settings.dynamic else play(self._settings.groups))
             if not any(call.trained for group in groups for episode in group.scored for call in episode.calls):
                 raise BurnishError(
@@ -127,14 +124,3 @@ class RolloutSource:
 
     def _draw(self, number: int, row: Row) -> Draw:
         return Draw(number, row, derive_seed(self._seed, "train", number))
-
-
-@contextlib.contextmanager
-def _collecting_seldom() -> Iterator[None]:
-    """At its usual rate, Python's garbage collector walks through every context's ids, for a fifth of a turn's time."""
-    young, *older = gc.get_threshold()
-    gc.set_threshold(young and max(young, YOUNG_OBJECTS), *older)
-    try:
-        yield
-    finally:
-        gc.set_threshold(young, *older)

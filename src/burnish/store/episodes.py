@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from burnish.core.garbage import collecting_seldom
 from burnish.core.media import Picture, Placed
 from burnish.core.pictures import PictureFile
 from burnish.core.plain import as_json
@@ -20,6 +21,7 @@ _FILE = re.compile(r"images/([0-9a-f]{64})\.\w+")
 _SUFFIXES = {b"\x89P": "png", b"\xff\xd8": "jpg", b"RI": "webp", b"GI": "gif", b"BM": "bmp", b"II": "tif", b"MM": "tif"}
 
 
+@collecting_seldom()
 def encode_groups(groups: list[Group]) -> list[dict[str, Any]]:
     """Episodes of one task share the object that stands for it, which is then converted and written only once."""
     episodes = [episode for group in groups for episode in group.episodes + group.left_out]
@@ -69,7 +71,7 @@ def _encode(episode: Episode) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, str):
         return value
-    if isinstance(value, Mapping):
+    if isinstance(value, dict | Mapping):
         return {str(key): _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_plain, value))

@@ -21,6 +21,7 @@ from statistics import fmean
 from typing import Any
 
 from burnish.core.errors import BurnishError
+from burnish.core.garbage import collecting_seldom
 from burnish.core.records import Episode
 from burnish.store import durable
 from burnish.store.folder import RunFolder, read_lines
@@ -55,6 +56,7 @@ class StepEncoder:
                         self._ids[hashlib.sha256(found[2]).digest()] = self._size
                     self._size += len(line)
 
+    @collecting_seldom()
     def encode(self, step: int, episodes: Iterable[Any]) -> StepFiles:
         rows = list(episodes)
         if not (rows and all(isinstance(row, dict) and "calls" in row for row in rows)):
