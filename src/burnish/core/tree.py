@@ -82,7 +82,8 @@ def covering(calls: Sequence[Call]) -> tuple[list[list[int]], list[int]]:
             while call is not None and call not in numbers:
                 if input_length(call) <= shared:
                     numbers[call] = len(sequences)
-                call, shared = call.parent, min(shared, call.shared)
+                shared = min(shared, call.shared)
+                call = call.parent
             sequences.append(input_ids(last))
     return sequences, [numbers[call] for call in calls]
 

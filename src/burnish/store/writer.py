@@ -1,6 +1,5 @@
 """The one writer of a run folder."""
 
-import functools
 import json
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -11,10 +10,9 @@ from filelock import FileLock, Timeout
 from burnish.core.errors import BurnishError
 from burnish.core.media import Picture
 from burnish.core.records import Metrics
-from burnish.store import durable
+from burnish.store import durable, steps
 from burnish.store.episodes import STORED, file_name
 from burnish.store.folder import FORMAT, RunFolder, Status, read_lines
-from burnish.store.steps import StepEncoder, calls_file, forget_shared
 
 
 def check_unused(folder: RunFolder) -> None:
@@ -40,6 +38,7 @@ class RunWriter:
         self._lock = FileLock(folder.lock_file, timeout=1, thread_local=False)  # a reader holds it for an instant
         self._about: dict[str, Any] = {"format": FORMAT}
         self._kept: dict[str, str] = {}  # the names of the images' files, by digest
+        self._encoder: steps.StepEncoder | None = None
 
     def __enter__(self) -> Self:
         with durable.writing(self.folder.path):
@@ -79,9 +78,10 @@ class RunWriter:
     def log(self, metrics: Metrics, episodes: Iterable[Any], evaluation: bool = False) -> None:
         """The episodes go first, so that every step in the metrics has them."""
         step = int(metrics["step"])
+        self._encoder = self._encoder or steps.StepEncoder(self._keep, self.folder.shared_file)
         files, path = self._encoder.encode(step, episodes), self.folder.episodes_file(step, evaluation)
         if files.calls is not None:  # These go before the lines that refer to them.
-            with durable.replacing(calls_file(path)) as partial:
+            with durable.replacing(steps.calls_file(path)) as partial:
                 partial.write_bytes(files.calls)
         if files.shared:
             durable.append(self.folder.shared_file, files.shared)
@@ -89,10 +89,6 @@ class RunWriter:
         durable.append(
             self.folder.evals_file if evaluation else self.folder.metrics_file, durable.json_lines([metrics])
         )
-
-    @functools.cached_property
-    def _encoder(self) -> StepEncoder:
-        return StepEncoder(self._keep, self.folder.shared_file)
 
     def add_to_evaluations(self, figures: Metrics) -> None:
         """Give these figures to each evaluation that is already logged."""
@@ -128,8 +124,8 @@ class RunWriter:
             if kind in ("step", "eval") and number.isdigit() and int(number) > last_kept:
                 with durable.writing(path):
                     path.unlink()
-        forget_shared(self.folder.shared_file, last_kept)
-        vars(self).pop("_encoder", None)  # It may know of lines that are gone.
+        steps.forget_shared(self.folder.shared_file, last_kept)
+        self._encoder = None  # It may know of lines that are gone.
         for folder in (self.folder.path, self.folder.episodes, self.folder.checkpoints, self.folder.tasks):
             durable.sweep(folder)
         durable.sweep(self.folder.images)
