@@ -126,14 +126,16 @@ class Chat:
 
     async def _reply(self, turn: Turn) -> tuple[Reply, list[str]]:
         """With what is wrong with each of its malformed calls."""
-        if not all(map(is_message, turn.messages)):
+        seen = self._last.asked.transcript.unchanged(self.messages) if self._last else 0
+        if not all(map(is_message, self.messages[seen:])):
             raise TypeError("chat.messages must hold only messages that each have a role and content")
-        self.messages[:] = map(_with_images_read, self.messages)  # some may have been put there by hand
+        self.messages[seen:] = map(_with_images_read, self.messages[seen:])  # some may have been put there by hand
         self._asked += 1
         seed = derive_seed(self._seed, "call", self._asked)
         if begun := bool(self.messages) and is_begun(self.messages[-1]):
             turn = replace(turn, messages=self.messages[:-1], prefill=text_of(self.messages[-1]))
-        answer, exchange = await self._stage.exchange(turn, seed, Hints(self._last, own=True), self._trained)
+        hints = Hints(self._last, own=True, unchanged=seen)
+        answer, exchange = await self._stage.exchange(turn, seed, hints, self._trained)
         self._last = exchange or self._last
         self.messages[len(self.messages) - begun :] = [answer.message]
         return answer.reply, [] if exchange is None else exchange.reading.said.malformed
@@ -160,6 +162,8 @@ def stage_of(chat: Chat) -> Stage:
 
 
 def _with_images_read(message: Message) -> Message:
+    if isinstance(message.get("content"), str):
+        return message
     unread = sum(map(is_image_part, parts_of(message.get("content")))) > len(pictures_in([message]))
     return {**message, "content": resolved(message["content"])} if unread else message
 

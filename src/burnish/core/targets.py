@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -50,7 +51,7 @@ class Targets(Generic[Column]):
 
     def whole_episodes(self: Targets[Array], marked: Array) -> Array:
         """The row numbers of every episode that has a marked row."""
-        return np.flatnonzero(np.isin(self.episode, self.episode[marked]))
+        return np.flatnonzero(np.isin(self.episode, distinct(self.episode[marked])))
 
     def episode_rows(self: Targets[Array]) -> list[Array]:
         """The row numbers of each episode: the units that are never split."""
@@ -69,6 +70,11 @@ class Scores(Generic[Column]):
     divergence: Column | None = None  # from a teacher
 
 
+def distinct(column: Array) -> Array:
+    """Return what `np.unique` does, but quickly for a column in which equal values mostly stand together."""
+    return np.unique(np.append(column[:1], column[1:][column[1:] != column[:-1]]))
+
+
 def sampled_targets(episodes: Sequence[Episode], groups: Array | None = None) -> Targets[Array]:
     """A row for every token that the policy sampled in a trained call, with no advantage yet."""
     owned = [(number, call) for number, episode in enumerate(episodes) for call in episode.calls if call.trained]
@@ -83,5 +89,5 @@ def sampled_targets(episodes: Sequence[Episode], groups: Array | None = None) ->
         position=np.arange(lengths.sum()) - np.repeat(lengths.cumsum() - lengths, lengths),
         weight=np.array([not episode.dropped for episode in episodes], dtype=np.float64)[owner],
         advantage=np.zeros(lengths.sum()),
-        sampler_logp=np.array([logp for call in calls for logp in call.sampler_logp], dtype=np.float64),
+        sampler_logp=np.fromiter(chain.from_iterable(call.sampler_logp for call in calls), np.float64),
     )

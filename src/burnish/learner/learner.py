@@ -13,9 +13,9 @@ from burnish.core.errors import Interrupted
 from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
-from burnish.core.targets import Array, Scores, Targets
+from burnish.core.targets import Array, Scores, Targets, distinct
 from burnish.core.threads import Compute, Stop
-from burnish.core.tree import build_tree, input_ids
+from burnish.core.tree import tree_sizes
 from burnish.kernels.shards import local
 from burnish.learner.marks import LOGP, accumulated, marks_of, note_on_calls, unmarked
 from burnish.learner.optimiser import Optimiser, Part
@@ -82,7 +82,7 @@ class TreeLearner:
         preview = self._tensor(self._passes.score("policy", targets).logp) if self._loss.needs_preview else None
         divisors = self._loss.divisors(targets.map(self._tensor), preview)
         passed, eligible = self._worth_a_pass(targets), targets.eligible
-        episodes = len(np.unique(targets.episode[eligible]))
+        episodes = len(distinct(targets.episode[eligible]))
         # Figures stay on the device until the last pass, so that the host packs a micro-batch while a GPU works.
         figures: list[tuple[str, Tensor]] = []
         marked: list[tuple[Array, Tensor]] = []
@@ -104,7 +104,7 @@ class TreeLearner:
             marked.append((passed[rows], marks_of(scores.logp, columns, terms)))
             total.backward()
         loss, sums, marks = reduce(_joined, self._team.by_share(_tally(figures, marked, len(eligible))))
-        skipped = targets.select(np.setdiff1d(np.flatnonzero(eligible), passed))
+        skipped = targets.select(np.setdiff1d(np.flatnonzero(eligible), passed, assume_unique=True))
         own = {"loss": loss} | ({"balance": sums.pop("_balance")} if "_balance" in sums else {})
         return own | self._loss.report(sums, int(eligible[passed].sum()), skipped), marks
 
@@ -134,7 +134,7 @@ class TreeLearner:
         return means | {
             "lr": rate,
             "trained_tokens": int(targets.eligible.sum()),
-            **_tree_sizes([input_ids(call) for call in targets.calls]),
+            **tree_sizes(targets.calls),
         }
 
     def _start_of_later_rows(self, targets: Targets[Array], plan: list[Array]) -> Array | None:
@@ -209,8 +209,3 @@ def _tally(figures: list[tuple[str, Tensor]], marked: list[tuple[Array, Tensor]]
 def _joined(one: Tally, other: Tally) -> Tally:
     sums = {name: one[1].get(name, 0) + other[1].get(name, 0) for name in one[1] | other[1]}
     return one[0] + other[0], sums, np.fmax(one[2], other[2])
-
-
-def _tree_sizes(rows: list[list[int]]) -> Metrics:
-    unique, total = len(build_tree(rows).ids), sum(map(len, rows))
-    return {"unique_tokens": unique, "total_tokens": total, "unique_share": unique / max(total, 1)}

@@ -13,6 +13,7 @@ from typing import Any
 
 from burnish.core import context
 from burnish.core.errors import BurnishError
+from burnish.core.garbage import collecting_seldom
 from burnish.core.protocols import Learner, Sampler, State
 from burnish.core.records import Group
 from burnish.core.seeds import derive_seed
@@ -57,7 +58,7 @@ class RolloutSource:
 
     async def take(self, step: int) -> list[Group]:
         play = partial(self._play, step)
-        with cancelled_on_error(self._flights):
+        with cancelled_on_error(self._flights), collecting_seldom():
             groups = await (fill_batch(play, self._settings) if self._settings.dynamic else play(self._settings.groups))
             if not any(call.trained for group in groups for episode in group.scored for call in episode.calls):
                 raise BurnishError(

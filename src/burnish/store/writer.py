@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 from burnish.core.errors import BurnishError
 from burnish.core.media import Picture
 from burnish.core.records import Metrics
-from burnish.store import durable
+from burnish.store import durable, steps
 from burnish.store.episodes import STORED, file_name
 from burnish.store.folder import FORMAT, RunFolder, Status, read_lines
 from burnish.store.model_folder import updating_model
@@ -44,6 +44,7 @@ class RunWriter:
         self._lock = FileLock(folder.lock_file, timeout=1, thread_local=False)  # a reader holds it for an instant
         self._about: dict[str, Any] = {"format": FORMAT}
         self._kept: dict[str, str] = {}  # the names of the images' files, by digest
+        self._encoder: steps.StepEncoder | None = None
 
     def __enter__(self) -> Self:
         with durable.writing(self.folder.path):
@@ -118,8 +119,15 @@ class RunWriter:
 
     def log(self, metrics: Metrics, episodes: Iterable[Any], evaluation: bool = False) -> None:
         """The episodes go first, so that every step in the metrics has them."""
-        lines = durable.json_lines(episodes, self._keep)
-        durable.replace_file(self.folder.episodes_file(int(metrics["step"]), evaluation), lines)
+        step = int(metrics["step"])
+        self._encoder = self._encoder or steps.StepEncoder(self._keep, self.folder.shared_file)
+        files, path = self._encoder.encode(step, episodes), self.folder.episodes_file(step, evaluation)
+        if files.calls is not None:  # These go before the lines that refer to them.
+            with durable.replacing(steps.calls_file(path)) as partial:
+                partial.write_bytes(files.calls)
+        if files.shared:
+            durable.append(self.folder.shared_file, files.shared)
+        durable.replace_file(path, files.lines)
         durable.append(
             self.folder.evals_file if evaluation else self.folder.metrics_file, durable.json_lines([metrics])
         )
@@ -159,10 +167,13 @@ class RunWriter:
             self.note(model_step=None)
         for path in (self.folder.metrics_file, self.folder.evals_file):
             durable.replace_file(path, durable.json_lines(row for row in read_lines(path) if row["step"] <= last_kept))
-        for path in self.folder.episodes.glob("*-[0-9]*.jsonl"):
-            if (number := path.stem.partition("-")[2]).isdigit() and int(number) > last_kept:
+        for path in (*self.folder.episodes.glob("*-[0-9]*.jsonl"), *self.folder.episodes.glob("*-[0-9]*.npz")):
+            kind, _, number = path.stem.partition("-")
+            if kind in ("step", "eval") and number.isdigit() and int(number) > last_kept:
                 with durable.writing(path):
                     path.unlink()
+        steps.forget_shared(self.folder.shared_file, last_kept)
+        self._encoder = None  # It may know of lines that are gone.
         for folder in (self.folder.path, self.folder.episodes, self.folder.checkpoints, self.folder.tasks):
             durable.sweep(folder)
         durable.sweep(self.folder.images)
