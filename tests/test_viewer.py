@@ -15,6 +15,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 import burnish
+from burnish.store.steps import StepReader
 from burnish.store.vocabulary import VOCABULARY, Vocabulary, write_vocabulary
 from burnish.viewer import report
 from burnish.viewer.episodes import episode, rows
@@ -154,7 +155,7 @@ def test_a_run_from_before_tokens_were_marked_is_spelt_by_its_model(run):
     (run / VOCABULARY).unlink()
     (run / "model").mkdir()
     BYTES.save(str(run / "model/tokenizer.json"))
-    stored = json.loads((file := run / "episodes/step-000001.jsonl").read_text().splitlines()[0])
+    stored = StepReader(Confined(run), file := run / "episodes/step-000001.jsonl").rows()[0]
     del stored["calls"][0]["learnt"], stored["calls"][0]["media"]
     file.write_text(json.dumps(stored) + "\n")
     (call,) = episode(Confined(run), "step-000001:0")["calls"]

@@ -99,7 +99,7 @@ def dry_run(source: str | os.PathLike[str] | None = None, /, **settings: Any) ->
     config.check_for_training()
     # Other machines are likelier to see this folder than the system's own temporary one.
     with tempfile.TemporaryDirectory(prefix=".dry-run", dir=Path.cwd() if os.access(".", os.W_OK) else None) as out:
-        job = Job(RunFolder(Path(out)), Display(config.quiet), metrics.update, dry=True)
+        job = Job(RunFolder(Path(out)), Display(config.quiet), metrics.update, dry=True, out=Path(config.out or "."))
         wiring(config.kind).train(config.model_copy(update={"out": out}), job)
     return metrics
 

@@ -66,7 +66,9 @@ def _choose_step(folder: RunFolder, step: int | None, best: bool) -> int:
         raise BurnishError(f"{folder.path} has no checkpoint yet. Go on with it by `burnish resume {folder.path}`.")
     if best:
         step = _best_step(folder, steps)
-    if step is None:
+    if step is None and model_step and folder.status() == "finished":  # An extension that failed may have saved more.
+        step = model_step
+    elif step is None:
         step = checkpoints.newest_whole(or_else=model_step or 0)
     elif step not in steps:
         raise BurnishError(f"{folder.path} has no checkpoint for step {step}. Choose from {steps}.")

@@ -19,6 +19,7 @@ class Job:
     display: Display
     on_step: Callable[[Metrics], Any] | None = None
     dry: bool = False  # whether to take one step, and keep nothing
+    out: Path = Path()  # of a dry run, where the real one would be written
 
 
 class Wiring(Protocol):

@@ -3,8 +3,10 @@
 import contextlib
 import time
 from collections.abc import AsyncIterator, Callable, Iterator
+from pathlib import Path
 from typing import Any
 
+from burnish.build.disk import DiskNeed, disk_report
 from burnish.core.records import Metrics
 from burnish.display.display import Display, clock
 from burnish.loop.recorder import Subject
@@ -17,8 +19,15 @@ class Rehearsal:
     """In the place of the recorder."""
 
     def __init__(
-        self, subject: Subject[Any], steps: int, display: Display, on_step: Callable[[Metrics], Any] | None
+        self,
+        subject: Subject[Any],
+        steps: int,
+        display: Display,
+        on_step: Callable[[Metrics], Any] | None,
+        disk: DiskNeed,
+        out: Path,
     ) -> None:
+        self._disk, self._out = disk, out
         self._subject, self._steps, self._display, self._on_step = subject, steps, display, on_step
         self._began = 0.0
         self._metrics: Metrics = {}
@@ -48,7 +57,8 @@ class Rehearsal:
             say(advice)
         say(f"Expected: {clock(self._steps * seconds)} for {self._steps} steps, plus evaluations and checkpoints")
         peak = max(value for name, value in metrics.items() if name.startswith("memory/"))
-        say(f"Memory: {peak / 1e9:.1f} GB at the peak, in this process\nNothing was saved.")
+        say(f"Memory: {peak / 1e9:.1f} GB at the peak, in this process")
+        say(f"{disk_report(self._disk.with_episodes(groups), self._out)}\nNothing was saved.")
         if self._on_step is not None:
             self._on_step(metrics)
         return True

@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any, Generic, TypeVar, cast
 
+from burnish.build.disk import CheckingRoom, DiskNeed
 from burnish.build.kinds import Job
 from burnish.build.rehearsal import Rehearsal
 from burnish.build.resuming import Identity, changes, code_digests, describe_change, require_same, require_same_frozen
@@ -46,6 +47,11 @@ class Parts(Generic[Groups, Samples]):
     learner: Learner[Samples]
     subject: Subject[Groups]
     frozen: Mapping[str, str] = field(default_factory=dict)  # a fingerprint of each model that is in no checkpoint
+    model_bytes: int | None = None  # of `model/`, if that may hold more than the trained weights
+
+    def disk_need(self, start: int = 0) -> DiskNeed:
+        evaluates = self.subject.evaluate is not None
+        return DiskNeed.of(self.config, self.learner.state_dict(), self.model_bytes, evaluates, start)
 
 
 @dataclass
@@ -76,7 +82,7 @@ def run(
     if job.dry:
         with ExitStack() as stack:
             parts = assemble(compute, stop, stack)
-            rehearsal = Rehearsal(parts.subject, config.steps, display, job.on_step)
+            rehearsal = Rehearsal(parts.subject, config.steps, display, job.on_step, parts.disk_need(), job.out)
             with stop.on_signals():
                 return compute.run(
                     fit(parts.source, parts.credit, parts.learner, rehearsal, range(1), stop), stop.check
@@ -93,6 +99,7 @@ def run(
             for change in attempt.changes:
                 if change["step"] > start:
                     display.say(describe_change(change))
+            credit = CheckingRoom(parts.credit, parts.disk_need(start), job.folder, may_stop=job.on_step is not None)
             writer.write_config(text := to_toml(parts.config, job.folder))
             sinks = Sinks(config.sinks, job.folder.path, start, settings := tomllib.loads(text))
             saver = Saver(checkpoints, config.checkpoint, parts.learner, source=parts.source, credit=parts.credit)
@@ -102,7 +109,7 @@ def run(
             writer.rewind(start)
             subject = _marking_trained_tasks(parts.subject, identity.trained_on, writer)
             record = Recorder(subject, writer, saver, display, job.on_step, compute, stop, sinks, settings)
-            loop = fit(parts.source, parts.credit, parts.learner, record, range(start, config.steps), stop)
+            loop = fit(parts.source, credit, parts.learner, record, range(start, config.steps), stop)
             with stop.on_signals():  # until here there was nothing to save, so a signal took effect at once
                 try:
                     compute.run(loop, record.rescue)

@@ -60,7 +60,8 @@ def run_training(config: Config, inputs: Inputs, job: Job) -> None:
             write_vocabulary(job.folder.path, files.tokenizer)
             site = Site(files, codec, compute, job.display, stack, spawn, job.folder.handover)
             parts = (assemble_supervised if chosen.supervised else _assemble)(chosen, inputs, companions, site, stop)
-            return replace(parts, config=parts.config.model_copy(update=asked))
+            model_bytes = 4 * files.count_parameters()  # It is written in fp32.
+            return replace(parts, config=parts.config.model_copy(update=asked), model_bytes=model_bytes)
 
         run(chosen.model_copy(update=asked), identity, job, assemble)
 
