@@ -29,6 +29,7 @@ from burnish.core.targets import Array, Targets
 from burnish.core.threads import Compute
 from burnish.core.tree import pack, tree_sizes
 from burnish.credit.rewards import RewardCredit
+from burnish.kernels.heap import keeping_freed_memory
 from burnish.learner.marks import LOGP, note_on_calls, unmarked
 from burnish.learner.split import micro_batches
 from burnish.rollout.player import Player
@@ -104,7 +105,8 @@ def step_seconds(tokenizer: Any, episodes: int, turns: int, tokens: int) -> Metr
         phases = dict(zip(("rollout", "credit", "packing", "storing"), np.diff(clock).tolist(), strict=True))
         return {"seconds": clock[-1] - clock[0], **phases, "episode_tokens": metrics["unique_tokens"] / episodes}
 
-    with tempfile.TemporaryDirectory() as folder, RunWriter(RunFolder(Path(folder))) as writer:
+    # A run on a CPU has glibc keep freed memory.
+    with tempfile.TemporaryDirectory() as folder, RunWriter(RunFolder(Path(folder))) as writer, keeping_freed_memory():
         return Compute().run(step(writer))
 
 

@@ -8,7 +8,7 @@ of abridgement is trusted only once it has given what the whole conversation giv
 import ast
 import string
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -54,7 +54,7 @@ class Outline:
         sample = samples.pop(kind, Sample(turn, 0))
         samples[kind] = Sample(sample.messages, sample.count + 1)
         if same_messages:
-            return replace(self, samples=samples)
+            return Outline(self.opening, self.opening_kind, samples, self.prompt, self.forms)
         return Outline(self.opening, self.opening_kind, samples)
 
 

@@ -130,7 +130,7 @@ class Stage:
             await self.limits.allow(least, 1)
             return self._refuse(least), None
         context = self._history.context(asked, hints, shortcut)
-        prefill = self._prefill(turn, prompt)
+        prefill = self._prefill(turn, prompt) if turn.prefill or turn.must_call else ""
         keys = context.ids + codec.controls.encode(prefill, continuing=True) if prefill else context.ids
         ids, media = (keys, ()) if codec.processor is None else unkeyed(keys)
         if not ids:
@@ -150,8 +150,8 @@ class Stage:
         self._history.add(exchange, keys)
         self._record(exchange, context.parent or hints.previous, context.shared)
         reply = Reply(reading.said.text, reading.said.reasoning, call, reading.whole)
-        message, copy = normalised([exchange.message] * 2)
-        reply.tool_calls = copy.get("tool_calls", [])
+        (message,) = normalised([exchange.message])
+        reply.tool_calls = deepcopy(message["tool_calls"]) if "tool_calls" in message else []
         return Answer(reply, message, call, len(ids), reading.stop_string), exchange
 
     def claim(self, context_ids: list[int], sampled_ids: list[int]) -> bool:
@@ -231,9 +231,9 @@ class _Untrained:
 def _as_message(reading: Reading, seed: int) -> Message:
     said = reading.said
     message: dict[str, Any] = {"role": "assistant", "content": said.text, "reasoning_content": said.reasoning}
-    # Nine letters and digits, which is the only form that some templates take.
-    message["tool_calls"] = [
-        {"id": f"c{derive_seed(seed, number) % 16**8:08x}", "name": name, "arguments": arguments}
-        for number, (name, arguments) in enumerate(said.calls)
-    ]
+    if said.calls:  # An id is nine letters and digits, which is the only form that some templates take.
+        message["tool_calls"] = [
+            {"id": f"c{derive_seed(seed, number) % 16**8:08x}", "name": name, "arguments": arguments}
+            for number, (name, arguments) in enumerate(said.calls)
+        ]
     return normalised([message])[0]

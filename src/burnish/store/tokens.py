@@ -91,16 +91,17 @@ def _narrowed(column: Array) -> tuple[Array, list[float]]:
     """Return a column in the smallest type that holds it exactly; or places in a list of its few values, and that."""
     if column.dtype.kind == "i":
         return column.astype(np.min_scalar_type(column.max())) if column.min() >= 0 else column, []
+    with np.errstate(over="ignore"):
+        single = column.astype(np.float32)
+    if single.any() and np.array_equal(single, column):
+        return single, []
     bits = column.view(np.int64)  # which tell 0 from -0, and take a NaN for itself
     ordered = np.sort(bits)
     distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
-    with np.errstate(over="ignore"):
-        single = column.astype(np.float32)
-    exact = np.array_equal(single, column)
-    if len(distinct) < min(2**16, len(column) // (16 if exact else 2)):
-        places = np.searchsorted(distinct, bits).astype(np.min_scalar_type(len(distinct)))
-        return places, distinct.view(np.float64).tolist()
-    return single if exact else column, []
+    if len(distinct) >= min(2**16, len(column) // 2):
+        return column, []
+    places = np.searchsorted(distinct, bits).astype(np.min_scalar_type(len(distinct)))
+    return places, distinct.view(np.float64).tolist()
 
 
 def _zipped(arrays: dict[str, Array]) -> bytes:
