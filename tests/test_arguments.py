@@ -14,6 +14,7 @@ from pydantic import SecretStr
 import burnish
 from burnish import BurnishError, envs, rewards, tools
 from burnish.config.arguments import PASSED_ON, SECRET_FIELD, read_back
+from burnish.config.layers import merge
 from burnish.config.stored import changed_settings, missing_values, require_supplied, to_toml
 from burnish.config.validate import validate
 from burnish.store.private import private_folder
@@ -181,3 +182,26 @@ def test_a_run_goes_on_with_its_arguments_and_someone_else_must_give_them(model,
     seen.clear()
     assert command("resume", out, "--steps", 3, "--reward.secret", "FAKE9") == 0
     assert set(seen) == {repr({"secret": "FAKE9"})} and "FAKE" not in caplog.text
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"sampler": {"kind": "vllm", "args": "--hf-token FAKE5"}},
+        {"tools": [{"name": "mcp", "url": "http://localhost/s/FAKE5/mcp"}]},
+        {"reward": {"name": "judge", "model": "m", "url": "http://localhost/v1?code=FAKE5"}},
+    ],
+)
+def test_text_that_goes_to_someone_elses_program_is_private_too(settings, monkeypatch, tmp_path):
+    text = to_toml(config := validate(BASE | settings))
+    assert "FAKE5" not in text and validate(read_back(tomllib.loads(text), stored=True)) == config
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    with pytest.raises(BurnishError, match="does not hold"):
+        require_supplied(validate(read_back(tomllib.loads(text), stored=True)))
+
+
+def test_digits_that_are_given_again_for_private_text_stay_text_and_private(monkeypatch, tmp_path):
+    text = to_toml(validate(BASE | {"reward": {"name": OWN, "token": "12345678", "limit": 3}}))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    config = validate(merge(read_back(tomllib.loads(text), stored=True), {"reward": {"token": 12345678, "limit": 4}}))
+    assert (config.reward["token"], config.reward["limit"]) == ("12345678", 4) and "12345678" not in to_toml(config)

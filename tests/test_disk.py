@@ -6,6 +6,8 @@ from pathlib import Path
 import pytest
 
 import burnish
+from burnish.build.disk import DiskNeed
+from burnish.config.validate import validate
 from tests.runs import small_run
 
 UNITS = {"kB": 1e3, "MB": 1e6, "GB": 1e9}
@@ -45,3 +47,8 @@ def test_episodes_that_cannot_fit_are_refused_unless_a_callback_may_end_the_run(
     assert not list((tmp_path / "run").glob("checkpoints/step-*"))
     assert burnish.train(**settings, on_step=lambda _: True).status == "stopped"
     assert "the disk will fill up" in caplog.text
+
+
+def test_the_saves_of_the_best_checkpoint_are_counted(model):
+    config = validate(small_run(model, steps=12))
+    assert [DiskNeed.of(config, {}, 0, evaluates).held for evaluates in (True, False)] == [4, 1]

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import shutil
 import time
 from datetime import date
@@ -17,6 +18,8 @@ from burnish.core.code_digest import code_digest, was_edited
 from burnish.models.files import ModelFiles
 from burnish.models.frozen import load_frozen
 from burnish.models.policy import Policy
+from burnish.viewer.overview import overview
+from burnish.viewer.reading import Confined
 from tests import test_supervised as supervised
 from tests.runs import command, files, outcome, saved_steps, small_run, train_until
 from tests.tiny import TEMPLATE, save_tiny_model
@@ -209,6 +212,50 @@ def test_an_extension_that_fails_later_leaves_a_finished_run_and_loses_no_step(m
     assert burnish.evaluate(run)["reward"] == burnish.Run(finished).evals()[-1]["reward"]
     assert command("resume", out, "--steps", 4) == 0
     assert outcome(out) == outcome(burnish.train(**small_run(model), out=tmp_path / "whole").folder)
+
+
+def scaled(reply, task, scale):
+    return scale * (sum(map(ord, reply)) % 17 + 1)
+
+
+def test_a_failed_extension_hides_nothing_of_the_finished_run_and_can_be_dropped(model, out, tmp_path):
+    settings = small_run(model, steps=2, out=out, resume=True, checkpoint={"every": 1, "keep": 1, "best": False})
+    run = burnish.train(**settings)
+    before = run.metrics(), run.evals(), overview(Confined(out), "")["evals"]
+    with pytest.raises(ZeroDivisionError):
+        burnish.train(**settings | {"steps": 9}, on_step=lambda metrics: 1 / (5 - metrics["step"]))
+    assert saved_steps(out) == [2, 5] and (run.metrics(), run.evals(), overview(Confined(out), "")["evals"]) == before
+    left = files(out)
+    assert burnish.train(**settings).status == "finished" and files(out) == left
+    shutil.rmtree(out / "checkpoints/step-000005")
+    burnish.train(**settings | {"steps": 4})
+    whole = burnish.train(**settings | {"steps": 4, "out": tmp_path / "whole"})
+    assert saved_steps(out) == [4] and outcome(out) == outcome(whole.folder)
+
+
+def test_the_best_is_chosen_by_the_last_reward_and_the_viewer_says_that_it_changed(model, out, tmp_path, capsys):
+    for steps, scale in ((2, 100), (5, 1)):
+        reward = {"name": "tests.test_resume_changes:scaled", "scale": scale}
+        run = burnish.train(
+            **small_run(model, steps=steps, reward=reward, out=out, resume=True, checkpoint={"keep": 1})
+        )
+    best = max(run.evals()[3:], key=lambda row: row["reward"])["step"]
+    assert saved_steps(out) == sorted({best, 5})
+    capsys.readouterr()
+    assert (
+        command("export", out, tmp_path / "best", "--best") == 0 and f"step {best}" in capsys.readouterr().out.lower()
+    )
+    assert "reward changed at step 3, so scores" in overview(Confined(out), "")["notes"][0]
+
+
+def test_a_resume_spares_a_users_files_and_a_copy_that_is_made_of_hard_links(finished, out, tmp_path):
+    shutil.copytree(finished, out)
+    shutil.copytree(out, copy := tmp_path / "copy", copy_function=os.link, ignore=shutil.ignore_patterns(".lock"))
+    (mine := out / "episodes/eval-2024.jsonl").write_text("mine")
+    shared = (copy / "episodes/tasks.jsonl").read_bytes()
+    assert command("resume", out, "--steps", 3) == 0
+    assert mine.read_text() == "mine" and (copy / "episodes/tasks.jsonl").read_bytes() == shared
+    assert not (out / "episodes/tasks.jsonl").samefile(copy / "episodes/tasks.jsonl")
 
 
 def test_the_advice_of_an_error_can_be_followed(model, out):

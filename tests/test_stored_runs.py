@@ -2,12 +2,16 @@
 
 import json
 import tarfile
+import tomllib
 from pathlib import Path
 
 import pytest
+import tomli_w
 from transformers import AutoModelForCausalLM
 
 import burnish
+from burnish.viewer.overview import overview
+from burnish.viewer.reading import Confined
 from tests.runs import command
 from tests.stored.write import ALL_STEPS, ROOT, RUNS, STORED_STEPS, summary
 
@@ -59,3 +63,11 @@ def test_a_run_is_evaluated_on_its_own_split_and_a_split_that_leaked_is_not_call
     scores = burnish.evaluate(run, quiet=False)
     assert (scores["reward"], scores.get("trained_on")) == (run.evals()[-1]["reward"], LEAKS.get(name))
     assert ("It is a training score" in capsys.readouterr().out) == (name in LEAKS)
+
+
+def test_a_report_hides_the_text_that_an_old_run_gave_its_functions(project):
+    config = tomllib.loads((file := project / "runs/rl/config.toml").read_text())
+    file.write_text(tomli_w.dumps(config | {"reward": [{"name": config["reward"], "db": "postgres://me:FAKE@host"}]}))
+    assert command("view", project / "runs/rl", "--html", project / "report.html") == 0
+    shown = json.dumps(overview(Confined(project / "runs/rl"), ""))
+    assert "FAKE" not in shown + (project / "report.html").read_text() and "parts.py:varied" in shown

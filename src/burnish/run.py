@@ -49,11 +49,11 @@ class Run:
 
     def metrics(self) -> list[Metrics]:
         """A dict for each step, from step 1."""
-        return read_lines(self._folder.metrics_file)
+        return self._folder.logged(self._folder.metrics_file)
 
     def evals(self) -> list[Metrics]:
         """A dict for each evaluation: `step`, the mean `reward`, and its 95% interval from `low` to `high`."""
-        return read_lines(self._folder.evals_file)
+        return self._folder.logged(self._folder.evals_file)
 
     def episodes(self, step: int, *, evaluation: bool = False, left_out: bool = False) -> list[Any]:
         """The episodes of a step, group by group; or those of the evaluation after it.

@@ -43,7 +43,10 @@ class DiskNeed:
             checkpoint = COPIES_IN_A_CHECKPOINT * model  # Other processes hold the tensors.
         settings = config.checkpoint
         saves = (math.ceil(config.steps / settings.every) if settings.every else 1) + bool(start)
-        kept = settings.keep + (evaluates and settings.best is not False)
+        keeps_best, every = evaluates and settings.best is not False, getattr(getattr(config, "eval", None), "every", 0)
+        saves += config.steps // every if keeps_best and every else 0
+        saves = min(saves, config.steps)
+        kept = settings.keep + keeps_best + bool(start)  # That of a finished run stays until its model is replaced.
         model = checkpoint // COPIES_IN_A_CHECKPOINT if model is None else model
         return cls(config.steps - start, checkpoint, min(saves, kept + 1), min(saves, kept), model)
 

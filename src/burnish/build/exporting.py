@@ -21,7 +21,7 @@ from burnish.models.writing import write_trained
 from burnish.store import durable
 from burnish.store.chain import check_base
 from burnish.store.checkpoints import Checkpoints
-from burnish.store.folder import RunFolder, read_lines
+from burnish.store.folder import RunFolder
 from burnish.store.model_folder import exporting_to
 
 
@@ -78,8 +78,9 @@ def _choose_step(folder: RunFolder, step: int | None, best: bool) -> int:
 
 
 def _best_step(folder: RunFolder, kept: list[int]) -> int:
-    """Return the trained step with the best evaluation. A lesser one is never given in its place."""
-    evals = [row for row in read_lines(folder.evals_file) if 0 < row["step"] <= kept[-1]]
+    """Return the trained step with the best evaluation by the last reward. A lesser one is never given in its place."""
+    first = max(folder.scored_alike_since(), 1)
+    evals = [row for row in folder.logged(folder.evals_file) if first <= row["step"] <= kept[-1]]
     if not evals:
         raise BurnishError(f"No checkpoint in {folder.path} was evaluated. Choose one of {kept} with --step.")
     best = max(evals, key=lambda row: (merit(row), row["step"] in kept))["step"]

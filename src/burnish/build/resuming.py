@@ -119,14 +119,6 @@ def changes(
     return [{"step": step, "setting": name} for step, name in dict.fromkeys(earlier + new)]
 
 
-def describe_change(change: Mapping[str, Any]) -> str:
-    setting, step = change["setting"], change["step"]
-    scores = is_among(setting, ("reward", "env", "group_reward"))
-    return (
-        f"{setting} changed at step {step}" + ", so scores from before and after it are of two rewards" * scores + "."
-    )
-
-
 def _own_functions(setting: str, part: Any) -> list[Any]:
     if isinstance(part, list):
         return [function for each in part for function in _own_functions(setting, each)]

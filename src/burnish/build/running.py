@@ -12,7 +12,7 @@ from typing import Any, Generic, TypeVar, cast
 from burnish.build.disk import CheckingRoom, DiskNeed
 from burnish.build.kinds import Job
 from burnish.build.rehearsal import Rehearsal
-from burnish.build.resuming import Identity, changes, code_digests, describe_change, require_same, require_same_frozen
+from burnish.build.resuming import Identity, changes, code_digests, require_same, require_same_frozen
 from burnish.cluster.remote import Died, LearnerDied, Spawn
 from burnish.config.base import RunConfig
 from burnish.config.stored import python_objects, stored_layer, task_sources, to_toml
@@ -31,6 +31,7 @@ from burnish.loop.sinks import Sinks
 from burnish.store import durable
 from burnish.store.chain import mark_weights
 from burnish.store.checkpoints import Checkpoints
+from burnish.store.folder import describe_change
 from burnish.store.writer import RunWriter, check_unused
 
 log = logging.getLogger("burnish")
@@ -89,6 +90,12 @@ def run(
                 )
     with RunWriter(job.folder) as writer, ExitStack() as stack:
         checkpoints = cast(Checkpoints, _CheckpointsOf(writer))
+        asks_no_more = config.resume and job.folder.resumable and config.steps == job.folder.finished_step()
+        if asks_no_more and config.steps < max(checkpoints.steps(), default=0):
+            return display.say(
+                f"The run in {shown(job.folder.path)} is finished at step {config.steps}. An extension that failed "
+                "saved later steps: raise steps to go on from them, or first delete their checkpoints to drop them."
+            )
         attempt = _begin(config, identity, writer, checkpoints)
         with _ending(attempt, writer, checkpoints, display):
             start = attempt.start
@@ -102,7 +109,10 @@ def run(
             credit = CheckingRoom(parts.credit, parts.disk_need(start), job.folder, may_stop=job.on_step is not None)
             writer.write_config(text := to_toml(parts.config, job.folder))
             sinks = Sinks(config.sinks, job.folder.path, start, settings := tomllib.loads(text))
-            saver = Saver(checkpoints, config.checkpoint, parts.learner, source=parts.source, credit=parts.credit)
+            kept = attempt.found.get("model_step"), writer.folder.scored_alike_since()
+            saver = Saver(
+                checkpoints, config.checkpoint, parts.learner, *kept, source=parts.source, credit=parts.credit
+            )
             saver.restore(start)
             attempt.under_way = True
             checkpoints.set_aside_after(start)

@@ -6,10 +6,11 @@ A marker that cannot be read back stays in the layer, and the run is refused unt
 """
 
 import ast
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from burnish.config.layers import PARTS, Layer, merge, nest
@@ -20,8 +21,10 @@ from burnish.core.settings import NONE
 from burnish.core.sources import names_file
 from burnish.store import private
 
+log = logging.getLogger("burnish")
 FUNCTIONS = (*PARTS, "objective", "estimator")
 ARGUMENT_TABLES = ("loss.args", "advantage.args")  # These hold the arguments of loss.objective and advantage.estimator.
+ENGINE_ARGUMENTS = "sampler.args"
 SECRET_FIELD = "api_key"
 PASSED_ON = ("args", "request", "command")  # A built-in hands these to someone else's code, so they may hold anything.
 _NULL, _SECRET, _LOST = "<python None>", "<key, not stored>", "<text, not stored>"
@@ -48,7 +51,7 @@ def written(part: Any, kind: str) -> Any:
         return _typed(part)
     typed = _is_typed(part, kind)
     return {
-        key: _typed(value) if key in ("name", "label") else _field(key, value) if typed else _own(value)
+        key: _typed(value) if key in ("name", "label") else _field(key, value, part) if typed else _own(value)
         for key, value in part.items()
     }
 
@@ -56,6 +59,11 @@ def written(part: Any, kind: str) -> Any:
 def written_table(arguments: dict[str, Any]) -> dict[str, Any]:
     """Return the arguments of a user's own function as they are written in a config."""
     return {str(key): _own(value) for key, value in arguments.items()}
+
+
+def written_text(text: str) -> str:
+    """Return text that is handed to someone else's program as it is written in a config."""
+    return text and _own(text)
 
 
 def read_back(layer: Layer, stored: bool = False) -> Layer:
@@ -71,6 +79,8 @@ def read_back(layer: Layer, stored: bool = False) -> Layer:
     for name in ARGUMENT_TABLES:
         if isinstance(table := lookup(layer, name), dict):
             layer = merge(layer, nest(name, _read_value(table)))
+    if isinstance(text := lookup(layer, ENGINE_ARGUMENTS), str):
+        layer = merge(layer, nest(ENGINE_ARGUMENTS, _read_value(text)))
     return layer
 
 
@@ -132,13 +142,15 @@ def _is_typed(table: dict[str, Any], kind: str) -> bool:
     return kind != "control" and "name" in table and is_built_in(table)
 
 
-def _field(name: str, value: Any) -> Any:
+def _field(name: str, value: Any, table: dict[str, Any]) -> Any:
     if value is None:
         return _NULL
     if name == SECRET_FIELD:
         return _SECRET
     if name in PASSED_ON:
         return written_table(value) if isinstance(value, dict) else _own(value)
+    if name == "url" and ("?" in str(value) or table["name"] == "mcp"):  # Hosted servers put a key in the address.
+        return _own(value)
     if name == "path" and isinstance(value, list) and not all(map(names_file, value)):  # the documents themselves
         return placeholder(value)
     return _typed(value)
@@ -160,7 +172,15 @@ def _own(value: Any) -> Any:
         return value
     if not _is_literal(value):
         return placeholder(value)
-    return f"<private {name}>" if (name := private.keep(repr(value))) else _LOST
+    if name := private.keep(repr(value)):
+        return f"<private {name}>"
+    _warn_of_state_folder(str(private.private_folder()))
+    return _LOST
+
+
+@cache
+def _warn_of_state_folder(folder: str) -> None:
+    log.warning("%s cannot be written, so a resume will ask for text arguments again. Set XDG_STATE_HOME.", folder)
 
 
 def _is_numeric(value: Any) -> bool:

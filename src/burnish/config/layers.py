@@ -144,11 +144,17 @@ def merge(*layers: Layer, displace: bool = True, prefix: str = "") -> Layer:
             below = merged.get(name)
             if setting in PARTS:  # arguments alone are for the function below; a name starts afresh
                 if isinstance(value, dict) and "name" not in value and below and not isinstance(below, list):
-                    value = (below if isinstance(below, dict) else {"name": below}) | value
+                    table = below if isinstance(below, dict) else {"name": below}
+                    value = table | {key: _in_place_of(table.get(key), item) for key, item in value.items()}
             elif isinstance(value, dict) and isinstance(below, dict) and name not in SOURCES:
                 value = merge(below, value, displace=displace, prefix=f"{prefix}{name}.")
-            merged[name] = value
+            merged[name] = _in_place_of(below, value)
     return merged
+
+
+def _in_place_of(below: Any, value: Any) -> Any:
+    """A number is never kept private, so digits that are given again for a private value are text, as a token is."""
+    return str(value) if type(value) is int and isinstance(below, str) and below.startswith("<private ") else value
 
 
 def is_off(value: Any) -> bool:

@@ -12,6 +12,7 @@ import tomli_w
 
 from burnish.config.arguments import (
     ARGUMENT_TABLES,
+    ENGINE_ARGUMENTS,
     FUNCTIONS,
     functions_differ,
     read_back,
@@ -19,6 +20,7 @@ from burnish.config.arguments import (
     withheld,
     written,
     written_table,
+    written_text,
 )
 from burnish.config.base import RunConfig
 from burnish.config.layers import PARTS, SOURCES, Layer, follow_paths, is_among, leaves, leaves_of, merge, nest, without
@@ -132,6 +134,8 @@ def require_arguments(missing: dict[str, Any]) -> None:
         argument = names[0].removeprefix(f"{setting}.").partition(".")[0]
         if isinstance(value, list):
             how = f"Give all of {setting} again, each function with its arguments"
+        elif isinstance(value, str):
+            how = f"Give it again, as in --{setting} TEXT"
         elif isinstance(value.get(argument), dict):
             how = f"Give the whole table again, as in --{setting}.{argument} JSON"
         else:
@@ -211,7 +215,7 @@ def _matches(name: str, settings: tuple[str, ...]) -> bool:
 
 
 def _holds_code(name: str) -> bool:
-    return is_among(name, FUNCTIONS) or name in ARGUMENT_TABLES
+    return is_among(name, FUNCTIONS) or name in (*ARGUMENT_TABLES, ENGINE_ARGUMENTS)
 
 
 def _storable(name: str, value: Any, kind: str) -> Any:
@@ -219,6 +223,8 @@ def _storable(name: str, value: Any, kind: str) -> Any:
         return value if value is None or isinstance(value, str | tuple) else placeholder(value)
     if name in ARGUMENT_TABLES:
         return written_table(value)
+    if name == ENGINE_ARGUMENTS:
+        return written_text(value)
     return written(value, kind) if is_among(name, FUNCTIONS) and value is not None else value
 
 

@@ -103,6 +103,7 @@ class Recorder(Generic[Groups]):
             await self._save()
             self._display.phase("writing the model")
             await self._compute(self._write_model)
+            self._saver.model_replaced(self._evals)
         self._display.finish(self._evals, self._writer.folder.model, self._subject.usage)
 
     @contextlib.contextmanager

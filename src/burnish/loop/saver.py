@@ -15,9 +15,17 @@ class Saver:
     """Saves the state as it stood at the last whole step, even if the next step has begun."""
 
     def __init__(
-        self, checkpoints: Checkpoints, settings: CheckpointSettings, learner: Learner[Any], **others: Stateful
+        self,
+        checkpoints: Checkpoints,
+        settings: CheckpointSettings,
+        learner: Learner[Any],
+        model_step: int | None,
+        comparable_from: int,
+        **others: Stateful,
     ) -> None:
+        """The checkpoint of `model_step` stays until the model is replaced. The best is from `comparable_from` on."""
         self._checkpoints, self._settings, self._learner = checkpoints, settings, learner
+        self._model_step, self._comparable_from = model_step, comparable_from
         self._seams: Mapping[str, Stateful] = {"learner": learner, **others}
         self._states: dict[str, State] = {}
         self._updates = learner.updates
@@ -44,9 +52,13 @@ class Saver:
         if self.step != self.saved_step and self._updates == self._learner.updates:
             self._checkpoints.save(self.step, self._states)
             self.saved_step, self._saved_at = self.step, time.monotonic()
+        self._checkpoints.prune(self._settings.keep, spare=[*self._best(evals), self._model_step or 0])
+
+    def model_replaced(self, evals: Sequence[Metrics]) -> None:
+        self._model_step = None
         self._checkpoints.prune(self._settings.keep, spare=self._best(evals))
 
     def _best(self, evals: Sequence[Metrics]) -> list[int]:
-        candidates = {*self._checkpoints.steps(), self.step}
+        candidates = {step for step in (*self._checkpoints.steps(), self.step) if step >= self._comparable_from}
         scored = [row for row in evals if self._settings.best is not False and row["step"] in candidates]
         return [int(max(scored, key=merit)["step"])] if scored else []

@@ -1,6 +1,7 @@
 """The layout of a run folder, and reading one. That is safe while the run is being written, and after a kill."""
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args
 
@@ -70,6 +71,21 @@ class RunFolder:
             raise BurnishError(f"{self.path} has format {about['format']}, newer than {FORMAT}. Upgrade burnish.")
         return about
 
+    def logged(self, path: Path) -> list[dict[str, Any]]:
+        """Return the rows of the metrics or the evaluations, without those of an extension that failed."""
+        last = self.finished_step()
+        return [row for row in read_lines(path) if last is None or row["step"] <= last]
+
+    def finished_step(self) -> int | None:
+        """Return the step at which the run is finished, if it is. A failed extension may have saved later ones."""
+        about = self.about()
+        return about.get("model_step") if about["status"] == "finished" else None
+
+    def scored_alike_since(self) -> int:
+        """Return the first step since which the reward has not changed. Earlier scores are not comparable."""
+        changes = self.about().get("changes", ())
+        return max((change["step"] for change in changes if changes_scores(change["setting"])), default=0)
+
     def status(self) -> Status:
         if self.about()["status"] == "running" and self._locked():
             return "running"
@@ -84,6 +100,16 @@ class RunFolder:
             return True
         except OSError:  # a read-only copy has no writer
             return False
+
+
+def changes_scores(setting: str) -> bool:
+    return setting.rpartition(".")[2] in ("reward", "env", "group_reward")
+
+
+def describe_change(change: Mapping[str, Any]) -> str:
+    """Return a sentence about one of the `changes` of a run."""
+    scores = ", so scores from before and after it are of two rewards" * changes_scores(str(change["setting"]))
+    return f"{change['setting']} changed at step {change['step']}{scores}."
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ import hashlib
 import json
 import os
 import re
+import shutil
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable
@@ -150,6 +151,9 @@ def forget_shared(path: Path, last_kept: int) -> None:
     """Cut off the lines of tasks.jsonl that later steps added, and one that a kill left unfinished."""
     if not path.is_file():
         return
+    if path.stat().st_nlink > 1:  # A copy of the run shares it, and it is about to be changed in place.
+        with durable.replacing(path) as partial:
+            shutil.copyfile(path, partial)
     size = 0
     with durable.writing(path), path.open("rb") as file:
         for line in file:

@@ -169,7 +169,8 @@ class RunWriter:
             durable.replace_file(path, durable.json_lines(row for row in read_lines(path) if row["step"] <= last_kept))
         for path in (*self.folder.episodes.glob("*-[0-9]*.jsonl"), *self.folder.episodes.glob("*-[0-9]*.npz")):
             kind, _, number = path.stem.partition("-")
-            if kind in ("step", "eval") and number.isdigit() and int(number) > last_kept:
+            is_ours = kind in ("step", "eval") and number.isdigit() and number == f"{int(number):06}"
+            if is_ours and int(number) > last_kept:
                 with durable.writing(path):
                     path.unlink()
         steps.forget_shared(self.folder.shared_file, last_kept)

@@ -1,5 +1,6 @@
 """All of a run but its episodes: curves, settings, the verdict and the findings."""
 
+import contextlib
 import math
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -10,9 +11,11 @@ from typing import Any
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.figures import headline
 from burnish.core.records import Metrics
+from burnish.core.references import is_placeholder, is_reference
 from burnish.data.files import read_text
 from burnish.findings import find
 from burnish.findings.trend import FEWEST_STEPS
+from burnish.store.folder import describe_change
 from burnish.viewer.reading import MISSHAPEN, Confined, parsed, portable, stamp, whole_lines
 from burnish.viewer.verdict import judge
 
@@ -35,6 +38,14 @@ def overview(folder: Confined, name: str) -> dict[str, Any]:
     notes: list[str] = []
     status, layer = _status(folder, notes), _layer(folder, notes)
     metrics, evals = (_log(folder, path, notes) for path in (folder.metrics_file, folder.evals_file))
+    with contextlib.suppress(BurnishError, OSError, *MISSHAPEN):  # `_status` has said what is wrong with run.json.
+        if folder.about()["format"] == 1:
+            layer = _without_own_text(layer)
+        if (last := folder.finished_step()) is not None:
+            metrics, evals = ([row for row in rows if row["step"] <= last] for rows in (metrics, evals))
+        notes += [
+            describe_change(each) for each in folder.about().get("changes", ()) if not last or each["step"] <= last
+        ]
     for path in filter(folder.escapes, (folder.metrics_file, folder.evals_file, folder.episodes, folder.images)):
         notes.append(f"{path.name} is a link out of the run, which is not followed.")
     try:
@@ -73,6 +84,21 @@ def _layer(folder: Confined, notes: list[str]) -> dict[str, Any]:
     except (BurnishError, ValueError) as error:
         notes.append(f"config.toml cannot be read: {first_line(error)}.")
         return {}
+
+
+def _without_own_text(value: Any, hidden: bool = False) -> Any:
+    """Hide the text that a run of format 1 gave to the user's own functions. It may be a secret, and reports travel."""
+    if isinstance(value, list):
+        return [_without_own_text(item, hidden) for item in value]
+    if not isinstance(value, dict):
+        return "<text, not shown>" if hidden and value and isinstance(value, str) else value
+    name = value.get("name")
+    is_own = isinstance(name, str) and (is_reference(name) or is_placeholder(name))
+    passed_on = ("args", "request", "command")
+    return {
+        key: _without_own_text(item, hidden or key in passed_on or (is_own and key not in ("name", "label")))
+        for key, item in value.items()
+    }
 
 
 def _leaves(layer: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
