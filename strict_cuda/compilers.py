@@ -61,7 +61,7 @@ def _driver() -> Any:
 
 
 def _note_what_is_built() -> None:
-    """With no tensor cores, FlexAttention takes LLVM and ptxas minutes, so there they are skipped.
+    """FlexAttention takes LLVM and ptxas up to minutes, so they are skipped for it on every card but the H100.
 
     A kernel's shared memory is known before those two.
     """
@@ -86,7 +86,7 @@ def _note_what_is_built() -> None:
 
 
 def _is_slow(metadata: dict[str, Any]) -> bool:
-    return metadata["name"].startswith("triton_tem_") and card.capability < 80
+    return metadata["name"].startswith("triton_tem_") and card.capability != 90
 
 
 def register() -> None:

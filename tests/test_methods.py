@@ -253,7 +253,7 @@ def test_a_companion_that_could_not_read_an_episode_is_refused(settings, tmp_pat
     with pytest.raises(burnish.BurnishError, match=r"critic has a context of 20.*max_episode_tokens"):
         burnish.train(**settings, method="ppo", critic={"model": short})
     cut = save_tiny_model(tmp_path / "cut", vocab_size=200)
-    with pytest.raises(burnish.BurnishError, match="teacher has 200 ids, but the tokenizer has 266"):
+    with pytest.raises(burnish.BurnishError, match="cut has no embedding for 66 of its tokenizer's tokens"):
         burnish.train(**settings, teacher=cut, loss={"teacher_tau": 1})
 
 

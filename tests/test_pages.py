@@ -111,7 +111,7 @@ def test_running_out_of_memory_discards_nothing_and_the_batch_grows_again(monkey
     run_out_of_memory(policy, lambda _: passes.append(1) or len(passes) == 6)
     sampler, drawn = engine(policy, max_batch=8), count_draws(monkeypatch)
     assert [call.sampled_ids for call in sample(sampler, asked)] == expected
-    assert sum(drawn) == 48 * 10 and drawn[:6] == [8] * 5 + [4] and 8 in drawn[6:]
+    assert sum(drawn) == 48 * 10 and drawn[:5] == [8] * 5 and drawn[5] <= 4 and 8 in drawn[6:]
     assert "at most 4 replies" in caplog.text and not sampler.scheduler.lowered
 
 

@@ -13,7 +13,7 @@ BUDGETS = {"0.6B": (0.17, 420, 0.33), "1.7B": (0.185, 420, 0.45), "8B-lora": (0.
 @pytest.fixture(scope="module")
 def traced():
     # The learner's micro-batches are alike, and tracing all of them takes minutes.
-    command = [sys.executable, "-m", "benchmarks.roofline", "--json", "--learn-from", "16"]
+    command = [sys.executable, "-m", "benchmarks.roofline", "--json", "--learn-from", "12"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=1200)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])

@@ -124,7 +124,9 @@ CHANGES = {
     "reward_weights": Change({"reward": 2}, "rewards"),
     "curriculum": Change(lambda progress, count: [min(progress.tasks)] * count, "contexts"),
     "domains": Change({"one": {"tasks": ["e", "f"]}, "rest": {"share": 0}}, "contexts", TAGGED),
-    "data.columns": Change({"prompt": "tag"}, "contexts", TAGGED),
+    "data.columns": Change(
+        {"prompt": "other"}, "contexts", {"tasks": [{"prompt": each, "other": 2 * each} for each in "abcd"]}
+    ),
     "data.system": Change("Be brief.", "contexts"),
     "data.template": Change("Say {prompt}", "contexts"),
     "eval.pass_mark": Change(-1, "passed"),

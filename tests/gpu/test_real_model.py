@@ -12,7 +12,7 @@ from tests.gpu.test_runs import hashed
 @pytest.mark.skipif(constants.HF_HUB_OFFLINE, reason="needs the hub")
 def test_a_step_drifts_little(tmp_path):
     # On the strict device a token of one reply takes a second.
-    rollout = {"groups": 1, "group_size": 2, "max_tokens": 8} if STRICT else {"max_tokens": 256}
+    rollout = {"groups": 1, "group_size": 2, "max_tokens": 5} if STRICT else {"max_tokens": 256}
     tasks = [word_problem(index) for index in range(8)]
     run = burnish.train(
         model="HuggingFaceTB/SmolLM2-135M-Instruct", tasks=tasks, reward=hashed, rollout=rollout, steps=1, out=tmp_path

@@ -90,8 +90,10 @@ def hold_out(tasks: Tasks, count: int, tasks_format: int = TASKS_FORMAT) -> tupl
         rows += sizes[chosen[-1]]
     if len(chosen) == len(distinct):
         where = f" in the domain {tasks.domain}" if tasks.domain else ""
-        what = f"{len(distinct)} {'different ' * (len(distinct) < len(tasks))}task{'s' * (len(distinct) > 1)}"
-        raise BurnishError(f"eval.hold_out is {count}, but there are only {what}{where}. Hold out fewer.")
+        alike = f", of which {len(distinct)} differ in what the model is shown" * (len(distinct) < len(tasks))
+        raise BurnishError(
+            f"eval.hold_out is {count}, but there are only {len(tasks)} tasks{where}{alike}. Hold out fewer."
+        )
     taken = np.flatnonzero(np.isin(kinds, chosen))
     by_kind = taken[kinds[taken].argsort(kind="stable")]
     repeat = np.arange(len(by_kind)) - kinds[by_kind].searchsorted(kinds[by_kind])  # 0 for the first row of a task
