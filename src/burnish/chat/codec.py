@@ -8,9 +8,10 @@ from datetime import date
 from functools import cached_property, partial
 from typing import Any
 
-import numpy as np
+from tokenizers import decoders
 
 from burnish.chat.abridged import Abridger
+from burnish.chat.byte_level import TokenBytes
 from burnish.chat.controls import BREAK, Controls
 from burnish.chat.messages import digest, normalised
 from burnish.chat.reply import END_THINK, THINK, read_reply
@@ -82,6 +83,8 @@ class Codec:
             )
         self.template = Template(tokenizer, template_kwargs, plain_tools)
         self.controls = Controls(tokenizer, processor.reserved_ids if processor else ())
+        backend = getattr(tokenizer, "backend_tokenizer", None)
+        self._bytes = TokenBytes(backend) if isinstance(getattr(backend, "decoder", None), decoders.ByteLevel) else None
         with_start = tokenizer.encode("a", add_special_tokens=True)
         self.start_ids = with_start[:1] if with_start[0] == tokenizer.bos_token_id else []
 
@@ -188,8 +191,9 @@ class Codec:
         return max(map(len, self._tokenizer.get_vocab()))
 
     def detokenise(self, ids: list[int]) -> str:
-        array = np.fromiter(ids, np.int64, len(ids))  # Of a list, transformers first checks each item's type.
-        return self._tokenizer.decode(array, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+        if self._bytes is not None:
+            return self._bytes.decode(ids)
+        return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def read(self, call: Call, prompt: str, prefill: str = "", tools: Sequence[Schema] = ()) -> Reading:
         """With no stop token, stop string or control token, and with the reasoning and the calls set apart."""

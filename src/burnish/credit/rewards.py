@@ -94,9 +94,11 @@ class RewardCredit:
         settings, token_kl, overlong = self._settings, self._kl_penalty(targets), self._overlong_penalty(targets)
         before_kl = np.array([each.reward for each in episodes]) - np.bincount(targets.episode, overlong, len(group))
         kl = np.bincount(targets.episode, token_kl, len(group))
-        rewards, token_rewards = before_kl - kl, -token_kl - overlong
-        last = np.flatnonzero(np.diff(targets.call, append=-1))  # each call's last row
-        token_rewards[last] += [reward for episode in episodes for reward in step_rewards(episode)]
+        rewards = before_kl - kl
+        if settings.estimator in (*BY_TOKEN, *BY_STEP):
+            token_rewards = -token_kl - overlong
+            last = np.flatnonzero(np.diff(targets.call, append=-1))  # each call's last row
+            token_rewards[last] += [reward for episode in episodes for reward in step_rewards(episode)]
         if settings.estimator in BY_TOKEN:
             lam = 1 if targets.value is None else settings.lam
             advantage = discounted(token_rewards, targets.episode, settings.gamma, targets.value, lam)
@@ -130,8 +132,9 @@ class RewardCredit:
         buffer, penalty = self._settings.overlong_buffer, np.zeros(len(targets.call))
         if buffer is not None:
             for rows in targets.episode_rows():
-                penalty[rows[-1]] = max(_overlong(targets.calls[n], buffer) for n in np.unique(targets.call[rows]))
-        return self._settings.overlong_factor * penalty
+                worst = max(_overlong(targets.calls[n], buffer) for n in np.unique(targets.call[rows]))
+                penalty[rows[-1]] = self._settings.overlong_factor * worst
+        return penalty
 
 
 def step_rewards(episode: Episode) -> list[float]:

@@ -14,7 +14,7 @@ _POWERS = 10.0 ** np.arange(16.0)
 
 
 def unmarked(count: int) -> Array:
-    return np.full((4, count), np.nan)
+    return np.full((4, count), np.nan, np.float32)
 
 
 def marks_of(logp: Tensor, targets: Targets[Tensor], terms: Terms) -> Tensor:
@@ -31,21 +31,23 @@ def accumulated(earlier: Array, later: Array) -> Array:
 
 @collecting_seldom()
 def note_on_calls(targets: Targets[Array], marks: Array, sampled: bool) -> None:
-    advantage = _rounded(np.where(np.isnan(marks[ADVANTAGE]), targets.advantage, marks[ADVANTAGE]), 3)
-    seen = _rounded(marks[LOGP] - targets.sampler_logp, 2) if sampled else _rounded(marks[LOGP], 3)
+    advantage = np.where(np.isnan(marks[ADVANTAGE]), targets.advantage, marks[ADVANTAGE])
+    seen = _rounded(marks[LOGP] - targets.sampler_logp, 2) if sampled else _rounded(marks[LOGP].astype(float), 3)
     starts = np.flatnonzero(np.diff(targets.call, prepend=-1)).tolist()
     if not starts:
         return
     # Each question is put to all the calls at once, since a step of many turns has tens of thousands.
     trained, finite = np.logical_or.reduceat(targets.weight, starts), np.logical_and.reduceat(np.isfinite(seen), starts)
     varied = np.maximum.reduceat(advantage, starts) != np.minimum.reduceat(advantage, starts)
+    firsts = _rounded(advantage[starts], 3).tolist()
     masked, clipped = (np.logical_or.reduceat(marks[row] == 1, starts) for row in (MASKED, CLIPPED))
     for at, rows in enumerate(map(slice, starts, [*starts[1:], None])):
         if not trained[at]:
             continue
         learnt = Learnt()
         if sampled:
-            learnt["advantage"] = advantage[rows][: None if varied[at] else 1].tolist()
+            own = _rounded(advantage[rows], 3).tolist() if varied[at] else [firsts[at]]
+            learnt["advantage"] = own if len(set(own)) > 1 else own[:1]
         if finite[at]:
             learnt["drift" if sampled else "logp"] = seen[rows].tolist()
         if masked[at]:
