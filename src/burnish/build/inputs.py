@@ -174,17 +174,17 @@ def _checked(tasks: Tasks, built_in: Sequence[BuiltIn], bad: BadRows, tasks_form
     """Have the built-in parts survey the tasks, and return those that they can do something with."""
     notes: dict[str, Any] = {}
     for each in built_in if tasks_format > 1 else ():  # An older run's rows were checked by the rules of their day.
-        notes |= each.survey(row.task for row in tasks)
+        notes |= each.survey(task for _, task, _ in tasks.all_read())
     tasks.finish = partial(_finished, notes, tasks_format)
     checks = [each.check for each in built_in if type(each).check is not BuiltIn.check and tasks_format > 1]
     refused: list[int] = []
-    for number, row in enumerate(tasks if checks else ()):
+    for number, (id_, task, place) in enumerate(tasks.all_read() if checks else ()):
         try:
             for check in checks:
-                check(row.task)
+                check(task)
         except BadTask as error:
-            bad.add(row.place, error, usable=number - len(refused))
-            refused.append(row.id)
+            bad.add(place, error, usable=number - len(refused))
+            refused.append(id_)
     return tasks.without(refused)
 
 

@@ -1,5 +1,6 @@
 """From a row to its prompt, which is the same in every method, and to a task: its columns, `prompt` and `answer`."""
 
+import functools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,7 +11,7 @@ from burnish.core.plain import as_json
 from burnish.core.records import Message, ReadTask, Schema, as_conversation, is_begun, text_of
 from burnish.data.cells import USUAL, Cells, named_cell, to_ignore
 from burnish.data.dialogue import as_messages, is_turn
-from burnish.data.images import read_pictures, shown, why_unshown
+from burnish.data.images import image_keys, read_pictures, shown, why_unshown
 from burnish.data.names import (
     ANSWERS,
     OTHER_ANSWERS,
@@ -21,6 +22,7 @@ from burnish.data.names import (
     as_flag,
     column,
     is_blank,
+    option_columns,
     plain_name,
 )
 from burnish.data.questions import Questions
@@ -55,12 +57,20 @@ class Shaper:
         self._questions = Questions(self.cells, fields, needs_prompt)
         names = *PROMPTS, *USUAL["messages"][:3], "query", *ANSWERS, *filter(None, settings.columns.values()), *fields
         self.wanted = frozenset(map(plain_name, names))
+        self._plain_key = functools.lru_cache(256)(self._find_plain_key)
 
     def __call__(self, row: Any, place: str = "") -> ReadTask:
         if not isinstance(row, dict | str | Mapping):
             raise BadTask(f'this is {row!r:.60}. Make each task an object such as {{"prompt": "..."}}.')
         row = {"prompt": row} if isinstance(row, str) else row
         task = self.mapped(row)
+        if (
+            (key := self._plain_key(tuple(row))) is not None
+            and _is_plain_text(row[key])
+            and not is_blank(row["answer"])
+        ):
+            task["prompt"] = row[key]
+            return task
         asked, whole, last_word = *self.asked(row), None
         if whole and isinstance(asked, list) and asked[1:] and asked[-1]["role"] == "assistant":
             asked, last_word = (asked, None) if is_begun(asked[-1]) else (asked[:-1], text_of(asked[-1]))
@@ -73,6 +83,17 @@ class Shaper:
         if not self.cells.present(row).keys() <= {"prompt", "answer"}:
             vars(task).update(self.frame(row))
         return task
+
+    def _find_plain_key(self, keys: tuple[Any, ...]) -> Any:
+        """Return the key of the question, if nothing else in such a row bears on its prompt, as in most rows."""
+        settings, asking = self._settings, [key for key in keys if plain_name(key) in PROMPTS]
+        is_set = settings.columns or settings.template or settings.system
+        others = (
+            self.cells.present(dict.fromkeys(keys)).keys() - {"prompt", "answer"}
+            or option_columns(keys)
+            or image_keys(keys)
+        )
+        return None if is_set or others or len(asking) != 1 or "answer" not in keys else asking[0]
 
     def mapped(self, row: Mapping[str, Any]) -> ReadTask:
         """Return a copy of the row that also has each column of data.columns under our name."""
@@ -238,6 +259,11 @@ def with_begun_reply(prompt: Prompt, surely: bool = True) -> Prompt:
             "or a tool's, or with the plain text that begins the reply."
         )
     return [*before, {"role": "assistant", "content": last["content"], "prefix": True}] if last["content"] else before
+
+
+def _is_plain_text(value: Any) -> bool:
+    """Return whether a cell is text that can be neither messages nor a chat template's."""
+    return type(value) is str and value[:1].isalnum() and "<" not in value[-60:]
 
 
 def _check_wording(prompt: Prompt) -> None:

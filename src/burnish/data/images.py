@@ -32,7 +32,7 @@ def image_column(row: Mapping[str, Any], columns: Mapping[str, str]) -> str | No
 
 def why_unshown(row: Mapping[str, Any], columns: Mapping[str, str], sees: Callable[[], bool]) -> str | None:
     """Say why a column of images that no setting names could not be shown, and what would help. `sees` is the model."""
-    found = [] if columns.keys() & IMAGES else [key for key in _image_keys(tuple(row)) if not is_blank(row[key])]
+    found = [] if columns.keys() & IMAGES else [key for key in image_keys(tuple(row)) if not is_blank(row[key])]
     if found and not sees():
         return (
             f"its {found[0]} would not be shown, since the model reads only text. Choose a vision-language model "
@@ -44,7 +44,7 @@ def why_unshown(row: Mapping[str, Any], columns: Mapping[str, str], sees: Callab
 
 
 @functools.lru_cache(256)
-def _image_keys(keys: tuple[Any, ...]) -> list[Any]:
+def image_keys(keys: tuple[Any, ...]) -> list[Any]:
     return [key for key in keys if re.fullmatch(r"images?|image_?(\d+|paths?|urls?|files?)", plain_name(key))]
 
 

@@ -65,10 +65,17 @@ class Spool:
         if self._kept is not None:
             return self._kept[index]
         start, size, *_ = _ENTRY.unpack(os.pread(self._index.fileno(), _ENTRY.size, index * _ENTRY.size))
-        plain, place, from_table, attributes = pickle.loads(os.pread(self._rows.fileno(), size, start))
-        task = TableRow(plain) if from_table else ReadTask(plain)
-        vars(task).update(attributes or ())
-        return task, place
+        return _unpickled(os.pread(self._rows.fileno(), size, start))
+
+    def __iter__(self) -> Iterator[tuple[Task, str]]:
+        """Yield every row, which is quicker than fetching each."""
+        if self._kept is not None:
+            yield from self._kept
+            return
+        for first in range(0, self.count, _AT_ONCE):
+            entries = os.pread(self._index.fileno(), _AT_ONCE * _ENTRY.size, first * _ENTRY.size)
+            for start, size, *_ in _ENTRY.iter_unpack(entries):
+                yield _unpickled(os.pread(self._rows.fileno(), size, start))
 
     def entries(self) -> Iterator[tuple[Array, Array, Array]]:
         """Yield some rows' indices, hashes and keys at a time. Only a hash is the same in every process."""
@@ -76,6 +83,14 @@ class Spool:
             entries = os.pread(self._index.fileno(), _AT_ONCE * _ENTRY.size, start * _ENTRY.size)
             columns = np.frombuffer(entries, "<i8").reshape(-1, 5)
             yield np.arange(start, start + len(columns)), columns[:, 2], columns[:, 3:]
+
+
+def _unpickled(stored: bytes) -> tuple[Task, str]:
+    plain, place, from_table, attributes = pickle.loads(stored)
+    task = TableRow(plain) if from_table else ReadTask(plain)
+    if attributes:
+        vars(task).update(attributes)
+    return task, place
 
 
 def _scratch_file() -> IO[bytes]:

@@ -88,6 +88,10 @@ class Tasks:
     def __iter__(self) -> Iterator[Row]:
         return map(self.__getitem__, range(len(self)))
 
+    def all_read(self) -> Iterator[tuple[int, Task, str]]:
+        """Yield the id, the task and the place of every row that was read, whichever part of them this is."""
+        return ((id_, self.finish(task), place) for id_, (task, place) in enumerate(self._spool, self._first_id))
+
     @property
     def next_id(self) -> int:
         return self._first_id + self._spool.count
@@ -138,6 +142,9 @@ class Tasks:
 
 def _size_and_outline(task: Task) -> tuple[int, Hashable]:
     """Return a task's characters, and all about its conversation that a template might refuse, but for the words."""
+    prompt, frame = dict.get(task, "prompt"), getattr(task, "__dict__", None)
+    if isinstance(prompt, str) and not frame and len(task.keys() & CONVERSATIONS) == 1:
+        return len(prompt), None
     size, outline = 0, set[Hashable]()
     for name in CONVERSATIONS:
         if isinstance(said := dict.get(task, name), str):
@@ -150,7 +157,7 @@ def _size_and_outline(task: Task) -> tuple[int, Hashable]:
                 outline.add((name, before, role, *message, bool(message.get("content")), several))
                 outline.add(bool(pictures_in([message])))
                 before = role
-    if frame := getattr(task, "__dict__", None):
+    if frame:
         outline.add((bool(frame.get("tools")), *frame.get("template_kwargs", ())))
     return size, frozenset(outline)
 
