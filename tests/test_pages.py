@@ -112,7 +112,9 @@ def test_running_out_of_memory_discards_nothing_and_the_batch_grows_again(monkey
     sampler, drawn = engine(policy, max_batch=8), count_draws(monkeypatch)
     assert [call.sampled_ids for call in sample(sampler, asked)] == expected
     assert sum(drawn) == 48 * 10 and drawn[:5] == [8] * 5 and drawn[5] <= 4 and 8 in drawn[6:]
-    assert "at most 4 replies" in caplog.text and not sampler.scheduler.lowered
+    assert "at most 4 replies" in caplog.text and sampler.scheduler.limits[0] == 8
+    sampler.rest()
+    assert not sampler.scheduler.lowered
 
 
 def test_a_lasting_shortage_halves_the_batch_until_the_next_step_and_one_reply_is_the_last_resort():

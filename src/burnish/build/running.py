@@ -91,7 +91,7 @@ def run(
     with RunWriter(job.folder) as writer, ExitStack() as stack:
         checkpoints = cast(Checkpoints, _CheckpointsOf(writer))
         asks_no_more = config.resume and job.folder.resumable and config.steps == job.folder.finished_step()
-        if asks_no_more and config.steps < max(checkpoints.steps(), default=0):
+        if asks_no_more and any(step > config.steps and not checkpoints.damage(step) for step in checkpoints.steps()):
             return display.say(
                 f"The run in {shown(job.folder.path)} is finished at step {config.steps}. An extension that failed "
                 "saved later steps: raise steps to go on from them, or first delete their checkpoints to drop them."
