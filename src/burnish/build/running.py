@@ -170,15 +170,20 @@ def _begin(config: RunConfig, identity: Identity, writer: RunWriter, checkpoints
     else:
         check_unused(folder)
     base = identity.base and mark_weights(identity.base)
-    about: dict[str, Any] = {"fingerprints": dict(identity.tasks), "tasks_format": config.tasks_format}
-    about |= {"left_out": identity.left_out}
-    about |= {
-        "models": identity.stored_models(),
-        "commits": config.commits,
-        "began": config.began and str(config.began),
-    }
-    about |= {"code": code, "changes": attempt.changes, "undone": []}
-    writer.begin(to_toml(config, folder), model=identity.model, base=base, **about)
+    writer.begin(
+        to_toml(config, folder),
+        model=identity.model,
+        base=base,
+        fingerprints=dict(identity.tasks),
+        tasks_format=config.tasks_format,
+        left_out=identity.left_out,
+        models=identity.stored_models(),
+        commits=config.commits,
+        began=config.began and str(config.began),
+        code=code,
+        changes=attempt.changes,
+        undone=[],
+    )
     for name, source in task_sources(config).items():
         tasks, copy = identity.listed.get(name), folder.tasks_file(name)
         if tasks and survives_json(tasks):

@@ -14,7 +14,7 @@ from functools import cache, partial
 from typing import Any
 
 from burnish.config.layers import PARTS, Layer, merge, nest
-from burnish.core.built_in import BuiltIn, is_built_in
+from burnish.core.built_in import PASSED_ON, BuiltIn, is_built_in
 from burnish.core.plain import lookup
 from burnish.core.references import is_placeholder, is_reference, placeholder
 from burnish.core.settings import NONE
@@ -26,7 +26,6 @@ FUNCTIONS = (*PARTS, "objective", "estimator")
 ARGUMENT_TABLES = ("loss.args", "advantage.args")  # These hold the arguments of loss.objective and advantage.estimator.
 ENGINE_ARGUMENTS = "sampler.args"
 SECRET_FIELD = "api_key"
-PASSED_ON = ("args", "request", "command")  # A built-in hands these to someone else's code, so they may hold anything.
 _NULL, _SECRET, _LOST = "<python None>", "<key, not stored>", "<text, not stored>"
 _PRIVATE = re.compile(rf"<private ([0-9a-f]{{{private.NAME_LENGTH}}})>")
 _OPENAI = re.compile(r"https://([\w-]+\.)*api\.openai\.com(:\d+)?(/|$)")

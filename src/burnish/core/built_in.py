@@ -10,6 +10,8 @@ from burnish.core.records import Task
 from burnish.core.references import is_placeholder, is_reference
 from burnish.core.settings import Settings
 
+PASSED_ON = ("args", "request", "command")  # A built-in hands these to someone else's code, so they may hold anything.
+
 
 class BuiltIn(Settings):
     """Its fields are its arguments, so a run can store it as a name and a table."""

@@ -75,7 +75,7 @@ def as_messages(value: Any, what: str, surely: bool = False, padded: bool = Fals
     padded |= any(each.get("tool_calls", ()) is None and each.get("role") != "assistant" for each in listed)
     for given in without_nulls(list(listed)) if padded else listed:
         _append(messages, {key: value for key, value in given.items() if value is not None})
-    return _with_ids(messages)
+    return with_call_ids(messages)
 
 
 def is_turn(item: Any) -> bool:
@@ -183,7 +183,7 @@ def _is_trained(given: dict[str, Any], role: str) -> bool:
     return trained or role != "assistant"
 
 
-def _with_ids(messages: list[Message]) -> list[Message]:
+def with_call_ids(messages: list[Message]) -> list[Message]:
     """Give each call an id, since some templates need a result to name its call. Those that do not answer in order."""
     waiting: list[str] = []
     for number, message in enumerate(messages):

@@ -17,6 +17,7 @@ from burnish.core.parts import is_image_part
 from burnish.core.plain import as_json
 from burnish.core.records import Message, ReadTask, Task, as_conversation, is_message, shared_length, text_of
 from burnish.data.bad_rows import Doubtful
+from burnish.data.dialogue import with_call_ids
 from burnish.data.examples import REPLIES, as_transcript
 from burnish.data.images import IMAGES, read_pictures, shown
 from burnish.data.names import TableRow, as_data, column, has_column, is_blank, parsed, plain_name
@@ -243,15 +244,7 @@ def _messages(value: Any) -> list[Message] | None:
     if not isinstance(listed, list | tuple) or not all(map(_has_role, listed)):
         return None
     padded = any(each.get("tool_calls", ()) is None and each.get("role") != "assistant" for each in listed)
-    messages, waiting = [_message(each, padded) for each in listed], []
-    for number, message in enumerate(messages):
-        if calls := message.get("tool_calls"):
-            for place, call in enumerate(calls):
-                call["id"] = call.get("id") or f"call{number:03}{place:02}"
-            waiting = [call["id"] for call in calls]
-        elif message["role"] == "tool" and waiting and is_blank(message.get("tool_call_id")):
-            message["tool_call_id"] = waiting.pop(0)
-    return messages
+    return with_call_ids([_message(each, padded) for each in listed])
 
 
 def _message(given: Mapping[str, Any], padded: bool) -> Message:

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from burnish.core.built_in import PASSED_ON
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.figures import headline
 from burnish.core.records import Metrics
@@ -94,9 +95,8 @@ def _without_own_text(value: Any, hidden: bool = False) -> Any:
         return "<text, not shown>" if hidden and value and isinstance(value, str) else value
     name = value.get("name")
     is_own = isinstance(name, str) and (is_reference(name) or is_placeholder(name))
-    passed_on = ("args", "request", "command")
     return {
-        key: _without_own_text(item, hidden or key in passed_on or (is_own and key not in ("name", "label")))
+        key: _without_own_text(item, hidden or key in PASSED_ON or (is_own and key not in ("name", "label")))
         for key, item in value.items()
     }
 
