@@ -178,8 +178,9 @@ def test_a_token_with_no_embedding_is_refused_by_name_and_the_advice_works(folde
     assert len(load(folder).lm_head.weight) == VOCABULARY + 2
 
 
-def test_mistrals_pattern_is_corrected_and_is_saved_so(tmp_path, caplog):
+def test_mistrals_pattern_is_corrected_and_is_saved_so(tmp_path, caplog, monkeypatch):
     """The published pattern keeps "aB" in one piece. transformers looks for it only in a large vocabulary."""
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)  # As it is wherever $CI is set.
     tokens = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "aB", *(f"z{number}" for number in range(100_000))]
     backend = Tokenizer(models.BPE({token: id_ for id_, token in enumerate(tokens)}, [("a", "B")]))
     split = pre_tokenizers.Split(Regex(r"\p{L}+|\P{L}"), "isolated")

@@ -53,13 +53,13 @@ class _Collector(logging.Handler):
 @contextlib.contextmanager
 def _tokenizer_warnings() -> Iterator[list[str]]:
     theirs, collector = transformers.utils.logging.get_logger("transformers"), _Collector()
-    handlers, level = theirs.handlers, theirs.level
-    theirs.handlers = [collector]
+    handlers, level, propagate = theirs.handlers, theirs.level, theirs.propagate
+    theirs.handlers, theirs.propagate = [collector], False
     theirs.setLevel(logging.WARNING)
     try:
         yield collector.messages
     finally:
-        theirs.handlers = handlers
+        theirs.handlers, theirs.propagate = handlers, propagate
         theirs.setLevel(level)
 
 
