@@ -26,7 +26,6 @@ from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
 from burnish.core.records import Call, Metrics, Request
 from burnish.core.targets import Array, Targets
-from burnish.core.threads import Compute
 from burnish.core.tree import pack, tree_sizes
 from burnish.credit.rewards import RewardCredit
 from burnish.kernels.heap import keeping_freed_memory
@@ -34,6 +33,7 @@ from burnish.learner.marks import LOGP, note_on_calls, unmarked
 from burnish.learner.split import micro_batches
 from burnish.rollout.player import Player
 from burnish.rollout.summary import summarise_step
+from burnish.runtime.threads import Compute
 from burnish.store.episodes import encode_groups
 from burnish.store.folder import RunFolder
 from burnish.store.writer import RunWriter

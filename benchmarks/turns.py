@@ -19,11 +19,11 @@ from burnish.build.sampling import load_policy
 from burnish.config.validate import validate
 from burnish.core.records import Call, Episode, Request, Sampling
 from burnish.core.targets import sampled_targets
-from burnish.core.threads import Compute, Stop
 from burnish.display.display import Display
 from burnish.kernels.device import device_of
 from burnish.learner.passes import Models
 from burnish.models.files import ModelFiles
+from burnish.runtime.threads import Compute, Stop
 from burnish.samplers.engine import Engine
 
 T = TypeVar("T")

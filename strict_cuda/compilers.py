@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler
 from triton.runtime.interpreter import InterpretedFunction
 
-from burnish.core.cache import cache_folder
+from burnish.runtime.system import cache_folder
 from strict_cuda import interpreter
 from strict_cuda.state import SHARED_BYTES, Launch, card
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from burnish.core.cache import cache_folder
+from burnish.runtime.system import cache_folder
 
 
 def _load() -> ctypes.CDLL:

@@ -7,10 +7,10 @@ from burnish.config.presets import METHODS
 from burnish.config.unread import SUPERVISED
 from burnish.config.validate import validate
 from burnish.core.records import Call, Episode, Group, Sampling
-from burnish.core.threads import Compute, Stop
 from burnish.credit.rewards import RewardCredit
 from burnish.learner.learner import TreeLearner
 from burnish.learner.passes import Budget
+from burnish.runtime.threads import Compute, Stop
 
 FROM_REWARDS = [name for name in METHODS if name not in (*SUPERVISED, "on_policy_distill")]
 

@@ -10,9 +10,9 @@ import torch.distributed as dist
 from burnish.build.learning import build_learner, build_models, build_ranks, open_companions
 from burnish.build.sampling import load_policy, open_files
 from burnish.core.records import Call, Episode, Group, Sampling
-from burnish.core.threads import Compute, Stop
 from burnish.credit.rewards import RewardCredit
 from burnish.kernels.shards import whole
+from burnish.runtime.threads import Compute, Stop
 from tests.methods import configure
 
 

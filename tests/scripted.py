@@ -11,9 +11,9 @@ from burnish.chat.stage import Venue
 from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
 from burnish.core.records import Call
-from burnish.core.threads import Compute
 from burnish.gateway.server import Gateway
 from burnish.rollout.player import Player
+from burnish.runtime.threads import Compute
 from tests.tiny import END, EOT, TEMPLATE, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()

@@ -13,10 +13,10 @@ import pytest
 
 from burnish.chat.tools import ToolError
 from burnish.core.errors import BurnishError
-from burnish.core.media import Picture
-from burnish.core.parts import joined
-from burnish.core.threads import Compute
+from burnish.core.images import Picture
+from burnish.core.messages import joined
 from burnish.recipes import recipes, tool_use
+from burnish.runtime.threads import Compute
 from burnish.sandbox.local import Limits, find_box
 from burnish.tools import index, mcp, python, search
 from tests.scripted import Scripted, take

@@ -17,8 +17,8 @@ from burnish.build.sampling import open_shelf
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.records import Request, Sampling
-from burnish.core.threads import Compute
 from burnish.models.files import ModelFiles
+from burnish.runtime.threads import Compute
 from burnish.samplers import broadcast
 from burnish.store.weights import buckets
 from tests.engines import Sglang, Vllm

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 import burnish
 from burnish import BurnishError
 from burnish.build import learning
-from burnish.core.on_demand import OnDemand
+from burnish.core.protocols import OnDemand
 from burnish.core.tree import build_tree
 from burnish.models.files import ModelFiles
 from burnish.models.writing import write_trained

@@ -14,8 +14,8 @@ import torch
 from PIL import Image
 
 import burnish
-from burnish.core.media import Picture
-from burnish.core.parts import pictures_in
+from burnish.core.images import Picture
+from burnish.core.messages import pictures_in
 from burnish.data.tasks import fingerprint
 from tests.test_task_files import inputs, read
 from tests.tiny_vision import picture

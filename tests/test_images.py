@@ -19,8 +19,8 @@ from burnish.chat.functions import as_tool
 from burnish.chat.stage import Venue
 from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
-from burnish.core.media import Picture
-from burnish.core.parts import pictures_in
+from burnish.core.images import Picture
+from burnish.core.messages import pictures_in
 from burnish.envs import stepped
 from burnish.gateway.server import Gateway
 from burnish.models.files import ModelFiles

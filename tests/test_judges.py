@@ -14,8 +14,8 @@ from transformers import AutoModelForSequenceClassification
 
 import burnish
 from burnish import rewards
-from burnish.core import http
 from burnish.rewards.local_models import Classifier, LocalJudge
+from burnish.runtime import http
 from tests.runs import command, files
 from tests.scripted import Scripted, ids, play
 from tests.servers import serving

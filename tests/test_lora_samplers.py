@@ -13,9 +13,9 @@ from burnish.build.sampling import load_policy, open_replica, open_shelf, write_
 from burnish.cli.main import main
 from burnish.core.records import Episode, Request, Sampling
 from burnish.core.targets import sampled_targets
-from burnish.core.threads import Compute
 from burnish.kernels import fp8
 from burnish.models.files import ModelFiles
+from burnish.runtime.threads import Compute
 from burnish.samplers import sglang, vllm
 from burnish.samplers.server import Needs
 from tests.adapters import by_peft, shake

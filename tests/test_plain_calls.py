@@ -19,8 +19,8 @@ import pytest
 import torch
 
 import burnish
-from burnish.core import threads
-from burnish.core.threads import Compute, call_user
+from burnish.runtime import threads
+from burnish.runtime.threads import Compute, call_user
 from tests.runs import PATIENCE, in_process, outcome, saved_steps, small_run, varied
 from tests.scripted import Scripted, play
 

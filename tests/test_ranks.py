@@ -23,13 +23,13 @@ from burnish.cluster.ray import Cluster
 from burnish.cluster.remote import LearnerDied
 from burnish.core.errors import Interrupted
 from burnish.core.targets import sampled_targets
-from burnish.core.threads import Stop
 from burnish.core.tree import pack
 from burnish.kernels import cpu
 from burnish.kernels.heap import bytes_in_use
 from burnish.learner.split import deal
 from burnish.models.files import ModelFiles
 from burnish.models.sharding import Sharded
+from burnish.runtime.threads import Stop
 from burnish.store.checkpoints import Checkpoints
 from tests import test_chat_templates as templates
 from tests import test_supervised as supervised

@@ -9,7 +9,7 @@ import transformers
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from burnish.core.media import Picture, Placed
+from burnish.core.images import Picture, Placed
 from burnish.models.vision_processor import without_video
 from tests.tiny import END, EOT, VOCABULARY, tiny_tokenizer
 

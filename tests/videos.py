@@ -8,9 +8,9 @@ from torch.testing import assert_close
 
 from burnish.build.video_learner import load_learner
 from burnish.config.validate import validate
-from burnish.core.threads import Compute, Stop
 from burnish.data.tasks import Row
 from burnish.kernels.shards import whole
+from burnish.runtime.threads import Compute, Stop
 
 SIZE = {"height": 16, "width": 16, "frames": 5}
 SMALL = {"vae": {"base_dim": 3}, "transformer": {"num_layers": 1}}

@@ -13,7 +13,7 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from burnish.core.media import Picture, Placed
+from burnish.core.images import Picture, Placed
 from burnish.core.records import Call, Episode, Group, Sampling
 from burnish.store.episodes import encode_groups
 from burnish.store.folder import RunFolder

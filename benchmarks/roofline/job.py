@@ -18,13 +18,13 @@ from burnish.build.sampling import bound_cache, embed, load_policy
 from burnish.config.validate import validate
 from burnish.core.records import Call, Episode, Group, Request, StopReason
 from burnish.core.targets import sampled_targets
-from burnish.core.threads import Compute, Stop
 from burnish.core.tree import build_tree, input_ids
 from burnish.display.display import Display
 from burnish.learner.learner import TreeLearner
 from burnish.learner.passes import Models
 from burnish.models.files import ModelFiles
 from burnish.rollout.summary import summarise_step
+from burnish.runtime.threads import Compute, Stop
 from burnish.samplers.engine import Engine
 from burnish.samplers.stops import Stops
 from strict_cuda import card, memory

@@ -13,7 +13,7 @@ from burnish.chat.settings import ChatSettings
 from burnish.chat.tools import ToolError
 from burnish.cluster.settings import ClusterSettings
 from burnish.core.errors import BurnishError
-from burnish.core.media import Picture
+from burnish.core.images import Picture
 from burnish.core.records import Episode
 from burnish.core.settings import RolloutSettings
 from burnish.credit.settings import AdvantageSettings

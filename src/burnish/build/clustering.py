@@ -16,10 +16,10 @@ from burnish.cluster.remote import Spawn
 from burnish.cluster.rollouts import Replica, Restored, Worker, Workers
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError
-from burnish.core.threads import Compute
-from burnish.core.workers import cores
 from burnish.display.display import Display
 from burnish.kernels.device import device_of, refuse_named_gpu, wants_gpu
+from burnish.runtime.jobs import cores
+from burnish.runtime.threads import Compute
 from burnish.samplers.pool import Pool
 
 CHOSEN = ("device", "precision", "threads", "kernels")

@@ -21,7 +21,6 @@ from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.records import Metrics
 from burnish.core.references import is_reference
-from burnish.core.threads import Compute, Stop
 from burnish.data.held_out import count_trained_on, hold_out, keep_apart
 from burnish.data.sources import EVALUATION, TRAINING, called, placed_rows
 from burnish.data.tasks import Tasks, fingerprint
@@ -33,6 +32,7 @@ from burnish.display.display import Display, describe_scores, shown
 from burnish.kernels.meters import Trace, measuring
 from burnish.loop.recorder import Subject
 from burnish.loop.watch import Watch
+from burnish.runtime.threads import Compute, Stop
 from burnish.store import durable
 from burnish.store.chain import check_base, mark_weights
 from burnish.store.checkpoints import Checkpoints

@@ -9,7 +9,7 @@ from typing import Any
 
 from burnish.config.base import RunConfig
 from burnish.core.errors import BurnishError
-from burnish.core.media import Picture
+from burnish.core.images import Picture
 from burnish.core.protocols import Credit, Score, State
 from burnish.core.records import Group
 from burnish.store.checkpoints import Shards

@@ -12,10 +12,10 @@ from burnish.config.schema import Config
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Sampler, Score
 from burnish.core.targets import Array, Targets
-from burnish.core.threads import Compute
 from burnish.kernels.device import device_of
 from burnish.models.files import ModelFiles
 from burnish.models.lora import Adapters
+from burnish.runtime.threads import Compute
 from burnish.samplers.broadcast import Broadcast, vllm_collectives
 from burnish.samplers.check import FP8_TOLERANCE, TOLERANCE, check_against, probe
 from burnish.samplers.launch import Launcher

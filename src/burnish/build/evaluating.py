@@ -16,8 +16,8 @@ from burnish.build.supervised import evaluate_supervised
 from burnish.config.schema import Config
 from burnish.core.figures import TRAINED_ON
 from burnish.core.records import Metrics
-from burnish.core.threads import Compute, Stop
 from burnish.display.display import Display, describe_scores
+from burnish.runtime.threads import Compute, Stop
 
 
 def run_evaluation(config: Config, inputs: Inputs, display: Display, trained_on: int) -> Metrics:

@@ -8,11 +8,9 @@ from typing import Any
 
 from burnish.chat.functions import as_tool
 from burnish.chat.tools import Tool, Toolbox
-from burnish.core.built_in import BuiltIn
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.records import Task
-from burnish.core.references import FORMS, is_reference, resolve
-from burnish.core.threads import Threads, call_user, is_async, name_of
+from burnish.core.references import FORMS, BuiltIn, is_reference, resolve
 from burnish.envs import BUILT_IN as ENVIRONMENTS
 from burnish.envs.base import Environment
 from burnish.envs.one_turn import one_turn
@@ -22,6 +20,7 @@ from burnish.rewards.base import Reward
 from burnish.rewards.trl_adapter import NOT_APPLICABLE, TRL, is_for_trl
 from burnish.rollout.episode import Rules
 from burnish.rollout.settings import DomainSettings
+from burnish.runtime.threads import Threads, call_user, is_async, name_of
 from burnish.tools import BUILT_IN as TOOLS
 
 

@@ -8,11 +8,10 @@ from typing import Any
 
 from burnish.build.functions import Scoring, bind, build_scoring, check_signature
 from burnish.config.schema import Config
-from burnish.core.built_in import BuiltIn, is_built_in
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.protocols import Sampler
 from burnish.core.records import ReadTask, Task
-from burnish.core.references import resolve
+from burnish.core.references import BuiltIn, is_built_in, resolve
 from burnish.data import format1, held_out
 from burnish.data.bad_rows import BadRows
 from burnish.data.columns import Shaper

@@ -29,7 +29,6 @@ from burnish.core.errors import BurnishError, first_line
 from burnish.core.figures import MOST_DRIFT
 from burnish.core.protocols import Learner, Role
 from burnish.core.records import Group, Metrics
-from burnish.core.threads import Compute, Stop
 from burnish.display.episodes import exact_episodes
 from burnish.kernels.device import device_of
 from burnish.kernels.head import KEPT_LOGITS
@@ -55,6 +54,7 @@ from burnish.models.policy import Policy
 from burnish.models.sharding import Sharded
 from burnish.models.shrink import decoder_layers
 from burnish.models.writing import write_trained
+from burnish.runtime.threads import Compute, Stop
 from burnish.store.episodes import encode_groups
 
 ACTIVATION_SHARE = 0.7  # of the memory left beside the weights, their gradient and Adam's moments

@@ -22,12 +22,12 @@ from burnish.core.figures import TRAINED_ON
 from burnish.core.plain import survives_json
 from burnish.core.protocols import Credit, Learner, Source
 from burnish.core.records import Metrics
-from burnish.core.threads import Compute, Stop
 from burnish.display.display import Display, shown
 from burnish.loop.loop import fit
 from burnish.loop.recorder import Recorder, Subject
 from burnish.loop.saver import Saver
 from burnish.loop.sinks import Sinks
+from burnish.runtime.threads import Compute, Stop
 from burnish.store import durable
 from burnish.store.chain import mark_weights
 from burnish.store.checkpoints import Checkpoints

@@ -12,7 +12,6 @@ from burnish.build.hardware import compute_dtype, held_frozen, round_budget
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.protocols import Role, Sampler, Weights
-from burnish.core.threads import Compute
 from burnish.kernels import fp8
 from burnish.kernels.adapters import adapter_weights
 from burnish.kernels.device import device_of
@@ -23,6 +22,7 @@ from burnish.models.frozen import load_frozen
 from burnish.models.lora import Adapters, Tuning
 from burnish.models.policy import Policy
 from burnish.models.writing import write_trained
+from burnish.runtime.threads import Compute
 from burnish.samplers.embedded import EmbeddedSampler
 from burnish.samplers.engine import Engine
 from burnish.samplers.pool import Pool

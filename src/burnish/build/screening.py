@@ -12,7 +12,7 @@ from burnish.chat.labelling import Labeller
 from burnish.chat.reply import END_THINK, THINK
 from burnish.config.schema import Config
 from burnish.core.errors import BadTask, BurnishError
-from burnish.core.parts import pictures_in
+from burnish.core.messages import pictures_in
 from burnish.core.records import Message, as_conversation, is_begun, text_of
 from burnish.data.bad_rows import BadRows
 from burnish.data.cells import to_ignore

@@ -27,7 +27,6 @@ from burnish.core.errors import BurnishError
 from burnish.core.protocols import Role, Score
 from burnish.core.records import Group, Metrics
 from burnish.core.targets import Array
-from burnish.core.threads import Stop
 from burnish.credit.imitation import ImitationCredit, PreferenceCredit
 from burnish.data.tasks import Row, Tasks, fingerprint
 from burnish.kernels.device import device_of
@@ -37,6 +36,7 @@ from burnish.losses.preference import PreferenceLoss
 from burnish.models.files import ModelFiles
 from burnish.rollout.demonstrations import DataSource, Reader, summarise_rows
 from burnish.rollout.validation import Validation, batches
+from burnish.runtime.threads import Stop
 from burnish.store.chain import mark_weights
 from burnish.store.folder import RunFolder
 

@@ -23,12 +23,12 @@ from burnish.cluster.remote import Spawn
 from burnish.config.schema import Config
 from burnish.core.protocols import Role
 from burnish.core.records import Group, Metrics
-from burnish.core.threads import Compute, Stop
 from burnish.credit.rewards import RewardCredit
 from burnish.data.held_out import count_trained_on
 from burnish.data.tasks import fingerprint
 from burnish.models.files import ModelFiles
 from burnish.rollout.summary import summarise_step
+from burnish.runtime.threads import Compute, Stop
 from burnish.samplers.pool import Checked, Pool
 from burnish.store.chain import mark_weights
 from burnish.store.vocabulary import write_vocabulary

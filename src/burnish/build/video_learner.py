@@ -20,8 +20,6 @@ from burnish.cluster.starting import spawn_ranks
 from burnish.config.diffusion import DiffusionConfig
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.references import FORMS, is_reference
-from burnish.core.threads import Compute, Stop
-from burnish.core.workers import cores
 from burnish.diffusion.files import PipelineFiles
 from burnish.diffusion.learner import VideoLearner
 from burnish.diffusion.memory import check_memory, needs
@@ -31,6 +29,8 @@ from burnish.kernels.device import choose_device, device_of, refuse_named_gpu, w
 from burnish.kernels.machine import has_native_bf16
 from burnish.learner.team import ALONE, Team
 from burnish.models.settings import LoraSettings
+from burnish.runtime.jobs import cores
+from burnish.runtime.threads import Compute, Stop
 
 
 @contextlib.contextmanager

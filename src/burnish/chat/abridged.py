@@ -14,7 +14,7 @@ from typing import Any
 
 import jinja2
 
-from burnish.core.parts import pictures_in
+from burnish.core.messages import pictures_in
 from burnish.core.records import Message, text_of
 
 LARGEST_NUMBER = 8  # A template with a larger one may have a threshold that the checks of the first turns do not reach.

@@ -13,13 +13,13 @@ from burnish.chat.functions import as_tool
 from burnish.chat.settings import ChatSettings
 from burnish.chat.stage import Stage
 from burnish.chat.tools import Tool, Toolbox, ToolError
-from burnish.core.affinity import ENDS_THE_RUN
-from burnish.core.clocks import time_limit
 from burnish.core.errors import BurnishError, first_of, suggestion
-from burnish.core.parts import IMAGE_TYPES, Content, is_image_part, joined, parts_of
-from burnish.core.pictures import BadPicture, as_picture, is_image, source_of
+from burnish.core.images import BadPicture, as_picture, is_image, source_of
+from burnish.core.messages import IMAGE_TYPES, Content, is_image_part, joined, parts_of
 from burnish.core.plain import as_json
 from burnish.core.records import Message
+from burnish.runtime.affinity import ENDS_THE_RUN
+from burnish.runtime.jobs import time_limit
 
 log = logging.getLogger("burnish")
 NO_CALLS_LEFT = "No tool calls are left. Answer now."

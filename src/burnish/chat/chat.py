@@ -13,7 +13,7 @@ from burnish.chat.stage import Stage
 from burnish.chat.tools import Tool
 from burnish.chat.turn import Turn
 from burnish.core.errors import BurnishError
-from burnish.core.parts import is_image_part, parts_of, pictures_in, resolved
+from burnish.core.messages import is_image_part, parts_of, pictures_in, resolved
 from burnish.core.records import Message, is_begun, is_message, text_of
 from burnish.core.seeds import derive_seed
 

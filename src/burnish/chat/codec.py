@@ -18,8 +18,8 @@ from burnish.chat.reply import END_THINK, THINK, read_reply
 from burnish.chat.template import Said, Template, variables_of
 from burnish.chat.turn import Refused
 from burnish.core.errors import BurnishError, suggestion
-from burnish.core.media import Picture, Placed, Processor, keyed
-from burnish.core.parts import pictures_in
+from burnish.core.images import Picture, Placed, Processor, keyed
+from burnish.core.messages import pictures_in
 from burnish.core.records import Call, Message, Schema, text_of
 
 LONG_TEXT = 100_000

@@ -17,7 +17,7 @@ from pydantic.fields import FieldInfo
 from burnish.chat.tools import Tool, ToolError
 from burnish.core.errors import BurnishError, first_line, suggestion
 from burnish.core.records import Schema
-from burnish.core.threads import Threads, call_user
+from burnish.runtime.threads import Threads, call_user
 
 EMPTY = inspect.Parameter.empty
 _PLAIN = {kind.__name__: kind for kind in (str, int, float, bool, list, dict)}

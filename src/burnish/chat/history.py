@@ -26,7 +26,7 @@ from burnish.chat.splice import (
 from burnish.chat.transcript import Transcript
 from burnish.chat.turn import Refused
 from burnish.core.errors import BurnishError
-from burnish.core.parts import pictures_in
+from burnish.core.messages import pictures_in
 from burnish.core.records import Call, Message, shared_length
 
 CAUSES = {

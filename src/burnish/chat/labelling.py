@@ -14,8 +14,8 @@ from burnish.chat.messages import normalised, not_yet_opened, without_reasoning
 from burnish.chat.reply import END_THINK, THINK, read_reply
 from burnish.chat.splice import MARK
 from burnish.chat.turn import Refused
-from burnish.core.media import Placed, unkeyed
-from burnish.core.parts import pictures_in
+from burnish.core.images import Placed, unkeyed
+from burnish.core.messages import pictures_in
 from burnish.core.records import Call, Message, Sampling, shared_length, text_of
 
 _NO_THOUGHT = re.compile(rf"\s*(?:{THINK})?\s*{END_THINK}\s*")

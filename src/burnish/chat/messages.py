@@ -11,7 +11,7 @@ from typing import Any
 
 from burnish.chat.controls import BREAK
 from burnish.chat.turn import Refused
-from burnish.core.parts import joined, pictures_in
+from burnish.core.messages import joined, pictures_in
 from burnish.core.plain import as_json
 from burnish.core.records import Message, is_text_part, text_of
 

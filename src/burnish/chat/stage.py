@@ -18,7 +18,7 @@ from burnish.chat.settings import ChatSettings
 from burnish.chat.transcript import Transcript
 from burnish.chat.turn import Access, Answer, Door, Refused, Turn
 from burnish.core.errors import BurnishError
-from burnish.core.media import unkeyed
+from burnish.core.images import unkeyed
 from burnish.core.records import Call, Episode, Message, Request
 from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings

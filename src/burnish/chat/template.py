@@ -20,7 +20,7 @@ from burnish.chat.formats.writer import ASKED, MARK, TODAY, CallStyle, Writer
 from burnish.chat.reply import END_THINK, THINK
 from burnish.chat.turn import Refused
 from burnish.core.errors import suggestion
-from burnish.core.parts import joined
+from burnish.core.messages import joined
 from burnish.core.records import Message, Schema, text_of
 
 

@@ -4,8 +4,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
-from burnish.core.built_in import BuiltIn
 from burnish.core.records import Schema
+from burnish.core.references import BuiltIn
 
 
 class ToolError(Exception):

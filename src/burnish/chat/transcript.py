@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from burnish.chat.messages import normalised
-from burnish.core.media import Picture
+from burnish.core.images import Picture
 from burnish.core.plain import as_json
 from burnish.core.records import Message, shared_length
 

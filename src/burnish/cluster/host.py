@@ -19,8 +19,8 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
-from burnish.core.jobs import settle
-from burnish.core.threads import Compute
+from burnish.runtime.jobs import settle
+from burnish.runtime.threads import Compute
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,13 @@ from torch import Tensor
 
 from burnish.cluster.remote import Died, LearnerDied, Remote
 from burnish.core.errors import BurnishError, first_line
-from burnish.core.jobs import in_thread, settle
 from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics
 from burnish.core.targets import Array, Scores, Targets
-from burnish.core.threads import POLL_SECONDS, Stop
 from burnish.learner.marks import note_on_calls
 from burnish.learner.team import is_cut_off
+from burnish.runtime.jobs import in_thread, settle
+from burnish.runtime.threads import POLL_SECONDS, Stop
 from burnish.store.checkpoints import Shards
 from burnish.store.weights import BUCKET_BYTES, buckets
 

@@ -13,8 +13,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from burnish.core.errors import BurnishError
-from burnish.core.extras import need
+from burnish.core.errors import BurnishError, need
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from typing import Any, Literal, Protocol
 
 from burnish.core.errors import BurnishError
-from burnish.core.threads import Compute
+from burnish.runtime.threads import Compute
 
 Role = Literal["learner", "sampler", "environment worker"]
 Factory = Callable[[Compute, ExitStack], Any]

@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Sequence
 
 from burnish.cluster.remote import Remote
-from burnish.core import context
 from burnish.core.protocols import Sampler, Weights
 from burnish.core.records import Call, Group, Request
 from burnish.core.settings import RolloutSettings
 from burnish.rollout.players import Activity, Draw, Players
+from burnish.runtime import threads
 
 ANSWER_SECONDS = 10
 
@@ -58,7 +58,7 @@ class Worker:
         self._players = players
 
     async def play(self, draw: Draw, settings: RolloutSettings, progress: tuple[int, int]) -> Group:
-        context.progress.set(progress)
+        threads.progress.set(progress)
         return await self._players.start([draw], settings)[0]
 
     async def activity(self) -> Activity:
@@ -82,7 +82,7 @@ class Workers:
         remote = min(self._load, key=self._load.__getitem__)
         self._load[remote] += 1
         try:
-            return await remote.call("play", draw, settings, context.progress.get())
+            return await remote.call("play", draw, settings, threads.progress.get())
         finally:
             self._load[remote] -= 1
 

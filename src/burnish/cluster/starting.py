@@ -10,8 +10,8 @@ from typing import Any
 from burnish.cluster.rank import Rank
 from burnish.cluster.remote import Remote, Spawn
 from burnish.cluster.settings import ClusterSettings
-from burnish.core.threads import Compute, Stop
 from burnish.learner.team import Ranks, join
+from burnish.runtime.threads import Compute, Stop
 
 Load = Callable[[Ranks, Compute, Stop, ExitStack], tuple[Any, Any]]
 """Runs on each rank once all have joined. Gives its learner, and a note for the main process."""

@@ -14,11 +14,17 @@ from functools import cache, partial
 from typing import Any
 
 from burnish.config.layers import PARTS, Layer, merge, nest
-from burnish.core.built_in import PASSED_ON, BuiltIn, is_built_in
 from burnish.core.plain import lookup
-from burnish.core.references import is_placeholder, is_reference, placeholder
+from burnish.core.references import (
+    PASSED_ON,
+    BuiltIn,
+    is_built_in,
+    is_placeholder,
+    is_reference,
+    names_file,
+    placeholder,
+)
 from burnish.core.settings import NONE
-from burnish.core.sources import names_file
 from burnish.store import private
 
 log = logging.getLogger("burnish")

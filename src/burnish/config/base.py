@@ -7,8 +7,8 @@ from typing import ClassVar
 from pydantic import Field
 
 from burnish.core.errors import BurnishError, suggestion
+from burnish.core.references import TASKS_FORMAT
 from burnish.core.settings import PathText, Settings
-from burnish.core.sources import TASKS_FORMAT
 from burnish.store.settings import CheckpointSettings, SinkSettings
 
 

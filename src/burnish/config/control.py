@@ -18,9 +18,8 @@ from burnish.control.settings import (
     RndSettings,
 )
 from burnish.core.errors import BurnishError
-from burnish.core.references import Part
+from burnish.core.references import Part, TaskSource
 from burnish.core.settings import PathText
-from burnish.core.sources import TaskSource
 
 _PPO = {"optim": {"lr": 3e-3, "epochs": 4, "minibatches": 8}}
 PRESETS: dict[str, dict[str, dict[str, Any]]] = {

@@ -6,9 +6,8 @@ from pydantic import Field, model_validator
 
 from burnish.config.base import RunConfig
 from burnish.core.errors import BurnishError
-from burnish.core.references import Part
+from burnish.core.references import Part, TaskSource
 from burnish.core.settings import PathText
-from burnish.core.sources import TaskSource
 from burnish.diffusion.settings import (
     BackpropSettings,
     ClipEvalSettings,

@@ -13,8 +13,8 @@ from burnish.config.layers import IN_A_DOMAIN, PARTS, SOURCES, Layer, is_among, 
 from burnish.config.schema import Config
 from burnish.config.validate import unknown_setting
 from burnish.core.errors import BurnishError
+from burnish.core.references import names_file
 from burnish.core.settings import NONE
-from burnish.core.sources import names_file
 from burnish.rollout.settings import DomainSettings
 
 _SWITCH_WORDS = ("true", "false", "yes", "no", "on", "off", "1", "0", NONE)

@@ -17,9 +17,8 @@ from burnish.config.kinds import KINDS
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.plain import lookup
-from burnish.core.references import is_reference
+from burnish.core.references import is_data_set, is_reference, may_be_file
 from burnish.core.settings import NONE, Settings
-from burnish.core.sources import is_data_set, may_be_file
 from burnish.data.files import excerpt, read_text
 from burnish.recipes import recipes
 

@@ -10,11 +10,9 @@ from burnish.cluster.settings import ClusterSettings
 from burnish.config.base import RunConfig, known_method
 from burnish.config.presets import METHODS
 from burnish.config.unread import SUPERVISED, unread
-from burnish.core.built_in import is_built_in
 from burnish.core.errors import BurnishError
-from burnish.core.references import Part, Parts
+from burnish.core.references import Part, Parts, TaskSource, is_built_in
 from burnish.core.settings import PathText, RolloutSettings
-from burnish.core.sources import TaskSource
 from burnish.credit.settings import AdvantageSettings
 from burnish.data.settings import DataSettings
 from burnish.gateway.settings import GatewaySettings

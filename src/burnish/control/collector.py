@@ -15,8 +15,7 @@ import torch
 from burnish.control.batch import Batch
 from burnish.control.policies import Act
 from burnish.control.spaces import Spaces
-from burnish.core.errors import BurnishError, first_line, kind_and_place
-from burnish.core.extras import need
+from burnish.core.errors import BurnishError, first_line, kind_and_place, need
 from burnish.core.targets import Array
 from burnish.kernels.seeded import seeded
 

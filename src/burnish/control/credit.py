@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from burnish.control.batch import Batch
-from burnish.core.stateless import Stateless
+from burnish.core.protocols import Stateless
 from burnish.credit.gae import gae
 from burnish.losses.reduce import scrub
 

@@ -10,13 +10,12 @@ from burnish.control.batch import Batch
 from burnish.control.collector import Collector
 from burnish.control.policies import Policy
 from burnish.control.spaces import Spaces
-from burnish.core.protocols import Learner
+from burnish.core.protocols import Learner, Stateless
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
-from burnish.core.stateless import Stateless
-from burnish.core.threads import Compute
 from burnish.losses.reduce import scrub
 from burnish.rollout.evaluation import interval
+from burnish.runtime.threads import Compute
 
 
 class Evaluated(Batch):

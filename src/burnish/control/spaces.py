@@ -7,8 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from burnish.core.errors import BurnishError
-from burnish.core.extras import need
+from burnish.core.errors import BurnishError, need
 from burnish.core.targets import Array
 
 

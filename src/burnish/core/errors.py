@@ -1,9 +1,11 @@
 """The errors that burnish raises on purpose."""
 
 import difflib
+import importlib
 import traceback
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 
 class BurnishError(Exception):
@@ -54,3 +56,13 @@ def kind_and_place(error: BaseException) -> str:
 def _is_a_library(file: Path) -> bool:
     standard = Path(traceback.__file__).parent
     return file.is_relative_to(standard) or bool({"site-packages", "dist-packages"} & {*file.parts})
+
+
+def need(module: str, extra: str, purpose: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except Exception as error:
+        raise BurnishError(
+            f"{purpose} needs {module}, which cannot be imported ({first_line(error)}). "
+            f"In burnish's checkout, install its extra: pip install '.[{extra}]'"
+        ) from error

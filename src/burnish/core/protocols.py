@@ -1,6 +1,6 @@
 """The seams. The loop is generic in what it passes along: `Groups` from source to credit, `Samples` to the learner."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from typing import Any, Literal, Protocol, TypeVar
 
 from burnish.core.records import Call, Metrics, Request
@@ -10,7 +10,6 @@ Role = Literal["policy", "reference", "teacher", "critic", "student"]  # the las
 Score = Callable[[Role, Targets[Array]], Awaitable[Scores[Array]]]
 Weights = Mapping[str, Any]  # tensors, under their stock names
 State = dict[str, Any]  # each value is a tensor, or plain JSON data
-
 Groups_co = TypeVar("Groups_co", covariant=True)
 Groups_contra = TypeVar("Groups_contra", contravariant=True)
 Samples_co = TypeVar("Samples_co", covariant=True)
@@ -55,3 +54,34 @@ class Source(Stateful, Protocol[Groups_co]):
 
 class Credit(Stateful, Protocol[Groups_contra, Samples_co]):
     async def __call__(self, groups: Groups_contra, score: Score) -> Samples_co: ...
+
+
+class Stateless:
+    """A source or a credit that leaves nothing in a checkpoint."""
+
+    def state_dict(self) -> State:
+        return {}
+
+    def load_state_dict(self, state: State) -> None:
+        pass
+
+
+class OnDemand(Mapping[str, Any]):
+    """Each tensor is read whenever it is asked for, and is not kept."""
+
+    def __init__(self, names: Collection[str], read: Callable[[str], Any]) -> None:
+        self._names, self._read = names, read
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._names:
+            raise KeyError(name)
+        return self._read(name)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._names
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)

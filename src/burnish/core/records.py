@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, TypedDict
 
-from burnish.core.media import Placed, keyed
+from burnish.core.images import Placed, keyed
 
 Message = dict[str, Any]
 Schema = dict[str, Any]  # of a tool: {"type": "function", "function": {"name", "description", "parameters"}}

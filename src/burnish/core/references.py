@@ -3,22 +3,29 @@
 import hashlib
 import importlib
 import importlib.util
+import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Self
 
 import tomli_w
-from pydantic import AfterValidator, BeforeValidator, JsonValue
+from pydantic import AfterValidator, BeforeValidator, JsonValue, ValidationError
 
 from burnish.core.errors import BurnishError, first_line, suggestion
+from burnish.core.plain import as_list
+from burnish.core.records import Task
+from burnish.core.settings import Settings
 
 FORMS = '"file.py:function" or "package.module:function"'
 _REFERENCE = re.compile(r"(?P<where>.+\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_][\w.]*)")
 _PLACEHOLDER = "<python "
+PASSED_ON = ("args", "request", "command")  # A built-in hands these to someone else's code, so they may hold anything.
+TASKS_FORMAT = 2  # How rows become prompts and splits. A run keeps the one that it began with.
+SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".xlsx", ".txt")
 
 
 def _function(value: Any) -> Any:
@@ -140,3 +147,78 @@ def _import_file(path: Path) -> ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+class BuiltIn(Settings):
+    """Its fields are its arguments, so a run can store it as a name and a table."""
+
+    kind: ClassVar[str]
+    name: ClassVar[str]
+
+    def given(self, arguments: dict[str, Any]) -> Self:
+        fields = type(self).model_fields
+        for name in arguments.keys() - fields.keys():
+            hint = suggestion(name, fields) or f" It has: {', '.join(fields) or 'none'}."
+            raise BurnishError(f"The {self.kind} {self.name} has no argument {name}.{hint}")
+        try:
+            return type(self)(**self.arguments() | arguments) if arguments else self
+        except ValidationError as error:  # whose own message would show a key
+            mistake = error.errors()[0]
+            reason = mistake["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+            raise BurnishError(f"{'.'.join(map(str, [self.name, *mistake['loc'][:1]]))}: {reason}.") from None
+
+    def arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in type(self).model_fields if name in self.model_fields_set}
+
+    def prepare(self) -> None:
+        """Before a run: fail now if it could never work."""
+
+    def survey(self, tasks: Iterable[Task]) -> Mapping[str, Any]:
+        """Before a run: return what only a whole source of tasks shows, such as how a column writes its numbers.
+
+        Each task of that source then has the result in its `notes`, from `check` on.
+        """
+        return {}
+
+    def check(self, task: Task) -> None:
+        """Before a run: raise BadTask if it could do nothing with this task."""
+
+
+def is_built_in(part: Any) -> bool:
+    """Whether a setting holds one, or a name that can only be meant as one's."""
+    target = part["name"] if isinstance(part, dict) else part
+    is_name = isinstance(target, str) and not (is_reference(target) or is_placeholder(target))
+    return is_name or isinstance(target, BuiltIn)
+
+
+def suffix_of(path: str | Path) -> str:
+    return Path(str(path).lower().removesuffix(".gz")).suffix
+
+
+def may_be_file(value: Any) -> bool:
+    return isinstance(value, os.PathLike) or (isinstance(value, str) and suffix_of(value) in SUFFIXES)
+
+
+def names_file(value: Any) -> bool:
+    """As against a prompt, which in a list is also a string."""
+    is_text = isinstance(value, str) and len(value.split()) > 1
+    return may_be_file(value) and (not is_text or os.path.exists(value))  # noqa: PTH110 (a Path may be too long)
+
+
+def is_data_set(value: Any) -> bool:
+    """One of the `datasets` package, or a dict of its splits; without importing that."""
+    splits = list(value.values()) if isinstance(value, Mapping) else [value]
+    return bool(splits) and all(hasattr(split, "features") and hasattr(split, "iter") for split in splits)
+
+
+def _tasks(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if value is None or isinstance(value, str) or callable(value) or is_data_set(value):
+        return value
+    if (rows := as_list(value)) is None:
+        raise ValueError("should be a file, a folder, a hub data set or a list of tasks")
+    return tuple(map(os.fspath, rows)) if rows and all(map(names_file, rows)) else rows
+
+
+TaskSource = Annotated[Any | None, BeforeValidator(_tasks)]

@@ -8,7 +8,7 @@ from itertools import chain
 
 import numpy as np
 
-from burnish.core.media import Placed, unkeyed
+from burnish.core.images import Placed, unkeyed
 from burnish.core.records import Call, Metrics, shared_length
 from burnish.core.targets import Array, Targets, distinct
 

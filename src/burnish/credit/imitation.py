@@ -7,9 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from burnish.core.protocols import Score
+from burnish.core.protocols import Score, Stateless
 from burnish.core.records import Episode, Group
-from burnish.core.stateless import Stateless
 from burnish.core.targets import Array, Targets, sampled_targets
 from burnish.store import durable
 from burnish.store.folder import read_lines

@@ -9,8 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from burnish.core.errors import BurnishError, first_line
-from burnish.core.extras import need
+from burnish.core.errors import BurnishError, first_line, need
 from burnish.data.files import read_text
 from burnish.data.names import PaddedRow
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from burnish.core.errors import BadTask
-from burnish.core.parts import pictures_in
+from burnish.core.messages import pictures_in
 from burnish.core.plain import as_json
 from burnish.core.records import Message, ReadTask, Schema, as_conversation, is_begun, text_of
 from burnish.data.cells import USUAL, Cells, named_cell, to_ignore

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from burnish.core.errors import BurnishError
-from burnish.core.sources import SUFFIXES, suffix_of
+from burnish.core.references import SUFFIXES, suffix_of
 from burnish.data.arrow import choose_split
 
 UNREAD = (".ods", ".zip", ".bz2", ".xz", ".zst", ".pkl")

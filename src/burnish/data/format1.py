@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.core.errors import BadTask
-from burnish.core.parts import is_image_part
+from burnish.core.messages import is_image_part
 from burnish.core.plain import as_json
 from burnish.core.records import Message, ReadTask, Task, as_conversation, is_message, shared_length, text_of
 from burnish.data.bad_rows import Doubtful

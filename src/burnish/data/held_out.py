@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from burnish.core.errors import BurnishError
-from burnish.core.media import Picture
-from burnish.core.parts import parts_of
+from burnish.core.images import Picture
+from burnish.core.messages import parts_of
 from burnish.core.plain import as_json
 from burnish.core.records import Message, Task, as_conversation, is_begun, is_text_part, text_of
+from burnish.core.references import TASKS_FORMAT
 from burnish.core.seeds import Shuffle, derive_seed
-from burnish.core.sources import TASKS_FORMAT
 from burnish.core.targets import Array
 from burnish.data.dialogue import is_taught
 from burnish.data.tasks import Tasks

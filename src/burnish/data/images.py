@@ -7,9 +7,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from burnish.core.media import Picture
-from burnish.core.parts import is_image_part, joined, parts_of, pictures_in, resolved
-from burnish.core.pictures import BARE_BASE64, DATA_URL, REMOTE, BadPicture, as_picture, is_frame, is_image, source_of
+from burnish.core.images import (
+    BARE_BASE64,
+    DATA_URL,
+    REMOTE,
+    BadPicture,
+    Picture,
+    as_picture,
+    is_frame,
+    is_image,
+    source_of,
+)
+from burnish.core.messages import is_image_part, joined, parts_of, pictures_in, resolved
 from burnish.core.records import Message, is_text_part, text_of
 from burnish.data.names import as_data, column, is_blank, keys_by_name, plain_name
 

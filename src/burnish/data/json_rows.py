@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from burnish.core.errors import BadTask, BurnishError
-from burnish.core.sources import suffix_of
+from burnish.core.references import suffix_of
 from burnish.data.dialogue import ROLES, is_turn
 from burnish.data.files import CHUNK, LARGEST_ROW, TOO_DEEP, TOO_LARGE, excerpt, open_text
 from burnish.data.names import ANSWERS, PROMPTS, column, plain_name

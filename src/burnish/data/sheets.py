@@ -9,8 +9,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import IO, Any
 
-from burnish.core.errors import BurnishError, first_line, suggestion
-from burnish.core.extras import need
+from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.data.files import CHUNK
 from burnish.data.names import plain_name
 from burnish.data.tables import HEAD, table_rows

@@ -8,8 +8,7 @@ from typing import Any
 
 from burnish.core.errors import BadTask, BurnishError, first_line
 from burnish.core.plain import as_list
-from burnish.core.references import is_reference, resolve
-from burnish.core.sources import SUFFIXES, TASKS_FORMAT, is_data_set, names_file, suffix_of
+from burnish.core.references import SUFFIXES, TASKS_FORMAT, is_data_set, is_reference, names_file, resolve, suffix_of
 from burnish.data import format1
 from burnish.data.arrow import arrow_rows, data_set_rows, declared_files, declares_splits, hub_rows, saved_rows
 from burnish.data.files import open_bytes

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from burnish.core.errors import BadTask
-from burnish.core.parts import is_image_part
+from burnish.core.messages import is_image_part
 from burnish.core.plain import as_json
 from burnish.core.records import TEXT_KEYS, TEXT_TYPES, Message, Schema, text_of
 from burnish.data.names import as_data

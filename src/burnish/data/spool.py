@@ -14,14 +14,14 @@ from typing import IO, Any
 import numpy as np
 from pydantic_core import to_json
 
-from burnish.core.cache import cache_folder
 from burnish.core.errors import BadTask
-from burnish.core.pictures import PictureFile
+from burnish.core.images import PictureFile
 from burnish.core.plain import as_json
 from burnish.core.records import ReadTask, Task
 from burnish.core.targets import Array
 from burnish.data.files import DEEPEST_ROW, LARGEST_ROW, TOO_DEEP, TOO_LARGE
 from burnish.data.names import TableRow
+from burnish.runtime.system import cache_folder
 
 _ENTRY = struct.Struct("<QQ8sqq")  # where a row is, its size, its hash, and its two keys
 _AT_ONCE = 2**14

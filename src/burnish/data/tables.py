@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from burnish.core.errors import BadTask, BurnishError
-from burnish.core.sources import suffix_of
+from burnish.core.references import suffix_of
 from burnish.data.bad_rows import Doubtful
 from burnish.data.files import LARGEST_ROW, TOO_LARGE, excerpt, open_text
 from burnish.data.names import TableRow, plain_name

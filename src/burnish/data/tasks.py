@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from burnish.core.errors import BadTask, BurnishError
-from burnish.core.parts import pictures_in
+from burnish.core.messages import pictures_in
 from burnish.core.records import Task, text_of
 from burnish.core.targets import Array
 from burnish.data.bad_rows import BadRows

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from burnish.core.errors import BadTask, suggestion
-from burnish.core.parts import is_image_part, parts_of
+from burnish.core.messages import is_image_part, parts_of
 from burnish.core.records import text_of
 from burnish.data.cells import column_names
 from burnish.data.names import PROMPTS, column, has_column, is_blank, plain_name

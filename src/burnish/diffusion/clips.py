@@ -8,9 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.core.errors import BadTask, first_line
-from burnish.core.extras import need
-from burnish.core.media import Picture
+from burnish.core.errors import BadTask, first_line, need
+from burnish.core.images import Picture
 from burnish.store import durable
 
 FRAMES_A_SECOND = 16

@@ -14,8 +14,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
-from burnish.core.errors import BurnishError, first_line
-from burnish.core.extras import need
+from burnish.core.errors import BurnishError, first_line, need
 from burnish.core.protocols import Weights
 from burnish.core.references import is_reference, resolve
 from burnish.diffusion.family import Family

@@ -17,7 +17,6 @@ from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics, Task
 from burnish.core.seeds import derive_seed
 from burnish.core.targets import Array, Scores, Targets
-from burnish.core.threads import Compute, Stop
 from burnish.data.tasks import Row
 from burnish.diffusion.clips import write_clip
 from burnish.diffusion.family import Condition
@@ -31,6 +30,7 @@ from burnish.kernels.shards import local
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.settings import OptimSettings
 from burnish.learner.team import ALONE, Stranded, Team
+from burnish.runtime.threads import Compute, Stop
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule
 
-from burnish.core.errors import BurnishError, suggestion
-from burnish.core.extras import need
+from burnish.core.errors import BurnishError, need, suggestion
 from burnish.core.seeds import derive_seed
 from burnish.diffusion.family import Condition
 from burnish.diffusion.files import PipelineFiles, diffusers, reading

@@ -2,8 +2,8 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
+from burnish.core.references import TaskSource
 from burnish.core.settings import Settings
-from burnish.core.sources import TaskSource
 
 
 class VideoSettings(Settings):

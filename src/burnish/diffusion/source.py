@@ -11,10 +11,9 @@ from typing import Any
 
 from burnish.core.errors import BurnishError
 from burnish.core.plain import as_json
-from burnish.core.protocols import Score, State
+from burnish.core.protocols import Score, State, Stateless
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
-from burnish.core.stateless import Stateless
 from burnish.data.order import Order
 from burnish.data.tasks import Tasks
 from burnish.diffusion.learner import Draw

@@ -9,10 +9,10 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from burnish.core.cache import cache_folder
 from burnish.core.records import Task
 from burnish.diffusion.files import diffusers, reading
 from burnish.kernels.seeded import seeded
+from burnish.runtime.system import cache_folder
 from burnish.store import durable
 
 COLOURS = {"red": (0.6, -0.6, -0.6), "green": (-0.6, 0.6, -0.6), "blue": (-0.6, -0.6, 0.6)}

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from burnish.core.errors import BurnishError
-from burnish.core.extras import need
+from burnish.core.errors import BurnishError, need
 from burnish.diffusion.family import Condition
 from burnish.diffusion.settings import VideoSettings
 

@@ -10,8 +10,7 @@ from functools import partial
 from typing import Any, ClassVar
 
 from burnish.chat.controls import any_of
-from burnish.core.errors import BurnishError, first_line, suggestion
-from burnish.core.extras import need
+from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.core.records import Task
 from burnish.core.references import resolve
 from burnish.envs.game import Game, last_match

@@ -3,9 +3,9 @@
 from typing import Any, ClassVar
 
 from burnish.chat.chat import Chat
-from burnish.core.built_in import BuiltIn
 from burnish.core.errors import BurnishError
 from burnish.core.records import Task
+from burnish.core.references import BuiltIn
 
 
 class Environment(BuiltIn):

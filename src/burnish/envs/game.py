@@ -15,9 +15,8 @@ from pydantic import Field, field_validator
 
 from burnish.chat.chat import Chat, stage_of
 from burnish.core.errors import BadTask, BurnishError
-from burnish.core.media import Picture
-from burnish.core.parts import Content, joined, parts_of
-from burnish.core.pictures import as_picture, is_frame, is_image
+from burnish.core.images import Picture, as_picture, is_frame, is_image
+from burnish.core.messages import Content, joined, parts_of
 from burnish.core.records import Message, Task
 from burnish.envs.base import Environment
 from burnish.envs.hosting import CallLimits, Host

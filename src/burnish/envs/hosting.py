@@ -20,8 +20,8 @@ from typing import Any
 import numpy as np
 
 from burnish.core.errors import BurnishError, first_line
-from burnish.core.jobs import settle
 from burnish.core.seeds import derive_seed
+from burnish.runtime.jobs import settle
 
 log = logging.getLogger("burnish")
 TRIAL_SECONDS = 2.0

@@ -17,11 +17,11 @@ from burnish.chat.reply import Reply
 from burnish.chat.tools import Tool
 from burnish.chat.turn import Refused
 from burnish.core.errors import BadTask, BurnishError
-from burnish.core.http import LOOPBACK, ServiceFailed, Url
 from burnish.core.records import Task
 from burnish.envs.base import Environment
 from burnish.envs.nemo_items import KINDS, Json, as_messages, as_response, input_of, kind_of, schemas_of
 from burnish.envs.nemo_servers import Gym, Session, discover
+from burnish.runtime.http import LOOPBACK, ServiceFailed, Url
 
 REQUEST = "responses_create_params"
 GYMNASIUM_STEPS = 10  # the default of Gym's own agent

@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 
 from burnish.chat.tools import ToolError
 from burnish.core.errors import BurnishError, suggestion
-from burnish.core.http import LOOPBACK, Received, Service, ServiceFailed
+from burnish.runtime.http import LOOPBACK, Received, Service, ServiceFailed
 
 AGENT, RESOURCES, ENVIRONMENT = "responses_api_agents", "resources_servers", "environment_servers"
 PLAIN_AGENTS = ("simple_agent", "gymnasium_agent")  # whose loops burnish can run in their place

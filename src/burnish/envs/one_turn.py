@@ -5,7 +5,7 @@ from typing import Any
 
 from burnish.chat.chat import Chat
 from burnish.core.records import Task
-from burnish.core.threads import call_user
+from burnish.runtime.threads import call_user
 
 
 def one_turn(reward: Callable[..., Any] | None) -> Callable[[Chat, Task], Awaitable[Any]]:

@@ -8,7 +8,7 @@ import sys
 from functools import cache
 from typing import Any
 
-from burnish.core.extras import need
+from burnish.core.errors import need
 from burnish.envs.game import last_match
 
 FUNCTIONS = set("sin cos tan cot sec csc asin acos atan exp log ln sqrt pi Abs Integral".split())  # noqa: SIM905

@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 
 from burnish.chat.turn import Answer, Turn
 from burnish.core.errors import BurnishError
-from burnish.core.parts import joined
+from burnish.core.messages import joined
 from burnish.core.records import Message, text_of
 from burnish.gateway import wire
 from burnish.gateway.tenant import Rejected, Tenant

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, Field
 
 from burnish.chat.turn import Answer, Turn
 from burnish.core.errors import BurnishError
-from burnish.core.parts import pictures_in
+from burnish.core.messages import pictures_in
 from burnish.core.records import Message
 from burnish.gateway import wire
 from burnish.gateway.tenant import Rejected, Tenant

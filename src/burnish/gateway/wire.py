@@ -21,9 +21,8 @@ from pydantic_core import from_json
 
 from burnish.chat.turn import Answer, Turn
 from burnish.core.errors import BurnishError
-from burnish.core.media import Picture
-from burnish.core.parts import Content, joined
-from burnish.core.pictures import DATA_URL, BadPicture, from_base64
+from burnish.core.images import DATA_URL, BadPicture, Picture, from_base64
+from burnish.core.messages import Content, joined
 from burnish.core.records import Message, Schema
 from burnish.gateway.tenant import Tenant
 

@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
-from burnish.core.threads import on_each_tensor_thread
 from burnish.kernels import cpu
 from burnish.kernels.cpu import compiler
 from burnish.kernels.cpu.compiler import BuildFailed
 from burnish.kernels.heap import keeping_freed_memory
+from burnish.runtime.threads import on_each_tensor_thread
 
 __all__ = ["BuildFailed", "build_kernels", "using_kernels"]
 

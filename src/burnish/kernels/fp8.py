@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.core.on_demand import OnDemand
+from burnish.core.protocols import OnDemand
 
 BLOCK = 128
 LARGEST = 448.0  # of e4m3

@@ -14,7 +14,6 @@ from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
 from burnish.core.targets import Array, Scores, Targets, distinct
-from burnish.core.threads import Compute, Stop
 from burnish.core.tree import tree_sizes
 from burnish.kernels.shards import local
 from burnish.learner.marks import LOGP, accumulated, marks_of, note_on_calls, unmarked
@@ -26,6 +25,7 @@ from burnish.learner.team import ALONE, Team
 from burnish.losses.protocol import Loss
 from burnish.losses.reduce import masked_reduce
 from burnish.losses.settings import CriticSettings
+from burnish.runtime.threads import Compute, Stop
 
 Tally = tuple[float, dict[str, float], Array]  # a rank's loss, its statistics, and marks that are NaN elsewhere
 

@@ -4,10 +4,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.core.garbage import collecting_seldom
 from burnish.core.records import Learnt
 from burnish.core.targets import Array, Targets
 from burnish.losses.protocol import Terms
+from burnish.runtime.system import collecting_seldom
 
 LOGP, ADVANTAGE, MASKED, CLIPPED = range(4)  # the rows of marks, which are [4, targets] and NaN where no pass was made
 _POWERS = 10.0 ** np.arange(16.0)

@@ -5,7 +5,7 @@ from typing import Protocol, TypeVar
 
 from burnish.core.protocols import Credit, Groups_contra, Learner, Source
 from burnish.core.records import Metrics
-from burnish.core.threads import Stop
+from burnish.runtime.threads import Stop
 
 Groups = TypeVar("Groups")
 Samples = TypeVar("Samples")

@@ -11,8 +11,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from burnish.core.errors import first_line
-from burnish.core.extras import need
+from burnish.core.errors import first_line, need
 from burnish.core.records import Metrics
 from burnish.store.settings import SinkSettings
 

@@ -3,7 +3,7 @@
 import logging
 
 from burnish.core.records import Metrics
-from burnish.core.threads import current_compute
+from burnish.runtime.threads import current_compute
 
 log = logging.getLogger("burnish")
 IDLE_STEPS = 5  # steps in a row with no signal before that is worth a warning

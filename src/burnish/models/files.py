@@ -20,8 +20,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
-from burnish.core.errors import BurnishError, first_line
-from burnish.core.extras import need
+from burnish.core.errors import BurnishError, first_line, need
 from burnish.kernels.device import device_of
 from burnish.kernels.machine import is_out_of_memory
 from burnish.models.chat_template import check_template, end_of_turn, find_template

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import BatchFeature
 
 from burnish.core.errors import BurnishError, first_line
-from burnish.core.media import Picture, Placed, keyed
+from burnish.core.images import Picture, Placed, keyed
 from burnish.core.records import Call, Sampling
 from burnish.core.tree import build_tree
 from burnish.kernels.adapters import adapt_like

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from burnish.core.errors import BurnishError
-from burnish.core.media import Picture, Placed
+from burnish.core.images import Picture, Placed
 from burnish.core.targets import Array
 from burnish.core.tree import Tree
 from burnish.models.tier import body_of

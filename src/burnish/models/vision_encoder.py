@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from burnish.core.media import Picture
+from burnish.core.images import Picture
 from burnish.kernels.linear import Linear
 from burnish.kernels.machine import free_memory
 from burnish.models.tier import body_of

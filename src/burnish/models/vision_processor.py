@@ -12,9 +12,8 @@ import transformers
 from torch import Tensor
 from transformers import AutoProcessor, ProcessorMixin
 
-from burnish.core.errors import BurnishError, first_line
-from burnish.core.extras import need
-from burnish.core.media import Expansion, Picture
+from burnish.core.errors import BurnishError, first_line, need
+from burnish.core.images import Expansion, Picture
 from burnish.models.source import Source
 from burnish.models.tokenizer import load_corrected
 

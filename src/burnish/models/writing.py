@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from burnish.core.errors import BurnishError
-from burnish.core.on_demand import OnDemand
+from burnish.core.protocols import OnDemand
 from burnish.models.files import ModelFiles
 from burnish.store import durable
 from burnish.store.weights import INDEX, write_weights

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from burnish.core.extras import need
+from burnish.core.errors import need
 from burnish.recipes.arithmetic import correct
 
 openai = need("openai", "agent", "The recipe agent")

@@ -5,7 +5,7 @@ import random
 import re
 from typing import Any
 
-from burnish.core.extras import need
+from burnish.core.errors import need
 
 TRAINED, HELD_OUT = 1000, 100
 SIDE, GRID, MOST = 256, 3, 5

@@ -11,7 +11,7 @@ from pydantic import Field
 
 from burnish.chat.reply import Reply
 from burnish.core.errors import BadTask
-from burnish.core.parts import pictures_in
+from burnish.core.messages import pictures_in
 from burnish.core.plain import as_json
 from burnish.core.records import Task
 from burnish.data.names import ANSWERS, column

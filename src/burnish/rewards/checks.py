@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable
 
-from burnish.core.extras import need
+from burnish.core.errors import need
 
 _RELATIONS: dict[str, Callable[[int, int], bool]] = {
     "at least": lambda count, n: count >= n,

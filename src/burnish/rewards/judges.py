@@ -10,14 +10,14 @@ from urllib.parse import urlsplit
 from pydantic import Field, field_validator, model_validator
 
 from burnish.chat.reply import Reply, as_reply
-from burnish.core import context
 from burnish.core.errors import BurnishError
-from burnish.core.http import Service, ServiceFailed
 from burnish.core.records import Episode, Task, text_of
 from burnish.core.seeds import derive_seed
-from burnish.core.threads import on_main_thread
 from burnish.data.names import ANSWERS, column
 from burnish.rewards.base import Reward, messages_of
+from burnish.runtime import threads
+from burnish.runtime.http import Service, ServiceFailed
+from burnish.runtime.threads import on_main_thread
 
 RUBRIC = "The response is correct, answers what was asked, and agrees with the reference answer if one is given."
 _REFUSED = re.compile(
@@ -198,7 +198,7 @@ class RewardModel(Reward):
     async def score(self, reply: Reply, task: Task) -> float:
         """Return the score of the reply. One that does not fit is read in pieces, and earns what its worst does."""
         scores = await on_main_thread(lambda: self._classifier().scores(messages_of(task), reply.text, self.positive))
-        context.logs.get({})["reward_model_overlong"] = float(len(scores) > 1)
+        threads.logs.get({})["reward_model_overlong"] = float(len(scores) > 1)
         return min(scores)
 
     def _classifier(self) -> Any:

@@ -13,10 +13,8 @@ from typing import Any
 from pydantic import Field
 
 from burnish.chat.reply import Reply
-from burnish.core import children
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.records import Task
-from burnish.core.workers import Workers, cores
 from burnish.rewards.base import Reward, answer_of, question_of
 from burnish.rewards.final_answer import final_answer
 from burnish.rewards.formulas import has_prose, split, squeezed, tidy, unwrapped, variables_of, without_unit
@@ -32,6 +30,8 @@ from burnish.rewards.keys import (
 from burnish.rewards.marks import boxed, tail
 from burnish.rewards.numbers import SCALES, read_number
 from burnish.rewards.text import says
+from burnish.runtime import system
+from burnish.runtime.jobs import Workers, cores
 
 _ARITHMETIC = re.compile(r"(?:[-+*/^(){}\d., ]|\\(?:times|cdot|div|[dt]?frac))+")
 _UNWORKED = re.compile(r"[\d)}] ?(?:[-+*]|\\times|\\cdot|\\div)|\d \d")
@@ -173,7 +173,7 @@ def _compare(gold: tuple[str, ...], offered: list[str], ordered: bool, seconds: 
         if verdict:
             return verdict == b"1"
         child, _own.child = _own.child, None
-        children.end(child)
+        system.end(child)
         child.communicate()
     raise GraderFailed("The process that runs math-verify ended. Check that it can be imported.")
 
@@ -181,7 +181,7 @@ def _compare(gold: tuple[str, ...], offered: list[str], ordered: bool, seconds: 
 def _start() -> subprocess.Popen[bytes]:
     """A fresh Python, which unlike multiprocessing's never imports the user's script."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
-    return children.start(
+    return system.start(
         [sys.executable, "-P", "-m", "burnish.rewards.math_worker"],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,

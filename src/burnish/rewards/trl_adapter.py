@@ -12,13 +12,13 @@ from typing import Any
 from pydantic import Field
 
 from burnish.chat.reply import Reply
-from burnish.core import context
 from burnish.core.errors import BurnishError
 from burnish.core.plain import as_list
 from burnish.core.records import Episode, Message, Task, text_of
 from burnish.core.references import Function, resolve
-from burnish.core.threads import Threads, call_user
 from burnish.rewards.base import Reward, messages_of
+from burnish.runtime import threads as threads_module
+from burnish.runtime.threads import Threads, call_user
 
 NOT_APPLICABLE = object()  # stands for the None of a function for TRL, among the parts of a reward
 
@@ -45,7 +45,7 @@ class TRL(Reward):
         self._function()
 
     async def score(self, reply: Reply, task: Task) -> float | None:
-        so_far = context.so_far.get(None)
+        so_far = threads_module.so_far.get(None)
         if so_far is not None and _ends_with(episode := so_far(), reply):
             turns, ids = _turns(episode, reply.whole), _ids(episode)
         else:
@@ -71,14 +71,14 @@ class TRL(Reward):
         if chats is None:  # TRL's own functions take only messages, and their annotations say so
             wanted = str(getattr(parameters.get("completions"), "annotation", "")).lower()
             chats = not isinstance(prompt, str) or wanted.replace("typing.", "").startswith("list[list[")
-        step, steps = context.progress.get()
+        step, steps = threads_module.progress.get()
         columns = [name for name in (*task, *parameters) if name in task and name != "prompt"]  # a header, as typed
         keywords = {str(name): [task[name]] * len(completions) for name in columns} | {
             "prompts": [messages_of(task) if chats else prompt] * len(completions),
             "completions": completions if chats else list(map(_as_text, completions)),
             "completion_ids": list(map(list, ids)),
             "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
-            "log_metric": partial(_log, context.logs.get({})),
+            "log_metric": partial(_log, threads_module.logs.get({})),
             "log_extra": lambda *_: None,
         }
         if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):

@@ -12,9 +12,9 @@ from burnish.core.plain import as_list, survives_json
 from burnish.core.protocols import State
 from burnish.core.records import Group, Task
 from burnish.core.seeds import derive_seed
-from burnish.core.threads import call_user
 from burnish.data.order import Order
 from burnish.data.tasks import Row, Tasks
+from burnish.runtime.threads import call_user
 
 REMEMBERED = 8
 

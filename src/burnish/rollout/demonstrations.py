@@ -14,7 +14,7 @@ from burnish.chat.codec import Frame
 from burnish.chat.labelling import Labeller, with_prompts, within
 from burnish.chat.turn import Refused
 from burnish.core.errors import BurnishError
-from burnish.core.parts import pictures_in
+from burnish.core.messages import pictures_in
 from burnish.core.protocols import Learner, State
 from burnish.core.records import Call, Episode, Group, Message, Metrics, Task, as_conversation, is_begun, text_of
 from burnish.data.dialogue import is_taught

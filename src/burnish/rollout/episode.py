@@ -11,14 +11,13 @@ from burnish.chat.calling import tool_reward
 from burnish.chat.chat import Chat, stage_of
 from burnish.chat.codec import NoTemplate
 from burnish.chat.stage import Stage
-from burnish.core import context
-from burnish.core.affinity import ENDS_THE_RUN
-from burnish.core.clocks import add_clock
 from burnish.core.errors import BurnishError, first_of
-from burnish.core.jobs import in_thread
 from burnish.core.records import Task
 from burnish.rollout.faults import Faults
 from burnish.rollout.rewards import Unscorable, read_rewards, without_values
+from burnish.runtime import threads
+from burnish.runtime.affinity import ENDS_THE_RUN
+from burnish.runtime.jobs import add_clock, in_thread
 
 UNWIND_SECONDS = 1.0  # for a cancelled environment to clean up, before it is left behind
 NOT_ASYNC = (
@@ -63,8 +62,8 @@ async def play_episode(chat: Chat, rules: Rules, faults: Faults) -> bool:
 
 async def _score(chat: Chat, rules: Rules, faults: Faults, owner: asyncio.Task[Any] | None) -> None:
     stage = stage_of(chat)
-    context.logs.set(stage.episode.logs)
-    context.so_far.set(lambda: replace(stage.episode, messages=chat.messages))
+    threads.logs.set(stage.episode.logs)
+    threads.so_far.set(lambda: replace(stage.episode, messages=chat.messages))
     if stage.venue.rollout.max_seconds is not None:
         add_clock(stage.limits.queueing)
     try:

@@ -8,8 +8,8 @@ from dataclasses import replace
 from statistics import NormalDist, fmean, stdev
 
 from burnish.core.errors import BurnishError
-from burnish.core.media import Picture
-from burnish.core.parts import swapped
+from burnish.core.images import Picture
+from burnish.core.messages import swapped
 from burnish.core.records import Group, Metrics
 from burnish.core.seeds import Shuffle, derive_seed
 from burnish.core.settings import RolloutSettings

@@ -10,20 +10,20 @@ from typing import Any
 
 from burnish.chat.chat import Chat
 from burnish.chat.stage import Stage, Venue
-from burnish.core.affinity import ENDS_THE_RUN
-from burnish.core.clocks import time_limit
 from burnish.core.errors import BurnishError
 from burnish.core.plain import as_list
 from burnish.core.protocols import Sampler
 from burnish.core.records import Call, Episode, Group, Request, Task
 from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
-from burnish.core.threads import call_user
 from burnish.rollout.episode import Rules, play_episode
 from burnish.rollout.faults import Faults
 from burnish.rollout.gate import StartingGate
 from burnish.rollout.players import Activity, Draw
 from burnish.rollout.rewards import Unscorable, read_rewards, total, without_values
+from burnish.runtime.affinity import ENDS_THE_RUN
+from burnish.runtime.jobs import time_limit
+from burnish.runtime.threads import call_user
 
 
 class Player:

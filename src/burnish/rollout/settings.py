@@ -2,9 +2,8 @@ from typing import Self
 
 from pydantic import Field, model_validator
 
-from burnish.core.references import Part, Parts
+from burnish.core.references import Part, Parts, TaskSource
 from burnish.core.settings import Settings
-from burnish.core.sources import TaskSource
 from burnish.data.settings import DataSettings
 
 

@@ -11,9 +11,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from burnish.core import context
 from burnish.core.errors import BurnishError
-from burnish.core.garbage import collecting_seldom
 from burnish.core.protocols import Learner, Sampler, State
 from burnish.core.records import Group
 from burnish.core.seeds import derive_seed
@@ -23,6 +21,8 @@ from burnish.rollout.curriculum import Curriculum
 from burnish.rollout.dynamic import fill_batch
 from burnish.rollout.faults import BatchCheck
 from burnish.rollout.players import Draw, Players, cancelled_on_error, wait_for_one
+from burnish.runtime import threads
+from burnish.runtime.system import collecting_seldom
 
 FIRST_TICKS = 16  # of the event loop, in which new episodes reach the sampler even if the step has no need to wait
 
@@ -109,7 +109,7 @@ class RolloutSource:
         return len(taken) == count and all(step + 1 + place // self._settings.groups <= last for place, last in left)
 
     async def _start(self, step: int, count: int, deadline: int) -> None:
-        context.progress.set((step, self._steps))
+        threads.progress.set((step, self._steps))
         draws = [self._again.popleft() for _ in range(min(count, len(self._again)))]
         if (fresh := count - len(draws)) > 0:
             rows = await self._curriculum.choose(step, self._drawn, fresh)

@@ -19,11 +19,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from burnish.core.errors import BurnishError, first_line, first_of
-from burnish.core.jobs import in_thread
 from burnish.core.protocols import Weights
-from burnish.core.threads import Compute
 from burnish.kernels.collectives import broadcaster, nccl_stream
 from burnish.kernels.machine import synchronize
+from burnish.runtime.jobs import in_thread
+from burnish.runtime.threads import Compute
 from burnish.samplers.server import Lost, Server
 from burnish.samplers.vllm import Vllm
 from burnish.store.weights import Named, buckets

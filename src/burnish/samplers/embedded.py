@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from burnish.core.protocols import Weights
 from burnish.core.records import Call, Request
-from burnish.core.threads import Compute
 from burnish.kernels.fp8 import Rounded
+from burnish.runtime.threads import Compute
 from burnish.samplers.engine import Engine
 
 TAIL = 0.25  # of a turn's requests

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from burnish.core.errors import BurnishError
-from burnish.core.media import keyed
+from burnish.core.images import keyed
 from burnish.core.protocols import Weights
 from burnish.core.records import Call, Request, Sampling
 from burnish.kernels.device import device_of

@@ -14,9 +14,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO
 
-from burnish.core import children
-from burnish.core.cache import cache_folder
 from burnish.core.errors import BurnishError
+from burnish.runtime import system
+from burnish.runtime.system import cache_folder
 from burnish.samplers.server import Needs, Server
 from burnish.samplers.settings import SamplerSettings
 
@@ -64,7 +64,7 @@ class Launcher:
         command = [str(self._python), *self._server.arguments(str(folder or self._model), self._needs)]
         command += ["--host", "127.0.0.1", "--port", str(port), *self._arguments]
         with self.log.open("wb") as log:
-            self._child = children.start(
+            self._child = system.start(
                 ["sh", "-c", GUARD, "sh", *command],
                 env=self._environment(),
                 stdin=subprocess.PIPE,
@@ -97,7 +97,7 @@ class Launcher:
     def _end(self) -> None:
         child, self._child = self._child, None
         if child is not None and child.stdin is not None:
-            children.end(child)
+            system.end(child)
             child.stdin.close()
 
     def close(self) -> None:

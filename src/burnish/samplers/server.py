@@ -12,8 +12,8 @@ from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from burnish.core.errors import BurnishError, first_line
-from burnish.core.http import LOOPBACK
 from burnish.core.records import Request
+from burnish.runtime.http import LOOPBACK
 
 CONTROL_SECONDS = 1800.0  # enough to read a large model from a slow disk
 PROBE_SECONDS = 30.0

@@ -3,8 +3,8 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from burnish.core.http import Url
 from burnish.core.settings import PathText, Settings
+from burnish.runtime.http import Url
 
 STORED_MAX_BATCH = 256  # Runs of format 1 store this as the default, also those that sample from an engine.
 

@@ -20,9 +20,9 @@ from typing import IO
 
 import psutil
 
-from burnish.core import children
 from burnish.core.errors import BurnishError
-from burnish.core.workers import cores
+from burnish.runtime import system
+from burnish.runtime.jobs import cores
 
 START_SECONDS = 60
 LOOK_SECONDS = 0.1  # between two readings of a program's processor time
@@ -93,7 +93,7 @@ class Box:
                 own = job.fileno(), told, lifeline
                 with os.fdopen(told, "wb"), os.fdopen(lifeline, "rb"):
                     python = sys.executable, "-s", "-P", "-B", "-c", _launch(), *map(str, own)
-                    child = children.start(
+                    child = system.start(
                         [*self._command(limits), *python],
                         **dict(zip(("stdin", "stdout", "stderr"), streams, strict=True)),
                         pass_fds=(*own, *pipes),
@@ -102,7 +102,7 @@ class Box:
                     )
             except OSError as error:
                 raise SandboxFailed(f"The sandbox could not be started: {error}. Check the machine's limits.") from None
-            stack.callback(children.end, child)
+            stack.callback(system.end, child)
             waiting = select.poll()
             waiting.register(heard, select.POLLIN)
             if not (waiting.poll(1000 * START_SECONDS) and (start_up := os.read(heard, 64))):
@@ -161,7 +161,7 @@ class Program:
                 return
             left = limits.seconds + start_up - _processor_seconds(self._child.pid)
         self._late = True
-        children.kill(self._child)
+        system.kill(self._child)
 
 
 def _processor_seconds(pid: int) -> float:

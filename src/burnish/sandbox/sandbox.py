@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import Field
 
-from burnish.core.http import FIRST_WAIT, Service, ServiceFailed
-from burnish.core.workers import Workers, cores
+from burnish.runtime.http import FIRST_WAIT, Service, ServiceFailed
+from burnish.runtime.jobs import Workers, cores
 from burnish.sandbox.local import MB, Box, Limits, Outcome, find_box
 
 workers = Workers(cores())  # More at once would be no faster, and would come nearer to their wall limits.

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from burnish.core.errors import BurnishError
-from burnish.core.media import Picture
-from burnish.core.parts import swapped
+from burnish.core.images import Picture
+from burnish.core.messages import swapped
 from burnish.core.records import LEFT_OUT, Episode, is_begun, is_message, text_of
 from burnish.store import durable
 from burnish.store.episodes import decode_episode, file_name

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from burnish.core.garbage import collecting_seldom
-from burnish.core.media import Picture, Placed
-from burnish.core.pictures import PictureFile
+from burnish.core.images import Picture, PictureFile, Placed
 from burnish.core.plain import as_json
 from burnish.core.records import Call, Episode, Group, Sampling
 from burnish.core.targets import Array
+from burnish.runtime.system import collecting_seldom
 
 STORED = "$image"  # the one key of the object that names a picture's file
 _FILE = re.compile(r"images/([0-9a-f]{64})\.\w+")

@@ -22,8 +22,8 @@ from statistics import fmean
 from typing import Any
 
 from burnish.core.errors import BurnishError
-from burnish.core.garbage import collecting_seldom
 from burnish.core.records import Episode
+from burnish.runtime.system import collecting_seldom
 from burnish.store import durable
 from burnish.store.folder import RunFolder, read_lines
 from burnish.store.tokens import StoredCall, StoredCalls, encode_calls

@@ -23,8 +23,7 @@ from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
 from burnish.core.errors import BurnishError, first_line
-from burnish.core.on_demand import OnDemand
-from burnish.core.protocols import State, Weights
+from burnish.core.protocols import OnDemand, State, Weights
 from burnish.store import durable
 from burnish.store.tensor_index import DTYPES, Chunk, Entry, read_index, write_index
 from burnish.store.weights import buckets

@@ -10,8 +10,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from burnish.core.on_demand import OnDemand
-from burnish.core.protocols import Weights
+from burnish.core.protocols import OnDemand, Weights
 from burnish.store import durable
 
 BUCKET_BYTES = 2**29

@@ -11,7 +11,7 @@ import psutil
 from filelock import FileLock, Timeout
 
 from burnish.core.errors import BurnishError
-from burnish.core.media import Picture
+from burnish.core.images import Picture
 from burnish.core.records import Metrics
 from burnish.store import durable, steps
 from burnish.store.episodes import STORED, file_name

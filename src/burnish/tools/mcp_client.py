@@ -21,12 +21,11 @@ from pydantic import Field, field_validator
 
 from burnish.chat.functions import tool_schema
 from burnish.chat.tools import Tool, Toolbox, ToolError
-from burnish.core.errors import BurnishError, first_line, first_of, suggestion
-from burnish.core.extras import need
-from burnish.core.http import Service
-from burnish.core.media import Picture
-from burnish.core.parts import Content, joined
-from burnish.core.threads import Compute
+from burnish.core.errors import BurnishError, first_line, first_of, need, suggestion
+from burnish.core.images import Picture
+from burnish.core.messages import Content, joined
+from burnish.runtime.http import Service
+from burnish.runtime.threads import Compute
 
 START_SECONDS = 120  # npx and uvx may first install the server
 _connections: dict[tuple[asyncio.AbstractEventLoop, "MCP"], "_Connection"] = {}

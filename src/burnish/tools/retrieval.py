@@ -9,9 +9,9 @@ from pydantic import Field, PrivateAttr
 from burnish.chat.functions import as_tool
 from burnish.chat.tools import Tool, Toolbox, ToolError
 from burnish.core.errors import BurnishError
-from burnish.core.http import Service
-from burnish.core.sources import TaskSource
-from burnish.core.workers import Workers
+from burnish.core.references import TaskSource
+from burnish.runtime.http import Service
+from burnish.runtime.jobs import Workers
 from burnish.tools.index import Index, document_text, index_of
 
 _worker = Workers(1)  # so an index is built once, and never read by two threads

@@ -8,11 +8,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from burnish.core.built_in import PASSED_ON
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.figures import headline
 from burnish.core.records import Metrics
-from burnish.core.references import is_placeholder, is_reference
+from burnish.core.references import PASSED_ON, is_placeholder, is_reference
 from burnish.data.files import read_text
 from burnish.findings import find
 from burnish.findings.trend import FEWEST_STEPS

@@ -9,7 +9,7 @@ from typing import Any
 
 from burnish.chat.formats.calls import HERMES, NAME, Format, Parameters, ToolCall, parameters_of
 from burnish.chat.formats.values import Cursor, kinds
-from burnish.core.parts import joined, parts_of, pictures_in
+from burnish.core.messages import joined, parts_of, pictures_in
 from burnish.core.records import Message, Schema, is_text_part, text_of
 
 _TAKEN = ("think", "result", "tool_call")  # as tags these mean something else, so such a tool is called Hermes's way

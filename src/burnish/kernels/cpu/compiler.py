@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from burnish.core.cache import cache_folder
+from burnish.runtime.system import cache_folder
 
 SOURCES = Path(__file__).with_name("c")
 FLAGS = ("-O2", "-march=native", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi", "-shared", "-fPIC")

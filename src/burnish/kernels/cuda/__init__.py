@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from burnish.core.threads import on_each_tensor_thread
 from burnish.kernels import seam
 from burnish.kernels.cuda.catalogue import compiled_kernels, library_kernels
 from burnish.kernels.cuda.graphs import Graphs
+from burnish.runtime.threads import on_each_tensor_thread
 
 
 def kernel_set(native: bool) -> seam.KernelSet:

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from burnish.core.jobs import Abandoned
+from burnish.runtime.jobs import Abandoned
 
 T = TypeVar("T")
 ENDING = (signal.SIGINT, signal.SIGTERM)

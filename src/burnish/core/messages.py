@@ -6,8 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from burnish.core.media import Picture
-from burnish.core.pictures import BadPicture, as_picture, is_image, source_of
+from burnish.core.images import BadPicture, Picture, as_picture, is_image, source_of
 from burnish.core.records import is_text_part, text_of
 
 Content = str | list[dict[str, Any]]

@@ -23,9 +23,9 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr
 
-from burnish.core.clocks import queueing
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.settings import Settings
+from burnish.runtime.jobs import queueing
 
 log = logging.getLogger("burnish")
 FIRST_WAIT, LONGEST_WAIT = 0.5, 30.0  # seconds between two requests, where the service names none

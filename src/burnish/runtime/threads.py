@@ -1,4 +1,4 @@
-"""Who runs where.
+"""Which thread runs the event loop, the tensor work and the user's functions.
 
 The event loop has a thread of its own, so it makes no difference whether the caller already runs one. The calling
 thread waits until the loop gives it a job, or ends. It has two kinds, and does each kind one at a time.
@@ -24,12 +24,15 @@ from contextvars import ContextVar
 from functools import partial
 from typing import Any, TypeVar
 
-from burnish.core.affinity import Affinity
 from burnish.core.errors import Interrupted
-from burnish.core.jobs import Abandoned, Job, settle
-from burnish.core.signals import Interrupter, Listener
-from burnish.core.workers import Workers
+from burnish.core.records import Episode
+from burnish.runtime.affinity import Affinity
+from burnish.runtime.jobs import Abandoned, Job, Workers, settle
+from burnish.runtime.signals import Interrupter, Listener
 
+progress: ContextVar[tuple[int, int]] = ContextVar("progress", default=(0, 1))  # steps taken, and steps in all
+logs: ContextVar[dict[str, float]] = ContextVar("logs")  # of the episode in hand
+so_far: ContextVar[Callable[[], Episode]] = ContextVar("so_far")  # gives that episode, with its messages until now
 log = logging.getLogger("burnish")
 T = TypeVar("T")
 POLL_SECONDS = 0.1

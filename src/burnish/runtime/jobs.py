@@ -1,0 +1,198 @@
+"""Blocking work that a coroutine hands to a thread, with bounds on how much runs at once and for how long.
+
+Each of a few threads waits for one queue to hold a job. They are daemons, so work that is under way never delays an
+exit.
+"""
+
+import asyncio
+import contextlib
+import os
+import threading
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterator
+from concurrent.futures import Future
+from contextvars import ContextVar
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+Pause = Callable[[], contextlib.AbstractContextManager[None]]
+_clocks: ContextVar[tuple[Pause, ...]] = ContextVar("clocks", default=())
+T = TypeVar("T")
+IDLE_SECONDS = 60.0
+_pools: weakref.WeakSet["Workers"] = weakref.WeakSet()
+
+
+def add_clock(pause: Pause) -> None:
+    """Have `queueing` pause one more clock, in this task and in those that it starts."""
+    _clocks.set((*_clocks.get(), pause))
+
+
+def is_timed() -> bool:
+    """Return whether any clock runs for this task."""
+    return bool(_clocks.get())
+
+
+@contextlib.contextmanager
+def queueing() -> Iterator[None]:
+    """Pause every clock of this task, for a wait that is not of its making."""
+    with contextlib.ExitStack() as stack:
+        for pause in _clocks.get():
+            stack.enter_context(pause())
+        yield
+
+
+@contextlib.asynccontextmanager
+async def time_limit(seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
+    """Do as `asyncio.timeout` does, but leave out the time that is spent `queueing`."""
+    loop, waits, left, ended = asyncio.get_running_loop(), 0, 0.0, False
+
+    @contextlib.contextmanager
+    def pause() -> Iterator[None]:
+        nonlocal waits, left
+        if not (waits or ended or timer.expired()):
+            left = (timer.when() or 0.0) - loop.time()
+            timer.reschedule(None)
+        waits += 1
+        try:
+            yield
+        finally:
+            waits -= 1
+            if not (waits or ended or timer.expired()):
+                timer.reschedule(loop.time() + left)
+
+    async with asyncio.timeout(seconds) as timer:
+        before = _clocks.get()
+        if seconds is not None:
+            add_clock(pause)
+        try:
+            yield timer
+        finally:
+            ended = True  # A task that was started within the block may outlive it.
+            _clocks.set(before)
+
+
+class Abandoned(KeyboardInterrupt):
+    """A second Ctrl-C. It is the calling thread's own, not the outcome of the job that it cuts short."""
+
+
+def settle(future: Future[T], work: Callable[[], T]) -> None:
+    """Do the work and give the future its result or its exception, unless the future has been cancelled."""
+    if future.set_running_or_notify_cancel():
+        try:
+            future.set_result(work())
+        except Abandoned:
+            raise
+        except StopIteration as error:  # an asyncio future refuses this one, and would wait for ever
+            future.set_exception(RuntimeError(repr(error)))
+        except BaseException as error:
+            future.set_exception(error)
+
+
+class Job(Generic[T]):
+    """Work that waits in a queue until a thread runs it."""
+
+    def __init__(self, work: Callable[[], T], name: str = "") -> None:
+        self.work, self.name = work, name
+        self.future: Future[T] = Future()
+        self.when_cancelled: Callable[[], None] = lambda: None  # called if that comes after the work has begun
+        self._begun: Future[None] = Future()
+
+    def run(self) -> None:
+        """Do the work on this thread."""
+        settle(self._begun, lambda: None)
+        settle(self.future, self.work)
+
+    async def outcome(self) -> T:
+        """Wait for the result. The task's clocks stand still until the work begins."""
+        try:
+            if is_timed():
+                with queueing():
+                    await asyncio.wrap_future(self._begun)
+            return await asyncio.wrap_future(self.future)
+        finally:
+            if not (self.future.done() or self.future.cancel()):
+                self.when_cancelled()
+
+
+async def in_thread(function: Callable[..., T], *args: Any) -> T:
+    """Call a function in a new daemon thread, so that one which hangs cannot keep the process alive."""
+    future: Future[T] = Future()
+    threading.Thread(target=settle, args=(future, partial(function, *args)), daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+class Workers:
+    """A pool of at most `count` threads, which are started as they are needed.
+
+    Threads that run a user's code are `expendable`. One whose job is cancelled midway may never return, so another
+    takes its place; and one that has long been idle ends.
+    """
+
+    def __init__(self, count: int, expendable: bool = False) -> None:
+        self._count, self._expendable = count, expendable
+        self._reset()
+        _pools.add(self)
+
+    async def __call__(self, function: Callable[..., T], *args: Any) -> T:
+        job = Job(partial(function, *args))
+        self.put(job)
+        return await job.outcome()
+
+    def put(self, job: Job[Any]) -> None:
+        """Queue a job for the next free thread."""
+        if self._expendable:
+            job.when_cancelled = partial(self._give_up, job.future)
+        with self._changed:
+            self._jobs.append(job)
+            self._find_a_thread()
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._jobs: deque[Job[Any]] = deque()
+        self._running: set[object] = set()  # the futures of the jobs that hold a place
+        self._threads = 0
+
+    def _find_a_thread(self) -> None:
+        self._changed.notify()
+        if self._threads < min(len(self._jobs) + len(self._running), self._count):
+            self._threads += 1
+            threading.Thread(target=self._work, daemon=True).start()
+
+    def _give_up(self, future: object) -> None:
+        with self._changed:
+            if future in self._running:
+                self._running.remove(future)
+                self._threads -= 1
+                self._find_a_thread()
+
+    def _work(self) -> None:
+        while self._do_next_job():
+            pass
+
+    def _do_next_job(self) -> bool:
+        """Return whether this thread is still one of the pool's."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._jobs, IDLE_SECONDS if self._expendable else None):
+                self._threads -= 1
+                return False
+            job = self._jobs.popleft()
+            self._running.add(job.future)
+        job.run()
+        with self._changed:
+            kept = job.future in self._running
+            self._running.discard(job.future)
+        return kept
+
+
+def _forget_threads() -> None:
+    """A forked process has none of its parent's threads."""
+    for pool in _pools:
+        pool._reset()
+
+
+os.register_at_fork(after_in_child=_forget_threads)
