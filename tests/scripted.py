@@ -6,8 +6,8 @@ import itertools
 import torch
 
 from burnish.build.inputs import build_source, load_inputs
-from burnish.chat.codec import Codec
-from burnish.chat.stage import Venue
+from burnish.chat.context import Venue
+from burnish.chat.renderer import Codec
 from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
 from burnish.core.records import Call

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.chat.codec import Codec
+from burnish.chat.renderer import Codec
 from tests.tiny import END, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()

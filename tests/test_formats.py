@@ -10,9 +10,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.chat.formats.calls import MAX_MALFORMED
+from burnish.chat.messages import Refused
+from burnish.chat.parsers import MAX_MALFORMED
 from burnish.chat.template import Said, Template
-from burnish.chat.turn import Refused
 from tests.stock_templates import NAMES, source, stock
 from tests.tiny import TEMPLATE, tiny_tokenizer
 

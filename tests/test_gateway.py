@@ -16,8 +16,7 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from burnish.chat.reply import Reply
-from burnish.chat.turn import Answer, PromptTooLong, Refused
+from burnish.chat.messages import Answer, PromptTooLong, Refused, Reply
 from burnish.core.records import Call, Sampling
 from burnish.gateway.server import Gateway
 from burnish.gateway.settings import GatewaySettings

@@ -17,10 +17,10 @@ import pytest
 
 import burnish
 from burnish.build.serving import Forgetful
-from burnish.chat.codec import Codec
+from burnish.chat.context import Venue
+from burnish.chat.messages import Access
+from burnish.chat.renderer import Codec
 from burnish.chat.settings import ChatSettings
-from burnish.chat.stage import Venue
-from burnish.chat.turn import Access
 from burnish.cli.main import main
 from burnish.core.errors import BurnishError
 from burnish.core.records import Call

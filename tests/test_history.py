@@ -260,7 +260,7 @@ def test_a_template_that_drops_a_message_or_repeats_a_reply_is_never_spliced_wro
 
 def test_the_date_stands_still_within_an_episode(monkeypatch):
     days = (datetime.date(2030, 1, day) for day in range(1, 29))
-    monkeypatch.setattr("burnish.chat.stage.date", type("Calendar", (), {"today": lambda: next(days)}))
+    monkeypatch.setattr("burnish.chat.context.date", type("Calendar", (), {"today": lambda: next(days)}))
     sampler = Scripted()
     (episode,) = play(sampler, env=two_turns, template="{{ strftime_now('%Y-%d') }}" + FAITHFUL)
     assert ([prompt[:7] for prompt in sampler.prompts], episode.calls[1].fork) == (["2030-01"] * 2, None)
@@ -376,6 +376,6 @@ def test_episodes_may_start_from_one_list_and_a_chat_takes_one_ask_at_a_time():
 
 
 def test_a_huge_prompt_is_refused_without_being_tokenised(monkeypatch):
-    monkeypatch.setattr("burnish.chat.codec.Codec.encode", lambda *_: pytest.fail("it was tokenised"))
+    monkeypatch.setattr("burnish.chat.renderer.Codec.encode", lambda *_: pytest.fail("it was tokenised"))
     with pytest.raises(burnish.BurnishError, match="leaves no room for a reply"):
         play(tasks=["word " * 10**5], reward=in_turn(1))

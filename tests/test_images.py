@@ -14,9 +14,9 @@ from PIL import Image
 
 import burnish
 from burnish.build.inputs import build_source, load_inputs
-from burnish.chat.codec import Codec
-from burnish.chat.functions import as_tool
-from burnish.chat.stage import Venue
+from burnish.chat.context import Venue
+from burnish.chat.renderer import Codec
+from burnish.chat.tools import as_tool
 from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
 from burnish.core.images import Picture

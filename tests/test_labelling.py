@@ -5,8 +5,8 @@ import re
 import pytest
 
 from burnish import BurnishError
-from burnish.chat.codec import Codec, Frame
 from burnish.chat.labelling import Labeller, with_prompts, within
+from burnish.chat.renderer import Codec, Frame
 from burnish.core.records import Episode
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import build_tree, input_ids

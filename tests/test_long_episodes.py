@@ -8,15 +8,13 @@ from collections import Counter
 import pytest
 
 from burnish.chat import transcript
-from burnish.chat.abridged import Abridger
 from burnish.chat.chat import Chat
-from burnish.chat.codec import Codec
-from burnish.chat.formats.writer import Writer
-from burnish.chat.messages import identity, normalised
+from burnish.chat.context import Stage, Venue
+from burnish.chat.messages import Refused, identity, normalised
+from burnish.chat.renderer import Codec
 from burnish.chat.settings import ChatSettings
-from burnish.chat.stage import Stage, Venue
-from burnish.chat.transcript import Transcript
-from burnish.chat.turn import Refused
+from burnish.chat.template import Writer
+from burnish.chat.transcript import Abridger, Transcript
 from burnish.core.records import Call, Episode, Sampling
 from burnish.core.settings import RolloutSettings
 from burnish.core.targets import sampled_targets

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from burnish.chat.codec import Codec
+from burnish.chat.renderer import Codec
 from burnish.core.records import Episode
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack

@@ -11,7 +11,7 @@ import pytest
 import burnish
 from burnish.build.inputs import load_inputs
 from burnish.build.screening import open_transcriber, screened, with_room_to_think
-from burnish.chat.codec import Codec
+from burnish.chat.renderer import Codec
 from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
 from tests.scripted import Scripted, in_turn, play

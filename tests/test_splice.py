@@ -9,11 +9,11 @@ import pytest
 import sentencepiece
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from burnish.chat.codec import Codec
+from burnish.chat.context import Stage, Venue
 from burnish.chat.history import Hints
+from burnish.chat.messages import Refused, Turn
+from burnish.chat.renderer import Codec
 from burnish.chat.settings import ChatSettings
-from burnish.chat.stage import Stage, Venue
-from burnish.chat.turn import Refused, Turn
 from burnish.core.records import Call, Episode
 from burnish.core.settings import RolloutSettings
 from tests.stock_templates import NAMES, stock

@@ -10,8 +10,7 @@ from typing import Annotated, Literal, NotRequired, TypedDict
 import pytest
 from pydantic import BaseModel, Field
 
-from burnish.chat.functions import as_tool, tool_schema
-from burnish.chat.tools import ToolError
+from burnish.chat.tools import ToolError, as_tool, tool_schema
 from burnish.core.errors import BurnishError
 
 

@@ -8,7 +8,7 @@ if sys.platform == "win32":
 from burnish import envs, rewards, tools
 from burnish.api import dry_run, evaluate, train
 from burnish.chat.chat import Chat
-from burnish.chat.reply import Reply
+from burnish.chat.messages import Reply
 from burnish.chat.settings import ChatSettings
 from burnish.chat.tools import ToolError
 from burnish.cluster.settings import ClusterSettings

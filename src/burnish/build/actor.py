@@ -12,7 +12,7 @@ from burnish.build.engines import open_engines
 from burnish.build.inputs import Inputs
 from burnish.build.playing import open_codec, open_player
 from burnish.build.sampling import bound_cache, embed, load_policy, open_files, open_shelf
-from burnish.chat.codec import Codec
+from burnish.chat.renderer import Codec
 from burnish.cluster.remote import Spawn
 from burnish.cluster.rollouts import Replica
 from burnish.config.schema import Config

@@ -11,13 +11,12 @@ import torch
 from burnish.build.hardware import choose_hardware, compute_dtype, memory_needs
 from burnish.build.playing import open_codec
 from burnish.build.sampling import open_files
-from burnish.chat.codec import Codec, Frame
-from burnish.chat.controls import BREAK
+from burnish.chat.context import Stage, Venue
 from burnish.chat.history import CAUSES, Hints, NotExtended
 from burnish.chat.labelling import Labeller
-from burnish.chat.reply import END_THINK
-from burnish.chat.stage import Stage, Venue
-from burnish.chat.turn import Turn
+from burnish.chat.messages import END_THINK, Turn
+from burnish.chat.renderer import Codec, Frame
+from burnish.chat.special_tokens import BREAK
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError
 from burnish.core.records import Call, Episode, Message, Request

@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from burnish.chat.functions import as_tool
-from burnish.chat.tools import Tool, Toolbox
+from burnish.chat.tools import Tool, Toolbox, as_tool
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.records import Task
 from burnish.core.references import FORMS, BuiltIn, is_reference, resolve

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 
-from burnish.chat.codec import Codec
+from burnish.chat.context import Venue
+from burnish.chat.renderer import Codec
 from burnish.chat.settings import TEMPLATE_ARGUMENT, ChatSettings
-from burnish.chat.stage import Venue
 from burnish.chat.template import variables_of
 from burnish.config.schema import Config
 from burnish.core.protocols import Sampler

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from burnish.build.inputs import Inputs
-from burnish.chat.codec import Codec, Frame
 from burnish.chat.labelling import Labeller
-from burnish.chat.reply import END_THINK, THINK
+from burnish.chat.messages import END_THINK, THINK
+from burnish.chat.renderer import Codec, Frame
 from burnish.config.schema import Config
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.messages import pictures_in

@@ -7,8 +7,8 @@ from burnish.build.actor import describe
 from burnish.build.hardware import check_memory, choose_hardware, using_hardware
 from burnish.build.playing import open_codec
 from burnish.build.sampling import bound_cache, embed, load_policy, open_files
-from burnish.chat.stage import Stage, Venue
-from burnish.chat.turn import Answer, Turn
+from burnish.chat.context import Stage, Venue
+from burnish.chat.messages import Answer, Turn
 from burnish.config.schema import Config
 from burnish.core.protocols import Sampler
 from burnish.core.records import Episode

@@ -6,12 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, SupportsIndex
 
-from burnish.chat.calling import gather_tools, run_calls
+from burnish.chat.context import Stage
 from burnish.chat.history import Exchange, Hints
-from burnish.chat.reply import Reply
-from burnish.chat.stage import Stage
-from burnish.chat.tools import Tool
-from burnish.chat.turn import Turn
+from burnish.chat.messages import Reply, Turn
+from burnish.chat.tools import Tool, gather_tools, run_calls
 from burnish.core.errors import BurnishError
 from burnish.core.messages import is_image_part, parts_of, pictures_in, resolved
 from burnish.core.records import Message, is_begun, is_message, text_of

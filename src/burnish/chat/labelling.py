@@ -8,12 +8,10 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from burnish.chat.codec import Codec, Frame
-from burnish.chat.controls import BREAK, parting
-from burnish.chat.messages import normalised, not_yet_opened, without_reasoning
-from burnish.chat.reply import END_THINK, THINK, read_reply
-from burnish.chat.splice import MARK
-from burnish.chat.turn import Refused
+from burnish.chat.history import MARK
+from burnish.chat.messages import END_THINK, THINK, Refused, normalised, not_yet_opened, read_reply, without_reasoning
+from burnish.chat.renderer import Codec, Frame
+from burnish.chat.special_tokens import BREAK, parting
 from burnish.core.images import Placed, unkeyed
 from burnish.core.messages import pictures_in
 from burnish.core.records import Call, Message, Sampling, shared_length, text_of

@@ -1,22 +1,154 @@
-"""The one form that messages are compared and rendered in."""
+"""Messages, replies, and the request for a reply, in the one form that all of burnish uses."""
 
 import contextlib
 import copy
 import hashlib
 import json
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol, Self
 
-from burnish.chat.controls import BREAK
-from burnish.chat.turn import Refused
+from burnish.chat.special_tokens import BREAK
+from burnish.core.errors import BurnishError
 from burnish.core.messages import joined, pictures_in
 from burnish.core.plain import as_json
-from burnish.core.records import Message, is_text_part, text_of
+from burnish.core.records import Call, Message, Schema, is_text_part, text_of
 
+THINK, END_THINK = "<think>", "</think>"
 TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
 _UNSAID = (*TOKEN_FIELDS, "cache_control")
+
+
+class Reply(str):
+    """The answer without its reasoning, as a string, with the rest of what is known about it."""
+
+    reasoning: str
+    """What the model wrote between think tags."""
+    tool_calls: list[dict[str, Any]]
+    """The tools that the reply calls."""
+    whole: str
+    """The reasoning, its tags and the answer, as the model wrote them."""
+    _call: Call | None
+
+    def __new__(cls, text: str = "", reasoning: str = "", call: Call | None = None, whole: str | None = None) -> Self:
+        reply = super().__new__(cls, text)
+        reply.reasoning, reply.tool_calls, reply._call = reasoning, [], call
+        reply.whole = text if whole is None else whole
+        return reply
+
+    @property
+    def text(self) -> str:
+        """The answer, as a plain string."""
+        return str(self)
+
+    @property
+    def truncated(self) -> bool:
+        """Whether a limit cut the reply off. Past the episode's limits, a reply is empty and truncated."""
+        return self._call is None or self._call.stop_reason == "length"
+
+    @property
+    def tokens(self) -> int:
+        """How many tokens were sampled, reasoning and stop token included."""
+        return 0 if self._call is None else len(self._call.sampled_ids)
+
+    def score(self, reward: float, state: object = None) -> None:
+        """Give this step a reward of its own. `state` names the situation in which the policy took the step."""
+        if isinstance(reward, str) or not math.isfinite(reward):
+            raise ValueError(f"reply.score needs a finite number, not {reward!r}")
+        if self._call is not None:
+            self._call.reward, self._call.state = float(reward), None if state is None else str(state)
+
+
+def read_reply(whole: str, call: Call | None = None, thinking: bool = False) -> Reply:
+    """With the reasoning set apart. `thinking` says that the prompt opened it."""
+    if END_THINK in whole:
+        reasoning, _, answer = whole.partition(END_THINK)
+    elif thinking or whole.lstrip().startswith(THINK):
+        reasoning, answer = whole, ""
+    else:
+        return Reply(whole, "", call)
+    return Reply(answer.lstrip(), reasoning.strip().removeprefix(THINK).strip(), call, whole)
+
+
+def as_reply(text: object) -> Reply:
+    """For a grader: any text as a reply, with no reasoning left anywhere in it."""
+    whole, call = (text.whole, text._call) if isinstance(text, Reply) else (str(text), None)
+    if isinstance(text, Reply) and END_THINK not in whole and not text:
+        return text
+    answer = re.sub(f"{THINK}.*?(?:{END_THINK}|\\Z)", "", whole, flags=re.DOTALL).rpartition(END_THINK)[2]
+    return Reply(answer if answer == whole else answer.lstrip(), read_reply(whole).reasoning, call, whole)
+
+
+class Refused(BurnishError):
+    """These messages cannot be put to this model."""
+
+
+class PromptTooLong(BurnishError):
+    """There is no room for the first reply, which is not the policy's doing."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A message has a `role` (system, user, assistant or tool) and `content`, which is text or a list of parts.
+
+    An image's part holds a `Picture` already, so nothing that a turn says is ever taken for a path.
+
+    An assistant's may have `reasoning_content`, `tool_calls` as in `Reply.tool_calls` (with the arguments as a dict or
+    as JSON text), and `generation_token_ids`, which tells replies with equal texts apart. A tool's has `tool_call_id`.
+    """
+
+    messages: Sequence[Message]
+    tools: Sequence[Schema] = ()
+    max_tokens: int | None = None  # in place of the run's
+    stop: tuple[str, ...] = ()  # besides the run's
+    prefill: str = ""  # how the reply begins. It is context, and not trained
+    may_call: bool = True  # False shows the tools, but reads no call in the reply
+    must_call: bool | str = False  # True, or a tool's name, begins the reply with the opening of a call
+    options: Mapping[str, Any] = field(default_factory=dict)  # variables of the template, over the run's
+
+
+@dataclass(frozen=True)
+class Answer:
+    reply: Reply  # with the prefill
+    message: Message  # the reply as a message, which a later turn should hold unchanged
+    call: Call | None  # None past the episode's limits, where the reply is empty and truncated
+    prompt_tokens: int
+    stop_string: str | None = None  # the one that ended it
+
+
+class Speaker(Protocol):
+    """What answers the requests that come under one key. Await it on the event loop that it was made on."""
+
+    @property
+    def max_tokens(self) -> int:
+        """The run's limit on a reply."""
+
+    async def answer(self, turn: Turn) -> Answer:
+        """The call is in the record before this returns. A BurnishError is the request's fault."""
+
+
+@dataclass(frozen=True)
+class Access:
+    base_url: str
+    api_key: str
+    model: str
+
+
+class Door(Protocol):
+    """The way in for outside agents."""
+
+    @property
+    def shared(self) -> bool:
+        """Whether there is one key for the whole run, besides those of episodes."""
+
+    def admit(self, speaker: Speaker, loop: Any, *, shared: bool = False) -> Access:
+        """A new key for this speaker, or the shared one. It may be called from any thread, and starts the server."""
+
+    def dismiss(self, access: Access) -> None:
+        """Refuse that key from now on, and cancel its requests in flight."""
 
 
 def normalised(messages: Sequence[Mapping[str, Any]], earlier: Sequence[Message] = ()) -> list[Message]:

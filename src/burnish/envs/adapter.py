@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, ClassVar
 
-from burnish.chat.controls import any_of
+from burnish.chat.special_tokens import any_of
 from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.core.records import Task
 from burnish.core.references import resolve

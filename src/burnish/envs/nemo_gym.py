@@ -10,12 +10,9 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from burnish.chat.calling import run_calls
 from burnish.chat.chat import Chat, stage_of
-from burnish.chat.messages import normalised
-from burnish.chat.reply import Reply
-from burnish.chat.tools import Tool
-from burnish.chat.turn import Refused
+from burnish.chat.messages import Refused, Reply, normalised
+from burnish.chat.tools import Tool, run_calls
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.records import Task
 from burnish.envs.base import Environment

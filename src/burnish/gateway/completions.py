@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from burnish.chat.turn import Answer, PromptTooLong, Turn
+from burnish.chat.messages import Answer, PromptTooLong, Turn
 from burnish.core.records import Message
 from burnish.gateway import wire
 from burnish.gateway.tenant import Tenant

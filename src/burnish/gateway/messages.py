@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from burnish.chat.turn import Answer, Turn
+from burnish.chat.messages import Answer, Turn
 from burnish.core.errors import BurnishError
 from burnish.core.messages import joined
 from burnish.core.records import Message, text_of

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from burnish.chat.turn import Answer, Turn
+from burnish.chat.messages import Answer, Turn
 from burnish.core.errors import BurnishError
 from burnish.core.messages import pictures_in
 from burnish.core.records import Message

@@ -8,7 +8,7 @@ from functools import partial
 
 from aiohttp import web
 
-from burnish.chat.turn import PromptTooLong
+from burnish.chat.messages import PromptTooLong
 from burnish.core.errors import BurnishError, first_line
 from burnish.gateway.completions import Completion
 from burnish.gateway.messages import Messages

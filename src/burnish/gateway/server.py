@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
-from burnish.chat.turn import Access, Speaker
+from burnish.chat.messages import Access, Speaker
 from burnish.core.errors import BurnishError, first_line
 from burnish.gateway.settings import GatewaySettings
 from burnish.gateway.tenant import Rejected, Tenant

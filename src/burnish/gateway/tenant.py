@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Generic, TypeVar
 
-from burnish.chat.turn import Answer, Speaker, Turn
+from burnish.chat.messages import Answer, Speaker, Turn
 from burnish.core.records import Message
 
 T = TypeVar("T")

@@ -19,7 +19,7 @@ from pydantic import (
 )
 from pydantic_core import from_json
 
-from burnish.chat.turn import Answer, Turn
+from burnish.chat.messages import Answer, Turn
 from burnish.core.errors import BurnishError
 from burnish.core.images import DATA_URL, BadPicture, Picture, from_base64
 from burnish.core.messages import Content, joined

@@ -7,8 +7,8 @@ from typing import Any
 import jinja2
 from transformers import AutoTokenizer
 
-from burnish.chat.formats.writer import ASKED, MARK, Writer
 from burnish.chat.settings import is_jinja
+from burnish.chat.template import ASKED, MARK, Writer
 from burnish.core.errors import BurnishError, first_line
 from burnish.models.source import Source
 from burnish.store.chain import trained_model

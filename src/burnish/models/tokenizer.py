@@ -9,7 +9,7 @@ import transformers
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import LocalEntryNotFoundError
 
-from burnish.chat.reply import END_THINK, THINK
+from burnish.chat.messages import END_THINK, THINK
 from burnish.core.errors import BurnishError
 from burnish.models.source import Source
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from burnish.chat.reply import Reply, as_reply
+from burnish.chat.messages import Reply, as_reply
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.records import Episode, Task, text_of
 from burnish.core.references import BuiltIn

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from burnish.chat.reply import Reply
+from burnish.chat.messages import Reply
 from burnish.core.errors import BadTask
 from burnish.core.messages import pictures_in
 from burnish.core.plain import as_json

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from string import ascii_uppercase
 from typing import Any
 
-from burnish.chat.reply import Reply
+from burnish.chat.messages import Reply
 from burnish.core.errors import BadTask
 from burnish.core.records import Task
 from burnish.data.names import ANSWERS, as_data, column, is_blank, option_columns

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-from burnish.chat.reply import Reply
+from burnish.chat.messages import Reply
 from burnish.core.errors import BadTask, first_line, suggestion
 from burnish.core.plain import as_json
 from burnish.core.records import Task

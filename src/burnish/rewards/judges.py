@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
-from burnish.chat.reply import Reply, as_reply
+from burnish.chat.messages import Reply, as_reply
 from burnish.core.errors import BurnishError
 from burnish.core.records import Episode, Task, text_of
 from burnish.core.seeds import derive_seed

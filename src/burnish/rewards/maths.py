@@ -12,7 +12,7 @@ from typing import Any
 
 from pydantic import Field
 
-from burnish.chat.reply import Reply
+from burnish.chat.messages import Reply
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.records import Task
 from burnish.rewards.base import Reward, answer_of, question_of

@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from burnish.chat.reply import Reply
+from burnish.chat.messages import Reply
 from burnish.core.errors import BadTask
 from burnish.core.records import Task
 from burnish.rewards.base import Reward

@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 import regex
 from pydantic import Field, field_validator, model_validator
 
-from burnish.chat.reply import END_THINK, THINK, Reply
+from burnish.chat.messages import END_THINK, THINK, Reply
 from burnish.core.errors import BadTask
 from burnish.core.records import Task
 from burnish.data.names import column

@@ -11,7 +11,7 @@ from typing import Any
 
 from pydantic import Field
 
-from burnish.chat.reply import Reply
+from burnish.chat.messages import Reply
 from burnish.core.errors import BurnishError
 from burnish.core.plain import as_list
 from burnish.core.records import Episode, Message, Task, text_of

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
-from burnish.chat.codec import Frame
 from burnish.chat.labelling import Labeller, with_prompts, within
-from burnish.chat.turn import Refused
+from burnish.chat.messages import Refused
+from burnish.chat.renderer import Frame
 from burnish.core.errors import BurnishError
 from burnish.core.messages import pictures_in
 from burnish.core.protocols import Learner, State

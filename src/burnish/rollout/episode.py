@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from burnish.chat.calling import tool_reward
 from burnish.chat.chat import Chat, stage_of
-from burnish.chat.codec import NoTemplate
-from burnish.chat.stage import Stage
+from burnish.chat.context import Stage
+from burnish.chat.renderer import NoTemplate
+from burnish.chat.tools import tool_reward
 from burnish.core.errors import BurnishError, first_of
 from burnish.core.records import Task
 from burnish.rollout.faults import Faults

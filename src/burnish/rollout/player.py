@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from burnish.chat.chat import Chat
-from burnish.chat.stage import Stage, Venue
+from burnish.chat.context import Stage, Venue
 from burnish.core.errors import BurnishError
 from burnish.core.plain import as_list
 from burnish.core.protocols import Sampler

@@ -5,8 +5,7 @@ import re
 import textwrap
 from collections.abc import Sequence
 
-from burnish.chat.functions import as_tool
-from burnish.chat.tools import Tool, Toolbox, ToolError
+from burnish.chat.tools import Tool, Toolbox, ToolError, as_tool
 from burnish.sandbox.sandbox import Sandbox
 
 # As a notebook's cell, it prints the value of a last expression. Its errors show no path of this machine.

@@ -19,8 +19,7 @@ from typing import IO, Any
 import pydantic_core
 from pydantic import Field, field_validator
 
-from burnish.chat.functions import tool_schema
-from burnish.chat.tools import Tool, Toolbox, ToolError
+from burnish.chat.tools import Tool, Toolbox, ToolError, tool_schema
 from burnish.core.errors import BurnishError, first_line, first_of, need, suggestion
 from burnish.core.images import Picture
 from burnish.core.messages import Content, joined

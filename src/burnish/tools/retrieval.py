@@ -6,8 +6,7 @@ from typing import Any
 
 from pydantic import Field, PrivateAttr
 
-from burnish.chat.functions import as_tool
-from burnish.chat.tools import Tool, Toolbox, ToolError
+from burnish.chat.tools import Tool, Toolbox, ToolError, as_tool
 from burnish.core.errors import BurnishError
 from burnish.core.references import TaskSource
 from burnish.runtime.http import Service

@@ -1,4 +1,4 @@
-"""From messages to ids, and from sampled ids to text, with a model's own tokenizer and template."""
+"""Rendering messages to token ids, and sampled ids to text, with a model's own tokenizer and template."""
 
 import re
 import secrets
@@ -10,21 +10,38 @@ from typing import Any
 
 from tokenizers import decoders
 
-from burnish.chat.abridged import Abridger
-from burnish.chat.byte_level import TokenBytes
-from burnish.chat.controls import BREAK, Controls
-from burnish.chat.messages import digest, normalised
-from burnish.chat.reply import END_THINK, THINK, read_reply
+from burnish.chat.messages import END_THINK, THINK, Refused, digest, normalised, read_reply
+from burnish.chat.special_tokens import BREAK, Controls
 from burnish.chat.template import Said, Template, variables_of
-from burnish.chat.turn import Refused
+from burnish.chat.transcript import Abridger
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.images import Picture, Placed, Processor, keyed
 from burnish.core.messages import pictures_in
 from burnish.core.records import Call, Message, Schema, text_of
 
+# Such a tokenizer writes a printable byte as itself, and each other one as the next character after U+00FF.
+_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + place): byte for place, byte in enumerate(_OTHERS)}
 LONG_TEXT = 100_000
 _SEEN = f"p{secrets.token_hex(8)}p"
 MARKS = re.compile(f"{_SEEN}([0-9a-f]{{64}})")  # a picture in a prompt, by its digest
+
+
+class TokenBytes(dict[int, bytes]):
+    """The bytes of each token, which are found when it is first met. An id with no token has none."""
+
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
+
+    def __missing__(self, id_: int) -> bytes:
+        token = self._backend.id_to_token(id_) or ""
+        is_spelt = all(char in _BYTE_OF for char in token)  # An added token may be plain text.
+        self[id_] = found = bytes(map(_BYTE_OF.__getitem__, token)) if is_spelt else token.encode()
+        return found
+
+    def decode(self, ids: list[int]) -> str:
+        return b"".join(map(self.__getitem__, ids)).decode(errors="replace")
 
 
 class NoTemplate(BurnishError):

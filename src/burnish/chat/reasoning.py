@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from burnish.chat.reply import END_THINK, THINK, read_reply
+from burnish.chat.messages import END_THINK, THINK, read_reply
 
 
 @dataclass(frozen=True)
