@@ -16,7 +16,7 @@ import torch
 import burnish
 from burnish.cli.main import main
 from burnish.store.checkpoints import Checkpoints
-from burnish.store.tensor_index import DTYPES, read_index
+from burnish.store.tensors import DTYPES, read_index
 
 PATIENCE = 120  # seconds after which a process counts as hung
 

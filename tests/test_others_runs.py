@@ -17,7 +17,7 @@ from safetensors import safe_open
 import burnish
 from burnish import BurnishError
 from burnish.store.checkpoints import Checkpoints
-from burnish.store.tensor_index import read_index
+from burnish.store.tensors import read_index
 from tests.runs import command, files, saved_state, small_run
 from tests.stored.write import ROOT
 from tests.test_stored_runs import ARCHIVE

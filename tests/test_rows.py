@@ -334,8 +334,8 @@ def test_a_file_may_hold_one_conversation(text, tmp_path):
 
 
 def test_the_object_that_holds_the_rows_may_be_larger_than_a_row(tmp_path, monkeypatch):
-    monkeypatch.setattr("burnish.data.json_rows.LARGEST_ROW", 200)
-    monkeypatch.setattr("burnish.data.json_rows.CHUNK", 64)
+    monkeypatch.setattr("burnish.data.text.LARGEST_ROW", 200)
+    monkeypatch.setattr("burnish.data.text.CHUNK", 64)
     (tmp_path / "a.json").write_text(json.dumps({"data": [{"prompt": f"task {number}"} for number in range(99)]}))
     assert len(prepared(tmp_path / "a.json")[1].train[0]) == 99
 

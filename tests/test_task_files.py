@@ -17,7 +17,7 @@ from burnish.build.inputs import load_inputs
 from burnish.config.flags import parse_flags
 from burnish.config.layers import keyword_layer, read_layer
 from burnish.config.validate import validate
-from burnish.data.files import CHUNK, DEEPEST_ROW, LARGEST_ROW
+from burnish.data.text import CHUNK, DEEPEST_ROW, LARGEST_ROW
 from tests.scripted import Scripted, in_turn, play
 
 ROWS = [

@@ -15,9 +15,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from burnish.core.images import Picture, Placed
 from burnish.core.records import Call, Episode, Group, Sampling
-from burnish.store.episodes import encode_groups
+from burnish.store.episodes import encode_groups, write_vocabulary
 from burnish.store.folder import RunFolder
-from burnish.store.vocabulary import write_vocabulary
 from burnish.store.writer import RunWriter
 from burnish.viewer.reading import Confined
 from burnish.viewer.server import Routes, listen

@@ -37,8 +37,7 @@ from burnish.display.live import LiveDisplay
 from burnish.recipes import recipes
 from burnish.run import Run
 from burnish.store import durable
-from burnish.store.chain import trained_model
-from burnish.store.folder import RunFolder
+from burnish.store.folder import RunFolder, trained_model
 from burnish.store.writer import check_unused
 
 _PROMPTING = ("model", "vision", "chat", "data.system", "data.template", "tasks_format", "began")

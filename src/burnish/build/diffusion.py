@@ -34,9 +34,8 @@ from burnish.loop.recorder import Subject
 from burnish.loop.watch import Watch
 from burnish.runtime.threads import Compute, Stop
 from burnish.store import durable
-from burnish.store.chain import check_base, mark_weights
 from burnish.store.checkpoints import Checkpoints
-from burnish.store.folder import RunFolder
+from burnish.store.folder import RunFolder, check_base, mark_weights
 
 CLIPS = "clips"
 TINY_MODEL = "burnish.diffusion.tiny:model"  # the one function that an export calls for a model, since it is our own

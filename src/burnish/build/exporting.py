@@ -19,9 +19,8 @@ from burnish.models.files import ModelFiles
 from burnish.models.lora import Adapters
 from burnish.models.writing import write_trained
 from burnish.store import durable
-from burnish.store.chain import check_base
 from burnish.store.checkpoints import Checkpoints
-from burnish.store.folder import RunFolder
+from burnish.store.folder import RunFolder, check_base
 from burnish.store.model_folder import exporting_to
 
 

@@ -17,9 +17,8 @@ from burnish.data.bad_rows import BadRows
 from burnish.data.columns import Shaper
 from burnish.data.examples import ExampleShaper
 from burnish.data.names import DOMAINS, column
-from burnish.data.order import Order
 from burnish.data.sources import EVALUATION, TRAINING, called, placed_rows
-from burnish.data.tasks import Tasks
+from burnish.data.tasks import Order, Tasks
 from burnish.rollout.curriculum import Curriculum
 from burnish.rollout.episode import Rules
 from burnish.rollout.faults import BatchCheck

@@ -13,8 +13,7 @@ from burnish.config.stored import changed_settings
 from burnish.core.code_digest import code_digest, was_edited
 from burnish.core.errors import BurnishError
 from burnish.core.references import is_reference, resolve
-from burnish.store.chain import check_base
-from burnish.store.folder import RunFolder
+from burnish.store.folder import RunFolder, check_base
 
 _PUT_BACK = "Put back the same model, or start a new run with another `out`."
 # These keys of a config.json say how it was saved. Stop tokens have their own fingerprint.

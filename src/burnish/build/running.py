@@ -29,9 +29,8 @@ from burnish.loop.saver import Saver
 from burnish.loop.sinks import Sinks
 from burnish.runtime.threads import Compute, Stop
 from burnish.store import durable
-from burnish.store.chain import mark_weights
 from burnish.store.checkpoints import Checkpoints
-from burnish.store.folder import describe_change
+from burnish.store.folder import describe_change, mark_weights
 from burnish.store.writer import RunWriter, check_unused
 
 log = logging.getLogger("burnish")

@@ -26,8 +26,7 @@ from burnish.runtime.threads import Compute
 from burnish.samplers.embedded import EmbeddedSampler
 from burnish.samplers.engine import Engine
 from burnish.samplers.pool import Pool
-from burnish.store.chain import check_base
-from burnish.store.folder import RunFolder
+from burnish.store.folder import RunFolder, check_base
 from burnish.store.weights import Shelf, write_weights
 
 LOGIT_COPIES = 3  # that drawing a token holds at once

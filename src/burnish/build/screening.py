@@ -15,8 +15,8 @@ from burnish.core.errors import BadTask, BurnishError
 from burnish.core.messages import pictures_in
 from burnish.core.records import Message, as_conversation, is_begun, text_of
 from burnish.data.bad_rows import BadRows
-from burnish.data.cells import to_ignore
 from burnish.data.columns import SWITCHES
+from burnish.data.names import to_ignore
 from burnish.data.tasks import Row, Tasks
 from burnish.models.files import ModelFiles
 from burnish.rollout.demonstrations import Transcriber

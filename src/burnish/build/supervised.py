@@ -37,8 +37,7 @@ from burnish.models.files import ModelFiles
 from burnish.rollout.demonstrations import DataSource, Reader, summarise_rows
 from burnish.rollout.validation import Validation, batches
 from burnish.runtime.threads import Stop
-from burnish.store.chain import mark_weights
-from burnish.store.folder import RunFolder
+from burnish.store.folder import RunFolder, mark_weights
 
 PROGRESS_SECONDS = 60
 

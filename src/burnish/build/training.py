@@ -30,8 +30,8 @@ from burnish.models.files import ModelFiles
 from burnish.rollout.summary import summarise_step
 from burnish.runtime.threads import Compute, Stop
 from burnish.samplers.pool import Checked, Pool
-from burnish.store.chain import mark_weights
-from burnish.store.vocabulary import write_vocabulary
+from burnish.store.episodes import write_vocabulary
+from burnish.store.folder import mark_weights
 
 Companions = Mapping[Role, ModelFiles]
 

@@ -11,8 +11,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
 from burnish.core.settings import RolloutSettings
 from burnish.display.display import Display
-from burnish.store.chain import trained_model
-from burnish.store.folder import RunFolder
+from burnish.store.folder import RunFolder, trained_model
 
 MAX_TOKENS = 4096
 _FROM_A_RUN = (

@@ -19,7 +19,7 @@ from burnish.core.errors import BurnishError, suggestion
 from burnish.core.plain import lookup
 from burnish.core.references import is_data_set, is_reference, may_be_file
 from burnish.core.settings import NONE, Settings
-from burnish.data.files import excerpt, read_text
+from burnish.data.text import excerpt, read_text
 from burnish.recipes import recipes
 
 log = logging.getLogger("burnish")

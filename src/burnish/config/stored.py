@@ -32,7 +32,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
 from burnish.core.references import is_placeholder, is_reference, placeholder
 from burnish.core.settings import NONE
-from burnish.data.files import read_text
+from burnish.data.text import read_text
 from burnish.store.folder import RunFolder
 
 _NOT_STORED = ("resume", "quiet", "profile")

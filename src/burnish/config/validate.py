@@ -15,7 +15,7 @@ from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.plain import lookup
 from burnish.rollout.settings import DomainSettings
-from burnish.store.chain import trained_model
+from burnish.store.folder import trained_model
 
 MOST_SHOWN = 4
 _ELSEWHERE = {  # what other libraries call a setting, where no spelling would lead to ours

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from burnish.core.errors import BurnishError, first_line, need
-from burnish.data.files import read_text
 from burnish.data.names import PaddedRow
+from burnish.data.text import read_text
 
 BATCH = 128
 

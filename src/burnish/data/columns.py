@@ -9,26 +9,27 @@ from burnish.core.errors import BadTask
 from burnish.core.messages import pictures_in
 from burnish.core.plain import as_json
 from burnish.core.records import Message, ReadTask, Schema, as_conversation, is_begun, text_of
-from burnish.data.cells import USUAL, Cells, named_cell, to_ignore
-from burnish.data.dialogue import as_messages, is_turn
+from burnish.data.dialogue import as_messages, as_tools, is_turn
 from burnish.data.images import image_keys, read_pictures, shown, why_unshown
 from burnish.data.names import (
     ANSWERS,
     OTHER_ANSWERS,
     PROMPTS,
+    USUAL,
+    Cells,
     PaddedRow,
     TableRow,
     as_data,
     as_flag,
     column,
     is_blank,
+    named_cell,
     option_columns,
     plain_name,
+    to_ignore,
 )
-from burnish.data.questions import Questions
+from burnish.data.questions import Questions, fields_of, no_prompt, templated
 from burnish.data.settings import DataSettings
-from burnish.data.spellings import as_tools
-from burnish.data.templating import fields_of, no_prompt, templated
 
 Prompt = str | list[Message]
 SWITCHES = ("enable_thinking", "reasoning_effort")  # Variables of a chat template that may have columns of their own.

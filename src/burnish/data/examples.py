@@ -11,11 +11,10 @@ from typing import Any
 
 from burnish.core.errors import BadTask, UnwantedRow
 from burnish.core.records import Message, ReadTask, Task, is_begun, shared_length, text_of
-from burnish.data.cells import USUAL, to_ignore
 from burnish.data.columns import SWITCHES, Prompt, Shaper, with_begun_reply
 from burnish.data.dialogue import as_messages, is_taught, says_something
 from burnish.data.images import IMAGES, shown
-from burnish.data.names import PaddedRow, as_flag, column, has_column, is_blank, plain_name
+from burnish.data.names import USUAL, PaddedRow, as_flag, column, has_column, is_blank, plain_name, to_ignore
 from burnish.data.settings import DataSettings
 
 REPLIES = ("response", "output", "answer", "solution")

@@ -17,14 +17,13 @@ from burnish.core.messages import is_image_part
 from burnish.core.plain import as_json
 from burnish.core.records import Message, ReadTask, Task, as_conversation, is_message, shared_length, text_of
 from burnish.data.bad_rows import Doubtful
-from burnish.data.dialogue import with_call_ids
+from burnish.data.dialogue import with_call_ids, without_nulls
 from burnish.data.examples import REPLIES, as_transcript
 from burnish.data.images import IMAGES, read_pictures, shown
 from burnish.data.names import TableRow, as_data, column, has_column, is_blank, parsed, plain_name
+from burnish.data.questions import fields_of, templated
 from burnish.data.settings import DataSettings
-from burnish.data.spellings import without_nulls
 from burnish.data.tasks import CONVERSATIONS
-from burnish.data.templating import fields_of, templated
 
 _QUESTIONS = ("question", "problem", "instruction")
 _ANSWERS = ("answer", "ground_truth", "reward_model.ground_truth", "solution")

@@ -10,9 +10,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from burnish.core.errors import BurnishError, first_line, need, suggestion
-from burnish.data.files import CHUNK
 from burnish.data.names import plain_name
-from burnish.data.tables import HEAD, table_rows
+from burnish.data.text import CHUNK, HEAD, table_rows
 
 # Two things that openpyxl gives as empty cells: a formula whose result was never stored, and a merged range.
 _UNCOMPUTED = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>(?:[^<]*</f>)?(?:<v ?/>|<v></v>)?</c>')

@@ -14,8 +14,7 @@ from burnish.core.plain import as_json
 from burnish.core.protocols import Score, State, Stateless
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
-from burnish.data.order import Order
-from burnish.data.tasks import Tasks
+from burnish.data.tasks import Order, Tasks
 from burnish.diffusion.learner import Draw
 from burnish.rollout.evaluation import interval
 

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.core.errors import BurnishError, first_line
-from burnish.data.files import open_text, read_text
-from burnish.data.json_rows import json_rows
+from burnish.data.text import json_rows, open_text, read_text
 
 log = logging.getLogger("burnish")
 UNPRICED = 100.0  # as in WebShop

@@ -11,7 +11,7 @@ from burnish.chat.settings import is_jinja
 from burnish.chat.template import ASKED, MARK, Writer
 from burnish.core.errors import BurnishError, first_line
 from burnish.models.source import Source
-from burnish.store.chain import trained_model
+from burnish.store.folder import trained_model
 
 _MARKER = re.compile(r"<\S+?>|\[[/A-Z_]+\]")
 

@@ -12,8 +12,7 @@ from burnish.core.plain import as_list, survives_json
 from burnish.core.protocols import State
 from burnish.core.records import Group, Task
 from burnish.core.seeds import derive_seed
-from burnish.data.order import Order
-from burnish.data.tasks import Row, Tasks
+from burnish.data.tasks import Order, Row, Tasks
 from burnish.runtime.threads import call_user
 
 REMEMBERED = 8

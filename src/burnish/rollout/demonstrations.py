@@ -18,8 +18,7 @@ from burnish.core.messages import pictures_in
 from burnish.core.protocols import Learner, State
 from burnish.core.records import Call, Episode, Group, Message, Metrics, Task, as_conversation, is_begun, text_of
 from burnish.data.dialogue import is_taught
-from burnish.data.order import Order
-from burnish.data.tasks import Row
+from burnish.data.tasks import Order, Row
 from burnish.rollout.summary import by_domain
 
 log = logging.getLogger("burnish")

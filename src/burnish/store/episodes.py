@@ -1,23 +1,32 @@
-"""An episode as JSON data, and back. Its pictures are left to the writer, which gives each a file."""
+"""An episode as JSON data, and back. Its pictures are left to the writer, which gives each a file.
 
+The file is a tokenizer that only decodes. Whatever reads it also reads a model's tokenizer.json.
+"""
+
+import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer, decoders, models
 
 from burnish.core.images import Picture, PictureFile, Placed
 from burnish.core.plain import as_json
 from burnish.core.records import Call, Episode, Group, Sampling
 from burnish.core.targets import Array
 from burnish.runtime.system import collecting_seldom
+from burnish.store import durable
 
 STORED = "$image"  # the one key of the object that names a picture's file
 _FILE = re.compile(r"images/([0-9a-f]{64})\.\w+")
 _SUFFIXES = {b"\x89P": "png", b"\xff\xd8": "jpg", b"RI": "webp", b"GI": "gif", b"BM": "bmp", b"II": "tif", b"MM": "tif"}
+VOCABULARY = "vocabulary.json"
+_UNFINISHED = "\ufffd"
+_MOST_PENDING = 8  # tokens that may pass before one ends on a whole character
 
 
 @collecting_seldom()
@@ -85,3 +94,38 @@ def _restored(value: Any, run: Path) -> Any:
     if value.keys() == {STORED} and (file := _FILE.fullmatch(str(value[STORED]))):
         return PictureFile(run / file[0], file[1])
     return {key: _restored(item, run) for key, item in value.items()}
+
+
+def write_vocabulary(run: Path, tokenizer: Any) -> None:
+    shell = Tokenizer(models.WordLevel())
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:  # SentencePiece's conventions
+        shell.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    elif backend.decoder is not None:
+        shell.decoder = backend.decoder
+    stored = json.loads(shell.to_str())
+    stored["model"]["vocab"] = tokenizer.get_vocab()
+    durable.replace_file(run / VOCABULARY, json.dumps(stored, separators=(",", ":"), sort_keys=True))
+
+
+class Vocabulary:
+    def __init__(self, file: Path) -> None:
+        self._tokenizer = Tokenizer.from_file(str(file))
+
+    def text(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)
+
+    def pieces(self, ids: Sequence[int], before: Sequence[int] = ()) -> Iterator[str]:
+        """Each id's text. A character that takes several is given to the last of them.
+
+        Each is read after its predecessor, since some tokenizers drop the space that opens a text.
+        """
+        settled: list[int] = [token for token in before[-1:] if _UNFINISHED not in self.text([token])]
+        pending: list[int] = []
+        for number, token in enumerate(ids, 1):
+            pending.append(token)
+            text = self.text(settled + pending)[len(self.text(settled)) :]
+            if text.endswith(_UNFINISHED) and len(pending) < _MOST_PENDING and number < len(ids):
+                yield ""
+            else:
+                yield text
+                settled, pending = pending, []

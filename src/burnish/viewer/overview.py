@@ -12,7 +12,7 @@ from burnish.core.errors import BurnishError, first_line
 from burnish.core.figures import headline
 from burnish.core.records import Metrics
 from burnish.core.references import PASSED_ON, is_placeholder, is_reference
-from burnish.data.files import read_text
+from burnish.data.text import read_text
 from burnish.findings import find
 from burnish.findings.trend import FEWEST_STEPS
 from burnish.store.folder import describe_change

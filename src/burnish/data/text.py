@@ -1,0 +1,389 @@
+"""Reading the text files that people save: CSV, TSV, plain lines and JSON."""
+
+import codecs
+import contextlib
+import csv
+import gzip
+import io
+import itertools
+import json
+import logging
+import math
+import re
+import zlib
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any
+
+from burnish.core.errors import BadTask, BurnishError, first_line, suggestion
+from burnish.core.references import suffix_of
+from burnish.data.bad_rows import Doubtful
+from burnish.data.dialogue import ROLES, is_turn
+from burnish.data.names import ANSWERS, PROMPTS, TableRow, column, plain_name
+
+log = logging.getLogger("burnish")
+CHUNK = 2**20
+LARGEST_ROW = 32 * 2**20
+DEEPEST_ROW = 64
+TOO_LARGE = f"this row is larger than {LARGEST_ROW >> 20} MB. Shorten it, or keep its bulk in a file of its own."
+TOO_DEEP = f"this row is nested more than {DEEPEST_ROW} levels deep. Flatten it."
+_MARKS = [
+    *((mark, "utf-32") for mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
+    *((mark, "utf-16") for mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
+]
+# Signs that a file is not Windows-1252: a byte which that lacks, a word in another script, or some UTF-8.
+_NOT_WESTERN = re.compile(
+    rb"[\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{4}|[\xc2\xc3\xce\xcf][\x80-\xbf]|[\xe2\xef][\x80-\xbf]{2}"
+)
+HEAD = 40  # the rows among which the header is sought
+_SAMPLE = 2**16
+_NO_DELIMITER = "\x1f"
+_FORCED_TEXT = re.compile(r'="([^"]*)"')  # how a spreadsheet is kept from dropping zeros
+_TOTAL = re.compile(r"\W*(grand )?totals?\W*(\d[\W\d]*)", re.IGNORECASE)
+_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")  # files that were joined keep their byte-order marks
+_FIRST_MESSAGE = re.compile(r'\[\s*(\{)\s*"(?:role|from|content|value)"')
+
+
+@contextlib.contextmanager
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
+    """Unpacked, if it is gzip."""
+    try:
+        with path.open("rb") as file:
+            if not file.seekable():
+                raise BurnishError(f"{path} is a pipe, which could not be read again on resume. Save it as a file.")
+            packed = file.read(2) == b"\x1f\x8b"
+            file.seek(0)
+            opened: Any = gzip.GzipFile(fileobj=file) if packed else file
+            yield opened
+    except FileNotFoundError:
+        neighbours = [other.name for other in path.parent.glob("*")]
+        raise BurnishError(f"{path} does not exist. Check the path.{suggestion(path.name, neighbours)}") from None
+    except (OSError, EOFError, zlib.error) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise BurnishError(f"{path} cannot be read: {cause}. Name a file that you can read.") from None
+
+
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """In whichever encoding it has, and with plain line ends."""
+    with open_bytes(path) as file:
+        encoding = _encoding(file, path)
+        file.seek(0)
+        try:
+            yield io.TextIOWrapper(file, encoding)
+        except UnicodeError:
+            raise BurnishError(f"{path} is not whole {encoding} text. Save the file again, as UTF-8.") from None
+
+
+def read_text(path: Path) -> str:
+    with open_text(path) as file:
+        return file.read()
+
+
+def excerpt(line: str) -> str:
+    """The start of a line, quoted, with characters that cannot be seen spelt out."""
+    return repr(line if len(line) <= 50 else line[:47] + "...")
+
+
+def _encoding(file: IO[bytes], path: Path) -> str:
+    start = file.read(4096)
+    if marked := next((name for mark, name in _MARKS if start.startswith(mark)), None):
+        return marked
+    if b"\0" in start:  # UTF-16 with no mark has its zeros on one side of each pair
+        even, odd = start[::2].count(0), start[1::2].count(0)
+        if max(even, odd) < len(start) / 8 or min(even, odd) > max(even, odd) / 8:
+            raise BurnishError(f"{path} is not text. Save the file as UTF-8.")
+        return "utf-16-be" if even > odd else "utf-16-le"
+    file.seek(0)
+    decoder, lines = codecs.getincrementaldecoder("utf-8")(), 1
+    try:
+        while chunk := file.read(CHUNK):
+            decoder.decode(chunk)
+            lines += chunk.count(b"\n")
+        decoder.decode(b"", final=True)
+    except UnicodeDecodeError as error:
+        lines += error.object.count(b"\n", 0, error.start)
+        sample = error.object[max(error.start - 12, 0) : error.start + 12].decode("cp1252", "replace")
+    else:
+        return "utf-8-sig"
+    file.seek(0)
+    if any(_NOT_WESTERN.search(chunk) for chunk in iter(lambda: file.read(CHUNK), b"")):
+        raise BurnishError(
+            f"{path}, line {lines}: this is not UTF-8, and the file is not all Windows-1252. Save the file as UTF-8."
+        )
+    log.warning("%s is not UTF-8, so it is read as Windows-1252. Line %d then has %r.", path, lines, sample)
+    return "cp1252"
+
+
+def text_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """A table; or, from a .txt file that has no header, a prompt for each line."""
+    csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
+    with open_text(path) as file:
+        start = file.read(_SAMPLE)
+        file.seek(0)
+        declared = re.match(r'"?sep=(.)"?[,;\t ]*\n', start, re.IGNORECASE)
+        dialect, headed = _dialect(start[declared.end() :] if declared else start, declared and declared[1], wanted)
+        lines = _lines(file, path)
+        if suffix_of(path) == ".txt" and not headed:
+            prompts = (line.strip().lstrip("\ufeff") for line in lines)
+            yield from ((f"{path}, line {number}", text) for number, text in enumerate(prompts, 1) if text)
+        else:
+            skipped = len(list(itertools.islice(lines, bool(declared))))
+            yield from table_rows(_records(lines, dialect, skipped, path), wanted)
+
+
+def table_rows(
+    records: Iterator[tuple[str, list[str]]], wanted: Collection[str], margin: bool = False
+) -> Iterator[tuple[str, Any]]:
+    """The rows below the header, less empty ones and its repeats. With `margin`, cells beyond it are only notes."""
+    records = (record for record in records if any(map(str.strip, record[1])))
+    head = list(itertools.islice(records, HEAD))
+    if not head:
+        return
+    first, _ = _find_header([cells for _, cells in head], wanted)
+    where, header = head[first]
+    names = [plain_name(cell) for cell in header]
+    while not names[-1]:
+        names.pop()
+    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise BurnishError(f"{where}: two columns are called {twice[0]}. Rename one.")
+    for place, cells in head[:first]:
+        if _filled(cells) >= _filled(header):
+            yield (
+                place,
+                Doubtful(f"this row is above the header ({where}). Move it below if it is a task, or remove it."),
+            )
+    needed = max((index + 1 for index, name in enumerate(names) if name in wanted), default=1)
+    for (place, cells), following in itertools.pairwise(itertools.chain(head[first + 1 :], records, [("", [])])):
+        if len(cells) != len(names):
+            if not margin and (len(cells) < needed or _filled(cells[len(names) :])):
+                count = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
+                fault = BadTask(
+                    f"this row has {count}, but the header has {len(names)}. It ends with {excerpt(cells[-1])}. Put "
+                    "double quotes around a cell that holds the delimiter or a line break, and remove lines that are "
+                    "not tasks."
+                )
+                yield place, fault
+                continue
+            cells = [*cells, *[""] * len(names)][: len(names)]
+            if not _filled(cells):
+                continue
+        if cells[-1] != header[len(names) - 1] or list(map(plain_name, cells)) != names:
+            row = TableRow(zip(names, cells, strict=True))
+            row.pop("", None)  # a column with no name is an index, or a margin
+            if not following[0] and _TOTAL.fullmatch(" ".join(cells)):
+                yield place, Doubtful("this may be a row of totals. Remove it, or if it is a task, move it up.", row)
+            else:
+                yield place, row
+
+
+def _filled(cells: Sequence[str]) -> int:
+    return sum(bool(cell.strip()) for cell in cells)
+
+
+def _find_header(head: Sequence[list[str]], wanted: Collection[str]) -> tuple[int, int]:
+    """Its index, and how many of its names are known. With none, it is the first row that is as full as most."""
+    filled = list(map(_filled, head))
+    known = [len({plain_name(cell) for cell in cells if len(cell) < 200} & set(wanted)) for cells in head]
+    if any(known):
+        best = max(range(len(head)), key=lambda index: (known[index], min(filled[index], 2), -index))
+        if known[best] < filled[best]:  # it may be a task with cells such as "problem", under a header as full
+            best = next(index for index in range(best + 1) if known[index] and filled[index] >= filled[best])
+        return best, known[best]
+    usual = max(Counter(filled).items(), key=lambda pair: pair[::-1])[0]
+    return next(index for index, count in enumerate(filled) if count >= usual), 0
+
+
+def _dialect(start: str, declared: str | None, wanted: Collection[str]) -> tuple[dict[str, Any], bool]:
+    """The one under which the header has the most known names, and then the most rows are as wide as it.
+
+    Also whether that is surely a header, as against a line of prose that has such a name between its commas.
+    """
+    trials = []
+    for delimiter in declared or ",;\t|":
+        reader = csv.reader(io.StringIO(start.replace("\0", "")), delimiter=delimiter, skipinitialspace=True)
+        head = list(itertools.islice((cells for cells in reader if any(map(str.strip, cells))), HEAD)) or [[""]]
+        first, known = _find_header(head, wanted)
+        width = len(head[first])
+        regular = sum(len(cells) == width for cells in head[first:]) / len(head) * (width > 1)
+        named = (re.escape(cell) for cell in head[first][1:2] if cell)
+        spaced = any(re.search(rf'{re.escape(delimiter)} +"?{cell}', start) for cell in named)
+        spaced = spaced and not re.search(rf"{re.escape(delimiter)}\"", start)
+        dialect = {"delimiter": delimiter if width > 1 else _NO_DELIMITER, "skipinitialspace": spaced}
+        if delimiter == "\t" and width > 1 and _quotes_are_text(start, width):
+            dialect["quoting"] = csv.QUOTE_NONE
+        headed = known > 1 or (known > 0 and (first == 0 or (delimiter == "\t" and width > 1)))
+        trials.append(((known, regular, width), dialect, headed and (first == 0 or regular > 0.5 or known == width)))
+    return max(trials, key=lambda trial: trial[0])[1:]
+
+
+def _quotes_are_text(start: str, width: int) -> bool:
+    """TSV is often written with no quoting. Then each line is a whole row, and its quotes do not work as CSV's do."""
+    lines = [line for line in start.split("\n")[: -1 if len(start) > _SAMPLE - 100 else None] if line.strip()]
+    if any(line.count("\t") != width - 1 for line in lines):
+        return False
+    try:
+        return len(list(csv.reader(lines, delimiter="\t", strict=True))) < len(lines)
+    except csv.Error:
+        return True
+
+
+def _lines(file: IO[str], path: Path) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(LARGEST_ROW), ""), 1):
+        if len(line) == LARGEST_ROW:
+            raise BurnishError(f"{path}, line {number}: {TOO_LARGE}")
+        if line != "\x1a":  # an old mark for the end of a file
+            yield line
+
+
+def _records(
+    lines: Iterator[str], dialect: dict[str, Any], skipped: int, path: Path
+) -> Iterator[tuple[str, list[str]]]:
+    reader, name, line = csv.reader(lines, strict=True, **dialect), str(path), skipped + 1
+    try:
+        for cells in reader:
+            yield f"{name}, line {line}", [_unforced(cell) if cell[:2] == '="' else cell for cell in cells]
+            line = skipped + reader.line_num + 1
+    except csv.Error as error:
+        quotes = 'a quoted cell does not end where it should. Quote the whole cell, and write a " inside it as "".'
+        raise BurnishError(f"{name}, line {line}: {TOO_LARGE if 'limit' in str(error) else quotes}") from None
+
+
+def _unforced(cell: str) -> str:
+    return match[1] if (match := _FORCED_TEXT.fullmatch(cell)) else cell
+
+
+def json_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
+    with open_text(path) as file:
+        rows = _Values(file, path).rows()
+        first = list(itertools.islice(rows, 2))
+        if len(first) == 1 and (inner := _rows_within(first[0][1], wanted, path)) is not None:
+            yield from ((f"{path}, row {number}", row) for number, row in enumerate(inner, 1))
+        else:
+            yield from itertools.chain(first, rows)
+
+
+def _rows_within(whole: Any, wanted: Collection[str], path: Path) -> list[Any] | None:
+    """Of a file that is one object: its table, in any way that pandas writes one, or its one list of rows."""
+    if not isinstance(whole, dict) or not whole:
+        return None
+    parts, asked = list(whole.values()), column(whole, *PROMPTS)
+    if any(map(_is_conversation, parts)):
+        return None
+    asking = set(wanted).difference(ANSWERS) if suffix_of(path) == ".json" else PROMPTS  # a line is likelier one task
+    indexed = all(isinstance(part, dict) and part and part.keys() == parts[0].keys() for part in parts)
+    if indexed and (all(map(str.isdigit, parts[0])) or (asked is not None and "role" not in parts[0])):
+        return [{name: part[index] for name, part in whole.items()} for index in parts[0]]
+    if asked is None and all(isinstance(part, dict) and _has_any(part, asking) for part in parts):  # by their ids
+        return parts
+    if {"columns", "data"} <= whole.keys() <= {"columns", "data", "index"} and _are_alike([whole["columns"]]):
+        names, rows = list(map(str, whole["columns"])), whole["data"]
+        if isinstance(rows, list) and _are_alike([names, *rows]):
+            return [dict(zip(names, row, strict=True)) for row in rows]
+    if _are_alike(parts) and (not isinstance(asked[0], dict) if asked else _has_any(whole, asking)):  # no conversation
+        return [dict(zip(whole, row, strict=True)) for row in zip(*parts, strict=True)]
+    lists = {name: part for name, part in whole.items() if isinstance(part, list) and part}
+    tables = [name for name, part in lists.items() if isinstance(part[0], dict) and _has_any(part[0], wanted)]
+    for name in tables if isinstance(asked, str) and suffix_of(path) == ".json" else ():
+        if _has_any(lists[name][0], PROMPTS):
+            raise BurnishError(
+                f'{path} could be one task, or the tasks under "{name}". Make the file an array of the tasks alone.'
+            )
+    return lists[tables[0]] if len(tables) == 1 and asked is None else None
+
+
+def _is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(map(_is_spoken, value))
+
+
+def _is_spoken(value: Any) -> bool:
+    """Return whether something is surely a message, and not a row that has a column called role."""
+    return is_turn(value) and str(value.get("role") or value.get("from")) in ROLES and not _has_any(value, PROMPTS)
+
+
+def _has_any(row: dict[str, Any], wanted: Collection[str]) -> bool:
+    return any(plain_name(name) in wanted for name in row)
+
+
+def _are_alike(parts: list[Any]) -> bool:
+    return all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts)
+
+
+class _Values:
+    def __init__(self, file: IO[str], path: Path) -> None:
+        self._file, self._name, self._decode = file, str(path), json.JSONDecoder().raw_decode
+        self._text, self._at, self._line = "", 0, 1
+
+    def rows(self) -> Iterator[tuple[str, Any]]:
+        in_array, arrays, last_line = False, 0, 0
+        for number in itertools.count(1):
+            while (char := self._peek()) == ("]" if in_array else "[") and not self._at_conversation():
+                in_array, arrays, self._at = not in_array, arrays + (char == "["), self._at + 1
+            if not char:
+                break
+            place = f"{self._name}, line {self._line}"
+            place, last_line = f"{place}, row {number}" if self._line == last_line else place, self._line
+            if arrays > 1 and char != "{" and not self._at_conversation():
+                raise BurnishError(
+                    f'{place}: the rows are lists, whose cells have no names. Make each an object: {{"prompt": "..."}}.'
+                )
+            # A file's only value may be an object that holds all of the rows.
+            value = self._value(place, math.inf if number == 1 and not in_array else LARGEST_ROW, in_array)
+            yield place, {"messages": value} if _is_conversation(value) else value
+        if in_array:
+            raise BurnishError(f"{self._name}, line {self._line}: the array never ends. Is the file cut short?")
+
+    def _peek(self) -> str:
+        while True:
+            self._move(_BETWEEN.match(self._text, self._at).end())  # type: ignore[union-attr]
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def _at_conversation(self) -> bool:
+        """Return whether an array of messages begins here. It is one row."""
+        if not (opening := _FIRST_MESSAGE.match(self._text, self._at)):
+            return False
+        try:
+            return _is_spoken(self._decode(self._text, opening.start(1))[0])
+        except (ValueError, RecursionError):
+            return False
+
+    def _value(self, place: str, most: float, in_array: bool) -> Any:
+        """Read the next value. A line that is not JSON gives a BadTask, if the next line begins another row."""
+        while True:
+            try:
+                value, end = self._decode(self._text, self._at)
+            except RecursionError:
+                raise BurnishError(f"{place}: {TOO_DEEP}") from None
+            except json.JSONDecodeError as error:
+                if error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated"):  # it may go on
+                    if len(self._text) - self._at > most:
+                        raise BurnishError(f"{place}: {TOO_LARGE}") from None
+                    if self._read_more():
+                        continue
+                lines = self._text.count("\n", self._at, error.pos)
+                fault = self._invalid(error.msg.removesuffix(" at") + f", {lines} lines on" * (lines > 1))
+                end = self._text.find("\n", self._at)
+                end = len(self._text) if end < 0 else end
+                if in_array or self._text[end:].lstrip("\n")[:1] not in ("{", ""):
+                    raise BurnishError(f"{place}: {fault}") from None
+                self._move(end)
+                return fault
+            except ValueError as error:  # a number with thousands of digits
+                raise BurnishError(f"{place}: {self._invalid(str(error)[:60])}") from None
+            self._move(end)
+            return value
+
+    def _invalid(self, cause: str) -> BadTask:
+        start = excerpt(self._text[self._at : self._at + 60].partition("\n")[0])
+        return BadTask(f"{start} is not valid JSON ({cause}). Write one JSON object on each line, or an array of them.")
+
+    def _move(self, to: int) -> None:
+        self._line, self._at = self._line + self._text.count("\n", self._at, to), to
+
+    def _read_more(self) -> bool:
+        more = self._file.read(max(CHUNK, len(self._text) - self._at))
+        if more:
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)
