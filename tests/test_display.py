@@ -8,8 +8,7 @@ from rich.console import Console
 
 import burnish
 from burnish.build.learning import pipeline_usage
-from burnish.display.display import Display, clock
-from burnish.display.live import LiveDisplay, sparkline
+from burnish.report.display import Display, LiveDisplay, clock, sparkline
 from tests.runs import small_run, train_until, varied
 
 UNRULY = "[/b] [red]a :smile: \x1b[2J\x9b1m\x07\r\nb\N{RIGHT-TO-LEFT OVERRIDE}"

@@ -12,7 +12,7 @@ import burnish
 from burnish.config.layers import merge, read_layer
 from burnish.config.stored import to_toml
 from burnish.config.validate import validate
-from burnish.findings import find
+from burnish.report.findings import find
 from tests.conftest import letters
 from tests.runs import varied
 from tests.scripted import Scripted

@@ -331,7 +331,7 @@ def test_long_waits_are_named_once_with_their_cure(settings, caplog):
         return len(reply)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("burnish.loop.watch.LONG_WAIT_SHARE", 0.01)  # for a busy machine, whose steps are long
+        patch.setattr("burnish.report.findings.LONG_WAIT_SHARE", 0.01)  # for a busy machine, whose steps are long
         burnish.train(
             **settings | {"reward": {"name": slow, "concurrency": 8}, "steps": 1, "out": settings["out"] + "2"}
         )

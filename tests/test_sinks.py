@@ -7,7 +7,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import burnish
-from burnish.loop import sinks
+from burnish.report import trackers
 from tests.runs import command, small_run
 
 
@@ -37,12 +37,12 @@ def test_wandb_gets_the_figures_and_the_settings(model, tmp_path, monkeypatch, c
 
 @pytest.mark.parametrize("fault", ["missing", "raises", "hangs"])
 def test_a_failing_sink_never_stops_a_run(fault, settings, monkeypatch, caplog):
-    released = sinks.threading.Event()
-    monkeypatch.setattr(sinks, "CLOSING_SECONDS", 0.1 if fault == "hangs" else 60)
+    released = trackers.threading.Event()
+    monkeypatch.setattr(trackers, "CLOSING_SECONDS", 0.1 if fault == "hangs" else 60)
     if fault == "missing":
         monkeypatch.setitem(sys.modules, "tensorboard", None)
     else:
-        monkeypatch.setattr(sinks.TensorBoard, "write", lambda *_: released.wait() if fault == "hangs" else 1 / 0)
+        monkeypatch.setattr(trackers.TensorBoard, "write", lambda *_: released.wait() if fault == "hangs" else 1 / 0)
     run = burnish.train(**settings, sinks={"tensorboard": True})
     released.set()
     assert (run.status, len(run.metrics())) == ("finished", 3)

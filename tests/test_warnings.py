@@ -3,7 +3,7 @@
 import pytest
 
 import burnish
-from burnish.loop.watch import Watch
+from burnish.report.findings import Watch
 
 
 @pytest.mark.parametrize(

@@ -19,10 +19,10 @@ from burnish.config.validate import validate
 from burnish.core.records import Call, Episode, Group, Request, StopReason
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import build_tree, input_ids
-from burnish.display.display import Display
 from burnish.learner.learner import TreeLearner
 from burnish.learner.passes import Models
 from burnish.models.files import ModelFiles
+from burnish.report.display import Display
 from burnish.rollout.summary import summarise_step
 from burnish.runtime.threads import Compute, Stop
 from burnish.samplers.engine import Engine

@@ -32,9 +32,8 @@ from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
 from burnish.core.records import Metrics
-from burnish.display.display import Display
-from burnish.display.live import LiveDisplay
 from burnish.recipes import recipes
+from burnish.report.display import Display, LiveDisplay
 from burnish.run import Run
 from burnish.store import durable
 from burnish.store.folder import RunFolder, trained_model

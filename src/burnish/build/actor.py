@@ -18,9 +18,9 @@ from burnish.cluster.rollouts import Replica
 from burnish.config.schema import Config
 from burnish.core.protocols import Sampler
 from burnish.core.records import Group, Metrics
-from burnish.display.display import Display
 from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
+from burnish.report.display import Display
 from burnish.rollout.evaluation import Evaluation
 from burnish.rollout.players import Players
 from burnish.runtime.threads import Compute

@@ -21,10 +21,10 @@ from burnish.config.schema import Config
 from burnish.core.errors import BurnishError
 from burnish.core.records import Call, Episode, Message, Request
 from burnish.core.tree import build_tree, input_ids
-from burnish.display.display import Display, printable
 from burnish.kernels.machine import free_memory
 from burnish.models.files import ModelFiles
 from burnish.models.parity import choose_tier
+from burnish.report.display import Display, printable
 
 TURNS, QUESTION, REASONING, ANSWER = 8, "why " * 49 + "why", "hm " * 399 + "hm", "so " * 99 + "so"
 RANK = 16  # of the adapters whose memory is given, unless another is asked for

@@ -16,8 +16,8 @@ from burnish.cluster.remote import Spawn
 from burnish.cluster.rollouts import Replica, Restored, Worker, Workers
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError
-from burnish.display.display import Display
 from burnish.kernels.device import device_of, refuse_named_gpu, wants_gpu
+from burnish.report.display import Display
 from burnish.runtime.jobs import cores
 from burnish.runtime.threads import Compute
 from burnish.samplers.pool import Pool

@@ -30,10 +30,10 @@ from burnish.core.records import Metrics
 from burnish.core.references import is_reference, resolve
 from burnish.core.seeds import derive_seed
 from burnish.data.sources import called
-from burnish.display.display import Display, describe_scores
 from burnish.kernels.meters import Trace, measuring
 from burnish.kernels.seeded import seeded
 from burnish.loop.recorder import Subject
+from burnish.report.display import Display, describe_scores
 from burnish.runtime.threads import Compute, Stop
 from burnish.store.checkpoints import Checkpoints
 from burnish.store.folder import RunFolder

@@ -28,10 +28,10 @@ from burnish.diffusion import source
 from burnish.diffusion.files import PipelineFiles
 from burnish.diffusion.model import adapt
 from burnish.diffusion.tasks import make_tasks, wanted
-from burnish.display.display import Display, describe_scores, shown
 from burnish.kernels.meters import Trace, measuring
 from burnish.loop.recorder import Subject
-from burnish.loop.watch import Watch
+from burnish.report.display import Display, describe_scores, shown
+from burnish.report.findings import Watch
 from burnish.runtime.threads import Compute, Stop
 from burnish.store import durable
 from burnish.store.checkpoints import Checkpoints

@@ -19,10 +19,10 @@ from burnish.core.errors import BurnishError
 from burnish.core.protocols import Weights
 from burnish.core.records import Call, Request
 from burnish.core.targets import Array, Targets
-from burnish.display.display import Display
 from burnish.kernels.adapters import DOWN, UP
 from burnish.models.files import ModelFiles
 from burnish.models.lora import Adapters
+from burnish.report.display import Display
 from burnish.runtime.threads import Compute
 from burnish.samplers.check import TOKENS, check_against, difference, probe
 from burnish.samplers.remote import RemoteSampler

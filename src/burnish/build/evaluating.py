@@ -14,9 +14,9 @@ from burnish.build.inputs import Inputs
 from burnish.build.screening import screened, with_room_to_think
 from burnish.build.supervised import evaluate_supervised
 from burnish.config.schema import Config
-from burnish.core.figures import TRAINED_ON
 from burnish.core.records import Metrics
-from burnish.display.display import Display, describe_scores
+from burnish.report.display import Display, describe_scores
+from burnish.report.findings import TRAINED_ON
 from burnish.runtime.threads import Compute, Stop
 
 

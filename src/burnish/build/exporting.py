@@ -14,10 +14,10 @@ from burnish.config.schema import Config
 from burnish.config.stored import stored_layer
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
-from burnish.core.figures import merit
 from burnish.models.files import ModelFiles
 from burnish.models.lora import Adapters
 from burnish.models.writing import write_trained
+from burnish.report.findings import merit
 from burnish.store import durable
 from burnish.store.checkpoints import Checkpoints
 from burnish.store.folder import RunFolder, check_base

@@ -9,7 +9,6 @@ import torch
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.protocols import Role
-from burnish.display.display import Display
 from burnish.kernels.choice import BuildFailed, build_kernels, using_kernels
 from burnish.kernels.device import Device, choose_device, device_of
 from burnish.kernels.head import KEPT_LOGITS
@@ -19,6 +18,7 @@ from burnish.models.footprint import packed_bytes
 from burnish.models.frozen import copy_bytes, frozen_bytes
 from burnish.models.lora import Adapters
 from burnish.models.splitting import count_repeated
+from burnish.report.display import Display
 
 log = logging.getLogger("burnish")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

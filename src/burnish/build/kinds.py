@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from burnish.core.records import Metrics
-from burnish.display.display import Display
+from burnish.report.display import Display
 from burnish.store.folder import RunFolder
 
 

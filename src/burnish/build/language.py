@@ -14,8 +14,8 @@ from burnish.core.errors import BurnishError
 from burnish.core.records import Metrics
 from burnish.data.held_out import count_trained_on
 from burnish.data.tasks import Tasks, fingerprint
-from burnish.display.display import Display
 from burnish.models.settings import LoraSettings
+from burnish.report.display import Display
 from burnish.store.folder import RunFolder
 
 log = logging.getLogger("burnish")

@@ -26,10 +26,8 @@ from burnish.cluster.remote import Spawn
 from burnish.cluster.starting import spawn_ranks
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, first_line
-from burnish.core.figures import MOST_DRIFT
 from burnish.core.protocols import Learner, Role
 from burnish.core.records import Group, Metrics
-from burnish.display.episodes import exact_episodes
 from burnish.kernels.device import device_of
 from burnish.kernels.head import KEPT_LOGITS
 from burnish.kernels.machine import free_memory, is_out_of_memory
@@ -39,7 +37,6 @@ from burnish.learner.learner import TreeLearner
 from burnish.learner.passes import Budget, Models
 from burnish.learner.team import ALONE, Ranks, Team, is_cut_off
 from burnish.loop.recorder import Subject
-from burnish.loop.watch import Watch
 from burnish.losses.divergences import Divergence
 from burnish.losses.imitation import ImitationLoss
 from burnish.losses.policy import PolicyLoss
@@ -54,6 +51,8 @@ from burnish.models.policy import Policy
 from burnish.models.sharding import Sharded
 from burnish.models.shrink import decoder_layers
 from burnish.models.writing import write_trained
+from burnish.report.display import exact_episodes
+from burnish.report.findings import MOST_DRIFT, Watch
 from burnish.runtime.threads import Compute, Stop
 from burnish.store.episodes import encode_groups
 

@@ -8,9 +8,9 @@ from typing import Any
 
 from burnish.build.disk import DiskNeed, disk_report
 from burnish.core.records import Metrics
-from burnish.display.display import Display, clock
 from burnish.loop.recorder import Subject
-from burnish.loop.watch import long_wait, why_idle
+from burnish.report.display import Display, clock
+from burnish.report.findings import long_wait, why_idle
 
 SHOWN = ("reward", "loss", "episodes", "failed", "truncated", "tool_calls", "constant_groups", "drift", "grad_norm")
 

@@ -18,15 +18,15 @@ from burnish.config.base import RunConfig
 from burnish.config.stored import python_objects, stored_layer, task_sources, to_toml
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
-from burnish.core.figures import TRAINED_ON
 from burnish.core.plain import survives_json
 from burnish.core.protocols import Credit, Learner, Source
 from burnish.core.records import Metrics
-from burnish.display.display import Display, shown
 from burnish.loop.loop import fit
 from burnish.loop.recorder import Recorder, Subject
 from burnish.loop.saver import Saver
-from burnish.loop.sinks import Sinks
+from burnish.report.display import Display, shown
+from burnish.report.findings import TRAINED_ON
+from burnish.report.trackers import Sinks
 from burnish.runtime.threads import Compute, Stop
 from burnish.store import durable
 from burnish.store.checkpoints import Checkpoints

@@ -13,8 +13,8 @@ from burnish.config.schema import Config
 from burnish.core.protocols import Sampler
 from burnish.core.records import Episode
 from burnish.core.seeds import derive_seed
-from burnish.display.display import Display
 from burnish.gateway.server import Gateway
+from burnish.report.display import Display
 from burnish.runtime.threads import Compute, Stop
 
 

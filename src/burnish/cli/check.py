@@ -5,7 +5,7 @@ from burnish.config.schema import Config
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
-from burnish.display.display import Display
+from burnish.report.display import Display
 
 FOR_A_MODEL = ("precision", "device", "chat.template", "chat.template_kwargs", "chat.tool_format", "lora.", "vision.")
 FOR_AN_ENGINE: tuple[str, ...] = ("out", "precision", "device", "sampler.", "lora.")

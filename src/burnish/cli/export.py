@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from burnish.core.errors import BurnishError
-from burnish.core.figures import merit
+from burnish.report.findings import merit
 from burnish.store.best import export_best
 from burnish.store.folder import RunFolder, read_lines
 

@@ -10,7 +10,7 @@ from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
 from burnish.core.settings import RolloutSettings
-from burnish.display.display import Display
+from burnish.report.display import Display
 from burnish.store.folder import RunFolder, trained_model
 
 MAX_TOKENS = 4096

@@ -13,13 +13,11 @@ from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
 from burnish.core.errors import BurnishError, Interrupted
-from burnish.core.figures import headline
 from burnish.core.records import Metrics
-from burnish.display.display import Display, shown
-from burnish.findings import find
 from burnish.loop.saver import Saver
-from burnish.loop.sinks import Sinks
-from burnish.loop.watch import long_wait
+from burnish.report.display import Display, shown
+from burnish.report.findings import find, headline, long_wait
+from burnish.report.trackers import Sinks
 from burnish.runtime.jobs import settle
 from burnish.runtime.threads import UNWIND_SECONDS, Compute, Stop
 from burnish.store.folder import read_lines

@@ -4,9 +4,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from burnish.core.figures import merit
 from burnish.core.protocols import Learner, State, Stateful
 from burnish.core.records import Metrics
+from burnish.report.findings import merit
 from burnish.store.checkpoints import Checkpoints
 from burnish.store.settings import CheckpointSettings
 

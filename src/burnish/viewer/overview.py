@@ -9,12 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from burnish.core.errors import BurnishError, first_line
-from burnish.core.figures import headline
 from burnish.core.records import Metrics
 from burnish.core.references import PASSED_ON, is_placeholder, is_reference
 from burnish.data.text import read_text
-from burnish.findings import find
-from burnish.findings.trend import FEWEST_STEPS
+from burnish.report.findings import FEWEST_STEPS, find, headline
 from burnish.store.folder import describe_change
 from burnish.viewer.reading import MISSHAPEN, Confined, parsed, portable, stamp, whole_lines
 from burnish.viewer.verdict import judge

@@ -7,8 +7,8 @@ from itertools import pairwise
 from statistics import fmean
 from typing import Literal
 
-from burnish.core.figures import TRAINED_ON, headline
 from burnish.core.records import Metrics
+from burnish.report.findings import TRAINED_ON, headline
 
 FEWEST_STEPS = 4  # at each end of the training curve
 END_SHARE = 5  # an end is a fifth of it

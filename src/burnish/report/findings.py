@@ -1,17 +1,89 @@
-"""Each rule gives a title, the evidence and the advice, or nothing."""
+"""What a run's metrics say is wrong with it, in plain words."""
 
+import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from statistics import fmean, variance
 from typing import Any
 
-from burnish.core.figures import MOST_DRIFT, TRAINED_ON, merit
+from burnish.core.plain import lookup
 from burnish.core.records import Metrics
-from burnish.findings.trend import Trend
+from burnish.runtime.threads import current_compute
 
+MOST_DRIFT = {"fp32": 1e-3, "bf16": 0.05}  # by precision, between a sampler and a learner with the same weights
+TRAINED_ON = "trained_on"  # in an evaluation that is not held out: how many of its tasks are trained on
+FEWEST_STEPS, MOST_STEPS = 5, 20  # in a window
 Words = tuple[str, str, str] | None
 MOSTLY = 0.85  # of a step's time
 BRIEF_SECONDS = 0.25  # a step that nobody waits for
 MOST_STALE_DRIFT = 0.3  # where the sampler's weights are older, or rounded to fp8
+log = logging.getLogger("burnish")
+IDLE_STEPS = 5  # steps in a row with no signal before that is worth a warning
+LONG_WAIT_SHARE, LONG_WAIT_SECONDS = 0.25, 0.5  # of a step, lost to plain functions that take turns
+
+
+def headline(rows: Sequence[Metrics]) -> str:
+    names = (name for name in ("reward", "kl/teacher") if any(name in row for row in rows))
+    return next(names, "loss")
+
+
+def merit(evaluation: Metrics) -> float:
+    """The higher, the better."""
+    return evaluation["reward"] if "reward" in evaluation else -evaluation["loss"]
+
+
+class Trend:
+    """A window is a quarter of the run so far, within those bounds. A figure that it lacks is NaN, and so no fault."""
+
+    def __init__(self, metrics: Sequence[Metrics], evals: Sequence[Metrics], settings: Mapping[str, Any]) -> None:
+        size = min(max(len(metrics) // 4, FEWEST_STEPS), MOST_STEPS)
+        self.late = metrics[-size:] if len(metrics) >= size else []
+        self.early = metrics[:size] if len(metrics) >= 2 * size else []
+        self.evals, self._settings = evals, settings
+
+    def __call__(self, figure: str | Callable[[Metrics], float]) -> float:
+        """Its mean of late."""
+        return _mean(_values(self.late, figure))
+
+    def at_first(self, figure: str | Callable[[Metrics], float]) -> float:
+        return _mean(_values(self.early, figure))
+
+    def moved(self, name: str) -> int:
+        """1 if it has risen by more than twice the standard error, -1 if it has so fallen, and otherwise 0."""
+        before, now = _values(self.early, name), _values(self.late, name)
+        if len(before) < 2 or len(now) < 2:
+            return 0
+        change, error = fmean(now) - fmean(before), math.sqrt(variance(before) / len(before) + variance(now) / len(now))
+        return (change > 2 * error) - (change < -2 * error)
+
+    def totals(self, prefix: str) -> dict[str, float]:
+        """The late mean of each figure under a prefix, which a step leaves out when it is 0."""
+        names = {name for row in self.late for name in row if name.startswith(prefix)}
+        return {name.removeprefix(prefix): fmean(row.get(name) or 0 for row in self.late) for name in sorted(names)}
+
+    def setting(self, name: str) -> Any:
+        value = lookup(self._settings, name)
+        return None if value == "none" else value
+
+    @property
+    def lately(self) -> str:
+        return f"in the last {len(self.late)} steps"
+
+
+def _values(rows: Sequence[Metrics], figure: str | Callable[[Metrics], float]) -> list[float]:
+    values = []
+    for row in rows:
+        try:
+            value = row[figure] if isinstance(figure, str) else figure(row)
+            values += [value] if math.isfinite(value) else []
+        except (KeyError, TypeError, ZeroDivisionError):
+            pass
+    return values
+
+
+def _mean(values: list[float]) -> float:
+    return fmean(values) if values else math.nan
 
 
 @dataclass(frozen=True)
@@ -168,3 +240,53 @@ def waiting(run: Trend) -> Words:
 
 RULES: list[Callable[[Trend], Words]] = [failing_grader, no_signal, cut_off, entropy_collapse, overfitting]
 RULES += [length_runaway, drift, over_masking, waiting]
+
+
+class Watch:
+    def __init__(self, steps: int, most_drift: float) -> None:
+        self._patience, self._most_drift = min(IDLE_STEPS, steps), most_drift
+        self._idle_steps = 0
+        self._warned_of_drift = False
+
+    def __call__(self, metrics: Metrics) -> None:
+        cause = why_idle(metrics)
+        self._idle_steps = self._idle_steps + 1 if cause else 0
+        if self._idle_steps == self._patience:
+            when = f"for {self._idle_steps} steps in a row" if self._idle_steps > 1 else "in this step"
+            log.warning("No learning signal %s: %s.", when, cause)
+        if metrics.get("drift", 0) > self._most_drift and not metrics.get("lag") and not self._warned_of_drift:
+            self._warned_of_drift = True
+            log.warning(
+                "The sampler and the learner differ by %.2g in mean log-probability, on the same weights. Set "
+                "precision to fp32. If it already is, this model's layers depend on a sequence's whole length, and "
+                "loss.correction.mode = truncate limits the harm.",
+                metrics["drift"],
+            )
+
+
+def long_wait(step_seconds: float) -> str | None:
+    """Return advice if much of the step that has just ended went on waiting for plain functions."""
+    compute = current_compute()
+    name, seconds = ("", 0.0) if compute is None else compute.take_waits()
+    if seconds < max(LONG_WAIT_SHARE * step_seconds, LONG_WAIT_SECONDS):
+        return None
+    return (
+        f"{seconds:.1f} s of a step's {step_seconds:.1f} s went on waiting for {name}, which is called one at a time. "
+        "If it is safe in threads, set concurrency in its table, as in {name = ..., concurrency = 16}."
+    )
+
+
+def why_idle(metrics: Metrics) -> str | None:
+    if metrics.get("trained_tokens") == 0 and "sampled_tokens" not in metrics:
+        return "every answer was cut off. Raise rollout.max_episode_tokens"
+    if metrics.get("trained_tokens") == 0:
+        return "every episode was dropped. Raise rollout.max_tokens, or turn advantage.overlong_filter off"
+    flat = metrics.get("constant_groups") == 1 and metrics.get("episodes", 0) > 1 and "kl/teacher" not in metrics
+    if flat and 0 in (metrics.get("advantage"), metrics.get("reward_std"), metrics.get("grad_norm")):
+        if metrics.get("truncated") == 1:
+            return "the reward is constant within every group, and every reply was cut off. Raise rollout.max_tokens"
+        return (
+            "the reward is constant within every group. Make it tell better replies from worse, use tasks that the "
+            "model solves only some of the time, or raise rollout.group_size"
+        )
+    return "the gradient was 0" if metrics.get("grad_norm") == 0 else None

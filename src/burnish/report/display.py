@@ -1,4 +1,4 @@
-"""Plain lines: what a run shows in a log or a notebook, and the ending that every display shares."""
+"""What a run shows in a terminal, a log or a notebook."""
 
 import contextlib
 import re
@@ -10,11 +10,22 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from statistics import fmean
 
-from burnish.core.figures import TRAINED_ON, headline
-from burnish.core.records import Metrics
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Column, Table
+from rich.text import Text
+
+from burnish.core.records import Episode, Group, Metrics
+from burnish.report.findings import TRAINED_ON, headline
 
 RECENT_STEPS = 10
 PACES = {"sampled_tokens": "tokens", "unique_tokens": "tokens", "env_steps": "steps"}  # the first that a run has
+GROUPS = 3
+WIDTH = 30  # of the bar and the curve, where there is room
+BESIDE = 45  # columns for the words on their lines
+BARS = "▁▂▃▄▅▆▇█"
 
 
 class Display:
@@ -121,3 +132,94 @@ def printable(text: str) -> str:
 def one_line(text: str) -> str:
     """A model's text, with nothing in it that a terminal would obey."""
     return " ".join("".join(" " if unicodedata.category(char)[0] == "C" else char for char in text[:400]).split())
+
+
+def exact_episodes(detokenise: Callable[[list[int]], str], groups: list[Group]) -> Iterator[str]:
+    """The best and the worst of the first groups. What the context before has shown is left out of the next."""
+    for group in groups[:GROUPS]:
+        ranked = sorted(group.episodes, key=lambda each: float("-inf") if each.reward is None else each.reward)
+        shown: list[list[int]] = []
+        for episode in dict.fromkeys([ranked[-1], ranked[0]]):
+            answer = f" (its answer is {episode.task['answer']!r:.80})" if "answer" in episode.task else ""
+            lines = [f"Task {episode.task_id}{answer}: {_verdict(episode)}"]
+            for call in episode.calls:
+                context = call.context_ids
+                known = max((len(ids) for ids in shown if context[: len(ids)] == ids), default=0)
+                if context[known:]:
+                    lines += [f"  {'then' if known else 'prompt'}:", _quoted(detokenise(context[known:]))]
+                lines += [f"  reply ({len(call.sampled_ids)} tokens):", _quoted(detokenise(call.sampled_ids))]
+                shown += [context, context + call.sampled_ids]
+            yield "\n".join(lines)
+
+
+def _verdict(episode: Episode) -> str:
+    if episode.failure:
+        return printable(f"failed ({episode.error or episode.failure})")
+    if episode.reward is None:
+        return episode.outcome
+    parts = ", ".join(f"{name} {value:.3g}" for name, value in episode.rewards.items())
+    return printable(f"reward {episode.reward:.3g}{f' ({parts})' * (len(episode.rewards) > 1)}, {episode.outcome}")
+
+
+def _quoted(text: str) -> str:
+    lines = textwrap.indent(printable(text), "    | ", lambda _: True)
+    return lines + "    |" if text.endswith("\n") else lines
+
+
+class LiveDisplay(Display):
+    def __init__(self, console: Console) -> None:
+        super().__init__()
+        # What the user's code prints passes through this console too, and must not be read as markup.
+        self._console = Console(file=console.file, force_terminal=True, markup=False, emoji=False, highlight=False)
+        self._activity = Spinner("dots")
+        self._example: str | None = None
+
+    def say(self, line: str) -> None:
+        self._console.print(Text(line), soft_wrap=True)
+
+    @contextlib.contextmanager
+    def following(self, history: Sequence[Metrics], steps: int) -> Iterator[None]:
+        # What is written to stderr goes above the display, unless the user has sent it elsewhere.
+        live = Live(console=self._console, get_renderable=self._render, redirect_stderr=sys.stderr.isatty())
+        with super().following(history, steps), live:
+            try:
+                yield
+            finally:
+                self.phase("")
+
+    def phase(self, name: str) -> None:
+        self._activity.text = Text(name, style="dim")
+
+    def show_step(self, example: str | None) -> None:
+        self._example = example
+
+    def _render(self) -> Table:
+        history = self.history[:]
+        done = int(history[-1]["step"]) if history else 0
+        width = min(max(self._console.width - BESIDE, 5), WIDTH)
+        progress = Table.grid(*(Column(no_wrap=True) for _ in range(3)), padding=(0, 2))
+        progress.add_row(
+            ProgressBar(self.steps, done, width=width),
+            f"{done}/{self.steps}" + (f"  {self.time_left()} left" if history and done < self.steps else ""),
+            self._activity if self._activity.text else "",
+        )
+        table = Table.grid(padding=(0, 2))
+        table.width = max(self._console.width - 3, 1)  # an echoed ^C that wrapped would leave a stale line behind
+        table.add_column(style="bold", width=6)
+        table.add_column(no_wrap=True, overflow="ellipsis", ratio=1)
+        table.add_row("step", progress)
+        if curve := self.curve():
+            line = Text.assemble((sparkline(curve, width).ljust(width), "green"), f"  {curve[-1]:.3f}")
+            table.add_row(headline(history).partition("/")[0], line)
+            table.add_row("speed", self.speed())
+        if self._example is not None:
+            table.add_row("reply", Text(self._example, style="italic"))
+        return table
+
+
+def sparkline(values: Sequence[float], width: int) -> str:
+    """The whole run, averaged down to fit."""
+    count = min(len(values), width)
+    means = [fmean(values[i * len(values) // count : (i + 1) * len(values) // count]) for i in range(count)]
+    low, span = min(means), (max(means) - min(means)) or 1
+    return "".join(BARS[round((mean - low) / span * (len(BARS) - 1))] for mean in means)
