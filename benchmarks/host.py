@@ -28,7 +28,7 @@ from burnish.core.records import Call, Metrics, Request
 from burnish.core.targets import Array, Targets
 from burnish.core.tree import pack, tree_sizes
 from burnish.credit.rewards import RewardCredit
-from burnish.kernels.heap import keeping_freed_memory
+from burnish.kernels.device import keeping_freed_memory
 from burnish.learner.marks import LOGP, note_on_calls, unmarked
 from burnish.learner.split import micro_batches
 from burnish.rollout.player import Player

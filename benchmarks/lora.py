@@ -16,7 +16,7 @@ import burnish
 import burnish.build.training
 from burnish.build.hardware import WORKING_BYTES, memory_needs, using_hardware
 from burnish.build.sampling import load_policy
-from burnish.kernels.meters import measuring
+from burnish.kernels.device import measuring
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import activation_bytes_per_token, cache_bytes_per_token
 

@@ -11,7 +11,7 @@ import torch
 from hypothesis import settings as hypothesis_settings
 
 from burnish.kernels import cpu
-from burnish.kernels.cpu import compiler
+from burnish.kernels.cpu import native
 from tests.tiny import save_tiny_model
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -75,7 +75,7 @@ def settings(model, tmp_path):
 @pytest.fixture(scope="session")
 def library():
     """The C kernels. These tests need a compiler, although the product does not."""
-    return compiler.build()
+    return native.build()
 
 
 @pytest.fixture(params=["native", "torch"])

@@ -10,9 +10,8 @@ import burnish
 from burnish.build import hardware, learning, sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
-from burnish.kernels import machine
-from burnish.kernels.heap import keeping_freed_memory
-from burnish.kernels.meters import measuring
+from burnish.kernels import device
+from burnish.kernels.device import keeping_freed_memory, measuring
 from burnish.learner.split import micro_batches
 from burnish.losses.policy import PolicyLoss
 from burnish.models.files import ModelFiles
@@ -103,7 +102,7 @@ def test_a_containers_limit_counts(tmp_path, membership, files, limit):
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert machine.group_limit(membership, tmp_path) == limit
+    assert device.group_limit(membership, tmp_path) == limit
 
 
 def test_a_micro_batch_ends_once_it_saturates_unless_a_prompt_would_be_read_again():

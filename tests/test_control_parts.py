@@ -19,7 +19,7 @@ from burnish.control.policies import Shape, make_policy
 from burnish.control.replay import Replay
 from burnish.control.spaces import Spaces
 from burnish.core.errors import BurnishError
-from burnish.kernels.seeded import seeded
+from burnish.kernels.device import seeded
 
 CHOICES = Spaces(2, None, 3, 1)
 DIALS = Spaces(2, None, 2, None, [0.0, -4.0], [10.0, 4.0])

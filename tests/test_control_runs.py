@@ -22,7 +22,7 @@ from burnish.control.demonstrations import read_demonstrations
 from burnish.control.learner import Training
 from burnish.control.source import summarise
 from burnish.core.errors import BurnishError
-from burnish.kernels.seeded import seeded
+from burnish.kernels.device import seeded
 from tests.runs import command, files, in_process, killed_after, outcome, train_until
 
 

@@ -10,7 +10,7 @@ import torch
 import burnish
 from burnish.core.targets import sampled_targets
 from burnish.learner.passes import Models
-from burnish.losses.divergences import Divergence
+from burnish.losses.supervised import Divergence
 from burnish.models.fast import FastTier
 from burnish.models.policy import Policy
 from tests.methods import configure, learner_of

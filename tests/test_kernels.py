@@ -12,12 +12,11 @@ from hypothesis import strategies as st
 import burnish
 from burnish.core.tree import build_tree
 from burnish.kernels import cpu, pointwise
-from burnish.kernels.attention import TreeLayout
+from burnish.kernels.attention import Rule, TreeLayout
 from burnish.kernels.cache import Pool, PrefillLayout, Prompt
-from burnish.kernels.cpu import compiler
+from burnish.kernels.cpu import native
 from burnish.kernels.decode import DecodeLayout, Seat, Seating
 from burnish.kernels.embedding import Embedding
-from burnish.kernels.layout import Rule
 from burnish.kernels.linear import Linear, after_swiglu, side_by_side
 from burnish.kernels.matmul import multiply, project
 
@@ -28,7 +27,7 @@ few = hypothesis_settings(max_examples=15)
 @pytest.fixture(scope="module", params=[4, 8, 16])
 def built(request):
     """The widths of NEON, AVX2 and AVX-512. The compiler makes any of them from what this processor has."""
-    return compiler.build(f"LANES={request.param}")
+    return native.build(f"LANES={request.param}")
 
 
 @contextlib.contextmanager
@@ -187,12 +186,12 @@ def test_the_kernels_are_compiled_once_and_a_damaged_copy_is_replaced(settings, 
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     assert burnish.train(**settings).config.kernels == "native"
     assert capsys.readouterr().out.count("Compiled the CPU kernels in") == 1
-    assert compiler.build().compile_seconds == 0
+    assert native.build().compile_seconds == 0
     (cached,) = (tmp_path / "cache/burnish").iterdir()
     contents = cached.read_bytes()
     cached.unlink()  # this process has it mapped
     cached.write_bytes(contents[:5000])
-    assert compiler.build().compile_seconds > 0
+    assert native.build().compile_seconds > 0
 
 
 @pytest.mark.parametrize(("variable", "value"), [("PATH", os.devnull), ("CC", "false"), ("CC", "/no/such/cc")])

@@ -8,9 +8,8 @@ import torch
 
 from burnish import BurnishError
 from burnish.core.targets import Scores, Targets
-from burnish.losses.kl import kl_estimate
+from burnish.losses.policy import kl_estimate, value_error
 from burnish.losses.reduce import masked_reduce
-from burnish.losses.value import value_error
 from tests.methods import configure, evaluate_loss, loss_of
 from tests.test_learner import EVERY_METHOD
 

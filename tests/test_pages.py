@@ -7,7 +7,7 @@ import torch
 import burnish
 from burnish.core.records import Episode, Group, Request, Sampling
 from burnish.kernels import cpu
-from burnish.kernels.layout import PAGE
+from burnish.kernels.attention import PAGE
 from burnish.models.decoder import graph_size
 from burnish.models.policy import Policy
 from burnish.rollout.summary import summarise_step

@@ -25,7 +25,7 @@ from burnish.core.errors import Interrupted
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.kernels import cpu
-from burnish.kernels.heap import bytes_in_use
+from burnish.kernels.device import bytes_in_use
 from burnish.learner.split import deal
 from burnish.models.files import ModelFiles
 from burnish.models.sharding import Sharded

@@ -11,8 +11,8 @@ from burnish.core.records import Call, Episode, Request, Sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import build_tree, input_ids
 from burnish.kernels import decode, extend
+from burnish.kernels.attention import PAGE
 from burnish.kernels.cache import Pool, slots_of
-from burnish.kernels.layout import PAGE
 from burnish.learner.passes import Budget, Models, Passes
 from burnish.learner.split import READ_AGAIN
 from burnish.models.policy import Policy

@@ -16,11 +16,11 @@ import triton
 from benchmarks import qwen3
 from benchmarks.roofline.job import HollowFiles
 from burnish.kernels import cuda
+from burnish.kernels.attention import Rule
 from burnish.kernels.cuda import grouped, trials
 from burnish.kernels.decode import decode_attention
+from burnish.kernels.device import has_native_bf16
 from burnish.kernels.extend import extend_attention
-from burnish.kernels.layout import Rule
-from burnish.kernels.machine import has_native_bf16
 from burnish.models.policy import Policy
 from strict_cuda import card
 from tests.numeric import engine

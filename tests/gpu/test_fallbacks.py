@@ -10,7 +10,7 @@ from burnish.kernels import cuda
 from burnish.kernels.cuda.catalogue import compiled_kernels, library_kernels
 from burnish.kernels.cuda.checked import Checked
 from burnish.kernels.cuda.graphs import Graphs
-from burnish.kernels.heap import bytes_in_use
+from burnish.kernels.device import bytes_in_use
 from burnish.models import files as model_files
 from burnish.models.files import ModelFiles
 from tests.gpu.conftest import shared_kernel_set

@@ -5,13 +5,12 @@ import pytest
 import torch
 
 from burnish.core.tree import build_tree
-from burnish.kernels.attention import TreeLayout, tree_attention
+from burnish.kernels.attention import Rule, TreeLayout, tree_attention
 from burnish.kernels.cache import Pool, Prompt, places, slots_of
 from burnish.kernels.cuda import flex, grouped, paged
 from burnish.kernels.decode import DecodeLayout, Seat, Seating, decode_attention
 from burnish.kernels.extend import ExtendLayout, Extension, extend_attention
 from burnish.kernels.grouped import grouped_gradient_, grouped_product
-from burnish.kernels.layout import Rule
 from burnish.models.decoder import graph_size
 from tests.gpu.support import BF16, FP32, GPU, error_of
 

@@ -5,9 +5,9 @@ import torch
 
 from burnish.core.records import Call, Sampling
 from burnish.kernels.adam import Slot, Update, adamw_
+from burnish.kernels.attention import PAGE
 from burnish.kernels.cuda.graphs import Graphs, _refusing_waits
 from burnish.kernels.draw import draw
-from burnish.kernels.layout import PAGE
 from tests.gpu.support import BF16, FP32, GPU, network_of, policy_of
 from tests.numeric import engine, requests, sample
 from tests.test_sampler import PROMPTS, assert_sampled_from

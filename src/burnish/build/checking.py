@@ -21,7 +21,7 @@ from burnish.config.schema import Config
 from burnish.core.errors import BurnishError
 from burnish.core.records import Call, Episode, Message, Request
 from burnish.core.tree import build_tree, input_ids
-from burnish.kernels.machine import free_memory
+from burnish.kernels.device import free_memory
 from burnish.models.files import ModelFiles
 from burnish.models.parity import choose_tier
 from burnish.report.display import Display, printable

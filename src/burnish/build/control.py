@@ -30,8 +30,7 @@ from burnish.core.records import Metrics
 from burnish.core.references import is_reference, resolve
 from burnish.core.seeds import derive_seed
 from burnish.data.sources import called
-from burnish.kernels.meters import Trace, measuring
-from burnish.kernels.seeded import seeded
+from burnish.kernels.device import Trace, measuring, seeded
 from burnish.loop.recorder import Subject
 from burnish.report.display import Display, describe_scores
 from burnish.runtime.threads import Compute, Stop

@@ -28,7 +28,7 @@ from burnish.diffusion import source
 from burnish.diffusion.files import PipelineFiles
 from burnish.diffusion.model import adapt
 from burnish.diffusion.tasks import make_tasks, wanted
-from burnish.kernels.meters import Trace, measuring
+from burnish.kernels.device import Trace, measuring
 from burnish.loop.recorder import Subject
 from burnish.report.display import Display, describe_scores, shown
 from burnish.report.findings import Watch

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from burnish.core.errors import BurnishError
-from burnish.kernels.machine import free_memory
+from burnish.kernels.device import free_memory
 from burnish.models.files import ModelFiles
 from burnish.samplers.server import USUAL_SHARE, Needs, Server
 

@@ -10,9 +10,8 @@ from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.protocols import Role
 from burnish.kernels.choice import BuildFailed, build_kernels, using_kernels
-from burnish.kernels.device import Device, choose_device, device_of
+from burnish.kernels.device import Device, choose_device, device_of, free_memory, has_native_bf16, is_out_of_memory
 from burnish.kernels.head import KEPT_LOGITS
-from burnish.kernels.machine import free_memory, has_native_bf16, is_out_of_memory
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import packed_bytes
 from burnish.models.frozen import copy_bytes, frozen_bytes

@@ -28,20 +28,16 @@ from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.protocols import Learner, Role
 from burnish.core.records import Group, Metrics
-from burnish.kernels.device import device_of
+from burnish.kernels.device import Trace, device_of, free_memory, is_out_of_memory, measuring
 from burnish.kernels.head import KEPT_LOGITS
-from burnish.kernels.machine import free_memory, is_out_of_memory
-from burnish.kernels.meters import Trace, measuring
 from burnish.kernels.shards import local
 from burnish.learner.learner import TreeLearner
 from burnish.learner.passes import Budget, Models
 from burnish.learner.team import ALONE, Ranks, Team, is_cut_off
 from burnish.loop.recorder import Subject
-from burnish.losses.divergences import Divergence
-from burnish.losses.imitation import ImitationLoss
 from burnish.losses.policy import PolicyLoss
-from burnish.losses.preference import PreferenceLoss
-from burnish.losses.protocol import Loss
+from burnish.losses.reduce import Loss
+from burnish.losses.supervised import Divergence, ImitationLoss, PreferenceLoss
 from burnish.models.critic import Critic
 from burnish.models.experts import Routers
 from burnish.models.files import ModelFiles

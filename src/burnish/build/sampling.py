@@ -14,8 +14,7 @@ from burnish.core.errors import BurnishError, first_line
 from burnish.core.protocols import Role, Sampler, Weights
 from burnish.kernels import fp8
 from burnish.kernels.adapters import adapter_weights
-from burnish.kernels.device import device_of
-from burnish.kernels.machine import free_memory, is_out_of_memory
+from burnish.kernels.device import device_of, free_memory, is_out_of_memory
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import cache_bytes_per_token, packed_bytes
 from burnish.models.frozen import load_frozen

@@ -31,8 +31,7 @@ from burnish.credit.imitation import ImitationCredit, PreferenceCredit
 from burnish.data.tasks import Row, Tasks, fingerprint
 from burnish.kernels.device import device_of
 from burnish.learner.passes import Budget, Models, Passes
-from burnish.losses.imitation import ImitationLoss
-from burnish.losses.preference import PreferenceLoss
+from burnish.losses.supervised import ImitationLoss, PreferenceLoss
 from burnish.models.files import ModelFiles
 from burnish.rollout.demonstrations import DataSource, Reader, summarise_rows
 from burnish.rollout.validation import Validation, batches

@@ -9,7 +9,7 @@ from typing import Any
 from burnish.core.errors import BurnishError, Interrupted
 from burnish.core.protocols import State
 from burnish.core.targets import Array
-from burnish.kernels.machine import release_cached_memory
+from burnish.kernels.device import release_cached_memory
 from burnish.kernels.shards import whole
 from burnish.learner.team import Stranded, is_cut_off
 from burnish.runtime.threads import Compute, Stop

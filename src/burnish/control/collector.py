@@ -17,7 +17,7 @@ from burnish.control.policies import Act
 from burnish.control.spaces import Spaces
 from burnish.core.errors import BurnishError, first_line, kind_and_place, need
 from burnish.core.targets import Array
-from burnish.kernels.seeded import seeded
+from burnish.kernels.device import seeded
 
 DEFAULT_LIMIT = 1000  # on the length of an episode, where the environment has none
 

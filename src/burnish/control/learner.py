@@ -16,7 +16,7 @@ from burnish.control.terms import Loss
 from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
-from burnish.kernels.seeded import seeded
+from burnish.kernels.device import seeded
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.settings import OptimSettings
 from burnish.runtime.threads import Compute

@@ -15,7 +15,7 @@ from burnish.credit.estimators import by_episode, by_function, by_step
 from burnish.credit.gae import discounted
 from burnish.credit.normalise import Moments, whitened
 from burnish.credit.settings import BY_EPISODE, BY_STEP, BY_TOKEN, AdvantageSettings
-from burnish.losses.kl import kl_estimate
+from burnish.losses.policy import kl_estimate
 from burnish.losses.settings import LossSettings
 
 

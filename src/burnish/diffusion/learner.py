@@ -24,8 +24,7 @@ from burnish.diffusion.model import VideoModel
 from burnish.diffusion.rewards import Reward
 from burnish.diffusion.settings import BackpropSettings
 from burnish.diffusion.tasks import open_media
-from burnish.kernels.machine import is_out_of_memory
-from burnish.kernels.seeded import seeded
+from burnish.kernels.device import is_out_of_memory, seeded
 from burnish.kernels.shards import local
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.settings import OptimSettings

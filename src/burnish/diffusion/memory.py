@@ -6,8 +6,7 @@ from burnish.core.errors import BurnishError
 from burnish.diffusion.files import PipelineFiles
 from burnish.diffusion.model import adapt
 from burnish.diffusion.settings import RankSettings
-from burnish.kernels.device import device_of
-from burnish.kernels.machine import free_memory
+from burnish.kernels.device import device_of, free_memory
 from burnish.models.settings import LoraSettings
 
 

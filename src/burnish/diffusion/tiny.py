@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from burnish.core.records import Task
 from burnish.diffusion.files import diffusers, reading
-from burnish.kernels.seeded import seeded
+from burnish.kernels.device import seeded
 from burnish.runtime.system import cache_folder
 from burnish.store import durable
 

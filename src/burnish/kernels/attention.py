@@ -1,18 +1,58 @@
 """Attention over a token tree, in memory linear in its size."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from burnish.core.tree import Tree
-from burnish.kernels.layout import Rule
 from burnish.kernels.seam import Kernel
 
+PAGE = 32  # keys that are stored, and skipped, together
+NO_WINDOW = 2**30
 BLOCK_ROWS = 96
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one layer turns dot products into attention weights."""
+
+    scale: float
+    window: int | None = None  # a key is visible while query position - key position < window
+    softcap: float | None = None
+    sinks: Tensor | None = None  # [heads], a logit that takes weight and gives nothing
+
+    @property
+    def reach(self) -> int:
+        """The window as a number, even if there is none."""
+        return self.window or NO_WINDOW
+
+
+class Layout(Protocol):
+    """Says which tokens see which. One is passed to the model's forward call, and reaches every layer."""
+
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        """query [rows, heads, dim], key and value [rows, kv_heads, dim] -> [rows, heads, dim]."""
+
+
+@dataclass(frozen=True)
+class RoundedLayout:
+    """Has another layout attend in a narrower type, which is then also the type of the cache."""
+
+    inner: Layout
+    dtype: torch.dtype
+
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        output = self.inner.attend(layer, query.to(self.dtype), key.to(self.dtype), value.to(self.dtype), rule)
+        return output.to(query.dtype)
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
 
 
 def attention_weights(scores: Tensor, bias: Tensor, softcap: float | None, sinks: Tensor | None) -> Tensor:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from burnish.core.targets import Array
 from burnish.core.tree import Tree
+from burnish.kernels.attention import PAGE, Layout, Rule, pages_for
 from burnish.kernels.device import device_of
-from burnish.kernels.layout import PAGE, Layout, Rule, pages_for
 
 SPARE_PAGE = 0  # never handed out: tables are filled up with it
 

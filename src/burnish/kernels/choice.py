@@ -7,9 +7,9 @@ from functools import partial
 import torch
 
 from burnish.kernels import cpu
-from burnish.kernels.cpu import compiler
-from burnish.kernels.cpu.compiler import BuildFailed
-from burnish.kernels.heap import keeping_freed_memory
+from burnish.kernels.cpu import native as native_module
+from burnish.kernels.cpu.native import BuildFailed
+from burnish.kernels.device import keeping_freed_memory
 from burnish.runtime.threads import on_each_tensor_thread
 
 __all__ = ["BuildFailed", "build_kernels", "using_kernels"]
@@ -20,7 +20,7 @@ def build_kernels(device: torch.device) -> float:
 
     This raises BuildFailed if a CPU's kernels cannot be had. A GPU's are built and checked one by one, at first use.
     """
-    return compiler.build().compile_seconds if device.type == "cpu" else 0.0
+    return native_module.build().compile_seconds if device.type == "cpu" else 0.0
 
 
 @contextlib.contextmanager
@@ -28,7 +28,7 @@ def using_kernels(device: torch.device, native: bool) -> Iterator[None]:
     """Compute on a device. Unless `native`, nothing is compiled, and only torch's own operators run."""
     same_threads = on_each_tensor_thread(partial(torch.set_num_threads, torch.get_num_threads()))
     if device.type == "cpu":
-        with same_threads, keeping_freed_memory(), cpu.using(compiler.build() if native else None):
+        with same_threads, keeping_freed_memory(), cpu.using(native_module.build() if native else None):
             yield
     else:
         from burnish.kernels import cuda  # It brings torch's compiler with it, which is slow to import.

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from burnish.core.targets import Array
-from burnish.kernels.attention import attention_weights, hide
+from burnish.kernels.attention import PAGE, Rule, attention_weights, hide, pages_for
 from burnish.kernels.cache import SPARE_PAGE, Pool, Prompt, gathered_keys, gathered_values, table
-from burnish.kernels.layout import PAGE, Rule, pages_for
 from burnish.kernels.seam import Kernel
 
 LARGEST_PARTY = 8

@@ -9,9 +9,8 @@ import torch
 from torch import Tensor
 
 from burnish.core.targets import Array
-from burnish.kernels.attention import BLOCK_ROWS, attention_weights, hide
+from burnish.kernels.attention import BLOCK_ROWS, PAGE, Layout, Rule, attention_weights, hide, pages_for
 from burnish.kernels.cache import SPARE_PAGE, Pool, Prompt, gathered_keys, gathered_values, places, slots_of, table
-from burnish.kernels.layout import PAGE, Layout, Rule, pages_for
 from burnish.kernels.seam import Kernel
 
 GATHERED_KEYS = 2**14  # by the twin at once

@@ -22,8 +22,7 @@ from burnish.learner.passes import Budget, Models, Passes
 from burnish.learner.settings import OptimSettings
 from burnish.learner.split import mini_batches
 from burnish.learner.team import ALONE, Team
-from burnish.losses.protocol import Loss
-from burnish.losses.reduce import masked_reduce
+from burnish.losses.reduce import Loss, masked_reduce
 from burnish.losses.settings import CriticSettings
 from burnish.runtime.threads import Compute, Stop
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from burnish.core.records import Learnt
 from burnish.core.targets import Array, Targets
-from burnish.losses.protocol import Terms
+from burnish.losses.reduce import Terms
 from burnish.runtime.system import collecting_seldom
 
 LOGP, ADVANTAGE, MASKED, CLIPPED = range(4)  # the rows of marks, which are [4, targets] and NaN where no pass was made

@@ -15,8 +15,8 @@ from burnish.core.errors import BurnishError
 from burnish.core.protocols import Role
 from burnish.core.targets import Array, Scores, Targets
 from burnish.core.tree import Batch, Tree, build_tree, pack
-from burnish.kernels.machine import is_out_of_memory
-from burnish.kernels.two_heads import Compare
+from burnish.kernels.device import is_out_of_memory
+from burnish.kernels.head import Compare
 from burnish.learner.split import Piece, deal, micro_batches
 from burnish.learner.team import ALONE, Stranded, Team
 from burnish.models.critic import Critic

@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from burnish.core.errors import BurnishError
-from burnish.kernels.collectives import join_ranks
+from burnish.kernels.device import join_ranks
 from burnish.kernels.shards import local
 
 T = TypeVar("T")

@@ -1,5 +1,6 @@
 """The one policy loss: -objective * keep * correction + regularisers, then one masked reduction."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -9,15 +10,66 @@ from torch import Tensor
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.records import Metrics
 from burnish.core.targets import Array, Scores, Targets
-from burnish.losses.aggregate import Aggregation, Divisors
-from burnish.losses.kl import kl_estimate
-from burnish.losses.masks import correction, trust_masks
 from burnish.losses.objectives import choose_objective
-from burnish.losses.protocol import Terms
-from burnish.losses.reduce import combine_masks, masked_reduce, scrub
-from burnish.losses.settings import CriticSettings, LossSettings
+from burnish.losses.reduce import (
+    Aggregation,
+    Divisors,
+    Terms,
+    combine_masks,
+    episode_mean,
+    episode_sum,
+    masked_reduce,
+    scrub,
+)
+from burnish.losses.settings import CorrectionSettings, CriticSettings, LossSettings
 from burnish.losses.tokens import Tokens, bounded_exp
-from burnish.losses.value import value_error
+
+
+def trust_masks(settings: LossSettings, logp: Tensor, sampler_logp: Tensor, advantage: Tensor) -> dict[str, Tensor]:
+    """The tokens that each mask keeps, for the masks that are on."""
+    kept = {}
+    if settings.kl_mask_threshold:
+        kept["kl"] = (logp - sampler_logp).square() / 2 <= settings.kl_mask_threshold
+    if settings.dppo_mask != "none":
+        p, q = logp.exp(), sampler_logp.exp()
+        distance = (p - q).abs()
+        if settings.dppo_mask == "kl":  # between two coins: this token, or any other
+            distance = q * (sampler_logp - logp) + (1 - q) * ((1 - q + 1e-8) / (1 - p + 1e-8)).log()
+        rose, fell = (p > q) & (distance > settings.dppo_mask_high), (p < q) & (distance > settings.dppo_mask_low)
+        kept["dppo"] = ~(rose | fell if settings.dppo_mask == "ipo" else torch.where(advantage > 0, rose, fell))
+    return kept
+
+
+def correction(settings: CorrectionSettings, gap: Tensor, episode: Tensor, eligible: Tensor) -> tuple[Tensor, Tensor]:
+    """Each token's weight, and whether it is kept. `gap` is the starting log-probability less the sampler's."""
+    pooled = {"sequence": episode_sum, "geometric": episode_mean}.get(settings.level)
+    statistic = bounded_exp(gap if pooled is None else pooled(gap, episode, eligible))
+    bounded = statistic.clamp(settings.low or 0, settings.high or math.inf)
+    if settings.mode == "truncate":
+        return bounded, torch.ones_like(eligible)
+    weight = bounded_exp(gap) if settings.level == "geometric" else statistic
+    return weight if settings.mode == "mask" else torch.ones_like(gap), bounded == statistic
+
+
+def kl_estimate(estimator: str, logp: Tensor, target_logp: Tensor) -> Tensor:
+    gap = target_logp - logp
+    if estimator == "k1":
+        return -gap
+    if estimator == "abs":
+        return gap.abs()
+    k2 = gap.square() / 2
+    if estimator == "k2":
+        return k2
+    k3 = bounded_exp(gap) - 1 - gap
+    return k3 if estimator == "k3" else k3.detach() + (k2 - k2.detach())
+
+
+def value_error(value: Tensor, start_value: Tensor, returns: Tensor, clip: float | None) -> Tensor:
+    """Half the squared error. With `clip`, moving further than that from the step's first value earns nothing."""
+    error = (value - returns).square()
+    if clip is not None:
+        error = torch.maximum(error, (value.clamp(start_value - clip, start_value + clip) - returns).square())
+    return error / 2
 
 
 class PolicyLoss:

@@ -1,9 +1,14 @@
 """The one masked reduction. What is masked reaches neither a value nor a gradient."""
 
-from typing import Literal
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal, Protocol
 
 import torch
 from torch import Tensor
+
+from burnish.core.records import Metrics
+from burnish.core.targets import Array, Scores, Targets
 
 Reduction = Literal["mean", "sum", "none"]
 
@@ -60,3 +65,72 @@ def _align(column: Tensor, like: Tensor) -> Tensor:
     ):
         raise ValueError(f"A mask or weight of shape {tuple(shape)} does not fit values of shape {tuple(like.shape)}")
     return column.reshape(*column.shape, *[1] * (like.ndim - column.ndim))
+
+
+@dataclass(frozen=True)
+class Divisors:
+    """Counted over a whole update before it is split, which is why no split changes the gradient."""
+
+    tokens: int
+    episodes: int
+    kept_tokens: int  # those that no mask drops, if the loss divides by them
+
+    @classmethod
+    def of(cls, targets: Targets[Tensor], kept: Tensor | None = None) -> "Divisors":
+        eligible = targets.eligible
+        kept = eligible if kept is None else kept
+        return cls(int(eligible.sum()), len(targets.episode[eligible].unique()), int(kept.sum()))
+
+
+def episode_sum(values: Tensor, episode: Tensor, mask: Tensor) -> Tensor:
+    """For each target, the masked sum over its episode."""
+    _, lengths = episode.unique_consecutive(return_counts=True)
+    parts = zip(values.split(lengths.tolist()), mask.split(lengths.tolist()), strict=True)
+    sums = [masked_reduce(part, part_mask, reduction="sum") for part, part_mask in parts]
+    return torch.stack(sums).repeat_interleave(lengths) if sums else values
+
+
+def episode_mean(values: Tensor, episode: Tensor, mask: Tensor) -> Tensor:
+    return episode_sum(values, episode, mask) / episode_sum(torch.ones_like(values), episode, mask).clamp(min=1)
+
+
+@dataclass(frozen=True)
+class Aggregation:
+    mode: str
+    length_constant: int | None = None
+
+    def __call__(
+        self, terms: Tensor, episode: Tensor, weight: Tensor, counted: Tensor, tokens: int, episodes: int
+    ) -> Tensor:
+        """`counted` marks the tokens that count; the whole update has `tokens` of them, in `episodes`."""
+        if self.mode == "none":
+            return masked_reduce(terms, counted, weights=weight, reduction="none")
+        if self.mode == "sequence_mean":
+            weight = weight / episode_sum(torch.ones_like(terms), episode, counted).clamp(min=1)
+        length = (self.length_constant or 1) if self.mode == "constant" else 1
+        divisor = tokens if self.mode == "token_mean" else episodes * length
+        return masked_reduce(terms, counted, weights=weight, divisor=divisor)
+
+
+@dataclass(frozen=True)
+class Terms:
+    loss: Tensor  # this micro-batch's share of the update's loss: a scalar, or [targets] that sum to it
+    statistics: dict[str, Tensor]  # each [targets]; the learner sums them over eligible tokens
+
+
+class Loss(Protocol):
+    sampled: bool  # whether its targets were drawn from the policy, and so have a drift
+    needs_preview: bool  # whether its divisors depend on the policy, and so need a pass without gradients
+    needs_start: bool  # whether it reads `start_logp`, once the policy has moved
+
+    def active(self, targets: Targets[Array]) -> Array:
+        """Which targets can add to the loss. An episode with none needs no pass, yet counts in the divisors."""
+
+    def divisors(self, targets: Targets[Tensor], preview: Tensor | None) -> Divisors:
+        """Of a whole update. `preview` is the policy's log-probabilities, if they were asked for."""
+
+    def __call__(self, scores: Scores[Tensor], targets: Targets[Tensor], divisors: Divisors) -> Terms:
+        """The terms of some whole episodes."""
+
+    def report(self, sums: Mapping[str, float], passed: int, skipped: Targets[Array]) -> Metrics:
+        """Metrics, from the statistics summed over the tokens that got a pass, and the eligible ones that did not."""

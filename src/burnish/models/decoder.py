@@ -12,12 +12,11 @@ from torch import Tensor
 from burnish.core.records import Call, shared_length
 from burnish.core.tree import build_tree
 from burnish.kernels import seam
-from burnish.kernels.attention import TreeLayout
+from burnish.kernels.attention import PAGE, Layout, TreeLayout
 from burnish.kernels.cache import Pool, PrefillLayout, Prompt
 from burnish.kernels.decode import AddressedSeating, DecodeLayout, Seat, Seating, decode_attention
 from burnish.kernels.device import device_of
 from burnish.kernels.extend import ExtendLayout, Extension, JoinedLayout
-from burnish.kernels.layout import PAGE, Layout
 from burnish.models.prefixes import Prefixes
 from burnish.models.vision import Rows, Sight
 

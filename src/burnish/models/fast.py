@@ -9,9 +9,8 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from burnish.core.tree import Tree
-from burnish.kernels.attention import TreeLayout
+from burnish.kernels.attention import PAGE, Layout, RoundedLayout, Rule, TreeLayout
 from burnish.kernels.device import device_of
-from burnish.kernels.layout import PAGE, Layout, RoundedLayout, Rule
 from burnish.kernels.linear import Linear
 from burnish.models.decoder import PagedDecoder
 from burnish.models.tuned import tune

@@ -21,8 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.core_model_loading import revert_weight_conversion
 
 from burnish.core.errors import BurnishError, first_line, need
-from burnish.kernels.device import device_of
-from burnish.kernels.machine import is_out_of_memory
+from burnish.kernels.device import device_of, is_out_of_memory
 from burnish.models.chat_template import check_template, end_of_turn, find_template
 from burnish.models.intercepting import diverting, intercepting, variable
 from burnish.models.settings import VisionSettings

@@ -18,9 +18,8 @@ from burnish.core.tree import Batch, build_tree
 from burnish.kernels.adapters import adapter_weights
 from burnish.kernels.device import device_of
 from burnish.kernels.embedding import look_up
-from burnish.kernels.head import Head, Question, Squash, chunked_head, sampler_logits
+from burnish.kernels.head import Compare, Head, Lesson, Question, Squash, chunked_head, compared, sampler_logits
 from burnish.kernels.shards import whole
-from burnish.kernels.two_heads import Compare, Lesson, compared
 from burnish.models.files import quiet_transformers
 from burnish.models.general import GeneralTier
 from burnish.models.parity import agree, choose_tier

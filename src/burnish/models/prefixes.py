@@ -9,9 +9,9 @@ from operator import attrgetter
 import numpy as np
 
 from burnish.core.records import Call, shared_length
+from burnish.kernels.attention import PAGE, pages_for
 from burnish.kernels.cache import Pool, Prompt, slots_of
 from burnish.kernels.extend import Extension
-from burnish.kernels.layout import PAGE, pages_for
 
 _IDS = attrgetter("ids")
 

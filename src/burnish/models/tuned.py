@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from burnish.kernels.attention import Layout, Rule
 from burnish.kernels.device import Device
 from burnish.kernels.embedding import Embedding
-from burnish.kernels.layout import Layout, Rule
 from burnish.kernels.linear import Linear, Mode, after_swiglu, side_by_side
 from burnish.kernels.pointwise import HeadNorms, rms_norm, split_heads
 from burnish.models.grouped_experts import GroupedExperts

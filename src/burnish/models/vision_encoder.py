@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from burnish.core.images import Picture
+from burnish.kernels.device import free_memory
 from burnish.kernels.linear import Linear
-from burnish.kernels.machine import free_memory
 from burnish.models.tier import body_of
 
 MEMORY_SHARE = 0.1  # of the host's free memory

@@ -20,8 +20,7 @@ from torch import Tensor
 
 from burnish.core.errors import BurnishError, first_line, first_of
 from burnish.core.protocols import Weights
-from burnish.kernels.collectives import broadcaster, nccl_stream
-from burnish.kernels.machine import synchronize
+from burnish.kernels.device import broadcaster, nccl_stream, synchronize
 from burnish.runtime.jobs import in_thread
 from burnish.runtime.threads import Compute
 from burnish.samplers.server import Lost, Server

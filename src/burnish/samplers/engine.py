@@ -12,9 +12,8 @@ from burnish.core.errors import BurnishError
 from burnish.core.images import keyed
 from burnish.core.protocols import Weights
 from burnish.core.records import Call, Request, Sampling
-from burnish.kernels.device import device_of
+from burnish.kernels.device import device_of, is_out_of_memory, release_cached_memory
 from burnish.kernels.draw import Drawn, draw
-from burnish.kernels.machine import is_out_of_memory, release_cached_memory
 from burnish.models.policy import Policy
 from burnish.models.tier import BurstDecoder
 from burnish.samplers.scheduler import Running, Scheduler

@@ -19,7 +19,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.protocols import Weights
 from burnish.core.records import Call, Request
 from burnish.core.seeds import derive_seed
-from burnish.kernels.machine import release_cached_memory
+from burnish.kernels.device import release_cached_memory
 from burnish.runtime.threads import Compute
 from burnish.samplers.broadcast import Broadcast
 from burnish.samplers.launch import Launcher

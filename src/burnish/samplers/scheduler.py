@@ -12,7 +12,7 @@ import numpy as np
 
 from burnish.core.records import Call, Request, Sampling
 from burnish.core.targets import Array
-from burnish.kernels.layout import PAGE, pages_for
+from burnish.kernels.attention import PAGE, pages_for
 
 # A reply that has waited comes back only if each reply then has room for this many more tokens. With none, it would
 # soon wait again, and in a simulation twice as many tokens were read again.

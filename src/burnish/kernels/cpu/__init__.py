@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from burnish.kernels import seam
 from burnish.kernels.cpu import native
 from burnish.kernels.cpu.catalogue import TUNED
-from burnish.kernels.cpu.compiler import Library
+from burnish.kernels.cpu.native import Library
 
 
 @contextlib.contextmanager

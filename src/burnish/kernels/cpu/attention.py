@@ -9,8 +9,8 @@ from torch import Tensor
 
 from burnish.core.tree import Tree
 from burnish.kernels import attention, decode, extend
+from burnish.kernels.attention import PAGE, Rule, pages_for
 from burnish.kernels.cpu import native
-from burnish.kernels.layout import PAGE, Rule, pages_for
 
 BLOCK_QUERIES = 48  # rows times the heads that share a key head
 MOST_SHARES = 8  # of a key head's backward pass; each takes memory for a gradient of its own

@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from burnish.kernels import linear
 from burnish.kernels.cpu import native
-from burnish.kernels.cpu.bf16 import Packed, multiply_packed, pack, pack_weights, project_packed
-from burnish.kernels.cpu.matmul import project
+from burnish.kernels.cpu.matmul import Packed, multiply_packed, pack, pack_weights, project, project_packed
 from burnish.kernels.cpu.pointwise import swiglu
 from burnish.kernels.head import Head
 from burnish.kernels.linear import Linear, rows_gradient, split_by_weight, weight_gradients, with_adapters

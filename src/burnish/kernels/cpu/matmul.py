@@ -1,16 +1,87 @@
 """Matrix products by the C kernels."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from burnish.kernels import matmul
 from burnish.kernels.cpu import native
-from burnish.kernels.cpu.bf16 import multiply_packed, pack, pack_weights, project_packed
 
+SIDE = 32  # of a packed block
 SPARE = 32  # panels are filled up to at most this many columns
 DEEPEST = 1536  # a longer sum is made in parts, whose panels stay in the cache
+
+
+class Packed(NamedTuple):
+    """A matrix [lines, depth] in bf16, as one side of a product reads it."""
+
+    blocks: Tensor
+    lines: int
+    depth: int
+
+
+def pack(matrix: Tensor, right: bool) -> Packed:
+    """`matrix` is [lines, depth], and may be the transpose of one that is stored the other way."""
+    if not _readable(matrix):
+        raise ValueError(f"A {matrix.dtype} matrix of shape {tuple(matrix.shape)} cannot be packed")
+    (lines, depth), across = matrix.shape, matrix.stride(1) != 1
+    stored = native.packed_rows(matrix.T) if across else matrix
+    blocks = _blocks(lines, depth)
+    native.call("pack_bf16", stored, _narrow(stored), stored.stride(0), lines, depth, across, right, blocks)
+    return Packed(blocks, lines, depth)
+
+
+def pack_weights(weights: Sequence[Tensor]) -> Packed:
+    """As one right side. Whole blocks lie end to end, so usually no joined copy is needed."""
+    if any(len(weight) % SIDE for weight in weights[:-1]):
+        return pack(torch.cat(list(weights)), right=True)
+    lines, depth, start = sum(map(len, weights)), weights[0].shape[1], 0
+    blocks = _blocks(lines, depth)
+    for weight in weights:
+        if weight.shape[1] != depth or not _readable(weight):
+            raise ValueError(f"A {weight.dtype} weight of shape {tuple(weight.shape)} cannot take {depth} inputs")
+        source = weight.contiguous(), _narrow(weight), depth
+        native.call("pack_bf16", *source, len(weight), depth, False, True, blocks[start:])
+        start += len(weight) * _whole(depth)
+    return Packed(blocks, lines, depth)
+
+
+def project_packed(rows: Tensor, weight: Packed) -> Tensor:
+    """rows [n, inputs] times a weight [outputs, inputs]: [n, outputs]."""
+    (count, depth), rows = rows.shape, native.packed_rows(rows)
+    if depth != weight.depth:
+        raise ValueError(f"A weight of shape {weight[1:]} cannot take {depth} inputs")
+    output, left = rows.new_empty(count, weight.lines), _blocks(count, depth)
+    native.call("project_bf16", rows, rows.stride(0), weight.blocks, count, depth, weight.lines, output, left)
+    return output
+
+
+def multiply_packed(left: Packed, right: Packed, total: Tensor, add: bool) -> Tensor:
+    """Write left @ right.T into `total`, or add it."""
+    if left.depth != right.depth or total.shape != (left.lines, right.lines) or total.stride(1) != 1:
+        raise ValueError(f"Matrices of {left[1:]} and {right[1:]} do not fit a product of {tuple(total.shape)}")
+    sizes = left.lines, left.depth, right.lines
+    native.call("multiply_bf16", left.blocks, right.blocks, *sizes, total, total.stride(0), add)
+    return total
+
+
+def _narrow(matrix: Tensor) -> bool:
+    return matrix.dtype == torch.bfloat16
+
+
+def _readable(matrix: Tensor) -> bool:
+    """A frozen weight may be in bf16 already."""
+    return native.serves(matrix) or (_narrow(matrix) and matrix.is_cpu)
+
+
+def _whole(size: int) -> int:
+    return size + -size % SIDE
+
+
+def _blocks(lines: int, depth: int) -> Tensor:
+    return torch.empty(_whole(lines) * _whole(depth), dtype=torch.bfloat16)
 
 
 def project(rows: Tensor, weights: Sequence[Tensor], dtype: torch.dtype = torch.float32) -> Tensor:

@@ -1,13 +1,96 @@
-"""Calling the C kernels."""
+"""Building the C kernels for this processor, once on a machine, and calling them."""
 
 import contextlib
+import ctypes
+import hashlib
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+import time
 from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from burnish.kernels.cpu.compiler import Library
+from burnish.runtime.system import cache_folder
+
+SOURCES = Path(__file__).with_name("c")
+FLAGS = ("-O2", "-march=native", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-Wno-psabi", "-shared", "-fPIC")
+_EXPORT = re.compile(r"^void (\w+)\(([^)]*)\)", re.MULTILINE)
+
+
+class BuildFailed(Exception):
+    """Its message says why the kernels cannot be had."""
+
+
+@dataclass(frozen=True)
+class Library:
+    functions: ctypes.CDLL
+    compile_seconds: float  # 0 if it came from the cache
+
+
+def build(*defines: str) -> Library:
+    """The library, from the cache if it is there. If the cache cannot be written, it is built for this process."""
+    sources = {path: path.read_text(encoding="utf-8") for path in sorted(SOURCES.glob("*.[ch]"))}
+    key = repr(
+        (list(sources.values()), FLAGS, defines, platform.platform(), sorted(torch.cpu.get_capabilities().items()))
+    )
+    cached = cache_folder() / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
+    try:
+        functions, seconds = _open(cached), 0.0
+    except OSError:
+        began = time.perf_counter()
+        functions = _compile([path for path in sources if path.suffix == ".c"], defines, cached)
+        seconds = time.perf_counter() - began
+    for name, parameters in _EXPORT.findall("".join(sources.values())):
+        function = getattr(functions, name)
+        function.argtypes, function.restype = [_ctype(parameter) for parameter in parameters.split(",")], None
+    return Library(functions, seconds)
+
+
+def _open(cached: Path) -> ctypes.CDLL:
+    """A library that was cut short would crash the loader, so it ends with its own checksum."""
+    contents = cached.read_bytes()
+    if hashlib.sha256(contents[:-32]).digest() != contents[-32:]:
+        raise OSError(f"{cached} is damaged")
+    return ctypes.CDLL(str(cached))
+
+
+def _compile(files: list[Path], defines: tuple[str, ...], cached: Path) -> ctypes.CDLL:
+    # gcc comes first because its OpenMP is torch's, so the two share one team of threads.
+    compiler = shlex.split(os.environ.get("CC", "")) or [shutil.which("gcc") or shutil.which("cc") or ""]
+    if not compiler[0]:
+        raise BuildFailed("there is no C compiler")
+    try:
+        cached.parent.mkdir(parents=True, exist_ok=True)
+        scratch, keep = tempfile.TemporaryDirectory(dir=cached.parent), True
+    except OSError:
+        scratch, keep = tempfile.TemporaryDirectory(), False
+    with scratch as folder:
+        built = Path(folder, cached.name)
+        command = [*compiler, *FLAGS, *(f"-D{define}" for define in defines), *map(str, files), "-lm", "-o", str(built)]
+        try:
+            result = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+            if result.returncode:
+                lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+                raise BuildFailed(f"{compiler[0]} failed: {next((x for x in lines if 'error' in x), lines[-1])}")
+            contents = built.read_bytes()
+            built.write_bytes(contents + hashlib.sha256(contents).digest())
+            return _open(built.replace(cached) if keep else built)
+        except OSError as error:
+            raise BuildFailed(f"{compiler[0]} could not build them: {error}") from None
+
+
+def _ctype(parameter: str) -> type:
+    return ctypes.c_void_p if "*" in parameter else ctypes.c_double if "double" in parameter else ctypes.c_long
+
 
 _library: Library | None = None  # like torch's number of threads, a setting of the whole process
 

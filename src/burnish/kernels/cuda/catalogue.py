@@ -7,14 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.kernels.attention import tree_attention
+from burnish.kernels.attention import Rule, tree_attention
 from burnish.kernels.cuda import flex, grouped, paged, pointwise, products, trials
 from burnish.kernels.cuda.checked import Checked, Form
 from burnish.kernels.decode import decode_attention
 from burnish.kernels.embedding import add_rows_
 from burnish.kernels.extend import extend_attention
 from burnish.kernels.grouped import grouped_gradient_, grouped_product
-from burnish.kernels.layout import Rule
 from burnish.kernels.linear import Linear, is_adapted, project_layers
 from burnish.kernels.matmul import logits_of, multiply
 from burnish.kernels.pointwise import rms_norm, softmax_gradient, softmax_sums, split_heads, swiglu

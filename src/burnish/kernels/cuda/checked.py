@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from burnish.core.errors import first_line
-from burnish.kernels.machine import is_out_of_memory
+from burnish.kernels.device import is_out_of_memory
 from burnish.kernels.seam import Kernel
 
 log = logging.getLogger("burnish")

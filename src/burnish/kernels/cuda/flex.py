@@ -10,9 +10,8 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from burnish.core.targets import Array
 from burnish.core.tree import Tree
 from burnish.kernels import attention
-from burnish.kernels.attention import TreeLayout
+from burnish.kernels.attention import Rule, TreeLayout
 from burnish.kernels.cuda.compiling import compiled
-from burnish.kernels.layout import Rule
 
 BLOCK = 128
 NARROWEST_HEAD = 16  # that its kernels take

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from burnish.kernels.cuda.checked import Disagreement, disagreement, report_fallback
-from burnish.kernels.machine import is_out_of_memory
+from burnish.kernels.device import is_out_of_memory
 
 
 class Graphs:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from burnish.kernels.attention import Rule
 from burnish.kernels.decode import DecodeLayout
 from burnish.kernels.extend import ExtendLayout
-from burnish.kernels.layout import Rule
 
 SMALLEST_BLOCK = 16  # that a tensor core multiplies
 MOST_PARTS = 16  # into which a row's keys are split

@@ -8,9 +8,9 @@ on nothing but its number of rows.
 import triton
 import triton.language as tl
 
-from burnish.kernels import layout
+from burnish.kernels import attention as attention_module
 
-PAGE = tl.constexpr(layout.PAGE)
+PAGE = tl.constexpr(attention_module.PAGE)
 NOTHING = tl.constexpr(-1e30)  # the peak of a query that has seen no key; with -inf, its fading would be NaN
 BY_ROW = ["lengths", "written", "prompt_tables", "reply_tables"]
 

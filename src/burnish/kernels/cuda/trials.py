@@ -12,12 +12,11 @@ from torch import Tensor, nn
 
 from burnish.core.tree import build_tree
 from burnish.kernels.adapters import adapt
-from burnish.kernels.attention import TreeLayout
+from burnish.kernels.attention import Rule, TreeLayout
 from burnish.kernels.cache import Pool, Prompt, places, slots_of
 from burnish.kernels.cuda.checked import Form
 from burnish.kernels.decode import DecodeLayout, Seat, Seating
 from burnish.kernels.extend import ExtendLayout, Extension
-from burnish.kernels.layout import Rule
 from burnish.kernels.linear import Linear, is_adapted
 from burnish.kernels.pointwise import HeadNorms
 

@@ -1,0 +1,138 @@
+"""The losses of SFT, of DPO and IPO, and of distillation.
+
+An episode is a pair. The tokens of its chosen side have an advantage of 1, and those of its rejected side -1.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from burnish.core.records import Metrics
+from burnish.core.targets import Array, Scores, Targets
+from burnish.losses.reduce import Divisors, Terms, masked_reduce
+from burnish.losses.settings import DistillSettings, DPOSettings
+
+
+class ImitationLoss:
+    """The mean over an update's tokens. A divergence from the teacher may take a share of each token's term."""
+
+    needs_preview = needs_start = sampled = False
+
+    def __init__(self, divergence_weight: float = 0.0) -> None:
+        self._share = divergence_weight
+
+    def active(self, targets: Targets[Array]) -> Array:
+        return targets.eligible
+
+    def divisors(self, targets: Targets[Tensor], preview: Tensor | None) -> Divisors:
+        return Divisors.of(targets)
+
+    def __call__(self, scores: Scores[Tensor], targets: Targets[Tensor], divisors: Divisors) -> Terms:
+        figures = self.by_token(scores)
+        loss = masked_reduce(figures.pop("loss"), targets.eligible, weights=targets.weight, divisor=divisors.tokens)
+        return Terms(loss, figures)
+
+    def by_token(self, scores: Scores[Any]) -> dict[str, Any]:
+        """The loss and the other figures, each [targets], of tensors or of arrays."""
+        if not self._share:
+            return {"loss": -scores.logp} | ({} if scores.entropy is None else {"entropy": scores.entropy})
+        assert scores.divergence is not None
+        loss = (1 - self._share) * -scores.logp + self._share * scores.divergence
+        return {"loss": loss, "cross_entropy": -scores.logp, "divergence": scores.divergence}
+
+    def report(self, sums: Mapping[str, float], passed: int, skipped: Targets[Array]) -> Metrics:
+        return {name: total / passed for name, total in sums.items()}
+
+
+class PreferenceLoss(ImitationLoss):
+    """The mean over an update's pairs."""
+
+    def __init__(self, settings: DPOSettings) -> None:
+        super().__init__()
+        self._settings = settings
+
+    def __call__(self, scores: Scores[Tensor], targets: Targets[Tensor], divisors: Divisors) -> Terms:
+        figures = self.by_pair(scores.logp, targets)
+        loss = figures.pop("loss")
+        _, pair, lengths = targets.episode.unique_consecutive(return_inverse=True, return_counts=True)
+        spread = {name: (each / lengths)[pair] for name, each in (figures | {"pairs": torch.ones_like(loss)}).items()}
+        return Terms(loss.sum() / divisors.episodes, spread)
+
+    def by_pair(self, logp: Tensor, targets: Targets[Tensor]) -> dict[str, Tensor]:
+        """The loss and the other figures, each [pairs]."""
+        assert targets.reference_logp is not None
+        beta, smoothing = self._settings.beta, self._settings.label_smoothing
+        _, lengths = targets.episode.unique_consecutive(return_counts=True)
+        sides = torch.stack([targets.advantage > 0, targets.advantage < 0], 1)
+        columns = torch.stack([logp - targets.reference_logp, logp, torch.ones_like(logp)])[:, :, None] * sides
+        gained, whole, tokens = torch.stack([part.sum(1) for part in columns.split(lengths.tolist(), 1)], 1)
+        margin = beta * (gained[:, 0] - gained[:, 1])
+        if self._settings.loss == "ipo":  # for each token, as in its authors' experiments
+            loss = (gained[:, 0] / tokens[:, 0] - gained[:, 1] / tokens[:, 1] - 1 / (2 * beta)).square()
+        else:
+            loss = -(1 - smoothing) * F.logsigmoid(margin) - smoothing * F.logsigmoid(-margin)
+        return {
+            "loss": loss,
+            "accuracy": (margin.detach().round(decimals=4).sign() + 1) / 2,  # a tie, but for rounding, is half right
+            "margin": margin,
+            "logp/chosen": whole[:, 0],
+            "logp/rejected": whole[:, 1],
+        }
+
+    def report(self, sums: Mapping[str, float], passed: int, skipped: Targets[Array]) -> Metrics:
+        pairs = round(sums.get("pairs", 0))
+        return {name: round(total / pairs, 6) for name, total in sums.items() if name != "pairs"}
+
+
+@dataclass(frozen=True)
+class Divergence:
+    settings: DistillSettings
+    ids: int  # that the tokenizer has; beyond them, each model has padding of its own
+
+    def __call__(self, student: Tensor, teacher: Tensor) -> Tensor:
+        """Logits [rows, at least ids] -> [rows]."""
+        settings = self.settings
+        q = (student[:, : self.ids] / settings.temperature).log_softmax(1)
+        p = (teacher[:, : self.ids] / (settings.temperature * settings.teacher_temperature)).log_softmax(1)
+        if settings.top_k is not None and settings.top_k < self.ids:
+            top = p.topk(settings.top_k).indices
+            p, q = _and_the_rest(p, top), _and_the_rest(q, top)
+        match settings.divergence:
+            case "forward_kl":
+                return _kl(p, q)
+            case "reverse_kl":
+                return _kl(q, p)
+            case "js":
+                middle = _mixed(p, q, 0.5)
+                return (_kl(p, middle) + _kl(q, middle)) / 2
+            case "skewed_forward_kl":
+                return _kl(p, _mixed(p, q, settings.skew))
+            case "skewed_reverse_kl":
+                return _kl(q, _mixed(q, p, settings.skew))
+            case "adaptive_kl":
+                return torch.lerp(_kl(p, q), _kl(q, p), _gap_in_the_tail(p, q.detach(), settings.tail_mass))
+
+
+def _kl(a: Tensor, b: Tensor) -> Tensor:
+    return (a.exp() * (a - b)).sum(1)
+
+
+def _mixed(a: Tensor, b: Tensor, share: float) -> Tensor:
+    return torch.logaddexp(a + math.log(share), b + math.log1p(-share))
+
+
+def _and_the_rest(logp: Tensor, top: Tensor) -> Tensor:
+    """Renormalising over the top alone would let the student put any mass on the others, at no cost."""
+    return torch.cat([logp.gather(1, top), logp.scatter(1, top, -math.inf).logsumexp(1, keepdim=True)], 1)
+
+
+def _gap_in_the_tail(p: Tensor, q: Tensor, mass: float) -> Tensor:
+    """The share of sum |p - q| that lies on the teacher's least likely tokens (Wu et al. 2024, arXiv:2404.02657)."""
+    rising, order = p.exp().sort(1)
+    gaps = (rising - q.exp().gather(1, order)).abs()
+    return (gaps * (rising.cumsum(1) < mass)).sum(1) / gaps.sum(1).clamp(min=torch.finfo(gaps.dtype).tiny)
