@@ -17,8 +17,8 @@ from burnish.build.sampling import open_files, open_shelf
 from burnish.chat.template import variables_of
 from burnish.config.layers import read_layer
 from burnish.config.validate import validate
-from burnish.models.chat_template import end_of_turn
 from burnish.models.files import ModelFiles
+from burnish.models.tokenizer import end_of_turn
 from burnish.store.weights import Stored
 from tests.ranks import config_of
 from tests.runs import command, outcome, train_until

@@ -14,8 +14,7 @@ from burnish.credit.rewards import RewardCredit
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.passes import Models
 from burnish.learner.split import micro_batches, mini_batches
-from burnish.models.critic import Critic
-from burnish.models.policy import Policy
+from burnish.models.policy import Critic, Policy
 from tests.methods import FROM_REWARDS, configure, learner_of
 from tests.numeric import engine, gradient, relative_error, requests, sample, stock_logp
 from tests.tiny import tiny_network

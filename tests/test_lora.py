@@ -20,7 +20,7 @@ from burnish.kernels import cpu
 from burnish.kernels.adapters import adapter_weights
 from burnish.kernels.linear import Linear, side_by_side
 from burnish.kernels.pointwise import swiglu
-from burnish.models import tuned
+from burnish.models import fast
 from burnish.models.files import ModelFiles
 from burnish.models.lora import Adapters, without_adapters
 from burnish.models.policy import Policy
@@ -119,7 +119,7 @@ def test_the_parity_check_sees_a_fused_layer_that_skips_its_adapter(model, tmp_p
     def skipping(input, layer):
         return torch.nn.functional.linear(swiglu(input), layer.weight)
 
-    monkeypatch.setattr(tuned, "after_swiglu", skipping)
+    monkeypatch.setattr(fast, "after_swiglu", skipping)
     assert not Policy(tiny_network()).tier_reason
     assert (
         "tuned layers failed" in load_policy(ModelFiles.open(model), config_of(model, tmp_path, lora=LORA)).tier_reason

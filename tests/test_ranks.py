@@ -28,7 +28,7 @@ from burnish.kernels import cpu
 from burnish.kernels.device import bytes_in_use
 from burnish.learner.split import deal
 from burnish.models.files import ModelFiles
-from burnish.models.sharding import Sharded
+from burnish.parallel.fsdp import Sharded
 from burnish.runtime.threads import Stop
 from burnish.store.checkpoints import Checkpoints
 from tests import test_chat_templates as templates

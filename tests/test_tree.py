@@ -10,7 +10,7 @@ from burnish.core.records import Call, Sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import build_tree, pack
 from burnish.kernels import pointwise
-from burnish.models import tuned
+from burnish.models import fast
 from burnish.models.policy import Policy
 from tests.numeric import episode, gradient, relative_error, stock_logp
 from tests.tiny import END, FAMILIES, FAST, tiny_network
@@ -87,7 +87,7 @@ def test_a_call_that_follows_another_keeps_its_context(contexts, replies):
 @pytest.mark.parametrize("family", ["llama", "mistral", "qwen2", "qwen3", "qwen3_moe"])
 def test_tuned_layers_are_used_and_leave_the_parameters_as_they_were(family):
     policy = Policy(tiny_network(family))
-    assert isinstance(policy.network.model.layers[0].self_attn, tuned.Attention), policy.tier_reason
+    assert isinstance(policy.network.model.layers[0].self_attn, fast.Attention), policy.tier_reason
     torch.testing.assert_close(policy.network.state_dict(), tiny_network(family).state_dict(), atol=0, rtol=0)
 
 
@@ -95,4 +95,4 @@ def test_a_tuned_layer_that_is_wrong_gives_way_to_the_stock_one(monkeypatch):
     monkeypatch.setattr(pointwise, "rotated", lambda x, cos, sin: x)
     policy = Policy(tiny_network())
     assert policy.tier.name == "fast" and "tuned layers failed" in policy.tier_reason
-    assert not isinstance(policy.network.model.layers[0].self_attn, tuned.Attention)
+    assert not isinstance(policy.network.model.layers[0].self_attn, fast.Attention)

@@ -15,8 +15,8 @@ from burnish.kernels.attention import PAGE
 from burnish.kernels.cache import Pool, slots_of
 from burnish.learner.passes import Budget, Models, Passes
 from burnish.learner.split import READ_AGAIN
+from burnish.models.decoder import Prefixes
 from burnish.models.policy import Policy
-from burnish.models.prefixes import Prefixes
 from burnish.samplers.embedded import EmbeddedSampler
 from tests.numeric import change_device, engine, requests, sample
 from tests.test_budgets import run_out_of_memory

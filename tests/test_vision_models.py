@@ -16,7 +16,7 @@ from burnish.core.records import Call, Episode, Request, Sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.learner.split import micro_batches
-from burnish.models import vision_encoder
+from burnish.models import vision
 from burnish.models.files import ModelFiles
 from burnish.models.general import GeneralTier
 from burnish.models.policy import Policy
@@ -123,9 +123,7 @@ def test_scores_and_gradients_equal_the_stock_models_however_the_batch_is_split(
     weights = torch.arange(len(targets.call)).cos()
     expected = torch.cat([stock_logp(family, stock, call) for call in calls])
     (expected @ weights).backward()
-    encoder = torch.cat(
-        [each.grad.flatten() for each in vision_encoder.encoder_parameters(stock) if each.grad is not None]
-    )
+    encoder = torch.cat([each.grad.flatten() for each in vision.encoder_parameters(stock) if each.grad is not None])
     whole = gradient(stock)
     assert policy.tier.name == TIERS[family] and "cache" not in policy.tier_reason
     assert encoder.norm() > 0.01 * whole.norm() and (expected[:3] - expected[5:8]).abs().max() > 0.01
@@ -214,7 +212,7 @@ def test_a_call_follows_another_only_as_far_as_their_pictures_agree():
 
 
 def test_a_frozen_encoder_sees_a_picture_once_for_sampler_learner_and_reference(folder_of, monkeypatch):
-    monkeypatch.setattr(vision_encoder, "_KEPT", type(vision_encoder._KEPT)())
+    monkeypatch.setattr(vision, "_KEPT", type(vision._KEPT)())
     policy, reference = load(folder_of("idefics3")), load(folder_of("idefics3"))
     counted, by_reference = count_encodings(policy, monkeypatch), count_encodings(reference, monkeypatch)
     for _ in range(2):
@@ -223,13 +221,13 @@ def test_a_frozen_encoder_sees_a_picture_once_for_sampler_learner_and_reference(
         reference(batch)
         policy.network.lm_head.weight.data *= 0.9
     assert (counted, by_reference) == ([False, False], [])
-    encoder = set(vision_encoder.encoder_parameters(policy.network))
+    encoder = set(vision.encoder_parameters(policy.network))
     assert all((each.grad is None) == (each in encoder) for each in policy.network.parameters())
 
 
 def test_features_are_dropped_when_the_encoder_changes_or_memory_is_short(folder_of, monkeypatch):
-    monkeypatch.setattr(vision_encoder, "_KEPT", type(vision_encoder._KEPT)())
-    monkeypatch.setattr(vision_encoder, "free_memory", lambda _: 2.5 * 16 * 32 * 4 / vision_encoder.MEMORY_SHARE)
+    monkeypatch.setattr(vision, "_KEPT", type(vision._KEPT)())
+    monkeypatch.setattr(vision, "free_memory", lambda _: 2.5 * 16 * 32 * 4 / vision.MEMORY_SHARE)
     policy, stock = load(folder_of("llava"), train_encoder=True), tiny_vision_network("llava")
     counted = count_encodings(policy, monkeypatch)
     policy(pack(targets_of(sample(engine(policy), ask(policy, ["a", A], members=3))))).logp.sum().backward()

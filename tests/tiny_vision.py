@@ -10,7 +10,7 @@ from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from burnish.core.images import Picture, Placed
-from burnish.models.vision_processor import without_video
+from burnish.models.vision import without_video
 from tests.tiny import END, EOT, VOCABULARY, tiny_tokenizer
 
 _TEXT = {

@@ -9,8 +9,8 @@ from burnish.core.records import Episode
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.kernels.adapters import adapter_weights
+from burnish.models.experts import GroupedExperts
 from burnish.models.files import ModelFiles
-from burnish.models.grouped_experts import GroupedExperts
 from burnish.models.lora import without_adapters
 from tests.adapters import by_peft, shake
 from tests.gpu.support import BF16, FP32, GPU, error_of, network_of, policy_of, saved_model

@@ -9,7 +9,7 @@ from burnish.core.tree import pack
 from burnish.kernels.shards import whole
 from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
-from burnish.models.sharding import Sharded
+from burnish.parallel.fsdp import Sharded
 from tests.gpu.support import BF16, STRICT, error_of, policy_of, saved_model
 from tests.gpu.test_models import TARGETS
 

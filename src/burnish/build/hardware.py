@@ -16,7 +16,7 @@ from burnish.models.files import ModelFiles
 from burnish.models.footprint import packed_bytes
 from burnish.models.frozen import copy_bytes, frozen_bytes
 from burnish.models.lora import Adapters
-from burnish.models.splitting import count_repeated
+from burnish.parallel.tensor import count_repeated
 from burnish.report.display import Display
 
 log = logging.getLogger("burnish")

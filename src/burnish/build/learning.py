@@ -33,20 +33,19 @@ from burnish.kernels.head import KEPT_LOGITS
 from burnish.kernels.shards import local
 from burnish.learner.learner import TreeLearner
 from burnish.learner.passes import Budget, Models
-from burnish.learner.team import ALONE, Ranks, Team, is_cut_off
 from burnish.loop.recorder import Subject
 from burnish.losses.policy import PolicyLoss
 from burnish.losses.reduce import Loss
 from burnish.losses.supervised import Divergence, ImitationLoss, PreferenceLoss
-from burnish.models.critic import Critic
 from burnish.models.experts import Routers
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import activation_bytes_per_token
 from burnish.models.lora import without_adapters
-from burnish.models.policy import Policy
-from burnish.models.sharding import Sharded
-from burnish.models.shrink import decoder_layers
+from burnish.models.policy import Critic, Policy
+from burnish.models.tier import decoder_layers
 from burnish.models.writing import write_trained
+from burnish.parallel.fsdp import Sharded
+from burnish.parallel.mesh import ALONE, Ranks, Team, is_cut_off
 from burnish.report.display import exact_episodes
 from burnish.report.findings import MOST_DRIFT, Watch
 from burnish.runtime.threads import Compute, Stop

@@ -26,8 +26,8 @@ from burnish.diffusion.memory import check_memory, needs
 from burnish.diffusion.model import VideoModel
 from burnish.diffusion.rewards import BUILT_IN
 from burnish.kernels.device import choose_device, device_of, has_native_bf16, refuse_named_gpu, wants_gpu
-from burnish.learner.team import ALONE, Team
 from burnish.models.settings import LoraSettings
+from burnish.parallel.mesh import ALONE, Team
 from burnish.runtime.jobs import cores
 from burnish.runtime.threads import Compute, Stop
 

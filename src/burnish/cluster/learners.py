@@ -22,7 +22,7 @@ from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics
 from burnish.core.targets import Array, Scores, Targets
 from burnish.learner.marks import note_on_calls
-from burnish.learner.team import is_cut_off
+from burnish.parallel.mesh import is_cut_off
 from burnish.runtime.jobs import in_thread, settle
 from burnish.runtime.threads import POLL_SECONDS, Stop
 from burnish.store.checkpoints import Shards

@@ -11,7 +11,7 @@ from burnish.core.protocols import State
 from burnish.core.targets import Array
 from burnish.kernels.device import release_cached_memory
 from burnish.kernels.shards import whole
-from burnish.learner.team import Stranded, is_cut_off
+from burnish.parallel.mesh import Stranded, is_cut_off
 from burnish.runtime.threads import Compute, Stop
 from burnish.store.tensors import read_tensors, write_tensors
 

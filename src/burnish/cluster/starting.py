@@ -10,7 +10,7 @@ from typing import Any
 from burnish.cluster.rank import Rank
 from burnish.cluster.remote import Remote, Spawn
 from burnish.cluster.settings import ClusterSettings
-from burnish.learner.team import Ranks, join
+from burnish.parallel.mesh import Ranks, join
 from burnish.runtime.threads import Compute, Stop
 
 Load = Callable[[Ranks, Compute, Stop, ExitStack], tuple[Any, Any]]

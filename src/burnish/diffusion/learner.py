@@ -28,7 +28,7 @@ from burnish.kernels.device import is_out_of_memory, seeded
 from burnish.kernels.shards import local
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.settings import OptimSettings
-from burnish.learner.team import ALONE, Stranded, Team
+from burnish.parallel.mesh import ALONE, Stranded, Team
 from burnish.runtime.threads import Compute, Stop
 
 

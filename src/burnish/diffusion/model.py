@@ -14,9 +14,9 @@ from burnish.core.seeds import derive_seed
 from burnish.diffusion.family import Condition
 from burnish.diffusion.files import PipelineFiles, diffusers, reading
 from burnish.diffusion.settings import BackpropSettings, VideoSettings
-from burnish.learner.team import Ranks, Team
 from burnish.models.settings import LoraSettings
-from burnish.models.sharding import offload_policy, shard
+from burnish.parallel.fsdp import offload_policy, shard
+from burnish.parallel.mesh import Ranks, Team
 
 KEPT_PROMPTS = 32
 

@@ -21,9 +21,9 @@ from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.passes import Budget, Models, Passes
 from burnish.learner.settings import OptimSettings
 from burnish.learner.split import mini_batches
-from burnish.learner.team import ALONE, Team
 from burnish.losses.reduce import Loss, masked_reduce
 from burnish.losses.settings import CriticSettings
+from burnish.parallel.mesh import ALONE, Team
 from burnish.runtime.threads import Compute, Stop
 
 Tally = tuple[float, dict[str, float], Array]  # a rank's loss, its statistics, and marks that are NaN elsewhere

@@ -12,7 +12,7 @@ from burnish.core.errors import BurnishError
 from burnish.kernels.adam import Slot, Update, adamw_
 from burnish.kernels.shards import local
 from burnish.learner.settings import OptimSettings
-from burnish.learner.team import ALONE, Team
+from burnish.parallel.mesh import ALONE, Team
 
 
 @dataclass(frozen=True)

@@ -18,10 +18,9 @@ from burnish.core.tree import Batch, Tree, build_tree, pack
 from burnish.kernels.device import is_out_of_memory
 from burnish.kernels.head import Compare
 from burnish.learner.split import Piece, deal, micro_batches
-from burnish.learner.team import ALONE, Stranded, Team
-from burnish.models.critic import Critic
 from burnish.models.experts import Routers
-from burnish.models.policy import Policy
+from burnish.models.policy import Critic, Policy
+from burnish.parallel.mesh import ALONE, Stranded, Team
 
 log = logging.getLogger("burnish")
 T = TypeVar("T")

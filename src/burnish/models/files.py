@@ -22,15 +22,27 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from burnish.core.errors import BurnishError, first_line, need
 from burnish.kernels.device import device_of, is_out_of_memory
-from burnish.models.chat_template import check_template, end_of_turn, find_template
-from burnish.models.intercepting import diverting, intercepting, variable
+from burnish.models.loading import (
+    ask_for_plain_weights,
+    distinct_rows,
+    diverting,
+    intercepting,
+    require_every_weight,
+    require_no_spare_tensor,
+    variable,
+)
 from burnish.models.settings import VisionSettings
 from burnish.models.source import Source
-from burnish.models.stop_rows import distinct_rows
-from burnish.models.tokenizer import TEKKEN, load_corrected, original_files, require_embeddings
-from burnish.models.vision_encoder import encoder_parameters, has_encoder
-from burnish.models.vision_processor import PictureProcessor, processor_files
-from burnish.models.whole import ask_for_plain_weights, require_every_weight, require_no_spare_tensor
+from burnish.models.tokenizer import (
+    TEKKEN,
+    check_template,
+    end_of_turn,
+    find_template,
+    load_corrected,
+    original_files,
+    require_embeddings,
+)
+from burnish.models.vision import PictureProcessor, encoder_parameters, has_encoder, processor_files
 
 ADAPTER_CONFIG = "adapter_config.json"
 

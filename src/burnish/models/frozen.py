@@ -14,10 +14,10 @@ from transformers.pytorch_utils import Conv1D
 from burnish.kernels.device import Device, device_of
 from burnish.kernels.embedding import Embedding
 from burnish.kernels.linear import Linear
+from burnish.models.experts import expert_stacks
+from burnish.models.fast import FAMILIES, adopt_products
 from burnish.models.files import ModelFiles
-from burnish.models.grouped_experts import expert_stacks
-from burnish.models.shrink import decoder_layers
-from burnish.models.tuned import FAMILIES, adopt_products
+from burnish.models.tier import decoder_layers
 
 _ROUTER = re.compile(r"\.(gate|shared_expert_gate)$|\.router\b")
 

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -20,11 +21,11 @@ from burnish.kernels.device import device_of
 from burnish.kernels.embedding import look_up
 from burnish.kernels.head import Compare, Head, Lesson, Question, Squash, chunked_head, compared, sampler_logits
 from burnish.kernels.shards import whole
+from burnish.models.fast import adopt_products
 from burnish.models.files import quiet_transformers
 from burnish.models.general import GeneralTier
 from burnish.models.parity import agree, choose_tier
-from burnish.models.shrink import decoder_layers
-from burnish.models.tuned import adopt_products
+from burnish.models.tier import decoder_layers
 
 T = TypeVar("T")
 
@@ -184,3 +185,23 @@ def _find_squash(network: Any) -> Squash:
         f"The output head of this {text.model_type} model is more than a projection with a scale and a soft cap, "
         "or its weights are not finite, so it cannot be trained exactly. Choose another model."
     )
+
+
+class ValueHead(nn.Module):
+    """Starts at 0. It averages a normalised state, so on any model Adam moves a value by about its rate at most."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.zeros(width)), nn.Parameter(torch.zeros(()))
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        return F.rms_norm(hidden, self.weight.shape, eps=1e-6) @ self.weight / len(self.weight) + self.bias
+
+
+class Critic:
+    def __init__(self, body: Policy, shared: bool) -> None:
+        self.body, self.shared = body, shared
+        projection = body.network.get_output_embeddings()
+        self.head = ValueHead(projection.in_features).to(body.device)
+        if not shared and projection.weight is not body.network.get_input_embeddings().weight:
+            projection.requires_grad_(False)

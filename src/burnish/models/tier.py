@@ -6,6 +6,7 @@ from typing import Any, Protocol, runtime_checkable
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from burnish.core.records import Call
 from burnish.core.tree import Tree
@@ -58,3 +59,10 @@ def body_of(network: Any) -> Any:
     """The model without its output head."""
     inner = (child for child in network.children() if isinstance(child, PreTrainedModel))
     return network.base_model if network.base_model is not network else next(inner, network)
+
+
+def decoder_layers(network: Any) -> list[GradientCheckpointingLayer]:
+    """The outermost ones: to checkpoint a layer within a layer would give a wrong gradient."""
+    layers = [module for module in network.get_decoder().modules() if isinstance(module, GradientCheckpointingLayer)]
+    inner = {module for layer in layers for child in layer.children() for module in child.modules()}
+    return [layer for layer in layers if layer not in inner]

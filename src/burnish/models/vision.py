@@ -1,20 +1,245 @@
 """What a model's body reads: ids and positions and, for a model that sees, pictures' features in place of some ids."""
 
+import hashlib
 import inspect
-from collections.abc import Sequence
+import json
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
+import transformers
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoProcessor, ProcessorMixin
 
-from burnish.core.errors import BurnishError
-from burnish.core.images import Picture, Placed
+from burnish.core.errors import BurnishError, first_line, need
+from burnish.core.images import Expansion, Picture, Placed
 from burnish.core.targets import Array
 from burnish.core.tree import Tree
+from burnish.kernels.device import free_memory
+from burnish.kernels.linear import Linear
+from burnish.models.source import Source
 from burnish.models.tier import body_of
-from burnish.models.vision_encoder import Encoder
+from burnish.models.tokenizer import load_corrected
+
+REMEMBERED = 4096  # pictures whose outlines are kept
+WHOLE_CONFIG, IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"
+VIDEO_CONFIG = "video_preprocessor_config.json"
+MEMORY_SHARE = 0.1  # of the host's free memory
+SAMPLED = 64  # numbers of each weight, by which a change is noticed
+
+
+@dataclass(frozen=True)
+class Outline:
+    """All that is known of a picture without its pixels."""
+
+    expansion: Expansion
+    grid: Tensor | None  # [1, 3], of its patches, where positions have three axes
+
+
+class PictureProcessor:
+    def __init__(self, source: Source, config: Any, options: Mapping[str, Any], fix_pattern: bool = True) -> None:
+        name = source.path
+        need("PIL", "vision", f"The vision-language model {name}")
+        self._name, self._stock = name, load_corrected(partial(_open, source, config, **options), fix_pattern)
+        self._video = _video_settings(source) if _takes_video(type(self._stock)) else None
+        self.tokenizer = self._stock.tokenizer
+        self.tokenizer.chat_template = self._stock.chat_template or self.tokenizer.chat_template
+        self.placeholder = str(getattr(self._stock, "image_token", None) or "")
+        self.feature_id: int = getattr(config, "image_token_id", -1)
+        if not self.placeholder or self.feature_id in (None, -1):
+            raise BurnishError(
+                f"{name} ({config.model_type}) does not put a picture's features in place of an image token, so it "
+                "cannot be trained with pictures. Choose another model, such as SmolVLM or Qwen3-VL."
+            )
+        self.reserved_ids = frozenset({self.feature_id, self.tokenizer.convert_tokens_to_ids(self.placeholder)})
+        self._special = self.reserved_ids | {i for i, t in self.tokenizer.added_tokens_decoder.items() if t.special}
+        known = set(self._stock.image_processor.valid_kwargs.__annotations__) - {"return_tensors", "device"}
+        own = {"image_seq_len", "image_seq_length"} & vars(self._stock).keys()  # the tokens of a tile
+        if unknown := options.keys() - known - own:
+            raise BurnishError(
+                f"vision.processor.{min(unknown)} is not an argument of the processor of {name}. "
+                f"It takes {', '.join(sorted(known | own))}."
+            )
+        # These are given at each call too, since a processor may have defaults of its own for them.
+        self._options = {name: value for name, value in options.items() if name not in own}
+        self.description = self._stock.to_json_string() + repr(self._options)
+        self._outlines: dict[str, Outline] = {}
+
+    def __deepcopy__(self, _: object) -> "PictureProcessor":
+        return self
+
+    def expand(self, picture: Picture) -> Expansion:
+        return self.outline(picture).expansion
+
+    def outline(self, picture: Picture) -> Outline:
+        if (outline := self._outlines.get(picture.digest)) is None:
+            inputs = self.inputs(self.placeholder, [picture])
+            ids = inputs["input_ids"][0].tolist()
+            special = [index for index, id_ in enumerate(ids) if id_ in self._special]
+            start, end = special[0], special[-1] + 1
+            text, before, after = (
+                self.tokenizer.decode(part, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+                for part in (ids, ids[:start], ids[end:])
+            )
+            outline = Outline(Expansion(text, before, tuple(ids[start:end]), after), inputs.get("image_grid_thw"))
+            if len(self._outlines) >= REMEMBERED:
+                self._outlines = {}  # replaced whole, because conversations and tensor work are on different threads
+            self._outlines[picture.digest] = outline
+        return outline
+
+    def inputs(self, text: str, pictures: Sequence[Picture]) -> dict[str, Any]:
+        """What the stock model takes for one sequence."""
+        try:
+            images = [picture.image() for picture in pictures]
+        except Exception as error:
+            raise BurnishError(f"A picture cannot be read: {first_line(error)}. Replace its file.") from error
+        try:
+            return dict(
+                self._stock(
+                    images=[images], text=[text], add_special_tokens=False, return_tensors="pt", **self._options
+                )
+            )
+        except Exception as error:
+            raise BurnishError(
+                f"The processor of {self._name} refuses a picture of {images[0].width} by {images[0].height} pixels: "
+                f"{first_line(error)}. Resize the picture, or change vision.processor."
+            ) from error
+
+    def save(self, folder: Path) -> None:
+        """With its tokenizer and template. The settings of a video processor that was left out are passed on."""
+        self._stock.chat_template = self.tokenizer.chat_template  # which chat.template may have replaced
+        self._stock.save_pretrained(folder)
+        if self._video:
+            (folder / VIDEO_CONFIG).write_text(json.dumps(self._video, indent=2))
+
+
+def processor_files(source: Source) -> dict[str, str]:
+    """The text of those that a model has."""
+    paths = {file: source.find(file) for file in (WHOLE_CONFIG, IMAGE_CONFIG, VIDEO_CONFIG)}
+    return {file: path.read_text(encoding="utf-8") for file, path in paths.items() if path}
+
+
+def _video_settings(source: Source) -> Any:
+    """From wherever transformers would take them."""
+    files = {file: json.loads(text) for file, text in processor_files(source).items()}
+    return files.get(WHOLE_CONFIG, {}).get("video_processor") or files.get(VIDEO_CONFIG) or files.get(IMAGE_CONFIG)
+
+
+def _takes_video(kind: type[ProcessorMixin]) -> bool:
+    return "video_processor" in inspect.signature(kind.__init__).parameters
+
+
+def _open(source: Source, config: Any, /, **options: Any) -> Any:
+    kind: Any = transformers.PROCESSOR_MAPPING.get(type(config), None)
+    if kind is None or not _takes_video(kind):
+        return source.load(AutoProcessor, **options)
+    return source.load(without_video(kind), video_processor=None, **options)
+
+
+def without_video(kind: Any) -> Any:
+    """A processor's class, less its video processor, which needs torchvision. It keeps its name, which is saved."""
+    parts = [part for part in kind.get_attributes() if part != "video_processor"]
+    return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts)})
+
+
+def has_encoder(config: Any) -> bool:
+    return "vision_config" in config.sub_configs
+
+
+def encoder_parameters(network: Any) -> list[nn.Parameter]:
+    """All but the language model's, so the projector's too."""
+    language = {*network.get_decoder().parameters(), *network.get_output_embeddings().parameters()}
+    return [parameter for parameter in network.parameters() if parameter not in language]
+
+
+class Kept:
+    """The features that one set of weights gave, least recently used first."""
+
+    def __init__(self) -> None:
+        self._features: dict[str, Tensor] = {}
+        self._room = MEMORY_SHARE * free_memory(torch.device("cpu"))
+
+    def get(self, digest: str) -> Tensor | None:
+        if digest in self._features:
+            self._features[digest] = self._features.pop(digest)
+        return self._features.get(digest)
+
+    def put(self, digest: str, features: Tensor) -> None:
+        self._features[digest] = features.cpu()
+        self._room -= features.nbytes
+        while self._room < 0:
+            self._room += self._features.pop(next(iter(self._features))).nbytes
+
+
+# By the encoder's weights, so that a reference model, or a sampler's own copy, encodes nothing that the policy has.
+_KEPT: WeakValueDictionary[str, Kept] = WeakValueDictionary()
+
+
+class Encoder:
+    def __init__(self, network: Any, processor: Any) -> None:
+        self._network, self._body, self._processor = network, body_of(network), processor
+        self._kept: Kept | None = None
+
+    def features(self, pictures: Iterable[Picture]) -> dict[Picture, Tensor]:
+        """Each is [tokens, levels, width]. The first level replaces an embedding; others are added after layers."""
+        parameters = encoder_parameters(self._network)
+        self._kept = kept = _KEPT.setdefault(self._identity(parameters), Kept())
+        learns = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in parameters)
+
+        def look(picture: Picture, _: Tensor) -> Tensor:
+            if learns and torch.is_grad_enabled():
+                return self._encode(picture)
+            if (features := kept.get(picture.digest)) is None:
+                with torch.no_grad():
+                    kept.put(picture.digest, features := self._encode(picture))
+            return features.to(self._network.device).detach()
+
+        # A reentrant checkpoint goes forward with no gradient, so from the cache, and encodes in the backward pass.
+        # An encoder's activations, which no token budget counts, are thus held for one picture at a time.
+        anchor = torch.empty(0, device=self._network.device, requires_grad=True)
+        return {
+            picture: checkpoint(look, picture, anchor, use_reentrant=True) if learns else look(picture, anchor)
+            for picture in dict.fromkeys(pictures)
+        }
+
+    @torch.no_grad()
+    def _identity(self, parameters: list[nn.Parameter]) -> str:
+        samples = torch.cat([each.flatten()[:: max(each.numel() // SAMPLED, 1)].float() for each in parameters])
+        dtypes = {layer.compute_dtype for layer in self._linear_layers()}
+        described = self._description, dtypes, samples.device.type
+        return hashlib.sha256(samples.cpu().numpy().tobytes() + repr(described).encode()).hexdigest()
+
+    @cached_property
+    def _description(self) -> str:
+        return self._processor.description + self._network.config.to_json_string()
+
+    def _linear_layers(self) -> list[Linear]:
+        return [module for module in self._body.modules() if isinstance(module, Linear)]
+
+    def _encode(self, picture: Picture) -> Tensor:
+        taken = inspect.signature(self._body.get_image_features).parameters
+        inputs = {
+            name: value.to(self._network.device) if isinstance(value, Tensor) else value
+            for name, value in self._processor.inputs(self._processor.placeholder, [picture]).items()
+            if name in taken and name not in ("input_ids", "attention_mask")
+        }
+        # Never from the copies that decoding uses, or the features would depend on who asked first.
+        modes = [(layer.mode, layer.mode.decoding) for layer in self._linear_layers()[:1]]
+        try:
+            for mode, _ in modes:
+                mode.decoding = False
+            output = self._body.get_image_features(**inputs, return_dict=True)
+        finally:
+            for mode, decoding in modes:
+                mode.decoding = decoding
+        levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
+        return torch.stack([torch.cat([part.reshape(-1, part.shape[-1]) for part in level]) for level in levels], 1)
 
 
 def processor_of(network: Any) -> Any:

@@ -10,9 +10,9 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, Cach
 from burnish.core.errors import BadTask, BurnishError, suggestion
 from burnish.core.records import Message, text_of
 from burnish.models.files import ModelFiles, reading_model
+from burnish.models.loading import require_no_spare_tensor
 from burnish.models.source import Source
 from burnish.models.tokenizer import load_corrected
-from burnish.models.whole import require_no_spare_tensor
 
 LEAST_ROOM = 16  # tokens that a prompt must leave for the reply, in a reward model's context
 

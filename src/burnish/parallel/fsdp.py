@@ -15,13 +15,13 @@ from burnish.kernels.adapters import adapted_layers
 from burnish.kernels.device import device_of
 from burnish.kernels.matmul import gradient_of
 from burnish.kernels.shards import local
+from burnish.models.fast import adopt_products
 from burnish.models.files import ModelFiles
 from burnish.models.frozen import freeze, narrow_weights
 from burnish.models.lora import Tuning
 from burnish.models.policy import Holder
-from burnish.models.shrink import decoder_layers
-from burnish.models.splitting import split_layers
-from burnish.models.tuned import adopt_products
+from burnish.models.tier import decoder_layers
+from burnish.parallel.tensor import split_layers
 
 T = TypeVar("T")
 IN_BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)

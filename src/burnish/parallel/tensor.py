@@ -10,7 +10,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 
 from burnish.core.errors import BurnishError
 from burnish.kernels.shards import Split
-from burnish.models.shrink import decoder_layers
+from burnish.models.tier import decoder_layers
 
 BY_OUTPUTS, BY_INPUTS, ON_EACH_HEAD = "colwise", "rowwise", "replicated_with_grad_allreduce"
 
