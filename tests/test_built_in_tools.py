@@ -18,7 +18,7 @@ from burnish.core.messages import joined
 from burnish.recipes import recipes, tool_use
 from burnish.runtime.threads import Compute
 from burnish.sandbox.local import Limits, find_box
-from burnish.tools import index, mcp, python, search
+from burnish.tools import mcp, python, retrieval, search
 from tests.scripted import Scripted, take
 from tests.servers import serving
 
@@ -107,8 +107,8 @@ def test_search_ranks_and_a_query_is_only_words(query, first):
 
 
 def test_an_index_is_built_once_off_the_loop_and_again_when_its_file_changes(tmp_path, monkeypatch):
-    reads, read_rows = [], index.read_rows
-    monkeypatch.setattr(index, "read_rows", lambda *all: reads.append(threading.get_ident()) or read_rows(*all))
+    reads, read_rows = [], retrieval.read_rows
+    monkeypatch.setattr(retrieval, "read_rows", lambda *all: reads.append(threading.get_ident()) or read_rows(*all))
     (tmp_path / "a.csv").write_text("Title;Text\nMill;It grinds wheat\nBlank;\n")
     (tmp_path / "b.jsonl").write_text(json.dumps({"text": "wheat wheat"}))
 

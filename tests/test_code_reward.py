@@ -16,7 +16,7 @@ import pytest
 import burnish
 from burnish import rewards
 from burnish.recipes.generated import functions
-from burnish.rewards.programs import program_in
+from burnish.rewards.code_reward import program_in
 from burnish.sandbox.local import Limits, find_box
 from tests.servers import serving
 

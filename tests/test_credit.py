@@ -7,7 +7,7 @@ import pytest
 
 from burnish import BurnishError
 from burnish.core.targets import Scores
-from burnish.credit.gae import gae
+from burnish.credit.estimators import gae
 from burnish.credit.rewards import RewardCredit
 from burnish.rollout.dynamic import fill_batch
 from tests.methods import call, configure, credit, group, scored

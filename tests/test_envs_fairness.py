@@ -9,7 +9,7 @@ import reasoning_gym
 from reasoning_gym.composite import DatasetSpec
 
 import burnish
-from burnish.envs.questions import Question, _could_run
+from burnish.envs.adapter import Question, _could_run
 from tests.scripted import Scripted, play, take
 
 

@@ -12,7 +12,7 @@ import burnish
 from burnish import rewards
 from burnish.config.flags import parse_flags
 from burnish.config.layers import merge
-from burnish.rewards.checks import CHECKS
+from burnish.rewards.ifeval_checks import CHECKS
 from tests.runs import command
 from tests.scripted import Scripted, ids, play
 

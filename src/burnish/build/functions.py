@@ -11,8 +11,7 @@ from burnish.core.errors import BurnishError, suggestion
 from burnish.core.records import Task
 from burnish.core.references import FORMS, BuiltIn, is_reference, resolve
 from burnish.envs import BUILT_IN as ENVIRONMENTS
-from burnish.envs.base import Environment
-from burnish.envs.one_turn import one_turn
+from burnish.envs.base import Environment, one_turn
 from burnish.rewards import BUILT_IN as REWARDS
 from burnish.rewards import trl
 from burnish.rewards.base import Reward

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from burnish.control.batch import Batch
 from burnish.core.protocols import Stateless
-from burnish.credit.gae import gae
+from burnish.credit.estimators import gae
 from burnish.losses.reduce import scrub
 
 

@@ -2,17 +2,84 @@
 
 import inspect
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.plain import as_list
 from burnish.core.records import Episode
 from burnish.core.targets import Array
-from burnish.credit.gae import discounted
-from burnish.credit.normalise import Moments, pooled, scaled
 from burnish.credit.settings import AdvantageSettings
+from burnish.losses.reduce import masked_reduce
+
+
+def gae(rewards: Array, values: Array, next_values: Array, continues: Array, gamma: float, lam: float) -> Array:
+    """Advantages, with time as the first axis.
+
+    `next_values` is the value after each step: 0 after a true end, and the critic's estimate after a mere cut.
+    `continues` says whether the next row belongs to the same episode. With values of 0 and lam = 1, the result is the
+    discounted return.
+    """
+    advantages = np.array(rewards + gamma * next_values - values, dtype=np.float64)
+    for time in range(len(advantages) - 2, -1, -1):
+        advantages[time] += np.where(continues[time], gamma * lam * advantages[time + 1], 0)
+    return advantages
+
+
+def discounted(rewards: Array, episode: Array, gamma: float, values: Array | None = None, lam: float = 1) -> Array:
+    """`gae` for whole episodes laid end to end. Only the rows given count, so a gap is skipped with no discount."""
+    values = np.zeros(len(rewards)) if values is None else values
+    continues = np.diff(episode, append=-1) == 0
+    return gae(rewards, values, np.where(continues, np.roll(values, -1), 0), continues, gamma, lam)
+
+
+@dataclass(frozen=True)
+class Moments:
+    count: int = 0
+    mean: float = 0.0
+    squares: float = 0.0  # the sum of squared deviations
+
+    @classmethod
+    def of(cls, values: Array, mask: Array) -> "Moments":
+        if not mask.any():
+            return cls()
+        first = float(values[mask][0])  # measured from one of them, equal values have exactly their own mean
+        offsets, valid = torch.from_numpy(values - first), torch.from_numpy(mask)
+        mean = masked_reduce(offsets, valid)
+        squares = masked_reduce((offsets - mean).square(), valid, reduction="sum")
+        return cls(int(mask.sum()), first + float(mean), float(squares))
+
+    def __add__(self, other: "Moments") -> "Moments":
+        count, gap = self.count + other.count, other.mean - self.mean
+        share = other.count / max(count, 1)
+        return Moments(count, self.mean + gap * share, self.squares + other.squares + gap * gap * self.count * share)
+
+    @property
+    def variance(self) -> float:
+        return self.squares / max(self.count - 1, 1)
+
+
+def pooled(values: Array, pool: Array) -> tuple[Array, Array]:
+    """For each value, the mean and the standard deviation of those with the same number in `pool`."""
+    mean, spread = np.zeros(len(values)), np.zeros(len(values))
+    order = np.argsort(pool, kind="stable")
+    for members in np.split(order, np.flatnonzero(np.diff(pool[order])) + 1):
+        moments = Moments.of(values[members], np.ones(len(members), dtype=bool))
+        mean[members], spread[members] = moments.mean, moments.variance**0.5
+    return mean, spread
+
+
+def scaled(centred: Array, spread: Array, eps: float, eps_mode: str) -> Array:
+    """Rewards with no spread say nothing, whatever they were centred on, so they give 0."""
+    return np.where(spread > 0, centred / (spread + eps if eps_mode == "add" else np.maximum(spread, eps)), 0)
+
+
+def whitened(values: Array, mask: Array) -> Array:
+    moments = Moments.of(values, mask)
+    return (values - moments.mean) / (moments.variance + 1e-8) ** 0.5 if moments.count > 1 else values
 
 
 def by_episode(settings: AdvantageSettings, rewards: Array, kl: Array, group: Array, running: Moments) -> Array:

@@ -11,9 +11,7 @@ from burnish.core.protocols import Score, State
 from burnish.core.records import Call, Episode, Group
 from burnish.core.references import resolve
 from burnish.core.targets import Array, Targets, sampled_targets
-from burnish.credit.estimators import by_episode, by_function, by_step
-from burnish.credit.gae import discounted
-from burnish.credit.normalise import Moments, whitened
+from burnish.credit.estimators import Moments, by_episode, by_function, by_step, discounted, whitened
 from burnish.credit.settings import BY_EPISODE, BY_STEP, BY_TOKEN, AdvantageSettings
 from burnish.losses.policy import kl_estimate
 from burnish.losses.settings import LossSettings

@@ -2,10 +2,10 @@
 
 from burnish.envs.adapter import Stepped
 from burnish.envs.base import Environment
-from burnish.envs.lake import FrozenLake
+from burnish.envs.frozen_lake_env import FrozenLake
 from burnish.envs.nemo_gym import NemoGym
-from burnish.envs.shopping import Shop
-from burnish.envs.warehouse import Sokoban
+from burnish.envs.shop_env import Shop
+from burnish.envs.sokoban_env import Sokoban
 
 frozen_lake, nemo_gym, shop, sokoban, stepped = FrozenLake(), NemoGym(), Shop(), Sokoban(), Stepped()
 

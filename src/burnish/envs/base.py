@@ -1,11 +1,13 @@
 """What the ready-made environments share."""
 
+from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar
 
 from burnish.chat.chat import Chat
 from burnish.core.errors import BurnishError
 from burnish.core.records import Task
 from burnish.core.references import BuiltIn
+from burnish.runtime.threads import call_user
 
 
 class Environment(BuiltIn):
@@ -26,3 +28,13 @@ class Environment(BuiltIn):
 
     async def play(self, chat: Chat, task: Task) -> Any:
         raise NotImplementedError
+
+
+def one_turn(reward: Callable[..., Any] | None) -> Callable[[Chat, Task], Awaitable[Any]]:
+    """Ask the task's prompt and score the reply. With no reward function, scoring is left to a group reward."""
+
+    async def play(chat: Chat, task: Task) -> Any:
+        reply = await chat.ask(task["prompt"], tools=getattr(task, "tools", None) or None)
+        return {} if reward is None else await call_user(reward, reply, task)
+
+    return play

@@ -3,10 +3,10 @@
 from burnish.rewards.base import Reward
 from burnish.rewards.boxes import IoU
 from burnish.rewards.choices import Choice
-from burnish.rewards.instructions import IFEval
+from burnish.rewards.code_reward import Code
+from burnish.rewards.ifeval_reward import IFEval
 from burnish.rewards.judges import Judge, RewardModel
-from burnish.rewards.maths import Math
-from burnish.rewards.programs import Code
+from burnish.rewards.math_reward import Math
 from burnish.rewards.text import Exact, Format, Length, Repetition
 from burnish.rewards.trl_adapter import TRL
 

@@ -4,9 +4,8 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from burnish.rewards.formulas import SCALE, SYMBOL, has_prose, split, tidy, unwrapped
 from burnish.rewards.marks import DENIED, RETRACTION, SAID, boxed, hedges, joins, last_run, tags, tail, words
-from burnish.rewards.numbers import NUMBER
+from burnish.rewards.notation import NUMBER, SCALE, SYMBOL, has_prose, split, tidy, unwrapped
 
 _MOST = 200  # values of a list that are read on each side
 _WORDS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"

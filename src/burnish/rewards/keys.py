@@ -17,9 +17,18 @@ from burnish.core.records import Task
 from burnish.data.names import ANSWERS, as_data, column
 from burnish.rewards.base import answer_of, notes_of, question_of
 from burnish.rewards.final_answer import final_answer, spelt
-from burnish.rewards.formulas import has_prose, split, tidy, unwrapped, variables_of, without_unit
 from burnish.rewards.marks import SAID, boxed, closing, tags
-from burnish.rewards.numbers import Number, as_text, read_number
+from burnish.rewards.notation import (
+    Number,
+    as_text,
+    has_prose,
+    read_number,
+    split,
+    tidy,
+    unwrapped,
+    variables_of,
+    without_unit,
+)
 
 OPTION = re.compile(r"(?:\\text\{ ?)?(?:\(|(?=.[)}]?$))(?P<letter>[A-J])\)?(?: ?\})? ?(?P<rest>.*)")
 _NOTE = "math.convention"

@@ -19,7 +19,7 @@ from typing import Any
 import sympy
 from math_verify import LatexExtractionConfig, LatexNormalizationConfig, parse, verify
 
-from burnish.rewards.numbers import Number, read_number
+from burnish.rewards.notation import Number, read_number
 
 MOST_BYTES = 4 * 2**30
 DIGITS = 60

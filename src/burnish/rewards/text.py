@@ -13,7 +13,7 @@ from burnish.core.records import Task
 from burnish.data.names import column
 from burnish.rewards.base import Reward, answer_of
 from burnish.rewards.marks import LONGEST, hedges, marked
-from burnish.rewards.numbers import as_text
+from burnish.rewards.notation import as_text
 
 
 def normalised(text: str) -> str:

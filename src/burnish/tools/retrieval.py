@@ -1,19 +1,96 @@
 """Search: in a local index, or by a retriever over HTTP."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import glob
+import sqlite3
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
+import regex
 from pydantic import Field, PrivateAttr
 
 from burnish.chat.tools import Tool, Toolbox, ToolError, as_tool
 from burnish.core.errors import BurnishError
-from burnish.core.references import TaskSource
+from burnish.core.references import TaskSource, is_reference, resolve
+from burnish.data.names import column
+from burnish.data.sources import TRAINING, read_rows
 from burnish.runtime.http import Service
 from burnish.runtime.jobs import Workers
-from burnish.tools.index import Index, document_text, index_of
 
+TEXTS = ("contents", "text", "content", "body", "passage", "document")
+MOST_WORDS = 64  # of a query, whose cost grows with them
+_WORD = regex.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # Chinese and Japanese have no spaces
 _worker = Workers(1)  # so an index is built once, and never read by two threads
+
+
+class Index:
+    """For one thread at a time. What does not fit in SQLite's cache goes to a temporary file."""
+
+    def __init__(self, documents: Iterable[str]) -> None:
+        self._db = sqlite3.connect("", check_same_thread=False)
+        try:
+            self._db.execute("CREATE VIRTUAL TABLE corpus USING fts5(words, shown UNINDEXED, tokenize=porter)")
+            rows = ((" ".join(_WORD.findall(text)), text.encode(errors="replace")) for text in documents)
+            with self._db:
+                count = self._db.executemany("INSERT INTO corpus VALUES (?, ?)", rows).rowcount
+        except sqlite3.Error as error:
+            raise BurnishError(f"search: SQLite cannot build the index ({error}). Use a retriever, by url.") from None
+        if count < 1:
+            raise BurnishError("search.path has no documents. Give it some.")
+
+    def search(self, query: str, count: int) -> list[str]:
+        """Each word is quoted, so none is FTS5's syntax. Ties go to the earlier document."""
+        words = list(dict.fromkeys(_WORD.findall(query.lower())))[:MOST_WORDS]
+        if not words:
+            return []
+        found = self._db.execute(
+            "SELECT shown FROM corpus WHERE corpus MATCH ? ORDER BY bm25(corpus), rowid LIMIT ?",
+            (" OR ".join(f'"{word}"' for word in words), count),
+        )
+        return [shown.decode() for (shown,) in found]
+
+
+def index_of(source: Any) -> Index:
+    """The last few are kept, so a toolbox that is made for each episode does not build its own."""
+    if callable(source) or (isinstance(source, str) and is_reference(source)):
+        source = list(resolve("search.path", source)())
+    if not isinstance(source, str | tuple):
+        return _of_documents(tuple(_read_documents(source)))
+    names = (source,) if isinstance(source, str) else source
+    paths = [Path(match) for name in names for match in (name, name.rpartition("@")[0], *glob.glob(name)) if match]  # noqa: PTH207
+    files = sorted(file.resolve() for path in paths for file in (path, *path.rglob("*")) if file.is_file())
+    return _of_files(source, tuple((file, file.stat().st_mtime_ns, file.stat().st_size) for file in files))
+
+
+def document_text(row: Any) -> str | None:
+    """On one line, after its title. In `contents`, the title is the first line."""
+    if not isinstance(row, Mapping):
+        return " ".join(row.split()) if isinstance(row, str) else None
+    title, text = column(row, "title"), column(row, *TEXTS)
+    if text is None:
+        return None
+    if title is None and column(row, "contents") is not None and "\n" in str(text).strip():
+        title, text = str(text).strip().split("\n", 1)
+    return " ".join((str(text) if title is None else f"{title}: {text}").split())
+
+
+_of_documents = functools.lru_cache(maxsize=4)(Index)
+
+
+@functools.lru_cache(maxsize=4)
+def _of_files(source: str | tuple[str, ...], _versions: object) -> Index:
+    return Index(_read_documents(source))
+
+
+def _read_documents(source: Any) -> Iterator[str]:
+    for place, row in read_rows(source, "search.path", (*TRAINING, "corpus"), ("title", *TEXTS)):
+        if text := document_text(row):
+            yield text
+        elif text is None and not (isinstance(row, Mapping) and any(name in row for name in TEXTS)):
+            has = f"its fields: {', '.join(map(str, row)):.150}" if isinstance(row, Mapping) else f"it is {row!r:.60}"
+            raise BurnishError(f'{place}: this document has no text ({has}). Give it a "text", and perhaps a "title".')
 
 
 class Search(Toolbox, Service):

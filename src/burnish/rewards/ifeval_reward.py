@@ -11,8 +11,7 @@ from burnish.core.plain import as_json
 from burnish.core.records import Task
 from burnish.data.names import ANSWERS, as_data, column
 from burnish.rewards.base import Reward, question_of
-from burnish.rewards.checks import CHECKS
-from burnish.rewards.ifeval_checks import BY_ID
+from burnish.rewards.ifeval_checks import BY_ID, CHECKS
 
 _CHECKS = CHECKS | BY_ID
 _ARGUMENTS = {

@@ -17,7 +17,6 @@ from burnish.core.errors import BadTask, BurnishError
 from burnish.core.records import Task
 from burnish.rewards.base import Reward, answer_of, question_of
 from burnish.rewards.final_answer import final_answer
-from burnish.rewards.formulas import has_prose, split, squeezed, tidy, unwrapped, variables_of, without_unit
 from burnish.rewards.keys import (
     OPTION,
     Key,
@@ -28,7 +27,17 @@ from burnish.rewards.keys import (
     with_decimal_points,
 )
 from burnish.rewards.marks import boxed, tail
-from burnish.rewards.numbers import SCALES, read_number
+from burnish.rewards.notation import (
+    SCALES,
+    has_prose,
+    read_number,
+    split,
+    squeezed,
+    tidy,
+    unwrapped,
+    variables_of,
+    without_unit,
+)
 from burnish.rewards.text import says
 from burnish.runtime import system
 from burnish.runtime.jobs import Workers, cores
