@@ -29,10 +29,10 @@ from burnish.core.targets import Array, Targets
 from burnish.core.tree import pack, tree_sizes
 from burnish.credit.rewards import RewardCredit
 from burnish.kernels.device import keeping_freed_memory
-from burnish.learner.marks import LOGP, note_on_calls, unmarked
-from burnish.learner.split import micro_batches
-from burnish.rollout.player import Player
-from burnish.rollout.summary import summarise_step
+from burnish.learner.learner import LOGP, note_on_calls, unmarked
+from burnish.learner.microbatch import micro_batches
+from burnish.rollout.evaluation import summarise_step
+from burnish.rollout.runner import Player
 from burnish.runtime.threads import Compute
 from burnish.store.episodes import encode_groups
 from burnish.store.folder import RunFolder

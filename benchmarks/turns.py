@@ -20,7 +20,7 @@ from burnish.config.validate import validate
 from burnish.core.records import Call, Episode, Request, Sampling
 from burnish.core.targets import sampled_targets
 from burnish.kernels.device import device_of
-from burnish.learner.passes import Models
+from burnish.learner.microbatch import Models
 from burnish.models.files import ModelFiles
 from burnish.report.display import Display
 from burnish.runtime.threads import Compute, Stop

@@ -9,7 +9,7 @@ from burnish.config.validate import validate
 from burnish.core.records import Call, Episode, Group, Sampling
 from burnish.credit.rewards import RewardCredit
 from burnish.learner.learner import TreeLearner
-from burnish.learner.passes import Budget
+from burnish.learner.microbatch import Budget
 from burnish.runtime.threads import Compute, Stop
 
 FROM_REWARDS = [name for name in METHODS if name not in (*SUPERVISED, "on_policy_distill")]

@@ -12,7 +12,7 @@ from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
 from burnish.core.records import Call
 from burnish.gateway.server import Gateway
-from burnish.rollout.player import Player
+from burnish.rollout.runner import Player
 from burnish.runtime.threads import Compute
 from tests.tiny import END, EOT, TEMPLATE, tiny_tokenizer
 

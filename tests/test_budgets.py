@@ -12,7 +12,7 @@ from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.kernels import device
 from burnish.kernels.device import keeping_freed_memory, measuring
-from burnish.learner.split import micro_batches
+from burnish.learner.microbatch import micro_batches
 from burnish.losses.policy import PolicyLoss
 from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy

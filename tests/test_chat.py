@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import burnish
-from burnish.rollout.summary import summarise_step
+from burnish.rollout.evaluation import summarise_step
 from tests.scripted import TOKENIZER, Scripted, ids, in_turn, play, take
 from tests.tiny import BOS, END, EOT, save_tiny_model, tiny_network
 

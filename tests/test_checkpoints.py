@@ -9,7 +9,7 @@ import torch
 
 import burnish
 from burnish.core.errors import BurnishError
-from burnish.loop import saver
+from burnish.loop import recorder
 from burnish.store import tensors
 from burnish.store.checkpoints import Checkpoints
 from tests.runs import command, files, outcome, saved_steps, small_run, train_until
@@ -137,7 +137,7 @@ def test_tensors_of_any_layout_come_back_as_they_were(tmp_path, monkeypatch):
 
 def test_minutes_count_from_the_last_save(model, out, monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(saver, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(recorder, "time", SimpleNamespace(monotonic=lambda: clock.now))
     checkpoint = {"every": 0, "minutes": 1, "keep": 9, "best": False}
     burnish.train(
         **small_run(model, steps=6, checkpoint=checkpoint),

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from burnish.cluster.private import import_ray
+from burnish.cluster.ray import import_ray
 
 import_ray(private=True)  # TorchRL would import it with settings under which no private instance may start
 # ruff: noqa: E402
@@ -16,7 +16,7 @@ from torchrl.modules import IndependentNormal, ProbabilisticActor, ValueOperator
 
 from burnish import control
 from burnish.control import Batch
-from burnish.control.distributions import Gaussian
+from burnish.control.networks import Gaussian
 
 STEPS = 12
 pytestmark = [pytest.mark.parametrize("reduction", ["mean", "sum", "none"]), pytest.mark.filterwarnings("ignore")]

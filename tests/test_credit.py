@@ -9,7 +9,7 @@ from burnish import BurnishError
 from burnish.core.targets import Scores
 from burnish.credit.estimators import gae
 from burnish.credit.rewards import RewardCredit
-from burnish.rollout.dynamic import fill_batch
+from burnish.rollout.source import fill_batch
 from tests.methods import call, configure, credit, group, scored
 
 RAW = {"mean": "none", "scale": "none"}

@@ -9,7 +9,7 @@ import torch
 
 import burnish
 from burnish.core.targets import sampled_targets
-from burnish.learner.passes import Models
+from burnish.learner.microbatch import Models
 from burnish.losses.supervised import Divergence
 from burnish.models.fast import FastTier
 from burnish.models.policy import Policy

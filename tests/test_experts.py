@@ -11,7 +11,7 @@ from burnish import BurnishError
 from burnish.core.records import Call, Episode, Group, Sampling
 from burnish.core.targets import sampled_targets
 from burnish.credit.rewards import RewardCredit
-from burnish.learner.passes import Models
+from burnish.learner.microbatch import Models
 from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
 from tests.methods import configure, learner_of

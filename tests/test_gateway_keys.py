@@ -25,7 +25,7 @@ from burnish.cli.main import main
 from burnish.core.errors import BurnishError
 from burnish.core.records import Call
 from burnish.core.settings import RolloutSettings
-from burnish.gateway import tenant
+from burnish.gateway import keys
 from tests.runs import PATIENCE
 from tests.scripted import TOKENIZER, Scripted, play
 from tests.test_gateway import BODIES, CHAT, HI, MESSAGES, PATHS, RESPONSES, door, guest, post, receive, send
@@ -142,7 +142,7 @@ def test_the_sdk_retries_a_timeout_without_a_second_sample(running):
 def test_what_is_kept_for_a_key_is_bounded(running, monkeypatch):
     for bound, value in (("MOST_KEPT", 2), ("MOST_KEPT_BYTES", 2500)):
         with monkeypatch.context() as patch:
-            patch.setattr(tenant, bound, value)
+            patch.setattr(keys, bound, value)
             speaker = guest(running)
             speaker.reply = {"content": "x" * 1000}
             ids = [post(speaker.access, RESPONSES, {"input": text}).body["id"] for text in "abc"]

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import burnish
-from burnish.rollout.summary import summarise_step
+from burnish.rollout.evaluation import summarise_step
 from tests.scripted import TOKENIZER, Scripted, ids, in_turn, play, take
 from tests.stock_templates import stock
 from tests.test_chat import FORGETFUL, assistant, two_turns, user

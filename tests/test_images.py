@@ -26,7 +26,7 @@ from burnish.gateway.server import Gateway
 from burnish.models.files import ModelFiles
 from burnish.models.settings import VisionSettings
 from burnish.recipes import shapes
-from burnish.rollout.player import Player
+from burnish.rollout.runner import Player
 from tests import scripted
 from tests.runs import small_run
 from tests.scripted import Scripted

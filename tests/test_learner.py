@@ -11,9 +11,8 @@ from burnish import BurnishError, OptimSettings
 from burnish.core.records import Episode, Group
 from burnish.core.tree import pack
 from burnish.credit.rewards import RewardCredit
+from burnish.learner.microbatch import Models, micro_batches, mini_batches
 from burnish.learner.optimiser import Optimiser, Part
-from burnish.learner.passes import Models
-from burnish.learner.split import micro_batches, mini_batches
 from burnish.models.policy import Critic, Policy
 from tests.methods import FROM_REWARDS, configure, learner_of
 from tests.numeric import engine, gradient, relative_error, requests, sample, stock_logp

@@ -18,7 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 
 import burnish
 from burnish.build.sampling import write_model
-from burnish.cluster import private
+from burnish.cluster import ray
 from burnish.kernels import fp8
 from burnish.models.files import ModelFiles
 from burnish.models.source import Source
@@ -276,6 +276,6 @@ def test_windows_is_sent_to_wsl(monkeypatch):
 
 def test_a_private_ray_on_macos_uses_its_loopback_interface(monkeypatch):
     monkeypatch.setattr(sys, "platform", "darwin")
-    spec = importlib.util.spec_from_file_location("again", private.__file__)
+    spec = importlib.util.spec_from_file_location("again", ray.__file__)
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     assert module.LOOPBACK["GLOO_SOCKET_IFNAME"] == "lo0"

@@ -10,7 +10,7 @@ from burnish.kernels import cpu
 from burnish.kernels.attention import PAGE
 from burnish.models.decoder import graph_size
 from burnish.models.policy import Policy
-from burnish.rollout.summary import summarise_step
+from burnish.rollout.evaluation import summarise_step
 from burnish.samplers import engine as engine_module
 from burnish.samplers.settings import SamplerSettings
 from tests.numeric import change_device, engine, requests, sample

@@ -26,7 +26,7 @@ from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.kernels import cpu
 from burnish.kernels.device import bytes_in_use
-from burnish.learner.split import deal
+from burnish.learner.microbatch import deal
 from burnish.models.files import ModelFiles
 from burnish.parallel.fsdp import Sharded
 from burnish.runtime.threads import Stop

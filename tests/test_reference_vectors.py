@@ -14,7 +14,7 @@ import torch
 
 from burnish.core.targets import Scores, Targets
 from burnish.losses.reduce import masked_reduce
-from burnish.rollout.dynamic import fill_batch
+from burnish.rollout.source import fill_batch
 from tests.methods import call, configure, credit, evaluate_loss, group, loss_of, scored
 
 VECTORS = json.loads(Path(os.environ.get("BURNISH_VECTORS") or Path(__file__).parent / "data/vectors.json").read_text())

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import burnish
-from burnish.rollout.summary import summarise_step
+from burnish.rollout.evaluation import summarise_step
 from tests.scripted import Scripted, in_turn, play, take
 
 PAIR = {"group_size": 2}

@@ -8,7 +8,7 @@ import openai
 import pytest
 
 import burnish
-from burnish.rollout.summary import summarise_step
+from burnish.rollout.evaluation import summarise_step
 from burnish.runtime.threads import call_user
 from tests.conftest import letters
 from tests.scripted import Scripted, play, take

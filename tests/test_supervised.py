@@ -16,9 +16,9 @@ from burnish import BurnishError
 from burnish.core.records import Episode, Group
 from burnish.credit.imitation import ImitationCredit, PreferenceCredit
 from burnish.data import tasks as task_sets
-from burnish.learner.passes import Models
+from burnish.learner.microbatch import Models
 from burnish.models.policy import Policy
-from burnish.rollout.validation import _means
+from burnish.rollout.dataset import _means
 from tests import ranks, tiny_vision
 from tests.methods import configure, learner_of
 from tests.runs import command, outcome, train_until

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import burnish
-from burnish.rollout.summary import summarise_step
+from burnish.rollout.evaluation import summarise_step
 from tests.runs import command
 from tests.scripted import Scripted, ids, in_turn, play, take
 from tests.stock_templates import stock

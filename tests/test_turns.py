@@ -13,8 +13,7 @@ from burnish.core.tree import build_tree, input_ids
 from burnish.kernels import decode, extend
 from burnish.kernels.attention import PAGE
 from burnish.kernels.cache import Pool, slots_of
-from burnish.learner.passes import Budget, Models, Passes
-from burnish.learner.split import READ_AGAIN
+from burnish.learner.microbatch import READ_AGAIN, Budget, Models, Passes
 from burnish.models.decoder import Prefixes
 from burnish.models.policy import Policy
 from burnish.samplers.embedded import EmbeddedSampler

@@ -19,10 +19,9 @@ from burnish.store.episodes import VOCABULARY, Vocabulary, write_vocabulary
 from burnish.store.steps import StepReader
 from burnish.viewer import report
 from burnish.viewer.episodes import episode, rows
-from burnish.viewer.overview import names_of, overview
+from burnish.viewer.overview import judge, names_of, overview
 from burnish.viewer.reading import Confined
 from burnish.viewer.server import listen
-from burnish.viewer.verdict import judge
 from tests.runs import PATIENCE, command, files, small_run
 from tests.tiny import save_tiny_model, tiny_tokenizer
 from tests.viewed import BYTES, serving, written

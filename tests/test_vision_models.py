@@ -15,7 +15,7 @@ from burnish.core.images import Picture, Placed
 from burnish.core.records import Call, Episode, Request, Sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
-from burnish.learner.split import micro_batches
+from burnish.learner.microbatch import micro_batches
 from burnish.models import vision
 from burnish.models.files import ModelFiles
 from burnish.models.general import GeneralTier

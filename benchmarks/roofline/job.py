@@ -20,10 +20,10 @@ from burnish.core.records import Call, Episode, Group, Request, StopReason
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import build_tree, input_ids
 from burnish.learner.learner import TreeLearner
-from burnish.learner.passes import Models
+from burnish.learner.microbatch import Models
 from burnish.models.files import ModelFiles
 from burnish.report.display import Display
-from burnish.rollout.summary import summarise_step
+from burnish.rollout.evaluation import summarise_step
 from burnish.runtime.threads import Compute, Stop
 from burnish.samplers.engine import Engine
 from burnish.samplers.stops import Stops

@@ -30,8 +30,8 @@ from burnish.losses.settings import (
 )
 from burnish.losses.tokens import Tokens
 from burnish.models.settings import ExpertSettings, LoraSettings, VisionSettings
-from burnish.rollout.curriculum import Progress
 from burnish.rollout.settings import DomainSettings, EvalSettings
+from burnish.rollout.source import Progress
 from burnish.run import Run
 from burnish.samplers.settings import SamplerSettings
 from burnish.store.settings import CheckpointSettings, SinkSettings

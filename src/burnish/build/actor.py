@@ -22,7 +22,7 @@ from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
 from burnish.report.display import Display
 from burnish.rollout.evaluation import Evaluation
-from burnish.rollout.players import Players
+from burnish.rollout.runner import Players
 from burnish.runtime.threads import Compute
 from burnish.samplers.embedded import EmbeddedSampler
 from burnish.samplers.pool import Pool

@@ -14,7 +14,6 @@ from burnish.build.resuming import Identity
 from burnish.build.running import Parts, run
 from burnish.config.control import ON_POLICY, ControlConfig
 from burnish.control import source
-from burnish.control.agent import read_policy, write_policy
 from burnish.control.batch import Batch
 from burnish.control.collector import Collector, make_envs
 from burnish.control.credit import GaeCredit, HindsightCredit
@@ -22,7 +21,7 @@ from burnish.control.demonstrations import Demonstrations, read_demonstrations
 from burnish.control.learner import ControlLearner, Training
 from burnish.control.off_policy import CloningLearner, OdtLearner, RedqLearner
 from burnish.control.on_policy import OnPolicyLearner
-from burnish.control.policies import Policy, Shape, make_policy
+from burnish.control.policies import Policy, Shape, make_policy, read_policy, write_policy
 from burnish.control.settings import NetworkSettings
 from burnish.control.spaces import Spaces
 from burnish.core.errors import BurnishError

@@ -19,12 +19,10 @@ from burnish.data.examples import ExampleShaper
 from burnish.data.names import DOMAINS, column
 from burnish.data.sources import EVALUATION, TRAINING, called, placed_rows
 from burnish.data.tasks import Order, Tasks
-from burnish.rollout.curriculum import Curriculum
-from burnish.rollout.episode import Rules
-from burnish.rollout.faults import BatchCheck
-from burnish.rollout.players import Players
+from burnish.rollout.episode import BatchCheck, Rules
+from burnish.rollout.runner import Players
 from burnish.rollout.settings import DomainSettings
-from burnish.rollout.source import RolloutSource
+from burnish.rollout.source import Curriculum, RolloutSource
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,8 @@ from burnish.build.hardware import (
     using_hardware,
 )
 from burnish.build.sampling import load_policy, open_files, tuning, write_adapter, write_merged
-from burnish.cluster.learners import LearnerProxy
+from burnish.cluster.learners import LearnerProxy, spawn_ranks
 from burnish.cluster.remote import Spawn
-from burnish.cluster.starting import spawn_ranks
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.protocols import Learner, Role
@@ -32,7 +31,7 @@ from burnish.kernels.device import Trace, device_of, free_memory, is_out_of_memo
 from burnish.kernels.head import KEPT_LOGITS
 from burnish.kernels.shards import local
 from burnish.learner.learner import TreeLearner
-from burnish.learner.passes import Budget, Models
+from burnish.learner.microbatch import Budget, Models
 from burnish.loop.recorder import Subject
 from burnish.losses.policy import PolicyLoss
 from burnish.losses.reduce import Loss

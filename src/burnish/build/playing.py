@@ -12,7 +12,7 @@ from burnish.core.protocols import Sampler
 from burnish.gateway.server import Gateway
 from burnish.models.files import ModelFiles
 from burnish.rollout.episode import Rules
-from burnish.rollout.player import Player
+from burnish.rollout.runner import Player
 
 
 def open_codec(files: ModelFiles, settings: ChatSettings) -> Codec:

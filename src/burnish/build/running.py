@@ -22,8 +22,7 @@ from burnish.core.plain import survives_json
 from burnish.core.protocols import Credit, Learner, Source
 from burnish.core.records import Metrics
 from burnish.loop.loop import fit
-from burnish.loop.recorder import Recorder, Subject
-from burnish.loop.saver import Saver
+from burnish.loop.recorder import Recorder, Saver, Subject
 from burnish.report.display import Display, shown
 from burnish.report.findings import TRAINED_ON
 from burnish.report.trackers import Sinks

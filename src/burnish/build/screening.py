@@ -19,7 +19,7 @@ from burnish.data.columns import SWITCHES
 from burnish.data.names import to_ignore
 from burnish.data.tasks import Row, Tasks
 from burnish.models.files import ModelFiles
-from burnish.rollout.demonstrations import Transcriber
+from burnish.rollout.dataset import Transcriber
 
 TRIED_TOKENS = 2**21  # After this much work, which takes some seconds, no more rows are tried.
 PICTURE_TOKENS = 2**16  # These take as long to encode as a picture takes to prepare.

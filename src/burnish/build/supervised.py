@@ -30,11 +30,10 @@ from burnish.core.targets import Array
 from burnish.credit.imitation import ImitationCredit, PreferenceCredit
 from burnish.data.tasks import Row, Tasks, fingerprint
 from burnish.kernels.device import device_of
-from burnish.learner.passes import Budget, Models, Passes
+from burnish.learner.microbatch import Budget, Models, Passes
 from burnish.losses.supervised import ImitationLoss, PreferenceLoss
 from burnish.models.files import ModelFiles
-from burnish.rollout.demonstrations import DataSource, Reader, summarise_rows
-from burnish.rollout.validation import Validation, batches
+from burnish.rollout.dataset import DataSource, Reader, Validation, batches, summarise_rows
 from burnish.runtime.threads import Stop
 from burnish.store.folder import RunFolder, mark_weights
 

@@ -27,7 +27,7 @@ from burnish.credit.rewards import RewardCredit
 from burnish.data.held_out import count_trained_on
 from burnish.data.tasks import fingerprint
 from burnish.models.files import ModelFiles
-from burnish.rollout.summary import summarise_step
+from burnish.rollout.evaluation import summarise_step
 from burnish.runtime.threads import Compute, Stop
 from burnish.samplers.pool import Checked, Pool
 from burnish.store.episodes import write_vocabulary

@@ -12,11 +12,10 @@ import torch
 
 from burnish.build.functions import bind
 from burnish.build.hardware import DTYPES
-from burnish.cluster.learners import LearnerProxy
+from burnish.cluster.learners import LearnerProxy, spawn_ranks
 from burnish.cluster.ray import Cluster
 from burnish.cluster.remote import Spawn
 from burnish.cluster.settings import ClusterSettings
-from burnish.cluster.starting import spawn_ranks
 from burnish.config.diffusion import DiffusionConfig
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.references import FORMS, is_reference

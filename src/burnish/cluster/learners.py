@@ -6,30 +6,125 @@ answered, one has failed, or none has moved for too long. After either of the la
 
 import contextlib
 import math
+import os
 import threading
 import time
+import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
+from contextlib import ExitStack
+from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from burnish.cluster.remote import Died, LearnerDied, Remote
-from burnish.core.errors import BurnishError, first_line
+from burnish.cluster.remote import Died, LearnerDied, Remote, Spawn
+from burnish.cluster.settings import ClusterSettings
+from burnish.core.errors import BurnishError, Interrupted, first_line
 from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics
 from burnish.core.targets import Array, Scores, Targets
-from burnish.learner.marks import note_on_calls
-from burnish.parallel.mesh import is_cut_off
+from burnish.kernels.device import release_cached_memory
+from burnish.kernels.shards import whole
+from burnish.learner.learner import note_on_calls
+from burnish.parallel.mesh import Ranks, Stranded, is_cut_off, join
 from burnish.runtime.jobs import in_thread, settle
-from burnish.runtime.threads import POLL_SECONDS, Stop
+from burnish.runtime.threads import POLL_SECONDS, Compute, Stop
 from burnish.store.checkpoints import Shards
+from burnish.store.tensors import read_tensors, write_tensors
 from burnish.store.weights import BUCKET_BYTES, buckets
 
+Build = Callable[[Compute, Stop, Callable[[], None]], tuple[Any, Any]]
 LOOKS = 10  # at the ranks' progress, within the time that makes a stall
 OBITUARY_SECONDS = 2.0  # a peer's broken connection is usually heard of before the death that broke it
+Load = Callable[[Ranks, Compute, Stop, ExitStack], tuple[Any, Any]]
+
+
+"""Joins the other ranks and loads, calling the function to mark progress. Gives a note and, before it, a Learner of
+any samples that counts its `steps`."""
+
+
+@dataclass(frozen=True)
+class Answer:
+    """An error in here ended the call on every rank at the same point, so they can be called again."""
+
+    value: Any
+    error: BaseException | None
+    updates: int
+    steps: int
+
+
+class Rank:
+    _learner: Any
+
+    def __init__(self, index: int, build: Build, compute: Compute) -> None:
+        self._index, self._build, self._compute = index, build, compute
+        self._stop, self._ticks = Stop(), 0
+
+    async def start(self) -> Answer:
+        self._tick()
+        self._learner, note = await self._compute(self._build, self._compute, self._stop, self._tick)
+        shapes = {name: tuple(weight.shape) for name, weight in self._learner.weights().items()}
+        return await self._answer((note, shapes), None)
+
+    async def do(self, method: str, *args: Any) -> Answer:
+        self._tick()
+        try:
+            return await self._answer(await getattr(self, f"_{method}")(*args), None)
+        except Stranded:
+            raise
+        except (BurnishError, Interrupted) as error:
+            if error.__cause__ is not None and is_cut_off(error):
+                raise error.__cause__ from None
+            return await self._answer(None, error)
+
+    async def progress(self) -> int:
+        """All ranks pass the same marks, so whichever has passed fewest is the one that the others wait for."""
+        return self._ticks
+
+    async def interrupt(self, signal: int) -> None:
+        self._stop.signal = signal
+
+    async def end(self) -> None:
+        """Nothing else gets a thread out of a collective call."""
+        os._exit(1)
+
+    async def _step(self, samples: Any) -> Any:
+        return await self._learner.step(samples)
+
+    async def _score(self, *args: Any) -> Any:
+        return await self._learner.score(*args)
+
+    async def _call(self, method: str, *args: Any) -> Any:
+        return await self._compute(getattr(self._learner, method), *args)
+
+    async def _gather(self, names: list[str]) -> dict[str, Array]:
+        def gather() -> dict[str, Array]:
+            weights = self._learner.weights()
+            gathered = ((name, whole(weights[name])) for name in names)
+            return {name: weight.cpu().numpy() for name, weight in gathered if not self._index}
+
+        return await self._compute(gather)
+
+    async def _write(self, folder: Path, seam: str, others: Mapping[str, State]) -> None:
+        await self._compute(write_tensors, folder, {**others, seam: self._learner.state_dict()}, True)
+
+    async def _read(self, folder: Path, seam: str, others: Mapping[str, State]) -> None:
+        await self._compute(read_tensors, folder, {**others, seam: self._learner.state_dict()}, True)
+
+    async def _restore(self, steps: int) -> None:
+        await self._compute(self._learner.load_state_dict, self._learner.state_dict() | {"steps": steps})
+
+    async def _answer(self, value: Any, error: BaseException | None) -> Answer:
+        self._tick()
+        await self._compute(release_cached_memory)  # A sampler may be waiting for this device.
+        return Answer(None if self._index else value, error, self._learner.updates, self._learner.steps)
+
+    def _tick(self) -> None:
+        self._ticks += 1
 
 
 class LearnerProxy:
@@ -174,3 +269,26 @@ def _future(rank: Remote, method: str, *args: Any) -> Future[Any]:
     future: Future[Any] = Future()
     threading.Thread(target=settle, args=(future, lambda: rank.submit(method, *args)()), daemon=True).start()
     return future
+
+
+"""Runs on each rank once all have joined. Gives its learner, and a note for the main process."""
+
+
+def spawn_ranks(spawn: Spawn, settings: ClusterSettings, device: str, folder: Path, load: Load) -> list[Remote]:
+    """They meet through a file in `folder`, which all must see."""
+    rendezvous = folder.absolute() / f".rendezvous-{uuid.uuid4().hex}"
+    for stale in rendezvous.parent.glob(".rendezvous-*"):  # of ranks that died
+        stale.unlink(missing_ok=True)
+    make = partial(_make_rank, settings, device, rendezvous, load)
+    return [spawn("learner", n, partial(make, n)) for n in range(settings.learners * settings.tensor_parallel)]
+
+
+def _make_rank(
+    settings: ClusterSettings, device: str, rendezvous: Path, load: Load, index: int, compute: Compute, stack: ExitStack
+) -> Rank:
+    def build(compute: Compute, stop: Stop, tick: Callable[[], None]) -> tuple[Any, Any]:
+        stack.callback(rendezvous.unlink, missing_ok=True)  # not sooner, since NCCL connects a group at its first use
+        join(rendezvous, index, settings.learners * settings.tensor_parallel, device)
+        return load(Ranks(device, settings.tensor_parallel, tick), compute, stop, stack)
+
+    return Rank(index, build, compute)

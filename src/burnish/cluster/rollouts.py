@@ -7,7 +7,7 @@ from burnish.cluster.remote import Remote
 from burnish.core.protocols import Sampler, Weights
 from burnish.core.records import Call, Group, Request
 from burnish.core.settings import RolloutSettings
-from burnish.rollout.players import Activity, Draw, Players
+from burnish.rollout.runner import Activity, Draw, Players
 from burnish.runtime import threads
 
 ANSWER_SECONDS = 10

@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from burnish.control.agent import Agent, load
     from burnish.control.batch import Batch
     from burnish.control.losses import (
         Loss,
@@ -18,6 +17,7 @@ if TYPE_CHECKING:
         reinforce_loss,
         rnd_loss,
     )
+    from burnish.control.policies import Agent, load
 
 __all__ = [
     "Agent",

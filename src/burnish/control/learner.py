@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from burnish.control.batch import Batch
+from burnish.control.losses import Loss
 from burnish.control.policies import Policy
-from burnish.control.terms import Loss
 from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed

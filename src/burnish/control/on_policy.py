@@ -7,11 +7,19 @@ from torch import Tensor
 
 from burnish.control.batch import Batch
 from burnish.control.learner import ControlLearner, Training
-from burnish.control.losses import a2c_loss, adapted_beta, ppo_kl_loss, ppo_loss, reinforce_loss, rnd_loss
+from burnish.control.losses import (
+    Loss,
+    Options,
+    a2c_loss,
+    adapted_beta,
+    ppo_kl_loss,
+    ppo_loss,
+    reinforce_loss,
+    rnd_loss,
+)
 from burnish.control.networks import Curiosity, Normaliser, mlp
 from burnish.control.policies import Perceptron
 from burnish.control.settings import ControlLossSettings, NetworkSettings, RndSettings
-from burnish.control.terms import Loss, Options
 from burnish.core.protocols import Role
 
 VALUE_WEIGHT = 0.5

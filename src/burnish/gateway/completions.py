@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from burnish.chat.messages import Answer, PromptTooLong, Turn
 from burnish.core.records import Message
 from burnish.gateway import wire
-from burnish.gateway.tenant import Tenant
+from burnish.gateway.keys import Tenant
 from burnish.gateway.wire import Json, Many, Parts, Wire, only
 
 MOST_CHOICES = 32

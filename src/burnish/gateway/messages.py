@@ -12,7 +12,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.messages import joined
 from burnish.core.records import Message, text_of
 from burnish.gateway import wire
-from burnish.gateway.tenant import Rejected, Tenant
+from burnish.gateway.keys import Rejected, Tenant
 from burnish.gateway.wire import Json, Many, Parts, Wire, only
 
 ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}

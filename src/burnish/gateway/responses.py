@@ -13,7 +13,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.messages import pictures_in
 from burnish.core.records import Message
 from burnish.gateway import wire
-from burnish.gateway.tenant import Rejected, Tenant
+from burnish.gateway.keys import Rejected, Tenant
 from burnish.gateway.wire import Json, Many, Parts, Wire, only
 
 

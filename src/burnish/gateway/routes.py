@@ -11,10 +11,9 @@ from aiohttp import web
 from burnish.chat.messages import PromptTooLong
 from burnish.core.errors import BurnishError, first_line
 from burnish.gateway.completions import Completion
+from burnish.gateway.keys import Payload, Rejected, Tenant, once
 from burnish.gateway.messages import Messages
 from burnish.gateway.responses import Response
-from burnish.gateway.retries import Payload, once
-from burnish.gateway.tenant import Rejected, Tenant
 from burnish.gateway.wire import Request
 
 log = logging.getLogger("burnish")

@@ -14,8 +14,8 @@ from typing import Any, Self
 
 from burnish.chat.messages import Access, Speaker
 from burnish.core.errors import BurnishError, first_line
+from burnish.gateway.keys import Rejected, Tenant
 from burnish.gateway.settings import GatewaySettings
-from burnish.gateway.tenant import Rejected, Tenant
 
 BACKLOG = 4096
 OPEN_FILES = 8192  # an agent in this process takes two for each connection, and the usual limit is 1,024

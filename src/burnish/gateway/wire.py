@@ -24,7 +24,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.images import DATA_URL, BadPicture, Picture, from_base64
 from burnish.core.messages import Content, joined
 from burnish.core.records import Message, Schema
-from burnish.gateway.tenant import Tenant
+from burnish.gateway.keys import Tenant
 
 T = TypeVar("T")
 Json = dict[str, Any]

@@ -11,22 +11,74 @@ from torch import Tensor
 
 from burnish.core.errors import Interrupted
 from burnish.core.protocols import Role, State, Weights
-from burnish.core.records import Metrics
+from burnish.core.records import Learnt, Metrics
 from burnish.core.seeds import derive_seed
 from burnish.core.targets import Array, Scores, Targets, distinct
 from burnish.core.tree import tree_sizes
 from burnish.kernels.shards import local
-from burnish.learner.marks import LOGP, accumulated, marks_of, note_on_calls, unmarked
+from burnish.learner.microbatch import Budget, Models, Passes, mini_batches
 from burnish.learner.optimiser import Optimiser, Part
-from burnish.learner.passes import Budget, Models, Passes
 from burnish.learner.settings import OptimSettings
-from burnish.learner.split import mini_batches
-from burnish.losses.reduce import Loss, masked_reduce
+from burnish.losses.reduce import Loss, Terms, masked_reduce
 from burnish.losses.settings import CriticSettings
 from burnish.parallel.mesh import ALONE, Team
+from burnish.runtime.system import collecting_seldom
 from burnish.runtime.threads import Compute, Stop
 
+LOGP, ADVANTAGE, MASKED, CLIPPED = range(4)  # the rows of marks, which are [4, targets] and NaN where no pass was made
+_POWERS = 10.0 ** np.arange(16.0)
 Tally = tuple[float, dict[str, float], Array]  # a rank's loss, its statistics, and marks that are NaN elsewhere
+
+
+def unmarked(count: int) -> Array:
+    return np.full((4, count), np.nan, np.float32)
+
+
+def marks_of(logp: Tensor, targets: Targets[Tensor], terms: Terms) -> Tensor:
+    known, no = terms.statistics, torch.zeros_like(logp, dtype=torch.bool)
+    rows = logp, known.get("_advantage", targets.advantage), ~known.get("_kept", ~no), known.get("clipped", no)
+    return torch.stack([row.detach().float() for row in rows])
+
+
+def accumulated(earlier: Array, later: Array) -> Array:
+    """A token keeps the numbers of its first update, and is masked or clipped if it was in any."""
+    first = np.where(np.isnan(earlier), later, earlier)
+    return np.concatenate([first[:MASKED], np.fmax(earlier, later)[MASKED:]])
+
+
+@collecting_seldom()
+def note_on_calls(targets: Targets[Array], marks: Array, sampled: bool) -> None:
+    advantage = np.where(np.isnan(marks[ADVANTAGE]), targets.advantage, marks[ADVANTAGE])
+    seen = _rounded(marks[LOGP] - targets.sampler_logp, 2) if sampled else _rounded(marks[LOGP].astype(float), 3)
+    starts = np.flatnonzero(np.diff(targets.call, prepend=-1)).tolist()
+    if not starts:
+        return
+    # Each question is put to all the calls at once, since a step of many turns has tens of thousands.
+    trained, finite = np.logical_or.reduceat(targets.weight, starts), np.logical_and.reduceat(np.isfinite(seen), starts)
+    varied = np.maximum.reduceat(advantage, starts) != np.minimum.reduceat(advantage, starts)
+    firsts = _rounded(advantage[starts], 3).tolist()
+    masked, clipped = (np.logical_or.reduceat(marks[row] == 1, starts) for row in (MASKED, CLIPPED))
+    for at, rows in enumerate(map(slice, starts, [*starts[1:], None])):
+        if not trained[at]:
+            continue
+        learnt = Learnt()
+        if sampled:
+            own = _rounded(advantage[rows], 3).tolist() if varied[at] else [firsts[at]]
+            learnt["advantage"] = own if len(set(own)) > 1 else own[:1]
+        if finite[at]:
+            learnt["drift" if sampled else "logp"] = seen[rows].tolist()
+        if masked[at]:
+            learnt["masked"] = np.flatnonzero(marks[MASKED, rows] == 1).tolist()
+        if clipped[at]:
+            learnt["clipped"] = np.flatnonzero(marks[CLIPPED, rows] == 1).tolist()
+        targets.calls[targets.call[rows.start]].learnt = learnt
+
+
+def _rounded(values: Array, digits: int) -> Array:
+    """To significant digits. A whole number over a power of ten is written with no more than those."""
+    size = np.floor(np.log10(np.clip(np.abs(values), 1e-12, 10.0 ** (digits - 1))))
+    scale = _POWERS[(digits - 1 - np.nan_to_num(size)).astype(np.intp)]
+    return np.round(values * scale) / scale
 
 
 class TreeLearner:

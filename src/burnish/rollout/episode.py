@@ -3,27 +3,153 @@
 import asyncio
 import copy
 import inspect
+import logging
+import math
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
+from types import TracebackType
 from typing import Any
 
 from burnish.chat.chat import Chat, stage_of
 from burnish.chat.context import Stage
 from burnish.chat.renderer import NoTemplate
 from burnish.chat.tools import tool_reward
-from burnish.core.errors import BurnishError, first_of
-from burnish.core.records import Task
-from burnish.rollout.faults import Faults
-from burnish.rollout.rewards import Unscorable, read_rewards, without_values
+from burnish.core.errors import BadTask, BurnishError, first_line, first_of, suggestion
+from burnish.core.records import Episode, Group, Task
+from burnish.rewards.trl_adapter import NOT_APPLICABLE
 from burnish.runtime import threads
 from burnish.runtime.affinity import ENDS_THE_RUN
 from burnish.runtime.jobs import add_clock, in_thread
 
+NO_VALUE = "no_value/"
+log = logging.getLogger("burnish")
+WARN_ABOVE = 0.05
+_PACKAGE = Path(__file__).parents[1]
 UNWIND_SECONDS = 1.0  # for a cancelled environment to clean up, before it is left behind
 NOT_ASYNC = (
     "env is not async, so it cannot await chat.ask. Define it with `async def`, or have it point an agent at "
     "chat.base_url."
 )
+
+
+class Unscorable(Exception):
+    """The reward is not a usable number. The first argument is the cause, and the second says more."""
+
+
+def read_rewards(returned: Any, name: str, weights: Mapping[str, float]) -> dict[str, float]:
+    """Named finite numbers. A part whose weight is 0 is only logged, so it may be missing."""
+    rewards = {}
+    for key, value in returned.items() if isinstance(returned, Mapping) else [(name, returned)]:
+        try:
+            if value is not NOT_APPLICABLE:
+                rewards[str(key)] = _number(value)
+        except Unscorable:
+            if weights.get(str(key), 1):
+                raise
+    return rewards
+
+
+def without_values(returned: Any, rewards: Mapping[str, float]) -> dict[str, int]:
+    """Return a count for each named reward that a function spoke of and gave no number for."""
+    names = map(str, returned) if isinstance(returned, Mapping) else ()
+    return {f"{NO_VALUE}{name}": 1 for name in names if name not in rewards}
+
+
+def total(rewards: Mapping[str, float], weights: Mapping[str, float]) -> float:
+    if not rewards:
+        raise Unscorable("no_reward", "The reward was an empty dict. Return at least one named number.")
+    return _number(sum(weights.get(name, 1) * value for name, value in rewards.items()))
+
+
+def _number(value: Any) -> float:
+    if value is None:
+        raise Unscorable("no_reward", 'The reward was None, which means "cannot be scored". Return a number to score.')
+    try:
+        number = float(None if isinstance(value, str | bytes) else value)  # type: ignore[arg-type]
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        raise Unscorable("not_a_number", f"The reward was {value!r:.60}. Return a number or a dict of them.") from None
+    if not math.isfinite(number):
+        raise Unscorable("not_finite", f"The reward was {number}. Return a finite number.")
+    return number
+
+
+class Faults:
+    """Marks episodes as failed, and shows the first fault of each cause."""
+
+    def __init__(self) -> None:
+        self._shown: set[str] = set()
+
+    def record(self, episode: Episode, error: BaseException) -> None:
+        cause = error.args[0] if isinstance(error, Unscorable) else type(error).__name__
+        if isinstance(error, Unscorable):
+            explanation = error.args[1]
+        elif isinstance(error, BurnishError):
+            explanation = f"Task {episode.task_id}: " * isinstance(error, BadTask) + str(error)
+            if cause not in self._shown:
+                log.warning("An episode could not be scored, and is left out. %s", explanation)
+        else:
+            explanation = f"Your function raised {cause}: {first_line(error)}. Its traceback is above."
+            if cause not in self._shown:
+                log.warning("An episode of task %d failed, and is left out:", episode.task_id, exc_info=_theirs(error))
+        self._shown.add(cause)
+        episode.fail(cause, explanation)
+
+
+class BatchCheck:
+    """Warns if many episodes of a batch could not be scored, and stops the run if none could.
+
+    Only its results show what a function calls its rewards, so the settings that name some are checked here too.
+    """
+
+    def __init__(self, weights: Mapping[str, Mapping[str, float]]) -> None:
+        self.resumed = False  # A run that goes on has been checked, and a later batch need not show every name.
+        self._weights = weights  # by domain
+        self._domains: set[str] = set()  # of the episodes that have been scored
+        self._names: set[str] = set()  # of their rewards
+
+    def __call__(self, groups: Sequence[Group], batch: str) -> None:
+        episodes = [episode for group in groups for episode in group.episodes]
+        failed = [episode for episode in episodes if episode.failure]
+        if len(failed) > WARN_ABOVE * len(episodes):
+            commonest = Counter(episode.failure for episode in failed).most_common(1)[0][0]
+            explanation = next(episode.error for episode in reversed(failed) if episode.failure == commonest)
+            if len(failed) == len(episodes):
+                raise BurnishError(f"No episode of {batch} could be scored. {explanation}")
+            log.warning(
+                "%d of %d episodes of %s could not be scored. %s", len(failed), len(episodes), batch, explanation
+            )
+        for episode in (episode for episode in episodes if episode.rewards):
+            self._domains.add(episode.domain)
+            self._names.update(episode.rewards)
+            self._names.update(name.removeprefix(NO_VALUE) for name in episode.counts if name.startswith(NO_VALUE))
+        weighted = {name for own in self._weights.values() for name in own}
+        for name in sorted(weighted):
+            all_seen = all(domain in self._domains for domain, own in self._weights.items() if name in own)
+            begun = any(name in self._weights[domain] for domain in self._domains)
+            # A rare domain may yet give this name, but one that looks misspelt does not wait for that.
+            if all_seen or (begun and suggestion(name, self._names - weighted)):
+                self.require_reward("reward_weights", name)
+
+    def require_reward(self, setting: str, name: str) -> None:
+        """Refuse a setting that names a reward which no episode so far has had."""
+        if name not in self._names and not self.resumed:
+            names = sorted(self._names)
+            raise BurnishError(
+                f"{setting} names {name}, but the rewards are {', '.join(names)}.{suggestion(name, names)} Correct or "
+                f"remove it. If only some episodes earn {name}, return it for the others too, as 0."
+                + " The weight of one domain's own reward goes in domains.NAME.reward_weights."
+                * ("" not in self._weights)
+            )
+
+
+def _theirs(error: BaseException) -> tuple[type[BaseException], BaseException, TracebackType | None]:
+    """An exception whose traceback starts at the user's function, without our frames that led there."""
+    trace = error.__traceback__
+    while trace and trace.tb_next and Path(trace.tb_frame.f_code.co_filename).is_relative_to(_PACKAGE):
+        trace = trace.tb_next
+    return type(error), error, trace
 
 
 @dataclass(frozen=True)

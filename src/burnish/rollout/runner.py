@@ -1,29 +1,136 @@
-"""Plays groups of episodes. Each episode goes at its own pace: nothing waits between turns."""
+"""Running groups of episodes. Each episode goes at its own pace: nothing waits between turns.
+
+The last digits of a product depend on what else is in the batch. So each episode's first request blocks here until
+every episode has made one or has ended, and they then go on in a fixed order. Episodes may wait for each other (on a
+lock of the user's, say), so a pause in arrivals also releases them.
+"""
 
 import asyncio
+import contextlib
 import copy
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 from burnish.chat.chat import Chat
 from burnish.chat.context import Stage, Venue
-from burnish.core.errors import BurnishError
+from burnish.core.errors import BurnishError, Stalled
 from burnish.core.plain import as_list
 from burnish.core.protocols import Sampler
 from burnish.core.records import Call, Episode, Group, Request, Task
 from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
-from burnish.rollout.episode import Rules, play_episode
-from burnish.rollout.faults import Faults
-from burnish.rollout.gate import StartingGate
-from burnish.rollout.players import Activity, Draw
-from burnish.rollout.rewards import Unscorable, read_rewards, total, without_values
+from burnish.data.tasks import Row
+from burnish.rollout.episode import Faults, Rules, Unscorable, play_episode, read_rewards, total, without_values
 from burnish.runtime.affinity import ENDS_THE_RUN
 from burnish.runtime.jobs import time_limit
 from burnish.runtime.threads import call_user
+
+PATIENCE_SECONDS = 2.0
+Place = tuple[int, int]  # of an episode: its draw, and its number in the group
+MOST_NAMED = 3
+LOOKS = 8  # at the players, in each period of rollout.stall_minutes
+
+
+class StartingGate:
+    def __init__(self, episodes: Iterable[Place]) -> None:
+        self._expected = set(episodes)
+        self._gated = frozenset(self._expected)
+        self._waiting: list[tuple[Place, asyncio.Future[None]]] = []
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def sample(self, sample: Callable[[Request], Awaitable[Call]], episode: Place, request: Request) -> Call:
+        if self._expected and episode in self._gated:
+            turn = asyncio.get_running_loop().create_future()
+            self._waiting.append((episode, turn))
+            self.arrive(episode)
+            await turn
+        return await sample(request)
+
+    def arrive(self, episode: Place) -> None:
+        if episode not in self._expected:
+            return
+        self._expected.remove(episode)
+        if self._timer is not None:
+            self._timer.cancel()
+        if not self._expected:
+            self._open()
+        elif self._waiting:
+            self._timer = asyncio.get_running_loop().call_later(PATIENCE_SECONDS, self._open)
+
+    def _open(self) -> None:
+        self._expected.clear()
+        # In a later callback, so that the episode which arrived last is waiting too, and takes its turn in order.
+        asyncio.get_running_loop().call_soon(self._release)
+
+    def _release(self) -> None:
+        for _, turn in sorted(self._waiting, key=lambda waiter: waiter[0]):
+            if not turn.done():
+                turn.set_result(None)
+
+
+@dataclass(frozen=True)
+class Draw:
+    number: int
+    row: Row
+    seed: int
+
+
+@dataclass(frozen=True)
+class Activity:
+    events: int  # replies and episodes that have ended, so far
+    waits: list[str]  # who waits for whom
+
+
+class Players(Protocol):
+    def start(self, draws: Sequence[Draw], settings: RolloutSettings) -> list[asyncio.Task[Group]]:
+        """One group for each draw. Cancelling its task ends it."""
+
+    async def activity(self) -> Activity: ...
+
+
+async def wait_for_one(
+    players: Players, playing: Collection[asyncio.Task[Group]], who: str, minutes: float | None
+) -> None:
+    """Until one of the groups ends, whose error is then raised."""
+    counts: list[int] = []
+    while True:
+        seconds = None if minutes is None else 60 * minutes / LOOKS
+        ended, _ = await asyncio.wait(playing, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        if ended:
+            break
+        now = await players.activity()
+        counts = [*counts[-LOOKS:], now.events]
+        if len(counts) > LOOKS and counts[0] == now.events:
+            more = len(now.waits) - MOST_NAMED
+            raise Stalled(
+                f"Nothing has happened for {minutes:g} minutes. {who} waits for {len(playing)} groups: "
+                f"{'; '.join(now.waits[:MOST_NAMED])}{f'; and {more} more' * (more > 0)}. Mend what does not answer, "
+                "bound episodes with rollout.max_seconds, or raise rollout.stall_minutes."
+            )
+    for task in ended:
+        task.result()
+
+
+@contextlib.contextmanager
+def cancelled_on_error(playing: Collection[asyncio.Task[Group]]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        for task in playing:
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # several may have met the same fault, which is reported once
+        raise
+
+
+async def play_all(players: Players, draws: Sequence[Draw], settings: RolloutSettings, who: str) -> list[Group]:
+    playing = players.start(draws, settings)
+    with cancelled_on_error(playing):
+        while pending := [task for task in playing if not task.done()]:
+            await wait_for_one(players, pending, who, settings.stall_minutes)
+        return [task.result() for task in playing]
 
 
 class Player:

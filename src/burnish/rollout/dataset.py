@@ -1,14 +1,18 @@
 """A data set as a source. A row is one episode, whose calls hold its replies as if they had been sampled."""
 
 import asyncio
+import itertools
 import logging
 import math
-from collections import Counter
-from collections.abc import Sequence
+import time
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
+
+import numpy as np
 
 from burnish.chat.labelling import Labeller, with_prompts, within
 from burnish.chat.messages import Refused
@@ -17,12 +21,16 @@ from burnish.core.errors import BurnishError
 from burnish.core.messages import pictures_in
 from burnish.core.protocols import Learner, State
 from burnish.core.records import Call, Episode, Group, Message, Metrics, Task, as_conversation, is_begun, text_of
+from burnish.core.targets import Array
 from burnish.data.dialogue import is_taught
-from burnish.data.tasks import Order, Row
-from burnish.rollout.summary import by_domain
+from burnish.data.tasks import Order, Row, Tasks
+from burnish.rollout.evaluation import by_domain, half_width, interval
 
 log = logging.getLogger("burnish")
 MOST_WARNINGS = 10
+ROWS_AT_ONCE = 64
+_WITH_INTERVAL = {"loss": "", "accuracy": "accuracy_", "margin": "margin_"}
+Measure = Callable[[Sequence[Group]], Awaitable[dict[str, Array]]]  # figures, of each episode that has calls
 
 
 @dataclass(frozen=True)
@@ -150,3 +158,49 @@ def _tokens(calls: Sequence[Call]) -> list[tuple[Any, ...]]:
 
 def _length(sides: Sequence[Sequence[Call]]) -> int:
     return sum(len(call.sampled_ids) for calls in sides for call in calls)
+
+
+class Validation:
+    """The mean is the one that training takes: over `tokens`, where they are among the figures, or else over rows."""
+
+    def __init__(self, sets: Sequence[Tasks], read: Reader, measure: Measure) -> None:
+        self._sets, self._read, self._measure = sets, read, measure
+
+    async def __call__(self) -> tuple[Metrics, list[Group]]:
+        began, groups = time.perf_counter(), list[Group]()
+        for rows in batches(self._sets):
+            groups += (some := await asyncio.wrap_future(self._read(rows, len(groups))))
+            if measured := [episode for group in some for episode in group.episodes if episode.calls]:
+                figures = await self._measure(some)
+                for number, episode in enumerate(measured):
+                    episode.logs = {name: values[number].item() for name, values in figures.items()}
+        if "loss" not in (scores := _means(groups)):
+            raise BurnishError(
+                "No evaluation row has a reply within the limit on tokens. Raise rollout.max_episode_tokens, or "
+                "evaluate on other rows."
+            )
+        seconds = {"seconds": time.perf_counter() - began}
+        return summarise_rows(groups) | scores | by_domain(groups, _means) | seconds, groups
+
+
+def batches(sets: Sequence[Tasks]) -> Iterator[list[Row]]:
+    rows = itertools.chain(*sets)
+    return iter(lambda: list(itertools.islice(rows, ROWS_AT_ONCE)), [])
+
+
+def _means(groups: Sequence[Group]) -> Metrics:
+    columns = defaultdict(list)
+    for episode in (episode for group in groups for episode in group.episodes):
+        for name, value in episode.logs.items():
+            columns[name].append(value)
+    weights = np.array(columns.pop("tokens", np.ones(len(columns.get("loss", ())))))
+    scores: Metrics = {"tasks": len(weights)}
+    for name, values in columns.items():
+        scores[name] = mean = np.average(values, weights=weights).item()
+        if name in _WITH_INTERVAL:
+            # Rows are what is independent. These have the weighted mean's variance, to first order.
+            spread = (np.array(values) - mean) * (weights / weights.mean() - 1) + values
+            half, least = half_width(spread.tolist()), 0.0 if name == "loss" else -np.inf
+            low, high = interval(values) if name == "accuracy" else (max(mean - half, least), mean + half)
+            scores |= {f"{_WITH_INTERVAL[name]}low": low, f"{_WITH_INTERVAL[name]}high": high}
+    return scores

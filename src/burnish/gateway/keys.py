@@ -1,4 +1,4 @@
-"""All that belongs to one key: its speaker, its requests in flight, and what it may ask for again.
+"""All that belongs to one API key: its episode, its requests in flight, and the answers that a retry may ask for.
 
 A request waits, on the gateway's loop, for the speaker's loop to answer it. The answer releases it; so does the key's
 dismissal, or finding that the speaker's loop is blocked and will never get to it.
@@ -6,9 +6,11 @@ dismissal, or finding that the speaker's loop is blocked and will never get to i
 
 import asyncio
 import contextlib
+import hashlib
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from burnish.chat.messages import Answer, Speaker, Turn
@@ -116,3 +118,57 @@ def _running_on(loop: asyncio.AbstractEventLoop) -> bool:
         return asyncio.get_running_loop() is loop
     except RuntimeError:
         return False
+
+
+@dataclass(frozen=True)
+class Payload:
+    body: bytes
+    content_type: str
+
+
+@dataclass(eq=False)
+class Attempt:
+    digest: str
+    task: asyncio.Task[Payload]
+    dropped: bool = False  # its client hung up, and no retry has taken it over
+
+    @property
+    def failed(self) -> bool:
+        return self.task.done() and (self.task.cancelled() or self.task.exception() is not None)
+
+    @property
+    def size(self) -> int:
+        return len(self.task.result().body) if self.task.done() and not self.failed else 0
+
+
+async def once(
+    attempts: Recent[list[Attempt]],
+    content: bytes,
+    headers: Mapping[str, str],
+    work: Callable[[], Coroutine[Any, Any, Payload]],
+) -> Payload:
+    digest, named = hashlib.sha256(content).hexdigest(), headers.get("Idempotency-Key")
+    key = f"named {named}" if named else digest
+    earlier = [attempt for attempt in attempts.get(key) or [] if not attempt.failed]
+    if earlier and earlier[0].digest != digest:
+        raise Rejected(400, "This Idempotency-Key was used for another request. Give each request its own.")
+    # Of several equal requests, a retry is of one that was dropped, and failing that of the latest.
+    dropped = [attempt for attempt in earlier if attempt.dropped]
+    if earlier and (named or headers.get("x-stainless-retry-count", "0").lstrip("0").isdigit()):
+        attempt = dropped[0] if dropped else earlier[-1]
+    else:
+        attempt = Attempt(digest, asyncio.create_task(work()))
+        attempts.put(key, [*(other for other in earlier[-64:] if other.dropped or not other.task.done()), attempt], 0)
+        attempt.task.add_done_callback(lambda _: _weigh(attempts, key, attempt))
+    attempt.dropped = False
+    try:
+        return await asyncio.shield(attempt.task)
+    except asyncio.CancelledError:
+        attempt.dropped = True
+        raise
+
+
+def _weigh(attempts: Recent[list[Attempt]], key: str, ended: Attempt) -> None:
+    """A failed one is let go, since its traceback holds the whole request."""
+    kept = [attempt for attempt in attempts.get(key) or [ended] if not attempt.failed]
+    attempts.put(key, kept, sum(attempt.size for attempt in kept))
