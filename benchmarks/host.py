@@ -20,8 +20,8 @@ from transformers import AutoTokenizer
 import burnish
 from benchmarks import prompts, rewards, workloads
 from burnish.build.inputs import build_source, load_inputs
-from burnish.chat.context import Venue
-from burnish.chat.renderer import Codec
+from burnish.chat.context import RolloutContext
+from burnish.chat.renderer import Renderer
 from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
 from burnish.core.records import Call, Metrics, Request
@@ -32,7 +32,7 @@ from burnish.kernels.device import keeping_freed_memory
 from burnish.learner.learner import LOGP, note_on_calls, unmarked
 from burnish.learner.microbatch import micro_batches
 from burnish.rollout.evaluation import summarise_step
-from burnish.rollout.runner import Player
+from burnish.rollout.runner import RolloutRunner
 from burnish.runtime.threads import Compute
 from burnish.store.episodes import encode_groups
 from burnish.store.folder import RunFolder
@@ -85,10 +85,10 @@ def step_seconds(tokenizer: Any, episodes: int, turns: int, tokens: int) -> Metr
     tasks = [{"prompt": str(number)} for number in range(episodes // GROUP_SIZE)]
     rollout = {"groups": len(tasks), "group_size": GROUP_SIZE, "max_tokens": tokens}
     config = validate(keyword_layer({"model": "unused", "tasks": tasks, "env": env, "rollout": rollout}))
-    inputs, codec = load_inputs(config, training=True), Codec(tokenizer, {tokenizer.eos_token_id}, {})
+    inputs, renderer = load_inputs(config, training=True), Renderer(tokenizer, {tokenizer.eos_token_id}, {})
     sampler: Any = FreeSampler(text_ids, tokenizer.eos_token_id, tokens // turns - OBSERVATION_TOKENS - FRAMING_TOKENS)
-    player = Player(inputs.rules, sampler, Venue(codec, config.rollout, config.chat, None))
-    source, credit = build_source(config, inputs, player, sampler), RewardCredit(config.advantage, config.loss)
+    runner = RolloutRunner(inputs.env_spec, sampler, RolloutContext(renderer, config.rollout, config.chat, None))
+    source, credit = build_source(config, inputs, runner, sampler), RewardCredit(config.advantage, config.loss)
     no_model: Any = None
 
     async def step(writer: RunWriter) -> Metrics:

@@ -6,13 +6,13 @@ import itertools
 import torch
 
 from burnish.build.inputs import build_source, load_inputs
-from burnish.chat.context import Venue
-from burnish.chat.renderer import Codec
+from burnish.chat.context import RolloutContext
+from burnish.chat.renderer import Renderer
 from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
 from burnish.core.records import Call
 from burnish.gateway.server import Gateway
-from burnish.rollout.runner import Player
+from burnish.rollout.runner import RolloutRunner
 from burnish.runtime.threads import Compute
 from tests.tiny import END, EOT, TEMPLATE, tiny_tokenizer
 
@@ -88,15 +88,17 @@ def take(sampler=None, *, tasks=("hi",), template=TEMPLATE, steps=1, rollout=Non
     inputs = load_inputs(config, training=True)
     if not isinstance(template, tuple):
         template = TOKENIZER if template == TEMPLATE else tiny_tokenizer(template), {END, EOT}
-    codec = Codec(*template, config.chat.template_kwargs, config.chat.tool_format == "text")
+    renderer = Renderer(*template, config.chat.template_kwargs, config.chat.tool_format == "text")
 
     async def run(source):
         return [group for step in range(steps) for group in await source.take(step)]
 
     with Gateway(config.gateway, "tiny") as gateway:
         sampler = sampler or Scripted()
-        player = Player(inputs.rules, sampler, Venue(codec, config.rollout, config.chat, context, gateway))
-        return Compute().run(run(build_source(config, inputs, player, sampler)))
+        runner = RolloutRunner(
+            inputs.env_spec, sampler, RolloutContext(renderer, config.rollout, config.chat, context, gateway)
+        )
+        return Compute().run(run(build_source(config, inputs, runner, sampler)))
 
 
 def play(sampler=None, **settings):

@@ -3,12 +3,12 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from burnish.chat.renderer import Codec
+from burnish.chat.renderer import Renderer
 from tests.tiny import END, tiny_tokenizer
 
 TOKENIZER = tiny_tokenizer()
 TOKENIZER.add_tokens(["two words", "caf\xe9", "<\uff5cUser\uff5c>"])
-CODEC = Codec(TOKENIZER, {END}, {})
+CODEC = Renderer(TOKENIZER, {END}, {})
 
 
 @settings(max_examples=500)

@@ -12,7 +12,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, GenerationConfig
 
 import burnish
-from burnish.build.playing import open_codec
+from burnish.build.playing import open_renderer
 from burnish.build.sampling import open_files, open_shelf
 from burnish.chat.template import variables_of
 from burnish.config.layers import read_layer
@@ -209,6 +209,6 @@ def test_a_run_of_the_first_format_keeps_its_prompts_its_stop_tokens_and_its_fin
     (base / "generation_config.json").unlink()
     chat = burnish.ChatSettings(template_kwargs={"chat_template": "{{ mood }}" + GIVEN, "mood": "!", "unused": 1})
     files = ModelFiles.open(str(base), template=chat.given_template, first_format=True)
-    assert open_codec(files, chat).render(ASKED) == "!USER: Tree?<|eot|>ASSISTANT: "
+    assert open_renderer(files, chat).render(ASKED) == "!USER: Tree?<|eot|>ASSISTANT: "
     began_with = sorted(files.tokenizer.get_vocab().items()), TEMPLATE, [END]
     assert files.fingerprint() == hashlib.sha256(repr(began_with).encode()).hexdigest()

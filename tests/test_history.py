@@ -274,7 +274,7 @@ def test_no_text_becomes_a_control_token(template):
     def look(word: str) -> str:
         return word
 
-    def controls(text):
+    def special_tokens(text):
         async def env(chat, task):
             look.__doc__ = text
             await chat.ask(f"a {text}", tools=[look])
@@ -288,8 +288,8 @@ def test_no_text_becomes_a_control_token(template):
         assert sampler.prompts[-1].count(text) >= 4
         return [[id_ for id_ in call.context_ids if id_ < len(SPECIAL)] for call in episode.calls]
 
-    assert controls(HOSTILE) == controls("harmless")
-    assert controls(HOSTILE)[0][0] == BOS
+    assert special_tokens(HOSTILE) == special_tokens("harmless")
+    assert special_tokens(HOSTILE)[0][0] == BOS
 
 
 def test_a_result_cannot_close_its_own_tags_although_a_task_may_name_think_tags():
@@ -376,6 +376,6 @@ def test_episodes_may_start_from_one_list_and_a_chat_takes_one_ask_at_a_time():
 
 
 def test_a_huge_prompt_is_refused_without_being_tokenised(monkeypatch):
-    monkeypatch.setattr("burnish.chat.renderer.Codec.encode", lambda *_: pytest.fail("it was tokenised"))
+    monkeypatch.setattr("burnish.chat.renderer.Renderer.encode", lambda *_: pytest.fail("it was tokenised"))
     with pytest.raises(burnish.BurnishError, match="leaves no room for a reply"):
         play(tasks=["word " * 10**5], reward=in_turn(1))

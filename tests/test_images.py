@@ -14,8 +14,8 @@ from PIL import Image
 
 import burnish
 from burnish.build.inputs import build_source, load_inputs
-from burnish.chat.context import Venue
-from burnish.chat.renderer import Codec
+from burnish.chat.context import RolloutContext
+from burnish.chat.renderer import Renderer
 from burnish.chat.tools import as_tool
 from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
@@ -26,7 +26,7 @@ from burnish.gateway.server import Gateway
 from burnish.models.files import ModelFiles
 from burnish.models.settings import VisionSettings
 from burnish.recipes import shapes
-from burnish.rollout.runner import Player
+from burnish.rollout.runner import RolloutRunner
 from tests import scripted
 from tests.runs import small_run
 from tests.scripted import Scripted
@@ -54,11 +54,13 @@ def play(files, env, sampler=None, template=None, **settings):
     given = {"model": "unused", "tasks": ["q"], "env": env, "rollout": {"groups": 1, "group_size": 1}}
     config, tokenizer = validate(keyword_layer(given | settings)), copy.deepcopy(files.tokenizer)
     tokenizer.chat_template = template or tokenizer.chat_template
-    codec = Codec(tokenizer, files.stop_ids, {}, config.chat.tool_format == "text", files.processor)
+    renderer = Renderer(tokenizer, files.stop_ids, {}, config.chat.tool_format == "text", files.processor)
     inputs, sampler = load_inputs(config, training=True), sampler or Scripted()
     with Gateway(config.gateway, "tiny") as gateway:
-        player = Player(inputs.rules, sampler, Venue(codec, config.rollout, config.chat, None, gateway))
-        return asyncio.run(build_source(config, inputs, player, sampler).take(0))[0].episodes[0]
+        runner = RolloutRunner(
+            inputs.env_spec, sampler, RolloutContext(renderer, config.rollout, config.chat, None, gateway)
+        )
+        return asyncio.run(build_source(config, inputs, runner, sampler).take(0))[0].episodes[0]
 
 
 def stock_ids(family, messages, template=None, **more):

@@ -6,7 +6,7 @@ import pytest
 
 from burnish import BurnishError
 from burnish.chat.labelling import Labeller, with_prompts, within
-from burnish.chat.renderer import Codec, Frame
+from burnish.chat.renderer import Frame, Renderer
 from burnish.core.records import Episode
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import build_tree, input_ids
@@ -40,7 +40,7 @@ THOUGHT = [user("Sum?"), said("4", reasoning_content="two and two")]
 
 
 def labeller_of(tokenizer, stops, **options):
-    return Labeller(Codec(tokenizer, set(stops), options), tokenizer.eos_token_id)
+    return Labeller(Renderer(tokenizer, set(stops), options), tokenizer.eos_token_id)
 
 
 def calls_of(labeller, messages):
@@ -66,8 +66,8 @@ def test_a_deployed_model_that_sampled_the_labels_would_be_read_as_saying_the_me
                     own.call(messages, Frame())
                 continue
             call, message = own.call(messages[: at + 1], Frame(tools)), messages[at]
-            prompt = own.codec.render(messages[:at], Frame(tools))
-            read = own.codec.read(call, prompt, tools=tools).said
+            prompt = own.renderer.render(messages[:at], Frame(tools))
+            read = own.renderer.read(call, prompt, tools=tools).said
             assert (read.text.strip(), read.reasoning) == (message["content"], message.get("reasoning_content", ""))
             assert read.calls == [("weather", {"city": "Oslo"})] * ("tool_calls" in message)
             assert [id_ in stops for id_ in call.sampled_ids] == [False] * (len(call.sampled_ids) - 1) + [True]

@@ -9,9 +9,9 @@ import pytest
 
 from burnish.chat import transcript
 from burnish.chat.chat import Chat
-from burnish.chat.context import Stage, Venue
+from burnish.chat.context import EpisodeContext, RolloutContext
 from burnish.chat.messages import Refused, identity, normalised
-from burnish.chat.renderer import Codec
+from burnish.chat.renderer import Renderer
 from burnish.chat.settings import ChatSettings
 from burnish.chat.template import Writer
 from burnish.chat.transcript import Abridger, Transcript
@@ -61,7 +61,9 @@ def test_ten_times_the_turns_render_normalise_and_pack_about_ten_times_as_much(m
 
 def played(tokenizer, stop_ids, mode, scripts):
     """The calls of some episodes that share a codec. A script has each turn's reply, and whether a user follows it."""
-    venue = Venue(Codec(tokenizer, stop_ids, {}), RolloutSettings(max_tokens=999), ChatSettings(history=mode), None)
+    rollout_context = RolloutContext(
+        Renderer(tokenizer, stop_ids, {}), RolloutSettings(max_tokens=999), ChatSettings(history=mode), None
+    )
 
     async def episode(script):
         async def sample(request):
@@ -70,7 +72,7 @@ def played(tokenizer, stop_ids, mode, scripts):
             return Call(request.context_ids, request.sampling, list(said), stop_reason=reason)
 
         record = Episode({}, 0)
-        chat, new = Chat(Stage(venue, record, sample, 0), 0, 0), "hello?"
+        chat, new = Chat(EpisodeContext(rollout_context, record, sample, 0), 0, 0), "hello?"
         for turn, (_, user_follows) in enumerate(script):
             calls = (await chat.ask(new, tools=TOOLS)).tool_calls
             new = [{"role": "tool", "tool_call_id": call["id"], "content": f'"found" {turn}'} for call in calls]

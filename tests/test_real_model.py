@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from burnish.chat.renderer import Codec
+from burnish.chat.renderer import Renderer
 from burnish.core.records import Episode
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
@@ -23,8 +23,8 @@ def files():
 
 
 def drift(files, policy, **sampling):
-    codec = Codec(files.tokenizer, files.stop_ids, {})
-    prompts = [codec.encode(codec.render([{"role": "user", "content": text}])) for text in QUESTIONS]
+    renderer = Renderer(files.tokenizer, files.stop_ids, {})
+    prompts = [renderer.encode(renderer.render([{"role": "user", "content": text}])) for text in QUESTIONS]
     calls = sample(engine(policy, files.stop_ids), requests(prompts, 2, max_tokens=24, **sampling))
     targets = sampled_targets([Episode({}, 0, calls=calls)])
     return np.abs(policy(pack(targets)).logp.detach().cpu().numpy() - targets.sampler_logp).mean(), calls

@@ -11,7 +11,7 @@ import pytest
 import burnish
 from burnish.build.inputs import load_inputs
 from burnish.build.screening import open_transcriber, screened, with_room_to_think
-from burnish.chat.renderer import Codec
+from burnish.chat.renderer import Renderer
 from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
 from tests.scripted import Scripted, in_turn, play
@@ -36,15 +36,15 @@ def prepared(rows, template="qwen2_5", context=4096, **settings):
     tokenizer, stops = stock(template) if isinstance(template, str) else template
     scored = {} if "method" in settings else {"reward": in_turn(1)}
     config = validate(keyword_layer({"model": "unused", "tasks": rows} | scored | settings))
-    files, codec = SimpleNamespace(tokenizer=tokenizer, context_length=context), Codec(tokenizer, stops, {})
-    return config, screened(config, load_inputs(config, True, sees=lambda: False), files, codec), files, codec
+    files, renderer = SimpleNamespace(tokenizer=tokenizer, context_length=context), Renderer(tokenizer, stops, {})
+    return config, screened(config, load_inputs(config, True, sees=lambda: False), files, renderer), files, renderer
 
 
 def taught(rows, method="sft", template="qwen2_5", **settings):
     """The context and the trained text of each call."""
-    config, inputs, files, codec = prepared(rows, template, method=method, **settings)
-    calls = [call for row in inputs.train[0] for call in open_transcriber(config, files, codec)(row).calls]
-    return [(codec.detokenise(call.context_ids), codec.detokenise(call.sampled_ids)) for call in calls]
+    config, inputs, files, renderer = prepared(rows, template, method=method, **settings)
+    calls = [call for row in inputs.train[0] for call in open_transcriber(config, files, renderer)(row).calls]
+    return [(renderer.detokenise(call.context_ids), renderer.detokenise(call.sampled_ids)) for call in calls]
 
 
 def asked(row, template="qwen2_5", **settings):
@@ -445,7 +445,7 @@ def test_bad_rows_are_counted_by_cause_and_the_run_records_them(settings, tmp_pa
 )
 def test_a_model_that_reasons_gets_room_to_answer(template, options, rollout, tokens):
     config = prepared(["Q?"], template, rollout=rollout)[0]
-    assert with_room_to_think(config, Codec(*stock(template), options)).rollout.max_tokens == tokens
+    assert with_room_to_think(config, Renderer(*stock(template), options)).rollout.max_tokens == tokens
 
 
 @pytest.mark.parametrize(

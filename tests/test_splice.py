@@ -9,10 +9,10 @@ import pytest
 import sentencepiece
 from transformers import AutoTokenizer, LlamaTokenizer
 
-from burnish.chat.context import Stage, Venue
+from burnish.chat.context import EpisodeContext, RolloutContext
 from burnish.chat.history import Hints
 from burnish.chat.messages import Refused, Turn
-from burnish.chat.renderer import Codec
+from burnish.chat.renderer import Renderer
 from burnish.chat.settings import ChatSettings
 from burnish.core.records import Call, Episode
 from burnish.core.settings import RolloutSettings
@@ -49,10 +49,10 @@ class Played:
 
     def __init__(self, tokenizer, stop_ids, scenario, mode, canonical=False, stop=None):
         self.tokenizer, self.stop_ids, self.canonical, self.stop = tokenizer, stop_ids, canonical, stop
-        self.codec = Codec(tokenizer, stop_ids, {})
+        self.renderer = Renderer(tokenizer, stop_ids, {})
         reply, self.user_follows, self.cut = SCENARIOS[scenario]
         self.reply, self.tools = {"role": "assistant"} | reply, TOOLS if "tool_calls" in reply else []
-        self.render = functools.partial(self.codec.template.render, tools=self.tools)
+        self.render = functools.partial(self.renderer.template.render, tools=self.tools)
         self.episode = Episode({}, 0)
         asyncio.run(self._play(mode))
         self.first, self.second = self.episode.calls
@@ -65,16 +65,18 @@ class Played:
         return [*ASKED, reply, *results, *[MORE] * self.user_follows]
 
     async def _play(self, mode):
-        venue = Venue(self.codec, RolloutSettings(max_tokens=999), ChatSettings(history=mode), None)
-        stage = Stage(venue, self.episode, self._sample, 0)
-        answer, exchange = await stage.exchange(Turn(ASKED, self.tools), 0, Hints())
+        rollout_context = RolloutContext(
+            self.renderer, RolloutSettings(max_tokens=999), ChatSettings(history=mode), None
+        )
+        context = EpisodeContext(rollout_context, self.episode, self._sample, 0)
+        answer, exchange = await context.exchange(Turn(ASKED, self.tools), 0, Hints())
         assert [call["function"] for call in answer.reply.tool_calls] == [
             call["function"] for call in self.reply.get("tool_calls", ())
         ]
         for call in answer.message.get("tool_calls", ()):  # so that the only 7 is the reply's
             call["id"] = exchange.message["tool_calls"][answer.message["tool_calls"].index(call)]["id"] = "c" * 9
         self.messages = self.after(answer.message)
-        await stage.exchange(Turn(self.messages, self.tools), 1, Hints(exchange, own=True))
+        await context.exchange(Turn(self.messages, self.tools), 1, Hints(exchange, own=True))
         self.deployed = self.render(self.messages)
 
     async def _sample(self, request):
@@ -83,7 +85,7 @@ class Played:
         return Call(request.context_ids, request.sampling, ids, [0.0] * len(ids), [0] * len(ids), stop_reason=reason)
 
     def _said(self, context):
-        units = functools.partial(re.findall, f"{self.codec.controls.pattern.pattern}|.", flags=re.DOTALL)
+        units = functools.partial(re.findall, f"{self.renderer.special_tokens.pattern.pattern}|.", flags=re.DOTALL)
         prompt, final = units(self.render(ASKED)), units(self.render([*ASKED, self.reply], header=False))
         start = next((n for n, (a, b) in enumerate(zip(prompt, final, strict=False)) if a != b), len(prompt))
         head, _, ending = "".join(final[start:]).rpartition(LAST)
@@ -94,7 +96,7 @@ class Played:
         following = units(self.render(self.after(self.reply)).rpartition(LAST)[2])
         stop = self.stop or next(unit for unit in [*found, *following, stops[0]] if unit in stops)
         said = units(head + LAST + (closing if not self.cut else closing.rstrip() if self.tools else ""))
-        encode = functools.partial(self.codec.controls.encode, continuing=True)
+        encode = functools.partial(self.renderer.special_tokens.encode, continuing=True)
         ids = encode("".join(said)) if self.canonical else [id_ for unit in said for id_ in encode(unit)]
         return ids if self.cut else [*ids, self.tokenizer.convert_tokens_to_ids(stop)]
 
@@ -103,7 +105,7 @@ class Played:
         kept = sampled[:-1] if self.second.fork == "stop_token" else sampled
         assert self.second.fork in (None, "stop_token")
         assert context[: len(kept)] == kept
-        assert self.codec.detokenise(context).rpartition(LAST)[2] == self.deployed.rpartition(LAST)[2]
+        assert self.renderer.detokenise(context).rpartition(LAST)[2] == self.deployed.rpartition(LAST)[2]
 
 
 @functools.cache
@@ -127,14 +129,14 @@ def test_a_stock_template_is_spliced_in_every_scenario_or_refused(name):
             continue
         kept.check_extended()
         shown = Played(*loaded(name), scenario, "template")
-        seen = shown.codec.detokenise(shown.second.context_ids)
+        seen = shown.renderer.detokenise(shown.second.context_ids)
         if shown.second.fork in (None, "stop_token"):
             shown.check_extended()
             assert "".join(seen.split()) == "".join(shown.deployed.split()), scenario
         else:
             assert seen == shown.deployed, scenario
             # It forks only where keeping the tokens would have shown the model something else.
-            assert kept.codec.detokenise(kept.second.context_ids) != shown.deployed, scenario
+            assert kept.renderer.detokenise(kept.second.context_ids) != shown.deployed, scenario
 
 
 @pytest.mark.parametrize(
@@ -226,7 +228,7 @@ def test_sentencepiece_gets_the_ids_that_it_would_give_the_whole_text(name, piec
 @pytest.mark.parametrize("text", ["a</s>b", "</s></s>", "a＜/s＞b"])
 def test_sentencepiece_spells_a_control_token_out_with_no_space_in_it(text, pieces):
     tokenizer, stop_ids = stock("mistral", pieces)
-    codec = Codec(tokenizer, stop_ids, {})
-    ids = codec.encode(codec.render([{"role": "user", "content": text}]))
+    renderer = Renderer(tokenizer, stop_ids, {})
+    ids = renderer.encode(renderer.render([{"role": "user", "content": text}]))
     assert tokenizer.eos_token_id not in ids
-    assert text in codec.detokenise(ids) or tokenizer.unk_token_id in ids  # T5 has no piece for "<"
+    assert text in renderer.detokenise(ids) or tokenizer.unk_token_id in ids  # T5 has no piece for "<"

@@ -10,9 +10,9 @@ from pathlib import Path
 from burnish.build.clustering import has_ranks, spawn_replicas, spawn_workers
 from burnish.build.engines import open_engines
 from burnish.build.inputs import Inputs
-from burnish.build.playing import open_codec, open_player
+from burnish.build.playing import open_renderer, open_runner
 from burnish.build.sampling import bound_cache, embed, load_policy, open_files, open_shelf
-from burnish.chat.renderer import Codec
+from burnish.chat.renderer import Renderer
 from burnish.cluster.remote import Spawn
 from burnish.cluster.rollouts import Replica
 from burnish.config.schema import Config
@@ -22,7 +22,7 @@ from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
 from burnish.report.display import Display
 from burnish.rollout.evaluation import Evaluation
-from burnish.rollout.runner import Players
+from burnish.rollout.runner import Runner
 from burnish.runtime.threads import Compute
 from burnish.samplers.embedded import EmbeddedSampler
 from burnish.samplers.pool import Pool
@@ -33,7 +33,7 @@ class Site:
     """What the parts of a run are made with."""
 
     files: ModelFiles
-    codec: Codec
+    renderer: Renderer
     compute: Compute
     display: Display
     stack: ExitStack  # ends what they start
@@ -45,7 +45,7 @@ class Site:
 class Actor:
     policy: Policy | None  # for a learner in this process
     sampler: Sampler
-    players: Players
+    runner: Runner
     evaluation: Callable[[], Awaitable[tuple[Metrics, list[Group]]]] | None
 
     def bound_cache(self, config: Config) -> Config:
@@ -53,17 +53,17 @@ class Actor:
         return bound_cache(config, self.sampler) if isinstance(self.sampler, EmbeddedSampler) else config
 
 
-def open_model(config: Config, learns: bool = True) -> tuple[ModelFiles, Codec]:
+def open_model(config: Config, learns: bool = True) -> tuple[ModelFiles, Renderer]:
     """Everything that can be checked without the weights."""
     files = open_files(config, learns)
-    return files, open_codec(files, config.chat)
+    return files, open_renderer(files, config.chat)
 
 
 def load_actor(config: Config, inputs: Inputs, site: Site, learns_here: bool) -> Actor:
     files, settings, spawn = site.files, config.sampler, site.spawn
     replicas = spawn_replicas(config, spawn, site.handover) if spawn else []
     workers = spawn_workers(config, spawn, replicas) if spawn and config.cluster.env_workers else None
-    player = None if workers else open_player(config, inputs.rules, files, site.codec, site.stack)
+    make_runner = None if workers else open_runner(config, inputs.env_spec, files, site.renderer, site.stack)
     samples_here = settings.kind == "embedded" and not replicas
     policy = load_policy(files, config) if learns_here or samples_here else None
     site.display.say(describe(config, files, policy))
@@ -75,16 +75,16 @@ def load_actor(config: Config, inputs: Inputs, site: Site, learns_here: bool) ->
         forget = sampler.forget
     else:
         sampler = _open_pool(config, site, replicas)
-    players = player(sampler) if player else workers
-    assert players is not None
-    evaluation = Evaluation(players, inputs.check_batch, inputs.held_out, config.eval, config.rollout, config.seed)
+    runner = make_runner(sampler) if make_runner else workers
+    assert runner is not None
+    evaluation = Evaluation(runner, inputs.check_batch, inputs.held_out, config.eval, config.rollout, config.seed)
 
     async def evaluate() -> tuple[Metrics, list[Group]]:
         result = await evaluation()
         await forget()  # a resumed run would not have what the evaluation left in the cache
         return result
 
-    return Actor(policy, sampler, players, evaluate if inputs.held_out else None)
+    return Actor(policy, sampler, runner, evaluate if inputs.held_out else None)
 
 
 def describe(config: Config, files: ModelFiles, policy: Policy | None) -> str:

@@ -9,13 +9,13 @@ from importlib.util import find_spec
 import torch
 
 from burnish.build.hardware import choose_hardware, compute_dtype, memory_needs
-from burnish.build.playing import open_codec
+from burnish.build.playing import open_renderer
 from burnish.build.sampling import open_files
-from burnish.chat.context import Stage, Venue
+from burnish.chat.context import EpisodeContext, RolloutContext
 from burnish.chat.history import CAUSES, Hints, NotExtended
 from burnish.chat.labelling import Labeller
 from burnish.chat.messages import END_THINK, Turn
-from burnish.chat.renderer import Codec, Frame
+from burnish.chat.renderer import Frame, Renderer
 from burnish.chat.special_tokens import BREAK
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError
@@ -32,15 +32,15 @@ RANK = 16  # of the adapters whose memory is given, unless another is asked for
 
 def check_model(config: Config, display: Display) -> None:
     files, config = open_files(config), choose_hardware(config, Display(quiet=True))
-    codec = open_codec(files, config.chat)
+    renderer = open_renderer(files, config.chat)
     sight = "; it sees pictures" * (files.processor is not None)
     context = f", a context of {files.context_length:,} tokens" if files.context_length else ""
     display.say(f"{config.model}: {files.config.model_type}, {files.count_parameters():,} parameters{context}{sight}")
     sections = {
         "Tier": _tier(files, config),
-        "Stop tokens": _stops(files, codec),
-        "Chat template": _template(files, codec),
-        "History modes": _histories(files, codec, config),
+        "Stop tokens": _stops(files, renderer),
+        "Chat template": _template(files, renderer),
+        "History modes": _histories(files, renderer, config),
         "Memory": _memory(files, config),
     }
     for title, lines in sections.items():
@@ -59,28 +59,28 @@ def _tier(files: ModelFiles, config: Config) -> Iterator[str]:
     yield f"{tier.name}: {meaning}" + f" ({reason})" * bool(reason)
 
 
-def _stops(files: ModelFiles, codec: Codec) -> Iterator[str]:
+def _stops(files: ModelFiles, renderer: Renderer) -> Iterator[str]:
     yield ", ".join(f"{files.detokenise([id_])} ({id_})" for id_ in sorted(files.stop_ids)) or (
         "None, so every reply runs to its limit. Set rollout.stop."
     )
-    if codec.has_template:
+    if renderer.has_template:
         turns = [_said("user", "Q"), _said("assistant", "ANSWER"), _said("user", "QUESTION")]
-        between = codec.render(turns).rpartition("ANSWER")[2].partition("QUESTION")[0]
-        if not files.stop_ids.intersection(codec.controls.encode(between, continuing=True)):
+        between = renderer.render(turns).rpartition("ANSWER")[2].partition("QUESTION")[0]
+        if not files.stop_ids.intersection(renderer.special_tokens.encode(between, continuing=True)):
             yield f"The template ends a reply with {_plain(between)!r}, which has none of them. Set rollout.stop."
 
 
-def _template(files: ModelFiles, codec: Codec) -> Iterator[str]:
-    if not codec.has_template:
+def _template(files: ModelFiles, renderer: Renderer) -> Iterator[str]:
+    if not renderer.has_template:
         yield "None: a prompt is plain text, which the model continues."
         return
-    yield f"One question becomes {_plain(codec.render([_said('user', 'QUESTION')]))!r}"
-    yield f"Tools are called {'its own way' if codec.template.native else 'by a plain-text protocol, as it has none'}."
-    reasons = _reasons(files, codec)
+    yield f"One question becomes {_plain(renderer.render([_said('user', 'QUESTION')]))!r}"
+    yield f"Tools are called {'its own way' if renderer.template.native else 'by a plain-text protocol, as it has none'}."
+    reasons = _reasons(files, renderer)
     reply = _said("assistant", "  ANSWER  ") | ({"reasoning_content": "REASONING"} if reasons else {})
-    later = codec.render([_said("user", "Q"), reply, _said("user", "Q")])
+    later = renderer.render([_said("user", "Q"), reply, _said("user", "Q")])
     try:
-        instructed = "INSTRUCTION" in codec.render([_said("system", "INSTRUCTION"), _said("user", "Q")])
+        instructed = "INSTRUCTION" in renderer.render([_said("system", "INSTRUCTION"), _said("user", "Q")])
     except BurnishError:
         instructed = False
     kept = {
@@ -92,16 +92,18 @@ def _template(files: ModelFiles, codec: Codec) -> Iterator[str]:
     yield f"It drops {', and '.join(dropped) or 'nothing of a system message or an earlier reply'}."
 
 
-def _histories(files: ModelFiles, codec: Codec, config: Config) -> Iterator[str]:
-    codec.require_template()
-    reasons = _reasons(files, codec)
+def _histories(files: ModelFiles, renderer: Renderer, config: Config) -> Iterator[str]:
+    renderer.require_template()
+    reasons = _reasons(files, renderer)
     reply = _said("assistant", ANSWER) | ({"reasoning_content": REASONING} if reasons else {})
-    call = Labeller(codec, None).call([_said("user", QUESTION), reply], Frame())
+    call = Labeller(renderer, None).call([_said("user", QUESTION), reply], Frame())
     yield f"{TURNS} turns, each a question of 50 words and a reply of 100{' after 400 of reasoning' * reasons}:"
     for mode in ("template", "keep", "strict"):
-        venue = Venue(codec, config.rollout, config.chat.model_copy(update={"history": mode}), None)
+        rollout_context = RolloutContext(
+            renderer, config.rollout, config.chat.model_copy(update={"history": mode}), None
+        )
         try:
-            calls = asyncio.run(_converse(venue, call))
+            calls = asyncio.run(_converse(rollout_context, call))
         except NotExtended:
             yield f"{mode:<9}stops the run at the second turn"
             continue
@@ -111,17 +113,19 @@ def _histories(files: ModelFiles, codec: Codec, config: Config) -> Iterator[str]
         yield f"{mode:<9}{len(build_tree(rows).ids):,} tokens computed, {longest:,} in the longest context{branching}"
 
 
-async def _converse(venue: Venue, reply: Call) -> list[Call]:
+async def _converse(rollout_context: RolloutContext, reply: Call) -> list[Call]:
     async def sample(request: Request) -> Call:
         return replace(reply, new_ids=request.context_ids, sampling=request.sampling)
 
-    roomy = replace(venue, rollout=venue.rollout.model_copy(update={"max_tokens": len(reply.sampled_ids)}))
-    stage, messages, previous = Stage(roomy, Episode({}, 0), sample, 0), list[Message](), None
+    roomy = replace(
+        rollout_context, rollout=rollout_context.rollout.model_copy(update={"max_tokens": len(reply.sampled_ids)})
+    )
+    context, messages, previous = EpisodeContext(roomy, Episode({}, 0), sample, 0), list[Message](), None
     for turn in range(TURNS):
         messages.append(_said("user", QUESTION))
-        answer, previous = await stage.exchange(Turn(list(messages)), turn, Hints(previous, own=True))
+        answer, previous = await context.exchange(Turn(list(messages)), turn, Hints(previous, own=True))
         messages.append(answer.message)
-    return stage.episode.calls
+    return context.episode.calls
 
 
 def _memory(files: ModelFiles, config: Config) -> Iterator[str]:
@@ -137,8 +141,8 @@ def _memory(files: ModelFiles, config: Config) -> Iterator[str]:
         yield f"{name}: {needed / 1e9:.1f} GB" + ", which does not fit" * (needed > free)
 
 
-def _reasons(files: ModelFiles, codec: Codec) -> bool:
-    return END_THINK in str(files.tokenizer.chat_template) or bool(codec.template.layout.markers)
+def _reasons(files: ModelFiles, renderer: Renderer) -> bool:
+    return END_THINK in str(files.tokenizer.chat_template) or bool(renderer.template.layout.markers)
 
 
 def _said(role: str, content: str) -> Message:

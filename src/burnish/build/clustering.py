@@ -9,7 +9,7 @@ from typing import Any
 
 from burnish.build.functions import build_scoring
 from burnish.build.hardware import choose_hardware, using_hardware
-from burnish.build.playing import open_codec, open_player
+from burnish.build.playing import open_renderer, open_runner
 from burnish.build.sampling import open_files, open_replica
 from burnish.cluster.ray import Cluster
 from burnish.cluster.remote import Spawn
@@ -118,5 +118,5 @@ def _worker_process(config: Config, replicas: list[Replica], _: Compute, stack: 
     for built_in in (built_in for each in scoring.values() for built_in in each.built_in):
         built_in.prepare()
     files = open_files(config)
-    rules = {name: each.rules for name, each in scoring.items()}
-    return Worker(open_player(config, rules, files, open_codec(files, config.chat), stack)(Pool(replicas)))
+    env_spec = {name: each.env_spec for name, each in scoring.items()}
+    return Worker(open_runner(config, env_spec, files, open_renderer(files, config.chat), stack)(Pool(replicas)))

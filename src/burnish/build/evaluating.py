@@ -22,14 +22,14 @@ from burnish.runtime.threads import Compute, Stop
 
 def run_evaluation(config: Config, inputs: Inputs, display: Display, trained_on: int) -> Metrics:
     """`trained_on` is how many of the tasks the model is known to have been trained on."""
-    files, codec = open_model(config, learns=False)
-    config, inputs, stop = with_room_to_think(config, codec), screened(config, inputs, files, codec), Stop()
+    files, renderer = open_model(config, learns=False)
+    config, inputs, stop = with_room_to_think(config, renderer), screened(config, inputs, files, renderer), Stop()
     with ExitStack() as stack:
         config, spawn = stack.enter_context(machines(config, display, partial(check_memory, files=files), False))
         # Other machines are likelier to see this folder than the system's own temporary one.
         elsewhere = config.sampler.kind != "embedded" or config.sampler.fp8 != "off"
         handover = stack.enter_context(tempfile.TemporaryDirectory(prefix=".handover", dir="." if elsewhere else None))
-        site = Site(files, codec, Compute(), display, stack, spawn, Path(handover).absolute())
+        site = Site(files, renderer, Compute(), display, stack, spawn, Path(handover).absolute())
         if config.supervised:
             scores = evaluate_supervised(config, inputs, site, stop)
         else:

@@ -16,7 +16,7 @@ from burnish.rewards import BUILT_IN as REWARDS
 from burnish.rewards import trl
 from burnish.rewards.base import Reward
 from burnish.rewards.trl_adapter import NOT_APPLICABLE, TRL, is_for_trl
-from burnish.rollout.episode import Rules
+from burnish.rollout.episode import EnvSpec
 from burnish.rollout.settings import DomainSettings
 from burnish.runtime.threads import Threads, call_user, is_async, name_of
 from burnish.tools import BUILT_IN as TOOLS
@@ -24,7 +24,7 @@ from burnish.tools import BUILT_IN as TOOLS
 
 @dataclass(frozen=True)
 class Scoring:
-    rules: Rules
+    env_spec: EnvSpec
     built_in: Sequence[BuiltIn]
     asks_prompt: bool
     own_tasks: Callable[[], list[Task] | None]  # of an environment that can make some
@@ -50,7 +50,7 @@ def build_scoring(name: str, domain: DomainSettings) -> Scoring:
     tools = [_tool(f"{prefix}tools", part) for part in _listed(domain.tools)]
     score = score or (None if compare or play else _unscored)
     ready = play if isinstance(play, Environment) else None
-    rules = Rules(
+    env_spec = EnvSpec(
         env=ready.play if ready else play or one_turn(_awaitable(score)),
         group_reward=_awaitable(compare),
         weights=domain.reward_weights,
@@ -60,7 +60,7 @@ def build_scoring(name: str, domain: DomainSettings) -> Scoring:
     )
     named_parts: list[object] = [*parts.values(), compare, play, *tools]
     return Scoring(
-        rules,
+        env_spec,
         [each for each in named_parts if isinstance(each, BuiltIn)],
         play is None,
         ready.tasks if ready else lambda: None,

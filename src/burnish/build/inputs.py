@@ -19,8 +19,8 @@ from burnish.data.examples import ExampleShaper
 from burnish.data.names import DOMAINS, column
 from burnish.data.sources import EVALUATION, TRAINING, called, placed_rows
 from burnish.data.tasks import Order, Tasks
-from burnish.rollout.episode import BatchCheck, Rules
-from burnish.rollout.runner import Players
+from burnish.rollout.episode import BatchCheck, EnvSpec
+from burnish.rollout.runner import Runner
 from burnish.rollout.settings import DomainSettings
 from burnish.rollout.source import Curriculum, RolloutSource
 
@@ -35,12 +35,12 @@ class Inputs:
     left_out: Counter[str] = field(default_factory=Counter)  # rows that cannot be used, by cause
 
     @property
-    def rules(self) -> dict[str, Rules]:
-        return {domain: scoring.rules for domain, scoring in self.scoring.items()}
+    def env_spec(self) -> dict[str, EnvSpec]:
+        return {domain: scoring.env_spec for domain, scoring in self.scoring.items()}
 
     @cached_property
     def check_batch(self) -> BatchCheck:
-        return BatchCheck({domain: rules.weights for domain, rules in self.rules.items()})
+        return BatchCheck({domain: env_spec.weights for domain, env_spec in self.env_spec.items()})
 
 
 def load_inputs(config: Config, training: bool, sees: Callable[[], bool] = lambda: True) -> Inputs:
@@ -79,9 +79,9 @@ def build_order(config: Config, inputs: Inputs) -> Order:
     return Order(inputs.train, config.seed, {name: domain.share for name, domain in config.domains.items()})
 
 
-def build_source(config: Config, inputs: Inputs, players: Players, sampler: Sampler) -> RolloutSource:
+def build_source(config: Config, inputs: Inputs, runner: Runner, sampler: Sampler) -> RolloutSource:
     curriculum = Curriculum(build_order(config, inputs), config.seed, inputs.curriculum)
-    return RolloutSource(players, sampler, inputs.check_batch, curriculum, config.rollout, config.seed, config.steps)
+    return RolloutSource(runner, sampler, inputs.check_batch, curriculum, config.rollout, config.seed, config.steps)
 
 
 def _check_own_parts(config: Config) -> None:
@@ -148,7 +148,7 @@ class _Reader:
             return kind(domain.data, config.method == "dpo", self._sees)
         if config.tasks_format == 1:
             return format1.Shaper(domain.data, asks_prompt, self._sees)
-        return Shaper(domain.data, asks_prompt, self._sees, has_tools=bool(self._scoring[name].rules.tools))
+        return Shaper(domain.data, asks_prompt, self._sees, has_tools=bool(self._scoring[name].env_spec.tools))
 
     def _identify(self, name: str) -> Callable[[Task], list[Hashable]]:
         if self._config.supervised:

@@ -9,7 +9,7 @@ from typing import Any
 from burnish.build.inputs import Inputs
 from burnish.chat.labelling import Labeller
 from burnish.chat.messages import END_THINK, THINK
-from burnish.chat.renderer import Codec, Frame
+from burnish.chat.renderer import Frame, Renderer
 from burnish.config.schema import Config
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.messages import pictures_in
@@ -32,12 +32,12 @@ class _CutAway(BadTask):
     """The limit that was asked for leaves nothing of a row. The run counts such rows, unless there are no others."""
 
 
-def screened(config: Config, inputs: Inputs, files: ModelFiles, codec: Codec) -> Inputs:
+def screened(config: Config, inputs: Inputs, files: ModelFiles, renderer: Renderer) -> Inputs:
     """Refuse the rows that the model cannot be given, or with data.skip_bad_rows return the inputs without them.
 
     Only the likeliest rows are tried, unless one of those is to be left out. Then all are.
     """
-    trial, domains = _Trial(config, files, codec), config.whole_domains()
+    trial, domains = _Trial(config, files, renderer), config.whole_domains()
     left_out = inputs.left_out.copy()
 
     def screen(tasks: Tasks) -> Tasks:
@@ -58,19 +58,21 @@ def screened(config: Config, inputs: Inputs, files: ModelFiles, codec: Codec) ->
     return replace(inputs, train=train, held_out=held_out, left_out=left_out)
 
 
-def with_room_to_think(config: Config, codec: Codec) -> Config:
+def with_room_to_think(config: Config, renderer: Renderer) -> Config:
     """Raise the default rollout.max_tokens for a model that reasons first, which would otherwise never answer."""
-    if config.supervised or "max_tokens" in config.rollout.model_fields_set or not codec.has_template:
+    if config.supervised or "max_tokens" in config.rollout.model_fields_set or not renderer.has_template:
         return config
-    prompt = codec.render([{"role": "user", "content": "?"}])
-    if not (codec.template.layout.markers or THINK in codec.controls.texts) or prompt.rstrip().endswith(END_THINK):
+    prompt = renderer.render([{"role": "user", "content": "?"}])
+    if not (renderer.template.layout.markers or THINK in renderer.special_tokens.texts) or prompt.rstrip().endswith(
+        END_THINK
+    ):
         return config
     return config.model_copy(update={"rollout": config.rollout.model_copy(update={"max_tokens": REASONING_TOKENS})})
 
 
-def open_transcriber(config: Config, files: ModelFiles, codec: Codec) -> Transcriber:
+def open_transcriber(config: Config, files: ModelFiles, renderer: Renderer) -> Transcriber:
     limit = min(files.context_length or math.inf, config.rollout.max_episode_tokens or math.inf)
-    labeller = Labeller(codec, files.tokenizer.eos_token_id)
+    labeller = Labeller(renderer, files.tokenizer.eos_token_id)
     return Transcriber(labeller, pairs=config.method == "dpo", limit=limit, on_prompt=config.distill.on_prompt)
 
 
@@ -95,29 +97,29 @@ def _refused(
 class _Trial:
     """Each method raises if a row is refused, and otherwise returns the work that it took, in tokens."""
 
-    def __init__(self, config: Config, files: ModelFiles, codec: Codec) -> None:
-        self._codec, self._context = codec, files.context_length or 2**62
-        self._transcribe = open_transcriber(config, files, codec) if config.supervised else None
+    def __init__(self, config: Config, files: ModelFiles, renderer: Renderer) -> None:
+        self._renderer, self._context = renderer, files.context_length or 2**62
+        self._transcribe = open_transcriber(config, files, renderer) if config.supervised else None
         self._may_cut = config.rollout.max_episode_tokens is not None
         self._variables = set(re.findall(r"\w+", str(files.tokenizer.chat_template or "")))
         self._around: int | None = None  # the bytes that the template writes around a plain prompt
 
     def prompt(self, row: Row) -> int:
         """A token holds at least a byte, so only long prompts are tokenised, and short plain ones are not rendered."""
-        codec, prompt = self._codec, row.task["prompt"]
+        renderer, prompt = self._renderer, row.task["prompt"]
         frame = Frame(getattr(row.task, "tools", ()), getattr(row.task, "template_kwargs", {}))
         is_plain = isinstance(prompt, str) and frame == Frame()
         if is_plain and self._around is not None and 2 * len(prompt.encode()) + self._around < self._context:
             return 0
         if not isinstance(prompt, str):
-            codec.require_template()
+            renderer.require_template()
         *before, last = messages = as_conversation(prompt)
         self._check_used(messages, frame.options)
-        text = codec.render(before, frame) + text_of(last) if is_begun(last) else codec.render(messages, frame)
+        text = renderer.render(before, frame) + text_of(last) if is_begun(last) else renderer.render(messages, frame)
         self._around = len(text.encode()) if is_plain and self._around is None else self._around
         self._check_not_vast(text, "the prompt")
         pictures = pictures_in(messages)
-        length = len(codec.encode(text, pictures)) if pictures or len(text.encode()) + 2 >= self._context else 0
+        length = len(renderer.encode(text, pictures)) if pictures or len(text.encode()) + 2 >= self._context else 0
         if length >= self._context:
             raise BadTask(
                 f"the prompt is {length} tokens long, which leaves no room for a reply in the model's context of "
@@ -166,7 +168,7 @@ class _Trial:
         """Tokenising takes hundreds of bytes for each character, so a long text is refused by its beginning."""
         size = 8 * self._context
         while size < len(text):
-            if len(self._codec.controls.encode(text[:size])) > 1.1 * self._context:
+            if len(self._renderer.special_tokens.encode(text[:size])) > 1.1 * self._context:
                 raise BadTask(
                     f"{what} is {len(text):,} characters long, which leaves no room for a reply in the model's context "
                     f"of {self._context} tokens. {LONGER}"

@@ -5,9 +5,9 @@ import itertools
 
 from burnish.build.actor import describe
 from burnish.build.hardware import check_memory, choose_hardware, using_hardware
-from burnish.build.playing import open_codec
+from burnish.build.playing import open_renderer
 from burnish.build.sampling import bound_cache, embed, load_policy, open_files
-from burnish.chat.context import Stage, Venue
+from burnish.chat.context import EpisodeContext, RolloutContext
 from burnish.chat.messages import Answer, Turn
 from burnish.config.schema import Config
 from burnish.core.protocols import Sampler
@@ -21,20 +21,20 @@ from burnish.runtime.threads import Compute, Stop
 class Forgetful:
     """A speaker that keeps no record: each request is an episode of its own."""
 
-    def __init__(self, venue: Venue, sampler: Sampler, seed: int) -> None:
-        self._venue, self._sampler, self._seed = venue, sampler, seed
+    def __init__(self, rollout_context: RolloutContext, sampler: Sampler, seed: int) -> None:
+        self._rollout_context, self._sampler, self._seed = rollout_context, sampler, seed
         self._numbers = itertools.count()
-        self.max_tokens = venue.rollout.max_tokens
+        self.max_tokens = rollout_context.rollout.max_tokens
 
     async def answer(self, turn: Turn) -> Answer:
         seed = derive_seed(self._seed, next(self._numbers))
-        return await Stage(self._venue, Episode({}, 0), self._sampler.sample, seed).answer(turn)
+        return await EpisodeContext(self._rollout_context, Episode({}, 0), self._sampler.sample, seed).answer(turn)
 
 
 def run_server(config: Config, display: Display) -> None:
     """Until a signal."""
     files = open_files(config, learns=False)
-    codec = open_codec(files, config.chat)
+    renderer = open_renderer(files, config.chat)
     config, compute, stop = choose_hardware(config, display), Compute(), Stop()
     check_memory(config, files)
     with Gateway(config.gateway, config.model) as gateway, using_hardware(config):
@@ -42,7 +42,9 @@ def run_server(config: Config, display: Display) -> None:
         display.say(describe(config, files, policy))
         sampler = embed(config, files, policy, compute, takes_turns=False)
         bound_cache(config, sampler)
-        speaker = Forgetful(Venue(codec, config.rollout, config.chat, files.context_length), sampler, config.seed)
+        speaker = Forgetful(
+            RolloutContext(renderer, config.rollout, config.chat, files.context_length), sampler, config.seed
+        )
 
         async def serve() -> None:
             access = gateway.admit(speaker, asyncio.get_running_loop(), shared=gateway.shared)

@@ -90,7 +90,7 @@ def evaluate_supervised(config: Config, inputs: Inputs, site: Site, stop: Stop) 
 
 
 def open_reader(config: Config, site: Site) -> Reader:
-    transcribe = replace(open_transcriber(config, site.files, site.codec), today=config.began)
+    transcribe = replace(open_transcriber(config, site.files, site.renderer), today=config.began)
     return Reader(transcribe, site.stack.enter_context(ThreadPoolExecutor(1)))
 
 

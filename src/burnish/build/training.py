@@ -37,9 +37,9 @@ Companions = Mapping[Role, ModelFiles]
 
 
 def run_training(config: Config, inputs: Inputs, job: Job) -> None:
-    files, codec = open_model(config)
+    files, renderer = open_model(config)
     tasks = {"tasks": fingerprint(inputs.train), "eval.tasks": fingerprint(inputs.held_out)}
-    config, inputs = with_room_to_think(config, codec), screened(config, inputs, files, codec)
+    config, inputs = with_room_to_think(config, renderer), screened(config, inputs, files, renderer)
     if config.epochs is not None:
         steps = math.ceil(round(config.epochs * sum(map(len, inputs.train)) / config.rollout.groups, 9))
         config = config.model_copy(update={"steps": steps, "epochs": None})
@@ -58,7 +58,7 @@ def run_training(config: Config, inputs: Inputs, job: Job) -> None:
     def train(chosen: Config, spawn: Spawn | None) -> None:
         def assemble(compute: Compute, stop: Stop, stack: ExitStack) -> Parts[list[Group], Any]:
             write_vocabulary(job.folder.path, files.tokenizer)
-            site = Site(files, codec, compute, job.display, stack, spawn, job.folder.handover)
+            site = Site(files, renderer, compute, job.display, stack, spawn, job.folder.handover)
             parts = (assemble_supervised if chosen.supervised else _assemble)(chosen, inputs, companions, site, stop)
             model_bytes = 4 * files.count_parameters()  # It is written in fp32.
             return replace(parts, config=parts.config.model_copy(update=asked), model_bytes=model_bytes)
@@ -93,7 +93,7 @@ def _assemble(
     config, learner = actor.bound_cache(learning.config), learning.learner
     sampler = Checked(actor.sampler, partial(check_engines, config, site.files, actor.sampler, learner.score))
     site.compute.overlaps = config.rollout.max_lag > 0 and isinstance(actor.sampler, Pool) and not has_ranks(config)
-    source = build_source(config, inputs, actor.players, sampler)
+    source = build_source(config, inputs, actor.runner, sampler)
     scored = any(domain.scored for domain in config.whole_domains().values())
 
     def summarise(groups: list[Group], version: int) -> Metrics:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, SupportsIndex
 
-from burnish.chat.context import Stage
+from burnish.chat.context import EpisodeContext
 from burnish.chat.history import Exchange, Hints
 from burnish.chat.messages import Reply, Turn
 from burnish.chat.tools import Tool, gather_tools, run_calls
@@ -19,10 +19,10 @@ from burnish.core.seeds import derive_seed
 class Chat:
     """A history that the policy continues. burnish makes one for each episode."""
 
-    def __init__(self, stage: Stage, seed: int, group_seed: int, tools: Sequence[Any] = ()) -> None:
+    def __init__(self, context: EpisodeContext, seed: int, group_seed: int, tools: Sequence[Any] = ()) -> None:
         self._messages: list[Message] = []
         self._busy = False
-        self._stage, self._seed, self._group_seed, self._tools = stage, seed, group_seed, tools
+        self._context, self._seed, self._group_seed, self._tools = context, seed, group_seed, tools
         self._trained = True
         self._asked = self._forks = 0
         self._last: Exchange | None = None
@@ -44,17 +44,17 @@ class Chat:
     @property
     def base_url(self) -> str:
         """Where to point an agent that speaks the OpenAI or the Anthropic API."""
-        return self._stage.open(self._trained).base_url
+        return self._context.open(self._trained).base_url
 
     @property
     def api_key(self) -> str:
         """That agent's key. Its calls belong to this episode, and the key ends with it."""
-        return self._stage.open(self._trained).api_key
+        return self._context.open(self._trained).api_key
 
     @property
     def model(self) -> str:
         """The name by which that agent asks for the policy."""
-        return self._stage.open(self._trained).model
+        return self._context.open(self._trained).model
 
     async def ask(
         self,
@@ -97,16 +97,16 @@ class Chat:
             reply, malformed = await self._reply(replace(turn, messages=self.messages))
             if not offered or not (reply.tool_calls or malformed):
                 return reply
-            exhausted = not self._stage.tool_uses_left
-            self.messages += await run_calls(self._stage, offered, copy.deepcopy(reply.tool_calls), malformed)
+            exhausted = not self._context.tool_uses_left
+            self.messages += await run_calls(self._context, offered, copy.deepcopy(reply.tool_calls), malformed)
             if exhausted:
-                self._stage.episode.outcome = "truncated"
+                self._context.episode.outcome = "truncated"
                 return reply
 
     def fork(self) -> "Chat":
         """A copy with a history of its own, for a sub-agent. Its replies belong to the same episode."""
         self._forks += 1
-        other = Chat(self._stage, derive_seed(self._seed, "fork", self._forks), self._group_seed, self._tools)
+        other = Chat(self._context, derive_seed(self._seed, "fork", self._forks), self._group_seed, self._tools)
         other.messages, other._trained, other._last = copy.deepcopy(self.messages), self._trained, self._last
         return other
 
@@ -119,8 +119,8 @@ class Chat:
     def log(self, **numbers: float | None) -> None:
         """Record numbers of your own. Each appears in the metrics as `log/NAME`, averaged over episodes."""
         finite = {name: float(value) for name, value in numbers.items() if value is not None and math.isfinite(value)}
-        if not self._stage.closed:
-            self._stage.episode.logs.update(finite)
+        if not self._context.closed:
+            self._context.episode.logs.update(finite)
 
     async def _reply(self, turn: Turn) -> tuple[Reply, list[str]]:
         """With what is wrong with each of its malformed calls."""
@@ -133,7 +133,7 @@ class Chat:
         if begun := bool(self.messages) and is_begun(self.messages[-1]):
             turn = replace(turn, messages=self.messages[:-1], prefill=text_of(self.messages[-1]))
         hints = Hints(self._last, own=True, unchanged=seen)
-        answer, exchange = await self._stage.exchange(turn, seed, hints, self._trained)
+        answer, exchange = await self._context.exchange(turn, seed, hints, self._trained)
         self._last = exchange or self._last
         self.messages[len(self.messages) - begun :] = [answer.message]
         return answer.reply, [] if exchange is None else exchange.reading.said.malformed
@@ -150,13 +150,13 @@ class Chat:
             raise TypeError(
                 f"chat.ask takes text, or messages that each have a role and content; it got {prompt!r:.80}"
             )
-        self._stage.venue.codec.require_template()
+        self._context.rollout_context.renderer.require_template()
         return [copy.deepcopy(_with_images_read(dict(message))) for message in messages]
 
 
-def stage_of(chat: Chat) -> Stage:
+def context_of(chat: Chat) -> EpisodeContext:
     """For the ready-made environments."""
-    return chat._stage
+    return chat._context
 
 
 def _with_images_read(message: Message) -> Message:

@@ -14,7 +14,7 @@ from typing import Any
 
 from burnish.chat.history import Asked, Exchange, Hints, History, branches
 from burnish.chat.messages import Access, Answer, Door, PromptTooLong, Refused, Reply, Turn, normalised, not_yet_opened
-from burnish.chat.renderer import Codec, Frame, Reading
+from burnish.chat.renderer import Frame, Reading, Renderer
 from burnish.chat.settings import ChatSettings
 from burnish.chat.transcript import Transcript
 from burnish.core.errors import BurnishError
@@ -106,10 +106,10 @@ class EpisodeOver(BaseException):
 
 
 @dataclass(frozen=True)
-class Venue:
+class RolloutContext:
     """What the episodes of a batch share."""
 
-    codec: Codec
+    renderer: Renderer
     rollout: RolloutSettings
     chat: ChatSettings
     context_length: int | None
@@ -119,18 +119,30 @@ class Venue:
     today: date | None = None  # the date that chat templates are given, or None for the day on which an episode starts
 
 
-class Stage:
+class EpisodeContext:
     def __init__(
-        self, venue: Venue, episode: Episode, sample: Callable[[Request], Awaitable[Call]], seed: int, own: bool = True
+        self,
+        rollout_context: RolloutContext,
+        episode: Episode,
+        sample: Callable[[Request], Awaitable[Call]],
+        seed: int,
+        own: bool = True,
     ) -> None:
         """`own` is False for a lobby, whose turns are those of many episodes."""
-        self.venue, self.episode, self.limits = venue, episode, Limits(venue.rollout, venue.context_length)
+        self.rollout_context, self.episode, self.limits = (
+            rollout_context,
+            episode,
+            Limits(rollout_context.rollout, rollout_context.context_length),
+        )
         self.fatal: BaseException | None = None  # ends the run, even if the environment catches it
         self.over = asyncio.Event()  # set when there is no point in waiting for the environment
         self.closed = False
         self.tool_uses = 0
         self._sample, self._seed, self._own = sample, seed, own
-        self._history, self._today = History(venue.codec, venue.chat.history), venue.today or date.today()
+        self._history, self._today = (
+            History(rollout_context.renderer, rollout_context.chat.history),
+            rollout_context.today or date.today(),
+        )
         self._exchanges: list[Exchange] = []
         self._repeats: Counter[str] = Counter()
         self._refused = 0
@@ -140,29 +152,29 @@ class Stage:
 
     @property
     def max_tokens(self) -> int:
-        return self.venue.rollout.max_tokens
+        return self.rollout_context.rollout.max_tokens
 
     @property
     def tool_uses_left(self) -> int:
-        return max(self.venue.chat.max_tool_calls - self.tool_uses, 0)
+        return max(self.rollout_context.chat.max_tool_calls - self.tool_uses, 0)
 
     def open(self, trained: bool = True) -> Access:
         """The way in for an outside agent. Any thread may ask for it."""
         with self._lock:
-            if self.venue.door is None or (self.closed and trained not in self.keys):
+            if self.rollout_context.door is None or (self.closed and trained not in self.keys):
                 raise BurnishError("This episode has ended, so it has no address. Ask for it while env runs.")
             if trained not in self.keys:
                 speaker = self if trained else _Untrained(self)
-                self.keys[trained] = self.venue.door.admit(speaker, self._loop, shared=not self._own)
+                self.keys[trained] = self.rollout_context.door.admit(speaker, self._loop, shared=not self._own)
             return self.keys[trained]
 
     def close(self, messages: Sequence[Message] = ()) -> None:
         """Nothing joins the record after this. `messages` are those of the episode's first chat."""
         with self._lock:
             self.closed = True
-        if self.venue.door is not None:
+        if self.rollout_context.door is not None:
             for access in self.keys.values():
-                self.venue.door.dismiss(access)
+                self.rollout_context.door.dismiss(access)
         episode = self.episode
         episode.logs, episode.messages = dict(episode.logs), list(messages)
         if self._exchanges:
@@ -197,17 +209,17 @@ class Stage:
     async def exchange(
         self, turn: Turn, seed: int, hints: Hints, trained: bool = True
     ) -> tuple[Answer, Exchange | None]:
-        codec, sampling = self.venue.codec, self.venue.rollout.sampling
+        renderer, sampling = self.rollout_context.renderer, self.rollout_context.rollout.sampling
         asked = self._asked(turn, hints)
         shortcut = self._history.shortcut(asked, hints)
         prompt = shortcut.abridged.prompt if shortcut else asked.prompt  # which end alike
-        if (least := codec.fewest_tokens(prompt)) > self.limits.window:  # which is not worth tokenising
+        if (least := renderer.fewest_tokens(prompt)) > self.limits.window:  # which is not worth tokenising
             await self.limits.allow(least, 1)
             return self._refuse(least), None
         context = self._history.context(asked, hints, shortcut)
         prefill = self._prefill(turn, prompt) if turn.prefill or turn.must_call else ""
-        keys = context.ids + codec.controls.encode(prefill, continuing=True) if prefill else context.ids
-        ids, media = (keys, ()) if codec.processor is None else unkeyed(keys)
+        keys = context.ids + renderer.special_tokens.encode(prefill, continuing=True) if prefill else context.ids
+        ids, media = (keys, ()) if renderer.processor is None else unkeyed(keys)
         if not ids:
             raise Refused("The prompt is empty, so the model has nothing to continue. Give it some text.")
         allowed = await self.limits.allow(len(ids), turn.max_tokens or sampling.max_tokens)
@@ -218,7 +230,7 @@ class Stage:
         sampling = replace(sampling, max_tokens=allowed, stop=sampling.stop + turn.stop)
         call = await self._call(Request(ids, sampling, seed, media=media))
         call.trained, call.fork, call.media = trained, context.fork, media
-        reading = codec.read(call, prompt, prefill, turn.tools if turn.may_call else ())
+        reading = renderer.read(call, prompt, prefill, turn.tools if turn.may_call else ())
         exchange = Exchange(asked, call, reading, _as_message(reading, seed), Counter(context.notes))
         if turn.tools:
             exchange.counts.update(tool_calls=len(reading.said.calls), malformed_calls=len(reading.said.malformed))
@@ -231,7 +243,7 @@ class Stage:
 
     def claim(self, context_ids: list[int], sampled_ids: list[int]) -> bool:
         """Take over a call that was made under the shared key. False if there is none like it left."""
-        unclaimed = [] if self.venue.lobby is None or self.closed else self.venue.lobby._exchanges
+        unclaimed = [] if self.rollout_context.lobby is None or self.closed else self.rollout_context.lobby._exchanges
         for exchange in unclaimed:
             if exchange.call.sampled_ids == sampled_ids and exchange.call.context_ids == context_ids:
                 unclaimed.remove(exchange)
@@ -247,14 +259,14 @@ class Stage:
         frame = Frame(list(turn.tools), options, self._today)
         if frame.digest != self._frame.digest if frame.tools or options else frame != self._frame:
             self._frame = Frame(*deepcopy((list(turn.tools), options)), self._today)
-        return Asked(self._transcript, self._frame, self.venue.codec)
+        return Asked(self._transcript, self._frame, self.rollout_context.renderer)
 
     def _prefill(self, turn: Turn, prompt: str) -> str:
-        codec = self.venue.codec
+        renderer = self.rollout_context.renderer
         if not turn.must_call:
-            return codec.escaped(not_yet_opened(prompt, turn.prefill), "assistant")
-        name = codec.controls.escaped(turn.must_call) if isinstance(turn.must_call, str) else None
-        return codec.template.opening(prompt, codec.controls.escaped(turn.tools), name)
+            return renderer.escaped(not_yet_opened(prompt, turn.prefill), "assistant")
+        name = renderer.special_tokens.escaped(turn.must_call) if isinstance(turn.must_call, str) else None
+        return renderer.template.opening(prompt, renderer.special_tokens.escaped(turn.tools), name)
 
     async def _call(self, request: Request) -> Call:
         with self.limits.replying(request.sampling.max_tokens):
@@ -296,11 +308,11 @@ class Stage:
 
 
 class _Untrained:
-    def __init__(self, stage: Stage) -> None:
-        self._stage, self.max_tokens = stage, stage.max_tokens
+    def __init__(self, context: EpisodeContext) -> None:
+        self._context, self.max_tokens = context, context.max_tokens
 
     async def answer(self, turn: Turn) -> Answer:
-        return await self._stage.answer(turn, trained=False)
+        return await self._context.answer(turn, trained=False)
 
 
 def _as_message(reading: Reading, seed: int) -> Message:

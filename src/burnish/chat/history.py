@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from burnish.chat.messages import END_THINK, Refused, digest, identity, without_reasoning
-from burnish.chat.renderer import MARKS, Codec, Frame, Reading
+from burnish.chat.renderer import MARKS, Frame, Reading, Renderer
 from burnish.chat.special_tokens import BREAK
 from burnish.chat.transcript import Outline, Transcript
 from burnish.core.errors import BurnishError
@@ -37,48 +37,52 @@ class Unspliceable(Refused):
     """The template does not write a reply exactly once."""
 
 
-def bridge(codec: Codec, frame: Frame, messages: Sequence[Message], at: int, call: Call) -> str:
+def bridge(renderer: Renderer, frame: Frame, messages: Sequence[Message], at: int, call: Call) -> str:
     """Return the text between what the call sampled, which is message number `at`, and the reply to these messages."""
-    history, new = [*messages[:at], _stand_in(codec, messages[at])], messages[at + 1 :]
+    history, new = [*messages[:at], _stand_in(renderer, messages[at])], messages[at + 1 :]
     calls = "tool_calls" in history[-1]
-    tail = _after_mark(codec.render([*history, *new], frame))
-    final = _units(codec, _after_mark(codec.render(history, frame, header=False)))
-    closing = final[: shared_length(final, _units(codec, tail))]
-    body = without_stop(codec, call)
-    return tail.removeprefix(_written(codec, closing, body, calls, codec.detokenise(call.sampled_ids[len(body) :])))
+    tail = _after_mark(renderer.render([*history, *new], frame))
+    final = _units(renderer, _after_mark(renderer.render(history, frame, header=False)))
+    closing = final[: shared_length(final, _units(renderer, tail))]
+    body = without_stop(renderer, call)
+    return tail.removeprefix(
+        _written(renderer, closing, body, calls, renderer.detokenise(call.sampled_ids[len(body) :]))
+    )
 
 
-def plain_bridge(codec: Codec, before: str, prompt: str, call: Call, reading: Reading) -> str | None:
+def plain_bridge(renderer: Renderer, before: str, prompt: str, call: Call, reading: Reading) -> str | None:
     """Return the bridge with no more rendering, if the template wrote the reply to the letter and then closed it.
 
     `before` is the prompt of the call, and `prompt` the one that follows it.
     """
     if not prompt.startswith(said := before + reading.written):
         return None
-    closer, last = codec.controls.pattern.match(prompt, len(said)), call.sampled_ids[-1]
+    closer, last = renderer.special_tokens.pattern.match(prompt, len(said)), call.sampled_ids[-1]
     if closer is None or reading.stop_string is not None:
         return None
-    if last in codec.stop_ids:
-        closed = closer[0] == codec.controls.special.get(last)
+    if last in renderer.stop_ids:
+        closed = closer[0] == renderer.special_tokens.special.get(last)
     else:
-        closed = not reading.said.calls and codec.controls.special.keys().isdisjoint(call.sampled_ids[-CLOSING_TOKENS:])
+        closed = not reading.said.calls and renderer.special_tokens.special.keys().isdisjoint(
+            call.sampled_ids[-CLOSING_TOKENS:]
+        )
     return prompt[len(said) :] if closed else None
 
 
-def filled_form(codec: Codec, frame: Frame, outline: Outline, turn: list[Message]) -> str | None:
+def filled_form(renderer: Renderer, frame: Frame, outline: Outline, turn: list[Message]) -> str | None:
     """Return what the template writes for a turn of plain texts, after the outline's prompt; or None if it cannot tell.
 
     The template is rendered once with a probe for each text. If it copies those, later turns only fill in that form.
     """
-    if not all(map(codec.abridger.plain, turn)):
+    if not all(map(renderer.abridger.plain, turn)):
         return None
-    texts = [codec.escaped(message["content"], message["role"]) for message in turn]
+    texts = [renderer.escaped(message["content"], message["role"]) for message in turn]
     spaces = [(text[: -len(text.lstrip())], text[len(text.rstrip()) :]) for text in texts]  # which may get trimmed
     if (key := (*spaces, *(message["role"] for message in turn))) not in outline.forms:
-        probes = [f"{number}{codec.abridger.probe}" for number in range(len(turn))]
+        probes = [f"{number}{renderer.abridger.probe}" for number in range(len(turn))]
         probed = [each | {"content": probe.join(ends)} for each, probe, ends in zip(turn, probes, spaces, strict=True)]
-        prompt = codec.render_normalised(outline.messages + probed, frame)
-        pieces = re.split(f"([0-9]{re.escape(codec.abridger.probe)})", prompt.removeprefix(outline.prompt or ""))
+        prompt = renderer.render_normalised(outline.messages + probed, frame)
+        pieces = re.split(f"([0-9]{re.escape(renderer.abridger.probe)})", prompt.removeprefix(outline.prompt or ""))
         copied = (
             pieces[1::2] == probes and prompt.startswith(outline.prompt or "") and "zq7" not in "".join(pieces[::2])
         )
@@ -88,29 +92,29 @@ def filled_form(codec: Codec, frame: Frame, outline: Outline, turn: list[Message
     return form[0] + "".join(text.strip() + after for text, after in zip(texts, form[1:], strict=True))
 
 
-def quotes_earlier_turns(codec: Codec, frame: Frame, outline: Outline, turn: list[Message]) -> bool:
+def quotes_earlier_turns(renderer: Renderer, frame: Frame, outline: Outline, turn: list[Message]) -> bool:
     """Return whether a text of an earlier turn is written again after a turn's reply."""
     samples = outline.messages[len(outline.opening) :]
     earlier = [message | {"content": MARK[::-1]} if message["content"] else message for message in samples]
     try:
-        text = codec.render([*outline.opening, *earlier, _stand_in(codec, turn[0]), *turn[1:]], frame)
+        text = renderer.render([*outline.opening, *earlier, _stand_in(renderer, turn[0]), *turn[1:]], frame)
     except Refused:
         return True  # It cannot be told, so it may be.
     return MARK[::-1] in text.partition(MARK)[2]
 
 
-def without_stop(codec: Codec, call: Call) -> list[int]:
+def without_stop(renderer: Renderer, call: Call) -> list[int]:
     """Either the bridge begins with the stop token that was sampled, or that one is left as a branch of its own."""
-    return call.sampled_ids[:-1] if call.sampled_ids[-1] in codec.stop_ids else call.sampled_ids
+    return call.sampled_ids[:-1] if call.sampled_ids[-1] in renderer.stop_ids else call.sampled_ids
 
 
-def follow_the_reply(codec: Codec, frame: Frame, messages: Sequence[Message], at: int) -> bool:
+def follow_the_reply(renderer: Renderer, frame: Frame, messages: Sequence[Message], at: int) -> bool:
     """Whether the messages after `at` are written after it. Some templates move a system message to the top.
 
     Templates trim and escape what they write, so this looks for markers in their place.
     """
     marked = [message | {"content": f"{MARK[::-1]}x{number}x"} for number, message in enumerate(messages[at + 1 :])]
-    text = codec.render([*messages[:at], _stand_in(codec, messages[at]), *marked], frame)
+    text = renderer.render([*messages[:at], _stand_in(renderer, messages[at]), *marked], frame)
     for message in (message for message in marked if message["content"] not in text):
         raise Refused(
             f"The model's chat template leaves out a {message['role']} message that follows a reply. "
@@ -119,9 +123,9 @@ def follow_the_reply(codec: Codec, frame: Frame, messages: Sequence[Message], at
     return text.count(MARK) != 1 or all(message["content"] in text.partition(MARK)[2] for message in marked)
 
 
-def _stand_in(codec: Codec, reply: Message) -> Message:
+def _stand_in(renderer: Renderer, reply: Message) -> Message:
     """Names and ids are kept, since some templates print them with the results."""
-    if not (all("function" in call for call in reply.get("tool_calls", [{}])) and codec.template.native):
+    if not (all("function" in call for call in reply.get("tool_calls", [{}])) and renderer.template.native):
         return {"role": "assistant", "content": MARK}
     *others, last = (call | {"function": call["function"] | {"arguments": {}}} for call in reply["tool_calls"])
     last["function"]["arguments"] = {"x": MARK}
@@ -137,14 +141,17 @@ def _after_mark(text: str) -> str:
     return text.partition(MARK)[2]
 
 
-def _units(codec: Codec, text: str) -> list[str]:
+def _units(renderer: Renderer, text: str) -> list[str]:
     """Control tokens, and single characters."""
-    return re.findall(f"{codec.controls.pattern.pattern}|.", text, re.DOTALL)
+    return re.findall(f"{renderer.special_tokens.pattern.pattern}|.", text, re.DOTALL)
 
 
-def _written(codec: Codec, closing: list[str], body: list[int], calls: bool, stop: str) -> str:
+def _written(renderer: Renderer, closing: list[str], body: list[int], calls: bool, stop: str) -> str:
     """How much of the syntax that ends a reply the model has written itself."""
-    ending, stops = codec.detokenise(body[-CLOSING_TOKENS:]), {codec.detokenise([id_]) for id_ in codec.stop_ids}
+    ending, stops = (
+        renderer.detokenise(body[-CLOSING_TOKENS:]),
+        {renderer.detokenise([id_]) for id_ in renderer.stop_ids},
+    )
     end = next((place for place, unit in enumerate(closing) if unit in stops), len(closing))
     if closing[end : end + 1] == [stop]:  # it ended the turn as the template would, in a spelling of its own
         return "".join(closing[:end])
@@ -164,7 +171,7 @@ class NotExtended(BurnishError):
 class Asked:
     transcript: Transcript
     frame: Frame
-    codec: Codec
+    renderer: Renderer
     outline: Outline | None = None  # of the messages, once they have been abridged
 
     @property
@@ -174,7 +181,7 @@ class Asked:
     @cached_property
     def prompt(self) -> str:
         """All of the messages, as the template writes them. A turn that extends the last one seldom needs this."""
-        return self.codec.render_normalised(self.messages, self.frame)
+        return self.renderer.render_normalised(self.messages, self.frame)
 
     @property
     def last_reply(self) -> int | None:
@@ -236,9 +243,9 @@ class Shortcut:
 
 
 class History:
-    def __init__(self, codec: Codec, mode: str) -> None:
-        self._codec, self._mode = codec, mode
-        self._unsaid = set(codec.controls.special.values()) - {END_THINK}
+    def __init__(self, renderer: Renderer, mode: str) -> None:
+        self._renderer, self._mode = renderer, mode
+        self._unsaid = set(renderer.special_tokens.special.values()) - {END_THINK}
         self._by_messages: defaultdict[str, list[Exchange]] = defaultdict(list)
         self._latest: tuple[Call | None, list[int]] = None, []  # a call, and its whole context
 
@@ -250,10 +257,10 @@ class History:
         """Return how a turn extends an earlier one, unless it takes the whole conversation to tell."""
         at = asked.last_reply
         parent, cause = self._parent(asked, at, hints)
-        if at is None or parent is None or cause or not self._codec.abridger.usable(asked.frame.options):
+        if at is None or parent is None or cause or not self._renderer.abridger.usable(asked.frame.options):
             return None
         outline, kind, shape = self._outline(asked, at, parent)
-        shortcut = self._abridged(asked, at, parent, outline) if self._codec.abridger.trusts(shape) else None
+        shortcut = self._abridged(asked, at, parent, outline) if self._renderer.abridger.trusts(shape) else None
         asked.outline = outline.after(kind, asked.messages[at:])
         return shortcut
 
@@ -264,13 +271,13 @@ class History:
         parent, cause = self._parent(asked, at, hints)
         continues = not cause
         if at is not None and (parent or hints.previous):
-            in_order = follow_the_reply(self._codec, asked.frame, asked.messages, at)
+            in_order = follow_the_reply(self._renderer, asked.frame, asked.messages, at)
             cause = cause or (None if in_order else "template")
         if at is not None and parent is not None and continues:
             whole, text = Rendered(asked.messages, at, asked.frame, parent.asked.prompt, asked.prompt), None
             try:
                 if not (cause := cause or self._rewritten(whole, parent)):
-                    text = bridge(self._codec, asked.frame, asked.messages, at, parent.call)
+                    text = bridge(self._renderer, asked.frame, asked.messages, at, parent.call)
             except Unspliceable:
                 if self._mode != "template":
                     raise
@@ -285,11 +292,11 @@ class History:
         error = (
             NotExtended(self._difference(before, asked, cause)) if cause and before and self._mode == "strict" else None
         )
-        return Context(self._codec.encode(asked.prompt, pictures_in(asked.messages)), parent, cause, error=error)
+        return Context(self._renderer.encode(asked.prompt, pictures_in(asked.messages)), parent, cause, error=error)
 
     def _outline(self, asked: Asked, at: int, parent: Exchange) -> tuple[Outline, Hashable, Hashable]:
         """Return the outline of the turns before the last, the kind of that one, and the shape of their abridgement."""
-        abridger = self._codec.abridger
+        abridger = self._renderer.abridger
         outline, kind = (
             parent.asked.outline or abridger.outline(asked.messages[:at]),
             abridger.kind(asked.messages[at:]),
@@ -298,29 +305,29 @@ class History:
 
     def _abridged(self, asked: Asked, at: int, parent: Exchange, outline: Outline) -> Shortcut | None:
         """Return None if the abridgement does not extend the parent, for which only the whole can give the cause."""
-        codec, frame, turn = self._codec, asked.frame, asked.messages[at:]
+        renderer, frame, turn = self._renderer, asked.frame, asked.messages[at:]
         try:
-            before = outline.prompt = outline.prompt or codec.render_normalised(outline.messages, frame)
-            filled = filled_form(codec, frame, outline, turn)
-            if filled and (text := plain_bridge(codec, "", filled, parent.call, parent.reading)):
+            before = outline.prompt = outline.prompt or renderer.render_normalised(outline.messages, frame)
+            filled = filled_form(renderer, frame, outline, turn)
+            if filled and (text := plain_bridge(renderer, "", filled, parent.call, parent.reading)):
                 return Shortcut(parent, Rendered(turn, 0, frame, "", filled), text)
             messages = outline.messages + turn
-            prompt = before + filled if filled else codec.render_normalised(messages, frame)
+            prompt = before + filled if filled else renderer.render_normalised(messages, frame)
             rendered = Rendered(messages, len(messages) - len(turn), frame, before, prompt)
-            text = plain_bridge(codec, before, prompt, parent.call, parent.reading)
+            text = plain_bridge(renderer, before, prompt, parent.call, parent.reading)
             if text is None and not self._rewritten(rendered, parent):
-                text = bridge(codec, frame, messages, rendered.at, parent.call)
+                text = bridge(renderer, frame, messages, rendered.at, parent.call)
         except Refused:
             return None
         return None if text is None else Shortcut(parent, rendered, text)
 
     def _check_abridgement(self, asked: Asked, at: int, parent: Exchange, text: str | None) -> None:
         """Compare the bridge of the whole conversation, or its lack of one, with what an abridgement gives."""
-        abridger = self._codec.abridger
+        abridger = self._renderer.abridger
         if abridger.usable(asked.frame.options):
             outline, _, shape = self._outline(asked, at, parent)
             if not abridger.trusts(shape) and (shortcut := self._abridged(asked, at, parent, outline)):
-                quotes = quotes_earlier_turns(self._codec, asked.frame, outline, asked.messages[at:])
+                quotes = quotes_earlier_turns(self._renderer, asked.frame, outline, asked.messages[at:])
                 abridger.checked(shape, agreed=shortcut.bridge == text and not quotes)
 
     def _parent(self, asked: Asked, at: int | None, hints: Hints) -> tuple[Exchange | None, str | None]:
@@ -357,7 +364,7 @@ class History:
         else:
             # With no results, so that nothing in those can pass for the reply.
             emptied = [*asked.messages[: at + 1], *(message | {"content": "."} for message in asked.messages[at + 1 :])]
-            reply = self._words(self._codec.render(emptied, asked.frame)).removeprefix(before)
+            reply = self._words(self._renderer.render(emptied, asked.frame)).removeprefix(before)
             opened = END_THINK in reply.rpartition(self._words(said.calls[0][0]))[0]
             kept = asked.prompt.startswith(asked.before) and opened == (END_THINK in written)
             kept &= self._words(said.reasoning) in reply and self._words(said.text) in reply
@@ -365,19 +372,21 @@ class History:
         return None if kept else "template" if all(thought in now for thought in thoughts) else "reasoning"
 
     def _words(self, text: str) -> str:
-        text = self._codec.controls.pattern.sub(lambda m: "" if m[0] in self._unsaid else m[0], text.replace(BREAK, ""))
+        text = self._renderer.special_tokens.pattern.sub(
+            lambda m: "" if m[0] in self._unsaid else m[0], text.replace(BREAK, "")
+        )
         return re.sub(r"\s+", "", text)
 
     def _extended(self, asked: Rendered, parent: Exchange, text: str) -> Context:
         """Return the parent's context, then the ids that it sampled, and then those of the bridge `text`."""
-        codec, call = self._codec, parent.call
+        renderer, call = self._renderer, parent.call
         before = self._latest[1] if call is self._latest[0] else call.context_keys
-        new = without_stop(codec, call) + codec.encode(text, pictures_in(asked.messages), continuing=True)
+        new = without_stop(renderer, call) + renderer.encode(text, pictures_in(asked.messages), continuing=True)
         notes = ("unclosed_reasoning",) * parent.reading.said.unclosed
         notes += ("restored_reasoning",) * (parent.message != asked.messages[asked.at])
         kept = shared_length(new, call.sampled_ids)
-        fork = "stop_token" if kept < len(call.sampled_ids) and codec.has_template else None
-        return Context(before + codec.interned(new), parent, fork, notes, shared=len(before) + kept)
+        fork = "stop_token" if kept < len(call.sampled_ids) and renderer.has_template else None
+        return Context(before + renderer.interned(new), parent, fork, notes, shared=len(before) + kept)
 
     def _difference(self, before: Exchange, asked: Asked, cause: str) -> str:
         texts = before.asked.prompt + before.reading.written, asked.prompt

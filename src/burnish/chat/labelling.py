@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from burnish.chat.history import MARK
 from burnish.chat.messages import END_THINK, THINK, Refused, normalised, not_yet_opened, read_reply, without_reasoning
-from burnish.chat.renderer import Codec, Frame
+from burnish.chat.renderer import Frame, Renderer
 from burnish.chat.special_tokens import BREAK, parting
 from burnish.core.images import Placed, unkeyed
 from burnish.core.messages import pictures_in
@@ -20,38 +20,38 @@ _NO_THOUGHT = re.compile(rf"\s*(?:{THINK})?\s*{END_THINK}\s*")
 
 
 class Labeller:
-    def __init__(self, codec: Codec, end_id: int | None) -> None:
+    def __init__(self, renderer: Renderer, end_id: int | None) -> None:
         """`end_id` is the stop token for a reply that the template does not end with one."""
-        self.codec = codec
-        self._stops = [codec.detokenise([id_]) for id_ in sorted(codec.stop_ids)]
+        self.renderer = renderer
+        self._stops = [renderer.detokenise([id_]) for id_ in sorted(renderer.stop_ids)]
         if not self._stops:
             raise Refused("The model has no stop token, so it cannot learn to end a reply. Set its eos_token.")
         self._stop = re.compile("|".join(map(re.escape, self._stops)))
-        self._end = self._stops[0] if end_id is None else codec.detokenise([end_id])
+        self._end = self._stops[0] if end_id is None else renderer.detokenise([end_id])
 
     def call(self, messages: Sequence[Message], frame: Frame, begun: str = "") -> Call:
         """Return the call in which the last message is sampled. The text that it has `begun` with is context."""
-        codec, messages = self.codec, normalised(messages)
-        prompt = codec.render(messages[:-1], frame)
+        renderer, messages = self.renderer, normalised(messages)
+        prompt = renderer.render(messages[:-1], frame)
         reply = self._reply(prompt, messages, frame)
         if pictures_in(messages[-1:]):
             raise Refused("An assistant's message holds a picture, which a model cannot write. Give it to the user's.")
-        keys = codec.encode(prompt, pictures_in(messages))
-        if opening := codec.escaped(not_yet_opened(prompt, begun), "assistant"):
-            keys += codec.controls.encode(opening, continuing=True)
-            said = codec.escaped(not_yet_opened(prompt, text_of(messages[-1])), "assistant")
+        keys = renderer.encode(prompt, pictures_in(messages))
+        if opening := renderer.escaped(not_yet_opened(prompt, begun), "assistant"):
+            keys += renderer.special_tokens.encode(opening, continuing=True)
+            said = renderer.escaped(not_yet_opened(prompt, text_of(messages[-1])), "assistant")
             reply = _after(opening, said, reply)
         context, media = unkeyed(keys)
-        return written_call(context, codec.controls.encode(reply, continuing=True), media)
+        return written_call(context, renderer.special_tokens.encode(reply, continuing=True), media)
 
     def continuation(self, prompt: str, reply: str) -> Call:
         """Of plain text, with no template even if the model has one."""
-        controls = self.codec.controls
-        context = self.codec.start_ids + controls.encode(controls.escaped(prompt))
-        return written_call(context, controls.encode(controls.escaped(reply) + self._end, continuing=True))
+        special_tokens = self.renderer.special_tokens
+        context = self.renderer.start_ids + special_tokens.encode(special_tokens.escaped(prompt))
+        return written_call(context, special_tokens.encode(special_tokens.escaped(reply) + self._end, continuing=True))
 
     def _reply(self, prompt: str, messages: list[Message], frame: Frame) -> str:
-        said, whole = messages[-1], self.codec.render(messages, frame, header=False)
+        said, whole = messages[-1], self.renderer.render(messages, frame, header=False)
         if whole.startswith(prompt):
             reply = self._ended(whole[len(prompt) :], messages, frame)
             rest = said | {"content": not_yet_opened(prompt, text_of(said))}
@@ -71,19 +71,19 @@ class Labeller:
         reasoning, text = _parts(said)
         bare = without_reasoning(said) | {"content": text}
         marked = [*before[:-1], before[-1] | {"content": MARK, "tool_calls": None}]
-        texts = self.codec.render(marked, frame), self.codec.render([*marked, bare], frame, header=False)
+        texts = self.renderer.render(marked, frame), self.renderer.render([*marked, bare], frame, header=False)
         header, turn = (each.rpartition(MARK)[2] for each in texts)
         cut = parting(header, turn)
         extra, answer = header[cut:], turn[cut:]
-        thinking, layout = prompt.rstrip().endswith(THINK), self.codec.template.layout
-        if not all(MARK in each for each in texts) or self.codec.template.read(extra, "").text.strip():
+        thinking, layout = prompt.rstrip().endswith(THINK), self.renderer.template.layout
+        if not all(MARK in each for each in texts) or self.renderer.template.read(extra, "").text.strip():
             raise Refused(
                 f"The model's chat template begins a reply with {header[-60:]!r}, but writes a finished one as "
                 f"{turn[:80]!r}. Set chat.template to a template in which the two agree."
             )
         if (extra or thinking) and (empty := _NO_THOUGHT.match(answer)):
             answer = answer[empty.end() :]
-        reasoning = self.codec.escaped(reasoning, "assistant")
+        reasoning = self.renderer.escaped(reasoning, "assistant")
         if thinking:
             return f"{reasoning}\n{END_THINK}\n\n{answer}" if prompt[-1] == "\n" else reasoning + END_THINK + answer
         if reasoning and (layout.markers or prompt.rstrip().endswith(END_THINK)):
@@ -96,7 +96,7 @@ class Labeller:
     def _ended(self, reply: str, messages: list[Message], frame: Frame) -> str:
         if stop := self._stop.search(reply):
             return reply[: stop.end()]
-        if not self.codec.has_template:
+        if not self.renderer.has_template:
             return reply + self._end
         if stop := self._stop.match(self._what_follows(messages, frame)):  # the next turn's header ends this one
             return reply + stop[0]
@@ -106,8 +106,8 @@ class Labeller:
         calls = messages[-1].get("tool_calls") or ()
         results = [{"role": "tool", "content": ".", "tool_call_id": call.get("id")} for call in calls]
         said = messages[-1] | {"content": MARK}
-        later = self.codec.render([*messages[:-1], said, *(results or [{"role": "user", "content": "."}])], frame)
-        turn = self.codec.render([*messages[:-1], said], frame, header=False)
+        later = self.renderer.render([*messages[:-1], said, *(results or [{"role": "user", "content": "."}])], frame)
+        turn = self.renderer.render([*messages[:-1], said], frame, header=False)
         return later.rpartition(MARK)[2].removeprefix(turn.rpartition(MARK)[2])
 
 

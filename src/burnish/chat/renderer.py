@@ -11,7 +11,7 @@ from typing import Any
 from tokenizers import decoders
 
 from burnish.chat.messages import END_THINK, THINK, Refused, digest, normalised, read_reply
-from burnish.chat.special_tokens import BREAK, Controls
+from burnish.chat.special_tokens import BREAK, SpecialTokens
 from burnish.chat.template import Said, Template, variables_of
 from burnish.chat.transcript import Abridger
 from burnish.core.errors import BurnishError, suggestion
@@ -75,7 +75,7 @@ class Reading:
     stop_string: str | None
 
 
-class Codec:
+class Renderer:
     def __init__(
         self,
         tokenizer: Any,
@@ -99,7 +99,7 @@ class Codec:
                 f"nothing.{suggestion(unused[0], used) or ' Remove it.'}"
             )
         self.template = Template(tokenizer, template_kwargs, plain_tools)
-        self.controls = Controls(tokenizer, processor.reserved_ids if processor else ())
+        self.special_tokens = SpecialTokens(tokenizer, processor.reserved_ids if processor else ())
         backend = getattr(tokenizer, "backend_tokenizer", None)
         self._bytes = TokenBytes(backend) if isinstance(getattr(backend, "decoder", None), decoders.ByteLevel) else None
         with_start = tokenizer.encode("a", add_special_tokens=True)
@@ -146,7 +146,7 @@ class Codec:
     def _write(self, messages: list[Message], frame: Frame, header: bool) -> str:
         write = partial(self.template.render, header=header, today=frame.today)
         if self.has_template:
-            tools, options = self.controls.escaped(frame.tools), self.controls.escaped(frame.options)
+            tools, options = self.special_tokens.escaped(frame.tools), self.special_tokens.escaped(frame.options)
             messages = [self.escaped(message, message["role"]) for message in messages]
             try:
                 return write(messages, tools, options=options)
@@ -156,17 +156,17 @@ class Codec:
                     raise
                 return write(filled, tools, options=options)
         text, start = write(messages, frame.tools), self.detokenise(self.start_ids)
-        return self.controls.escaped(text.removeprefix(start))
+        return self.special_tokens.escaped(text.removeprefix(start))
 
     def escaped(self, value: Any, role: str) -> Any:
         """Markers such as think tags, which the model writes and which end no turn, may be named, except by a tool."""
 
         def allowed(token: str) -> bool:
-            if token in self.controls.special.values():
+            if token in self.special_tokens.special.values():
                 return role == "assistant" and token in (THINK, END_THINK)
             return role != "tool" and token in self.template.markup
 
-        return self.controls.escaped(value, allowed)
+        return self.special_tokens.escaped(value, allowed)
 
     def encode(self, prompt: str, pictures: Collection[Picture] = (), continuing: bool = False) -> list[int]:
         """The ids, `keyed` by those of the pictures that the prompt marks.
@@ -175,7 +175,9 @@ class Codec:
         processor's prompt that lacks it.
         """
         first, *rest = MARKS.split(prompt)
-        keys = self._around(first, rest, pictures, continuing) if rest else self.controls.encode(first, continuing)
+        keys = (
+            self._around(first, rest, pictures, continuing) if rest else self.special_tokens.encode(first, continuing)
+        )
         has_start = self.has_template and (self.processor is None or keys[:1] == self.start_ids)
         return keys if continuing or has_start else self.start_ids + keys
 
@@ -187,11 +189,11 @@ class Codec:
         for mark, following in zip(rest[::2], rest[1::2], strict=True):
             expansion = expand(known[mark])
             text += expansion.before + self.detokenise([expansion.ids[0]])
-            ids[-1:] = self.controls.encode(text, continuing and not media)[:-1]
+            ids[-1:] = self.special_tokens.encode(text, continuing and not media)[:-1]
             media.append(Placed(len(ids), len(ids) + len(expansion.ids), known[mark]))
             ids += expansion.ids
             text = self.detokenise(ids[-1:]) + expansion.after + following
-        return keyed(ids[:-1] + self.controls.encode(text), media)
+        return keyed(ids[:-1] + self.special_tokens.encode(text), media)
 
     def interned(self, keys: list[int]) -> list[int]:
         """Return the keys with one object for each id, which makes a long context smaller and quicker to copy."""
@@ -214,7 +216,7 @@ class Codec:
 
     def read(self, call: Call, prompt: str, prefill: str = "", tools: Sequence[Schema] = ()) -> Reading:
         """With no stop token, stop string or control token, and with the reasoning and the calls set apart."""
-        special, ids = self.controls.special, call.sampled_ids[: -1 if call.stop_reason == "token" else None]
+        special, ids = self.special_tokens.special, call.sampled_ids[: -1 if call.stop_reason == "token" else None]
         if not special.keys().isdisjoint(ids):
             ids = [id_ for id_ in ids if id_ not in special or self._is_markup(special[id_])]
         own = self._continuation(call, ids) if prefill or not self.has_template else self.detokenise(ids)

@@ -16,7 +16,7 @@ BREAK = f"q{secrets.token_hex(8)}q"
 _ANCHORS = "☃0§"
 
 
-class Controls:
+class SpecialTokens:
     def __init__(self, tokenizer: Any, reserved: Collection[int] = ()) -> None:
         self._tokenizer = tokenizer
         added, template = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)

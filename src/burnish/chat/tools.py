@@ -20,7 +20,7 @@ from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, Validati
 from pydantic.fields import FieldInfo
 from pydantic_core import to_jsonable_python
 
-from burnish.chat.context import Stage
+from burnish.chat.context import EpisodeContext
 from burnish.chat.settings import ChatSettings
 from burnish.core.errors import BurnishError, first_line, first_of, suggestion
 from burnish.core.images import BadPicture, as_picture, is_image, source_of
@@ -266,15 +266,15 @@ async def gather_tools(given: Sequence[Any]) -> dict[str, Tool]:
 
 
 async def run_calls(
-    stage: Stage, tools: Mapping[str, Tool], calls: Sequence[dict[str, Any]], malformed: Sequence[str]
+    context: EpisodeContext, tools: Mapping[str, Tool], calls: Sequence[dict[str, Any]], malformed: Sequence[str]
 ) -> list[Message]:
     """The messages that answer a reply's calls, which run at the same time."""
-    left = stage.tool_uses_left
-    stage.tool_uses += len(calls) + len(malformed)
-    stage.count(tool_errors=0, tool_successes=0)
+    left = context.tool_uses_left
+    context.tool_uses += len(calls) + len(malformed)
+    context.count(tool_errors=0, tool_successes=0)
     try:
         async with asyncio.TaskGroup() as tasks:
-            running = [tasks.create_task(_result(stage, tools, call["function"])) for call in calls[:left]]
+            running = [tasks.create_task(_result(context, tools, call["function"])) for call in calls[:left]]
     except BaseExceptionGroup as errors:
         raise first_of(errors) from None
     results = [task.result() for task in running] + ["Error: this call was not run."] * len(calls[left:])
@@ -284,35 +284,37 @@ async def run_calls(
     ]
     if malformed:  # there is no call for a tool's message to answer
         messages.append({"role": "user", "content": "\n".join(f"Error: {text}" for text in dict.fromkeys(malformed))})
-    if not stage.tool_uses_left:
+    if not context.tool_uses_left:
         messages[-1]["content"] = joined(messages[-1]["content"], f"\n{NO_CALLS_LEFT}")
     return messages
 
 
-async def _result(stage: Stage, tools: Mapping[str, Tool], function: Mapping[str, Any]) -> Content:
-    settings, name = stage.venue.chat, function["name"]
+async def _result(context: EpisodeContext, tools: Mapping[str, Tool], function: Mapping[str, Any]) -> Content:
+    settings, name = context.rollout_context.chat, function["name"]
     tool = tools.get(name)
-    seconds = min(math.inf if tool is None or tool.timed else settings.tool_seconds, stage.limits.seconds_left)
+    seconds = min(math.inf if tool is None or tool.timed else settings.tool_seconds, context.limits.seconds_left)
     try:
         async with time_limit(None if seconds == math.inf else seconds) as timer:
             if tool is None:
                 raise ToolError(f"there is no tool {name}.{suggestion(name, tools)} The tools are: {', '.join(tools)}.")
-            parts = _as_parts(await tool.run(function["arguments"]), stage.venue.codec.processor is not None)
-        stage.count(tool_successes=1)
+            parts = _as_parts(
+                await tool.run(function["arguments"]), context.rollout_context.renderer.processor is not None
+            )
+        context.count(tool_successes=1)
     except ENDS_THE_RUN as error:
-        stage.fatal = error  # even if the environment catches it
+        context.fatal = error  # even if the environment catches it
         raise
     except (Exception, SystemExit) as error:
         if isinstance(error, BurnishError) and not isinstance(error, BadPicture):  # which the arguments may have caused
             raise
         cause = str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
         parts = [f"Error: {f'{name} ran out of time.' if timer.expired() else cause}"]
-        if not (isinstance(error, ToolError) or timer.expired() or name in stage.venue.failed_tools):
-            stage.venue.failed_tools.add(name)
+        if not (isinstance(error, ToolError) or timer.expired() or name in context.rollout_context.failed_tools):
+            context.rollout_context.failed_tools.add(name)
             log.warning(
                 "The tool %s failed, and the model is told so. Later failures are only counted:", name, exc_info=True
             )
-        stage.count(tool_errors=1)
+        context.count(tool_errors=1)
     most = max(settings.max_result_chars // max(sum(isinstance(part, str) for part in parts), 1), 2)
     return joined([_shortened(part, most) if isinstance(part, str) else part for part in parts])
 

@@ -7,7 +7,7 @@ from burnish.cluster.remote import Remote
 from burnish.core.protocols import Sampler, Weights
 from burnish.core.records import Call, Group, Request
 from burnish.core.settings import RolloutSettings
-from burnish.rollout.runner import Activity, Draw, Players
+from burnish.rollout.runner import Activity, Draw, Runner
 from burnish.runtime import threads
 
 ANSWER_SECONDS = 10
@@ -54,15 +54,15 @@ class Restored:
 class Worker:
     """What an environment worker's process holds."""
 
-    def __init__(self, players: Players) -> None:
-        self._players = players
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
 
     async def play(self, draw: Draw, settings: RolloutSettings, progress: tuple[int, int]) -> Group:
         threads.progress.set(progress)
-        return await self._players.start([draw], settings)[0]
+        return await self._runner.start([draw], settings)[0]
 
     async def activity(self) -> Activity:
-        return await self._players.activity()
+        return await self._runner.activity()
 
 
 class Workers:

@@ -21,7 +21,7 @@ COLOURS = {"red": (0.6, -0.6, -0.6), "green": (-0.6, 0.6, -0.6), "blue": (-0.6, 
 def pipeline(kind: str = "WanPipeline", *, vae: Any = (), transformer: Any = (), **parts: Any) -> Any:
     """`vae` and `transformer` change those configs, and `parts` the pipeline's arguments."""
     library = diffusers()
-    codec = {"base_dim": 8, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1} | dict(vae)
+    renderer = {"base_dim": 8, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1} | dict(vae)
     sizes = {"num_attention_heads": 2, "attention_head_dim": 12, "num_layers": 2, "ffn_dim": 32, "text_dim": 32}
     sizes |= {"rope_max_seq_len": 32, "in_channels": 16 if kind == "WanPipeline" else 36} | dict(transformer)
     text = transformers.UMT5Config(vocab_size=384, d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2)
@@ -29,7 +29,7 @@ def pipeline(kind: str = "WanPipeline", *, vae: Any = (), transformer: Any = (),
         usual = {
             "tokenizer": transformers.ByT5Tokenizer(),
             "text_encoder": transformers.UMT5EncoderModel(text).eval(),
-            "vae": library.AutoencoderKLWan(**codec),
+            "vae": library.AutoencoderKLWan(**renderer),
             "scheduler": library.FlowMatchEulerDiscreteScheduler(shift=5.0),
             "transformer": library.WanTransformer3DModel(**sizes),
             "transformer_2": library.WanTransformer3DModel(**sizes),

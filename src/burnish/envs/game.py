@@ -13,7 +13,7 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import Field, field_validator
 
-from burnish.chat.chat import Chat, stage_of
+from burnish.chat.chat import Chat, context_of
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.images import Picture, as_picture, is_frame, is_image
 from burnish.core.messages import Content, joined, parts_of
@@ -79,8 +79,8 @@ class Game(Environment):
         settings = tuple((name, value if isinstance(value, Hashable) else repr(value)) for name, value in self)
         global_random = getattr(self, "global_random", False)
         limits = _limits((self.name, settings), self.concurrency, self.max_call_seconds, global_random)
-        stage = stage_of(chat)
-        host = Host(limits, seed, stage.limits.queueing, hurried=stage.venue.rollout.spares > 0)
+        context = context_of(chat)
+        host = Host(limits, seed, context.limits.queueing, hurried=context.rollout_context.rollout.spares > 0)
         try:
             async with host.starting():
                 await host.build(self.maker(task))
@@ -92,7 +92,7 @@ class Game(Environment):
     async def _take_turns(self, chat: Chat, host: Host, first: Any) -> float:
         paired = isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)
         observation, info = first if paired else (first, dict[str, Any]())
-        look = partial(_look, host, stage_of(chat).venue.codec.processor is not None)
+        look = partial(_look, host, context_of(chat).rollout_context.renderer.processor is not None)
         view, rules = await look(observation, info), info.get("env_instruction", "")
         if not rules and any(kind.__module__ == "gem.core" for kind in type(host.env).__mro__):
             view, rules = replace(view, observation=""), view.observation  # GEM's rules are its first observation

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from pydantic import Field
 
-from burnish.chat.chat import Chat, stage_of
+from burnish.chat.chat import Chat, context_of
 from burnish.chat.messages import Refused, Reply, normalised
 from burnish.chat.tools import Tool, run_calls
 from burnish.core.errors import BadTask, BurnishError
@@ -115,16 +115,16 @@ class NemoGym(Environment):
 
     async def _run(self, chat: Chat, task: Task, session: Session) -> Any:
         """Only the ids in Gym's answer are read, to find our own record of each call."""
-        stage = stage_of(chat)
+        context = context_of(chat)
 
         def read(result: Json) -> Any:
             response = result.get("response") or result.get("_ng_failure_partial_response") or {}
             output = response.get("output") or []
             calls = [item for item in output if item.get("generation_token_ids")]
-            known = [stage.claim(call["prompt_token_ids"], call["generation_token_ids"]) for call in calls]
+            known = [context.claim(call["prompt_token_ids"], call["generation_token_ids"]) for call in calls]
             chat.messages += as_messages(input_of(result.get(REQUEST) or task[REQUEST]) + output)
             if result.get("truncated") or response.get("incomplete_details"):
-                stage.episode.outcome = "truncated"
+                context.episode.outcome = "truncated"
             reward = self._reward(chat, result)
             if not all(known):
                 raise GymCallUnknown(
@@ -138,12 +138,12 @@ class NemoGym(Environment):
                 )
             return reward
 
-        identity = {"_ng_task_index": stage.episode.task_id, "_ng_rollout_id": uuid.uuid4().hex}
+        identity = {"_ng_task_index": context.episode.task_id, "_ng_rollout_id": uuid.uuid4().hex}
         return await session.post("/run", task | identity, read)
 
     async def _call_and_verify(self, chat: Chat, task: Task, session: Session, steps: int | None) -> Any:
         """The loop of Gym's simple_agent. That of `chat.ask` has no limit on replies, which verifiers rely on."""
-        stage, start = stage_of(chat), len(chat.messages)
+        context, start = context_of(chat), len(chat.messages)
         tools = {
             (name := schema["function"]["name"]): Tool(schema, partial(session.call_tool, name), timed=True)
             for schema in schemas_of(task[REQUEST])
@@ -152,8 +152,8 @@ class NemoGym(Environment):
             reply = await _ask(chat, task)
             if reply.truncated or not reply.tool_calls:
                 break
-            exhausted = not stage.tool_uses_left
-            chat.messages += await run_calls(stage, tools, reply.tool_calls, ())
+            exhausted = not context.tool_uses_left
+            chat.messages += await run_calls(context, tools, reply.tool_calls, ())
             if exhausted or step == steps:
                 break
         response = as_response(task[REQUEST], chat.messages[start:], reply.truncated)
@@ -201,12 +201,12 @@ async def _reset_and_step(chat: Chat, task: Task, session: Session, steps: int) 
         if info.get("supports_explicit_close"):
             await session.close("/close")
     if not state.get("terminated"):
-        stage_of(chat).episode.outcome = "truncated"
+        context_of(chat).episode.outcome = "truncated"
     return total
 
 
 async def _ask(chat: Chat, task: Task) -> Reply:
-    limit = stage_of(chat).max_tokens
+    limit = context_of(chat).max_tokens
     return await chat.ask(
         tools=schemas_of(task[REQUEST]), max_tokens=min(task[REQUEST].get("max_output_tokens") or limit, limit)
     )
@@ -224,7 +224,7 @@ def _check_playable(request: Json, kinds: set[str]) -> None:
 
 
 def _check_gateway(chat: Chat, gym: Gym | None, head: str) -> None:
-    lobby = stage_of(chat).venue.lobby
+    lobby = context_of(chat).rollout_context.lobby
     if lobby is None:
         raise BurnishError(
             "When Gym drives, its model server calls this run under one key. Set gateway.port and "

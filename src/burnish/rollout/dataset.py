@@ -73,7 +73,7 @@ class Transcriber:
         if task.get("transcript") is True:
             return [self.labeller.continuation(task["prompt"], text_of(side[0]))]
         if len(side) > 1 or not (isinstance(task["prompt"], str) or pictures_in(prompt)):
-            self.labeller.codec.require_template()
+            self.labeller.renderer.require_template()
         frame = Frame(task.get("tools") or (), task.get("template_kwargs") or {}, self.today)
         begun, taught = (
             text_of(prompt[-1]) * is_begun(prompt[-1]),

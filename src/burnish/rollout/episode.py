@@ -12,8 +12,8 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any
 
-from burnish.chat.chat import Chat, stage_of
-from burnish.chat.context import Stage
+from burnish.chat.chat import Chat, context_of
+from burnish.chat.context import EpisodeContext
 from burnish.chat.renderer import NoTemplate
 from burnish.chat.tools import tool_reward
 from burnish.core.errors import BadTask, BurnishError, first_line, first_of, suggestion
@@ -153,7 +153,7 @@ def _theirs(error: BaseException) -> tuple[type[BaseException], BaseException, T
 
 
 @dataclass(frozen=True)
-class Rules:
+class EnvSpec:
     """How a task is played and scored."""
 
     env: Callable[[Chat, Task], Any]
@@ -164,54 +164,56 @@ class Rules:
     gated: bool = True  # whether its first request waits at the starting gate
 
 
-async def play_episode(chat: Chat, rules: Rules, faults: Faults) -> bool:
+async def play_episode(chat: Chat, env_spec: EnvSpec, faults: Faults) -> bool:
     """False if the environment had to be ended because the policy would not let it end."""
-    stage = stage_of(chat)
-    playing = asyncio.create_task(_score(chat, rules, faults, asyncio.current_task()))
-    over = asyncio.create_task(stage.over.wait())
+    context = context_of(chat)
+    playing = asyncio.create_task(_score(chat, env_spec, faults, asyncio.current_task()))
+    over = asyncio.create_task(context.over.wait())
     try:
-        while not (playing.done() or over.done()) and (left := stage.limits.grace_left) > 0:
+        while not (playing.done() or over.done()) and (left := context.limits.grace_left) > 0:
             await asyncio.wait([playing, over], timeout=min(left, 3600), return_when=asyncio.FIRST_COMPLETED)
         ended = playing.done()
     finally:
-        stage.close(chat.messages)
+        context.close(chat.messages)
         over.cancel()
         if playing.cancel():
             await asyncio.wait([playing], timeout=UNWIND_SECONDS)
-    if stage.fatal is not None:
-        raise stage.fatal
-    if not (ended or stage.over.is_set()):
+    if context.fatal is not None:
+        raise context.fatal
+    if not (ended or context.over.is_set()):
         late = "An environment gave no score long after rollout.max_seconds. Find what it waits for, or allow more."
-        faults.record(stage.episode, Unscorable("timeout", late))
-    return bool(stage.episode.rewards) or not stage.over.is_set()
+        faults.record(context.episode, Unscorable("timeout", late))
+    return bool(context.episode.rewards) or not context.over.is_set()
 
 
-async def _score(chat: Chat, rules: Rules, faults: Faults, owner: asyncio.Task[Any] | None) -> None:
-    stage = stage_of(chat)
-    threads.logs.set(stage.episode.logs)
-    threads.so_far.set(lambda: replace(stage.episode, messages=chat.messages))
-    if stage.venue.rollout.max_seconds is not None:
-        add_clock(stage.limits.queueing)
+async def _score(chat: Chat, env_spec: EnvSpec, faults: Faults, owner: asyncio.Task[Any] | None) -> None:
+    context = context_of(chat)
+    threads.logs.set(context.episode.logs)
+    threads.so_far.set(lambda: replace(context.episode, messages=chat.messages))
+    if context.rollout_context.rollout.max_seconds is not None:
+        add_clock(context.limits.queueing)
     try:
-        returned = await _run_env(chat, stage, rules.env)
-        rewards = {} if returned is None and rules.env_may_abstain else read_rewards(returned, "reward", rules.weights)
-        if stage.venue.chat.tool_rewards:
+        returned = await _run_env(chat, context, env_spec.env)
+        rewards = (
+            {} if returned is None and env_spec.env_may_abstain else read_rewards(returned, "reward", env_spec.weights)
+        )
+        if context.rollout_context.chat.tool_rewards:
             if "tools" in rewards:
                 raise Unscorable("name_clash", "chat.tool_rewards and the episode both give a reward tools. Rename it.")
-            rewards["tools"] = tool_reward(stage.episode.counts, stage.venue.chat)
-        if not stage.closed:
-            stage.episode.rewards = rewards
-            stage.count(**without_values(returned, rewards))
+            rewards["tools"] = tool_reward(context.episode.counts, context.rollout_context.chat)
+        if not context.closed:
+            context.episode.rewards = rewards
+            context.count(**without_values(returned, rewards))
     except* (NoTemplate, *ENDS_THE_RUN) as errors:
-        stage.fatal = first_of(errors)
+        context.fatal = first_of(errors)
     except* BaseException as errors:  # A time-out class is often no Exception, and nor is what pytest.fail raises.
         # When a run ends, all tasks are cancelled at once, and this one may hear of it before its owner does.
-        if not (stage.closed or stage.over.is_set() or (owner is not None and owner.cancelling())):
-            faults.record(stage.episode, first_of(errors))
+        if not (context.closed or context.over.is_set() or (owner is not None and owner.cancelling())):
+            faults.record(context.episode, first_of(errors))
 
 
-async def _run_env(chat: Chat, stage: Stage, env: Callable[[Chat, Task], Any]) -> Any:
-    task = copy.deepcopy(stage.episode.task)
+async def _run_env(chat: Chat, context: EpisodeContext, env: Callable[[Chat, Task], Any]) -> Any:
+    task = copy.deepcopy(context.episode.task)
     if inspect.iscoroutinefunction(env):
         return await env(chat, task)
 
@@ -222,7 +224,7 @@ async def _run_env(chat: Chat, stage: Stage, env: Callable[[Chat, Task], Any]) -
             if "coroutine" in str(error):
                 raise BurnishError(NOT_ASYNC) from None
             raise
-        if not (inspect.isawaitable(returned) or stage.keys):
+        if not (inspect.isawaitable(returned) or context.keys):
             raise BurnishError(NOT_ASYNC)
         return returned
 

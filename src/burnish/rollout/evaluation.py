@@ -16,7 +16,7 @@ from burnish.core.seeds import Shuffle, derive_seed
 from burnish.core.settings import RolloutSettings
 from burnish.data.tasks import Row, Tasks
 from burnish.rollout.episode import BatchCheck
-from burnish.rollout.runner import Draw, Players, play_all
+from burnish.rollout.runner import Draw, Runner, play_all
 from burnish.rollout.settings import EvalSettings
 
 EPISODES_AT_ONCE = 1024
@@ -97,14 +97,14 @@ class Evaluation:
 
     def __init__(
         self,
-        players: Players,
+        runner: Runner,
         check_batch: BatchCheck,
         sets: Sequence[Tasks],
         settings: EvalSettings,
         rollout: RolloutSettings,
         seed: int,
     ) -> None:
-        self._players, self._sets, self._settings, self._seed = players, sets, settings, seed
+        self._runner, self._sets, self._settings, self._seed = runner, sets, settings, seed
         self._check_batch = check_batch
         temperature = rollout.temperature if settings.temperature is None else settings.temperature
         # No spares, which would favour short episodes.
@@ -120,7 +120,7 @@ class Evaluation:
         )
         draws = (Draw(number, row, derive_seed(self._seed, "eval", row.id)) for number, row in rows)
         while some := list(itertools.islice(draws, max(EPISODES_AT_ONCE // self._rollout.group_size, 1))):
-            groups += await play_all(self._players, some, self._rollout, "The evaluation")
+            groups += await play_all(self._runner, some, self._rollout, "The evaluation")
         self._check_batch(groups, "the evaluation")
         if self._settings.pass_reward is not None:
             self._check_batch.require_reward("eval.pass_reward", self._settings.pass_reward)

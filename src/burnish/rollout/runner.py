@@ -15,7 +15,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from burnish.chat.chat import Chat
-from burnish.chat.context import Stage, Venue
+from burnish.chat.context import EpisodeContext, RolloutContext
 from burnish.core.errors import BurnishError, Stalled
 from burnish.core.plain import as_list
 from burnish.core.protocols import Sampler
@@ -23,7 +23,7 @@ from burnish.core.records import Call, Episode, Group, Request, Task
 from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
 from burnish.data.tasks import Row
-from burnish.rollout.episode import Faults, Rules, Unscorable, play_episode, read_rewards, total, without_values
+from burnish.rollout.episode import EnvSpec, Faults, Unscorable, play_episode, read_rewards, total, without_values
 from burnish.runtime.affinity import ENDS_THE_RUN
 from burnish.runtime.jobs import time_limit
 from burnish.runtime.threads import call_user
@@ -34,7 +34,7 @@ MOST_NAMED = 3
 LOOKS = 8  # at the players, in each period of rollout.stall_minutes
 
 
-class StartingGate:
+class RequestBarrier:
     def __init__(self, episodes: Iterable[Place]) -> None:
         self._expected = set(episodes)
         self._gated = frozenset(self._expected)
@@ -84,7 +84,7 @@ class Activity:
     waits: list[str]  # who waits for whom
 
 
-class Players(Protocol):
+class Runner(Protocol):
     def start(self, draws: Sequence[Draw], settings: RolloutSettings) -> list[asyncio.Task[Group]]:
         """One group for each draw. Cancelling its task ends it."""
 
@@ -92,7 +92,7 @@ class Players(Protocol):
 
 
 async def wait_for_one(
-    players: Players, playing: Collection[asyncio.Task[Group]], who: str, minutes: float | None
+    runner: Runner, playing: Collection[asyncio.Task[Group]], who: str, minutes: float | None
 ) -> None:
     """Until one of the groups ends, whose error is then raised."""
     counts: list[int] = []
@@ -101,7 +101,7 @@ async def wait_for_one(
         ended, _ = await asyncio.wait(playing, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
         if ended:
             break
-        now = await players.activity()
+        now = await runner.activity()
         counts = [*counts[-LOOKS:], now.events]
         if len(counts) > LOOKS and counts[0] == now.events:
             more = len(now.waits) - MOST_NAMED
@@ -125,47 +125,49 @@ def cancelled_on_error(playing: Collection[asyncio.Task[Group]]) -> Iterator[Non
         raise
 
 
-async def play_all(players: Players, draws: Sequence[Draw], settings: RolloutSettings, who: str) -> list[Group]:
-    playing = players.start(draws, settings)
+async def play_all(runner: Runner, draws: Sequence[Draw], settings: RolloutSettings, who: str) -> list[Group]:
+    playing = runner.start(draws, settings)
     with cancelled_on_error(playing):
         while pending := [task for task in playing if not task.done()]:
-            await wait_for_one(players, pending, who, settings.stall_minutes)
+            await wait_for_one(runner, pending, who, settings.stall_minutes)
         return [task.result() for task in playing]
 
 
-class Player:
-    def __init__(self, rules: Mapping[str, Rules], sampler: Sampler, venue: Venue) -> None:
-        self._rules, self._sampler, self._venue = rules, sampler, venue
+class RolloutRunner:
+    def __init__(self, env_spec: Mapping[str, EnvSpec], sampler: Sampler, rollout_context: RolloutContext) -> None:
+        self._env_specs, self._sampler, self._rollout_context = env_spec, sampler, rollout_context
         self._faults, self._events = Faults(), 0
-        self._live: dict[Stage, None] = {}
+        self._live: dict[EpisodeContext, None] = {}
         self._comparing: Counter[int] = Counter()  # by task, the groups that wait for the group reward
 
     def start(self, draws: Sequence[Draw], settings: RolloutSettings) -> list[asyncio.Task[Group]]:
-        venue = replace(self._venue, rollout=settings)
-        venue = replace(venue, lobby=self._lobby(venue, draws[0]))
+        rollout_context = replace(self._rollout_context, rollout=settings)
+        rollout_context = replace(rollout_context, lobby=self._lobby(rollout_context, draws[0]))
         # With any of these, timing decides what is trained, so there is no order to keep.
         timed = settings.spares or settings.max_lag or settings.max_seconds
-        gated = [] if timed else [draw for draw in draws if self._rules[draw.row.domain].gated]
-        gate = StartingGate([(draw.number, member) for draw in gated for member in range(settings.group_size)])
+        gated = [] if timed else [draw for draw in draws if self._env_specs[draw.row.domain].gated]
+        barrier = RequestBarrier([(draw.number, member) for draw in gated for member in range(settings.group_size)])
         unfinished = {draw.number for draw in draws}
 
         async def play(draw: Draw) -> Group:
             try:
-                group = await self._play_group(draw, venue, gate)
+                group = await self._play_group(draw, rollout_context, barrier)
             finally:
                 unfinished.remove(draw.number)
-                if venue.lobby is not None and not unfinished:
-                    venue.lobby.close()
-            if venue.lobby is not None and venue.lobby.fatal is not None:
-                raise venue.lobby.fatal
-            if venue.lobby is not None and venue.lobby.episode.calls:  # which it has once it is closed
-                group.left_out.append(venue.lobby.episode)
+                if rollout_context.lobby is not None and not unfinished:
+                    rollout_context.lobby.close()
+            if rollout_context.lobby is not None and rollout_context.lobby.fatal is not None:
+                raise rollout_context.lobby.fatal
+            if (
+                rollout_context.lobby is not None and rollout_context.lobby.episode.calls
+            ):  # which it has once it is closed
+                group.left_out.append(rollout_context.lobby.episode)
             return group
 
         return [asyncio.create_task(play(draw)) for draw in draws]
 
     async def activity(self) -> Activity:
-        waits = Counter((stage.episode.task_id, stage.limits.sampling) for stage in self._live)
+        waits = Counter((context.episode.task_id, context.limits.sampling) for context in self._live)
         whom = {True: "the sampler", False: "the environment or the reward"}
         episodes = [f"{count} episodes of task {id_} wait for {whom[key]}" for (id_, key), count in waits.items()]
         groups = [f"a group of task {id_} waits for group_reward" for id_ in self._comparing.elements()]
@@ -176,34 +178,41 @@ class Player:
         self._events += 1
         return call
 
-    def _lobby(self, venue: Venue, first: Draw) -> Stage | None:
+    def _lobby(self, rollout_context: RolloutContext, first: Draw) -> EpisodeContext | None:
         """What answers the run's shared key during a batch. It knows of no episodes, so it has none of their limits."""
-        if venue.door is None or not venue.door.shared:
+        if rollout_context.door is None or not rollout_context.door.shared:
             return None
-        unlimited = venue.rollout.model_copy(update=dict.fromkeys(["max_turns", "max_episode_tokens", "max_seconds"]))
+        unlimited = rollout_context.rollout.model_copy(
+            update=dict.fromkeys(["max_turns", "max_episode_tokens", "max_seconds"])
+        )
         unclaimed = Episode({}, -1, first.number, dropped="unclaimed")
-        lobby = Stage(replace(venue, rollout=unlimited), unclaimed, partial(self._sample, first), first.seed, own=False)
+        lobby = EpisodeContext(
+            replace(rollout_context, rollout=unlimited), unclaimed, partial(self._sample, first), first.seed, own=False
+        )
         lobby.open()
         return lobby
 
-    async def _play_group(self, draw: Draw, venue: Venue, gate: StartingGate) -> Group:
-        row, rules, size = draw.row, self._rules[draw.row.domain], venue.rollout.group_size
+    async def _play_group(self, draw: Draw, rollout_context: RolloutContext, barrier: RequestBarrier) -> Group:
+        row, env_spec, size = draw.row, self._env_specs[draw.row.domain], rollout_context.rollout.group_size
         started = [
-            Episode(row.task, row.id, draw.number, domain=row.domain) for _ in range(size + venue.rollout.spares)
+            Episode(row.task, row.id, draw.number, domain=row.domain)
+            for _ in range(size + rollout_context.rollout.spares)
         ]
-        members = [self._play_member(each, draw, number, venue, gate) for number, each in enumerate(started)]
+        members = [
+            self._play_member(each, draw, number, rollout_context, barrier) for number, each in enumerate(started)
+        ]
         ended = await _first_to_finish(dict(zip(map(asyncio.create_task, members), started, strict=True)), size)
         group = Group(row.id, [episode for episode in started if episode in ended])
         for episode in (episode for episode in started if episode not in ended):
             episode.dropped = "straggler"
             group.left_out.append(episode)
         finished = [episode for episode in group.episodes if ended[episode] and not episode.failure]
-        if rules.group_reward is not None and finished:
-            await self._score_together(rules.group_reward, finished, row.task, venue.rollout.max_seconds)
+        if env_spec.group_reward is not None and finished:
+            await self._score_together(env_spec.group_reward, finished, row.task, rollout_context.rollout.max_seconds)
         for episode in finished:
             try:
                 if not episode.failure:
-                    episode.reward = total(episode.rewards, rules.weights)
+                    episode.reward = total(episode.rewards, env_spec.weights)
             except Unscorable as error:
                 self._faults.record(episode, error)
         # An environment that never ended gave no score, and that must not be a way to escape a bad one.
@@ -212,15 +221,19 @@ class Player:
             episode.reward = floor
         return group
 
-    async def _play_member(self, episode: Episode, draw: Draw, member: int, venue: Venue, gate: StartingGate) -> bool:
-        rules, seed, place = self._rules[episode.domain], derive_seed(draw.seed, member), (draw.number, member)
-        stage = Stage(venue, episode, partial(gate.sample, partial(self._sample, draw), place), seed)
-        self._live[stage] = None
+    async def _play_member(
+        self, episode: Episode, draw: Draw, member: int, rollout_context: RolloutContext, barrier: RequestBarrier
+    ) -> bool:
+        env_spec, seed, place = self._env_specs[episode.domain], derive_seed(draw.seed, member), (draw.number, member)
+        context = EpisodeContext(
+            rollout_context, episode, partial(barrier.sample, partial(self._sample, draw), place), seed
+        )
+        self._live[context] = None
         try:
-            return await play_episode(Chat(stage, seed, draw.seed, rules.tools), rules, self._faults)
+            return await play_episode(Chat(context, seed, draw.seed, env_spec.tools), env_spec, self._faults)
         finally:
-            gate.arrive(place)
-            del self._live[stage]
+            barrier.arrive(place)
+            del self._live[context]
             self._events += 1
 
     async def _score_together(
@@ -252,7 +265,7 @@ class Player:
             self._events += 1
         for episode, reward in zip(episodes, rewards, strict=True):
             try:
-                parts = read_rewards(reward, "group", self._rules[episode.domain].weights)
+                parts = read_rewards(reward, "group", self._env_specs[episode.domain].weights)
                 if taken := parts.keys() & episode.rewards.keys():
                     raise Unscorable(
                         "name_clash", f"group_reward and the episode both named a reward {min(taken)}. Rename one."

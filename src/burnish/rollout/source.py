@@ -24,7 +24,7 @@ from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
 from burnish.data.tasks import Order, Row, Tasks
 from burnish.rollout.episode import BatchCheck
-from burnish.rollout.runner import Draw, Players, cancelled_on_error, wait_for_one
+from burnish.rollout.runner import Draw, Runner, cancelled_on_error, wait_for_one
 from burnish.runtime import threads
 from burnish.runtime.system import collecting_seldom
 from burnish.runtime.threads import call_user
@@ -164,7 +164,7 @@ class _Flight:
 class RolloutSource:
     def __init__(
         self,
-        players: Players,
+        runner: Runner,
         sampler: Sampler,
         check_batch: BatchCheck,
         curriculum: Curriculum,
@@ -172,7 +172,7 @@ class RolloutSource:
         seed: int,
         steps: int,
     ) -> None:
-        self._players, self._sampler, self._curriculum = players, sampler, curriculum
+        self._runner, self._sampler, self._curriculum = runner, sampler, curriculum
         self._check_batch = check_batch
         self._settings, self._seed, self._steps = settings, seed, steps
         self._drawn = 0
@@ -221,7 +221,7 @@ class RolloutSource:
                 finished = list(self._flights)
             if self._enough(finished, count, step):
                 break
-            await wait_for_one(self._players, unfinished, f"Step {step + 1}", settings.stall_minutes)
+            await wait_for_one(self._runner, unfinished, f"Step {step + 1}", settings.stall_minutes)
         groups = [task.result() for task in finished[:count]]
         for task in finished[:count]:
             del self._flights[task]
@@ -242,7 +242,7 @@ class RolloutSource:
             rows = await self._curriculum.choose(step, self._drawn, fresh)
             draws += [self._draw(number, row) for number, row in enumerate(rows, self._drawn)]
             self._drawn += fresh
-        tasks = self._players.start(draws, self._settings) if draws else []
+        tasks = self._runner.start(draws, self._settings) if draws else []
         for task, draw in zip(tasks, draws, strict=True):
             turn = step + len(self._flights) // self._settings.groups
             self._flights[task] = _Flight(draw, min(turn, deadline), deadline)
