@@ -29,7 +29,7 @@ from burnish.core.targets import Array, Targets
 from burnish.core.tree import pack, tree_sizes
 from burnish.credit.rewards import RewardCredit
 from burnish.kernels.device import keeping_freed_memory
-from burnish.learner.learner import LOGP, note_on_calls, unmarked
+from burnish.learner.learner import LOGP, empty_token_stats, note_on_calls
 from burnish.learner.microbatch import micro_batches
 from burnish.rollout.evaluation import summarise_step
 from burnish.rollout.runner import RolloutRunner
@@ -57,7 +57,7 @@ class FreeSampler:
         ids, logp = self._ids[start : start + self._length - 1], self._logp[start : start + self._length]
         return Call(request.context_ids, request.sampling, [*ids, self._stop_id], logp, [0] * len(logp), None, "token")
 
-    async def rest(self) -> None:
+    async def sleep(self) -> None:
         pass
 
 
@@ -65,7 +65,7 @@ def learn_for_free(targets: Targets[Array]) -> Metrics:
     """Do what the learner does around the model's passes: split, pack, count, and note each token's drift."""
     for rows, _ in micro_batches(targets, TOKEN_BUDGET, shares_prefixes=True):
         pack(targets.select(rows))
-    marks = unmarked(len(targets.call))
+    marks = empty_token_stats(len(targets.call))
     marks[LOGP] = targets.sampler_logp + np.random.default_rng(0).normal(0, 0.01, len(targets.call))
     note_on_calls(targets, marks, sampled=True)
     return tree_sizes(targets.calls)

@@ -43,7 +43,7 @@ def play(engine: Engine, prompts: list[list[int]], job: Job, turns: int, marks: 
         for number, request in enumerate(requests):
             episodes[number].calls.append(ended[request])
             contexts[number] = contexts[number] + ended[request].sampled_ids + rng.choices(words, k=OBSERVATION_TOKENS)
-    engine.rest()
+    engine.sleep()
     return [Episode({}, 0, calls=[call]) for episode in episodes for call in episode.calls] if marks else episodes
 
 

@@ -16,7 +16,7 @@ from burnish.runtime.threads import Compute, Stop
 from tests.methods import configure
 
 
-class Tenant:
+class KeyState:
     """Holds whichever rank was last moved in."""
 
     def __init__(self, compute, _):
@@ -42,7 +42,7 @@ class Reused:
         self._spawn, self._remotes, self.ranks = spawn, [], []
 
     def start(self, count):
-        self._remotes += [self._spawn("learner", index, Tenant) for index in range(len(self._remotes), count)]
+        self._remotes += [self._spawn("learner", index, KeyState) for index in range(len(self._remotes), count)]
 
     def __call__(self, role, index, factory):
         self.start(index + 1)

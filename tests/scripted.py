@@ -54,10 +54,10 @@ class Scripted:
             stop_reason="token" if sampled[-1] in (END, EOT) else "length",
         )
 
-    async def load(self, weights, version):
+    async def update_weights(self, weights, version):
         pass
 
-    async def rest(self):
+    async def sleep(self):
         pass
 
     async def forget(self):

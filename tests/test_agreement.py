@@ -73,7 +73,7 @@ def test_a_hundred_adapters_leave_a_bf16_base_as_it_was_and_nothing_in_the_cache
     first = reply_of(sampler)
     for version in range(1, 101):
         shake(learner.network, version)
-        sampler.load(learner.weights(), version)
+        sampler.update_weights(learner.weights(), version)
         if version % 33 == 0:
             sampler._conversing = True  # so that it keeps what it reads
             reply_of(sampler)
@@ -90,7 +90,7 @@ def test_a_partial_sync_of_adapters_fails_and_changes_nothing(model, tmp_path, f
     name, last = weights.popitem()
     sent = {"renamed": weights | {name.replace(".weight", ".default.weight"): last}, "missing": weights, "empty": {}}
     with pytest.raises(burnish.BurnishError, match=r"lora_.*is missing, unknown"):
-        engine(policy).load(sent[fault], 1)
+        engine(policy).update_weights(sent[fault], 1)
     assert not any((weight == 7).any() for weight in policy.weights().values())
 
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, Gen
 
 import burnish
 from burnish.build.playing import open_renderer
-from burnish.build.sampling import open_files, open_shelf
+from burnish.build.sampling import open_files, open_weight_store
 from burnish.chat.template import variables_of
 from burnish.config.layers import read_layer
 from burnish.config.validate import validate
@@ -179,8 +179,8 @@ def test_ranks_and_engines_are_given_the_same_new_row(tmp_path):
     open_files(config).divert_weights(handed.__setitem__)
     assert torch.equal(handed["model.embed_tokens.weight"], head)
     engine = config.model_copy(update={"sampler": config.sampler.model_copy(update={"kind": "vllm"})})
-    (shelf := open_shelf(engine, files, tmp_path / "shelf")).put({}, 0)
-    assert torch.equal(Stored(shelf.base)["model.embed_tokens.weight"], head)
+    (weight_store := open_weight_store(engine, files, tmp_path / "shelf")).put({}, 0)
+    assert torch.equal(Stored(weight_store.base)["model.embed_tokens.weight"], head)
 
 
 def test_a_row_is_replaced_only_where_stopping_could_not_be_learnt(model, tmp_path):

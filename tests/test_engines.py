@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from burnish.build.engines import open_engines
-from burnish.build.sampling import open_shelf
+from burnish.build.sampling import open_weight_store
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.records import Request, Sampling
@@ -37,14 +37,16 @@ def configured(model, **layer):
 
 def rigged(config, folder, stack):
     files, compute = files_of(config.model), Compute()
-    shelf = open_shelf(config, files, folder)
-    (sampler,) = open_engines(config, files, compute, shelf, stack)
+    weight_store = open_weight_store(config, files, folder)
+    (sampler,) = open_engines(config, files, compute, weight_store, stack)
     sampler.limits = replace(sampler.limits, poll_seconds=0.01)
 
     async def load(version):
         weights = dict(NETWORKS[version % 2].named_parameters())
         weights = {name: tensor.detach() for name, tensor in weights.items()}
-        await sampler.load(shelf.put(weights, version) if config.sampler.transfer == "disk" else weights, version)
+        await sampler.update_weights(
+            weight_store.put(weights, version) if config.sampler.transfer == "disk" else weights, version
+        )
 
     def ask(max_tokens=8, seed=0, **sampling):
         return asyncio.create_task(sampler.sample(Request(CONTEXT, Sampling(max_tokens, **sampling), seed)))
@@ -52,7 +54,7 @@ def rigged(config, folder, stack):
     def run(main):
         return compute.run(asyncio.wait_for(main, 240))
 
-    return SimpleNamespace(sampler=sampler, load=load, ask=ask, run=run, files=files, shelf=shelf)
+    return SimpleNamespace(sampler=sampler, load=load, ask=ask, run=run, files=files, weight_store=weight_store)
 
 
 @pytest.fixture
@@ -219,8 +221,8 @@ def test_it_sleeps_only_on_a_shared_device(attach, kind, placement):
         engine.hold_at = 2
         begun = rig.ask(4)
         await until(lambda: held(engine, 1))
-        await rig.sampler.rest()
-        await rig.sampler.rest()
+        await rig.sampler.sleep()
+        await rig.sampler.sleep()
         asleep, engine.hold_at = bool(engine.asleep), None
         waiting = rig.ask(4) if asleep else begun
         await asyncio.sleep(0.02)
@@ -260,7 +262,7 @@ def test_a_restart_in_its_sleep_is_noticed_before_it_is_woken(attach, kind, old,
 
     async def main():
         await rig.load(0)
-        await rig.sampler.rest()
+        await rig.sampler.sleep()
         engine.stop()
         engine.start()
         await rig.load(1)
@@ -350,7 +352,7 @@ def test_broadcast(attach, kind, old, monkeypatch, tmp_path):
     async def main():
         await rig.load(0)
         first = await rig.ask()
-        await rig.sampler.rest()
+        await rig.sampler.sleep()
         if kind is Sglang:
             engine.stop()
             engine.start()
@@ -363,4 +365,4 @@ def test_broadcast(attach, kind, old, monkeypatch, tmp_path):
     for call in (first, during, last):
         assert_exact(call)
     assert set(last.versions) == {1} and (kind is Vllm or set(during.versions) == {1})
-    assert sum("update_weights" in route for route in engine.routes()) > 2 and rig.shelf.newest() is None
+    assert sum("update_weights" in route for route in engine.routes()) > 2 and rig.weight_store.newest() is None

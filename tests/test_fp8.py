@@ -11,7 +11,7 @@ import burnish
 from burnish.build.sampling import write_model
 from burnish.kernels import fp8
 from burnish.models.files import ModelFiles
-from burnish.store.weights import Shelf, Stored, buckets, write_weights
+from burnish.store.weights import Stored, WeightStore, buckets, write_weights
 from tests.tiny import save_tiny_model, tiny_network
 
 
@@ -71,12 +71,12 @@ def test_a_model_written_a_bucket_at_a_time_has_the_names_and_values_of_a_stock_
 
 
 def test_a_shelf_keeps_two_versions(tmp_path):
-    shelf = Shelf(tmp_path / "shelf", lambda weights, path: write_weights(weights.items(), path))
-    assert shelf.newest() is None
+    weight_store = WeightStore(tmp_path / "shelf", lambda weights, path: write_weights(weights.items(), path))
+    assert weight_store.newest() is None
     for version in (8, 9, 10):
-        shelf.put({"w": torch.tensor([version])}, version)
+        weight_store.put({"w": torch.tensor([version])}, version)
     assert sorted(path.name for path in (tmp_path / "shelf").iterdir()) == ["10", "9"]
-    assert (shelf.newest()[0]["w"].item(), shelf.newest()[1]) == (10, 10)
+    assert (weight_store.newest()[0]["w"].item(), weight_store.newest()[1]) == (10, 10)
     sizes = {"a": 3, "b": 1, "c": 9, "d": 1}
     named = ((name, torch.zeros(size)) for name, size in sizes.items())
     assert [list(bucket) for bucket in buckets(named, 16)] == [["a", "b"], ["c"], ["d"]]

@@ -4,16 +4,16 @@ import pytest
 import torch
 
 from burnish.kernels import head
-from burnish.kernels.head import Head, Question, Squash, chunked_head
+from burnish.kernels.head import Head, HeadInputs, LogitTransform, chunked_head
 from tests.numeric import change_device, peak_bytes
 
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
-@pytest.mark.parametrize("squash", [Squash(), Squash(0.5, 2.0)])
+@pytest.mark.parametrize("squash", [LogitTransform(), LogitTransform(0.5, 2.0)])
 @pytest.mark.parametrize("truncated", [False, True])
 @pytest.mark.parametrize("entropy", [False, True])
-def test_chunks_give_the_plain_result(monkeypatch, squash, truncated, entropy):
+def test_chunks_give_the_plain_result(monkeypatch, transform, truncated, entropy):
     change_device(monkeypatch, head_logits=1, narrowest_head_tile=384)
     monkeypatch.setattr(head, "KEPT_LOGITS", 0.5)  # one tile is kept, and two are computed again
     torch.manual_seed(0)
@@ -23,17 +23,17 @@ def test_chunks_give_the_plain_result(monkeypatch, squash, truncated, entropy):
     labels, temperature, mix = kept[:, 2].clone(), torch.rand(rows) + 0.5, torch.randn(2, rows)
     kept[0] = -1
 
-    logits = torch.nn.functional.linear(*inputs) * squash.scale
-    logits = (logits if squash.softcap is None else (logits / 2).tanh() * 2) / temperature[:, None]
+    logits = torch.nn.functional.linear(*inputs) * transform.scale
+    logits = (logits if transform.softcap is None else (logits / 2).tanh() * 2) / temperature[:, None]
     if truncated:
         allowed = torch.zeros(rows, vocabulary, dtype=torch.bool).scatter(1, kept.clamp(min=0), True)
         logits = logits.masked_fill(~(allowed | (kept[:, :1] < 0)), -1e9)
     plain = torch.distributions.Categorical(logits=logits)
     expected = torch.stack([plain.log_prob(labels), plain.entropy()][: 1 + entropy])
 
-    question = Question(labels, temperature, kept if truncated else None)
+    inputs = HeadInputs(labels, temperature, kept if truncated else None)
     hidden, weight, bias = inputs
-    ours = torch.stack(chunked_head(hidden, Head(weight, weight, bias, squash), question)[: 1 + entropy])
+    ours = torch.stack(chunked_head(hidden, Head(weight, weight, bias, transform), inputs)[: 1 + entropy])
     torch.testing.assert_close(ours, expected, atol=2e-5, rtol=1e-5)
     gradients = torch.autograd.grad((expected * mix[: 1 + entropy]).sum(), inputs)
     (ours * mix[: 1 + entropy]).sum().backward()
@@ -46,7 +46,7 @@ def test_logits_for_all_tokens_never_exist_at_once():
 
     def train(rows):
         vectors = chunked_head(
-            torch.randn(rows, 4, requires_grad=True), Head(weight, weight), Question(torch.arange(rows))
+            torch.randn(rows, 4, requires_grad=True), Head(weight, weight), HeadInputs(torch.arange(rows))
         )
         sum(vectors).sum().backward()
 

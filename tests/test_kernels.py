@@ -15,7 +15,7 @@ from burnish.kernels import cpu, pointwise
 from burnish.kernels.attention import Rule, TreeLayout
 from burnish.kernels.cache import Pool, PrefillLayout, Prompt
 from burnish.kernels.cpu import native
-from burnish.kernels.decode import DecodeLayout, Seat, Seating
+from burnish.kernels.decode import BlockTable, DecodeLayout, Slot
 from burnish.kernels.embedding import Embedding
 from burnish.kernels.linear import Linear, after_swiglu, side_by_side
 from burnish.kernels.matmul import multiply, project
@@ -174,8 +174,8 @@ def test_decode_attention(built, groups, heads, window):
         ]
         outputs = []
         for step in range(36):  # the later rows join later
-            seated = [Seat(*seat, step - row) for row, seat in enumerate(seats[: step + 1])]
-            outputs.append(DecodeLayout(pool, Seating.of(seated, 1, CPU)).attend(0, *fresh(len(seated))))
+            seated = [Slot(*seat, step - row) for row, seat in enumerate(seats[: step + 1])]
+            outputs.append(DecodeLayout(pool, BlockTable.of(seated, 1, CPU)).attend(0, *fresh(len(seated))))
         return torch.cat(outputs)
 
     rule = Rule(0.3, window)

@@ -106,7 +106,9 @@ def test_new_weights_reach_a_reply_in_flight_and_each_token_records_its_version(
     for step in range(1, 9):
         if step % 3 == 0:
             engine.vacate()
-            engine.load({name: weight.detach() for name, weight in networks[step // 3].named_parameters()}, step // 3)
+            engine.update_weights(
+                {name: weight.detach() for name, weight in networks[step // 3].named_parameters()}, step // 3
+            )
         ended |= engine.step([])
     for call in map(ended.get, requests):
         assert (call.context_ids, call.versions) == ([5, 6, 7], [0, 0, 0, 1, 1, 1, 2, 2, 2])

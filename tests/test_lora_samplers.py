@@ -9,7 +9,7 @@ import burnish
 from burnish import BurnishError
 from burnish.build.engine_check import plain_logp
 from burnish.build.engines import open_engines
-from burnish.build.sampling import load_policy, open_replica, open_shelf, write_adapter
+from burnish.build.sampling import load_policy, open_replica, open_weight_store, write_adapter
 from burnish.cli.main import main
 from burnish.core.records import Episode, Request, Sampling
 from burnish.core.targets import sampled_targets
@@ -39,18 +39,18 @@ def assert_follows_each_version(config, folder, before=lambda version: None):
         for version in range(3):
             shake(policy.network, version)
             before(version)
-            handed = shelf.put(policy.weights(), version)
+            handed = weight_store.put(policy.weights(), version)
             assert len(handed) == 28 and all(".lora_" in name for name in handed)
-            await sampler.load(handed, version)
+            await sampler.update_weights(handed, version)
             before(version + 0.5)
             call = await sampler.sample(Request([BOS, 40, 41], Sampling(6), 0))
-            await sampler.rest()
+            await sampler.sleep()
             write_adapter(files, config, policy.weights(), folder / "adapter")
             expected = plain_logp(by_peft(stock, folder / "adapter"), sampled_targets([Episode({}, 0, calls=[call])]))
             np.testing.assert_allclose(call.sampler_logp, expected, atol=1e-4)
 
     with contextlib.ExitStack() as stack:
-        sampler, shelf = open_replica(config, folder / "shelf", compute, stack)
+        sampler, weight_store = open_replica(config, folder / "shelf", compute, stack)
         compute.run(play())
 
 
@@ -115,4 +115,4 @@ def test_how_engines_are_started_and_what_is_refused(model, tmp_path):
     config = config_of(model, tmp_path, lora=LORA, sampler={"kind": "sglang", "transfer": "broadcast"})
     files = ModelFiles.open(model)
     with pytest.raises(BurnishError, match=r"adapters from a folder.*Unset sampler\.transfer"):
-        open_engines(config, files, Compute(), open_shelf(config, files, tmp_path), contextlib.ExitStack())
+        open_engines(config, files, Compute(), open_weight_store(config, files, tmp_path), contextlib.ExitStack())

@@ -113,7 +113,7 @@ def test_running_out_of_memory_discards_nothing_and_the_batch_grows_again(monkey
     assert [call.sampled_ids for call in sample(sampler, asked)] == expected
     assert sum(drawn) == 48 * 10 and drawn[:5] == [8] * 5 and drawn[5] <= 4 and 8 in drawn[6:]
     assert "at most 4 replies" in caplog.text and sampler.scheduler.limits[0] == 8
-    sampler.rest()
+    sampler.sleep()
     assert not sampler.scheduler.lowered
 
 
@@ -124,7 +124,7 @@ def test_a_lasting_shortage_halves_the_batch_until_the_next_step_and_one_reply_i
     sampler = engine(policy)
     assert [call.sampled_ids for call in sample(sampler, asked)] == expected
     most[0] = 99
-    sampler.rest()
+    sampler.sleep()
     assert batch_of(sample(sampler, asked)) == (40, 40)
     most[0] = 0
     with pytest.raises(burnish.BurnishError, match="even one reply"):
@@ -146,7 +146,7 @@ def test_no_order_of_arrivals_cancellations_and_rests_loses_a_page_or_a_token(mo
         ended |= sampler.step(arrived, cancelled)
         open_ = (open_ | set(arrived)) - cancelled - ended.keys()
         if rng.random() < 0.02:
-            sampler.rest()
+            sampler.sleep()
     assert len(ended) > 7 and all(call.sampled_ids == expected[each].sampled_ids for each, call in ended.items())
     assert not sampler._decoder._prefixes.live and not sampler.scheduler._pages and not sampler.scheduler._begun
 

@@ -185,7 +185,7 @@ def kept_for_backward(rank, targets):
     policy, saved = rank._learner._policy, []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
         policy(pack(targets))
-    policy.holder.release()
+    policy.scope.release()
     return [tuple(tensor.shape) for tensor in saved if tensor.untyped_storage().nbytes()]
 
 
@@ -267,14 +267,14 @@ def test_the_memory_check_counts_the_ranks_on_one_machine(model, tmp_path, monke
 
 def most_held_while_loading(rank, model):
     """As a share of the model in fp32."""
-    team, files, held = rank._learner._team, ModelFiles.open(model), []
+    mesh, files, held = rank._learner._mesh, ModelFiles.open(model), []
 
     def look():
         held.append(bytes_in_use())
 
     gc.collect()  # or what earlier cases left would be freed during the load, and hide some of it
     look()
-    Sharded(files, team.mesh, team.world, False, look, torch.float32)
+    Sharded(files, mesh.device_mesh, mesh.world, False, look, torch.float32)
     return (max(held) - held[0]) / (4 * files.count_parameters())
 
 

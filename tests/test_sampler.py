@@ -121,7 +121,7 @@ def test_new_weights_reach_every_new_request(family, shared):
     sampler.step(in_flight := requests(PROMPTS, max_tokens=4))  # its prompts are cached
     if shared:
         policy.network.load_state_dict(other.state_dict())
-    sampler.load(policy.weights() if shared else dict(other.named_parameters()), 1)
+    sampler.update_weights(policy.weights() if shared else dict(other.named_parameters()), 1)
     ended = sampler.step(fresh := requests(PROMPTS))
     while len(ended) < 2 * len(PROMPTS):
         ended |= sampler.step([])
@@ -139,7 +139,7 @@ def test_a_partial_sync_fails_and_changes_nothing(policy, fault):
         fault
     ]
     with pytest.raises(BurnishError, match=r"model\.norm"):
-        engine(policy).load(weights, 1)
+        engine(policy).update_weights(weights, 1)
     torch.testing.assert_close(policy.weights(), before, atol=0, rtol=0)
 
 

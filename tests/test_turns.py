@@ -13,7 +13,7 @@ from burnish.core.tree import build_tree, input_ids
 from burnish.kernels import decode, extend
 from burnish.kernels.attention import PAGE
 from burnish.kernels.cache import Pool, slots_of
-from burnish.learner.microbatch import READ_AGAIN, Budget, Models, Passes
+from burnish.learner.microbatch import READ_AGAIN, Budget, MicrobatchRunner, Models
 from burnish.models.decoder import Prefixes
 from burnish.models.policy import Policy
 from burnish.samplers.embedded import EmbeddedSampler
@@ -132,7 +132,9 @@ def test_the_learner_computes_little_more_than_the_tree():
     unique = len(build_tree([input_ids(call) for call in targets.calls]).ids)
     for saturating, passes in ((np.inf, 1), (512, 2)):
         rows.clear()
-        scores = Passes(Models(policy), Budget(2**14, saturating=saturating), lambda: None).score("policy", targets)
+        scores = MicrobatchRunner(Models(policy), Budget(2**14, saturating=saturating), lambda: None).score(
+            "policy", targets
+        )
         np.testing.assert_allclose(scores.logp, targets.sampler_logp, atol=5e-5)
         assert len(rows) == passes and unique <= sum(rows) <= unique * (1 + READ_AGAIN * (passes > 1))
 
@@ -173,7 +175,7 @@ def test_one_turn_tasks_neither_grow_the_cache_nor_feel_what_came_before():
     policy, prompts = Policy(tiny_network()), grouped_prompts(12, 1)
     fresh, used = engine(policy, max_batch=2), engine(policy, max_batch=2)
     sample(used, requests(prompts[::-1]))  # an evaluation, which a resumed run would not have had
-    used.rest()
+    used.sleep()
     first, second = ([call.sampler_logp for call in sample(each, requests(prompts))] for each in (fresh, used))
     assert first == second
     assert pool_of(used).pages - 1 <= 2 * 4
@@ -185,13 +187,13 @@ def test_nothing_from_older_weights_is_reused():
     sampler, prompts = engine(policy), grouped_prompts(2, 1)
     finished = converse(sampler, prompts[:1], 2)[0][-1]
     ended = sampler.step(in_flight := requests(prompts[1:]))
-    sampler.load(dict(other.named_parameters()), 1)
+    sampler.update_weights(dict(other.named_parameters()), 1)
     while not ended:
         ended = sampler.step([])
     for call in (ended[in_flight[0]], finished):
         sampler._conversing = True  # or the cache would be dropped for another reason
         assert_sampled_from(other, sample(sampler, following(call)))
-    sampler.rest()
+    sampler.sleep()
     assert pool_of(sampler).pages == 1 and not pool_of(sampler)._layers
 
 

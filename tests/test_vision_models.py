@@ -145,7 +145,7 @@ def test_the_sampler_draws_from_the_stock_model_turn_after_turn(policy_of, famil
     reply = [id_ for id_ in first[0].sampled_ids if id_ < 200]
     later = ask(policy, ["see ", A, reply, TALL, "?"], ["see ", B, reply, "?"], ["see ", TALL], ["see ", A, "!", B])
     ended = sampler.step(later[:1]) | sampler.step(later[1:3])  # these join a reply in flight
-    sampler.rest()  # and all read their pictures again
+    sampler.sleep()  # and all read their pictures again
     ended |= sampler.step(later[3:])
     while len(ended) < len(later):
         ended |= sampler.step([])
@@ -175,7 +175,7 @@ def test_positions_in_a_tree_are_the_models_own(policy_of):
     policy, processor = policy_of("qwen2_5_vl"), processor_of("qwen2_5_vl")
     calls = forking_calls(policy)[:4]
     tree = pack(targets_of(calls)).tree
-    positions = policy.tier._sight.positions(tree)
+    positions = policy.tier._vision_inputs.positions(tree)
     for call, path in zip(calls, tree.paths, strict=True):
         ids = torch.as_tensor(tree.ids[path])[None]
         grid = processor.image_processor([each.picture.image() for each in call.media], return_tensors="pt")

@@ -128,7 +128,7 @@ def _sample(engine: Engine, requests: list[Request], config: Any, meter: Meter) 
         arrived, bursts, counts = [], bursts + 1, card.counts - counts
         if not counts["captures"] and len(engine.scheduler.waiting) >= waiting:  # It only decoded.
             launches = max(launches, -(-(meter.launches - before) // counts["replays"]))
-    engine.rest()
+    engine.sleep()
     episodes = [Episode({}, 0, calls=[ended[request]], reward=0.0) for request in requests]
     metrics, tokens = summarise_step([Group(0, episodes)], 0), int(LENGTHS.sum())
     pairs = int((LENGTHS * (PROMPT_TOKENS + (LENGTHS - 1) / 2)).sum())

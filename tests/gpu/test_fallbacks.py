@@ -121,7 +121,7 @@ def test_without_the_paged_kernel_graphs_go_on_and_are_recorded_again_when_the_p
         sampler = engine(policy_of("llama", FP32))
         for prompts in (PROMPTS[:2], PROMPTS[1:]):
             assert_sampled_from(network_of("llama"), sample(sampler, requests(prompts, max_tokens=4)))
-            sampler.rest()
+            sampler.sleep()
     assert sampler._decoder._graphs._graphs and len(warnings_of(caplog)) == 1
 
 
@@ -188,7 +188,7 @@ def test_a_card_that_fills_up_while_sampling_loses_no_reply(tmp_path, monkeypatc
         sampler.warm_up()
         sampler.burst, sampler.stops = 2, type(sampler.stops)(range(0, 300, 3), str)
         expected = [call.sampled_ids for call in sample(sampler, asked)]
-        sampler.rest()
+        sampler.sleep()
         monkeypatch.setattr(memory.capacity, "value", memory.used.value + 3 * 10**6)  # The pool would take 6.2 MB.
         assert [call.sampled_ids for call in sample(sampler, asked)] == expected
     assert "ran out of memory" in caplog.text

@@ -8,7 +8,7 @@ from burnish.core.tree import build_tree
 from burnish.kernels.attention import Rule, TreeLayout, tree_attention
 from burnish.kernels.cache import Pool, Prompt, places, slots_of
 from burnish.kernels.cuda import flex, grouped, paged
-from burnish.kernels.decode import DecodeLayout, Seat, Seating, decode_attention
+from burnish.kernels.decode import BlockTable, DecodeLayout, Slot, decode_attention
 from burnish.kernels.extend import ExtendLayout, Extension, extend_attention
 from burnish.kernels.grouped import grouped_gradient_, grouped_product
 from burnish.models.decoder import graph_size
@@ -63,8 +63,10 @@ def test_paged_decoding(monkeypatch, case, small, programs):
         written, outputs = zip((0, 1, 0, 2, 2), at.pages[3:], (97, 31, 0, 32, 0), strict=True), []
         seats = [(prompts[prompt], pages, count) for prompt, pages, count in written]
         for step in range(2):
-            seating = Seating.of([Seat(*seat[:2], seat[2] + step) for seat in seats], 1, GPU, graph_size)
-            outputs.append(form(*at.rows(6), at.rule, DecodeLayout(at.pool, seating), 0)[:5])  # The last is a filler.
+            block_table = BlockTable.of([Slot(*seat[:2], seat[2] + step) for seat in seats], 1, GPU, graph_size)
+            outputs.append(
+                form(*at.rows(6), at.rule, DecodeLayout(at.pool, block_table), 0)[:5]
+            )  # The last is a filler.
         return torch.cat(outputs), [stored[1:] for stored in at.pool._layers[0]]
 
     ours, stored = decode(lambda *arguments: paged.decode_attention(*arguments, small=small))

@@ -26,17 +26,17 @@ def meshes(tmp_path, monkeypatch):
 @pytest.mark.usefixtures("tuned")
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_moe"])
 def test_weights_gathered_in_bf16_give_the_gradient_of_the_one_copy(meshes, tmp_path, family):
-    holder = Sharded(ModelFiles.open(saved_model(tmp_path / "model", family)), *meshes, False, lambda: None, BF16)
-    sharded, alone, gathered = Policy(holder.network, BF16, holder=holder), policy_of(family), set()
-    layer = holder.network.model.layers[0]
+    scope = Sharded(ModelFiles.open(saved_model(tmp_path / "model", family)), *meshes, False, lambda: None, BF16)
+    sharded, alone, gathered = Policy(scope.network, BF16, scope=scope), policy_of(family), set()
+    layer = scope.network.model.layers[0]
     layer.register_forward_pre_hook(
         lambda *_: gathered.update(x.dtype for x in layer.mlp.parameters() if len(x) > 4 or x.ndim > 2)
     )
     sharded.warm_up(learns=True)
     for policy in (sharded, alone):
         policy(pack(TARGETS)).logp.sum().backward()
-        policy.holder.sum_gradients()
-        policy.holder.release()
+        policy.scope.sum_gradients()
+        policy.scope.release()
     assert gathered == {BF16} and not sharded._mode.copies._copies
     for name, weight in alone.network.named_parameters():
-        assert error_of(whole(holder.network.get_parameter(name).grad), weight.grad) < 1e-5, name
+        assert error_of(whole(scope.network.get_parameter(name).grad), weight.grad) < 1e-5, name

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from burnish.core.records import Call, Sampling
-from burnish.kernels.adam import Slot, Update, adamw_
+from burnish.kernels.adam import AdamState, Update, adamw_
 from burnish.kernels.attention import PAGE
 from burnish.kernels.cuda.graphs import Graphs, _refusing_waits
 from burnish.kernels.draw import draw
@@ -35,14 +35,14 @@ def test_one_graph_serves_every_step_with_the_weights_of_that_step(recorded):
     sampler, held = engine(policy), []
     before = replies(sampler, asked)
     addresses = [copy.tensor.data_ptr() for copy in policy._mode.copies._copies.values()]
-    sampler.rest()
+    sampler.sleep()
     held.append(torch.empty(10**5, device=GPU))  # so that the next pool lies elsewhere
     torch.manual_seed(0)
     for weight in policy.parameters():
         weight.grad = torch.randn(weight.shape).to(GPU)
-    slots = [Slot(x, torch.zeros_like(x), torch.zeros_like(x), x.new_zeros(())) for x in policy.parameters()]
+    slots = [AdamState(x, torch.zeros_like(x), torch.zeros_like(x), x.new_zeros(())) for x in policy.parameters()]
     adamw_(slots, Update(1.0, 0.05, (0.9, 0.999), 1e-8, 0.0))
-    sampler.load(policy.weights(), 1)
+    sampler.update_weights(policy.weights(), 1)
     after = replies(sampler, asked)
     assert recorded == [2] and after != before
     assert addresses == [copy.tensor.data_ptr() for copy in policy._mode.copies._copies.values()]
@@ -71,7 +71,7 @@ def test_a_replica_gives_up_all_of_its_memory_and_takes_new_weights():
     sampler, other = engine(policy_of("llama", FP32)), network_of("llama", seed=1)
     for network in (network_of("llama", seed=2), other):
         sampler.vacate()
-        sampler.load(dict(network.named_parameters()), 1)
+        sampler.update_weights(dict(network.named_parameters()), 1)
         calls = sample(sampler, requests(PROMPTS[:2], max_tokens=3))
     assert_sampled_from(other, calls)
 

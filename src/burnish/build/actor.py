@@ -11,7 +11,7 @@ from burnish.build.clustering import has_ranks, spawn_replicas, spawn_workers
 from burnish.build.engines import open_engines
 from burnish.build.inputs import Inputs
 from burnish.build.playing import open_renderer, open_runner
-from burnish.build.sampling import bound_cache, embed, load_policy, open_files, open_shelf
+from burnish.build.sampling import bound_cache, embed, load_policy, open_files, open_weight_store
 from burnish.chat.renderer import Renderer
 from burnish.cluster.remote import Spawn
 from burnish.cluster.rollouts import Replica
@@ -100,9 +100,9 @@ def describe(config: Config, files: ModelFiles, policy: Policy | None) -> str:
 
 
 def _open_pool(config: Config, site: Site, replicas: Sequence[Replica]) -> Pool:
-    shelf = open_shelf(config, site.files, site.handover)
-    shelf.clear()
-    site.stack.callback(shelf.clear)
-    members = replicas or open_engines(config, site.files, site.compute, shelf, site.stack)
+    weight_store = open_weight_store(config, site.files, site.handover)
+    weight_store.clear()
+    site.stack.callback(weight_store.clear)
+    members = replicas or open_engines(config, site.files, site.compute, weight_store, site.stack)
     by_disk = config.sampler.transfer == "disk"
-    return Pool(members, partial(site.compute, shelf.put) if by_disk else None, config.rollout.stall_minutes)
+    return Pool(members, partial(site.compute, weight_store.put) if by_disk else None, config.rollout.stall_minutes)

@@ -109,8 +109,8 @@ def _choose(config: Config, check: Callable[[Config], None], training: bool) -> 
 
 def _sampler_process(config: Config, folder: Path, compute: Compute, stack: ExitStack) -> Restored:
     stack.enter_context(using_hardware(config))
-    sampler, shelf = open_replica(config, folder, compute, stack)
-    return Restored(sampler, shelf.newest())
+    sampler, weight_store = open_replica(config, folder, compute, stack)
+    return Restored(sampler, weight_store.newest())
 
 
 def _worker_process(config: Config, replicas: list[Replica], _: Compute, stack: ExitStack) -> Worker:

@@ -30,7 +30,7 @@ from burnish.core.references import is_reference, resolve
 from burnish.core.seeds import derive_seed
 from burnish.data.sources import called
 from burnish.kernels.device import Trace, measuring, seeded
-from burnish.loop.recorder import Subject
+from burnish.loop.recorder import RunHooks
 from burnish.report.display import Display, describe_scores
 from burnish.runtime.threads import Compute, Stop
 from burnish.store.checkpoints import Checkpoints
@@ -159,7 +159,7 @@ def _assemble(
 ) -> Parts[Batch, Batch]:
     with seeded(derive_seed(config.seed, "learner")):
         learner = _learner(config, policy, shown, Training(config.optim, config.seed, compute))
-    subject = Subject[Batch](
+    hooks = RunHooks[Batch](
         summarise=lambda episodes, _: source.summarise(episodes),
         encode=partial(source.encode, spaces=playing.spaces),
         example=lambda _: None,
@@ -172,4 +172,4 @@ def _assemble(
         trace=Trace() if config.profile else None,
     )
     episodes = source.EpisodeSource(playing, policy, config.rollout.min_steps, config.seed, compute)
-    return Parts(config, episodes, _credit(config), learner, subject)
+    return Parts(config, episodes, _credit(config), learner, hooks)

@@ -29,7 +29,7 @@ from burnish.diffusion.files import PipelineFiles
 from burnish.diffusion.model import adapt
 from burnish.diffusion.tasks import make_tasks, wanted
 from burnish.kernels.device import Trace, measuring
-from burnish.loop.recorder import Subject
+from burnish.loop.recorder import RunHooks
 from burnish.report.display import Display, describe_scores, shown
 from burnish.report.findings import Watch
 from burnish.runtime.threads import Compute, Stop
@@ -55,7 +55,7 @@ def train(config: DiffusionConfig, job: Job) -> None:
         def assemble(compute: Compute, stop: Stop, stack: ExitStack) -> Parts[source.Videos, Any]:
             learner = load_learner(chosen, True, spawn, job.folder.path, compute, stop, stack)
             drawn = source.VideoSource(tasks, chosen.batch, chosen.seed)
-            return Parts(chosen, drawn, source.NoCredit(), learner, _subject(chosen, files, learner, held_out, job))
+            return Parts(chosen, drawn, source.NoCredit(), learner, _hooks(chosen, files, learner, held_out, job))
 
         base = str(files.folder())
         models = {"model": ModelMark(files.configs, mark_weights(base), in_use=True)}
@@ -134,9 +134,9 @@ def _split(
     return keep_apart([tasks], [own], config.tasks_format)[0] if tasks and own else tasks, own
 
 
-def _subject(
+def _hooks(
     config: DiffusionConfig, files: PipelineFiles, learner: Any, held_out: Tasks | None, job: Job
-) -> Subject[source.Videos]:
+) -> RunHooks[source.Videos]:
     async def evaluation() -> tuple[Metrics, source.Videos]:
         assert held_out is not None
         step, clips = learner.state_dict()["steps"], job.folder.path / CLIPS
@@ -146,7 +146,7 @@ def _subject(
         return await source.evaluate(learner, held_out, config.seed, config.eval.clips, clips / f"step-{step:06}")
 
     adapter = {"adapter": lambda to: files.write_adapter(learner.weights(), config.lora, to)}
-    return Subject(
+    return RunHooks(
         summarise=lambda videos, _: videos.summary(),
         encode=source.Videos.rows,
         example=lambda _: None,

@@ -13,7 +13,7 @@ import torch
 
 from burnish.build.engines import open_engines, prompt_ids, tolerance
 from burnish.build.hardware import choose_hardware
-from burnish.build.sampling import open_files, open_shelf
+from burnish.build.sampling import open_files, open_weight_store
 from burnish.config.schema import Config
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Weights
@@ -27,7 +27,7 @@ from burnish.runtime.threads import Compute
 from burnish.samplers.check import TOKENS, check_against, difference, probe
 from burnish.samplers.remote import RemoteSampler
 from burnish.samplers.server import Piece
-from burnish.store.weights import Shelf
+from burnish.store.weights import WeightStore
 
 TEMPERATURE = 0.7  # at 1, an engine that ignores it would pass
 LONG_REPLY = 512
@@ -42,12 +42,12 @@ def examine(config: Config, display: Display) -> None:
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="check-engine-", dir=config.out or "."))
         except OSError as error:
             raise BurnishError(f"{config.out or '.'} cannot be written: {error.strerror}. Set --out.") from None
-        shelf = open_shelf(config, files, Path(folder).absolute())
-        samplers = open_engines(config, files, compute, shelf, stack)
+        weight_store = open_weight_store(config, files, Path(folder).absolute())
+        samplers = open_engines(config, files, compute, weight_store, stack)
         network = files.load_network(torch.device("cpu"))  # the engine may have taken all of the GPU
         for sampler in samplers:
             sampler.limits = replace(sampler.limits, restarts=0, return_seconds=0)
-            compute.run(_Examination(config, files, network, sampler, shelf, compute, display.say).run())
+            compute.run(_Examination(config, files, network, sampler, weight_store, compute, display.say).run())
 
 
 @dataclass
@@ -56,7 +56,7 @@ class _Examination:
     files: ModelFiles
     network: Any
     sampler: RemoteSampler
-    shelf: Shelf
+    weight_store: WeightStore
     compute: Compute
     say: Callable[[str], None]
 
@@ -124,7 +124,7 @@ class _Examination:
                 sampler.sample(Request(self.context, replace(self.sampling, max_tokens=length), 0))
             )
             await sampler.sample(Request(self.context, self.sampling, 1))  # by its end, the long one has begun
-            await sampler.load(handed, 1)
+            await sampler.update_weights(handed, 1)
             call = await long
         finally:
             sampler.stops = stops
@@ -168,10 +168,10 @@ class _Examination:
 
     async def _handed(self, weights: Weights, version: int) -> Weights:
         by_disk = self.config.sampler.transfer == "disk"
-        return await self.compute(self.shelf.put, weights, version) if by_disk else weights
+        return await self.compute(self.weight_store.put, weights, version) if by_disk else weights
 
     async def _load(self, weights: Weights, version: int) -> None:
-        await self.sampler.load(await self._handed(weights, version), version)
+        await self.sampler.update_weights(await self._handed(weights, version), version)
 
     async def _logp_of(self, targets: Targets[Array], weights: Weights | None = None) -> Array:
         return await self.compute(plain_logp, self.network, targets, weights)

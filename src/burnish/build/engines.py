@@ -24,14 +24,14 @@ from burnish.samplers.server import Needs, Server, allow_connections
 from burnish.samplers.sglang import Sglang
 from burnish.samplers.stops import Stops
 from burnish.samplers.vllm import Vllm
-from burnish.store.weights import Shelf
+from burnish.store.weights import WeightStore
 
 SERVERS: dict[str, type[Vllm] | type[Sglang]] = {"vllm": Vllm, "sglang": Sglang}
 PROMPT = "Here is a list of unusual things:"
 
 
 def open_engines(
-    config: Config, files: ModelFiles, compute: Compute, shelf: Shelf, stack: ExitStack
+    config: Config, files: ModelFiles, compute: Compute, weight_store: WeightStore, stack: ExitStack
 ) -> list[RemoteSampler]:
     """One for each URL, or one that is started at its first `load` and ends with the stack."""
     settings, device = config.sampler, torch.device(config.device)
@@ -64,7 +64,7 @@ def open_engines(
         broadcast = Broadcast(server, compute, device, dtype, files.as_published) if needs.broadcast else None
         stops = Stops(files.stop_ids, files.detokenise)
         return RemoteSampler(
-            server, stops, compute, shelf, limits, launcher=launcher, broadcast=broadcast, sleeps=sleeps
+            server, stops, compute, weight_store, limits, launcher=launcher, broadcast=broadcast, sleeps=sleeps
         )
 
     key = _key(settings.api_key_env)

@@ -49,7 +49,7 @@ def run_evaluation(config: Config, inputs: Inputs, display: Display, trained_on:
 async def _evaluate(actor: Actor, site: Site, hand_over: bool) -> Metrics:
     if hand_over:
         network = await site.compute(site.files.load_network, torch.device("cpu"))
-        await actor.sampler.load({name: weight.detach() for name, weight in network.named_parameters()}, 0)
+        await actor.sampler.update_weights({name: weight.detach() for name, weight in network.named_parameters()}, 0)
         del network
     assert actor.evaluation is not None
     return (await actor.evaluation())[0]

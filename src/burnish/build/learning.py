@@ -32,7 +32,7 @@ from burnish.kernels.head import KEPT_LOGITS
 from burnish.kernels.shards import local
 from burnish.learner.learner import TreeLearner
 from burnish.learner.microbatch import Budget, Models
-from burnish.loop.recorder import Subject
+from burnish.loop.recorder import RunHooks
 from burnish.losses.policy import PolicyLoss
 from burnish.losses.reduce import Loss
 from burnish.losses.supervised import Divergence, ImitationLoss, PreferenceLoss
@@ -44,7 +44,7 @@ from burnish.models.policy import Critic, Policy
 from burnish.models.tier import decoder_layers
 from burnish.models.writing import write_trained
 from burnish.parallel.fsdp import Sharded
-from burnish.parallel.mesh import ALONE, Ranks, Team, is_cut_off
+from burnish.parallel.mesh import SINGLE_PROCESS, DistributedMesh, Mesh, is_cut_off
 from burnish.report.display import exact_episodes
 from burnish.report.findings import MOST_DRIFT, Watch
 from burnish.runtime.threads import Compute, Stop
@@ -65,13 +65,13 @@ class Learning:
     files: ModelFiles
     policy: Policy | None  # if the learner is in this process
 
-    def subject(
+    def hooks(
         self,
         summarise: Callable[[list[Group], int], Metrics],
         evaluate: Callable[[], Awaitable[tuple[Metrics, list[Group]]]] | None,
-    ) -> Subject[list[Group]]:
+    ) -> RunHooks[list[Group]]:
         config = self.config
-        return Subject(
+        return RunHooks(
             summarise=summarise,
             encode=encode_groups,
             example=lambda groups: groups[0].episodes[0].reply,
@@ -140,13 +140,13 @@ def build_loss(config: Config) -> Loss:
 
 
 def build_learner(
-    config: Config, models: Models, compute: Compute, stop: Stop, team: Team = ALONE
+    config: Config, models: Models, compute: Compute, stop: Stop, mesh: Mesh = SINGLE_PROCESS
 ) -> tuple[Config, TreeLearner]:
     """The learner, and the config with its budget chosen."""
     device = device_of(models.policy.device)
     for model in (*models.trained, *models.frozen.values()) if device.warms_up else ():
         model.warm_up(learns=model in models.trained)
-    fitting, saturating = min(team.everyone(_fitting_tokens(models, team))), device.saturating_tokens
+    fitting, saturating = min(mesh.all_gather(_fitting_tokens(models, mesh))), device.saturating_tokens
     tokens = config.learner.token_budget or round_budget(max(fitting, 256), device.most_tokens)
     learner = TreeLearner(
         models,
@@ -157,7 +157,7 @@ def build_learner(
         seed=config.seed,
         compute=compute,
         stop=stop,
-        team=team,
+        mesh=mesh,
     )
     return config.model_copy(update={"learner": config.learner.model_copy(update={"token_budget": tokens})}), learner
 
@@ -178,25 +178,25 @@ def build_ranks(
 
 
 def _load_rank(
-    config: Config, team: Ranks, compute: Compute, stop: Stop, stack: contextlib.ExitStack
+    config: Config, mesh: DistributedMesh, compute: Compute, stop: Stop, stack: contextlib.ExitStack
 ) -> tuple[TreeLearner, Any]:
     """With this rank's part of every model."""
     stack.enter_context(using_hardware(config))
     files = open_files(config)
     companions = open_companions(config, files)
-    team.agreed(partial(check_memory, config, files, companions, team.neighbours))
-    load = partial(_load_shard, config, team)
+    mesh.agreed(partial(check_memory, config, files, companions, mesh.neighbours))
+    load = partial(_load_shard, config, mesh)
     with reporting_out_of_memory(config):
         models = build_models(config, files, load(files, "policy"), companions, load)
-        chosen, learner = build_learner(config, models, compute, stop, team)
+        chosen, learner = build_learner(config, models, compute, stop, mesh)
     return learner, (chosen.learner, {role: model.fingerprint() for role, model in models.frozen.items()})
 
 
-def _load_shard(config: Config, team: Ranks, files: ModelFiles, role: Role) -> Policy:
+def _load_shard(config: Config, mesh: DistributedMesh, files: ModelFiles, role: Role) -> Policy:
     try:
         dtype, held = compute_dtype(config), tuning(files, config, role)
-        holder = Sharded(files, team.mesh, team.world, offloads(config), team.tick, dtype, held)
-        return Policy(holder.network, dtype, holder=holder)
+        scope = Sharded(files, mesh.device_mesh, mesh.world, offloads(config), mesh.tick, dtype, held)
+        return Policy(scope.network, dtype, scope=scope)
     except (AttributeError, TypeError, ValueError, RuntimeError, LookupError) as error:
         if is_cut_off(error) or is_out_of_memory(error):
             raise
@@ -232,20 +232,20 @@ def _count_ids(files: ModelFiles) -> int:
     return min(max(files.tokenizer.get_vocab().values()) + 1, files.config.get_text_config().vocab_size)
 
 
-def _fitting_tokens(models: Models, team: Team) -> float:
+def _fitting_tokens(models: Models, mesh: Mesh) -> float:
     """How many tokens' activations fit beside all else that training will allocate."""
     device, networks = models.policy.device, [model.network for model in models.trained]
     weights = [weight for network in networks for weight in network.parameters() if local(weight).device == device]
     fixed = 3 * sum(local(weight).numel() for weight in weights if weight.requires_grad)
     fixed += KEPT_LOGITS * networks[0].get_output_embeddings().weight.numel()
-    for network in networks if team.sharded else ():
+    for network in networks if mesh.sharded else ():
         layers = [sum(weight.numel() for weight in layer.parameters()) for layer in decoder_layers(network)]
         fixed += GATHERED_COPIES * (network.num_parameters() - sum(layers) + max(layers, default=0))
-    free = free_memory(device) // (team.neighbours if device_of(device).in_host_memory else 1)
+    free = free_memory(device) // (mesh.neighbours if device_of(device).in_host_memory else 1)
     per_token = 0
     for model in models.trained:
-        per_token += model.holder(partial(activation_bytes_per_token, model))
-        model.holder.release()
+        per_token += model.scope(partial(activation_bytes_per_token, model))
+        model.scope.release()
     return ACTIVATION_SHARE * (free - 4 * fixed) / per_token
 
 

@@ -8,19 +8,19 @@ from typing import Any
 
 from burnish.build.disk import DiskNeed, disk_report
 from burnish.core.records import Metrics
-from burnish.loop.recorder import Subject
+from burnish.loop.recorder import RunHooks
 from burnish.report.display import Display, clock
 from burnish.report.findings import long_wait, why_idle
 
 SHOWN = ("reward", "loss", "episodes", "failed", "truncated", "tool_calls", "constant_groups", "drift", "grad_norm")
 
 
-class Rehearsal:
+class DryRunRecorder:
     """In the place of the recorder."""
 
     def __init__(
         self,
-        subject: Subject[Any],
+        hooks: RunHooks[Any],
         steps: int,
         display: Display,
         on_step: Callable[[Metrics], Any] | None,
@@ -28,7 +28,7 @@ class Rehearsal:
         out: Path,
     ) -> None:
         self._disk, self._out = disk, out
-        self._subject, self._steps, self._display, self._on_step = subject, steps, display, on_step
+        self._hooks, self._steps, self._display, self._on_step = hooks, steps, display, on_step
         self._began = 0.0
         self._metrics: Metrics = {}
 
@@ -39,13 +39,13 @@ class Rehearsal:
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        with self._subject.measure(name, self._metrics):
+        with self._hooks.measure(name, self._metrics):
             yield
 
     async def step(self, step: int, groups: Any, stats: Metrics) -> bool:
         metrics, say = self._metrics, self._display.say
-        metrics |= self._subject.summarise(groups, 0) | stats | {"seconds": time.perf_counter() - self._began}
-        for paragraph in self._subject.show(groups):
+        metrics |= self._hooks.summarise(groups, 0) | stats | {"seconds": time.perf_counter() - self._began}
+        for paragraph in self._hooks.show(groups):
             say(f"\n{paragraph}")
         say("\nOne step: " + ", ".join(f"{name} {metrics[name]:.3g}" for name in SHOWN if name in metrics))
         if cause := why_idle(metrics):

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar, cast
 
 from burnish.build.disk import CheckingRoom, DiskNeed
 from burnish.build.kinds import Job
-from burnish.build.rehearsal import Rehearsal
+from burnish.build.rehearsal import DryRunRecorder
 from burnish.build.resuming import Identity, changes, code_digests, require_same, require_same_frozen
 from burnish.cluster.remote import Died, LearnerDied, Spawn
 from burnish.config.base import RunConfig
@@ -22,7 +22,7 @@ from burnish.core.plain import survives_json
 from burnish.core.protocols import Credit, Learner, Source
 from burnish.core.records import Metrics
 from burnish.loop.loop import fit
-from burnish.loop.recorder import Recorder, Saver, Subject
+from burnish.loop.recorder import Recorder, RunHooks, Saver
 from burnish.report.display import Display, shown
 from burnish.report.findings import TRAINED_ON
 from burnish.report.trackers import Sinks
@@ -44,12 +44,12 @@ class Parts(Generic[Groups, Samples]):
     source: Source[Groups]
     credit: Credit[Groups, Samples]
     learner: Learner[Samples]
-    subject: Subject[Groups]
+    hooks: RunHooks[Groups]
     frozen: Mapping[str, str] = field(default_factory=dict)  # a fingerprint of each model that is in no checkpoint
     model_bytes: int | None = None  # of `model/`, if that may hold more than the trained weights
 
     def disk_need(self, start: int = 0) -> DiskNeed:
-        evaluates = self.subject.evaluate is not None
+        evaluates = self.hooks.evaluate is not None
         return DiskNeed.of(self.config, self.learner.state_dict(), self.model_bytes, evaluates, start)
 
 
@@ -81,11 +81,9 @@ def run(
     if job.dry:
         with ExitStack() as stack:
             parts = assemble(compute, stop, stack)
-            rehearsal = Rehearsal(parts.subject, config.steps, display, job.on_step, parts.disk_need(), job.out)
+            recorder = DryRunRecorder(parts.hooks, config.steps, display, job.on_step, parts.disk_need(), job.out)
             with stop.on_signals():
-                return compute.run(
-                    fit(parts.source, parts.credit, parts.learner, rehearsal, range(1), stop), stop.check
-                )
+                return compute.run(fit(parts.source, parts.credit, parts.learner, recorder, range(1), stop), stop.check)
     with RunWriter(job.folder) as writer, ExitStack() as stack:
         checkpoints = cast(Checkpoints, _CheckpointsOf(writer))
         asks_no_more = config.resume and job.folder.resumable and config.steps == job.folder.finished_step()
@@ -115,8 +113,8 @@ def run(
             attempt.under_way = True
             checkpoints.set_aside_after(start)
             writer.rewind(start)
-            subject = _marking_trained_tasks(parts.subject, identity.trained_on, writer)
-            record = Recorder(subject, writer, saver, display, job.on_step, compute, stop, sinks, settings)
+            hooks = _marking_trained_tasks(parts.hooks, identity.trained_on, writer)
+            record = Recorder(hooks, writer, saver, display, job.on_step, compute, stop, sinks, settings)
             loop = fit(parts.source, credit, parts.learner, record, range(start, config.steps), stop)
             with stop.on_signals():  # until here there was nothing to save, so a signal took effect at once
                 try:
@@ -191,17 +189,17 @@ def _begin(config: RunConfig, identity: Identity, writer: RunWriter, checkpoints
     return attempt
 
 
-def _marking_trained_tasks(subject: Subject[Groups], count: int, writer: RunWriter) -> Subject[Groups]:
+def _marking_trained_tasks(hooks: RunHooks[Groups], count: int, writer: RunWriter) -> RunHooks[Groups]:
     """Have every evaluation say how many of its tasks are trained on, if any are. Those of a resumed run say so too."""
-    if not count or (evaluate := subject.evaluate) is None:
-        return subject
+    if not count or (evaluate := hooks.evaluate) is None:
+        return hooks
     writer.add_to_evaluations({TRAINED_ON: count})
 
     async def marked() -> tuple[Metrics, Groups]:
         scores, groups = await evaluate()
         return scores | {TRAINED_ON: count}, groups
 
-    return replace(subject, evaluate=marked)
+    return replace(hooks, evaluate=marked)
 
 
 @contextlib.contextmanager

@@ -26,7 +26,7 @@ from burnish.samplers.embedded import EmbeddedSampler
 from burnish.samplers.engine import Engine
 from burnish.samplers.pool import Pool
 from burnish.store.folder import RunFolder, check_base
-from burnish.store.weights import Shelf, write_weights
+from burnish.store.weights import WeightStore, write_weights
 
 LOGIT_COPIES = 3  # that drawing a token holds at once
 PREFILL_WIDTHS = 32  # numbers in fp32 that a token of a prompt holds at once, in widths of the residual stream
@@ -97,29 +97,29 @@ def bound_cache(config: Config, sampler: EmbeddedSampler) -> Config:
     return config.model_copy(update={"sampler": settings.model_copy(update={"cache_tokens": tokens})})
 
 
-def open_replica(config: Config, folder: Path, compute: Compute, stack: ExitStack) -> tuple[Sampler, Shelf]:
+def open_replica(config: Config, folder: Path, compute: Compute, stack: ExitStack) -> tuple[Sampler, WeightStore]:
     """A sampler that holds weights of its own."""
     files = open_files(config)
-    shelf = open_shelf(config, files, folder)
+    weight_store = open_weight_store(config, files, folder)
     if config.sampler.kind != "embedded":
-        return Pool(open_engines(config, files, compute, shelf, stack)), shelf
+        return Pool(open_engines(config, files, compute, weight_store, stack)), weight_store
     sampler = embed(config, files, load_policy(files, config), compute, config.cluster.placement == "together")
     bound_cache(config, sampler)
-    return sampler, shelf
+    return sampler, weight_store
 
 
-def open_shelf(config: Config, files: ModelFiles, folder: Path) -> Shelf:
+def open_weight_store(config: Config, files: ModelFiles, folder: Path) -> WeightStore:
     if config.sampler.kind == "embedded":
-        return Shelf(folder, lambda weights, path: write_weights(weights.items(), path))
+        return WeightStore(folder, lambda weights, path: write_weights(weights.items(), path))
     write = partial(write_model, files, dtype=compute_dtype(config), mode=config.sampler.fp8)
     if config.lora.rank is None:
-        return Shelf(folder, write)
+        return WeightStore(folder, write)
 
     def write_base(path: Path) -> None:
         write(dict(load_frozen(files, torch.device("cpu"), compute_dtype(config)).named_parameters()), path)
 
     as_stored = config.sampler.fp8 == "off" and not (files.new_rows or files.has_adapter)
-    return Shelf(folder, Adapters(files, config.lora).write, None if as_stored else write_base)
+    return WeightStore(folder, Adapters(files, config.lora).write, None if as_stored else write_base)
 
 
 def write_adapter(files: ModelFiles, config: Config, adapter: Weights, folder: Path) -> None:

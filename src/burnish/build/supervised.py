@@ -30,7 +30,7 @@ from burnish.core.targets import Array
 from burnish.credit.imitation import ImitationCredit, PreferenceCredit
 from burnish.data.tasks import Row, Tasks, fingerprint
 from burnish.kernels.device import device_of
-from burnish.learner.microbatch import Budget, Models, Passes
+from burnish.learner.microbatch import Budget, MicrobatchRunner, Models
 from burnish.losses.supervised import ImitationLoss, PreferenceLoss
 from burnish.models.files import ModelFiles
 from burnish.rollout.dataset import DataSource, Reader, Validation, batches, summarise_rows
@@ -68,7 +68,7 @@ def assemble_supervised(
 
     validate = build_validation(config, inputs, read, held_credit, score) if inputs.held_out else None
     source = DataSource(read, build_order(config, inputs), rows, config.steps)
-    return Parts(config, source, credit, learning.learner, learning.subject(summarise, validate), frozen)
+    return Parts(config, source, credit, learning.learner, learning.hooks(summarise, validate), frozen)
 
 
 def evaluate_supervised(config: Config, inputs: Inputs, site: Site, stop: Stop) -> Metrics:
@@ -141,8 +141,10 @@ def refer_to_policy(
 def _scorer(config: Config, models: Models, site: Site, stop: Stop) -> Score:
     """A learner's `score`, without its optimiser's memory."""
     saturating = device_of(models.policy.device).saturating_tokens
-    passes = Passes(models, Budget(config.learner.token_budget or 2 * saturating, saturating=saturating), stop.check)
-    return lambda role, targets: site.compute(passes.within_memory, partial(passes.score, role, targets))
+    microbatches = MicrobatchRunner(
+        models, Budget(config.learner.token_budget or 2 * saturating, saturating=saturating), stop.check
+    )
+    return lambda role, targets: site.compute(microbatches.within_memory, partial(microbatches.score, role, targets))
 
 
 def _reference_of(config: Config) -> str:

@@ -100,6 +100,6 @@ def _assemble(
         metrics = summarise_step(groups, version) | ({"in_flight": source.in_flight} if config.rollout.max_lag else {})
         return metrics if scored else {name: value for name, value in metrics.items() if "reward" not in name}
 
-    subject = learning.subject(summarise, actor.evaluation)
+    hooks = learning.hooks(summarise, actor.evaluation)
     credit = RewardCredit(config.advantage, config.loss, checks_scores=config.tasks_format > 1)
-    return Parts(config, source, credit, learner, subject, learning.frozen)
+    return Parts(config, source, credit, learner, hooks, learning.frozen)

@@ -26,7 +26,7 @@ from burnish.diffusion.model import VideoModel
 from burnish.diffusion.rewards import BUILT_IN
 from burnish.kernels.device import choose_device, device_of, has_native_bf16, refuse_named_gpu, wants_gpu
 from burnish.models.settings import LoraSettings
-from burnish.parallel.mesh import ALONE, Team
+from burnish.parallel.mesh import SINGLE_PROCESS, Mesh
 from burnish.runtime.jobs import cores
 from burnish.runtime.threads import Compute, Stop
 
@@ -58,7 +58,7 @@ def load_learner(
     stack: ExitStack,
 ) -> VideoLearner | LearnerProxy:
     if spawn is None:
-        return _load(config, training, ALONE, compute, stop, stack)[0]
+        return _load(config, training, SINGLE_PROCESS, compute, stop, stack)[0]
     ranks = spawn_ranks(spawn, _layout(config), config.device, folder, partial(_load, _portable(config), training))
     return LearnerProxy(ranks, stop, config.cluster.stall_minutes)
 
@@ -86,12 +86,12 @@ def find_reward(config: DiffusionConfig) -> tuple[str | None, Any]:
 
 
 def _load(
-    config: DiffusionConfig, training: bool, team: Team, compute: Compute, stop: Stop, stack: ExitStack
+    config: DiffusionConfig, training: bool, mesh: Mesh, compute: Compute, stop: Stop, stack: ExitStack
 ) -> tuple[VideoLearner, None]:
     stack.callback(torch.set_num_threads, torch.get_num_threads())
     torch.set_num_threads(config.threads or torch.get_num_threads())
     built_in, reward = find_reward(config)
-    reward = team.agreed(reward) if built_in else reward
+    reward = mesh.agreed(reward) if built_in else reward
     model = VideoModel(
         PipelineFiles.open(config.model, config.video, config.commits),
         config.video,
@@ -102,11 +102,11 @@ def _load(
         dtype=DTYPES[config.precision],
         device=torch.device(config.device),
         seed=config.seed,
-        team=team,
+        mesh=mesh,
     )
     optim, size = config.optim if training else None, config.learner.micro_batch
     return VideoLearner(
-        model, reward, config.loss, optim, micro_batch=size, compute=compute, stop=stop, team=team
+        model, reward, config.loss, optim, micro_batch=size, compute=compute, stop=stop, mesh=mesh
     ), None
 
 

@@ -116,7 +116,7 @@ class Renderer:
                 "Give it one in chat.template, give each prompt as plain text, or choose an instruction-tuned model."
             )
 
-    def require_sight(self) -> Processor:
+    def require_vision(self) -> Processor:
         if self.processor is None:
             raise CannotSee(
                 "The model reads only text, but it is given an image. Choose a vision-language model (Qwen3.5 and "
@@ -132,7 +132,7 @@ class Renderer:
     def render_normalised(self, messages: list[Message], frame: Frame, header: bool = True) -> str:
         if not (pictures := pictures_in(messages)):
             return self._write(messages, frame, header)
-        processor = self.require_sight()
+        processor = self.require_vision()
         try:
             text = self._write(messages, frame, header)
         except Refused:
@@ -183,7 +183,7 @@ class Renderer:
 
     def _around(self, first: str, rest: list[str], pictures: Collection[Picture], continuing: bool) -> list[int]:
         """Each text is encoded beside the tokens that will touch it, as it is when a processor encodes the whole."""
-        known, expand = {picture.digest: picture for picture in pictures}, self.require_sight().expand
+        known, expand = {picture.digest: picture for picture in pictures}, self.require_vision().expand
         ids: list[int] = []
         media, text = list[Placed](), first
         for mark, following in zip(rest[::2], rest[1::2], strict=True):

@@ -30,7 +30,7 @@ from burnish.core.targets import Array, Scores, Targets
 from burnish.kernels.device import release_cached_memory
 from burnish.kernels.shards import whole
 from burnish.learner.learner import note_on_calls
-from burnish.parallel.mesh import Ranks, Stranded, is_cut_off, join
+from burnish.parallel.mesh import DistributedMesh, Stranded, is_cut_off, join
 from burnish.runtime.jobs import in_thread, settle
 from burnish.runtime.threads import POLL_SECONDS, Compute, Stop
 from burnish.store.checkpoints import Shards
@@ -40,7 +40,7 @@ from burnish.store.weights import BUCKET_BYTES, buckets
 Build = Callable[[Compute, Stop, Callable[[], None]], tuple[Any, Any]]
 LOOKS = 10  # at the ranks' progress, within the time that makes a stall
 OBITUARY_SECONDS = 2.0  # a peer's broken connection is usually heard of before the death that broke it
-Load = Callable[[Ranks, Compute, Stop, ExitStack], tuple[Any, Any]]
+Load = Callable[[DistributedMesh, Compute, Stop, ExitStack], tuple[Any, Any]]
 
 
 """Joins the other ranks and loads, calling the function to mark progress. Gives a note and, before it, a Learner of
@@ -140,7 +140,7 @@ class LearnerProxy:
         self.updates += 1  # until the ranks say how many they began
         metrics = await in_thread(self._ask, "do", "step", samples)
         if isinstance(samples, Targets):  # the ranks have only copies of the calls
-            note_on_calls(samples, *await self.call("marks"))
+            note_on_calls(samples, *await self.call("token_stats"))
         return metrics
 
     async def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
@@ -289,6 +289,6 @@ def _make_rank(
     def build(compute: Compute, stop: Stop, tick: Callable[[], None]) -> tuple[Any, Any]:
         stack.callback(rendezvous.unlink, missing_ok=True)  # not sooner, since NCCL connects a group at its first use
         join(rendezvous, index, settings.learners * settings.tensor_parallel, device)
-        return load(Ranks(device, settings.tensor_parallel, tick), compute, stop, stack)
+        return load(DistributedMesh(device, settings.tensor_parallel, tick), compute, stop, stack)
 
     return Rank(index, build, compute)

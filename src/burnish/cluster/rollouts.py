@@ -22,11 +22,11 @@ class Replica:
     async def sample(self, request: Request) -> Call:
         return await self._remote.call("sample", request)
 
-    async def load(self, weights: Weights, version: int) -> None:
-        await self._remote.call("load", weights, version)
+    async def update_weights(self, weights: Weights, version: int) -> None:
+        await self._remote.call("update_weights", weights, version)
 
-    async def rest(self) -> None:
-        await self._remote.call("rest")
+    async def sleep(self) -> None:
+        await self._remote.call("sleep")
 
 
 class Restored:
@@ -38,17 +38,17 @@ class Restored:
     async def sample(self, request: Request) -> Call:
         async with self._lock:
             if self._newest is not None:
-                await self._sampler.load(*self._newest)
+                await self._sampler.update_weights(*self._newest)
                 self._newest = None
         return await self._sampler.sample(request)
 
-    async def load(self, weights: Weights, version: int) -> None:
+    async def update_weights(self, weights: Weights, version: int) -> None:
         async with self._lock:
-            await self._sampler.load(weights, version)
+            await self._sampler.update_weights(weights, version)
             self._newest = None
 
-    async def rest(self) -> None:
-        await self._sampler.rest()
+    async def sleep(self) -> None:
+        await self._sampler.sleep()
 
 
 class Worker:

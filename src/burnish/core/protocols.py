@@ -27,10 +27,10 @@ class Stateful(Protocol):
 class Sampler(Protocol):
     async def sample(self, request: Request) -> Call: ...
 
-    async def load(self, weights: Weights, version: int) -> None:
+    async def update_weights(self, weights: Weights, version: int) -> None:
         """Sample every later token from these weights."""
 
-    async def rest(self) -> None:
+    async def sleep(self) -> None:
         """The learner is about to work. One that shares its device gives up its memory, and pauses until `load`."""
 
 

@@ -28,7 +28,7 @@ from burnish.kernels.device import is_out_of_memory, seeded
 from burnish.kernels.shards import local
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.settings import OptimSettings
-from burnish.parallel.mesh import ALONE, Stranded, Team
+from burnish.parallel.mesh import SINGLE_PROCESS, Mesh, Stranded
 from burnish.runtime.threads import Compute, Stop
 
 
@@ -51,12 +51,12 @@ class VideoLearner:
         micro_batch: int,
         compute: Compute,
         stop: Stop,
-        team: Team = ALONE,
+        mesh: Mesh = SINGLE_PROCESS,
     ) -> None:
         """With no `optim` it only evaluates."""
         self.model, self._reward, self._loss, self._optim = model, reward, loss, optim or OptimSettings()
-        self._micro_batch, self._compute, self._stop, self._team = micro_batch, compute, stop, team
-        self._optimiser = Optimiser({"": Part(model.trained)} if optim else {}, self._optim, team)
+        self._micro_batch, self._compute, self._stop, self._mesh = micro_batch, compute, stop, mesh
+        self._optimiser = Optimiser({"": Part(model.trained)} if optim else {}, self._optim, mesh)
         self._rewards: list[float] = []
         self.steps = self.updates = 0
 
@@ -89,7 +89,7 @@ class VideoLearner:
         with torch.no_grad(), self._within_memory():
             for own, counts in self._passes(draws):
                 tasks, videos, _ = self._sample(own, None)
-                rewards |= self._team.agreed(partial(self._keep, own if counts else [], tasks, videos))
+                rewards |= self._mesh.agreed(partial(self._keep, own if counts else [], tasks, videos))
         self.model.release()
         return self._collected(rewards, draws)
 
@@ -101,7 +101,7 @@ class VideoLearner:
         for own, counts in self._passes(draws):
             with torch.autograd.graph.save_on_cpu() if self.model.offload else contextlib.nullcontext():
                 tasks, videos, distance = self._sample(own, self._loss)
-            scores, slope = self._team.agreed(partial(self._slope, own if counts else [], tasks, videos))
+            scores, slope = self._mesh.agreed(partial(self._slope, own if counts else [], tasks, videos))
             loss = self._loss.anchor * counts * distance.sum() - (videos * slope).sum()
             (loss / len(draws)).backward()
             numbers = [draw.number for draw in own] * counts
@@ -132,22 +132,22 @@ class VideoLearner:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            raise (Stranded if self._team.sharded else BurnishError)(
+            raise (Stranded if self._mesh.sharded else BurnishError)(
                 "A pass ran out of memory. Lower learner.micro_batch, loss.grad_steps or the video's size or frames, "
                 "or set learner.recompute or cluster.offload."
             ) from None
 
     def _passes(self, draws: Sequence[Draw]) -> Iterator[tuple[Sequence[Draw], bool]]:
         """This rank's micro-batches, and whether each counts: a rank with none left must still make the pass."""
-        at_once = self._micro_batch * self._team.shares
+        at_once = self._micro_batch * self._mesh.dp_size
         for start in range(0, len(draws), at_once):
-            if any(self._team.everyone(self._stop.signal is not None)):
+            if any(self._mesh.all_gather(self._stop.signal is not None)):
                 raise Interrupted
-            own = draws[start : start + at_once][self._team.share :: self._team.shares]
+            own = draws[start : start + at_once][self._mesh.dp_rank :: self._mesh.dp_size]
             yield own or draws[:1], bool(own)
 
     def _sample(self, draws: Sequence[Draw], loss: BackpropSettings | None) -> tuple[list[Task], Tensor, Tensor]:
-        tasks, pictures = self._team.agreed(partial(self._open, draws))
+        tasks, pictures = self._mesh.agreed(partial(self._open, draws))
         return tasks, *self.model.sample([task["prompt"] for task in tasks], pictures, [d.seed for d in draws], loss)
 
     def _open(self, draws: Sequence[Draw]) -> tuple[list[Task], Condition]:
@@ -207,7 +207,7 @@ class VideoLearner:
         return scores.float()
 
     def _collected(self, own: dict[int, float], draws: Sequence[Draw]) -> list[float]:
-        whole = {number: value for part in self._team.everyone(own) for number, value in part.items()}
+        whole = {number: value for part in self._mesh.all_gather(own) for number, value in part.items()}
         return [whole[draw.number] for draw in draws]
 
 

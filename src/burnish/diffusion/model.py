@@ -16,7 +16,7 @@ from burnish.diffusion.files import PipelineFiles, diffusers, reading
 from burnish.diffusion.settings import BackpropSettings, VideoSettings
 from burnish.models.settings import LoraSettings
 from burnish.parallel.fsdp import offload_policy, shard
-from burnish.parallel.mesh import Ranks, Team
+from burnish.parallel.mesh import DistributedMesh, Mesh
 
 KEPT_PROMPTS = 32
 
@@ -36,7 +36,7 @@ class VideoModel:
         dtype: torch.dtype,
         device: torch.device,
         seed: int,
-        team: Team,
+        mesh: Mesh,
     ) -> None:
         self.family, self.video, self.device, self.offload = files.family, video, device, offload
         self._dtype, self._recompute = dtype, recompute
@@ -44,21 +44,21 @@ class VideoModel:
         self.transformers: dict[str, Any] = {}
         for name in self.family.transformers:
             trained = name == files.trained
-            network = team.agreed(lambda: _load(files, name, torch.float32 if trained and not lora.rank else dtype))  # noqa: B023
+            network = mesh.agreed(lambda: _load(files, name, torch.float32 if trained and not lora.rank else dtype))  # noqa: B023
             if trained and lora.rank:
                 adapt(network, lora)
                 _initialise_adapters(network, seed)
             elif trained:
                 network.requires_grad_(True)
-            self.transformers[name] = self._place(network, team)
+            self.transformers[name] = self._place(network, mesh)
         self.trained = self.transformers[files.trained]
         self.weights = {name: weight for name, weight in self.trained.named_parameters() if weight.requires_grad}
         if recompute:
             self.trained.enable_gradient_checkpointing()
         # In fp32 as the trained one is, so that the two start out equal.
         copied = anchored and not lora.rank
-        self._copy = self._place(_load(files, files.trained, torch.float32), team) if copied else None
-        self.pipeline = team.agreed(lambda: self._load_the_rest(files))
+        self._copy = self._place(_load(files, files.trained, torch.float32), mesh) if copied else None
+        self.pipeline = mesh.agreed(lambda: self._load_the_rest(files))
 
     def sample(
         self, prompts: Sequence[str], pictures: Condition, seeds: Sequence[int], loss: BackpropSettings | None = None
@@ -120,16 +120,16 @@ class VideoModel:
         with torch.autocast(self.device.type, enabled=False):
             return self.family.text(self.pipeline, prompt).to(self.device)
 
-    def _place(self, network: Any, team: Team) -> Any:
-        if not isinstance(team, Ranks):
+    def _place(self, network: Any, mesh: Mesh) -> Any:
+        if not isinstance(mesh, DistributedMesh):
             return nn.Module.to(network, self.device)
         policy = offload_policy(self.offload, self.device.type)
         for block in _blocks(network).values():
-            shard(block, team.world, policy, 1)
-            block.register_forward_pre_hook(lambda *_: team.tick(), prepend=True)
+            shard(block, mesh.world, policy, 1)
+            block.register_forward_pre_hook(lambda *_: mesh.tick(), prepend=True)
         # FSDP warns of an output that is a view.
         network.register_forward_hook(lambda _, __, output: tuple(each.clone() for each in output))
-        shard(network, team.world, policy, 1)
+        shard(network, mesh.world, policy, 1)
         return network
 
     def _load_the_rest(self, files: PipelineFiles) -> Any:

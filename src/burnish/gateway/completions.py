@@ -10,7 +10,7 @@ from pydantic import Field, model_validator
 from burnish.chat.messages import Answer, PromptTooLong, Turn
 from burnish.core.records import Message
 from burnish.gateway import wire
-from burnish.gateway.keys import Tenant
+from burnish.gateway.keys import KeyState
 from burnish.gateway.wire import Json, Many, Parts, Wire, only
 
 MOST_CHOICES = 32
@@ -117,24 +117,24 @@ class Completion(wire.OpenAIRequest):
             raise ValueError("logprobs names tokens by their ids only. Set return_tokens_as_token_ids too")
         return self
 
-    def turns(self, tenant: Tenant) -> list[Turn]:
+    def turns(self, key_state: KeyState) -> list[Turn]:
         turn = Turn(
             [message.message() for message in self.messages],
-            max_tokens=tenant.limit(self.max_tokens, self.max_completion_tokens),
+            max_tokens=key_state.limit(self.max_tokens, self.max_completion_tokens),
             stop=tuple(self.stop),
             options=self.options(self.reasoning_effort),
             **wire.calling(self.tool_choice.type, self.tool_choice.name, [t.function.declared() for t in self.tools]),
         )
         return [turn] * self.n
 
-    def respond(self, turn: Turn, answers: Sequence[Answer], tenant: Tenant) -> Json:
-        with_ids = self.return_tokens_as_token_ids or tenant.shared
+    def respond(self, turn: Turn, answers: Sequence[Answer], key_state: KeyState) -> Json:
+        with_ids = self.return_tokens_as_token_ids or key_state.shared
         prompt, sampled = answers[0].prompt_tokens, sum(answer.reply.tokens for answer in answers)
         return {
             "id": wire.fresh_id("chatcmpl-"),
             "object": "chat.completion",
             "created": int(time.time()),
-            "model": tenant.model,
+            "model": key_state.model,
             "choices": [{"index": index} | self._choice(answer, with_ids) for index, answer in enumerate(answers)],
             "usage": {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled},
         }

@@ -51,7 +51,7 @@ class Recent(Generic[T]):
             self._size -= self._entries.pop(next(iter(self._entries)))[1]
 
 
-class Tenant:
+class KeyState:
     def __init__(self, speaker: Speaker, loop: asyncio.AbstractEventLoop, model: str, shared: bool) -> None:
         self.model, self.shared = model, shared
         self.histories = Recent[list[Message]]()  # by the id of the response that ended each

@@ -12,7 +12,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.messages import joined
 from burnish.core.records import Message, text_of
 from burnish.gateway import wire
-from burnish.gateway.keys import Rejected, Tenant
+from burnish.gateway.keys import KeyState, Rejected
 from burnish.gateway.wire import Json, Many, Parts, Wire, only
 
 ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
@@ -113,7 +113,7 @@ class Messages(wire.Request):
     output_config: OutputOptions | None = None
     thread: Json | None = None
 
-    def turns(self, tenant: Tenant) -> list[Turn]:
+    def turns(self, key_state: KeyState) -> list[Turn]:
         if self.thread is not None:  # the SDK's tool runner asks for one, and on this code goes on without
             raise Rejected(400, "thread: none is held here. Send the whole history.", "thread_unsupported_request")
         system = "\n".join(part.text for part in self.system)
@@ -131,10 +131,10 @@ class Messages(wire.Request):
             )
         effort = self.output_config.effort if self.output_config else None
         options = self.options(effort, self.thinking.type != "disabled" if self.thinking else None)
-        limit, stop = tenant.limit(self.max_tokens), tuple(self.stop_sequences)
+        limit, stop = key_state.limit(self.max_tokens), tuple(self.stop_sequences)
         return [Turn(messages, max_tokens=limit, stop=stop, prefill=last["content"], options=options, **calling)]
 
-    def respond(self, turn: Turn, answers: Sequence[Answer], tenant: Tenant) -> Json:
+    def respond(self, turn: Turn, answers: Sequence[Answer], key_state: KeyState) -> Json:
         (answer,), content = answers, list[Json]()
         if reasoning := answer.message.get("reasoning_content"):
             content.append({"type": "thinking", "thinking": reasoning, "signature": SIGNATURE})
@@ -150,7 +150,7 @@ class Messages(wire.Request):
             "id": wire.fresh_id("msg_"),
             "type": "message",
             "role": "assistant",
-            "model": tenant.model,
+            "model": key_state.model,
             "content": content,
             "stop_reason": reason,
             "stop_sequence": answer.stop_string if reason == "stop_sequence" else None,

@@ -13,7 +13,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.messages import pictures_in
 from burnish.core.records import Message
 from burnish.gateway import wire
-from burnish.gateway.keys import Rejected, Tenant
+from burnish.gateway.keys import KeyState, Rejected
 from burnish.gateway.wire import Json, Many, Parts, Wire, only
 
 
@@ -111,10 +111,10 @@ class Response(wire.OpenAIRequest):
     truncation: Annotated[str, only("disabled", because="shorten the history in the agent instead")] = "disabled"
     max_tool_calls: int = 0  # it limits hosted tools, and there are none
 
-    def turns(self, tenant: Tenant) -> list[Turn]:
+    def turns(self, key_state: KeyState) -> list[Turn]:
         messages = [] if not self.instructions else [{"role": "system", "content": self.instructions}]
         if self.previous_response_id is not None:
-            if (earlier := tenant.histories.get(self.previous_response_id)) is None:
+            if (earlier := key_state.histories.get(self.previous_response_id)) is None:
                 advice = "It is another key's, too old or not stored. Send the whole history as input."
                 raise Rejected(400, f"previous_response_id is not known. {advice}", "previous_response_not_found")
             messages += earlier
@@ -123,13 +123,13 @@ class Response(wire.OpenAIRequest):
             raise BurnishError("input: there is nothing to reply to. Give text, or a list of items.")
         turn = Turn(
             messages,
-            max_tokens=tenant.limit(self.max_output_tokens),
+            max_tokens=key_state.limit(self.max_output_tokens),
             options=self.options(self.reasoning.effort if self.reasoning else None),
             **wire.calling(self.tool_choice.type, self.tool_choice.name, [tool.declared() for tool in self.tools]),
         )
         return [turn]
 
-    def respond(self, turn: Turn, answers: Sequence[Answer], tenant: Tenant) -> Json:
+    def respond(self, turn: Turn, answers: Sequence[Answer], key_state: KeyState) -> Json:
         (answer,), id_ = answers, wire.fresh_id("resp_")
         text, reasoning = answer.message["content"], answer.message.get("reasoning_content", "")
         calls = wire.calls_of(answer, self.parallel_tool_calls)
@@ -137,13 +137,13 @@ class Response(wire.OpenAIRequest):
             reply = wire.assistant(text, reasoning, [wire.tool_call(*call) for call in calls])
             history = [*turn.messages[bool(self.instructions) :], reply]
             size = len(json.dumps(history, default=repr)) + sum(len(each.data) for each in pictures_in(history))
-            tenant.histories.put(id_, history, size)
+            key_state.histories.put(id_, history, size)
         status, choice = "incomplete" if answer.reply.truncated else "completed", self.tool_choice
         return {
             "id": id_,
             "object": "response",
             "created_at": int(time.time()),
-            "model": tenant.model,
+            "model": key_state.model,
             "status": status,
             "error": None,
             "incomplete_details": {"reason": "max_output_tokens"} if answer.reply.truncated else None,

@@ -11,7 +11,7 @@ from aiohttp import web
 from burnish.chat.messages import PromptTooLong
 from burnish.core.errors import BurnishError, first_line
 from burnish.gateway.completions import Completion
-from burnish.gateway.keys import Payload, Rejected, Tenant, once
+from burnish.gateway.keys import KeyState, Payload, Rejected, once
 from burnish.gateway.messages import Messages
 from burnish.gateway.responses import Response
 from burnish.gateway.wire import Request
@@ -23,7 +23,7 @@ APIS: dict[str, type[Request]] = {"/chat/completions": Completion, "/responses":
 class Routes:
     """`find` gives the tenant of the first good key, or None for the shared key between batches."""
 
-    def __init__(self, find: Callable[[Sequence[str]], Tenant | None], model: str, max_request_mb: float) -> None:
+    def __init__(self, find: Callable[[Sequence[str]], KeyState | None], model: str, max_request_mb: float) -> None:
         self._find, self._model, self._most_bytes = find, model, int(max_request_mb * 2**20)
         self._too_large = f"The request is over {max_request_mb:g} MB. Send less, or raise gateway.max_request_mb."
 
@@ -60,13 +60,13 @@ class Routes:
     async def _serve(self, request: web.Request, path: str) -> web.Response:
         scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
         keys = [bearer.strip() if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
-        tenant = self._find(keys)
+        key_state = self._find(keys)
         if path == "/models" and request.method == "GET":
             return web.json_response(self._models())
         if path not in APIS or request.method != "POST":
             served = ", ".join(f"POST /v1{path}" for path in APIS)
             raise Rejected(405 if path in APIS else 404, f"There is no such route. Use {served} or GET /v1/models.")
-        if tenant is None:
+        if key_state is None:
             raise Rejected(503, "The run is between two batches. Try again.")
         if (request.content_length or 0) > self._most_bytes:
             raise Rejected(413, self._too_large)
@@ -76,8 +76,8 @@ class Routes:
             raise Rejected(413, self._too_large) from None
         except (web.RequestPayloadError, ConnectionError):
             raise Rejected(400, "The request's body could not be read.") from None
-        work = partial(_answer, APIS[path], body, tenant)
-        payload = await once(tenant.attempts, path.encode() + body, request.headers, work)
+        work = partial(_answer, APIS[path], body, key_state)
+        payload = await once(key_state.attempts, path.encode() + body, request.headers, work)
         return web.Response(body=payload.body, content_type=payload.content_type, charset="utf-8")
 
     def _models(self) -> dict[str, object]:
@@ -88,10 +88,10 @@ class Routes:
         return {"object": "list", "data": [model], "has_more": False, "first_id": name, "last_id": name}
 
 
-async def _answer(api: type[Request], body: bytes, tenant: Tenant) -> Payload:
+async def _answer(api: type[Request], body: bytes, key_state: KeyState) -> Payload:
     request = api.read(body)
-    turns = request.turns(tenant)
-    response = request.respond(turns[0], await tenant.answer(turns), tenant)
+    turns = request.turns(key_state)
+    response = request.respond(turns[0], await key_state.answer(turns), key_state)
     if request.stream:
         return Payload("".join(request.events(response)).encode(), "text/event-stream")
     return Payload(json.dumps(response).encode(), "application/json")

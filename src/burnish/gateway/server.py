@@ -14,7 +14,7 @@ from typing import Any, Self
 
 from burnish.chat.messages import Access, Speaker
 from burnish.core.errors import BurnishError, first_line
-from burnish.gateway.keys import Rejected, Tenant
+from burnish.gateway.keys import KeyState, Rejected
 from burnish.gateway.settings import GatewaySettings
 
 BACKLOG = 4096
@@ -27,7 +27,7 @@ class Gateway:
 
     def __init__(self, settings: GatewaySettings, model: str) -> None:
         self._settings, self._model = settings, model
-        self._tenants: dict[bytes, Tenant] = {}  # by the key's hash, so that a look-up's timing tells nothing
+        self._tenants: dict[bytes, KeyState] = {}  # by the key's hash, so that a look-up's timing tells nothing
         self._lock = threading.Lock()
         self._stop: Future[None] = Future()
         self._thread: threading.Thread | None = None
@@ -43,8 +43,8 @@ class Gateway:
             tenants, self._tenants = self._tenants, {}
             if not self._stop.done():
                 self._stop.set_result(None)
-        for tenant in tenants.values():
-            tenant.close()
+        for key_state in tenants.values():
+            key_state.close()
         if self._thread is not None:
             self._thread.join(STOP_SECONDS)
 
@@ -58,17 +58,17 @@ class Gateway:
         self._start()
         access = Access(self._base_url, self._shared_key if shared else f"sk-{secrets.token_hex(24)}", self._model)
         self.dismiss(access)
-        self._tenants[_hashed(access.api_key)] = Tenant(speaker, loop, self._model, shared)
+        self._tenants[_hashed(access.api_key)] = KeyState(speaker, loop, self._model, shared)
         return access
 
     def dismiss(self, access: Access) -> None:
-        if (tenant := self._tenants.pop(_hashed(access.api_key), None)) is not None:
-            tenant.close()
+        if (key_state := self._tenants.pop(_hashed(access.api_key), None)) is not None:
+            key_state.close()
 
-    def _find(self, keys: Sequence[str]) -> Tenant | None:
+    def _find(self, keys: Sequence[str]) -> KeyState | None:
         for key in map(_hashed, filter(None, keys)):
-            if (tenant := self._tenants.get(key)) is not None or key == _hashed(self._shared_key):
-                return tenant
+            if (key_state := self._tenants.get(key)) is not None or key == _hashed(self._shared_key):
+                return key_state
         raise Rejected(401, "The API key is missing or wrong, or its episode has ended.", "invalid_api_key")
 
     def _start(self) -> None:

@@ -24,7 +24,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.images import DATA_URL, BadPicture, Picture, from_base64
 from burnish.core.messages import Content, joined
 from burnish.core.records import Message, Schema
-from burnish.gateway.keys import Tenant
+from burnish.gateway.keys import KeyState
 
 T = TypeVar("T")
 Json = dict[str, Any]
@@ -169,11 +169,11 @@ class Request(Wire):
         except ValueError as error:
             raise BurnishError(f"The request is not valid JSON: {error}.") from None
 
-    def turns(self, tenant: Tenant) -> list[Turn]:
+    def turns(self, key_state: KeyState) -> list[Turn]:
         """One for each reply that is asked for."""
         raise NotImplementedError
 
-    def respond(self, turn: Turn, answers: Sequence[Answer], tenant: Tenant) -> Json:
+    def respond(self, turn: Turn, answers: Sequence[Answer], key_state: KeyState) -> Json:
         raise NotImplementedError
 
     def events(self, response: Json) -> Iterator[str]:

@@ -10,7 +10,7 @@ from burnish.kernels.seam import Kernel
 
 
 @dataclass(frozen=True)
-class Slot:
+class AdamState:
     """A parameter, and Adam's state for it."""
 
     weight: Tensor
@@ -31,14 +31,14 @@ class Update:
 
 
 @torch.no_grad()
-def adamw_(slots: list[Slot], update: Update) -> None:
+def adamw_(slots: list[AdamState], update: Update) -> None:
     """Update the weights in place, and count that as a change, so that any copy of them is known to be stale."""
     apply_adamw_(slots[0].weight, slots, update)
     torch.autograd.graph.increment_version([slot.weight for slot in slots])
 
 
 @Kernel
-def apply_adamw_(first_weight: Tensor, slots: list[Slot], update: Update) -> None:
+def apply_adamw_(first_weight: Tensor, slots: list[AdamState], update: Update) -> None:
     """Run torch's fused optimiser, which is also a GPU's tuned form."""
     grads = [slot.weight.grad for slot in slots if slot.weight.grad is not None]
     if update.grad_scale != 1:

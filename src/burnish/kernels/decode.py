@@ -20,7 +20,7 @@ GATHERED_KEYS = 2**16  # by the twin at once
 
 
 @dataclass(frozen=True)
-class Seat:
+class Slot:
     """One reply, with how many of its tokens are in the cache."""
 
     prompt: Prompt
@@ -28,7 +28,7 @@ class Seat:
     written: int
 
 
-class AddressedSeating(NamedTuple):
+class AddressedBlockTable(NamedTuple):
     """The part of a seating whose shapes depend only on the number of rows."""
 
     lengths: Tensor
@@ -37,7 +37,7 @@ class AddressedSeating(NamedTuple):
     reply_tables: Tensor
 
 
-class Seating(NamedTuple):
+class BlockTable(NamedTuple):
     """Where each row's keys are. Rows and parties that only fill up the shape use the spare page."""
 
     lengths: Tensor  # [rows], of the prompt
@@ -51,8 +51,8 @@ class Seating(NamedTuple):
 
     @classmethod
     def of(
-        cls, seats: Sequence[Seat], ahead: int, device: torch.device, rounded: Callable[[int], int] = int
-    ) -> "Seating":
+        cls, seats: Sequence[Slot], ahead: int, device: torch.device, rounded: Callable[[int], int] = int
+    ) -> "BlockTable":
         """For `ahead` tokens of each reply. Every size is `rounded`, so that a CUDA graph can serve many batches."""
         by_prompt = defaultdict(list)
         for row, seat in enumerate(seats):
@@ -74,9 +74,9 @@ class Seating(NamedTuple):
         columns = lengths, written, *addresses, places, table(parties, party_count, size, -1)
         return cls._make([*map(upload, columns), prompts, replies])
 
-    def addressed(self) -> AddressedSeating:
+    def addressed(self) -> AddressedBlockTable:
         """Return what the paged kernel reads. It is valid for as long as this seating's tables are kept."""
-        return AddressedSeating(self.lengths, self.written, self.prompt_tables, self.reply_tables)
+        return AddressedBlockTable(self.lengths, self.written, self.prompt_tables, self.reply_tables)
 
 
 def _lines(pages: Tensor) -> Array:
@@ -87,18 +87,18 @@ def _lines(pages: Tensor) -> Array:
 class DecodeLayout:
     """For one forward pass. Each row sees its prompt, and then its own tokens."""
 
-    def __init__(self, pool: Pool, seating: Seating | AddressedSeating) -> None:
-        self.pool, self.seating = pool, seating
-        self.positions = seating.lengths + seating.written
+    def __init__(self, pool: Pool, block_table: BlockTable | AddressedBlockTable) -> None:
+        self.pool, self.block_table = pool, block_table
+        self.positions = block_table.lengths + block_table.written
         self._biases: dict[int | None, Tensor] = {}
 
     def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
         return decode_attention(query, key, value, rule, self, layer)
 
     @property
-    def tables(self) -> Seating:
-        assert isinstance(self.seating, Seating), "only a kernel that follows addresses can read this seating"
-        return self.seating
+    def tables(self) -> BlockTable:
+        assert isinstance(self.block_table, BlockTable), "only a kernel that follows addresses can read this seating"
+        return self.block_table
 
     def bias(self, window: int | None) -> Tensor:
         """Return what hides the keys that a row does not see, as [rows, 1, 1, prompt keys + reply keys]."""

@@ -17,7 +17,7 @@ Compare = Callable[[Tensor, Tensor], Tensor]  # the student's and the teacher's 
 
 
 @dataclass(frozen=True)
-class Squash:
+class LogitTransform:
     """What a model does to its logits after the projection: scale them, then cap them softly."""
 
     scale: float = 1.0
@@ -40,7 +40,7 @@ class Head:
     weight: Tensor  # [vocabulary, width], which gets the gradient
     matrix: Tensor  # what is multiplied: the weight itself, or its copy in `dtype`
     bias: Tensor | None = None
-    squash: Squash = Squash()
+    transform: LogitTransform = LogitTransform()
     dtype: torch.dtype = torch.float32  # of the matrix products
 
     def project(self, hidden: Tensor, ids: slice = slice(None)) -> Tensor:
@@ -50,7 +50,7 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Question:
+class HeadInputs:
     """Which log-probabilities are wanted, under which distribution."""
 
     labels: Tensor  # [targets]
@@ -58,10 +58,10 @@ class Question:
     kept_ids: Tensor | None = None  # [targets, k]: renormalise over these ids; -1 keeps everything
 
 
-def chunked_head(hidden: Tensor, head: Head, question: Question) -> tuple[Tensor, Tensor]:
+def chunked_head(hidden: Tensor, head: Head, inputs: HeadInputs) -> tuple[Tensor, Tensor]:
     """hidden [targets, width] -> each label's log-probability, and the entropy; both differentiable."""
     keep = KEPT_LOGITS * head.weight.numel() * torch.is_grad_enabled()
-    return _ChunkedHead.apply(hidden, head.weight, head.bias, head, question, keep)
+    return _ChunkedHead.apply(hidden, head.weight, head.bias, head, inputs, keep)
 
 
 @Kernel
@@ -76,14 +76,14 @@ def _tiles(hidden: Tensor, head: Head) -> list[slice]:
     return [slice(start, min(start + width, ids)) for start in range(0, ids, width)]
 
 
-def _tile_logits(hidden: Tensor, head: Head, question: Question, ids: slice) -> Tensor:
-    logits = head.squash.apply_(head.project(hidden, ids))
-    if question.temperature is not None:
-        logits /= question.temperature[:, None]
-    if question.kept_ids is not None:
-        column, inside = _locate(question.kept_ids, ids)
+def _tile_logits(hidden: Tensor, head: Head, inputs: HeadInputs, ids: slice) -> Tensor:
+    logits = head.transform.apply_(head.project(hidden, ids))
+    if inputs.temperature is not None:
+        logits /= inputs.temperature[:, None]
+    if inputs.kept_ids is not None:
+        column, inside = _locate(inputs.kept_ids, ids)
         kept = torch.zeros_like(logits).scatter_add_(1, column, inside.float())
-        logits.masked_fill_((kept == 0) & (question.kept_ids[:, :1] >= 0), EXCLUDED)
+        logits.masked_fill_((kept == 0) & (inputs.kept_ids[:, :1] >= 0), EXCLUDED)
     return logits
 
 
@@ -101,13 +101,13 @@ class _ChunkedHead(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, _: Tensor, __: Tensor | None, head: Head, question: Question, keep: int
+        ctx: Any, hidden: Tensor, _: Tensor, __: Tensor | None, head: Head, inputs: HeadInputs, keep: int
     ) -> Any:
         chosen, by_tile, ctx.kept = hidden.new_zeros(len(hidden), 1), [], []
         hidden = hidden.to(device_of(hidden.device).activation_dtype(head.dtype))
         for ids in _tiles(hidden, head):
-            logits = _tile_logits(hidden, head, question, ids)
-            column, inside = _locate(question.labels[:, None], ids)
+            logits = _tile_logits(hidden, head, inputs, ids)
+            column, inside = _locate(inputs.labels[:, None], ids)
             chosen = torch.where(inside, logits.gather(1, column), chosen)
             by_tile.append(softmax_sums(logits))
             ctx.kept += [logits] if len(hidden) * ids.stop <= keep else []
@@ -117,26 +117,26 @@ class _ChunkedHead(torch.autograd.Function):
         total = (masses * below.exp()).sum(1)
         mean = ((moments + masses * below) * below.exp()).sum(1) / total  # E[z - peak]
         ctx.save_for_backward(hidden, peak, total, mean)
-        ctx.head, ctx.question = head, question
+        ctx.head, ctx.inputs = head, inputs
         return chosen[:, 0] - peak - total.log(), total.log() - mean
 
     @staticmethod
     def backward(ctx: Any, logp_grad: Tensor, entropy_grad: Tensor) -> tuple[Tensor | None, ...]:
-        (hidden, peak, total, mean), head, question = ctx.saved_tensors, ctx.head, ctx.question
-        squash, dtype = head.squash, head.dtype
-        temperature = torch.ones_like(peak) if question.temperature is None else question.temperature
-        by_logp, by_entropy = (grad * squash.scale / temperature for grad in (logp_grad, entropy_grad))
+        (hidden, peak, total, mean), head, inputs = ctx.saved_tensors, ctx.head, ctx.inputs
+        transform, dtype = head.transform, head.dtype
+        temperature = torch.ones_like(peak) if inputs.temperature is None else inputs.temperature
+        by_logp, by_entropy = (grad * transform.scale / temperature for grad in (logp_grad, entropy_grad))
         constant, slope = (by_entropy * mean - by_logp) / total, -by_entropy / total
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         bias_grad = None if head.bias is None else torch.empty_like(head.bias)
         weight_grad, add = gradient_of(head.weight) if head.weight.requires_grad else (None, False)
         for ids in _tiles(hidden, head):
-            logits = ctx.kept.pop(0) if ctx.kept else _tile_logits(hidden, head, question, ids)
-            if squash.softcap is not None:
-                through_cap = 1 - (logits * (temperature[:, None] / squash.softcap)).clamp_(-1, 1).square_()
-            column, inside = _locate(question.labels, ids)
+            logits = ctx.kept.pop(0) if ctx.kept else _tile_logits(hidden, head, inputs, ids)
+            if transform.softcap is not None:
+                through_cap = 1 - (logits * (temperature[:, None] / transform.softcap)).clamp_(-1, 1).square_()
+            column, inside = _locate(inputs.labels, ids)
             grad = softmax_gradient(logits, peak, constant, slope, column, by_logp * inside, hidden.dtype)
-            if squash.softcap is not None:
+            if transform.softcap is not None:
                 grad *= through_cap
             if bias_grad is not None:
                 bias_grad[ids] = grad.sum(0, dtype=torch.float32)
@@ -167,10 +167,10 @@ def _chunks(hidden: Tensor, *heads: Head) -> list[slice]:
 
 
 def _vectors(projected: Tensor, student: Head, lesson: Lesson, rows: slice) -> tuple[Tensor, Tensor]:
-    logits, teacher = student.squash(projected), lesson.head
+    logits, teacher = student.transform(projected), lesson.head
     logp = logits.gather(1, lesson.labels[rows, None])[:, 0] - logits.logsumexp(1)
     with torch.no_grad():
-        taught = teacher.squash.apply_(teacher.project(lesson.hidden[rows]))
+        taught = teacher.transform.apply_(teacher.project(lesson.hidden[rows]))
     return logp, lesson.compare(logits, taught)
 
 

@@ -16,12 +16,12 @@ from burnish.core.seeds import derive_seed
 from burnish.core.targets import Array, Scores, Targets, distinct
 from burnish.core.tree import tree_sizes
 from burnish.kernels.shards import local
-from burnish.learner.microbatch import Budget, Models, Passes, mini_batches
+from burnish.learner.microbatch import Budget, MicrobatchRunner, Models, mini_batches
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.settings import OptimSettings
 from burnish.losses.reduce import Loss, Terms, masked_reduce
 from burnish.losses.settings import CriticSettings
-from burnish.parallel.mesh import ALONE, Team
+from burnish.parallel.mesh import SINGLE_PROCESS, Mesh
 from burnish.runtime.system import collecting_seldom
 from burnish.runtime.threads import Compute, Stop
 
@@ -30,11 +30,11 @@ _POWERS = 10.0 ** np.arange(16.0)
 Tally = tuple[float, dict[str, float], Array]  # a rank's loss, its statistics, and marks that are NaN elsewhere
 
 
-def unmarked(count: int) -> Array:
+def empty_token_stats(count: int) -> Array:
     return np.full((4, count), np.nan, np.float32)
 
 
-def marks_of(logp: Tensor, targets: Targets[Tensor], terms: Terms) -> Tensor:
+def token_stats_of(logp: Tensor, targets: Targets[Tensor], terms: Terms) -> Tensor:
     known, no = terms.statistics, torch.zeros_like(logp, dtype=torch.bool)
     rows = logp, known.get("_advantage", targets.advantage), ~known.get("_kept", ~no), known.get("clipped", no)
     return torch.stack([row.detach().float() for row in rows])
@@ -47,9 +47,13 @@ def accumulated(earlier: Array, later: Array) -> Array:
 
 
 @collecting_seldom()
-def note_on_calls(targets: Targets[Array], marks: Array, sampled: bool) -> None:
-    advantage = np.where(np.isnan(marks[ADVANTAGE]), targets.advantage, marks[ADVANTAGE])
-    seen = _rounded(marks[LOGP] - targets.sampler_logp, 2) if sampled else _rounded(marks[LOGP].astype(float), 3)
+def note_on_calls(targets: Targets[Array], token_stats: Array, sampled: bool) -> None:
+    advantage = np.where(np.isnan(token_stats[ADVANTAGE]), targets.advantage, token_stats[ADVANTAGE])
+    seen = (
+        _rounded(token_stats[LOGP] - targets.sampler_logp, 2)
+        if sampled
+        else _rounded(token_stats[LOGP].astype(float), 3)
+    )
     starts = np.flatnonzero(np.diff(targets.call, prepend=-1)).tolist()
     if not starts:
         return
@@ -57,7 +61,7 @@ def note_on_calls(targets: Targets[Array], marks: Array, sampled: bool) -> None:
     trained, finite = np.logical_or.reduceat(targets.weight, starts), np.logical_and.reduceat(np.isfinite(seen), starts)
     varied = np.maximum.reduceat(advantage, starts) != np.minimum.reduceat(advantage, starts)
     firsts = _rounded(advantage[starts], 3).tolist()
-    masked, clipped = (np.logical_or.reduceat(marks[row] == 1, starts) for row in (MASKED, CLIPPED))
+    masked, clipped = (np.logical_or.reduceat(token_stats[row] == 1, starts) for row in (MASKED, CLIPPED))
     for at, rows in enumerate(map(slice, starts, [*starts[1:], None])):
         if not trained[at]:
             continue
@@ -68,9 +72,9 @@ def note_on_calls(targets: Targets[Array], marks: Array, sampled: bool) -> None:
         if finite[at]:
             learnt["drift" if sampled else "logp"] = seen[rows].tolist()
         if masked[at]:
-            learnt["masked"] = np.flatnonzero(marks[MASKED, rows] == 1).tolist()
+            learnt["masked"] = np.flatnonzero(token_stats[MASKED, rows] == 1).tolist()
         if clipped[at]:
-            learnt["clipped"] = np.flatnonzero(marks[CLIPPED, rows] == 1).tolist()
+            learnt["clipped"] = np.flatnonzero(token_stats[CLIPPED, rows] == 1).tolist()
         targets.calls[targets.call[rows.start]].learnt = learnt
 
 
@@ -93,24 +97,24 @@ class TreeLearner:
         seed: int,
         compute: Compute,
         stop: Stop,
-        team: Team = ALONE,
+        mesh: Mesh = SINGLE_PROCESS,
     ) -> None:
         self._policy, self._loss, self._optim, self._seed = models.policy, loss, optim, seed
-        self._compute, self._stop, self._team, self._models = compute, stop, team, models
-        self._passes = Passes(models, budget, self._check_for_stop, team)
-        self._optimisers = {metric: Optimiser(parts, optim, team) for metric, parts in _parts(models, critic).items()}
+        self._compute, self._stop, self._mesh, self._models = compute, stop, mesh, models
+        self._microbatches = MicrobatchRunner(models, budget, self._check_for_stop, mesh)
+        self._optimisers = {metric: Optimiser(parts, optim, mesh) for metric, parts in _parts(models, critic).items()}
         self.steps = self.updates = 0
         self._moved = False  # whether this step has made an update
-        self._marks = unmarked(0)
+        self._token_stats = empty_token_stats(0)
 
     async def step(self, samples: Targets[Array]) -> Metrics:
         metrics = await self._compute(self._step, samples)
-        note_on_calls(samples, *self.marks())
+        note_on_calls(samples, *self.token_stats())
         return metrics
 
-    def marks(self) -> tuple[Array, bool]:
+    def token_stats(self) -> tuple[Array, bool]:
         """Of the last step's tokens, and whether those were sampled."""
-        return self._marks, self._loss.sampled
+        return self._token_stats, self._loss.sampled
 
     async def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
         return await self._compute(self._score, role, targets)
@@ -130,20 +134,20 @@ class TreeLearner:
     def backward(self, targets: Targets[Array]) -> tuple[Metrics, Array]:
         """Give the parameters the loss's gradient. Also gives the marks of the rows that got a pass."""
         self._drop_gradient()
-        preview = self._tensor(self._passes.score("policy", targets).logp) if self._loss.needs_preview else None
+        preview = self._tensor(self._microbatches.score("policy", targets).logp) if self._loss.needs_preview else None
         divisors = self._loss.divisors(targets.map(self._tensor), preview)
         passed, eligible = self._worth_a_pass(targets), targets.eligible
         episodes = len(distinct(targets.episode[eligible]))
         # Figures stay on the device until the last pass, so that the host packs a micro-batch while a GPU works.
         figures: list[tuple[str, Tensor]] = []
-        marked: list[tuple[Array, Tensor]] = []
-        for rows, scores, balance in self._passes.training(targets.select(passed)):
+        stats_by_rows: list[tuple[Array, Tensor]] = []
+        for rows, scores, balance in self._microbatches.training(targets.select(passed)):
             if not len(rows):
-                self._team.agreed(lambda: None)
+                self._mesh.agreed(lambda: None)
                 (0 * (scores.logp if scores.value is None else scores.logp + scores.value)).sum().backward()
                 continue
             columns = targets.select(passed[rows]).map(self._tensor)
-            terms = self._team.agreed(partial(self._loss, scores, columns, divisors))
+            terms = self._mesh.agreed(partial(self._loss, scores, columns, divisors))
             total = terms.loss.sum()
             if balance is not None:
                 total = total + self._models.balance * balance.sum() / episodes
@@ -152,12 +156,14 @@ class TreeLearner:
             for name, values in (drift | terms.statistics).items():
                 figures.append((name, masked_reduce(values.detach().double(), columns.eligible, reduction="sum")))
             figures.append(("_loss", total.detach()))
-            marked.append((passed[rows], marks_of(scores.logp, columns, terms)))
+            stats_by_rows.append((passed[rows], token_stats_of(scores.logp, columns, terms)))
             total.backward()
-        loss, sums, marks = reduce(_joined, self._team.by_share(_tally(figures, marked, len(eligible))))
+        loss, sums, token_stats = reduce(
+            _joined, self._mesh.all_gather_dp(_tally(figures, stats_by_rows, len(eligible)))
+        )
         skipped = targets.select(np.setdiff1d(np.flatnonzero(eligible), passed, assume_unique=True))
         own = {"loss": loss} | ({"balance": sums.pop("_balance")} if "_balance" in sums else {})
-        return own | self._loss.report(sums, int(eligible[passed].sum()), skipped), marks
+        return own | self._loss.report(sums, int(eligible[passed].sum()), skipped), token_stats
 
     def _step(self, targets: Targets[Array]) -> Metrics:
         optim, rate = self._optim, self._optim.rate(self.steps)
@@ -165,14 +171,14 @@ class TreeLearner:
         plan = [rows for seed in seeds for rows in mini_batches(targets, optim.minibatches, seed)]
         start = self._start_of_later_rows(targets, plan)
         reports: list[Metrics] = []
-        self._marks = unmarked(len(targets.call))
+        self._token_stats = empty_token_stats(len(targets.call))
         try:
             for rows in plan:
                 part = (targets if start is None or not reports else replace(targets, start_logp=start)).select(rows)
-                report, marks = self._passes.within_memory(partial(self._clipped_gradient, part))
-                self._marks[:, rows] = accumulated(self._marks[:, rows], marks)
+                report, token_stats = self._microbatches.within_memory(partial(self._clipped_gradient, part))
+                self._token_stats[:, rows] = accumulated(self._token_stats[:, rows], token_stats)
                 if start is not None and not reports:
-                    start[rows] = np.where(np.isnan(marks[LOGP]), start[rows], marks[LOGP])
+                    start[rows] = np.where(np.isnan(token_stats[LOGP]), start[rows], token_stats[LOGP])
                 reports.append(report)
                 self._update(rate)
         finally:
@@ -199,8 +205,8 @@ class TreeLearner:
         return start
 
     def _clipped_gradient(self, targets: Targets[Array]) -> tuple[Metrics, Array]:
-        report, marks = self.backward(targets)
-        return report | {metric: optimiser.clip() for metric, optimiser in self._optimisers.items()}, marks
+        report, token_stats = self.backward(targets)
+        return report | {metric: optimiser.clip() for metric, optimiser in self._optimisers.items()}, token_stats
 
     def _update(self, rate: float) -> None:
         self.updates, self._moved = self.updates + 1, True
@@ -208,11 +214,11 @@ class TreeLearner:
             optimiser.update(rate)
 
     def _score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
-        return self._passes.within_memory(partial(self._passes.score, role, targets))
+        return self._microbatches.within_memory(partial(self._microbatches.score, role, targets))
 
     def _drop_gradient(self) -> None:
         for model in self._models.trained + self._models.teachers:
-            model.holder.release()
+            model.scope.release()
         for optimiser in self._optimisers.values():
             optimiser.drop_gradient()
 
@@ -224,7 +230,7 @@ class TreeLearner:
 
     def _check_for_stop(self) -> None:
         # Once the weights have moved, only the whole step can be saved.
-        if not self._moved and any(self._team.everyone(self._stop.signal is not None)):
+        if not self._moved and any(self._mesh.all_gather(self._stop.signal is not None)):
             raise Interrupted
 
     def _tensors(self) -> dict[str, Tensor]:
@@ -246,15 +252,15 @@ def _parts(models: Models, settings: CriticSettings) -> dict[str, dict[str, Part
     return {"grad_norm": policy, "critic_grad_norm": {"critic/": Part(critic.body.network, settings.lr)} | head}
 
 
-def _tally(figures: list[tuple[str, Tensor]], marked: list[tuple[Array, Tensor]], count: int) -> Tally:
+def _tally(figures: list[tuple[str, Tensor]], stats_by_rows: list[tuple[Array, Tensor]], count: int) -> Tally:
     """Bring the micro-batches' figures and marks to the host, and add them up."""
     sums: dict[str, float] = defaultdict(float)
     for name, figure in figures:
         sums[name] += figure.item()
-    marks = unmarked(count)
-    for rows, own in marked:
-        marks[:, rows] = own.cpu().numpy()
-    return sums.pop("_loss", 0.0), sums, marks
+    token_stats = empty_token_stats(count)
+    for rows, own in stats_by_rows:
+        token_stats[:, rows] = own.cpu().numpy()
+    return sums.pop("_loss", 0.0), sums, token_stats
 
 
 def _joined(one: Tally, other: Tally) -> Tally:

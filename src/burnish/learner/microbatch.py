@@ -21,7 +21,7 @@ from burnish.kernels.device import is_out_of_memory
 from burnish.kernels.head import Compare
 from burnish.models.experts import Routers
 from burnish.models.policy import Critic, Policy
-from burnish.parallel.mesh import ALONE, Stranded, Team
+from burnish.parallel.mesh import SINGLE_PROCESS, Mesh, Stranded
 
 READ_AGAIN = 0.05
 EVEN_ENOUGH = 0.02
@@ -123,9 +123,11 @@ class Budget:
     saturating: float = math.inf  # a larger micro-batch is no faster
 
 
-class Passes:
-    def __init__(self, models: Models, budget: Budget, between: Callable[[], None], team: Team = ALONE) -> None:
-        self._models, self._budget, self._between, self._team = models, budget, between, team
+class MicrobatchRunner:
+    def __init__(
+        self, models: Models, budget: Budget, between: Callable[[], None], mesh: Mesh = SINGLE_PROCESS
+    ) -> None:
+        self._models, self._budget, self._between, self._mesh = models, budget, between, mesh
         self._in_hand = 0, False, False  # the last micro-batch: its tokens, and whether it could be split or recomputed
         self._routers = Routers(models.policy.network) if models.balance else None
 
@@ -139,7 +141,7 @@ class Passes:
                 if not is_out_of_memory(error):
                     raise
             tokens, divisible, recomputable = self._in_hand  # out here, the failed attempt's tensors are gone
-            if self._team.sharded:
+            if self._mesh.sharded:
                 raise Stranded(
                     f"A learner ran out of memory on a micro-batch of {tokens} tokens. Lower learner.token_budget or "
                     "rollout.max_episode_tokens, set learner.recompute or cluster.offload, or add learners."
@@ -173,8 +175,8 @@ class Passes:
             balance = routers.balance(heard, batch.tree, targets.select(rows)) if routers and len(rows) else None
             yield rows, scores, balance
         for model in self._models.trained:
-            model.holder.sum_gradients()
-        self._team.sum_gradients(critic.head.parameters() if critic else ())
+            model.scope.sum_gradients()
+        self._mesh.sum_gradients(critic.head.parameters() if critic else ())
 
     @torch.no_grad()
     def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
@@ -194,8 +196,8 @@ class Passes:
                 other[rows] = 0 if scores.divergence is None else scores.divergence.cpu().numpy()
         finally:
             for each in models:
-                each.holder.release()
-        logp, other = np.sum(self._team.by_share(vectors), 0)
+                each.scope.release()
+        logp, other = np.sum(self._mesh.all_gather_dp(vectors), 0)
         return Scores(logp, value=other if critic else None, divergence=other if models[1:] else None)
 
     def _read(self, batch: Batch, recompute: bool) -> tuple[Tensor | None, Scores[Tensor]]:
@@ -208,21 +210,21 @@ class Passes:
         by_path = not all(model.tier.shares_prefixes for model in models)  # a pass for each sequence
         for pieces in self._rounds(targets, models[0].tier.shares_prefixes, by_path):
             self._between()
-            rows, tokens = pieces[self._team.share]
+            rows, tokens = pieces[self._mesh.dp_rank]
             divisible = len(rows) > 0 and bool(targets.episode[rows[0]] != targets.episode[rows[-1]])
             self._in_hand = tokens, divisible, torch.is_grad_enabled() and tokens <= self._budget.recompute_above
             batch = pack(targets.select(rows)) if len(rows) else _filler()
-            if by_path and self._team.sharded:
+            if by_path and self._mesh.sharded:
                 paths = len(batch.tree.leaf_paths())
-                batch = replace(batch, tree=_padded(batch.tree, max(self._team.everyone(paths)) - paths))
+                batch = replace(batch, tree=_padded(batch.tree, max(self._mesh.all_gather(paths)) - paths))
             yield rows, tokens, batch
 
     def _rounds(self, targets: Targets[Array], shares_prefixes: bool, by_path: bool) -> Iterable[list[Piece]]:
         budget = self._budget
-        if not self._team.sharded:
+        if not self._mesh.sharded:
             return ([piece] for piece in micro_batches(targets, budget.tokens, shares_prefixes, budget.saturating))
         # A layer's whole gradient is held until its last pass is done, so there should be as few as an episode allows.
-        return deal(targets, 1 if by_path else budget.tokens, shares_prefixes, self._team.shares)
+        return deal(targets, 1 if by_path else budget.tokens, shares_prefixes, self._mesh.dp_size)
 
 
 def _filler() -> Batch:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from burnish.core.errors import BurnishError
-from burnish.kernels.adam import Slot, Update, adamw_
+from burnish.kernels.adam import AdamState, Update, adamw_
 from burnish.kernels.shards import local
 from burnish.learner.settings import OptimSettings
-from burnish.parallel.mesh import ALONE, Team
+from burnish.parallel.mesh import SINGLE_PROCESS, Mesh
 
 
 @dataclass(frozen=True)
@@ -24,14 +24,14 @@ class Part:
 class Optimiser:
     """Of some modules, each under a prefix for its parameters' names. They are clipped together."""
 
-    def __init__(self, parts: Mapping[str, Part], settings: OptimSettings, team: Team = ALONE) -> None:
-        self._settings, self._team, self._grad_scale = settings, team, 1.0
-        self._slots: dict[str, Slot] = {}
-        self._groups: dict[tuple[float | None, float], list[Slot]] = defaultdict(list)  # by rate and decay
+    def __init__(self, parts: Mapping[str, Part], settings: OptimSettings, mesh: Mesh = SINGLE_PROCESS) -> None:
+        self._settings, self._mesh, self._grad_scale = settings, mesh, 1.0
+        self._slots: dict[str, AdamState] = {}
+        self._groups: dict[tuple[float | None, float], list[AdamState]] = defaultdict(list)  # by rate and decay
         for prefix, part in parts.items():
             for name, weight in part.module.named_parameters():
                 if weight.requires_grad:
-                    slot = Slot(
+                    slot = AdamState(
                         weight,
                         torch.zeros_like(weight),
                         torch.zeros_like(weight),
@@ -47,7 +47,7 @@ class Optimiser:
             if slot.weight.grad is None:  # or else which passes were made would change the update
                 slot.weight.grad = torch.zeros_like(slot.weight)
             grads.append(slot.weight.grad)
-        norm = self._team.norm(grads)
+        norm = self._mesh.norm(grads)
         if not math.isfinite(norm):
             raise BurnishError(
                 "The gradient is not finite, so it was not applied. Train again with a lower optim.lr, "
@@ -60,7 +60,7 @@ class Optimiser:
     def update(self, rate: float) -> None:
         betas, eps = self._settings.betas, self._settings.eps
         for (constant_rate, decay), slots in self._groups.items():
-            slots = list(map(_own_part, slots)) if self._team.sharded else slots
+            slots = list(map(_own_part, slots)) if self._mesh.sharded else slots
             adamw_(slots, Update(self._grad_scale, rate if constant_rate is None else constant_rate, betas, eps, decay))
 
     def drop_gradient(self) -> None:
@@ -76,7 +76,7 @@ class Optimiser:
         }
 
 
-def _own_part(slot: Slot) -> Slot:
-    part = Slot(*(local(tensor.detach()) for tensor in vars(slot).values()))
+def _own_part(slot: AdamState) -> AdamState:
+    part = AdamState(*(local(tensor.detach()) for tensor in vars(slot).values()))
     part.weight.grad = None if slot.weight.grad is None else local(slot.weight.grad)
     return part

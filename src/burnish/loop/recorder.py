@@ -89,7 +89,7 @@ class Tracer(Protocol):
 
 
 @dataclass(frozen=True)
-class Subject(Generic[Groups]):
+class RunHooks(Generic[Groups]):
     """What the recorder needs to know about one kind of run."""
 
     summarise: Callable[[Groups, int], Metrics]  # given the number of steps taken before
@@ -109,7 +109,7 @@ class Subject(Generic[Groups]):
 class Recorder(Generic[Groups]):
     def __init__(
         self,
-        subject: Subject[Groups],
+        hooks: RunHooks[Groups],
         writer: RunWriter,
         saver: Saver,
         display: Display,
@@ -119,7 +119,7 @@ class Recorder(Generic[Groups]):
         sinks: Sinks,
         settings: Mapping[str, Any],
     ) -> None:
-        self._subject, self._writer, self._saver, self._display = subject, writer, saver, display
+        self._hooks, self._writer, self._saver, self._display = hooks, writer, saver, display
         self._on_step, self._compute, self._stop = on_step, compute, stop
         self._sinks, self._settings, self._found = sinks, settings, set[str]()
         self._evals = read_lines(writer.folder.evals_file)
@@ -157,25 +157,25 @@ class Recorder(Generic[Groups]):
             self._display.phase("writing the model")
             await self._compute(self._write_model)
             self._saver.model_replaced(self._evals)
-        self._display.finish(self._evals, self._writer.folder.model, self._subject.usage)
+        self._display.finish(self._evals, self._writer.folder.model, self._hooks.usage)
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
         """A timed part of a step."""
         self._display.phase(name)
-        with self._subject.measure(name, self._phases):
+        with self._hooks.measure(name, self._phases):
             yield
 
     async def step(self, step: int, groups: Groups, stats: Metrics) -> bool:
         """Record a step. True if the user's callback ends the run."""
-        metrics = {"step": step, **self._subject.summarise(groups, step - 1), **stats, **self._phases}
+        metrics = {"step": step, **self._hooks.summarise(groups, step - 1), **stats, **self._phases}
         await self._logs_written()
         metrics["seconds"], self._phases = time.perf_counter() - self._began, {}
-        self._written = self._scribe.submit(self._writer.log, metrics, self._subject.encode(groups))
+        self._written = self._scribe.submit(self._writer.log, metrics, self._hooks.encode(groups))
         self._saver.mark(step)
-        self._display.step(metrics, self._subject.example(groups))
+        self._display.step(metrics, self._hooks.example(groups))
         self._sinks.write(metrics)
-        self._subject.watch(metrics)
+        self._hooks.watch(metrics)
         if not self._warned_of_waits and (advice := long_wait(metrics["seconds"])):
             self._warned_of_waits = True
             log.warning("%s", advice)
@@ -222,7 +222,7 @@ class Recorder(Generic[Groups]):
 
     @contextlib.asynccontextmanager
     async def _tracing(self) -> AsyncIterator[None]:
-        self._trace = self._subject.trace
+        self._trace = self._hooks.trace
         if self._trace is not None:
             await self._compute.on_calling_thread(self._trace.start)
         try:
@@ -244,17 +244,17 @@ class Recorder(Generic[Groups]):
                 self._display.finding(finding.title, finding.evidence, finding.advice)
 
     def _evaluation_due(self) -> bool:
-        every, step = self._subject.evaluate_every, self._saver.step
-        return self._subject.evaluate is not None and (step == self._last_step or bool(every and step % every == 0))
+        every, step = self._hooks.evaluate_every, self._saver.step
+        return self._hooks.evaluate is not None and (step == self._last_step or bool(every and step % every == 0))
 
     async def _evaluate(self) -> None:
         step = self._saver.step
-        if self._subject.evaluate is not None and not (self._evals and self._evals[-1]["step"] == step):
+        if self._hooks.evaluate is not None and not (self._evals and self._evals[-1]["step"] == step):
             self._display.phase("evaluating")
-            scores, groups = await self._stop.race(self._subject.evaluate())
+            scores, groups = await self._stop.race(self._hooks.evaluate())
             await self._logs_written()
             self._evals.append({"step": step, **scores})
-            self._writer.log(self._evals[-1], self._subject.encode(groups), evaluation=True)
+            self._writer.log(self._evals[-1], self._hooks.encode(groups), evaluation=True)
             self._sinks.write(self._evals[-1], "eval/")
             self._display.evaluation(self._evals[-1])
             self._stop.check()
@@ -265,5 +265,5 @@ class Recorder(Generic[Groups]):
         await self._compute(self._saver.save, self._evals)
 
     def _write_model(self) -> None:
-        step, saves = self._saver.step, {"model": self._subject.save_model, **self._subject.also_save}
+        step, saves = self._saver.step, {"model": self._hooks.save_model, **self._hooks.also_save}
         self._writer.write_model(saves, step, "finished" if step == self._last_step else "stopped")

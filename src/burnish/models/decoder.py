@@ -17,10 +17,10 @@ from burnish.core.tree import build_tree
 from burnish.kernels import seam
 from burnish.kernels.attention import PAGE, Layout, TreeLayout, pages_for
 from burnish.kernels.cache import Pool, PrefillLayout, Prompt, slots_of
-from burnish.kernels.decode import AddressedSeating, DecodeLayout, Seat, Seating, decode_attention
+from burnish.kernels.decode import AddressedBlockTable, BlockTable, DecodeLayout, Slot, decode_attention
 from burnish.kernels.device import device_of
 from burnish.kernels.extend import ExtendLayout, Extension, JoinedLayout
-from burnish.models.vision import Rows, Sight
+from burnish.models.vision import Rows, VisionInputs
 
 _IDS = attrgetter("ids")
 
@@ -149,8 +149,10 @@ def graph_size(size: int) -> int:
 class PagedDecoder:
     """Where the device records graphs, it keeps one for each rounded number of rows, for as long as it lives."""
 
-    def __init__(self, run: Callable[[Rows, Layout], Tensor], sight: Sight, device: torch.device) -> None:
-        self._run, self._sight, self._device = run, sight, device
+    def __init__(
+        self, run: Callable[[Rows, Layout], Tensor], vision_inputs: VisionInputs, device: torch.device
+    ) -> None:
+        self._run, self._vision_inputs, self._device = run, vision_inputs, device
         self._pool = pool = Pool()
         self._last_hidden: WeakKeyDictionary[Prompt, Tensor] = WeakKeyDictionary()
         self._shifts: WeakKeyDictionary[Prompt, int] = WeakKeyDictionary()  # of a reply's positions, by its pictures
@@ -159,9 +161,9 @@ class PagedDecoder:
         self.clear()
 
         def decode(ids: Tensor, shifts: Tensor, *columns: Tensor) -> Tensor:  # a method's cycle would keep the pool
-            addressed = len(columns) == len(AddressedSeating._fields)
-            layout = DecodeLayout(pool, AddressedSeating(*columns) if addressed else Seating(*columns))
-            return run(Rows(ids, (layout.positions + shifts).expand(sight.axes, -1)), layout)
+            addressed = len(columns) == len(AddressedBlockTable._fields)
+            layout = DecodeLayout(pool, AddressedBlockTable(*columns) if addressed else BlockTable(*columns))
+            return run(Rows(ids, (layout.positions + shifts).expand(vision_inputs.axes, -1)), layout)
 
         self._plain, self._graphs = decode, seam.replayed(decode, device)
         self._recorded_at: int | None = None  # the pool's count of moves, at the last pass
@@ -177,7 +179,7 @@ class PagedDecoder:
         self._prefixes = Prefixes(self._pool, growth=self._growth)
         self._calls: Sequence[Call] = ()
         self._burst = 1
-        self._next: tuple[Seating, Tensor] | None = None  # for the burst's next token
+        self._next: tuple[BlockTable, Tensor] | None = None  # for the burst's next token
 
     def leave(self, call: Call, finished: bool) -> None:
         self._prefixes.leave(call, keep=finished)
@@ -187,16 +189,16 @@ class PagedDecoder:
         going_on, arrivals = [call for call in calls if call in live], [call for call in calls if call not in live]
         passes = list(self._passes(self._prefixes.seat(calls, burst)))
         if not arrivals:
-            self._next = self._seating(calls, back=1)
+            self._next = self._block_table(calls, back=1)
             return self.advance(self._newest_ids(calls))
         for call in arrivals:
             if live[call].prompt not in self._shifts:
-                self._shifts[live[call].prompt] = self._sight.shift(call.media)
+                self._shifts[live[call].prompt] = self._vision_inputs.shift(call.media)
         hidden: dict[Call, Tensor] = {}
         if going_on and passes and not self._graphs:
             hidden.update(zip(going_on, self._prefill(passes.pop(0), going_on), strict=True))
         elif going_on:
-            decoded = self._decode(self._newest_ids(going_on), *self._seating(going_on, back=1))
+            decoded = self._decode(self._newest_ids(going_on), *self._block_table(going_on, back=1))
             hidden.update(zip(going_on, decoded, strict=True))
         for extensions in passes:
             self._prefill(extensions, [])
@@ -204,33 +206,33 @@ class PagedDecoder:
         return torch.stack([hidden[call] for call in calls])
 
     def advance(self, ids: Tensor) -> Tensor:
-        seating, shifts = self._next or self._seating(self._calls, back=0)
-        self._next = seating._replace(written=seating.written + 1), shifts
-        return self._decode(ids, seating, shifts)
+        block_table, shifts = self._next or self._block_table(self._calls, back=0)
+        self._next = block_table._replace(written=block_table.written + 1), shifts
+        return self._decode(ids, block_table, shifts)
 
     def _newest_ids(self, calls: Sequence[Call]) -> Tensor:
         return torch.tensor([call.sampled_ids[-1] for call in calls], device=self._device)
 
-    def _seating(self, calls: Sequence[Call], back: int) -> tuple[Seating, Tensor]:
+    def _block_table(self, calls: Sequence[Call], back: int) -> tuple[BlockTable, Tensor]:
         """Seat some calls for the rest of the burst. Their last `back` tokens are not in the cache yet."""
         live = self._prefixes.live
-        seats = [Seat(live[call].prompt, live[call].pages, len(call.sampled_ids) - back) for call in calls]
-        seating = Seating.of(seats, self._burst, self._device, graph_size if self._graphs else int)
-        shifts = [self._shifts[seat.prompt] for seat in seats] + [0] * (len(seating.written) - len(seats))
-        return seating, torch.tensor(shifts, device=self._device)
+        seats = [Slot(live[call].prompt, live[call].pages, len(call.sampled_ids) - back) for call in calls]
+        block_table = BlockTable.of(seats, self._burst, self._device, graph_size if self._graphs else int)
+        shifts = [self._shifts[seat.prompt] for seat in seats] + [0] * (len(block_table.written) - len(seats))
+        return block_table, torch.tensor(shifts, device=self._device)
 
-    def _decode(self, ids: Tensor, seating: Seating, shifts: Tensor) -> Tensor:
+    def _decode(self, ids: Tensor, block_table: BlockTable, shifts: Tensor) -> Tensor:
         if self._graphs is None:
-            return self._plain(ids, shifts, *seating)
+            return self._plain(ids, shifts, *block_table)
         padded = F.pad(ids, (0, len(shifts) - len(ids)))
         moves, self._recorded_at = self._recorded_at, self._pool.moves
         if moves is None:  # The first pass shows whether the paged kernel works on this card.
-            return self._plain(padded, shifts, *seating)[: len(ids)]
+            return self._plain(padded, shifts, *block_table)[: len(ids)]
         if decode_attention.is_tuned:
-            return self._graphs([padded, shifts, *seating.addressed()])[: len(ids)]
+            return self._graphs([padded, shifts, *block_table.addressed()])[: len(ids)]
         if moves != self._pool.moves:  # The twin reads the pool and the tables themselves.
             self._graphs.drop()
-        return self._graphs([padded, shifts, *seating])[: len(ids)]
+        return self._graphs([padded, shifts, *block_table])[: len(ids)]
 
     def _passes(self, extensions: list[Extension]) -> Iterator[list[Extension]]:
         first = tokens = 0
@@ -244,13 +246,13 @@ class PagedDecoder:
 
     def _prefill(self, extensions: list[Extension], going_on: Sequence[Call]) -> Tensor:
         """Fill some prompts' pages. The same pass gives the next hidden states of the calls that are going on."""
-        parts = [self._sight.rows(build_tree([list(each.ids)]), each.start) for each in extensions]
+        parts = [self._vision_inputs.rows(build_tree([list(each.ids)]), each.start) for each in extensions]
         lengths, rows = [len(part.ids) for part in parts], len(going_on)
         layout = self._prefill_layout(extensions)
         if going_on:
-            tokens, (seating, shifts) = self._newest_ids(going_on), self._seating(going_on, back=1)
-            decoding = DecodeLayout(self._pool, seating)
-            parts.insert(0, Rows(tokens, (decoding.positions + shifts).expand(self._sight.axes, -1)))
+            tokens, (block_table, shifts) = self._newest_ids(going_on), self._block_table(going_on, back=1)
+            decoding = DecodeLayout(self._pool, block_table)
+            parts.insert(0, Rows(tokens, (decoding.positions + shifts).expand(self._vision_inputs.axes, -1)))
             layout = JoinedLayout(decoding, rows, layout)
         hidden = self._run(Rows.join(parts), layout)
         last = hidden[(rows - 1 + np.cumsum(lengths)).tolist()]

@@ -16,7 +16,7 @@ from burnish.kernels.linear import Linear, Mode, after_swiglu, side_by_side
 from burnish.kernels.pointwise import HeadNorms, rms_norm, split_heads
 from burnish.models.decoder import PagedDecoder
 from burnish.models.experts import GroupedExperts
-from burnish.models.vision import Rows, Sight, has_encoder
+from burnish.models.vision import Rows, VisionInputs, has_encoder
 
 # By name, and not by shape: a layer that looks the same may differ only at positions that no short probe reaches.
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")
@@ -128,17 +128,17 @@ class FastTier:
         """`tuned` adds the fused layers of the families that have them."""
         # An encoder keeps the stock attention.
         (network.get_decoder() if has_encoder(network.config) else network).set_attn_implementation("burnish")
-        self._device, self._sight = network.device, Sight(network)
+        self._device, self._vision_inputs = network.device, VisionInputs(network)
         self.cache_dtype = device_of(network.device).activation_dtype(dtype)
         if tuned:
             Linear.adopt(network, dtype)
             tune(network, self.cache_dtype)
 
     def hidden(self, tree: Tree) -> Tensor:
-        return self._run(self._sight.rows(tree), TreeLayout(tree, self._device))
+        return self._run(self._vision_inputs.rows(tree), TreeLayout(tree, self._device))
 
     def decoder(self) -> PagedDecoder:
-        return PagedDecoder(self._run, self._sight, self._device)
+        return PagedDecoder(self._run, self._vision_inputs, self._device)
 
     def cache_needed(self, context: Sequence[int]) -> tuple[set[int], int]:
         pages = (hash(tuple(context[start : start + PAGE])) for start in range(0, len(context), PAGE))
@@ -147,4 +147,4 @@ class FastTier:
     def _run(self, rows: Rows, layout: Layout) -> Tensor:
         if self.cache_dtype != torch.float32:
             layout = RoundedLayout(layout, self.cache_dtype)
-        return self._sight.read(rows, use_cache=False, token_layout=layout).last_hidden_state.squeeze(0)
+        return self._vision_inputs.read(rows, use_cache=False, token_layout=layout).last_hidden_state.squeeze(0)

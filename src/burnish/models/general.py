@@ -12,7 +12,7 @@ from transformers import Cache
 from burnish.core.records import Call
 from burnish.core.tree import Tree, build_tree
 from burnish.models.tier import body_of
-from burnish.models.vision import Sight
+from burnish.models.vision import VisionInputs
 
 
 class GeneralTier:
@@ -23,20 +23,22 @@ class GeneralTier:
     def __init__(self, network: Any, *, cached: bool = True, positioned: bool = False) -> None:
         """`positioned` is for a body that does not take a token's position from its cache."""
         self._body, self._device, self._cached = body_of(network), network.device, cached
-        self.sight = Sight(network)
-        self.positioned = positioned or self.sight.axes > 1
+        self.vision_inputs = VisionInputs(network)
+        self.positioned = positioned or self.vision_inputs.axes > 1
 
     def run(self, ids: Any, **arguments: Any) -> Any:
         return self._body(input_ids=torch.as_tensor(ids, device=self._device), **arguments)
 
     def read(self, keys: list[int], use_cache: bool) -> Any:
         """The body's output for one whole sequence."""
-        return self.sight.read(self.sight.rows(build_tree([keys])), positioned=False, use_cache=use_cache)
+        return self.vision_inputs.read(
+            self.vision_inputs.rows(build_tree([keys])), positioned=False, use_cache=use_cache
+        )
 
     def hidden(self, tree: Tree) -> Tensor:
-        rows, pieces, covered = self.sight.rows(tree), [], 0
+        rows, pieces, covered = self.vision_inputs.rows(tree), [], 0
         for path in tree.leaf_paths():
-            hidden = self.sight.read(rows.select(path), positioned=False, use_cache=False).last_hidden_state[0]
+            hidden = self.vision_inputs.read(rows.select(path), positioned=False, use_cache=False).last_hidden_state[0]
             pieces.append(hidden[int((path < covered).sum()) :])
             covered = path[-1] + 1
         return torch.cat(pieces)
@@ -93,19 +95,21 @@ class GeneralDecoder:
         for keys, members in arrivals.items():
             output = self._tier.read(list(keys), self._cached)
             cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
-            self._cohorts.append(_Cohort(members, cache, len(keys) + self._tier.sight.shift(members[0].media)))
+            self._cohorts.append(_Cohort(members, cache, len(keys) + self._tier.vision_inputs.shift(members[0].media)))
             _keep_rows(self._cohorts[-1], [0] * len(members))
             hidden.update(dict.fromkeys(members, output.last_hidden_state[0, -1]))
         return torch.stack([hidden[call] for call in calls])
 
     def _decode(self, cohort: _Cohort) -> Tensor:
-        calls, sight, more = cohort.calls, self._tier.sight, dict[str, Any](cohort.cache)
+        calls, vision_inputs, more = cohort.calls, self._tier.vision_inputs, dict[str, Any](cohort.cache)
         if calls[0].media and not cohort.cache:
             outputs = (self._tier.read(call.context_keys + call.sampled_ids, False) for call in calls)
             return torch.stack([output.last_hidden_state[0, -1] for output in outputs])
         if self._tier.positioned and cohort.cache:
             position = cohort.start + len(calls[0].sampled_ids) - 1
-            more["position_ids"] = torch.full((sight.axes, len(calls), 1), position, device=sight.device).squeeze(0)
+            more["position_ids"] = torch.full(
+                (vision_inputs.axes, len(calls), 1), position, device=vision_inputs.device
+            ).squeeze(0)
         ids = [call.sampled_ids[-1:] if cohort.cache else call.context_ids + call.sampled_ids for call in calls]
         return self._tier.run(ids, use_cache=bool(cohort.cache), **more).last_hidden_state[:, -1]
 

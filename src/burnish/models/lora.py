@@ -19,7 +19,7 @@ from burnish.kernels.adapters import DOWN, UP, adapt
 from burnish.kernels.linear import Linear, Mode
 from burnish.models.files import ModelFiles, quiet_transformers
 from burnish.models.frozen import projections
-from burnish.models.policy import Holder, Policy
+from burnish.models.policy import ParamScope, Policy
 from burnish.models.settings import LoraSettings
 from burnish.models.writing import write_trained
 from burnish.store.weights import ADAPTER, ADAPTER_PREFIX
@@ -128,25 +128,25 @@ class Tuning:
         return network
 
 
-class _Unadapted(Holder):
-    def __init__(self, holder: Holder, mode: Mode) -> None:
-        self._holder, self._mode = holder, mode
+class _Unadapted(ParamScope):
+    def __init__(self, scope: ParamScope, mode: Mode) -> None:
+        self._scope, self._mode = scope, mode
 
     def __call__(self, work: Callable[[], T]) -> T:
         before, self._mode.adapted = self._mode.adapted, False
         try:
-            return self._holder(work)
+            return self._scope(work)
         finally:
             self._mode.adapted = before
 
     def release(self) -> None:
-        self._holder.release()
+        self._scope.release()
 
 
 def without_adapters(policy: Policy) -> Policy:
     """The model that it started as, in the same memory."""
     view = copy.copy(policy)
-    view.holder = _Unadapted(policy.holder, _mode(policy.network))
+    view.scope = _Unadapted(policy.scope, _mode(policy.network))
     return view
 
 

@@ -23,7 +23,7 @@ from burnish.models.fast import FastTier
 from burnish.models.files import quiet_transformers
 from burnish.models.general import GeneralTier
 from burnish.models.tier import Tier, body_of, decoder_layers
-from burnish.models.vision import Sight, has_encoder, processor_of
+from burnish.models.vision import VisionInputs, has_encoder, processor_of
 
 VOCABULARY = 64
 MOST_PARAMETERS = 200_000_000
@@ -164,7 +164,7 @@ def choose_tier(network: Any, dtype: torch.dtype) -> tuple[Tier, str]:
         if small is not None:
             adapt_like(small, network)
         elif pictured:  # if the processor's settings are the cause, this says so
-            Sight(network).rows(build_tree([keyed(pictured[1].prompt, pictured[1].media)]))
+            VisionInputs(network).rows(build_tree([keyed(pictured[1].prompt, pictured[1].media)]))
         subject = network if small is None else small
         inputs = [BatchFeature(probe.inputs).to(subject.device) for probe in probes]
         stock = [body_of(subject)(**each, use_cache=False).last_hidden_state[0] for each in inputs]

@@ -19,7 +19,16 @@ from burnish.core.tree import Batch, build_tree
 from burnish.kernels.adapters import adapter_weights
 from burnish.kernels.device import device_of
 from burnish.kernels.embedding import look_up
-from burnish.kernels.head import Compare, Head, Lesson, Question, Squash, chunked_head, compared, sampler_logits
+from burnish.kernels.head import (
+    Compare,
+    Head,
+    HeadInputs,
+    Lesson,
+    LogitTransform,
+    chunked_head,
+    compared,
+    sampler_logits,
+)
 from burnish.kernels.shards import whole
 from burnish.models.fast import adopt_products
 from burnish.models.files import quiet_transformers
@@ -30,7 +39,7 @@ from burnish.models.tier import decoder_layers
 T = TypeVar("T")
 
 
-class Holder:
+class ParamScope:
     """Of a network's parameters. This one has them all at hand."""
 
     def __call__(self, work: Callable[[], T]) -> T:
@@ -47,15 +56,15 @@ class Holder:
 class Policy(nn.Module):
     """Takes over an fp32 network. Its parameters keep their stock names and shapes."""
 
-    def __init__(self, network: Any, dtype: torch.dtype = torch.float32, *, holder: Holder | None = None) -> None:
+    def __init__(self, network: Any, dtype: torch.dtype = torch.float32, *, scope: ParamScope | None = None) -> None:
         super().__init__()
-        self.holder = holder or Holder()
-        self.holder(partial(self._take_over, network, dtype))
-        self.holder.release()
+        self.scope = scope or ParamScope()
+        self.scope(partial(self._take_over, network, dtype))
+        self.scope.release()
 
     def _take_over(self, network: Any, dtype: torch.dtype) -> None:
         self.network, self.dtype, self.device = network.eval(), dtype, network.device
-        self._squash = _find_squash(network)
+        self._logit_transform = _find_logit_transform(network)
         self.tier, self.tier_reason = choose_tier(network, dtype)
         self._mode = adopt_products(network, dtype, device_of(self.device))
 
@@ -69,7 +78,7 @@ class Policy(nn.Module):
             hidden = self._hidden(batch, recompute)
             return hidden, *chunked_head(hidden, self._head(), self._question(batch))
 
-        hidden, logp, entropy = self.holder(body_and_head)
+        hidden, logp, entropy = self.scope(body_and_head)
         return hidden, Scores(logp, entropy)
 
     def study(self, batch: Batch, recompute: bool, teacher: "Policy", compare: Compare) -> Scores[Tensor]:
@@ -79,13 +88,13 @@ class Policy(nn.Module):
             return Lesson(teacher._hidden(batch, False), teacher._head(), self._tensor(batch.labels), compare)
 
         with torch.no_grad():
-            lesson = teacher.holder(teach)
-        logp, divergence = self.holder(lambda: compared(self._hidden(batch, recompute), self._head(), lesson))
+            lesson = teacher.scope(teach)
+        logp, divergence = self.scope(lambda: compared(self._hidden(batch, recompute), self._head(), lesson))
         return Scores(logp, divergence=divergence)
 
     def hidden(self, batch: Batch, recompute: bool = False) -> Tensor:
         """The state that predicts each target. `recompute` trades a second pass for most of the activations' memory."""
-        return self.holder(partial(self._hidden, batch, recompute))
+        return self.scope(partial(self._hidden, batch, recompute))
 
     def _hidden(self, batch: Batch, recompute: bool) -> Tensor:
         with self._recomputing() if recompute else contextlib.nullcontext():
@@ -95,15 +104,15 @@ class Policy(nn.Module):
     def _head(self) -> Head:
         layer, copied = self.network.get_output_embeddings(), device_of(self.device).copies_weights
         matrix = self._mode.copy_of([layer.weight], self.dtype) if copied else layer.weight
-        return Head(layer.weight, matrix, layer.bias, self._squash, self.dtype)
+        return Head(layer.weight, matrix, layer.bias, self._logit_transform, self.dtype)
 
     def _known(self, ids: Array, layer: Any = None) -> Array:
         """A policy with a more padded vocabulary may sample an id that this model lacks. It is read as its last."""
         return np.minimum(ids, len((layer or self.network.get_input_embeddings()).weight) - 1)
 
-    def _question(self, batch: Batch) -> Question:
+    def _question(self, batch: Batch) -> HeadInputs:
         head = self.network.get_output_embeddings()
-        return Question(
+        return HeadInputs(
             labels=self._tensor(self._known(batch.labels, head)),
             temperature=None if (batch.temperature == 1).all() else self._tensor(batch.temperature).float(),
             kept_ids=None if batch.kept_ids is None else self._tensor(self._known(batch.kept_ids, head)),
@@ -111,7 +120,7 @@ class Policy(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, width] -> [rows, vocabulary], for sampling."""
-        return self._squash.apply_(sampler_logits(hidden, self._head(), self.network.get_output_embeddings()))
+        return self._logit_transform.apply_(sampler_logits(hidden, self._head(), self.network.get_output_embeddings()))
 
     def warm_up(self, learns: bool) -> None:
         """Score a few tokens, so that each kernel is built and checked now. If it `learns`, take their gradient too."""
@@ -119,11 +128,11 @@ class Policy(nn.Module):
         batch = Batch(build_tree([[1, 2, 3]]), rows, labels=rows, temperature=np.ones(len(rows)), kept_ids=None)
         with torch.no_grad():
             self(batch)
-        self.holder.release()
+        self.scope.release()
         if learns:
             with torch.enable_grad():
                 self(batch).logp.sum().backward()
-            self.holder.release()
+            self.scope.release()
             self.network.zero_grad()
 
     def weights(self) -> dict[str, Tensor]:
@@ -167,7 +176,7 @@ class Policy(nn.Module):
 
 
 @torch.no_grad()
-def _find_squash(network: Any) -> Squash:
+def _find_logit_transform(network: Any) -> LogitTransform:
     """Find what follows the output projection, by trying what the config suggests against the model's own logits."""
     text, head = network.config.get_text_config(), network.get_output_embeddings()
     if isinstance(head, nn.Linear):
@@ -179,8 +188,8 @@ def _find_squash(network: Any) -> Squash:
         caps = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
         softcap = next(filter(None, (getattr(text, name, None) for name in caps)), None)
         for scale in (1.0, *(scale for factor in factors if factor for scale in (factor, 1 / factor))):
-            if agree(Squash(scale, softcap).apply_(projected.clone()), stock):
-                return Squash(scale, softcap)
+            if agree(LogitTransform(scale, softcap).apply_(projected.clone()), stock):
+                return LogitTransform(scale, softcap)
     raise BurnishError(
         f"The output head of this {text.model_type} model is more than a projection with a scale and a soft cap, "
         "or its weights are not finite, so it cannot be trained exactly. Choose another model."

@@ -272,7 +272,7 @@ class Rows:
         return cls(ids, positions, torch.cat(pictured), torch.cat(features))
 
 
-class Sight:
+class VisionInputs:
     """Lays out rows for a model's body, and runs it on them. A model of text only has one too, and refuses pictures."""
 
     def __init__(self, network: Any) -> None:

@@ -19,7 +19,7 @@ from burnish.models.fast import adopt_products
 from burnish.models.files import ModelFiles
 from burnish.models.frozen import freeze, narrow_weights
 from burnish.models.lora import Tuning
-from burnish.models.policy import Holder
+from burnish.models.policy import ParamScope
 from burnish.models.tier import decoder_layers
 from burnish.parallel.tensor import split_layers
 
@@ -37,7 +37,7 @@ class _Root(nn.Module):
         return work()
 
 
-class Sharded(Holder):
+class Sharded(ParamScope):
     """Each decoder layer is gathered while it runs, and the rest, with the embedding and the head, for a whole pass.
 
     `mesh` has the axes "data" and "tensor", and `world` is all of its ranks in a row. `tick` marks progress.

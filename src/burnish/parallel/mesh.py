@@ -28,18 +28,18 @@ class Stranded(BurnishError):
     """One rank left a pass that the others are still in, so none can go on. Other BurnishErrors are on all."""
 
 
-class Team:
+class Mesh:
     """One process, alone."""
 
     sharded = False
-    shares, share = 1, 0  # how many parts a batch is dealt into, and which is this rank's
+    dp_size, dp_rank = 1, 0  # how many parts a batch is dealt into, and which is this rank's
     neighbours = 1  # ranks on this machine
 
-    def everyone(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         """What each process gave."""
         return [value]
 
-    def by_share(self, value: T) -> list[T]:
+    def all_gather_dp(self, value: T) -> list[T]:
         """What one process gave for each share of the batch."""
         return [value]
 
@@ -54,54 +54,54 @@ class Team:
         return float(nn.utils.get_total_norm(grads))
 
 
-ALONE = Team()
+SINGLE_PROCESS = Mesh()
 
 
-class Ranks(Team):
+class DistributedMesh(Mesh):
     """All of the default process group. Each `tensor_parallel` ranks in a row take the same share of a batch."""
 
     sharded = True
 
     def __init__(self, device: str, tensor_parallel: int, tick: Callable[[], None]) -> None:
         self.size, self.tick, self._peers = dist.get_world_size(), tick, tensor_parallel
-        self.shares, self.share = self.size // tensor_parallel, dist.get_rank() // tensor_parallel
-        grid = torch.arange(self.size).view(self.shares, tensor_parallel)
+        self.dp_size, self.dp_rank = self.size // tensor_parallel, dist.get_rank() // tensor_parallel
+        grid = torch.arange(self.size).view(self.dp_size, tensor_parallel)
         # A mesh that made its own groups would give them torch's time limits.
         groups = [dist.new_subgroups_by_enumeration(lines.tolist(), timeout=NEVER)[0] for lines in (grid.T, grid)]
-        self.mesh = DeviceMesh.from_group(groups, device, grid, mesh_dim_names=("data", "tensor"))
+        self.device_mesh = DeviceMesh.from_group(groups, device, grid, mesh_dim_names=("data", "tensor"))
         self.world = DeviceMesh.from_group(dist.new_group(timeout=NEVER), device, mesh_dim_names=("world",))
-        self.neighbours = self.everyone(socket.gethostname()).count(socket.gethostname())
+        self.neighbours = self.all_gather(socket.gethostname()).count(socket.gethostname())
 
-    def everyone(self, value: T) -> list[T]:
+    def all_gather(self, value: T) -> list[T]:
         self.tick()
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
 
-    def by_share(self, value: T) -> list[T]:
-        return self.everyone(value)[:: self._peers]
+    def all_gather_dp(self, value: T) -> list[T]:
+        return self.all_gather(value)[:: self._peers]
 
     def agreed(self, work: Callable[[], T]) -> T:
         try:
             result = work()
         except BurnishError as error:
-            self.everyone(str(error))
+            self.all_gather(str(error))
             raise
-        for message in filter(None, self.everyone("")):
+        for message in filter(None, self.all_gather("")):
             raise BurnishError(message)
         return result
 
     def sum_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
         for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            dist.all_reduce(parameter.grad, group=self.mesh.get_group("data"))
+            dist.all_reduce(parameter.grad, group=self.device_mesh.get_group("data"))
 
     def norm(self, grads: Sequence[Tensor]) -> float:
         by_holders: dict[int, list[Tensor]] = {}  # how many ranks make up one copy of it
         for grad in grads:
             by_holders.setdefault(grad.device_mesh.size() if isinstance(grad, DTensor) else 1, []).append(local(grad))
-        squares = sum(ALONE.norm(parts) ** 2 * holders / self.size for holders, parts in by_holders.items())
-        return sum(self.everyone(squares)) ** 0.5
+        squares = sum(SINGLE_PROCESS.norm(parts) ** 2 * holders / self.size for holders, parts in by_holders.items())
+        return sum(self.all_gather(squares)) ** 0.5
 
 
 def join(rendezvous: Path, rank: int, size: int, device: str) -> None:

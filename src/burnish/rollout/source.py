@@ -192,11 +192,11 @@ class RolloutSource:
                     f"Step {step + 1} has nothing to train, because no scored episode has a reply that carries a "
                     "loss. Make env `await chat.ask(...)` on a chat that is not untrained."
                 )
-        await self._sampler.rest()
+        await self._sampler.sleep()
         return groups
 
     async def publish(self, learner: Learner[Any], version: int) -> None:
-        await self._sampler.load(learner.weights(), version)
+        await self._sampler.update_weights(learner.weights(), version)
 
     def state_dict(self) -> State:
         unfinished = [*(flight.draw for flight in self._flights.values()), *self._again]

@@ -39,11 +39,13 @@ class EmbeddedSampler:
             self._driver = asyncio.create_task(self._drive())
         return await future
 
-    async def load(self, weights: Weights, version: int) -> None:
-        await self._compute(self.engine.load, weights if self._fp8 == "off" else Rounded(weights, self._fp8), version)
+    async def update_weights(self, weights: Weights, version: int) -> None:
+        await self._compute(
+            self.engine.update_weights, weights if self._fp8 == "off" else Rounded(weights, self._fp8), version
+        )
         self._awake.set()
 
-    async def rest(self) -> None:
+    async def sleep(self) -> None:
         if self._takes_turns:
             # Its turn lasts while the batch is full. Only the slowest replies are kept for the next one.
             while len(self._open) - len(self._cancelled()) > TAIL * self._asked:
@@ -55,7 +57,7 @@ class EmbeddedSampler:
 
     async def forget(self) -> None:
         """Empty the cache, on which the last digits of later replies would depend."""
-        await self._compute(self.engine.rest)
+        await self._compute(self.engine.sleep)
 
     def _cancelled(self) -> set[Request]:
         return {request for request, future in self._open.items() if future.cancelled()}

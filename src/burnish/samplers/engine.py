@@ -84,9 +84,9 @@ class Engine:
             ended = self.step([Request(context, Sampling(tokens), seed=0)])
             while not ended:
                 ended = self.step([])
-        self.rest()
+        self.sleep()
 
-    def rest(self) -> None:
+    def sleep(self) -> None:
         """Give up the cache and any packed weights. Replies in flight will read their tokens again."""
         self.policy.drop_packed_weights()
         self.scheduler.pause_all()
@@ -95,7 +95,7 @@ class Engine:
 
     def vacate(self) -> None:
         """As `rest`; and if the next `load` will replace every weight, give those up too, and the graphs with them."""
-        self.rest()
+        self.sleep()
         if self._copied:
             for parameter in map(self.policy.network.get_parameter, self._shapes):
                 parameter.data = parameter.new_empty(0)
@@ -104,9 +104,9 @@ class Engine:
             release_cached_memory()
 
     @torch.no_grad()
-    def load(self, weights: Weights, version: int) -> None:
+    def update_weights(self, weights: Weights, version: int) -> None:
         """The weights are read once and in their own order, since they may be on their way from elsewhere."""
-        self.rest()
+        self.sleep()
         own, wrong = dict(self.policy.network.named_parameters()), self._shapes.keys() ^ set(weights)
         if isinstance(weights, dict) and not wrong:  # all at hand, so they can be checked before any is copied
             wrong = {name for name, shape in self._shapes.items() if weights[name].shape != shape}

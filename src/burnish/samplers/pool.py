@@ -22,12 +22,12 @@ class Pool:
     async def sample(self, request: Request) -> Call:
         return await self._members[request.group % len(self._members)].sample(request)
 
-    async def load(self, weights: Weights, version: int) -> None:
+    async def update_weights(self, weights: Weights, version: int) -> None:
         handed = weights if self._hand_over is None else await self._hand_over(weights, version)
-        await self._all("load the new weights", [member.load(handed, version) for member in self._members])
+        await self._all("load the new weights", [member.update_weights(handed, version) for member in self._members])
 
-    async def rest(self) -> None:
-        await self._all("rest", [member.rest() for member in self._members])
+    async def sleep(self) -> None:
+        await self._all("sleep", [member.sleep() for member in self._members])
 
     async def _all(self, what: str, calls: Sequence[Awaitable[None]]) -> None:
         tasks = list(map(asyncio.ensure_future, calls))
@@ -55,10 +55,10 @@ class Checked:
     async def sample(self, request: Request) -> Call:
         return await self._sampler.sample(request)
 
-    async def load(self, weights: Weights, version: int) -> None:
-        await self._sampler.load(weights, version)
+    async def update_weights(self, weights: Weights, version: int) -> None:
+        await self._sampler.update_weights(weights, version)
         while self._checks:
             await self._checks.pop()()
 
-    async def rest(self) -> None:
-        await self._sampler.rest()
+    async def sleep(self) -> None:
+        await self._sampler.sleep()

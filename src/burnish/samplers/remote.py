@@ -25,7 +25,7 @@ from burnish.samplers.broadcast import Broadcast
 from burnish.samplers.launch import Launcher
 from burnish.samplers.server import Lost, Piece, Refused, Server, truncates
 from burnish.samplers.stops import Stops
-from burnish.store.weights import Shelf, Stored
+from burnish.store.weights import Stored, WeightStore
 
 log = logging.getLogger("burnish")
 FLOOR = -9999  # what vLLM writes for a log-probability that is not a number
@@ -48,7 +48,7 @@ class RemoteSampler:
         server: Server,
         stops: Stops,
         compute: Compute,
-        shelf: Shelf,
+        weight_store: WeightStore,
         limits: Limits,
         *,
         launcher: Launcher | None = None,
@@ -56,7 +56,7 @@ class RemoteSampler:
         sleeps: bool = False,
     ) -> None:
         self.server, self.stops, self.limits = server, stops, limits
-        self._compute, self._shelf, self._launcher, self._broadcast = compute, shelf, launcher, broadcast
+        self._compute, self._weight_store, self._launcher, self._broadcast = compute, weight_store, launcher, broadcast
         self._sleeps, self._asleep, self._greeted = sleeps, False, False
         self._based = False  # whether it has read the shelf's base
         self._weights: Weights | None = None  # None while they cannot be given again, until the next `load`
@@ -71,10 +71,10 @@ class RemoteSampler:
         if request.media:
             raise BurnishError(f"The {self.server.name} sampler does not take pictures. Set sampler.kind to embedded.")
         if self._version is None:
-            if (newest := self._shelf.newest()) is None:
+            if (newest := self._weight_store.newest()) is None:
                 raise BurnishError(f"{self.server.name} was asked for a reply before it was given any weights.")
             self._version = newest[1]
-            await asyncio.shield(self.load(*newest))
+            await asyncio.shield(self.update_weights(*newest))
         call, idle = Call(request.context_ids, request.sampling), 0
         async with self._room:
             while True:
@@ -93,7 +93,7 @@ class RemoteSampler:
                 if (idle := 0 if piece.ids or turn != self._turns else idle + 1) == MOST_IDLE:
                     raise BurnishError(f"{self.server} keeps ending a request before its first token. See its log.")
 
-    async def load(self, weights: Weights, version: int) -> None:
+    async def update_weights(self, weights: Weights, version: int) -> None:
         self._version = version if self._version is None else self._version
         async with self._turn():
             self._shut()
@@ -102,7 +102,7 @@ class RemoteSampler:
                 self._losses = 0  # an attached one is given up only if it fails time after time
             await self._hand_over()
 
-    async def rest(self) -> None:
+    async def sleep(self) -> None:
         if not (self._sleeps or self._broadcast):
             return
         async with self._turn():
@@ -216,7 +216,7 @@ class RemoteSampler:
         server, launcher, limits = self.server, self._launcher, self.limits
         if launcher is not None:
             whole = self._weights.folder if isinstance(self._weights, Stored) else None
-            launcher.start(self._shelf.base if server.adapts else whole)
+            launcher.start(self._weight_store.base if server.adapts else whole)
         if self._broadcast is not None:
             self._broadcast.forget()
         seconds = limits.start_seconds if launcher else limits.return_seconds
@@ -258,8 +258,8 @@ class RemoteSampler:
             await self._broadcast(weights)
         else:
             assert isinstance(weights, Stored)
-            if self._shelf.base and self._launcher is None and not self._based:
-                await server.read(self._shelf.base)
+            if self._weight_store.base and self._launcher is None and not self._based:
+                await server.read(self._weight_store.base)
                 self._based = True
             await (server.read_adapter if server.adapts else server.read)(weights.folder.absolute())
         if self._asleep:

@@ -60,7 +60,7 @@ def _read(folder: Path, places: Mapping[str, str], name: str) -> Tensor:
         return file.get_tensor(name)
 
 
-class Shelf:
+class WeightStore:
     """Where each version is handed to the samplers. A sampler that is started again finds the newest there."""
 
     def __init__(

@@ -48,7 +48,7 @@ def softmax_gradient(
     return logits.scatter_add_(1, column[:, None], extra[:, None]).to(dtype)
 
 
-def apply_adamw_(first_weight: Tensor, slots: list[adam.Slot], update: adam.Update) -> None:
+def apply_adamw_(first_weight: Tensor, slots: list[adam.AdamState], update: adam.Update) -> None:
     grads = [slot.weight.grad for slot in slots if slot.weight.grad is not None]
     if not all(native.serves(each) and each.is_contiguous() for each in (*grads, *(slot.weight for slot in slots))):
         return adam.apply_adamw_.twin(first_weight, slots, update)

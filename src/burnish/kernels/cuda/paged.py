@@ -21,7 +21,7 @@ def decode_attention(
     from burnish.kernels.cuda.paged_kernels import paged_decode, paged_finish  # Triton may be missing.
 
     query, key, value = map(_adjacent_heads, (query, key, value))
-    (rows, heads, _), kv_heads, at = query.shape, key.shape[1], layout.seating
+    (rows, heads, _), kv_heads, at = query.shape, key.shape[1], layout.block_table
     sizes, pool = _sizes(query, value, layout.pool.layer(layer, key, value)[1], rule), layout.pool.addresses(layer)
     wanted = PROGRAMS * torch.cuda.get_device_properties(query.device).multi_processor_count
     parts = min(-(-wanted // (rows * kv_heads)), MOST_PARTS)

@@ -15,7 +15,7 @@ from burnish.kernels.adapters import adapt
 from burnish.kernels.attention import Rule, TreeLayout
 from burnish.kernels.cache import Pool, Prompt, places, slots_of
 from burnish.kernels.cuda.checked import Form
-from burnish.kernels.decode import DecodeLayout, Seat, Seating
+from burnish.kernels.decode import BlockTable, DecodeLayout, Slot
 from burnish.kernels.extend import ExtendLayout, Extension
 from burnish.kernels.linear import Linear, is_adapted
 from burnish.kernels.pointwise import HeadNorms
@@ -167,10 +167,10 @@ def decode_attention(form: Form, query: Tensor, key: Tensor, value: Tensor, rule
     random = Random(query)
     pool, (long, short, *replies) = _filled_pool(random, key, value, [70, 3, 96, 64, 32])
     shared, rule, outputs = Prompt(70, long), _rule(rule, random), []
-    seats = [Seat(shared, replies[0], 75), Seat(Prompt(3, short), replies[1], 31), Seat(shared, replies[2], 0)]
+    seats = [Slot(shared, replies[0], 75), Slot(Prompt(3, short), replies[1], 31), Slot(shared, replies[2], 0)]
     for step in range(2):
-        seating = Seating.of([replace(seat, written=seat.written + step) for seat in seats], 1, query.device)
-        outputs.append(form(*_heads(random, 3, query, key, value, rule), rule, DecodeLayout(pool, seating), 0))
+        block_table = BlockTable.of([replace(seat, written=seat.written + step) for seat in seats], 1, query.device)
+        outputs.append(form(*_heads(random, 3, query, key, value, rule), rule, DecodeLayout(pool, block_table), 0))
     return [*outputs, *pool.layer(0, key, value)]
 
 
