@@ -10,7 +10,7 @@ from tests.numeric import change_device, peak_bytes
 pytestmark = pytest.mark.usefixtures("kernels")
 
 
-@pytest.mark.parametrize("squash", [LogitTransform(), LogitTransform(0.5, 2.0)])
+@pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5, 2.0)])
 @pytest.mark.parametrize("truncated", [False, True])
 @pytest.mark.parametrize("entropy", [False, True])
 def test_chunks_give_the_plain_result(monkeypatch, transform, truncated, entropy):
@@ -31,9 +31,9 @@ def test_chunks_give_the_plain_result(monkeypatch, transform, truncated, entropy
     plain = torch.distributions.Categorical(logits=logits)
     expected = torch.stack([plain.log_prob(labels), plain.entropy()][: 1 + entropy])
 
-    inputs = HeadInputs(labels, temperature, kept if truncated else None)
+    head_inputs = HeadInputs(labels, temperature, kept if truncated else None)
     hidden, weight, bias = inputs
-    ours = torch.stack(chunked_head(hidden, Head(weight, weight, bias, transform), inputs)[: 1 + entropy])
+    ours = torch.stack(chunked_head(hidden, Head(weight, weight, bias, transform), head_inputs)[: 1 + entropy])
     torch.testing.assert_close(ours, expected, atol=2e-5, rtol=1e-5)
     gradients = torch.autograd.grad((expected * mix[: 1 + entropy]).sum(), inputs)
     (ours * mix[: 1 + entropy]).sum().backward()

@@ -75,7 +75,8 @@ def _template(files: ModelFiles, renderer: Renderer) -> Iterator[str]:
         yield "None: a prompt is plain text, which the model continues."
         return
     yield f"One question becomes {_plain(renderer.render([_said('user', 'QUESTION')]))!r}"
-    yield f"Tools are called {'its own way' if renderer.template.native else 'by a plain-text protocol, as it has none'}."
+    protocol = "its own way" if renderer.template.native else "by a plain-text protocol, as it has none"
+    yield f"Tools are called {protocol}."
     reasons = _reasons(files, renderer)
     reply = _said("assistant", "  ANSWER  ") | ({"reasoning_content": "REASONING"} if reasons else {})
     later = renderer.render([_said("user", "Q"), reply, _said("user", "Q")])

@@ -114,7 +114,9 @@ class RolloutContext:
     chat: ChatSettings
     context_length: int | None
     door: Door | None = None
-    lobby: "Stage | None" = None  # answers the run's shared key, for episodes that claim their calls afterwards
+    lobby: "EpisodeContext | None" = (
+        None  # answers the run's shared key, for episodes that claim their calls afterwards
+    )
     failed_tools: set[str] = field(default_factory=set)  # whose first traceback has been shown
     today: date | None = None  # the date that chat templates are given, or None for the day on which an episode starts
 
