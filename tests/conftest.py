@@ -10,9 +10,12 @@ import pytest
 import torch
 from hypothesis import settings as hypothesis_settings
 
+pytest.register_assert_rewrite("tests.support")
+
 from burnish.kernels import cpu
 from burnish.kernels.cpu import native
-from tests.tiny import save_tiny_model
+from tests.support.runs import letters
+from tests.support.tiny import save_tiny_model
 
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis_settings.load_profile("seeded")
@@ -49,11 +52,6 @@ def state_home(tmp_path_factory):
 def model(tmp_path_factory):
     """The folder of a tiny Llama with tied weights and a chat template."""
     return save_tiny_model(tmp_path_factory.mktemp("model"))
-
-
-def letters(reply, task):
-    """A toy reward that a random model sometimes earns, and can learn."""
-    return sum(char.isascii() and char.isalpha() for char in reply) / 8
 
 
 @pytest.fixture

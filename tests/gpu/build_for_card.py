@@ -23,7 +23,7 @@ from burnish.kernels.device import has_native_bf16
 from burnish.kernels.extend import extend_attention
 from burnish.models.policy import Policy
 from strict_cuda import card
-from tests.numeric import engine
+from tests.support.numeric import engine
 
 GPU = torch.device("cuda")
 

@@ -1,15 +1,12 @@
 """These tests need a CUDA device: a real card, or the strict stand-in that `make test-strict` gives them."""
 
-import functools
 import logging
 
 import pytest
 import torch
 
 from burnish.kernels import cuda
-from tests.gpu.support import GPU, fresh_kernel_set
-
-shared_kernel_set = functools.cache(fresh_kernel_set)  # so that a process checks each kernel once, and not in each test
+from tests.support.gpu import GPU, shared_kernel_set
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -13,11 +13,21 @@ from burnish.kernels.cuda.graphs import Graphs
 from burnish.kernels.device import bytes_in_use
 from burnish.models import files as model_files
 from burnish.models.files import ModelFiles
-from tests.gpu.conftest import shared_kernel_set
-from tests.gpu.support import FP32, GPU, STRICT, fresh_kernel_set, network_of, policy_of, saved_model, strict_only
-from tests.gpu.test_runs import hashed, quick
-from tests.numeric import engine, requests, sample
-from tests.test_sampler import PROMPTS, assert_sampled_from
+from tests.support.gpu import (
+    FP32,
+    GPU,
+    STRICT,
+    fresh_kernel_set,
+    hashed,
+    network_of,
+    policy_of,
+    quick,
+    saved_model,
+    shared_kernel_set,
+    strict_only,
+)
+from tests.support.numeric import engine, requests, sample
+from tests.support.sampling import PROMPTS, assert_sampled_from
 
 pytestmark = pytest.mark.falls_back
 NAMES = [each.name for each in library_kernels() + compiled_kernels()]

@@ -12,7 +12,7 @@ from burnish.kernels.decode import BlockTable, DecodeLayout, Slot, decode_attent
 from burnish.kernels.extend import ExtendLayout, Extension, extend_attention
 from burnish.kernels.grouped import grouped_gradient_, grouped_product
 from burnish.models.decoder import graph_size
-from tests.gpu.support import BF16, FP32, GPU, error_of
+from tests.support.gpu import BF16, FP32, GPU, error_of
 
 TOLERANCE = {FP32: 1e-5, BF16: 6e-3}
 # The type, key heads, query heads for each, the sizes of keys and of values, the window, the soft cap, and sinks.

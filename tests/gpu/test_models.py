@@ -12,16 +12,13 @@ from burnish.kernels.adapters import adapter_weights
 from burnish.models.experts import GroupedExperts
 from burnish.models.files import ModelFiles
 from burnish.models.lora import without_adapters
-from tests.adapters import by_peft, shake
-from tests.gpu.support import BF16, FP32, GPU, error_of, network_of, policy_of, saved_model
-from tests.methods import configure
-from tests.numeric import engine, episode, gradient, requests, sample, stock_logp
-from tests.test_turns import following
+from tests.support.adapters import by_peft, shake
+from tests.support.gpu import BF16, FP32, GPU, PROMPT, TARGETS, error_of, network_of, policy_of, saved_model
+from tests.support.methods import configure
+from tests.support.numeric import engine, gradient, requests, sample, stock_logp
+from tests.support.sampling import following
 
 pytestmark = pytest.mark.usefixtures("tuned")
-PROMPT = list(range(40, 140))
-# More rows than one of FlexAttention's blocks, with a fork inside a reply.
-TARGETS = sampled_targets([episode(PROMPT, reply) for reply in (range(9, 39), [9, 10, 200, 201], range(150, 160))])
 TOLERANCE = {FP32: 1e-4, BF16: 0.04}  # A random model of this scale is far more sensitive than a trained one.
 
 

@@ -1,4 +1,4 @@
-"""A rank's path on a GPU, in a group of one. `tests/test_ranks.py` has groups of several, on a CPU."""
+"""A rank's path on a GPU, in a group of one. `tests/distributed/test_ranks.py` has groups of several, on a CPU."""
 
 import pytest
 import torch.distributed as dist
@@ -10,8 +10,7 @@ from burnish.kernels.shards import whole
 from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
 from burnish.parallel.fsdp import Sharded
-from tests.gpu.support import BF16, STRICT, error_of, policy_of, saved_model
-from tests.gpu.test_models import TARGETS
+from tests.support.gpu import BF16, STRICT, TARGETS, error_of, policy_of, saved_model
 
 
 @pytest.fixture

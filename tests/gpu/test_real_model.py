@@ -5,8 +5,7 @@ from huggingface_hub import constants
 
 import burnish
 from benchmarks.prompts import word_problem
-from tests.gpu.support import STRICT
-from tests.gpu.test_runs import hashed
+from tests.support.gpu import STRICT, hashed
 
 
 @pytest.mark.skipif(constants.HF_HUB_OFFLINE, reason="needs the hub")

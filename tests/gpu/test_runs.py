@@ -1,31 +1,14 @@
 """Every kind of run, as a user starts it: with nothing set, it takes the GPU and its tuned path."""
 
-import zlib
-
 import pytest
 import torch
 
 import burnish
 from burnish.cli.main import main
-from tests.gpu.support import STRICT, saved_model
-from tests.runs import saved_state
-from tests.tiny_vision import picture, save_tiny_vision_model
-from tests.videos import save_pipeline, video_run
-
-ROWS = [
-    {"prompt": f"task {number}", "completion": "an answer", "chosen": "yes", "rejected": "no"} for number in range(4)
-]
-
-
-def hashed(reply, task):
-    return zlib.crc32(reply.encode()) / 2**32
-
-
-def quick(model, folder, **changes):
-    """Keywords for a run with as few tokens as still fill a graph, since the strict device interprets each kernel."""
-    rollout = {"groups": 1, "group_size": 2, "max_tokens": 3} | changes.pop("rollout", {})
-    settings = {"tasks": [row["prompt"] for row in ROWS], "reward": hashed, "steps": 2, "optim": {"lr": 1e-3}}
-    return {"model": model, "out": str(folder / "run"), "rollout": rollout, "quiet": True} | settings | changes
+from tests.support.gpu import ROWS, STRICT, hashed, quick, saved_model
+from tests.support.runs import saved_state
+from tests.support.tiny_vision import picture, save_tiny_vision_model
+from tests.support.videos import save_pipeline, video_run
 
 
 def assert_trained(run, steps=2):

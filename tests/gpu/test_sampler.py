@@ -8,10 +8,9 @@ from burnish.kernels.adam import AdamState, Update, adamw_
 from burnish.kernels.attention import PAGE
 from burnish.kernels.cuda.graphs import Graphs, _refusing_waits
 from burnish.kernels.draw import draw
-from tests.gpu.support import BF16, FP32, GPU, network_of, policy_of
-from tests.numeric import engine, requests, sample
-from tests.test_sampler import PROMPTS, assert_sampled_from
-from tests.test_turns import pool_of
+from tests.support.gpu import BF16, FP32, GPU, network_of, policy_of
+from tests.support.numeric import engine, requests, sample
+from tests.support.sampling import PROMPTS, assert_sampled_from, pool_of
 
 pytestmark = pytest.mark.usefixtures("tuned")
 

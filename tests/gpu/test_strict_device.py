@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.gpu.support import BF16, GPU, strict_only
+from tests.support.gpu import BF16, GPU, strict_only
 
 pytestmark = strict_only
 triton = pytest.importorskip("triton")

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM
 
 import burnish
 from burnish.envs import nemo_gym
-from tests.scripted import Scripted
-from tests.tiny import save_tiny_model
+from tests.support.scripted import Scripted
+from tests.support.tiny import save_tiny_model
 
 HEAD, GATEWAY = "http://127.0.0.1:11000", {"port": 8400, "shared_key_env": "GYM_KEY"}
 SERVERS = Path(os.environ["GYM_PACKAGES"], "resources_servers")

@@ -109,8 +109,8 @@ def summary(run):
 
 
 def main(archive):
-    from tests.tiny import save_tiny_model
-    from tests.videos import save_pipeline
+    from tests.support.tiny import save_tiny_model
+    from tests.support.videos import save_pipeline
 
     ROOT.mkdir()
     os.chdir(ROOT)

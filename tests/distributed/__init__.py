@@ -1,0 +1,1 @@
+"""Tests on Ray: clusters, ranks and two nodes."""

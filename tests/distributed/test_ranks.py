@@ -1,0 +1,466 @@
+"""Ranks on real Ray and gloo: every layout gives one process's gradient, resumes any other, and fails cleanly."""
+
+import asyncio
+import gc
+import os
+import signal
+import threading
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from transformers import AutoModelForCausalLM
+
+import burnish
+from burnish import BurnishError
+from burnish.build import hardware
+from burnish.build.learning import build_loss
+from burnish.cluster import learners
+from burnish.cluster.ray import Cluster
+from burnish.cluster.remote import LearnerDied
+from burnish.core.errors import Interrupted
+from burnish.core.targets import sampled_targets
+from burnish.core.tree import pack
+from burnish.kernels import cpu
+from burnish.kernels.device import bytes_in_use
+from burnish.learner.microbatch import deal
+from burnish.models.files import ModelFiles
+from burnish.parallel.fsdp import Sharded
+from burnish.runtime.threads import Stop
+from burnish.store.checkpoints import Checkpoints
+from tests.support import base_models, supervised
+from tests.support.adapters import shake
+from tests.support.clusters import cluster  # noqa: F401
+from tests.support.methods import FROM_REWARDS
+from tests.support.ranks import Reused, alone, config_of, gradients, on_ranks, rank_gradients, targets_of, uneven_groups
+from tests.support.runs import command, saved_state, small_run
+from tests.support.tiny import save_tiny_model, tiny_network, tiny_tokenizer
+from tests.support.tiny_vision import context, picture, save_tiny_vision_model
+from tests.support.videos import assert_same_on_two_ranks
+
+TWO, SPLIT, BOTH = {"learners": 2}, {"tensor_parallel": 2}, {"learners": 2, "tensor_parallel": 2}
+RECOMPUTE = {"learner": {"token_budget": 40, "recompute": True}}
+KL = {"loss": {"kl": {"coef": 0.1}, "entropy_coef": 0.1, "aggregation": "sequence_mean"}}
+KEPT = {"loss": {"kl_mask_threshold": 1.0, "denominator": "kept"}}
+ODD = {"intermediate_size": 46, "vocab_size": 267}  # no rank's part divides evenly
+MANY_EXPERTS = {"num_experts": 16}  # a rank with nothing to train routes to four at most
+STEADY = {"lr": 1e-2, "eps": 1e-3}  # with a tiny eps, Adam turns rounding errors into whole steps
+CASES = {
+    "two: tied, with a reference": ("llama", TWO | KL),
+    "two: untied, recomputed, a shared critic": ("qwen3", TWO | RECOMPUTE | {"method": "ppo"}),
+    "two: experts, offloaded": ("qwen3_moe", TWO | KEPT | {"offload": True}),
+    "two: sinks, a constant divisor": ("gpt_oss", TWO | {"loss": {"aggregation": "constant"}}),
+    "two: general tier": ("qwen3_next", TWO | KL),
+    "two: general critic, recomputed": ("gpt2", TWO | RECOMPUTE | {"method": "ppo", "critic": "lfm2"}),
+    "two: balanced experts, recomputed": ("qwen3_moe", TWO | RECOMPUTE | {"experts": {"balance": 1.0}}),
+    "two: balanced experts, general tier": ("qwen3_next", TWO | {"experts": {"balance": 1.0}}),
+    "two: distilled, recomputed, from a general teacher": (
+        "llama",
+        TWO | RECOMPUTE | {"method": "distill", "teacher": "lfm2"},
+    ),
+    "both: distilled": ("qwen3", BOTH | {"method": "distill", "teacher": "llama", "distill": {"top_k": 8}}),
+    "split: tied": ("llama", SPLIT),
+    "split: stock layers with biases, plain torch": ("phi", SPLIT | KEPT | {"kernels": "torch"}),
+    "both: norms on heads, with a reference": ("qwen3", BOTH | KL | RECOMPUTE),
+    "both: biases, a critic, offloaded": ("qwen2", BOTH | {"method": "ppo", "offload": True}),
+    "both: soft caps": ("gemma2", BOTH),
+    "both: general tier": ("qwen3_5_text", BOTH),
+}
+LORA_CASES = {
+    "two: with a reference, offloaded": ("llama", TWO | KL | {"offload": True}),
+    "two: a bf16 base, a critic": ("qwen3", TWO | {"precision": "bf16", "method": "ppo", "critic": "gpt2"}),
+    "both: split and whole layers, recomputed": ("qwen3_5_text", BOTH | RECOMPUTE),
+    "split: tuned layers with biases": ("qwen2", SPLIT | KL),
+}
+
+
+@pytest.fixture(scope="module")
+def spawn(cluster):  # noqa: F811
+    reused = Reused(cluster.spawn)
+    reused.start(4)
+    return reused
+
+
+@pytest.fixture(autouse=True)
+def _native(library):
+    with cpu.using(library):
+        yield
+
+
+def with_companions(settings, folder):
+    if "critic" in settings:
+        return settings | {"critic": {"model": save_tiny_model(folder / "critic", settings["critic"])}}
+    if "teacher" in settings:
+        return settings | {"teacher": save_tiny_model(folder / "teacher", settings["teacher"], seed=1)}
+    return settings
+
+
+def assert_same_gradient(spawn, learner, targets, tolerance=1e-4):
+    metrics, expected = gradients(learner, targets)
+    for their_metrics, theirs in spawn.on_each(rank_gradients, targets):
+        assert their_metrics == pytest.approx(metrics, rel=tolerance, abs=1e-6)
+        assert theirs.keys() == expected.keys()
+        for name, tensor in expected.items():
+            assert (theirs[name] - tensor).norm() <= tolerance * tensor.norm(), name
+    assert metrics["grad_norm"] > 0
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_every_gradient_matches_one_process(spawn, tmp_path, case):
+    family, settings = CASES[case]
+    settings = with_companions(settings, tmp_path)
+    shape = ODD if "tensor_parallel" in settings else MANY_EXPERTS if family == "qwen3_moe" else {}
+    model = save_tiny_model(tmp_path / "model", family, **shape)
+    config = config_of(model, tmp_path / "run", **settings)
+    proxy, (learner, run) = on_ranks(config, spawn), alone(config)
+    targets, theirs = targets_of(config, learner, run), targets_of(config, proxy)
+    for column in ("reference_logp", "value"):
+        if getattr(targets, column) is not None:
+            np.testing.assert_allclose(getattr(theirs, column), getattr(targets, column), atol=1e-4)
+    assert_same_gradient(spawn, learner, targets)
+    assert_same_gradient(spawn, learner, targets.select(targets.episode_rows()[2]))  # one rank has nothing
+    weights = proxy.weights()
+    assert list(weights) == list(learner.weights())
+    assert all(weights[name].equal(weight) for name, weight in learner.weights().items())
+
+
+@pytest.mark.parametrize("lora", [{}, {"rank": 2}])
+def test_a_video_model_has_the_same_gradient_on_one_rank_and_two(spawn, tmp_path, lora):
+    assert_same_on_two_ranks(spawn, tmp_path, lora)
+
+
+def use_loss(rank, config):
+    getattr(rank, "_learner", rank)._loss = build_loss(config)
+
+
+def test_every_loss_has_the_gradient_of_one_process(spawn, model, tmp_path):
+    config = config_of(model, tmp_path, **TWO)
+    _, (learner, run) = on_ranks(config, spawn), alone(config)
+    sampled = targets_of(config, learner, run)
+    sampled = replace(sampled, teacher_logp=sampled.sampler_logp + 1, reference_logp=sampled.sampler_logp - 1)
+    presets = (config_of(model, tmp_path, method=method) for method in FROM_REWARDS)
+    distinct = {(each.loss.objective, each.loss.aggregation): each for each in presets if not each.has_critic}
+    others = {"method": "sft"}, {"method": "dpo"}, {"teacher": model, "loss": {"teacher_tau": 1}}
+    for each in (*distinct.values(), *(config_of(model, tmp_path, **settings) for settings in others)):
+        use_loss(learner, each)
+        spawn.on_each(use_loss, each)
+        assert_same_gradient(spawn, learner, supervised.written_targets_of(each.method) if each.supervised else sampled)
+
+
+def shake_adapters(rank):
+    for model in getattr(rank, "_learner", rank)._models.trained:
+        shake(model.network)
+
+
+@pytest.mark.parametrize("case", LORA_CASES)
+def test_adapters_start_alike_and_get_the_gradient_of_one_process(spawn, tmp_path, case):
+    family, settings = LORA_CASES[case]
+    settings = with_companions(settings, tmp_path)
+    config = config_of(save_tiny_model(tmp_path / "model", family), tmp_path / "run", lora={"rank": 3}, **settings)
+    proxy, (learner, run) = on_ranks(config, spawn), alone(config)
+    assert all(".lora_" in name for name in proxy.weights())
+    torch.testing.assert_close(dict(proxy.weights()), learner.weights(), rtol=0, atol=0)
+    shake_adapters(learner)
+    spawn.on_each(shake_adapters)
+    targets, theirs = targets_of(config, learner, run), targets_of(config, proxy)
+    if targets.reference_logp is not None:
+        np.testing.assert_allclose(theirs.reference_logp, targets.reference_logp, atol=1e-4)
+    tolerance = 0.05 if "precision" in settings else 1e-4
+    assert_same_gradient(spawn, learner, targets, tolerance)
+    assert_same_gradient(spawn, learner, targets.select(targets.episode_rows()[2]), tolerance)  # one rank has nothing
+    checkpoints = Checkpoints(tmp_path / "checkpoints")
+    checkpoints.save(1, {"learner": proxy.state_dict()})
+    for weight in learner.weights().values():
+        weight.zero_()
+    checkpoints.restore(1, {"learner": learner})
+    torch.testing.assert_close(dict(proxy.weights()), learner.weights(), rtol=0, atol=0)
+
+
+def kept_for_backward(rank, targets):
+    """The shapes of the tensors that still have memory after a forward pass."""
+    policy, saved = rank._learner._policy, []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        policy(pack(targets))
+    policy.scope.release()
+    return [tuple(tensor.shape) for tensor in saved if tensor.untyped_storage().nbytes()]
+
+
+@pytest.mark.parametrize("kernels", ["native", "torch"])
+def test_bf16_is_close_and_keeps_no_copy_of_a_gathered_weight(spawn, model, tmp_path, kernels):
+    config = config_of(model, tmp_path, **TWO, precision="bf16", kernels=kernels, loss={"objective": "logp"})
+    proxy, (learner, _) = on_ranks(config, spawn), alone(config)
+    targets = targets_of(config, proxy)
+    assert_same_gradient(spawn, learner, targets, tolerance=5e-3 if kernels == "native" else 0.1)
+    for shapes in spawn.on_each(kept_for_backward, targets):
+        assert shapes and not {(48, 32), (32, 48)} & set(shapes)
+
+
+def gathered_types(rank, targets):
+    """The type of each weight while its layer runs, the type that it is held in, and that of its gradient."""
+    network, seen = rank._learner._policy.network, {}
+    layer = network.model.layers[0]
+    hook = layer.register_forward_pre_hook(lambda *_: seen.update({n: x.dtype for n, x in layer.named_parameters()}))
+    rank._learner._clipped_gradient(targets.map(np.copy))
+    hook.remove()
+    return {name: (seen[name], weight.dtype, weight.grad.dtype) for name, weight in layer.named_parameters()}
+
+
+@pytest.mark.parametrize(("family", "layout"), [("qwen2", SPLIT), ("qwen3", BOTH), ("gemma2", TWO | {"offload": True})])
+def test_ranks_gather_matrices_in_bf16_and_sum_in_fp32(spawn, tmp_path, family, layout):
+    model = save_tiny_model(tmp_path / "model", family)
+    config = config_of(model, tmp_path, **layout, precision="bf16", loss={"objective": "logp"})
+    proxy, (learner, _) = on_ranks(config, spawn), alone(config)
+    targets = targets_of(config, proxy)
+    # A split layer sums in another order, which flips some roundings.
+    assert_same_gradient(spawn, learner, targets, tolerance=0.05 if "tensor_parallel" in layout else 5e-3)
+    for types in spawn.on_each(gathered_types, targets):
+        for name, (gathered, held, summed) in types.items():
+            assert gathered == (torch.bfloat16 if name.endswith("proj.weight") else torch.float32), name
+            assert held == summed == torch.float32
+
+
+def leave_a_matrix_unused(rank):
+    layer = getattr(rank, "_learner", rank)._policy.network.model.layers[1]
+    layer.mlp.forward = lambda hidden: 0 * hidden
+
+
+def test_a_matrix_that_no_pass_uses_gets_a_zero_gradient_in_bf16(spawn, model, tmp_path):
+    config = config_of(model, tmp_path, **TWO, precision="bf16", loss={"objective": "logp"})
+    proxy, (learner, _) = on_ranks(config, spawn), alone(config)
+    leave_a_matrix_unused(learner)
+    spawn.on_each(leave_a_matrix_unused)
+    assert_same_gradient(spawn, learner, targets_of(config, proxy), tolerance=5e-3)
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+@pytest.mark.parametrize("budget", [300, 10_000])
+def test_ranks_get_each_episode_once_and_about_equal_tokens(ranks, budget):
+    targets = sampled_targets([episode for group in uneven_groups([7, 30, 2, 11] * 6) for episode in group.episodes])
+    rounds = deal(targets, budget, True, ranks)
+    rows = np.concatenate([rows for pieces in rounds for rows, _ in pieces])
+    assert sorted(rows) == list(range(len(targets.call)))
+    assert sum(len(np.unique(targets.episode[rows])) for pieces in rounds for rows, _ in pieces) == 300
+    tokens = np.array([[tokens for _, tokens in pieces] for pieces in rounds])
+    assert tokens.shape[1] == ranks and tokens.max() <= budget
+    assert tokens.max(1).sum() < 1.1 * tokens.sum() / ranks  # each round lasts as long as its longest
+
+
+def test_what_cannot_be_split_is_refused_before_any_process_starts(model, tmp_path):
+    with pytest.raises(BurnishError, match="4, which does not divide num_key_value_heads = 2"):
+        hardware.check_memory(config_of(model, tmp_path, tensor_parallel=4), ModelFiles.open(model), {})
+    with pytest.raises(BurnishError, match="no plan that splits the layers of a gpt2 model"):
+        teacher = ModelFiles.open(save_tiny_model(tmp_path / "gpt2", "gpt2"))
+        hardware.check_memory(config_of(model, tmp_path, **SPLIT), ModelFiles.open(model), {"teacher": teacher})
+
+
+def test_the_memory_check_counts_the_ranks_on_one_machine(model, tmp_path, monkeypatch):
+    files, config = ModelFiles.open(model), config_of(model, tmp_path, learners=4)
+    monkeypatch.setattr(hardware, "free_memory", lambda _: hardware.WORKING_BYTES + 5 * files.count_parameters())
+    hardware.check_memory(config, files, {}, neighbours=1)
+    with pytest.raises(BurnishError, match="50% of its fp32 weights"):
+        hardware.check_memory(config, files, {}, neighbours=2)
+
+
+def most_held_while_loading(rank, model):
+    """As a share of the model in fp32."""
+    mesh, files, held = rank._learner._mesh, ModelFiles.open(model), []
+
+    def look():
+        held.append(bytes_in_use())
+
+    gc.collect()  # or what earlier cases left would be freed during the load, and hide some of it
+    look()
+    Sharded(files, mesh.device_mesh, mesh.world, False, look, torch.float32)
+    return (max(held) - held[0]) / (4 * files.count_parameters())
+
+
+def test_no_rank_holds_the_whole_model_while_loading(spawn, model, tmp_path):
+    on_ranks(config_of(model, tmp_path, **TWO), spawn)
+    shape = {"num_hidden_layers": 12, "hidden_size": 256, "moe_intermediate_size": 256}
+    tiny_network("qwen3_moe", **shape).bfloat16().save_pretrained(tmp_path / "large")
+    tiny_tokenizer().save_pretrained(tmp_path / "large")
+    for share in spawn.on_each(most_held_while_loading, str(tmp_path / "large")):
+        assert 0.5 < share < 0.75
+
+
+def test_a_checkpoint_goes_on_in_any_layout(spawn, tmp_path, monkeypatch):
+    monkeypatch.setattr(learners, "BUCKET_BYTES", 20_000)
+    model = save_tiny_model(tmp_path / "model", "qwen3", **ODD)
+    settings = {"method": "ppo", "optim": STEADY | {"minibatches": 2, "warmup_steps": 4}, "loss": {"kl": {"coef": 0.1}}}
+    config = config_of(model, tmp_path, **settings)
+    (unbroken, run_unbroken), checkpoints = alone(config), Checkpoints(tmp_path / "checkpoints")
+    for step, layout in enumerate([TWO, None, BOTH, TWO]):
+        learner, run = (
+            (on_ranks(config_of(model, tmp_path, **layout, **settings), spawn), asyncio.run)
+            if layout
+            else alone(config)
+        )
+        if step:
+            checkpoints.restore(step, {"learner": learner})
+            checkpoints.save(99, {"learner": learner.state_dict()})
+            assert saved_state(tmp_path, 99) == saved_state(tmp_path, step)
+        expected = run_unbroken(unbroken.step(targets_of(config, unbroken, run_unbroken)))
+        assert run(learner.step(targets_of(config, learner, run))) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+        assert learner.updates == 2
+        checkpoints.save(step + 1, {"learner": learner.state_dict()})
+    torch.testing.assert_close(dict(learner.weights()), unbroken.weights(), rtol=0, atol=1e-5)
+    assert len(list((tmp_path / "checkpoints" / "step-000003").rglob("rank*.safetensors"))) == 4
+
+
+def test_a_run_moves_between_ranks_and_one_process_and_is_exported(spawn, model, tmp_path, monkeypatch):
+    monkeypatch.setattr(Cluster, "spawn", lambda _, *place: spawn(*place))
+    settings = small_run(model, optim=STEADY, checkpoint={"keep": 3})
+    unbroken = burnish.train(
+        **settings | {"steps": 3, "checkpoint": {"every": 1, "keep": 3}}, out=tmp_path / "unbroken"
+    )
+    for steps, ranks in enumerate([2, 1, 2], 1):
+        run = burnish.train(
+            **settings | {"steps": steps}, out=tmp_path / "run", resume=True, cluster={"learners": ranks}
+        )
+    for ours, expected in zip(run.metrics(), unbroken.metrics(), strict=True):
+        assert ours["reward"] == expected["reward"]
+        assert ours["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-3)
+    for ours, expected in zip(run.episodes(1), unbroken.episodes(1), strict=True):
+        assert ours.calls[0].learnt["advantage"] == expected.calls[0].learnt["advantage"]
+        assert ours.calls[0].learnt["drift"] == pytest.approx(expected.calls[0].learnt["drift"], abs=1e-5)
+    for name in ("run", "unbroken"):
+        assert not command("export", tmp_path / name, tmp_path / f"{name}-1", "--step", 1)
+    for folders in ((run.model, unbroken.model), (tmp_path / "run-1", tmp_path / "unbroken-1")):
+        states = (AutoModelForCausalLM.from_pretrained(folder).state_dict() for folder in folders)
+        torch.testing.assert_close(*states, rtol=0, atol=1e-5)
+
+
+def test_two_ranks_teach_a_base_model_its_stop_token_as_one_process_does(spawn, tmp_path, monkeypatch):
+    monkeypatch.setattr(Cluster, "spawn", lambda _, *place: spawn(*place))
+    base, settings = base_models.save_base(tmp_path / "base"), {"steps": 2, "optim": STEADY, "lora": {"rank": 2}}
+    one, two = (
+        burnish.train(**base_models.sft(base, tmp_path / str(ranks), cluster={"learners": ranks}, **settings))
+        for ranks in (1, 2)
+    )
+    assert [row["loss"] for row in two.metrics()] == pytest.approx([row["loss"] for row in one.metrics()], rel=1e-4)
+
+
+@pytest.mark.parametrize(("method", "lora"), [("sft", {}), ("dpo", {}), ("dpo", {"rank": 3})])
+def test_two_ranks_learn_from_a_data_set_as_one_process_does(spawn, model, tmp_path, monkeypatch, method, lora):
+    monkeypatch.setattr(Cluster, "spawn", lambda _, *place: spawn(*place))
+    settings = {"steps": 2, "optim": STEADY, "eval": {"hold_out": 1}, "lora": lora}
+    one, two = (
+        burnish.train(**supervised.small(model, method, tmp_path / str(ranks), cluster={"learners": ranks}, **settings))
+        for ranks in (1, 2)
+    )
+    for ours, expected in zip(two.metrics() + two.evals(), one.metrics() + one.evals(), strict=True):
+        for name in {"loss", "grad_norm", "margin"} & expected.keys():
+            assert ours[name] == pytest.approx(expected[name], rel=1e-3, abs=1e-5)
+    states = (AutoModelForCausalLM.from_pretrained(run.model).state_dict() for run in (one, two))
+    torch.testing.assert_close(*states, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_vl", TWO | RECOMPUTE | {"vision": {"train_encoder": True}}),
+        ("gemma3", TWO | {"vision": {"train_encoder": True}}),
+        ("llava", SPLIT | KL | {"vision": {}}),
+    ],
+)
+def test_ranks_with_and_without_pictures_get_the_gradient_of_one_process(spawn, tmp_path, family, settings):
+    config = config_of(save_tiny_vision_model(tmp_path / "model", family), tmp_path / "run", **settings)
+    proxy, (learner, run) = on_ranks(config, spawn), alone(config)
+    groups = uneven_groups()
+    for episode in groups[0].episodes:
+        call = episode.calls[0]
+        call.new_ids, call.media = context(learner._policy.network.picture_processor, [9], picture(0), call.new_ids)
+    targets = targets_of(config, learner, run, groups)
+    assert_same_gradient(spawn, learner, targets)
+    assert_same_gradient(spawn, learner, targets.select(targets.episode_rows()[2]))  # one rank has nothing
+    assert list(proxy.weights()) == list(learner.weights())
+
+
+def on_rank_one(trouble):
+    """A user's own objective, a closure, which has some trouble on one rank only."""
+
+    def objective(tokens):
+        return (trouble() if dist.get_rank() == 1 else 1) * tokens.logp * tokens.advantage
+
+    return {"objective": objective}
+
+
+def test_after_an_error_on_one_rank_or_a_stop_the_last_step_can_be_saved(spawn, model, tmp_path):
+    fault, stop = tmp_path / "fault", Stop()
+    config = config_of(model, tmp_path, **TWO, loss=on_rank_one(lambda: 1 / (not fault.exists())), optim=STEADY)
+    proxy, checkpoints = on_ranks(config, spawn, stop), Checkpoints(tmp_path / "checkpoints")
+    targets = targets_of(config, proxy)
+    asyncio.run(proxy.step(targets))
+    checkpoints.save(1, {"learner": proxy.state_dict()})
+    fault.touch()
+    with pytest.raises(BurnishError, match="objective raised ZeroDivisionError"):
+        asyncio.run(proxy.step(targets))
+    fault.unlink()
+    with pytest.raises(BurnishError, match="gradient is not finite"):
+        asyncio.run(proxy.step(replace(targets, weight=np.where(targets.episode == 0, 1e38, targets.weight))))
+    spawn.ranks[1].submit("interrupt", signal.SIGINT)()  # it may reach one rank before another
+    with pytest.raises(Interrupted):
+        asyncio.run(proxy.step(targets))
+    assert proxy.updates == 1
+    checkpoints.save(2, {"learner": proxy.state_dict()})
+    assert saved_state(tmp_path, 2) == saved_state(tmp_path, 1)
+
+
+def test_a_stop_reaches_ranks_in_the_middle_of_a_step(spawn, model, tmp_path):
+    stop, begun = Stop(), tmp_path / "begun"
+    proxy = on_ranks(config := config_of(model, tmp_path, **TWO), spawn, stop)
+    spawn.on_each(wait_in_a_layer_for_a_stop, begun)
+
+    async def stop_once_begun():
+        step = asyncio.ensure_future(proxy.step(targets))
+        while not begun.exists():
+            await asyncio.sleep(0.01)
+        stop.signal = signal.SIGINT
+        await step
+
+    targets = targets_of(config, proxy)
+    with pytest.raises(Interrupted):
+        asyncio.run(stop_once_begun())
+    assert proxy.updates == 0
+
+
+def wait_in_a_layer_for_a_stop(rank, begun):
+    def wait(*_):
+        begun.touch()
+        while rank._stop.signal is None:
+            time.sleep(0.01)
+
+    rank._learner._policy.network.model.layers[0].register_forward_hook(wait)
+
+
+def run_out_of_memory(rank):
+    if dist.get_rank() == 1:
+        layer = rank._learner._policy.network.model.layers[0].mlp
+        layer.register_forward_hook(lambda *_: torch.empty(2**60, dtype=torch.uint8))
+
+
+@pytest.mark.parametrize("fault", ["death", "stall", "memory"])
+def test_a_rank_that_cannot_go_on_hangs_nobody_and_nothing_is_saved(spawn, model, tmp_path, fault):
+    trouble, kind, message = {
+        "death": (lambda: os.kill(os.getpid(), signal.SIGKILL), LearnerDied, "learner 1 died"),
+        "stall": (lambda: threading.Event().wait(), BurnishError, "learner 0 waits for learner 1"),
+        "memory": (lambda: 1, BurnishError, "ran out of memory.*learner.token_budget"),
+    }[fault]
+    config = config_of(model, tmp_path, **TWO, loss=on_rank_one(trouble))
+    proxy = on_ranks(config, spawn)
+    proxy._patience = 5 if fault == "stall" else 300
+    if fault == "memory":
+        spawn.on_each(run_out_of_memory)
+    ranks = spawn.forget()
+    with pytest.raises(kind, match=message) as caught:
+        asyncio.run(proxy.step(targets_of(config, proxy)))
+    assert isinstance(caught.value, LearnerDied) == (fault == "death")
+    with pytest.raises(kind, match=message):
+        Checkpoints(tmp_path / "checkpoints").save(1, {"learner": proxy.state_dict()})
+    assert not list((tmp_path / "checkpoints").iterdir())
+    for rank in ranks:
+        with pytest.raises(BurnishError, match="died"):
+            rank.submit("progress")()

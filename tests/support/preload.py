@@ -1,0 +1,13 @@
+"""The slow imports, made once in the process that test processes are forked from."""
+
+import gc
+import importlib
+
+for module in (
+    "tests.conftest",
+    "tests.support.runs",
+    "burnish.build.training",
+    "transformers.models.llama.modeling_llama",
+):
+    importlib.import_module(module)
+gc.freeze()

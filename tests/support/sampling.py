@@ -1,0 +1,51 @@
+"""Prompts for the embedded sampler, and ways to watch it and to check what it sampled."""
+
+import random
+
+import torch
+
+from tests.support.numeric import requests, stock_logp
+
+PROMPTS = [[7, 20, 31, 42, 53, 64, 75], [7, 20, 99], [8]]
+OFTEN = range(10, 35)  # as stop tokens, these end replies at many different lengths
+
+
+def assert_sampled_from(network, calls):
+    for call in calls:
+        with torch.no_grad():
+            torch.testing.assert_close(torch.tensor(call.sampler_logp), stock_logp(network, call), atol=5e-5, rtol=0)
+
+
+def text(rng, length):
+    return [rng.randrange(40, 250) for _ in range(length)]
+
+
+def count_rows(policy):
+    """The number of tokens in each pass through the model, from now on."""
+    rows = []
+    policy.network.get_input_embeddings().register_forward_pre_hook(lambda _, ids: rows.append(ids[0].numel()))
+    return rows
+
+
+def grouped_prompts(groups, members):
+    rng = random.Random(1)
+    system = text(rng, 37)
+    return [prompt for prompt in (system + text(rng, 30) for _ in range(groups)) for _ in range(members)]
+
+
+def pool_of(sampler):
+    return sampler._decoder._pool
+
+
+def following(call):
+    return requests([[*call.context_ids, *call.sampled_ids, 41, 42]])
+
+
+def run_out_of_memory(policy, when):
+    """Fail as the allocator does, in the last layer, when `when(rows)` holds."""
+
+    def allocate(_, inputs):
+        if when(inputs[0].shape[1]):
+            torch.empty(2**60, dtype=torch.uint8)
+
+    policy.network.model.layers[-1].mlp.register_forward_pre_hook(allocate)
