@@ -1,30 +1,39 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo docs test test-cpu test-strict gpu-kit test-gpu test-gpu-tests test-gpu-trl test-gpu-sizes
+.PHONY: install demo docs test test-slow test-strict test-all gpu-kit test-gpu test-gpu-tests test-gpu-trl test-gpu-sizes
 .PHONY: test-install test-oldest test-nemo-gym lint
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml constraints.txt
+# .venv/base marks an install of the package alone, and .venv/installed one with every extra and the developer's tools.
+.venv/installed: EXTRAS := [dev]
+.venv/base .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.$(EXTRAS)'
 	@# pip would do this on one core. A few packages hold files that are not meant to compile.
 	$(BIN)/python -m compileall -qq -j 0 -x '/(tests?|testing|benchmarks)/' .venv/lib src || true
-	touch $@
+	touch .venv/base $@
 
 # Flags go in ARGS: make demo ARGS="--seed 1"
-demo: install
+demo: .venv/base
 	$(BIN)/burnish train arithmetic $(ARGS)
 
 docs: install
-	$(BIN)/python -m scripts.surface
+	$(BIN)/python -m scripts.reference
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-test: test-cpu test-strict
+# Each test is in exactly one of these three. To list them: make test-all ARGS="--collect-only --quiet"
+test-all: install
+	$(MAKE) --keep-going --jobs 1 test test-slow test-strict
 
-test-cpu: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/gpu $(ARGS)
+PYTEST_ON_CPU := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/gpu
+
+test: install
+	$(PYTEST_ON_CPU) -m "not slow" $(ARGS)
+
+test-slow: install
+	$(PYTEST_ON_CPU) -m slow $(ARGS)
 
 # The GPU's tests with no GPU: on a strict stand-in, with every Triton kernel interpreted.
 test-strict: install
@@ -83,7 +92,9 @@ test-nemo-gym: install
 	tests/nemo_gym/with_gym.sh $(BIN)/pytest tests/nemo_gym/check.py $(ARGS)
 
 lint: install
-	$(BIN)/ruff check .
-	$(BIN)/ruff format --check .
-	$(BIN)/mypy
-	$(BIN)/lint-imports --no-logo
+	status=0; \
+	$(BIN)/ruff check . || status=1; \
+	$(BIN)/ruff format --check . || status=1; \
+	$(BIN)/mypy || status=1; \
+	$(BIN)/lint-imports --no-logo || status=1; \
+	exit $$status

@@ -1,5 +1,6 @@
 import gc
 import os
+from pathlib import Path
 
 os.environ["OMP_NUM_THREADS"] = "1"  # in every thread and child process, since each worker has one core
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ["DO_NOT_TRACK"] = "1"
@@ -20,23 +21,17 @@ from tests.support.tiny import save_tiny_model
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis_settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models gain nothing from more
-SLOW_FILES = [
-    "roofline",
-    "gpu_builds",
-    "ranks",
-    "splice",
-    "settings_matter",
-    "methods",
-    "cluster",
-    "learner",
-    "two_nodes",
-    "kill",
-]
+DISTRIBUTED = Path(__file__).with_name("distributed")
+LONGEST_FILES = ["roofline", "gpu_builds", "ranks", "cluster", "two_nodes", "settings_matter", "pages", "manual"]
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks
 def pytest_collection_modifyitems(items):
-    """Slow files go first, so that the workers end together."""
-    place = {f"test_{name}": number for number, name in enumerate(SLOW_FILES)}
+    """Mark every distributed test as slow, and run the longest files first, so that the workers end together."""
+    for item in items:
+        if item.path.is_relative_to(DISTRIBUTED):
+            item.add_marker(pytest.mark.slow)
+    place = {f"test_{name}": number for number, name in enumerate(LONGEST_FILES)}
     items.sort(key=lambda item: place.get(item.path.stem, len(place)))
     gc.collect()
     gc.freeze()  # or every full collection would walk all that the tests import

@@ -14,7 +14,7 @@ jobs:
     container:
       image: python:3.11-bookworm
       options: --privileged --shm-size 4g  # the tests make namespaces, and Ray keeps its objects in shared memory
-    timeout-minutes: 30
+    timeout-minutes: 40
     env:
       PIP_EXTRA_INDEX_URL: https://download.pytorch.org/whl/cpu
     steps:

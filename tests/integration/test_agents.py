@@ -18,6 +18,7 @@ from langchain_openai import ChatOpenAI
 from safetensors.torch import load_file
 
 import burnish
+from tests.support.marks import slow_except
 from tests.support.scripted import TOKENIZER, Scripted, play
 from tests.support.tiny import END, save_tiny_model, tiny_network
 
@@ -149,7 +150,7 @@ def roomy_model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("model"), **CONTEXT)
 
 
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", slow_except(AGENTS, "openai chat", "anthropic"))
 def test_an_unchanged_agent_trains(name, roomy_model, settings, monkeypatch):
     sampler = Scripted(policy(), network=tiny_network(**CONTEXT)).install(monkeypatch)
     del settings["reward"]

@@ -31,6 +31,7 @@ def reply_of(sampler):
     return call.sampled_ids, call.sampler_logp
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "figure", "expected"),
     [("grpo", "kl/reference", 0), ("dpo", "loss", math.log(2)), ("distill", "divergence", 0)],
@@ -94,6 +95,7 @@ def test_a_partial_sync_of_adapters_fails_and_changes_nothing(model, tmp_path, f
     assert not any((weight == 7).any() for weight in policy.weights().values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "adapter"])
 def test_tied_weights_stay_tied_through_a_run_and_its_resume(model, tmp_path, monkeypatch, lora):
     learnt, build = [], learning.build_learner

@@ -151,6 +151,7 @@ def test_the_none_of_format_1_is_not_guessed_at():
         require_supplied(validate(read_back(layer, stored=True)))
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_its_arguments_and_someone_else_must_give_them(model, tmp_path, capsys, caplog):
     arguments, out = {"secret": "FAKE9", "limit": None, "pair": (1, 2), "count": 3, **SECRETS}, tmp_path / "run"
     seen.clear()

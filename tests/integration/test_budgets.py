@@ -23,6 +23,7 @@ from tests.support.sampling import run_out_of_memory
 from tests.support.tiny import tiny_network
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("kernels")
 def test_the_learner_shrinks_its_budget_and_makes_the_same_update(caplog):
     config, results = (
@@ -101,6 +102,7 @@ def test_a_micro_batch_ends_once_it_saturates_unless_a_prompt_would_be_read_agai
     assert [tokens for _, tokens in micro_batches(sampled_targets(episodes), 10**6, True, 100)] == [130] * 4
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("kernels")
 def test_memory_is_linear_in_the_context():
     policy = Policy(tiny_network(max_position_embeddings=8192))
@@ -112,6 +114,7 @@ def test_memory_is_linear_in_the_context():
     assert long < 4.2 * short
 
 
+@pytest.mark.slow
 def test_nothing_accumulates_from_step_to_step(settings):
     alive = []
 

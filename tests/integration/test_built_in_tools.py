@@ -136,6 +136,7 @@ def test_a_broken_retriever_is_not_the_policys_fault(answer):
         call(search(url=server.url, attempts=1), query="mill")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("toolbox", "message"),
     [
@@ -171,10 +172,12 @@ async def exercise(toolbox):
     return str(caught.value)
 
 
+@pytest.mark.slow
 def test_mcp_over_stdio():
     assert "out of luck" in asyncio.run(exercise(mcp(command=SERVER, timeout=2)))
 
 
+@pytest.mark.slow
 def test_mcp_over_http():
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
@@ -188,6 +191,7 @@ def test_mcp_over_http():
         server.wait()
 
 
+@pytest.mark.slow
 def test_a_run_has_one_server_which_ends_with_it(monkeypatch):
     monkeypatch.setenv("LINGER", "yes")
     monkeypatch.setenv("PRIVATE", "secret")
@@ -218,6 +222,7 @@ def looks_it_up(prompt):
     return f"<python>{question[8:-1]}</python>" if "<python>" in prompt else f"<search>{question}</search>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["math-python", "search"])
 def test_a_recipes_tool_gives_the_answer(name):
     recipe = tomllib.loads(recipes()[name].read_text())

@@ -43,6 +43,7 @@ def test_a_run_with_no_model_is_refused(model, first, tmp_path, capsys):
         burnish.evaluate(tmp_path / "emptied")
 
 
+@pytest.mark.slow
 def test_replacing_the_earlier_model_is_noticed_where_it_matters(first, tmp_path, capsys):
     earlier = shutil.copytree(first.folder, tmp_path / "earlier")
     settings = small_run(earlier, steps=2, eval={})
@@ -64,6 +65,7 @@ def test_a_part_of_a_run_is_not_taken_for_a_model(model, tmp_path):
             burnish.train(**small(run.folder / part, "sft", tmp_path / "next"))
 
 
+@pytest.mark.slow
 def test_another_precision_is_not_taken_for_another_teacher(model, tmp_path, caplog):
     distilling = {"method": "distill", "teacher": model, "lora": {"rank": 2}}
     run = burnish.train(**small(model, "sft", tmp_path / "run") | distilling)

@@ -30,6 +30,7 @@ from tests.support.tiny_vision import save_tiny_vision_model
 CPU = torch.device("cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["text", "file", "json", "model", "argument"])
 def test_a_template_is_trained_on_and_saved(model, tmp_path, monkeypatch, form):
     monkeypatch.chdir(tmp_path)
@@ -106,6 +107,7 @@ def test_white_space_ends_no_turn_even_where_it_is_an_added_token():
     assert end_of_turn(tokenizer, [END]) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("lora", "tied"), [({"rank": 8}, True), ({"rank": 8}, False), ({}, True)])
 def test_a_base_model_learns_to_answer_and_to_stop(tmp_path, lora, tied):
     base = save_base(tmp_path / "base", tied)
@@ -123,6 +125,7 @@ def test_a_base_model_learns_to_answer_and_to_stop(tmp_path, lora, tied):
         assert AutoTokenizer.from_pretrained(run.folder / "adapter").chat_template == GIVEN
 
 
+@pytest.mark.slow
 def test_adapters_learn_a_models_own_stop_token_that_was_never_trained(tmp_path):
     tokenizer, (stop, *_) = stock("qwen2_5")
     network = tiny_network(vocab_size=len(tokenizer) + 20, eos_token_id=stop)
@@ -134,6 +137,7 @@ def test_adapters_learn_a_models_own_stop_token_that_was_never_trained(tmp_path)
     assert trained(torch.tensor([call.context_ids + call.sampled_ids])).logits[0, -2].softmax(0)[stop] > 0.2
 
 
+@pytest.mark.slow
 def test_a_new_row_survives_a_resume_and_the_export_of_a_checkpoint(tmp_path):
     base, changes = save_base(tmp_path / "base"), {"steps": 3, "lora": {"rank": 2}, "checkpoint": {"every": 1}}
     whole = burnish.train(**sft(base, tmp_path / "whole", **changes))

@@ -68,6 +68,7 @@ def test_with_every_checkpoint_damaged_nothing_is_touched(finished, out, capsys)
     assert files(out) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", [{"hidden_size": 16}, {"num_hidden_layers": 3}, {"num_hidden_layers": 1}])
 def test_a_checkpoint_is_not_loaded_into_another_model(model, tmp_path, out, change):
     base = shutil.copytree(model, tmp_path / "base")
@@ -86,6 +87,7 @@ def test_a_checkpoint_is_on_the_disk_before_it_takes_its_name(tmp_path, monkeypa
     assert synced[-1] == (tmp_path.stat().st_ino, True)
 
 
+@pytest.mark.slow
 def test_retention_holds_across_restarts(model, out):
     for steps, kept in [(3, [2, 3]), (5, [4, 5]), (6, [5, 6])]:
         checkpoint = {"every": 2, "keep": 2, "best": False}
@@ -93,6 +95,7 @@ def test_retention_holds_across_restarts(model, out):
         assert sorted(path.name for path in (out / "checkpoints").iterdir()) == [f"step-{step:06}" for step in kept]
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_kept_across_a_restart_and_exported(model, tmp_path, out):
     def peaks_at_step_2(reply, task):
         return len(reply) if task["prompt"].startswith("task") else -abs(len(burnish.Run(out).metrics()) - 2)
@@ -107,6 +110,7 @@ def test_the_best_checkpoint_is_kept_across_a_restart_and_exported(model, tmp_pa
     assert files(tmp_path / "best") == files(two_steps.model)
 
 
+@pytest.mark.slow
 def test_a_lesser_checkpoint_is_never_exported_as_the_best(model, tmp_path, out, capsys):
     def falls(reply, task):
         return len(reply) if task["prompt"].startswith("task") else -len(burnish.Run(out).metrics())

@@ -73,6 +73,7 @@ def small(method, out=None, env=(), **changes):
     return merge(common, OWN.get(method, {}), changes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "dial"), [(method, method in ("ppo_kl", "redq", "bc")) for method in PRESETS])
 def test_every_loss_learns(tmp_path, method, dial):
     run = burnish.train(**small(method, tmp_path, {"dial": dial}, steps=15))
@@ -157,6 +158,7 @@ def test_a_resumed_run_is_the_unbroken_one(tmp_path, method):
     assert outcome(tmp_path / "broken") == outcome(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_killed_run_exports_and_resumes(tmp_path):
     run = partial(small, "redq", checkpoint={"every": 2})
     whole = burnish.train(**run(tmp_path / "whole", steps=2))

@@ -30,6 +30,7 @@ def test_the_tiny_recipe_learns_at_fixed_noise(tmp_path, monkeypatch):
     assert evals[-1]["reward"] > evals[0]["reward"] + 0.02
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [{}, {"rank": 2, "alpha": 6, "targets": ["to_v", "ffn.net.2"]}])
 def test_what_a_run_writes_gives_its_last_video_in_the_stock_pipeline(wan, tmp_path, lora):
     seen = []

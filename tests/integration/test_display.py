@@ -53,6 +53,7 @@ def test_an_interrupted_run_says_how_to_go_on(model, tmp_path, monkeypatch, caps
     assert re.search(f"Saved at step 1.*{advice}\n$", capsys.readouterr().out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("reward", "warnings"), [(lambda reply, task: 0.35, 1), (varied, 0)])
 @pytest.mark.parametrize("steps", [2, 7])
 def test_a_constant_reward_is_warned_of_once(model, tmp_path, caplog, steps, reward, warnings):

@@ -64,6 +64,7 @@ def targets():
     return sampled_targets([episode for group in uneven_groups((3, 1)) for episode in group.episodes])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("families", "settings"),
     [
@@ -90,6 +91,7 @@ def test_the_loss_and_its_gradient_are_those_of_stock_logits(families, settings,
     assert mixed.mean() == pytest.approx(expected.item(), rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(320, VOCABULARY), (VOCABULARY, 320), (320, 384)])
 def test_padding_of_either_vocabulary_is_left_out_and_any_split_gives_the_same_gradient(sizes, targets, kernels):
     def pair():
@@ -104,6 +106,7 @@ def test_padding_of_either_vocabulary_is_left_out_and_any_split_gives_the_same_g
         assert relative_error(gradient(student), wanted) < 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("junk", [np.nan, np.inf, -np.inf])
 def test_what_a_teacher_says_of_padding_and_of_a_filtered_episode_reaches_no_gradient(junk, targets):
     kept, unused = targets.episode != 1, VOCABULARY - 1
@@ -117,6 +120,7 @@ def test_what_a_teacher_says_of_padding_and_of_a_filtered_episode_reaches_no_gra
     assert relative_error(gradient(student), wanted) < 1e-5
 
 
+@pytest.mark.slow
 def test_logits_are_never_held_for_all_tokens(monkeypatch):
     ids, rng = 20_000, np.random.default_rng(0)
     change_device(monkeypatch, compared_logits=8 * ids)
@@ -143,6 +147,7 @@ def keywords(model, tmp_path):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("on_prompt", [False, True])
 def test_the_teachers_logits_on_the_prompt_matter_only_if_asked_for(on_prompt, keywords, tmp_path, monkeypatch):
     def first_step(name):
@@ -178,6 +183,7 @@ def test_a_student_nears_its_teacher_and_resumes_bit_for_bit(keywords, tmp_path)
     assert burnish.evaluate(run)["loss"] == pytest.approx(last["loss"], rel=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(VOCABULARY, 400), (400, VOCABULARY)])
 def test_on_policy_distillation_needs_no_reward_and_no_equal_padding(sizes, keywords, tmp_path, capsys):
     student, teacher = (save_tiny_model(tmp_path / str(size), vocab_size=size, seed=size) for size in sizes)

@@ -86,6 +86,7 @@ def hardest(progress, count):
     return [again, *(progress.draw() for _ in range(count - 1))]
 
 
+@pytest.mark.slow
 def test_a_curriculum_resumes_as_if_unbroken(model, tmp_path):
     run = small_run(
         model, curriculum="tests.integration.test_domains:hardest", reward=varied, tasks=list("abcdefg"), steps=5

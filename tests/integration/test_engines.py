@@ -40,6 +40,7 @@ def held(engine, count):
     return sum(hasattr(reply, "released") for reply in list(engine.running.values())) == count
 
 
+@pytest.mark.slow
 @every_release
 def test_replies_follow_their_seeds_and_each_new_version(attach, kind, old):
     _, rig = attach(kind, old=old)
@@ -97,6 +98,7 @@ def test_stops(attach, kind, old):
     assert first.get("sampling_params", first)["stop_token_ids"] == [END, EOT]
 
 
+@pytest.mark.slow
 @every_release
 def test_new_weights_reach_replies_in_flight(attach, kind, old):
     engine, rig = attach(kind, old=old)
@@ -176,6 +178,7 @@ def test_it_sleeps_only_on_a_shared_device(attach, kind, placement):
     assert_exact(begun)
 
 
+@pytest.mark.slow
 @every_release
 @pytest.mark.parametrize("busy", [False, True])
 def test_a_restarted_engine_gets_the_weights_again(attach, kind, old, busy, caplog):
@@ -257,6 +260,7 @@ def test_refusals_name_their_fix(attach):
     assert "sesame" not in str(caught.value)
 
 
+@pytest.mark.slow
 def test_two_thousand_requests_are_in_flight_at_once(attach):
     engine, rig = attach(Sglang)
 
@@ -272,6 +276,7 @@ def test_two_thousand_requests_are_in_flight_at_once(attach):
     assert [call.versions for call in rig.run(main())] == [[1]] * 2000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "old"), [(Sglang, False), (Sglang, True), (Vllm, False)])
 def test_broadcast(attach, kind, old, monkeypatch, tmp_path):
     def file_store(host, port, *_, master_listen_fd=None):  # a TCPStore asks the name server about its address

@@ -112,6 +112,7 @@ def test_instances_have_the_users_environment_and_caches_of_their_own(tmp_path, 
     wait_for(lambda: is_gone(int(first[4])) and is_gone(int(second[4])))
 
 
+@pytest.mark.slow
 def test_an_engine_and_its_workers_end_when_we_are_killed(tmp_path):
     python = interpreter(tmp_path, f'sleep 600 & echo $$ $! > "{tmp_path}/pids"; wait')
     script = f"""
@@ -235,6 +236,7 @@ def test_settings_that_cannot_work_are_refused(model, tmp_path, sampler, message
         rigged(configured(model, sampler=sampler), tmp_path, stack)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "raw", "temperature", "message"),
     [
@@ -262,6 +264,7 @@ def test_the_check_at_the_start_names_the_flag(model, tmp_path, kind, raw, tempe
             rig.run(start())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "deaf", "failed"),
     [

@@ -33,6 +33,7 @@ def gradient(network, targets, **budget):
     return metrics, flat_gradient(network)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "recompute_above"), [("qwen3_moe", 0), ("gpt_oss", 999), ("qwen3_next", 999), ("jamba", 0)]
 )
@@ -63,6 +64,7 @@ def test_each_episode_has_the_stock_loss_of_its_own_rows(family, recompute_above
     assert (ours - flat_gradient(stock)).norm() < 1e-4 * flat_gradient(stock).norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_moe", "jamba"])
 def test_no_split_changes_it(family):
     config, groups = configure(), uneven_groups((3, 2))
@@ -102,6 +104,7 @@ def test_a_model_without_such_routers_is_refused_before_it_is_read(tmp_path, fam
         burnish.train(**small_run(model), experts={"balance": 0.1}, out=tmp_path / "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("method", "row", "more"),
     [

@@ -156,6 +156,7 @@ def test_any_step_of_a_lora_run_is_exported_merged_or_as_an_adapter(model, tmp_p
         assert json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"] == model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("train_encoder", [False, True])
 def test_a_vision_model_keeps_its_encoder_and_processor(tmp_path, train_encoder):
     base, vision = save_tiny_vision_model(tmp_path / "base"), {"train_encoder": train_encoder}
@@ -175,6 +176,7 @@ print(AutoModelForCausalLM.from_pretrained(sys.argv[1])(torch.arange(20)[None]).
 """
 
 
+@pytest.mark.slow
 def test_a_process_without_burnish_gets_the_trained_logits(tmp_path, monkeypatch):
     learnt, build = [], learning.build_learner
     monkeypatch.setattr(learning, "build_learner", lambda *args: learnt.append(args[1].policy) or build(*args))

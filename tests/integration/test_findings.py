@@ -1,8 +1,8 @@
 """Each finding fires on a run that is made to have its fault, and none on a healthy one."""
 
+import asyncio
 import itertools
 import json
-import time
 import tomllib
 
 import pytest
@@ -27,8 +27,8 @@ def flaky(reply, task, calls=itertools.count()):  # noqa: B008
     return 1 / (next(calls) % 4) + varied(reply, task)
 
 
-def slow(reply, task):
-    time.sleep(0.5)
+async def slow(reply, task):
+    await asyncio.sleep(0.5)
     return varied(reply, task)
 
 
@@ -62,6 +62,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_found_and_shown_once(name, settings, capsys):
     changes, evidence = FAULTS[name]
@@ -70,6 +71,7 @@ def test_a_fault_is_found_and_shown_once(name, settings, capsys):
     assert capsys.readouterr().out.count(f"finding: {finding.title}.") == 1
 
 
+@pytest.mark.slow
 def test_a_slow_reward_makes_the_learner_wait(settings):
     run = burnish.train(**settings | {"reward": slow, "steps": 5})
     rows = [row | {"seconds": row["seconds/sampling"] + 0.01} for row in run.metrics()]  # on any machine

@@ -227,6 +227,7 @@ def test_the_shared_key_is_served_only_within_a_batch(monkeypatch):
         pass
 
 
+@pytest.mark.slow
 def test_an_unused_gateway_costs_nothing_and_a_used_one_makes_room_for_connections():
     program = """
 import asyncio, resource, sys, threading
@@ -304,6 +305,7 @@ def test_a_server_keeps_no_record_and_samples_equal_requests_afresh(running):
     assert not [each for each in gc.get_objects() if type(each) is Call and id(each.new_ids) in contexts]
 
 
+@pytest.mark.slow
 def test_serve_answers_with_the_model_of_a_run_and_ends_on_a_signal(settings):
     run = burnish.train(**settings | {"steps": 1, "chat": {"tool_format": "text"}})
     words = [sys.executable, "-m", "burnish", "serve", run.folder, "--rollout.temperature", "0", "--threads", "1"]

@@ -12,6 +12,7 @@ import pytest
 from burnish.kernels import cuda
 from strict_cuda.state import SHARED_BYTES
 
+pytestmark = pytest.mark.slow
 SOURCE = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
 OURS = set(re.findall(r"@triton\.jit.*\ndef ([a-z]\w+)", SOURCE))
 

@@ -44,6 +44,7 @@ def run_script(path):
     runpy.run_path(str(path), run_name="__main__")
 
 
+@pytest.mark.slow
 def test_a_plain_script_trains_and_its_last_two_lines_load_the_model_without_burnish(settings, usual, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT.format(settings=settings))
     trained = in_process(tmp_path / "log", run_script, tmp_path / "script.py")
@@ -114,6 +115,7 @@ async def stop_later(metrics):
     return True
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "on_step", [lambda _: True, lambda _: np.float64(1) > 0, lambda _: torch.ones(()) > 0, stop_later]
 )
@@ -144,6 +146,7 @@ def break_after_step_1(settings, out, part):
 
 
 # Once an update has begun, the weights are no longer those of step 1, and must not be saved as such.
+@pytest.mark.slow
 @pytest.mark.parametrize(("part", "saved"), [("sampler", [1]), ("learner", [1]), ("optimiser", [])])
 def test_a_failure_inside_reaches_the_caller(settings, usual, tmp_path, part, saved):
     out = tmp_path / "run"
@@ -167,6 +170,7 @@ def block_the_loop_in_step_2(settings, out):
     burnish.train(**settings | {"reward": None, "env": play}, out=out, on_step=blocking.append)
 
 
+@pytest.mark.slow
 def test_a_signal_saves_even_while_a_users_function_blocks_the_loop(settings, tmp_path):
     ended = in_process(tmp_path / "log", block_the_loop_in_step_2, settings, tmp_path / "run")
     assert (ended.status, saved_steps(tmp_path / "run")) == (143, [1]), ended.output

@@ -27,6 +27,7 @@ def test_the_gradient_is_the_stock_one_with_activation_checkpointing(family):
     assert family == "zamba2" or "without a cache" not in policy.tier_reason  # its stock decoding skips a clamp
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "balance"), [("qwen3_next", 0.1), ("nemotron_h", 0)])
 def test_a_hybrid_is_sampled_resumed_and_exported(tmp_path, family, balance):
     network, base = tiny_network(family), tmp_path / "base"

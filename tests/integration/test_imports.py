@@ -4,6 +4,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 OPTIONAL = """av datasets diffusers ftfy gem gymnasium langdetect mcp numba openai openpyxl peft pyarrow ray
 reasoning_gym sglang tensorboard vllm wandb"""
 PROGRAM = """
@@ -18,6 +20,7 @@ assert not {"torch", "transformers"} & set(sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_import_help_and_an_early_mistake_load_no_torch(tmp_path):
     done = subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -33,6 +36,7 @@ def test_help_into_a_closed_pipe_shows_no_traceback():
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@pytest.mark.slow
 def test_a_broken_optional_package_cannot_break_training(model, tmp_path):
     for name in OPTIONAL.split():
         (tmp_path / f"{name}.py").write_text("raise RuntimeError('broken')")

@@ -77,6 +77,7 @@ def copy_every_state(settings, out, copies):
     burnish.train(**settings, out=out, resume=True)
 
 
+@pytest.mark.slow
 def test_whatever_a_kill_leaves_resumes_to_the_same_end(settings, unbroken, out, log, tmp_path, monkeypatch):
     assert in_process(log, copy_every_state, settings, out, tmp_path / "states").status == 0
     states = sorted((tmp_path / "states").iterdir())
@@ -91,6 +92,7 @@ def test_whatever_a_kill_leaves_resumes_to_the_same_end(settings, unbroken, out,
         assert outcome(state) == unbroken, state
 
 
+@pytest.mark.slow
 def test_a_kill_while_a_run_is_extended_never_mislabels_the_model(settings, unbroken, out, log, tmp_path):
     first = outcome(burnish.train(**settings | {"steps": 1}, out=out).folder)
     assert in_process(log, copy_every_state, settings, out, tmp_path / "states").status == 0
@@ -156,6 +158,7 @@ def resume_with_signal(out, number, moment):
     return command("resume", out, "--checkpoint.every", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "moment", "step"),
     [
@@ -227,6 +230,7 @@ def fill_the_disk_at_each_write(halfway, copies):
             return
 
 
+@pytest.mark.slow
 def test_a_full_disk_at_any_write_of_a_save_loses_no_checkpoint(halfway, log, tmp_path):
     ended = in_process(log, fill_the_disk_at_each_write, halfway, tmp_path / "copies")
     assert ended.status == 0, ended.output
@@ -244,6 +248,7 @@ def resume_with_a_file_limit(out, size, where):
     return command("resume", out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("finished", "size", "where"), [(False, 1500, "episodes"), (False, 50_000, "checkpoints"), (True, 50_000, "model")]
 )

@@ -34,6 +34,7 @@ def test_no_token_is_too_old_and_no_task_is_lost(rollout, settings):
     assert run.config.loss.anchor == "sampler"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("then", [{}, {"steps": 4}])
 def test_draws_in_flight_are_played_again_after_a_resume(then, settings):
     settings |= {"reward": uneven, "steps": 7, "rollout": settings["rollout"] | {"max_lag": 3}}
@@ -62,6 +63,7 @@ def test_a_step_passes_a_slow_group_by_until_its_deadline():
     assert [group.episodes[0].reward for group in groups] == [1, 2, 0, 3, 4]
 
 
+@pytest.mark.slow
 def test_4096_episodes_are_in_flight_at_once():
     arrived, everyone = itertools.count(1), asyncio.Event()
 
@@ -146,6 +148,7 @@ def test_quick_failures_are_spread_over_the_steps_as_they_are_with_no_lag():
     assert failures(4) == failures(0) == [1] * 6
 
 
+@pytest.mark.slow
 def test_with_a_lag_the_wait_for_the_sampler_is_not_on_an_episodes_clock():
     class Slow(Scripted):
         async def sample(self, request):

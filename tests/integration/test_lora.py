@@ -86,6 +86,7 @@ def test_the_fused_layers_give_the_values_and_gradients_of_peft(kernels, tmp_pat
     assert (policy.tier.name, policy.tier_reason, len(policy.weights())) == ("fast", "", 6 if targets else 28)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "layer", "left"),
     [("gpt2", "c_fc", "lm_head"), ("qwen3_moe", "o_proj", "mlp"), ("qwen3_next", "shared_expert.down", "expert_gate")],
@@ -193,6 +194,7 @@ def test_a_run_resumes_exactly_saves_only_adapters_and_is_loaded_by_peft(model, 
     assert json.loads((run.folder / "adapter" / "adapter_config.json").read_text())["lora_alpha"] == 5
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["ppo", "sft", "distill"])
 def test_other_methods_train_adapters_alone(model, tmp_path, method):
     if method == "ppo":
@@ -217,6 +219,7 @@ def test_what_cannot_be_adapted_is_refused_before_the_weights_load(settings, mon
         burnish.train(**settings, lora={"rank": 2, "targets": ["lm_head"]})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("device", "precision", "gigabytes"), [("cuda", "bf16", 11.95), ("cpu", "bf16", 17.7), ("cuda", "fp32", 20.0)]
 )

@@ -62,6 +62,7 @@ def test_an_embedded_replica(kernels, model, tmp_path, mode):
     assert_follows_each_version(config, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "mode"), [(Vllm, "tensor"), (Sglang, "off")])
 def test_an_engine_that_sleeps_and_is_restarted(model, tmp_path, kind, mode):
     def before(version):
@@ -78,6 +79,7 @@ def test_an_engine_that_sleeps_and_is_restarted(model, tmp_path, kind, mode):
         assert sum(route in whole for route in engine.routes()) == (0 if mode == "off" else 2)  # once in each life
 
 
+@pytest.mark.slow
 def test_training_against_an_engine(settings, monkeypatch):
     monkeypatch.setattr("burnish.samplers.check.REPLIES", 1)
     rollout = {"groups": 1, "group_size": 6, "max_tokens": 6}
@@ -88,6 +90,7 @@ def test_training_against_an_engine(settings, monkeypatch):
     assert all(row["drift"] < 1e-4 < row["grad_norm"] for row in run.metrics())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("lora", "blind", "words"), [(1, 0, "ok  weight change"), (0, 0, "--enable-lora"), (1, 1, "old")]
 )

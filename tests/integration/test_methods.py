@@ -16,6 +16,7 @@ from burnish.config.validate import validate
 from burnish.core.records import Group
 from burnish.models.files import ModelFiles
 from tests.support import REPOSITORY
+from tests.support.marks import slow_except
 from tests.support.methods import FROM_REWARDS, configure, credit
 from tests.support.tiny import save_tiny_model, tiny_tokenizer
 
@@ -26,7 +27,7 @@ def untimed(run):
     return [{name: value for name, value in row.items() if not name.startswith(TIMINGS)} for row in run.metrics()]
 
 
-@pytest.mark.parametrize("method", FROM_REWARDS)
+@pytest.mark.parametrize("method", slow_except(FROM_REWARDS, "grpo", "ppo"))
 def test_every_preset_raises_the_reward(settings, method):
     settings["reward"] = lambda reply, task: sum(char.isascii() and char.isalpha() for char in reply)
     rollout = {"groups": 2, "group_size": 24, "max_tokens": 4}
@@ -162,6 +163,7 @@ def test_a_python_objective_is_never_imported_on_resume(settings):
     assert len(burnish.train(**settings | own, resume=True).metrics()) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "method",
     [
@@ -181,6 +183,7 @@ def test_resume_is_exact_with_a_critic_a_reference_and_running_statistics(settin
     assert (resumed.model / "model.safetensors").read_bytes() == (unbroken.model / "model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_reference_is_loaded_only_when_asked_for_and_dropout_is_off(settings, tmp_path, monkeypatch):
     settings["model"] = save_tiny_model(tmp_path / "model", "gpt2", attn_pdrop=0.5, resid_pdrop=0.5, embd_pdrop=0.5)
     loads, load = [], ModelFiles.load_network
@@ -195,6 +198,7 @@ def test_a_reference_is_loaded_only_when_asked_for_and_dropout_is_off(settings, 
     assert 0 < strong[-1]["kl/reference"] < weak[-1]["kl/reference"] / 2
 
 
+@pytest.mark.slow
 def test_a_teacher_pulls_the_policy_towards_it_and_must_share_its_vocabulary(settings, tmp_path):
     teacher = save_tiny_model(tmp_path / "teacher", "qwen3")
     settings |= {"teacher": teacher, "loss": {"teacher_tau": 1, "adv_tau": 0}}

@@ -58,6 +58,7 @@ def only_once(edit):
     return lambda answer: next(edits, lambda usual: usual)(answer)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("driver", ["gym", "burnish"])
 def test_it_trains_on_the_ids_that_were_sampled(gym, settings, tmp_path, driver):
     def lying(result):

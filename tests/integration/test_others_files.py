@@ -36,6 +36,7 @@ def mine(folder, *names):
     return put(folder, {name: f"my {name}".encode() for name in names})
 
 
+@pytest.mark.slow
 def test_a_users_files_in_a_run_survive_a_resume_and_an_extension(settings, finished, tmp_path):
     out = shutil.copytree(finished, tmp_path / "run")
     names = ["model/README.md", "model/model-q4.gguf", "model/onnx/model.safetensors", "adapter/README.md"]

@@ -188,6 +188,7 @@ def test_off_the_main_thread_the_calling_thread_is_still_the_callers():
         assert pool.submit(cell).result(PATIENCE) == 1
 
 
+@pytest.mark.slow
 def test_sampling_and_the_gateway_go_on_during_a_call(settings):
     async def env(chat, task):
         def ask_the_policy():
@@ -233,6 +234,7 @@ def test_where_episodes_overlap_an_update_a_call_does_not_wait_for_it():
     assert compute.run(main())
 
 
+@pytest.mark.slow
 def test_a_run_is_the_same_whichever_thread_did_its_tensor_work(model, tmp_path, monkeypatch):
     usual = burnish.train(**small_run(model, steps=2, threads=2), out=tmp_path / "usual")
     monkeypatch.setattr(Compute, "overlaps", property(lambda _: True, lambda *_: None), raising=False)
@@ -243,6 +245,7 @@ def test_a_run_is_the_same_whichever_thread_did_its_tensor_work(model, tmp_path,
     assert ("tensor work", 2) in seen and outcome(moved.folder) == outcome(usual.folder)
 
 
+@pytest.mark.slow
 def test_time_in_the_queue_is_on_no_clock():
     def look(word: str):
         time.sleep(0.15)
@@ -265,6 +268,7 @@ def stubbornly():
 HANGS = {"asleep": lambda: time.sleep(3600), "holding the interpreter": lambda: eval("9**9**9"), "deaf": stubbornly}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", HANGS)
 def test_a_tool_that_hangs_is_ended_and_the_next_call_has_the_calling_thread(how):
     calls = itertools.count()
@@ -276,6 +280,7 @@ def test_a_tool_that_hangs_is_ended_and_the_next_call_has_the_calling_thread(how
     assert results(episodes) == ["Error: look ran out of time.", "1", "1"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("table", [{}, {"concurrency": 1}])
 @pytest.mark.parametrize("setting", ["reward", "group_reward"])
 def test_max_seconds_bounds_a_reward_that_hangs(setting, table):
@@ -325,6 +330,7 @@ def test_an_exception_of_any_class_is_a_failure_and_never_a_zero(setting):
     assert [(episode.failure, episode.reward) for episode in episodes] == [("TimedOut", None), (None, 1)]
 
 
+@pytest.mark.slow
 def test_long_waits_are_named_once_with_their_cure(settings, caplog):
     def slow(reply, task):
         time.sleep(0.1)
@@ -361,6 +367,7 @@ def signalled_in_step_2(settings, out, how, numbers):
     return 130
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("how", "numbers"),
     [

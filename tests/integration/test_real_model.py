@@ -13,6 +13,7 @@ from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
 from tests.support.numeric import engine, requests, sample, stock_logp
 
+pytestmark = pytest.mark.slow
 QUESTIONS = ["Ada has 37 apples and gives 12 away. How many are left?", "Tell me a story about a lighthouse."]
 CPU = torch.device("cpu")
 

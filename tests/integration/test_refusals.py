@@ -24,6 +24,7 @@ def scoring(returned):
     return {"reward": None, "env": env, "steps": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -42,6 +43,7 @@ def test_what_would_go_unread_is_refused(settings, no_update, change, words):
         burnish.train(**settings | change)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

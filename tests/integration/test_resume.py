@@ -35,6 +35,7 @@ def test_a_run_stopped_at_any_step_ends_as_an_unbroken_one(model, unbroken, out,
     assert outcome(out) == outcome(unbroken)
 
 
+@pytest.mark.slow
 def test_a_script_can_stop_after_every_step_and_go_on(model, unbroken, out):
     for step in range(1, 5):
         run = burnish.train(**small_run(model, reward=varied), out=out, resume=True, on_step=lambda _: True)
@@ -42,6 +43,7 @@ def test_a_script_can_stop_after_every_step_and_go_on(model, unbroken, out):
     assert outcome(out) == outcome(unbroken)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "lora"), [("sft", {}), ("dpo", {"rank": 2})])
 def test_so_can_one_that_learns_from_rows_and_it_notices_other_rows(model, tmp_path, out, method, lora):
     """Its epochs end inside step 2 and with step 3."""
@@ -64,6 +66,7 @@ def test_an_epoch_that_does_not_fill_its_last_step_leaves_out_no_row(model, out,
     assert {each.task_id for step in range(steps) for each in run.episodes(step + 1)} == set(range(6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [{"precision": "bf16"}, {"rollout": {"groups": 2, "max_tokens": 3, "top_k": 9, "top_p": 0.9}}],
@@ -77,6 +80,7 @@ def test_resume_is_exact_under_other_settings(model, tmp_path, out, changes):
     assert outcome(out) == outcome(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_extended_wherever_it_is_moved(model, unbroken, tmp_path, out):
     burnish.train(**small_run(model, steps=2), out=tmp_path / "first")
     assert command("resume", (tmp_path / "first").rename(tmp_path / "second"), "--steps", 3) == 0
@@ -148,6 +152,7 @@ def test_a_run_whose_reward_broke_goes_on_once_it_is_mended(model, unbroken, out
     assert outcome(out) == outcome(unbroken)
 
 
+@pytest.mark.slow
 def test_resume_never_imports_the_script_of_a_python_reward(model, tmp_path, out, monkeypatch):
     (tmp_path / "own_script.py").write_text("print('imported')\ndef score(reply, task):\n    return len(reply)\n")
     monkeypatch.syspath_prepend(tmp_path)

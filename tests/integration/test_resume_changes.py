@@ -56,6 +56,7 @@ def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.slow
 def test_a_moved_project_goes_on_by_its_script_and_by_the_command(tmp_path, monkeypatch):
     first = tmp_path / "a"
     save_tiny_model(first / "m")
@@ -107,6 +108,7 @@ def test_a_references_fingerprint_is_the_same_however_it_is_held(model):
     assert Policy(whole, torch.float32).fingerprint() == Policy(narrow, torch.bfloat16).fingerprint()
 
 
+@pytest.mark.slow
 def test_the_fingerprint_that_format_1_took_of_a_reference_is_still_checked(tmp_path, out):
     model = save_tiny_model(tmp_path / "model")
     burnish.train(**small_run(model, steps=1, eval={}, loss={"kl": {"coef": 0.1}}), out=out)
@@ -122,6 +124,7 @@ def test_the_fingerprint_that_format_1_took_of_a_reference_is_still_checked(tmp_
     assert len(burnish.train(out=out, resume=True, steps=2).metrics()) == 2
 
 
+@pytest.mark.slow
 def test_a_model_on_the_hub_stays_at_the_commit_that_the_run_began_with(tmp_path, out, monkeypatch):
     repository = tmp_path / "models--someone--tiny"
     for seed in range(2):
@@ -142,6 +145,7 @@ def test_a_model_on_the_hub_stays_at_the_commit_that_the_run_began_with(tmp_path
     assert about(out)["commits"] == {"someone/tiny": "0" * 40}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["grpo", "sft"])
 def test_a_template_prints_the_day_on_which_the_run_began(tmp_path, out, method):
     model = save_tiny_model(tmp_path / "model", template="{{ strftime_now('%Y-%m-%d') }}" + TEMPLATE)
@@ -153,6 +157,7 @@ def test_a_template_prints_the_day_on_which_the_run_began(tmp_path, out, method)
     assert supervised.tokenizer_of(model).decode(run.episodes(2)[0].calls[0].context_ids).startswith("2001-02-03")
 
 
+@pytest.mark.slow
 def test_an_edited_reward_is_recorded_at_the_step_where_it_changed(model, tmp_path, out, capsys):
     (file := tmp_path / "scores.py").write_text(SCORES)
     burnish.train(**small_run(model, steps=1, reward=f"{file}:score"), out=out)
@@ -207,6 +212,7 @@ def test_a_failed_extension_leaves_the_finished_run_as_it_was(finished, out, fla
     assert command("eval", out) == 0
 
 
+@pytest.mark.slow
 def test_an_extension_that_fails_later_leaves_a_finished_run_and_loses_no_step(model, finished, out, tmp_path):
     shutil.copytree(finished, out)
     with pytest.raises(ZeroDivisionError):

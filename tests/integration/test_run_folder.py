@@ -113,6 +113,7 @@ def test_a_start_that_failed_leaves_the_folder_free(model, out):
     assert [path.name for path in (out / "tasks").iterdir()] == ["tasks.jsonl"]
 
 
+@pytest.mark.slow
 def test_a_second_writer_is_refused_while_readers_are_not(model, tmp_path, out):
     def intrude(_):
         before = files(out)
@@ -148,6 +149,7 @@ def test_a_worker_that_outlives_a_killed_run_does_not_hold_its_lock(model, tmp_p
         worker.kill()
 
 
+@pytest.mark.slow
 def test_resuming_a_start_that_failed_uses_its_stored_tasks(model, out, tmp_path):
     (tmp_path / "mend.py").write_text("def reward(reply, task): return None")
     with pytest.raises(BurnishError, match="could be scored"):

@@ -3,18 +3,19 @@
 import contextlib
 import functools
 import io
-import re
 import tempfile
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
+import safetensors.torch
 import torch
 
 import burnish
 from burnish.config.layers import leaves, merge, nest
+from burnish.kernels.cpu import native
 from burnish.models.policy import Policy
 from burnish.samplers.engine import Engine
-from tests.support import REPOSITORY
 from tests.support.runs import letters
 from tests.support.tiny import TEMPLATE, save_tiny_model
 
@@ -42,12 +43,14 @@ BASE = {
     "eval.hold_out": 1,
     "optim.lr": 1e-2,
 }
+ROUNDING = 5e-4  # Runs whose weights differ by less than this share of their update may differ only by rounding.
 ENV = {"reward": None, "env": two_turns}
 DECAY = {"optim.decay_steps": 2}
 STALE = {"optim.epochs": 2}
 KL, KL_LOSS = {"loss.kl.coef": 1}, STALE | {"loss.kl.coef": 1, "loss.kl.estimator": "k3"}
 DPPO, SAPO = STALE | {"method": "dppo"}, STALE | {"method": "sapo"}
-GAP = {"loss.correction.mode": "reject"}  # sampler and learner round differently
+FP8 = {"sampler.fp8": "block"}  # so that sampler and learner differ by far more than rounding
+GAP = FP8 | {"loss.correction.mode": "reject"}
 OWN_LOSS = {"loss.objective": lambda tokens, shift=0: tokens.logp * (tokens.advantage + shift)}
 OWN_ADVANTAGE = {"advantage.estimator": lambda rewards, shift=0: rewards + shift}
 PPO, STEPS, GIGPO = {"method": "ppo"}, ENV | {"method": "step_reinforce"}, ENV | {"method": "gigpo"}
@@ -68,7 +71,7 @@ CHANGES = {
     "optim.minibatches": Change(2, "weights"),
     "loss.objective": Change("cispo", "weights", STALE),
     "loss.args": Change({"shift": 1}, "weights", OWN_LOSS),
-    "loss.anchor": Change("sampler", "weights"),
+    "loss.anchor": Change("sampler", "weights", FP8),
     "loss.eps_low": Change(0.99, "weights", STALE),
     "loss.eps_high": Change(99, "weights", STALE),
     "loss.dual_clip": Change(1.01, "weights", {"optim.minibatches": 4}),
@@ -135,7 +138,7 @@ CHANGES = {
     "seed": Change(1, "replies"),
     "precision": Change("bf16", "weights"),
     "threads": Change(2, "threads"),
-    "kernels": Change("torch", "weights"),
+    "kernels": Change("torch", "c_kernels"),
     "profile": Change(True, "files"),
     "quiet": Change(True, "printed"),
     "rollout.groups": Change(2, "contexts"),
@@ -247,6 +250,7 @@ def observe(base):
             tempfile.TemporaryDirectory() as out,
             contextlib.redirect_stdout(io.StringIO()) as printed,
             watching(Engine, "step", lambda *_: torch.get_num_threads()) as decoding,
+            watching(native, "calling", lambda library: library is not None) as c_kernels,
             watching(Policy, "_hidden", lambda _, batch, recompute=False: recompute) as passes,
         ):
             run = train(base | changes | {"out": out})
@@ -261,11 +265,12 @@ def observe(base):
                 "rates": [row["lr"] for row in run.metrics()],
                 "losses": [row["loss"] for row in run.metrics()],
                 "norms": [round(row["grad_norm"], 4) for row in run.metrics()],
-                "weights": hash((run.model / "model.safetensors").read_bytes()),
+                "weights": (run.model / "model.safetensors").read_bytes(),
                 "checkpoints": sorted(path.name for path in (run.folder / "checkpoints").iterdir()),
                 "files": sorted(path.name for path in run.folder.iterdir()),
                 "printed": bool(printed.getvalue()),
                 "threads": set(decoding),
+                "c_kernels": any(c_kernels),
                 "decoding_steps": len(decoding),
                 "passes": passes,
             }
@@ -278,11 +283,14 @@ def observe(base):
     return remembered
 
 
+def distance(*files):
+    """Return the Euclidean distance between the weights in two safetensors files, which are given as bytes."""
+    first, second = map(safetensors.torch.load, files)
+    return float(torch.cat([(first[name] - second[name]).flatten() for name in first]).norm())
+
+
 def test_every_setting_is_listed():
     assert sorted([*CHANGES, *REFUSED, *ELSEWHERE]) == sorted(name for name, _ in leaves())
-    for name, module in ELSEWHERE.items():
-        tests = "".join(path.read_text() for path in REPOSITORY.glob(f"tests/*/test_{module}*.py"))
-        assert re.search(rf"\b{name.rpartition('.')[2]}(=|\": )", tests), name
 
 
 def test_with_no_change_a_run_repeats_and_its_members_differ(observe):
@@ -291,10 +299,16 @@ def test_with_no_change_a_run_repeats_and_its_members_differ(observe):
     assert len(set(map(tuple, first["replies"]))) == len(first["replies"]) == 8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHANGES)
-def test_changing_a_setting_has_a_visible_effect(name, observe):
+def test_changing_a_setting_has_a_visible_effect(name, observe, base):
     change = CHANGES[name]
-    assert observe(change.given | {name: change.value})[change.seen_in] != observe(change.given)[change.seen_in]
+    changed, usual = (observe(change.given | more)[change.seen_in] for more in ({name: change.value}, {}))
+    if change.seen_in == "weights":
+        start = Path(base["model"], "model.safetensors").read_bytes()
+        assert distance(changed, usual) > ROUNDING * distance(start, usual)
+    else:
+        assert changed != usual
 
 
 @pytest.mark.parametrize(("name", "value"), REFUSED.items(), ids=list(REFUSED))

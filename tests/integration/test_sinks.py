@@ -22,6 +22,7 @@ def test_tensorboard_has_each_step_once_after_a_resume_that_repeats_some(model, 
         assert [event.value for event in events.Scalars(tag)] == pytest.approx([row["reward"] for row in rows])
 
 
+@pytest.mark.slow
 def test_wandb_gets_the_figures_and_the_settings(model, tmp_path, monkeypatch, caplog):
     for name in ("WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
@@ -35,6 +36,7 @@ def test_wandb_gets_the_figures_and_the_settings(model, tmp_path, monkeypatch, c
         assert words.encode() in written
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["missing", "raises", "hangs"])
 def test_a_failing_sink_never_stops_a_run(fault, settings, monkeypatch, caplog):
     released = trackers.threading.Event()

@@ -13,6 +13,7 @@ from burnish.viewer.overview import overview
 from burnish.viewer.reading import Confined
 from tests.stored import ARCHIVE
 from tests.stored.write import ALL_STEPS, ROOT, RUNS, STORED_STEPS, summary
+from tests.support.marks import slow_except
 from tests.support.runs import command
 
 LEAKS = {"leaking": 2, "merged": 1}  # of the tasks that they evaluate on, so many were trained on
@@ -31,7 +32,7 @@ def prompts(row, taught):
     return [[task, [call if taught else call[0] for call in calls]] for task, calls in row["episodes"]]
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", slow_except(RUNS, "rl", "sft", "diffusion", "control"))
 def test_a_run_opens_and_goes_on_with_the_prompts_and_the_split_that_it_began_with(project, name):
     expected, folder = json.loads((project / "expected.json").read_text())[name], project / "runs" / name
     run = burnish.Run(folder)

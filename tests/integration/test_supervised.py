@@ -79,6 +79,7 @@ def test_the_loss_its_gradient_and_the_validation_equal_plain_transformers(secon
         assert figures["accuracy"] == pytest.approx((h > 0).float().mean().item())
 
 
+@pytest.mark.slow
 def test_the_loss_equals_trls_on_the_same_batch(second_step, model, tmp_path):
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
@@ -122,6 +123,7 @@ def test_no_split_changes_the_gradient(method, family):
     assert metrics["grad_norm"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["sft", "dpo"])
 def test_a_run_that_is_stopped_and_then_extended_is_the_unbroken_one(model, tmp_path, method, monkeypatch):
     settings = {"rollout": {"groups": 2}, "eval": {"hold_out": 1, "every": 1}}
@@ -253,6 +255,7 @@ def test_a_loss_is_no_share_so_its_interval_ends_only_at_zero(losses, low, high)
     assert (scores["low"], scores["high"]) == pytest.approx((low, high), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_pictures_are_context_and_give_the_stock_models_loss(tmp_path):
     model = tiny_vision.save_tiny_vision_model(tmp_path / "model")
     processor, network = tiny_vision.stock_processor("idefics3"), tiny_vision.tiny_vision_network()

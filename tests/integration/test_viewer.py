@@ -100,6 +100,7 @@ def test_a_request_under_another_sites_name_is_refused(run):
         assert [get(open_url, "/", Host=host).status for host in ("192.0.2.1:80", "example.test")] == [200, 403]
 
 
+@pytest.mark.slow
 def test_the_command_serves_on_loopback_with_no_torch_and_changes_nothing(run):
     before = files(run)
     program = "import sys; from burnish.cli.main import main; sys.exit(main() or 'torch' in sys.modules)"

@@ -15,6 +15,7 @@ from burnish.viewer import episodes, server
 from tests.support.runs import PATIENCE
 from tests.support.viewed import MARKUP, chromium, figures, groups_of, serving, writing, written
 
+pytestmark = pytest.mark.slow
 expect.set_options(timeout=1000 * PATIENCE)
 
 

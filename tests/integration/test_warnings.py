@@ -6,6 +6,7 @@ import burnish
 from burnish.report.findings import Watch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [

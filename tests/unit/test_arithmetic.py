@@ -10,6 +10,7 @@ from burnish.config.validate import validate
 from burnish.recipes.arithmetic import correct
 
 
+@pytest.mark.slow
 def test_no_held_out_pair_is_trained_on_in_either_order():
     inputs = load_inputs(validate(read_layer("arithmetic")), training=True)
 

@@ -97,6 +97,7 @@ def prints_yes(source, **arguments):
     return score(f"{source}\nprint('yes')", {"tests": [{"input": "", "output": "yes"}]}, **arguments) == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", FORMS)
 def test_each_form_of_test_tells_right_from_wrong(form):
     right, wrong = (ADDS_INPUT, "print(4)") if "streams" in form else (ADD + "\nprint('noise')", ADD.replace("+", "*"))
@@ -154,6 +155,7 @@ class P:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "holds", "fails"),
     [
@@ -308,6 +310,7 @@ def test_the_walls(tmp_path, monkeypatch):
         assert prints_yes(own_folder, unprotected=unprotected) and prints_yes(own_folder, unprotected=unprotected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "tight", "loose"),
     [
@@ -328,6 +331,7 @@ def test_the_limits(source, tight, loose):
     assert (prints_yes(source, **tight), prints_yes(source, **loose)) == (False, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unprotected", [False, True])
 def test_time_without_the_processor_counts_only_against_the_wide_limit(unprotected, monkeypatch):
     assert prints_yes("import time; time.sleep(0.7)", timeout=0.3, unprotected=unprotected)
@@ -374,6 +378,7 @@ def test_with_no_sandbox_it_refuses_before_the_run_unless_told(settings, monkeyp
     assert [score(ADD, task, unprotected=True) for task in (CALLS, ASSERTS)] == [1, 1]
 
 
+@pytest.mark.slow
 def test_an_http_sandbox_is_sent_no_expected_output():
     def fusion(request):
         outcome = find_box(False).run(request.body["code"], request.body["stdin"], Limits(1, 512, 1, 1))
@@ -419,6 +424,7 @@ def test_the_recipes_tasks_can_be_solved():
     assert [score(f"def add_to_each(xs): return [x + {n} for x in xs]", task) for n in (2, 3)] == [1, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("unprotected", [False, True])
 def test_a_program_ends_although_the_script_that_began_it_is_killed(tmp_path, unprotected):
     mark = f"30.{uuid.uuid4().int % 10**9}"

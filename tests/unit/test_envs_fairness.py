@@ -43,6 +43,7 @@ def test_a_spare_stands_in_for_a_stall_in_the_very_first_reset(monkeypatch):
     assert ([episode.reward for episode in group.episodes], len(group.left_out)) == ([3, 3], 1)
 
 
+@pytest.mark.slow
 def test_the_clock_stands_still_in_the_queue():
     env = game(lambda: time.sleep(0.2), concurrency=1, global_random=False)
     assert [episode.reward for episode in play(env=env, rollout={"group_size": 12, "max_seconds": 1.5})] == [3] * 12

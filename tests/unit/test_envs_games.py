@@ -166,6 +166,7 @@ def test_other_files_are_refused(tmp_path, contents, message):
         shop(paths=saved(tmp_path, *contents)).prepare()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["frozen-lake", "sokoban", "shop"])
 def test_a_recipe_s_held_out_tasks_are_not_among_its_training_ones(recipe):
     inputs = load_inputs(validate(read_layer(recipe)), training=True)

@@ -40,6 +40,7 @@ def test_chunks_give_the_plain_result(monkeypatch, transform, truncated, entropy
     torch.testing.assert_close([tensor.grad for tensor in inputs], gradients, atol=5e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_logits_for_all_tokens_never_exist_at_once():
     vocabulary = 100_000
     weight = torch.randn(vocabulary, 4, requires_grad=True)

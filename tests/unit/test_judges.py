@@ -116,6 +116,7 @@ def test_a_rate_limit_that_lasts_is_given_up_on(waits):
     assert not waits
 
 
+@pytest.mark.slow
 def test_a_rate_limit_is_not_on_the_episodes_clock():
     with serving(saying((429, {}, {"Retry-After": "2.5"}), "yes")) as server:
         (episode,) = play(reward=rewards.judge(url=server.url, model="m"), rollout={"max_seconds": 1})

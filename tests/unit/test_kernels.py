@@ -55,6 +55,7 @@ def assert_twins(library, function, *shapes, gradients=False, count=3):
 sizes = st.sampled_from([1, 5, 8, 17, 24, 50, 97, 600])
 
 
+@pytest.mark.slow
 @few
 @given(sizes, st.sampled_from([1, 7, 64, 1700]), sizes, st.booleans())
 def test_products(built, rows, depth, columns, add):
@@ -182,6 +183,7 @@ def test_decode_attention(built, groups, heads, window):
     assert_twins(built, decode)
 
 
+@pytest.mark.slow
 def test_the_kernels_are_compiled_once_and_a_damaged_copy_is_replaced(settings, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     assert burnish.train(**settings).config.kernels == "native"
@@ -194,6 +196,7 @@ def test_the_kernels_are_compiled_once_and_a_damaged_copy_is_replaced(settings, 
     assert native.build().compile_seconds > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("variable", "value"), [("PATH", os.devnull), ("CC", "false"), ("CC", "/no/such/cc")])
 def test_with_no_working_compiler_a_run_uses_the_twins(settings, tmp_path, monkeypatch, caplog, variable, value):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))

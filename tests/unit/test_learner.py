@@ -13,6 +13,7 @@ from burnish.learner.microbatch import micro_batches, mini_batches
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.models.policy import Policy
 from tests.support.batches import EVERY_METHOD, EXTRAS, disturb, prepare
+from tests.support.marks import slow_except
 from tests.support.methods import configure, learner_of
 from tests.support.numeric import gradient, relative_error, stock_logp
 from tests.support.tiny import tiny_network
@@ -34,7 +35,9 @@ def count_passes(policy):
     return passes
 
 
-@pytest.mark.parametrize("method", EVERY_METHOD)
+@pytest.mark.parametrize(
+    "method", slow_except(EVERY_METHOD, "grpo", "dapo", "ppo", "gspo", "kept", "regularised", "corrected", "custom")
+)
 def test_any_split_gives_the_same_gradient_and_metrics(method):
     config = configure(**EVERY_METHOD[method])
     models, targets = prepare(config)
@@ -67,6 +70,7 @@ def test_a_micro_batch_holds_whole_episodes_within_the_budget():
     assert all(len(pack(targets.select(rows)).tree.ids) == tokens <= 25 for rows, tokens in parts)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [1, 3, 5, 40])
 def test_mini_batches_share_out_every_episode_once(count):
     _, targets = prepare(configure())
@@ -76,6 +80,7 @@ def test_mini_batches_share_out_every_episode_once(count):
     assert (len(sizes), sum(sizes)) == (min(count, 12), 12) and max(sizes) - min(sizes) <= 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
@@ -95,6 +100,7 @@ def test_an_extra_pass_is_made_only_when_needed(settings, expected):
     assert [with_gradient for _, with_gradient in passes] == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [{}, EXTRAS["kept"]["loss"] | {"correction": {"mode": "reject", "low": 0.9}}])
 def test_later_updates_are_clipped_against_the_starting_policy(loss):
     config, results = configure(loss=loss, optim={"lr": 1e-2, "eps": 1e-3, "epochs": 2, "minibatches": 3}), []
@@ -119,6 +125,7 @@ def expected_drops(name, p, q, advantage):
     }[name]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "metric", "loss"),
     [
@@ -146,6 +153,7 @@ def test_on_stale_samples_each_mask_drops_the_right_tokens(name, metric, loss):
     assert metrics["ess"] < fresh["ess"] == pytest.approx(1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["grpo", "ppo", "kept"])
 def test_a_wholly_masked_batch_is_a_step_with_no_gradient(method):
     config = configure(**EVERY_METHOD[method], optim={"minibatches": 2})
@@ -156,6 +164,7 @@ def test_a_wholly_masked_batch_is_a_step_with_no_gradient(method):
     assert np.isfinite(list(metrics.values())).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["ppo", "own_critic"])
 def test_the_critic_learns_the_returns(method):
     config = configure(**EVERY_METHOD[method], optim={"lr": 0})

@@ -88,6 +88,7 @@ def played(tokenizer, stop_ids, mode, scripts):
     return results
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["template", "keep"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_stock_template_gives_the_contexts_that_whole_renderings_give(name, mode, monkeypatch):

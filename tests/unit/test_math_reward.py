@@ -276,6 +276,7 @@ def test_a_task_whose_own_answer_is_missing_is_not_the_policys_fault():
         score("1", " ")
 
 
+@pytest.mark.slow
 def test_a_script_needs_no_guard_and_leaves_no_process(tmp_path):
     (tmp_path / "random.py").write_text("raise SystemExit('the worker imported from the working folder')")
     (script := tmp_path / "sub" / "script.py").parent.mkdir()

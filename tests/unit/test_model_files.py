@@ -145,6 +145,7 @@ def test_kernels_that_a_config_names_are_not_fetched(tmp_path):
     torch.testing.assert_close(load(tmp_path)(IDS).logits, tiny_network("qwen3_moe")(IDS).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [{}, {"rank": 2}])
 def test_an_adapter_beside_the_weights_is_part_of_the_model(folder, tmp_path, lora):
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "up_proj"], init_lora_weights=False)

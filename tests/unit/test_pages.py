@@ -49,6 +49,7 @@ def test_short_replies_decode_together_whatever_their_limit(settings, tmp_path):
     assert row["decode_batch_max"] == 64 and row["decode_batch"] == pytest.approx(sum(lengths) / max(lengths))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("family", ["qwen3", "gemma2", "gpt_oss", "lfm2"])
 @pytest.mark.parametrize("burst", [1, 16])
@@ -64,6 +65,7 @@ def test_a_cache_far_too_small_gives_the_replies_of_a_roomy_one(monkeypatch, fam
     assert_sampled_from(tiny_network(family), small)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("family", ["qwen3", "mistral"])
 def test_with_the_c_kernels_a_reply_that_waited_has_the_same_bits(library, family, dtype):
@@ -97,6 +99,7 @@ def test_a_cpu_takes_memory_for_the_tokens_that_there_are_and_not_for_their_limi
     assert 0 < PAGE * max([pool_of(sampler).pages, *pages]) <= 4 * used
 
 
+@pytest.mark.slow
 def test_a_reply_longer_than_the_whole_cache_still_ends():
     calls = sample(engine(Policy(tiny_network()), cache_tokens=1), requests(PROMPTS, max_tokens=70))
     assert [len(call.sampled_ids) for call in calls] == [70] * 3 and batch_of(calls) == (1, 1)
@@ -137,6 +140,7 @@ def test_a_lasting_shortage_halves_the_batch_until_the_next_step_and_one_reply_i
         sample(sampler, asked)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_no_order_of_arrivals_cancellations_and_rests_loses_a_page_or_a_token(monkeypatch, seed):
     rng = np.random.default_rng(seed)

@@ -17,6 +17,7 @@ from burnish.core.tree import pack
 from burnish.kernels.draw import draw
 from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
+from tests.support.marks import slow_except
 from tests.support.numeric import engine, requests, sample
 from tests.support.sampling import OFTEN, PROMPTS, assert_sampled_from
 from tests.support.tiny import END, EOT, FAMILIES, tiny_network, tiny_tokenizer
@@ -29,7 +30,7 @@ def policy():
     return Policy(tiny_network())
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", slow_except(FAMILIES, "llama", "qwen3", "gemma2", "gpt_oss", "lfm2"))
 def test_continuous_batching_matches_stock(family):
     sampler = engine(Policy(tiny_network(family)), OFTEN, max_batch=5)
     calls = sample(sampler, requests(PROMPTS, 4, max_tokens=40))
@@ -65,6 +66,7 @@ def test_draws_follow_the_distribution(truncation, expected):
     np.testing.assert_allclose(drawn.logp.exp(), [expected[ids.index(id_)] for id_ in drawn.ids.tolist()], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_reply_depends_on_its_seed_and_not_on_its_company(policy):
     asked = requests(PROMPTS, 3, max_tokens=20) + requests(PROMPTS[:1], temperature=0.5, top_k=9)
     together, alone, squeezed = (
@@ -88,6 +90,7 @@ def test_a_waiting_request_joins_as_soon_as_a_reply_leaves(policy):
     assert ended == [0, 1, 0, 1, 0, 2]
 
 
+@pytest.mark.slow
 def test_every_declared_stop_token_ends_a_reply(model, policy):
     stop_ids = ModelFiles.open(model).stop_ids
     assert stop_ids == {END, EOT}
@@ -96,6 +99,7 @@ def test_every_declared_stop_token_ends_a_reply(model, policy):
     assert not any(stop_ids & set(call.sampled_ids[:-1]) for call in calls)
 
 
+@pytest.mark.slow
 def test_a_stop_string_may_span_tokens(policy):
     decode = tiny_tokenizer().decode
     free = sample(engine(policy), requests(PROMPTS[:1], max_tokens=60))[0].sampled_ids
@@ -105,6 +109,7 @@ def test_a_stop_string_may_span_tokens(policy):
     assert (call.sampled_ids, call.stop_reason) == (free[:end], "string")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3", "lfm2"])
 @pytest.mark.parametrize("shared", [False, True])
 def test_new_weights_reach_every_new_request(family, shared):
@@ -135,6 +140,7 @@ def test_a_partial_sync_fails_and_changes_nothing(policy, fault):
     torch.testing.assert_close(policy.weights(), before, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 @hypothesis_settings(max_examples=10, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.tuples(st.integers(0, 9), st.integers(1, 70), st.integers(1, 40)), min_size=1, max_size=14))
 def test_requests_may_arrive_and_leave_in_any_order(arrivals):

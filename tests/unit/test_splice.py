@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, LlamaTokenizer
 from burnish.chat.messages import Refused
 from burnish.chat.renderer import Renderer
 from tests.support import REPOSITORY
+from tests.support.marks import slow_except
 from tests.support.splicing import LAST, SCENARIOS, Played, loaded
 from tests.support.stock_templates import NAMES, stock
 
@@ -17,7 +18,7 @@ def test_there_are_108_templates():
     assert len(NAMES) == 108
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", slow_except(NAMES, "llama3_1", "qwen3", "gemma3", "gptoss", "mistral", "smollm2"))
 def test_a_stock_template_is_spliced_in_every_scenario_or_refused(name):
     for scenario in SCENARIOS:
         try:

@@ -118,6 +118,7 @@ def test_a_column_also_answers_to_its_name_as_typed(saved):
     assert (task["Topic Name"], task.get("ANSWER"), "Question" in task, "other" in task) == ("NA", "007", True, False)
 
 
+@pytest.mark.slow
 def test_rows_that_straddle_a_read_are_whole(saved):
     rows = [{"prompt": "é" * size, "answer": 10**size % 977} for size in (CHUNK - 30, 5, 3 * CHUNK, 1)]
     assert read(saved("a.json", json.dumps(rows))) == rows
@@ -179,6 +180,7 @@ def test_what_cannot_be_read_for_certain_is_refused(name, content, words, saved)
         read(saved(name, content))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["jsonl", "csv", "list"])
 def test_a_row_beyond_the_limits_is_refused(form, saved):
     def source(value):
@@ -200,6 +202,7 @@ def test_a_row_beyond_the_limits_is_refused(form, saved):
         read(saved("b.jsonl", '{"x": ' + "[" * 10**6))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", ["jsonl", "json", "csv"])
 def test_memory_does_not_grow_with_the_file(form, saved):
     def peak(count):

@@ -99,6 +99,7 @@ def test_no_two_replies_share_their_randomness_even_for_one_task():
     assert len({*seeds(0), *seeds(1)}) == 24
 
 
+@pytest.mark.slow
 def test_a_long_shuffle_takes_each_place_once_and_mixes_them():
     count = LONGEST_STORED + 11
     order = [Shuffle(count, seed=1)[place] for place in range(count)]

@@ -17,6 +17,7 @@ from burnish.learner.microbatch import READ_AGAIN, Budget, MicrobatchRunner, Mod
 from burnish.models.decoder import Prefixes
 from burnish.models.policy import Policy
 from burnish.samplers.embedded import EmbeddedSampler
+from tests.support.marks import slow_except
 from tests.support.numeric import change_device, engine, requests, sample
 from tests.support.sampling import (
     OFTEN,
@@ -61,12 +62,13 @@ def flat(episodes):
 
 
 @pytest.mark.usefixtures("kernels")
-@pytest.mark.parametrize("family", [*FAST, "lfm2"])
+@pytest.mark.parametrize("family", slow_except([*FAST, "lfm2"], "llama", "lfm2"))
 def test_contexts_that_extend_and_fork_match_stock(family):
     sampler = engine(Policy(tiny_network(family)), OFTEN)
     assert_sampled_from(tiny_network(family), flat(converse(sampler, grouped_prompts(2, 2), 4, forks=0.4, delay=2)))
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("delay", [0, 30])
 def test_the_sampler_computes_each_token_of_the_tree_once(delay):
@@ -78,6 +80,7 @@ def test_the_sampler_computes_each_token_of_the_tree_once(delay):
     assert_sampled_from(tiny_network(), calls)
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("kernels")
 @pytest.mark.parametrize("burst", [1, 16])
 def test_long_replies_small_passes_and_bursts_match_stock(monkeypatch, burst):

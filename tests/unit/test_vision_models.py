@@ -71,6 +71,7 @@ def assert_sampled_from(family, calls):
             np.testing.assert_allclose(call.sampler_logp, stock_logp(family, network, call), atol=2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_picture_expands_as_the_stock_processor_expands_it(policy_of, family):
     ours, stock = policy_of(family).network.picture_processor, processor_of(family)
@@ -104,6 +105,7 @@ def test_scores_and_gradients_equal_the_stock_models_however_the_batch_is_split(
         assert relative_error(gradient(policy.network), whole) < 2e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_sampler_draws_from_the_stock_model_turn_after_turn(policy_of, family):
     policy = policy_of(family)

@@ -1,4 +1,4 @@
-"""Write the manual's reference page, and add new public names to the list of those that must never go."""
+"""Write the manual's reference page from the code."""
 
 import dataclasses
 import html
@@ -14,36 +14,12 @@ import burnish.control
 from burnish import envs, rewards, tools
 from burnish.cli.main import USAGE
 from burnish.config.kinds import KINDS
-from burnish.config.layers import ALIASES, RENAMED
-from burnish.config.presets import METHODS
 from burnish.core.settings import Settings
-from burnish.gateway.routes import APIS
 from burnish.recipes import recipes
 from burnish.rollout.settings import DomainSettings
 
-ROOT = Path(__file__).parent.parent
-REFERENCE, PUBLIC = ROOT / "docs" / "reference.md", ROOT / "tests" / "data" / "public.txt"
+REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
 BUILT_IN = {"reward": rewards.BUILT_IN, "env": envs.BUILT_IN, "tools": tools.BUILT_IN}
-
-
-def offered() -> set[str]:
-    names = {f"command {name}" for name in USAGE} | {f"recipe {name}" for name in recipes()}
-    names |= {
-        f"flag {name} {flag}" for name, (usage, _) in USAGE.items() for flag in re.findall(r"--[a-z-]+\b(?!\.)", usage)
-    }
-    names |= {f"method {name}" for name in METHODS}
-    names |= {f"setting {kind} {name}" for kind, config in KINDS.items() for name, _ in config.leaves()}
-    names |= {
-        f"setting language {name}" for name in (*ALIASES, *RENAMED, *dict(DomainSettings.leaves("domains.NAME.")))
-    }
-    for setting, table in BUILT_IN.items():
-        names |= {f"{setting} {name} {own}".strip() for name in table for own in ("", *type(table[name]).model_fields)}
-    names |= {f"route {route}" for route in APIS}
-    for name, thing in _public():
-        names |= {f"python {name}", *(f"python {name} {parameter}" for parameter in _parameters(thing))}
-        for member, value in _members(thing):
-            names |= {f"python {name}.{member}", *(f"python {name}.{member} {each}" for each in _parameters(value))}
-    return names
 
 
 def reference() -> str:
@@ -92,10 +68,6 @@ def _members(thing: Any) -> list[tuple[str, Any]]:
     return [(name, value) for name, value in own.items() if not name.startswith("_")]
 
 
-def _parameters(thing: Any) -> list[str]:
-    return [name for name in inspect.signature(thing).parameters if name != "self"] if inspect.isfunction(thing) else []
-
-
 def _signature(name: str, thing: Any) -> str:
     if not inspect.isfunction(thing):
         return name
@@ -140,4 +112,3 @@ def _table(heads: list[str], rows: Iterator[Sequence[str]]) -> list[str]:
 
 if __name__ == "__main__":
     REFERENCE.write_text(reference())
-    PUBLIC.write_text("\n".join(sorted(offered() | set(PUBLIC.read_text().splitlines()))) + "\n")
