@@ -20,6 +20,7 @@ from tests.support.gateway import (
     PATHS,
     RESPONSES,
     SCHEMA,
+    door,
     guest,
     post,
     user_says,
@@ -36,6 +37,17 @@ REPLIES = {
     "calls": {"content": "", "tool_calls": CALLS},
     "all": {"content": "Wait.", "reasoning_content": "Hm.", "tool_calls": CALLS},
 }
+
+
+@pytest.fixture(scope="module")
+def running():
+    with door() as running:
+        yield running
+
+
+@pytest.fixture
+def speaker(running):
+    return guest(running)
 
 
 @pytest.fixture(scope="module")

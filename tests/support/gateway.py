@@ -8,8 +8,6 @@ import threading
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
-import pytest
-
 from burnish.chat.messages import Answer, Reply
 from burnish.core.records import Call, Sampling
 from burnish.gateway.server import Gateway
@@ -84,17 +82,6 @@ def receive(connection):
 
 def post(*arguments, **keywords):
     return receive(send(*arguments, **keywords))
-
-
-@pytest.fixture(scope="module")
-def running():
-    with door() as running:
-        yield running
-
-
-@pytest.fixture
-def speaker(running):
-    return guest(running)
 
 
 def user_says(part):
