@@ -20,9 +20,6 @@ _RELATIONS: dict[str, Callable[[int, int], bool]] = {
     "exactly": lambda count, n: count == n,
     "around": lambda count, n: abs(count - n) <= max(round(n / 10), 1),
 }
-CHECKS: dict[str, Callable[..., bool]] = {
-    name: check for name, check in list(globals().items()) if name.startswith(("verify_", "validate_"))
-}
 _ABBREVIATION = re.compile(r"(?i)(?:mrs?|ms|dr|prof|st|vs|jr|sr|inc|corp|co|ltd|u\.[sk]|[ap]\.m|ph\.d|[a-z])\.")
 _ENDS_SENTENCE = re.compile(r"[.!?]++(?=[\"')\]}*:;({\[]|\s+\S)[\"')\]}]*+")
 _OPENS_SENTENCE = re.compile(r"(?:The|This|These|It|He|She|They|In|If|But|How|However|What|When)\b")
@@ -169,6 +166,12 @@ def validate_quotation(text: str) -> bool:
 
 def validate_no_commas(text: str) -> bool:
     return "," not in text and "\uff0c" not in text
+
+
+# This table is made from the functions above it, so it has to come after them.
+CHECKS: dict[str, Callable[..., bool]] = {
+    name: check for name, check in list(globals().items()) if name.startswith(("verify_", "validate_"))
+}
 
 
 def _occurrences(keyword: str, text: str) -> int:
