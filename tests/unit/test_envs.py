@@ -171,7 +171,7 @@ def test_gem_keeps_its_rules_in_a_window_and_hides_its_terminal_marker():
 
 def test_importing_gem_leaves_logging_alone(tmp_path):
     (tmp_path / "gem.py").write_text("import logging\nlogging.basicConfig(level=logging.INFO)")  # as the slow real one
-    code = "import logging, burnish.envs.adapter as a; a._gem(); print(logging.root.level, logging.root.handlers)"
+    code = "import logging, burnish.envs.adapter as a; a._load_gem(); print(logging.root.level, logging.root.handlers)"
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip() == "30 []"
 
 

@@ -34,7 +34,7 @@ def test_each_episode_has_its_own_arguments():
 
 
 def test_a_spare_stands_in_for_a_stall_in_the_very_first_reset(monkeypatch):
-    monkeypatch.setattr("burnish.envs.hosting.TRIAL_SECONDS", 0.1)
+    monkeypatch.setattr("burnish.envs.hosting.PROBE_SECONDS", 0.1)
     resets, released = itertools.count(), threading.Event()
     try:
         (group,) = take(env=game(lambda: next(resets) or released.wait()), rollout={"group_size": 2, "spares": 1})

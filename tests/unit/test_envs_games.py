@@ -96,13 +96,13 @@ def test_impossible_puzzles_are_refused(game, task, message):
 def test_the_shop_states_its_goal_and_only_the_right_purchase_succeeds():
     env = shop(products=60)
     assert len({task["goal"] for task in env.tasks()}) == len(env.tasks())
-    task, goal = env.tasks()[4], env._stock().goals[4]
+    task, goal = env.tasks()[4], env._catalogue().goals[4]
     search = [f"I will search[{goal.text}] now", f"click[{goal.product.id.upper()}]"]
     [right], prompts = play(env, *search, *map("click[{}]".format, goal.options), "click[Buy Now]", tasks=[task])
     assert task["goal"] in prompts[0] and (right.reward, right.logs["success"]) == (1, 1)
     [hasty], _ = play(env, *search, "click[buy now]", tasks=[task])
     assert 0 < hasty.reward < 1 and hasty.logs["success"] == 0
-    other = next(each.product for each in env._stock().goals if each.product.kind != goal.product.kind)
+    other = next(each.product for each in env._catalogue().goals if each.product.kind != goal.product.kind)
     [wrong], _ = play(env, f"search[{other.id}]", f"click[{other.id}]", "click[buy now]", tasks=[task])
     assert (wrong.reward, wrong.logs["ended"]) == (0, 1)
 

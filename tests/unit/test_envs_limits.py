@@ -126,7 +126,7 @@ def test_a_queue_behind_a_hung_call_fails_instead_of_hanging():
             with pytest.raises(Overrun, match=message):
                 await Host(limits, 0).call("step", partial(release.wait, LONG))
         release.set()
-        await limits.slots.take(LONG)
+        await limits.slots.acquire(LONG)
 
     asyncio.run(main())
 

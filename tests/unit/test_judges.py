@@ -246,7 +246,7 @@ def test_a_local_judge_chooses_by_the_chance_of_each_whole_verdict(tmp_path):
         return logp[range(len(text)), ids(text)].sum().exp().item()
 
     chances = [chance("1") - chance("10"), chance("2"), chance("10")]
-    found = LocalJudge(folder, "cpu").chances("Rate <|end|>", ["1", "2", "10"])
+    found = LocalJudge(folder, "cpu").probs("Rate <|end|>", ["1", "2", "10"])
     assert found == pytest.approx([each / sum(chances) for each in chances], rel=1e-3)
     judge = rewards.judge(model=folder, scale=(1, 5))
     assert asyncio.run(judge("A reply", TASK)) in (0, 0.25, 0.5, 0.75, 1)

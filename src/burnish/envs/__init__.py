@@ -1,4 +1,4 @@
-"""Ready-made environments. Await one as `sokoban(chat, task)`, or give it arguments first: `sokoban(boxes=2)`."""
+"""These are the built-in environments. Await `sokoban(chat, task)`, or give it arguments first: `sokoban(boxes=2)`."""
 
 from burnish.envs.adapter import Stepped
 from burnish.envs.base import Environment

@@ -1,4 +1,4 @@
-"""Other people's environments: a class of the user's, GEM, Gymnasium and reasoning-gym."""
+"""The `stepped` environment adapts other people's environments: a user's class, GEM, Gymnasium and reasoning-gym."""
 
 import contextlib
 import copy
@@ -17,15 +17,17 @@ from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.core.records import Task
 from burnish.core.references import resolve
 from burnish.envs.game import Game, last_match
-from burnish.envs.hosting import Generators
+from burnish.envs.hosting import GlobalRandomState
 
 FUNCTIONS = set("sin cos tan cot sec csc asin acos atan exp log ln sqrt pi Abs Integral".split())  # noqa: SIM905
-LONGEST = 1000  # characters in an answer that is evaluated, and the most that its powers may multiply to
-_made: dict[str, Any] = {}
+LONGEST = 1000  # This bounds the characters in an answer that is evaluated, and the product of its exponents.
+_data_sets: dict[str, Any] = {}
 SOURCES = ("make", "gem", "gymnasium", "reasoning_gym")
 
 
 class Question:
+    """A Question presents one entry of a reasoning-gym data set as an environment with a single step."""
+
     def __init__(self, questions: Any) -> None:
         self._questions = questions
 
@@ -38,7 +40,7 @@ class Question:
         refused = any(map(_evaluates, _graders(self._questions))) and _could_run(answer)
         try:
             score = 0.0 if refused else self._questions.score_answer(answer, self._entry)
-        except Exception:  # an answer that its grader cannot read is wrong, unless it cannot read the right one either
+        except Exception:  # An unreadable answer is wrong, unless the grader cannot read the right answer either.
             self._questions.score_answer(self._entry["answer"], self._entry)
             score = 0.0
         return "", score, True, {"success": score >= 1}
@@ -49,15 +51,15 @@ def is_data_set(value: Any) -> bool:
 
 
 def data_set(name: str, arguments: dict[str, Any]) -> Any:
-    """Made once, because some load word lists."""
+    """Return a reasoning-gym data set. Each is made only once, because some load word lists."""
     key = json.dumps([name, arguments], default=repr)
-    if key not in _made:
-        _made[key] = need("reasoning_gym", "games", "env.reasoning_gym").create_dataset(name, **arguments)
-    return _made[key]
+    if key not in _data_sets:
+        _data_sets[key] = need("reasoning_gym", "games", "env.reasoning_gym").create_dataset(name, **arguments)
+    return _data_sets[key]
 
 
 def _graders(questions: Any) -> list[str]:
-    """The modules that may see an answer. A composite data set hands it on to one of its own."""
+    """Return the names of the modules that may see an answer. A composite data set passes it on to its parts."""
     inner = getattr(questions, "datasets", None)
     parts = inner.values() if isinstance(inner, dict) else ()
     return [*(kind.__module__ for kind in type(questions).__mro__), *(name for x in parts for name in _graders(x))]
@@ -65,13 +67,13 @@ def _graders(questions: Any) -> list[str]:
 
 @cache
 def _evaluates(module: str) -> bool:
-    """Some of reasoning-gym's graders hand the answer to Python's eval, directly or through SymPy."""
+    """Return whether a module of reasoning-gym hands the answer to Python's eval, directly or through SymPy."""
     source = inspect.getsource(sys.modules[module]) if module.startswith("reasoning_gym.") else ""
     return re.search(r"\beval\(answer|parse_expr\(|sympify\(", source) is not None
 
 
 def _could_run(answer: str) -> bool:
-    """Whether it could call anything but a function of mathematics, or make a number or a list too large to hold."""
+    """Return whether evaluating an answer could call anything but a maths function, or make a value too large."""
     names = {name for name in re.findall(r"[^\W\d]\w*", answer) if len(name) > 1}
     if "(" in answer and (not names <= FUNCTIONS or re.search("['\"]", answer)):
         return True
@@ -79,7 +81,7 @@ def _could_run(answer: str) -> bool:
     repeats = "*" in compact and re.search(r"""[\[\]{},'"]""", compact)
     if repeats or len(answer) > LONGEST or re.search(r"!|<<|[\d.]e[+-]?\d{3}|\bfor\b", f"{compact} {answer}", re.I):
         return True
-    # An exponent is a short number or one letter, and those of brackets, which may be nested, multiply.
+    # An exponent must be a short number or one letter. Brackets may be nested, so their exponents are multiplied.
     powers = re.findall(
         r"(\)?)\*\*(?:(-?\d{1,2}(?![\d.e_])|\(-?\d{1,2}(?:/\d{1,2})?\)|[a-z](?![\w(]))(?!\*\*))?", compact
     )
@@ -88,7 +90,7 @@ def _could_run(answer: str) -> bool:
 
 
 class Stepped(Game):
-    """Plays anything with `reset` and `step`. Give one of make, gem, gymnasium and reasoning_gym."""
+    """Play any environment that has `reset` and `step`. Give one of make, gem, gymnasium and reasoning_gym."""
 
     name: ClassVar[str] = "stepped"
 
@@ -101,16 +103,16 @@ class Stepped(Game):
     reasoning_gym: str | None = None
     """The name of a reasoning-gym data set."""
     args: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
-    """Keyword arguments for any of those."""
+    """Keyword arguments for make, gem, gymnasium or reasoning_gym."""
     actions: tuple[str, ...] = ()
     """Names for discrete actions, in order. `step` is given the number of the last one that the reply names."""
     global_random: bool | None = None
-    """Whether it uses the global generators of random or NumPy. Unset, its first construction and reset tell."""
+    """Whether it uses the global generators of random or NumPy. By default, the first episode's start tells."""
 
     def prepare(self) -> None:
         self.maker({})
         if self.gem is not None or self.gymnasium is not None:
-            with Generators(0).in_place(), self._blaming():
+            with GlobalRandomState(0).swapped_in(), self._explaining_errors():
                 env = self.maker({})()
                 self.action("", env)
                 getattr(env, "close", lambda: None)()
@@ -118,7 +120,7 @@ class Stepped(Game):
     def tasks(self) -> list[Task]:
         if (questions := self._data_set()) is None:
             return [{"seed": seed} for seed in range(self.count)]
-        with Generators(0).in_place():
+        with GlobalRandomState(0).swapped_in():
             seeds = {questions[seed]["question"]: seed for seed in range(min(self.count, len(questions)))}
         return [{"seed": seed, "question": question} for question, seed in seeds.items()]
 
@@ -129,13 +131,15 @@ class Stepped(Game):
             return partial(Question, questions)
         arguments = _copied(self.args)
         if self.gem is not None:
-            return partial(_gem().make, self.gem, **arguments)
+            return partial(_load_gem().make, self.gem, **arguments)
         if self.gymnasium is not None:
-            return lambda: _as_text(need("gymnasium", "games", "env.gymnasium").make(self.gymnasium, **arguments))
+            return lambda: _observed_as_text(
+                need("gymnasium", "games", "env.gymnasium").make(self.gymnasium, **arguments)
+            )
         if hasattr(self.make, "step") and not inspect.isclass(self.make):
-            return lambda: _as_text(copy.deepcopy(self.make))
-        make = _bound(resolve("env.make", self.make), arguments, task)
-        return make if inspect.iscoroutinefunction(make) else lambda: _as_text(make())
+            return lambda: _observed_as_text(copy.deepcopy(self.make))
+        make = _bind_arguments(resolve("env.make", self.make), arguments, task)
+        return make if inspect.iscoroutinefunction(make) else lambda: _observed_as_text(make())
 
     def action(self, reply: str, env: Any) -> Any:
         space = getattr(env, "action_space", None)
@@ -148,23 +152,23 @@ class Stepped(Game):
         if not count:
             return super().action(reply, env)
         names = [name.lower() for name in self.actions] or [str(start + number) for number in range(count)]
-        said = (last_match(self.action_pattern or rf"(?<![\w-])({any_of(names)})(?!\w)", reply) or "").lower()
-        return start + names.index(said) if said in names else None
+        chosen = (last_match(self.action_pattern or rf"(?<![\w-])({any_of(names)})(?!\w)", reply) or "").lower()
+        return start + names.index(chosen) if chosen in names else None
 
     def _data_set(self) -> Any:
         if self.reasoning_gym is None:
             return self.make if is_data_set(self.make) else None
-        with self._blaming():
+        with self._explaining_errors():
             return data_set(self.reasoning_gym, {"seed": 0, "size": self.count} | self.args)
 
     @contextlib.contextmanager
-    def _blaming(self) -> Iterator[None]:
+    def _explaining_errors(self) -> Iterator[None]:
         try:
             yield
         except BurnishError:
             raise
         except Exception as error:
-            hint = suggestion(self.gem, _gem().envs.registration.ENV_REGISTRY) if self.gem else ""
+            hint = suggestion(self.gem, _load_gem().envs.registration.ENV_REGISTRY) if self.gem else ""
             raise BurnishError(
                 f"{self.gem or self.gymnasium or self.reasoning_gym} cannot be made: {first_line(error)}. "
                 f"Check its name and env.args.{'' if f' {self.gem}?' in hint else hint}"
@@ -172,14 +176,14 @@ class Stepped(Game):
 
 
 def _copied(value: Any) -> Any:
-    """Plain containers are each episode's own. Any other object, such as a client, is shared."""
+    """Copy plain containers, so that each episode has its own. Any other object, such as a client, is shared."""
     if type(value) is dict:
         return {key: _copied(item) for key, item in value.items()}
     return type(value)(map(_copied, value)) if type(value) in (list, set) else value
 
 
-def _bound(make: Callable[..., Any], arguments: dict[str, Any], task: Task) -> Callable[[], Any]:
-    """It takes the task in a parameter of that name, or in its first, if nothing else fills that."""
+def _bind_arguments(make: Callable[..., Any], arguments: dict[str, Any], task: Task) -> Callable[[], Any]:
+    """Bind `make` to its arguments. The task goes to an unfilled first parameter, or else to one named `task`."""
     signature = inspect.signature(make)
     first = next(iter(signature.parameters.values()), None)
     unfilled = first and first.default is first.empty and first.kind <= first.POSITIONAL_OR_KEYWORD
@@ -194,8 +198,8 @@ def _bound(make: Callable[..., Any], arguments: dict[str, Any], task: Task) -> C
     return bound
 
 
-def _gem() -> Any:
-    """Importing it sets up the root logger, which would print every library's chatter, unless that has a handler."""
+def _load_gem() -> Any:
+    """Import GEM without letting it set up the root logger, which would then print every library's messages."""
     root, handler = logging.getLogger(), logging.NullHandler()
     root.addHandler(handler)
     try:
@@ -204,8 +208,8 @@ def _gem() -> Any:
         root.removeHandler(handler)
 
 
-def _as_text(env: Any) -> Any:
-    """A Gymnasium environment that renders as text is observed by that. Brackets stand for a cell's highlight."""
+def _observed_as_text(env: Any) -> Any:
+    """Wrap a Gymnasium environment that renders as text, to observe that text. Brackets mark a highlighted cell."""
     if getattr(env, "render_mode", None) != "ansi" or not hasattr(env, "observation_space"):
         return env
 

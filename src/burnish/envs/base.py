@@ -1,4 +1,4 @@
-"""What the ready-made environments share."""
+"""This module has the base class of the built-in environments, and the single-turn environment that is the default."""
 
 from collections.abc import Awaitable, Callable
 from typing import Any, ClassVar
@@ -11,10 +11,12 @@ from burnish.runtime.threads import call_user
 
 
 class Environment(BuiltIn):
+    """An Environment is a built-in that plays one episode of a task in a chat, and returns the reward."""
+
     kind: ClassVar[str] = "environment"
 
     def __call__(self, chat: Chat | None = None, task: Task | None = None, **arguments: Any) -> Any:
-        """With a chat and a task, an awaitable reward. With only keywords, the environment with those arguments."""
+        """Return an awaitable reward for a chat and a task. Given only keywords, return a copy with those set."""
         environment = self.given(arguments)
         if chat is None and task is None:
             return environment
@@ -23,7 +25,7 @@ class Environment(BuiltIn):
         return environment.play(chat, task)
 
     def tasks(self) -> list[Task] | None:
-        """What to train on when the run names no tasks, if it can make its own."""
+        """Return the tasks to train on when the run names none, or None if this environment cannot make tasks."""
         return None
 
     async def play(self, chat: Chat, task: Task) -> Any:
@@ -31,7 +33,7 @@ class Environment(BuiltIn):
 
 
 def one_turn(reward: Callable[..., Any] | None) -> Callable[[Chat, Task], Awaitable[Any]]:
-    """Ask the task's prompt and score the reply. With no reward function, scoring is left to a group reward."""
+    """Return an environment that asks the prompt and scores the reply. With no `reward`, a group reward scores it."""
 
     async def play(chat: Chat, task: Task) -> Any:
         reply = await chat.ask(task["prompt"], tools=getattr(task, "tools", None) or None)

@@ -1,4 +1,4 @@
-"""Plays anything with `reset` and `step`: what the model is shown, how its reply is read, and what is recorded."""
+"""Game plays an environment that has `reset` and `step`: it shows observations, reads actions and records rewards."""
 
 import inspect
 import re
@@ -31,28 +31,28 @@ UNREADABLE = "That reply holds no valid action."
 
 
 class Game(Environment):
-    """An episode's reward is the sum of its steps'."""
+    """A Game is an environment with `reset` and `step`. An episode's reward is the sum of its steps' rewards."""
 
     count: int = Field(default=1000, ge=1)
-    """The most tasks that it makes, when the run names none."""
+    """The most tasks that the environment makes, when the run names none."""
     instruction: str | None = None
-    """The rules, in place of the environment's own."""
+    """The instructions that the model is shown, in place of the environment's own."""
     examples: tuple[tuple[str, str], ...] = ()
     """Pairs of an observation and a reply, shown as turns before the episode's own. They are not trained on."""
     window: int | None = Field(default=None, ge=0)
-    """Show only this many earlier steps. Unset, the model sees the whole episode."""
+    """Show only this many earlier steps. If it is unset, the model sees the whole episode."""
     max_turns: int = Field(default=100, ge=1)
     """The most replies in an episode."""
     action_pattern: str | None = None
     """A regular expression. The action is the last group of its last match, anywhere in the reply."""
     format_penalty: float = Field(default=0.0, ge=0)
-    """Taken off for a reply with no action, which also uses a turn."""
+    """The penalty for a reply with no action. Such a reply also uses a turn."""
     aggregate: dict[str, Mode] = {}  # noqa: RUF012 (pydantic copies it)
     """How a number in the steps' info becomes the episode's: mean, sum, min, max, first, or last (the default)."""
     concurrency: int | None = Field(default=None, ge=1)
     """The most constructions, resets and steps at once."""
     max_call_seconds: float | None = Field(default=600.0, gt=0)
-    """The time limit of each of those."""
+    """The time limit of each construction, reset and step."""
 
     @field_validator("action_pattern")
     @classmethod
@@ -64,11 +64,11 @@ class Game(Environment):
         return pattern
 
     def maker(self, task: Task) -> Callable[[], Any]:
-        """What builds this task's environment, sync or async."""
+        """Return a function, sync or async, that builds the environment for a task."""
         raise NotImplementedError
 
     def action(self, reply: str, env: Any) -> Any:
-        """What `step` is given, or None if the reply holds no action."""
+        """Return the action that `step` is given for a reply, or None if the reply holds no action."""
         return reply if self.action_pattern is None else last_match(self.action_pattern, reply)
 
     def check(self, task: Task) -> None:
@@ -80,7 +80,7 @@ class Game(Environment):
         global_random = getattr(self, "global_random", False)
         limits = _limits((self.name, settings), self.concurrency, self.max_call_seconds, global_random)
         context = context_of(chat)
-        host = Host(limits, seed, context.limits.queueing, hurried=context.rollout_context.rollout.spares > 0)
+        host = Host(limits, seed, context.limits.queueing, spares=context.rollout_context.rollout.spares > 0)
         try:
             async with host.starting():
                 await host.build(self.maker(task))
@@ -92,41 +92,43 @@ class Game(Environment):
     async def _take_turns(self, chat: Chat, host: Host, first: Any) -> float:
         paired = isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], Mapping)
         observation, info = first if paired else (first, dict[str, Any]())
-        look = partial(_look, host, context_of(chat).rollout_context.renderer.processor is not None)
-        view, rules = await look(observation, info), info.get("env_instruction", "")
+        observe = partial(_observe, host, context_of(chat).rollout_context.renderer.processor is not None)
+        view, rules = await observe(observation, info), info.get("env_instruction", "")
         if not rules and any(kind.__module__ == "gem.core" for kind in type(host.env).__mro__):
-            view, rules = replace(view, observation=""), view.observation  # GEM's rules are its first observation
-        story = Story(chat, str(rules) if self.instruction is None else self.instruction, self.examples, self.window)
-        tally, total, over = Tally(self.aggregate, info), 0.0, False
+            view, rules = replace(view, observation=""), view.observation  # GEM's rules are its first observation.
+        rules = str(rules) if self.instruction is None else self.instruction
+        transcript = Transcript(chat, rules, self.examples, self.window)
+        metrics, total, done = InfoMetrics(self.aggregate, info), 0.0, False
         last, reward, state = None, 0.0, ""
         try:
-            while not over and len(story.turns) < self.max_turns:
-                reply = await story.ask(view)
-                if reply.truncated and not reply.tokens:  # past the episode's limits
-                    # The turns that it loses count as wasted, or padding would be a way round each step's cost.
-                    lost = self.format_penalty * (self.max_turns - len(story.turns) + 1)
+            while not done and len(transcript.turns) < self.max_turns:
+                reply = await transcript.ask(view)
+                if reply.truncated and not reply.tokens:  # The episode has reached a limit.
+                    # Its remaining turns count as wasted, or long replies would be a way round each step's cost.
+                    lost = self.format_penalty * (self.max_turns - len(transcript.turns) + 1)
                     total -= lost
                     if last is not None:
                         last.score(reward - lost, state)
                     break
                 action, state = self.action(reply.text, host.env), view.state
                 if action is None:
-                    reward, view, info = -self.format_penalty, replace(view, notice=UNREADABLE * (self.window != 0)), {}
+                    reward, info = -self.format_penalty, {}
+                    view = replace(view, notice="" if self.window == 0 else UNREADABLE)
                 else:
-                    seen, reward, over, info = _outcome(await host.call("step", partial(host.env.step, action)))
-                    view = await look(seen, info)
+                    seen, reward, done, info = _unpack_step(await host.call("step", partial(host.env.step, action)))
+                    view = await observe(seen, info)
                 reply.score(reward, state)
                 total, last = total + reward, reply
-                tally.add(info, action is not None)
+                metrics.add(info, action is not None)
         finally:
-            story.end(joined(view.pictures, view.observation) if over else "")
-        chat.log(**tally.figures() | {"ended": over})
+            transcript.end(joined(view.pictures, view.observation) if done else "")
+        chat.log(**metrics.aggregate() | {"ended": done})
         return total
 
 
 @lru_cache(maxsize=256)
 def _limits(_environment: Hashable, concurrency: int | None, seconds: float | None, random: bool | None) -> CallLimits:
-    """By value, because a user's function may give an environment its arguments anew in each episode."""
+    """Return an environment's shared limits. They are cached by value, as a user may remake it in each episode."""
     return CallLimits(concurrency, seconds, random)
 
 
@@ -148,13 +150,13 @@ def last_match(pattern: str, reply: str) -> str | None:
 
 @dataclass(frozen=True)
 class View:
-    """What the environment shows now. Only the observation still holds after the next step."""
+    """A View is what the environment shows in one turn. Its prefix and suffix apply only to that turn."""
 
     observation: str
     prefix: str = ""
     suffix: str = ""
     notice: str = ""
-    pictures: tuple[Picture, ...] = ()  # of the observation, which come before its text
+    pictures: tuple[Picture, ...] = ()  # These are the observation's images, which come before its text.
 
     @property
     def state(self) -> str:
@@ -167,31 +169,31 @@ class View:
         return _joined(rules, _joined(self.notice, self.prefix, self.observation, self.suffix))
 
 
-async def _look(host: Host, sees: bool, observation: Any, info: Mapping[str, Any]) -> View:
-    images, text = _taken_apart(observation, sees)
-    if sees and getattr(host.env, "render_mode", None) == "rgb_array":
-        text = text if images or isinstance(observation, str) else ""  # its numbers would give away what is to be seen
+async def _observe(host: Host, has_vision: bool, observation: Any, info: Mapping[str, Any]) -> View:
+    images, text = _images_and_text(observation, has_vision)
+    if has_vision and getattr(host.env, "render_mode", None) == "rgb_array":
+        text = text if images or isinstance(observation, str) else ""  # Numbers would give the picture away.
         images = [await host.call("render", host.env.render)]
     prefix, suffix = str(info.get("prefix") or ""), str(info.get("suffix") or "")
     return View(text, prefix, suffix, pictures=tuple(map(as_picture, images)))
 
 
-def _taken_apart(observation: Any, sees: bool) -> tuple[list[Any], str]:
-    """Its images and its text. To a model that reads only text, an array among other things is its numbers."""
+def _images_and_text(observation: Any, has_vision: bool) -> tuple[list[Any], str]:
+    """Split an observation into images and text. Without vision, an array among other items is shown as numbers."""
     if isinstance(observation, np.ndarray) and observation.ndim > 2:
         return list(observation) if observation.ndim > 3 else [observation], ""
     named = isinstance(observation, Mapping)
     images, lines = [], []
     for name, item in observation.items() if named else enumerate(parts_of(observation)):
-        if is_image(item) or (sees and is_frame(item)):
+        if is_image(item) or (has_vision and is_frame(item)):
             images.append(item)
         else:
             lines.append(f"{name}: {item}" if named else str(item))
     return images, "\n".join(lines) if images or observation is None else str(observation).removesuffix(GEM_TERMINAL)
 
 
-class Story:
-    """An episode's turns. The model sees all of them, or the rules and a window; the record always gets all."""
+class Transcript:
+    """A Transcript holds an episode's turns. The model may see only a window of them, but all are recorded."""
 
     def __init__(self, chat: Chat, rules: str, examples: Sequence[tuple[str, str]], window: int | None) -> None:
         self._chat, self._rules, self._window, self._before = chat, rules, window, list(chat.messages)
@@ -212,8 +214,10 @@ class Story:
         self.turns.append((view, chat.messages[asked:]))
         return reply
 
-    def end(self, last_word: Content) -> None:
-        self._chat.messages = self._messages(self.turns) + [{"role": "user", "content": last_word}] * bool(last_word)
+    def end(self, last_observation: Content) -> None:
+        self._chat.messages = self._messages(self.turns)
+        if last_observation:
+            self._chat.messages.append({"role": "user", "content": last_observation})
 
     def _messages(self, turns: list[tuple[View, list[Message]]]) -> list[Message]:
         messages = list(self._before)
@@ -222,8 +226,8 @@ class Story:
         return messages
 
 
-class Tally:
-    """The numbers in the steps' info. One in reset's info stands if no step reports it."""
+class InfoMetrics:
+    """InfoMetrics aggregates the numbers in the steps' info. A number from `reset` stands if no step reports it."""
 
     def __init__(self, modes: Mapping[str, str], first: Mapping[str, Any]) -> None:
         self._chosen, self._offered, self._defaults = modes, dict[str, str](), _numbers(first)
@@ -236,13 +240,13 @@ class Tally:
         for name, value in _numbers(info).items():
             self._numbers[name].append(value)
 
-    def figures(self) -> dict[str, float]:
-        figures = {"parsed": fmean(self._parsed or [0])} | self._defaults
+    def aggregate(self) -> dict[str, float]:
+        metrics = {"parsed": fmean(self._parsed or [0])} | self._defaults
         for name, values in self._numbers.items():
             if (mode := self._chosen.get(name) or self._offered.get(name, "last")) not in MODES:
                 raise BurnishError(f"metrics_agg_mode gives {name} the mode {mode!r}. Choose from {', '.join(MODES)}.")
-            figures[name] = MODES[mode](values)
-        return figures
+            metrics[name] = MODES[mode](values)
+        return metrics
 
 
 def _numbers(info: Mapping[str, Any]) -> dict[str, float]:
@@ -258,14 +262,14 @@ def _reset(env: Any, seed: int) -> Callable[[], Any]:
     return partial(env.reset, seed=seed) if seeded else env.reset
 
 
-def _outcome(returned: Any) -> tuple[Any, float, bool, Mapping[str, Any]]:
+def _unpack_step(returned: Any) -> tuple[Any, float, bool, Mapping[str, Any]]:
     reward: Any
     match returned:
-        case (observation, reward, over, Mapping() as info):
+        case (observation, reward, done, Mapping() as info):
             pass
         case (observation, reward, terminated, truncated, Mapping() as info):
-            over = terminated or truncated
-        case (observation, reward, over):
+            done = terminated or truncated
+        case (observation, reward, done):
             info = {}
         case _:
             reward = None
@@ -274,7 +278,7 @@ def _outcome(returned: Any) -> tuple[Any, float, bool, Mapping[str, Any]]:
             f"The environment's step returned {returned!r:.80}. "
             "Return (observation, reward, terminated, truncated, info), with a number and a dict."
         )
-    return observation, float(reward), bool(over), info
+    return observation, float(reward), bool(done), info
 
 
 def _joined(*parts: str) -> str:

@@ -1,4 +1,4 @@
-"""What the games on a grid share: maps as text, four moves, and tasks that are distinct puzzles."""
+"""This module has what the grid games share: maps as text, the four moves, and tasks that are distinct puzzles."""
 
 import itertools
 import random
@@ -10,30 +10,30 @@ from burnish.core.errors import BadTask, BurnishError
 from burnish.core.records import Task
 from burnish.envs.game import Game, last_match
 
-Cell = complex  # column + row * 1j, so that a move is a sum
+Cell = complex  # A cell is column + row * 1j, so that making a move is an addition.
 MOVES = {"up": -1j, "down": 1j, "left": -1 + 0j, "right": 1 + 0j}
 ANSWER = "Answer with one word: Up, Down, Left or Right."
 ATTEMPTS = 2000
 
 
 class GridGame(Game):
-    """A task's `map` is played as it is. Without one, its seed generates one."""
+    """A GridGame plays a task's `map`, or generates a map from the task's seed if it has none."""
 
     symbols: ClassVar[str]
-    unmoved: ClassVar[dict[int, int]]  # translates a map to the part of it that no move changes
+    unmoved: ClassVar[dict[int, int]]  # This table translates a map into the part of it that no move changes.
 
-    def attempt(self, generator: random.Random) -> str | None:
-        """A map that can be solved within the turns, or None if this try gave none."""
+    def try_generate(self, generator: random.Random) -> str | None:
+        """Return a random map that can be solved within the turns, or None if this try gave none."""
         raise NotImplementedError
 
     def board(self, cells: dict[Cell, str], seed: int) -> Any:
-        """An object with `observe()` and `move(direction)`. It raises BadTask if the cells are not a puzzle."""
+        """Return a board with `observe()` and `move(direction)`. Raise BadTask if the cells are not a puzzle."""
         raise NotImplementedError
 
     def generate(self, seed: int) -> str:
         generator = random.Random(seed)
         for _ in range(ATTEMPTS):
-            if found := self.attempt(generator):
+            if found := self.try_generate(generator):
                 return found
         raise BurnishError(
             f"{self.name} finds no puzzle that can be solved in {self.max_turns} turns with these settings. "
@@ -41,11 +41,11 @@ class GridGame(Game):
         )
 
     def tasks(self) -> list[Task]:
-        """No two share a layout, so play in one never reaches a position of another."""
+        """Return tasks with distinct layouts, so that play in one task never reaches a position of another."""
         found: dict[str, Task] = {}
         latest = 0
         for seed in itertools.count():
-            if len(found) == self.count or seed - latest > ATTEMPTS:  # a small grid runs out
+            if len(found) == self.count or seed - latest > ATTEMPTS:  # A small grid runs out of layouts.
                 break
             text = self.generate(seed)
             if (layout := text.translate(self.unmoved)) not in found:
@@ -57,15 +57,15 @@ class GridGame(Game):
         if task.get("map"):
             self.board(read_map(task["map"], self.symbols), 0)
 
-    def maker(self, task: Task) -> Callable[[], Awaitable["Table"]]:
-        return partial(_table, self, task.get("map"))
+    def maker(self, task: Task) -> Callable[[], Awaitable["GridEnv"]]:
+        return partial(_make_env, self, task.get("map"))
 
     def action(self, reply: str, env: Any) -> Cell | None:
         return MOVES.get((last_match(self.action_pattern or rf"\b({'|'.join(MOVES)})\b", reply) or "").lower())
 
 
-class Table:
-    """A board behind `reset` and `step`. They are async because they are too quick to be worth a thread."""
+class GridEnv:
+    """A GridEnv gives a board `reset` and `step`. They are async because they are too quick to be worth a thread."""
 
     def __init__(self, game: GridGame, text: Any) -> None:
         self._game, self._text = game, text
@@ -82,8 +82,8 @@ class Table:
         return self._board.observe(), reward, over, info
 
 
-async def _table(game: GridGame, text: Any) -> Table:
-    return Table(game, text)
+async def _make_env(game: GridGame, text: Any) -> GridEnv:
+    return GridEnv(game, text)
 
 
 def read_map(text: Any, symbols: str) -> dict[Cell, str]:
@@ -94,8 +94,8 @@ def read_map(text: Any, symbols: str) -> dict[Cell, str]:
     return {complex(x, y): symbol for y, row in enumerate(rows) for x, symbol in enumerate(row)}
 
 
-def drawn(cells: dict[Cell, str]) -> str:
-    """The cells come row by row."""
+def draw_map(cells: dict[Cell, str]) -> str:
+    """Return a map as text. The cells must be in order, row by row."""
     return "\n".join(" ".join(cells[cell] for cell in row) for _, row in itertools.groupby(cells, lambda at: at.imag))
 
 
@@ -104,6 +104,7 @@ def square(size: int) -> Iterator[Cell]:
 
 
 def distances(start: Cell, passable: Collection[Cell]) -> dict[Cell, int]:
+    """Return the fewest moves from `start` to each passable cell that can be reached."""
     found, frontier = {start: 0}, [start]
     for cell in frontier:
         for near in (cell + move for move in MOVES.values()):

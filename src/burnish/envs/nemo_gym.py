@@ -1,4 +1,4 @@
-"""NeMo Gym's environments over HTTP: its agent drives and calls our gateway, or we drive and call its tools."""
+"""The `nemo_gym` environment talks to NeMo Gym over HTTP. Gym's agent calls our gateway, or we call Gym's tools."""
 
 import asyncio
 import itertools
@@ -21,31 +21,31 @@ from burnish.envs.nemo_servers import Gym, Session, discover
 from burnish.runtime.http import LOOPBACK, ServiceFailed, Url
 
 REQUEST = "responses_create_params"
-GYMNASIUM_STEPS = 10  # the default of Gym's own agent
+GYMNASIUM_STEPS = 10  # This is the default of Gym's own agent.
 RESERVED = ("seed_session", "verify", "close_session", "aggregate_metrics")
 
 
 class GymMasked(BurnishError):
-    """Gym says that the reward measures nothing."""
+    """GymMasked means that Gym marked a rollout's reward as not to be trained on."""
 
 
 class GymJudgeFailed(GymMasked):
-    pass
+    """GymJudgeFailed means that Gym could not score a rollout because its judge failed."""
 
 
 class GymCallUnknown(BurnishError):
-    """The rollout cannot be matched with what was sampled."""
+    """GymCallUnknown means that Gym's rollout cannot be matched with the calls that this run sampled."""
 
 
 class NemoGym(Environment):
-    """An environment of NeMo Gym's. The tasks are the rows of its JSONL files."""
+    """Play an environment of NeMo Gym. The tasks are the rows of its JSONL files."""
 
     name: ClassVar[str] = "nemo_gym"
 
     url: Url | None = None
-    """Gym's head server; or the agent's own, if Gym drives, or the resources server's, if burnish does."""
+    """The URL of Gym's head server; or of the agent if Gym drives, or of the resources server if burnish does."""
     driver: Literal["gym", "burnish"] = "gym"
-    """Whose loop plays an episode."""
+    """Which side runs an episode's loop: Gym's agent, or burnish."""
     server: str | None = None
     """The agent, environment server or resources server, in place of each row's agent_ref."""
     components: bool = False
@@ -55,12 +55,12 @@ class NemoGym(Environment):
     concurrency: int = Field(default=256, ge=1)
     """The most requests in flight to one server."""
     timeout: float = Field(default=1800.0, gt=0)
-    """Seconds for one request. When Gym drives, that is a whole episode."""
+    """The seconds allowed for one request. When Gym drives, that is a whole episode."""
 
     def prepare(self) -> None:
         if self.max_steps and self.driver == "gym":
             raise BurnishError("When Gym drives, nemo_gym.max_steps does nothing. Set max_steps on Gym's agent.")
-        with ThreadPoolExecutor(1) as thread:  # this one may have a notebook's loop
+        with ThreadPoolExecutor(1) as thread:  # The calling thread may already run a notebook's event loop.
             gym = thread.submit(asyncio.run, self._discover()).result()
         if gym and self.server:
             (gym.runner if self.driver == "gym" else gym.resources)(self.server)
@@ -114,7 +114,7 @@ class NemoGym(Environment):
         return gym
 
     async def _run(self, chat: Chat, task: Task, session: Session) -> Any:
-        """Only the ids in Gym's answer are read, to find our own record of each call."""
+        """Let Gym's agent run the episode. The token ids in its answer serve only to find our record of each call."""
         context = context_of(chat)
 
         def read(result: Json) -> Any:
@@ -142,7 +142,7 @@ class NemoGym(Environment):
         return await session.post("/run", task | identity, read)
 
     async def _call_and_verify(self, chat: Chat, task: Task, session: Session, steps: int | None) -> Any:
-        """The loop of Gym's simple_agent. That of `chat.ask` has no limit on replies, which verifiers rely on."""
+        """Run the loop of Gym's simple_agent. Unlike `chat.ask`, it limits the replies, which verifiers rely on."""
         context, start = context_of(chat), len(chat.messages)
         tools = {
             (name := schema["function"]["name"]): Tool(schema, partial(session.call_tool, name), timed=True)
@@ -175,12 +175,13 @@ class NemoGym(Environment):
 
 
 async def _reset_and_step(chat: Chat, task: Task, session: Session, steps: int) -> float:
-    """The loop of Gym's gymnasium_agent."""
+    """Run the loop of Gym's gymnasium_agent, and return the total reward."""
 
     def observe(state: Json) -> Json:
         results = (state.get("info") or {}).get("tool_outputs") or ()
         chat.messages += as_messages([result | {"type": "function_call_output"} for result in results])
-        chat.messages += [{"role": "user", "content": state["observation"]}] if state.get("observation") else []
+        if state.get("observation"):
+            chat.messages += [{"role": "user", "content": state["observation"]}]
         return state
 
     info = (await session.post("/reset", task, observe)).get("info") or {}
@@ -189,9 +190,10 @@ async def _reset_and_step(chat: Chat, task: Task, session: Session, steps: int) 
         for _ in range(steps):
             reply = await _ask(chat, task)
             action: Json = {"response": as_response(task[REQUEST], chat.messages[-1:], reply.truncated)}
-            action |= {"_ng_step_request_id": uuid.uuid4().hex} if info.get("supports_step_idempotency") else {}
+            if info.get("supports_step_idempotency"):
+                action["_ng_step_request_id"] = uuid.uuid4().hex
             reward, state = await session.post("/step", task | action, lambda got: (got["reward"] + 0.0, observe(got)))
-            # Past the episode's limits replies are empty, and what they earn falls to the last real one.
+            # Past the episode's limits replies are empty, and what they earn goes to the last real reply.
             scored, score = (reply, reward) if reply.tokens else (scored, score + reward)
             scored.score(score)
             total += reward
@@ -207,9 +209,8 @@ async def _reset_and_step(chat: Chat, task: Task, session: Session, steps: int) 
 
 async def _ask(chat: Chat, task: Task) -> Reply:
     limit = context_of(chat).max_tokens
-    return await chat.ask(
-        tools=schemas_of(task[REQUEST]), max_tokens=min(task[REQUEST].get("max_output_tokens") or limit, limit)
-    )
+    max_tokens = min(task[REQUEST].get("max_output_tokens") or limit, limit)
+    return await chat.ask(tools=schemas_of(task[REQUEST]), max_tokens=max_tokens)
 
 
 def _check_playable(request: Json, kinds: set[str]) -> None:
@@ -230,7 +231,7 @@ def _check_gateway(chat: Chat, gym: Gym | None, head: str) -> None:
             "When Gym drives, its model server calls this run under one key. Set gateway.port and "
             'gateway.shared_key_env to fit its policy_base_url and policy_api_key, or set nemo_gym.driver = "burnish".'
         )
-    # Gym tries a closed port for ever.
+    # Gym would retry a closed port for ever, so a wrong port is refused now.
     theirs, ours = urlsplit(str(gym and gym.policy_url)), urlsplit(lobby.open().base_url)
     if {theirs.hostname, urlsplit(head).hostname} <= {*LOOPBACK} and not theirs.netloc.endswith(f":{ours.port}"):
         raise BurnishError(

@@ -1,4 +1,4 @@
-"""Between messages and the items of OpenAI's Responses API, in which NeMo Gym writes its tasks and rollouts."""
+"""This module converts between messages and the items of OpenAI's Responses API, in which NeMo Gym writes rollouts."""
 
 import json
 import time
@@ -13,9 +13,8 @@ KINDS = ("message", "reasoning", "function_call", "function_call_output")
 
 
 def input_of(request: Mapping[str, Any]) -> list[Json]:
-    """A request's items, with its instructions joined to any system messages at their head, as Gym does."""
-    given = request["input"]
-    items = as_conversation(given)
+    """Return a request's items, with its instructions joined to any leading system messages, as Gym joins them."""
+    items = as_conversation(request["input"])
     if not request.get("instructions"):
         return items
     system = [request["instructions"]]
@@ -25,9 +24,9 @@ def input_of(request: Mapping[str, Any]) -> list[Json]:
 
 
 def schemas_of(request: Mapping[str, Any]) -> list[Schema]:
-    said = ("name", "description", "parameters")
+    keys = ("name", "description", "parameters")
     return [
-        {"type": "function", "function": {key: tool[key] for key in said if tool.get(key) is not None}}
+        {"type": "function", "function": {key: tool[key] for key in keys if tool.get(key) is not None}}
         for tool in request.get("tools") or ()
     ]
 
@@ -37,7 +36,7 @@ def kind_of(item: Mapping[str, Any]) -> str:
 
 
 def as_messages(items: Sequence[Mapping[str, Any]]) -> list[Message]:
-    """The items of one reply make one message. Items of other kinds than KINDS are passed over."""
+    """Return the items as messages, one for each reply. Items of kinds that are not in KINDS are skipped."""
     messages: list[Message] = []
     for item in items:
         kind, role = kind_of(item), item.get("role")
@@ -52,9 +51,8 @@ def as_messages(items: Sequence[Mapping[str, Any]]) -> list[Message]:
             reply = messages[-1]
             if kind == "function_call":
                 function = {"name": item["name"], "arguments": item["arguments"]}
-                reply.setdefault("tool_calls", []).append(
-                    {"id": item["call_id"], "type": "function", "function": function}
-                )
+                call = {"id": item["call_id"], "type": "function", "function": function}
+                reply.setdefault("tool_calls", []).append(call)
             elif kind == "reasoning":
                 reply["reasoning_content"] = text_of({"content": item.get("summary")})
             else:
@@ -63,9 +61,9 @@ def as_messages(items: Sequence[Mapping[str, Any]]) -> list[Message]:
 
 
 def as_response(request: Mapping[str, Any], messages: Sequence[Message], truncated: bool) -> Json:
-    """Replies and tools' results, as a verifier reads them."""
+    """Return the replies and the tools' results as the Responses object that a verifier reads."""
     return {
-        "id": _fresh("resp"),
+        "id": _new_id("resp"),
         "object": "response",
         "created_at": time.time(),
         "model": "policy",
@@ -81,21 +79,20 @@ def as_response(request: Mapping[str, Any], messages: Sequence[Message], truncat
 def _as_items(message: Message) -> list[Json]:
     if message["role"] == "tool":
         result = {"call_id": message["tool_call_id"], "output": message["content"]}
-        return [{"type": "function_call_output", "id": _fresh("fco"), "status": "completed", **result}]
+        return [{"type": "function_call_output", "id": _new_id("fco"), "status": "completed", **result}]
     items: list[Json] = []
     calls = message.get("tool_calls", ())
     if reasoning := message.get("reasoning_content"):
-        items += [{"type": "reasoning", "id": _fresh("rs"), "summary": [{"type": "summary_text", "text": reasoning}]}]
+        items += [{"type": "reasoning", "id": _new_id("rs"), "summary": [{"type": "summary_text", "text": reasoning}]}]
     if message["content"] or not (items or calls):
         parts = [{"type": "output_text", "text": message["content"], "annotations": []}]
-        items += [
-            {"type": "message", "id": _fresh("msg"), "role": "assistant", "status": "completed", "content": parts}
-        ]
+        header = {"type": "message", "id": _new_id("msg"), "role": "assistant", "status": "completed"}
+        items += [{**header, "content": parts}]
     for call in calls:
         name, arguments = call["function"]["name"], json.dumps(call["function"]["arguments"], ensure_ascii=False)
         items += [{"type": "function_call", "call_id": call["id"], "name": name, "arguments": arguments}]
     return items
 
 
-def _fresh(prefix: str) -> str:
+def _new_id(prefix: str) -> str:
     return f"{prefix}_{uuid.uuid4().hex}"

@@ -1,4 +1,4 @@
-"""Finding NeMo Gym's servers through its head, and one rollout's session with one of them."""
+"""This module finds NeMo Gym's servers through its head server, and holds one rollout's session with a server."""
 
 import asyncio
 import contextlib
@@ -13,12 +13,14 @@ from burnish.core.errors import BurnishError, suggestion
 from burnish.runtime.http import LOOPBACK, Received, Service, ServiceFailed
 
 AGENT, RESOURCES, ENVIRONMENT = "responses_api_agents", "resources_servers", "environment_servers"
-PLAIN_AGENTS = ("simple_agent", "gymnasium_agent")  # whose loops burnish can run in their place
+PLAIN_AGENTS = ("simple_agent", "gymnasium_agent")  # burnish can run these agents' loops in their place.
 HEAD_SECONDS, CLOSING_SECONDS = 60.0, 10.0
 
 
 @dataclass(frozen=True)
 class Server:
+    """A Server is one of Gym's agents, resources servers or environment servers, as the head's config lists it."""
+
     name: str
     kind: str
     program: str
@@ -31,11 +33,13 @@ class Server:
 
 @dataclass(frozen=True)
 class Gym:
+    """A Gym holds the servers of a running NeMo Gym, and the URL at which it calls the policy."""
+
     servers: Mapping[str, Server]
     policy_url: Any
 
     def runner(self, name: str | None) -> Server:
-        """The server whose /run plays a row."""
+        """Return the server whose /run route plays a row."""
         server = self._named(name)
         if server.kind == RESOURCES:
             agents = [each for each in self._of(AGENT) if each.uses("resources_server") == server.name]
@@ -50,7 +54,7 @@ class Gym:
         return next((each for each in fronts if each.uses("agent_server") == server.name), server)
 
     def resources(self, name: str | None) -> tuple[Server, int | None]:
-        """The server that holds a row's tools and verifier, and its agent's limit on replies."""
+        """Return the server that holds a row's tools and verifier, and its agent's limit on replies."""
         server = self._named(name)
         resources = server.uses("resources_server")
         if server.kind == ENVIRONMENT:
@@ -82,7 +86,7 @@ class Gym:
 
 
 async def discover(url: str) -> Gym | None:
-    """None if the URL is not a head's. Ask for each episode: the servers' ports change whenever Gym starts."""
+    """Return the Gym whose head is at `url`, or None. Call it for each episode, as ports change when Gym restarts."""
 
     def read(received: Received) -> Gym | None:
         return None if received.status == 404 else _read_config(received.json(), url)
@@ -109,25 +113,25 @@ def _read_config(text: str, head: str) -> Gym:
         ]
     except (yaml.YAMLError, LookupError, TypeError, AttributeError):
         found = []
-    if not found:  # the text holds keys, so no message may quote it
+    if not found:  # The text holds API keys, so no message may quote it.
         raise ServiceFailed("its answer lists no server of NeMo Gym's", 400)
     return Gym({server.name: server for server in found}, config.get("policy_base_url"))
 
 
 def _address(head: str, host: str, port: int) -> str:
-    """A host that means "here" to Gym means the head's machine to us."""
+    """Return a server's URL. A loopback or wildcard host in Gym's config stands for the head's machine."""
     host = urlsplit(head).hostname or host if host in (*LOOPBACK, "0.0.0.0", "::") else host
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 class Session:
-    """Its cookies are the only link to the rollout's state. A request may change that state, so none is repeated."""
+    """A Session is one rollout's link to its state on a server, by cookie. Requests change it, so none is retried."""
 
     def __init__(self, url: str, concurrency: int, timeout: float) -> None:
         import aiohttp
 
         self._service, self._timeout = Service(url=url, attempts=1, concurrency=concurrency), timeout
-        self._cookies = aiohttp.CookieJar(unsafe=True)  # or those of an IP address would be ignored
+        self._cookies = aiohttp.CookieJar(unsafe=True)  # A safe jar ignores cookies from an IP address.
         self._in_order = asyncio.Lock()
 
     async def post(self, route: str, body: Any, read: Callable[[Any], Any] = lambda answer: answer) -> Any:
@@ -135,12 +139,12 @@ class Session:
 
     async def call_tool(self, name: str, arguments: dict[str, Any]) -> str:
         received = await self._request(f"/{quote(name, safe='')}", arguments, lambda received: received)
-        if received.status >= 400:  # which is how Gym's tools refuse their arguments
+        if received.status >= 400:  # Gym's tools refuse their arguments with an HTTP error.
             raise ToolError(received.text)
         return received.text
 
     async def close(self, route: str) -> None:
-        """Most servers hold nothing and refuse this. Either way, the episode's score stands."""
+        """Ask the server to end the session. Most hold nothing and refuse, which does not affect the score."""
         with contextlib.suppress(ServiceFailed, TimeoutError):
             async with asyncio.timeout(CLOSING_SECONDS):
                 await self.post(route, {})

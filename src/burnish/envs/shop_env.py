@@ -1,4 +1,4 @@
-"""A shop in the manner of WebShop: search, open a product, choose its options and buy it."""
+"""In the `shop` environment, as in WebShop, the policy searches, opens a product, chooses its options and buys it."""
 
 import itertools
 import json
@@ -22,7 +22,7 @@ from burnish.envs.game import Game
 from burnish.tools.retrieval import Index
 
 log = logging.getLogger("burnish")
-UNPRICED = 100.0  # as in WebShop
+UNPRICED = 100.0  # WebShop gives this price to a product that has none.
 _SIZES = {"size": ("small", "medium", "large")}
 KINDS = {
     **dict.fromkeys(("jacket", "shirt", "sweater", "gloves"), (("washable", "wool", "slim", "padded", "soft"), _SIZES)),
@@ -39,6 +39,8 @@ PAGES, LONGEST_DESCRIPTION = 5, 600
 
 @dataclass(frozen=True, slots=True)
 class Product:
+    """A Product is one item of the catalogue. `options` maps a name such as "size" to the values on offer."""
+
     id: str
     title: str
     kind: str
@@ -50,25 +52,29 @@ class Product:
 
 @dataclass(frozen=True, slots=True)
 class Goal:
+    """A Goal is what the policy is asked to buy: a kind of product, with attributes, options and a budget."""
+
     text: str
-    product: Product  # one that meets it
+    product: Product  # This product meets the goal.
     attributes: Sequence[str]
     options: Sequence[str]
     budget: float
 
     def score(self, bought: Product, chosen: Iterable[str]) -> float:
-        """The share of its demands that a purchase meets, or 0 for the wrong kind of thing."""
-        told, picked = f" {' '.join(words(f'{bought.title} {bought.description}'))} ", set(chosen)
-        met = [wanted in bought.attributes or f" {' '.join(words(wanted))} " in told for wanted in self.attributes]
+        """Return the fraction of the goal's demands that a purchase meets, or 0 for the wrong kind of product."""
+        description, picked = f" {' '.join(words(f'{bought.title} {bought.description}'))} ", set(chosen)
+        met = [
+            wanted in bought.attributes or f" {' '.join(words(wanted))} " in description for wanted in self.attributes
+        ]
         met += [*(wanted in picked for wanted in self.options), bought.price <= self.budget]
-        return sum(met) / len(met) * (bought.kind == self.product.kind)
+        return sum(met) / len(met) if bought.kind == self.product.kind else 0.0
 
 
 def words(text: str) -> list[str]:
     return re.findall(r"\w+", text.lower())
 
 
-def generated(count: int) -> tuple[list[Product], list[Goal]]:
+def generate_catalogue(count: int) -> tuple[list[Product], list[Goal]]:
     generator, products, goals = random.Random(0), [], []
     for number in range(count):
         kind = generator.choice(list(KINDS))
@@ -82,7 +88,7 @@ def generated(count: int) -> tuple[list[Product], list[Goal]]:
 
 
 def read_webshop(paths: Sequence[str]) -> tuple[list[Product], list[Goal]]:
-    """Each file is known by its shape: an array of products, or an object of attributes or instructions by ASIN."""
+    """Read WebShop's files. A JSON array holds products, and an object holds attributes or instructions by ASIN."""
     arrays, notes = [], dict[str, dict[str, Any]]()
     for path in map(Path, paths):
         with open_text(path) as file:
@@ -150,7 +156,7 @@ def _product(row: dict[str, Any], note: dict[str, Any]) -> Product:
 
 
 def _goals(product: Product, note: dict[str, Any], by_people: bool) -> Iterator[Goal | None]:
-    """None for one that its own product does not meet."""
+    """Yield the goals that were written for a product, with None for each goal that the product does not meet."""
     goals = []
     if not by_people and note.get("instruction"):
         goals.append(_with_options(note["instruction"], product, note.get("instruction_attributes") or ()))
@@ -169,7 +175,8 @@ def _with_options(text: str, product: Product, attributes: Sequence[str]) -> Goa
     generator = random.Random(product.id)
     chosen = {name: generator.choice(values) for name, values in product.options.items()}
     demands = " and ".join(f"{name} {value}" for name, value in chosen.items())
-    return _priced(text.rstrip(". ") + f", with {demands}" * bool(chosen), product, attributes, list(chosen.values()))
+    text = text.rstrip(". ") + (f", with {demands}" if chosen else "")
+    return _priced(text, product, attributes, list(chosen.values()))
 
 
 def _priced(text: str, product: Product, attributes: Sequence[str], options: Sequence[str]) -> Goal:
@@ -178,44 +185,44 @@ def _priced(text: str, product: Product, attributes: Sequence[str], options: Seq
 
 
 class Shop(Game):
-    """The reward is the share of the goal's demands that the purchase meets. Success is all of them."""
+    """Play a web shop. The reward is the fraction of the goal's demands that the purchase meets; success is all."""
 
     name: ClassVar[str] = "shop"
 
     paths: tuple[PathText, ...] = ()
-    """WebShop's files of products, attributes and instructions, in any order. Unset, the catalogue is generated."""
+    """WebShop's product, attribute and instruction files, in any order. By default, a catalogue is generated."""
     products: int = Field(default=1000, ge=1)
     """The size of a generated catalogue."""
     results: int = Field(default=5, ge=1)
-    """Products on a page of results."""
+    """The number of products on a page of results."""
     max_turns: int = Field(default=10, ge=1)
     """The most replies in an episode."""
     action_pattern: str | None = r"\b(?:search|click)\s*\[(?:[^\[\]]|\[[^\[\]]*\])*\]"
     """A regular expression. The action is the last group of its last match, anywhere in the reply."""
 
     def prepare(self) -> None:
-        self._stock()
+        self._catalogue()
 
     def tasks(self) -> list[Task]:
-        goals = self._stock().goals[: self.count]
+        goals = self._catalogue().goals[: self.count]
         return [{"seed": seed, "goal": goal.text} for seed, goal in enumerate(goals)]
 
     def maker(self, task: Task) -> Callable[[], Any]:
-        return partial(Visit, self._stock(), self.results)
+        return partial(ShopEnv, self._catalogue(), self.results)
 
-    def _stock(self) -> "Stock":
+    def _catalogue(self) -> "Catalogue":
         versions = tuple(path.stat().st_mtime_ns for path in map(Path, self.paths) if path.exists())
-        return _stock(self.paths, self.products, versions)
+        return _catalogue(self.paths, self.products, versions)
 
 
-class Stock:
+class Catalogue:
+    """A Catalogue holds the products, their search index and the goals. All episodes share it."""
+
     def __init__(self, products: list[Product], goals: list[Goal]) -> None:
         self.goals = list({goal.text: goal for goal in goals}.values())
         self._products, self._lock = {product.id: product for product in products}, threading.Lock()
-        self._index = Index(
-            "\n".join([each.id, each.title, each.description, *map(" ".join, each.options.values())])
-            for each in products
-        )
+        fields = ([each.id, each.title, each.description, *map(" ".join, each.options.values())] for each in products)
+        self._index = Index(map("\n".join, fields))
 
     def search(self, query: str, count: int) -> list[Product]:
         with self._lock:
@@ -223,19 +230,21 @@ class Stock:
 
 
 @lru_cache(maxsize=4)
-def _stock(paths: tuple[str, ...], products: int, _versions: object) -> Stock:
-    return Stock(*(read_webshop(paths) if paths else generated(products)))
+def _catalogue(paths: tuple[str, ...], products: int, _versions: object) -> Catalogue:
+    return Catalogue(*(read_webshop(paths) if paths else generate_catalogue(products)))
 
 
-class Visit:
-    def __init__(self, stock: Stock, per_page: int) -> None:
-        self._stock, self._per_page, self._start = stock, per_page, 0
+class ShopEnv:
+    """A ShopEnv is one episode's visit to the shop, behind `reset` and `step`."""
+
+    def __init__(self, catalogue: Catalogue, per_page: int) -> None:
+        self._catalogue, self._per_page, self._start = catalogue, per_page, 0
         self._found: list[Product] | None = None
         self._open: Product | None = None
         self._chosen: dict[str, str] = {}
 
     def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
-        self._goal = self._stock.goals[seed % len(self._stock.goals)]
+        self._goal = self._catalogue.goals[seed % len(self._catalogue.goals)]
         return self._page(), {"env_instruction": f"{RULES}\nYour goal: {self._goal.text}", "success": False}
 
     def step(self, action: str) -> tuple[str, float, bool, dict[str, Any]]:
@@ -246,7 +255,7 @@ class Visit:
         if not legal:
             return f"There is no such link on this page.\n{self._page()}", 0.0, False, info
         if verb == "search":
-            self._found, self._start, self._open = self._stock.search(label, PAGES * self._per_page), 0, None
+            self._found, self._start, self._open = self._catalogue.search(label, PAGES * self._per_page), 0, None
         elif self._open is None:
             self._open, self._chosen = next((each for each in self._shown() if each.id == label), None), {}
             self._start += self._per_page * {NEXT: 1, PREVIOUS: -1}.get(label, 0)
@@ -255,7 +264,7 @@ class Visit:
             return f"You bought {self._open.title}.", score, True, info | {"success": score == 1}
         elif label == BACK:
             self._open = None
-        else:  # two options may share a value, and each click then fills one
+        else:  # Two options may share a value, and each click then fills one of them.
             names = [name for name, values in self._open.options.items() if label in values]
             self._chosen[min(names, key=lambda name: self._chosen.get(name) == label)] = label
         return self._page(), 0.0, False, info
@@ -266,8 +275,9 @@ class Visit:
     def _labels(self) -> list[str]:
         if self._open is not None:
             return [*(value for values in self._open.options.values() for value in values), BUY, BACK]
-        more = self._start + self._per_page < len(self._found or [])
-        return [each.id for each in self._shown()] + [PREVIOUS] * bool(self._start) + [NEXT] * more
+        before = [PREVIOUS] if self._start else []
+        after = [NEXT] if self._start + self._per_page < len(self._found or []) else []
+        return [each.id for each in self._shown()] + before + after
 
     def _page(self) -> str:
         if (product := self._open) is not None:

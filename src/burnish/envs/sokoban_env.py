@@ -1,4 +1,4 @@
-"""Sokoban: push every box onto a target."""
+"""In the `sokoban` environment, the policy pushes every box onto a target."""
 
 import random
 from typing import ClassVar
@@ -6,30 +6,30 @@ from typing import ClassVar
 from pydantic import Field
 
 from burnish.core.errors import BadTask
-from burnish.envs.grids import ANSWER, MOVES, Cell, GridGame, distances, drawn, square
+from burnish.envs.grids import ANSWER, MOVES, Cell, GridGame, distances, draw_map, square
 
 WALLS = 0.15
 STEP, PLACED, SOLVED = -0.1, 1.0, 10.0
 
 
 class Sokoban(GridGame):
-    """A move earns -0.1, a box pushed onto a target 1 (off one, -1), and the solution 10."""
+    """Play Sokoban. A move earns -0.1, a box pushed onto a target 1 (off a target, -1), and the solution 10."""
 
     name: ClassVar[str] = "sokoban"
     symbols: ClassVar[str] = "#_OX√PS"
     unmoved: ClassVar[dict[int, int]] = str.maketrans("X√PS", "_O_O")
 
     size: int = Field(default=6, ge=5)
-    """Cells along a side, with the outer walls."""
+    """The number of cells along a side, with the outer walls."""
     boxes: int = Field(default=1, ge=1)
-    """Boxes, and targets."""
+    """The number of boxes, and of targets."""
     max_turns: int = Field(default=15, ge=1)
     """The most replies in an episode."""
     format_penalty: float = Field(default=0.2, ge=0)
-    """Taken off for a reply with no move, which also uses a turn. Under 0.1, that is cheaper than moving."""
+    """The penalty for a reply with no move, which also uses a turn. Under 0.1, such a reply costs less than a move."""
 
-    def attempt(self, generator: random.Random) -> str | None:
-        """Pulls the boxes away from a solved room. The same moves backwards solve it."""
+    def try_generate(self, generator: random.Random) -> str | None:
+        """Make a map by pulling the boxes away from a solved room. The same moves backwards solve it."""
         floor = [cell + 1 + 1j for cell in square(self.size - 2) if generator.random() > WALLS]
         if len(floor) <= 2 * self.boxes:
             return None
@@ -47,14 +47,16 @@ class Sokoban(GridGame):
             return None
         walks = distances(player, set(floor) - set(boxes))
         player = generator.choice([cell for cell, walk in walks.items() if moves + walk <= self.max_turns])
-        cells = {cell: "O" if cell in targets else "_" if cell in floor else "#" for cell in square(self.size)}
-        return _drawn(cells, set(boxes), player)
+        cells = dict.fromkeys(square(self.size), "#") | dict.fromkeys(floor, "_") | dict.fromkeys(targets, "O")
+        return _draw_room(cells, set(boxes), player)
 
-    def board(self, cells: dict[Cell, str], seed: int) -> "Room":
-        return Room(cells)
+    def board(self, cells: dict[Cell, str], seed: int) -> "SokobanBoard":
+        return SokobanBoard(cells)
 
 
-class Room:
+class SokobanBoard:
+    """A SokobanBoard is the state of one game. Its `move` returns (reward, done, won)."""
+
     rules = (
         "You are P in a warehouse. Push every box X onto a target O. You cannot pull a box, or push two. "
         f"# is a wall, _ floor, √ a box on a target and S you on a target. {ANSWER}"
@@ -78,12 +80,12 @@ class Room:
         return STEP + PLACED * (len(self._boxes & self._targets) - placed) + SOLVED * won, won, won
 
     def observe(self) -> str:
-        return _drawn(self._cells, self._boxes, self.player)
+        return _draw_room(self._cells, self._boxes, self.player)
 
     def _is_free(self, cell: Cell) -> bool:
         return self._cells.get(cell, "#") != "#" and cell not in self._boxes
 
 
-def _drawn(cells: dict[Cell, str], boxes: set[Cell], player: Cell) -> str:
+def _draw_room(cells: dict[Cell, str], boxes: set[Cell], player: Cell) -> str:
     things = {box: "√" if cells[box] == "O" else "X" for box in boxes}
-    return drawn(cells | things | {player: "S" if cells[player] == "O" else "P"})
+    return draw_map(cells | things | {player: "S" if cells[player] == "O" else "P"})

@@ -1,4 +1,4 @@
-"""Ready-made runs. A recipe is a TOML file here, so flags override it like any other."""
+"""This package holds ready-made runs. A recipe is a TOML file in this folder, and flags override it like any other."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""An outside agent. `solve` knows only the OpenAI API, and `env` points it at the policy."""
+"""This recipe trains an outside agent. `solve` knows only the OpenAI API, and `env` points it at the policy."""
 
 import json
 import re

@@ -1,4 +1,4 @@
-"""Small tasks that need no download."""
+"""These functions generate small tasks for the math, code, ifeval and choice rewards, with no download."""
 
 import itertools
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""Counting the shapes in generated pictures. Every task asks the same, so only looking tells the answer."""
+"""These tasks ask how many shapes a generated picture has. The question never changes, so the model has to look."""
 
 import io
 import random
@@ -23,13 +23,13 @@ def test_tasks() -> list[dict[str, Any]]:
 
 
 def correct(reply: str, task: dict[str, Any]) -> float:
-    """1 if the reply names the count, in digits or as a word, and no other number."""
+    """Return 1 if the reply names the count, in digits or as a word, and no other number."""
     named = re.findall(rf"\d{{1,9}}|\b(?:{'|'.join(WORDS)})\b", reply.lower())
     return float({WORDS.index(each) if each in WORDS else int(each) for each in named} == {task["answer"]})
 
 
 def _task(number: int) -> dict[str, Any]:
-    """Each count is as common as any other. Sizes vary, so that the amount of ink does not tell it."""
+    """Draw one task. All counts are equally common, and sizes vary so that the amount of ink gives no hint."""
     images, drawing = (need(f"PIL.{name}", "vision", "The recipe shapes") for name in ("Image", "ImageDraw"))
     chance, count, cell = random.Random(number), number % MOST + 1, SIDE / GRID
     image, file = images.new("RGB", (SIDE, SIDE), "white"), io.BytesIO()

@@ -1,4 +1,4 @@
-"""The sums of the arithmetic recipe, with written replies: a right one, and for a pair also a likely slip."""
+"""These rows give the arithmetic recipe's sums a right reply for SFT, and also a likely slip for preference pairs."""
 
 from typing import Any
 

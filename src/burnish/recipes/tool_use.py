@@ -1,4 +1,4 @@
-"""Questions that a small model can answer only with a tool. Each prompt opens with one worked example."""
+"""These tasks are questions that a small model can answer only with a tool. Each opens with a worked example."""
 
 import hashlib
 import itertools
@@ -8,7 +8,7 @@ from typing import Any
 Rows = Iterator[dict[str, Any]]
 _SYLLABLES = ("bal", "dren", "fos", "grum", "kel", "mor", "nab", "plin", "quor", "sarn", "tev", "vul", "wex", "zim")
 _ENDINGS = ("bury", "dale", "ford", "gate", "holm", "mere", "port", "wick")
-_FACTS = {  # a question, the sentence that answers it, and the range of the answer
+_FACTS = {  # Each question maps to the sentence that answers it, and the range of the answer.
     "When was {} founded?": ("{} was founded in {}.", range(1100, 1900)),
     "How many houses does {} have?": ("{} has {} houses.", range(200, 1000)),
     "How tall is the tower of {}?": ("The tower of {} is {} metres tall.", range(20, 100)),
@@ -28,7 +28,7 @@ def calculations() -> Rows:
 
 
 def towns() -> list[str]:
-    """The corpus. Each fact is a document, so a query must name both the town and what is asked of it."""
+    """Return the corpus. Each fact is a document, so a query must name both the town and what is asked about it."""
     return [_document(town, question) for town, question in itertools.product(_names(), _FACTS)]
 
 
@@ -37,7 +37,7 @@ def train_questions() -> Rows:
 
 
 def test_questions() -> Rows:
-    """About towns of which training asks nothing."""
+    """Yield questions about towns that no training question mentions."""
     return _questions(_names()[1 : 1 + HELD_OUT_TOWNS])
 
 
@@ -51,7 +51,7 @@ def _questions(names: list[str]) -> Rows:
 
 
 def _example(question: str, tool: str, arguments: dict[str, str], result: str, answer: str) -> list[dict[str, Any]]:
-    """As a real call, so that it is written in whichever format the model has."""
+    """Return a worked example. It holds a real tool call, so that it is written in the model's own format."""
     call = {"id": "example00", "type": "function", "function": {"name": tool, "arguments": arguments}}
     return [
         {"role": "user", "content": question},
@@ -76,5 +76,5 @@ def _fact(town: str, question: str) -> int:
 
 
 def _drawn(choices: range, *key: object) -> int:
-    """By a hash, so that it is the same in every version of Python."""
+    """Choose a number by a hash of `key`, so that it is the same in every version of Python."""
     return choices[int.from_bytes(hashlib.sha256(repr(key).encode()).digest()) % len(choices)]

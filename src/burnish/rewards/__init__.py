@@ -1,4 +1,4 @@
-"""Ready-made rewards. Await one as `math(reply, task)`, or give it arguments first: `math(timeout=2)`."""
+"""These are the built-in rewards. Await one as `math(reply, task)`, or give it arguments first: `math(timeout=2)`."""
 
 from burnish.rewards.base import Reward
 from burnish.rewards.boxes import IoU

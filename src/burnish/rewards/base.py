@@ -1,4 +1,4 @@
-"""What the built-in rewards share."""
+"""This module has the base class of the built-in rewards, and the functions with which they read a task."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -11,12 +11,12 @@ from burnish.data.names import ANSWERS, PROMPTS, column
 
 
 class Reward(BuiltIn):
-    """It raises only for a fault that is not the policy's."""
+    """A Reward scores a reply, or compares a group's episodes. It raises only for a fault that is not the policy's."""
 
     kind: ClassVar[str] = "reward"
 
     def __call__(self, reply: Any = None, task: Task | None = None, **arguments: Any) -> Any:
-        """With a reply and a task, an awaitable score. With only keywords, the reward with those arguments."""
+        """Return an awaitable score for a reply and a task. Given only keywords, return a reward with those set."""
         reward = self.given(arguments)
         if reply is None and task is None:
             return reward
@@ -32,6 +32,7 @@ class Reward(BuiltIn):
 
 
 def answer_of(task: Task, reward: str) -> Any:
+    """Return the task's answer. If it has none, raise BadTask with the name of the `reward` that needs it."""
     if (answer := column(task, *ANSWERS)) is None:
         raise BadTask(
             f"this row has no answer, which the {reward} reward needs (its fields: {', '.join(map(str, task)):.150}). "
@@ -51,5 +52,5 @@ def messages_of(task: Task) -> list[dict[str, Any]]:
 
 
 def question_of(task: Task) -> str:
-    """What the user last asked."""
+    """Return the text of the last user message in the task's prompt."""
     return next((text_of(message) for message in reversed(messages_of(task)) if message.get("role") == "user"), "")

@@ -1,7 +1,6 @@
-"""The reward for multiple choice: whether a reply chooses the right option, and no other."""
+"""The `choice` reward grades replies to multiple-choice questions."""
 
 import re
-import string
 from collections.abc import Iterable, Mapping
 from string import ascii_uppercase
 from typing import Any
@@ -15,7 +14,7 @@ from burnish.rewards.marks import DENIED, hedges, marked, tail
 from burnish.rewards.text import normalised
 
 _NOTE = "choice.numbers"
-_ENOUGH_ROWS = 100  # that a column with no 0 in it does not count from 0
+_ENOUGH_ROWS = 100  # A column of this many answers with no 0 among them is taken to count from 1.
 _LETTER = re.compile(
     r"(?a)(?<![\w'\u2019.-])([A-Z]|(?<=or )[a-z](?! \w))(?![\w'\u2019-]|\.[a-zA-Z]\b)"
     r"(?![)*]{0,3} is(?: wrong| incorrect| not|n't))"
@@ -43,28 +42,30 @@ _LISTED_OPTION = re.compile(r"\W{0,4}(?:Option )?[A-Z](?:[.):*]|$)")
 
 
 class Choice(Reward):
+    """Give 1 if the reply chooses the right option and no other."""
+
     name = "choice"
 
     def survey(self, tasks: Iterable[Task]) -> Mapping[str, Any]:
-        """Find whether keys that are numbers count the options from 0 or from 1, or are an option's own text."""
+        """Find whether numeric answers count the options from 0 or from 1, or are the text of an option."""
         possible: list[str] = []
         count = 0
         for task in tasks:
             answer = column(task, *ANSWERS)
             if _is_number(answer) and (readings := _readings(answer, _options(task)[0])):
-                possible = [name for name in possible if name in readings] or ([] if count else list(readings))
+                possible = [name for name in possible if name in readings] if count else list(readings)
                 count += 1
         if count >= _ENOUGH_ROWS and possible[:2] == ["from 0", "from 1"]:
             possible = ["from 1"]
         return {_NOTE: possible[0] if possible else "mixed"} if count else {}
 
     def check(self, task: Task) -> None:
-        _key(task, *_options(task))
+        _right_letter(task, *_options(task))
 
     async def score(self, reply: Reply, task: Task) -> float:
         options, labels = _options(task)
-        letter, text = _key(task, options, labels), tail(reply).strip()
-        letters = set(string.ascii_uppercase[: len(options) or max(10, ord(letter) - 64)])
+        letter, text = _right_letter(task, options, labels), tail(reply).strip()
+        letters = set(ascii_uppercase[: len(options) or max(10, ord(letter) - 64)])
         for passages, is_marked in _conclusions(text):
             chosen = [_letters(each, letters, options, labels, is_marked) for each in set(passages)]
             if any(chosen):
@@ -82,10 +83,9 @@ def _options(task: Task) -> tuple[list[str], list[str]]:
     if not isinstance(options, list | tuple):
         options = [task[key] for key in option_columns(tuple(task)) if not is_blank(task[key])]
     texts = list(map(str, options[:26]))
-    lettered = [
-        re.match(rf"\s*\(?{letter}\s*[).:]\s*", text) for letter, text in zip(ascii_uppercase, texts, strict=False)
-    ]
-    if all(lettered):  # as AGIEval and AQuA write them
+    pairs = zip(ascii_uppercase, texts, strict=False)
+    lettered = [re.match(rf"\s*\(?{letter}\s*[).:]\s*", text) for letter, text in pairs]
+    if all(lettered):  # AGIEval and AQuA begin each option's text with its letter.
         texts = [found.string[found.end() :] for found in lettered if found]
     return texts, list(map(str, labels[:26]))
 
@@ -102,7 +102,7 @@ def _readings(answer: int | str, options: list[str]) -> dict[str, int]:
     return as_text | places if isinstance(answer, str) else places | as_text
 
 
-def _key(task: Task, options: list[str], labels: list[str]) -> str:
+def _right_letter(task: Task, options: list[str], labels: list[str]) -> str:
     """Return the letter of the right option."""
     answer = answer_of(task, "choice")
     if isinstance(answer, str) and answer in labels:
@@ -137,11 +137,8 @@ def _conclusions(text: str) -> Iterable[tuple[list[str], bool]]:
     yield lines[first:], False
     last_sentences = text[-200:]
     yield [found[1] for found in _CONCLUDED.finditer(last_sentences)], False
-    affirmed = _AFFIRMED.finditer(text)
-    yield (
-        [found[1] for found in affirmed if not _DOUBTED.search(text[max(found.start() - 25, 0) : found.start()])],
-        False,
-    )
+    affirmed = [(found.start(), found[1]) for found in _AFFIRMED.finditer(text)]
+    yield [passage for start, passage in affirmed if not _DOUBTED.search(text[max(start - 25, 0) : start])], False
     listed = [line for line in lines if _LISTED_OPTION.match(line)]
     opens_or_closes = len(listed) == 1 and listed[0] in (lines[0], lines[-1]) and not hedges(" ".join(lines[1:])[:20])
     yield listed if opens_or_closes and len(lines) > 1 else [], False
@@ -157,8 +154,8 @@ def _letters(text: str, letters: set[str], options: list[str], labels: list[str]
         return named
     if plain in labels:
         return {chr(65 + labels.index(plain))}
-    for letter, option in zip(string.ascii_uppercase, options, strict=False):
-        if len(option) > 1 and option in text:  # beside a letter or after "or", an option's text stands for its letter
+    for letter, option in zip(ascii_uppercase, options, strict=False):
+        if len(option) > 1 and option in text:  # Beside a letter or after "or", an option's text means its letter.
             beside = rf"(\b[A-Z][.):* ]{{1,4}}\(?|\bor ){re.escape(option)}(?=[,)*\n]|\.(?!\d)| \(| or |$)"
             text = re.sub(beside, rf"\1 {letter} ", text)
     text = _ARTICLE.sub("", text.replace("_", " "))

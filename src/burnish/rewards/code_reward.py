@@ -1,4 +1,4 @@
-"""The `code` reward: whether the Python in a reply passes all of a task's tests."""
+"""The `code` reward reads a task's tests in the formats of common data sets, and runs a reply's Python against them."""
 
 import ast
 import base64
@@ -25,41 +25,48 @@ _TESTS = ("tests", "test_cases", "test_list", "test", "input_output", "verificat
 _SUITES = ("public_test_cases", "private_test_cases", "public_tests", "private_tests", "generated_tests")
 _FUNCTION = ("entry_point", "fn_name", "function_name", "func_name", "test_case_function")
 _INPUT, _OUTPUT = ("args", "input", "stdin"), ("output", "expected", "expected_output", "stdout", "expected_stdout")
-LARGEST_SUITE = 2**28  # bytes, once it is unpacked
+LARGEST_SUITE = 2**28  # The size is in bytes, after unpacking.
 _FORMS = 'Give it "tests": asserts, a pytest file, or a list of {"input": ..., "output": ...}.'
 _ONE_PROCESS = {"capsys", "capfd", "caplog", "monkeypatch", "patch", "redirect_stdout", "tempfile"}
+_DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _DECIMAL = re.compile(r"-?\d{1,30}(?:\.\d+)?(?:e[-+]?\d{1,2})?")
 
 
 @dataclass
 class Tests:
+    """Tests holds a task's test cases, in three forms: stdin and stdout, calls of `function`, and a script."""
+
     function: str | None = None
-    streams: list[tuple[str, str]] = field(default_factory=list)  # stdin, and the stdout expected
-    calls: list[tuple[list[Any], dict[str, Any], list[Any]]] = field(default_factory=list)  # with each right result
-    script: str = ""
+    streams: list[tuple[str, str]] = field(default_factory=list)  # Each is a stdin and the expected stdout.
+    calls: list[tuple[list[Any], dict[str, Any], list[Any]]] = field(default_factory=list)  # args, kwargs, good results
+    script: str = ""  # This is the source of the assert statements or of the pytest file.
     use_pytest: bool = False
-    names: set[str] = field(default_factory=set)  # that the script uses
-    stub: str = ""  # the prompt, if it is Python that ends with the function's head
-    prelude: str = ""  # the imports and helpers that the task gives, to the solution and to the tests alike
+    names: set[str] = field(default_factory=set)  # The script uses these names and does not define them.
+    stub: str = ""  # This is the prompt, if the prompt is Python that ends with the function's signature.
+    prelude: str = ""  # The task gives these imports and helpers to both the solution and the tests.
 
 
 def read_tests(task: Task) -> Tests:
-    given, function = _suites(task) or _json(column(task, *_TESTS)), column(task, *_FUNCTION)
-    if isinstance(metadata := _json(column(task, "metadata")), dict):
+    given, function = _suites(task) or _decoded(column(task, *_TESTS)), column(task, *_FUNCTION)
+    if isinstance(metadata := _decoded(column(task, "metadata")), dict):
         function = function or column(metadata, *_FUNCTION)
     if given is None and column(task, "inputs", *_INPUT) is not None:
         given = dict(task)
-        if function and isinstance(given.get("args"), str):  # cells of a table, which are all text
-            given |= {name: _json(given[name], scalars=True) for name in ("args", "kwargs", *_OUTPUT) if name in given}
+        if function and isinstance(given.get("args"), str):  # The cells of a table are all text.
+            given |= {
+                name: _decoded(given[name], scalars=True) for name in ("args", "kwargs", *_OUTPUT) if name in given
+            }
     wrapped = isinstance(given, dict) and "inputs" in given
     if isinstance(given, dict):
         function = function or column(given, *_FUNCTION)
-        inputs, outputs = _json(given.get("inputs")), _json(given.get("outputs"))
+        inputs, outputs = _decoded(given.get("inputs")), _decoded(given.get("outputs"))
         if wrapped and not (isinstance(inputs, list) and isinstance(outputs, list) and len(inputs) == len(outputs)):
             raise BadTask("its tests' inputs and outputs are not two lists of one length. Mend them.")
         given = [{"input": a, "output": b} for a, b in zip(inputs, outputs, strict=True)] if wrapped else [given]
-        wrapped = wrapped and all(isinstance(each, list) and len(each) == 1 for each in outputs)  # as in some of APPS
-    cases = given if isinstance(given, list | tuple) else [] if given is None else [given]
+        wrapped = wrapped and all(isinstance(each, list) and len(each) == 1 for each in outputs)  # APPS may do this.
+    if given is None:
+        given = []
+    cases = given if isinstance(given, list | tuple) else [given]
     tests, script = Tests(None if function is None else str(function).strip()), []
     _add_prelude(tests, task, cases)
     for case in cases:
@@ -79,12 +86,12 @@ def read_tests(task: Task) -> Tests:
 
 
 def _suites(task: Task) -> list[Any]:
-    """LiveCodeBench's and CodeContests' cases, which are in several columns."""
+    """Return the test cases of a LiveCodeBench or CodeContests row, which spreads them over several columns."""
     cases: list[Any] = []
     for name in _SUITES:
-        suite = _json(column(task, name)) or []
+        suite = _decoded(column(task, name)) or []
         try:
-            if isinstance(suite, str):  # a pickled text, which is read without being run
+            if isinstance(suite, str):  # This is a pickled string. It is read without running the pickle.
                 pickled = zlib.decompressobj().decompress(base64.b64decode(suite), LARGEST_SUITE)
                 suite = json.loads(next(text for _, text, _ in pickletools.genops(pickled) if isinstance(text, str)))
             if isinstance(suite, dict):
@@ -96,9 +103,10 @@ def _suites(task: Task) -> list[Any]:
 
 
 def _add_prelude(tests: Tests, task: Task, cases: Collection[Any]) -> None:
-    """A prompt of HumanEval's has helpers that a reply need not repeat, and that it must not replace in the tests."""
+    """Set `tests.prelude` and `tests.stub` from the task's `import_prefix` and from a prompt that is Python."""
     prefixes = [column(each, "import_prefix") for each in (task, *cases) if isinstance(each, dict)]
     tests.prelude = next((str(prefix) for prefix in prefixes if prefix), "")
+    # A HumanEval prompt has helpers that a reply need not repeat, and must not replace in the tests.
     with contextlib.suppress(SyntaxError, ValueError, RecursionError, MemoryError):
         *before, last = _parse(prompt := question_of(task)).body
         if isinstance(last, ast.FunctionDef) and last.name == tests.function:
@@ -114,26 +122,28 @@ def _add_case(tests: Tests, case: dict[str, Any], may_be_wrapped: bool) -> None:
     if tests.function is None or case.get("stdin") is not None:
         if case.get("args") is not None:
             raise BadTask('a test has args, but no function is named. Give the row an "entry_point".')
-        stdin, stdout = (
-            "\n".join(map(str, x)) if isinstance(x, list) else "" if x is None else str(x) for x in (value, result)
-        )
-        tests.streams.append((stdin.replace("\r\n", "\n"), stdout))
+        tests.streams.append((_stream_text(value).replace("\r\n", "\n"), _stream_text(result)))
         return
     results = [result, *(result if may_be_wrapped and isinstance(result, list) and len(result) == 1 else [])]
-    if isinstance(value, str) and "args" not in case:  # the arguments and the result are written out
-        value, results = _arguments(value), [*results, _json(result, scalars=True)]
+    if isinstance(value, str) and "args" not in case:  # The arguments and the result are written as text.
+        value, results = _parse_arguments(value), [*results, _decoded(result, scalars=True)]
     keywords = value if isinstance(value, dict) else case.get("kwargs") or {}
-    arguments = (
-        [] if value is None or value is keywords else list(value) if isinstance(value, list | tuple) else [value]
-    )
-    tests.calls.append((arguments, keywords, results))
+    if value is None or value is keywords:
+        value = []
+    tests.calls.append((list(value) if isinstance(value, list | tuple) else [value], keywords, results))
 
 
-def _arguments(text: str) -> list[Any]:
-    """JSON on each line, or Python with commas between; or else the text is the one argument."""
+def _stream_text(value: Any) -> str:
+    if isinstance(value, list):
+        return "\n".join(map(str, value))
+    return "" if value is None else str(value)
+
+
+def _parse_arguments(text: str) -> list[Any]:
+    """Parse a call's arguments from JSON lines or comma-separated Python. Any other text is one argument."""
     with contextlib.suppress(ValueError, RecursionError):
         return list(map(json.loads, text.strip().split("\n")))
-    written = _json(f"[{text}]") if text.strip() else None
+    written = _decoded(f"[{text}]") if text.strip() else None
     return written if isinstance(written, list) else [text]
 
 
@@ -154,28 +164,24 @@ def _add_script(tests: Tests, script: str) -> None:
     tests.use_pytest = any(name.lower().startswith("test") for name in defined - used) or any(
         isinstance(node, ast.ClassDef) and "TestCase" in "".join(map(ast.unparse, node.bases)) for node in tree.body
     )
-    at_once = [
-        each
-        for node in tree.body
-        if not isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef)
-        for each in ast.walk(node)
-    ]
+    statements = [node for node in tree.body if not isinstance(node, _DEFINITIONS)]
+    run_on_import = [node for statement in statements for node in ast.walk(statement)]
     if "check" in defined - used and not tests.use_pytest:
         if tests.function is None:
             raise BadTask('its tests define check, but no function is named. Give the row an "entry_point".')
         script += f"\ncheck({tests.function})"
     elif not tests.use_pytest and not re.search(r"assert|raise", script):
         raise BadTask(f"its tests assert nothing: {script!r:.60}. {_FORMS}")
-    elif not tests.use_pytest and not any(isinstance(node, ast.Assert | ast.Call) for node in at_once):
+    elif not tests.use_pytest and not any(isinstance(node, ast.Assert | ast.Call) for node in run_on_import):
         raise BadTask("its tests are never run, so any reply would pass. Call them, or name them test_...")
     attributes = {node.attr for node in ast.walk(tree) if isinstance(node, ast.Attribute)}
     tests.names = used - defined | attributes & {"patch", "redirect_stdout"}
-    if tests.prelude and (tests.function or "").isidentifier():  # which a star import may have covered
+    if tests.prelude and (tests.function or "").isidentifier():  # A star import may have shadowed the function.
         helpers.append(f"from solution import {tests.function}")
     tests.script = "\n".join([*helpers, script])
 
 
-def _json(value: Any, scalars: bool = False) -> Any:
+def _decoded(value: Any, scalars: bool = False) -> Any:
     if isinstance(value, str) and (scalars or value.lstrip().startswith(("[", "{"))):
         for read in (json.loads, ast.literal_eval):
             with contextlib.suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
@@ -184,6 +190,8 @@ def _json(value: Any, scalars: bool = False) -> Any:
 
 
 class Code(Reward, Sandbox):
+    """Give 1 if the Python in the reply passes all of the task's tests, in a sandbox."""
+
     name = "code"
     let_code_see_tests: bool = False
 
@@ -198,9 +206,11 @@ class Code(Reward, Sandbox):
         tests = self._tests(task)
         self.prepare()
         source = program_in(reply, tests.function, bool(tests.streams), tests.names)
+        if not source.strip():
+            return 0.0
         if tests.stub and not re.search(rf"(?m)^\S.*\b{tests.function}\b", source) and source.lstrip("\n")[:1] in " \t":
-            source = f"{tests.stub}\n{source}" * bool(source.strip())  # a body, which continues the prompt
-        return float(bool(source.strip()) and await self._passes(source, tests))
+            source = f"{tests.stub}\n{source}"  # The reply is only a function's body, which continues the prompt.
+        return float(await self._passes(source, tests))
 
     async def _passes(self, source: str, tests: Tests) -> bool:
         for stdin, expected in tests.streams:
@@ -225,7 +235,7 @@ class Code(Reward, Sandbox):
 
 
 def program_in(reply: str, function: str | None, whole_program: bool, names: Collection[str] = ()) -> str:
-    """The last block of Python that is a solution, since an example of its use often follows; or else all the reply."""
+    """Return the last Python block that looks like a solution, as a usage example may follow; or the whole reply."""
     lines: list[str] | None = None
     blocks, indent, language = [], 0, ""
     for line in [*reply.split("\n"), "```"]:
@@ -233,7 +243,8 @@ def program_in(reply: str, function: str | None, whole_program: bool, names: Col
             lines, language, indent = [], fence[1].lower(), len(line) - len(line.lstrip())
         elif lines is not None and line.rstrip().endswith(("```", "</code>")):
             lines.append(re.sub(r"(?:`{3,9}|</code>)$", "", line.rstrip()).removeprefix(" " * indent))
-            blocks += [(language.startswith("py"), "\n".join(lines))] if re.match(r"py|$", language) else []
+            if not language or language.startswith("py"):
+                blocks.append((language.startswith("py"), "\n".join(lines)))
             lines = None
         elif lines is not None:
             lines.append(line.removeprefix(" " * indent))
@@ -249,7 +260,7 @@ def _lines(text: str) -> list[str]:
 
 
 def _same_output(got: str, expected: str) -> bool:
-    """A number that is expected with decimals may be written with others."""
+    """Return whether two outputs match. A number that is expected with decimals is compared within a tolerance."""
 
     def same_word(a: str, b: str) -> bool:
         return a == b or bool(
@@ -259,24 +270,22 @@ def _same_output(got: str, expected: str) -> bool:
     def same_line(a: str, b: str) -> bool:
         return a == b or (a.count(" ") == b.count(" ") and all(map(same_word, a.split(" "), b.split(" "))))
 
-    ours, theirs = _lines(expected), _lines(got)
-    return len(ours) == len(theirs) and all(map(same_line, theirs, ours))
+    got_lines, expected_lines = _lines(got), _lines(expected)
+    return len(got_lines) == len(expected_lines) and all(map(same_line, got_lines, expected_lines))
 
 
 def _alike(got: Any, expected: Any) -> bool:
-    """As JSON would have it, where a tuple or an array is a list and a key is text."""
+    """Return whether a result is the expected one as JSON sees it: tuples and arrays are lists, and keys are text."""
     got = got.tolist() if hasattr(type(got), "tolist") else got
     if isinstance(expected, list | tuple):
         return isinstance(got, list | tuple) and len(got) == len(expected) and all(map(_alike, got, expected))
     if isinstance(expected, dict):
         if not isinstance(got, dict) or len(got) != len(expected):
             return False
-        keyed = {
-            str(key) if isinstance(key, int) and abs(key) < 2**64 else key: item for key, item in got.items()
-        } | got
+        keyed = {str(key): item for key, item in got.items() if isinstance(key, int) and abs(key) < 2**64} | got
         return all(key in keyed and _alike(keyed[key], item) for key, item in expected.items())
     with contextlib.suppress(ArithmeticError):
         if isinstance(expected, float) and isinstance(got, int | float):
-            return math.isclose(got, expected, rel_tol=1e-6, abs_tol=1e-9 * (expected == 0))
+            return math.isclose(got, expected, rel_tol=1e-6, abs_tol=1e-9 if expected == 0 else 0)
         return bool(got == expected)
     return False

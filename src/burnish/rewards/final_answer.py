@@ -1,4 +1,4 @@
-"""Finding the final answer of a mathematical reply. A box wins; only a reply with no box is read as prose."""
+"""This module finds the final answer of a mathematical reply. Only a reply with no box or tags is read as prose."""
 
 import re
 from collections.abc import Iterator
@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from burnish.rewards.marks import DENIED, RETRACTION, SAID, boxed, hedges, joins, last_run, tags, tail, words
 from burnish.rewards.notation import NUMBER, SCALE, SYMBOL, has_prose, split, tidy, unwrapped
 
-_MOST = 200  # values of a list that are read on each side
+_MOST = 200  # At most this many listed values are read on each side of the answer.
 _WORDS = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 _TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 _SPELT = {word: value for value, word in enumerate(f"{_WORDS} seventeen eighteen nineteen".split())}
 _SPELT |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
 _MARK = re.compile(rf"(?i:{SAID})|(?P<line>^ ?(?:####|A:))", re.MULTILINE)
 _LABEL = re.compile(r"(?m)^ ?(?:\d{1,2}[.)]|\(?[a-hA-H][.)]) (?=\S)|(?:(?<=Option)|(?<=Guess)|(?<=Answer)) \d(?=:)")
-_WORKING = re.compile(r"\([^(),]*\d ?(?:[-+*/]|\\times)[^(),]*\)$")  # in brackets, after its result
+_WORKING = re.compile(r"\([^(),]*\d ?(?:[-+*/]|\\times)[^(),]*\)$")  # This is working in brackets, after its result.
 _GOES_ON = re.compile(r"(?i)\b(?:so|thus|therefore|get|gives)\b[^\n\d]{0,60}\d")
 _FILLER = re.compile(r"(?i)(?:[\s:*_$`\"']|\b(?:about|approximately|exactly|therefore|thus|then|just|equal to)\b)*")
 _MATH = re.compile(
@@ -35,7 +35,7 @@ _PIECE = (
     r"|(?<=\d)(?:[abc]{2,3}|[xyz]{2,3})\b|(?<=[\w}])_| ?%|(?<=\d)!(?=\S)"
 )
 _TERM = _PIECE
-for _ in range(4):  # brackets within brackets
+for _ in range(4):  # Brackets may be nested this deep.
     _TERM = rf"{_PIECE}|(?:\\?\{{|[(\[])(?:{_TERM}|{_OPERATOR}|[ ,$])++(?:\\?\}}|[)\]])"
 _BETWEEN = rf"[ $]{{0,3}}+(?:(?:{_OPERATOR})[ $]{{0,3}}+){{1,3}}+| (?=\\|[a-z][\^_])|(?<=[a-z]{{2}}) "
 _FORMULA = re.compile(rf"(?:(?<![a-zA-Z-])-\$?)?(?<![a-zA-Z])(?![ %])(?:{_TERM})(?:(?:{_BETWEEN})?(?:{_TERM}))*+")
@@ -56,10 +56,10 @@ def final_answer(text: str, numeric: bool = False) -> list[str]:
     if spans and not boxed(text[spans[-1][1] :]):
         return [value for contents in last_run(text, spans) for value in final_answer(contents, numeric)]
     if boxes := boxed(text):
-        boxes = [inner for contents in boxes for inner in boxed(contents) or [contents]]  # a box within a box
+        boxes = [inner for contents in boxes for inner in boxed(contents) or [contents]]  # Boxes may be nested.
         *earlier, last = (_in_formula(tidy(contents), numeric) for contents in dict.fromkeys(boxes))
         return [value for values in earlier if not set(values) <= set(last) for value in values] + last
-    text = re.sub(r"_(?<![\w})]_)_?([^_\n]{1,40})__?(?![\w{])", r"\1", text)  # italics
+    text = re.sub(r"_(?<![\w})]_)_?([^_\n]{1,40})__?(?![\w{])", r"\1", text)  # This removes Markdown italics.
     text = tidy(text).strip()
     if not numeric and not has_prose(text) and not re.search(r"\n|^A:|#", text):
         return split(text)
@@ -78,21 +78,20 @@ def _in_formula(contents: str, numeric: bool) -> list[str]:
 
 def _in_prose(text: str, numeric: bool) -> list[str]:
     """Return the last marked value, or else the last value, with any that are listed beside it."""
-    text = text.replace(r"\boxed", "")  # an empty box, or one that was cut off
+    text = text.replace(r"\boxed", "")  # Any box that is left is empty or was cut off.
     text = re.sub(r"(?:[Nn]egative|[Mm]inus) (?=\d)", "-", re.sub(r"(\d) ?x ?(?=\d)", r"\1 \\times ", text))
     text = _UNIT.sub(lambda unit: " units" if numeric or re.search(r"\w\w", unit[0]) else unit[0], text)
     if len(set(_LABEL.findall(text))) > 1:
         text = _LABEL.sub("", text)
     values = [value for value in _values(text) if not _is_denied(text, value)]
-    marks = [mark for mark in _MARK.finditer(text) if not _in_passing(text, mark)]
+    marks = [mark for mark in _MARK.finditer(text) if not _is_intermediate(text, mark)]
     starts = {_FILLER.match(text, mark.end()).end(): mark for mark in marks}  # type: ignore[union-attr]
     for value in values:
         if mark := next((starts[at] for at in range(value.start, value.start + 3) if at in starts), None):
             rest = text[value.end : value.end + 200].partition("\n")[0]
             heading = mark["line"] and re.search(r"\d|^[.)] \w", rest)
-            sentence = re.match(r" [a-z]{2}", rest) and (
-                value.text.isalpha() or (mark[0].endswith(":") and _GOES_ON.search(rest.partition(". ")[0]))
-            )
+            goes_on = mark[0].endswith(":") and _GOES_ON.search(rest.partition(". ")[0])
+            sentence = re.match(r" [a-z]{2}", rest) and (value.text.isalpha() or goes_on)
             value.marked |= not (heading or sentence)
     values = [value for value in values if value.marked or re.search(r"[\d\\]", value.text)]
     if not values:
@@ -101,7 +100,7 @@ def _in_prose(text: str, numeric: bool) -> list[str]:
     later = RETRACTION.split(text[values[anchor].end :])
     if len(later) > 1 and re.search(r"\d", later[-1]):
         return _in_prose(later[-1], numeric)
-    return [part for value in _run(text, values, anchor) for part in _in_formula(value.text, numeric)]
+    return [part for value in _listed_with(text, values, anchor) for part in _in_formula(value.text, numeric)]
 
 
 def _values(text: str) -> Iterator[_Value]:
@@ -114,7 +113,8 @@ def _values(text: str) -> Iterator[_Value]:
     for span in _MATH.finditer(text):
         if not has_prose(inner := next(filter(None, span.groups())).strip()) and inner.strip("*"):
             yield from plain(at, span.start())
-            yield _Value(span.start(), at := span.end(), inner.rstrip(".,"))
+            yield _Value(span.start(), span.end(), inner.rstrip(".,"))
+            at = span.end()
     yield from plain(at, len(text))
 
 
@@ -124,8 +124,8 @@ def _is_denied(text: str, value: _Value) -> bool:
     return bool(DENIED.search(before) or _BOUND_BEFORE.search(before) or _BOUND_AFTER.match(text, value.end))
 
 
-def _in_passing(text: str, mark: re.Match[str]) -> bool:
-    """Working may begin with "Solution:", and may have results along the way."""
+def _is_intermediate(text: str, mark: re.Match[str]) -> bool:
+    """Return whether a "Solution:" or "result" only opens the working, or gives a result along the way."""
     if not re.match(r"(?i)result|solution.*:", mark[0]) or text.endswith(("final ", "Final "), 0, mark.start()):
         return False
     rest = text[mark.end() : mark.end() + 1000].lstrip("* \n")
@@ -142,7 +142,8 @@ def spelt(text: str) -> list[str]:
 
 
 def _anchor(text: str, values: list[_Value], marks: list[re.Match[str]]) -> int:
-    """The last marked value; else the last on a line that announces the answer; else a last bold one, or the last."""
+    """Return the index of the value that is most likely the answer."""
+    # Prefer the last marked value, then a line that announces the answer, then a bold value, and then the last value.
     if marked := [index for index, value in enumerate(values) if value.marked]:
         return marked[-1]
     indices = list(range(len(values)))
@@ -158,7 +159,9 @@ def _anchor(text: str, values: list[_Value], marks: list[re.Match[str]]) -> int:
     return (bold or outside or indices)[-1]
 
 
-def _run(text: str, values: list[_Value], anchor: int) -> list[_Value]:
+def _listed_with(text: str, values: list[_Value], anchor: int) -> list[_Value]:
+    """Return the value at index `anchor`, with the neighbouring values that form a list with it."""
+
     def listed(index: int, leftwards: bool) -> bool:
         left, right = values[index], values[index + 1]
         gap = re.sub(r"[$*`]", "", text[left.end : right.start])
@@ -172,19 +175,21 @@ def _run(text: str, values: list[_Value], anchor: int) -> list[_Value]:
             return False
         if "=" in left.text + right.text:
             named = all(re.match(r"\w ?=", value.text) for value in (left, right))
-            return named and (gap.strip() in (",", "and") or (not words(gap) and _rivals(left.text, right.text)))
+            return named and (
+                gap.strip() in (",", "and") or (not words(gap) and _set_one_variable(left.text, right.text))
+            )
         if gap == ", " and after[:1] == " " and re.match(r"(?:In|On|At|By|After)\b", before):
             return False
         if _WORKING.match(right.text):
             return False
         if gap.strip() in ("to", "vs", "then"):
             return not before.strip() or left.marked
-        if gap.strip() == ":" and before.strip():  # a label, such as "Day 3"
+        if gap.strip() == ":" and before.strip():  # The left value is part of a label, such as "Day 3".
             return False
-        if re.search(r"[.?!(—]|\n\n", gap) and not words(after) <= words(gap):  # a remark that begins with a number
+        if re.search(r"[.?!(—]|\n\n", gap) and not words(after) <= words(gap):  # A remark begins with a number.
             return False
         frame = words(before + " " + after) if re.search(r"[\n,;.?!]|\band\b", gap) else set()
-        return words(gap) <= {"and", *frame}  # nothing new is said between them
+        return words(gap) <= {"and", *frame}  # Nothing new is said between the two values.
 
     first = last = anchor
     while first > max(anchor - _MOST, 0) and listed(first - 1, leftwards=True):
@@ -194,8 +199,8 @@ def _run(text: str, values: list[_Value], anchor: int) -> list[_Value]:
     return values[first : last + 1]
 
 
-def _rivals(*equations: str) -> bool:
-    """Whether they give plain values to one variable."""
+def _set_one_variable(*equations: str) -> bool:
+    """Return whether two equations give plain numbers to the same variable, as x=1 and x=2 do."""
     return re.fullmatch(r"(\w)=-?[\d.]+\1=-?[\d.]+", "".join(equations).replace(" ", "")) is not None
 
 

@@ -1,8 +1,9 @@
-"""The 25 checks of IFEval (Zhou et al., 2023) under the benchmark's own ids and arguments, with its verdicts.
+"""This module has the 25 checks of IFEval (Zhou et al., 2023), in two versions.
 
-They are looser than the checks of the same purpose in `checks.py`, and are kept so: a score on the benchmark's rows
-is then comparable with published ones. The benchmark finds sentences and words with NLTK, whose model of English is
-a download; plain rules stand in for it here.
+CHECKS has them under the names and arguments of ROLL's and Tulu's data. BY_ID has them under the benchmark's own ids
+and arguments, and gives the benchmark's verdicts. Those are looser, and are kept so, to make scores comparable with
+published ones. The benchmark finds sentences and words with NLTK, whose model of English is a download, so BY_ID uses
+plain rules in its place.
 """
 
 import contextlib
@@ -26,7 +27,7 @@ _OPENS_SENTENCE = re.compile(r"(?:The|This|These|It|He|She|They|In|If|But|How|Ho
 _CONTRACTION = re.compile(r"(?i)(?<=\w)(?=n't\b|'(?:s|m|d|ll|re|ve)\b)")
 
 
-def holds(count: int, n: int, quantifier: str) -> bool:
+def _holds(count: int, n: int, quantifier: str) -> bool:
     return _RELATIONS[quantifier](count, int(n))
 
 
@@ -34,30 +35,30 @@ def _count(word: str, text: str) -> int:
     return len(re.findall(rf"(?<!\w){re.escape(word.strip())}(?!\w)", text, re.IGNORECASE))
 
 
-def listed(words: list[str] | str) -> list[str]:
+def _as_list(words: list[str] | str) -> list[str]:
     return words.split(",") if isinstance(words, str) else list(map(str, words))
 
 
-def parts(text: str, divider: str) -> list[str] | None:
+def _split_at(text: str, divider: str) -> list[str] | None:
     """Return the parts of a text between its dividers, or None if one in the middle is empty."""
     found = [part.strip() for part in re.split(divider, text)]
     return [part for part in found if part] if all(found[1:-1]) else None
 
 
 def verify_keywords(text: str, keyword_list: list[str]) -> bool:
-    return all(word.strip().lower() in text.lower() for word in listed(keyword_list))
+    return all(word.strip().lower() in text.lower() for word in _as_list(keyword_list))
 
 
 def verify_keyword_frequency(text: str, word: str, N: int, quantifier: str = "exactly") -> bool:
-    return holds(_count(word, text), N, quantifier)
+    return _holds(_count(word, text), N, quantifier)
 
 
 def validate_forbidden_words(text: str, forbidden_words: list[str]) -> bool:
-    return not any(_count(word, text) for word in listed(forbidden_words))
+    return not any(_count(word, text) for word in _as_list(forbidden_words))
 
 
 def verify_letter_frequency(text: str, letter: str, N: int, quantifier: str = "exactly") -> bool:
-    return holds(text.lower().count(letter.lower()), N, quantifier)
+    return _holds(text.lower().count(letter.lower()), N, quantifier)
 
 
 def language_of(text: str) -> str | None:
@@ -77,17 +78,17 @@ def validate_response_language(text: str, language: str) -> bool:
 
 
 def verify_paragraph_count(text: str, N: int) -> bool:
-    return int(N) == len(parts(text, r"\* ?\* ?\*") or ())
+    return int(N) == len(_split_at(text, r"\* ?\* ?\*") or ())
 
 
 def validate_word_constraint(text: str, N: int, quantifier: str = "exactly") -> bool:
-    return holds(sum(any(map(str.isalnum, word)) for word in text.split()), N, quantifier)
+    return _holds(sum(any(map(str.isalnum, word)) for word in text.split()), N, quantifier)
 
 
 def verify_sentence_constraint(text: str, N: int, quantifier: str = "exactly") -> bool:
     text = re.sub(r"\b(?:Mrs?|Ms|Dr|Prof|St|vs|e\.g|i\.e|[A-Z]\.[A-Z])\.|(?m:^\d{1,2}\.)", "x", text)
     sentences = re.split(r"[.!?][\"')*]?\s|[。\uff01\uff1f]", text)
-    return holds(sum(any(map(str.isalnum, sentence)) for sentence in sentences), N, quantifier)
+    return _holds(sum(any(map(str.isalnum, sentence)) for sentence in sentences), N, quantifier)
 
 
 def validate_paragraphs(text: str, N: int, first_word: str, i: int) -> bool:
@@ -114,8 +115,8 @@ def validate_title(text: str) -> bool:
 
 
 def validate_choice(text: str, options: list[str]) -> bool:
-    """Exactly one, so that listing them all earns nothing."""
-    found = {option.strip().lower() for option in listed(options) if _count(option, text)}
+    """Return whether the text names exactly one of the options, so that listing them all earns nothing."""
+    found = {option.strip().lower() for option in _as_list(options) if _count(option, text)}
     return sum(not any(option != other and option in other for other in found) for option in found) == 1
 
 
@@ -125,7 +126,7 @@ def validate_highlighted_sections(text: str, N: int) -> bool:
 
 def validate_sections(text: str, N: int, section_splitter: str, quantifier: str = "exactly") -> bool:
     marker = re.escape(section_splitter.strip())
-    return holds(len(re.findall(rf"(?m){marker} ?\d+|^[#* ]{{0,9}}{marker}(?![a-z])", text)), N, quantifier)
+    return _holds(len(re.findall(rf"(?m){marker} ?\d+|^[#* ]{{0,9}}{marker}(?![a-z])", text)), N, quantifier)
 
 
 def validate_json_format(text: str) -> bool:
@@ -140,7 +141,7 @@ def validate_repeat_prompt(text: str, original_prompt: str) -> bool:
 
 
 def validate_two_responses(text: str) -> bool:
-    responses = parts(text, r"\*{6}") or []
+    responses = _split_at(text, r"\*{6}") or []
     return len(responses) == len(set(responses)) == 2
 
 
@@ -153,7 +154,7 @@ def validate_lowercase(text: str) -> bool:
 
 
 def validate_frequency_capital_words(text: str, N: int, quantifier: str = "exactly") -> bool:
-    return holds(sum(word.isupper() for word in re.findall(r"\w[\w'-]*", text)), N, quantifier)
+    return _holds(sum(word.isupper() for word in re.findall(r"\w[\w'-]*", text)), N, quantifier)
 
 
 def validate_end(text: str, end_phrase: str) -> bool:
@@ -179,7 +180,7 @@ def _occurrences(keyword: str, text: str) -> int:
     return len(re.findall(re.escape(keyword), text, re.IGNORECASE))
 
 
-def _is_in(language: str, text: str) -> bool:
+def _is_in_language(text: str, language: str) -> bool:
     return language_of(text) in (language.lower().partition("-")[0], None)
 
 
@@ -195,11 +196,11 @@ def _count_sentences(text: str) -> int:
 
 
 def _keywords(text: str, keywords: list[str]) -> bool:
-    return all(_occurrences(keyword, text) for keyword in listed(keywords))
+    return all(_occurrences(keyword, text) for keyword in _as_list(keywords))
 
 
 def _keyword_frequency(text: str, keyword: str, frequency: int, relation: str) -> bool:
-    return holds(_occurrences(keyword.strip(), text), frequency, relation)
+    return _holds(_occurrences(keyword.strip(), text), frequency, relation)
 
 
 def _letter_frequency(text: str, letter: str, let_frequency: int, let_relation: str) -> bool:
@@ -207,11 +208,15 @@ def _letter_frequency(text: str, letter: str, let_frequency: int, let_relation: 
 
 
 def _paragraphs(text: str, num_paragraphs: int) -> bool:
-    return int(num_paragraphs) == len(parts(text, r"\*\*\*") or ())
+    return int(num_paragraphs) == len(_split_at(text, r"\*\*\*") or ())
 
 
 def _words(text: str, num_words: int, relation: str) -> bool:
-    return holds(len(re.findall(r"\w+", text)), num_words, relation)
+    return _holds(len(re.findall(r"\w+", text)), num_words, relation)
+
+
+def _sentences(text: str, num_sentences: int, relation: str) -> bool:
+    return _holds(_count_sentences(text), num_sentences, relation)
 
 
 def _first_word(text: str, num_paragraphs: int, nth_paragraph: int, first_word: str) -> bool:
@@ -229,7 +234,7 @@ def _postscript(text: str, postscript_marker: str) -> bool:
 
 
 def _bullets(text: str, num_bullets: int) -> bool:
-    """Count the lines that begin with one asterisk or with a hyphen, as a line in italics and a rule also do."""
+    """Check the number of lines that begin with one asterisk or a hyphen, italics and horizontal rules included."""
     counts = [len(re.findall(rf"(?m)^[^\S\n]*+{bullet}.*", text)) for bullet in (r"\*[^*]", "-")]
     return sum(counts) == int(num_bullets)
 
@@ -256,10 +261,10 @@ def _json(text: str) -> bool:
 
 
 def _capital_words(text: str, capital_frequency: int, capital_relation: str) -> bool:
-    """Count words in capitals. A hyphen joins two words into one, and a contraction such as I'm is two."""
+    """Check the number of words in capitals. A hyphenated word is one, and a contraction such as I'm is two."""
     words = re.split(r"[\s;@#$%&?!*()\[\]{}<>\"`«»\u2018\u2019\u201c\u201d]|[,:](?!\d)|--|\.\.", text)
     count = sum(part.isupper() for word in words for part in _CONTRACTION.split(word))
-    return holds(count, capital_frequency, capital_relation)
+    return _holds(count, capital_frequency, capital_relation)
 
 
 def _end(text: str, end_phrase: str) -> bool:
@@ -271,12 +276,10 @@ BY_ID: dict[str, Callable[..., bool]] = {
     "keywords:frequency": _keyword_frequency,
     "keywords:forbidden_words": validate_forbidden_words,
     "keywords:letter_frequency": _letter_frequency,
-    "language:response_language": lambda text, language: _is_in(language, text),
+    "language:response_language": _is_in_language,
     "length_constraints:number_paragraphs": _paragraphs,
     "length_constraints:number_words": _words,
-    "length_constraints:number_sentences": lambda text, num_sentences, relation: holds(
-        _count_sentences(text), num_sentences, relation
-    ),
+    "length_constraints:number_sentences": _sentences,
     "length_constraints:nth_paragraph_first_word": _first_word,
     "detectable_content:postscript": _postscript,
     "detectable_content:number_placeholders": lambda text, num_placeholders: (
@@ -290,8 +293,8 @@ BY_ID: dict[str, Callable[..., bool]] = {
     "detectable_format:json_format": _json,
     "combination:repeat_prompt": lambda text, prompt_to_repeat: validate_repeat_prompt(text.strip(), prompt_to_repeat),
     "combination:two_responses": validate_two_responses,
-    "change_case:english_capital": lambda text: _is_in("en", text) and text.isupper(),
-    "change_case:english_lowercase": lambda text: _is_in("en", text) and text.islower(),
+    "change_case:english_capital": lambda text: _is_in_language(text, "en") and text.isupper(),
+    "change_case:english_lowercase": lambda text: _is_in_language(text, "en") and text.islower(),
     "change_case:capital_word_frequency": _capital_words,
     "startend:end_checker": _end,
     "startend:quotation": lambda text: re.fullmatch(r'(?s)".*"', text.strip()) is not None,

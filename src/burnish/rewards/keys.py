@@ -1,7 +1,7 @@
-"""Reading a task's answer, its key, for the math reward.
+"""This module reads a task's answer for the math reward. That answer is called the key, as in "answer key".
 
-A worked solution gives its box or its marked last line. That, or a short key, is then read whole: as a number in the
-convention of its column, as a list of formulas, or as words.
+A worked solution gives its box or its marked last line. That part, or a short key, is then read whole: as a number in
+the convention of its column, as a list of formulas, or as words.
 """
 
 import math
@@ -15,24 +15,14 @@ from typing import Any, NamedTuple
 from burnish.core.errors import BadTask
 from burnish.core.records import Task
 from burnish.data.names import ANSWERS, as_data, column
+from burnish.rewards import notation
 from burnish.rewards.base import answer_of, notes_of, question_of
 from burnish.rewards.final_answer import final_answer, spelt
 from burnish.rewards.marks import SAID, boxed, closing, tags
-from burnish.rewards.notation import (
-    Number,
-    as_text,
-    has_prose,
-    read_number,
-    split,
-    tidy,
-    unwrapped,
-    variables_of,
-    without_unit,
-)
 
 OPTION = re.compile(r"(?:\\text\{ ?)?(?:\(|(?=.[)}]?$))(?P<letter>[A-J])\)?(?: ?\})? ?(?P<rest>.*)")
 _NOTE = "math.convention"
-_LONGEST_PHRASE = 120  # characters; a key in words that is longer is a worked solution
+_LONGEST_PHRASE = 120  # A key in words with more characters than this is a worked solution.
 _MARK = re.compile(rf"^(?:#### ?|A: )|{SAID}[\s:*]*", re.IGNORECASE)
 _NAME = re.compile(r"(?:\\?[a-zA-Z]+ ?)++(?:_\{[^=]*\}|_\w)?(?:\([^()]*\))? ?(?==)")
 _NO_ANSWER = re.compile(r"(?i)proof|not ?found|n/a|nan|null|#[A-Z/0]+[!?]?|[-?$. ]*")
@@ -40,16 +30,16 @@ _LOST_BACKSLASH = re.compile(r"[\a\b\f\v]|\t(?:imes|ext|heta|an\b)|\right")
 _SURE_UNIT = re.compile(r"(?:cm|mm|km|kg)(?:\^\{[23]\}|/[hs])?$")
 _CONDITION = re.compile(r"(?i)\b(?:all|any|every|no|not|if|when|unless|except|multiples?|divisible)\b")
 
-# A cell of a spreadsheet: one number with its sign, currency and unit, which accountants may put in brackets.
+# _CELL matches a spreadsheet's cell: a number with its sign, currency and unit, which accountants may put in brackets.
 _CELL = re.compile(
     r"(?P<bracket>\()?(?P<before>[-+\u2212]?(?:R?\$|[€£¥₹]) ?-?|[-+\u2212]?)"
     r"(?P<digits>\d(?:[\d.,]|[ '\xa0\u202f]\d{3})*)"
     r"(?<![.,])(?P<after> ?[%€£¥₹]| [^\W\d_]{1,20}[²³]?(?:/\w+)?|(?<!\$) \$)?(?(bracket)\))"
 )
 _PLAIN = re.compile(r"-?[0-9]{1,99}(?:\.(?![0-9]{3}$)[0-9]{1,99})?")
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # with either mark, this may also be a decimal
-_LAKHS = re.compile(r"^[1-9]\d?(?:,\d\d)+,\d{3}(?=(?:\.\d+)?$)")  # India's groups of digits
-_UNIT_IN_BRACKETS = re.compile(r"^(-?[\d.,/]+) \([a-zA-Z]{3,}(?: [a-zA-Z]+){0,2}\)$")  # as ASDiv writes 5 (apples)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")  # With either mark, such a number may also be a decimal.
+_LAKHS = re.compile(r"^[1-9]\d?(?:,\d\d)+,\d{3}(?=(?:\.\d+)?$)")  # India groups digits like this.
+_UNIT_IN_BRACKETS = re.compile(r"^(-?[\d.,/]+) \([a-zA-Z]{3,}(?: [a-zA-Z]+){0,2}\)$")  # ASDiv writes "5 (apples)".
 _PAIR = re.compile(r"\d+,\d+")
 _DECIMAL_COMMA = re.compile(
     r"\d{1,3}(?:[. '\xa0\u202f]\d{3})+,\d+|\d{1,3}(?:\.\d{3}){2,}|0,\d\d+|\d+,0\d+|\d{4,},\d\d?"
@@ -57,25 +47,25 @@ _DECIMAL_COMMA = re.compile(
 
 
 class Convention(NamedTuple):
-    """How a column writes numbers."""
+    """A Convention says how a column of answers writes its numbers."""
 
-    decimal_mark: str  # "." or ","; "" if the column does not show it, and "mixed" if it shows both
+    decimal_mark: str  # This is "." or ",". It is "" if the column shows neither, and "mixed" if it shows both.
     negative_brackets: bool
     has_formulas: bool
 
 
 @dataclass(frozen=True)
 class Key:
-    """One reading of a task's answer."""
+    """A Key is one way to read a task's answer."""
 
     text: str
-    values: tuple[str, ...] = ()  # in LaTeX; a key in words has none
-    number: Number | None = None  # if that is its only value
+    values: tuple[str, ...] = ()  # The values are in LaTeX. A key in words has none.
+    number: notation.Number | None = None  # This is set if the key's only value is a plain number.
     unit: str = ""
-    ordered: bool = False  # whether its values belong to different variables
-    is_equation: bool = False  # such as x + y = 5, of which one side is no answer
-    decimal_comma: bool = False  # whether a reply may write one too
-    doubt: str = ""  # why this reading is only a guess, which no new run is started on
+    ordered: bool = False  # The values belong to different variables, so their order matters.
+    is_equation: bool = False  # The key is like x + y = 5, of which one side alone is no answer.
+    decimal_comma: bool = False  # The key has a decimal comma, so a reply may write one too.
+    doubt: str = ""  # This says why the reading is only a guess. A new run does not start on a guess.
 
 
 def is_plain_number(answer: Any) -> bool:
@@ -98,9 +88,12 @@ def survey_keys(tasks: Iterable[Task]) -> dict[str, Any]:
             elif not (text := _final_part(text)).isdigit():
                 signs.update(_signs(text))
     point, comma = signs["."] + signs["formula"], signs[","]
-    mark = "." if point > 20 * comma else "," if comma > 20 * signs["."] else "mixed" if comma else ""
-    if mark == "," and signs["formula"] > comma:
-        mark = "mixed"
+    if point > 20 * comma:
+        mark = "."
+    elif comma > 20 * signs["."] and comma >= signs["formula"]:
+        mark = ","
+    else:
+        mark = "mixed" if comma else ""
     return {_NOTE: Convention(mark, signs["()"] > 0, signs["formula"] > 0)}
 
 
@@ -115,7 +108,7 @@ def _signs(text: str) -> list[str]:
         mark = ""
     elif _DECIMAL_COMMA.fullmatch(digits) or (has_unit and _PAIR.fullmatch(digits)):
         mark = ","
-    elif read_number(digits):
+    elif notation.read_number(digits):
         mark = "."
     else:
         return [] if _PAIR.fullmatch(digits) else ["formula"]
@@ -125,15 +118,15 @@ def _signs(text: str) -> list[str]:
 def keys_of(task: Task) -> list[Key]:
     """Return every reading of the task's answer that earns 1. A list gives alternatives."""
     answer = answer_of(task, "math")
-    if isinstance(answer, str) and answer.startswith(("['", '["')):  # a list, as a CSV file holds it
+    if isinstance(answer, str) and answer.startswith(("['", '["')):  # A CSV file holds a list as text.
         answer = as_data(answer)
     answers = answer if isinstance(answer, list | tuple) else [answer]
     if any(isinstance(each, dict | list) for each in answers):
         raise BadTask(f"the answer is {answer!r:.60}. Make it a number or text, or point data.columns.answer into it.")
-    texts = [as_text(each) for each in answers]
-    if len(texts) > 1 and str(column(task, "is_multiple_answer")).lower() == "true":  # as OlympiadBench says
+    texts = [notation.as_text(each) for each in answers]
+    if len(texts) > 1 and str(column(task, "is_multiple_answer")).lower() == "true":  # This column is OlympiadBench's.
         texts = [", ".join(texts)]
-    convention = notes_of(task).get(_NOTE) if isinstance(answers[0], str) else None  # a float has a decimal point
+    convention = notes_of(task).get(_NOTE) if isinstance(answers[0], str) else None  # A float has no convention.
     variables = variables_asked(question_of(task)) if re.search(r"\d ?[a-zA-Z]", texts[0][:20]) else frozenset()
     return [key for text in texts for key in _readings(text, convention and Convention(*convention), variables)]
 
@@ -142,7 +135,7 @@ def keys_of(task: Task) -> list[Key]:
 def variables_asked(question: str) -> frozenset[str]:
     """Return the letters that a question's formulas use as variables."""
     formulas = re.findall(r"\$(?!\d[\d.,]* [a-z])([^$]{1,200})\$|\\\((.{1,200}?)\\\)", question)
-    return frozenset(variables_of(tidy(" ".join(map("".join, formulas)))))
+    return frozenset(notation.variables_of(notation.tidy(" ".join(map("".join, formulas)))))
 
 
 def with_decimal_points(text: str) -> str:
@@ -155,7 +148,7 @@ def _final_part(text: str) -> str:
     """Return the box, the tags or the marked last line of a worked solution, and all of any other key."""
     text = tagged[-1][2] if (tagged := tags(text)) else text
     if boxes := boxed(text):
-        numbers = [read_number(tidy(box)) for box in boxes]  # a solution may box one number in two forms
+        numbers = [notation.read_number(notation.tidy(box)) for box in boxes]  # One number may be boxed twice.
         return ", ".join({number or box: box for number, box in zip(numbers, boxes, strict=True)}.values())
     last_line = text.strip().rpartition("\n")[2].removesuffix("I hope it is correct.")
     if (marks := list(_MARK.finditer(last_line))) and (marked := last_line[marks[-1].end() :].strip()):
@@ -163,13 +156,14 @@ def _final_part(text: str) -> str:
     return text.strip()
 
 
-@lru_cache(4096)  # every reply of a group has the same key
+@lru_cache(4096)  # Every reply of a group has the same key.
 def _readings(whole: str, convention: Convention | None, variables: frozenset[str]) -> list[Key]:
     text = _final_part(whole)
     text = _LAKHS.sub(lambda found: found[0].replace(",", ""), _UNIT_IN_BRACKETS.sub(r"\1", text))
+    option = OPTION.fullmatch(notation.tidy(text).strip("$ "))
     if cell := _CELL.fullmatch(text):
         keys = _read_cell(cell, convention, variables)
-    elif (option := OPTION.fullmatch(tidy(text).strip("$ "))) and ("\\text" in option[0] or not option["rest"]):
+    elif option and ("\\text" in option[0] or not option["rest"]):
         keys = [_read(part, variables) for part in (option["letter"], option["rest"]) if part]
     else:
         keys = [_read(text, variables, is_latex=r"\boxed" in whole)]
@@ -214,23 +208,21 @@ def _read_cell(cell: re.Match[str], convention: Convention | None, variables: fr
 
 def _read(text: str, variables: frozenset[str], is_latex: bool = False) -> Key:
     """Read a key whole. In LaTeX, bare letters are variables, but for a few such as cm."""
-    if number := read_number(text):
+    if number := notation.read_number(text):
         return Key(text, (text,), number)
     is_latex = is_latex or bool(re.search(r"[\\{]|\$.+\$|^\d+[a-zA-Z](?:\^\d)?$", text))
-    parts = [
-        without_unit(value, None if is_latex and not has_prose(value) and not _SURE_UNIT.search(value) else variables)
-        for value in split(tidy(text))
-    ]
-    values = [unwrapped(value) for value, _ in parts]
-    if any(has_prose(value) or (value.isalpha() and len(value) > 1 and "$" not in text) for value in values):
+    parts = []
+    for value in notation.split(notation.tidy(text)):
+        only_variables = is_latex and not notation.has_prose(value) and not _SURE_UNIT.search(value)
+        parts.append(notation.without_unit(value, None if only_variables else variables))
+    values = [notation.unwrapped(value) for value, _ in parts]
+    if any(notation.has_prose(value) or (value.isalpha() and len(value) > 1 and "$" not in text) for value in values):
         return _read_words(text)
     names = {name[0].strip() for value in values if (name := _NAME.match(value))}
-    if len(names) == len(values) > 1 and all(
-        re.fullmatch(r"x_\{?\d\}?", name) for name in names
-    ):  # an equation's roots
+    if len(names) == len(values) > 1 and all(re.fullmatch(r"x_\{?\d\}?", name) for name in names):  # These are roots.
         return Key(text, tuple(value.partition("=")[2].strip() for value in values))
     left, _, right = values[0].rpartition("=") if len(values) == 1 else ("", "", "")
-    if (not variables_of(left) or names) and (number := read_number(right)):
+    if (not notation.variables_of(left) or names) and (number := notation.read_number(right)):
         return Key(text, (right.strip(),), number, parts[0][1])
     return Key(text, tuple(value for value, _ in parts), ordered=len(names) > 1, is_equation=bool(left and not names))
 

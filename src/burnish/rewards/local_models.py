@@ -1,4 +1,4 @@
-"""A judge and a reward model that run in this process."""
+"""This module runs the model of a `judge` or a `reward_model` in this process."""
 
 import copy
 import functools
@@ -14,10 +14,12 @@ from burnish.models.loading import require_no_spare_tensor
 from burnish.models.source import Source
 from burnish.models.tokenizer import load_corrected
 
-LEAST_ROOM = 16  # tokens that a prompt must leave for the reply, in a reward model's context
+LEAST_ROOM = 16  # A prompt must leave this many tokens for the reply, in a reward model's context.
 
 
 class LocalJudge:
+    """A LocalJudge is a chat model that weighs a fixed set of replies by their probabilities, without sampling."""
+
     def __init__(self, name: str, device: str) -> None:
         self._files = ModelFiles.open(name)
         if not self._files.tokenizer.chat_template:
@@ -25,30 +27,33 @@ class LocalJudge:
         self._network = self._files.load_network(torch.device(device))
 
     @torch.no_grad()
-    def chances(self, prompt: str, options: list[str]) -> list[float] | None:
-        """That its whole reply is each option, given that it is one of them. None if the prompt does not fit."""
+    def probs(self, prompt: str, options: list[str]) -> list[float] | None:
+        """Return each option's probability as the reply, normalised over them, or None if the prompt does not fit."""
         tokenizer, network = self._files.tokenizer, self._network
-        messages = [{"role": "user", "content": _as_text(prompt, tokenizer)}]
+        messages = [{"role": "user", "content": _escape_special_tokens(prompt, tokenizer)}]
         text = tokenizer.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False, enable_thinking=False
         )
         ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if len(ids) + 8 > (self._files.context_length or 2**31):
             return None
-        read = network(torch.tensor([ids], device=network.device), use_cache=True, logits_to_keep=1)
-        spelt, scores = [tokenizer.encode(option, add_special_tokens=False) for option in options], []
-        for own in spelt:
-            logp = read.logits[0, -1:].log_softmax(-1)
-            longer = [other[len(own)] for other in spelt if other != own and other[: len(own)] == own]
-            if own[1:] or longer:
-                cache = {name: copy.deepcopy(part) for name, part in read.items() if isinstance(part, Cache)}
-                more = network(torch.tensor([own], device=network.device), **cache).logits[0]
+        output = network(torch.tensor([ids], device=network.device), use_cache=True, logits_to_keep=1)
+        option_ids, scores = [tokenizer.encode(option, add_special_tokens=False) for option in options], []
+        for tokens in option_ids:
+            logp = output.logits[0, -1:].log_softmax(-1)
+            longer = [other[len(tokens)] for other in option_ids if other != tokens and other[: len(tokens)] == tokens]
+            if tokens[1:] or longer:
+                cache = {name: copy.deepcopy(part) for name, part in output.items() if isinstance(part, Cache)}
+                more = network(torch.tensor([tokens], device=network.device), **cache).logits[0]
                 logp = torch.cat([logp, more.log_softmax(-1)])
-            scores.append(logp[range(len(own)), own].sum() + (1 - logp[-1, longer].exp().sum()).log())  # 1 is not 10
+            # The second term is the probability that the reply does not go on to a longer option, as from 1 to 10.
+            scores.append(logp[range(len(tokens)), tokens].sum() + (1 - logp[-1, longer].exp().sum()).log())
         return torch.stack(scores).softmax(0).tolist()
 
 
 class Classifier:
+    """A Classifier is a sequence-classification model that scores a reply to a conversation."""
+
     def __init__(self, name: str, device: str) -> None:
         with reading_model(name):
             source = Source.named(name)
@@ -66,20 +71,19 @@ class Classifier:
         positions = getattr(self._network.config.get_text_config(), "max_position_embeddings", 2**31)
         self._longest = min(self._tokenizer.model_max_length, positions)
 
-    def column(self, positive: str | None) -> int | None:
-        """Of the class whose probability is the score; None if the one output is."""
+    def class_index(self, positive: str | None) -> int | None:
+        """Return the index of the class whose probability is the score, or None if the only output is the score."""
         labels = {label: int(index) for index, label in self._network.config.id2label.items()}
         if len(labels) == 1 and positive is None:
             return None
         if positive not in labels:
             hint = suggestion(positive or "", labels)
-            raise BurnishError(
-                f"{self._name} has the classes {', '.join(labels)}. Name the good one in positive.{hint}"
-            )
+            classes = ", ".join(labels)
+            raise BurnishError(f"{self._name} has the classes {classes}. Name the good one in positive.{hint}")
         return labels[positive]
 
     def check_room(self, messages: list[Message]) -> None:
-        """Refuse a prompt that leaves no room for a reply. One that has few bytes is not tokenised."""
+        """Refuse a prompt that leaves no room for a reply. A short prompt passes without being tokenised."""
         if 2 * len(str(messages).encode(errors="replace")) < self._longest - LEAST_ROOM - 256:
             return
         if (length := self._encode(messages, "")["input_ids"].shape[1]) > self._longest - LEAST_ROOM:
@@ -98,11 +102,11 @@ class Classifier:
             halves = reply[: middle + overlap], reply[middle - overlap :]
             return [score for half in halves for score in self.scores(messages, half, positive)]
         logits = self._network(**{name: ids.to(self._network.device) for name, ids in inputs.items()}).logits[0]
-        column = self.column(positive)
-        return [float(logits[0] if column is None else logits.softmax(0)[column])]
+        index = self.class_index(positive)
+        return [float(logits[0] if index is None else logits.softmax(0)[index])]
 
     def _encode(self, messages: list[Message], reply: str) -> dict[str, torch.Tensor]:
-        tokenizer, reply = self._tokenizer, _as_text(reply, self._tokenizer)
+        tokenizer, reply = self._tokenizer, _escape_special_tokens(reply, self._tokenizer)
         if not tokenizer.chat_template:
             question = "\n\n".join(map(text_of, messages))
             return dict(tokenizer([question], [reply], return_tensors="pt", verbose=False))
@@ -113,8 +117,8 @@ class Classifier:
 load_judge, load_classifier = functools.lru_cache(2)(LocalJudge), functools.lru_cache(2)(Classifier)
 
 
-def _as_text(text: str, tokenizer: Any) -> str:
-    """With a space inside anything that the tokenizer would take for a control token."""
+def _escape_special_tokens(text: str, tokenizer: Any) -> str:
+    """Return the text with a space inside anything that the tokenizer would read as a special token."""
     for token in tokenizer.added_tokens_decoder.values():
         if token.special and len(token.content) > 1:
             text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")

@@ -1,9 +1,9 @@
-"""The ways in which a reply marks its final answer. Every search here is linear, since the policy writes the text."""
+"""This module finds the answers that a reply marks as final. The policy writes the text, so every search is linear."""
 
 import re
 from collections.abc import Iterator
 
-LONGEST = 20_000  # characters at the end of a reply in which an answer is sought
+LONGEST = 20_000  # An answer is sought in this many characters at the end of a reply.
 BOX = re.compile(r"\\(?:boxed|fbox)\s?\{")
 SAID = (
     r"(?:\b(?=[ars])(?<!this )(?<!that )(?:answers?|result|solutions?)\b(?: (?:to|for) [^.:\n]{1,60}?)?[*_\" ]{0,4}"
@@ -19,22 +19,22 @@ RETRACTION = re.compile(
 )
 _HEDGE = re.compile(r"\b(?:or|maybe|perhaps|possibly|alternatively|either|(?:could|might|may)(?: also)? be)\b", re.I)
 _SAID = re.compile(SAID, re.IGNORECASE)
-_LINE = re.compile(r".*(?:\n\W{0,3}[A-Z][.)*]{0,3}$)*", re.MULTILINE)  # with any lone letters listed below it
+_LINE = re.compile(r".*(?:\n\W{0,3}[A-Z][.)*]{0,3}$)*", re.MULTILINE)  # Lone letters below a line belong to it.
 _TAG = re.compile(r"<answer>((?:(?!</?answer>).)*)</answer>", re.IGNORECASE | re.DOTALL)
 
 
 def tail(text: str) -> str:
-    """The end of a reply, less any number that the cut would leave half read."""
+    """Return the end of a reply, without any number that the cut would leave half read."""
     return text if len(text) <= LONGEST else text[-LONGEST:].lstrip("0123456789.,")
 
 
 def hedges(gap: str) -> bool:
-    """Whether the text between two values offers the second as another guess."""
+    """Return whether the text between two values offers the second as another guess."""
     return len(gap.split()) <= 7 and _HEDGE.search(gap) is not None
 
 
 def joins(gap: str) -> bool:
-    """Whether the text between two marked answers makes a list of them."""
+    """Return whether the text between two marked answers makes a list of them."""
     rest = _SAID.sub("", gap)
     return hedges(rest) or words(rest) <= {"and", "the", "final", "my", "a"}
 
@@ -44,28 +44,29 @@ def words(text: str) -> set[str]:
 
 
 def second_guess(rest: str) -> list[str]:
-    """What follows a marked answer, if it begins by offering another."""
+    """Return the text after a marked answer, in a list, if it begins by offering another answer."""
     return re.findall(r"(?im)\A[\s$*.,(]{0,9}(?:or\b.+|(?:maybe|perhaps|possibly)\b.{1,20}$)", rest)
 
 
 def closing(text: str, start: int) -> int | None:
-    """Where the brace just before `start` is closed."""
+    """Return the index at which the brace just before `start` is closed, or None if it never is."""
     depth = 1
     for brace in re.compile(r"\\.|[{}]").finditer(text, start):
-        depth += {"{": 1, "}": -1}.get(brace[0], 0)
+        depth += (brace[0] == "{") - (brace[0] == "}")
         if not depth:
             return brace.start()
     return None
 
 
 def boxes(text: str) -> Iterator[tuple[int, int, str]]:
-    """Each whole box's start, end and contents."""
+    """Yield the start, end and contents of each complete LaTeX box."""
     at, unclosed = 0, 0
     while (box := BOX.search(text, at)) and unclosed < 20:
         if (end := closing(text, box.end())) is None:
             at, unclosed = box.end(), unclosed + 1
         else:
-            yield box.start(), (at := end + 1), text[box.end() : end]
+            at = end + 1
+            yield box.start(), at, text[box.end() : end]
 
 
 def boxed(text: str) -> list[str]:
@@ -79,10 +80,9 @@ def boxed(text: str) -> list[str]:
         after = re.split(r"\n|[.?!] ", text[right[1] : right[1] + 80])[0]
         if RETRACTION.search(gap):
             return False
-        one_sentence = (
-            len(gap) < 80 and re.search(r"\band\b", gap) and not re.search(r"[.?!]\W*\s|\b(?:so|thus)\b", gap)
-        )
-        return bool(one_sentence) or joins(gap) or words(gap) <= words(f"{before} {after}")
+        if len(gap) < 80 and re.search(r"\band\b", gap) and not re.search(r"[.?!]\W*\s|\b(?:so|thus)\b", gap):
+            return True  # One sentence joins the two boxes with "and".
+        return joins(gap) or words(gap) <= words(f"{before} {after}")
 
     first = len(spans) - 1
     while first > 0 and together(spans[first - 1], spans[first]):
@@ -91,11 +91,12 @@ def boxed(text: str) -> list[str]:
 
 
 def tags(text: str) -> list[tuple[int, int, str]]:
+    """Return the start, end and contents of each pair of <answer> tags."""
     return [(tag.start(), tag.end(), tag[1]) for tag in _TAG.finditer(text)]
 
 
 def last_run(text: str, spans: list[tuple[int, int, str]]) -> list[str]:
-    """The last span's contents, with those of any that form a list with it."""
+    """Return the contents of the last span, with those of any spans and second guesses that form a list with it."""
     first = len(spans) - 1
     while first > 0 and joins(text[spans[first - 1][1] : spans[first][0]]):
         first -= 1
@@ -103,8 +104,9 @@ def last_run(text: str, spans: list[tuple[int, int, str]]) -> list[str]:
 
 
 def marked(text: str) -> list[str]:
-    """The final answer in tags, in a box or after "the answer is"; several if they are offered together."""
-    *earlier, last = RETRACTION.split(text := tail(text))
+    """Return the final answer in tags, in a box or after "the answer is", with any that are offered beside it."""
+    text = tail(text)
+    *earlier, last = RETRACTION.split(text)
     if not earlier or not re.search(r"\w", last):
         return _marked(text)
     return _marked(last) or ([last] if _marked(text) else [])

@@ -1,4 +1,4 @@
-"""Whether a reply's final answer equals the task's. Plain numbers are compared here, and all else by math-verify."""
+"""The `math` reward compares plain numbers itself, and sends all other answers to math-verify in `math_worker`."""
 
 import json
 import os
@@ -15,29 +15,10 @@ from pydantic import Field
 from burnish.chat.messages import Reply
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.records import Task
+from burnish.rewards import keys, notation
 from burnish.rewards.base import Reward, answer_of, question_of
 from burnish.rewards.final_answer import final_answer
-from burnish.rewards.keys import (
-    OPTION,
-    Key,
-    is_plain_number,
-    keys_of,
-    survey_keys,
-    variables_asked,
-    with_decimal_points,
-)
 from burnish.rewards.marks import boxed, tail
-from burnish.rewards.notation import (
-    SCALES,
-    has_prose,
-    read_number,
-    split,
-    squeezed,
-    tidy,
-    unwrapped,
-    variables_of,
-    without_unit,
-)
 from burnish.rewards.text import says
 from burnish.runtime import system
 from burnish.runtime.jobs import Workers, cores
@@ -45,29 +26,31 @@ from burnish.runtime.jobs import Workers, cores
 _ARITHMETIC = re.compile(r"(?:[-+*/^(){}\d., ]|\\(?:times|cdot|div|[dt]?frac))+")
 _UNWORKED = re.compile(r"[\d)}] ?(?:[-+*]|\\times|\\cdot|\\div)|\d \d")
 _METRIC = re.compile(r"[kcm]?[mgl](?:\^\{[23]\})?")
-_BOUNDS = {  # a bound is an answer only to a question that asks for it
+_BOUNDS = {  # A bound is an answer only to a question that asks for it.
     "at least ": re.compile(r"(?i)\b(?:minim|smallest|fewest|(?<!at )least)"),
     "at most ": re.compile(r"(?i)\b(?:maxim|largest|greatest|the most)"),
 }
 _BASE = re.compile(r"(?<![\w\\])\d[\dA-F]*+_\{")
-_workers, _own = Workers(min(cores(), 8)), threading.local()
+_workers, _per_thread = Workers(min(cores(), 8)), threading.local()
 
 
 class GraderFailed(BurnishError):
-    """The process that compares formulas, and not an answer in it."""
+    """GraderFailed means that the math-verify process itself failed, through no fault of an answer."""
 
 
 class Math(Reward):
+    """Give 1 if the reply's final answer is mathematically equal to the task's answer."""
+
     name = "math"
     timeout: float = Field(default=5.0, gt=0)
 
     def survey(self, tasks: Iterable[Task]) -> Mapping[str, Any]:
-        return survey_keys(tasks)
+        return keys.survey_keys(tasks)
 
     def check(self, task: Task) -> None:
-        if is_plain_number(answer_of(task, self.name)):
+        if keys.is_plain_number(answer_of(task, self.name)):
             return
-        for key in keys_of(task):
+        for key in keys.keys_of(task):
             if key.doubt:
                 raise BadTask(key.doubt)
             if key.number is None and _verdict(rf"\boxed{{{key.text}}}", key, {}) is not True:
@@ -77,8 +60,8 @@ class Math(Reward):
                 )
 
     async def score(self, reply: Reply, task: Task) -> float:
-        for key in keys_of(task):
-            for text in {str(reply), with_decimal_points(reply)} if key.decimal_comma else [reply]:
+        for key in keys.keys_of(task):
+            for text in {str(reply), keys.with_decimal_points(reply)} if key.decimal_comma else [reply]:
                 verdict = _verdict(text, key, task)
                 if isinstance(verdict, list):
                     ordered = key.ordered and not any("=" in value for value in verdict)
@@ -88,7 +71,7 @@ class Math(Reward):
         return 0.0
 
 
-def _verdict(reply: str, key: Key, task: Task) -> bool | list[str]:
+def _verdict(reply: str, key: keys.Key, task: Task) -> bool | list[str]:
     """Return whether the reply is right, or the values that it offers if only math-verify can tell."""
     if not key.values:
         return _says_words(tail(reply), key.text)
@@ -97,28 +80,26 @@ def _verdict(reply: str, key: Key, task: Task) -> bool | list[str]:
         if bound in reply and asks.search(question):
             reply = reply.replace(bound, "")
     values = final_answer(reply, numeric=key.number is not None)
-    if (
-        key.ordered
-        and len(values) == 1
-        and (point := re.fullmatch(r"\(([^()]*)\)", values[0].rpartition("=")[2].strip()))
-    ):
-        values = split(point[1])
+    if key.ordered and len(values) == 1:  # A point such as (1, 2) gives the values of x=1, y=2.
+        point = re.fullmatch(r"\(([^()]*)\)", values[0].rpartition("=")[2].strip())
+        values = notation.split(point[1]) if point else values
     offered = [_as_compared(value, key, question) for value in values]
-    gold, written = squeezed(", ".join(key.values)), squeezed(", ".join(offered))
+    gold, written = notation.squeezed(", ".join(key.values)), notation.squeezed(", ".join(offered))
     if written == gold:
         return True
     if not 0 < len(offered) <= len(key.values) + 20 or not all(offered):
         return False
-    if _BASE.search(gold) or _BASE.search(written):  # which math-verify would drop
-        return sorted(map(squeezed, offered)) == sorted(map(squeezed, key.values))
+    if _BASE.search(gold) or _BASE.search(written):  # math-verify would drop a number's base.
+        return sorted(map(notation.squeezed, offered)) == sorted(map(notation.squeezed, key.values))
     asked = re.sub(r"[\s{}]", "", question)
     if any(_evades(value, gold, key.number is not None, asked) for value in offered):
         return False
-    if key.number is not None and all(numbers := [read_number(value) for value in offered]):
-        implied = [scale for name, scale in SCALES.items() if name in asked.lower()]
+    if key.number is not None and all(numbers := [notation.read_number(value) for value in offered]):
+        implied = [scale for name, scale in notation.SCALES.items() if name in asked.lower()]
         return all(each and each.matches(key.number, implied) for each in numbers)
-    if any(has_prose(unwrapped(value)) for value in offered) or (key.is_equation and "=" not in written):
-        return False  # math-verify would read only a part of these
+    has_words = any(notation.has_prose(notation.unwrapped(value)) for value in offered)
+    if has_words or (key.is_equation and "=" not in written):
+        return False  # math-verify would read only a part of such a value.
     return offered
 
 
@@ -126,19 +107,19 @@ def _says_words(reply: str, words: str) -> bool:
     """Return whether the reply's boxes, or else its marked or last formula, say these words."""
 
     def plain(text: str) -> str:
-        return unwrapped(tidy(text)).replace("$", "").strip()
+        return notation.unwrapped(notation.tidy(text)).replace("$", "").strip()
 
     def same(text: str) -> bool:
-        return squeezed(plain(text)) == squeezed(plain(words)) or says(plain(text), plain(words))
+        return notation.squeezed(plain(text)) == notation.squeezed(plain(words)) or says(plain(text), plain(words))
 
     if boxes := boxed(reply):
         return all(map(same, boxes))
     return same(reply) or same(", ".join(final_answer(reply)))
 
 
-def _as_compared(value: str, key: Key, question: str) -> str:
+def _as_compared(value: str, key: keys.Key, question: str) -> str:
     """Return an offered value without what the key lacks: an option's letter, a name, a modulus and a unit."""
-    if option := OPTION.fullmatch(value):
+    if option := keys.OPTION.fullmatch(value):
         value = option["letter"] if re.fullmatch("[A-J]", key.values[0]) else option["rest"] or value
     if key.number is not None:
         value = re.sub(r"\\pmod ?\{?\d+\}?$", "", value).replace(r"\equiv", "=").strip()
@@ -146,33 +127,34 @@ def _as_compared(value: str, key: Key, question: str) -> str:
             value = base[1]
     if "=" in value and not any("=" in wanted for wanted in key.values):
         *_, exact, value = (side.strip() for side in value.split("="))
-        if re.fullmatch(r"-?\d*\.\d+", value) and re.search(r"[\\/]", key.values[0]) and not variables_of(exact):
-            value = exact  # and not the decimal that approximates it
-    has_variables = key.number is None and variables_of(" ".join(key.values))
-    bare, unit = without_unit(value, None if has_variables else variables_asked(question))
+        approximates = re.fullmatch(r"-?\d*\.\d+", value) and re.search(r"[\\/]", key.values[0])
+        if approximates and not notation.variables_of(exact):
+            value = exact  # Compare the exact side, and not the decimal that approximates it.
+    has_variables = key.number is None and notation.variables_of(" ".join(key.values))
+    bare, unit = notation.without_unit(value, None if has_variables else keys.variables_asked(question))
     is_another = unit != key.unit and _METRIC.fullmatch(unit) and _METRIC.fullmatch(key.unit)
     return "" if is_another else bare
 
 
 def _evades(value: str, gold: str, numeric: bool, asked: str) -> bool:
-    """A sum that is left undone, or the question's own formula, equals the answer and is not one."""
+    """Return whether a value is an unfinished sum or the question's own formula. These do not count as answers."""
     bare = re.sub(r"[\s{}]", "", value)
     if bare == re.sub(r"[\s{}]", "", gold):
         return False
-    undone = numeric and _ARITHMETIC.fullmatch(value) and _UNWORKED.search(value) and not read_number(value)
+    undone = numeric and _ARITHMETIC.fullmatch(value) and _UNWORKED.search(value) and not notation.read_number(value)
     formula = bare in asked and re.search(r"[\w)][-+*/^!(]|\\sqrt", bare)
     return bool(undone or (formula and re.search(rf"(?<![\d.]){re.escape(bare)}(?!\d)", asked)))
 
 
 def _compare(gold: tuple[str, ...], offered: list[str], ordered: bool, seconds: float) -> bool:
-    """On one of the workers' threads, each of which has a process of its own."""
-    for _ in range(2):  # someone may have killed it
-        if getattr(_own, "child", None) is None:
-            _own.child = _start()
+    """Ask math-verify whether the values are right. This runs on a worker thread, and each has its own process."""
+    for _ in range(2):  # Try again once, in case something killed the process.
+        if getattr(_per_thread, "child", None) is None:
+            _per_thread.child = _start_worker()
         try:
-            _own.child.stdin.write(json.dumps([gold, offered, ordered, seconds]).encode() + b"\n")
-            began, verdict = _own.child.stdout.read(1), b""
-            verdict = _own.child.stdout.read(1) if began == b"+" else began
+            _per_thread.child.stdin.write(json.dumps([gold, offered, ordered, seconds]).encode() + b"\n")
+            began, verdict = _per_thread.child.stdout.read(1), b""
+            verdict = _per_thread.child.stdout.read(1) if began == b"+" else began
         except OSError:
             verdict = b""
         if verdict and began != b"+":
@@ -181,14 +163,14 @@ def _compare(gold: tuple[str, ...], offered: list[str], ordered: bool, seconds: 
             )
         if verdict:
             return verdict == b"1"
-        child, _own.child = _own.child, None
+        child, _per_thread.child = _per_thread.child, None
         system.end(child)
         child.communicate()
     raise GraderFailed("The process that runs math-verify ended. Check that it can be imported.")
 
 
-def _start() -> subprocess.Popen[bytes]:
-    """A fresh Python, which unlike multiprocessing's never imports the user's script."""
+def _start_worker() -> subprocess.Popen[bytes]:
+    """Start `math_worker` in a fresh Python, which unlike multiprocessing's never imports the user's script."""
     path = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])]))
     return system.start(
         [sys.executable, "-P", "-m", "burnish.rewards.math_worker"],

@@ -1,7 +1,7 @@
-"""The process that runs math-verify: a line of JSON in; then "+" once the task's answer is read, and "1" or "0".
+"""This program runs math-verify. For each line of JSON it writes "+" once the task's answer is read, then "1" or "0".
 
-It forks a server, and waits. The system kills a server that spends its time limit, however deep in C it is; this
-process then answers "0" for it and forks another, with everything already imported. Both end when stdin closes.
+It forks a server and waits. The system kills a server that spends its time limit, however deep in C it is. This process
+then answers "0" for it and forks another, with everything already imported. Both end when stdin closes.
 """
 
 import contextlib
@@ -26,7 +26,7 @@ DIGITS = 60
 # Units are already gone. math-verify would take the m of 4 m, or the t of 2 t, for one.
 _NOTATION = LatexNormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="all")
 _CONFIG = [LatexExtractionConfig(boxed_match_priority=0, normalization_config=_NOTATION)]
-Read = tuple[Number | None, list[Any]]  # a value as a plain number if it is one, and as math-verify parses it
+Read = tuple[Number | None, list[Any]]  # A Read is a value as a plain number (or None), and math-verify's parse of it.
 
 
 def main() -> None:
@@ -35,7 +35,7 @@ def main() -> None:
     with contextlib.suppress(ValueError):
         resource.setrlimit(resource.RLIMIT_AS, (MOST_BYTES, MOST_BYTES))
     answers, sys.stdout = os.dup(1), sys.stderr
-    _equal(_read(r"\frac{x}{2}"), _read(r"\sqrt{2} x"))  # the first use takes seconds, which no answer should pay
+    _equal(_read(r"\frac{x}{2}"), _read(r"\sqrt{2} x"))  # Warm up, as the first use takes seconds.
     while True:
         if not os.fork():
             _serve(answers)
@@ -49,7 +49,7 @@ def _serve(answers: int) -> None:
     with contextlib.suppress(BrokenPipeError):
         for line in sys.stdin:
             gold, offered, ordered, seconds = json.loads(line)
-            signal.setitimer(signal.ITIMER_PROF, seconds)  # processor time, so a busy machine changes no score
+            signal.setitimer(signal.ITIMER_PROF, seconds)  # This is CPU time, so load changes no score.
             wanted = [_read(value) for value in gold]
             os.write(answers, b"+")
             try:
@@ -103,15 +103,21 @@ def _read(latex: str) -> Read:
 
 
 def _equal(gold: Read, offered: Read) -> bool:
-    """math-verify rounds to six places and drops what is tiny, so wherever there are numbers they decide."""
-    values = [[number] if number else _numbers(parsed[0]) if parsed else None for number, parsed in (gold, offered)]
-    first, second = values
+    """Return whether two values are equal. Numbers decide, as math-verify rounds to six places and drops tiny ones."""
+    first, second = _numbers_in(gold), _numbers_in(offered)
     comparable = first is not None and second is not None and len(first) == len(second)
     if comparable and not all(map(_same, sorted(first or (), key=_value), sorted(second or (), key=_value))):
         return False
     if comparable and all(number or _is_number(parsed[0]) for number, parsed in (gold, offered)):
         return True
     return verify(gold[1], offered[1], allow_set_relation_comp=True, timeout_seconds=None)
+
+
+def _numbers_in(value: Read) -> list[Number] | None:
+    number, parsed = value
+    if number:
+        return [number]
+    return _numbers(parsed[0]) if parsed else None
 
 
 def _value(number: Number) -> Fraction:
@@ -128,13 +134,13 @@ def _is_number(parsed: Any) -> bool:
 
 
 def _numbers(parsed: Any) -> list[Number] | None:
-    """The real numbers that make up a value, a set, an interval or a matrix; None if it has anything else."""
+    """Return the real numbers in a value, a set, an interval or a matrix, or None if it holds anything else."""
     if isinstance(parsed, sympy.Eq) and parsed.lhs.is_Symbol:
         return _numbers(parsed.rhs)
     if isinstance(parsed, sympy.FiniteSet | sympy.Tuple | sympy.Interval | sympy.MatrixBase):
         parts = [_numbers(part) for part in (parsed.args[:2] if isinstance(parsed, sympy.Interval) else parsed)]
         return None if None in parts else [number for part in parts for number in part or ()]
-    if not _is_number(parsed) or parsed.has(sympy.UnevaluatedExpr):  # which is a percentage
+    if not _is_number(parsed) or parsed.has(sympy.UnevaluatedExpr):  # An UnevaluatedExpr is a percentage.
         return None
     if parsed.is_Float:
         return [read_number(str(parsed).rstrip("0") if "e" not in str(parsed) else str(parsed)) or Number(Fraction(0))]

@@ -1,4 +1,4 @@
-"""Mathematical notation: numbers as they are written, and one spelling for each sign, value and unit."""
+"""This module reads numbers as people write them, and gives each mathematical sign, value and unit one spelling."""
 
 import re
 import unicodedata
@@ -42,7 +42,7 @@ _SIGNS |= {r"\dfrac": r"\frac", r"\tfrac": r"\frac"}
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
-        (r"<<[^<>\n]{0,200}>>", ""),  # GSM8K's calculator
+        (r"<<[^<>\n]{0,200}>>", ""),  # These are GSM8K's calculator notes.
         (r"(\d)(?:\{,\}|,\\! ?|\\,)(?=\d{3}(?!\d))", r"\1,"),
         (r"\{,\}(?=\d)", "."),
         (r"\\(?:left|right|displaystyle)(?![a-z])|\\[!$]|\^ ?\\circ|\^ ?\{\\circ\}|\\degree|[€£¥₹]", ""),
@@ -61,7 +61,7 @@ _REWRITES = [
         (r"∛ ?(\d+)", r"\\sqrt[3]{\1}"),
         (r"\^\(([^()]{1,99})\)|\^(-?\d+)", r"^{\1\2}"),
         (r"_(?<=\d_)(\d+)", r"_{\1}"),
-        (r"_(?<=\d\d_)\{10\}|\.(?<=\d\.)(?=/)", ""),  # base ten, and the point of 1./3
+        (r"_(?<=\d\d_)\{10\}|\.(?<=\d\.)(?=/)", ""),  # Drop a base of ten, and the point of 1./3.
         (r"(?<![\\a-zA-Z])(sqrt|pi|sin|cos|tan|log|ln|exp)\b", r"\\\1"),
     )
 ]
@@ -85,13 +85,15 @@ _PROSE = re.compile(
 
 @dataclass(frozen=True)
 class Number:
+    """A Number is an exact value, with the precision and the scale (such as % or million) it was written with."""
+
     value: Fraction
-    last_place: Fraction | None = None  # of a decimal, which may stand for a value that has no end
-    endless: bool = False  # whether `value` is only the first digits of an irrational
-    scale: Fraction | int = 1  # 50% may be meant as 50 or as 0.5
+    last_place: Fraction | None = None  # This is the place value of a decimal's last digit, which may be rounded.
+    endless: bool = False  # `value` is only the first digits of an irrational number.
+    scale: Fraction | int = 1  # The scale is kept apart, since 50% may mean 50 or 0.5.
 
     def matches(self, other: "Number", implied: Collection[Fraction | int] = ()) -> bool:
-        """A percent sign may be left out, and so may the scales that are `implied` by the question."""
+        """Return whether two numbers agree. Either may omit a percent sign, or a scale `implied` by the question."""
         if self.scale != other.scale:
             scaled = [Number(n.value * n.scale, n.last_place and n.last_place * n.scale) for n in (self, other)]
             if scaled[0].matches(scaled[1]):
@@ -101,7 +103,8 @@ class Number:
         return self.value == other.value or self._rounds(other) or other._rounds(self)
 
     def _rounds(self, exact: "Number") -> bool:
-        """Only a value that cannot be written out may be rounded, and only to enough digits of its own size."""
+        """Return whether this decimal is a rounded or truncated form of `exact`."""
+        # Only a value whose decimals never end may be rounded, and only to ENOUGH_DIGITS significant digits or more.
         denominator = exact.value.denominator
         endless = exact.endless or pow(10, denominator.bit_length(), denominator) != 0
         if not endless or self.last_place is None or abs(self.value) < self.last_place * 10 ** (ENOUGH_DIGITS - 1):
@@ -112,13 +115,14 @@ class Number:
 
 
 def as_text(answer: object) -> str:
-    """A float loses the noise of its arithmetic, but no digit of a whole number that it holds exactly."""
+    """Return an answer as text. A float loses its rounding noise, but no digit of a whole number that it holds."""
     if isinstance(answer, float):
         return f"{answer:.{16 if answer.is_integer() and abs(answer) <= 2**53 else 15}g}"
-    return f"{Decimal(answer):f}" if type(answer) is int else str(answer)  # str refuses a very long one
+    return f"{Decimal(answer):f}" if type(answer) is int else str(answer)  # str refuses a very long int.
 
 
 def read_number(text: str) -> Number | None:
+    """Return the number that the whole text writes, or None if it is anything else."""
     if len(text) > 2000 or not (written := _WRITTEN.fullmatch(text.strip())):
         return None
     sign, scale, digits = -1 if written["sign"] == "-" else 1, SCALES.get(written["scale"], 1), written["number"]

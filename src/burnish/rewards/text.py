@@ -1,8 +1,8 @@
-"""Rewards and penalties that only read the text."""
+"""The `exact`, `format`, `length` and `repetition` rewards need nothing but the text of a reply."""
 
 import re
 import unicodedata
-from typing import Any, Literal, Self
+from typing import Literal, Self
 
 import regex
 from pydantic import Field, field_validator, model_validator
@@ -17,11 +17,11 @@ from burnish.rewards.notation import as_text
 
 
 def normalised(text: str) -> str:
-    """Without case, articles and the punctuation of prose. What tells -5 from 5, or C++ from C, stays."""
+    """Return a text without case, articles or punctuation. The signs that tell -5 from 5, or C++ from C, stay."""
     text = unicodedata.normalize("NFKC", text).casefold().lstrip("# ")
     text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))|['\u2018\u2019]|(?<=[^\W\d])\.(?=[^\W\d])", "", text)
     text = re.sub(r"(?<=\d)\*(?=\d)", "\xd7", text)
-    brackets = "" if re.search(r"[(\[]-?[\d.]+, ?-?[\d.]+[)\]]", text) else r"()\[\]"  # an interval's have a meaning
+    brackets = "" if re.search(r"[(\[]-?[\d.]+, ?-?[\d.]+[)\]]", text) else r"()\[\]"  # Intervals keep theirs.
     words = re.sub(
         rf"[,;!?\"\u201c\u201d«»{brackets}{{}}*_`。]|[.:](?!\d)|(?<=[^\W\d]{{2}})-|-(?=[^\W\d]{{2}})", " ", text
     ).split()
@@ -29,13 +29,13 @@ def normalised(text: str) -> str:
 
 
 def says(reply: str, answer: str, strict: bool = False) -> bool:
-    """Whether the whole reply, or all that it marks as its answer, is this text."""
+    """Return whether the whole reply, or everything that it marks as its answer, is the text `answer`."""
 
     def same(text: str) -> bool:
         return text.strip() == answer.strip() or (not strict and normalised(text) == plain != "")
 
     def stated(text: str) -> bool:
-        """Prose may follow, but not a guess: neither a hedge nor a lone word."""
+        """Return whether a text opens with the answer, and no other guess (a hedge or a lone word) follows."""
         ends = list(re.finditer(r"\. |,? (?:because|since) ", text))[: answer.count(". ") + 1]
         rests = [text[end.end() :] for end in ends if same(text[: end.start()])]
         return same(text) or any(
@@ -48,6 +48,8 @@ def says(reply: str, answer: str, strict: bool = False) -> bool:
 
 
 class Exact(Reward):
+    """Give 1 if the reply is the task's answer. Case, articles and punctuation are ignored unless `strict` is set."""
+
     name = "exact"
     strict: bool = False
 
@@ -59,7 +61,7 @@ class Exact(Reward):
 
     def _answers(self, task: Task) -> list[str]:
         answer = answer_of(task, self.name)
-        if isinstance(answer, dict):  # as SQuAD and Search-R1 have it
+        if isinstance(answer, dict):  # SQuAD and Search-R1 keep their answers in a dict.
             answer = column(answer, "target", "text", "aliases") or answer
         answers = answer if isinstance(answer, list | tuple) else [answer]
         if any(isinstance(each, dict | list) for each in answers):
@@ -68,6 +70,8 @@ class Exact(Reward):
 
 
 class Format(Reward):
+    """Give -1 if the reply is empty, its think tags are malformed, or it lacks `pattern`. Otherwise give 0."""
+
     name = "format"
     pattern: str | None = None
     think: bool = False
@@ -83,7 +87,7 @@ class Format(Reward):
 
     async def score(self, reply: Reply, task: Task) -> float:
         whole = reply.whole.lstrip()
-        tags = whole.count(THINK), whole.count(END_THINK)  # the prompt may have opened the reasoning
+        tags = whole.count(THINK), whole.count(END_THINK)  # The prompt may have opened the reasoning.
         closed = tags == (0, 1) or (tags == (1, 1) and whole.startswith(THINK))
         if not reply.strip() or not (closed or (tags == (0, 0) and not self.think)):
             return -1.0
@@ -94,11 +98,13 @@ class Format(Reward):
 
 
 def _words(text: str) -> list[str]:
-    """A Chinese character is a word, and so are 30 of any other kind, or leaving out spaces would escape a penalty."""
+    """Split a text into words. A Chinese character is one, as are 30 others, so omitting spaces escapes no penalty."""
     return re.findall(r"[\u3040-\u9fff]|[^\s\u3040-\u9fff]{1,30}", text)
 
 
 class Length(Reward):
+    """Penalise a long reply, from 0 at the length `start` to -1 at the length `limit`."""
+
     name = "length"
     start: int = Field(default=0, ge=0)
     limit: int = Field(default=500, ge=1)
@@ -111,16 +117,22 @@ class Length(Reward):
         return self
 
     async def score(self, reply: Reply, task: Task) -> float:
-        sizes: dict[str, Any] = {"words": len(_words(reply)), "characters": len(reply)}
-        size = sizes.get(self.unit, reply.tokens or sizes["words"])
+        if self.unit == "characters":
+            size = len(reply)
+        elif self.unit == "tokens" and reply.tokens:
+            size = reply.tokens
+        else:
+            size = len(_words(reply))
         return 0.0 - min(max(size - self.start, 0) / (self.limit - self.start), 1.0)
 
 
 class Repetition(Reward):
+    """Penalise a reply by the fraction of its word n-grams that are repeats."""
+
     name = "repetition"
     n: int = Field(default=3, ge=1)
 
     async def score(self, reply: Reply, task: Task) -> float:
         words = _words(reply.lower())
-        runs = [tuple(words[start : start + self.n]) for start in range(len(words) - self.n + 1)]
-        return len(set(runs)) / len(runs) - 1 if runs else 0.0
+        ngrams = [tuple(words[start : start + self.n]) for start in range(len(words) - self.n + 1)]
+        return len(set(ngrams)) / len(ngrams) - 1 if ngrams else 0.0

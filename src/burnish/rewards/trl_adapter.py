@@ -1,4 +1,4 @@
-"""Running a reward function that was written for TRL."""
+"""The `trl` reward runs a reward function that was written for TRL."""
 
 import copy
 import inspect
@@ -17,13 +17,14 @@ from burnish.core.plain import as_list
 from burnish.core.records import Episode, Message, Task, text_of
 from burnish.core.references import Function, resolve
 from burnish.rewards.base import Reward, messages_of
-from burnish.runtime import threads as threads_module
+from burnish.runtime import threads
 from burnish.runtime.threads import Threads, call_user
 
-NOT_APPLICABLE = object()  # stands for the None of a function for TRL, among the parts of a reward
+NOT_APPLICABLE = object()  # Among the parts of a reward, this stands for a TRL function's None.
 
 
 def is_for_trl(function: Callable[..., Any]) -> bool:
+    """Return whether a function takes `completions` or `completion_ids`, as TRL's reward functions do."""
     try:
         return bool({"completions", "completion_ids"} & inspect.signature(function).parameters.keys())
     except (TypeError, ValueError):
@@ -31,6 +32,8 @@ def is_for_trl(function: Callable[..., Any]) -> bool:
 
 
 class TRL(Reward):
+    """Call `function` with the keyword arguments that TRL would give it."""
+
     name = "trl"
     function: Function = None
     conversational: bool | None = None
@@ -45,11 +48,11 @@ class TRL(Reward):
         self._function()
 
     async def score(self, reply: Reply, task: Task) -> float | None:
-        so_far = threads_module.so_far.get(None)
+        so_far = threads.so_far.get(None)
         if so_far is not None and _ends_with(episode := so_far(), reply):
             turns, ids = _turns(episode, reply.whole), _ids(episode)
         else:
-            turns, ids = [_said(reply.whole)], reply._call.sampled_ids if reply._call else []
+            turns, ids = [_assistant_message(reply.whole)], reply._call.sampled_ids if reply._call else []
         return (await self._batch([turns], [ids], task))[0]
 
     async def compare(self, episodes: Sequence[Episode], task: Task) -> list[float | None]:
@@ -68,17 +71,18 @@ class TRL(Reward):
     async def _batch(self, completions: list[list[Message]], ids: list[list[int]], task: Task) -> list[float | None]:
         prompt, function = task.get("prompt", ""), self._function()
         parameters, chats = inspect.signature(function).parameters, self.conversational
-        if chats is None:  # TRL's own functions take only messages, and their annotations say so
+        if chats is None:  # TRL's own functions take only messages, and their annotations say so.
             wanted = str(getattr(parameters.get("completions"), "annotation", "")).lower()
             chats = not isinstance(prompt, str) or wanted.replace("typing.", "").startswith("list[list[")
-        step, steps = threads_module.progress.get()
-        columns = [name for name in (*task, *parameters) if name in task and name != "prompt"]  # a header, as typed
+        step, steps = threads.progress.get()
+        # A parameter may spell a column as its header was typed, so parameters are looked up in the task too.
+        columns = [name for name in (*task, *parameters) if name in task and name != "prompt"]
         keywords = {str(name): [task[name]] * len(completions) for name in columns} | {
             "prompts": [messages_of(task) if chats else prompt] * len(completions),
             "completions": completions if chats else list(map(_as_text, completions)),
             "completion_ids": list(map(list, ids)),
             "trainer_state": SimpleNamespace(global_step=step, max_steps=steps),
-            "log_metric": partial(_log, threads_module.logs.get({})),
+            "log_metric": partial(_log, threads.logs.get({})),
             "log_extra": lambda *_: None,
         }
         if all(each.kind is not each.VAR_KEYWORD for each in parameters.values()):
@@ -107,12 +111,12 @@ def _turns(episode: Episode, last_text: str) -> list[Message]:
     shown = sum(message.get("role") == "assistant" for message in messages_of(episode.task)[:-1])
     replies = [place for place, message in enumerate(episode.messages) if message["role"] == "assistant"]
     # An environment may have put other examples before the task, and each reply of the policy's own has a call.
-    own = replies[max(min(shown, len(replies) - 1), len(replies) - len(episode.calls) - (not last_text)) :]
-    if not own:
-        return [_said(last_text)]
-    turns = copy.deepcopy(episode.messages[own[0] :])
-    if not turns[own[-1] - own[0]].get("tool_calls"):
-        turns[own[-1] - own[0]] = _said(last_text)
+    sampled = replies[max(min(shown, len(replies) - 1), len(replies) - len(episode.calls) - (not last_text)) :]
+    if not sampled:
+        return [_assistant_message(last_text)]
+    turns = copy.deepcopy(episode.messages[sampled[0] :])
+    if not turns[sampled[-1] - sampled[0]].get("tool_calls"):
+        turns[sampled[-1] - sampled[0]] = _assistant_message(last_text)
     return turns
 
 
@@ -126,7 +130,7 @@ def _ids(episode: Episode) -> list[int]:
     return (last.context_ids + last.sampled_ids)[len(prompt) :]
 
 
-def _said(text: str) -> Message:
+def _assistant_message(text: str) -> Message:
     return {"role": "assistant", "content": text}
 
 
@@ -140,11 +144,12 @@ def _as_text(turns: list[Message]) -> str:
 
 
 def _with_reasoning(episode: Episode) -> str:
-    """An episode keeps the two apart. Reasoning that led to no answer is taken never to have been closed."""
+    """Return the last reply with its reasoning in think tags, which stay open if no answer followed."""
     last = next((each for each in reversed(episode.messages) if each["role"] == "assistant"), {})
     if not last.get("reasoning_content"):
         return episode.reply
-    return f"<think>\n{last['reasoning_content']}" + f"\n</think>\n{episode.reply}" * bool(episode.reply)
+    reasoning = f"<think>\n{last['reasoning_content']}"
+    return f"{reasoning}\n</think>\n{episode.reply}" if episode.reply else reasoning
 
 
 def _log(logs: dict[str, float], name: str, value: float) -> None:

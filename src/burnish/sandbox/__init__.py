@@ -1,1 +1,1 @@
-"""Running Python that nobody has read."""
+"""This package runs untrusted Python, for the `code` reward and the `python` tool."""

@@ -1,4 +1,4 @@
-"""The first thing to run in a sandbox: it sets the limits, says so, and becomes the program. It imports no burnish."""
+"""This program runs first in a sandbox. It sets the limits, reports ready and runs the code. It imports no burnish."""
 
 import contextlib
 import json
@@ -13,17 +13,17 @@ import types
 def main() -> None:
     with os.fdopen(int(sys.argv[1]), "rb") as file:
         job = json.load(file)
-    if job["unprotected"]:  # Otherwise bubblewrap sees to this.
+    if job["unprotected"]:  # Otherwise bubblewrap ends the program with the run.
         end_with_the_run(int(sys.argv[3]))
     os.close(int(sys.argv[3]))
-    if job["user"]:  # the limit on processes does not bind root
+    if job["user"]:  # The limit on processes does not apply to root, so become another user.
         os.setgroups([])
         os.setgid(job["user"])
         os.setuid(job["user"])
-    os.mkdir("private")  # noqa: PTH102 (pathlib is slow to import); its parent may hold the way to Python's libraries
+    os.mkdir("private")  # noqa: PTH102 (pathlib is slow to import). Its parent may hold Python's libraries.
     os.chdir("private")
     for name, most in job["limits"].items():
-        with contextlib.suppress(ValueError):  # it is already lower
+        with contextlib.suppress(ValueError):  # The limit is already lower.
             resource.setrlimit(getattr(resource, name), (most, most))
     os.write(int(sys.argv[2]), str(time.process_time()).encode())
     os.close(int(sys.argv[2]))
@@ -33,13 +33,13 @@ def main() -> None:
 
 
 def end_with_the_run(lifeline: int) -> None:
-    """Leave a process that kills this whole group once the pipe's other end closes. It is no child of the program's."""
+    """Fork a watchdog that kills this process group when the pipe closes. It is not a child of the program."""
     if child := os.fork():
         os.waitpid(child, 0)
         return
     if not os.fork():
         os.dup2(lifeline, 0)
-        os.closerange(1, os.sysconf("SC_OPEN_MAX"))  # or the pipes between a solution and its tests would never close
+        os.closerange(1, os.sysconf("SC_OPEN_MAX"))  # Otherwise the pipes between solution and tests never close.
         os.read(0, 1)
         os.killpg(0, signal.SIGKILL)
     os._exit(0)

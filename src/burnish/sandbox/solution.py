@@ -1,4 +1,4 @@
-"""Runs in the solution's sandbox, and does what its tests ask. It trusts nothing to itself, and holds no test."""
+"""This program runs in the solution's sandbox and does what the tests ask. It is not trusted, and holds no test."""
 
 import builtins
 import operator
@@ -11,7 +11,7 @@ from burnish.sandbox.wire import dumps, loads
 
 
 def load(source: str, prelude: str) -> dict[str, Any]:
-    """What the solution prints is thrown away, and a demonstration under `__main__` does not run."""
+    """Run the solution and return its names. Its output is discarded, and code under `__main__` does not run."""
     os.dup2(nothing := os.open(os.devnull, os.O_RDWR), 0)
     os.dup2(nothing, 1)
     module = sys.modules["solution"] = types.ModuleType("solution")
@@ -26,7 +26,7 @@ def find(names: dict[str, Any], name: str) -> Any:
 
 
 def answer_calls(source: str, prelude: str, name: str) -> None:
-    """Each call's arguments come in on stdin, and the results go out on stdout."""
+    """Call the function `name` with each set of arguments on stdin, and write the results to stdout."""
     calls, results = loads(sys.stdin.read(), int), open(os.dup(1), "w")  # noqa: PTH123, SIM115
     names = load(source, prelude)
     print(dumps([find(names, name)(*args, **keywords) for args, keywords in calls], id), file=results, flush=True)
@@ -34,6 +34,7 @@ def answer_calls(source: str, prelude: str, name: str) -> None:
 
 
 def serve(source: str, prelude: str, reading: int, writing: int) -> None:
+    """Answer the requests of `examiner.Link` until its pipe closes."""
     names, objects = load(source, prelude), dict[int, Any]()
 
     def number(value: Any) -> int:

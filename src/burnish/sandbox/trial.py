@@ -1,4 +1,4 @@
-"""Putting a solution to its tests, so that it can neither read them nor write the result."""
+"""This module runs a solution against its tests, so that the solution can neither read them nor forge the result."""
 
 import contextlib
 import functools
@@ -15,15 +15,15 @@ from burnish.sandbox.examiner import BROKEN, NOT_PLAIN
 from burnish.sandbox.local import Outcome
 from burnish.sandbox.sandbox import Sandbox, workers
 
-GRACE_SECONDS = 2  # for pytest to start
+GRACE_SECONDS = 2  # pytest gets this much more time to start.
 SHARED = "Set let_code_see_tests = true to run them beside the solution, which could then read them and fake a pass."
 
 
 async def call(sandbox: Sandbox, source: str, prelude: str, name: str, calls: Sequence[Any]) -> list[Any] | None:
-    """What a function returns for each (arguments, keywords); None if it fails on any."""
+    """Return what the function `name` returns for each (arguments, keywords), or None if it fails on any."""
     program = _program("solution") + f"solution.answer_calls({source!r}, {prelude!r}, {name!r})"
     outcome = await sandbox.run(program, wire.dumps(list(calls), _refuse))
-    with contextlib.suppress(Exception):  # whatever it wrote, that is the solution's doing
+    with contextlib.suppress(Exception):  # Output that cannot be read is the solution's fault.
         results = wire.loads(outcome.stdout, lambda _: object())
         if outcome.clean and isinstance(results, list) and len(results) == len(calls):
             return results
@@ -33,6 +33,7 @@ async def call(sandbox: Sandbox, source: str, prelude: str, name: str, calls: Se
 async def examine(
     sandbox: Sandbox, source: str, prelude: str, tests: str, entry_point: str | None, use_pytest: bool, shared: bool
 ) -> bool:
+    """Return whether a solution passes a test script. They run in two sandboxes, or in one if `shared` is set."""
     proof = secrets.token_hex()
 
     def examiner(get: str) -> str:
@@ -43,12 +44,12 @@ async def examine(
         outcome = await sandbox.run(_program("solution", "examiner") + examiner(get))
         if outcome.status != BROKEN:
             return outcome.clean and outcome.stderr.endswith(proof)
-        # The solution could have given that status itself, so the tests are asked alone.
+        # The solution could have given that status itself, so the tests are run again without it.
         outcome = await sandbox.run(_program("examiner") + examiner("lambda _: None"))
         if outcome.status != BROKEN:
             return False
     else:
-        outcome = await workers(_examine_apart, sandbox, source, prelude, examiner, GRACE_SECONDS * use_pytest)
+        outcome = await workers(_examine_apart, sandbox, source, prelude, examiner, GRACE_SECONDS if use_pytest else 0)
     if outcome.status == NOT_PLAIN:
         kind = outcome.stderr[-60:].rpartition("\n")[2]
         raise BadTask(f"The tests pass a {kind} to the solution, which is not plain data. {SHARED}")
@@ -60,20 +61,20 @@ async def examine(
 def _examine_apart(sandbox: Sandbox, source: str, prelude: str, examiner: Any, grace: float) -> Outcome:
     limits = replace(sandbox.limits, seconds=sandbox.timeout + grace)
     with contextlib.ExitStack() as programs:
-        with contextlib.ExitStack() as pipes:  # closed here, so that each side sees the other end
-            (asked, asks), (answered, answers) = ends = os.pipe(), os.pipe()
+        with contextlib.ExitStack() as pipes:  # Our copies are closed, so each side notices when the other ends.
+            (request_read, request_write), (answer_read, answer_write) = ends = os.pipe(), os.pipe()
             for descriptor in (*ends[0], *ends[1]):
                 pipes.callback(os.close, descriptor)
-            theirs = _program("solution") + f"solution.serve({source!r}, {prelude!r}, {asked}, {answers})"
-            ours = _program("examiner") + examiner(f"examiner.Link({answered}, {asks}).get")
-            tests = programs.enter_context(sandbox.box.started(ours, "", limits, (answered, asks)))
-            programs.enter_context(sandbox.box.started(theirs, "", limits, (asked, answers)))
+            solution = _program("solution") + f"solution.serve({source!r}, {prelude!r}, {request_read}, {answer_write})"
+            tester = _program("examiner") + examiner(f"examiner.Link({answer_read}, {request_write}).get")
+            tests = programs.enter_context(sandbox.box.started(tester, "", limits, (answer_read, request_write)))
+            programs.enter_context(sandbox.box.started(solution, "", limits, (request_read, answer_write)))
         return tests.finish()
 
 
 @functools.cache
 def _program(*modules: str) -> str:
-    """Source that makes these modules of this package, for a Python that does not have it."""
+    """Return source code that defines these modules of this package, for a Python that does not have burnish."""
     lines = ["import sys, types"]
     for name in ("wire", *modules):
         source = Path(__file__).with_name(f"{name}.py").read_text(encoding="utf-8")

@@ -1,4 +1,4 @@
-"""Plain data as JSON. Nothing that is decoded can run code. It also runs in sandboxes, so it imports no burnish."""
+"""This module writes plain data as JSON. Decoding never runs code. It runs in sandboxes, so it imports no burnish."""
 
 import json
 from collections import Counter, OrderedDict, deque
@@ -24,7 +24,7 @@ _BY_PARTS: dict[str, tuple[Any, Callable[[Any], list[Any]]]] = {
 
 
 class _Named(tuple[Any, ...]):
-    """A named tuple, without the generated code."""
+    """A _Named stands in for a named tuple, without the code that namedtuple would generate."""
 
     _fields: tuple[str, ...] = ()
 
@@ -35,7 +35,7 @@ class _Named(tuple[Any, ...]):
 
 
 def dumps(value: Any, other: Callable[[Any], int]) -> str:
-    """`other` gives a number for an object that is not plain data, or raises."""
+    """Return a value as JSON. `other` returns a number for an object that is not plain data, or raises."""
 
     def encode(value: Any) -> Any:
         if isinstance(value, int) and value.bit_length() > 64:

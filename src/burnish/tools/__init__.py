@@ -1,4 +1,4 @@
-"""Ready-made tools. Use one as it is, or give it arguments first: `search(path="docs.jsonl")`."""
+"""These are the built-in tools. Use one as it is, or give it arguments first: `search(path="docs.jsonl")`."""
 
 from burnish.chat.tools import Toolbox
 from burnish.tools.interpreter import Python

@@ -1,4 +1,4 @@
-"""Python in the sandbox. Each call is a new process."""
+"""The `python` tool runs the policy's code in the sandbox."""
 
 import dataclasses
 import re
@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from burnish.chat.tools import Tool, Toolbox, ToolError, as_tool
 from burnish.sandbox.sandbox import Sandbox
 
-# As a notebook's cell, it prints the value of a last expression. Its errors show no path of this machine.
+# This program runs code as a notebook's cell does, and prints a final expression. Its errors show no local path.
 _CELL = """
 def _run(source):
     import ast, sys
@@ -30,6 +30,8 @@ def _run(source):
 
 
 class Python(Toolbox, Sandbox):
+    """Let the policy run Python in a sandbox. Each call is a new process."""
+
     name = "python"
 
     def prepare(self) -> None:

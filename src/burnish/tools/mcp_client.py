@@ -1,4 +1,4 @@
-"""The tools of an MCP server.
+"""The `mcp` tool offers the tools of an MCP server to the policy.
 
 One task holds each connection. It blocks until its event loop ends and cancels it, and the server is stopped as it
 unwinds. Episodes wait for it to connect, and then call through it from their own tasks.
@@ -26,11 +26,13 @@ from burnish.core.messages import Content, joined
 from burnish.runtime.http import Service
 from burnish.runtime.threads import Compute
 
-START_SECONDS = 120  # npx and uvx may first install the server
+START_SECONDS = 120  # npx and uvx may have to install the server first.
 _connections: dict[tuple[asyncio.AbstractEventLoop, "MCP"], "_Connection"] = {}
 
 
 class MCP(Toolbox, Service):
+    """Offer the tools of the MCP server that `command` starts, or of the server at `url`."""
+
     name = "mcp"
     command: tuple[str, ...] = ()
     pass_env: tuple[str, ...] = ()
@@ -42,11 +44,9 @@ class MCP(Toolbox, Service):
     def _words(cls, value: Any) -> Any:
         if isinstance(value, str):
             return shlex.split(value)
-        return (
-            [os.fspath(word) if isinstance(word, os.PathLike) else word for word in value]
-            if isinstance(value, list)
-            else value
-        )
+        if isinstance(value, list):
+            return [os.fspath(word) if isinstance(word, os.PathLike) else word for word in value]
+        return value
 
     def prepare(self) -> None:
         Compute().run(self.tools())
@@ -59,7 +59,7 @@ class MCP(Toolbox, Service):
         key = asyncio.get_running_loop(), self
         if key not in _connections:
             _connections[key] = _Connection(self)
-            _connections[key].holder.add_done_callback(lambda _: _connections.pop(key))
+            _connections[key].task.add_done_callback(lambda _: _connections.pop(key))
         return await _connections[key].tools()
 
 
@@ -69,9 +69,9 @@ class _Connection:
         self._client: Any = None
         self._tools: list[Tool] = []
         self._failure = ""
-        self._settled, self._gate = asyncio.Event(), asyncio.Semaphore(server.concurrency)
-        self._errors: IO[str] = tempfile.TemporaryFile("w")  # noqa: SIM115 (the holder closes it)
-        self.holder = asyncio.create_task(self._hold(), context=contextvars.Context())  # it outlives this episode
+        self._settled, self._semaphore = asyncio.Event(), asyncio.Semaphore(server.concurrency)
+        self._errors: IO[str] = tempfile.TemporaryFile("w")  # noqa: SIM115 (_keep_open closes it)
+        self.task = asyncio.create_task(self._keep_open(), context=contextvars.Context())  # It outlives the episode.
 
     async def tools(self) -> list[Tool]:
         await self._settled.wait()
@@ -84,20 +84,20 @@ class _Connection:
                 raise BurnishError(f"mcp.only: the server has no tool {name}.{hint}")
         return [tool for tool in self._tools if tool.name in (only or offered)]
 
-    async def _hold(self) -> None:
+    async def _keep_open(self) -> None:
         with self._errors:
             try:
                 async with asyncio.timeout(START_SECONDS) as limit, contextlib.AsyncExitStack() as stack:
                     self._client = await stack.enter_async_context(self._mcp.Client(await self._transport(stack)))
-                    self._tools = await self._listed()
+                    self._tools = await self._list_tools()
                     limit.reschedule(None)
                     self._settled.set()
                     await asyncio.Future()
             except Exception as error:
-                self._failure = self._explained(error)
+                self._failure = self._explain(error)
             self._settled.set()
             if not ((task := asyncio.current_task()) and task.cancelling()):
-                await asyncio.Future()  # the failure stands for the rest of the run
+                await asyncio.Future()  # Keep the connection registered, so the failure lasts for the whole run.
 
     async def _transport(self, stack: contextlib.AsyncExitStack) -> Any:
         server = self._server
@@ -119,7 +119,7 @@ class _Connection:
             server.url, http_client=await stack.enter_async_context(http), keep_open_on_network_error=True
         )
 
-    async def _listed(self) -> list[Tool]:
+    async def _list_tools(self) -> list[Tool]:
         pages = [await self._client.list_tools()]
         while pages[-1].next_cursor:
             pages.append(await self._client.list_tools(cursor=pages[-1].next_cursor))
@@ -130,15 +130,15 @@ class _Connection:
 
     async def _call(self, name: str, arguments: dict[str, Any]) -> Content:
         try:
-            pydantic_core.from_json(pydantic_core.to_json(arguments))  # or it would end the connection for everyone
+            pydantic_core.from_json(pydantic_core.to_json(arguments))  # Bad JSON would end the shared connection.
         except ValueError as error:
             raise ToolError(f"The arguments cannot be sent: {first_line(error)}.") from None
-        async with self._gate:
+        async with self._semaphore:
             try:
                 result = await self._client.call_tool(name, arguments, self._server.timeout)
             except Exception as error:
-                if isinstance(error, self._mcp.ConnectionClosedError) or not await self._answers():
-                    raise BurnishError(self._failure or self._explained(error)) from None
+                if isinstance(error, self._mcp.ConnectionClosedError) or not await self._is_responsive():
+                    raise BurnishError(self._failure or self._explain(error)) from None
                 late = isinstance(error, self._mcp.RequestTimeoutError)
                 waited = f"{name} did not finish within {self._server.timeout:g} seconds."
                 raise ToolError(waited if late else self._server.without_key(str(error))) from None
@@ -152,8 +152,8 @@ class _Connection:
             return "\n".join(parts)
         return joined(*(picture or text for picture, text in zip(pictures, parts, strict=True)), between="\n")
 
-    async def _answers(self) -> bool:
-        """If it still does, then the call was at fault. A call is never sent again, since it may have had effects."""
+    async def _is_responsive(self) -> bool:
+        """Return whether the server still answers. The failed call is never resent, since it may have had effects."""
         for _ in range(self._server.attempts):
             with contextlib.suppress(Exception):
                 async with asyncio.timeout(max(self._server.timeout / self._server.attempts, 5)):
@@ -161,7 +161,7 @@ class _Connection:
                 return True
         return False
 
-    def _explained(self, error: BaseException) -> str:
+    def _explain(self, error: BaseException) -> str:
         error, size = first_of(error), os.fstat(self._errors.fileno()).st_size
         last = os.pread(self._errors.fileno(), 300, max(size - 300, 0)).decode(errors="replace").strip().splitlines()
         said = f" Its last message: {last[-1].rstrip('.')}." if last else ""

@@ -1,4 +1,4 @@
-"""Search: in a local index, or by a retriever over HTTP."""
+"""The `search` tool looks up documents in a local index, or asks a retriever over HTTP."""
 
 import dataclasses
 import functools
@@ -20,13 +20,13 @@ from burnish.runtime.http import Service
 from burnish.runtime.jobs import Workers
 
 TEXTS = ("contents", "text", "content", "body", "passage", "document")
-MOST_WORDS = 64  # of a query, whose cost grows with them
-_WORD = regex.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # Chinese and Japanese have no spaces
-_worker = Workers(1)  # so an index is built once, and never read by two threads
+MOST_WORDS = 64  # Only this many words of a query are used, since each adds to its cost.
+_WORD = regex.compile(r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+")  # Chinese and Japanese have no spaces.
+_worker = Workers(1)  # With one thread, an index is built once and never read by two threads.
 
 
 class Index:
-    """For one thread at a time. What does not fit in SQLite's cache goes to a temporary file."""
+    """An Index is a BM25 index in SQLite, for one thread at a time. It spills to a temporary file when it is large."""
 
     def __init__(self, documents: Iterable[str]) -> None:
         self._db = sqlite3.connect("", check_same_thread=False)
@@ -41,19 +41,19 @@ class Index:
             raise BurnishError("search.path has no documents. Give it some.")
 
     def search(self, query: str, count: int) -> list[str]:
-        """Each word is quoted, so none is FTS5's syntax. Ties go to the earlier document."""
+        """Return the `count` documents that best match a query. Ties go to the earlier document."""
         words = list(dict.fromkeys(_WORD.findall(query.lower())))[:MOST_WORDS]
         if not words:
             return []
         found = self._db.execute(
             "SELECT shown FROM corpus WHERE corpus MATCH ? ORDER BY bm25(corpus), rowid LIMIT ?",
-            (" OR ".join(f'"{word}"' for word in words), count),
+            (" OR ".join(f'"{word}"' for word in words), count),  # Quotes keep a word from being FTS5 syntax.
         )
         return [shown.decode() for (shown,) in found]
 
 
 def index_of(source: Any) -> Index:
-    """The last few are kept, so a toolbox that is made for each episode does not build its own."""
+    """Return the index of a corpus. The last few are cached, so a toolbox made for each episode builds no new one."""
     if callable(source) or (isinstance(source, str) and is_reference(source)):
         source = list(resolve("search.path", source)())
     if not isinstance(source, str | tuple):
@@ -65,7 +65,7 @@ def index_of(source: Any) -> Index:
 
 
 def document_text(row: Any) -> str | None:
-    """On one line, after its title. In `contents`, the title is the first line."""
+    """Return a document's title and text on one line. In a `contents` column, the title is the first line."""
     if not isinstance(row, Mapping):
         return " ".join(row.split()) if isinstance(row, str) else None
     title, text = column(row, "title"), column(row, *TEXTS)
@@ -94,6 +94,8 @@ def _read_documents(source: Any) -> Iterator[str]:
 
 
 class Search(Toolbox, Service):
+    """Let the policy search the corpus at `path`, or the retriever at `url`."""
+
     name = "search"
     path: TaskSource = None
     results: int = Field(default=3, ge=1)
@@ -121,7 +123,7 @@ class Search(Toolbox, Service):
         if self._index is not None:
             found = await _worker(self._index.search, query, self.results)
         else:
-            # Cut and cleaned, so that no query can make the retriever fail, which would excuse the episode.
+            # The query is cut and cleaned. If it could make the retriever fail, the episode would escape its score.
             queries = [query[:2000].encode(errors="replace").decode()]
             body = {"queries": queries, "topk": self.results, "return_scores": True}
             found = (await self.post("", body, self.timeout, _documents))[: self.results]
@@ -129,7 +131,7 @@ class Search(Toolbox, Service):
 
 
 def _documents(answer: Any) -> list[str]:
-    """Search-R1 answers with a list for each query, and ROLL's retriever with the one list."""
+    """Return the texts in a retriever's answer. Search-R1 sends a list for each query, and ROLL a single list."""
     hits = answer["result"]
     hits = hits[0] if hits and isinstance(hits[0], list) else hits
     texts = [document_text(hit.get("document", hit)) for hit in hits]
