@@ -132,7 +132,7 @@ def test_a_hung_environment_is_ended_and_not_scored():
 
 
 def test_an_outside_agent_that_never_stops_is_ended_with_the_lowest_score(monkeypatch):
-    monkeypatch.setattr("burnish.chat.context.PATIENCE", 2)
+    monkeypatch.setattr("burnish.chat.context.MAX_EMPTY_REPLIES", 2)
 
     async def env(chat, task):
         client = openai.AsyncOpenAI(base_url=chat.base_url, api_key=chat.api_key)

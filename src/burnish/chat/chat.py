@@ -1,4 +1,4 @@
-"""The conversation that an environment has with the policy."""
+"""A Chat is the conversation that an environment has with the policy."""
 
 import copy
 import math
@@ -17,7 +17,7 @@ from burnish.core.seeds import derive_seed
 
 
 class Chat:
-    """A history that the policy continues. burnish makes one for each episode."""
+    """A Chat is a message history that the policy continues. burnish gives each episode a new Chat."""
 
     def __init__(self, context: EpisodeContext, seed: int, group_seed: int, tools: Sequence[Any] = ()) -> None:
         self._messages: list[Message] = []
@@ -29,7 +29,7 @@ class Chat:
 
     @property
     def messages(self) -> list[Message]:
-        """The history, which may be edited. A list that you assign is copied, so episodes may share one."""
+        """Return the history, which may be edited. A list that you assign is copied, so episodes may share one."""
         return self._messages
 
     @messages.setter
@@ -38,22 +38,22 @@ class Chat:
 
     @property
     def seed(self) -> int:
-        """A 31-bit seed that the members of a group share."""
+        """Return a 31-bit seed that the episodes of a group share."""
         return self._group_seed % 2**31
 
     @property
     def base_url(self) -> str:
-        """Where to point an agent that speaks the OpenAI or the Anthropic API."""
+        """Return the URL to give to an agent that speaks the OpenAI or the Anthropic API."""
         return self._context.open(self._trained).base_url
 
     @property
     def api_key(self) -> str:
-        """That agent's key. Its calls belong to this episode, and the key ends with it."""
+        """Return an agent's API key. Calls made with it belong to this episode, and it expires with the episode."""
         return self._context.open(self._trained).api_key
 
     @property
     def model(self) -> str:
-        """The name by which that agent asks for the policy."""
+        """Return the model name by which an agent asks for the policy."""
         return self._context.open(self._trained).model
 
     async def ask(
@@ -77,7 +77,9 @@ class Chat:
         stops = (stop,) if isinstance(stop, str) else tuple(stop or ())
         if not all(isinstance(string, str) and string for string in stops):
             raise ValueError(f"Each stop string must be text that is not empty; stop is {stop!r:.60}")
-        given = self._tools if tools is None else [tools] if callable(tools) or isinstance(tools, dict) else [*tools]
+        if callable(tools) or isinstance(tools, dict):
+            tools = [tools]
+        given = self._tools if tools is None else list(tools)
         schemas = [_as_schema(each) for each in given if isinstance(each, Mapping)]
         if self._busy:
             raise BurnishError(
@@ -104,14 +106,14 @@ class Chat:
                 return reply
 
     def fork(self) -> "Chat":
-        """A copy with a history of its own, for a sub-agent. Its replies belong to the same episode."""
+        """Return a copy with a separate history, for a sub-agent. Its replies belong to the same episode."""
         self._forks += 1
         other = Chat(self._context, derive_seed(self._seed, "fork", self._forks), self._group_seed, self._tools)
         other.messages, other._trained, other._last = copy.deepcopy(self.messages), self._trained, self._last
         return other
 
     def untrained(self) -> "Chat":
-        """A copy whose replies carry no loss."""
+        """Return a copy whose replies carry no loss."""
         other = self.fork()
         other._trained = False
         return other
@@ -123,11 +125,11 @@ class Chat:
             self._context.episode.logs.update(finite)
 
     async def _reply(self, turn: Turn) -> tuple[Reply, list[str]]:
-        """With what is wrong with each of its malformed calls."""
+        """Sample and append one reply. Return it, with an error message for each of its malformed tool calls."""
         seen = self._last.asked.transcript.unchanged(self.messages) if self._last else 0
         if not all(map(is_message, self.messages[seen:])):
             raise TypeError("chat.messages must hold only messages that each have a role and content")
-        self.messages[seen:] = map(_with_images_read, self.messages[seen:])  # some may have been put there by hand
+        self.messages[seen:] = map(_with_images_read, self.messages[seen:])  # A user may have added images.
         self._asked += 1
         seed = derive_seed(self._seed, "call", self._asked)
         if begun := bool(self.messages) and is_begun(self.messages[-1]):
@@ -135,7 +137,7 @@ class Chat:
         hints = Hints(self._last, own=True, unchanged=seen)
         answer, exchange = await self._context.exchange(turn, seed, hints, self._trained)
         self._last = exchange or self._last
-        self.messages[len(self.messages) - begun :] = [answer.message]
+        self.messages[len(self.messages) - (1 if begun else 0) :] = [answer.message]  # It replaces a begun reply.
         return answer.reply, [] if exchange is None else exchange.reading.said.malformed
 
     def _as_messages(self, prompt: Any) -> list[Message]:
@@ -155,7 +157,7 @@ class Chat:
 
 
 def context_of(chat: Chat) -> EpisodeContext:
-    """For the ready-made environments."""
+    """Return a chat's EpisodeContext, which the built-in environments need and users do not."""
     return chat._context
 
 

@@ -1,4 +1,8 @@
-"""The context of one episode, which answers and records its turns, from a Chat or through the gateway."""
+"""An EpisodeContext answers and records the turns of one episode, whether they come from a Chat or the gateway.
+
+`EpisodeContext.exchange` is the path of every turn. It waits for the sampler, and in `Limits.allow` it may also wait
+for the episode's other replies in flight, each of which wakes it on ending.
+"""
 
 import asyncio
 import contextlib
@@ -13,7 +17,17 @@ from datetime import date
 from typing import Any
 
 from burnish.chat.history import Asked, Exchange, Hints, History, branches
-from burnish.chat.messages import Access, Answer, Door, PromptTooLong, Refused, Reply, Turn, normalised, not_yet_opened
+from burnish.chat.messages import (
+    Access,
+    Answer,
+    KeyIssuer,
+    PromptTooLong,
+    Refused,
+    Reply,
+    Turn,
+    normalised,
+    not_yet_opened,
+)
 from burnish.chat.renderer import Frame, Reading, Renderer
 from burnish.chat.settings import ChatSettings
 from burnish.chat.transcript import Transcript
@@ -24,17 +38,19 @@ from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
 
 LONGEST_GRACE = 60.0  # seconds that an environment gets past the time limit, to give its score
-PATIENCE = 100  # empty replies that an environment gets past its limits, before it is taken never to end
+MAX_EMPTY_REPLIES = 100  # empty replies that an environment gets past its limits, before it is taken never to end
 
 
 class Limits:
+    """Limits track one episode's turns, tokens and time against the rollout settings."""
+
     def __init__(self, settings: RolloutSettings, context_length: int | None) -> None:
         self._settings, self._context_length = settings, context_length
         self.window = min(context_length or math.inf, settings.max_episode_tokens or math.inf)
         self._turns = self._queueing = 0
         self.spent = 0  # tokens sampled
-        self._promised = 0  # to replies in flight
-        self._settled = asyncio.Event()  # set when one of those ends
+        self._reserved = 0  # tokens set aside for replies in flight
+        self._reply_ended = asyncio.Event()  # set whenever a reply in flight ends
         self._last_reply = self._queued_at = time.monotonic()
         self._deadline = self._last_reply + (settings.max_seconds or math.inf)
 
@@ -44,18 +60,18 @@ class Limits:
 
     @property
     def sampling(self) -> bool:
-        return bool(self._promised)
+        return bool(self._reserved)
 
     @property
     def grace_left(self) -> float:
-        """Until the environment counts as hung. A reply in flight is always finished first."""
+        """Return the seconds until the environment counts as hung. A reply in flight is always finished first."""
         grace = min(self._settings.max_seconds or math.inf, LONGEST_GRACE)
         now = time.monotonic()
-        return max(self._deadline, now if self._promised or self._queueing else self._last_reply) + grace - now
+        return max(self._deadline, now if self._reserved or self._queueing else self._last_reply) + grace - now
 
     @contextlib.contextmanager
     def queueing(self) -> Iterator[None]:
-        """The clock stands still while an episode waits behind others."""
+        """Pause the episode's clock while the episode waits behind others."""
         self._queued_at = self._queued_at if self._queueing else time.monotonic()
         self._queueing += 1
         try:
@@ -65,28 +81,29 @@ class Limits:
             self._deadline += 0 if self._queueing else time.monotonic() - self._queued_at
 
     async def allow(self, context: int, wanted: int) -> int:
-        """A reply's limit. Forks wait for each other, rather than be cut short by tokens that may never be used."""
+        """Return a reply's token limit. It waits for other replies, whose reserved tokens may never be used."""
         budget = self._settings.max_episode_tokens or math.inf
-        while self._promised and min(wanted, self._room(context)) > budget - self.spent - self._promised:
-            self._settled.clear()
-            await self._settled.wait()
+        while self._reserved and min(wanted, self._room(context)) > budget - self.spent - self._reserved:
+            self._reply_ended.clear()
+            await self._reply_ended.wait()
         return min(wanted, self._room(context))
 
     @contextlib.contextmanager
     def replying(self, tokens: int) -> Iterator[None]:
+        """Count a turn, and reserve its tokens while the reply is sampled."""
         self._turns += 1
-        self._promised += tokens
+        self._reserved += tokens
         try:
             # With a lag, the sampler also serves other batches, and may pause for the learner.
             with self.queueing() if self._settings.max_lag else contextlib.nullcontext():
                 yield
         finally:
-            self._promised -= tokens
+            self._reserved -= tokens
             self._last_reply = time.monotonic()
-            self._settled.set()
+            self._reply_ended.set()
 
     def _room(self, context: int) -> int:
-        """How many tokens a reply to a context of this length may have, at most."""
+        """Return the most tokens that a reply to a context of this length may have."""
         settings = self._settings
         if self._turns >= (settings.max_turns or math.inf) or (self._turns and self.seconds_left <= 0):
             return 0
@@ -102,26 +119,26 @@ class Limits:
 
 
 class EpisodeOver(BaseException):
-    """Ends an environment that keeps asking past the episode's limits."""
+    """EpisodeOver ends an environment that keeps asking for replies past the episode's limits."""
 
 
 @dataclass(frozen=True)
 class RolloutContext:
-    """What the episodes of a batch share."""
+    """A RolloutContext holds what the episodes of a batch share."""
 
     renderer: Renderer
     rollout: RolloutSettings
     chat: ChatSettings
     context_length: int | None
-    door: Door | None = None
-    lobby: "EpisodeContext | None" = (
-        None  # answers the run's shared key, for episodes that claim their calls afterwards
-    )
-    failed_tools: set[str] = field(default_factory=set)  # whose first traceback has been shown
+    door: KeyIssuer | None = None  # the gateway, through which outside agents reach the policy
+    lobby: "EpisodeContext | None" = None  # answers the run's shared key; episodes `claim` their calls from it later
+    failed_tools: set[str] = field(default_factory=set)  # the tools whose first traceback has been shown
     today: date | None = None  # the date that chat templates are given, or None for the day on which an episode starts
 
 
 class EpisodeContext:
+    """An EpisodeContext samples one episode's replies within its limits, and records them as the episode's calls."""
+
     def __init__(
         self,
         rollout_context: RolloutContext,
@@ -130,27 +147,22 @@ class EpisodeContext:
         seed: int,
         own: bool = True,
     ) -> None:
-        """`own` is False for a lobby, whose turns are those of many episodes."""
-        self.rollout_context, self.episode, self.limits = (
-            rollout_context,
-            episode,
-            Limits(rollout_context.rollout, rollout_context.context_length),
-        )
-        self.fatal: BaseException | None = None  # ends the run, even if the environment catches it
+        """Set `own` to False for the context behind the run's shared key, whose turns belong to many episodes."""
+        self.rollout_context, self.episode = rollout_context, episode
+        self.limits = Limits(rollout_context.rollout, rollout_context.context_length)
+        self.fatal: BaseException | None = None  # an error that ends the run, even if the environment catches it
         self.over = asyncio.Event()  # set when there is no point in waiting for the environment
         self.closed = False
         self.tool_uses = 0
         self._sample, self._seed, self._own = sample, seed, own
-        self._history, self._today = (
-            History(rollout_context.renderer, rollout_context.chat.history),
-            rollout_context.today or date.today(),
-        )
+        self._history = History(rollout_context.renderer, rollout_context.chat.history)
+        self._today = rollout_context.today or date.today()
         self._exchanges: list[Exchange] = []
-        self._repeats: Counter[str] = Counter()
-        self._refused = 0
+        self._repeats: Counter[str] = Counter()  # how often an outside agent has sent each conversation
+        self._empty_replies = 0
         self._transcript, self._frame = Transcript(), Frame()  # of the latest turn
         self._loop, self._lock = asyncio.get_running_loop(), threading.Lock()
-        self.keys: dict[bool, Access] = {}  # by whether the calls under each are trained
+        self.keys: dict[bool, Access] = {}  # the episode's API keys, by whether their calls are trained
 
     @property
     def max_tokens(self) -> int:
@@ -161,17 +173,17 @@ class EpisodeContext:
         return max(self.rollout_context.chat.max_tool_calls - self.tool_uses, 0)
 
     def open(self, trained: bool = True) -> Access:
-        """The way in for an outside agent. Any thread may ask for it."""
+        """Return the address and API key with which an outside agent joins the episode. Any thread may call this."""
         with self._lock:
             if self.rollout_context.door is None or (self.closed and trained not in self.keys):
                 raise BurnishError("This episode has ended, so it has no address. Ask for it while env runs.")
             if trained not in self.keys:
-                speaker = self if trained else _Untrained(self)
-                self.keys[trained] = self.rollout_context.door.admit(speaker, self._loop, shared=not self._own)
+                responder = self if trained else _Untrained(self)
+                self.keys[trained] = self.rollout_context.door.admit(responder, self._loop, shared=not self._own)
             return self.keys[trained]
 
     def close(self, messages: Sequence[Message] = ()) -> None:
-        """Nothing joins the record after this. `messages` are those of the episode's first chat."""
+        """Revoke the episode's keys and complete its record. `messages` is the history of the episode's first chat."""
         with self._lock:
             self.closed = True
         if self.rollout_context.door is not None:
@@ -192,11 +204,12 @@ class EpisodeContext:
             episode.calls = [exchange.call for exchange in self._exchanges]
 
     def count(self, **counts: int) -> None:
-        for name, number in () if self.closed else counts.items():
-            self.episode.counts[name] = self.episode.counts.get(name, 0) + number
+        if not self.closed:
+            for name, number in counts.items():
+                self.episode.counts[name] = self.episode.counts.get(name, 0) + number
 
     async def answer(self, turn: Turn, trained: bool = True) -> Answer:
-        """For an outside agent. Its randomness is keyed by what it asks, since its requests come in any order."""
+        """Answer an outside agent. The seed depends on the messages, since an agent's requests come in any order."""
         self._transcript = self._transcript.updated(turn.messages)
         key = self._transcript.identity()
         self._repeats[key] += 1
@@ -211,13 +224,14 @@ class EpisodeContext:
     async def exchange(
         self, turn: Turn, seed: int, hints: Hints, trained: bool = True
     ) -> tuple[Answer, Exchange | None]:
+        """Tokenise a turn, sample a reply, parse it and record the call. Past the limits, the Exchange is None."""
         renderer, sampling = self.rollout_context.renderer, self.rollout_context.rollout.sampling
-        asked = self._asked(turn, hints)
+        asked = self._snapshot(turn, hints)
         shortcut = self._history.shortcut(asked, hints)
-        prompt = shortcut.abridged.prompt if shortcut else asked.prompt  # which end alike
-        if (least := renderer.fewest_tokens(prompt)) > self.limits.window:  # which is not worth tokenising
-            await self.limits.allow(least, 1)
-            return self._refuse(least), None
+        prompt = shortcut.abridged.prompt if shortcut else asked.prompt  # Both prompts end with the same text.
+        if (least := renderer.fewest_tokens(prompt)) > self.limits.window:  # It is too long to be worth tokenising.
+            await self.limits.allow(least, 1)  # This raises PromptTooLong on a first turn.
+            return self._empty_answer(least), None
         context = self._history.context(asked, hints, shortcut)
         prefill = self._prefill(turn, prompt) if turn.prefill or turn.must_call else ""
         keys = context.ids + renderer.special_tokens.encode(prefill, continuing=True) if prefill else context.ids
@@ -226,7 +240,7 @@ class EpisodeContext:
             raise Refused("The prompt is empty, so the model has nothing to continue. Give it some text.")
         allowed = await self.limits.allow(len(ids), turn.max_tokens or sampling.max_tokens)
         if not allowed:
-            return self._refuse(len(ids)), None
+            return self._empty_answer(len(ids)), None
         if context.error is not None:
             raise self._fail(context.error)
         sampling = replace(sampling, max_tokens=allowed, stop=sampling.stop + turn.stop)
@@ -244,7 +258,7 @@ class EpisodeContext:
         return Answer(reply, message, call, len(ids), reading.stop_string), exchange
 
     def claim(self, context_ids: list[int], sampled_ids: list[int]) -> bool:
-        """Take over a call that was made under the shared key. False if there is none like it left."""
+        """Move a call that was made under the shared key into this episode. Return False if no such call is left."""
         unclaimed = [] if self.rollout_context.lobby is None or self.closed else self.rollout_context.lobby._exchanges
         for exchange in unclaimed:
             if exchange.call.sampled_ids == sampled_ids and exchange.call.context_ids == context_ids:
@@ -253,17 +267,19 @@ class EpisodeContext:
                 return True
         return False
 
-    def _asked(self, turn: Turn, hints: Hints) -> Asked:
-        """Copy what the turn holds, apart from what an earlier one held too."""
+    def _snapshot(self, turn: Turn, hints: Hints) -> Asked:
+        """Copy a turn's messages, tools and options against later edits, reusing the copies of earlier turns."""
         earlier = hints.previous.asked.transcript if hints.own and hints.previous else self._transcript
         self._transcript = earlier.updated(turn.messages, hints.unchanged)
         options = {**getattr(self.episode.task, "template_kwargs", {}), **turn.options}
         frame = Frame(list(turn.tools), options, self._today)
-        if frame.digest != self._frame.digest if frame.tools or options else frame != self._frame:
+        changed = (frame.digest != self._frame.digest) if frame.tools or options else (frame != self._frame)
+        if changed:
             self._frame = Frame(*deepcopy((list(turn.tools), options)), self._today)
         return Asked(self._transcript, self._frame, self.rollout_context.renderer)
 
     def _prefill(self, turn: Turn, prompt: str) -> str:
+        """Return the text that the reply must begin with: the turn's prefill, or the opening of a forced tool call."""
         renderer = self.rollout_context.renderer
         if not turn.must_call:
             return renderer.escaped(not_yet_opened(prompt, turn.prefill), "assistant")
@@ -297,13 +313,13 @@ class EpisodeContext:
         self.over.set()
         return error
 
-    def _refuse(self, prompt_tokens: int) -> Answer:
-        """An exception here would let the policy escape its score, so the environment gets an empty reply."""
+    def _empty_answer(self, prompt_tokens: int) -> Answer:
+        """Return an empty reply for a turn past the limits. An exception would let the policy escape its score."""
         if self.closed:
             raise asyncio.CancelledError
         self.episode.outcome = "truncated"
-        self._refused += self._own
-        if self._refused > PATIENCE:
+        self._empty_replies += 1 if self._own else 0
+        if self._empty_replies > MAX_EMPTY_REPLIES:
             self.over.set()
             raise EpisodeOver
         return Answer(Reply(), {"role": "assistant", "content": ""}, None, prompt_tokens)

@@ -1,7 +1,9 @@
-"""What an episode has been asked, and the context that a new turn gets from that.
+"""A History builds the token context of each new turn from the turns that an episode has already had.
 
-The template renders the real history with a stand-in for the reply, which holds a marker. Only what follows the marker
-is used, so it makes no difference what the template does to the reply or to earlier turns.
+Where it can, it splices: it keeps an earlier call's context and sampled ids, and appends only the "bridge", which is
+the text that the template writes between that reply and the next. To find the bridge, the template renders the history
+with a marker in place of the reply. Only what follows the marker is used, so it makes no difference what the template
+does to the reply or to earlier turns. A turn that cannot be spliced is tokenised afresh, which is a "fork".
 
 No gradient rests on any of this: a call records the ids that it really saw. A fork costs only the tokens to read again.
 """
@@ -34,7 +36,7 @@ CAUSES = {
 
 
 class Unspliceable(Refused):
-    """The template does not write a reply exactly once."""
+    """Unspliceable means that the template does not write an earlier reply exactly once."""
 
 
 def bridge(renderer: Renderer, frame: Frame, messages: Sequence[Message], at: int, call: Call) -> str:
@@ -45,9 +47,8 @@ def bridge(renderer: Renderer, frame: Frame, messages: Sequence[Message], at: in
     final = _units(renderer, _after_mark(renderer.render(history, frame, header=False)))
     closing = final[: shared_length(final, _units(renderer, tail))]
     body = without_stop(renderer, call)
-    return tail.removeprefix(
-        _written(renderer, closing, body, calls, renderer.detokenise(call.sampled_ids[len(body) :]))
-    )
+    stop = renderer.detokenise(call.sampled_ids[len(body) :])
+    return tail.removeprefix(_written(renderer, closing, body, calls, stop))
 
 
 def plain_bridge(renderer: Renderer, before: str, prompt: str, call: Call, reading: Reading) -> str | None:
@@ -60,12 +61,11 @@ def plain_bridge(renderer: Renderer, before: str, prompt: str, call: Call, readi
     closer, last = renderer.special_tokens.pattern.match(prompt, len(said)), call.sampled_ids[-1]
     if closer is None or reading.stop_string is not None:
         return None
+    special = renderer.special_tokens.special
     if last in renderer.stop_ids:
-        closed = closer[0] == renderer.special_tokens.special.get(last)
+        closed = closer[0] == special.get(last)
     else:
-        closed = not reading.said.calls and renderer.special_tokens.special.keys().isdisjoint(
-            call.sampled_ids[-CLOSING_TOKENS:]
-        )
+        closed = not reading.said.calls and special.keys().isdisjoint(call.sampled_ids[-CLOSING_TOKENS:])
     return prompt[len(said) :] if closed else None
 
 
@@ -77,16 +77,14 @@ def filled_form(renderer: Renderer, frame: Frame, outline: Outline, turn: list[M
     if not all(map(renderer.abridger.plain, turn)):
         return None
     texts = [renderer.escaped(message["content"], message["role"]) for message in turn]
-    spaces = [(text[: -len(text.lstrip())], text[len(text.rstrip()) :]) for text in texts]  # which may get trimmed
+    spaces = [(text[: -len(text.lstrip())], text[len(text.rstrip()) :]) for text in texts]  # Templates may trim these.
     if (key := (*spaces, *(message["role"] for message in turn))) not in outline.forms:
         probes = [f"{number}{renderer.abridger.probe}" for number in range(len(turn))]
         probed = [each | {"content": probe.join(ends)} for each, probe, ends in zip(turn, probes, spaces, strict=True)]
         prompt = renderer.render_normalised(outline.messages + probed, frame)
         pieces = re.split(f"([0-9]{re.escape(renderer.abridger.probe)})", prompt.removeprefix(outline.prompt or ""))
-        copied = (
-            pieces[1::2] == probes and prompt.startswith(outline.prompt or "") and "zq7" not in "".join(pieces[::2])
-        )
-        outline.forms[key] = pieces[::2] if copied else None
+        copied = pieces[1::2] == probes and "zq7" not in "".join(pieces[::2])
+        outline.forms[key] = pieces[::2] if copied and prompt.startswith(outline.prompt or "") else None
     if (form := outline.forms[key]) is None:
         return None
     return form[0] + "".join(text.strip() + after for text, after in zip(texts, form[1:], strict=True))
@@ -99,17 +97,17 @@ def quotes_earlier_turns(renderer: Renderer, frame: Frame, outline: Outline, tur
     try:
         text = renderer.render([*outline.opening, *earlier, _stand_in(renderer, turn[0]), *turn[1:]], frame)
     except Refused:
-        return True  # It cannot be told, so it may be.
+        return True  # There is no way to tell, so assume the worst.
     return MARK[::-1] in text.partition(MARK)[2]
 
 
 def without_stop(renderer: Renderer, call: Call) -> list[int]:
-    """Either the bridge begins with the stop token that was sampled, or that one is left as a branch of its own."""
+    """Return a call's sampled ids without a last stop token. The bridge repeats it, or else it becomes a branch."""
     return call.sampled_ids[:-1] if call.sampled_ids[-1] in renderer.stop_ids else call.sampled_ids
 
 
-def follow_the_reply(renderer: Renderer, frame: Frame, messages: Sequence[Message], at: int) -> bool:
-    """Whether the messages after `at` are written after it. Some templates move a system message to the top.
+def written_after_reply(renderer: Renderer, frame: Frame, messages: Sequence[Message], at: int) -> bool:
+    """Return whether the messages after reply `at` are written after it. Some templates move a system message up.
 
     Templates trim and escape what they write, so this looks for markers in their place.
     """
@@ -124,7 +122,7 @@ def follow_the_reply(renderer: Renderer, frame: Frame, messages: Sequence[Messag
 
 
 def _stand_in(renderer: Renderer, reply: Message) -> Message:
-    """Names and ids are kept, since some templates print them with the results."""
+    """Return a reply whose content is a marker. Tool names and ids stay, as some templates print them with results."""
     if not (all("function" in call for call in reply.get("tool_calls", [{}])) and renderer.template.native):
         return {"role": "assistant", "content": MARK}
     *others, last = (call | {"function": call["function"] | {"arguments": {}}} for call in reply["tool_calls"])
@@ -142,16 +140,14 @@ def _after_mark(text: str) -> str:
 
 
 def _units(renderer: Renderer, text: str) -> list[str]:
-    """Control tokens, and single characters."""
+    """Split a text into special tokens and single characters."""
     return re.findall(f"{renderer.special_tokens.pattern.pattern}|.", text, re.DOTALL)
 
 
 def _written(renderer: Renderer, closing: list[str], body: list[int], calls: bool, stop: str) -> str:
-    """How much of the syntax that ends a reply the model has written itself."""
-    ending, stops = (
-        renderer.detokenise(body[-CLOSING_TOKENS:]),
-        {renderer.detokenise([id_]) for id_ in renderer.stop_ids},
-    )
+    """Return the part of a reply's closing syntax that the model has already written itself."""
+    ending = renderer.detokenise(body[-CLOSING_TOKENS:])
+    stops = {renderer.detokenise([id_]) for id_ in renderer.stop_ids}
     end = next((place for place, unit in enumerate(closing) if unit in stops), len(closing))
     if closing[end : end + 1] == [stop]:  # it ended the turn as the template would, in a spelling of its own
         return "".join(closing[:end])
@@ -164,11 +160,13 @@ def _written(renderer: Renderer, closing: list[str], body: list[int], calls: boo
 
 
 class NotExtended(BurnishError):
-    """The history branched, and chat.history is strict."""
+    """NotExtended means that the history branched although chat.history is strict."""
 
 
 @dataclass(eq=False)
 class Asked:
+    """Asked holds what the template is given for one turn: the messages, and their Frame."""
+
     transcript: Transcript
     frame: Frame
     renderer: Renderer
@@ -180,7 +178,7 @@ class Asked:
 
     @cached_property
     def prompt(self) -> str:
-        """All of the messages, as the template writes them. A turn that extends the last one seldom needs this."""
+        """Render all of the messages with the template. A turn that extends the previous turn seldom needs this."""
         return self.renderer.render_normalised(self.messages, self.frame)
 
     @property
@@ -191,6 +189,8 @@ class Asked:
 
 @dataclass(eq=False)
 class Exchange:
+    """An Exchange is one finished turn: what was asked, the call that answered it, and the parsed reply."""
+
     asked: Asked
     call: Call
     reading: Reading
@@ -204,38 +204,40 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Hints:
-    """What is known of a turn besides its messages."""
+    """Hints hold what is known about a turn besides its messages, to help find the exchange that it continues."""
 
-    previous: Exchange | None = None  # the last one of whoever asks
-    own: bool = False  # the messages are those that it was given, so `previous` is no guess, and a loss is an edit
-    sampled_ids: list[int] | None = None  # of the last reply among them
-    unchanged: int | None = None  # how many of its `own` messages `previous` was asked too, if that is known
+    previous: Exchange | None = None  # the caller's last exchange
+    own: bool = False  # whether a Chat asks: `previous` is then certain, and any missing reasoning was edited out
+    sampled_ids: list[int] | None = None  # the ids of the last reply in the messages, if the client sent them back
+    unchanged: int | None = None  # how many leading messages are the same as in `previous`, if that is known
 
 
 @dataclass(frozen=True)
 class Context:
+    """A Context is the tokenised prompt of a turn, with how it relates to an earlier exchange."""
+
     ids: list[int]  # `keyed` by its pictures
     parent: Exchange | None = None
-    fork: str | None = None
-    notes: tuple[str, ...] = ()  # to be counted
-    error: NotExtended | None = None  # if a reply is sampled from it
+    fork: str | None = None  # why the ids do not extend the parent's
+    notes: tuple[str, ...] = ()  # events to add to the episode's counts
+    error: NotExtended | None = None  # raised if a reply is to be sampled from this context
     shared: int | None = None  # how many of the ids are the parent's, if that is known
 
 
 @dataclass(frozen=True)
 class Rendered:
-    """A conversation, whole or abridged, that goes on after the reply of an earlier exchange."""
+    """Rendered holds a whole or abridged conversation that goes on after the reply of an earlier exchange."""
 
     messages: list[Message]
     at: int  # the place of that reply
     frame: Frame
     before: str  # the prompt of the messages before it
-    prompt: str  # of all
+    prompt: str  # the prompt of all the messages
 
 
 @dataclass(frozen=True)
 class Shortcut:
-    """How a turn extends an earlier one, as found from an abridgement of its messages."""
+    """A Shortcut says how a turn extends an earlier turn, as found from an abridgement of its messages."""
 
     parent: Exchange
     abridged: Rendered
@@ -243,9 +245,11 @@ class Shortcut:
 
 
 class History:
+    """A History remembers an episode's exchanges, and builds each new context by extending one of them if it can."""
+
     def __init__(self, renderer: Renderer, mode: str) -> None:
         self._renderer, self._mode = renderer, mode
-        self._unsaid = set(renderer.special_tokens.special.values()) - {END_THINK}
+        self._ignored_tokens = set(renderer.special_tokens.special.values()) - {END_THINK}
         self._by_messages: defaultdict[str, list[Exchange]] = defaultdict(list)
         self._latest: tuple[Call | None, list[int]] = None, []  # a call, and its whole context
 
@@ -265,13 +269,14 @@ class History:
         return shortcut
 
     def context(self, asked: Asked, hints: Hints, shortcut: Shortcut | None = None) -> Context:
+        """Return the token context of a turn: spliced onto an earlier call, or tokenised afresh with the cause."""
         if shortcut is not None:
             return self._extended(shortcut.abridged, shortcut.parent, shortcut.bridge)
         at = asked.last_reply
         parent, cause = self._parent(asked, at, hints)
         continues = not cause
         if at is not None and (parent or hints.previous):
-            in_order = follow_the_reply(self._renderer, asked.frame, asked.messages, at)
+            in_order = written_after_reply(self._renderer, asked.frame, asked.messages, at)
             cause = cause or (None if in_order else "template")
         if at is not None and parent is not None and continues:
             whole, text = Rendered(asked.messages, at, asked.frame, parent.asked.prompt, asked.prompt), None
@@ -289,18 +294,15 @@ class History:
         repeated = parent is None and any(each.asked.frame.digest == asked.frame.digest for each in alike)
         if repeated or (before is None and hints.sampled_ids is None):
             cause = None
-        error = (
-            NotExtended(self._difference(before, asked, cause)) if cause and before and self._mode == "strict" else None
-        )
+        strict = self._mode == "strict"
+        error = NotExtended(self._difference(before, asked, cause)) if cause and before and strict else None
         return Context(self._renderer.encode(asked.prompt, pictures_in(asked.messages)), parent, cause, error=error)
 
     def _outline(self, asked: Asked, at: int, parent: Exchange) -> tuple[Outline, Hashable, Hashable]:
         """Return the outline of the turns before the last, the kind of that one, and the shape of their abridgement."""
         abridger = self._renderer.abridger
-        outline, kind = (
-            parent.asked.outline or abridger.outline(asked.messages[:at]),
-            abridger.kind(asked.messages[at:]),
-        )
+        outline = parent.asked.outline or abridger.outline(asked.messages[:at])
+        kind = abridger.kind(asked.messages[at:])
         return outline, kind, (self._mode, asked.frame.digest, abridger.shape(outline, kind))
 
     def _abridged(self, asked: Asked, at: int, parent: Exchange, outline: Outline) -> Shortcut | None:
@@ -331,7 +333,7 @@ class History:
                 abridger.checked(shape, agreed=shortcut.bridge == text and not quotes)
 
     def _parent(self, asked: Asked, at: int | None, hints: Hints) -> tuple[Exchange | None, str | None]:
-        """The exchange that gave the last reply; and if that cannot be extended, why."""
+        """Return the exchange that gave the last reply and, if that exchange cannot be extended, a key of CAUSES."""
         if at is None:
             return None, "restart"
         echo = asked.messages[at]
@@ -351,7 +353,7 @@ class History:
         return same_frame[-1], "reasoning" if dropped else None
 
     def _rewritten(self, asked: Rendered, parent: Exchange) -> str | None:
-        """Whether the template, as deployed, would show the model other than what it saw and wrote.
+        """Return a key of CAUSES if the template would now show the model other text than it saw and wrote.
 
         White space and the spelling of a call's arguments do not count, since no parser gives those back.
         """
@@ -368,13 +370,14 @@ class History:
             opened = END_THINK in reply.rpartition(self._words(said.calls[0][0]))[0]
             kept = asked.prompt.startswith(asked.before) and opened == (END_THINK in written)
             kept &= self._words(said.reasoning) in reply and self._words(said.text) in reply
+        if kept:
+            return None
         thoughts = (self._words(str(message.get("reasoning_content", ""))) for message in asked.messages)
-        return None if kept else "template" if all(thought in now for thought in thoughts) else "reasoning"
+        return "template" if all(thought in now for thought in thoughts) else "reasoning"
 
     def _words(self, text: str) -> str:
-        text = self._renderer.special_tokens.pattern.sub(
-            lambda m: "" if m[0] in self._unsaid else m[0], text.replace(BREAK, "")
-        )
+        pattern = self._renderer.special_tokens.pattern
+        text = pattern.sub(lambda token: "" if token[0] in self._ignored_tokens else token[0], text.replace(BREAK, ""))
         return re.sub(r"\s+", "", text)
 
     def _extended(self, asked: Rendered, parent: Exchange, text: str) -> Context:
@@ -382,8 +385,9 @@ class History:
         renderer, call = self._renderer, parent.call
         before = self._latest[1] if call is self._latest[0] else call.context_keys
         new = without_stop(renderer, call) + renderer.encode(text, pictures_in(asked.messages), continuing=True)
-        notes = ("unclosed_reasoning",) * parent.reading.said.unclosed
-        notes += ("restored_reasoning",) * (parent.message != asked.messages[asked.at])
+        notes: tuple[str, ...] = ("unclosed_reasoning",) if parent.reading.said.unclosed else ()
+        if parent.message != asked.messages[asked.at]:
+            notes += ("restored_reasoning",)
         kept = shared_length(new, call.sampled_ids)
         fork = "stop_token" if kept < len(call.sampled_ids) and renderer.has_template else None
         return Context(before + renderer.interned(new), parent, fork, notes, shared=len(before) + kept)
@@ -392,11 +396,11 @@ class History:
         texts = before.asked.prompt + before.reading.written, asked.prompt
         was, now = (MARKS.sub(lambda mark: f"[image {mark[1][:8]}]", text).replace(BREAK, "") for text in texts)
         place = shared_length(was, now)
-        fix = 'Set it to "template" to let the history branch' + ', or to "keep"' * (cause in ("template", "reasoning"))
+        or_keep = ', or to "keep"' if cause in ("template", "reasoning") else ""
         return (
             f"chat.history is strict, but this turn does not extend the last: {CAUSES[cause]}. After "
             f"{was[max(place - 40, 0) : place]!r}, the model had seen {was[place : place + 60]!r}, and would now see "
-            f"{now[place : place + 60]!r}. {fix}."
+            f'{now[place : place + 60]!r}. Set it to "template" to let the history branch{or_keep}.'
         )
 
 
@@ -413,7 +417,7 @@ def _only_reasoning_went(messages: Sequence[Message], previous: Exchange | None)
 
 
 def branches(exchanges: Sequence[Exchange], shown: Sequence[Message]) -> list[list[Message]]:
-    """The conversations that no later one, and not the one that is shown, begins with."""
+    """Return the conversations that are a prefix neither of a later conversation nor of the one that is `shown`."""
     kept = [list(shown)]
     for conversation in (exchange.conversation for exchange in reversed(exchanges)):
         if not any(other[: len(conversation)] == conversation for other in kept):

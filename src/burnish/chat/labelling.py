@@ -1,4 +1,4 @@
-"""From a written conversation to the calls in which a model would have sampled its replies.
+"""This module turns a written conversation into the calls in which a model would have sampled its replies.
 
 A reply's context is the prompt that the template writes for it, so a template that rewrites history only makes the
 token tree branch. The reply is what the template writes after that prompt, through the first token that stops sampling.
@@ -11,7 +11,7 @@ from dataclasses import replace
 from burnish.chat.history import MARK
 from burnish.chat.messages import END_THINK, THINK, Refused, normalised, not_yet_opened, read_reply, without_reasoning
 from burnish.chat.renderer import Frame, Renderer
-from burnish.chat.special_tokens import BREAK, parting
+from burnish.chat.special_tokens import BREAK, first_difference
 from burnish.core.images import Placed, unkeyed
 from burnish.core.messages import pictures_in
 from burnish.core.records import Call, Message, Sampling, shared_length, text_of
@@ -20,8 +20,10 @@ _NO_THOUGHT = re.compile(rf"\s*(?:{THINK})?\s*{END_THINK}\s*")
 
 
 class Labeller:
+    """A Labeller splits a demonstration into context and reply ids, for supervised training."""
+
     def __init__(self, renderer: Renderer, end_id: int | None) -> None:
-        """`end_id` is the stop token for a reply that the template does not end with one."""
+        """Take `end_id` as the stop token to append wherever the template does not end a reply with one."""
         self.renderer = renderer
         self._stops = [renderer.detokenise([id_]) for id_ in sorted(renderer.stop_ids)]
         if not self._stops:
@@ -45,7 +47,7 @@ class Labeller:
         return written_call(context, renderer.special_tokens.encode(reply, continuing=True), media)
 
     def continuation(self, prompt: str, reply: str) -> Call:
-        """Of plain text, with no template even if the model has one."""
+        """Return the call in which `reply` continues `prompt` as plain text, without any chat template."""
         special_tokens = self.renderer.special_tokens
         context = self.renderer.start_ids + special_tokens.encode(special_tokens.escaped(prompt))
         return written_call(context, special_tokens.encode(special_tokens.escaped(reply) + self._end, continuing=True))
@@ -66,14 +68,14 @@ class Labeller:
         return reply
 
     def _rebuilt(self, prompt: str, messages: list[Message], frame: Frame) -> str:
-        """For a template that writes a finished turn otherwise than the prompt begins it, or drops its reasoning."""
+        """Rebuild the reply for a template whose finished turn differs from its prompt, or drops the reasoning."""
         *before, said = messages
         reasoning, text = _parts(said)
         bare = without_reasoning(said) | {"content": text}
         marked = [*before[:-1], before[-1] | {"content": MARK, "tool_calls": None}]
         texts = self.renderer.render(marked, frame), self.renderer.render([*marked, bare], frame, header=False)
         header, turn = (each.rpartition(MARK)[2] for each in texts)
-        cut = parting(header, turn)
+        cut = first_difference(header, turn)
         extra, answer = header[cut:], turn[cut:]
         thinking, layout = prompt.rstrip().endswith(THINK), self.renderer.template.layout
         if not all(MARK in each for each in texts) or self.renderer.template.read(extra, "").text.strip():
@@ -118,7 +120,7 @@ def written_call(context: list[int], reply: list[int], media: tuple[Placed, ...]
 
 
 def within(call: Call, limit: float) -> Call | None:
-    """With its reply cut so that it and the context have at most `limit` tokens. None if that leaves no reply."""
+    """Return the call with its reply cut so that the total is at most `limit` tokens, or None if no reply is left."""
     room = limit - len(call.context_ids)
     if room >= len(call.sampled_ids):
         return call
@@ -126,7 +128,7 @@ def within(call: Call, limit: float) -> Call | None:
 
 
 def with_prompts(calls: Sequence[Call]) -> Iterator[Call]:
-    """The calls, each after others that sample what is new in its context, but for the first token and pictures."""
+    """Yield each call, preceded by calls that train on its new context, except for the first token and pictures."""
     earlier: list[list[int]] = []
     for call in calls:
         ids, keys = call.context_ids, call.context_keys
@@ -152,7 +154,7 @@ def _after(opening: str, said: str, reply: str) -> str:
 
 
 def _parts(said: Message) -> tuple[str, str]:
-    """The reasoning and the text. Many data sets have both in the content."""
+    """Return a message's reasoning and its text. Many data sets put both in the content."""
     if "reasoning_content" in said:
         return str(said["reasoning_content"]), text_of(said)
     reply = read_reply(text_of(said))
@@ -160,7 +162,7 @@ def _parts(said: Message) -> tuple[str, str]:
 
 
 def _left_out(said: Message, reply: str) -> str | None:
-    """Templates trim what they write, so white space does not count."""
+    """Name the first part of a message that the rendered reply lacks, ignoring white space, or return None."""
     reasoning, text = _parts(said)
     wanted = [("its reasoning", reasoning), ("its text", text)]
     wanted += [("a tool call", call["function"]["name"]) for call in said.get("tool_calls", ()) if "function" in call]

@@ -1,4 +1,4 @@
-"""Messages, replies, and the request for a reply, in the one form that all of burnish uses."""
+"""This module defines the one form of messages, replies and requests for a reply that all of burnish uses."""
 
 import contextlib
 import copy
@@ -19,11 +19,11 @@ from burnish.core.records import Call, Message, Schema, is_text_part, text_of
 
 THINK, END_THINK = "<think>", "</think>"
 TOKEN_FIELDS = ("prompt_token_ids", "generation_token_ids", "generation_log_probs")
-_UNSAID = (*TOKEN_FIELDS, "cache_control")
+_UNRENDERED_FIELDS = (*TOKEN_FIELDS, "cache_control")
 
 
 class Reply(str):
-    """The answer without its reasoning, as a string, with the rest of what is known about it."""
+    """A Reply is the answer as a string, without its reasoning. Its attributes hold the rest of what is known."""
 
     reasoning: str
     """What the model wrote between think tags."""
@@ -41,17 +41,17 @@ class Reply(str):
 
     @property
     def text(self) -> str:
-        """The answer, as a plain string."""
+        """Return the answer as a plain string."""
         return str(self)
 
     @property
     def truncated(self) -> bool:
-        """Whether a limit cut the reply off. Past the episode's limits, a reply is empty and truncated."""
+        """Return whether a limit cut the reply off. Past the episode's limits, a reply is empty and truncated."""
         return self._call is None or self._call.stop_reason == "length"
 
     @property
     def tokens(self) -> int:
-        """How many tokens were sampled, reasoning and stop token included."""
+        """Return the number of tokens that were sampled, including the reasoning and the stop token."""
         return 0 if self._call is None else len(self._call.sampled_ids)
 
     def score(self, reward: float, state: object = None) -> None:
@@ -63,7 +63,7 @@ class Reply(str):
 
 
 def read_reply(whole: str, call: Call | None = None, thinking: bool = False) -> Reply:
-    """With the reasoning set apart. `thinking` says that the prompt opened it."""
+    """Split a text into reasoning and answer. `thinking` says that the prompt has already opened the reasoning."""
     if END_THINK in whole:
         reasoning, _, answer = whole.partition(END_THINK)
     elif thinking or whole.lstrip().startswith(THINK):
@@ -74,7 +74,7 @@ def read_reply(whole: str, call: Call | None = None, thinking: bool = False) -> 
 
 
 def as_reply(text: object) -> Reply:
-    """For a grader: any text as a reply, with no reasoning left anywhere in it."""
+    """Return any text as a Reply for a grader, with every block of reasoning removed from the answer."""
     whole, call = (text.whole, text._call) if isinstance(text, Reply) else (str(text), None)
     if isinstance(text, Reply) and END_THINK not in whole and not text:
         return text
@@ -83,82 +83,86 @@ def as_reply(text: object) -> Reply:
 
 
 class Refused(BurnishError):
-    """These messages cannot be put to this model."""
+    """Refused means that these messages cannot be given to this model."""
 
 
 class PromptTooLong(BurnishError):
-    """There is no room for the first reply, which is not the policy's doing."""
+    """PromptTooLong means that there is no room for the first reply, which is not the policy's fault."""
 
 
 @dataclass(frozen=True)
 class Turn:
-    """A message has a `role` (system, user, assistant or tool) and `content`, which is text or a list of parts.
+    """A Turn is a request for one reply to some messages.
 
-    An image's part holds a `Picture` already, so nothing that a turn says is ever taken for a path.
-
-    An assistant's may have `reasoning_content`, `tool_calls` as in `Reply.tool_calls` (with the arguments as a dict or
-    as JSON text), and `generation_token_ids`, which tells replies with equal texts apart. A tool's has `tool_call_id`.
+    A message has a `role` (system, user, assistant or tool) and `content`, which is text or a list of parts. An image
+    part already holds a `Picture`, so nothing in a turn is ever taken for a path. A tool message has `tool_call_id`. An
+    assistant message may have `reasoning_content`, `tool_calls` as in `Reply.tool_calls` (with the arguments as a dict
+    or as JSON text), and `generation_token_ids`, which tells replies with equal texts apart.
     """
 
     messages: Sequence[Message]
     tools: Sequence[Schema] = ()
-    max_tokens: int | None = None  # in place of the run's
-    stop: tuple[str, ...] = ()  # besides the run's
+    max_tokens: int | None = None  # replaces the run's limit
+    stop: tuple[str, ...] = ()  # added to the run's stop strings
     prefill: str = ""  # how the reply begins. It is context, and not trained
     may_call: bool = True  # False shows the tools, but reads no call in the reply
     must_call: bool | str = False  # True, or a tool's name, begins the reply with the opening of a call
-    options: Mapping[str, Any] = field(default_factory=dict)  # variables of the template, over the run's
+    options: Mapping[str, Any] = field(default_factory=dict)  # template variables, which override the run's
 
 
 @dataclass(frozen=True)
 class Answer:
-    reply: Reply  # with the prefill
+    """An Answer is the response to a Turn."""
+
+    reply: Reply  # includes the prefill
     message: Message  # the reply as a message, which a later turn should hold unchanged
     call: Call | None  # None past the episode's limits, where the reply is empty and truncated
     prompt_tokens: int
-    stop_string: str | None = None  # the one that ended it
+    stop_string: str | None = None  # the stop string that ended the reply
 
 
-class Speaker(Protocol):
-    """What answers the requests that come under one key. Await it on the event loop that it was made on."""
+class Responder(Protocol):
+    """A Responder answers the requests made with one API key. Await it on the event loop on which it was made."""
 
     @property
     def max_tokens(self) -> int:
-        """The run's limit on a reply."""
+        """Return the run's limit on the tokens of a reply."""
 
     async def answer(self, turn: Turn) -> Answer:
-        """The call is in the record before this returns. A BurnishError is the request's fault."""
+        """Sample a reply and record its call. A BurnishError means that the request is at fault."""
 
 
 @dataclass(frozen=True)
 class Access:
+    """Access is what an outside agent needs to reach the policy."""
+
     base_url: str
     api_key: str
     model: str
 
 
-class Door(Protocol):
-    """The way in for outside agents."""
+class KeyIssuer(Protocol):
+    """A KeyIssuer gives outside agents their API keys. `gateway.server.Gateway` implements it."""
 
     @property
     def shared(self) -> bool:
-        """Whether there is one key for the whole run, besides those of episodes."""
+        """Return whether there is a key for the whole run, besides the keys of episodes."""
 
-    def admit(self, speaker: Speaker, loop: Any, *, shared: bool = False) -> Access:
-        """A new key for this speaker, or the shared one. It may be called from any thread, and starts the server."""
+    def admit(self, responder: Responder, loop: Any, *, shared: bool = False) -> Access:
+        """Route a new key, or the shared key, to this responder, and start the server. Any thread may call this."""
 
     def dismiss(self, access: Access) -> None:
-        """Refuse that key from now on, and cancel its requests in flight."""
+        """Revoke a key, and cancel its requests in flight."""
 
 
 def normalised(messages: Sequence[Mapping[str, Any]], earlier: Sequence[Message] = ()) -> list[Message]:
-    """Copies, with null as empty, text parts joined, arguments parsed, and each result named after its call.
+    """Copy messages into normal form: null content is empty, text parts are joined, and tool arguments are parsed.
 
-    That call may be among the `earlier` messages, which are normalised already.
+    Each tool result is named after its call, which may be among the `earlier` messages that are already normalised.
     """
     result: list[Message] = []
     for given in messages:
-        said = ((key, value) for key, value in given.items() if key not in _UNSAID)
+        said = ((key, value) for key, value in given.items() if key not in _UNRENDERED_FIELDS)
         message = {key: value if type(value) is str else copy.deepcopy(value) for key, value in said}
         content = message.get("content")
         if content is None or (isinstance(content, list) and all(map(is_text_part, content))):
@@ -208,7 +212,7 @@ def digest(*parts: Any) -> str:
 
 
 def identity(messages: Sequence[Message]) -> str:
-    """Equal for equal messages, in whatever order their fields come. Python itself takes 1, 1.0 and True for equal."""
+    """Return a hash of messages that ignores the order of their fields. Unlike ==, it tells 1, 1.0 and True apart."""
     return digest(json.dumps(as_json(messages), sort_keys=True))
 
 

@@ -1,4 +1,4 @@
-"""Parsers for the tool calls in a reply, in each family's syntax and in a plain-text protocol."""
+"""These parsers read the tool calls in a reply, in each model family's syntax and in a plain-text protocol."""
 
 import json
 import math
@@ -12,7 +12,7 @@ from typing import Any
 from burnish.core.messages import joined, parts_of, pictures_in
 from burnish.core.records import Message, Schema, is_text_part, text_of
 
-QUOTE = '<|"|>'  # Gemma's, with no escapes inside
+QUOTE = '<|"|>'  # Gemma's quotation mark, inside which nothing is escaped
 MAX_DEPTH = 32
 _SPACE = re.compile(r"\s*")
 _STRING = r"""(?s)(\"{3}|'{3}|"|')((?:[^\\]|\\.)*?)\1"""
@@ -33,6 +33,8 @@ _FENCE = "```"
 
 
 class Cursor:
+    """A Cursor reads through a text from left to right, and raises ValueError where the expected syntax is missing."""
+
     def __init__(self, text: str, at: int = 0) -> None:
         self.text, self.at = text, at
 
@@ -55,7 +57,7 @@ class Cursor:
         return self.text[start : match.start()]
 
     def items(self, close: str) -> Iterator[None]:
-        """Pauses before each item of a list with commas."""
+        """Yield once before each item of a comma-separated list that ends with `close`. The caller reads the item."""
         while not self.maybe(re.escape(close)):
             yield
             self.take(f",|(?={re.escape(close)})", f"a comma or {close}")
@@ -71,7 +73,7 @@ class Cursor:
         return value
 
     def literal(self, depth: int = 0) -> Any:
-        """A value in JSON, in Python or in Gemma's notation. Templates mix them within one call."""
+        """Read a value in JSON, in Python or in Gemma's notation. Templates mix these within one call."""
         if depth > MAX_DEPTH:
             raise ValueError("it is nested too deeply")
         if (text := self._string()) is not None:
@@ -102,8 +104,8 @@ def _unescaped(match: re.Match[str]) -> str:
     return chr(int(match[1][1:], 16)) if len(match[1]) > 1 else _ESCAPED.get(match[1], match[0])
 
 
-def sound(value: Any, depth: int = 0) -> Any:
-    """The value as any JSON writer can take it."""
+def json_safe(value: Any, depth: int = 0) -> Any:
+    """Return the value in a form that any JSON writer accepts, or raise ValueError."""
     if depth > MAX_DEPTH:
         raise ValueError("it is nested too deeply")
     if isinstance(value, float) and not math.isfinite(value):
@@ -111,14 +113,14 @@ def sound(value: Any, depth: int = 0) -> Any:
     if isinstance(value, str):  # joins the pairs of surrogates, and replaces the lone ones
         return value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     if isinstance(value, list):
-        return [sound(item, depth + 1) for item in value]
+        return [json_safe(item, depth + 1) for item in value]
     if isinstance(value, dict):
-        return {sound(key): sound(item, depth + 1) for key, item in value.items()}
+        return {json_safe(key): json_safe(item, depth + 1) for key, item in value.items()}
     return value
 
 
 def kinds(schema: Any) -> set[str]:
-    """The JSON types that a parameter's schema names. None named means that any will do."""
+    """Return the JSON types that a parameter's schema names. An empty set means that any type is allowed."""
     schema = mapping(schema)
     named = {kind for kind in listed(schema.get("type")) if isinstance(kind, str)}
     named |= {_KINDS.get(type(value), "string") for value in listed(schema.get("enum"))}
@@ -128,7 +130,9 @@ def kinds(schema: Any) -> set[str]:
 
 
 def listed(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [] if value is None else [value]
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]
 
 
 def mapping(value: Any) -> Mapping[str, Any]:
@@ -136,12 +140,12 @@ def mapping(value: Any) -> Mapping[str, Any]:
 
 
 def typed(text: str, schema: Any) -> Any:
-    """A value that was written bare, so that only its schema tells 75001 from "75001"."""
+    """Parse an argument that was written without quotes, where only its schema tells 75001 from "75001"."""
     allowed, cursor = kinds(schema), Cursor(text)
     if allowed == {"string"}:
         return text
     try:
-        value = sound(cursor.literal())
+        value = json_safe(cursor.literal())
         cursor.take(r"\Z", "the end")
     except ValueError:
         return text
@@ -152,6 +156,8 @@ def typed(text: str, schema: Any) -> Any:
 
 @dataclass(frozen=True)
 class Format:
+    """A Format is one syntax for tool calls: how a call begins, how its body is parsed, and how it ends."""
+
     begin: str  # a pattern, which has no groups
     body: Callable[[Cursor, Parameters], Iterable[ToolCall]]
     end: str
@@ -166,7 +172,7 @@ def parameters_of(tools: Sequence[Schema]) -> Parameters:
 
 
 def _parameters(schema: Mapping[str, Any]) -> dict[str, Any]:
-    """A schema comes from outside, so the two parts that are read get a known shape."""
+    """Return a schema with well-formed `properties` and `required`, since a schema from outside may hold anything."""
     properties = {key: mapping(value) for key, value in mapping(schema.get("properties")).items()}
     required = [key for key in properties if key in listed(schema.get("required"))]
     return {**schema, "properties": properties, "required": required}
@@ -175,7 +181,7 @@ def _parameters(schema: Mapping[str, Any]) -> dict[str, Any]:
 def scan(
     text: str, formats: Sequence[Format], tools: Parameters, clean: Callable[[str], str], most: int | None = None
 ) -> tuple[str, list[ToolCall], list[str]]:
-    """The text around the calls after `clean`, at `most` so many calls, and what is wrong with each of the others."""
+    """Return the text around the calls after `clean`, up to `most` calls, and an error for each malformed call."""
     names = "|".join(map(re.escape, tools))
     begin = re.compile("|".join(f"({form.begin.replace(NAME, names)})" for form in formats))
     kept, at = [], 0
@@ -185,7 +191,7 @@ def scan(
         form, cursor = formats[(match.lastindex or 1) - 1], Cursor(text, match.end())
         kept.append(clean(text[at : match.start()]))
         try:
-            found = [(sound(name), sound(arguments)) for name, arguments in form.body(cursor, tools)]
+            found = [(json_safe(name), json_safe(arguments)) for name, arguments in form.body(cursor, tools)]
             if form.end:
                 cursor.take(re.escape(form.end), f"the closing {form.end}")
             if not found:
@@ -216,7 +222,7 @@ def _object(value: Any) -> dict[str, Any]:
 
 
 def _json(cursor: Cursor, tools: Parameters) -> Iterator[ToolCall]:
-    """An object with the name and the arguments, or a list of those."""
+    """Read a JSON object with a tool's name and arguments, or a list of such objects."""
     value = cursor.json()
     for call in value if isinstance(value, list) else [value]:
         name = call.get("name", call.get("tool_name")) if isinstance(call, dict) else None
@@ -250,22 +256,22 @@ def _pythonic(cursor: Cursor, tools: Parameters) -> Iterator[ToolCall]:
 
 
 def _tagged(head: str, key: str, close: str, tail: str, cursor: Cursor, tools: Parameters) -> Iterator[ToolCall]:
-    """Each argument is bare text between tags. `close` may be in that text too, so what follows it must fit."""
+    """Read calls whose arguments are bare text between tags. `close` ends an argument only if the right tag follows."""
     while named := cursor.maybe(head):
         properties, arguments = tools[named[1]]["properties"] if named[1] in tools else {}, {}
         while opened := cursor.maybe(key):
             text = cursor.until(rf"{close}(?=\s*(?:{key}|{tail}))", "the end of an argument")
             if re.search(key, text):
                 raise ValueError("the end of an argument is missing")
-            flag = opened[2] if opened.re.groups > 1 else None
-            schema = {"type": "string"} if flag == "true" else {} if flag else properties.get(opened[1])
-            arguments[opened[1]] = typed(text, schema)
+            flag = opened[2] if opened.re.groups > 1 else None  # DeepSeek marks a value with string="true" or "false".
+            schema = {} if flag else properties.get(opened[1])
+            arguments[opened[1]] = text if flag == "true" else typed(text, schema)
         cursor.take(tail, "the end of the call")
         yield named[1], arguments
 
 
 def _invoking(prefix: str, calls: str, sign: str) -> Format:
-    """DeepSeek's and Muse's XML, which differ in what begins each tag."""
+    """Return the XML format of DeepSeek or Muse, which differ in the prefix of each tag."""
     tags = [f"<{slash}{prefix}{tag}>" for tag in (calls, "invoke", "parameter") for slash in ("", "/")]
     begin, end, _, tail, _, close = tags
     key = f'<{prefix}parameter name="([^"<>]+)"(?: string="(true|false)")?>'
@@ -293,7 +299,7 @@ _QWEN = partial(_tagged, f"<function=({_NAME})>", r"<parameter=([^<>]+)>\n?", r"
 _GLM = partial(_tagged, f"({_NAME})", r"<arg_key>([^<>]+)</arg_key>\s*<arg_value>", "</arg_value>", f"(?={_END_CALL})")
 
 HERMES = _between(_CALL, _json, _END_CALL, f'\n{{"name": "{NAME}", "arguments":', f" {_ARGUMENTS}}}\n")
-# As the channels of a reply put it together again, from whichever of its several headers the model wrote.
+# This reads a gpt-oss call in the form that `Channels.split` gives it, whichever header the model wrote.
 HARMONY = Format(
     r"<\|channel\|>commentary to=",
     partial(_named, rf"(?:functions\.)?{NAME}<\|message\|>", Cursor.json),
@@ -351,6 +357,7 @@ FORMATS = (
 
 
 def instruction(tools: Sequence[Schema]) -> str:
+    """Return the text that teaches a model the plain-text protocol for these tools."""
     head = "You can use tools. To use one, write it as shown and stop."
     return "\n\n".join([head, *("\n".join(filter(None, _described(tool))) for tool in tools)])
 
@@ -372,7 +379,7 @@ def _described(tool: Schema) -> Iterator[str]:
 
 
 def rewritten(messages: Sequence[Message], tools: Sequence[Schema], alternate: bool) -> list[Message]:
-    """Calls become the assistant's text, and results the user's. With `alternate`, a user beside results joins them."""
+    """Rewrite calls as assistant text and results as user text. `alternate` merges results with adjacent user text."""
     known, done, previous = parameters_of(tools), list[Message](), None
     for message in messages:
         role, pair = message["role"], {previous, message["role"]}
@@ -398,6 +405,7 @@ def _inside_result(part: Any) -> str:
 
 
 def formats(tools: Parameters) -> list[Format]:
+    """Return the formats of the plain-text protocol for these tools."""
     found = [HERMES]
     for name, parameters in tools.items():
         if name not in _TAKEN:
@@ -409,14 +417,14 @@ def formats(tools: Parameters) -> list[Format]:
 
 
 def opening(name: str | None) -> str:
-    """No prefix of the tools' own tags commits a reply to a call, so with no name it is Hermes's."""
+    """Return the text that forces a plain-text call. With no name it is Hermes's, since a tool's own tag needs one."""
     if name is None:
         return HERMES.opening.partition(NAME)[0]
     return HERMES.opening.replace(NAME, name) if name in _TAKEN else f"<{name}>"
 
 
 def _bare(parameters: Mapping[str, Any]) -> str | None:
-    """The parameter whose text may be the whole body of a call."""
+    """Return the name of the parameter whose text may be the whole body of a call, if there is one."""
     required = parameters.get("required", ())
     return required[0] if len(required) == 1 and kinds(parameters["properties"][required[0]]) == {"string"} else None
 

@@ -1,4 +1,4 @@
-"""Where a reply keeps its reasoning: between tags, or in a message of its own."""
+"""A layout says where a model family keeps a reply's reasoning: between tags, or in a separate message."""
 
 import re
 from dataclasses import dataclass
@@ -8,9 +8,9 @@ from burnish.chat.messages import END_THINK, THINK, read_reply
 
 @dataclass(frozen=True)
 class Tags:
-    """Think tags are always read. A family's own pair is read as if it were those."""
+    """Tags is the layout with reasoning between two tags. It reads think tags as well as the family's own pair."""
 
-    markers: tuple[str, ...] = ()  # a template has this layout if the first two are in its source
+    markers: tuple[str, ...] = ()  # A template has this layout if the first two markers are in its source.
     begin: str = THINK
     end: str = END_THINK
 
@@ -18,7 +18,7 @@ class Tags:
         return prompt.rstrip().endswith((THINK, self.begin))
 
     def split(self, whole: str, prompt: str) -> tuple[str, str, bool]:
-        """The reasoning, the rest, and whether the reply ends inside its reasoning."""
+        """Return the reasoning, the rest of the reply, and whether the reply ends inside its reasoning."""
         thinking = self.thinking(prompt)
         tagged = whole.replace(self.begin, THINK, 1).replace(self.end, END_THINK, 1)
         reply = read_reply(tagged, thinking=thinking)
@@ -30,7 +30,7 @@ class Tags:
 
 @dataclass(frozen=True)
 class Channels:
-    """A reply is several messages, each with a header that says what it is."""
+    """Channels is the layout in which a reply is several messages, each with a header that says what it holds."""
 
     markers: tuple[str, ...]
     between: str  # the pattern that ends one message or begins the next
@@ -38,7 +38,7 @@ class Channels:
     reasoning: str  # the pattern in the header of reasoning
     answer: str  # the header of an answer
     recipient: str  # the pattern in the header of a call
-    call: str  # what then goes before its body, for the call's format to find
+    call: str  # the text to put before a call's body, so that the parser of calls finds it
 
     def split(self, whole: str, prompt: str) -> tuple[str, str, bool]:
         thoughts, rest, unclosed = [], [], False

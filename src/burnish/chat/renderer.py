@@ -1,4 +1,4 @@
-"""Rendering messages to token ids, and sampled ids to text, with a model's own tokenizer and template."""
+"""A Renderer turns messages into token ids, and sampled ids into text, with a model's tokenizer and chat template."""
 
 import re
 import secrets
@@ -19,7 +19,7 @@ from burnish.core.images import Picture, Placed, Processor, keyed
 from burnish.core.messages import pictures_in
 from burnish.core.records import Call, Message, Schema, text_of
 
-# Such a tokenizer writes a printable byte as itself, and each other one as the next character after U+00FF.
+# A byte-level tokenizer writes a printable byte as itself, and each other byte as the next character after U+00FF.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _OTHERS = [byte for byte in range(256) if byte not in _PRINTABLE]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {chr(256 + place): byte for place, byte in enumerate(_OTHERS)}
@@ -29,7 +29,7 @@ MARKS = re.compile(f"{_SEEN}([0-9a-f]{{64}})")  # a picture in a prompt, by its 
 
 
 class TokenBytes(dict[int, bytes]):
-    """The bytes of each token, which are found when it is first met. An id with no token has none."""
+    """TokenBytes maps the ids of a byte-level tokenizer to their bytes, lazily. An id with no token maps to b""."""
 
     def __init__(self, backend: Any) -> None:
         self._backend = backend
@@ -45,16 +45,16 @@ class TokenBytes(dict[int, bytes]):
 
 
 class NoTemplate(BurnishError):
-    """Messages were given to a model that has no way to write them down."""
+    """NoTemplate means that messages were given to a model that has no chat template."""
 
 
 class CannotSee(NoTemplate):
-    """An image was given to a model that has no way to be shown it."""
+    """CannotSee means that an image was given to a model or a template that cannot take one."""
 
 
 @dataclass(frozen=True)
 class Frame:
-    """All that a template is given besides the messages."""
+    """A Frame holds everything that a chat template is given besides the messages."""
 
     tools: Sequence[Schema] = ()
     options: Mapping[str, Any] = field(default_factory=dict)
@@ -67,7 +67,7 @@ class Frame:
 
 @dataclass(frozen=True)
 class Reading:
-    """A call as text."""
+    """A Reading is a call's reply, decoded and parsed."""
 
     said: Said
     whole: str  # the answer with its reasoning, which is between think tags
@@ -76,6 +76,8 @@ class Reading:
 
 
 class Renderer:
+    """A Renderer writes a prompt (`render`), tokenises it (`encode`), and parses the sampled reply (`read`)."""
+
     def __init__(
         self,
         tokenizer: Any,
@@ -126,7 +128,7 @@ class Renderer:
         return self.processor
 
     def render(self, messages: Sequence[Message], frame: Frame = Frame(), header: bool = True) -> str:
-        """With `header`, the prompt for the next reply. Only `encode` can read it, since its texts are escaped."""
+        """Return the messages as escaped text, for `encode`. With `header`, it ends by opening the next reply."""
         return self.render_normalised(normalised(messages), frame, header)
 
     def render_normalised(self, messages: list[Message], frame: Frame, header: bool = True) -> str:
@@ -137,7 +139,7 @@ class Renderer:
             text = self._write(messages, frame, header)
         except Refused:
             self._write([message | {"content": text_of(message)} for message in messages], frame, header)
-            text = ""  # so it is the pictures that it refuses
+            text = ""  # The template accepts the text alone, so it is the pictures that it refuses.
         first, *others = text.split(processor.placeholder)
         if len(others) != len(pictures):
             raise CannotSee(_not_shown(messages))
@@ -159,7 +161,7 @@ class Renderer:
         return self.special_tokens.escaped(text.removeprefix(start))
 
     def escaped(self, value: Any, role: str) -> Any:
-        """Markers such as think tags, which the model writes and which end no turn, may be named, except by a tool."""
+        """Escape special tokens, except markup such as think tags that ends no turn. A tool's text keeps none."""
 
         def allowed(token: str) -> bool:
             if token in self.special_tokens.special.values():
@@ -169,20 +171,19 @@ class Renderer:
         return self.special_tokens.escaped(value, allowed)
 
     def encode(self, prompt: str, pictures: Collection[Picture] = (), continuing: bool = False) -> list[int]:
-        """The ids, `keyed` by those of the pictures that the prompt marks.
+        """Return the ids of a rendered prompt, `keyed` by the pictures that the prompt marks.
 
         A template writes its own start token. Plain text gets the one that the tokenizer would add, and so does a
         processor's prompt that lacks it.
         """
         first, *rest = MARKS.split(prompt)
-        keys = (
-            self._around(first, rest, pictures, continuing) if rest else self.special_tokens.encode(first, continuing)
-        )
+        encode = self.special_tokens.encode
+        keys = self._around(first, rest, pictures, continuing) if rest else encode(first, continuing)
         has_start = self.has_template and (self.processor is None or keys[:1] == self.start_ids)
         return keys if continuing or has_start else self.start_ids + keys
 
     def _around(self, first: str, rest: list[str], pictures: Collection[Picture], continuing: bool) -> list[int]:
-        """Each text is encoded beside the tokens that will touch it, as it is when a processor encodes the whole."""
+        """Encode a prompt with pictures. Each text is encoded beside its neighbouring tokens, as a processor does."""
         known, expand = {picture.digest: picture for picture in pictures}, self.require_vision().expand
         ids: list[int] = []
         media, text = list[Placed](), first
@@ -200,7 +201,7 @@ class Renderer:
         return keys if self.processor else list(map(self._ids.setdefault, keys, keys))  # A mark holds its picture.
 
     def fewest_tokens(self, prompt: str) -> int:
-        """A bound that is quick to find, for a text so long that encoding it would hold everything up."""
+        """Return a quick lower bound on the tokens of a prompt so long that encoding it would hold up the run."""
         if len(prompt) < LONG_TEXT:
             return 0
         return len("".join(MARKS.sub("", prompt).replace(BREAK, "").split())) // self._longest_token
@@ -215,7 +216,7 @@ class Renderer:
         return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def read(self, call: Call, prompt: str, prefill: str = "", tools: Sequence[Schema] = ()) -> Reading:
-        """With no stop token, stop string or control token, and with the reasoning and the calls set apart."""
+        """Decode a call's reply without its stop and special tokens, and split off its reasoning and tool calls."""
         special, ids = self.special_tokens.special, call.sampled_ids[: -1 if call.stop_reason == "token" else None]
         if not special.keys().isdisjoint(ids):
             ids = [id_ for id_ in ids if id_ not in special or self._is_markup(special[id_])]
@@ -226,7 +227,8 @@ class Renderer:
         if stop and not said.calls:
             said = replace(self.template.read(written, prompt), malformed=said.malformed)
         plain = read_reply(written, thinking=prompt.rstrip().endswith(THINK))
-        tagged = f"{THINK}{said.reasoning}{END_THINK * (not said.unclosed)}" * bool(said.reasoning) + said.text
+        closing = "" if said.unclosed else END_THINK
+        tagged = f"{THINK}{said.reasoning}{closing}{said.text}" if said.reasoning else said.text
         return Reading(said, written if plain == said.text else tagged, written, stop or None)
 
     def _is_markup(self, token: str) -> bool:
@@ -243,7 +245,7 @@ def _not_shown(messages: Sequence[Message]) -> str:
     roles = sorted({str(message["role"]) for message in messages if pictures_in([message])} - {"user"}) or ["user"]
     fix = "Give it a template that writes each once, in chat.template"
     if roles != ["user"]:
-        fix = "Put it in a user's message" + ', or set chat.tool_format to "text"' * ("tool" in roles)
+        fix = "Put it in a user's message" + (', or set chat.tool_format to "text"' if "tool" in roles else "")
     return f"The model's chat template cannot show an image in a message of the role {' or '.join(roles)}. {fix}."
 
 

@@ -1,3 +1,5 @@
+"""These are the settings of chat templates and tool calls."""
+
 import json
 import os
 from pathlib import Path
@@ -36,7 +38,7 @@ def _read_if_file(value: Any) -> Any:
 
 
 class ChatSettings(Settings):
-    """How messages become a prompt, and how tools are called."""
+    """These settings control how messages become a prompt, and how tools are called."""
 
     template: Annotated[str | None, BeforeValidator(_read_if_file)] = None
     """A chat template in place of the model's own: Jinja text, a file, or a model to take it from. It is saved with
@@ -48,17 +50,17 @@ class ChatSettings(Settings):
     tool_format: Literal["auto", "text"] = "auto"
     """auto is the template's own way of calling tools, if it has one. text is always the plain-text protocol."""
     max_tool_calls: int = Field(default=32, ge=1)
-    """The most calls in an episode, malformed ones too."""
+    """The most tool calls in an episode, including malformed ones."""
     tool_seconds: float = Field(default=60.0, gt=0)
     """The longest that a call of one of your functions may take."""
     max_result_chars: int = Field(default=4000, ge=2)
-    """A longer result loses its middle."""
+    """The most characters in a tool's result. A longer result loses its middle."""
     tool_rewards: dict[Literal["call", "success", "error"], float] = {}  # noqa: RUF012 (pydantic copies it)
     """What each call, success or error earns. The sum is added under the name "tools"."""
 
     @property
     def given_template(self) -> str | None:
-        """The template that replaces the model's own, by either way of giving one."""
+        """Return the template that replaces the model's own, from `template` or from `template_kwargs`."""
         given = self.template or self.template_kwargs.get(TEMPLATE_ARGUMENT)
         return str(given) if given else None
 

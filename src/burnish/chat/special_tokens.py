@@ -1,7 +1,7 @@
-"""Keeping text from becoming control tokens, and encoding a text that continues another.
+"""This module stops text from turning into special tokens, and encodes a text that continues another.
 
-A control token that stands in someone's text gets BREAK after its first character. The template copies that like any
-other letters, and the pieces on its two sides are then encoded apart, so the token is spelt out as the text it was.
+A special token inside a message's text gets BREAK after its first character. The template copies BREAK like any other
+letters. The pieces on its two sides are then encoded separately, so the token is spelt out as ordinary text.
 """
 
 import re
@@ -17,6 +17,8 @@ _ANCHORS = "☃0§"
 
 
 class SpecialTokens:
+    """SpecialTokens knows a tokenizer's special tokens. It escapes them in text, and encodes the escaped text."""
+
     def __init__(self, tokenizer: Any, reserved: Collection[int] = ()) -> None:
         self._tokenizer = tokenizer
         added, template = tokenizer.added_tokens_decoder, str(tokenizer.chat_template)
@@ -26,12 +28,12 @@ class SpecialTokens:
         self.texts = {*self.special.values(), *(text for text in written if text in template)}
         choices = any_of(self.texts)
         self.pattern, self._starts = re.compile(choices), re.compile(f"(?=({choices}))")
-        self._backend = getattr(tokenizer, "backend_tokenizer", None)  # One that is written in Python has none.
+        self._backend = getattr(tokenizer, "backend_tokenizer", None)  # A pure-Python tokenizer has none.
         pair = [id_ for letter in "ab" for id_ in tokenizer.encode(letter, add_special_tokens=False)]
         self._opens_with_space = tokenizer.decode(pair, clean_up_tokenization_spaces=False) != "ab"
 
     def escaped(self, value: Any, allowed: Callable[[str], bool] = lambda _: False) -> Any:
-        """With every control token broken that is not `allowed`, in each string of some JSON data."""
+        """Return JSON data in whose strings each special token is broken with BREAK, unless it is `allowed`."""
         if isinstance(value, str):
             return self._escaped_text(value, allowed)
         if isinstance(value, list | tuple):
@@ -55,8 +57,10 @@ class SpecialTokens:
         return ids + [id_ for piece in others for id_ in self._continue(piece)]
 
     def _continue(self, text: str) -> list[int]:
-        """SentencePiece puts a space before a text. So this one is encoded behind an anchor, which is then cut off."""
-        for anchor in _ANCHORS if self._opens_with_space else ():
+        """Encode a text without the space that SentencePiece would prepend, by adding an anchor and cutting it off."""
+        if not self._opens_with_space:
+            return self._encode(text)
+        for anchor in _ANCHORS:
             alone, together = self._encode(anchor), self._encode(anchor + text)
             if together[: len(alone)] == alone:
                 return together[len(alone) :]
@@ -67,16 +71,16 @@ class SpecialTokens:
         backend = self._backend
         if backend is None or backend.truncation or backend.padding:  # transformers turns those two off again.
             return self._tokenizer.encode(whole, add_special_tokens=False, verbose=False)
-        return backend.encode_batch_fast([whole], add_special_tokens=False)[0].ids  # With no offsets, in half the time.
+        return backend.encode_batch_fast([whole], add_special_tokens=False)[0].ids  # This skips offsets: twice as fast.
 
 
 def any_of(texts: Iterable[str]) -> str:
-    """A pattern for the longest of these that stands at a place."""
+    """Return a pattern that matches the longest of these texts."""
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"
 
 
-def parting(first: str, second: str) -> int:
-    """Where two rendered texts part. If that is inside a marker, where the marker begins."""
+def first_difference(first: str, second: str) -> int:
+    """Return the index at which two rendered texts differ. If it is inside a <tag>, return the start of the tag."""
     shared = first[: shared_length(first, second)]
     return shared.rfind("<") if shared.rfind("<") > shared.rfind(">") else len(shared)
 

@@ -1,4 +1,4 @@
-"""A model's chat template, and what it takes to make it write a conversation."""
+"""This module adapts messages and tools to a model's chat template, whose habits it finds by rendering probes."""
 
 import hashlib
 import json
@@ -14,9 +14,9 @@ import jinja2
 
 from burnish.chat import parsers
 from burnish.chat.messages import END_THINK, THINK, Refused
-from burnish.chat.parsers import FORMATS, HERMES, NAME, Format, ToolCall, parameters_of, scan, sound
+from burnish.chat.parsers import FORMATS, HERMES, NAME, Format, ToolCall, json_safe, parameters_of, scan
 from burnish.chat.reasoning import Channels, Tags, layout_of
-from burnish.chat.special_tokens import any_of, parting
+from burnish.chat.special_tokens import any_of, first_difference
 from burnish.core.errors import first_line, suggestion
 from burnish.core.messages import joined
 from burnish.core.records import Message, Schema, text_of
@@ -44,12 +44,16 @@ _CALLS: list[ToolCall] = [(_NAME, _ARGUMENTS), (_NAME, {"text": "again"})]
 
 @dataclass(frozen=True)
 class CallStyle:
+    """A CallStyle is the form in which a template wants an assistant's tool calls."""
+
     arguments: str = "dict"  # or "json", or "escaped" for a template that puts quotes round text as it is
     empty: str | None = ""  # the content of a message that has only calls
     mixed: bool = True  # whether calls may have both text and reasoning beside them
 
 
 class Writer:
+    """A Writer renders messages in the form that a template wants, and refuses if the template would leave any out."""
+
     def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
         self._tokenizer, self._options = tokenizer, options
         self.source = str(options.get("chat_template") or tokenizer.chat_template or "")
@@ -69,11 +73,11 @@ class Writer:
     def probe(
         self, messages: Sequence[Message], tools: Sequence[Schema] = (), style: CallStyle | None = None, **more: Any
     ) -> str:
-        """Empty if the template refuses."""
+        """Render some messages to see what the template does with them. Return "" if the template refuses."""
         return self._tried([self._adapted(message, style or CallStyle()) for message in messages], tools, more)
 
     def default_system(self, variables: Mapping[str, Any]) -> str | None:
-        """What the template says when there is no system message. None if it has no place for one."""
+        """Return the template's default system prompt, or None if the template has no place for a system message."""
         given, bare = self.probe([SYSTEM, ASKED], **variables), self.probe([ASKED], **variables)
         before, found, after = given.partition(MARK)
         if not found:
@@ -97,7 +101,9 @@ class Writer:
 
     @cached_property
     def _reasoning_place(self) -> str:
-        places = ["reasoning_content", "thinking", "reasoning", "part", *["inline"] * (END_THINK in self.source)]
+        places = ["reasoning_content", "thinking", "reasoning", "part"]
+        if END_THINK in self.source:
+            places.append("inline")
         asked = self._adapted(ASKED, CallStyle())
         for place in places:
             said = self._shaped(_with_reasoning({"role": "assistant", "content": "a"}, MARK, place))
@@ -126,7 +132,7 @@ class Writer:
     def _require_whole(
         self, messages: Sequence[Message], tools: Sequence[Schema], style: CallStyle, variables: Mapping[str, Any]
     ) -> None:
-        """Templates trim and escape text, so it is markers that are looked for."""
+        """Raise Refused if the template drops a message, call or tool. It may alter text, so look for markers."""
         wanted: dict[str, str] = {}
 
         def mark(what: str) -> str:
@@ -193,9 +199,9 @@ def _part(text: str) -> dict[str, str]:
     return {"type": "text", "text": text}
 
 
-def _changed(holder: dict[str, Any], **changes: Any) -> dict[str, Any]:
-    """A call or a tool, with these changes to its function."""
-    return holder | {"function": holder["function"] | changes} if "function" in holder else holder | changes
+def _changed(item: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    """Return a copy of a tool call or a tool schema, with these changes to its function."""
+    return item | {"function": item["function"] | changes} if "function" in item else item | changes
 
 
 def _with_reasoning(message: Message, reasoning: str, place: str) -> Message:
@@ -217,14 +223,14 @@ def _with_arguments(call: dict[str, Any], form: str) -> dict[str, Any]:
 
 
 def _filled(tool: Schema) -> Schema:
-    """With the fields that the API lets a tool omit, and some templates do not."""
+    """Return a tool schema with the fields that the API lets a tool omit, but that some templates require."""
     function = tool.get("function", tool)
     parameters = {"type": "object", "properties": {}} | (function.get("parameters") or {})
     return _changed(tool, description=function.get("description") or "", parameters=parameters)
 
 
 def _eased(messages: Sequence[Message]) -> list[Message]:
-    """For the strictest templates: one system message at the start, and ids of nine letters and digits."""
+    """Adapt messages to the strictest templates: one leading system message, and ids of nine letters and digits."""
     systems = list(takewhile(lambda message: message.get("role") in ("system", "developer"), messages))
     if len(systems) > 1:
         messages = [SYSTEM | {"content": "\n\n".join(map(text_of, systems))}, *messages[len(systems) :]]
@@ -243,6 +249,8 @@ def _short(id_: object) -> str:
 
 @dataclass(frozen=True)
 class Native:
+    """Native describes a template's own way of calling tools. `parallel` says that a reply may hold several calls."""
+
     format: Format
     style: CallStyle
     parallel: bool
@@ -253,14 +261,14 @@ def candidates(source: str) -> list[Format]:
 
 
 def find_native(writer: Writer, layout: Tags | Channels) -> Native | None:
-    """None if the template leaves out schemas, calls or results, or if no format reads its calls exactly."""
+    """Detect the template's tool format. Return None if it drops schemas, calls or results, or no Format reads it."""
     prompt = writer.probe([ASKED], _TOOLS)
     if "zq7Tool" not in prompt:
         return None
 
     def reply(calls: list[ToolCall], style: CallStyle) -> str:
         text = writer.probe([ASKED, _calling(calls)], _TOOLS, style, add_generation_prompt=False)
-        return text[parting(prompt, text) :]  # a past turn's header may differ from the prompt's
+        return text[first_difference(prompt, text) :]  # a past turn's header may differ from the prompt's
 
     def reads(form: Format, text: str, calls: list[ToolCall]) -> bool:
         left, found, malformed = scan(layout.split(text, "")[1], [form], parameters_of(_TOOLS), str)
@@ -287,7 +295,7 @@ def _calling(calls: list[ToolCall]) -> Message:
 
 @dataclass(frozen=True)
 class Said:
-    """A reply, taken apart."""
+    """Said is a parsed reply: its text, its reasoning and its tool calls."""
 
     text: str  # without reasoning and well-formed calls. A malformed call stays in it
     reasoning: str = ""
@@ -297,19 +305,19 @@ class Said:
 
 
 class Template:
-    """Messages come in one form, whatever the template wants.
+    """A Template renders messages and parses replies, which have one form whatever the model's chat template wants.
 
-    `content` is text. An assistant's message may have `reasoning_content`, and `tool_calls` with an `id` and with
-    `arguments` as a dict. A tool's has `tool_call_id` and `name`.
+    `content` is text. An assistant message may have `reasoning_content`, and `tool_calls` with an `id` and with
+    `arguments` as a dict. A tool message has `tool_call_id` and `name`.
     """
 
     markup: str
-    """Holds each marker that the model writes within a reply, around reasoning and calls."""
+    """This string holds each marker that the model writes within a reply, around reasoning and calls."""
 
     def __init__(self, tokenizer: Any, options: Mapping[str, Any], plain_tools: bool = False) -> None:
         self._writer, self._plain_tools = Writer(tokenizer, options), plain_tools
         self.layout = layout_of(self._writer.source)
-        # From the template's source and not from a probe, which a run with no tools should not pay for.
+        # The markers come from the template's source, not from a probe, which a run with no tools should not pay for.
         markers = [marker for form in [HERMES, *candidates(self._writer.source)] for marker in form.markers]
         self.markup = " ".join(dict.fromkeys([THINK, END_THINK, *self.layout.markers, *markers]))
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
@@ -318,7 +326,7 @@ class Template:
 
     @property
     def native(self) -> bool:
-        """Whether tools are written the template's own way, and not by the plain-text protocol."""
+        """Return whether tools are written in the template's own way, and not by the plain-text protocol."""
         return self._native is not None
 
     @cached_property
@@ -334,7 +342,7 @@ class Template:
         options: Mapping[str, Any] | None = None,
         today: date | None = None,
     ) -> str:
-        """With `header`, the prompt for the next reply. With no template, the model continues the messages' text."""
+        """Render messages, and with `header` open the next reply. With no chat template, join the messages' texts."""
         variables = {**(options or {}), "add_generation_prompt": header, TODAY: today}
         calls = [call for message in messages for call in message.get("tool_calls") or ()]
         if any("function" not in call for call in calls):  # they are in a form of the template's own
@@ -354,8 +362,8 @@ class Template:
         return self._writer.write(messages, tools, self._native.style, variables)
 
     def read(self, whole: str, prompt: str, tools: Sequence[Schema] = ()) -> Said:
-        """`whole` is what followed `prompt`, less its stop token. With no tools, nothing is read as a call."""
-        reasoning, answer, unclosed = self.layout.split(sound(whole), prompt)
+        """Parse `whole`, the text after `prompt` without its stop token. With no tools, nothing is read as a call."""
+        reasoning, answer, unclosed = self.layout.split(json_safe(whole), prompt)
         if not tools:  # markers that are ordinary text stay, for an agent that reads calls for itself
             return Said(_without(self._hidden, answer), _without(self._hidden, reasoning), unclosed=unclosed)
         known, native = parameters_of(tools), self._native
@@ -365,7 +373,7 @@ class Template:
         return Said(text.strip() if calls else text, clean(reasoning), calls, malformed, unclosed)
 
     def opening(self, prompt: str, tools: Sequence[Schema], name: str | None = None) -> str:
-        """What must follow `prompt` for the reply to be a call: of this tool, or of whichever the model goes on to."""
+        """Return the text after `prompt` that forces a call of the tool `name`, or of any tool if `name` is None."""
         names = list(parameters_of(tools))
         if not names:
             raise Refused("A tool call is required, but there are no tools. Give some, or leave out tool_choice.")
@@ -381,7 +389,7 @@ class Template:
         return lead + (opening.partition(NAME)[0] if name is None else opening.replace(NAME, name))
 
     def _lead(self, prompt: str) -> str:
-        """What takes a reply from the end of its prompt to the start of its answer."""
+        """Return the text that takes a reply from the end of its prompt to the start of its answer."""
         if isinstance(self.layout, Channels):
             return self.layout.answer
         if not self.layout.thinking(prompt):
@@ -395,12 +403,12 @@ class Template:
         instruction = parsers.instruction(tools) if tools else ""
         if not self._writer.source:
             lines = "\n".join(map(text_of, parsers.rewritten(messages, tools, alternate=False)))
-            return _paragraphs(instruction, lines) + "\n" * variables["add_generation_prompt"]
+            return _paragraphs(instruction, lines) + ("\n" if variables["add_generation_prompt"] else "")
         written = parsers.rewritten(messages, tools, self._writer.alternates)
-        first = written[0] if written else {}
         if not tools:
-            pass
-        elif first.get("role") in ("system", "developer"):
+            return self._writer.write(written, (), CallStyle(), variables)
+        first = written[0] if written else {}
+        if first.get("role") in ("system", "developer"):
             written[0] = first | {"content": joined(first["content"], instruction, between="\n\n")}
         elif (default := self._writer.default_system(variables)) is not None:
             written.insert(0, {"role": "system", "content": _paragraphs(default, instruction)})

@@ -1,4 +1,4 @@
-"""Tools: making them from plain typed functions, and running the calls in a reply."""
+"""This module makes tools from plain typed functions, and runs the tool calls in a reply."""
 
 import asyncio
 import functools
@@ -42,14 +42,14 @@ NO_CALLS_LEFT = "No tool calls are left. Answer now."
 
 
 class ToolError(Exception):
-    """A call that failed. The message goes back to the model as it is."""
+    """A ToolError reports a failed tool call. Its message goes back to the model unchanged."""
 
 
 @dataclass(frozen=True)
 class Tool:
-    """`run` takes the model's arguments, unchecked.
+    """A Tool is a schema that the model sees, and a function `run` that takes the model's arguments unchecked.
 
-    Whatever it raises goes back to the model, except a BurnishError: that is a fault outside the policy.
+    Whatever `run` raises goes back to the model, except a BurnishError: that is a fault outside the policy.
     """
 
     schema: Schema
@@ -62,7 +62,7 @@ class Tool:
 
 
 class Toolbox(BuiltIn):
-    """A ready-made source of tools. Call it with keywords to give it arguments."""
+    """A Toolbox is a built-in source of tools. Call it with keywords to give it arguments."""
 
     kind: ClassVar[str] = "tool"
 
@@ -70,12 +70,12 @@ class Toolbox(BuiltIn):
         return self.given(arguments)
 
     async def tools(self) -> Sequence[Tool]:
-        """Awaited on the run's event loop at each `ask`, so it must be quick after the first time."""
+        """Return the tools. This runs on the event loop at each `ask`, so it must be quick after the first time."""
         raise NotImplementedError
 
 
 class _Argument(NamedTuple):
-    """It is a key of the cache, so it holds nothing that may belong to one episode."""
+    """An _Argument describes a tool's parameter. It is a cache key, so it holds nothing that belongs to one episode."""
 
     name: str
     annotation: Any
@@ -109,7 +109,7 @@ def as_tool(function: Callable[..., Any], threads: Threads | None = None) -> Too
 
 
 def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> Schema:
-    """In the form that stock chat templates index: no references, and a type and description for every property."""
+    """Return a schema as stock chat templates expect it: no references, and each property typed and described."""
     plain = _compact({"type": "object", "properties": {}} | parameters, parameters, ())
     kept = {"type": "object", "properties": plain["properties"], "required": plain.get("required", [])}
     return {"type": "function", "function": {"name": name, "description": description.strip(), "parameters": kept}}
@@ -117,7 +117,8 @@ def tool_schema(name: str, description: str, parameters: dict[str, Any]) -> Sche
 
 def _inspected(function: Callable[..., Any]) -> tuple[str, str, list[inspect.Parameter]]:
     inner: Any = function
-    name, doc, first, bound = None, None, tuple[Any, ...](), set[str]()
+    name = doc = None
+    first, bound = tuple[Any, ...](), set[str]()  # the positional arguments and the keywords that partials have bound
     while isinstance(inner, functools.partial):
         name, doc = name or vars(inner).get("__name__"), doc or vars(inner).get("__doc__")
         inner, first, bound = inner.func, inner.args + first, bound | set(inner.keywords)
@@ -191,7 +192,7 @@ def _typed_dict(name: str, fields: dict[str, Any], total: bool = True) -> Any:
 
 
 def _portable(kind: Any) -> Any:
-    """Before Python 3.12, pydantic refuses the TypedDict of `typing`."""
+    """Replace each `typing.TypedDict` in a type, since pydantic refuses that class before Python 3.12."""
     if typing.is_typeddict(kind):
         hints = typing.get_type_hints(kind, include_extras=True)
         fields = {name: _portable(hint) for name, hint in hints.items()}
@@ -232,11 +233,13 @@ def _compact(node: Any, root: dict[str, Any], within: tuple[str, ...]) -> dict[s
 
 
 def _type(node: dict[str, Any], options: list[dict[str, Any]]) -> str | list[str]:
-    """For a schema that names none. As in transformers, a union's is a list."""
+    """Infer the type of a schema that names none. As in transformers, the type of a union is a list."""
     values = [value for value in (*node.get("enum", ()), node.get("default")) if type(value) is not NoneType]
     kinds = [each["type"] for each in options] or [_JSON.get(type(value), "string") for value in values]
     names = list(dict.fromkeys(name for kind in kinds for name in ([kind] if isinstance(kind, str) else kind)))
-    return names if names[1:] else names[0] if names else "object" if "properties" in node else "string"
+    if not names:
+        return "object" if "properties" in node else "string"
+    return names if len(names) > 1 else names[0]
 
 
 def _complaint(name: str, names: list[str], error: ValidationError) -> str:
@@ -259,7 +262,9 @@ async def gather_tools(given: Sequence[Any]) -> dict[str, Tool]:
             raise BurnishError(
                 f"A tool is {each!r:.60}. Give functions, or only schemas if you run the calls yourself."
             )
-        for tool in await each.tools() if isinstance(each, Toolbox) else [as_tool(each) if callable(each) else each]:
+        if callable(each) and not isinstance(each, Toolbox):
+            each = as_tool(each)
+        for tool in await each.tools() if isinstance(each, Toolbox) else [each]:
             if tools.setdefault(tool.name, tool) is not tool:
                 raise BurnishError(f"Two tools are called {tool.name}. Rename one.")
     return tools
@@ -268,7 +273,7 @@ async def gather_tools(given: Sequence[Any]) -> dict[str, Tool]:
 async def run_calls(
     context: EpisodeContext, tools: Mapping[str, Tool], calls: Sequence[dict[str, Any]], malformed: Sequence[str]
 ) -> list[Message]:
-    """The messages that answer a reply's calls, which run at the same time."""
+    """Run a reply's tool calls concurrently, and return the messages that answer them."""
     left = context.tool_uses_left
     context.tool_uses += len(calls) + len(malformed)
     context.count(tool_errors=0, tool_successes=0)
@@ -297,15 +302,14 @@ async def _result(context: EpisodeContext, tools: Mapping[str, Tool], function: 
         async with time_limit(None if seconds == math.inf else seconds) as timer:
             if tool is None:
                 raise ToolError(f"there is no tool {name}.{suggestion(name, tools)} The tools are: {', '.join(tools)}.")
-            parts = _as_parts(
-                await tool.run(function["arguments"]), context.rollout_context.renderer.processor is not None
-            )
+            result = await tool.run(function["arguments"])
+            parts = _as_parts(result, sees=context.rollout_context.renderer.processor is not None)
         context.count(tool_successes=1)
     except ENDS_THE_RUN as error:
-        context.fatal = error  # even if the environment catches it
+        context.fatal = error  # The run ends even if the environment catches the error.
         raise
     except (Exception, SystemExit) as error:
-        if isinstance(error, BurnishError) and not isinstance(error, BadPicture):  # which the arguments may have caused
+        if isinstance(error, BurnishError) and not isinstance(error, BadPicture):  # The model may cause a BadPicture.
             raise
         cause = str(error) if isinstance(error, ToolError) else f"{type(error).__name__}: {error}"
         parts = [f"Error: {f'{name} ran out of time.' if timer.expired() else cause}"]
@@ -320,17 +324,19 @@ async def _result(context: EpisodeContext, tools: Mapping[str, Tool], function: 
 
 
 def _as_parts(result: Any, sees: bool) -> list[Any]:
-    """Texts and pictures. Bytes, paths and arrays are data, unless they are wrapped in an image part."""
+    """Split a tool's result into texts and pictures. Bytes, paths and arrays are pictures only inside an image part."""
 
     def shows(part: Any) -> bool:
         return is_image(source_of(part) if is_image_part(part) else None) or (sees and _kind(part) in IMAGE_TYPES)
 
+    def text(part: Any) -> str:
+        return part["text"] if _kind(part) == "text" else _as_text(part)
+
     if not any(map(shows, parts := parts_of(result))):
         return [_as_text(result)]
-    texts = ["[image]" if shows(part) else part["text"] if _kind(part) == "text" else _as_text(part) for part in parts]
     if not sees:
-        return ["".join(texts)]
-    return [as_picture(part) if shows(part) else text for part, text in zip(parts, texts, strict=True)]
+        return ["".join("[image]" if shows(part) else text(part) for part in parts)]
+    return [as_picture(part) if shows(part) else text(part) for part in parts]
 
 
 def _kind(part: Any) -> Any:
@@ -350,7 +356,7 @@ def _as_text(result: Any) -> str:
 
 
 def tool_reward(counts: Mapping[str, int], settings: ChatSettings) -> float:
-    """Of the calls that an agent runs for itself, only their number is known."""
+    """Return an episode's reward for tool use. If an agent runs its own calls, only their number is known."""
     successes, errors = counts.get("tool_successes", 0), counts.get("tool_errors", 0)
     made = successes + errors if "tool_errors" in counts else min(counts.get("tool_calls", 0), settings.max_tool_calls)
     uses = {"call": made, "success": successes, "error": errors + counts.get("malformed_calls", 0)}

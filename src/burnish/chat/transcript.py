@@ -1,4 +1,4 @@
-"""Keeping the cost of a turn in a long conversation proportional to what is new in it.
+"""This module keeps the cost of a turn in a long conversation proportional to what is new in it.
 
 A turn is a reply with the messages that follow it. An abridgement has the messages before the first reply, one earlier
 turn of each kind, and the newest turn. A template is a program, which might count turns or look far back. So each shape
@@ -33,7 +33,7 @@ _FIELDS |= {"parameters", "tools", "reasoning", "thinking", "schema"}
 
 @dataclass(frozen=True, eq=False)
 class Transcript:
-    """Messages as they were given and as they are normalised, with a running hash of each of their beginnings.
+    """A Transcript holds messages both as given and in normal form, with a running hash of each prefix of the list.
 
     The hashes are of the very text that `messages.identity` hashes whole, since a request's seed depends on it.
     """
@@ -57,20 +57,20 @@ class Transcript:
         earlier, hashes = self.messages[:kept], self._hashes[: kept + 1]
         new = normalised(messages[kept:], earlier)
         for message in new:
-            text = ", " * (len(hashes) > 1) + _SORTED.encode(as_json(message))
+            text = (", " if len(hashes) > 1 else "") + _SORTED.encode(as_json(message))
             hashes.append(hashes[-1].copy())
             hashes[-1].update(json.dumps(text)[1:-1].encode())
         return Transcript(earlier + new, self._given[:kept] + list(map(_snapshot, messages[kept:])), hashes)
 
     def identity(self, length: int | None = None) -> str:
-        """Return the `identity` of the first so many messages, or of all."""
+        """Return the `identity` of the first `length` messages, or of all of them."""
         running = self._hashes[-1 if length is None else length].copy()
         running.update(b']"]')
         return running.hexdigest()
 
 
 class _Exactly:
-    """Equals a number only if that has the same type too. Python itself takes 1, 1.0 and True for equal."""
+    """This wrapper equals a number only if the type matches too. Python itself takes 1, 1.0 and True for equal."""
 
     def __init__(self, number: float) -> None:
         self._number = number
@@ -80,7 +80,7 @@ class _Exactly:
 
 
 class _Unknown:
-    """Equals nothing. It stands for an object that could change unnoticed, whose message is then always read again."""
+    """This equals nothing. It replaces an object that could change unnoticed, so its message is always read again."""
 
     def __eq__(self, other: object) -> bool:
         return False
@@ -101,7 +101,7 @@ def _snapshot(value: Any) -> Any:
 
 @dataclass(frozen=True)
 class Sample:
-    """The first turn of some kind, and how many of that kind there have been."""
+    """A Sample holds the first turn of some kind, and counts the turns of that kind."""
 
     messages: list[Message]
     count: int
@@ -109,7 +109,7 @@ class Sample:
 
 @dataclass(eq=False)
 class Outline:
-    """What an abridgement keeps of the turns so far."""
+    """An Outline holds what an abridgement keeps of the turns so far."""
 
     opening: list[Message]
     opening_kind: Hashable
@@ -133,7 +133,7 @@ class Outline:
 
 
 class Abridger:
-    """Sorts turns into kinds by what a template could tell apart, and remembers which abridgements were checked."""
+    """An Abridger sorts turns into the kinds that a template could tell apart, and tracks the checked abridgements."""
 
     def __init__(self, template: str | Mapping[str, str] | None, options: Mapping[str, Any]) -> None:
         sources = template.values() if isinstance(template, Mapping) else [template or ""]

@@ -1,1 +1,1 @@
-"""Types, protocols and the settings that several packages share."""
+"""This package holds the records, protocols and settings that the other packages share."""

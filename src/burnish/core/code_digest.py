@@ -1,7 +1,7 @@
-"""A digest of what a user's function does, by which a resumed run notices that it was edited.
+"""A code digest is a hash of what a user's function does, by which a resumed run notices that the function was edited.
 
-It covers the function's compiled code, and the constants and functions of the user's own that it names. So comments,
-the file's place and the rest of the file do not count. Installed packages and files that it reads are not looked at.
+The digest covers the function's compiled code, and the user's own constants and functions that it names. It ignores
+comments, the file's path, the rest of the file, installed packages and any files that the function reads.
 """
 
 import dis
@@ -17,14 +17,14 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "p
 
 
 def code_digest(functions: Iterable[Any]) -> str:
-    """Return a digest of these functions, after the name of the Python that compiled them."""
+    """Return a digest of these functions, prefixed with the version of the Python that compiled them."""
     seen: set[int] = set()
     facts = [fact for function in functions for fact in _facts(function, seen, given=True)]
     return f"{sys.implementation.cache_tag}:{hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
 
 
 def was_edited(was: str, now: str) -> bool:
-    """Return whether two digests are known to be of different code. Those of two Pythons cannot be compared."""
+    """Return whether two digests are known to be of different code. Digests from two Python versions never are."""
     return was != now and was.partition(":")[0] == now.partition(":")[0]
 
 
@@ -68,7 +68,7 @@ def _function_facts(function: FunctionType, seen: set[int]) -> Iterator[Any]:
         if (file := vars(module).get("__file__")) and _is_own(module.__name__, file):
             used += [vars(module)[name] for name in names if name in vars(module)]
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        try:  # Text that a function was made with is private, as its arguments are.
+        try:  # Text in a closure may be a secret, so it is left out, as is text that a partial binds.
             used += [] if name in state or isinstance(cell.cell_contents, str | tuple) else [cell.cell_contents]
         except ValueError:  # The variable has no value yet.
             continue
@@ -84,7 +84,7 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
 
 
 def _is_own(module: str | None, file: str | None, given: bool = False) -> bool:
-    """Return whether code is the user's own. A function that is `given` in a setting is, wherever it is installed."""
+    """Return whether code is the user's own. A function `given` in a setting counts as such even if it is installed."""
     package = (module or "").partition(".")[0]
     if package == "burnish" or package in sys.stdlib_module_names:
         return False

@@ -1,4 +1,4 @@
-"""The errors that burnish raises on purpose."""
+"""This module defines the errors that burnish raises on purpose, and helpers for writing their messages."""
 
 import difflib
 import importlib
@@ -9,44 +9,44 @@ from typing import Any
 
 
 class BurnishError(Exception):
-    """A fault that the user can mend. Its message names the cause and the fix, so it needs no traceback."""
+    """A BurnishError is a fault that the user can fix. Its message names the cause and the fix, with no traceback."""
 
 
 class BadTask(BurnishError):
-    """A row that cannot be played or scored. Whoever knows where it is puts that before the message."""
+    """BadTask means that a row cannot be run or scored. A caller that knows the row's place adds it to the message."""
 
 
 class UnwantedRow(BadTask):
-    """A row that is marked as not to be trained. It is left out and counted, with no need for data.skip_bad_rows."""
+    """UnwantedRow means that a row is marked as not for training. It is skipped even without data.skip_bad_rows."""
 
 
 class Stalled(BurnishError):
-    """Nothing has happened for rollout.stall_minutes."""
+    """Stalled means that the run has made no progress for rollout.stall_minutes."""
 
 
 class Interrupted(BaseException):
-    """The work in hand was abandoned because a stop was requested."""
+    """Interrupted means that the current work was abandoned because a stop was requested."""
 
 
 def first_of(error: BaseException) -> BaseException:
-    """The exception itself, out of whichever task groups have wrapped it."""
+    """Return the first exception inside any nested exception groups, or the error itself if it is no group."""
     return first_of(error.exceptions[0]) if isinstance(error, BaseExceptionGroup) else error
 
 
 def suggestion(word: str, choices: Iterable[str]) -> str:
-    """A question that offers the choice nearest to a misspelt word, or nothing if none is near."""
+    """Return " Did you mean X?" for the choice nearest to a misspelt word, or "" if no choice is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
 
 
 def first_line(error: BaseException) -> str:
-    """A dependency's exception, cut down to fit inside one of our messages."""
+    """Return the first line of an exception's message, to quote inside another message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
 
 
 def kind_and_place(error: BaseException) -> str:
-    """Its type, and the last line of the user's own code that it came through, if there is one."""
+    """Return an exception's type, with the last line of the user's own code in its traceback if there is one."""
     ours = Path(__file__).parents[1]
     places = ((Path(frame.filename), frame.lineno) for frame in traceback.extract_tb(error.__traceback__))
     own = [(file, line) for file, line in places if not file.is_relative_to(ours) and not _is_a_library(file)]
@@ -59,6 +59,7 @@ def _is_a_library(file: Path) -> bool:
 
 
 def need(module: str, extra: str, purpose: str) -> Any:
+    """Import an optional module, or raise an error that names the extra which installs it."""
     try:
         return importlib.import_module(module)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""Pictures: loading them, and where they stand among a context's ids. Nothing here ever opens a connection."""
+"""This module loads pictures and tracks their places among a context's token ids. It never opens a connection."""
 
 from __future__ import annotations
 
@@ -18,17 +18,17 @@ import numpy as np
 from burnish.core.errors import BadTask, BurnishError, first_line, need
 
 _ID_BITS = 32
-FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # none of which Pillow hands to another program
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "PPM")  # Pillow hands none of these to another program.
 MOST_REMEMBERED = 4096
 REMOTE = re.compile(r"(?!file:)[a-z][a-z\d+.-]+://", re.IGNORECASE)
 DATA_URL = re.compile(r"data:[^,]*;base64,", re.IGNORECASE)
 BARE_BASE64 = re.compile(r"(iVBORw0KGgo|/9j/|R0lGOD|UklGR)[\w+/=\s-]{30,}\Z")  # as PNG, JPEG, GIF and WebP begin
-_HOLDERS = ("bytes", "image", "image_url", "source", "base64", "data", "url", "path")
-_sound: set[str] = set()  # digests, since an agent sends each picture again at every turn
+_SOURCE_KEYS = ("bytes", "image", "image_url", "source", "base64", "data", "url", "path")
+_verified: set[str] = set()  # digests of decoded pictures, since an agent sends each picture again at every turn
 
 
 class Picture:
-    """The bytes of an image file, which never change. Two are equal if their digests are."""
+    """A Picture holds the immutable bytes of an image file. Two pictures are equal if their digests are."""
 
     def __init__(self, data: bytes) -> None:
         self._data, self.digest = data, hashlib.sha256(data).hexdigest()
@@ -50,7 +50,7 @@ class Picture:
         return self
 
     def image(self) -> Any:
-        """A new PIL image in RGB, upright, and on white where the file is transparent."""
+        """Return a new PIL image in RGB, turned upright, and with white where the file is transparent."""
         images, operations = (need(f"PIL.{name}", "vision", "A picture") for name in ("Image", "ImageOps"))
         with images.open(io.BytesIO(self.data)) as file:
             image = operations.exif_transpose(file)
@@ -63,7 +63,7 @@ class Picture:
 
 @dataclass(frozen=True)
 class Placed:
-    """A picture whose `Expansion.ids` stand at [start, end) of a context."""
+    """Placed says that a picture's `Expansion.ids` fill the positions [start, end) of a context."""
 
     start: int
     end: int
@@ -72,7 +72,7 @@ class Placed:
 
 @dataclass(frozen=True)
 class Expansion:
-    """What a processor writes in place of one placeholder: `text`, which is `before`, then `ids`, then `after`.
+    """An Expansion is what a processor writes for one placeholder: `text`, which is `before`, `ids` and then `after`.
 
     The ids begin and end with a special token. The text around them is encoded with its neighbours.
     """
@@ -84,24 +84,24 @@ class Expansion:
 
 
 class Processor(Protocol):
-    """What a conversation needs to know of a model that sees."""
+    """A Processor tells the renderer how a vision-language model writes a picture as tokens."""
 
     @property
     def placeholder(self) -> str:
-        """What the chat template writes for one picture."""
+        """Return the text that the chat template writes for one picture."""
 
     @property
     def reserved_ids(self) -> frozenset[int]:
-        """The placeholder, and the ids that a picture's features replace. Outside a `Placed` they are plain tokens."""
+        """Return the placeholder's id and the ids that image features replace. Outside a Placed they are plain."""
 
     def expand(self, picture: Picture) -> Expansion:
-        """Raises BurnishError if the picture cannot be read, or the processor refuses it."""
+        """Return a picture's tokens, or raise BurnishError if it cannot be read or the processor refuses it."""
 
 
 class Mark(int):
-    """Stands for the first id of a picture's span, and equals no id and no other picture's mark.
+    """A Mark replaces the first id of a picture's span. It equals no token id and no other picture's mark.
 
-    So whatever shares a prefix of keys, be it rows or pages of cache, shares the pictures in it too.
+    Two contexts with a common prefix of keys therefore have the same pictures in it, and may share tree rows or cache.
     """
 
     picture: Picture
@@ -109,7 +109,7 @@ class Mark(int):
 
 
 def keyed(ids: list[int], media: Iterable[Placed]) -> list[int]:
-    """The ids as keys: with a `Mark` at the start of each picture."""
+    """Return the "keys" of a context, which are its ids with a Mark at the start of each picture."""
     keys = list(ids)
     for placed in media:
         if placed.start < len(ids):
@@ -119,9 +119,11 @@ def keyed(ids: list[int], media: Iterable[Placed]) -> list[int]:
 
 
 def unkeyed(keys: Sequence[int]) -> tuple[list[int], tuple[Placed, ...]]:
-    """The ids and pictures that `keyed` was given."""
+    """Undo `keyed`: return the plain ids, and the pictures with their places."""
     ids, media = list(keys), []
-    for start, key in enumerate(keys) if max(keys, default=0) >> _ID_BITS else ():
+    if not max(keys, default=0) >> _ID_BITS:  # No key is large enough to be a Mark.
+        return ids, ()
+    for start, key in enumerate(keys):
         if isinstance(key, Mark):
             ids[start] = key % 2**_ID_BITS
             media.append(Placed(start, start + key.length, key.picture))
@@ -129,11 +131,11 @@ def unkeyed(keys: Sequence[int]) -> tuple[list[int], tuple[Placed, ...]]:
 
 
 class BadPicture(BadTask):
-    """An image that is missing or cannot be read."""
+    """BadPicture means that an image is missing or cannot be read."""
 
 
 class PictureFile(Picture):
-    """Its bytes stay in their file until they are needed. Another process is sent the bytes."""
+    """A PictureFile leaves its bytes on disk until they are needed. Pickling it sends the bytes, not the path."""
 
     def __init__(self, path: Path, digest: str) -> None:
         self.path, self.digest = path, digest
@@ -153,26 +155,26 @@ class PictureFile(Picture):
 
 
 def is_image(value: Any) -> bool:
-    """A picture or a PIL image, neither of which can be meant as anything else."""
+    """Return whether a value is a Picture or a PIL image, neither of which can mean anything but an image."""
     return isinstance(value, Picture) or (hasattr(value, "getbands") and hasattr(value, "save"))
 
 
 def is_frame(value: Any) -> bool:
-    """An array or a tensor with the shape of a colour image."""
+    """Return whether a value is an array or a tensor with the shape of a colour image."""
     shape = tuple(getattr(value, "shape", ()))
     return len(shape) == 3 and bool({shape[0], shape[2]} & {1, 3, 4})
 
 
 def source_of(value: Any) -> Any:
-    """What a message's part or a data set's cell holds, however deep; or None if it only marks a place."""
+    """Return the image source inside a message part or a data set's cell, or None if the part is only a placeholder."""
     while isinstance(value, Mapping):
-        held = (value.get(key) for key in _HOLDERS)
+        held = (value.get(key) for key in _SOURCE_KEYS)
         value = next((each for each in held if each is not None and not (isinstance(each, str) and not each)), None)
     return value
 
 
 def as_picture(value: Any, folder: Path | None = None) -> Picture:
-    """A relative path is sought in `folder`, and then in the working folder."""
+    """Load a path, bytes, base64, a PIL image or an array. A relative path is tried in `folder`, then in the cwd."""
     source = source_of(value)
     if isinstance(source, Picture):
         return source if isinstance(source, PictureFile) else checked(source.data)
@@ -188,7 +190,7 @@ def as_picture(value: Any, folder: Path | None = None) -> Picture:
 
 
 def from_base64(text: str) -> Picture:
-    """With or without the head of a data URL."""
+    """Decode a picture from base64 text, with or without the header of a data URL."""
     letters = "".join(unquote(text.rpartition(",")[2]).split()).rstrip("=")
     try:
         data = base64.b64decode(letters + "=" * (-len(letters) % 4), altchars=b"-_", validate=True)
@@ -198,9 +200,9 @@ def from_base64(text: str) -> Picture:
 
 
 def checked(data: bytes, name: str = "an image") -> Picture:
-    """It is decoded, since a file that was cut short has a sound header."""
+    """Return the bytes as a Picture after decoding them, since a truncated file still has a valid header."""
     picture, images = Picture(data), need("PIL.Image", "vision", "An image")
-    if picture.digest in _sound:
+    if picture.digest in _verified:
         return picture
     try:
         with images.open(io.BytesIO(data), formats=FORMATS) as image:
@@ -214,9 +216,9 @@ def checked(data: bytes, name: str = "an image") -> Picture:
         raise BadPicture(f"{name} {cause if data else 'is empty'}. Fetch it again, or save it as PNG.") from None
     except Exception as error:  # each decoder has errors of its own
         raise BadPicture(f"{name} cannot be decoded: {first_line(error)}. Save it again, or leave it out.") from None
-    if len(_sound) >= MOST_REMEMBERED:
-        _sound.clear()
-    _sound.add(picture.digest)
+    if len(_verified) >= MOST_REMEMBERED:
+        _verified.clear()
+    _verified.add(picture.digest)
     return picture
 
 
@@ -251,7 +253,7 @@ def _encoded(source: Any) -> Picture:
 
 
 def _levels(source: Any) -> np.ndarray:
-    """Rows of pixels from 0 to 255. The channels may come first, as in torch."""
+    """Return an array's pixels as uint8 [height, width(, channels)]. Its channels may come first, as in torch."""
     array = np.asarray(source.detach().cpu() if hasattr(source, "detach") else source)
     if array.ndim == 3 and array.shape[2] not in (1, 3, 4):
         array = array.transpose(1, 2, 0)

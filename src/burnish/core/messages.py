@@ -1,4 +1,4 @@
-"""Pictures among the parts of a message's content. There each is `{"type": "image", "image": Picture}`."""
+"""These functions handle pictures in message content, where each is a part `{"type": "image", "image": Picture}`."""
 
 import copy
 import os
@@ -15,7 +15,7 @@ NO_IMAGE = "a message has a part of the type {}, but no image for it. Put one in
 
 
 def is_image_part(part: Any) -> bool:
-    """In the form of transformers, OpenAI or Anthropic; or an image by itself. A bare string is text."""
+    """Return whether a part is an image: bare, or in transformers', OpenAI's or Anthropic's form. A string is text."""
     if isinstance(part, Mapping):
         filled = {key for key, value in part.items() if value is not None}
         return part.get("type") in IMAGE_TYPES or filled in ({"image"}, {"bytes"}, {"bytes", "path"})
@@ -23,11 +23,13 @@ def is_image_part(part: Any) -> bool:
 
 
 def parts_of(content: Any) -> list[Any]:
-    return list(content) if isinstance(content, list | tuple) else [] if content is None else [content]
+    if isinstance(content, list | tuple):
+        return list(content)
+    return [] if content is None else [content]
 
 
 def resolved(content: Any, folder: Path | None = None) -> Any:
-    """With each image read. Content that has none is given back as it is."""
+    """Return the content with each image loaded as a Picture. Content with no image is returned unchanged."""
     if isinstance(content, str) or not any(map(is_image_part, parts := parts_of(content))):
         return content
     for part in (part for part in parts if is_image_part(part) and source_of(part) is None):
@@ -36,10 +38,10 @@ def resolved(content: Any, folder: Path | None = None) -> Any:
 
 
 def joined(*contents: Any, between: str = "") -> Content:
-    """Texts, pictures and lists of parts, one after another. It is a string if all are text."""
+    """Concatenate texts, pictures and lists of parts. The result is a string if all of them are text."""
     parts: list[Any] = []
     for number, content in enumerate(filter(None, contents)):
-        for part in [between] * bool(number) + parts_of(content):
+        for part in [between, *parts_of(content)] if number else parts_of(content):
             if isinstance(part, Picture):
                 parts.append({"type": "image", "image": part})
             elif not is_text_part(part):
@@ -51,19 +53,20 @@ def joined(*contents: Any, between: str = "") -> Content:
 
 
 def pictures_in(messages: Iterable[Mapping[str, Any]]) -> list[Picture]:
-    """In the order in which they stand."""
+    """Return the pictures of some messages, in order."""
     contents = (content for message in messages if isinstance(content := message.get("content"), list))
     parts = (part for content in contents for part in content if isinstance(part, Mapping))
     return [part["image"] for part in parts if part.get("type") == "image" and isinstance(part.get("image"), Picture)]
 
 
 def swapped(value: Any, swap: Callable[[Picture], Any]) -> Any:
-    """A copy of a task, or of any such data, with each picture exchanged."""
+    """Return a task or other nested data with `swap` applied to each picture. Only what changes is copied."""
     if isinstance(value, dict):
         items = {key: swapped(item, swap) for key, item in value.items()}
         if all(items[key] is item for key, item in value.items()):
             return value
-        (changed := copy.copy(value)).update(items)  # A task has attributes too.
+        changed = copy.copy(value)  # This keeps the attributes of a ReadTask.
+        changed.update(items)
         return changed
     if type(value) in (list, tuple):
         each = [swapped(item, swap) for item in value]

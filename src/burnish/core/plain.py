@@ -1,4 +1,4 @@
-"""Users' objects as plain data."""
+"""These functions turn users' objects into plain data."""
 
 import json
 import re
@@ -7,14 +7,14 @@ from typing import Any
 
 
 def as_list(value: Any) -> list[Any] | None:
-    """The items of a user's collection, or None for what would give characters or keys in their place."""
-    if hasattr(value, "iterrows"):  # a pandas table, which would give the names of its columns
+    """Return a collection's items as a list, or None for a string, a mapping or a value that is not iterable."""
+    if hasattr(value, "iterrows"):  # Iterating over a pandas table would give the names of its columns.
         return value.to_dict("records")
     return list(value) if isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping) else None
 
 
 def as_json(value: Any) -> Any:
-    """A user's value as JSON data. What JSON cannot hold becomes its description, less any memory address."""
+    """Return a value as JSON data. Anything that JSON cannot hold becomes its `str`, without memory addresses."""
     if value is None or isinstance(value, str | int | float):
         return value
     if isinstance(value, Mapping):
@@ -29,7 +29,7 @@ def as_json(value: Any) -> Any:
 
 
 def survives_json(value: Any) -> bool:
-    """Whether it comes back the same from being stored as JSON."""
+    """Return whether a value is unchanged by a round trip through JSON."""
     try:
         return bool(json.loads(json.dumps(value)) == value)
     except (TypeError, ValueError):
@@ -37,7 +37,7 @@ def survives_json(value: Any) -> bool:
 
 
 def lookup(layer: Any, name: str) -> Any:
-    """The value of a dotted name, or None."""
+    """Return the value at a dotted name in nested dicts, or None if there is no such value."""
     for part in name.split("."):
         layer = layer.get(part) if isinstance(layer, dict) else None
     return layer

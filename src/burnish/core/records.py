@@ -1,4 +1,7 @@
-"""The record of what was sampled. Token ids are the truth; text is a view of them."""
+"""These records hold what was sampled: a Group has Episodes, and an Episode has a Call for each reply.
+
+Token ids are the record, and text is only a view of them. The fields of Call and Episode are also the stored format.
+"""
 
 from __future__ import annotations
 
@@ -10,27 +13,28 @@ from typing import Any, Literal, TypedDict
 from burnish.core.images import Placed, keyed
 
 Message = dict[str, Any]
-Schema = dict[str, Any]  # of a tool: {"type": "function", "function": {"name", "description", "parameters"}}
+Schema = dict[str, Any]  # describes a tool: {"type": "function", "function": {"name", "description", "parameters"}}
 Task = dict[str, Any]
 Metrics = dict[str, float]
 Outcome = Literal["finished", "truncated", "failed"]
 StopReason = Literal["token", "string", "length"]
-_BLOCK = 256
-LEFT_OUT = ("straggler", "unclaimed")
-TEXT_TYPES, TEXT_KEYS = ("text", "input_text", "output_text"), ("text", "value", "content")  # of a part of a message
+_BLOCK = 256  # items that `shared_length` compares at once
+LEFT_OUT = ("straggler", "unclaimed")  # the reasons why a sampled episode may be no member of its group
+TEXT_TYPES = ("text", "input_text", "output_text")  # the types of a message part that holds text
+TEXT_KEYS = ("text", "value", "content")  # the keys under which such a part may hold it
 
 
 class ReadTask(dict[str, Any]):
-    """A task that was read from a row. What burnish made of the row is kept beside the user's columns."""
+    """A ReadTask is a task read from a data row. Its items are the user's columns, and its attributes are burnish's."""
 
-    tools: Sequence[Schema] = ()  # the schemas that its prompt shows
+    tools: Sequence[Schema] = ()  # the tools that the task's prompt shows
     template_kwargs: Mapping[str, Any] = MappingProxyType({})
-    notes: Mapping[str, Any] = MappingProxyType({})  # what the built-in rewards learnt from its source as a whole
+    notes: Mapping[str, Any] = MappingProxyType({})  # what the built-in rewards learnt from the task's whole data set
 
 
 @dataclass(frozen=True)
 class Sampling:
-    """The distribution that a reply is drawn from, and where the reply ends. Temperature 0 is greedy."""
+    """Sampling sets the distribution that a reply is drawn from, and where the reply ends. Temperature 0 is greedy."""
 
     max_tokens: int
     temperature: float = 1.0
@@ -41,36 +45,36 @@ class Sampling:
 
 @dataclass(frozen=True, eq=False)
 class Request:
-    """What a sampler is asked for. The seed and a token's position fix that token's random number."""
+    """A Request asks a sampler for one reply. The seed and a token's position fix that token's random number."""
 
     context_ids: list[int]
     sampling: Sampling
     seed: int
-    group: int = 0  # requests with the same number share their beginnings, so they go to the same replica
+    group: int = 0  # Requests with the same number share a prefix, so they go to the same replica.
     media: tuple[Placed, ...] = ()  # the pictures of the context, in order
 
 
 class Learnt(TypedDict, total=False):
-    """What training made of a call's sampled tokens. The numbers are rounded, and from each token's first update."""
+    """Learnt says how a call's tokens were trained. Its numbers are rounded, and from each token's first update."""
 
-    advantage: list[float]  # for each token, or one for all
-    drift: list[float]  # the learner's log-probability less the sampler's; absent if the learner had no need to look
-    logp: list[float]  # the learner's, of a reply that was given and not sampled
+    advantage: list[float]  # a value for each token, or a single value for all of them
+    drift: list[float]  # the learner's log-probability less the sampler's; absent if the learner skipped the call
+    logp: list[float]  # the learner's log-probabilities, for a reply that came from a data set
     masked: list[int]  # the positions that a trust region or correction removed, in any update
-    clipped: list[int]  # those that the objective left no gradient
+    clipped: list[int]  # the positions to which the objective gave no gradient
 
 
 @dataclass
-class Company:
-    """How many replies the embedded sampler decoded together with one. It feeds the metrics, and is not stored."""
+class DecodeStats:
+    """DecodeStats count the replies that the embedded sampler batched with a call. They are not stored."""
 
-    passes: float = 0.0  # its share of the sampler's passes: one that n replies share counts 1 / n for each
-    most: int = 0  # replies in one of those passes
+    passes: float = 0.0  # the call's share of the forward passes: a pass that decodes n replies adds 1 / n to each
+    most: int = 0  # the most replies that any of those passes decoded
 
 
 @dataclass(eq=False)
 class Call:
-    """One request to the sampler, and its answer.
+    """A Call is one request to the sampler, together with the reply that was sampled.
 
     The context is the first `shared` ids of the `parent` call (its context, then its reply) followed by `new_ids`,
     so a long conversation is stored once.
@@ -80,22 +84,22 @@ class Call:
     sampling: Sampling
     sampled_ids: list[int] = field(default_factory=list)
     sampler_logp: list[float] = field(default_factory=list)  # under the distribution really sampled from
-    versions: list[int] = field(default_factory=list)  # steps that the weights had taken, for each token
-    kept_ids: list[list[int]] | None = None  # the ids that top-k and top-p left, for each token
+    versions: list[int] = field(default_factory=list)  # for each token, the steps that the weights had taken
+    kept_ids: list[list[int]] | None = None  # for each token, the ids that top-k and top-p left
     stop_reason: StopReason = "length"
     parent: Call | None = field(default=None, repr=False)
     shared: int = 0
-    trained: bool = True
-    reward: float | None = None  # from `Reply.score`
-    state: str | None = None
+    trained: bool = True  # False if the reply carries no loss
+    reward: float | None = None  # this step's own reward, from `Reply.score`
+    state: str | None = None  # the name that `Reply.score` gave to the situation before this step
     fork: str | None = None  # why the context does not extend an earlier call
     media: tuple[Placed, ...] = ()  # the pictures of the whole context, in order
     learnt: Learnt | None = None
-    company: Company = field(default_factory=Company, repr=False)
+    company: DecodeStats = field(default_factory=DecodeStats, repr=False)
 
     @property
     def context_ids(self) -> list[int]:
-        """Exactly the ids that the sampler saw before the reply."""
+        """Return exactly the ids that the sampler saw before the reply."""
         pieces, call, needed = [self.new_ids], self.parent, self.shared
         while call is not None and needed:
             if needed > call.shared:
@@ -112,11 +116,11 @@ class Call:
 
     @property
     def context_keys(self) -> list[int]:
-        """The context's ids, told apart by their pictures."""
+        """Return the context's ids with each picture's hash mixed in, so that different pictures compare unequal."""
         return keyed(self.context_ids, self.media) if self.media else self.context_ids
 
     def follow(self, parent: Call, shared: int | None = None) -> None:
-        """Store this call's context as a continuation of an earlier call, of which it begins with `shared` ids."""
+        """Store this call's context as the first `shared` ids of an earlier call, followed by the ids that are new."""
         if shared is None:
             shared = shared_length(self.context_keys, parent.context_keys + parent.sampled_ids)
         context = self.new_ids if self.parent is None else self.context_ids
@@ -125,28 +129,28 @@ class Call:
 
 @dataclass(eq=False)
 class Episode:
-    """One attempt at a task. A failed one has a `failure` that names the cause, and no `reward`."""
+    """An Episode is one attempt at a task. A failed episode has a `failure` that names the cause, and no `reward`."""
 
     task: Task
     task_id: int
     draw: int = 0  # which draw of a task this was; the members of a group share it
     messages: list[Message] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
-    rewards: dict[str, float] = field(default_factory=dict)
+    rewards: dict[str, float] = field(default_factory=dict)  # the components of `reward`, by name
     reward: float | None = None
     outcome: Outcome = "finished"
     failure: str | None = None
-    error: str | None = None  # that failure, in words
-    dropped: str | None = None  # why it is not trained on, although it was scored
+    error: str | None = None  # the failure's message
+    dropped: str | None = None  # why the episode is not trained on, although it was scored
     logs: dict[str, float] = field(default_factory=dict)
     domain: str = ""
-    counts: dict[str, int] = field(default_factory=dict)  # of tool calls, their errors, and the like
+    counts: dict[str, int] = field(default_factory=dict)  # the numbers of tool calls, tool errors and the like
     branches: list[list[Message]] = field(default_factory=list)  # the conversations that `messages` does not hold
-    tools: list[Schema] = field(default_factory=list)  # those that its last reply was offered
+    tools: list[Schema] = field(default_factory=list)  # the tools that were offered for the last reply
 
     @property
     def reply(self) -> str:
-        """The text of the last reply."""
+        """Return the text of the last reply."""
         return next((str(m.get("content") or "") for m in reversed(self.messages) if m.get("role") == "assistant"), "")
 
     @property
@@ -159,15 +163,15 @@ class Episode:
 
 @dataclass(eq=False)
 class Group:
-    """One task, and the episodes that are compared with each other."""
+    """A Group holds the episodes of one task, whose rewards are compared with each other."""
 
     task_id: int
     episodes: list[Episode]
     discarded: bool = False
-    left_out: list[Episode] = field(default_factory=list)  # sampled, but no members: each is `dropped` as in LEFT_OUT
+    left_out: list[Episode] = field(default_factory=list)  # non-members, each `dropped` for a reason in LEFT_OUT
 
     def discard(self, cause: str) -> None:
-        """Keep the group in the record, and out of training."""
+        """Leave the group out of training, but keep it in the record."""
         self.discarded = True
         for episode in self.scored:
             episode.dropped = cause
@@ -182,13 +186,13 @@ class Group:
 
     @property
     def constant(self) -> bool:
-        """Whether the rewards give no reason to prefer one episode to another."""
+        """Return whether all scored episodes have the same final and per-step rewards, so that none is preferred."""
         steps = (tuple(call.reward for call in episode.calls if call.reward) for episode in self.scored)
         return len({episode.reward for episode in self.scored}) <= 1 and len(set(steps)) <= 1
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    """The length of the longest common prefix."""
+    """Return the length of the longest common prefix of two sequences."""
     start, length = 0, min(len(first), len(second))
     # Equal blocks are passed over whole, which is many times as fast as an item at a time.
     while start < length and first[start : (end := min(start + _BLOCK, length))] == second[start:end]:
@@ -197,12 +201,12 @@ def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
 
 
 def as_conversation(prompt: Any) -> list[Message]:
-    """A prompt is text, which is the user's, or else messages."""
+    """Return a prompt as a list of messages. A string becomes one user message."""
     return [{"role": "user", "content": prompt}] if isinstance(prompt, str) else list(prompt)
 
 
 def is_message(message: Any) -> bool:
-    """A template writes a missing content as nothing, or as "None", with no complaint."""
+    """Return whether a value has a role, and content or tool calls. A template would print no content as "None"."""
     if not isinstance(message, dict | Mapping) or "role" not in message:
         return False
     return message.get("content") is not None or bool(message.get("tool_calls"))
@@ -213,7 +217,7 @@ def is_text_part(part: Any) -> bool:
 
 
 def text_of(message: Mapping[str, Any]) -> str:
-    """Its content may be text, or a list of parts."""
+    """Return the text of a message, whose content may be a string or a list of parts."""
     content = message.get("content")
     if isinstance(content, list):
         return "".join(map(_text_in, content))
@@ -223,7 +227,8 @@ def text_of(message: Mapping[str, Any]) -> str:
 def _text_in(part: Any) -> str:
     if not isinstance(part, Mapping):
         return str(part)
-    return str(next(filter(None, map(part.get, TEXT_KEYS if is_text_part(part) else ["text"])), ""))
+    keys = TEXT_KEYS if is_text_part(part) else ["text"]
+    return next((str(part[key]) for key in keys if part.get(key)), "")
 
 
 def is_begun(message: Mapping[str, Any]) -> bool:

@@ -1,4 +1,4 @@
-"""Settings that hold a Python object, or a name by which one can be found again."""
+"""This module handles settings that hold a Python object, or a reference to one such as "file.py:function"."""
 
 import hashlib
 import importlib
@@ -24,7 +24,7 @@ FORMS = '"file.py:function" or "package.module:function"'
 _REFERENCE = re.compile(r"(?P<where>.+\.py|[A-Za-z_][\w.]*):(?P<name>[A-Za-z_][\w.]*)")
 _PLACEHOLDER = "<python "
 PASSED_ON = ("args", "request", "command")  # A built-in hands these to someone else's code, so they may hold anything.
-TASKS_FORMAT = 2  # How rows become prompts and splits. A run keeps the one that it began with.
+TASKS_FORMAT = 2  # This versions how rows become prompts and splits. A run keeps the version that it began with.
 SUFFIXES = (".jsonl", ".json", ".ndjson", ".csv", ".tsv", ".parquet", ".arrow", ".feather", ".xlsx", ".txt")
 
 
@@ -57,7 +57,7 @@ def _storable(arguments: dict[str, JsonValue]) -> dict[str, JsonValue]:
 
 
 def name_or_function(names: Sequence[str], shorthands: Sequence[str]) -> BeforeValidator:
-    """For a setting that holds the name of a built-in part, or a function of the user's own."""
+    """Return the validator of a setting that holds a built-in's name or a user's own function."""
 
     def check(value: Any) -> Any:
         if (
@@ -86,7 +86,7 @@ def is_reference(text: str) -> bool:
 
 
 def placeholder(value: Any) -> str:
-    """What a stored config says in place of a Python object."""
+    """Return the text that a stored config holds in place of a Python object."""
     return f"{_PLACEHOLDER}{getattr(value, '__name__', type(value).__name__)}>"
 
 
@@ -95,7 +95,7 @@ def is_placeholder(value: Any) -> bool:
 
 
 def resolve(setting: str, value: Callable[..., Any] | str) -> Callable[..., Any]:
-    """The function that a setting holds or names."""
+    """Return the function that a setting holds, importing it if the setting is a reference."""
     if not isinstance(value, str):
         return value
     match = _REFERENCE.fullmatch(value)
@@ -123,7 +123,7 @@ def _import(setting: str, where: str) -> ModuleType:
         sys.path.append(folder)
     try:
         return _import_file(Path(where).resolve()) if is_file else importlib.import_module(where)
-    except BurnishError:  # a missing extra, which names itself
+    except BurnishError:  # This is a missing extra, and its message already names the fix.
         raise
     except (Exception, SystemExit) as error:
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
@@ -134,7 +134,7 @@ def _import(setting: str, where: str) -> ModuleType:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Once for each version of the file, so that two settings that name it share its state."""
+    """Import a file once for each version of its text, so that two settings that name it share its state."""
     source = path.read_bytes()
     name = f"{path.stem}_{hashlib.sha256(bytes(path) + source).hexdigest()[:8]}"
     if name not in sys.modules:
@@ -150,19 +150,20 @@ def _import_file(path: Path) -> ModuleType:
 
 
 class BuiltIn(Settings):
-    """Its fields are its arguments, so a run can store it as a name and a table."""
+    """A BuiltIn is a ready-made reward, tool or environment. A run stores its name, and its fields as its arguments."""
 
     kind: ClassVar[str]
     name: ClassVar[str]
 
     def given(self, arguments: dict[str, Any]) -> Self:
+        """Return a copy with these arguments validated and set."""
         fields = type(self).model_fields
         for name in arguments.keys() - fields.keys():
             hint = suggestion(name, fields) or f" It has: {', '.join(fields) or 'none'}."
             raise BurnishError(f"The {self.kind} {self.name} has no argument {name}.{hint}")
         try:
             return type(self)(**self.arguments() | arguments) if arguments else self
-        except ValidationError as error:  # whose own message would show a key
+        except ValidationError as error:  # Pydantic's own message could show an API key.
             mistake = error.errors()[0]
             reason = mistake["msg"].removeprefix("Value error, ").replace("Input should", "it should")
             raise BurnishError(f"{'.'.join(map(str, [self.name, *mistake['loc'][:1]]))}: {reason}.") from None
@@ -171,21 +172,21 @@ class BuiltIn(Settings):
         return {name: getattr(self, name) for name in type(self).model_fields if name in self.model_fields_set}
 
     def prepare(self) -> None:
-        """Before a run: fail now if it could never work."""
+        """Raise an error before the run starts if this built-in could never work."""
 
     def survey(self, tasks: Iterable[Task]) -> Mapping[str, Any]:
-        """Before a run: return what only a whole source of tasks shows, such as how a column writes its numbers.
+        """Return what only a whole source of tasks shows, such as how a column writes its numbers.
 
-        Each task of that source then has the result in its `notes`, from `check` on.
+        This is called before the run starts. Each task of the source has the result in its `notes`, from `check` on.
         """
         return {}
 
     def check(self, task: Task) -> None:
-        """Before a run: raise BadTask if it could do nothing with this task."""
+        """Raise BadTask before the run starts if this built-in cannot use the task."""
 
 
 def is_built_in(part: Any) -> bool:
-    """Whether a setting holds one, or a name that can only be meant as one's."""
+    """Return whether a setting holds a BuiltIn, or a plain name that can only refer to a BuiltIn."""
     target = part["name"] if isinstance(part, dict) else part
     is_name = isinstance(target, str) and not (is_reference(target) or is_placeholder(target))
     return is_name or isinstance(target, BuiltIn)
@@ -200,13 +201,13 @@ def may_be_file(value: Any) -> bool:
 
 
 def names_file(value: Any) -> bool:
-    """As against a prompt, which in a list is also a string."""
+    """Return whether a value names a data file and is not a prompt. Both are strings in a list of tasks."""
     is_text = isinstance(value, str) and len(value.split()) > 1
     return may_be_file(value) and (not is_text or os.path.exists(value))  # noqa: PTH110 (a Path may be too long)
 
 
 def is_data_set(value: Any) -> bool:
-    """One of the `datasets` package, or a dict of its splits; without importing that."""
+    """Return whether a value is a `datasets` data set or a dict of its splits, without importing that package."""
     splits = list(value.values()) if isinstance(value, Mapping) else [value]
     return bool(splits) and all(hasattr(split, "features") and hasattr(split, "iter") for split in splits)
 

@@ -1,4 +1,4 @@
-"""Randomness is keyed by what it is for, never by the order in which it is asked for."""
+"""Seeds are derived from what the randomness is for, never from the order in which it is requested."""
 
 import hashlib
 
@@ -8,12 +8,12 @@ LONGEST_STORED = 2**16
 
 
 def derive_seed(*key: int | str) -> int:
-    """A 63-bit seed that depends on the key alone, in any process."""
+    """Return a 63-bit seed that depends only on the key, and is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=8).digest()) >> 1
 
 
 class Shuffle:
-    """A permutation of range(count). A long one takes no memory: it is a Feistel cipher, repeated until in range."""
+    """A Shuffle permutes range(count). A long one takes no memory: it repeats a Feistel cipher until it is in range."""
 
     def __init__(self, count: int, seed: int) -> None:
         self._count, self._seed, self._bits = count, seed, (count.bit_length() + 1) // 2

@@ -1,4 +1,4 @@
-"""The base of every settings section, and the sections that several packages read."""
+"""This module defines the base class of every settings section, and the rollout section that several packages read."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -18,12 +18,12 @@ PathText = Annotated[
 
 
 def also_called(**values: str) -> BeforeValidator:
-    """Other words for a setting's values."""
+    """Return a validator that accepts synonyms for a setting's values, each given as synonym="value"."""
     return BeforeValidator(lambda value: values.get(value, value) if isinstance(value, str) else value)
 
 
 class Settings(BaseModel):
-    """Frozen and validated. A field's docstring is its help text."""
+    """Settings is the base of every frozen, validated section of the config. A field's docstring is its help text."""
 
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True, defer_build=True
@@ -49,7 +49,7 @@ class Settings(BaseModel):
 
     @classmethod
     def leaves(cls, prefix: str = "") -> Iterator[tuple[str, Any]]:
-        """Each setting's dotted name and pydantic field: its own, those that it inherits, and its sections'."""
+        """Yield each setting's dotted name and pydantic field: the class's own, the inherited, then its sections'."""
         sections = cls.sections()
         for name in sorted(cls.model_fields, key=lambda name: (name in sections, name not in cls.__annotations__)):
             if name in sections:
@@ -59,12 +59,12 @@ class Settings(BaseModel):
 
 
 class RolloutSettings(Settings):
-    """How episodes are sampled."""
+    """These settings control how episodes are sampled."""
 
     groups: int = Field(default=8, ge=1)
-    """Tasks in a step."""
+    """The number of tasks in a step."""
     group_size: int = Field(default=8, ge=1)
-    """Episodes for each task."""
+    """The number of episodes for each task."""
     max_tokens: int = Field(default=256, ge=1)
     """The most tokens in one reply. Unless it is set, a model that reasons before it answers gets 4,096."""
     max_episode_tokens: int | None = Field(default=None, ge=2)
@@ -72,12 +72,12 @@ class RolloutSettings(Settings):
     max_turns: int | None = Field(default=None, ge=1)
     """The most replies in an episode."""
     max_seconds: float | None = Field(default=None, gt=0)
-    """The wall time after which an episode gets no more replies. One that then gives no score is ended, unscored.
-    A call of group_reward gets as long."""
+    """The wall time after which an episode gets no more replies. If it then gives no score, it is ended unscored.
+    A call of group_reward has the same limit."""
     spares: int = Field(default=0, ge=0)
     """Extra episodes for each task. The first group_size to finish count, and the others are cancelled."""
     temperature: float = Field(default=1.0, ge=0)
-    """0 is greedy, for evaluation only."""
+    """The sampling temperature. 0 is greedy, for evaluation only."""
     top_k: int | None = Field(default=None, ge=1)
     """Sample among this many of the likeliest tokens."""
     top_p: float = Field(default=1.0, gt=0, le=1)
@@ -91,9 +91,9 @@ class RolloutSettings(Settings):
     dynamic: bool = False
     """Dynamic sampling: discard the groups whose rewards are all equal, and sample more until the batch is full."""
     max_rounds: int = Field(default=10, ge=1)
-    """The most rounds of that in a step. It then trains on what it has; with nothing, the run stops."""
+    """The most rounds of dynamic sampling in a step. The step trains on what it has; with nothing, the run stops."""
     keep_mean_between: tuple[float, float] | None = None
-    """Also discard the groups whose mean reward is not strictly between these."""
+    """Also discard the groups whose mean reward is not strictly between these two bounds."""
 
     @field_validator("stop", mode="before")
     @classmethod

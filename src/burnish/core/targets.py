@@ -1,4 +1,4 @@
-"""What is to be trained: a row for each token, and the vectors that a model gives for those rows."""
+"""Targets list the tokens to train on, and Scores hold what a model computes for those tokens."""
 
 from __future__ import annotations
 
@@ -19,21 +19,25 @@ Other = TypeVar("Other")
 
 @dataclass(frozen=True)
 class Targets(Generic[Column]):
-    """Columns of shape [targets], as numpy arrays or, inside a loss, tensors. An episode's rows are adjacent."""
+    """Targets are a table with a row for each token to train on. The rows of an episode are adjacent.
+
+    Each column has the shape [targets]. The columns are numpy arrays, except inside a loss, where they are tensors.
+    `sampled_targets` makes the table, the credit fills in the advantages, and the learner packs it with `tree.pack`.
+    """
 
     calls: Sequence[Call]
-    group: Column
-    episode: Column
+    group: Column  # the number of the row's group in the batch
+    episode: Column  # the number of the row's episode in the batch
     call: Column  # index into `calls`
     position: Column  # index into that call's sampled ids
     weight: Column  # 0 makes a token ineligible: it reaches no loss, divisor or statistic
     advantage: Column
-    sampler_logp: Column
-    start_logp: Column | None = None  # the policy's, before this step's first update
+    sampler_logp: Column  # the token's log-probability under the distribution that it was sampled from
+    start_logp: Column | None = None  # the policy's log-probability before this step's first update
     reference_logp: Column | None = None
     teacher_logp: Column | None = None
-    value: Column | None = None  # the critic's, before this step's first update
-    returns: Column | None = None
+    value: Column | None = None  # the critic's estimate before this step's first update
+    returns: Column | None = None  # what the critic is trained to predict
 
     @property
     def eligible(self) -> Column:
@@ -50,11 +54,11 @@ class Targets(Generic[Column]):
         return self.map(lambda column: column[rows])
 
     def whole_episodes(self: Targets[Array], marked: Array) -> Array:
-        """The row numbers of every episode that has a marked row."""
+        """Return the row numbers of every episode that has a row for which `marked` is true."""
         return np.flatnonzero(np.isin(self.episode, distinct(self.episode[marked])))
 
     def episode_rows(self: Targets[Array]) -> list[Array]:
-        """The row numbers of each episode: the units that are never split."""
+        """Return the row numbers of each episode. An episode is never split between batches."""
         if not len(self.episode):
             return []
         return np.split(np.arange(len(self.episode)), np.flatnonzero(np.diff(self.episode)) + 1)
@@ -62,12 +66,12 @@ class Targets(Generic[Column]):
 
 @dataclass(frozen=True)
 class Scores(Generic[Column]):
-    """The output head's vectors, each of shape [targets]. One that nobody asked for is None."""
+    """Scores hold a model's outputs for some Targets, each of shape [targets]. An output not asked for is None."""
 
     logp: Column
     entropy: Column | None = None
     value: Column | None = None
-    divergence: Column | None = None  # from a teacher
+    divergence: Column | None = None  # between the teacher's distribution and the policy's
 
 
 def distinct(column: Array) -> Array:
@@ -76,7 +80,7 @@ def distinct(column: Array) -> Array:
 
 
 def sampled_targets(episodes: Sequence[Episode], groups: Array | None = None) -> Targets[Array]:
-    """A row for every token that the policy sampled in a trained call, with no advantage yet."""
+    """Return a row for every token that the policy sampled in a trained call, with an advantage of 0."""
     owned = [(number, call) for number, episode in enumerate(episodes) for call in episode.calls if call.trained]
     calls = [call for _, call in owned]
     lengths = np.array([len(call.sampled_ids) for call in calls], dtype=np.int64)

@@ -1,4 +1,8 @@
-"""Token trees: sequences merged on their common prefixes, and packed with no padding."""
+"""A token tree merges sequences on their common prefixes, so that a model reads each shared token once.
+
+For example, [a, b, c] and [a, b, d] become the rows [a, b, c, d], with no padding. Their depths are [0, 1, 2, 2] and
+their ends are [4, 4, 3, 4]. Each row attends only to itself and its ancestors, so d sees a and b but not c.
+"""
 
 from __future__ import annotations
 
@@ -15,7 +19,7 @@ from burnish.core.targets import Array, Targets, distinct
 
 @dataclass(frozen=True)
 class Tree:
-    """Rows in depth-first order, so row j is an ancestor of row i, or i itself, exactly when j <= i < end[j]."""
+    """A Tree has its rows in depth-first order: row j is row i or one of its ancestors exactly when j <= i < end[j]."""
 
     ids: Array  # [rows]
     depth: Array  # [rows], from which the position ids follow
@@ -24,29 +28,30 @@ class Tree:
     media: tuple[Placed, ...] = ()  # the rows of each picture, in row order
 
     def leaf_paths(self) -> list[Array]:
-        """The distinct paths that are a prefix of no other, in row order. Together they cover every row."""
+        """Return the path from the root to each leaf, in row order. Together these paths cover every row."""
         by_leaf = {int(path[-1]): path for path in self.paths if self.end[path[-1]] == path[-1] + 1}
         return [by_leaf[leaf] for leaf in sorted(by_leaf)]
 
 
 @dataclass(frozen=True)
 class Batch:
-    """A tree, and for each target the row that predicts it and the distribution that it was drawn from."""
+    """A Batch holds a tree and, for each target, the row that predicts it and the distribution it was drawn from."""
 
     tree: Tree
-    rows: Array  # [targets]
-    labels: Array  # [targets]
+    rows: Array  # [targets], indices into the tree
+    labels: Array  # [targets], the ids that were sampled
     temperature: Array  # [targets]
-    kept_ids: Array | None  # [targets, most kept]; a shorter set repeats its first id, and -1 keeps everything
+    kept_ids: Array | None  # [targets, most kept] after top-k and top-p; a short row repeats its first id; -1 keeps all
 
 
 def build_tree(sequences: Sequence[list[int]]) -> Tree:
-    """Merge sequences of keys wherever they share a prefix. Sorted, each shares most with the one before it."""
+    """Merge sequences of keys (token ids, as `images.keyed` returns them) wherever they share a prefix."""
     keys: list[int] = []
     path = np.empty(0, dtype=np.int64)
     paths, depth = [path] * len(sequences), [path]
     end = np.empty(sum(map(len, sequences)), dtype=np.int64)
     previous: list[int] = []
+    # In sorted order, a sequence shares its longest prefix with the sequence just before it.
     for index in sorted(range(len(sequences)), key=sequences.__getitem__):
         sequence = sequences[index]
         shared = shared_length(previous, sequence)
@@ -60,7 +65,7 @@ def build_tree(sequences: Sequence[list[int]]) -> Tree:
 
 
 def input_ids(call: Call) -> list[int]:
-    """The keys that a model must read to predict a call's reply. The last sampled one predicts nothing."""
+    """Return the keys that a model reads to predict a call's reply: the context, and all but the last sampled id."""
     return call.context_keys + call.sampled_ids[:-1]
 
 
@@ -89,7 +94,7 @@ def covering(calls: Sequence[Call]) -> tuple[list[list[int]], list[int]]:
 
 
 def tree_sizes(calls: Sequence[Call]) -> Metrics:
-    """Return the rows of the calls' tree, and the rows that they would take with one sequence for each."""
+    """Return metrics that compare the size of the calls' tree with the total length of their separate sequences."""
     sequences = sorted(covering(calls)[0])
     unique = sum(map(len, sequences)) - sum(map(shared_length, sequences, sequences[1:]))
     total = sum(map(input_length, calls))
@@ -97,18 +102,20 @@ def tree_sizes(calls: Sequence[Call]) -> Metrics:
 
 
 def pack(targets: Targets[Array]) -> Batch:
-    """The tree of the calls that these targets belong to."""
-    own = np.searchsorted(numbers := distinct(targets.call), targets.call)
+    """Build the tree of the calls that the targets belong to, and find the row that predicts each target."""
+    numbers = distinct(targets.call)
+    own_call = np.searchsorted(numbers, targets.call)  # [targets], indices into `calls`
     calls = [targets.calls[number] for number in numbers.tolist()]
-    (sequences, within), lengths = covering(calls), [len(call.sampled_ids) for call in calls]
+    lengths = [len(call.sampled_ids) for call in calls]
+    sequences, sequence_numbers = covering(calls)
     tree = build_tree(sequences)
-    paths = [tree.paths[number][: input_length(call)] for number, call in zip(within, calls, strict=True)]
+    paths = [tree.paths[number][: input_length(call)] for number, call in zip(sequence_numbers, calls, strict=True)]
     tree = replace(tree, paths=paths)
-    place = (np.cumsum(lengths) - lengths)[own] + targets.position  # among all of these calls' sampled tokens
+    place = (np.cumsum(lengths) - lengths)[own_call] + targets.position  # indices into the calls' sampled ids, joined
     rows = np.concatenate([path[len(path) - length :] for path, length in zip(tree.paths, lengths, strict=True)])
     labels = np.fromiter(chain.from_iterable(call.sampled_ids for call in calls), np.int64, sum(lengths))
     temperature = np.array([call.sampling.temperature for call in calls])
-    return Batch(tree, rows[place], labels[place], temperature[own], _kept_ids(calls, place))
+    return Batch(tree, rows[place], labels[place], temperature[own_call], _kept_ids(calls, place))
 
 
 def _kept_ids(calls: list[Call], place: Array) -> Array | None:

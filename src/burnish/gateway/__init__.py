@@ -1,1 +1,1 @@
-"""The policy behind the OpenAI and Anthropic APIs."""
+"""The gateway serves the policy to outside agents through the OpenAI and Anthropic APIs."""

@@ -1,4 +1,4 @@
-"""OpenAI's Chat Completions."""
+"""This module serves OpenAI's Chat Completions API. Each class models one JSON object of that API's requests."""
 # ruff: noqa: RUF012 (pydantic copies defaults)
 
 import time
@@ -22,21 +22,21 @@ class Text(Wire):
     text: str
 
 
-class Address(Wire):
+class ImageURL(Wire):
     url: wire.Inline
     detail: wire.Detail = "auto"
 
 
 class Image(Wire):
     type: Literal["image_url"]
-    image_url: Address
+    image_url: ImageURL
 
     @property
     def picture(self) -> Any:
         return self.image_url.url
 
 
-class Called(Wire):
+class CalledFunction(Wire):
     name: str  # whatever the policy wrote
     arguments: wire.Arguments = {}
     parsed_arguments: Any = None  # the SDK's stream helper adds this, `index` and `parsed`
@@ -45,11 +45,11 @@ class Called(Wire):
 class ToolCall(Wire):
     type: Literal["function"] = "function"
     id: str
-    function: Called
+    function: CalledFunction
     index: int = 0
 
 
-class Spoken(Wire):
+class InputMessage(Wire):
     role: Literal["system", "developer", "user"]
     content: Parts[Text | Image]
     name: str = ""
@@ -60,17 +60,17 @@ class Spoken(Wire):
         return message | ({"name": self.name} if self.name else {})
 
 
-class Result(Wire):
+class ToolMessage(Wire):
     role: Literal["tool"]
     content: Parts[Text | Image] = []
     tool_call_id: str
-    name: str = ""  # the call has it
+    name: str = ""  # ignored, since the result is named after its call
 
     def message(self) -> Message:
         return {"role": "tool", "content": wire.content_of(self.content), "tool_call_id": self.tool_call_id}
 
 
-class Assistant(Wire):
+class AssistantMessage(Wire):
     role: Literal["assistant"]
     content: Parts[Text] = []
     tool_calls: Many[ToolCall] = []
@@ -96,8 +96,11 @@ class Tool(Wire):
     function: wire.Function
 
 
+AnyMessage = Annotated[InputMessage | AssistantMessage | ToolMessage, Field(discriminator="role")]
+
+
 class Completion(wire.OpenAIRequest):
-    messages: Annotated[Many[Annotated[Spoken | Assistant | Result, Field(discriminator="role")]], Field(min_length=1)]
+    messages: Annotated[Many[AnyMessage], Field(min_length=1)]
     tools: Many[Tool] = []
     tool_choice: wire.Choice = wire.Choice.model_construct(type="auto")
     max_tokens: wire.Limit | None = None
@@ -158,8 +161,12 @@ class Completion(wire.OpenAIRequest):
                 for id_, logp in zip(call.sampled_ids, call.sampler_logp, strict=True)
             ]
             logprobs = {"content": tokens, "refusal": None} if self.logprobs else None
-        finish = "length" if answer.reply.truncated else "tool_calls" if calls else "stop"
-        return {"message": message, "logprobs": logprobs, "finish_reason": finish}
+        finish = "tool_calls" if calls else "stop"
+        return {
+            "message": message,
+            "logprobs": logprobs,
+            "finish_reason": "length" if answer.reply.truncated else finish,
+        }
 
     def events(self, response: Json) -> Iterator[str]:
         chunk = response | {"object": "chat.completion.chunk", "usage": None}

@@ -1,7 +1,7 @@
-"""All that belongs to one API key: its episode, its requests in flight, and the answers that a retry may ask for.
+"""This module holds the state of one API key: its episode, its requests in flight, and the answers kept for retries.
 
-A request waits, on the gateway's loop, for the speaker's loop to answer it. The answer releases it; so does the key's
-dismissal, or finding that the speaker's loop is blocked and will never get to it.
+A request waits on the gateway's event loop for the responder's loop to answer it. The wait ends with the answer, when
+the key is revoked, or when the responder's loop is found to be blocked.
 """
 
 import asyncio
@@ -13,7 +13,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from burnish.chat.messages import Answer, Speaker, Turn
+from burnish.chat.messages import Answer, Responder, Turn
 from burnish.core.records import Message
 
 T = TypeVar("T")
@@ -27,7 +27,7 @@ BLOCKED = (
 
 
 class Rejected(Exception):
-    """A request that gets an error with this HTTP status."""
+    """Rejected makes the gateway answer a request with an error that has this HTTP status."""
 
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
@@ -35,7 +35,7 @@ class Rejected(Exception):
 
 
 class Recent(Generic[T]):
-    """The newest entries, within a bound on their number and size."""
+    """Recent is a cache that keeps the newest entries, within limits on their number and total size."""
 
     def __init__(self) -> None:
         self._entries: dict[str, tuple[T, int]] = {}
@@ -52,16 +52,18 @@ class Recent(Generic[T]):
 
 
 class KeyState:
-    def __init__(self, speaker: Speaker, loop: asyncio.AbstractEventLoop, model: str, shared: bool) -> None:
+    """A KeyState passes the requests of one API key to its Responder, and keeps their responses for later requests."""
+
+    def __init__(self, responder: Responder, loop: asyncio.AbstractEventLoop, model: str, shared: bool) -> None:
         self.model, self.shared = model, shared
         self.histories = Recent[list[Message]]()  # by the id of the response that ended each
         self.attempts = Recent[Any]()
-        self._speaker, self._loop, self._open = speaker, loop, True
+        self._responder, self._loop, self._open = responder, loop, True
         self._owner = asyncio.current_task(loop) if _running_on(loop) else None
-        self._speaking: set[asyncio.Task[Any]] = set()
+        self._answering: set[asyncio.Task[Any]] = set()
 
     def limit(self, *asked: int | None) -> int:
-        return min([self._speaker.max_tokens, *filter(None, asked)])
+        return min([self._responder.max_tokens, *filter(None, asked)])
 
     def close(self) -> None:
         self._open = False
@@ -75,15 +77,15 @@ class KeyState:
         start: Future[None] = Future()
         if not self._open or self._loop.is_closed():
             raise self._ended()
-        work = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._speak(turns, start), self._loop))
+        work = asyncio.wrap_future(asyncio.run_coroutine_threadsafe(self._answer_all(turns, start), self._loop))
         try:
-            holder, since = asyncio.current_task(self._loop), time.monotonic()
+            last_running, since = asyncio.current_task(self._loop), time.monotonic()
             while self._open and not (await asyncio.wait([work], timeout=POLL_SECONDS))[0]:
-                if (running := asyncio.current_task(self._loop)) is not holder or running is None:
-                    holder, since = running, time.monotonic()
+                if (running := asyncio.current_task(self._loop)) is not last_running or running is None:
+                    last_running, since = running, time.monotonic()
                 # The episode's own task is surely waiting for this very request. Any other may just be slow.
-                patience = OWN_BLOCK_SECONDS if running is self._owner else ANY_BLOCK_SECONDS
-                if time.monotonic() - since > patience and start.cancel():
+                timeout = OWN_BLOCK_SECONDS if running is self._owner else ANY_BLOCK_SECONDS
+                if time.monotonic() - since > timeout and start.cancel():
                     raise Rejected(400, BLOCKED, "event_loop_blocked")
             if not work.done() or work.cancelled():
                 raise self._ended()
@@ -91,20 +93,20 @@ class KeyState:
         finally:
             work.cancel()
 
-    async def _speak(self, turns: Sequence[Turn], start: Future[None]) -> list[Answer]:
+    async def _answer_all(self, turns: Sequence[Turn], start: Future[None]) -> list[Answer]:
         if not (start.set_running_or_notify_cancel() and self._open):
             raise asyncio.CancelledError
-        tasks = [asyncio.create_task(self._speaker.answer(turn)) for turn in turns]
-        self._speaking.update(tasks)
+        tasks = [asyncio.create_task(self._responder.answer(turn)) for turn in turns]
+        self._answering.update(tasks)
         try:
             return await asyncio.gather(*tasks)
         finally:
-            self._speaking.difference_update(tasks)
+            self._answering.difference_update(tasks)
             for task in tasks:
                 task.cancel()
 
     def _cancel(self) -> None:
-        for task in self._speaking:
+        for task in self._answering:
             task.cancel()
 
     def _ended(self) -> Rejected:
@@ -122,12 +124,16 @@ def _running_on(loop: asyncio.AbstractEventLoop) -> bool:
 
 @dataclass(frozen=True)
 class Payload:
+    """A Payload is the body of an HTTP response, with its content type."""
+
     body: bytes
     content_type: str
 
 
 @dataclass(eq=False)
 class Attempt:
+    """An Attempt is the work on one request, which outlives the connection so that a retry can take it over."""
+
     digest: str
     task: asyncio.Task[Payload]
     dropped: bool = False  # its client hung up, and no retry has taken it over
@@ -147,12 +153,13 @@ async def once(
     headers: Mapping[str, str],
     work: Callable[[], Coroutine[Any, Any, Payload]],
 ) -> Payload:
+    """Run `work` for a request, unless the request is a retry, which gets the result of the earlier attempt."""
     digest, named = hashlib.sha256(content).hexdigest(), headers.get("Idempotency-Key")
     key = f"named {named}" if named else digest
     earlier = [attempt for attempt in attempts.get(key) or [] if not attempt.failed]
     if earlier and earlier[0].digest != digest:
         raise Rejected(400, "This Idempotency-Key was used for another request. Give each request its own.")
-    # Of several equal requests, a retry is of one that was dropped, and failing that of the latest.
+    # Among equal requests, a retry takes over an attempt whose client hung up, or else the latest attempt.
     dropped = [attempt for attempt in earlier if attempt.dropped]
     if earlier and (named or headers.get("x-stainless-retry-count", "0").lstrip("0").isdigit()):
         attempt = dropped[0] if dropped else earlier[-1]
@@ -169,6 +176,6 @@ async def once(
 
 
 def _weigh(attempts: Recent[list[Attempt]], key: str, ended: Attempt) -> None:
-    """A failed one is let go, since its traceback holds the whole request."""
+    """Update the cached size of a request's attempts. Drop failed attempts, whose tracebacks hold the whole request."""
     kept = [attempt for attempt in attempts.get(key) or [ended] if not attempt.failed]
     attempts.put(key, kept, sum(attempt.size for attempt in kept))

@@ -1,4 +1,4 @@
-"""Anthropic's Messages."""
+"""This module serves Anthropic's Messages API. Each class models one JSON object of that API's requests."""
 # ruff: noqa: RUF012 (pydantic copies defaults)
 
 from collections.abc import Iterator, Sequence
@@ -50,7 +50,7 @@ class ToolUse(Wire):
     caller: Json = {}
 
 
-class Result(Wire):
+class ToolResult(Wire):
     type: Literal["tool_result"]
     tool_use_id: str
     content: Parts[Text | Image] = []
@@ -63,9 +63,9 @@ class Result(Wire):
         return message
 
 
-class Spoken(Wire):
+class InputMessage(Wire):
     role: Literal["user", "system"]
-    content: Parts[Text | Image | Result]
+    content: Parts[Text | Image | ToolResult]
 
 
 class Assistant(Wire):
@@ -103,7 +103,7 @@ class OutputOptions(Wire):
 
 
 class Messages(wire.Request):
-    messages: Annotated[Many[Annotated[Spoken | Assistant, Field(discriminator="role")]], Field(min_length=1)]
+    messages: Annotated[Many[Annotated[InputMessage | Assistant, Field(discriminator="role")]], Field(min_length=1)]
     system: Parts[Text] = []
     tools: Many[Tool] = []
     tool_choice: Choice = Choice.model_construct(type="auto")
@@ -135,7 +135,8 @@ class Messages(wire.Request):
         return [Turn(messages, max_tokens=limit, stop=stop, prefill=last["content"], options=options, **calling)]
 
     def respond(self, turn: Turn, answers: Sequence[Answer], key_state: KeyState) -> Json:
-        (answer,), content = answers, list[Json]()
+        (answer,) = answers
+        content: list[Json] = []
         if reasoning := answer.message.get("reasoning_content"):
             content.append({"type": "thinking", "thinking": reasoning, "signature": SIGNATURE})
         whole = answer.message["content"]
@@ -145,7 +146,8 @@ class Messages(wire.Request):
             content.append({"type": "text", "text": text})
         content += [{"type": "tool_use", "id": id_, "name": name, "input": given} for id_, name, given in calls]
         stopped = "stop_sequence" if answer.stop_string in self.stop_sequences else "end_turn"
-        reason = "max_tokens" if answer.reply.truncated else "tool_use" if calls else stopped
+        finished = "tool_use" if calls else stopped
+        reason = "max_tokens" if answer.reply.truncated else finished
         return {
             "id": wire.fresh_id("msg_"),
             "type": "message",
@@ -159,9 +161,8 @@ class Messages(wire.Request):
 
     def events(self, response: Json) -> Iterator[str]:
         ending = {key: response[key] for key in ("stop_reason", "stop_sequence")}
-        begun: Json = (
-            response | dict.fromkeys(ending) | {"content": [], "usage": response["usage"] | {"output_tokens": 0}}
-        )
+        usage = response["usage"] | {"output_tokens": 0}
+        begun: Json = response | dict.fromkeys(ending) | {"content": [], "usage": usage}
         yield wire.event({"type": "message_start", "message": begun})
         for index, block in enumerate(response["content"]):
             if block["type"] == "tool_use":
@@ -180,18 +181,16 @@ class Messages(wire.Request):
     @staticmethod
     def error(status: int, message: str, code: str | None) -> Json:
         kind = ERRORS.get(status, "api_error" if status >= 500 else "invalid_request_error")
-        return {
-            "type": "error",
-            "error": {"type": kind, "message": message, "code": code, "details": {"error_code": code}},
-        }
+        error = {"type": kind, "message": message, "code": code, "details": {"error_code": code}}
+        return {"type": "error", "error": error}
 
 
-def _messages(role: str, blocks: Sequence[Text | Image | Thinking | ToolUse | Result]) -> list[Message]:
+def _messages(role: str, blocks: Sequence[Text | Image | Thinking | ToolUse | ToolResult]) -> list[Message]:
     if role == "assistant":
         texts = [block.text for block in blocks if isinstance(block, Text)]
         reasoning = "".join(block.thinking for block in blocks if isinstance(block, Thinking))
         calls = [wire.tool_call(block.id, block.name, block.input) for block in blocks if isinstance(block, ToolUse)]
         return [wire.assistant("".join(texts), reasoning, calls)]
-    results = [block.message() for block in blocks if isinstance(block, Result)]
+    results = [block.message() for block in blocks if isinstance(block, ToolResult)]
     said = [block for block in blocks if isinstance(block, Text | Image)]
     return results + ([{"role": role, "content": wire.content_of(said)}] if said else [])

@@ -1,4 +1,4 @@
-"""OpenAI's Responses."""
+"""This module serves OpenAI's Responses API. Each class models one JSON object of that API's requests."""
 # ruff: noqa: RUF012 (pydantic copies defaults)
 
 import json
@@ -37,7 +37,7 @@ class Item(Wire):
     status: str = ""
 
 
-class Spoken(Item):
+class MessageItem(Item):
     type: Literal["message"]
     role: Literal["system", "developer", "user", "assistant"]
     content: Parts[Text | Image]
@@ -59,7 +59,7 @@ class FunctionCall(Item):
     parsed_arguments: Any = None
 
 
-class Result(Item):
+class FunctionOutput(Item):
     type: Literal["function_call_output"]
     call_id: str
     output: Parts[Text | Image]
@@ -73,14 +73,14 @@ def _items(given: Any) -> Any:
     return [item | {"type": item.get("type") or "message"} if isinstance(item, dict) else item for item in items]
 
 
-AnyItem = Annotated[Spoken | Reasoning | FunctionCall | Result, Field(discriminator="type")]
+AnyItem = Annotated[MessageItem | Reasoning | FunctionCall | FunctionOutput, Field(discriminator="type")]
 
 
-class Kind(Wire):
+class ToolType(Wire):
     type: Annotated[str, only("function", because=wire.FUNCTIONS_ONLY)]
 
 
-class Tool(wire.Function, Kind):
+class Tool(wire.Function, ToolType):
     defer_loading: Literal[False] = False
 
 
@@ -135,7 +135,7 @@ class Response(wire.OpenAIRequest):
         calls = wire.calls_of(answer, self.parallel_tool_calls)
         if self.store:  # instructions are not carried over
             reply = wire.assistant(text, reasoning, [wire.tool_call(*call) for call in calls])
-            history = [*turn.messages[bool(self.instructions) :], reply]
+            history = [*turn.messages[1 if self.instructions else 0 :], reply]
             size = len(json.dumps(history, default=repr)) + sum(len(each.data) for each in pictures_in(history))
             key_state.histories.put(id_, history, size)
         status, choice = "incomplete" if answer.reply.truncated else "completed", self.tool_choice
@@ -170,15 +170,15 @@ class Response(wire.OpenAIRequest):
             yield wire.event({"type": f"response.{name}", "sequence_number": number} | data)
 
 
-def _messages(items: Sequence[Spoken | Reasoning | FunctionCall | Result]) -> list[Message]:
-    """One reply is several items: its reasoning, then its text, then its calls."""
+def _messages(items: Sequence[MessageItem | Reasoning | FunctionCall | FunctionOutput]) -> list[Message]:
+    """Turn input items into messages. One reply is several items: its reasoning, then its text, then its calls."""
     messages: list[Message] = []
     reached = None  # how far the last message has come through that order, if it is a reply
     for item in items:
-        if isinstance(item, Result):
+        if isinstance(item, FunctionOutput):
             messages.append({"role": "tool", "content": wire.content_of(item.output), "tool_call_id": item.call_id})
             reached = None
-        elif isinstance(item, Spoken) and item.role != "assistant":
+        elif isinstance(item, MessageItem) and item.role != "assistant":
             role = "system" if item.role == "developer" else item.role
             messages.append({"role": role, "content": wire.content_of(item.content)})
             reached = None
@@ -189,7 +189,7 @@ def _messages(items: Sequence[Spoken | Reasoning | FunctionCall | Result]) -> li
             reply, reached = messages[-1], place
             if isinstance(item, FunctionCall):
                 reply.setdefault("tool_calls", []).append(wire.tool_call(item.call_id, item.name, item.arguments))
-            elif isinstance(item, Spoken):
+            elif isinstance(item, MessageItem):
                 if len(texts := [part.text for part in item.content if isinstance(part, Text)]) < len(item.content):
                     raise BurnishError("input: an assistant's message has an image. Put it in a user's message.")
                 reply["content"] = "".join(texts)
@@ -204,13 +204,8 @@ def _output(text: str, reasoning: str, calls: Sequence[tuple[str, str, Json]], s
         yield {"type": "reasoning", "id": wire.fresh_id("rs_"), "summary": summary}
     if text or not calls:
         content = [{"type": "output_text", "text": text, "annotations": []}]
-        yield {
-            "type": "message",
-            "id": wire.fresh_id("msg_"),
-            "role": "assistant",
-            "status": status,
-            "content": content,
-        }
+        id_ = wire.fresh_id("msg_")
+        yield {"type": "message", "id": id_, "role": "assistant", "status": status, "content": content}
     for id_, name, arguments in calls:
         call = {"call_id": id_, "name": name, "arguments": wire.to_json(arguments)}
         yield {"type": "function_call", "id": wire.fresh_id("fc_"), "status": "completed"} | call
@@ -223,14 +218,14 @@ def _item_events(item: Json) -> Iterator[tuple[str, Json]]:
         yield "function_call_arguments.delta", at | {"delta": item["arguments"]}
         yield "function_call_arguments.done", at | {"arguments": item["arguments"], "name": item["name"]}
     else:
-        spoken = item["type"] == "message"
-        field = "content" if spoken else "summary"
-        parts, texts = (
-            ("content_part", "output_text") if spoken else ("reasoning_summary_part", "reasoning_summary_text")
-        )
-        (part,), extra = item[field], {"logprobs": list[Json]()} if spoken else {}
+        is_message = item["type"] == "message"
+        field = "content" if is_message else "summary"
+        parts = "content_part" if is_message else "reasoning_summary_part"
+        texts = "output_text" if is_message else "reasoning_summary_text"
+        extra: Json = {"logprobs": []} if is_message else {}
+        (part,) = item[field]
         at[f"{field}_index"] = 0
-        yield "output_item.added", {"item": item | {field: []} | ({"status": "in_progress"} if spoken else {})}
+        yield "output_item.added", {"item": item | {field: []} | ({"status": "in_progress"} if is_message else {})}
         yield f"{parts}.added", at | {"part": part | {"text": ""}}
         yield f"{texts}.delta", at | extra | {"delta": part["text"]}
         yield f"{texts}.done", at | extra | {"text": part["text"]}

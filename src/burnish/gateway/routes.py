@@ -1,4 +1,4 @@
-"""HTTP: a request is checked for its key, then its size, then its content, and every error is in its API's format."""
+"""The routes check a request's key, then its size, then its content, and give each error in the format of its API."""
 
 import json
 import logging
@@ -21,7 +21,7 @@ APIS: dict[str, type[Request]] = {"/chat/completions": Completion, "/responses":
 
 
 class Routes:
-    """`find` gives the tenant of the first good key, or None for the shared key between batches."""
+    """Routes is the HTTP handler. `find` returns a valid key's state, or None for the shared key between batches."""
 
     def __init__(self, find: Callable[[Sequence[str]], KeyState | None], model: str, max_request_mb: float) -> None:
         self._find, self._model, self._most_bytes = find, model, int(max_request_mb * 2**20)
@@ -81,7 +81,7 @@ class Routes:
         return web.Response(body=payload.body, content_type=payload.content_type, charset="utf-8")
 
     def _models(self) -> dict[str, object]:
-        """With the fields of both APIs."""
+        """Return the list of models, with the fields of both the OpenAI and the Anthropic API."""
         name = self._model
         model = {"id": name, "object": "model", "created": 0, "owned_by": "burnish"}
         model |= {"type": "model", "display_name": name, "created_at": "1970-01-01T00:00:00Z"}

@@ -1,4 +1,4 @@
-"""The server and its keys. It has a thread and a loop of its own, so it answers even while the run's loop is busy."""
+"""The gateway's server has its own thread and event loop, so it answers even while the run's loop is busy."""
 
 import asyncio
 import contextlib
@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
-from burnish.chat.messages import Access, Speaker
+from burnish.chat.messages import Access, Responder
 from burnish.core.errors import BurnishError, first_line
 from burnish.gateway.keys import KeyState, Rejected
 from burnish.gateway.settings import GatewaySettings
@@ -23,11 +23,11 @@ STOP_SECONDS = 5.0
 
 
 class Gateway:
-    """A `Door`. Nothing is started until the first key is asked for, unless there is a shared one."""
+    """A Gateway issues API keys and serves their requests. It starts at the first key, or at once if one is shared."""
 
     def __init__(self, settings: GatewaySettings, model: str) -> None:
         self._settings, self._model = settings, model
-        self._tenants: dict[bytes, KeyState] = {}  # by the key's hash, so that a look-up's timing tells nothing
+        self._keys: dict[bytes, KeyState] = {}  # by the key's hash, so that a look-up's timing tells nothing
         self._lock = threading.Lock()
         self._stop: Future[None] = Future()
         self._thread: threading.Thread | None = None
@@ -40,10 +40,10 @@ class Gateway:
 
     def __exit__(self, *_: object) -> None:
         with self._lock:
-            tenants, self._tenants = self._tenants, {}
+            key_states, self._keys = self._keys, {}
             if not self._stop.done():
                 self._stop.set_result(None)
-        for key_state in tenants.values():
+        for key_state in key_states.values():
             key_state.close()
         if self._thread is not None:
             self._thread.join(STOP_SECONDS)
@@ -52,22 +52,22 @@ class Gateway:
     def shared(self) -> bool:
         return self._settings.shared_key_env is not None
 
-    def admit(self, speaker: Speaker, loop: Any, *, shared: bool = False) -> Access:
+    def admit(self, responder: Responder, loop: Any, *, shared: bool = False) -> Access:
         if shared and not self.shared:
             raise BurnishError("There is no key for the whole run. Set gateway.shared_key_env.")
         self._start()
         access = Access(self._base_url, self._shared_key if shared else f"sk-{secrets.token_hex(24)}", self._model)
         self.dismiss(access)
-        self._tenants[_hashed(access.api_key)] = KeyState(speaker, loop, self._model, shared)
+        self._keys[_hashed(access.api_key)] = KeyState(responder, loop, self._model, shared)
         return access
 
     def dismiss(self, access: Access) -> None:
-        if (key_state := self._tenants.pop(_hashed(access.api_key), None)) is not None:
+        if (key_state := self._keys.pop(_hashed(access.api_key), None)) is not None:
             key_state.close()
 
     def _find(self, keys: Sequence[str]) -> KeyState | None:
         for key in map(_hashed, filter(None, keys)):
-            if (key_state := self._tenants.get(key)) is not None or key == _hashed(self._shared_key):
+            if (key_state := self._keys.get(key)) is not None or key == _hashed(self._shared_key):
                 return key_state
         raise Rejected(401, "The API key is missing or wrong, or its episode has ended.", "invalid_api_key")
 
@@ -106,7 +106,7 @@ class Gateway:
 
 
 def _listen(host: str, port: int) -> socket.socket:
-    """Connections queue from now on, so nobody need wait for the server's thread."""
+    """Open the listening socket. Connections queue on it at once, so no caller need wait for the server's thread."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=BACKLOG)

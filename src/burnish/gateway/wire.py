@@ -1,4 +1,4 @@
-"""What the three APIs share: reading a request strictly, and the pieces that each turns into a `Turn`."""
+"""This module holds what the three APIs share: strict parsing of a request, and helpers that build a `Turn` from it."""
 
 import inspect
 import json
@@ -8,15 +8,7 @@ from functools import cache
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import (
-    AfterValidator,
-    BaseModel,
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    ValidationError,
-    model_validator,
-)
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import from_json
 
 from burnish.chat.messages import Answer, Turn
@@ -36,13 +28,15 @@ FUNCTIONS_ONLY = "there are no hosted tools. Declare functions, and run them in 
 
 
 def parse_json(text: bytes | str) -> Any:
-    """Refuses NaN, infinities, lone surrogates and deep nesting, which `json.loads` lets through."""
+    """Parse JSON, refusing the NaN, infinities, lone surrogates and deep nesting that `json.loads` lets through."""
     value = from_json(text, allow_inf_nan=False, cache_strings=False)
     json.dumps(value, allow_nan=False)  # 1e999 is read as infinity
     return value
 
 
 def only(*values: Any, because: str) -> BeforeValidator:
+    """Return a validator that accepts only these values, and otherwise gives `because` as the error."""
+
     def check(value: Any) -> Any:
         if value not in values:
             raise ValueError(because)
@@ -58,7 +52,7 @@ def _arguments(text: Any) -> Any:
 
 
 def inline_picture(text: Any, bare: bool = False) -> Picture:
-    """A client must never make this machine read a file or call an address, so nothing else is looked at."""
+    """Decode a base64 image and nothing else, since a client must never make this machine read a file or a URL."""
     if not (isinstance(text, str) and (bare or DATA_URL.match(text))):
         raise ValueError(INLINE_ONLY)
     try:
@@ -68,16 +62,17 @@ def inline_picture(text: Any, bare: bool = False) -> Picture:
 
 
 def content_of(parts: Sequence[Any]) -> Content:
-    """Each has a `text` or a `picture`. Texts that follow each other are lines."""
-    runs = groupby(parts, lambda part: hasattr(part, "picture"))
-    return joined(
-        *([each.picture for each in run] if seen else "\n".join(each.text for each in run) for seen, run in runs)
-    )
+    """Join parts that each have a `text` or a `picture` into message content. Adjacent texts become lines."""
+    contents: list[Any] = []
+    for are_pictures, run in groupby(parts, lambda part: hasattr(part, "picture")):
+        values = [part.picture if are_pictures else part.text for part in run]
+        contents.append(values if are_pictures else "\n".join(values))
+    return joined(*contents)
 
 
 @cache
 def _reserved() -> set[str]:
-    """Names that transformers would take as its own arguments, and not hand to the template."""
+    """Return the names that transformers would take as its own arguments, and not pass on to the template."""
     from transformers import PreTrainedTokenizerBase
     from transformers.utils.chat_template_utils import render_jinja_template
 
@@ -112,7 +107,7 @@ Stops = Annotated[
 
 
 class Wire(BaseModel):
-    """A field that is null is absent. One that is not declared is refused, so none is ignored by accident."""
+    """Wire is the base of the request models. It drops null fields, and refuses unknown ones so none is ignored."""
 
     model_config = ConfigDict(strict=True, extra="forbid", frozen=True, defer_build=True)
     cache_control: Json = {}
@@ -142,12 +137,12 @@ class Function(Wire):
 
 
 class Request(Wire):
-    """One API's request, which also knows how that API answers."""
+    """A Request is the base of each API's request model, which also builds that API's response."""
 
     model: str = ""  # any name is served, so that an agent needs no change
     stream: bool = False
     chat_template_kwargs: Annotated[Json, Field(max_length=MOST_FIELDS), AfterValidator(_options)] = {}
-    # The run's sampling settings win.
+    # These fields are accepted and ignored, since the run's sampling settings apply.
     temperature: float = 1
     top_p: float = 1
     top_k: int = 0
@@ -156,7 +151,7 @@ class Request(Wire):
     frequency_penalty: float = 0
     presence_penalty: float = 0
     repetition_penalty: float = 1
-    # Bookkeeping.
+    # These fields have no effect on the reply.
     metadata: Json = {}
     service_tier: str = ""
 
@@ -170,14 +165,14 @@ class Request(Wire):
             raise BurnishError(f"The request is not valid JSON: {error}.") from None
 
     def turns(self, key_state: KeyState) -> list[Turn]:
-        """One for each reply that is asked for."""
+        """Return a Turn for each reply that the request asks for."""
         raise NotImplementedError
 
     def respond(self, turn: Turn, answers: Sequence[Answer], key_state: KeyState) -> Json:
         raise NotImplementedError
 
     def events(self, response: Json) -> Iterator[str]:
-        """The whole response, as the server-sent events that would have built it."""
+        """Yield a finished response as the server-sent events that would have streamed it."""
         raise NotImplementedError
 
     @staticmethod
@@ -186,7 +181,7 @@ class Request(Wire):
         return {"error": {"message": message, "type": kind, "param": None, "code": code}}
 
     def options(self, effort: str | None, thinking: bool | None = None) -> Json:
-        """Under the names that templates use."""
+        """Return the request's template variables, with its reasoning options under the names that templates use."""
         asked = {"reasoning_effort": effort, "enable_thinking": False if effort == "none" else thinking}
         return {name: value for name, value in asked.items() if value is not None} | self.chat_template_kwargs
 
@@ -204,7 +199,7 @@ class OpenAIRequest(Request):
 
 
 class Choice(Wire):
-    """A tool_choice of either OpenAI API."""
+    """A Choice is the tool_choice of either OpenAI API."""
 
     type: Literal["auto", "none", "required", "function"]
     name: Name | None = None
@@ -218,7 +213,7 @@ class Choice(Wire):
 
 
 def calling(kind: str, name: str | None, tools: Sequence[Schema]) -> Json:
-    """The fields of a `Turn` that say which tools there are, and whether one may or must be called."""
+    """Return the fields of a `Turn` that say which tools there are, and whether a tool may or must be called."""
     names = [tool["function"]["name"] for tool in tools]
     if len(set(names)) < len(names):
         raise BurnishError("tools: two have the same name. Rename one.")
@@ -240,7 +235,7 @@ def assistant(text: str, reasoning: str = "", calls: Sequence[Json] = ()) -> Mes
 
 
 def calls_of(answer: Answer, parallel: bool) -> list[tuple[str, str, Json]]:
-    """Each one's id, name and arguments."""
+    """Return the id, name and arguments of each tool call in an answer, or of only the first unless `parallel`."""
     calls = (answer.message.get("tool_calls") or [])[: None if parallel else 1]
     return [(call["id"], call["function"]["name"], call["function"]["arguments"]) for call in calls]
 
@@ -254,7 +249,7 @@ def to_json(value: Any) -> str:
 
 
 def event(data: Json) -> str:
-    """In ASCII, since some readers take U+2028 and its like for the end of a line."""
+    """Format a server-sent event in ASCII, since some readers take U+2028 and its like for the end of a line."""
     return (f"event: {data['type']}\n" if "type" in data else "") + f"data: {json.dumps(data)}\n\n"
 
 

@@ -1,4 +1,8 @@
-"""The one policy loss: -objective * keep * correction + regularisers, then one masked reduction."""
+"""Every RL method uses this one policy loss: -objective * keep * correction + regularisers, reduced under a mask.
+
+`keep` is 0 for a token that a trust-region mask drops, and `correction` is an importance weight for the gap between the
+sampler and the policy at the start of the step. Tensors have the shape [targets] unless a function says otherwise.
+"""
 
 import math
 from collections.abc import Mapping
@@ -26,24 +30,25 @@ from burnish.losses.tokens import Tokens, bounded_exp
 
 
 def trust_masks(settings: LossSettings, logp: Tensor, sampler_logp: Tensor, advantage: Tensor) -> dict[str, Tensor]:
-    """The tokens that each mask keeps, for the masks that are on."""
+    """Return each enabled trust-region mask by name. A mask is true for the tokens that it keeps."""
     kept = {}
     if settings.kl_mask_threshold:
         kept["kl"] = (logp - sampler_logp).square() / 2 <= settings.kl_mask_threshold
     if settings.dppo_mask != "none":
         p, q = logp.exp(), sampler_logp.exp()
         distance = (p - q).abs()
-        if settings.dppo_mask == "kl":  # between two coins: this token, or any other
+        if settings.dppo_mask == "kl":  # the binary KL, between sampling this token and any other
             distance = q * (sampler_logp - logp) + (1 - q) * ((1 - q + 1e-8) / (1 - p + 1e-8)).log()
-        rose, fell = (p > q) & (distance > settings.dppo_mask_high), (p < q) & (distance > settings.dppo_mask_low)
+        rose = (p > q) & (distance > settings.dppo_mask_high)
+        fell = (p < q) & (distance > settings.dppo_mask_low)
         kept["dppo"] = ~(rose | fell if settings.dppo_mask == "ipo" else torch.where(advantage > 0, rose, fell))
     return kept
 
 
 def correction(settings: CorrectionSettings, gap: Tensor, episode: Tensor, eligible: Tensor) -> tuple[Tensor, Tensor]:
-    """Each token's weight, and whether it is kept. `gap` is the starting log-probability less the sampler's."""
-    pooled = {"sequence": episode_sum, "geometric": episode_mean}.get(settings.level)
-    statistic = bounded_exp(gap if pooled is None else pooled(gap, episode, eligible))
+    """Return each token's importance weight and whether to keep it. `gap` is `start_logp - sampler_logp`."""
+    pool = episode_sum if settings.level == "sequence" else episode_mean
+    statistic = bounded_exp(gap if settings.level == "token" else pool(gap, episode, eligible))
     bounded = statistic.clamp(settings.low or 0, settings.high or math.inf)
     if settings.mode == "truncate":
         return bounded, torch.ones_like(eligible)
@@ -52,6 +57,7 @@ def correction(settings: CorrectionSettings, gap: Tensor, episode: Tensor, eligi
 
 
 def kl_estimate(estimator: str, logp: Tensor, target_logp: Tensor) -> Tensor:
+    """Estimate KL(policy || target) at each sampled token. "k3+" has the value of k3 and the gradient of k2."""
     gap = target_logp - logp
     if estimator == "k1":
         return -gap
@@ -65,7 +71,7 @@ def kl_estimate(estimator: str, logp: Tensor, target_logp: Tensor) -> Tensor:
 
 
 def value_error(value: Tensor, start_value: Tensor, returns: Tensor, clip: float | None) -> Tensor:
-    """Half the squared error. With `clip`, moving further than that from the step's first value earns nothing."""
+    """Return half the critic's squared error. Moving further than `clip` from `start_value` earns nothing."""
     error = (value - returns).square()
     if clip is not None:
         error = torch.maximum(error, (value.clamp(start_value - clip, start_value + clip) - returns).square())
@@ -73,15 +79,16 @@ def value_error(value: Tensor, start_value: Tensor, returns: Tensor, clip: float
 
 
 class PolicyLoss:
+    """PolicyLoss is the `Loss` of every RL method. It includes the value loss if the run has a critic."""
+
     sampled = True
 
     def __init__(self, settings: LossSettings, critic: CriticSettings | None = None) -> None:
         self._settings, self._critic, self._objective = settings, critic, choose_objective(settings)
         self._aggregate = Aggregation(settings.aggregation, settings.length_constant)
         self.needs_preview = settings.denominator == "kept"
-        self.needs_start = settings.correction.mode != "none" or (
-            settings.reads_anchor and settings.anchor != "sampler"
-        )
+        anchors_at_start = settings.reads_anchor and settings.anchor != "sampler"
+        self.needs_start = settings.correction.mode != "none" or anchors_at_start
 
     def active(self, targets: Targets[Array]) -> Array:
         settings = self._settings
@@ -92,7 +99,7 @@ class PolicyLoss:
         if preview is None:
             return Divisors.of(targets)
         logp = scrub(preview, targets.eligible)
-        masks, _ = self._trust(logp, _scrubbed(targets, logp))
+        masks, _ = self._masks_and_weight(logp, _scrubbed(targets, logp))
         return Divisors.of(targets, combine_masks(logp, targets.eligible, *masks.values()))
 
     def __call__(self, scores: Scores[Tensor], targets: Targets[Tensor], divisors: Divisors) -> Terms:
@@ -100,13 +107,14 @@ class PolicyLoss:
         logp = scrub(scores.logp, eligible)
         targets = _scrubbed(targets, logp.detach())
         tokens = self._tokens(logp, scores, targets)
-        masks, weight = self._trust(logp.detach(), targets)
+        masks, weight = self._masks_and_weight(logp.detach(), targets)
         kept = combine_masks(logp, eligible, *masks.values())
         gain = self._gain(tokens, targets.episode, eligible)
         counted = kept if self.needs_preview else eligible
         terms = torch.where(kept, -gain * weight, 0)
         loss = self._aggregate(terms, targets.episode, targets.weight, counted, divisors.kept_tokens, divisors.episodes)
-        penalty, statistics = self._penalty(tokens, targets), _statistics(tokens, targets, gain, masks, kept)
+        penalty = self._penalty(tokens, targets)
+        statistics = _statistics(tokens, targets, gain, masks, kept)
         if self._critic is not None:
             assert scores.value is not None and targets.value is not None and targets.returns is not None
             error = value_error(scrub(scores.value, eligible), targets.value, targets.returns, self._critic.clip)
@@ -117,22 +125,22 @@ class PolicyLoss:
         return Terms(loss + penalty, statistics)
 
     def report(self, sums: Mapping[str, float], passed: int, skipped: Targets[Array]) -> Metrics:
-        """A skipped token has no advantage, so it is neither clipped nor counted as masked; its ratio is not known."""
+        """Return the metrics. A skipped token has no advantage and no known ratio, and is not clipped or masked."""
         eligible = max(passed + len(skipped.call), 1)
         metrics = {
             name: total / (eligible if name.startswith(("advantage", "clipped", "masked/")) else max(passed, 1))
             for name, total in sums.items()
             if not name.startswith("_")
         }
-        # Leaving out the groups that agree would overstate the entropy; -logp estimates theirs without bias.
+        # Leaving out the skipped tokens would overstate the entropy, so -logp estimates theirs without bias.
         metrics["entropy"] = (sums.get("entropy", 0) - float(skipped.sampler_logp.sum())) / eligible
         spread = sums.get("_kept", 0) * sums.get("_ratio_squared", 0)
         return metrics | {"ess": sums["_ratio"] ** 2 / spread if spread else 0.0}
 
     def _tokens(self, logp: Tensor, scores: Scores[Tensor], targets: Targets[Tensor]) -> Tokens:
-        entropy, advantage = scrub(_present(scores.entropy), targets.eligible), self._advantage(logp.detach(), targets)
+        entropy = scrub(_present(scores.entropy), targets.eligible)
         anchor = targets.sampler_logp if self._settings.anchor == "sampler" else _present(targets.start_logp)
-        return Tokens(logp, entropy, advantage, anchor, targets.sampler_logp)
+        return Tokens(logp, entropy, self._advantage(logp.detach(), targets), anchor, targets.sampler_logp)
 
     def _advantage(self, logp: Tensor, targets: Targets[Tensor]) -> Tensor:
         settings, advantage = self._settings, self._settings.adv_tau * targets.advantage
@@ -140,8 +148,8 @@ class PolicyLoss:
             return advantage + settings.teacher_tau * (_present(targets.teacher_logp) - logp)
         return advantage
 
-    def _trust(self, logp: Tensor, targets: Targets[Tensor]) -> tuple[dict[str, Tensor], Tensor]:
-        """What each mask keeps, and the correction's weight."""
+    def _masks_and_weight(self, logp: Tensor, targets: Targets[Tensor]) -> tuple[dict[str, Tensor], Tensor]:
+        """Return the masks by name, each true for the tokens that it keeps, and the correction's importance weight."""
         settings = self._settings
         # The reward's advantage sets the side of a mask, as in prime-rl; where it is 0, the teacher's does.
         side = torch.where(settings.adv_tau * targets.advantage != 0, targets.advantage, self._advantage(logp, targets))
@@ -149,17 +157,18 @@ class PolicyLoss:
         if settings.correction.mode != "none":
             gap = _present(targets.start_logp) - targets.sampler_logp
             weight, kept = correction(settings.correction, gap, targets.episode, targets.eligible)
-            masks |= {} if settings.correction.mode == "truncate" else {"correction": kept}
+            if settings.correction.mode != "truncate":
+                masks["correction"] = kept
         return masks, weight
 
     def _gain(self, tokens: Tokens, episode: Tensor, eligible: Tensor) -> Tensor:
-        """An objective sees one episode's eligible tokens, so nothing that it does can depend on the layout."""
+        """Call the objective on each episode's eligible tokens in turn, so that packing cannot change its result."""
         rows = eligible.nonzero()[:, 0]
         parts = rows.split(episode[rows].unique_consecutive(return_counts=True)[1].tolist())
-        gains = [self._ask(tokens[part]) for part in parts]
+        gains = [self._call_objective(tokens[part]) for part in parts]
         return (0 * tokens.logp).index_add(0, rows, torch.cat(gains)) if gains else 0 * tokens.logp
 
-    def _ask(self, tokens: Tokens) -> Tensor:
+    def _call_objective(self, tokens: Tokens) -> Tensor:
         try:
             gain = self._objective(tokens)
         except Exception as error:
@@ -181,6 +190,7 @@ class PolicyLoss:
         return gain.to(tokens.logp.dtype)
 
     def _penalty(self, tokens: Tokens, targets: Targets[Tensor]) -> Tensor:
+        """Return the sum of the regularisers: the two KL penalties, less the entropy bonus."""
         settings, kl = self._settings, self._settings.kl
         penalty = settings.kl_tau * (tokens.logp - tokens.sampler_logp).square()
         if kl.applies("loss"):
@@ -191,7 +201,7 @@ class PolicyLoss:
 
 
 def _scrubbed(targets: Targets[Tensor], logp: Tensor) -> Targets[Tensor]:
-    """With harmless values in masked slots. Until the first update, the policy is its own start."""
+    """Return the targets with 0 in ineligible rows. Before a step's first update, `logp` serves as `start_logp`."""
     eligible = targets.eligible
     targets = targets if targets.start_logp is not None else replace(targets, start_logp=logp)
     return targets.map(lambda column: scrub(column, eligible) if column.is_floating_point() else column)
@@ -200,7 +210,8 @@ def _scrubbed(targets: Targets[Tensor], logp: Tensor) -> Targets[Tensor]:
 def _statistics(
     tokens: Tokens, targets: Targets[Tensor], gain: Tensor, masks: Mapping[str, Tensor], kept: Tensor
 ) -> dict[str, Tensor]:
-    # Clipped means that the objective really left the token no gradient, which holds for a user's objective too.
+    """Return the per-token values that `report` receives as sums. A name that starts with _ is not a metric."""
+    # A token counts as clipped if the objective gives it no gradient. This test works for a user's objective too.
     (slope,) = torch.autograd.grad(masked_reduce(gain, reduction="sum"), tokens.logp, retain_graph=True)
     logp = tokens.logp.detach()
     ratio = torch.where(kept, bounded_exp(logp - tokens.sampler_logp), 0)

@@ -1,4 +1,7 @@
-"""The one masked reduction. What is masked reaches neither a value nor a gradient."""
+"""This module defines the `Loss` protocol, and the masked reductions that every loss uses.
+
+A masked entry reaches neither the value of a result nor its gradient, even if the entry is NaN.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -14,7 +17,7 @@ Reduction = Literal["mean", "sum", "none"]
 
 
 def combine_masks(like: Tensor, *masks: Tensor | None) -> Tensor:
-    """The AND of the masks, in the shape of `like`.
+    """Return the AND of the masks, in the shape of `like`.
 
     A mask lines up with the leading axes: it loses surplus trailing axes of size 1, and is broadcast over the rest.
     """
@@ -25,9 +28,9 @@ def combine_masks(like: Tensor, *masks: Tensor | None) -> Tensor:
     return valid
 
 
-def scrub(values: Tensor, mask: Tensor | None, harmless: float = 0.0) -> Tensor:
-    """Replace masked inputs. Do it before any arithmetic: masking only the output leaves 0 * NaN in the gradient."""
-    return values if mask is None else values.masked_fill(~combine_masks(values, mask), harmless)
+def scrub(values: Tensor, mask: Tensor | None) -> Tensor:
+    """Zero the masked inputs. Call this before any arithmetic: masking only the output leaves NaN in the gradient."""
+    return values if mask is None else values.masked_fill(~combine_masks(values, mask), 0.0)
 
 
 def masked_reduce(
@@ -42,7 +45,7 @@ def masked_reduce(
     A mean divides by the kept weight, or by `divisor` when these values are only one part of a batch.
     """
     if reduction == "mean" and weights is None and divisor is None and all(mask is None for mask in masks):
-        return values.sum() / max(values.numel(), 1)  # a small network's time goes by the number of operations
+        return values.sum() / max(values.numel(), 1)  # For a small network, fewer operations mean less time.
     valid = combine_masks(values, *masks)
     kept_weights = valid.to(values.dtype) if weights is None else torch.where(valid, _align(weights, values), 0)
     terms = torch.where(valid, values, 0) * kept_weights
@@ -69,11 +72,11 @@ def _align(column: Tensor, like: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Divisors:
-    """Counted over a whole update before it is split, which is why no split changes the gradient."""
+    """Divisors normalise a loss. They are counted over a whole update, so that no split of it changes the gradient."""
 
-    tokens: int
-    episodes: int
-    kept_tokens: int  # those that no mask drops, if the loss divides by them
+    tokens: int  # eligible tokens
+    episodes: int  # episodes with an eligible token
+    kept_tokens: int  # eligible tokens that no mask drops, if the loss divides by them; otherwise equal to `tokens`
 
     @classmethod
     def of(cls, targets: Targets[Tensor], kept: Tensor | None = None) -> "Divisors":
@@ -83,7 +86,7 @@ class Divisors:
 
 
 def episode_sum(values: Tensor, episode: Tensor, mask: Tensor) -> Tensor:
-    """For each target, the masked sum over its episode."""
+    """Return, for each target, the masked sum of the values of its episode. All shapes are [targets]."""
     _, lengths = episode.unique_consecutive(return_counts=True)
     parts = zip(values.split(lengths.tolist()), mask.split(lengths.tolist()), strict=True)
     sums = [masked_reduce(part, part_mask, reduction="sum") for part, part_mask in parts]
@@ -96,13 +99,15 @@ def episode_mean(values: Tensor, episode: Tensor, mask: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Aggregation:
+    """An Aggregation reduces per-token terms to a loss, in the way that the setting loss.aggregation names."""
+
     mode: str
     length_constant: int | None = None
 
     def __call__(
         self, terms: Tensor, episode: Tensor, weight: Tensor, counted: Tensor, tokens: int, episodes: int
     ) -> Tensor:
-        """`counted` marks the tokens that count; the whole update has `tokens` of them, in `episodes`."""
+        """Reduce the terms where `counted` is true. `tokens` and `episodes` are the counts for the whole update."""
         if self.mode == "none":
             return masked_reduce(terms, counted, weights=weight, reduction="none")
         if self.mode == "sequence_mean":
@@ -114,23 +119,29 @@ class Aggregation:
 
 @dataclass(frozen=True)
 class Terms:
+    """Terms are what a Loss returns for one micro-batch."""
+
     loss: Tensor  # this micro-batch's share of the update's loss: a scalar, or [targets] that sum to it
     statistics: dict[str, Tensor]  # each [targets]; the learner sums them over eligible tokens
 
 
 class Loss(Protocol):
-    sampled: bool  # whether its targets were drawn from the policy, and so have a drift
+    """A Loss is what the learner minimises. An update calls `divisors`, the loss on each micro-batch, and `report`."""
+
+    sampled: (
+        bool  # whether its targets were drawn from the policy, so that the learner reports their drift from the sampler
+    )
     needs_preview: bool  # whether its divisors depend on the policy, and so need a pass without gradients
     needs_start: bool  # whether it reads `start_logp`, once the policy has moved
 
     def active(self, targets: Targets[Array]) -> Array:
-        """Which targets can add to the loss. An episode with none needs no pass, yet counts in the divisors."""
+        """Return which targets can add to the loss. An episode with none is skipped, but counts in the divisors."""
 
     def divisors(self, targets: Targets[Tensor], preview: Tensor | None) -> Divisors:
-        """Of a whole update. `preview` is the policy's log-probabilities, if they were asked for."""
+        """Count a whole update's divisors. `preview` holds the policy's log-probabilities if `needs_preview` is set."""
 
     def __call__(self, scores: Scores[Tensor], targets: Targets[Tensor], divisors: Divisors) -> Terms:
-        """The terms of some whole episodes."""
+        """Return the loss and the statistics of one micro-batch, which holds only whole episodes."""
 
     def report(self, sums: Mapping[str, float], passed: int, skipped: Targets[Array]) -> Metrics:
-        """Metrics, from the statistics summed over the tokens that got a pass, and the eligible ones that did not."""
+        """Return metrics, given the statistics summed over `passed` tokens and the eligible targets left out."""

@@ -1,3 +1,5 @@
+"""These are the settings of the policy loss, the critic, DPO and distillation."""
+
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
@@ -9,34 +11,34 @@ OBJECTIVES = ("clip", "cispo", "gspo", "sapo", "topr", "ratio", "logp")
 
 
 class KLSettings(Settings):
-    """A penalty on the distance from another distribution."""
+    """These settings add a penalty on the policy's KL divergence from another distribution."""
 
     coef: float = Field(default=0.0, ge=0)
     """The penalty's weight. 0 is off, and loads no reference model."""
     target: Annotated[Literal["reference", "sampler"], also_called(ref="reference", rollout="sampler")] = "reference"
-    """reference (the starting model, frozen) or sampler."""
+    """What the policy is compared with: reference (the starting model, frozen) or sampler."""
     where: Literal["loss", "reward"] = "loss"
-    """Add it to the loss, or subtract it from the reward."""
+    """Add the penalty to the loss, or subtract it from the reward."""
     estimator: Literal["k1", "k2", "k3", "k3+", "abs"] = "k3+"
     """k1, k2, k3, k3+ (the value of k3 with the gradient of k2) or abs."""
     ratio_weighted: bool = False
-    """Multiply it by the ratio, which gives k3 the gradient of KL(policy || target)."""
+    """Multiply the penalty by the ratio, which gives k3 the gradient of KL(policy || target)."""
 
     def applies(self, where: str) -> bool:
         return self.coef > 0 and self.where == where
 
 
 class CorrectionSettings(Settings):
-    """A weight for the gap between the sampler and the starting policy."""
+    """These settings add an importance weight for the gap between the sampler and the policy at the step's start."""
 
     mode: Literal["none", "truncate", "mask", "reject"] = "none"
     """truncate the weight at the bounds; mask it outside them; or reject outside them, with no weight."""
     level: Literal["token", "sequence", "geometric"] = "token"
     """The ratio of each token, their product over an episode, or their geometric mean."""
     low: float | None = Field(default=None, ge=0)
-    """The lower bound."""
+    """The lower bound on the ratio."""
     high: float | None = Field(default=2.0, gt=0)
-    """The upper bound."""
+    """The upper bound on the ratio."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -46,7 +48,7 @@ class CorrectionSettings(Settings):
 
 
 class LossSettings(Settings):
-    """The policy loss: an objective, inside trust regions, plus regularisers."""
+    """These settings define the policy loss: an objective, inside trust regions, plus regularisers."""
 
     objective: Annotated[Any, name_or_function(OBJECTIVES, ("dppo_tv", "dppo_kl", "ipo"))] = "clip"
     """clip, cispo, gspo, sapo, topr, ratio, logp, dppo_tv, dppo_kl, ipo, or your function: (tokens) -> a gain each."""
@@ -120,12 +122,12 @@ class LossSettings(Settings):
 
 
 class CriticSettings(Settings):
-    """The value function that GAE needs."""
+    """These settings define the value function that GAE needs."""
 
     model: PathText | None = None
-    """A model of its own, with the policy's tokenizer. Unset, the critic is a value head on the policy."""
+    """A separate model for the critic, with the policy's tokenizer. Unset, it is a value head on the policy."""
     lr: float = Field(default=1e-5, ge=0)
-    """The constant learning rate of that model."""
+    """The constant learning rate of critic.model."""
     head_lr: float = Field(default=0.05, ge=0)
     """The constant learning rate of the value head: about the most that an update moves a value."""
     coef: float = Field(default=1.0, gt=0)
@@ -135,18 +137,18 @@ class CriticSettings(Settings):
 
 
 class DPOSettings(Settings):
-    """Learning from pairs of a chosen and a rejected reply."""
+    """These settings control learning from pairs of a chosen and a rejected reply."""
 
     beta: float = Field(default=0.1, gt=0)
-    """The higher, the closer the model stays to the one that it started from."""
+    """A higher beta keeps the model closer to the starting model."""
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
     """The chance that a pair is the wrong way round."""
     loss: Literal["sigmoid", "ipo"] = "sigmoid"
-    """sigmoid is DPO's own. ipo draws the margin for each token to 1 / (2 beta)."""
+    """sigmoid is the original DPO loss. ipo draws the margin for each token to 1 / (2 beta)."""
 
 
 class DistillSettings(Settings):
-    """Matching a teacher's distribution at each token of some demonstrations."""
+    """These settings control how the model matches a teacher's distribution at each token of some demonstrations."""
 
     divergence: Annotated[
         Literal["forward_kl", "reverse_kl", "js", "skewed_forward_kl", "skewed_reverse_kl", "adaptive_kl"],
@@ -158,7 +160,7 @@ class DistillSettings(Settings):
     temperature: float = Field(default=1.0, gt=0)
     """Both models' logits are divided by this, in the divergence. There is no factor of its square."""
     teacher_temperature: float = Field(default=1.0, gt=0)
-    """The teacher's are divided by this as well."""
+    """The teacher's logits are divided by this as well."""
     top_k: int | None = Field(default=None, ge=1)
     """Compare only the teacher's likeliest tokens, and all the rest as one. Unset, it is the whole vocabulary."""
     on_prompt: bool = False

@@ -1,7 +1,4 @@
-"""The losses of SFT, of DPO and IPO, and of distillation.
-
-An episode is a pair. The tokens of its chosen side have an advantage of 1, and those of its rejected side -1.
-"""
+"""This module holds the losses that learn from a data set: SFT, distillation, DPO and IPO."""
 
 import math
 from collections.abc import Mapping
@@ -19,7 +16,7 @@ from burnish.losses.settings import DistillSettings, DPOSettings
 
 
 class ImitationLoss:
-    """The mean over an update's tokens. A divergence from the teacher may take a share of each token's term."""
+    """ImitationLoss is the mean cross-entropy over an update's tokens, optionally mixed with a teacher's divergence."""
 
     needs_preview = needs_start = sampled = False
 
@@ -38,7 +35,7 @@ class ImitationLoss:
         return Terms(loss, figures)
 
     def by_token(self, scores: Scores[Any]) -> dict[str, Any]:
-        """The loss and the other figures, each [targets], of tensors or of arrays."""
+        """Return the loss and its statistics, each [targets]. The scores may be tensors or arrays."""
         if not self._share:
             return {"loss": -scores.logp} | ({} if scores.entropy is None else {"entropy": scores.entropy})
         assert scores.divergence is not None
@@ -50,7 +47,10 @@ class ImitationLoss:
 
 
 class PreferenceLoss(ImitationLoss):
-    """The mean over an update's pairs."""
+    """PreferenceLoss is the DPO or IPO loss, averaged over an update's pairs.
+
+    Each episode is a pair. The tokens of its chosen reply have an advantage of 1, and those of its rejected reply -1.
+    """
 
     def __init__(self, settings: DPOSettings) -> None:
         super().__init__()
@@ -64,24 +64,25 @@ class PreferenceLoss(ImitationLoss):
         return Terms(loss.sum() / divisors.episodes, spread)
 
     def by_pair(self, logp: Tensor, targets: Targets[Tensor]) -> dict[str, Tensor]:
-        """The loss and the other figures, each [pairs]."""
+        """Return the loss and its statistics, each [pairs]."""
         assert targets.reference_logp is not None
         beta, smoothing = self._settings.beta, self._settings.label_smoothing
         _, lengths = targets.episode.unique_consecutive(return_counts=True)
         sides = torch.stack([targets.advantage > 0, targets.advantage < 0], 1)
         columns = torch.stack([logp - targets.reference_logp, logp, torch.ones_like(logp)])[:, :, None] * sides
-        gained, whole, tokens = torch.stack([part.sum(1) for part in columns.split(lengths.tolist(), 1)], 1)
-        margin = beta * (gained[:, 0] - gained[:, 1])
-        if self._settings.loss == "ipo":  # for each token, as in its authors' experiments
-            loss = (gained[:, 0] / tokens[:, 0] - gained[:, 1] / tokens[:, 1] - 1 / (2 * beta)).square()
+        # These sums over a reply are each [pairs, 2], with the chosen reply first.
+        log_ratio, reply_logp, tokens = torch.stack([part.sum(1) for part in columns.split(lengths.tolist(), 1)], 1)
+        margin = beta * (log_ratio[:, 0] - log_ratio[:, 1])
+        if self._settings.loss == "ipo":  # IPO averages over tokens, as in its authors' experiments.
+            loss = (log_ratio[:, 0] / tokens[:, 0] - log_ratio[:, 1] / tokens[:, 1] - 1 / (2 * beta)).square()
         else:
             loss = -(1 - smoothing) * F.logsigmoid(margin) - smoothing * F.logsigmoid(-margin)
         return {
             "loss": loss,
-            "accuracy": (margin.detach().round(decimals=4).sign() + 1) / 2,  # a tie, but for rounding, is half right
+            "accuracy": (margin.detach().round(decimals=4).sign() + 1) / 2,  # A tie, up to rounding, is half right.
             "margin": margin,
-            "logp/chosen": whole[:, 0],
-            "logp/rejected": whole[:, 1],
+            "logp/chosen": reply_logp[:, 0],
+            "logp/rejected": reply_logp[:, 1],
         }
 
     def report(self, sums: Mapping[str, float], passed: int, skipped: Targets[Array]) -> Metrics:
@@ -91,11 +92,13 @@ class PreferenceLoss(ImitationLoss):
 
 @dataclass(frozen=True)
 class Divergence:
+    """A Divergence compares the student's next-token distribution with the teacher's, for distillation."""
+
     settings: DistillSettings
-    ids: int  # that the tokenizer has; beyond them, each model has padding of its own
+    ids: int  # the size of the tokenizer's vocabulary; beyond it, each model has its own padding
 
     def __call__(self, student: Tensor, teacher: Tensor) -> Tensor:
-        """Logits [rows, at least ids] -> [rows]."""
+        """Return the divergence of each row, [rows], from two sets of logits, each [rows, at least ids]."""
         settings = self.settings
         q = (student[:, : self.ids] / settings.temperature).log_softmax(1)
         p = (teacher[:, : self.ids] / (settings.temperature * settings.teacher_temperature)).log_softmax(1)
@@ -127,12 +130,12 @@ def _mixed(a: Tensor, b: Tensor, share: float) -> Tensor:
 
 
 def _and_the_rest(logp: Tensor, top: Tensor) -> Tensor:
-    """Renormalising over the top alone would let the student put any mass on the others, at no cost."""
+    """Keep the top tokens and pool the rest. Renormalising the top alone would leave the mass on the rest unchecked."""
     return torch.cat([logp.gather(1, top), logp.scatter(1, top, -math.inf).logsumexp(1, keepdim=True)], 1)
 
 
 def _gap_in_the_tail(p: Tensor, q: Tensor, mass: float) -> Tensor:
-    """The share of sum |p - q| that lies on the teacher's least likely tokens (Wu et al. 2024, arXiv:2404.02657)."""
+    """Return the share of sum |p - q| on the teacher's least likely tokens (Wu et al. 2024, arXiv:2404.02657)."""
     rising, order = p.exp().sort(1)
     gaps = (rising - q.exp().gather(1, order)).abs()
     return (gaps * (rising.cumsum(1) < mass)).sum(1) / gaps.sum(1).clamp(min=torch.finfo(gaps.dtype).tiny)

@@ -1,4 +1,4 @@
-"""What an objective sees."""
+"""Tokens are the input of an objective."""
 
 from __future__ import annotations
 
@@ -12,19 +12,19 @@ LARGEST_EXPONENT = 20.0
 
 
 def bounded_exp(exponent: Tensor) -> Tensor:
-    """exp that cannot overflow. The gradient passes the bound, so the worst tokens do not escape their penalty."""
+    """Return exp with its exponent capped. The gradient passes the cap, so the worst tokens keep their penalty."""
     excess = exponent.detach() - exponent.detach().clamp(max=LARGEST_EXPONENT)
     return (exponent - excess).exp()
 
 
 @dataclass(frozen=True)
 class Tokens:
-    """The sampled tokens of one episode, as tensors of shape [tokens]. `logp` and `entropy` carry the gradient."""
+    """Tokens holds one episode's sampled tokens as tensors of shape [tokens]. `logp` and `entropy` carry gradients."""
 
     logp: Tensor
     entropy: Tensor
     advantage: Tensor
-    anchor_logp: Tensor
+    anchor_logp: Tensor  # what the ratio is taken against, as the setting loss.anchor chooses
     sampler_logp: Tensor
 
     @property

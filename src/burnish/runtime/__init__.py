@@ -1,1 +1,1 @@
-"""Threads, signals, child processes and HTTP requests: what a run needs from the operating system."""
+"""This package has what a run needs from the operating system: threads, signals, child processes and HTTP requests."""

@@ -1,7 +1,7 @@
-"""Refusing a function that is tied to one thread and has been called on another.
+"""This module detects a user's function that is tied to one thread and has been called on another.
 
-A grader that sets an alarm, or that shares a SQLite connection, commonly catches every error and returns 0. So its
-first calls off the main thread are watched for those two errors as they happen.
+A grader that sets an alarm, or that shares a SQLite connection, commonly catches every error and returns 0. Its first
+calls off the main thread are therefore profiled, to see those two errors as they are raised.
 """
 
 import signal
@@ -23,15 +23,15 @@ CONNECTION = "uses a SQLite connection that was opened on another thread"
 
 
 class WrongThread(BurnishError):
-    """A function cannot work on the thread that it was given. This ends the run, and not only an episode."""
+    """WrongThread means that a function cannot work on its thread. It ends the run, and not only an episode."""
 
 
-# What ends the run when a user's function raises it. The last comes of quitting a debugger.
+# These errors end the run when a user's function raises them. BdbQuit comes from quitting a debugger.
 ENDS_THE_RUN = (WrongThread, KeyboardInterrupt, BdbQuit)
 
 
 class Affinity:
-    """Makes calls, and raises WrongThread with `advice` for one that needed another thread."""
+    """Affinity calls users' functions, and raises WrongThread with `advice` if a call needed another thread."""
 
     def __init__(self, advice: str) -> None:
         self._advice = advice
@@ -58,7 +58,7 @@ class Affinity:
 
 
 def _leaving_no_alarm(work: Callable[[], T]) -> T:
-    """An alarm that the function forgot to cancel would go off in the middle of other work."""
+    """Run `work`, then cancel any alarm that it left set, which would go off in the middle of other work."""
     was_set = signal.getitimer(signal.ITIMER_REAL)[0]
     try:
         return work()

@@ -1,7 +1,6 @@
-"""Blocking work that a coroutine hands to a thread, with bounds on how much runs at once and for how long.
+"""A job is blocking work that a coroutine hands to a thread, with limits on how many run at once and for how long.
 
-Each of a few threads waits for one queue to hold a job. They are daemons, so work that is under way never delays an
-exit.
+The threads of a pool block until its queue holds a job. They are daemons, so running work never delays an exit.
 """
 
 import asyncio
@@ -24,18 +23,18 @@ _pools: weakref.WeakSet["Workers"] = weakref.WeakSet()
 
 
 def add_clock(pause: Pause) -> None:
-    """Have `queueing` pause one more clock, in this task and in those that it starts."""
+    """Register a timer that `queueing` will pause, in this asyncio task and in the tasks that it starts."""
     _clocks.set((*_clocks.get(), pause))
 
 
 def is_timed() -> bool:
-    """Return whether any clock runs for this task."""
+    """Return whether this asyncio task has any timer that `queueing` would pause."""
     return bool(_clocks.get())
 
 
 @contextlib.contextmanager
 def queueing() -> Iterator[None]:
-    """Pause every clock of this task, for a wait that is not of its making."""
+    """Pause every timer of this asyncio task, while it waits for a reason that is not its own fault."""
     with contextlib.ExitStack() as stack:
         for pause in _clocks.get():
             stack.enter_context(pause())
@@ -45,7 +44,8 @@ def queueing() -> Iterator[None]:
 @contextlib.asynccontextmanager
 async def time_limit(seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
     """Do as `asyncio.timeout` does, but leave out the time that is spent `queueing`."""
-    loop, waits, left, ended = asyncio.get_running_loop(), 0, 0.0, False
+    loop = asyncio.get_running_loop()
+    waits, left, ended = 0, 0.0, False  # pauses in progress, seconds left at the first, and whether the block is over
 
     @contextlib.contextmanager
     def pause() -> Iterator[None]:
@@ -73,7 +73,7 @@ async def time_limit(seconds: float | None) -> AsyncIterator[asyncio.Timeout]:
 
 
 class Abandoned(KeyboardInterrupt):
-    """A second Ctrl-C. It is the calling thread's own, not the outcome of the job that it cuts short."""
+    """Abandoned is raised by a second Ctrl-C. It goes up the calling thread, and is never stored as a job's outcome."""
 
 
 def settle(future: Future[T], work: Callable[[], T]) -> None:
@@ -83,19 +83,19 @@ def settle(future: Future[T], work: Callable[[], T]) -> None:
             future.set_result(work())
         except Abandoned:
             raise
-        except StopIteration as error:  # an asyncio future refuses this one, and would wait for ever
+        except StopIteration as error:  # An asyncio future refuses this exception, and would wait for ever.
             future.set_exception(RuntimeError(repr(error)))
         except BaseException as error:
             future.set_exception(error)
 
 
 class Job(Generic[T]):
-    """Work that waits in a queue until a thread runs it."""
+    """A Job is work that waits in a queue until a thread runs it."""
 
     def __init__(self, work: Callable[[], T], name: str = "") -> None:
         self.work, self.name = work, name
         self.future: Future[T] = Future()
-        self.when_cancelled: Callable[[], None] = lambda: None  # called if that comes after the work has begun
+        self.when_cancelled: Callable[[], None] = lambda: None  # called if it is cancelled after the work has begun
         self._begun: Future[None] = Future()
 
     def run(self) -> None:
@@ -104,7 +104,7 @@ class Job(Generic[T]):
         settle(self.future, self.work)
 
     async def outcome(self) -> T:
-        """Wait for the result. The task's clocks stand still until the work begins."""
+        """Wait for the result. The calling task's timers are paused until the work begins."""
         try:
             if is_timed():
                 with queueing():
@@ -116,7 +116,7 @@ class Job(Generic[T]):
 
 
 async def in_thread(function: Callable[..., T], *args: Any) -> T:
-    """Call a function in a new daemon thread, so that one which hangs cannot keep the process alive."""
+    """Call a function in a new daemon thread, so that a call that hangs cannot keep the process alive."""
     future: Future[T] = Future()
     threading.Thread(target=settle, args=(future, partial(function, *args)), daemon=True).start()
     return await asyncio.wrap_future(future)
@@ -127,10 +127,10 @@ def cores() -> int:
 
 
 class Workers:
-    """A pool of at most `count` threads, which are started as they are needed.
+    """Workers is a pool of at most `count` threads, which are started as they are needed.
 
-    Threads that run a user's code are `expendable`. One whose job is cancelled midway may never return, so another
-    takes its place; and one that has long been idle ends.
+    A pool that runs a user's code is `expendable`. A thread whose job is cancelled midway may never return, so such a
+    pool replaces it. Such a pool also ends the threads that have long been idle.
     """
 
     def __init__(self, count: int, expendable: bool = False) -> None:
@@ -154,7 +154,7 @@ class Workers:
     def _reset(self) -> None:
         self._changed = threading.Condition()
         self._jobs: deque[Job[Any]] = deque()
-        self._running: set[object] = set()  # the futures of the jobs that hold a place
+        self._running: set[object] = set()  # the futures of the running jobs that count against the limit
         self._threads = 0
 
     def _find_a_thread(self) -> None:
@@ -175,7 +175,7 @@ class Workers:
             pass
 
     def _do_next_job(self) -> bool:
-        """Return whether this thread is still one of the pool's."""
+        """Run the next job, and return whether this thread still belongs to the pool."""
         with self._changed:
             if not self._changed.wait_for(lambda: self._jobs, IDLE_SECONDS if self._expendable else None):
                 self._threads -= 1
@@ -190,7 +190,7 @@ class Workers:
 
 
 def _forget_threads() -> None:
-    """A forked process has none of its parent's threads."""
+    """Reset every pool in a forked process, which has none of its parent's threads."""
     for pool in _pools:
         pool._reset()
 

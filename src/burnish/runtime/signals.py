@@ -1,7 +1,7 @@
-"""Signals, while a user's function may hold the main thread.
+"""This module handles signals while a user's function may be holding the main thread.
 
-Python runs a handler only on the main thread, and only when that thread runs Python or looks for signals. So a
-function there is interrupted by a signal of our own, and a request to end the run is also read from a pipe.
+Python runs a handler only on the main thread, and only when that thread runs Python or checks for signals. A function
+on that thread is therefore interrupted with SIGVTALRM, and a request to end the run is also read from a pipe.
 """
 
 import contextlib
@@ -19,11 +19,11 @@ TICK_SECONDS = 0.05  # of processor time
 
 
 class Overdue(BaseException):
-    """Raised inside a user's function whose result nobody waits for any more."""
+    """Overdue is raised inside a user's function when nothing is waiting for its result any more."""
 
 
 class Interrupter:
-    """Raises Overdue in a function that the main thread runs. It leaves SIGALRM to that function."""
+    """An Interrupter raises Overdue in a function that the main thread runs. It leaves SIGALRM to that function."""
 
     def __init__(self) -> None:
         self.installed = False
@@ -33,22 +33,23 @@ class Interrupter:
 
     @contextlib.contextmanager
     def installing(self) -> Iterator[None]:
-        """Take the signal for the length of the block. Off the main thread this does nothing."""
+        """Install the SIGVTALRM handler for the length of the block. Off the main thread, do nothing."""
         if threading.current_thread() is not threading.main_thread():
             yield
             return
-        previous, self.installed = signal.signal(signal.SIGVTALRM, self._handle), True
+        previous = signal.signal(signal.SIGVTALRM, self._handle)
+        self.installed = True
         try:
             yield
         finally:
             with self._sending:
                 self.installed = False
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
-            signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # which discards one that is still on its way
+            signal.signal(signal.SIGVTALRM, signal.SIG_IGN)  # This discards a signal that is still pending.
             signal.signal(signal.SIGVTALRM, previous or signal.SIG_DFL)
 
     def call(self, key: object, work: Callable[[], T]) -> T:
-        """Do work that `interrupt(key)` can end."""
+        """Run `work` so that `interrupt(key)` can end it."""
         if not self.installed:
             return work()
         try:
@@ -62,7 +63,7 @@ class Interrupter:
             signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
     def interrupt(self, key: object) -> None:
-        """Raise Overdue in that work, if it still runs. Any thread may call this."""
+        """Raise Overdue in the work that has this key, if it is still running. Any thread may call this."""
         with self._sending:
             if self.installed and self._running is key:
                 self._overdue = key
@@ -75,14 +76,14 @@ class Interrupter:
 
 
 class Listener:
-    """Hears Ctrl-C and SIGTERM in the place of their usual handlers. A second Ctrl-C raises Abandoned."""
+    """A Listener replaces the handlers of Ctrl-C and SIGTERM with a callback. A second Ctrl-C raises Abandoned."""
 
     current: "Listener | None" = None
 
-    def __init__(self, heard: Callable[[int], None]) -> None:
-        self._heard = heard
-        self._handled: list[int] = []  # by the main thread
-        self._piped: list[int] = []
+    def __init__(self, on_signal: Callable[[int], None]) -> None:
+        self._on_signal = on_signal
+        self._handled: list[int] = []  # the signals that the main thread has handled
+        self._piped: list[int] = []  # the signals that `poll` has read from the pipe
 
     def __enter__(self) -> None:
         self._outer, Listener.current = Listener.current, self
@@ -101,12 +102,12 @@ class Listener:
             os.close(end)
 
     def poll(self) -> None:
-        """Hear the signals that a main thread which is deep in compiled code has not handled."""
+        """Pass on the signals that the main thread has not handled because it is busy in compiled code."""
         with contextlib.suppress(BlockingIOError):
             for number in os.read(self._pipe[0], 2**16):
                 if number in ENDING and signal.getsignal(number) == self._handle:  # a debugger takes Ctrl-C for itself
                     self._piped.append(number)
-                    self._heard(number)
+                    self._on_signal(number)
 
     def exit_if_told(self) -> None:
         """End the process at once after SIGTERM or a second Ctrl-C. This is for a main thread that never returns."""
@@ -118,7 +119,7 @@ class Listener:
         if number == signal.SIGINT and number in self._handled:
             raise Abandoned
         self._handled.append(number)
-        self._heard(number)
+        self._on_signal(number)
 
 
 _forking = threading.local()
@@ -133,7 +134,7 @@ def _after_fork() -> None:
 
 
 def _in_the_child() -> None:
-    """A process that a reward forks must end when it is terminated, and that must not be taken for the run's end."""
+    """Remove the listeners in a forked child, so that terminating the child ends it and does not stop the run."""
     while Listener.current is not None:
         Listener.current.__exit__()
     _after_fork()
