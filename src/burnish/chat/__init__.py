@@ -1,4 +1,1 @@
-"""This package holds the conversation that an environment has with the policy, and turns messages into token ids.
-
-A Chat (chat.py) hands each turn to its EpisodeContext (context.py), which samples the reply and records the call.
-"""
+"""This package holds an environment's conversation with the policy (start at chat.py), and turns it into token ids."""

@@ -62,15 +62,15 @@ class Reply(str):
             self._call.reward, self._call.state = float(reward), None if state is None else str(state)
 
 
-def read_reply(whole: str, call: Call | None = None, thinking: bool = False) -> Reply:
+def read_reply(whole: str, thinking: bool = False) -> Reply:
     """Split a text into reasoning and answer. `thinking` says that the prompt has already opened the reasoning."""
     if END_THINK in whole:
         reasoning, _, answer = whole.partition(END_THINK)
     elif thinking or whole.lstrip().startswith(THINK):
         reasoning, answer = whole, ""
     else:
-        return Reply(whole, "", call)
-    return Reply(answer.lstrip(), reasoning.strip().removeprefix(THINK).strip(), call, whole)
+        return Reply(whole)
+    return Reply(answer.lstrip(), reasoning.strip().removeprefix(THINK).strip(), whole=whole)
 
 
 def as_reply(text: object) -> Reply:

@@ -30,6 +30,7 @@ _CALL, _END_CALL = "<tool_call>", "</tool_call>"
 _ARG_TAGS = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 _TAKEN = ("think", "result", "tool_call")  # as tags these mean something else, so such a tool is called Hermes's way
 _FENCE = "```"
+_dump_json = partial(json.dumps, ensure_ascii=False)
 
 
 class Cursor:
@@ -466,7 +467,3 @@ def _body(name: str, cursor: Cursor, tools: Parameters) -> Iterator[ToolCall]:
 def _fenced(cursor: Cursor, tools: Parameters) -> Iterator[ToolCall]:
     code = cursor.until(rf"(?={_FENCE}[ \t]*(?:\r?\n|\Z))", f"the closing {_FENCE}")
     yield "python", {str(_bare(tools["python"])): code.removesuffix("\n")}
-
-
-def _dump_json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False)

@@ -219,7 +219,7 @@ class Renderer:
         """Decode a call's reply without its stop and special tokens, and split off its reasoning and tool calls."""
         special, ids = self.special_tokens.special, call.sampled_ids[: -1 if call.stop_reason == "token" else None]
         if not special.keys().isdisjoint(ids):
-            ids = [id_ for id_ in ids if id_ not in special or self._is_markup(special[id_])]
+            ids = [id_ for id_ in ids if id_ not in special or special[id_] in self.template.markup]
         own = self._continuation(call, ids) if prefill or not self.has_template else self.detokenise(ids)
         cut, stop = min(((own.index(stop), stop) for stop in call.sampling.stop if stop in own), default=(None, ""))
         written = prefill.replace(BREAK, "") + own[:cut]
@@ -230,9 +230,6 @@ class Renderer:
         closing = "" if said.unclosed else END_THINK
         tagged = f"{THINK}{said.reasoning}{closing}{said.text}" if said.reasoning else said.text
         return Reading(said, written if plain == said.text else tagged, written, stop or None)
-
-    def _is_markup(self, token: str) -> bool:
-        return token in (THINK, END_THINK) or token in self.template.markup
 
     def _continuation(self, call: Call, ids: list[int]) -> str:
         # Some tokenizers drop the space that opens a text, which here would join the reply to the prompt's last word.

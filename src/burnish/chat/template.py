@@ -403,7 +403,9 @@ class Template:
         instruction = parsers.instruction(tools) if tools else ""
         if not self._writer.source:
             lines = "\n".join(map(text_of, parsers.rewritten(messages, tools, alternate=False)))
-            return _paragraphs(instruction, lines) + ("\n" if variables["add_generation_prompt"] else "")
+            return "\n\n".join(filter(None, [instruction, lines])) + (
+                "\n" if variables["add_generation_prompt"] else ""
+            )
         written = parsers.rewritten(messages, tools, self._writer.alternates)
         if not tools:
             return self._writer.write(written, (), CallStyle(), variables)
@@ -411,7 +413,7 @@ class Template:
         if first.get("role") in ("system", "developer"):
             written[0] = first | {"content": joined(first["content"], instruction, between="\n\n")}
         elif (default := self._writer.default_system(variables)) is not None:
-            written.insert(0, {"role": "system", "content": _paragraphs(default, instruction)})
+            written.insert(0, {"role": "system", "content": joined(default, instruction, between="\n\n")})
         elif first.get("role") == "user":
             written[0] = first | {"content": joined(instruction, first["content"], between="\n\n")}
         else:
@@ -425,10 +427,6 @@ def variables_of(template: str | Mapping[str, str]) -> set[str]:
     # Parsing would need the extensions that transformers gives Jinja.
     tokens = [(kind, text) for each in sources for _, kind, text in jinja2.Environment().lex(each)]
     return {text for before, (kind, text) in pairwise(tokens) if kind == "name" and before != ("operator", ".")}
-
-
-def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
 
 
 def _without(markers: Iterable[str], text: str) -> str:

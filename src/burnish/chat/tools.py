@@ -134,9 +134,8 @@ def _inspected(function: Callable[..., Any]) -> tuple[str, str, list[inspect.Par
         signature = inspect.signature(functools.partial(inner, *first) if first else inner)
         parameters = [each for each in signature.parameters.values() if each.name not in bound]
         written = {each.name: each.annotation for each in parameters if each.annotation is not EMPTY}
-        hints = typing.get_type_hints(
-            SimpleNamespace(__annotations__=written), getattr(body, "__globals__", {}), include_extras=True
-        )
+        namespace = getattr(body, "__globals__", {})
+        hints = typing.get_type_hints(SimpleNamespace(__annotations__=written), namespace, include_extras=True)
     except (NameError, SyntaxError, TypeError, ValueError) as error:
         raise BurnishError(
             f"The signature of the tool {name} cannot be read: {first_line(error)}. "
@@ -187,8 +186,8 @@ def _field(argument: _Argument, note: docstring_parser.DocstringParam | None) ->
     return kind if default is EMPTY else Annotated[kind, Field(default=default)]
 
 
-def _typed_dict(name: str, fields: dict[str, Any], total: bool = True) -> Any:
-    return typing_extensions.TypedDict(name, fields, total=total)  # type: ignore[operator]
+def _typed_dict(name: str, fields: dict[str, Any]) -> Any:
+    return typing_extensions.TypedDict(name, fields)  # type: ignore[operator]
 
 
 def _portable(kind: Any) -> Any:
@@ -315,9 +314,8 @@ async def _result(context: EpisodeContext, tools: Mapping[str, Tool], function: 
         parts = [f"Error: {f'{name} ran out of time.' if timer.expired() else cause}"]
         if not (isinstance(error, ToolError) or timer.expired() or name in context.rollout_context.failed_tools):
             context.rollout_context.failed_tools.add(name)
-            log.warning(
-                "The tool %s failed, and the model is told so. Later failures are only counted:", name, exc_info=True
-            )
+            warning = "The tool %s failed, and the model is told so. Later failures are only counted:"
+            log.warning(warning, name, exc_info=True)
         context.count(tool_errors=1)
     most = max(settings.max_result_chars // max(sum(isinstance(part, str) for part in parts), 1), 2)
     return joined([_shortened(part, most) if isinstance(part, str) else part for part in parts])

@@ -1,4 +1,4 @@
-"""This module serves OpenAI's Chat Completions API. Each class models one JSON object of that API's requests."""
+"""`Completion` is a request of OpenAI's Chat Completions API. Each other class is a JSON object inside a request."""
 # ruff: noqa: RUF012 (pydantic copies defaults)
 
 import time

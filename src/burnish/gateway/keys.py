@@ -142,10 +142,6 @@ class Attempt:
     def failed(self) -> bool:
         return self.task.done() and (self.task.cancelled() or self.task.exception() is not None)
 
-    @property
-    def size(self) -> int:
-        return len(self.task.result().body) if self.task.done() and not self.failed else 0
-
 
 async def once(
     attempts: Recent[list[Attempt]],
@@ -178,4 +174,4 @@ async def once(
 def _weigh(attempts: Recent[list[Attempt]], key: str, ended: Attempt) -> None:
     """Update the cached size of a request's attempts. Drop failed attempts, whose tracebacks hold the whole request."""
     kept = [attempt for attempt in attempts.get(key) or [ended] if not attempt.failed]
-    attempts.put(key, kept, sum(attempt.size for attempt in kept))
+    attempts.put(key, kept, sum(len(attempt.task.result().body) for attempt in kept if attempt.task.done()))

@@ -1,4 +1,4 @@
-"""This module serves Anthropic's Messages API. Each class models one JSON object of that API's requests."""
+"""`Messages` is a request of Anthropic's Messages API. Each other class is a JSON object inside a request."""
 # ruff: noqa: RUF012 (pydantic copies defaults)
 
 from collections.abc import Iterator, Sequence

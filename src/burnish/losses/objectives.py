@@ -59,9 +59,7 @@ def logp(tokens: Tokens) -> Tensor:
     return tokens.advantage * tokens.logp
 
 
-_BUILT_IN: dict[object, Callable[..., Tensor]] = {
-    function.__name__: function for function in (clip, gspo, cispo, sapo, topr, ratio, logp)
-}
+_BUILT_IN: dict[object, Callable[..., Tensor]] = {f.__name__: f for f in (clip, gspo, cispo, sapo, topr, ratio, logp)}
 
 
 def choose_objective(settings: LossSettings) -> Objective:

@@ -15,16 +15,7 @@ from burnish.core.errors import BurnishError, first_line
 from burnish.core.records import Metrics
 from burnish.core.targets import Array, Scores, Targets
 from burnish.losses.objectives import choose_objective
-from burnish.losses.reduce import (
-    Aggregation,
-    Divisors,
-    Terms,
-    combine_masks,
-    episode_mean,
-    episode_sum,
-    masked_reduce,
-    scrub,
-)
+from burnish.losses.reduce import Aggregation, Divisors, Terms, combine_masks, episode_mean, episode_sum, scrub
 from burnish.losses.settings import CorrectionSettings, CriticSettings, LossSettings
 from burnish.losses.tokens import Tokens, bounded_exp
 
@@ -119,10 +110,8 @@ class PolicyLoss:
             assert scores.value is not None and targets.value is not None and targets.returns is not None
             error = value_error(scrub(scores.value, eligible), targets.value, targets.returns, self._critic.clip)
             penalty, statistics["value_loss"] = penalty + self._critic.coef * error, error
-        penalty = self._aggregate(
-            penalty, targets.episode, targets.weight, eligible, divisors.tokens, divisors.episodes
-        )
-        return Terms(loss + penalty, statistics)
+        extra = self._aggregate(penalty, targets.episode, targets.weight, eligible, divisors.tokens, divisors.episodes)
+        return Terms(loss + extra, statistics)
 
     def report(self, sums: Mapping[str, float], passed: int, skipped: Targets[Array]) -> Metrics:
         """Return the metrics. A skipped token has no advantage and no known ratio, and is not clipped or masked."""
@@ -212,7 +201,7 @@ def _statistics(
 ) -> dict[str, Tensor]:
     """Return the per-token values that `report` receives as sums. A name that starts with _ is not a metric."""
     # A token counts as clipped if the objective gives it no gradient. This test works for a user's objective too.
-    (slope,) = torch.autograd.grad(masked_reduce(gain, reduction="sum"), tokens.logp, retain_graph=True)
+    (slope,) = torch.autograd.grad(gain.sum(), tokens.logp, retain_graph=True)
     logp = tokens.logp.detach()
     ratio = torch.where(kept, bounded_exp(logp - tokens.sampler_logp), 0)
     statistics = {

@@ -1,7 +1,4 @@
-"""This module defines the `Loss` protocol, and the masked reductions that every loss uses.
-
-A masked entry reaches neither the value of a result nor its gradient, even if the entry is NaN.
-"""
+"""This module has the `Loss` protocol, and the reductions in which a masked entry reaches no value or gradient."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -128,9 +125,7 @@ class Terms:
 class Loss(Protocol):
     """A Loss is what the learner minimises. An update calls `divisors`, the loss on each micro-batch, and `report`."""
 
-    sampled: (
-        bool  # whether its targets were drawn from the policy, so that the learner reports their drift from the sampler
-    )
+    sampled: bool  # whether its targets were drawn from the policy, in which case the learner reports their drift
     needs_preview: bool  # whether its divisors depend on the policy, and so need a pass without gradients
     needs_start: bool  # whether it reads `start_logp`, once the policy has moved
 
