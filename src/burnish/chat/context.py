@@ -14,20 +14,10 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from datetime import date
-from typing import Any
+from typing import Any, Protocol
 
 from burnish.chat.history import Asked, Exchange, Hints, History, branches
-from burnish.chat.messages import (
-    Access,
-    Answer,
-    KeyIssuer,
-    PromptTooLong,
-    Refused,
-    Reply,
-    Turn,
-    normalised,
-    not_yet_opened,
-)
+from burnish.chat.messages import Access, Answer, PromptTooLong, Refused, Reply, Turn, normalised, not_yet_opened
 from burnish.chat.renderer import Frame, Reading, Renderer
 from burnish.chat.settings import ChatSettings
 from burnish.chat.transcript import Transcript
@@ -120,6 +110,31 @@ class Limits:
 
 class EpisodeOver(BaseException):
     """EpisodeOver ends an environment that keeps asking for replies past the episode's limits."""
+
+
+class Responder(Protocol):
+    """A Responder answers the requests made with one API key. Await it on the event loop on which it was made."""
+
+    @property
+    def max_tokens(self) -> int:
+        """Return the run's limit on the tokens of a reply."""
+
+    async def answer(self, turn: Turn) -> Answer:
+        """Sample a reply and record its call. A BurnishError means that the request is at fault."""
+
+
+class KeyIssuer(Protocol):
+    """A KeyIssuer gives outside agents their API keys. `gateway.server.Gateway` implements it."""
+
+    @property
+    def shared(self) -> bool:
+        """Return whether there is a key for the whole run, besides the keys of episodes."""
+
+    def admit(self, responder: Responder, loop: Any, *, shared: bool = False) -> Access:
+        """Route a new key, or the shared key, to this responder, and start the server. Any thread may call this."""
+
+    def dismiss(self, access: Access) -> None:
+        """Revoke a key, and cancel its requests in flight."""
 
 
 @dataclass(frozen=True)

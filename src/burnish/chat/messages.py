@@ -9,7 +9,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, Protocol, Self
+from typing import Any, Self
 
 from burnish.chat.special_tokens import BREAK
 from burnish.core.errors import BurnishError
@@ -121,17 +121,6 @@ class Answer:
     stop_string: str | None = None  # the stop string that ended the reply
 
 
-class Responder(Protocol):
-    """A Responder answers the requests made with one API key. Await it on the event loop on which it was made."""
-
-    @property
-    def max_tokens(self) -> int:
-        """Return the run's limit on the tokens of a reply."""
-
-    async def answer(self, turn: Turn) -> Answer:
-        """Sample a reply and record its call. A BurnishError means that the request is at fault."""
-
-
 @dataclass(frozen=True)
 class Access:
     """Access is what an outside agent needs to reach the policy."""
@@ -139,20 +128,6 @@ class Access:
     base_url: str
     api_key: str
     model: str
-
-
-class KeyIssuer(Protocol):
-    """A KeyIssuer gives outside agents their API keys. `gateway.server.Gateway` implements it."""
-
-    @property
-    def shared(self) -> bool:
-        """Return whether there is a key for the whole run, besides the keys of episodes."""
-
-    def admit(self, responder: Responder, loop: Any, *, shared: bool = False) -> Access:
-        """Route a new key, or the shared key, to this responder, and start the server. Any thread may call this."""
-
-    def dismiss(self, access: Access) -> None:
-        """Revoke a key, and cancel its requests in flight."""
 
 
 def normalised(messages: Sequence[Mapping[str, Any]], earlier: Sequence[Message] = ()) -> list[Message]:

@@ -40,9 +40,6 @@ class TokenBytes(dict[int, bytes]):
         self[id_] = found = bytes(map(_BYTE_OF.__getitem__, token)) if is_spelt else token.encode()
         return found
 
-    def decode(self, ids: list[int]) -> str:
-        return b"".join(map(self.__getitem__, ids)).decode(errors="replace")
-
 
 class NoTemplate(BurnishError):
     """NoTemplate means that messages were given to a model that has no chat template."""
@@ -212,7 +209,7 @@ class Renderer:
 
     def detokenise(self, ids: list[int]) -> str:
         if self._bytes is not None:
-            return self._bytes.decode(ids)
+            return b"".join(map(self._bytes.__getitem__, ids)).decode(errors="replace")
         return self._tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def read(self, call: Call, prompt: str, prefill: str = "", tools: Sequence[Schema] = ()) -> Reading:

@@ -403,9 +403,8 @@ class Template:
         instruction = parsers.instruction(tools) if tools else ""
         if not self._writer.source:
             lines = "\n".join(map(text_of, parsers.rewritten(messages, tools, alternate=False)))
-            return "\n\n".join(filter(None, [instruction, lines])) + (
-                "\n" if variables["add_generation_prompt"] else ""
-            )
+            text = "\n\n".join(filter(None, [instruction, lines]))
+            return text + "\n" if variables["add_generation_prompt"] else text
         written = parsers.rewritten(messages, tools, self._writer.alternates)
         if not tools:
             return self._writer.write(written, (), CallStyle(), variables)

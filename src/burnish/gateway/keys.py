@@ -13,7 +13,8 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from burnish.chat.messages import Answer, Responder, Turn
+from burnish.chat.context import Responder
+from burnish.chat.messages import Answer, Turn
 from burnish.core.records import Message
 
 T = TypeVar("T")

@@ -12,7 +12,8 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, Self
 
-from burnish.chat.messages import Access, Responder
+from burnish.chat.context import Responder
+from burnish.chat.messages import Access
 from burnish.core.errors import BurnishError, first_line
 from burnish.gateway.keys import KeyState, Rejected
 from burnish.gateway.settings import GatewaySettings
