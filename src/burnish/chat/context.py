@@ -71,7 +71,7 @@ class Limits:
             self._deadline += 0 if self._queueing else time.monotonic() - self._queued_at
 
     async def allow(self, context: int, wanted: int) -> int:
-        """Return a reply's token limit. It waits for other replies, whose reserved tokens may never be used."""
+        """Return a reply's token limit. Wait for other replies, so that tokens they never use cannot cut it short."""
         budget = self._settings.max_episode_tokens or math.inf
         while self._reserved and min(wanted, self._room(context)) > budget - self.spent - self._reserved:
             self._reply_ended.clear()
