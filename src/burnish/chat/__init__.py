@@ -1,1 +1,1 @@
-"""Conversations: what an environment talks to, and how messages become token ids."""
+"""This package holds an environment's conversation with the policy (start at chat.py), and turns it into token ids."""
