@@ -154,7 +154,7 @@ def test_no_order_of_arrivals_cancellations_and_rests_loses_a_page_or_a_token(mo
         if rng.random() < 0.02:
             sampler.sleep()
     assert len(ended) > 7 and all(call.sampled_ids == expected[each].sampled_ids for each, call in ended.items())
-    assert not sampler._decoder._prefixes.live and not sampler.scheduler._pages and not sampler.scheduler._begun
+    assert not sampler._decoder._prefix_cache.live and not sampler.scheduler._pages and not sampler.scheduler._begun
 
 
 def test_few_graphs_serve_every_batch():

@@ -14,7 +14,7 @@ from burnish.kernels import decode, extend
 from burnish.kernels.attention import PAGE
 from burnish.kernels.cache import Pool, slots_of
 from burnish.learner.microbatch import READ_AGAIN, Budget, MicrobatchRunner, Models
-from burnish.models.decoder import Prefixes
+from burnish.models.decoder import PrefixCache
 from burnish.models.policy import Policy
 from burnish.samplers.embedded import EmbeddedSampler
 from tests.support.numeric import change_device, engine, requests, sample
@@ -136,12 +136,12 @@ def test_a_small_cache_stays_within_its_budget_and_changes_no_reply():
 
 
 def test_the_least_recently_used_call_is_evicted_first():
-    prefixes = Prefixes(Pool(), 3 * PAGE)
+    prefixes = PrefixCache(Pool(), 3 * PAGE)
     prefixes.grows = True
 
     def finish(token):
         call = Call([token] * 9, Sampling(0))
-        computed = prefixes.seat([call])
+        computed = prefixes.allocate([call])
         prefixes.leave(call, keep=True)
         return bool(computed)
 
@@ -196,7 +196,7 @@ def test_running_out_of_memory_drops_the_cache_and_goes_on(caplog):
 def test_no_page_is_leaked_or_used_twice(seed):
     """Each slot stands for the keys of a prefix. Whatever is shared, copied or evicted, every call finds its own."""
     rng, pool, memory, histories = random.Random(seed), Pool(), {}, [[1]]
-    prefixes = Prefixes(pool, rng.choice([8, 40, 400]) * PAGE)
+    prefixes = PrefixCache(pool, rng.choice([8, 40, 400]) * PAGE)
     prefixes.grows = seed % 4 > 0
     pool.copy_all_layers = lambda sources: memory.update({slot: memory[source] for slot, source in sources.items()})
 
@@ -208,7 +208,7 @@ def test_no_page_is_leaked_or_used_twice(seed):
 
     for _ in range(40):
         arrivals = [arrival() for _ in range(rng.choice([0, 1, 3, 12]))]
-        extensions = [(each, slots_of(each.prompt.pages).tolist()) for each in prefixes.seat(arrivals, burst=71)]
+        extensions = [(each, slots_of(each.prompt.pages).tolist()) for each in prefixes.allocate(arrivals, burst=71)]
         for each, own in extensions:
             memory.update((own[at], each.ids[: at + 1]) for at in range(each.start, len(each.ids)))
         pool.copy_all_layers({slot: source for each, _ in extensions for slot, source in each.copied.items()})
@@ -227,8 +227,11 @@ def test_no_page_is_leaked_or_used_twice(seed):
             drop_finished(prefixes)
         entries = [*prefixes.live.values(), *prefixes._finished]
         held = collections.Counter(page for entry in entries for page in entry.prompt.pages + entry.pages)
-        assert sorted([*held, *pool._free]) == list(range(1, len(pool._holders))) and len(pool._holders) <= pool.pages
-        assert all(pool._holders[page] == count for page, count in held.items())
+        assert (
+            sorted([*held, *pool._free]) == list(range(1, len(pool._ref_counts)))
+            and len(pool._ref_counts) <= pool.pages
+        )
+        assert all(pool._ref_counts[page] == count for page, count in held.items())
 
 
 def drop_finished(prefixes):
@@ -255,7 +258,7 @@ def test_a_request_may_be_cancelled_and_asked_again_at_any_moment():
         tasks[0].cancel()
         calls = await asyncio.gather(sampler.sample(asked), tasks[1])
         assert [call.sampled_ids for call in calls] == expected
-        drop_finished(inner._decoder._prefixes)
+        drop_finished(inner._decoder._prefix_cache)
         assert pool_of(inner).used == 0
 
     for pauses in range(10):

@@ -1,4 +1,4 @@
-"""One AdamW update of some parameters, with the gradient's clipping folded in."""
+"""This module makes one AdamW update of some parameters, with the gradient's clipping folded in."""
 
 from dataclasses import dataclass
 
@@ -11,7 +11,7 @@ from burnish.kernels.seam import Kernel
 
 @dataclass(frozen=True)
 class AdamState:
-    """A parameter, and Adam's state for it."""
+    """An AdamState is a parameter, and Adam's state for it."""
 
     weight: Tensor
     exp_avg: Tensor
@@ -21,7 +21,7 @@ class AdamState:
 
 @dataclass(frozen=True)
 class Update:
-    """The numbers of one update."""
+    """An Update holds the hyperparameters of one step. `grad_scale` multiplies the gradient, to clip it."""
 
     grad_scale: float
     rate: float
@@ -31,19 +31,20 @@ class Update:
 
 
 @torch.no_grad()
-def adamw_(slots: list[AdamState], update: Update) -> None:
+def adamw_(states: list[AdamState], update: Update) -> None:
     """Update the weights in place, and count that as a change, so that any copy of them is known to be stale."""
-    apply_adamw_(slots[0].weight, slots, update)
-    torch.autograd.graph.increment_version([slot.weight for slot in slots])
+    apply_adamw_(states[0].weight, states, update)
+    torch.autograd.graph.increment_version([state.weight for state in states])
 
 
 @Kernel
-def apply_adamw_(first_weight: Tensor, slots: list[AdamState], update: Update) -> None:
+def apply_adamw_(first_weight: Tensor, states: list[AdamState], update: Update) -> None:
     """Run torch's fused optimiser, which is also a GPU's tuned form."""
-    grads = [slot.weight.grad for slot in slots if slot.weight.grad is not None]
+    grads = [state.weight.grad for state in states if state.weight.grad is not None]
     if update.grad_scale != 1:
         torch._foreach_mul_(grads, update.grad_scale)
-    weights, means, squares, steps = ([getattr(slot, name) for slot in slots] for name in vars(slots[0]))
+    weights, steps = [state.weight for state in states], [state.step for state in states]
+    means, squares = [state.exp_avg for state in states], [state.exp_avg_sq for state in states]
     adamw(
         *(weights, grads, means, squares, [], steps),
         fused=True,

@@ -1,4 +1,4 @@
-"""Low-rank adapters, as two more parameters of a layer, under the names that peft saves them by."""
+"""A LoRA adapter is held as two more parameters of a layer, under the names that peft saves them by."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -13,19 +13,21 @@ DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 
 
 class Factor(nn.Module):
+    """A Factor holds one of an adapter's two matrices, so that the parameter is named as peft names it."""
+
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
         self.weight = nn.Parameter(weight)
 
 
 def adapt(layer: Any, down: Tensor, up: Tensor, scale: float, on: Callable[[], bool] = lambda: True) -> None:
-    """The layer will add scale * up [outputs, rank] @ down [rank, inputs] to its weight, but never in its memory.
+    """Make a layer act as if scale * up [outputs, rank] @ down [rank, inputs] were added to its weight.
 
-    Our own `Linear` applies it for itself. Any other kind of layer gets a hook, which acts while it is `on`.
+    A `Linear` applies its adapter itself. Any other kind of layer gets a hook, which acts while `on()` is true.
     """
 
     def add(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        if hasattr(layer, "compute_dtype") or not on():  # it may have become one of ours since
+        if hasattr(layer, "compute_dtype") or not on():  # The layer may have become a `Linear` since.
             return output
         return output + scale * F.linear(F.linear(inputs[0], layer.lora_A.weight), layer.lora_B.weight)
 
@@ -35,10 +37,10 @@ def adapt(layer: Any, down: Tensor, up: Tensor, scale: float, on: Callable[[], b
 
 
 def adapt_like(small: nn.Module, network: nn.Module) -> None:
-    """Give a small copy random adapters where the network has any. New ones are zero, and would hide a skipped one."""
+    """Give a small copy random adapters where the network has any. New adapters add 0, so a skip would not show."""
     generator = torch.Generator().manual_seed(0)
     for name in adapted_layers(network):
-        with contextlib.suppress(AttributeError):  # the copy has fewer layers
+        with contextlib.suppress(AttributeError):  # The copy has fewer layers.
             if isinstance(layer := small.get_submodule(name), nn.Linear):
                 down = torch.randn(2, layer.in_features, generator=generator) * layer.in_features**-0.5
                 up = torch.randn(layer.out_features, 2, generator=generator)
@@ -50,21 +52,21 @@ def adapted_layers(network: nn.Module) -> dict[str, Any]:
 
 
 def adapter_weights(network: nn.Module) -> dict[str, Tensor]:
-    """The live ones. Empty if it has none."""
+    """Return a network's adapter weights by name, uncopied. The result is empty if it has no adapters."""
     return {name: weight.detach() for name, weight in network.named_parameters() if name.endswith((DOWN, UP))}
 
 
 def joined(layers: Sequence[Any]) -> tuple[Tensor, Tensor]:
-    """The adapters of layers that share an input, as one: down [all ranks, inputs] and up [all outputs, all ranks]."""
+    """Join the adapters of layers that share an input: down [all ranks, inputs] and up [all outputs, all ranks]."""
     downs, ups = [], []
     for layer in layers:
         if not layer.lora_scale:
             ups.append(layer.weight.new_zeros(layer.out_features, 0, dtype=torch.float32))
             continue
         down, up = layer.lora_A.weight, layer.lora_B.weight
-        if (split := layer.split) is not None:  # every rank holds the whole adapter, and uses its part
+        if (split := layer.split) is not None:  # Each tensor-parallel rank holds the whole adapter, and uses its part.
             size, rank = dist.get_world_size(split.group), dist.get_rank(split.group)
             down, up = (down, up.chunk(size)[rank]) if split.by_outputs else (down.chunk(size, 1)[rank], up)
         downs.append(down)
         ups.append(up * layer.lora_scale)
-    return torch.cat(downs), torch.block_diag(*ups) if ups[1:] else ups[0]
+    return torch.cat(downs), torch.block_diag(*ups) if len(ups) > 1 else ups[0]

@@ -1,4 +1,4 @@
-"""Attention over a token tree, in memory linear in its size."""
+"""This module defines the Layout protocol, and attends over a token tree in memory that is linear in its size."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -12,14 +12,14 @@ from torch import Tensor
 from burnish.core.tree import Tree
 from burnish.kernels.seam import Kernel
 
-PAGE = 32  # keys that are stored, and skipped, together
+PAGE = 32  # how many keys are stored, and skipped, together; vLLM calls this the block size
 NO_WINDOW = 2**30
 BLOCK_ROWS = 96
 
 
 @dataclass(frozen=True)
 class Rule:
-    """How one layer turns dot products into attention weights."""
+    """A Rule says how one attention layer turns dot products into weights."""
 
     scale: float
     window: int | None = None  # a key is visible while query position - key position < window
@@ -28,20 +28,20 @@ class Rule:
 
     @property
     def reach(self) -> int:
-        """The window as a number, even if there is none."""
+        """Return the window as a number, which is NO_WINDOW for a layer that has none."""
         return self.window or NO_WINDOW
 
 
 class Layout(Protocol):
-    """Says which tokens see which. One is passed to the model's forward call, and reaches every layer."""
+    """A Layout says which tokens attend to which. It is passed to the model's forward call, and reaches each layer."""
 
     def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        """query [rows, heads, dim], key and value [rows, kv_heads, dim] -> [rows, heads, dim]."""
+        """Attend with query [rows, heads, dim] and key and value [rows, kv_heads, dim]; return [rows, heads, dim]."""
 
 
 @dataclass(frozen=True)
 class RoundedLayout:
-    """Has another layout attend in a narrower type, which is then also the type of the cache."""
+    """A RoundedLayout makes another layout attend in a narrower dtype, which is then also that of the KV cache."""
 
     inner: Layout
     dtype: torch.dtype
@@ -56,7 +56,7 @@ def pages_for(tokens: int) -> int:
 
 
 def attention_weights(scores: Tensor, bias: Tensor, softcap: float | None, sinks: Tensor | None) -> Tensor:
-    """Softmax over the last axis of scaled scores. `bias` hides keys; it and `sinks` broadcast against the scores."""
+    """Return the softmax of scaled scores over their last axis. The mask `bias` and the `sinks` broadcast."""
     if softcap is not None:
         scores = torch.tanh(scores / softcap) * softcap
     scores = scores + bias
@@ -66,11 +66,12 @@ def attention_weights(scores: Tensor, bias: Tensor, softcap: float | None, sinks
 
 
 def hide(visible: Tensor) -> Tensor:
+    """Turn a boolean mask of the visible keys into an additive one."""
     return torch.where(visible, 0.0, -torch.inf)
 
 
 class TreeLayout:
-    """Each row sees its ancestors and itself.
+    """A TreeLayout is the Layout of a token tree, in which each row sees its ancestors and itself.
 
     Queries go in blocks of adjacent rows. In depth-first order, whatever a block sees before its own rows is an
     ancestor of its first row, so its keys are that one path and the block: other branches cost nothing.
@@ -93,7 +94,7 @@ class TreeLayout:
         return tree_attention(query, key, value, rule, self)
 
     def bias(self, rows: slice, keys: Tensor, window: int | None) -> Tensor:
-        """[block rows, keys]."""
+        """Return the additive mask of one block, [block rows, keys]."""
         queries = torch.arange(rows.start, rows.stop, device=keys.device)[:, None]
         visible = (keys <= queries) & (queries < self._end[keys])
         if window is not None:
@@ -117,7 +118,7 @@ def _attend_block(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | Non
 
 
 class _TreeAttention(torch.autograd.Function):
-    """The twin, on [heads, rows, dim]. It keeps only its inputs, and computes each block again in the backward pass."""
+    """This is the twin, on [heads, rows, dim]. It saves only its inputs, and recomputes each block going backward."""
 
     @staticmethod
     def forward(

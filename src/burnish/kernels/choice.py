@@ -1,4 +1,4 @@
-"""Choosing a device's set of kernels, once for a run, and putting it to use."""
+"""This module chooses a device's set of kernels, once for a run, and makes it the active set."""
 
 import contextlib
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ __all__ = ["BuildFailed", "build_kernels", "using_kernels"]
 def build_kernels(device: torch.device) -> float:
     """Build what can be built before the model is known, and return the seconds that it took, or 0.
 
-    This raises BuildFailed if a CPU's kernels cannot be had. A GPU's are built and checked one by one, at first use.
+    This raises BuildFailed if a CPU's kernels cannot be built. A GPU's are built and checked one by one, at first use.
     """
     return native_module.build().compile_seconds if device.type == "cpu" else 0.0
 

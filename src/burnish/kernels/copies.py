@@ -1,4 +1,4 @@
-"""The one bf16 copy of a model's weights that a GPU's sampler and learner both multiply by."""
+"""This module keeps the one bf16 copy of a model's weights that a GPU's sampler and learner both multiply by."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -23,16 +23,16 @@ class _Copy:
 
 
 class WeightCopies:
-    """Each copy is made when it is first asked for, and written again in place once one of its sources has changed.
+    """WeightCopies makes each copy at first use, and rewrites it in place once one of its sources has changed.
 
-    So its address never changes, and a CUDA graph that reads it stays valid through every update.
+    A copy's address never changes, so a CUDA graph that reads it stays valid through every update.
     """
 
     def __init__(self) -> None:
         self._copies: dict[Hashable, _Copy] = {}
 
     def joined(self, weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-        """Return weights that share an input as one matrix. Frozen ones of that type move into it."""
+        """Return weights that share an input as one matrix. Frozen weights in `dtype` become views of that matrix."""
         if len(weights) == 1 and weights[0].dtype == dtype:
             return weights[0]
         key = tuple(map(id, weights))
@@ -61,9 +61,9 @@ class WeightCopies:
 
 
 def joined_weights(weights: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(weights)) if weights[1:] else weights[0]
+    return torch.cat(list(weights)) if len(weights) > 1 else weights[0]
 
 
 def _versions(weights: Sequence[Tensor]) -> list[tuple[int, int]]:
-    """Torch counts every change in place, and a weight that was given other memory has another address."""
+    """Return each weight's version counter and address. One or the other changes whenever the weight does."""
     return [(weight._version, weight.data_ptr()) for weight in weights]

@@ -1,4 +1,7 @@
-"""What differs between a CPU and a GPU, as facts that other packages read in place of asking which one they have."""
+"""This module holds what differs between a CPU and a GPU, so that other packages need not ask which they are on.
+
+A `Device` lists the traits of each. The functions measure and manage memory, and make process groups.
+"""
 
 import contextlib
 import ctypes
@@ -30,42 +33,39 @@ SAMPLE_SECONDS = 0.05
 
 
 def has_native_bf16(device: torch.device) -> bool:
-    """Whether bf16 products beat fp32 ones. Emulated, they are several times slower."""
+    """Return whether bf16 products are faster than fp32 ones. Emulated, they are several times slower."""
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     return torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that can still be allocated, within a container's limit too."""
+    """Return how many bytes can still be allocated on a device, within a container's limit if there is one."""
     if device.type == "cuda":
-        return (
-            torch.cuda.mem_get_info(device)[0]
-            + torch.cuda.memory_reserved(device)
-            - torch.cuda.memory_allocated(device)
-        )
+        unreserved = torch.cuda.mem_get_info(device)[0]
+        return unreserved + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     free = psutil.virtual_memory().available
     with contextlib.suppress(OSError):
         if limit := group_limit(Path("/proc/self/cgroup").read_text(), Path("/sys/fs/cgroup")):
-            # The group's own usage counts page cache, which gives way, so only this process is taken off.
+            # The cgroup's own usage counts page cache, which can be reclaimed, so only this process is subtracted.
             free = min(free, limit - psutil.Process().memory_info().rss)
     return free
 
 
 def release_cached_memory() -> None:
-    """Give the driver what torch has freed on a GPU, so that another process can have it."""
+    """Hand the GPU memory that torch has cached back to the driver, so that another process can have it."""
     if torch.cuda.is_initialized():
         torch.cuda.empty_cache()
 
 
 def synchronize(device: torch.device) -> None:
-    """Wait until the device has done all that it was asked."""
+    """Wait until the device has finished all of its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 def group_limit(membership: str, root: Path) -> int | None:
-    """The tightest memory limit on this process's control group or any above it, in either version of them."""
+    """Return the tightest memory limit on this process's cgroup (v1 or v2) or any above it, or None."""
     limits = []
     for _, controllers, group in (line.split(":", 2) for line in membership.splitlines()):
         if controllers in ("", "memory"):
@@ -77,13 +77,14 @@ def group_limit(membership: str, root: Path) -> int | None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On a CPU, torch has no type for it. Linux may instead kill the process, which only the budgets can prevent."""
+    """Return whether an error means that memory ran out. On a CPU, torch has no exception class for that."""
+    # Linux may instead kill the process, which only the memory budgets can prevent.
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in str(error) for sign in _OUT_OF_MEMORY)
 
 
 @dataclass(frozen=True)
 class Device:
-    """The traits of one type of device."""
+    """A Device holds the traits and the budgets of one type of device."""
 
     takes_gpu: bool  # whether a process that computes on it needs a GPU from Ray, which an engine may have to share
     in_host_memory: bool  # whether every process on a machine draws on the same memory
@@ -91,18 +92,18 @@ class Device:
     # In bf16 a GPU keeps one bf16 copy of the weights, and passes bf16 between the products of a layer. A CPU rounds
     # the operands of each product as it packs them, and everything else stays in fp32.
     copies_weights: bool
-    groups_experts: bool  # whether experts run as grouped products of ours, and not as transformers would run them
+    groups_experts: bool  # whether experts run as `kernels.grouped` products, in place of transformers' own code
     keys_by_token: bool  # whether a page of the cache holds one key after another, or one dimension after another
     warms_up: bool  # whether kernels are built on first use, so that a small step must come before the first
-    burst: int  # tokens that are drawn before the host looks at them; those past a reply's end are thrown away
-    prefill_tokens: int  # in one pass over new contexts
-    cache_share: float  # of the memory that is free while sampling
-    most_cache_tokens: int
-    saturating_tokens: int  # a larger micro-batch is no faster
-    most_tokens: int  # in a micro-batch
-    head_logits: int  # that the output head holds at once, unless its tile would then be narrower than the next
-    narrowest_head_tile: int
-    compared_logits: int  # that a student and a teacher each hold at once
+    burst: int  # how many tokens are drawn before the host looks at them; any past a reply's end are thrown away
+    prefill_tokens: int  # the most new tokens in one prefill pass
+    cache_share: float  # the KV cache's share of the memory that is free while sampling
+    most_cache_tokens: int  # the largest KV cache
+    saturating_tokens: int  # the size beyond which a micro-batch is no faster
+    most_tokens: int  # the largest micro-batch
+    head_logits: int  # how many logits the output head holds at once, unless that makes its tile too narrow
+    narrowest_head_tile: int  # the fewest ids in one tile of the output head
+    compared_logits: int  # how many logits a student and a teacher each hold at once
 
     def activation_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Return the type of what passes between a layer's products. The residual stream is always fp32."""
@@ -142,7 +143,7 @@ DEVICES = {
         most_cache_tokens=2**22,
         saturating_tokens=8192,
         most_tokens=2**17,
-        head_logits=0,  # Every tile is as wide as the next figure, since each width is another kernel to compile.
+        head_logits=0,  # Every tile is the narrowest, since each width is another kernel to compile.
         narrowest_head_tile=8192,
         compared_logits=2**26,
     ),
@@ -155,15 +156,16 @@ def device_of(place: torch.device | str) -> Device:
 
 def choose_device(asked: str) -> str:
     """Return the name of the device that a setting asks for. "auto" is a GPU if there is one."""
-    name = asked if asked != "auto" else "cuda" if torch.cuda.is_available() else "cpu"
-    device = torch.device(name)
+    if asked == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(asked)
     if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
-        raise BurnishError(f"device is {name}, but torch sees {torch.cuda.device_count()} GPUs. Set device to cpu.")
-    return name
+        raise BurnishError(f"device is {asked}, but torch sees {torch.cuda.device_count()} GPUs. Set device to cpu.")
+    return asked
 
 
 def refuse_named_gpu(asked: str) -> None:
-    """Refuse a GPU's number for a run on a cluster."""
+    """Refuse a device such as cuda:1 for a run on a cluster, where Ray chooses the GPUs."""
     if asked.startswith("cuda:"):
         raise BurnishError(
             "On a cluster, Ray chooses each process's GPU. Set device to cuda, and CUDA_VISIBLE_DEVICES."
@@ -171,7 +173,7 @@ def refuse_named_gpu(asked: str) -> None:
 
 
 def wants_gpu(asked: str, cluster_gpus: float) -> bool:
-    """Return whether a run takes GPUs from a cluster that has this many."""
+    """Return whether a run with the device setting `asked` takes GPUs from a cluster that has `cluster_gpus`."""
     return cluster_gpus > 0 if asked == "auto" else device_of(asked).takes_gpu
 
 
@@ -186,7 +188,8 @@ class _Heap(ctypes.Structure):  # glibc's mallinfo2
 
 
 def bytes_in_use() -> int:
-    """The heap is never trimmed, so the resident size is the same in every phase. It serves only without glibc."""
+    """Return the host memory that this process has allocated or, without glibc, its resident size."""
+    # With glibc the heap is never trimmed, so the resident size would be the same in every phase.
     if (mallinfo := _mallinfo()) is None:
         return psutil.Process().memory_info().rss
     figures = mallinfo()
@@ -220,7 +223,7 @@ def keeping_freed_memory() -> Iterator[None]:
 
 
 def _ask_for_huge_pages(libc: ctypes.CDLL, size: int) -> None:
-    """Grow the heap by addresses that are not yet touched, and mark them: one fault then brings 512 small pages."""
+    """Grow the heap by untouched addresses and mark them for huge pages, so that one fault brings 512 small pages."""
     libc.malloc.restype = ctypes.c_void_p
     if start := libc.malloc(ctypes.c_size_t(size)):
         libc.madvise(ctypes.c_void_p(start - start % mmap.PAGESIZE), ctypes.c_size_t(size), _MADV_HUGEPAGE)
@@ -229,7 +232,7 @@ def _ask_for_huge_pages(libc: ctypes.CDLL, size: int) -> None:
 
 @contextlib.contextmanager
 def measuring(device: torch.device, name: str, into: Metrics) -> Iterator[None]:
-    """Note a phase's time, and the most bytes that were allocated during it."""
+    """Record a block's duration and peak allocated bytes in `into`, as seconds/NAME and memory/NAME."""
     began, peaks = time.perf_counter(), [0]
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
@@ -238,7 +241,7 @@ def measuring(device: torch.device, name: str, into: Metrics) -> Iterator[None]:
         peaks[0] = torch.cuda.max_memory_allocated(device)
     else:
         ended = threading.Event()
-        sampler = threading.Thread(target=_sample, args=(peaks, ended), daemon=True)
+        sampler = threading.Thread(target=_sample_peak, args=(peaks, ended), daemon=True)
         sampler.start()
         try:
             yield
@@ -248,14 +251,14 @@ def measuring(device: torch.device, name: str, into: Metrics) -> Iterator[None]:
     into[f"seconds/{name}"], into[f"memory/{name}"] = time.perf_counter() - began, peaks[0]
 
 
-def _sample(peaks: list[int], ended: threading.Event) -> None:
+def _sample_peak(peaks: list[int], ended: threading.Event) -> None:
     peaks[0] = bytes_in_use()
     while not ended.wait(SAMPLE_SECONDS):
         peaks[0] = max(peaks[0], bytes_in_use())
 
 
 class Trace:
-    """Of torch's operators and the C kernels. Start and stop it on the thread that runs them."""
+    """A Trace profiles torch's operators and the C kernels. Start and stop it on the thread that runs them."""
 
     def __init__(self) -> None:
         self._profile = torch.profiler.profile()
@@ -271,23 +274,23 @@ class Trace:
 
 @contextlib.contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Within this, torch's random numbers on the CPU depend on the seed alone. The caller's go on afterwards."""
+    """Seed torch's CPU generator for as long as the block lasts, and then restore the caller's state."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         yield
 
 
 def join_ranks(store: dist.Store, rank: int, size: int, device: str, timeout: timedelta) -> None:
-    """Make torch's default group. What is on the host goes by gloo."""
+    """Make torch's default process group. Tensors on the host are sent by gloo."""
     if device == "cuda":
-        torch.cuda.set_device(0)  # A rank sees only its own.
+        torch.cuda.set_device(0)  # A rank sees only its own GPU.
     dist.init_process_group(device_of(device).collectives, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 def broadcaster(
     listener: socket.socket, size: int, device: torch.device, name: str, timeout: timedelta
 ) -> Callable[[Tensor], object]:
-    """Return a way to broadcast as rank 0 of a named group apart from the default one, as SGLang makes it."""
+    """Return a function that broadcasts as rank 0 of a separate, named process group, made as SGLang makes it."""
     host, port = listener.getsockname()
     store: dist.Store = dist.TCPStore(host, port, size, True, timeout, master_listen_fd=listener.detach())
     for prefix in (name, f"{name}/", f"{device.type}/"):

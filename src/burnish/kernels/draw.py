@@ -1,4 +1,4 @@
-"""Drawing tokens from logits. The caller supplies the random numbers, so a draw never depends on its neighbours."""
+"""This module samples tokens from logits. The caller gives the random numbers, so no row depends on its batch."""
 
 from dataclasses import dataclass
 
@@ -14,18 +14,18 @@ BUCKET = 128
 
 @dataclass(frozen=True)
 class Drawn:
-    """On the device, so that the next token need not wait for the host."""
+    """Drawn holds the sampled tokens on the device, so that the next decoding pass need not wait for the host."""
 
     ids: Tensor  # [rows]
     logp: Tensor  # [rows]
-    kept_ids: Tensor | None = None  # [rows, top_k], filled up with -1
+    kept_ids: Tensor | None = None  # [rows, top_k], padded with -1
 
 
 def draw(logits: Tensor, uniform: Tensor, sampling: Sampling) -> Drawn:
-    """logits [rows, vocabulary] in fp32, and uniform [rows] in fp64 on [0, 1) -> a token for each row."""
+    """Sample a token for each row of fp32 logits [rows, vocabulary], using fp64 `uniform` [rows] on [0, 1)."""
     if sampling.temperature == 0:
         best, ids = logits.max(-1)
-        return Drawn(ids, best - best)  # certain, so 0; but NaN logits stay NaN
+        return Drawn(ids, best - best)  # The log-probability is 0, but NaN logits still give NaN.
     if sampling.temperature != 1:
         logits = logits / sampling.temperature
     if sampling.top_k is None:
@@ -53,7 +53,7 @@ def _invert_cdf(logits: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _pick(masses: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    """The column in which each random number lands, never one of mass 0, and where inside it, again on [0, 1)."""
+    """Return the column in which each random number lands, never one of mass 0, and where in it, again on [0, 1)."""
     running = masses.double().cumsum(-1)
     point = uniform.clamp(0, 1 - 1e-12)[:, None] * running[:, -1:]
     column = torch.searchsorted(running, point, right=True).clamp(max=masses.shape[-1] - 1)

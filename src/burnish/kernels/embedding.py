@@ -1,4 +1,4 @@
-"""Looking up rows of a table, with no gradient the size of the whole table for each micro-batch."""
+"""This module looks up rows of a table without making a gradient of the whole table's size for each micro-batch."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from burnish.kernels.seam import Kernel
 
 
 class Embedding(nn.Embedding):
-    """It gives fp32, although a frozen table may be held in bf16."""
+    """An Embedding always returns fp32, although a frozen table may be held in bf16."""
 
     @classmethod
     def adopt(cls, module: nn.Module) -> None:
@@ -35,7 +35,7 @@ def add_rows_(total: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
 
 
 class _LookUp(torch.autograd.Function):
-    """A parameter's gradient goes straight to its `.grad`."""
+    """_LookUp sums a parameter's gradient straight into its `.grad`."""
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, ids: Tensor, padding: int | None) -> Tensor:

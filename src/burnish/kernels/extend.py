@@ -1,4 +1,4 @@
-"""Attention for contexts whose beginning is in the cache already."""
+"""This module attends for contexts whose prefix is in the KV cache already."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,21 +13,21 @@ from burnish.kernels.attention import BLOCK_ROWS, PAGE, Layout, Rule, attention_
 from burnish.kernels.cache import SPARE_PAGE, Pool, Prompt, gathered_keys, gathered_values, places, slots_of, table
 from burnish.kernels.seam import Kernel
 
-GATHERED_KEYS = 2**14  # by the twin at once
+GATHERED_KEYS = 2**14  # how many keys the twin gathers at once
 
 
 @dataclass(frozen=True)
 class Extension:
-    """How to fill a prompt's pages: what comes before `start` is shared or copied, and the rest is computed."""
+    """An Extension says how to fill a prompt's pages: tokens before `start` are reused, and the rest computed."""
 
     ids: tuple[int, ...]
     prompt: Prompt
     start: int
-    copied: dict[int, int]  # the source of each slot that has to wait for another extension's pass
+    copied: dict[int, int]  # the source of each cache slot that is copied once another extension has computed it
 
 
 class ExtendLayout:
-    """For one forward pass, whose rows are each extension's positions in turn. A row sees its prompt up to itself."""
+    """An ExtendLayout's rows are each extension's new tokens in turn. A row sees its prompt up to itself."""
 
     def __init__(self, pool: Pool, extensions: Sequence[Extension], device: torch.device) -> None:
         self.pool, self._extensions, self._device = pool, extensions, device
@@ -52,7 +52,7 @@ class ExtendLayout:
         return self._uploaded[size]
 
     def _blocks(self, size: int) -> Array:
-        """[blocks, 4]: each one's first row, number of rows, first position and extension."""
+        """Return [blocks, 4]: each block's first row, number of rows, first position and extension."""
         blocks, row = [], 0
         for number, each in enumerate(self._extensions):
             for position in range(each.start, len(each.ids), size):
@@ -62,7 +62,7 @@ class ExtendLayout:
 
     @cached_property
     def batches(self) -> list[tuple[Tensor, Tensor, Tensor, Tensor]]:
-        """Blocks filled up with their last row: the rows, which of those are real, their positions and their pages."""
+        """Return the twin's batches of padded blocks: their rows, which rows are real, their positions and pages."""
         blocks, batches = self._blocks(BLOCK_ROWS), []
         at_once = max(GATHERED_KEYS // (PAGE * self.tables.shape[1]), 1)
         for first in range(0, len(blocks), at_once):
@@ -103,7 +103,7 @@ def _attend(query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rule
 
 @dataclass(frozen=True)
 class JoinedLayout:
-    """Two passes as one, so that the weights are read once. The first has the first `rows` rows."""
+    """A JoinedLayout runs two layouts in one pass, so weights are read once. `first` gets the first `rows` rows."""
 
     first: Layout
     rows: int

@@ -1,4 +1,4 @@
-"""Weights in e4m3, scaled by tensor or by block, under the names that the engines read."""
+"""This module quantises weights to fp8 (e4m3), scaled by tensor or by block, under the names that engines read."""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -11,8 +11,8 @@ from torch import Tensor
 from burnish.core.protocols import OnDemand
 
 BLOCK = 128
-LARGEST = 448.0  # of e4m3
-# The matrices of numbered layers, but not the routers of experts, whose choices a rounding would flip.
+LARGEST = 448.0  # the largest value of e4m3
+# The matrices of numbered layers are quantised, but not the routers of experts, whose choices a rounding would flip.
 _LAYER, _ROUTER = re.compile(r"\.\d+\."), re.compile(r"(?:gate|router)\.weight$|conv|bias$")
 
 
@@ -21,7 +21,7 @@ def applies(name: str, weight: Tensor) -> bool:
 
 
 def quantise(weight: Tensor, mode: str) -> tuple[Tensor, Tensor]:
-    """[..., rows, columns] in e4m3, and the scale of each matrix or block. The last block of a side may be short."""
+    """Return a weight [..., rows, columns] in e4m3, and each matrix's or block's scale. Edge blocks may be short."""
     rows, columns = _block(weight, mode)
     padded = F.pad(weight.abs().float(), (0, -weight.shape[-1] % columns, 0, -weight.shape[-2] % rows))
     largest = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows)).amax((-1, -3))
@@ -30,13 +30,13 @@ def quantise(weight: Tensor, mode: str) -> tuple[Tensor, Tensor]:
 
 
 def rounded(weight: Tensor, mode: str) -> Tensor:
-    """The values that an engine would multiply by."""
+    """Return a weight quantised and dequantised, which gives the values that an engine would multiply by."""
     narrow, scale = quantise(weight, mode)
     return narrow.float() * _spread(scale, weight, mode)
 
 
 class Rounded(OnDemand):
-    """Some weights, each rounded as it is read."""
+    """Rounded is a mapping of weights that rounds each one through fp8 as it is read."""
 
     def __init__(self, weights: Mapping[str, Tensor], mode: str) -> None:
         def read(name: str) -> Tensor:
@@ -49,19 +49,20 @@ class Rounded(OnDemand):
 def as_checkpoint(
     tensors: Iterable[tuple[str, Tensor]], mode: str, dtype: torch.dtype, whole: list[str]
 ) -> Iterator[tuple[str, Tensor]]:
-    """What is not quantised goes in `dtype`, and its module, if it is a matrix's, joins `whole`."""
+    """Yield a checkpoint's tensors. Unquantised ones go in `dtype`, and such matrices' modules are added to `whole`."""
     for name, weight in tensors:
         if mode != "off" and applies(name, weight):
             narrow, scale = quantise(weight, mode)
             yield name, narrow
             yield (f"{name}_scale_inv", scale) if mode == "block" else (f"{name}_scale", scale.squeeze((-1, -2)))
         else:
-            whole += [name.removesuffix(".weight")] * (weight.ndim > 1)
+            if weight.ndim > 1:
+                whole.append(name.removesuffix(".weight"))
             yield name, weight.to(dtype)
 
 
 def description(mode: str, whole: list[str]) -> dict[str, Any]:
-    """The `quantization_config` of such a checkpoint."""
+    """Return the `quantization_config` of an fp8 checkpoint in which the modules `whole` are not quantised."""
     kept = sorted({*whole, "lm_head"})
     form = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
     size = [BLOCK, BLOCK] if mode == "block" else None

@@ -1,4 +1,4 @@
-"""The products of a stack of experts. The rows are sorted by expert, and `ends` says where each expert's end."""
+"""These are the grouped products of a stack of experts. Rows are sorted by expert; `ends` gives each group's end."""
 
 import itertools
 from collections.abc import Callable, Iterator

@@ -1,4 +1,4 @@
-"""The output head, a slice of the vocabulary at a time, so that its memory does not grow with targets times ids."""
+"""This module runs the output head a tile at a time, so that the logits of all targets never exist at once."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,13 +12,13 @@ from burnish.kernels.matmul import gradient_of, logits_of, multiply
 from burnish.kernels.pointwise import EXCLUDED, softmax_gradient, softmax_sums
 from burnish.kernels.seam import Kernel
 
-KEPT_LOGITS = 2  # for each of the head's own weights: what may be kept for the backward pass, however many targets
+KEPT_LOGITS = 2  # how many logits may be saved for the backward pass, for each element of the head's weight
 Compare = Callable[[Tensor, Tensor], Tensor]  # the student's and the teacher's logits [rows, ids] -> [rows]
 
 
 @dataclass(frozen=True)
 class LogitTransform:
-    """What a model does to its logits after the projection: scale them, then cap them softly."""
+    """A LogitTransform is what a model does to its logits after the projection: a scale, and then a soft cap."""
 
     scale: float = 1.0
     softcap: float | None = None
@@ -35,23 +35,23 @@ class LogitTransform:
 
 @dataclass(frozen=True)
 class Head:
-    """A model's output head."""
+    """A Head holds the weights and the transform of a model's output head."""
 
     weight: Tensor  # [vocabulary, width], which gets the gradient
     matrix: Tensor  # what is multiplied: the weight itself, or its copy in `dtype`
     bias: Tensor | None = None
     transform: LogitTransform = LogitTransform()
-    dtype: torch.dtype = torch.float32  # of the matrix products
+    dtype: torch.dtype = torch.float32  # the dtype of the matrix products
 
     def project(self, hidden: Tensor, ids: slice = slice(None)) -> Tensor:
-        """Return the logits of some ids, before they are squashed."""
+        """Return the logits of a slice of the vocabulary, before the transform."""
         logits = logits_of(hidden, self.matrix[ids], self.dtype)
         return logits if self.bias is None else logits.add_(self.bias[ids])
 
 
 @dataclass(frozen=True)
 class HeadInputs:
-    """Which log-probabilities are wanted, under which distribution."""
+    """HeadInputs says which log-probabilities are wanted, and under which sampling distribution."""
 
     labels: Tensor  # [targets]
     temperature: Tensor | None = None  # [targets]; None is 1
@@ -59,14 +59,14 @@ class HeadInputs:
 
 
 def chunked_head(hidden: Tensor, head: Head, inputs: HeadInputs) -> tuple[Tensor, Tensor]:
-    """hidden [targets, width] -> each label's log-probability, and the entropy; both differentiable."""
-    keep = KEPT_LOGITS * head.weight.numel() * torch.is_grad_enabled()
+    """Turn hidden [targets, width] into each label's log-probability and the entropy. Both are differentiable."""
+    keep = KEPT_LOGITS * head.weight.numel() if torch.is_grad_enabled() else 0
     return _ChunkedHead.apply(hidden, head.weight, head.bias, head, inputs, keep)
 
 
 @Kernel
 def sampler_logits(hidden: Tensor, head: Head, layer: nn.Module) -> Tensor:
-    """Return all of the logits, before they are squashed. The head's own `layer` may have packed weights."""
+    """Return all of the logits, before the transform. `layer` is the head's module, which may have packed weights."""
     return layer(hidden) if head.dtype == torch.float32 else head.project(hidden)
 
 
@@ -88,7 +88,7 @@ def _tile_logits(hidden: Tensor, head: Head, inputs: HeadInputs, ids: slice) -> 
 
 
 def _locate(wanted: Tensor, ids: slice) -> tuple[Tensor, Tensor]:
-    """The column of each wanted id in a tile, and whether it really lies there."""
+    """Return the column of each wanted id in the tile `ids`, and whether the id really lies in that tile."""
     return wanted.clamp(ids.start, ids.stop - 1) - ids.start, (wanted >= ids.start) & (wanted < ids.stop)
 
 
@@ -110,7 +110,8 @@ class _ChunkedHead(torch.autograd.Function):
             column, inside = _locate(inputs.labels[:, None], ids)
             chosen = torch.where(inside, logits.gather(1, column), chosen)
             by_tile.append(softmax_sums(logits))
-            ctx.kept += [logits] if len(hidden) * ids.stop <= keep else []
+            if len(hidden) * ids.stop <= keep:
+                ctx.kept.append(logits)
         peaks, masses, moments = torch.stack(by_tile, 2)
         peak = peaks.amax(1)
         below = peaks - peak[:, None]
@@ -147,8 +148,8 @@ class _ChunkedHead(torch.autograd.Function):
 
 
 @dataclass(frozen=True)
-class Lesson:
-    """What a student's logits are held against."""
+class TeacherInputs:
+    """TeacherInputs holds what gives a teacher's logits, and how to compare a student's with them."""
 
     hidden: Tensor  # the teacher's, [targets, width]
     head: Head  # the teacher's
@@ -156,9 +157,9 @@ class Lesson:
     compare: Compare
 
 
-def compared(hidden: Tensor, student: Head, lesson: Lesson) -> tuple[Tensor, Tensor]:
-    """The student's log-probability of each label, and the comparison; both differentiable in the student."""
-    return _Compared.apply(hidden, student.weight, student.bias, student, lesson)
+def distillation_head(hidden: Tensor, student: Head, inputs: TeacherInputs) -> tuple[Tensor, Tensor]:
+    """Return the student's log-probability of each label and its divergence from the teacher, both [targets]."""
+    return _DistillationHead.apply(hidden, student.weight, student.bias, student, inputs)
 
 
 def _chunks(hidden: Tensor, *heads: Head) -> list[slice]:
@@ -166,36 +167,36 @@ def _chunks(hidden: Tensor, *heads: Head) -> list[slice]:
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 
-def _vectors(projected: Tensor, student: Head, lesson: Lesson, rows: slice) -> tuple[Tensor, Tensor]:
-    logits, teacher = student.transform(projected), lesson.head
-    logp = logits.gather(1, lesson.labels[rows, None])[:, 0] - logits.logsumexp(1)
+def _logp_and_divergence(projected: Tensor, student: Head, inputs: TeacherInputs, rows: slice) -> tuple[Tensor, Tensor]:
+    logits, teacher = student.transform(projected), inputs.head
+    logp = logits.gather(1, inputs.labels[rows, None])[:, 0] - logits.logsumexp(1)
     with torch.no_grad():
-        taught = teacher.transform.apply_(teacher.project(lesson.hidden[rows]))
-    return logp, lesson.compare(logits, taught)
+        teacher_logits = teacher.transform.apply_(teacher.project(inputs.hidden[rows]))
+    return logp, inputs.compare(logits, teacher_logits)
 
 
-class _Compared(torch.autograd.Function):
-    """The backward pass computes each chunk again. The weight's gradient goes straight to its `.grad`."""
+class _DistillationHead(torch.autograd.Function):
+    """This recomputes each chunk of rows going backward. The student's weight gradient goes straight to `.grad`."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, _: Tensor, __: Tensor | None, student: Head, lesson: Lesson) -> Any:
-        ctx.inputs, chunks = (hidden.detach(), student, lesson), _chunks(hidden, student, lesson.head)
-        parts = [_vectors(student.project(hidden[rows]), student, lesson, rows) for rows in chunks]
+    def forward(ctx: Any, hidden: Tensor, _: Tensor, __: Tensor | None, student: Head, inputs: TeacherInputs) -> Any:
+        ctx.inputs, chunks = (hidden.detach(), student, inputs), _chunks(hidden, student, inputs.head)
+        parts = [_logp_and_divergence(student.project(hidden[rows]), student, inputs, rows) for rows in chunks]
         return tuple(torch.cat(column) for column in zip(*parts, strict=True))
 
     @staticmethod
-    def backward(ctx: Any, logp_grad: Tensor, comparison_grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, student, lesson = ctx.inputs
+    def backward(ctx: Any, logp_grad: Tensor, divergence_grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, student, inputs = ctx.inputs
         hidden_grad, bias_grad = torch.empty_like(hidden), None
-        for rows in _chunks(hidden, student, lesson.head):
+        for rows in _chunks(hidden, student, inputs.head):
             projected = student.project(hidden[rows]).requires_grad_()
             with torch.enable_grad():
-                vectors = _vectors(projected, student, lesson, rows)
-            (grad,) = torch.autograd.grad(vectors, projected, (logp_grad[rows], comparison_grad[rows]))
+                outputs = _logp_and_divergence(projected, student, inputs, rows)
+            (grad,) = torch.autograd.grad(outputs, projected, (logp_grad[rows], divergence_grad[rows]))
             multiply(grad, student.matrix, hidden_grad[rows], False, student.dtype)
             if ctx.needs_input_grad[1]:
                 multiply(grad.T, hidden[rows], *gradient_of(student.weight), student.dtype)
             if ctx.needs_input_grad[2]:
                 bias_grad = grad.sum(0) + (0 if bias_grad is None else bias_grad)
-        del ctx.inputs  # or they would last as long as the scores do
+        del ctx.inputs  # Otherwise they would stay in memory as long as the scores do.
         return hidden_grad, None, bias_grad, None, None

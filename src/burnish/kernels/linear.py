@@ -1,4 +1,4 @@
-"""A linear layer over fp32 master weights, which multiplies in a chosen type. A frozen weight may be in that type."""
+"""A Linear layer keeps fp32 master weights and multiplies in a chosen dtype. A frozen weight may be in that dtype."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -17,19 +17,19 @@ from burnish.kernels.seam import Kernel
 from burnish.kernels.shards import Split, local
 
 DECODE_ROWS = 64  # the batch that packed weights are laid out for; any other size works too
-# Multiplies rows by weights, side by side. It is given the first of their layers, and a name for that set of weights.
+# A Product multiplies rows by concatenated weights. It is also given their first layer, and a name for those weights.
 Product = Callable[[Tensor, list[Tensor], "Linear", str], Tensor]
 
 
 @dataclass
 class Mode:
-    """What a model's linear layers share."""
+    """A Mode is the state that all the linear layers of one model share."""
 
-    decoding: bool = False  # whether they may use what is packed, which is of the weights as they were when first used
-    packed: dict[Any, Any] = field(default_factory=dict)  # on a CPU, under the first of the layers that each one fuses
+    decoding: bool = False  # whether layers may use `packed`, which holds the weights as they were at first use
+    packed: dict[Any, Any] = field(default_factory=dict)  # on a CPU, fused weights, keyed by their first layer
     copies: WeightCopies = field(default_factory=WeightCopies)  # on a GPU
     sharded: bool = False  # whether weights are gathered only while they are used, so no copy may outlast that
-    adapted: bool = True  # whether they apply their adapters
+    adapted: bool = True  # whether the layers apply their adapters
 
     @contextlib.contextmanager
     def while_decoding(self) -> Iterator[None]:
@@ -49,12 +49,12 @@ class Mode:
 
 
 class Linear(nn.Linear):
-    """It gives the type that it takes, so that in bf16 an fp32 residual stream is never rounded."""
+    """A Linear returns the dtype that it is given, so an fp32 residual stream is never rounded to bf16."""
 
     compute_dtype: torch.dtype
     mode: Mode
     split: Split | None = None
-    lora_scale = 0.0  # of its adapter, if it has one
+    lora_scale = 0.0  # the scale of its adapter, or 0 if it has none
 
     @classmethod
     def adopt(cls, model: nn.Module, dtype: torch.dtype) -> Mode:
@@ -107,7 +107,7 @@ def is_adapted(layers: Sequence[Linear]) -> bool:
 
 
 def with_adapters(rows: Tensor, layers: Sequence[Linear], product: Product, lift: Product) -> Tensor:
-    """Multiply by the adapters' first factor beside the layers' own weights, in one pass, and then `lift` that."""
+    """Multiply by the weights and LoRA's A in one `product`, and add what `lift` gives by multiplying by LoRA's B."""
     first, weights = layers[0], [layer.weight for layer in layers]
     if not is_adapted(layers):
         return product(rows, [*weights], first, "in")
@@ -116,14 +116,14 @@ def with_adapters(rows: Tensor, layers: Sequence[Linear], product: Product, lift
         first.mode.packed[first, "adapter"] = joined(layers)
     down, up = first.mode.packed[first, "adapter"] if packs else joined(layers)
     base, low = product(rows, [*weights, down], first, "in").split(list(up.shape), 1)
-    return lift(low.contiguous(), [up], first, "up").add_(base)  # a view would keep all of the output alive
+    return lift(low.contiguous(), [up], first, "up").add_(base)  # A view would keep all of the output alive.
 
 
 def _product(rows: Tensor, weights: list[Tensor], first: Linear, part: str) -> Tensor:
     dtype, packed = first.compute_dtype, first.mode.packed
     if torch.is_grad_enabled():
         return Project.apply(rows, dtype, *weights)
-    # A copy of a base that is in bf16 already would double what an adapter's user chose to hold once.
+    # A frozen bf16 base is never packed, since the copy would double the memory that LoRA was chosen to save.
     if not (first.mode.decoding and rows.is_cpu) or weights[0].dtype == torch.bfloat16:
         return project(rows, list(map(local, weights)), dtype)
     if (first, part) not in packed:
@@ -141,7 +141,7 @@ def _packable(weight: Tensor) -> bool:
 
 
 class Project(torch.autograd.Function):
-    """`project`, with its parameters' gradients going straight to their `.grad`."""
+    """Project is `project` under autograd, with each parameter's gradient summed straight into its `.grad`."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, dtype: torch.dtype, *weights: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""The matrix products of a linear layer, and where a weight's gradient is summed."""
+"""These are the matrix products of a linear layer, and the buffer in which a weight's gradient is summed."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ def project(rows: Tensor, weights: Sequence[Tensor], dtype: torch.dtype = torch.
     """Multiply rows [n, inputs] by each weight [outputs, inputs] in `dtype`. The result has the type of the rows."""
     narrow = rows.to(dtype)
     parts = [F.linear(narrow, weight.to(dtype)) for weight in weights]
-    return (torch.cat(parts, 1) if parts[1:] else parts[0]).to(rows.dtype)
+    return (torch.cat(parts, 1) if len(parts) > 1 else parts[0]).to(rows.dtype)
 
 
 @Kernel

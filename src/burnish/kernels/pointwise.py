@@ -1,4 +1,4 @@
-"""Norms, rotation, activation and the pieces of a softmax."""
+"""These are the elementwise kernels: RMS norm, rotary embedding, SwiGLU and the pieces of a softmax."""
 
 from typing import NamedTuple
 
@@ -12,7 +12,7 @@ EXCLUDED = -1e30  # as good as -inf under exp, but 0 times it is not NaN
 
 
 class HeadNorms(NamedTuple):
-    """The RMS norms that some families apply to each query and key."""
+    """HeadNorms holds the weights of the RMS norms that some families apply to each query and key."""
 
     query: Tensor
     key: Tensor
@@ -55,7 +55,7 @@ def swiglu(x: Tensor) -> Tensor:
 
 @Kernel
 def softmax_sums(logits: Tensor) -> Tensor:
-    """Return [3, rows]: each row's peak; and with z the logits less that, the sums of exp(z) and of z exp(z)."""
+    """Return [3, rows]: each row's peak and, with z the logits less that peak, the sums of exp(z) and z exp(z)."""
     peak = logits.amax(1).clamp(min=EXCLUDED)
     below = (logits - peak[:, None]).clamp_(min=EXCLUDED)
     weights = below.exp()

@@ -1,7 +1,7 @@
-"""Where a device's tuned kernels take the place of plain torch.
+"""This module dispatches each operation to a device's tuned kernel, or else to plain torch.
 
-Each operation is written once in plain torch, and marked with `@Kernel`. That form is its twin: the oracle that a tuned
-form is checked against, and what runs where there is no tuned form.
+Each operation is written once in plain torch, and marked with `@Kernel`. That reference implementation is called its
+twin. A device's faster implementation is called a tuned form, and is checked against the twin.
 """
 
 import contextlib
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 class Kernel(Generic[P, T]):
-    """An operation that a device may have a tuned form of. Its first argument, a tensor, says which device that is."""
+    """A Kernel is an operation that may have a tuned form. Its first argument, a tensor, says on which device."""
 
     def __init__(self, twin: Callable[P, T]) -> None:
         self.twin = twin
@@ -31,34 +31,34 @@ class Kernel(Generic[P, T]):
 
     @property
     def is_tuned(self) -> bool:
-        """Whether the active set has a form of it that has not fallen back."""
+        """Return whether the active set has a tuned form of this operation that has not fallen back to the twin."""
         return self in _active.tuned and not getattr(_active.tuned[self], "fell_back", False)
 
 
 class Replayer(Protocol):
-    """Calls a function of tensors by replaying a recording of it, which holds the addresses of all that it reads."""
+    """A Replayer calls a function of tensors by replaying a recording of it, such as a CUDA graph."""
 
     def __call__(self, inputs: Sequence[Tensor]) -> Tensor: ...
 
     def drop(self) -> None:
-        """Forget every recording."""
+        """Forget every recording. A recording holds the address of all that it reads, and is stale if that moves."""
 
 
 @dataclass(frozen=True)
 class KernelSet:
-    """The tuned kernels of one device."""
+    """A KernelSet holds the tuned forms of one device, and its way to record a function, if it has one."""
 
     tuned: Mapping[Kernel[..., Any], Callable[..., Any]] = field(default_factory=dict)
-    serves: Callable[[Tensor], bool] = lambda _: False  # whether a tensor is of the device and type that they take
+    serves: Callable[[Tensor], bool] = lambda _: False  # whether the tuned forms take a tensor's device and dtype
     replayer: Callable[[Callable[..., Tensor]], Replayer] | None = None
 
 
-TWINS = KernelSet()
+TWINS = KernelSet()  # With no tuned forms, every operation runs in plain torch.
 _active = TWINS  # Like torch's number of threads, this is a setting of the whole process.
 
 
 def replayed(function: Callable[..., Tensor], device: torch.device) -> Replayer | None:
-    """Return a function as recordings of itself, or None if the active set makes none on this device."""
+    """Wrap a function in a Replayer, or return None if the active set makes no recordings on this device."""
     if _active.replayer is None or not _active.serves(torch.empty(0, device=device)):
         return None
     return _active.replayer(function)

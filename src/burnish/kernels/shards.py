@@ -1,4 +1,4 @@
-"""Tensors of which each rank holds a part, and the two sums that join a layer which is split among ranks."""
+"""This module reads sharded tensors, and makes the all-reduces of a tensor-parallel linear layer."""
 
 from dataclasses import dataclass
 from typing import Any, cast
@@ -10,20 +10,20 @@ from torch.distributed.tensor import DTensor
 
 
 def local(tensor: Tensor) -> Tensor:
-    """This rank's part, which shares the tensor's memory."""
+    """Return this rank's shard of a tensor, which shares the tensor's memory."""
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """Every rank must ask for it."""
+    """Gather a sharded tensor from all ranks. This is a collective, so every rank must call it."""
     if not isinstance(tensor, DTensor):
         return tensor
-    return cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()  # it may have been offloaded
+    return cast(DTensor, tensor.to(tensor.device_mesh.device_type)).full_tensor()  # It may have been offloaded.
 
 
 @dataclass(frozen=True)
 class Split:
-    """Among the ranks of a group, each makes some of a linear layer's outputs, or else takes some of its inputs."""
+    """A Split shards a linear layer among a group's ranks: by outputs (column-parallel) or inputs (row-parallel)."""
 
     group: dist.ProcessGroup
     by_outputs: bool
@@ -36,16 +36,16 @@ class Split:
 
 
 class _Sum(torch.autograd.Function):
-    """Sums over the ranks in one direction, and changes nothing in the other."""
+    """_Sum all-reduces in the forward pass if `in_forward`, and otherwise in the backward pass."""
 
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup, now: bool) -> Tensor:
-        ctx.group, ctx.now = group, now
-        return _summed(tensor, group) if now else tensor.view_as(tensor)
+    def forward(ctx: Any, tensor: Tensor, group: dist.ProcessGroup, in_forward: bool) -> Tensor:
+        ctx.group, ctx.in_forward = group, in_forward
+        return _summed(tensor, group) if in_forward else tensor.view_as(tensor)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return grad if ctx.now else _summed(grad, ctx.group), None, None
+        return grad if ctx.in_forward else _summed(grad, ctx.group), None, None
 
 
 def _summed(tensor: Tensor, group: dist.ProcessGroup) -> Tensor:

@@ -1,1 +1,1 @@
-"""Stock transformers models, run on token trees and caches."""
+"""This package loads stock transformers models and runs them on token trees and KV caches. Start at `policy`."""

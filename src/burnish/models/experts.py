@@ -1,7 +1,7 @@
-"""Mixtures of experts: their grouped products, and the loss that balances them.
+"""This module runs the experts of a mixture as grouped products, and computes their load-balancing loss.
 
-transformers takes it over whatever shares a forward pass. It is a product of two means, so it would change with the
-split, with the sharing of prefixes and with the number of ranks.
+The loss is taken over each episode. transformers takes it over a whole forward pass, and as it is a product of two
+means, it would then change with the micro-batch split, the sharing of prefixes and the number of ranks.
 """
 
 import contextlib
@@ -20,11 +20,11 @@ from burnish.kernels.embedding import look_up
 from burnish.kernels.grouped import grouped_linear
 from burnish.kernels.linear import Mode
 
-Heard = list[tuple[Tensor, ...]]  # for each pass through the decoder, every router's logits, [rows, experts]
+RouterLogits = list[tuple[Tensor, ...]]  # for each pass through the decoder, every router's logits, [rows, experts]
 
 
 class GroupedExperts(nn.Module):
-    """It is mixed into the modules that take transformers' interface for experts, whose attributes describe them."""
+    """GroupedExperts is a mixin that gives a transformers experts module a `forward` made of grouped products."""
 
     compute_dtype: torch.dtype
     mode: Mode
@@ -52,7 +52,7 @@ class GroupedExperts(nn.Module):
 
 
 def expert_stacks(network: Any) -> set[str]:
-    """Name the weights that `GroupedExperts` multiplies by."""
+    """Return the names of the stacked weights that `GroupedExperts` multiplies by."""
     modules = {name: module for name, module in network.named_modules() if GroupedExperts.suits(module)}
     return {f"{name}.{stack}" for name, module in modules.items() for stack in (_first_stack(module), "down_proj")}
 
@@ -62,7 +62,7 @@ def _first_stack(module: Any) -> str:
 
 
 class Routers:
-    """Those of a stock network, which may have no memory behind its weights. One without any is refused."""
+    """Routers records a network's router logits for the balancing loss. The network may be on the meta device."""
 
     def __init__(self, network: Any) -> None:
         self._decoder, text = network.get_decoder(), network.config.get_text_config()
@@ -73,36 +73,36 @@ class Routers:
         refusal = f"experts.balance is set, but this {text.model_type} model"
         if not routers:
             raise BurnishError(f"{refusal} is dense, or transformers does not report its routers. Set it to 0.")
-        # The others choose by sigmoids, biases or groups, so the largest logits are not the experts that were used.
+        # Families with no such loss choose by sigmoids, biases or groups, and not by the largest logits.
         if not (self._chosen and hasattr(inspect.getmodule(kind), "load_balancing_loss_func")):
             raise BurnishError(f"{refusal} has no balancing loss in transformers. Set it to 0.")
         self._count, self._refusal = len(routers), refusal
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[Heard]:
-        """Around one forward pass over a tree. Layers that are computed again in the backward pass are not heard."""
-        heard: Heard = []
+    def listening(self) -> Iterator[RouterLogits]:
+        """Record the router logits of one forward pass over a tree. Layers that are recomputed are not recorded."""
+        recorded: RouterLogits = []
 
         def ask(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             return args, kwargs | {"output_router_logits": True}
 
         with (
             self._decoder.register_forward_pre_hook(ask, with_kwargs=True),
-            self._decoder.register_forward_hook(lambda _, __, output: heard.append(output["router_logits"])),
+            self._decoder.register_forward_hook(lambda _, __, output: recorded.append(output["router_logits"])),
         ):
-            yield heard
+            yield recorded
 
-    def balance(self, heard: Heard, tree: Tree, targets: Targets[Array]) -> Tensor:
-        """The loss of each episode that was packed into this tree, [episodes].
+    def balance(self, recorded: RouterLogits, tree: Tree, targets: Targets[Array]) -> Tensor:
+        """Return the load-balancing loss of each episode that was packed into this tree, [episodes].
 
         It is experts * sum(f * P), where f is the share of rows that chose an expert and P is its mean probability,
         both over every layer (Fedus et al. 2021, equation 4). Even routing gives the number chosen for each token.
         """
         # A tier makes one pass over the whole tree, or else one over each leaf's path.
-        passes = [np.arange(len(tree.ids))] if len(heard) == 1 else tree.leaf_paths()
-        routing = torch.cat([self._routing(logits, len(rows)) for logits, rows in zip(heard, passes, strict=True)])
-        place = np.unique(np.concatenate(passes), return_index=True)[1]  # of each row, where it was first computed
-        path_of = dict(zip(np.unique(targets.call).tolist(), tree.paths, strict=False))  # filler comes last
+        passes = [np.arange(len(tree.ids))] if len(recorded) == 1 else tree.leaf_paths()
+        routing = torch.cat([self._routing(logits, len(rows)) for logits, rows in zip(recorded, passes, strict=True)])
+        place = np.unique(np.concatenate(passes), return_index=True)[1]  # where each row was first computed
+        path_of = dict(zip(np.unique(targets.call).tolist(), tree.paths, strict=False))  # Filler paths come last.
         own = [
             np.unique(np.concatenate([path_of[call] for call in np.unique(targets.call[rows]).tolist()]))
             for rows in targets.episode_rows()
@@ -112,7 +112,7 @@ class Routers:
         return means.shape[-1] * (means[:, 0] * means[:, 1]).sum(-1)
 
     def _routing(self, layers: tuple[Tensor, ...], rows: int) -> Tensor:
-        """[rows, 2, experts]: whether each was chosen, and its probability, as means over the layers."""
+        """Return [rows, 2, experts]: whether each expert was chosen, and its probability, as means over the layers."""
         if len(layers) != self._count or any(logits.shape != (rows, layers[0].shape[-1]) for logits in layers):
             raise BurnishError(f"{self._refusal} does not give each token one logit for each expert. Set it to 0.")
         chosen = probability = torch.zeros(layers[0].shape, device=layers[0].device)

@@ -1,4 +1,4 @@
-"""The fast tier: one attention function, steered by a layout keyword that reaches every layer."""
+"""The fast tier gives a model one attention function, which defers to a Layout that is passed to every layer."""
 
 import itertools
 from collections.abc import Sequence
@@ -18,7 +18,7 @@ from burnish.models.decoder import PagedDecoder
 from burnish.models.experts import GroupedExperts
 from burnish.models.vision import Rows, VisionInputs, has_encoder
 
-# By name, and not by shape: a layer that looks the same may differ only at positions that no short probe reaches.
+# These families get fused layers. They go by name, since a look-alike may differ only where no short probe reaches.
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")
 
 
@@ -33,7 +33,7 @@ def adopt_products(network: Any, dtype: torch.dtype, device: Device) -> Mode:
 
 
 def tune(network: Any, activation_dtype: torch.dtype) -> None:
-    """Give the network's own layers a faster `forward`. A norm gives `activation_dtype` if only they read it."""
+    """Fuse the network's layers in place. A norm outputs `activation_dtype` if only fused layers read it."""
     Embedding.adopt(network.get_input_embeddings())
     for module in network.modules():
         for fused in (RMSNorm, MLP, Attention):
@@ -45,12 +45,14 @@ def tune(network: Any, activation_dtype: torch.dtype) -> None:
                 getattr(layer, norm).output_dtype = activation_dtype
 
 
-def _mix_in(ours: type, module: nn.Module) -> None:
-    if not isinstance(module, ours):
-        module.__class__ = type(f"Tuned{type(module).__name__}", (ours, type(module)), {})
+def _mix_in(mixin: type, module: nn.Module) -> None:
+    if not isinstance(module, mixin):
+        module.__class__ = type(f"Tuned{type(module).__name__}", (mixin, type(module)), {})
 
 
 class RMSNorm(nn.Module):
+    """RMSNorm is a mixin that runs a family's norm as one kernel."""
+
     weight: Tensor
     variance_epsilon: float
     output_dtype = torch.float32
@@ -64,6 +66,8 @@ class RMSNorm(nn.Module):
 
 
 class MLP(nn.Module):
+    """MLP is a mixin that fuses a family's gate and up projections, and its SwiGLU."""
+
     @staticmethod
     def suits(module: Any) -> bool:
         return module.config.hidden_act == "silu"
@@ -73,6 +77,8 @@ class MLP(nn.Module):
 
 
 class Attention(nn.Module):
+    """Attention is a mixin that fuses a family's query, key and value projections, head norms and rotation."""
+
     @staticmethod
     def suits(module: Any) -> bool:
         return True
@@ -110,22 +116,24 @@ def _attention(
     if attention_mask is not None:
         raise NotImplementedError("a layer makes an attention mask of its own")
     rule = Rule(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux)
-    return token_layout.attend(module, by_row(query), by_row(key), by_row(value), rule)[None], None
+    return token_layout.attend(module, _by_row(query), _by_row(key), _by_row(value), rule)[None], None
 
 
 AttentionInterface.register("burnish", _attention)
 
 
-def by_row(heads: Tensor) -> Tensor:
+def _by_row(heads: Tensor) -> Tensor:
     return heads.squeeze(0).transpose(0, 1)
 
 
 class FastTier:
+    """A FastTier is a Tier that computes each shared prefix once, and decodes on a paged KV cache."""
+
     name = "fast"
     shares_prefixes = True
 
     def __init__(self, network: Any, *, tuned: bool, dtype: torch.dtype = torch.float32) -> None:
-        """`tuned` adds the fused layers of the families that have them."""
+        """Switch a network to the tier's attention function. With `tuned`, fuse its layers if it is in FAMILIES."""
         # An encoder keeps the stock attention.
         (network.get_decoder() if has_encoder(network.config) else network).set_attn_implementation("burnish")
         self._device, self._vision_inputs = network.device, VisionInputs(network)

@@ -1,4 +1,4 @@
-"""Reading and writing a model's files, with errors that say what to do."""
+"""This module reads and writes a model's files, with errors that say what to do."""
 
 import contextlib
 import copy
@@ -47,13 +47,13 @@ from burnish.models.vision import PictureProcessor, encoder_parameters, has_enco
 ADAPTER_CONFIG = "adapter_config.json"
 
 
-class _Enough(BaseException):
-    """Ends a load early. It is no Exception, since transformers would catch one."""
+class _StopLoading(BaseException):
+    """_StopLoading ends a load early. It is not an Exception, since transformers would catch that."""
 
 
 @dataclass(frozen=True)
 class ModelFiles:
-    """All that can be known of a model without reading its weights."""
+    """ModelFiles holds a model's config, tokenizer and stop tokens, and loads its weights when asked."""
 
     name: str
     config: Any
@@ -63,12 +63,12 @@ class ModelFiles:
     source: Source
     processor: PictureProcessor | None = None  # None for a model that reads only text
     train_encoder: bool = False
-    unread: Mapping[str, str] = field(default_factory=dict)  # the files of a processor that is only passed on
-    tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)  # those that transformers does not save
-    own_template: Any = None  # the one that the model came with
+    unread: Mapping[str, str] = field(default_factory=dict)  # the files of an unused processor, copied on saving
+    tokenizer_files: Mapping[str, bytes] = field(default_factory=dict)  # the files that transformers does not save
+    own_template: Any = None  # the chat template that the model came with
     end_of_turn: int | None = None  # the stop token with which the template ends a reply
     must_learn: tuple[frozenset[int], ...] = ()  # Training must be able to teach one stop token of each of these sets.
-    first_format: bool = False  # whether it is read as a stored run of the first format read it
+    first_format: bool = False  # whether to read the model as stored runs of format 1 did
 
     @classmethod
     def open(
@@ -88,7 +88,7 @@ class ModelFiles:
         with reading_model(name):
             config = _read_config(name, source)
             source, processor = source.pinned(), None
-            if _sees(name, config, vision):
+            if _uses_vision(name, config, vision):
                 processor = PictureProcessor(source, config, vision.processor, fix_pattern=not first_format)
                 tokenizer = processor.tokenizer
             else:
@@ -107,8 +107,9 @@ class ModelFiles:
         if template is not None and not first_format:
             check_template(tokenizer, stops)
         end = None if first_format else end_of_turn(tokenizer, stops)
-        stops += [end] if end is not None and end not in stops else []
-        generation.eos_token_id = stops if stops[1:] else next(iter(stops), None)
+        if end is not None and end not in stops:
+            stops.append(end)
+        generation.eos_token_id = stops if len(stops) > 1 else next(iter(stops), None)
         files = cls(
             *(name, config, tokenizer, frozenset(stops), generation, source),
             processor=processor,
@@ -139,7 +140,7 @@ class ModelFiles:
         return self.tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     def fingerprint(self) -> str:
-        """Of what turns tasks into ids and ends a reply."""
+        """Return a digest of the vocabulary, the chat template and the stop tokens."""
         template = self.own_template if self.first_format else self.tokenizer.chat_template
         parts = sorted(self.tokenizer.get_vocab().items()), template, sorted(self.stop_ids)
         return hashlib.sha256(repr(parts).encode()).hexdigest()
@@ -161,12 +162,12 @@ class ModelFiles:
 
     @cached_property
     def skeleton(self) -> Any:
-        """The model with no memory behind its weights."""
+        """Return the model on the meta device, where its weights take no memory."""
         with reading_model(self.name), torch.device("meta"):
             return self._prepared(self._loader.from_config(copy.deepcopy(self.config)))
 
     def empty_network(self) -> Any:
-        """The network as `load_network` would give it, with no memory behind it."""
+        """Return a new network as `load_network` would give it, but on the meta device."""
         with reading_model(self.name), torch.device("meta"):
             return self._prepared(self._loader.from_config(copy.deepcopy(self.config), **self._as_trained))
 
@@ -199,46 +200,46 @@ class ModelFiles:
 
     @cached_property
     def new_rows(self) -> dict[int, Tensor]:
-        """The rows of the output head, by id, that are replaced as it loads, so that `must_learn` can be learnt."""
+        """Return the output head's rows, by id, that are replaced on loading so that `must_learn` can be learnt."""
         rows: dict[int, Tensor] = {}
 
         def look(name: str, weight: Tensor) -> None:
             if self._is_head(name):
                 rows.update(distinct_rows(weight, self.must_learn))
-                raise _Enough
+                raise _StopLoading
 
         if self.must_learn:
-            with contextlib.suppress(_Enough):
+            with contextlib.suppress(_StopLoading):
                 self._read(diverting(type(self.skeleton), look))
         return rows
 
     @cached_property
     def has_adapter(self) -> bool:
-        """Whether an adapter lies beside the weights. Plain transformers applies it, so it is part of the model."""
+        """Return whether an adapter lies beside the weights. transformers applies it, so it is part of the model."""
         with reading_model(self.name):
             return self.source.find(ADAPTER_CONFIG) is not None
 
     def _is_head(self, name: str) -> bool:
         return self.skeleton.get_parameter(name) is self.skeleton.get_output_embeddings().weight
 
-    def _read(self, watching: AbstractContextManager[None]) -> Any:
-        """Return the network with its weights, each of which is loaded within `watching`."""
+    def _read(self, hook: AbstractContextManager[None]) -> Any:
+        """Return the network with its weights, each of which is loaded within `hook`."""
         if not self.has_adapter:
-            return self._read_from(self.source, watching)
+            return self._read_from(self.source, hook)
         merged = self._merged_with_adapter()
-        with reading_model(self.name), watching:
+        with reading_model(self.name), hook:
             return type(merged).from_pretrained(
                 None, config=merged.config, state_dict=merged.state_dict(), **self._as_trained
             )
 
-    def _read_from(self, source: Source, watching: AbstractContextManager[None], **options: Any) -> Any:
-        with reading_model(self.name), watching:
+    def _read_from(self, source: Source, hook: AbstractContextManager[None], **options: Any) -> Any:
+        with reading_model(self.name), hook:
             network, report = source.load(
                 self._loader,
                 config=copy.deepcopy(self.config),
-                use_kernels=False,  # or it would fetch some from the hub for a model that is on a GPU
+                use_kernels=False,  # Otherwise transformers would fetch kernels from the hub for a model on a GPU.
                 output_loading_info=True,
-                ignore_mismatched_sizes=True,  # so that they are in the report
+                ignore_mismatched_sizes=True,  # Mismatches then go into the report, which is checked below.
                 **self._as_trained,
                 **options,
             )
@@ -263,9 +264,8 @@ class ModelFiles:
 
     @property
     def _loader(self) -> Any:
-        return (
-            AutoModelForCausalLM if self.processor is None and _is_causal(self.config) else AutoModelForImageTextToText
-        )
+        text_only = self.processor is None and _is_causal(self.config)
+        return AutoModelForCausalLM if text_only else AutoModelForImageTextToText
 
     @property
     def _as_trained(self) -> dict[str, Any]:
@@ -292,14 +292,14 @@ class ModelFiles:
             self.save_tokenizer(folder)
 
     def as_published(self, weights: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-        """Under the names of the family's own checkpoints, in which experts, say, are stored one by one."""
+        """Yield weights as the family's own checkpoints name and store them, for example with experts one by one."""
         for _, layer in itertools.groupby(weights.items(), lambda named: re.findall(r"\.\d+\.", named[0])[:1]):
             yield from revert_weight_conversion(self.skeleton, dict(layer)).items()
 
     def describe(self, folder: Path, dtype: torch.dtype, **more: Any) -> None:
         """Write all of a model's folder but its weights."""
         config = copy.deepcopy(self.skeleton.config)
-        vars(config).pop("quantization_config", None)  # of the source's weights, and not of those that are written
+        vars(config).pop("quantization_config", None)  # It describes the source's weights, not the written ones.
         config.update({"dtype": dtype, "architectures": [type(self.skeleton).__name__], **more})
         for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
             part.dtype = dtype
@@ -316,8 +316,9 @@ class ModelFiles:
             self.tokenizer.save_pretrained(folder)
         else:
             self.processor.save(folder)
-        for name, text in self.unread.items() if self.unread and has_encoder(self.skeleton.config) else ():
-            (folder / name).write_text(text, encoding="utf-8")
+        if self.unread and has_encoder(self.skeleton.config):
+            for name, text in self.unread.items():
+                (folder / name).write_text(text, encoding="utf-8")
 
 
 def _read_config(name: str, source: Source) -> Any:
@@ -340,7 +341,10 @@ def _forget_default_eos(source: Source, config: Any, eos_id: int | None) -> None
     """Put the tokenizer's EOS where config.json names none. The class's default is an id of some other tokenizer."""
     written = source.read_config()
     text = config.get_text_config()
-    for part, own in [(config, written), *[(text, written.get("text_config") or written)] * (text is not config)]:
+    parts = [(config, written)]
+    if text is not config:
+        parts.append((text, written.get("text_config") or written))
+    for part, own in parts:
         if "eos_token_id" not in own and getattr(part, "eos_token_id", None) is not None:
             part.eos_token_id = eos_id
 
@@ -351,8 +355,8 @@ def _read_generation(source: Source, config: Any) -> Any:
     return GenerationConfig.from_pretrained(source.path, revision=source.revision or "main")
 
 
-def _declared_stops(*holders: Any) -> list[int]:
-    declared = [getattr(holder, "eos_token_id", None) for holder in holders]
+def _declared_stops(*sources: Any) -> list[int]:
+    declared = [getattr(holder, "eos_token_id", None) for holder in sources]
     ids = (id_ for each in declared for id_ in (each if isinstance(each, list) else [each]) if id_ is not None)
     return list(dict.fromkeys(ids))
 
@@ -361,17 +365,18 @@ def _is_causal(config: Any) -> bool:
     return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 
 
-def _sees(name: str, config: Any, vision: VisionSettings) -> bool:
-    """Unless asked to, a model does not if it has a form for text only, whose parameters may have other names."""
-    can = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if not (can or _is_causal(config)) or config.is_encoder_decoder:
+def _uses_vision(name: str, config: Any, vision: VisionSettings) -> bool:
+    """Return whether to load the vision encoder. By default a text-only form is preferred, if the model has one."""
+    # The two forms of a model may have different names for their parameters.
+    can_see = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not (can_see or _is_causal(config)) or config.is_encoder_decoder:
         raise BurnishError(
             f"{name} is a {config.model_type} model. Choose a causal language model, or a vision-language one."
         )
     asked = bool(vision.enabled or vision.processor or vision.train_encoder)
     if asked and vision.enabled is False:
         raise BurnishError("vision.enabled is false, so the other [vision] settings would be ignored. Remove them.")
-    if asked and not can:
+    if asked and not can_see:
         raise BurnishError(
             f"{name} is a {config.model_type} model, which reads only text. Remove the [vision] settings, "
             "or choose a vision-language model."
@@ -407,6 +412,7 @@ def _check_folder(source: Source) -> None:
 
 @contextlib.contextmanager
 def reading_model(name: str) -> Iterator[None]:
+    """Silence transformers, and turn an error in loading the model `name` into one that says what to do."""
     try:
         with quiet_transformers(), variable("USE_HUB_KERNELS", "NO"):
             yield

@@ -1,4 +1,4 @@
-"""How much memory a model takes, beside its weights."""
+"""This module estimates the memory that a model takes besides its weights."""
 
 from typing import Any
 
@@ -14,10 +14,9 @@ from burnish.models.policy import Policy
 def cache_bytes_per_token(policy: Policy) -> int:
     text = policy.network.config.get_text_config()
     try:
-        width = text.num_key_value_heads * (
-            getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        )
-    except Exception:  # a family with no grouped heads, or whose layers differ
+        head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+        width = text.num_key_value_heads * head_dim
+    except Exception:  # The family has no grouped heads, or its layers differ.
         width = text.hidden_size
     return 2 * policy.tier.cache_dtype.itemsize * text.num_hidden_layers * width
 
@@ -31,7 +30,7 @@ def packed_bytes(network: Any, dtype: torch.dtype, device: Device, native: bool)
 
 
 def activation_bytes_per_token(policy: Policy) -> int:
-    """Measured, as the growth of what autograd saves from a shorter sequence to a longer one."""
+    """Measure a token's activations, as the growth in what autograd saves from a short sequence to a longer one."""
     return max((_saved_bytes(policy, 8) - _saved_bytes(policy, 4)) // 4, cache_bytes_per_token(policy))
 
 

@@ -1,4 +1,4 @@
-"""Which of a model's weights are only ever multiplied in bf16, and holding a frozen model's in that type."""
+"""This module finds the weights that are only ever multiplied in bf16, and holds a frozen model's in that type."""
 
 import contextlib
 import inspect
@@ -23,12 +23,13 @@ _ROUTER = re.compile(r"\.(gate|shared_expert_gate)$|\.router\b")
 
 
 def projections(network: Any) -> dict[str, Any]:
-    """The decoder layers' linear layers, but not routers, nor any whose owner reads the weight for itself."""
+    """Return the decoder's linear layers by name, except routers and layers whose parent reads their weight."""
     owners = {module for layer in decoder_layers(network) for module in layer.modules()}
     return {
         f"{path}.{name}": layer
         for path, owner in network.named_modules()
-        for name, layer in (owner.named_children() if owner in owners else ())
+        if owner in owners
+        for name, layer in owner.named_children()
         if isinstance(layer, nn.Linear | Conv1D)
         and not _ROUTER.search(f"{path}.{name}")
         and name not in _read_directly(owner.__class__)
@@ -37,7 +38,7 @@ def projections(network: Any) -> dict[str, Any]:
 
 @cache
 def _read_directly(kind: type) -> set[str]:
-    """As Mamba's mixer does. An adapter on such a layer would be skipped with no error."""
+    """Name the layers whose weight a class reads itself, as Mamba's mixer does. It would skip their adapters."""
     with contextlib.suppress(OSError, TypeError):
         source = re.sub(r"def __init__.*?(?=\n    def |$)", "", inspect.getsource(kind), flags=re.DOTALL)
         return set(re.findall(r"self\.(\w+)\.weight\b(?!\.(?:dtype|device|shape))", source))
@@ -45,7 +46,7 @@ def _read_directly(kind: type) -> set[str]:
 
 
 def narrow_weights(network: Any, dtype: torch.dtype, device: Device) -> set[str]:
-    """Name the decoder layers' weights that are only multiplied in bf16, so that holding them so changes no result."""
+    """Name the decoder layers' weights that are only multiplied in bf16, so that storing them in bf16 is exact."""
     plain = {f"{name}.weight" for name, layer in projections(network).items() if type(layer) in (nn.Linear, Linear)}
     experts = expert_stacks(network) if device.groups_experts else set()
     return plain | experts if dtype == torch.bfloat16 else set()
@@ -54,16 +55,14 @@ def narrow_weights(network: Any, dtype: torch.dtype, device: Device) -> set[str]
 def frozen_narrow_weights(network: Any, dtype: torch.dtype, device: Device) -> set[str]:
     """Name the weights that a frozen model holds in bf16.
 
-    Where a head would otherwise need a copy, it is among them, and so is the embedding. That is only for the families
-    whose code is known never to take a type from those two.
+    They include the head and the embedding where the head would otherwise need a bf16 copy, but only in the families
+    whose code is known never to take a dtype from those two.
     """
     narrow = narrow_weights(network, dtype, device)
     known = type(network).__name__.removesuffix("ForCausalLM") in FAMILIES
-    return (
-        narrow | {"model.embed_tokens.weight", "lm_head.weight"}
-        if narrow and known and device.copies_weights
-        else narrow
-    )
+    if narrow and known and device.copies_weights:
+        return narrow | {"model.embed_tokens.weight", "lm_head.weight"}
+    return narrow
 
 
 def frozen_bytes(network: Any, dtype: torch.dtype, device: Device) -> int:
@@ -73,7 +72,7 @@ def frozen_bytes(network: Any, dtype: torch.dtype, device: Device) -> int:
 
 
 def copy_bytes(network: Any, dtype: torch.dtype, device: Device, narrow: Collection[str] = ()) -> int:
-    """Return the size of the bf16 copy of a model's weights. Those that are `narrow` already need none."""
+    """Return the size of the bf16 copy of a model's weights. The weights named in `narrow` need no copy."""
     if dtype != torch.bfloat16 or not device.copies_weights:
         return 0
     linear = {f"{name}.weight" for name, layer in network.named_modules() if type(layer) in (nn.Linear, Linear)}
@@ -81,7 +80,7 @@ def copy_bytes(network: Any, dtype: torch.dtype, device: Device, narrow: Collect
 
 
 def freeze(network: Any, dtype: torch.dtype, device: Device) -> Any:
-    """It may have no memory behind its weights."""
+    """Freeze a network in place, with its narrow weights in `dtype`, and return it. It may be on the meta device."""
     for name in frozen_narrow_weights(network, dtype, device):
         weight = network.get_parameter(name)
         weight.data = weight.data.to(dtype)
@@ -92,6 +91,6 @@ def freeze(network: Any, dtype: torch.dtype, device: Device) -> Any:
 
 
 def load_frozen(files: ModelFiles, place: torch.device, dtype: torch.dtype) -> Any:
-    """The whole model is never in memory in fp32."""
+    """Load a frozen model, without ever holding the whole of it in fp32."""
     device = device_of(place)
     return freeze(files.load_network(place, frozen_narrow_weights(files.skeleton, dtype, device)), dtype, device)

@@ -1,4 +1,4 @@
-"""The general tier: the stock attention and the stock cache, one sequence to a row. Slower, and right for any model."""
+"""The general tier uses the stock attention and KV cache, one sequence to a row. It is slower, but suits any model."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,12 +16,14 @@ from burnish.models.vision import VisionInputs
 
 
 class GeneralTier:
+    """A GeneralTier is a Tier that runs each sequence of a tree through the model separately."""
+
     name = "general"
     shares_prefixes = False
     cache_dtype = torch.float32
 
     def __init__(self, network: Any, *, cached: bool = True, positioned: bool = False) -> None:
-        """`positioned` is for a body that does not take a token's position from its cache."""
+        """Wrap a network. With `positioned`, pass position ids, for a body that does not infer them from its cache."""
         self._body, self._device, self._cached = body_of(network), network.device, cached
         self.vision_inputs = VisionInputs(network)
         self.positioned = positioned or self.vision_inputs.axes > 1
@@ -30,10 +32,9 @@ class GeneralTier:
         return self._body(input_ids=torch.as_tensor(ids, device=self._device), **arguments)
 
     def read(self, keys: list[int], use_cache: bool) -> Any:
-        """The body's output for one whole sequence."""
-        return self.vision_inputs.read(
-            self.vision_inputs.rows(build_tree([keys])), positioned=False, use_cache=use_cache
-        )
+        """Return the body's output for one whole sequence."""
+        rows = self.vision_inputs.rows(build_tree([keys]))
+        return self.vision_inputs.read(rows, positioned=False, use_cache=use_cache)
 
     def hidden(self, tree: Tree) -> Tensor:
         rows, pieces, covered = self.vision_inputs.rows(tree), [], 0
@@ -51,8 +52,8 @@ class GeneralTier:
 
 
 @dataclass
-class _Cohort:
-    """Calls that began together on one prompt. They stay equally long, so they need no padding."""
+class _PromptBatch:
+    """A _PromptBatch holds calls that began together on one prompt. They stay equally long, so need no padding."""
 
     calls: list[Call]
     cache: dict[str, Cache]  # under the model's own keyword; empty if every step reads the whole sequence again
@@ -60,34 +61,34 @@ class _Cohort:
 
 
 class GeneralDecoder:
-    """It keeps nothing of a finished call, so every context is read whole."""
+    """A GeneralDecoder is the general tier's Decoder. It has no prefix cache, so it reads every context whole."""
 
     def __init__(self, tier: GeneralTier, cached: bool) -> None:
         self._tier, self._cached = tier, cached
-        self._cohorts: list[_Cohort] = []
+        self._batches: list[_PromptBatch] = []
 
     def leave(self, call: Call, finished: bool) -> None:
-        """Its row goes at the next step."""
+        """Do nothing, since the next step drops the row of any call that it is not given."""
 
     def continues(self, context: Sequence[int]) -> bool:
         return False
 
     def limit(self, cache_tokens: int, expects_returns: bool) -> None:
-        """It holds only the calls that it is given, so whoever gives them bounds it."""
+        """Do nothing, since the cache holds only the calls of the last step, which the scheduler bounds."""
 
     def clear(self) -> None:
-        self._cohorts = []
+        self._batches = []
 
     def step(self, calls: Sequence[Call], burst: int = 1) -> Tensor:
         live = set(calls)
         hidden: dict[Call, Tensor] = {}
-        self._cohorts = [cohort for cohort in self._cohorts if live.intersection(cohort.calls)]
-        for cohort in self._cohorts:
-            kept = [row for row, call in enumerate(cohort.calls) if call in live]
-            if len(kept) < len(cohort.calls):
-                cohort.calls = [cohort.calls[row] for row in kept]
-                _keep_rows(cohort, kept)
-            hidden.update(zip(cohort.calls, self._decode(cohort), strict=True))
+        self._batches = [batch for batch in self._batches if live.intersection(batch.calls)]
+        for batch in self._batches:
+            kept = [row for row, call in enumerate(batch.calls) if call in live]
+            if len(kept) < len(batch.calls):
+                batch.calls = [batch.calls[row] for row in kept]
+                _keep_rows(batch, kept)
+            hidden.update(zip(batch.calls, self._decode(batch), strict=True))
         arrivals = defaultdict(list)
         for call in calls:
             if call not in hidden:
@@ -95,25 +96,26 @@ class GeneralDecoder:
         for keys, members in arrivals.items():
             output = self._tier.read(list(keys), self._cached)
             cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
-            self._cohorts.append(_Cohort(members, cache, len(keys) + self._tier.vision_inputs.shift(members[0].media)))
-            _keep_rows(self._cohorts[-1], [0] * len(members))
+            self._batches.append(
+                _PromptBatch(members, cache, len(keys) + self._tier.vision_inputs.shift(members[0].media))
+            )
+            _keep_rows(self._batches[-1], [0] * len(members))
             hidden.update(dict.fromkeys(members, output.last_hidden_state[0, -1]))
         return torch.stack([hidden[call] for call in calls])
 
-    def _decode(self, cohort: _Cohort) -> Tensor:
-        calls, vision_inputs, more = cohort.calls, self._tier.vision_inputs, dict[str, Any](cohort.cache)
-        if calls[0].media and not cohort.cache:
+    def _decode(self, batch: _PromptBatch) -> Tensor:
+        calls, vision_inputs, arguments = batch.calls, self._tier.vision_inputs, dict[str, Any](batch.cache)
+        if calls[0].media and not batch.cache:
             outputs = (self._tier.read(call.context_keys + call.sampled_ids, False) for call in calls)
             return torch.stack([output.last_hidden_state[0, -1] for output in outputs])
-        if self._tier.positioned and cohort.cache:
-            position = cohort.start + len(calls[0].sampled_ids) - 1
-            more["position_ids"] = torch.full(
-                (vision_inputs.axes, len(calls), 1), position, device=vision_inputs.device
-            ).squeeze(0)
-        ids = [call.sampled_ids[-1:] if cohort.cache else call.context_ids + call.sampled_ids for call in calls]
-        return self._tier.run(ids, use_cache=bool(cohort.cache), **more).last_hidden_state[:, -1]
+        if self._tier.positioned and batch.cache:
+            position = batch.start + len(calls[0].sampled_ids) - 1
+            shape = vision_inputs.axes, len(calls), 1
+            arguments["position_ids"] = torch.full(shape, position, device=vision_inputs.device).squeeze(0)
+        ids = [call.sampled_ids[-1:] if batch.cache else call.context_ids + call.sampled_ids for call in calls]
+        return self._tier.run(ids, use_cache=bool(batch.cache), **arguments).last_hidden_state[:, -1]
 
 
-def _keep_rows(cohort: _Cohort, rows: list[int]) -> None:
-    for cache in cohort.cache.values():
+def _keep_rows(batch: _PromptBatch, rows: list[int]) -> None:
+    for cache in batch.cache.values():
         cache.reorder_cache(torch.LongTensor(rows))

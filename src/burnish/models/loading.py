@@ -1,8 +1,8 @@
-"""Loading a model's weights: one at a time, whole, and with stop tokens that can be learnt.
+"""This module loads a model's weights one at a time, checks that none is missing, and makes stop tokens learnable.
 
 Tokens that pre-training never saw end with the same row in the output head, so they get the same logit whatever the
-layers below do. Adapters leave the head frozen, and could never make one of them likelier than the others. Training
-the head too parts the rows, but at a fine-tuning rate far too slowly.
+layers below do. Adapters leave the head frozen, and could never make one of them likelier than the others. Training the
+head too separates the rows, but at a fine-tuning rate far too slowly.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from torch.nn.modules.module import (
 
 from burnish.core.errors import BurnishError
 
-ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # or else transformers' threads read the whole model ahead
+ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # Without it, transformers' threads read the whole model ahead.
 DEQUANTISED = ("fp8", "mxfp8", "mxfp4", "compressed-tensors")  # transformers turns these into plain weights
 _CONSTANTS = re.compile(r"\.(masked_bias|attn\.bias|attention\.bias)$")  # masks that old releases saved
 _ENCODER = re.compile(r"(^|\.)(vision_\w+|visual|multi_modal_projector|audio_\w+|embed_vision|embed_audio)\.")
@@ -32,7 +32,7 @@ ALIKE = 0.05  # Rows closer than this share of the usual distance from the mean 
 
 @contextlib.contextmanager
 def intercepting(kind: type, replace: Callable[[str, nn.Parameter], nn.Parameter | None]) -> Iterator[None]:
-    """Show each weight that transformers loads, renamed and fused as it needs. The model gets what is given back."""
+    """Call `replace` on each weight that transformers loads, once renamed and fused. The model gets its result."""
     models: set[nn.Module] = set()
     names: dict[nn.Module, str] = {}
 
@@ -42,7 +42,7 @@ def intercepting(kind: type, replace: Callable[[str, nn.Parameter], nn.Parameter
 
     def intercept(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta or getattr(module, name, None) is None:
-            return None  # the model is still being built
+            return None  # The model is still being built.
         if module not in names:
             names.update((each, path) for model in models for path, each in model.named_modules())
         return replace(f"{names[module]}.{name}".lstrip("."), parameter) if module in names else None
@@ -57,7 +57,7 @@ def intercepting(kind: type, replace: Callable[[str, nn.Parameter], nn.Parameter
 
 @contextlib.contextmanager
 def variable(name: str, value: str) -> Iterator[None]:
-    """Set one of the environment variables by which transformers is steered."""
+    """Set an environment variable that transformers reads, for as long as the block lasts."""
     before, os.environ[name] = os.environ.get(name), value
     try:
         yield
@@ -67,14 +67,14 @@ def variable(name: str, value: str) -> Iterator[None]:
 
 
 def diverting(kind: type, take: Callable[[str, Tensor], None]) -> contextlib.AbstractContextManager[None]:
-    """Hand over each weight that transformers loads, renamed and fused as it needs, and leave the model a stand-in."""
+    """Pass each weight that transformers loads to `take`, and give the model a stand-in that takes no memory."""
     stand_ins: set[Tensor] = set()
 
     def divert(name: str, parameter: nn.Parameter) -> nn.Parameter | None:
         if parameter in stand_ins:
-            return None  # two weights are being tied
+            return None  # Two weights are being tied.
         take(name, parameter.detach())
-        # One number in the weight's shape, so that transformers can still compare the weights that it should tie.
+        # The stand-in is one number in the weight's shape, so transformers can still compare the weights that it ties.
         stand_in = nn.Parameter(parameter.detach().sum().expand(parameter.shape))
         stand_in._is_hf_initialized = True  # type: ignore[attr-defined]
         stand_ins.add(stand_in)
@@ -97,7 +97,7 @@ def ask_for_plain_weights(name: str, config: Any) -> None:
 
 
 def require_every_weight(name: str, report: Mapping[str, Any]) -> None:
-    """Refuse a model that transformers has filled in at random, by the `report` of its loading."""
+    """Refuse a model if the `report` of its loading shows that transformers initialised some weights at random."""
     if missing := sorted(report["missing_keys"]):
         raise BurnishError(
             f"The model {name} lacks {len(missing)} of its weights, such as {missing[0]}. "
@@ -139,13 +139,13 @@ def distinct_rows(head: Tensor, choices: Iterable[Collection[int]]) -> dict[int,
     rows = {}
     for ids in choices:
         known = [id_ for id_ in ids if id_ < len(head)]
-        if known and all(_has_twin(head, id_, ALIKE * spread) for id_ in known):
+        if known and all(_has_near_duplicate(head, id_, ALIKE * spread) for id_ in known):
             id_ = min(known)
             signs = 2 * torch.randint(2, head.shape[1:], generator=torch.Generator().manual_seed(id_)) - 1
             rows[id_] = (head[id_].double() + signs.double() * spread / len(signs) ** 0.5).bfloat16().float()
     return rows
 
 
-def _has_twin(head: Tensor, id_: int, within: float) -> bool:
+def _has_near_duplicate(head: Tensor, id_: int, within: float) -> bool:
     distances = torch.cdist(head[id_, None], head, compute_mode="donot_use_mm_for_euclid_dist")
     return int((distances < within).sum()) > 1

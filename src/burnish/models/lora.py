@@ -1,4 +1,4 @@
-"""Low-rank adapters. peft decides their names and shapes, and theirs is its format; the arithmetic is our layers'."""
+"""This module makes and saves LoRA adapters. peft decides their names, shapes and format, but `kernels` runs them."""
 
 import copy
 import warnings
@@ -29,16 +29,16 @@ TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # peft's name for rows tha
 
 
 class Adapters:
-    """Of one model. Made without its weights, so what cannot be adapted is refused before any are read."""
+    """Adapters describes one model's adapters. It reads no weights, so what cannot be adapted is refused early."""
 
     def __init__(self, files: ModelFiles, settings: LoraSettings) -> None:
         assert settings.rank is not None
         if files.train_encoder:
             raise BurnishError("With lora.rank only adapters are trained, so unset it or vision.train_encoder.")
         peft, network = need("peft", "lora", "lora.rank"), files.empty_network()
-        layers = _chosen(files, projections(network), settings.targets)
+        layers = _target_layers(files, projections(network), settings.targets)
         self._transposed = not any(isinstance(layer, nn.Linear) for layer in layers.values())  # as GPT-2's are
-        self.scale, self.targets = settings.alpha / settings.rank, _shortest(network, list(layers))
+        self.scale, self.targets = settings.alpha / settings.rank, _target_names(network, list(layers))
         self._files, source, kind = files, files.source, type(network)
         causal = kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
         self._class = None if causal else {"base_model_class": kind.__name__, "parent_library": kind.__module__}
@@ -66,7 +66,7 @@ class Adapters:
         return sum(shape.numel() for shape in self.shapes.values())
 
     def attach(self, network: Any, seed: int, device: torch.device) -> None:
-        """To a frozen network. They start as peft's do, but each from a seed of its own, and so alike on any rank."""
+        """Add adapters to a frozen network. They start as peft's do, but seeded by name, and so alike on any rank."""
         mode = _mode(network)
         for name in (name.removesuffix(DOWN) for name in self.shapes if name.endswith(DOWN)):
             layer, down = network.get_submodule(name), torch.empty(self.shapes[name + DOWN])
@@ -76,7 +76,7 @@ class Adapters:
             adapt(layer, down.to(device), up, self.scale, lambda: mode.adapted)
 
     def merged(self, name: str, base: Tensor, adapter: Weights) -> Tensor:
-        """One of the stock model's tensors, with its adapter added in fp32 if it has one."""
+        """Return the stock model's tensor `base`, with its adapter added in fp32 if it has one."""
         layer = name.removesuffix(".weight")
         if layer == name or layer + DOWN not in self.shapes:
             return base
@@ -110,13 +110,13 @@ class Adapters:
         folder.mkdir(exist_ok=True)
         tensors = {ADAPTER_PREFIX + name: weight.cpu().contiguous() for name, weight in adapter.items()}
         save_file(tensors, folder / ADAPTER, {"format": "pt"})
-        config.target_modules = self.targets  # its own set has another order in each process
+        config.target_modules = self.targets  # peft's own set has another order in each process.
         config.save_pretrained(folder, auto_mapping_dict=self._class)
 
 
 @dataclass(frozen=True)
 class Tuning:
-    """How a model is held in a run with adapters: frozen, for products in `dtype`, and with adapters if it learns."""
+    """Tuning says how a LoRA run holds a model: frozen, for products in `dtype`, and with adapters if it learns."""
 
     dtype: torch.dtype
     adapters: Adapters | None
@@ -144,7 +144,7 @@ class _Unadapted(ParamScope):
 
 
 def without_adapters(policy: Policy) -> Policy:
-    """The model that it started as, in the same memory."""
+    """Return a view of a policy with its adapters switched off. It is the base model, in the same memory."""
     view = copy.copy(policy)
     view.scope = _Unadapted(policy.scope, _mode(policy.network))
     return view
@@ -154,7 +154,7 @@ def _mode(network: Any) -> Mode:
     return next(module.mode for module in network.modules() if isinstance(module, Linear))
 
 
-def _chosen(files: ModelFiles, layers: dict[str, Any], targets: tuple[str, ...]) -> dict[str, Any]:
+def _target_layers(files: ModelFiles, layers: dict[str, Any], targets: tuple[str, ...]) -> dict[str, Any]:
     names = sorted({name.rpartition(".")[2] for name in layers})
     if not names:
         raise BurnishError(f"{files.name} has no linear layer that an adapter can be added to. Unset lora.rank.")
@@ -168,8 +168,8 @@ def _chosen(files: ModelFiles, layers: dict[str, Any], targets: tuple[str, ...])
     return {name: layer for name, layer in layers.items() if not targets or f".{name}".endswith(endings)}
 
 
-def _shortest(network: Any, layers: list[str]) -> list[str]:
-    """Their last names, unless those would reach further: peft takes down_proj to mean a stack of experts too."""
+def _target_names(network: Any, layers: list[str]) -> list[str]:
+    """Return the layers' last names, or their full names if peft would match more, such as a stack of experts."""
     last = {name.rpartition(".")[2] for name in layers}
     reached = {name for name, _ in network.named_modules() if name.rpartition(".")[2] in last}
     stacks = any(name.rpartition(".")[2] in last for name, _ in network.named_parameters())

@@ -1,4 +1,4 @@
-"""The check that picks a model's tier. Recurrent and convolution layers bypass the attention hook with no error."""
+"""The parity check picks a model's tier, since recurrent and convolution layers bypass the attention hook silently."""
 
 import contextlib
 import copy
@@ -27,7 +27,7 @@ from burnish.models.vision import VisionInputs, has_encoder, processor_of
 
 VOCABULARY = 64
 MOST_PARAMETERS = 200_000_000
-# A short probe must cross every window and reach every cap.
+# The small copy gets these limits, so that a short probe crosses every window and reaches every soft cap.
 _REACH = {
     "sliding_window": 4,
     "attention_chunk_size": 4,
@@ -42,8 +42,9 @@ _WIDTHS = {
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8),
     **{"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
 }
-TOLERANCE = 1e-3  # of the largest value; rounding stays below 1e-5, and a wrong layer is above 1e-2
+TOLERANCE = 1e-3  # relative to the largest value; rounding stays below 1e-5, and a wrong layer is above 1e-2
 _BY_ITS_OWN_RULE = "it places a picture's tokens, or lets them attend, by a rule of its own"
+_OUTSIDE_ATTENTION = "some of its layers mix tokens outside the attention function"
 # (prompt, reply): two prompts of unequal length, a fork inside a reply, and replies that end at different steps.
 _PROBE = [
     ([5, 9, 14, 3, 22, 7], [11, 4, 19, 8, 27, 6, 13]),
@@ -54,9 +55,9 @@ _PROBE = [
 
 
 def shrunken_copy(network: Any, pictured: Mapping[str, Any] | None = None) -> Any | None:
-    """The first of three ways to shrink that gives a model which runs, with stock eager attention, on the host.
+    """Return a small random copy of a network that runs on the CPU with eager attention, or None if none runs.
 
-    One that sees must also run on the inputs `pictured`, whose ids are the real model's.
+    Three ways to shrink are tried. A vision model must also run on `pictured`, whose ids are the real model's.
     """
     for narrow, shallow in ((True, True), (True, False), (False, True)):
         with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
@@ -129,7 +130,7 @@ def _keep_first_of_each_kind(text: Any, layers: list[GradientCheckpointingLayer]
 
 
 def _randomise(network: Any) -> None:
-    """A stock initialisation is so small that a layer which mixes the wrong tokens would barely show."""
+    """Draw large random weights. With the stock ones, a layer that mixes the wrong tokens would barely show."""
     generator = torch.Generator().manual_seed(0)
     for parameter in network.parameters():
         noise = torch.randn(parameter.shape, generator=generator)
@@ -141,7 +142,7 @@ def _randomise(network: Any) -> None:
 
 @dataclass(frozen=True)
 class _Probe:
-    """A sequence, and the stock model's arguments for it."""
+    """A _Probe is a test sequence, with the stock model's arguments for it."""
 
     prompt: list[int]
     reply: list[int]
@@ -151,9 +152,9 @@ class _Probe:
 
 @torch.no_grad()
 def choose_tier(network: Any, dtype: torch.dtype) -> tuple[Tier, str]:
-    """The fastest tier that matches stock transformers on a shrunken random copy, and why it is not the fastest.
+    """Return the fastest tier that matches transformers on a small random copy, and why any faster one failed.
 
-    The copy is on the host, so no kernel of a GPU can cost a model its tier. Those are checked one by one.
+    The copy is on the CPU, so no GPU kernel can cost a model its tier. GPU kernels are checked one by one.
     """
     with quiet_transformers():
         pictured = _picture_probes(network)
@@ -163,21 +164,22 @@ def choose_tier(network: Any, dtype: torch.dtype) -> tuple[Tier, str]:
         reason = "no small copy of it could be made for the parity check"
         if small is not None:
             adapt_like(small, network)
-        elif pictured:  # if the processor's settings are the cause, this says so
+        elif pictured:  # If the processor's settings are why no copy runs, this raises an error that says so.
             VisionInputs(network).rows(build_tree([keyed(pictured[1].prompt, pictured[1].media)]))
-        subject = network if small is None else small
-        inputs = [BatchFeature(probe.inputs).to(subject.device) for probe in probes]
-        stock = [body_of(subject)(**each, use_cache=False).last_hidden_state[0] for each in inputs]
+        model = network if small is None else small
+        inputs = [BatchFeature(probe.inputs).to(model.device) for probe in probes]
+        stock = [body_of(model)(**each, use_cache=False).last_hidden_state[0] for each in inputs]
         check = partial(_disagreement, probes, stock)
-        for tuned in () if small is None else (True, False):
-            if not (fault := check(copy.deepcopy(small), partial(FastTier, tuned=tuned))):
-                remark = "" if tuned else f"its tuned layers failed the parity check: {reason}"
-                return FastTier(network, tuned=tuned, dtype=dtype), remark
-            reason = fault
+        if small is not None:
+            for tuned in (True, False):
+                if not (fault := check(copy.deepcopy(small), partial(FastTier, tuned=tuned))):
+                    remark = "" if tuned else f"its tuned layers failed the parity check: {reason}"
+                    return FastTier(network, tuned=tuned, dtype=dtype), remark
+                reason = fault
         for positioned in (False, True):
-            if not check(subject, partial(GeneralTier, positioned=positioned)):
+            if not check(model, partial(GeneralTier, positioned=positioned)):
                 return GeneralTier(network, positioned=positioned), reason
-        if (pictured or has_encoder(network.config)) and (fault := check(subject, partial(GeneralTier, cached=False))):
+        if (pictured or has_encoder(network.config)) and (fault := check(model, partial(GeneralTier, cached=False))):
             raise _refusal(network, fault)
     return GeneralTier(network, cached=False), reason + "; it samples without a cache"
 
@@ -195,7 +197,7 @@ def _refusal(network: Any, reason: str) -> BurnishError:
 
 
 def _picture_probes(network: Any) -> list[_Probe]:
-    """Two pictures of unlike shapes in one sequence, and the second in the place of the first."""
+    """Return a probe with two pictures of different shapes, and one with the second in the place of the first."""
     if (processor := processor_of(network)) is None:
         return []
     if not hasattr(body_of(network), "get_image_features"):
@@ -209,7 +211,8 @@ def _picture_probes(network: Any) -> list[_Probe]:
             start = next((at for at in range(start, len(ids)) if ids[at : at + len(own)] == own), -1)
             if start < 0:
                 raise _refusal(network, "a picture's tokens depend on what stands beside it")
-            media.append(Placed(start, start := start + len(own), picture))
+            media.append(Placed(start, start + len(own), picture))
+            start += len(own)
         probes.append(_Probe(ids[:-3], ids[-3:], inputs, tuple(media)))
     return probes
 
@@ -219,7 +222,7 @@ def _noise(width: int, height: int) -> Picture:
 
 
 def _disagreement(probes: list[_Probe], stock: list[Tensor], network: Any, make_tier: Callable[[Any], Tier]) -> str:
-    """How a tier's tree and cache differ from the stock model run on each sequence alone; empty if they do not."""
+    """Say how a tier differs from the stock model run on each sequence alone, or return "" if it does not."""
     tree = build_tree([keyed(probe.prompt + probe.reply, probe.media) for probe in probes])
     mode = Linear.adopt(network, torch.float32)
     try:
@@ -227,9 +230,7 @@ def _disagreement(probes: list[_Probe], stock: list[Tensor], network: Any, make_
         hidden = tier.hidden(tree)
         for probe, path, expected in zip(probes, tree.paths, stock, strict=True):
             if not agree(hidden[path], expected):
-                return (
-                    _BY_ITS_OWN_RULE if probe.media else "some of its layers mix tokens outside the attention function"
-                )
+                return _BY_ITS_OWN_RULE if probe.media else _OUTSIDE_ATTENTION
         with mode.while_decoding():
             return "" if _decodes_alike(tier, probes, stock) else "its cached decoding differs from a full pass"
     except Exception as error:

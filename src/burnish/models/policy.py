@@ -1,4 +1,8 @@
-"""A stock language model, as the sampler and the learner use it."""
+"""A Policy wraps a transformers language model for the sampler and the learner. A Critic adds a value head to one.
+
+The learner calls a policy on a `Batch`, and gets the log-probability and entropy of each target token. The sampler gets
+hidden states from `policy.tier.decoder()`, and turns them into `logits`. The body runs in a tier (see `tier`).
+"""
 
 import contextlib
 import hashlib
@@ -23,10 +27,10 @@ from burnish.kernels.head import (
     Compare,
     Head,
     HeadInputs,
-    Lesson,
     LogitTransform,
+    TeacherInputs,
     chunked_head,
-    compared,
+    distillation_head,
     sampler_logits,
 )
 from burnish.kernels.shards import whole
@@ -40,90 +44,95 @@ T = TypeVar("T")
 
 
 class ParamScope:
-    """Of a network's parameters. This one has them all at hand."""
+    """A ParamScope makes a network's parameters available. This one does nothing; a sharded one gathers them."""
 
     def __call__(self, work: Callable[[], T]) -> T:
-        """Whatever reads the parameters is done in here. What needs a gradient is among the tensors that it gives."""
+        """Run `work`, which may read the parameters. It must return every tensor that will need a gradient."""
         return work()
 
     def release(self) -> None:
-        """Passes are over, so the parameters may be changed or saved."""
+        """End the forward and backward passes, so that the parameters may be changed or saved."""
 
     def sum_gradients(self) -> None:
-        """After an update's last backward pass."""
+        """Sum the gradients over the ranks. Call this after an update's last backward pass."""
 
 
 class Policy(nn.Module):
-    """Takes over an fp32 network. Its parameters keep their stock names and shapes."""
+    """A Policy adapts an fp32 network in place to multiply in `dtype`. Parameters keep their names and shapes."""
 
     def __init__(self, network: Any, dtype: torch.dtype = torch.float32, *, scope: ParamScope | None = None) -> None:
         super().__init__()
         self.scope = scope or ParamScope()
-        self.scope(partial(self._take_over, network, dtype))
+        self.scope(partial(self._prepare, network, dtype))
         self.scope.release()
 
-    def _take_over(self, network: Any, dtype: torch.dtype) -> None:
+    def _prepare(self, network: Any, dtype: torch.dtype) -> None:
         self.network, self.dtype, self.device = network.eval(), dtype, network.device
         self._logit_transform = _find_logit_transform(network)
-        self.tier, self.tier_reason = choose_tier(network, dtype)
+        self.tier, self.tier_reason = choose_tier(network, dtype)  # The reason says why a faster tier was not used.
         self._mode = adopt_products(network, dtype, device_of(self.device))
 
     def forward(self, batch: Batch, *, recompute: bool = False) -> Scores[Tensor]:
+        """Return each target's log-probability and entropy, both [targets]."""
         return self.read(batch, recompute)[1]
 
     def read(self, batch: Batch, recompute: bool = False) -> tuple[Tensor, Scores[Tensor]]:
-        """The hidden states, and the head's vectors for them."""
+        """Return the hidden states [targets, width] that predict the targets, and the scores that `forward` gives."""
 
         def body_and_head() -> tuple[Tensor, Tensor, Tensor]:
             hidden = self._hidden(batch, recompute)
-            return hidden, *chunked_head(hidden, self._head(), self._question(batch))
+            return hidden, *chunked_head(hidden, self._head(), self._head_inputs(batch))
 
         hidden, logp, entropy = self.scope(body_and_head)
         return hidden, Scores(logp, entropy)
 
     def study(self, batch: Batch, recompute: bool, teacher: "Policy", compare: Compare) -> Scores[Tensor]:
-        """With the divergence from a teacher, whose holder must not be released before the backward pass."""
+        """Return each target's log-probability and its divergence from `teacher`, as `compare` measures that.
 
-        def teach() -> Lesson:
-            return Lesson(teacher._hidden(batch, False), teacher._head(), self._tensor(batch.labels), compare)
+        The teacher's scope must not be released before the backward pass, which reads the teacher's head again.
+        """
+
+        def run_teacher() -> TeacherInputs:
+            return TeacherInputs(teacher._hidden(batch, False), teacher._head(), self._tensor(batch.labels), compare)
 
         with torch.no_grad():
-            lesson = teacher.scope(teach)
-        logp, divergence = self.scope(lambda: compared(self._hidden(batch, recompute), self._head(), lesson))
+            inputs = teacher.scope(run_teacher)
+        logp, divergence = self.scope(lambda: distillation_head(self._hidden(batch, recompute), self._head(), inputs))
         return Scores(logp, divergence=divergence)
 
     def hidden(self, batch: Batch, recompute: bool = False) -> Tensor:
-        """The state that predicts each target. `recompute` trades a second pass for most of the activations' memory."""
+        """Return the state that predicts each target, [targets, width]. `recompute` checkpoints the activations."""
         return self.scope(partial(self._hidden, batch, recompute))
 
     def _hidden(self, batch: Batch, recompute: bool) -> Tensor:
         with self._recomputing() if recompute else contextlib.nullcontext():
-            tree = replace(batch.tree, ids=self._known(batch.tree.ids))
+            tree = replace(batch.tree, ids=self._clamp_ids(batch.tree.ids))
             return look_up(self.tier.hidden(tree), self._tensor(batch.rows))
 
     def _head(self) -> Head:
-        layer, copied = self.network.get_output_embeddings(), device_of(self.device).copies_weights
+        layer = self.network.get_output_embeddings()
+        copied = device_of(self.device).copies_weights
         matrix = self._mode.copy_of([layer.weight], self.dtype) if copied else layer.weight
         return Head(layer.weight, matrix, layer.bias, self._logit_transform, self.dtype)
 
-    def _known(self, ids: Array, layer: Any = None) -> Array:
-        """A policy with a more padded vocabulary may sample an id that this model lacks. It is read as its last."""
+    def _clamp_ids(self, ids: Array, layer: Any = None) -> Array:
+        """Clamp ids to the rows of `layer`, or of the embedding. A model with more padding may have sampled them."""
         return np.minimum(ids, len((layer or self.network.get_input_embeddings()).weight) - 1)
 
-    def _question(self, batch: Batch) -> HeadInputs:
+    def _head_inputs(self, batch: Batch) -> HeadInputs:
         head = self.network.get_output_embeddings()
         return HeadInputs(
-            labels=self._tensor(self._known(batch.labels, head)),
+            labels=self._tensor(self._clamp_ids(batch.labels, head)),
             temperature=None if (batch.temperature == 1).all() else self._tensor(batch.temperature).float(),
-            kept_ids=None if batch.kept_ids is None else self._tensor(self._known(batch.kept_ids, head)),
+            kept_ids=None if batch.kept_ids is None else self._tensor(self._clamp_ids(batch.kept_ids, head)),
         )
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, width] -> [rows, vocabulary], for sampling."""
+        """Turn hidden states [rows, width] into logits [rows, vocabulary], for sampling."""
         return self._logit_transform.apply_(sampler_logits(hidden, self._head(), self.network.get_output_embeddings()))
 
     def warm_up(self, learns: bool) -> None:
-        """Score a few tokens, so that each kernel is built and checked now. If it `learns`, take their gradient too."""
+        """Score a few tokens, so that each kernel is built and checked now. If `learns`, run a backward pass too."""
         rows = np.arange(3)
         batch = Batch(build_tree([[1, 2, 3]]), rows, labels=rows, temperature=np.ones(len(rows)), kept_ids=None)
         with torch.no_grad():
@@ -136,20 +145,21 @@ class Policy(nn.Module):
             self.network.zero_grad()
 
     def weights(self) -> dict[str, Tensor]:
-        """The live parameters, or only the adapters if it has any. A tied one appears once."""
+        """Return the parameters, uncopied, or only the adapters if there are any. A tied weight appears once."""
         parameters = self.network.named_parameters()
         return adapter_weights(self.network) or {name: parameter.detach() for name, parameter in parameters}
 
     def fingerprint(self) -> str:
-        """Return a digest of a sample of each weight of the base. It is rounded to bf16, as some devices hold it."""
+        """Return a digest of a sample of each base weight, rounded to bf16 because some devices hold it in bf16."""
         adapters, digest = adapter_weights(self.network), hashlib.sha256()
-        for weight in (weight for name, weight in self.network.named_parameters() if name not in adapters):
-            sample = whole(weight.detach()).flatten()[:256]
-            digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
+        for name, weight in self.network.named_parameters():
+            if name not in adapters:
+                sample = whole(weight.detach()).flatten()[:256]
+                digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
         return digest.hexdigest()
 
     def decoding(self) -> contextlib.AbstractContextManager[None]:
-        """Within this, a CPU's layers may pack their weights, and what is packed lasts until `drop_packed_weights`."""
+        """Return a context in which layers on a CPU may pack their weights, which last until `drop_packed_weights`."""
         return self._mode.while_decoding()
 
     def drop_packed_weights(self) -> None:
@@ -164,7 +174,8 @@ class Policy(nn.Module):
 
     @contextlib.contextmanager
     def _recomputing(self) -> Iterator[None]:
-        # The stock switch acts only in training mode, which would turn dropout on.
+        """Checkpoint the activations of each decoder layer, for as long as the block lasts."""
+        # The gradient checkpointing of transformers acts only in training mode, which would turn dropout on.
         layers = decoder_layers(self.network)
         for layer in layers:
             layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
@@ -187,7 +198,8 @@ def _find_logit_transform(network: Any) -> LogitTransform:
         factors = [getattr(text, name, None) for name in ("logit_scale", "logits_scaling", "lm_head_multiplier")]
         caps = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
         softcap = next(filter(None, (getattr(text, name, None) for name in caps)), None)
-        for scale in (1.0, *(scale for factor in factors if factor for scale in (factor, 1 / factor))):
+        scales = [scale for factor in factors if factor for scale in (factor, 1 / factor)]
+        for scale in (1.0, *scales):
             if agree(LogitTransform(scale, softcap).apply_(projected.clone()), stock):
                 return LogitTransform(scale, softcap)
     raise BurnishError(
@@ -197,20 +209,23 @@ def _find_logit_transform(network: Any) -> LogitTransform:
 
 
 class ValueHead(nn.Module):
-    """Starts at 0. It averages a normalised state, so on any model Adam moves a value by about its rate at most."""
+    """A ValueHead turns hidden states [targets, width] into values [targets], which start at 0."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
         self.weight, self.bias = nn.Parameter(torch.zeros(width)), nn.Parameter(torch.zeros(()))
 
     def forward(self, hidden: Tensor) -> Tensor:
+        # As this is a mean of a normalised state, an Adam step moves a value by about the learning rate at most.
         return F.rms_norm(hidden, self.weight.shape, eps=1e-6) @ self.weight / len(self.weight) + self.bias
 
 
 class Critic:
+    """A Critic is a value head on a `body`, which is the policy itself if `shared`, and otherwise a second model."""
+
     def __init__(self, body: Policy, shared: bool) -> None:
         self.body, self.shared = body, shared
         projection = body.network.get_output_embeddings()
         self.head = ValueHead(projection.in_features).to(body.device)
         if not shared and projection.weight is not body.network.get_input_embeddings().weight:
-            projection.requires_grad_(False)
+            projection.requires_grad_(False)  # A critic's own body never uses its output head.

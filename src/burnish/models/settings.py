@@ -1,3 +1,5 @@
+"""These are the settings of adapters, vision and mixtures of experts."""
+
 from typing import Any
 
 from pydantic import Field
@@ -6,29 +8,29 @@ from burnish.core.settings import Settings
 
 
 class LoraSettings(Settings):
-    """Low-rank adapters on a frozen base, through peft."""
+    """These settings train low-rank adapters (LoRA) on a frozen base model."""
 
     rank: int | None = Field(default=None, ge=1)
     """Train adapters of this rank, and not the whole model. optim.lr then defaults to ten times the method's."""
     alpha: float = Field(default=32.0, gt=0)
     """An adapter's output is scaled by alpha / rank."""
     targets: tuple[str, ...] = ()
-    """The names of the layers to adapt, such as q_proj. Unset, they are all the linear ones but the output head."""
+    """The names of the layers to adapt, such as q_proj. Unset, every linear layer but the output head is adapted."""
 
 
 class VisionSettings(Settings):
-    """How a vision-language model sees pictures."""
+    """These settings say how a vision-language model reads pictures."""
 
     enabled: bool | None = None
-    """Whether it sees pictures. Unset, only a model with no text-only form does; Qwen3.5 and Gemma 3 need true."""
+    """Let the model see pictures. Unset, only a model with no text-only form does; Qwen3.5 and Gemma 3 need true."""
     processor: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     """Keyword arguments for the model's image processor, such as do_image_splitting or size."""
     train_encoder: bool = False
-    """Train the vision encoder too. Frozen, it encodes each picture only once."""
+    """Train the vision encoder too. A frozen encoder encodes each picture only once."""
 
 
 class ExpertSettings(Settings):
-    """Mixture-of-experts models."""
+    """These settings apply to mixture-of-experts models."""
 
     balance: float = Field(default=0.0, ge=0)
     """The weight of the load-balancing loss, which is computed for each episode over its own tokens."""

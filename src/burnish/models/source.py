@@ -1,4 +1,4 @@
-"""Where a model's files are: in a folder, or in a repository on the hub at some revision."""
+"""This module finds a model's files, in a folder or on the Hugging Face hub."""
 
 import json
 from dataclasses import dataclass, replace
@@ -12,6 +12,8 @@ from burnish.core.errors import BurnishError
 
 @dataclass(frozen=True)
 class Source:
+    """A Source is where a model's files are: a folder, or a repository on the hub at some revision."""
+
     path: str  # a folder, or OWNER/NAME on the hub
     revision: str | None = None
 
@@ -44,7 +46,7 @@ class Source:
         return json.loads(self.require("config.json").read_text(encoding="utf-8"))
 
     def load(self, kind: Any, **options: Any) -> Any:
-        """Return what a transformers class loads from here. Code that comes with the model is never run."""
+        """Return what the transformers class `kind` loads from this source. The model's own code is never run."""
         return kind.from_pretrained(self.path, revision=self.revision, trust_remote_code=False, **options)
 
     def require(self, file: str) -> Path:

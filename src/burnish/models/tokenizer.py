@@ -1,4 +1,4 @@
-"""Loading a tokenizer with none of its warnings hidden, and the files of it that transformers does not save."""
+"""This module loads and checks a tokenizer and its template, and keeps the files that transformers does not save."""
 
 import contextlib
 import logging
@@ -59,15 +59,15 @@ class _Collector(logging.Handler):
 
 @contextlib.contextmanager
 def _tokenizer_warnings() -> Iterator[list[str]]:
-    theirs, collector = transformers.utils.logging.get_logger("transformers"), _Collector()
-    handlers, level, propagate = theirs.handlers, theirs.level, theirs.propagate
-    theirs.handlers, theirs.propagate = [collector], False
-    theirs.setLevel(logging.WARNING)
+    logger, collector = transformers.utils.logging.get_logger("transformers"), _Collector()
+    handlers, level, propagate = logger.handlers, logger.level, logger.propagate
+    logger.handlers, logger.propagate = [collector], False
+    logger.setLevel(logging.WARNING)
     try:
         yield collector.messages
     finally:
-        theirs.handlers, theirs.propagate = handlers, propagate
-        theirs.setLevel(level)
+        logger.handlers, logger.propagate = handlers, propagate
+        logger.setLevel(level)
 
 
 def original_files(source: Source) -> dict[str, bytes]:
@@ -81,9 +81,10 @@ def original_files(source: Source) -> dict[str, bytes]:
 
 
 def require_embeddings(name: str, tokenizer: Any, rows: int, stop_ids: Collection[int]) -> None:
-    """Refuse a model whose embedding, of so many `rows`, lacks a token that could be read or taught.
+    """Refuse a model whose embedding, which has `rows` rows, lacks a token that could be read or trained on.
 
-    A special token in someone's text is spelt out, so one that no template writes does no harm. Gemma 3 1B has one.
+    A special token in a user's text is encoded as plain text, so one that no template writes is harmless. Gemma 3 1B
+    has such a token.
     """
     written = f"{tokenizer.chat_template} {tokenizer.bos_token} {THINK} {END_THINK}"
     added = tokenizer.added_tokens_decoder
@@ -120,7 +121,7 @@ def check_template(tokenizer: Any, stop_ids: Collection[int]) -> None:
         tokenizer.apply_chat_template([ASKED], tokenize=False)
     except jinja2.TemplateSyntaxError as error:
         raise BurnishError(f"chat.template is not valid Jinja: {error.message} Mend line {error.lineno}.") from None
-    except Exception:  # It may want other messages. Whether it takes the user's is checked on those.
+    except Exception:  # The template may need other messages. It is checked on the user's own later.
         pass
     marker = _MARKER.match(_after_a_reply(tokenizer)[0].strip())
     if marker and end_of_turn(tokenizer, stop_ids) is None:
@@ -139,7 +140,7 @@ def end_of_turn(tokenizer: Any, stop_ids: Collection[int]) -> int | None:
         return None
     closing, between = (tokenizer.encode(text, add_special_tokens=False) for text in _after_a_reply(tokenizer))
     stops = [id_ for id_ in between + closing if id_ in stop_ids]
-    # Some templates close a turn with nothing, and then it is the next one's header that ends it.
+    # Some templates close a turn with nothing, and then the next turn's header ends the reply.
     added = tokenizer.added_tokens_decoder
     markers = [id_ for id_ in closing or between[:1] if id_ in added and _MARKER.fullmatch(added[id_].content)]
     return next(iter(stops + markers), None)

@@ -1,4 +1,4 @@
-"""What a model's body reads: ids and positions and, for a model that sees, pictures' features in place of some ids."""
+"""This module makes a model body's inputs: ids, positions and, for a vision-language model, pictures' features."""
 
 import hashlib
 import inspect
@@ -27,22 +27,24 @@ from burnish.models.source import Source
 from burnish.models.tier import body_of
 from burnish.models.tokenizer import load_corrected
 
-REMEMBERED = 4096  # pictures whose outlines are kept
+CACHED_INFOS = 4096  # the most pictures whose PictureInfo is kept
 WHOLE_CONFIG, IMAGE_CONFIG = "processor_config.json", "preprocessor_config.json"
 VIDEO_CONFIG = "video_preprocessor_config.json"
-MEMORY_SHARE = 0.1  # of the host's free memory
-SAMPLED = 64  # numbers of each weight, by which a change is noticed
+MEMORY_SHARE = 0.1  # the share of the host's free memory that cached features may take
+SAMPLED_VALUES = 64  # how many values of each weight are hashed, to notice that an encoder has changed
 
 
 @dataclass(frozen=True)
-class Outline:
-    """All that is known of a picture without its pixels."""
+class PictureInfo:
+    """A PictureInfo holds the tokens that a picture expands to and its grid of patches, but no pixels."""
 
     expansion: Expansion
-    grid: Tensor | None  # [1, 3], of its patches, where positions have three axes
+    grid: Tensor | None  # [1, 3], for a model whose positions have three axes
 
 
 class PictureProcessor:
+    """A PictureProcessor wraps a model's transformers processor, which turns pictures into tokens and pixel values."""
+
     def __init__(self, source: Source, config: Any, options: Mapping[str, Any], fix_pattern: bool = True) -> None:
         name = source.path
         need("PIL", "vision", f"The vision-language model {name}")
@@ -69,16 +71,16 @@ class PictureProcessor:
         # These are given at each call too, since a processor may have defaults of its own for them.
         self._options = {name: value for name, value in options.items() if name not in own}
         self.description = self._stock.to_json_string() + repr(self._options)
-        self._outlines: dict[str, Outline] = {}
+        self._infos: dict[str, PictureInfo] = {}
 
     def __deepcopy__(self, _: object) -> "PictureProcessor":
         return self
 
     def expand(self, picture: Picture) -> Expansion:
-        return self.outline(picture).expansion
+        return self.info(picture).expansion
 
-    def outline(self, picture: Picture) -> Outline:
-        if (outline := self._outlines.get(picture.digest)) is None:
+    def info(self, picture: Picture) -> PictureInfo:
+        if (info := self._infos.get(picture.digest)) is None:
             inputs = self.inputs(self.placeholder, [picture])
             ids = inputs["input_ids"][0].tolist()
             special = [index for index, id_ in enumerate(ids) if id_ in self._special]
@@ -87,24 +89,21 @@ class PictureProcessor:
                 self.tokenizer.decode(part, skip_special_tokens=False, clean_up_tokenization_spaces=False)
                 for part in (ids, ids[:start], ids[end:])
             )
-            outline = Outline(Expansion(text, before, tuple(ids[start:end]), after), inputs.get("image_grid_thw"))
-            if len(self._outlines) >= REMEMBERED:
-                self._outlines = {}  # replaced whole, because conversations and tensor work are on different threads
-            self._outlines[picture.digest] = outline
-        return outline
+            info = PictureInfo(Expansion(text, before, tuple(ids[start:end]), after), inputs.get("image_grid_thw"))
+            if len(self._infos) >= CACHED_INFOS:
+                self._infos = {}  # It is replaced whole, since conversations and tensor work are on different threads.
+            self._infos[picture.digest] = info
+        return info
 
     def inputs(self, text: str, pictures: Sequence[Picture]) -> dict[str, Any]:
-        """What the stock model takes for one sequence."""
+        """Return the stock model's keyword arguments for one sequence."""
         try:
             images = [picture.image() for picture in pictures]
         except Exception as error:
             raise BurnishError(f"A picture cannot be read: {first_line(error)}. Replace its file.") from error
         try:
-            return dict(
-                self._stock(
-                    images=[images], text=[text], add_special_tokens=False, return_tensors="pt", **self._options
-                )
-            )
+            process = partial(self._stock, add_special_tokens=False, return_tensors="pt")
+            return dict(process(images=[images], text=[text], **self._options))
         except Exception as error:
             raise BurnishError(
                 f"The processor of {self._name} refuses a picture of {images[0].width} by {images[0].height} pixels: "
@@ -112,7 +111,7 @@ class PictureProcessor:
             ) from error
 
     def save(self, folder: Path) -> None:
-        """With its tokenizer and template. The settings of a video processor that was left out are passed on."""
+        """Save the processor with its tokenizer and template, and the settings of an omitted video processor."""
         self._stock.chat_template = self.tokenizer.chat_template  # which chat.template may have replaced
         self._stock.save_pretrained(folder)
         if self._video:
@@ -120,13 +119,13 @@ class PictureProcessor:
 
 
 def processor_files(source: Source) -> dict[str, str]:
-    """The text of those that a model has."""
+    """Return the text of each of the processor's config files that the model has, by file name."""
     paths = {file: source.find(file) for file in (WHOLE_CONFIG, IMAGE_CONFIG, VIDEO_CONFIG)}
     return {file: path.read_text(encoding="utf-8") for file, path in paths.items() if path}
 
 
 def _video_settings(source: Source) -> Any:
-    """From wherever transformers would take them."""
+    """Return the video processor's settings, from the file that transformers would take them from."""
     files = {file: json.loads(text) for file, text in processor_files(source).items()}
     return files.get(WHOLE_CONFIG, {}).get("video_processor") or files.get(VIDEO_CONFIG) or files.get(IMAGE_CONFIG)
 
@@ -143,7 +142,7 @@ def _open(source: Source, config: Any, /, **options: Any) -> Any:
 
 
 def without_video(kind: Any) -> Any:
-    """A processor's class, less its video processor, which needs torchvision. It keeps its name, which is saved."""
+    """Return a subclass with no video processor, which needs torchvision. It has the same name, since that is saved."""
     parts = [part for part in kind.get_attributes() if part != "video_processor"]
     return type(kind.__name__, (kind,), {"get_attributes": classmethod(lambda _: parts)})
 
@@ -153,13 +152,13 @@ def has_encoder(config: Any) -> bool:
 
 
 def encoder_parameters(network: Any) -> list[nn.Parameter]:
-    """All but the language model's, so the projector's too."""
+    """Return every parameter outside the language model, which includes the projector's."""
     language = {*network.get_decoder().parameters(), *network.get_output_embeddings().parameters()}
     return [parameter for parameter in network.parameters() if parameter not in language]
 
 
-class Kept:
-    """The features that one set of weights gave, least recently used first."""
+class FeatureCache:
+    """A FeatureCache keeps the features that one encoder gave each picture, and evicts the least recently used."""
 
     def __init__(self) -> None:
         self._features: dict[str, Tensor] = {}
@@ -177,40 +176,45 @@ class Kept:
             self._room += self._features.pop(next(iter(self._features))).nbytes
 
 
-# By the encoder's weights, so that a reference model, or a sampler's own copy, encodes nothing that the policy has.
-_KEPT: WeakValueDictionary[str, Kept] = WeakValueDictionary()
+# Caches are keyed by the encoder's weights, so a reference model or a sampler's copy reuses the policy's features.
+_KEPT: WeakValueDictionary[str, FeatureCache] = WeakValueDictionary()
 
 
 class Encoder:
+    """An Encoder runs a network's vision encoder, and caches the features."""
+
     def __init__(self, network: Any, processor: Any) -> None:
         self._network, self._body, self._processor = network, body_of(network), processor
-        self._kept: Kept | None = None
+        self._cache: FeatureCache | None = None
 
     def features(self, pictures: Iterable[Picture]) -> dict[Picture, Tensor]:
-        """Each is [tokens, levels, width]. The first level replaces an embedding; others are added after layers."""
+        """Return each picture's [tokens, levels, width]. Level 0 replaces embeddings; the rest add to later layers."""
         parameters = encoder_parameters(self._network)
-        self._kept = kept = _KEPT.setdefault(self._identity(parameters), Kept())
+        self._cache = cache = _KEPT.setdefault(self._identity(parameters), FeatureCache())
         learns = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in parameters)
 
-        def look(picture: Picture, _: Tensor) -> Tensor:
+        def features_of(picture: Picture, _: Tensor) -> Tensor:
             if learns and torch.is_grad_enabled():
                 return self._encode(picture)
-            if (features := kept.get(picture.digest)) is None:
+            if (features := cache.get(picture.digest)) is None:
                 with torch.no_grad():
-                    kept.put(picture.digest, features := self._encode(picture))
+                    features = self._encode(picture)
+                    cache.put(picture.digest, features)
             return features.to(self._network.device).detach()
 
-        # A reentrant checkpoint goes forward with no gradient, so from the cache, and encodes in the backward pass.
+        # A reentrant checkpoint runs forward with no gradient, so it reads the cache, and encodes in the backward pass.
         # An encoder's activations, which no token budget counts, are thus held for one picture at a time.
         anchor = torch.empty(0, device=self._network.device, requires_grad=True)
         return {
-            picture: checkpoint(look, picture, anchor, use_reentrant=True) if learns else look(picture, anchor)
+            picture: checkpoint(features_of, picture, anchor, use_reentrant=True)
+            if learns
+            else features_of(picture, anchor)
             for picture in dict.fromkeys(pictures)
         }
 
     @torch.no_grad()
     def _identity(self, parameters: list[nn.Parameter]) -> str:
-        samples = torch.cat([each.flatten()[:: max(each.numel() // SAMPLED, 1)].float() for each in parameters])
+        samples = torch.cat([each.flatten()[:: max(each.numel() // SAMPLED_VALUES, 1)].float() for each in parameters])
         dtypes = {layer.compute_dtype for layer in self._linear_layers()}
         described = self._description, dtypes, samples.device.type
         return hashlib.sha256(samples.cpu().numpy().tobytes() + repr(described).encode()).hexdigest()
@@ -229,7 +233,7 @@ class Encoder:
             for name, value in self._processor.inputs(self._processor.placeholder, [picture]).items()
             if name in taken and name not in ("input_ids", "attention_mask")
         }
-        # Never from the copies that decoding uses, or the features would depend on who asked first.
+        # Decoding's packed weights are never used, or the features would depend on whether the sampler asked first.
         modes = [(layer.mode, layer.mode.decoding) for layer in self._linear_layers()[:1]]
         try:
             for mode, _ in modes:
@@ -243,13 +247,13 @@ class Encoder:
 
 
 def processor_of(network: Any) -> Any:
-    """That which `ModelFiles` gave a network that sees, or None."""
+    """Return the PictureProcessor that `ModelFiles` gave a network, or None if the network reads only text."""
     return getattr(network, "picture_processor", None)
 
 
 @dataclass(frozen=True)
 class Rows:
-    """The tokens of one pass."""
+    """Rows holds the inputs of one forward pass, with a row for each token."""
 
     ids: Tensor  # [rows]
     positions: Tensor  # [axes, rows]
@@ -273,7 +277,7 @@ class Rows:
 
 
 class VisionInputs:
-    """Lays out rows for a model's body, and runs it on them. A model of text only has one too, and refuses pictures."""
+    """VisionInputs makes the Rows of a tree and runs a model's body on them. For a text model it refuses pictures."""
 
     def __init__(self, network: Any) -> None:
         self._network, self._body, self.device = network, body_of(network), network.device
@@ -282,7 +286,7 @@ class VisionInputs:
         self.axes = 3 if self._processor and hasattr(self._body, "get_rope_index") else 1
 
     def rows(self, tree: Tree, first: int = 0) -> Rows:
-        """Those of a tree from `first` on. A picture that lies before it is not encoded."""
+        """Return the tree's rows from `first` on. A picture that lies wholly before that row is not encoded."""
         ids, positions = (self._tensor(column[..., first:]) for column in (tree.ids, self.positions(tree)))
         if not (shown := [placed for placed in tree.media if placed.end > first]):
             return Rows(ids, positions)
@@ -301,7 +305,7 @@ class VisionInputs:
         return Rows(ids, positions, self._tensor(pictured[first:]), torch.cat(parts))
 
     def positions(self, tree: Tree) -> Array:
-        """[axes, rows]. Where there are three axes, a picture takes fewer positions than it has tokens."""
+        """Return position ids [axes, rows]. With three axes, a picture takes fewer positions than it has tokens."""
         positions = np.tile(tree.depth, (self.axes, 1))
         for placed in tree.media:
             if self._processor is None:
@@ -322,12 +326,12 @@ class VisionInputs:
         return positions
 
     def shift(self, media: Sequence[Placed]) -> int:
-        """By how much the positions of the tokens after some pictures differ from their depths."""
+        """Return how far the positions of the tokens after some pictures differ from their depths in the tree."""
         owns = [self._own_positions(placed.picture) for placed in media if self.axes > 1]
         return sum(int(own[0, -1]) - (own.shape[1] - 1) for own in owns)
 
     def read(self, rows: Rows, positioned: bool = True, **arguments: Any) -> Any:
-        """The body's output for a batch of one. Unless `positioned`, the rows are a whole sequence."""
+        """Return the body's output for a batch of one. Unless `positioned`, the rows must be a whole sequence."""
         if positioned or self.axes > 1:
             arguments["position_ids"] = rows.positions[:, None] if self.axes > 1 else rows.positions
         if rows.pictured is None or rows.features is None:
@@ -338,16 +342,16 @@ class VisionInputs:
         if deeper:  # Qwen3-VL's deep stack, which only the language model takes
             arguments |= {"visual_pos_masks": rows.pictured[None], "deepstack_visual_embeds": deeper}
             return self._network.get_decoder()(**arguments)
-        if "token_type_ids" in inspect.signature(self._body.forward).parameters:  # Gemma 3's mask is made from them
+        if "token_type_ids" in inspect.signature(self._body.forward).parameters:  # Gemma 3 makes its mask from them.
             arguments["token_type_ids"] = rows.pictured[None].long()
         return self._body(**arguments)
 
     def _own_positions(self, picture: Picture) -> Array:
-        """[3, tokens + 1]: the model's own, for a picture at the start of a sequence and one token of text after it."""
-        outline = self._processor.outline(picture)
-        ids = torch.tensor([[*outline.expansion.ids, -1]])
+        """Return the model's positions [3, tokens + 1] for a leading picture and one token of text after it."""
+        info = self._processor.info(picture)
+        ids = torch.tensor([[*info.expansion.ids, -1]])
         kinds = (ids == self._processor.feature_id).int()
-        positions, _ = self._body.get_rope_index(ids, mm_token_type_ids=kinds, image_grid_thw=outline.grid)
+        positions, _ = self._body.get_rope_index(ids, mm_token_type_ids=kinds, image_grid_thw=info.grid)
         return positions[:, 0].numpy()
 
     def _tensor(self, column: Array) -> Tensor:

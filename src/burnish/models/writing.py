@@ -1,4 +1,4 @@
-"""Writing a trained model's folder, with only a layer and a bucket of it in memory."""
+"""This module writes a trained model's folder, holding only one layer and one shard of it in memory."""
 
 import tempfile
 from collections.abc import Callable, Mapping
@@ -25,21 +25,21 @@ def write_trained(
     dtype: torch.dtype = torch.float32,
     change: Change = lambda _, tensor: tensor,
 ) -> None:
-    """Whatever is not among the `trained` weights, buffers too, is the model's own, passed through `change` in fp32."""
+    """Write a model with the `trained` weights. Every other tensor is the original's, put through `change` in fp32."""
     skeleton = files.skeleton
-    places = skeleton.state_dict(keep_vars=True)
-    given = set(trained)  # asking a lazy mapping whether it has a name would read the tensor
-    filled = {places[name] for name in given}  # a tied weight has two names
+    tensors = skeleton.state_dict(keep_vars=True)
+    given = set(trained)  # Asking a lazy mapping whether it has a name would read the tensor.
+    filled = {tensors[name] for name in given}  # A tied weight has two names.
     folder.mkdir(exist_ok=True)
-    # transformers hands weights over in an order of its own, and the family's format is made from a layer at a time.
+    # Tensors are spooled to disk, since transformers loads them in its own order and they are written layer by layer.
     with tempfile.TemporaryDirectory(dir=folder) as spool:
         kept: dict[str, Path] = {}
 
         def keep(name: str, tensor: Tensor) -> None:
-            if places[name] not in filled:
+            if tensors[name] not in filled:
                 kept[name] = Path(spool, name)
                 changed = _cast(skeleton, name, change(name, tensor), dtype).contiguous()
-                with durable.writing(durable.final_path(folder)):  # or the model that is being read would be blamed
+                with durable.writing(durable.final_path(folder)):  # A failure must not blame the source model.
                     save_file({name: changed}, kept[name])
 
         def read(name: str) -> Tensor:
@@ -49,9 +49,9 @@ def write_trained(
             kept[name].unlink()
             return tensor
 
-        if not filled.issuperset(places.values()):
+        if not filled.issuperset(tensors.values()):
             _each_tensor(files, keep)
-        names = [name for name in places if name in kept or name in given]
+        names = [name for name in tensors if name in kept or name in given]
         write_weights(files.as_published(OnDemand(names, read)), folder)
     if len(shards := list(folder.glob("*.safetensors"))) == 1:
         shards[0].rename(folder / "model.safetensors")
@@ -60,14 +60,14 @@ def write_trained(
 
 
 def _each_tensor(files: ModelFiles, take: Callable[[str, Tensor], None]) -> None:
-    hollow = files.divert_weights(take)
-    for name, tensor in hollow.state_dict(keep_vars=True).items():
+    network = files.divert_weights(take)
+    for name, tensor in network.state_dict(keep_vars=True).items():
         if not isinstance(tensor, torch.nn.Parameter):
             take(name, tensor)
 
 
 def _cast(skeleton: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    """What transformers would load in fp32 whatever the dtype, such as a router's bias, is not rounded."""
+    """Cast a tensor to `dtype`, unless transformers always loads it in fp32, as it does a router's bias."""
     exact = getattr(skeleton, "_keep_in_fp32_modules_strict", None) or ()
     if tensor.dtype == dtype or not tensor.is_floating_point() or any(part in name for part in exact):
         return tensor

@@ -1,4 +1,4 @@
-"""The CPU's set of kernels, which are C. They take fp32 tensors, and leave any other to the twins."""
+"""The CPU's tuned kernels are written in C. They take fp32 tensors, and leave any other dtype to the twins."""
 
 import contextlib
 from collections.abc import Iterator
@@ -11,6 +11,6 @@ from burnish.kernels.cpu.native import Library
 
 @contextlib.contextmanager
 def using(library: Library | None) -> Iterator[None]:
-    """Within this, fp32 work on the CPU goes to the library; with None, to the twins."""
+    """Send fp32 work on the CPU to a library, or to the twins if it is None, for as long as the block lasts."""
     with native.calling(library), seam.using(seam.KernelSet(TUNED, native.serves) if library else seam.TWINS):
         yield

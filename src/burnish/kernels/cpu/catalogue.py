@@ -1,4 +1,4 @@
-"""The C form of each operation that has one."""
+"""TUNED maps each operation that has a C form to that form."""
 
 from collections.abc import Callable
 from typing import Any

@@ -1,4 +1,4 @@
-"""Linear layers by the C kernels, which keep less for the backward pass, and pack their weights once while decoding."""
+"""These are the C forms of linear layers. They save less for the backward pass, and pack weights once for decoding."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,7 +21,7 @@ def project_layers(rows: Tensor, layers: Sequence[Linear]) -> Tensor:
 
 
 def after_swiglu(input: Tensor, layer: Linear) -> Tensor:
-    """What lies between the activation and the layer is the largest tensor of a pass, and it is not kept."""
+    """Return layer(swiglu(input)) without saving the activation's output, which is the largest tensor of a pass."""
     if not torch.is_grad_enabled():
         return linear.after_swiglu.twin(input, layer)
     return linear.around_product(input, [layer], partial(with_adapters, product=_swiglu_product, lift=_product))
@@ -51,7 +51,7 @@ def _multiply_by_packed(left: Tensor, right: Packed, total: Tensor, add: bool, _
 
 
 class _Packed(torch.autograd.Function):
-    """A product in bf16. The rows are kept as the backward pass will read them, which halves their memory."""
+    """_Packed multiplies in bf16. It saves the rows packed for the backward pass, which halves their memory."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, *weights: Tensor) -> Tensor:

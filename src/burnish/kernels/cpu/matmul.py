@@ -1,4 +1,4 @@
-"""Matrix products by the C kernels."""
+"""These are the C forms of the matrix products."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,13 +9,13 @@ from torch import Tensor
 from burnish.kernels import matmul
 from burnish.kernels.cpu import native
 
-SIDE = 32  # of a packed block
-SPARE = 32  # panels are filled up to at most this many columns
-DEEPEST = 1536  # a longer sum is made in parts, whose panels stay in the cache
+SIDE = 32  # the side of a packed block
+SPARE = 32  # Panels are padded by at most this many columns.
+DEEPEST = 1536  # A longer sum is made in parts, whose panels stay in the processor's cache.
 
 
 class Packed(NamedTuple):
-    """A matrix [lines, depth] in bf16, as one side of a product reads it."""
+    """Packed holds a matrix [lines, depth] in bf16 blocks, as the left or the right operand of a product reads it."""
 
     blocks: Tensor
     lines: int
@@ -23,18 +23,18 @@ class Packed(NamedTuple):
 
 
 def pack(matrix: Tensor, right: bool) -> Packed:
-    """`matrix` is [lines, depth], and may be the transpose of one that is stored the other way."""
+    """Pack a matrix [lines, depth], which may be a transposed view, as the left or the `right` operand."""
     if not _readable(matrix):
         raise ValueError(f"A {matrix.dtype} matrix of shape {tuple(matrix.shape)} cannot be packed")
     (lines, depth), across = matrix.shape, matrix.stride(1) != 1
     stored = native.packed_rows(matrix.T) if across else matrix
     blocks = _blocks(lines, depth)
-    native.call("pack_bf16", stored, _narrow(stored), stored.stride(0), lines, depth, across, right, blocks)
+    native.call("pack_bf16", stored, _is_bf16(stored), stored.stride(0), lines, depth, across, right, blocks)
     return Packed(blocks, lines, depth)
 
 
 def pack_weights(weights: Sequence[Tensor]) -> Packed:
-    """As one right side. Whole blocks lie end to end, so usually no joined copy is needed."""
+    """Pack weights as one right operand. Whole blocks lie end to end, so usually no concatenated copy is needed."""
     if any(len(weight) % SIDE for weight in weights[:-1]):
         return pack(torch.cat(list(weights)), right=True)
     lines, depth, start = sum(map(len, weights)), weights[0].shape[1], 0
@@ -42,14 +42,14 @@ def pack_weights(weights: Sequence[Tensor]) -> Packed:
     for weight in weights:
         if weight.shape[1] != depth or not _readable(weight):
             raise ValueError(f"A {weight.dtype} weight of shape {tuple(weight.shape)} cannot take {depth} inputs")
-        source = weight.contiguous(), _narrow(weight), depth
+        source = weight.contiguous(), _is_bf16(weight), depth
         native.call("pack_bf16", *source, len(weight), depth, False, True, blocks[start:])
-        start += len(weight) * _whole(depth)
+        start += len(weight) * _padded(depth)
     return Packed(blocks, lines, depth)
 
 
 def project_packed(rows: Tensor, weight: Packed) -> Tensor:
-    """rows [n, inputs] times a weight [outputs, inputs]: [n, outputs]."""
+    """Multiply rows [n, inputs] by a packed weight [outputs, inputs], and return [n, outputs]."""
     (count, depth), rows = rows.shape, native.packed_rows(rows)
     if depth != weight.depth:
         raise ValueError(f"A weight of shape {weight[1:]} cannot take {depth} inputs")
@@ -67,21 +67,21 @@ def multiply_packed(left: Packed, right: Packed, total: Tensor, add: bool) -> Te
     return total
 
 
-def _narrow(matrix: Tensor) -> bool:
+def _is_bf16(matrix: Tensor) -> bool:
     return matrix.dtype == torch.bfloat16
 
 
 def _readable(matrix: Tensor) -> bool:
-    """A frozen weight may be in bf16 already."""
-    return native.serves(matrix) or (_narrow(matrix) and matrix.is_cpu)
+    """Return whether the C kernels can pack a matrix: one in fp32, or a frozen weight that is in bf16 already."""
+    return native.serves(matrix) or (_is_bf16(matrix) and matrix.is_cpu)
 
 
-def _whole(size: int) -> int:
+def _padded(size: int) -> int:
     return size + -size % SIDE
 
 
 def _blocks(lines: int, depth: int) -> Tensor:
-    return torch.empty(_whole(lines) * _whole(depth), dtype=torch.bfloat16)
+    return torch.empty(_padded(lines) * _padded(depth), dtype=torch.bfloat16)
 
 
 def project(rows: Tensor, weights: Sequence[Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
@@ -112,7 +112,8 @@ def multiply(left: Tensor, right: Tensor, total: Tensor, add: bool, dtype: torch
     transposed = left.stride(1) != 1
     stored = native.packed_rows(left.T) if transposed else left
     part = -(-depth // -(-depth // DEEPEST))
-    scratch = [left.new_empty((size + SPARE) * part) for size in (columns, rows)[: 1 + transposed]]
+    panel_sizes = (columns, rows) if transposed else (columns,)
+    scratch = [left.new_empty((size + SPARE) * part) for size in panel_sizes]
     for start in range(0, depth, part):
         a, b = stored[start:] if transposed else stored[:, start:], right[start : start + part]
         operands = (a, stored.stride(0), b, b.stride(0), rows, len(b), columns, total, total.stride(0))

@@ -1,4 +1,4 @@
-"""Building the C kernels for this processor, once on a machine, and calling them."""
+"""This module builds the C kernels for this processor, once on each machine, and calls them."""
 
 import contextlib
 import ctypes
@@ -27,21 +27,22 @@ _EXPORT = re.compile(r"^void (\w+)\(([^)]*)\)", re.MULTILINE)
 
 
 class BuildFailed(Exception):
-    """Its message says why the kernels cannot be had."""
+    """BuildFailed is raised when the C kernels cannot be built, and its message says why."""
 
 
 @dataclass(frozen=True)
 class Library:
+    """A Library holds the compiled C kernels, loaded and ready to call."""
+
     functions: ctypes.CDLL
     compile_seconds: float  # 0 if it came from the cache
 
 
 def build(*defines: str) -> Library:
-    """The library, from the cache if it is there. If the cache cannot be written, it is built for this process."""
+    """Load the library from the cache, or compile it. If the cache is not writable, only this process gets it."""
     sources = {path: path.read_text(encoding="utf-8") for path in sorted(SOURCES.glob("*.[ch]"))}
-    key = repr(
-        (list(sources.values()), FLAGS, defines, platform.platform(), sorted(torch.cpu.get_capabilities().items()))
-    )
+    capabilities = sorted(torch.cpu.get_capabilities().items())
+    key = repr((list(sources.values()), FLAGS, defines, platform.platform(), capabilities))
     cached = cache_folder() / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
     try:
         functions, seconds = _open(cached), 0.0
@@ -56,7 +57,7 @@ def build(*defines: str) -> Library:
 
 
 def _open(cached: Path) -> ctypes.CDLL:
-    """A library that was cut short would crash the loader, so it ends with its own checksum."""
+    """Load a library, having checked the checksum at its end. A truncated library would crash the loader."""
     contents = cached.read_bytes()
     if hashlib.sha256(contents[:-32]).digest() != contents[-32:]:
         raise OSError(f"{cached} is damaged")
@@ -64,7 +65,7 @@ def _open(cached: Path) -> ctypes.CDLL:
 
 
 def _compile(files: list[Path], defines: tuple[str, ...], cached: Path) -> ctypes.CDLL:
-    # gcc comes first because its OpenMP is torch's, so the two share one team of threads.
+    # gcc comes first because its OpenMP is torch's, so the two share one pool of threads.
     compiler = shlex.split(os.environ.get("CC", "")) or [shutil.which("gcc") or shutil.which("cc") or ""]
     if not compiler[0]:
         raise BuildFailed("there is no C compiler")
@@ -89,10 +90,12 @@ def _compile(files: list[Path], defines: tuple[str, ...], cached: Path) -> ctype
 
 
 def _ctype(parameter: str) -> type:
-    return ctypes.c_void_p if "*" in parameter else ctypes.c_double if "double" in parameter else ctypes.c_long
+    if "*" in parameter:
+        return ctypes.c_void_p
+    return ctypes.c_double if "double" in parameter else ctypes.c_long
 
 
-_library: Library | None = None  # like torch's number of threads, a setting of the whole process
+_library: Library | None = None  # Like torch's number of threads, this is a setting of the whole process.
 
 
 @contextlib.contextmanager
@@ -112,7 +115,7 @@ def serves(tensor: Tensor) -> bool:
 
 
 def call(name: str, *arguments: Any) -> None:
-    """A tensor is passed as its address, so the caller answers for its type and strides."""
+    """Call a C kernel. A tensor is passed as its address, so the caller must get its dtype and strides right."""
     assert _library is not None
     raw = [x if x is None or isinstance(x, (int, float)) else x.data_ptr() for x in arguments]
     function = getattr(_library.functions, name)
@@ -123,5 +126,5 @@ def call(name: str, *arguments: Any) -> None:
 
 
 def packed_rows(tensor: Tensor) -> Tensor:
-    """The tensor, or a copy, with each row's contents adjacent. The rows themselves may lie apart."""
+    """Return the tensor, or a copy, with each row contiguous. The rows themselves may lie apart."""
     return tensor if tensor.is_contiguous() or tensor[0].is_contiguous() else tensor.contiguous()

@@ -1,4 +1,4 @@
-"""Norms, rotation, activation, the pieces of a softmax and the optimiser, by the C kernels."""
+"""These are the C forms of the elementwise kernels and of AdamW."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def split_heads(
 
 
 def swiglu(x: Tensor, narrow: Tensor | None = None) -> Tensor:
-    """The C kernel has no gradient. It also copies x to a bf16 `narrow`."""
+    """Apply SwiGLU, and copy x into the bf16 tensor `narrow` if given. With gradients on, run only the twin."""
     if torch.is_grad_enabled():
         return pointwise.swiglu.twin(x)
     output = x.new_empty(*x.shape[:-1], x.shape[-1] // 2)
@@ -48,20 +48,20 @@ def softmax_gradient(
     return logits.scatter_add_(1, column[:, None], extra[:, None]).to(dtype)
 
 
-def apply_adamw_(first_weight: Tensor, slots: list[adam.AdamState], update: adam.Update) -> None:
-    grads = [slot.weight.grad for slot in slots if slot.weight.grad is not None]
-    if not all(native.serves(each) and each.is_contiguous() for each in (*grads, *(slot.weight for slot in slots))):
-        return adam.apply_adamw_.twin(first_weight, slots, update)
-    for slot, grad in zip(slots, grads, strict=True):
-        first, second = (1 - beta ** (float(slot.step) + 1) for beta in update.betas)
-        state = slot.weight, grad, slot.exp_avg, slot.exp_avg_sq, grad.numel()
+def apply_adamw_(first_weight: Tensor, states: list[adam.AdamState], update: adam.Update) -> None:
+    grads = [state.weight.grad for state in states if state.weight.grad is not None]
+    if not all(native.serves(each) and each.is_contiguous() for each in (*grads, *(state.weight for state in states))):
+        return adam.apply_adamw_.twin(first_weight, states, update)
+    for state, grad in zip(states, grads, strict=True):
+        first, second = (1 - beta ** (float(state.step) + 1) for beta in update.betas)
+        buffers = state.weight, grad, state.exp_avg, state.exp_avg_sq, grad.numel()
         scales = update.grad_scale, 1 - update.rate * update.decay, update.rate / first
-        native.call("adamw", *state, *scales, *update.betas, second**-0.5, update.eps)
-        slot.step.add_(1)
+        native.call("adamw", *buffers, *scales, *update.betas, second**-0.5, update.eps)
+        state.step.add_(1)
 
 
 def _apply(function: Any, *arguments: Any) -> Tensor:
-    """With no gradient, skip autograd: for a decoding batch, it costs more than the kernel."""
+    """Apply an autograd function, but skip autograd if gradients are off: in decoding it costs more than the kernel."""
     return function.apply(*arguments) if torch.is_grad_enabled() else function.forward(FunctionCtx(), *arguments)
 
 

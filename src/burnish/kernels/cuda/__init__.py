@@ -1,4 +1,4 @@
-"""A GPU's set of kernels. Each is built and checked at its first use, which a small step before the first one makes."""
+"""These are a GPU's tuned kernels. Each is built and checked at its first use, which is in a small warm-up step."""
 
 import contextlib
 from collections.abc import Iterator

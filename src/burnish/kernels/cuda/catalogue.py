@@ -1,4 +1,4 @@
-"""The GPU's forms of each operation, the trial that checks them, and what makes a call another variant to check."""
+"""This module lists each operation's GPU forms, the trial that checks them, and what makes a call a new variant."""
 
 from collections.abc import Hashable, Sequence
 from functools import partial
@@ -20,7 +20,7 @@ from burnish.kernels.pointwise import rms_norm, softmax_gradient, softmax_sums, 
 
 
 def library_kernels() -> list[Checked]:
-    """Return those that are made of torch's own operators."""
+    """Return the kernels that are made of torch's own operators."""
     return [
         Checked("fp32 sums of bf16 products", multiply, [products.multiply], trials.multiply, _types),
         Checked("the output head's bf16 product", logits_of, [products.logits_of], trials.logits_of, _types),
@@ -30,7 +30,7 @@ def library_kernels() -> list[Checked]:
 
 
 def compiled_kernels() -> list[Checked]:
-    """Return those that Triton builds, from our source or from torch.compile's."""
+    """Return the kernels that Triton builds, from this package's source or from torch.compile's."""
     trees = [partial(flex.tree_attention, attempt=attempt) for attempt in range(flex.ATTEMPTS)]
     decoding, extending = _large_or_small(paged.decode_attention), _large_or_small(paged.extend_attention)
     gradient = [pointwise.softmax_gradient]

@@ -1,4 +1,4 @@
-"""A tuned kernel is checked against its twin on the user's own card before it is used, and falls back alone."""
+"""A tuned kernel is checked against its twin on the user's own GPU before it is used, and falls back on its own."""
 
 import contextlib
 import logging
@@ -15,7 +15,7 @@ from burnish.kernels.seam import Kernel
 
 log = logging.getLogger("burnish")
 Form = Callable[..., Any]
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1.5e-2}  # of a result's norm; rounding stays below a third of this
+TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1.5e-2}  # relative to the norm; rounding is under a third of this
 
 
 class Disagreement(Exception):
@@ -24,17 +24,17 @@ class Disagreement(Exception):
 
 @dataclass(eq=False)
 class Checked:
-    """The first call of each variant tries the tuned forms in turn, and keeps the first that agrees with the twin.
+    """Checked tries a kernel's tuned forms at each variant's first call, and keeps the first that matches the twin.
 
     `trial` is given a form and the call's own arguments. It runs that form on seeded random inputs of the same types
     and widths, and returns the results, with their gradients if gradients are on.
     """
 
-    name: str  # as a warning gives it
+    name: str  # the kernel's name in a warning
     kernel: Kernel[..., Any]
     forms: Sequence[Form]
     trial: Callable[..., Sequence[Tensor]]
-    variant: Callable[..., Hashable]  # of a call's arguments: all that makes it another program than the next
+    variant: Callable[..., Hashable]  # maps a call's arguments to all that selects another compiled program
     chosen: dict[Hashable, Form] = field(default_factory=dict)
 
     def __call__(self, *arguments: Any) -> Any:

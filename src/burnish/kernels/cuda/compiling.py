@@ -1,4 +1,4 @@
-"""Calling torch.compile so that a function is built once, for any number of rows."""
+"""This module calls torch.compile so that a function is built once, for any number of rows."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 T = TypeVar("T")
-USUAL_ROWS = 8192  # what kernels are tuned for, although their first call has few
-MOST_COMPILES = 256  # of one function, for all the models of a process; past its own limit of 8, torch gives up
+USUAL_ROWS = 8192  # the number of rows that kernels are tuned for, although their first call has few
+MOST_COMPILES = 256  # for one function, over all the models of a process; torch's default limit is 8
 # Without these, the order of a sum would depend on timings taken at the first call, or on the number of rows.
 OPTIONS: dict[str, Any] = {"deterministic": True, "triton.mix_order_reduction": False}
 
@@ -29,5 +29,5 @@ def compiled_by_rows(function: Callable[..., T], by_row: Sequence[Tensor], *othe
 @functools.cache
 def compiled(function: Callable[..., T]) -> Callable[..., T]:
     """Return the compiled form of a function. Only the sizes that a caller marks as dynamic may vary."""
-    roomy = torch._dynamo.config.patch(recompile_limit=MOST_COMPILES, accumulated_recompile_limit=MOST_COMPILES)
-    return roomy(torch.compile(function, fullgraph=True, dynamic=False, options=OPTIONS))
+    raised_limits = torch._dynamo.config.patch(recompile_limit=MOST_COMPILES, accumulated_recompile_limit=MOST_COMPILES)
+    return raised_limits(torch.compile(function, fullgraph=True, dynamic=False, options=OPTIONS))

@@ -1,4 +1,4 @@
-"""Tree attention by FlexAttention. Its block mask comes straight from the tree, so no mask of rows by rows is made."""
+"""This module runs tree attention by FlexAttention, with a block mask made from the tree and no dense mask."""
 
 from typing import Any, NamedTuple
 
@@ -14,12 +14,12 @@ from burnish.kernels.attention import Rule, TreeLayout
 from burnish.kernels.cuda.compiling import compiled
 
 BLOCK = 128
-NARROWEST_HEAD = 16  # that its kernels take
+NARROWEST_HEAD = 16  # the smallest head dimension that FlexAttention's kernels take
 ATTEMPTS = 3
 
 
 class TreeMask(NamedTuple):
-    """What FlexAttention's mask is made of, on the device."""
+    """A TreeMask holds the tensors, on the device, from which FlexAttention's mask is made."""
 
     end: Tensor  # [rows], as the tree has it
     depth: Tensor  # [rows]
@@ -32,7 +32,7 @@ class TreeMask(NamedTuple):
 def tree_attention(
     query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: TreeLayout, *, attempt: int = 0
 ) -> Tensor:
-    """Each later `attempt` takes smaller tiles, which need less shared memory."""
+    """Attend over a tree. Each later `attempt` takes smaller tiles, which need less shared memory."""
     # A tree of one block would be another kernel to compile, for next to no work.
     if len(query) <= BLOCK or min(query.shape[2], value.shape[2]) < NARROWEST_HEAD:
         return attention.tree_attention.twin(query, key, value, rule, layout)
@@ -55,7 +55,8 @@ def _tiling(query: Tensor, attempt: int) -> dict[str, int]:
     major, minor = torch.cuda.get_device_capability(query.device)
     roomy = major in (9, 10) or (major, minor) == (8, 0)  # A data centre's cards have more shared memory.
     too_large = not roomy and query.shape[2] * query.element_size() > 256
-    if not (step := attempt + too_large):
+    step = attempt + 1 if too_large else attempt
+    if step == 0:
         return {}
     queries, keys, stages = (64, 32, 2) if step == 1 else (16, 16, 1)
     forward = {"fwd_BLOCK_M": queries, "fwd_BLOCK_N": keys, "fwd_num_stages": stages, "fwd_num_warps": 4}

@@ -1,4 +1,4 @@
-"""Replaying a recorded pass, which replaces hundreds of launches by one."""
+"""This module records a forward pass as a CUDA graph, whose replay replaces hundreds of launches by one."""
 
 import contextlib
 import warnings
@@ -13,7 +13,7 @@ from burnish.kernels.device import is_out_of_memory
 
 
 class Graphs:
-    """Keeps a graph for each shape of a function's inputs. If one cannot be recorded, it only calls the function.
+    """Graphs keeps a CUDA graph for each shape of a function's inputs. If recording fails, it calls the function.
 
     A graph holds the addresses of all that it reads, so it must be dropped when any of that moves.
     """
@@ -29,7 +29,7 @@ class Graphs:
         shapes = tuple(tensor.shape for tensor in inputs)
         if shapes not in self._graphs and not self.failed:
             own = [tensor.clone() for tensor in inputs]
-            # This makes whatever is made on first use. A pass that is repeated writes the same keys again.
+            # A plain call first builds whatever is built on first use. Repeating a pass only rewrites the same keys.
             expected = self._function(*own)
             try:
                 self._graphs[shapes] = own, self._record(lambda: self._function(*own), expected)
@@ -73,9 +73,9 @@ class Graphs:
 
 @contextlib.contextmanager
 def _refusing_waits() -> Iterator[None]:
-    """Raise at any operator that makes the host wait for the device, as a dynamic rotation does."""
+    """Raise at any operator that makes the host wait for the device, as dynamic RoPE scaling does."""
     before = torch.cuda.get_sync_debug_mode()
-    with warnings.catch_warnings(action="ignore"):  # It says that it is a prototype.
+    with warnings.catch_warnings(action="ignore"):  # Torch warns that this mode is a prototype.
         torch.cuda.set_sync_debug_mode("error")
         try:
             yield

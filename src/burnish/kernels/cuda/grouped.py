@@ -1,14 +1,14 @@
-"""Grouped products with no wait for the host: torch's where the card has a kernel for them, and otherwise Triton's."""
+"""These grouped products never wait for the host. They are torch's if the GPU has a kernel, and otherwise Triton's."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-ALIGNMENT = 8  # of the widths that torch's kernel takes, in bf16
+ALIGNMENT = 8  # Torch's bf16 kernel takes only widths that are multiples of this.
 
 
 def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    """In fp32, and on any card but a data centre's Hopper or Blackwell, torch would loop over the groups."""
+    # In fp32, and on any GPU but a data centre's Hopper or Blackwell, torch would loop over the groups.
     native = rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
     if native and not any(width % ALIGNMENT for width in matrices.shape[1:]):
         return F.grouped_mm(rows, matrices, offs=ends)
@@ -31,7 +31,7 @@ def triton_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
 
 
 def grouped_gradient_(left: Tensor, right: Tensor, ends: Tensor, total: Tensor, add: bool) -> Tensor:
-    """Torch's kernel would round each micro-batch's gradient to bf16, and hold all of it beside the total."""
+    # Torch's kernel would round each micro-batch's gradient to bf16, and hold all of it beside the total.
     from burnish.kernels.cuda import grouped_kernels
 
     (groups, height, width), tiling = total.shape, _tiling(left)

@@ -1,4 +1,4 @@
-"""Grouped matrix products in Triton. Each program finds its group on the device, so the host never waits."""
+"""These Triton kernels make grouped products. Each program finds its group on the device, so the host never waits."""
 
 import triton
 import triton.language as tl

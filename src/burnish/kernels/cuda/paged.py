@@ -1,4 +1,4 @@
-"""Launching the paged attention kernels, for decoding and for extending a cached prefix."""
+"""This module launches the paged attention kernels, for decoding and for extending a cached prefix."""
 
 from typing import Any
 
@@ -9,19 +9,19 @@ from burnish.kernels.attention import Rule
 from burnish.kernels.decode import DecodeLayout
 from burnish.kernels.extend import ExtendLayout
 
-SMALLEST_BLOCK = 16  # that a tensor core multiplies
-MOST_PARTS = 16  # into which a row's keys are split
-PROGRAMS = 8  # for each multiprocessor: a small batch has its keys split until there are this many
+SMALLEST_BLOCK = 16  # the smallest side that a tensor core multiplies
+MOST_PARTS = 16  # the most parts into which a row's keys are split
+PROGRAMS = 8  # A small batch has its keys split until each multiprocessor has this many programs.
 
 
 def decode_attention(
     query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: DecodeLayout, layer: object, *, small: bool = False
 ) -> Tensor:
-    """`small` asks for the tiles that need the least shared memory."""
+    """Run paged attention for decoding. `small` asks for the tiles that need the least shared memory."""
     from burnish.kernels.cuda.paged_kernels import paged_decode, paged_finish  # Triton may be missing.
 
     query, key, value = map(_adjacent_heads, (query, key, value))
-    (rows, heads, _), kv_heads, at = query.shape, key.shape[1], layout.block_table
+    (rows, heads, _), kv_heads, tables = query.shape, key.shape[1], layout.block_table
     sizes, pool = _sizes(query, value, layout.pool.layer(layer, key, value)[1], rule), layout.pool.addresses(layer)
     wanted = PROGRAMS * torch.cuda.get_device_properties(query.device).multi_processor_count
     parts = min(-(-wanted // (rows * kv_heads)), MOST_PARTS)
@@ -30,15 +30,15 @@ def decode_attention(
     )
     output, scaling = query.new_empty(rows, heads, value.shape[2]), (float(rule.scale), float(rule.softcap or 0))
     paged_decode[rows, kv_heads, parts](
-        *(query, query.stride(0), pool, at.lengths, at.written, at.prompt_tables, at.reply_tables),
+        *(query, query.stride(0), pool, tables.lengths, tables.written, tables.prompt_tables, tables.reply_tables),
         *(peaks, masses, sums, *scaling, rule.reach),
         BLOCK=_block(sizes["GROUP"]),
         **sizes,
         **_tiling(query, small),
     )
     paged_finish[rows, heads](
-        *(query, query.stride(0), key, key.stride(0), value, value.stride(0), pool, at.written, at.reply_tables),
-        *(peaks, masses, sums, parts, rule.sinks, output, *scaling),
+        *(query, query.stride(0), key, key.stride(0), value, value.stride(0), pool),
+        *(tables.written, tables.reply_tables, peaks, masses, sums, parts, rule.sinks, output, *scaling),
         MOST_PARTS=MOST_PARTS,
         num_warps=1,
         **sizes,

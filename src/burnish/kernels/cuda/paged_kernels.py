@@ -1,8 +1,8 @@
-"""Paged attention in Triton.
+"""These Triton kernels attend over the paged KV cache.
 
 A page of keys is [kv_heads, PAGE, dim], and one of values the same with a wider row. The kernels are given the pool and
-the page tables by addresses that they read on the device, as they do every length. So a graph that holds them depends
-on nothing but its number of rows.
+the block tables by addresses that they read on the device, as they do every length. So a CUDA graph that holds them
+depends on nothing but its number of rows.
 """
 
 import triton
@@ -11,7 +11,7 @@ import triton.language as tl
 from burnish.kernels import attention as attention_module
 
 PAGE = tl.constexpr(attention_module.PAGE)
-NOTHING = tl.constexpr(-1e30)  # the peak of a query that has seen no key; with -inf, its fading would be NaN
+NOTHING = tl.constexpr(-1e30)  # the peak of a query that has seen no key; with -inf, rescaling would give NaN
 BY_ROW = ["lengths", "written", "prompt_tables", "reply_tables"]
 
 

@@ -1,4 +1,4 @@
-"""Norms, rotation, activation and the pieces of a softmax, each fused by torch.compile.
+"""These are the GPU's forms of the elementwise kernels, each fused by torch.compile.
 
 Only plain functions of detached tensors are compiled, and a gradient is one more of those. So each is built once for a
 model's widths, whatever the number of rows, and the sampler runs the very kernel that the learner does.
@@ -110,7 +110,7 @@ def _gradient(function: Callable[..., Tensor], count: int) -> Callable[..., tupl
 
 
 class _Fused(torch.autograd.Function):
-    """It keeps only its inputs. Computing the rest again costs nothing, since these kernels wait for memory."""
+    """_Fused saves only its inputs. Recomputing the rest costs nothing, since these kernels are memory-bound."""
 
     @staticmethod
     def forward(ctx: Any, function: Any, count: int, constants: tuple[Any, ...], *tensors: Tensor) -> Tensor:

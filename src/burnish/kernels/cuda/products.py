@@ -1,4 +1,4 @@
-"""Linear layers and the output head on the bf16 copy of the weights, by cuBLAS. Sums and gradients are in fp32."""
+"""These forms multiply by the bf16 copy of the weights with cuBLAS. Sums and gradients are in fp32."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,7 +10,7 @@ from burnish.kernels import linear, matmul
 from burnish.kernels.adapters import joined
 from burnish.kernels.linear import Linear, is_adapted, split_by_weight, weight_gradients
 
-Matrix = Callable[[], Tensor]  # gives what to multiply by; ranks make it again for the backward pass
+Matrix = Callable[[], Tensor]  # returns the matrix to multiply by; a sharded model rebuilds it for the backward pass
 
 
 def multiply(left: Tensor, right: Tensor, total: Tensor, add: bool, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -26,12 +26,12 @@ def logits_of(hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def add_rows_(total: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
-    """This sorts the ids first. `index_add_` would add atomically, in another order each time."""
+    # `index_put_` sorts the ids first. `index_add_` would add atomically, in a different order each time.
     return total.index_put_((ids,), rows, accumulate=True)
 
 
 def project_layers(rows: Tensor, layers: Sequence[Linear]) -> Tensor:
-    """What the adapters give is computed first, so that the base's product is added to it before any rounding."""
+    # The adapters' output is computed first, so that the base's product is added to it before any rounding.
     mode, dtype, weights = layers[0].mode, layers[0].compute_dtype, [layer.weight for layer in layers]
     if dtype == torch.float32:
         return linear.project_layers.twin(rows, layers)
@@ -62,7 +62,7 @@ def _times(rows: Tensor, matrix: Tensor, start: Tensor | None, dtype: torch.dtyp
 
 
 class _Product(torch.autograd.Function):
-    """`_times`, with the gradient of each weight that the matrix is made of going straight to its `.grad`."""
+    """_Product is `_times` under autograd. The gradient of each weight in the matrix goes straight to its `.grad`."""
 
     @staticmethod
     def forward(

@@ -1,4 +1,4 @@
-"""The inputs on which each tuned kernel is held against its twin.
+"""Each trial here makes the inputs on which a tuned kernel is compared with its twin.
 
 A trial is given a form and the arguments of a real call, whose types and widths it keeps. Its numbers are seeded, so
 both forms get the same, and its sizes are odd and cross every tile, page and block.
@@ -21,11 +21,11 @@ from burnish.kernels.linear import Linear, is_adapted
 from burnish.kernels.pointwise import HeadNorms
 
 ROWS = 19
-WINDOW = 45  # in the place of a layer's own, which no trial would reach
+WINDOW = 45  # This replaces a layer's own sliding window, which no trial would reach.
 
 
 class Random:
-    """Draws on the host, and leaves torch's own generators alone."""
+    """Random draws seeded tensors on the host, and leaves torch's own generators alone."""
 
     def __init__(self, like: Tensor) -> None:
         self._generator, self._dtype, self.device = torch.Generator().manual_seed(0), like.dtype, like.device
@@ -84,7 +84,7 @@ def softmax_gradient(form: Form, logits: Tensor, *others: Tensor | torch.dtype) 
 
 
 def multiply(form: Form, left: Tensor, right: Tensor, total: Tensor, add: bool, dtype: torch.dtype) -> list[Tensor]:
-    """Each operand is part of a wider matrix, and the left one is given both ways round."""
+    """Run a product on slices of wider matrices, with the left operand both plain and transposed."""
     random = Random(total)
     lefts = random(ROWS, 48, dtype=dtype)[:, 8:], random(40, 24, dtype=dtype)[:, :ROWS].T
     right = random(40, 72, dtype=dtype)[:, 8:]
@@ -121,7 +121,7 @@ def _ends(groups: int, device: torch.device) -> tuple[int, Tensor]:
 
 
 def grouped_product(form: Form, rows: Tensor, matrices: Tensor, ends: Tensor) -> list[Tensor]:
-    """The matrices are the call's own, since another stack of experts could take gigabytes."""
+    """Run a grouped product on the call's own matrices, since another stack of experts could take gigabytes."""
     count, ends = _ends(len(ends), ends.device)
     return [form(Random(rows)(count, rows.shape[1]), matrices, ends)]
 
@@ -146,7 +146,7 @@ def _heads(random: Random, rows: int, query: Tensor, key: Tensor, value: Tensor,
 
 
 def tree_attention(form: Form, query: Tensor, key: Tensor, value: Tensor, rule: Rule, _: TreeLayout) -> list[Tensor]:
-    """The tree has blocks that are seen whole, in part and not at all."""
+    """Attend over a tree that has blocks which are seen whole, in part and not at all."""
     random, tree = Random(query), build_tree([[0] * 130 + [1] * 130, [0] * 130 + [2] * 7, [3] * 5])
     parts, rule = _heads(random, len(tree.ids), query, key, value, rule), _rule(rule, random)
     return random.with_gradients([form(*parts, rule, TreeLayout(tree, query.device))], [*parts, rule.sinks])
@@ -163,13 +163,13 @@ def _filled_pool(random: Random, key: Tensor, value: Tensor, lengths: Sequence[i
 
 
 def decode_attention(form: Form, query: Tensor, key: Tensor, value: Tensor, rule: Rule, *_: object) -> list[Tensor]:
-    """Two tokens of three replies, so that the second reads what the first has stored."""
+    """Decode two tokens of three replies, so that the second token reads what the first has stored."""
     random = Random(query)
     pool, (long, short, *replies) = _filled_pool(random, key, value, [70, 3, 96, 64, 32])
     shared, rule, outputs = Prompt(70, long), _rule(rule, random), []
-    seats = [Slot(shared, replies[0], 75), Slot(Prompt(3, short), replies[1], 31), Slot(shared, replies[2], 0)]
+    slots = [Slot(shared, replies[0], 75), Slot(Prompt(3, short), replies[1], 31), Slot(shared, replies[2], 0)]
     for step in range(2):
-        block_table = BlockTable.of([replace(seat, written=seat.written + step) for seat in seats], 1, query.device)
+        block_table = BlockTable.of([replace(slot, written=slot.written + step) for slot in slots], 1, query.device)
         outputs.append(form(*_heads(random, 3, query, key, value, rule), rule, DecodeLayout(pool, block_table), 0))
     return [*outputs, *pool.layer(0, key, value)]
 

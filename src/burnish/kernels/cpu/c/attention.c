@@ -1,4 +1,4 @@
-// Attention over pages of PAGE keys: for a token tree, forward and backward, and for decoding from the cache.
+// These kernels attend over pages of PAGE keys: on a token tree, to decode from the cache, and to extend a prefix.
 // A page of keys is stored as [dim, PAGE] and one of values as [PAGE, wide], where wide is dim rounded up to PAGE.
 // The queries that share a key head are taken together, and a page that none of them sees is never read.
 // A token gets the same bits from all three, wherever its keys lie: its values are summed in the order of their
@@ -8,7 +8,7 @@
 #define PAGE 32
 #define HIDDEN (-INFINITY)
 
-// Made once each, because attention uses them in many places.
+// These two products are not inlined, because attention uses them in many places.
 static void times_rows(long rows, long depth, const float *a, long a_row, const float *b, long columns, float *c,
                        long c_row, int add) {
     for (long j = 0; j < columns; j += PANEL)
@@ -47,13 +47,13 @@ INLINE void fetch(const float *start, long count) {
     for (long i = 0; i < count; i += 16) __builtin_prefetch(start + i, 0, 2);
 }
 
-// The tree. Every tensor is [rows, heads, dim] with its heads adjacent. `end` and `depth` are filled up to whole pages.
+// On a tree, every tensor is [rows, heads, dim] with its heads adjacent. `end` and `depth` are padded to whole pages.
 typedef struct {
     const int *end, *depth;
     long rows, window;
 } Tree;
 
-// The pages that any of the rows from `top` to `bottom` sees: those of its own, and of the ancestors of the first.
+// Lists the pages that the rows from `top` to `bottom` see, their own and the first row's ancestors', and counts them.
 static long visible_pages(Tree tree, long top, long bottom, int *pages) {
     long count = 0, shallowest = tree.depth[top];
     for (long i = top; i < bottom; i++) shallowest = least(shallowest, tree.depth[i]);
@@ -73,7 +73,7 @@ INLINE ivec sees(Tree tree, int row, int first_key) {
     return (keys <= row) & (row < end) & (tree.depth[row] - depth < (int)tree.window);
 }
 
-// [rows, heads, dim] -> [heads, pages, dim, PAGE] and [heads, pages, PAGE, wide]; either may be left out.
+// Copies [rows, heads, dim] into [heads, pages, dim, PAGE] and [heads, pages, PAGE, wide]. Either output may be null.
 void paginate(long threads, const float *x, long x_row, long rows, long heads, long dim, float *by_dim, float *by_key) {
     long pages = ceil_div(rows, PAGE), wide = ceil_div(dim, PAGE) * PAGE;
 #pragma omp parallel for schedule(static) num_threads(threads)
@@ -121,9 +121,8 @@ void tree_attention(long threads, const float *query, long query_row, const floa
     }
 }
 
-// A key head's blocks are dealt to `shares` tasks, each with zeroed sums of its own, [2, pages * PAGE, wide]. The
-// caller adds those up, so the order of addition is fixed. A thread's scratch is block * repeats * (3 wide + 2 PAGE +
-// 1).
+// A key head's blocks are split among `shares` tasks, each with its own zeroed sums [2, pages * PAGE, wide]. The caller
+// adds those up, so the order of addition is fixed. A thread's scratch is block * repeats * (3 wide + 2 PAGE + 1).
 void tree_attention_backward(long threads, const float *query, long query_row, const float *keys_by_dim,
                              const float *keys, const float *values_by_dim, const int *end, const int *depth, long rows,
                              long kv_heads, long repeats, long dim, long window, double scale, long block,
@@ -172,8 +171,8 @@ void tree_attention_backward(long threads, const float *query, long query_row, c
         }
 }
 
-// Decoding. The pool is keys [pages, kv_heads, dim, PAGE] and values [pages, kv_heads, PAGE, wide].
-// A party is some rows with one prompt: parties[party, block] lists them, filled up with -1. A task is one party and
+// Decodes a token of each row. The pool is keys [pages, kv_heads, dim, PAGE] and values [pages, kv_heads, PAGE, wide].
+// `parties` is BlockTable.groups: each line lists rows that share a prompt, padded with -1. A task is one group and
 // one key head. It stores each row's new key and value, and reads the prompt once for all its rows. A thread's scratch
 // is block * repeats * (2 wide + (prompt_width + reply_width) * PAGE) floats.
 void decode_attention(long threads, const float *query, long query_row, const float *key, long key_row,
@@ -237,9 +236,9 @@ void decode_attention(long threads, const float *query, long query_row, const fl
     }
 }
 
-// Rows whose keys, and all before them, are in the pool. blocks[block, 4] has a first row, a number of rows, the first
-// one's position, and a row of tables[prompts, width]. A task is one block and one key head. A thread's scratch is
-// rows * repeats * (2 wide + width * PAGE) floats.
+// Attends for rows whose own and earlier keys are in the pool. blocks[block, 4] has a first row, a number of rows, the
+// first row's position, and a row of tables[prompts, width]. A task is one block and one key head. A thread's scratch
+// is rows * repeats * (2 wide + width * PAGE) floats.
 void extend_attention(long threads, const float *query, long query_row, const float *keys, const float *values,
                       const long *blocks, long block_count, const long *tables, long width, long kv_heads, long repeats,
                       long dim, long window, double scale, float *scratch, long scratch_row, float *output) {

@@ -1,4 +1,4 @@
-// Matrix products of operands rounded to bf16, summed and stored in fp32.
+// These kernels multiply matrices that are rounded to bf16, and sum and store the products in fp32.
 // Both operands are first packed into blocks of SIDE lines by SIDE of depth, filled up with zeros. A block is two tiles
 // of HALF lines each, and a tile's unit is a pair of bf16 values that are adjacent in depth. A left tile is stored as
 // [line, pair] and a right one as [pair, line], which is what AMX and the AVX-512 dot product both read.
@@ -15,10 +15,10 @@
 #define HALF 16
 #define TILE (HALF * HALF)
 #define BLOCK (2 * TILE)
-#define CACHED_BLOCKS 256  // of the left operand in a task, so that they stay in the second-level cache
+#define CACHED_BLOCKS 256  // the left operand's blocks in a task, so that they stay in the second-level cache
 #define TASK_PANELS 4
 
-// From HALF lines of SIDE floats, or with `across` from SIDE rows that each hold one depth of HALF lines.
+// Packs a tile from HALF lines of SIDE floats, or with `across` from SIDE rows that each hold one depth of HALF lines.
 INLINE void pack_tile(const float *from, long row, int across, int right, float *to) {
     float turned[TILE], *plain = across == right ? to : turned;
     for (long i = 0; i < HALF; i++)
@@ -66,7 +66,7 @@ void pack_bf16(long threads, const float *from, long narrow, long from_row, long
         }
 }
 
-// What to bring nearer while a square of the result is summed: `lines` of the cache at each step.
+// An Ahead says what to prefetch while a square of the result is summed: `lines` cache lines at each step.
 typedef struct {
     const float *at;
     long lines;
@@ -89,7 +89,7 @@ INLINE vec add_products(vec sum, unsigned a, pairs b) {
 }
 #endif
 
-// One square of the result, of which only the first `height` rows are wanted.
+// Computes one square of the result, of which only the first `height` rows are wanted.
 static void square_by_vectors(long height, long steps, const float *a, const float *b, float *c, long c_row, int add,
                               Ahead ahead) {
     long strips = ceil_div(height, STRIP);
@@ -224,7 +224,7 @@ void multiply_bf16(long threads, const float *left, const float *right, long row
     }
 }
 
-// The same for rows that are not yet packed, in one call: a decoding batch takes little longer than the call itself.
+// Packs the rows and multiplies them in one call, since a decoding batch takes little longer than the call itself.
 void project_bf16(long threads, const float *x, long x_row, const float *right, long rows, long depth, long columns,
                   float *c, float *left) {
     pack_bf16(threads, x, 0, x_row, rows, depth, 0, 0, left);

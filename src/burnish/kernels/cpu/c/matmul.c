@@ -1,11 +1,11 @@
-// fp32 matrix products. One operand is copied into panels of PANEL columns, and the other is read where it lies.
+// These kernels multiply fp32 matrices. One operand is copied into panels of PANEL columns; the other is read in place.
 // A forward product copies the activations, so weights need no packed copy that could go stale or take memory.
 // Each sum is made by one thread in one order, so a row's result depends neither on its neighbours nor on the threads.
 #include "vector.h"
 
 #define CHUNK 24            // rows in a task: whole tiles, and whole blocks of the transposition
 #define WIDEST 512          // columns in a task
-#define BLOCK_FLOATS 65536  // of the panels that a task sweeps, so that they stay in the second-level cache
+#define BLOCK_FLOATS 65536  // floats in the panels of one task, so that they stay in the second-level cache
 
 enum { STORE, ADD, STORE_TRANSPOSED };
 
@@ -85,7 +85,7 @@ void multiply(long threads, const float *a, long a_row, const float *b, long b_r
     }
 }
 
-// The same, for an `a` that is stored as [depth, rows].
+// Does what `multiply` does, for an `a` that is stored as [depth, rows].
 void multiply_transposed(long threads, const float *a, long a_row, const float *b, long b_row, long rows, long depth,
                          long columns, float *c, long c_row, long add, float *panels, float *strips) {
 #pragma omp parallel num_threads(threads)

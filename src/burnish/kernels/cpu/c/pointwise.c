@@ -1,4 +1,4 @@
-// Norms, rotation, activation, the softmax's pieces and the optimiser, each in one pass over memory.
+// These kernels run RMS norm, rotary embedding, SwiGLU, the softmax's pieces and AdamW, each in one pass over memory.
 #include "vector.h"
 
 #define ROWS_TOGETHER _Pragma("omp parallel for schedule(static) num_threads(threads) if (rows * width > 16384)")
@@ -65,7 +65,7 @@ void swiglu(long threads, const float *x, long rows, long width, float *y, short
         }
 }
 
-// From x or from `narrow`. It takes y's gradient in `y`, and leaves y itself there, so that need not be kept.
+// Reads x, or its bf16 copy `narrow`. It takes y's gradient in `y` and leaves y itself there, so y need not be saved.
 void swiglu_backward(long threads, float *y, const float *x, const short *narrow, long rows, long width,
                      float *x_grad) {
     ROWS_TOGETHER
@@ -81,7 +81,7 @@ void swiglu_backward(long threads, float *y, const float *x, const short *narrow
         }
 }
 
-// sums[3, rows]: each row's peak; and with z its logits less that, the sums of exp(z) and of z exp(z).
+// Fills sums[3, rows] with each row's peak and, with z its logits less that peak, the sums of exp(z) and z exp(z).
 void softmax_sums(long threads, const float *logits, long rows, long width, float *sums) {
     ROWS_TOGETHER
     for (long i = 0; i < rows; i++) {
@@ -108,7 +108,7 @@ void softmax_gradient(long threads, float *logits, long rows, long width, const 
         }
 }
 
-// AdamW on a gradient that is first scaled, which is how it is clipped. `rate` and `spread` hold the bias corrections.
+// Runs AdamW on a gradient that is first scaled, to clip it. `rate` and `spread` hold the bias corrections.
 void adamw(long threads, float *restrict weight, const float *restrict grad, float *restrict mean,
            float *restrict square, long count, double grad_scale, double keep, double rate, double beta1, double beta2,
            double spread, double eps) {

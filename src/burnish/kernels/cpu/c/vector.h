@@ -1,4 +1,4 @@
-// Vectors as wide as the processor's, and the one register tile that every product here is made of.
+// This header defines vectors as wide as the processor's, and the register tile that every fp32 product is made of.
 #pragma once
 #include <math.h>
 #include <omp.h>
@@ -35,7 +35,7 @@ INLINE vec splat(float x) { return x - (vec){0}; }
 INLINE vec choose(ivec mask, vec yes, vec no) { return (vec)((mask & (ivec)yes) | (~mask & (ivec)no)); }
 INLINE vec larger(vec a, vec b) { return choose(b > a, b, a); }
 
-// The first `count` floats of a vector, for the end of a row.
+// Loads up to `count` floats, for the end of a row, and sets the other lanes to `fill`.
 INLINE vec load(const float *from, long count, float fill) {
     if (count >= LANES) return AT(from);
     vec x = splat(fill);
@@ -48,7 +48,7 @@ INLINE void store(float *to, long count, vec x) {
     else memcpy(to, &x, 4 * count);
 }
 
-// To the nearest bf16, ties to even, in the upper half of each lane. NaN stays NaN.
+// Rounds to the nearest bf16, ties to even, in the upper half of each lane. NaN stays NaN.
 INLINE pairs rounded(vec x) {
     pairs bits = (pairs)x;
     return (pairs)choose(x == x, (vec)(bits + 0x7fff + (bits >> 16 & 1)), (vec)(bits | 0x400000));
@@ -90,8 +90,8 @@ INLINE float largest_of(vec x) {
     return largest;
 }
 
-// 2^n exp(r), with r within ln(2)/2 of 0 and Taylor's series to r^7. NaN stays NaN. Below e^-60 it gives 0, which
-// keeps later products out of the denormal range, where some processors are a hundred times slower.
+// Computes exp(x) as 2^n exp(r), with |r| <= ln(2)/2 and Taylor's series to r^7. NaN stays NaN. Below e^-60 it gives 0,
+// to keep later products out of the denormal range, where some processors are a hundred times slower.
 INLINE vec exp_of(vec x) {
     ivec vanishes = x < -60.f;
     x = choose(vanishes, splat(0), choose(x > 88.f, splat(88), x));
@@ -102,14 +102,14 @@ INLINE vec exp_of(vec x) {
     return choose(vanishes, splat(0), series * (vec)(((ivec)shifted + 127) << 23));
 }
 
-// A matrix by its strides.
+// An Operand is a matrix, given by its address and its strides.
 typedef struct {
     const float *at;
     long row, step;
 } Operand;
 
-// What a product does with the numbers in its place. With GO_ON, a sum that is made in parts has the bits of one that
-// is made whole.
+// These say what a product does with the numbers already in its output. With GO_ON, a sum that is made in parts has
+// the bits of one that is made whole.
 enum { REPLACE, ADD_AFTER, GO_ON };
 
 INLINE void tile_of(const int rows, const int vectors, long depth, Operand a, const float *b, long b_step, float *c,
