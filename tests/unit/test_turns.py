@@ -227,10 +227,8 @@ def test_no_page_is_leaked_or_used_twice(seed):
             drop_finished(prefixes)
         entries = [*prefixes.live.values(), *prefixes._finished]
         held = collections.Counter(page for entry in entries for page in entry.prompt.pages + entry.pages)
-        assert (
-            sorted([*held, *pool._free]) == list(range(1, len(pool._ref_counts)))
-            and len(pool._ref_counts) <= pool.pages
-        )
+        assert sorted([*held, *pool._free]) == list(range(1, len(pool._ref_counts)))
+        assert len(pool._ref_counts) <= pool.pages
         assert all(pool._ref_counts[page] == count for page, count in held.items())
 
 
