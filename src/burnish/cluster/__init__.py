@@ -1,1 +1,1 @@
-"""Processes on Ray. Nothing below this package knows that it exists."""
+"""This package runs learners, samplers and environment workers as processes on Ray. No lower package knows of it."""

@@ -1,6 +1,6 @@
-"""The Ray actor that holds one object.
+"""Every process of a cluster is a `Host`: a Ray actor that holds one object and runs its methods.
 
-Its compute thread makes the object, and then blocks on the Compute's queue. Calls wait on the event loop for that.
+The compute thread makes the object, and then blocks on the Compute's queue. Until the object is made, calls wait.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ from burnish.runtime.threads import Compute
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What a process takes over from the main one, so that it finds the user's modules and files."""
+    """A process takes these values over from the main one, so that it finds the user's modules and files."""
 
     folder: str
     path: list[str]
@@ -34,12 +34,14 @@ class Surroundings:
     def enter(self) -> None:
         os.environ.update(self.variables)
         sys.path += [entry for entry in self.path if entry not in sys.path]
-        with contextlib.suppress(OSError):  # another node may not have it
+        with contextlib.suppress(OSError):  # Another node may not have the folder.
             os.chdir(self.folder)
 
 
 @dataclass
 class Outcome:
+    """An Outcome carries a call's result or error back to the caller, with the warnings logged meanwhile."""
+
     process: int
     value: Any = None
     error: BaseException | None = None
@@ -47,6 +49,8 @@ class Outcome:
 
 
 class Host(logging.Handler):
+    """A Host makes an object from a pickled `Factory`, and serves calls to the object's methods."""
+
     def __init__(self, surroundings: Surroundings, factory: bytes) -> None:
         super().__init__(logging.WARNING)
         surroundings.enter()
@@ -58,14 +62,11 @@ class Host(logging.Handler):
         threading.Thread(target=self._serve, args=(factory,), daemon=True).start()
 
     def emit(self, record: logging.LogRecord) -> None:
-        """Warnings travel with the next result, and are shown by the process that gets it."""
+        """Keep a warning to send with the next result. The process that gets the result shows it."""
         self._warnings.append(self.format(record))
 
     async def call(self, method: str, pickled: bytes, turn: tuple[str, int] | None) -> Outcome:
-        """`turn` is a caller's name and its count of calls, since Ray may deliver them in another order.
-
-        The arguments are unpickled only once the object is made: two threads that import torch at once break it.
-        """
+        """Call a method. `turn`, a caller's name and its count of calls, restores the order, which Ray may change."""
         outcome = Outcome(os.getpid())
         try:
             try:
@@ -74,10 +75,10 @@ class Host(logging.Handler):
                     await self._turns[turn].wait()
                     del self._turns[turn]
             finally:
-                if turn is not None:  # the next wakes only once this one has joined the queue below
+                if turn is not None:  # The next call wakes only once this one has joined the queue below.
                     self._turns[turn[0], turn[1] + 1].set()
             self._compute.adopt()
-            args = pickle.loads(pickled)
+            args = pickle.loads(pickled)  # Any earlier, two threads could import torch at once, which breaks it.
             work = function(*args) if inspect.iscoroutinefunction(function) else self._compute(function, *args)
             outcome.value = await work
         except Exception as error:
@@ -98,7 +99,7 @@ class Host(logging.Handler):
 
 
 def _portable(error: Exception) -> Exception:
-    """With its traceback as a note, which pickling would lose."""
+    """Return a picklable copy of an error. Pickling loses the traceback, so that is added as a note."""
     trace = "".join(traceback.format_exception(error))
     try:
         error = pickle.loads(pickle.dumps(error))

@@ -1,9 +1,8 @@
-"""Starting or joining Ray, and giving each process its place.
+"""This module starts or joins Ray, reserves devices, and starts each process on its device.
 
 Even with its usage statistics off, a head asks the cloud metadata addresses where it runs, unless its home folder has
 a bootstrap config; and it learns its own address from the route to a public one, unless clusters are turned off.
-
-Ray itself starts a dead sampler or environment worker again, and repeats the calls that it had open.
+`start_private` prevents both. Ray itself restarts a dead sampler or environment worker, and repeats its open calls.
 """
 
 import asyncio
@@ -28,22 +27,21 @@ from burnish.core.errors import BurnishError, first_line, need
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"
 LOOPBACK = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "GLOO_SOCKET_IFNAME": INTERFACE, "NCCL_SOCKET_IFNAME": INTERFACE}
-EQUAL_TURNS = {"RAY_worker_niceness": "0"}  # by default its workers yield to every other program on the machine
-LONGEST_TEMP = 20  # Ray puts its sockets there, and their paths may have 107 bytes
+NORMAL_PRIORITY = {"RAY_worker_niceness": "0"}  # By default, Ray's workers yield to every other program.
+LONGEST_TEMP = 20  # Ray puts its sockets in the temporary folder, and a socket's path may have only 107 bytes.
 STORE_BYTES = 2**31
 log = logging.getLogger("burnish")
-MOST_CALLS = 1_000_000  # that an actor holds open
+MOST_CALLS = 1_000_000  # the most calls that an actor holds open
 ENDING_SECONDS = 10
-QUIET_SECONDS = 30  # of waiting for devices, before that is said
+QUIET_SECONDS = 30  # A longer wait for devices is reported.
 _OPTIONS = {"logging_level": logging.ERROR, "log_to_driver": True}
 
 
 @functools.cache
 def _home() -> tempfile.TemporaryDirectory[str]:
-    """One for this process, since Ray keeps the token that it first wrote there."""
-    home = tempfile.TemporaryDirectory(
-        prefix="burnish-", dir=None if len(tempfile.gettempdir()) < LONGEST_TEMP else "/tmp"
-    )
+    """Return the process's only temporary home folder for Ray, which keeps using the token it first wrote there."""
+    parent = None if len(tempfile.gettempdir()) < LONGEST_TEMP else "/tmp"
+    home = tempfile.TemporaryDirectory(prefix="burnish-", dir=parent)
     (Path(home.name) / "ray_bootstrap_config.yaml").write_text("{}")
     return home
 
@@ -56,7 +54,10 @@ def variables(values: Mapping[str, str]) -> Iterator[None]:
         yield
     finally:
         for name, value in before.items():
-            os.environ.pop(name) if value is None else os.environ.update({name: value})
+            if value is None:
+                del os.environ[name]
+            else:
+                os.environ[name] = value
 
 
 def import_ray(private: bool) -> Any:
@@ -65,7 +66,7 @@ def import_ray(private: bool) -> Any:
 
 
 def is_private(ray: Any) -> bool:
-    """Whether the running instance is one that `start_private` made."""
+    """Return whether the running instance of Ray is one that `start_private` made."""
     return any(node["RayletSocketName"].startswith(_home().name) for node in ray.nodes())
 
 
@@ -76,7 +77,7 @@ def start_private(ray: Any, **options: Any) -> None:
             "setting RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER=0, or start it yourself and set cluster.address."
         )
     home = _home().name
-    with variables(QUIET | LOOPBACK | EQUAL_TURNS | {"HOME": home}):
+    with variables(QUIET | LOOPBACK | NORMAL_PRIORITY | {"HOME": home}):
         # With no CPUs to offer it starts no idle workers, and our actors ask for none.
         ray.init(
             "local", num_cpus=0, include_dashboard=False, object_store_memory=STORE_BYTES, _temp_dir=home, **options
@@ -84,6 +85,8 @@ def start_private(ray: Any, **options: Any) -> None:
 
 
 class Cluster:
+    """A Cluster starts or joins Ray when it is entered, spawns processes there, and ends them when it is left."""
+
     def __init__(self, settings: ClusterSettings) -> None:
         self._settings, self._ray = settings, import_ray(settings.address is None)
         self._owns = not self._ray.is_initialized()
@@ -95,11 +98,9 @@ class Cluster:
 
     def __enter__(self) -> Self:
         ray, address = self._ray, self._settings.address
-        self._surroundings = Surroundings(
-            str(Path.cwd()),
-            [str(Path(entry).absolute()) for entry in sys.path],
-            {"HOME": str(Path.home())} if self.private else {},
-        )
+        import_path = [str(Path(entry).absolute()) for entry in sys.path]
+        environment = {"HOME": str(Path.home())} if self.private else {}
+        self._surroundings = Surroundings(str(Path.cwd()), import_path, environment)
         if self._owns:
             self._stack.callback(ray.shutdown)
             try:
@@ -114,7 +115,7 @@ class Cluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Ray's calls block if its head has gone, as after a signal to the whole process group."""
+        """Clean up on a thread: Ray's calls block if its head has gone, as after a signal to the process group."""
         ending = threading.Thread(target=self._stack.close, daemon=True)
         self._stack.callback(self._end_processes)
         ending.start()
@@ -133,7 +134,7 @@ class Cluster:
         return int(self._ray.cluster_resources().get("GPU", 0))
 
     def ask(self, function: Callable[[], Any], gpu: bool, patience: float | None) -> Any:
-        """The result of a function, on a node such as the learners will have."""
+        """Run a function on a node like those that the learners will have, and return its result."""
         self._places["learner", -1] = {"num_gpus": int(gpu)}
         try:
             answer = self.spawn("learner", -1, lambda *_: function).submit("__call__")
@@ -164,15 +165,14 @@ class Cluster:
         bundle = {"GPU": 1} if gpu else {"memory": 2**20}
         group = self._ray.util.placement_group([bundle] * count, "PACK" if gpu else "SPREAD")
         self._stack.callback(self._ray.util.remove_placement_group, group)
-        self._wait_for_gpus(count * gpu, group.ready(), patience)
+        self._wait_for_gpus(count if gpu else 0, group.ready(), patience)
         sharing = 1 + -(-samplers // ranks) if together else 1
         strategy = self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy
-        roles: list[tuple[Role, int]] = [("learner", n) for n in range(ranks)] + [
-            ("sampler", n) for n in range(samplers)
-        ]
+        fraction = (10_000 // sharing) / 10_000 if gpu else 0.0
+        roles: list[tuple[Role, int]] = [("learner", n) for n in range(ranks)]
+        roles += [("sampler", n) for n in range(samplers)]
         for number, role in enumerate(roles):
-            share = gpu * (10_000 // sharing) / 10_000
-            self._places[role] = {"num_gpus": share, "scheduling_strategy": strategy(group, number % count)}
+            self._places[role] = {"num_gpus": fraction, "scheduling_strategy": strategy(group, number % count)}
 
     def spawn(self, role: Role, index: int, factory: Factory) -> Remote:
         restarts = 0 if role == "learner" else self._settings.restarts
@@ -183,12 +183,8 @@ class Cluster:
                 f"Your functions cannot be sent to another process: {first_line(error)}. "
                 'Name each as "file.py:function", which every process loads for itself.'
             ) from error
-        options = {
-            "num_cpus": 0,
-            "max_concurrency": MOST_CALLS,
-            "max_restarts": restarts,
-            "max_task_retries": -bool(restarts),
-        }
+        retries = -1 if restarts else 0  # -1 means no limit.
+        options = {"num_cpus": 0, "max_concurrency": MOST_CALLS, "max_restarts": restarts, "max_task_retries": retries}
         place = self._places.get((role, index), {"scheduling_strategy": "SPREAD"})
         self._actors.append(self._ray.remote(Host).options(**options, **place).remote(self._surroundings, pickled))
         return _Actor(f"{role} {index}", self._actors[-1], restarts)
@@ -201,7 +197,7 @@ class _Actor:
         self._caller, self._calls = uuid.uuid4().hex, itertools.count()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Actor, (self.name, self._handle, self._restarts, False)  # a death is reported once, by the main process
+        return _Actor, (self.name, self._handle, self._restarts, False)  # Only the main process reports a death.
 
     async def call(self, method: str, *args: Any) -> Any:
         import ray
@@ -212,7 +208,7 @@ class _Actor:
         except ray.exceptions.RayError as error:
             raise self._died(error) from error
         except asyncio.CancelledError:
-            if self._restarts and ray.is_initialized():  # a learner's calls are collective, so none may be skipped
+            if self._restarts and ray.is_initialized():  # A learner's calls are collective, so none may be skipped.
                 ray.cancel(reference)
             raise
 
@@ -246,6 +242,6 @@ class _Actor:
         return outcome.value
 
     def _died(self, error: Exception) -> Died:
-        again = f" more than {self._restarts} times" * bool(self._restarts)
-        cause = ", as its node ran out of memory" * (type(error).__name__ == "OutOfMemoryError")
+        again = f" more than {self._restarts} times" if self._restarts else ""
+        cause = ", as its node ran out of memory" if type(error).__name__ == "OutOfMemoryError" else ""
         return Died(f"The process of {self.name} died{again}{cause}. See its node's logs, or raise cluster.restarts.")

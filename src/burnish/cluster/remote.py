@@ -1,4 +1,4 @@
-"""An object in another process."""
+"""These protocols describe an object in another process, apart from how Ray provides it."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -9,7 +9,7 @@ from burnish.runtime.threads import Compute
 
 Role = Literal["learner", "sampler", "environment worker"]
 Factory = Callable[[Compute, ExitStack], Any]
-"""Makes the object, in its process and on the thread that serves the Compute. The stack ends with the process."""
+"""A Factory makes the object, in its process and on the Compute's thread. The stack closes when the process ends."""
 
 
 class Died(BurnishError):
@@ -17,25 +17,26 @@ class Died(BurnishError):
 
 
 class LearnerDied(Died):
-    """The run can go on only from a checkpoint."""
+    """A learner's process died, so the run can go on only from a checkpoint."""
 
 
 class Remote(Protocol):
-    """It can be sent to other processes.
+    """A Remote is a handle to an object in another process. The handle can itself be sent to other processes.
 
-    The object's plain methods run on that one thread, in the order of each caller's calls, and its async ones on an
-    event loop. A call raises what the method or the factory raised, or Died.
+    The object's plain methods run on its compute thread, in the order of each caller's calls, and its async methods
+    on an event loop. A call raises what the method or the factory raised, or Died.
     """
 
     name: str  # such as "learner 1"
 
     async def call(self, method: str, *args: Any) -> Any:
-        """Cancelling this cancels an async method too."""
+        """Call a method and return its result. Cancelling this call cancels an async method too."""
 
     def submit(self, method: str, *args: Any) -> Callable[[], Any]:
-        """For a thread with no event loop: start a call, and give a function that blocks for its result."""
+        """Start a call from a thread with no event loop, and return a function that blocks for its result."""
 
 
 class Spawn(Protocol):
-    def __call__(self, role: Role, index: int, factory: Factory) -> Remote:
-        """Start a process in its place, without waiting for it. On CUDA it sees its own GPU as cuda:0."""
+    """A Spawn starts a process on its reserved device, without waiting. On CUDA, that device is its cuda:0."""
+
+    def __call__(self, role: Role, index: int, factory: Factory) -> Remote: ...

@@ -1,4 +1,4 @@
-"""Sampler replicas and environment workers, as their callers see them."""
+"""This module holds both ends of the calls to sampler replicas and to environment workers."""
 
 import asyncio
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ ANSWER_SECONDS = 10
 
 
 class Replica:
-    """A sampler in another process. The weights that it is given are a folder's, and travel as its name."""
+    """A Replica calls a sampler in another process. Its weights must be stored in a folder, whose path is sent."""
 
     def __init__(self, remote: Remote) -> None:
         self._remote = remote
@@ -30,7 +30,7 @@ class Replica:
 
 
 class Restored:
-    """What a replica's process holds. If it has taken a dead one's place, it begins with the newest weights."""
+    """This sampler lives in a replica's process. After a restart, it loads the newest weights before it samples."""
 
     def __init__(self, sampler: Sampler, newest: tuple[Weights, int] | None) -> None:
         self._sampler, self._newest, self._lock = sampler, newest, asyncio.Lock()
@@ -52,7 +52,7 @@ class Restored:
 
 
 class Worker:
-    """What an environment worker's process holds."""
+    """A Worker lives in an environment worker's process, and runs the groups of episodes that are sent to it."""
 
     def __init__(self, runner: Runner) -> None:
         self._runner = runner
@@ -66,7 +66,7 @@ class Worker:
 
 
 class Workers:
-    """Each group goes to the worker that has the fewest."""
+    """This runner sends each group of episodes to the environment worker that has the fewest in progress."""
 
     def __init__(self, remotes: Sequence[Remote]) -> None:
         self._load = dict.fromkeys(remotes, 0)

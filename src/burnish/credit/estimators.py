@@ -1,4 +1,4 @@
-"""Advantage estimators: by episode, by step, and a user's own."""
+"""These functions estimate advantages: by token, by episode, by step, or with a user's function."""
 
 import inspect
 from collections.abc import Callable, Hashable, Sequence
@@ -17,9 +17,9 @@ from burnish.losses.reduce import masked_reduce
 
 
 def gae(rewards: Array, values: Array, next_values: Array, continues: Array, gamma: float, lam: float) -> Array:
-    """Advantages, with time as the first axis.
+    """Return generalised advantage estimates. Every array has the shape [time, ...].
 
-    `next_values` is the value after each step: 0 after a true end, and the critic's estimate after a mere cut.
+    `next_values` is the value after each step: 0 after a true end, and the critic's estimate after a truncation.
     `continues` says whether the next row belongs to the same episode. With values of 0 and lam = 1, the result is the
     discounted return.
     """
@@ -30,7 +30,7 @@ def gae(rewards: Array, values: Array, next_values: Array, continues: Array, gam
 
 
 def discounted(rewards: Array, episode: Array, gamma: float, values: Array | None = None, lam: float = 1) -> Array:
-    """`gae` for whole episodes laid end to end. Only the rows given count, so a gap is skipped with no discount."""
+    """Apply `gae` to whole episodes laid end to end, as [rows]. Tokens between the rows given add no discount."""
     values = np.zeros(len(rewards)) if values is None else values
     continues = np.diff(episode, append=-1) == 0
     return gae(rewards, values, np.where(continues, np.roll(values, -1), 0), continues, gamma, lam)
@@ -38,6 +38,8 @@ def discounted(rewards: Array, episode: Array, gamma: float, values: Array | Non
 
 @dataclass(frozen=True)
 class Moments:
+    """Moments hold the count, mean and variance of some values. Adding two gives those of all their values."""
+
     count: int = 0
     mean: float = 0.0
     squares: float = 0.0  # the sum of squared deviations
@@ -46,7 +48,7 @@ class Moments:
     def of(cls, values: Array, mask: Array) -> "Moments":
         if not mask.any():
             return cls()
-        first = float(values[mask][0])  # measured from one of them, equal values have exactly their own mean
+        first = float(values[mask][0])  # With one value as the origin, the mean of equal values is exact.
         offsets, valid = torch.from_numpy(values - first), torch.from_numpy(mask)
         mean = masked_reduce(offsets, valid)
         squares = masked_reduce((offsets - mean).square(), valid, reduction="sum")
@@ -54,8 +56,8 @@ class Moments:
 
     def __add__(self, other: "Moments") -> "Moments":
         count, gap = self.count + other.count, other.mean - self.mean
-        share = other.count / max(count, 1)
-        return Moments(count, self.mean + gap * share, self.squares + other.squares + gap * gap * self.count * share)
+        weight = other.count / max(count, 1)
+        return Moments(count, self.mean + gap * weight, self.squares + other.squares + gap * gap * self.count * weight)
 
     @property
     def variance(self) -> float:
@@ -63,7 +65,7 @@ class Moments:
 
 
 def pooled(values: Array, pool: Array) -> tuple[Array, Array]:
-    """For each value, the mean and the standard deviation of those with the same number in `pool`."""
+    """Return, for each value, the mean and the standard deviation of the values with the same number in `pool`."""
     mean, spread = np.zeros(len(values)), np.zeros(len(values))
     order = np.argsort(pool, kind="stable")
     for members in np.split(order, np.flatnonzero(np.diff(pool[order])) + 1):
@@ -73,7 +75,7 @@ def pooled(values: Array, pool: Array) -> tuple[Array, Array]:
 
 
 def scaled(centred: Array, spread: Array, eps: float, eps_mode: str) -> Array:
-    """Rewards with no spread say nothing, whatever they were centred on, so they give 0."""
+    """Divide centred rewards by their standard deviation. Where that is 0 they carry no signal, and give 0."""
     return np.where(spread > 0, centred / (spread + eps if eps_mode == "add" else np.maximum(spread, eps)), 0)
 
 
@@ -83,7 +85,8 @@ def whitened(values: Array, mask: Array) -> Array:
 
 
 def by_episode(settings: AdvantageSettings, rewards: Array, kl: Array, group: Array, running: Moments) -> Array:
-    """`kl` is taken off the rewards but not off their spread, which in a constant group would cancel its weight."""
+    """Return each episode's advantage, as GRPO and RLOO do. `rewards`, `kl` and `group` are [episodes]."""
+    # `kl` is taken off the rewards but not off their spread, which in a constant group would cancel its weight.
     ones = np.ones(len(rewards))
 
     def moments(values: Array, pool: str) -> tuple[Array, Array]:
@@ -92,7 +95,7 @@ def by_episode(settings: AdvantageSettings, rewards: Array, kl: Array, group: Ar
         return (running.mean * ones, running.variance**0.5 * ones) if pool == "running" else (0 * ones, ones)
 
     centred = rewards - kl - moments(rewards - kl, "group" if settings.estimator == "rloo" else settings.mean)[0]
-    if settings.estimator == "rloo":  # the sample is left out of the mean, and never of the spread
+    if settings.estimator == "rloo":  # An episode is left out of its own mean, but never out of the spread.
         size = np.bincount(group)[group]
         centred = centred * size / np.maximum(size - 1, 1)
     if settings.scale == "none":
@@ -108,7 +111,7 @@ def by_step(
     rewards: Array,
     group: Array,
 ) -> tuple[Array, Array]:
-    """Each step's advantage and return. The first three columns are of steps, and the last two of episodes."""
+    """Return each step's advantage and return. `rewards` and `group` are [episodes], and the others [steps]."""
 
     def normalised(values: Array, pool: Array) -> Array:
         mean, spread = pooled(values, pool)
@@ -118,18 +121,19 @@ def by_step(
 
     returns, step_group = discounted(step_rewards, episode, settings.gamma), group[episode]
     if settings.estimator == "step_reinforce":
-        return normalised(returns, step_group * (settings.over == "group")), returns
+        pool = step_group if settings.over == "group" else np.zeros_like(step_group)
+        return normalised(returns, pool), returns
     numbers: dict[Hashable, int] = {}
-    situation = np.array([numbers.setdefault(key, len(numbers)) for key in zip(step_group, states, strict=True)])
+    state_group = np.array([numbers.setdefault(key, len(numbers)) for key in zip(step_group, states, strict=True)])
     by_rows = settings.episode_stats == "rows"
     outcome = normalised(rewards[episode], step_group) if by_rows else normalised(rewards, group)[episode]
-    return outcome + settings.step_weight * normalised(returns, situation), returns
+    return outcome + settings.step_weight * normalised(returns, state_group), returns
 
 
 def by_function(
     function: Callable[..., Any], arguments: dict[str, Any], rewards: Array, episodes: list[Episode], lengths: Array
 ) -> Array:
-    """One group's advantages, for each token. The function gives each episode a number, or one for each token."""
+    """Return one group's advantages as [tokens]. The function gives each episode one, or one for each token."""
     extra = {"episodes": episodes} if "episodes" in inspect.signature(function).parameters else {}
     try:
         returned = function(rewards.copy(), **arguments, **extra)

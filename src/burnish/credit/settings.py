@@ -1,3 +1,5 @@
+"""This module defines the settings under [advantage]."""
+
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -11,7 +13,7 @@ Pool = Literal["group", "batch", "running", "none"]
 
 
 class AdvantageSettings(Settings):
-    """How rewards become advantages."""
+    """These settings say how rewards become advantages."""
 
     estimator: Annotated[Any, name_or_function(ESTIMATORS, ("reinforce_pp_baseline",))] = "group"
     """group, rloo, reinforce_pp, reinforce_pp_baseline, gae, step_reinforce, gigpo, or your function: (rewards)."""
@@ -22,7 +24,7 @@ class AdvantageSettings(Settings):
     scale: Pool = "group"
     """Divide by the standard deviation of the rewards of the group, the batch, the run so far, or none."""
     eps: float = Field(default=1e-6, gt=0)
-    """Keeps that divisor from 0."""
+    """A small number that keeps the standard deviation from being 0 as a divisor."""
     eps_mode: Literal["add", "floor"] = "add"
     """Add eps to the standard deviation, or take the larger of the two."""
     gamma: float = Field(default=1.0, ge=0, le=1)
@@ -38,13 +40,13 @@ class AdvantageSettings(Settings):
     episode_stats: Literal["trajectories", "rows"] = "trajectories"
     """Whether gigpo's episode statistics count each episode once, or once for each step."""
     whiten: bool = False
-    """Then standardise the advantages over all eligible tokens."""
+    """Standardise the estimated advantages over all eligible tokens."""
     clip: float | None = Field(default=None, gt=0)
-    """Then bound their size."""
+    """Bound the size of each advantage to this, after any whitening."""
     overlong_buffer: float | None = Field(default=None, gt=0)
-    """Penalise a reply linearly over this many last tokens before its limit; below 1, this share of the limit."""
+    """Penalise a reply linearly over this many last tokens before its limit; below 1, this fraction of it."""
     overlong_factor: float = Field(default=1.0, gt=0)
-    """That penalty at the limit."""
+    """The size of the overlong penalty for a reply that reaches its limit."""
     overlong_filter: bool = False
     """Train on no truncated episode. Its reward still counts in its group."""
 

@@ -1,4 +1,4 @@
-"""A network whose parameters are spread over ranks by FSDP2, and loading it a tensor at a time."""
+"""This module shards a network's parameters over ranks with FSDP2, and loads them a tensor at a time."""
 
 from collections.abc import Callable, Collection
 from typing import Any, TypeVar
@@ -25,7 +25,7 @@ from burnish.parallel.tensor import split_layers
 
 T = TypeVar("T")
 IN_BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
-MOST_HELD_WHOLE = 0.05  # of a layer's parameters, if the rest is to be gathered in bf16
+MOST_REPLICATED = 0.05  # the largest fraction of a layer that is replicated so that the rest is gathered in bf16
 
 
 class _Root(nn.Module):
@@ -38,13 +38,13 @@ class _Root(nn.Module):
 
 
 class Sharded(ParamScope):
-    """Each decoder layer is gathered while it runs, and the rest, with the embedding and the head, for a whole pass.
+    """This scope shards a network. A decoder layer is gathered while it runs, and all else for a whole pass.
 
-    `mesh` has the axes "data" and "tensor", and `world` is all of its ranks in a row. `tick` marks progress.
+    `mesh` has the axes "data" and "tensor", and `world` is all of its ranks in a row. `tick` reports progress.
     Adapters are small, so every rank holds them whole, on its device, and their gradients are summed once an update.
 
     In bf16 a layer's matrices are gathered in bf16, to which one process would round them too, and their gradients are
-    summed in fp32. FSDP gathers a layer in one type, so its norms, biases and routers are held whole, like adapters.
+    summed in fp32. FSDP gathers a layer in one type, so its norms, biases and routers are replicated, like adapters.
     """
 
     def __init__(
@@ -60,15 +60,15 @@ class Sharded(ParamScope):
         self.network = network = files.empty_network()
         self._mesh, self._world, device = mesh, world, device_of(mesh.device_type)
         adopt_products(network, dtype, device).sharded = True
-        narrow = narrow_weights(network, dtype, device) if tuning is None else set()  # A frozen one is bf16 already.
+        narrow = narrow_weights(network, dtype, device) if tuning is None else set()  # Frozen weights are bf16.
         if tuning is not None:
             freeze(network, dtype, device)
-        peers = mesh["tensor"]
-        self._on_each_head = split_layers(network, peers) if peers.size() > 1 else []
+        tp_mesh = mesh["tensor"]
+        self._on_each_head = split_layers(network, tp_mesh) if tp_mesh.size() > 1 else []
         self._root: Any = _Root(network)
         policy, matrices = offload_policy(offload, mesh.device_type), set(map(network.get_parameter, narrow))
-        whole = {weight for layer in decoder_layers(network) for weight in _held_whole(layer, matrices)}
-        self._whole = [name for name, weight in network.named_parameters() if weight in whole]
+        whole = {weight for layer in decoder_layers(network) for weight in _replicated_parameters(layer, matrices)}
+        self._replicated = [name for name, weight in network.named_parameters() if weight in whole]
         for layer in decoder_layers(network):
             if matrices and matrices.union(whole).issuperset(layer.parameters()):
                 shard(layer, mesh["data"], policy, copies=1, mp_policy=IN_BF16, ignored_params=whole)
@@ -76,13 +76,14 @@ class Sharded(ParamScope):
             else:
                 shard(layer, mesh["data"], policy, copies=1)
             layer.register_forward_pre_hook(lambda *_: tick(), prepend=True)
-        shard(self._root, world, policy, copies=peers.size())
+        shard(self._root, world, policy, copies=tp_mesh.size())
         network.to_empty(device="cpu" if offload else mesh.device_type)
-        _fill(network, files, mesh.device_type, tick)
-        for name in self._whole if offload else ():
-            owner, _, own_name = name.rpartition(".")
-            weight = network.get_parameter(name)
-            setattr(network.get_submodule(owner), own_name, nn.Parameter(weight.detach().to(mesh.device_type)))
+        _load_shards(network, files, mesh.device_type, tick)
+        if offload:  # FSDP does not move the replicated parameters, so they stay on the device.
+            for name in self._replicated:
+                owner, _, own_name = name.rpartition(".")
+                weight = network.get_parameter(name)
+                setattr(network.get_submodule(owner), own_name, nn.Parameter(weight.detach().to(mesh.device_type)))
         if tuning is not None:
             tuning.attach(network, torch.device(mesh.device_type))
 
@@ -95,23 +96,23 @@ class Sharded(ParamScope):
                 module.reshard()
 
     def sum_gradients(self) -> None:
-        peers = self._mesh["tensor"]
+        tp_mesh = self._mesh["tensor"]
         for parameter in (each for module in self._on_each_head for each in module.parameters()):
             if parameter.grad is not None:
-                dist.all_reduce(local(parameter.grad), group=peers.get_group())
-        _all_reduce([_gradient(self.network.get_parameter(name)) for name in self._whole], self._mesh["data"])
+                dist.all_reduce(local(parameter.grad), group=tp_mesh.get_group())
+        _all_reduce([_gradient(self.network.get_parameter(name)) for name in self._replicated], self._mesh["data"])
         grads = []
         for layer in adapted_layers(self.network).values():
-            # Each peer has a part of a split layer's gradient, and all of any other's.
-            copies = 1 if getattr(layer, "split", None) else peers.size()
+            # Each tensor-parallel rank has a part of a split layer's gradient, and all of any other layer's.
+            copies = 1 if getattr(layer, "split", None) else tp_mesh.size()
             grads += [_gradient(factor.weight).div_(copies) for factor in (layer.lora_A, layer.lora_B)]
         _all_reduce(grads, self._world)
 
 
-def _held_whole(layer: nn.Module, matrices: Collection[Tensor]) -> list[nn.Parameter]:
+def _replicated_parameters(layer: nn.Module, matrices: Collection[Tensor]) -> list[nn.Parameter]:
     """Return a layer's parameters that must stay in fp32, or none if they are too many for every rank to hold."""
     others = [weight for weight in layer.parameters() if weight not in matrices]
-    few = sum(map(Tensor.numel, others)) <= MOST_HELD_WHOLE * sum(weight.numel() for weight in layer.parameters())
+    few = sum(map(Tensor.numel, others)) <= MOST_REPLICATED * sum(weight.numel() for weight in layer.parameters())
     return others if few else []
 
 
@@ -145,16 +146,16 @@ def offload_policy(offload: bool, device: str) -> OffloadPolicy:
 
 
 def shard(module: Any, mesh: DeviceMesh, policy: OffloadPolicy, copies: int, **options: Any) -> None:
-    """The loss is already divided, so gradients are summed, except over the `copies` ranks that share a batch."""
+    """Shard a module so that its gradients are summed, but averaged over the `copies` ranks that share a batch."""
     fully_shard(module, mesh=mesh, offload_policy=policy, **options)
-    module.set_gradient_divide_factor(copies)
-    module.set_force_sum_reduction_for_comms(True)  # gloo has no other
-    if hasattr(module, "set_reduce_scatter_unused_params"):  # such as an expert that this rank did not route to
+    module.set_gradient_divide_factor(copies)  # The loss is already divided by the whole batch's count.
+    module.set_force_sum_reduction_for_comms(True)  # gloo supports no other reduction here.
+    if hasattr(module, "set_reduce_scatter_unused_params"):  # An expert may get no tokens on this rank.
         module.set_reduce_scatter_unused_params(True, recurse=False)
 
 
 @torch.no_grad()
-def _fill(network: Any, files: ModelFiles, device: str, tick: Callable[[], None]) -> None:
+def _load_shards(network: Any, files: ModelFiles, device: str, tick: Callable[[], None]) -> None:
     empty = dict(network.named_parameters())
     names = {shard: name for name, shard in empty.items()}
 
@@ -166,14 +167,14 @@ def _fill(network: Any, files: ModelFiles, device: str, tick: Callable[[], None]
         empty.pop(names[shard], None)
         tick()
 
-    hollow = files.divert_weights(keep_part)
+    meta_network = files.divert_weights(keep_part)
     if empty:
         raise ValueError(f"transformers did not hand over {min(empty)}")
-    if untied := dict(hollow.named_parameters()).keys() - set(names.values()):
+    if untied := dict(meta_network.named_parameters()).keys() - set(names.values()):
         raise BurnishError(
             f"The config of {files.name} ties {min(untied)} to another weight, but its files hold two that differ. "
             "Set tie_word_embeddings to false in its config.json."
         )
-    for name, buffer in hollow.named_buffers(remove_duplicate=False):
+    for name, buffer in meta_network.named_buffers(remove_duplicate=False):
         owner, _, own_name = name.rpartition(".")
         setattr(network.get_submodule(owner), own_name, buffer.to(device))

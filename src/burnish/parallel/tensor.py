@@ -1,4 +1,4 @@
-"""Tensor parallelism: which layers can be split, by the model's own plan, and splitting them."""
+"""This module splits a model's layers for tensor parallelism, by the plan that transformers has for the model."""
 
 import re
 from collections import defaultdict
@@ -16,12 +16,12 @@ BY_OUTPUTS, BY_INPUTS, ON_EACH_HEAD = "colwise", "rowwise", "replicated_with_gra
 
 
 def plan_split(network: Any, ways: int) -> dict[nn.Module, str]:
-    """The style of each layer to split. A block, such as attention, is split entirely or else stays whole."""
+    """Return the style of each layer to split. A block, such as attention, is split entirely or else stays whole."""
     text, decoder = network.config.get_text_config(), network.get_decoder()
-    rules = getattr(text, "base_model_tp_plan", None) or {}
+    patterns = getattr(text, "base_model_tp_plan", None) or {}
     blocks: dict[str, dict[nn.Module, str]] = defaultdict(dict)
     for name, module in decoder.named_modules():
-        if style := rules.get(re.sub(r"\.\d+(?=\.)", ".*", name)):
+        if style := patterns.get(re.sub(r"\.\d+(?=\.)", ".*", name)):
             blocks[name.rpartition(".")[0]][module] = style
     plan: dict[nn.Module, str] = {}
     for name, styles in blocks.items():
@@ -33,11 +33,8 @@ def plan_split(network: Any, ways: int) -> dict[nn.Module, str]:
             f"cluster.tensor_parallel is {ways}, but transformers has no plan that splits the layers of a "
             f"{text.model_type} model by rows and columns. {advice}."
         )
-    sizes = {
-        f"{name} = {size}": size
-        for name in ("num_attention_heads", "num_key_value_heads")
-        if (size := getattr(text, name, None))
-    }
+    heads = {name: getattr(text, name, None) for name in ("num_attention_heads", "num_key_value_heads")}
+    sizes = {f"{name} = {size}": size for name, size in heads.items() if size}
     for module, style in plan.items():
         if isinstance(module, nn.Linear) and style == BY_OUTPUTS:
             sizes[f"a layer's width of {module.out_features}"] = module.out_features
@@ -48,7 +45,7 @@ def plan_split(network: Any, ways: int) -> dict[nn.Module, str]:
 
 
 def count_repeated(network: Any, ways: int) -> int:
-    """The parameters that ranks hold beyond one copy: what is not split in a layer is held `ways` times."""
+    """Count the parameters that ranks hold beyond one copy: what is not split in a layer is held `ways` times."""
     if ways == 1:
         return 0
     split = {weight for module in plan_split(network, ways) for weight in module.parameters() if weight.ndim > 1}
@@ -57,7 +54,7 @@ def count_repeated(network: Any, ways: int) -> int:
 
 
 def _is_plain(block: nn.Module, styles: dict[nn.Module, str]) -> bool:
-    """Whether the plan covers all of its parameters, with layers that split by outputs and then by inputs."""
+    """Return whether the plan covers all of a block's parameters, with layers split by outputs and then by inputs."""
     linear = {style for module, style in styles.items() if isinstance(module, nn.Linear)}
     others = {style for module, style in styles.items() if not isinstance(module, nn.Linear)}
     covered = {parameter for module in styles for parameter in module.parameters()}
@@ -65,13 +62,14 @@ def _is_plain(block: nn.Module, styles: dict[nn.Module, str]) -> bool:
 
 
 def split_layers(network: Any, mesh: DeviceMesh) -> list[nn.Module]:
-    """Make their weights DTensors. Gives the norms between them, for which a rank has only its heads' gradient."""
+    """Make the planned weights DTensors. Return the per-head norms, of whose gradients each rank has only a part."""
     plan: dict[Any, str] = plan_split(network, mesh.size())
     for layer, style in plan.items():
         if style == ON_EACH_HEAD:
             continue
         layer.split = Split(mesh.get_group(), by_outputs=style == BY_OUTPUTS)
-        for name, axis in ({"weight": 0, "bias": 0} if style == BY_OUTPUTS else {"weight": 1}).items():
+        axes = {"weight": 0, "bias": 0} if style == BY_OUTPUTS else {"weight": 1}
+        for name, axis in axes.items():
             if (parameter := getattr(layer, name)) is not None:
                 part = distribute_tensor(parameter, mesh, [Shard(axis)], src_data_rank=None)
                 setattr(layer, name, nn.Parameter(part, parameter.requires_grad))

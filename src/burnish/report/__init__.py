@@ -1,1 +1,1 @@
-"""What a run tells its user: the terminal display, trackers, and findings about its metrics."""
+"""This package reports on a run to its user: the terminal display, trackers, and findings about its metrics."""

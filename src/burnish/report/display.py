@@ -1,4 +1,4 @@
-"""What a run shows in a terminal, a log or a notebook."""
+"""This module shows a run's progress: as plain lines in a log or a notebook, or as a live table in a terminal."""
 
 import contextlib
 import re
@@ -21,14 +21,16 @@ from burnish.core.records import Episode, Group, Metrics
 from burnish.report.findings import TRAINED_ON, headline
 
 RECENT_STEPS = 10
-PACES = {"sampled_tokens": "tokens", "unique_tokens": "tokens", "env_steps": "steps"}  # the first that a run has
-GROUPS = 3
-WIDTH = 30  # of the bar and the curve, where there is room
-BESIDE = 45  # columns for the words on their lines
+THROUGHPUTS = {"sampled_tokens": "tokens", "unique_tokens": "tokens", "env_steps": "steps"}  # in order of preference
+GROUPS = 3  # the groups that `exact_episodes` shows
+WIDTH = 30  # columns for the progress bar and the curve, where there is room
+BESIDE = 45  # columns for the text beside the bar and the curve
 BARS = "▁▂▃▄▅▆▇█"
 
 
 class Display:
+    """A Display prints a line for each step, evaluation and finding of a run."""
+
     def __init__(self, quiet: bool = False) -> None:
         self._quiet = quiet
         self.steps = 0
@@ -39,17 +41,17 @@ class Display:
             try:
                 encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
                 print(line.encode(encoding, "replace").decode(encoding), flush=True)
-            except OSError:  # the reader went away, which is no reason to lose a run
+            except OSError:  # A closed output is no reason to lose a run.
                 self._quiet = True
 
     @contextlib.contextmanager
     def following(self, history: Sequence[Metrics], steps: int) -> Iterator[None]:
-        """Show a run that has these steps behind it."""
+        """Show, for the length of the block, a run of `steps` steps that has already logged `history`."""
         self.history, self.steps = list(history), steps
         yield
 
     def phase(self, name: str) -> None:
-        """The run has begun to do something else."""
+        """Note what the run is now doing. Only a live display shows it."""
 
     def step(self, metrics: Metrics, example: str | None) -> None:
         self.history.append(metrics)
@@ -59,7 +61,8 @@ class Display:
         metrics, name = self.history[-1], headline(self.history)
         figure = f"{name} {metrics[name]:.3f}" if name in metrics else f"no {name} yet"
         parts = [f"step {metrics['step']:>{len(str(self.steps))}}/{self.steps}", figure, self.speed()]
-        self.say("  ".join([*parts, f"{self.time_left()} left", *([] if example is None else [f'"{example[:60]}"'])]))
+        quoted = "" if example is None else f'  "{example[:60]}"'
+        self.say("  ".join([*parts, f"{self.time_left()} left"]) + quoted)
 
     def evaluation(self, scores: Metrics) -> None:
         self.say(f"eval at step {scores['step']}: {describe_scores(scores)}")
@@ -75,10 +78,10 @@ class Display:
 
     def speed(self) -> str:
         metrics = self.history[-1]
-        paces = (
-            f"{metrics[name] / metrics['seconds']:,.0f} {unit}/s" for name, unit in PACES.items() if name in metrics
-        )
-        return next(paces, f"{metrics['seconds']:.3g} s/step")
+        for name, unit in THROUGHPUTS.items():
+            if name in metrics:
+                return f"{metrics[name] / metrics['seconds']:,.0f} {unit}/s"
+        return f"{metrics['seconds']:.3g} s/step"
 
     def time_left(self) -> str:
         pace = fmean(metrics["seconds"] for metrics in self.history[-RECENT_STEPS:])
@@ -86,7 +89,7 @@ class Display:
 
     def finish(self, evals: Sequence[Metrics], model: Path, usage: Callable[[str], str]) -> None:
         seconds = sum(row["seconds"] for row in self.history)
-        self.say(f"\nTrained {len(self.history)} step{'s' * (len(self.history) != 1)} in {clock(seconds)}.")
+        self.say(f"\nTrained {len(self.history)} step{'' if len(self.history) == 1 else 's'} in {clock(seconds)}.")
         if evals:
             self.say(f"Before: {describe_scores(evals[0])}\nAfter:  {describe_scores(evals[-1])}")
         elif curve := self.curve():
@@ -107,12 +110,14 @@ class Display:
 
 
 def describe_scores(scores: Metrics) -> str:
-    passes = [f", {name} {value:.3f}" for name, value in scores.items() if name.startswith("pass@")]
+    pass_rates = [f", {name} {value:.3f}" for name, value in scores.items() if name.startswith("pass@")]
     interval = f"95% interval {scores['low']:.3f} to {scores['high']:.3f}"
     figure = f"{scores['reward']:.3f}" if "reward" in scores else f"loss {scores['loss']:.3f}"
     others = "".join(f", {name} {scores[name]:.3f}" for name in ("accuracy", "divergence") if name in scores)
+    if len(pass_rates) > 1:
+        others += "".join(pass_rates)
     seen = f". It is a training score: {scores[TRAINED_ON]} of the tasks are trained on" if TRAINED_ON in scores else ""
-    return f"{figure} ({interval}, {scores['tasks']} tasks){others}" + "".join(passes) * (len(passes) > 1) + seen
+    return f"{figure} ({interval}, {scores['tasks']} tasks){others}{seen}"
 
 
 def shown(path: Path) -> str:
@@ -125,23 +130,23 @@ def clock(seconds: float) -> str:
 
 
 def printable(text: str) -> str:
-    """With its lines kept, and whatever else a terminal would obey spelt out."""
+    """Return the text with its control characters escaped, except for newlines, so that no terminal obeys them."""
     return "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
 
 
 def one_line(text: str) -> str:
-    """A model's text, with nothing in it that a terminal would obey."""
+    """Return the start of a model's text as one line, without control characters."""
     return " ".join("".join(" " if unicodedata.category(char)[0] == "C" else char for char in text[:400]).split())
 
 
 def exact_episodes(detokenise: Callable[[list[int]], str], groups: list[Group]) -> Iterator[str]:
-    """The best and the worst of the first groups. What the context before has shown is left out of the next."""
+    """Yield the text of the best and worst episode of the first groups, without repeating context already shown."""
     for group in groups[:GROUPS]:
         ranked = sorted(group.episodes, key=lambda each: float("-inf") if each.reward is None else each.reward)
         shown: list[list[int]] = []
         for episode in dict.fromkeys([ranked[-1], ranked[0]]):
             answer = f" (its answer is {episode.task['answer']!r:.80})" if "answer" in episode.task else ""
-            lines = [f"Task {episode.task_id}{answer}: {_verdict(episode)}"]
+            lines = [f"Task {episode.task_id}{answer}: {_describe_outcome(episode)}"]
             for call in episode.calls:
                 context = call.context_ids
                 known = max((len(ids) for ids in shown if context[: len(ids)] == ids), default=0)
@@ -152,13 +157,14 @@ def exact_episodes(detokenise: Callable[[list[int]], str], groups: list[Group]) 
             yield "\n".join(lines)
 
 
-def _verdict(episode: Episode) -> str:
+def _describe_outcome(episode: Episode) -> str:
     if episode.failure:
         return printable(f"failed ({episode.error or episode.failure})")
     if episode.reward is None:
         return episode.outcome
     parts = ", ".join(f"{name} {value:.3g}" for name, value in episode.rewards.items())
-    return printable(f"reward {episode.reward:.3g}{f' ({parts})' * (len(episode.rewards) > 1)}, {episode.outcome}")
+    detail = f" ({parts})" if len(episode.rewards) > 1 else ""
+    return printable(f"reward {episode.reward:.3g}{detail}, {episode.outcome}")
 
 
 def _quoted(text: str) -> str:
@@ -167,6 +173,8 @@ def _quoted(text: str) -> str:
 
 
 class LiveDisplay(Display):
+    """A LiveDisplay redraws a progress bar, a curve and the latest reply in place, in a terminal."""
+
     def __init__(self, console: Console) -> None:
         super().__init__()
         # What the user's code prints passes through this console too, and must not be read as markup.
@@ -204,7 +212,7 @@ class LiveDisplay(Display):
             self._activity if self._activity.text else "",
         )
         table = Table.grid(padding=(0, 2))
-        table.width = max(self._console.width - 3, 1)  # an echoed ^C that wrapped would leave a stale line behind
+        table.width = max(self._console.width - 3, 1)  # An echoed ^C that wrapped would leave a stale line behind.
         table.add_column(style="bold", width=6)
         table.add_column(no_wrap=True, overflow="ellipsis", ratio=1)
         table.add_row("step", progress)
@@ -218,7 +226,7 @@ class LiveDisplay(Display):
 
 
 def sparkline(values: Sequence[float], width: int) -> str:
-    """The whole run, averaged down to fit."""
+    """Draw the values as at most `width` bars, averaging neighbours to fit."""
     count = min(len(values), width)
     means = [fmean(values[i * len(values) // count : (i + 1) * len(values) // count]) for i in range(count)]
     low, span = min(means), (max(means) - min(means)) or 1

@@ -1,4 +1,4 @@
-"""What a run's metrics say is wrong with it, in plain words."""
+"""This module reads a run's metrics and says what is wrong with the run: by its trend, or after a single step."""
 
 import logging
 import math
@@ -11,30 +11,31 @@ from burnish.core.plain import lookup
 from burnish.core.records import Metrics
 from burnish.runtime.threads import current_compute
 
-MOST_DRIFT = {"fp32": 1e-3, "bf16": 0.05}  # by precision, between a sampler and a learner with the same weights
-TRAINED_ON = "trained_on"  # in an evaluation that is not held out: how many of its tasks are trained on
-FEWEST_STEPS, MOST_STEPS = 5, 20  # in a window
-Words = tuple[str, str, str] | None
-MOSTLY = 0.85  # of a step's time
-BRIEF_SECONDS = 0.25  # a step that nobody waits for
-MOST_STALE_DRIFT = 0.3  # where the sampler's weights are older, or rounded to fp8
 log = logging.getLogger("burnish")
+MOST_DRIFT = {"fp32": 1e-3, "bf16": 0.05}  # by precision, between a sampler and a learner with the same weights
+MOST_STALE_DRIFT = 0.3  # where the sampler's weights are older, or rounded to fp8
+TRAINED_ON = "trained_on"  # in an evaluation that is not held out: how many of its tasks are trained on
+FEWEST_STEPS, MOST_STEPS = 5, 20  # the bounds on a trend's window
+MOSTLY = 0.85  # the fraction of a step's time that counts as most of it
+BRIEF_SECONDS = 0.25  # A step this short is not worth advice on speed.
 IDLE_STEPS = 5  # steps in a row with no signal before that is worth a warning
-LONG_WAIT_SHARE, LONG_WAIT_SECONDS = 0.25, 0.5  # of a step, lost to plain functions that take turns
+LONG_WAIT_SHARE, LONG_WAIT_SECONDS = 0.25, 0.5  # A wait for plain functions is long if it passes both, in one step.
+Diagnosis = tuple[str, str, str] | None  # A rule returns a title, the evidence and advice, or None if all is well.
 
 
 def headline(rows: Sequence[Metrics]) -> str:
+    """Return the name of the metric that best shows a run's progress."""
     names = (name for name in ("reward", "kl/teacher") if any(name in row for row in rows))
     return next(names, "loss")
 
 
 def merit(evaluation: Metrics) -> float:
-    """The higher, the better."""
+    """Return a score that ranks evaluations, where higher is better."""
     return evaluation["reward"] if "reward" in evaluation else -evaluation["loss"]
 
 
 class Trend:
-    """A window is a quarter of the run so far, within those bounds. A figure that it lacks is NaN, and so no fault."""
+    """A Trend compares the first and the last window of a run's steps, each about a quarter of the run so far."""
 
     def __init__(self, metrics: Sequence[Metrics], evals: Sequence[Metrics], settings: Mapping[str, Any]) -> None:
         size = min(max(len(metrics) // 4, FEWEST_STEPS), MOST_STEPS)
@@ -43,14 +44,14 @@ class Trend:
         self.evals, self._settings = evals, settings
 
     def __call__(self, figure: str | Callable[[Metrics], float]) -> float:
-        """Its mean of late."""
+        """Return the mean of a metric over the last window."""
         return _mean(_values(self.late, figure))
 
     def at_first(self, figure: str | Callable[[Metrics], float]) -> float:
         return _mean(_values(self.early, figure))
 
     def moved(self, name: str) -> int:
-        """1 if it has risen by more than twice the standard error, -1 if it has so fallen, and otherwise 0."""
+        """Return 1 if a metric has risen by more than twice the standard error, -1 if it has so fallen, or else 0."""
         before, now = _values(self.early, name), _values(self.late, name)
         if len(before) < 2 or len(now) < 2:
             return 0
@@ -58,7 +59,7 @@ class Trend:
         return (change > 2 * error) - (change < -2 * error)
 
     def totals(self, prefix: str) -> dict[str, float]:
-        """The late mean of each figure under a prefix, which a step leaves out when it is 0."""
+        """Return the last window's mean of each metric under a prefix. A step that lacks one counts as 0."""
         names = {name for row in self.late for name in row if name.startswith(prefix)}
         return {name.removeprefix(prefix): fmean(row.get(name) or 0 for row in self.late) for name in sorted(names)}
 
@@ -76,18 +77,21 @@ def _values(rows: Sequence[Metrics], figure: str | Callable[[Metrics], float]) -
     for row in rows:
         try:
             value = row[figure] if isinstance(figure, str) else figure(row)
-            values += [value] if math.isfinite(value) else []
+            if math.isfinite(value):
+                values.append(value)
         except (KeyError, TypeError, ZeroDivisionError):
             pass
     return values
 
 
 def _mean(values: list[float]) -> float:
-    return fmean(values) if values else math.nan
+    return fmean(values) if values else math.nan  # NaN fails every comparison, so a missing metric is no finding.
 
 
 @dataclass(frozen=True)
 class Finding:
+    """A Finding is one problem that a rule found, as of `step`. `name` is the name of the rule."""
+
     name: str
     title: str
     evidence: str
@@ -96,14 +100,14 @@ class Finding:
 
 
 def find(metrics: Sequence[Metrics], evals: Sequence[Metrics], settings: Mapping[str, Any]) -> list[Finding]:
-    """What holds at the last step. `settings` are nested, as in a run's config.toml."""
+    """Return the findings that hold at the last step. `settings` are nested, as in a run's config.toml."""
     run = Trend(metrics, evals, settings)
     rules = RULES if settings.get("kind", "language") == "language" else [overfitting]
     found = ((rule.__name__, rule(run)) for rule in rules if run.late)
     return [Finding(name, *words, int(metrics[-1]["step"])) for name, words in found if words]
 
 
-def no_signal(run: Trend) -> Words:
+def no_signal(run: Trend) -> Diagnosis:
     compares = run.setting("advantage.mean") == "group" or run.setting("advantage.estimator") == "rloo"
     if not (compares and run.setting("loss.adv_tau") and run("constant_groups") >= 0.9):
         return None
@@ -119,8 +123,8 @@ def no_signal(run: Trend) -> Words:
     )
 
 
-def cut_off(run: Trend) -> Words:
-    """A model that rambles at first is soon taught not to, if its reward depends on that."""
+def cut_off(run: Trend) -> Diagnosis:
+    """Report replies that stay truncated. A model that only rambles at first soon learns better from its reward."""
     if not (run.early and run("truncated") >= 0.5 and run.moved("truncated") >= 0 and run.moved("reward") <= 0):
         return None
     return (
@@ -133,7 +137,7 @@ def cut_off(run: Trend) -> Words:
     )
 
 
-def entropy_collapse(run: Trend) -> Words:
+def entropy_collapse(run: Trend) -> Diagnosis:
     if not (run("entropy") < min(0.05, 0.1 * run.at_first("entropy")) and run("constant_groups") >= 0.9):
         return None
     return (
@@ -145,7 +149,7 @@ def entropy_collapse(run: Trend) -> Words:
     )
 
 
-def overfitting(run: Trend) -> Words:
+def overfitting(run: Trend) -> Diagnosis:
     name, sign = ("reward", 1) if run.evals and "reward" in run.evals[-1] else ("loss", -1)
     evals = [row for row in run.evals if {name, "low", "high"} <= row.keys() and TRAINED_ON not in row]
     if not evals or run.moved(name) != sign:
@@ -162,13 +166,13 @@ def overfitting(run: Trend) -> Words:
     )
 
 
-def length_runaway(run: Trend) -> Words:
+def length_runaway(run: Trend) -> Diagnosis:
     def length(row: Metrics) -> float:
         return row["sampled_tokens"] / row["episodes"]
 
     if not run(length) >= max(2 * run.at_first(length), run.at_first(length) + 8):
         return None
-    if run.moved("reward") > 0 and run("truncated") < 0.5:  # longer, and the better for it
+    if run.moved("reward") > 0 and run("truncated") < 0.5:  # The replies are longer, but also better.
         return None
     return (
         "Length is running away",
@@ -179,36 +183,40 @@ def length_runaway(run: Trend) -> Words:
     )
 
 
-def drift(run: Trend) -> Words:
+def drift(run: Trend) -> Diagnosis:
     stale, rounded = run("lag") > 0, run.setting("sampler.fp8") not in (None, "off")
     most = MOST_STALE_DRIFT if stale or rounded else MOST_DRIFT.get(run.setting("precision"), MOST_STALE_DRIFT)
     if not run("drift") > most:
         return None
-    cause = "Lower rollout.max_lag or optim.lr" if stale else "Turn sampler.fp8 off" if rounded else ""
+    if stale:
+        fix = "Lower rollout.max_lag or optim.lr"
+    elif rounded:
+        fix = "Turn sampler.fp8 off"
+    else:
+        fix = "Set precision to fp32, and try an engine with `burnish check-engine`"
     return (
         "The sampler and the learner disagree",
         f"Their log-probabilities differed by {run('drift'):.2g} a token {run.lately}; up to {most:g} is usual here.",
-        f"{cause or 'Set precision to fp32, and try an engine with `burnish check-engine`'}. "
-        "loss.correction.mode = truncate limits the harm.",
+        f"{fix}. loss.correction.mode = truncate limits the harm.",
     )
 
 
-def over_masking(run: Trend) -> Words:
-    shares: dict[str, float] = {"clipping": run("clipped") if run("clipped") > 0 else 0}
-    for name, share in run.totals("masked/").items():
+def over_masking(run: Trend) -> Diagnosis:
+    fractions: dict[str, float] = {"clipping": run("clipped") if run("clipped") > 0 else 0}
+    for name, fraction in run.totals("masked/").items():
         mask = f"the {name.partition('/')[0]} mask"
-        shares[mask] = shares.get(mask, 0) + share
-    worst = max(shares, key=shares.__getitem__)
-    if shares[worst] < 0.25:
+        fractions[mask] = fractions.get(mask, 0) + fraction
+    worst = max(fractions, key=fractions.__getitem__)
+    if fractions[worst] < 0.25:
         return None
     return (
         "A trust region drops too much",
-        f"{shares[worst]:.0%} of the tokens {run.lately} lost their gradient to {worst}.",
+        f"{fractions[worst]:.0%} of the tokens {run.lately} lost their gradient to {worst}.",
         "The policy moves far from its samples. Lower optim.lr, optim.epochs or rollout.max_lag, or widen the bounds.",
     )
 
 
-def failing_grader(run: Trend) -> Words:
+def failing_grader(run: Trend) -> Diagnosis:
     if not (run("episodes") > 0 and run("failed") / run("episodes") > 0.05):
         return None
     causes = run.totals("failed/")
@@ -221,28 +229,29 @@ def failing_grader(run: Trend) -> Words:
     )
 
 
-def waiting(run: Trend) -> Words:
+def waiting(run: Trend) -> Diagnosis:
     if not (run("seconds") > BRIEF_SECONDS and run("sampled_tokens") > 0):
         return None
-    share, lags = run("seconds/sampling") / run("seconds"), bool(run.setting("rollout.max_lag"))
-    evidence = f"Waiting for episodes took {share:.0%} of a step's {run('seconds'):.3g} s {run.lately}."
-    if share >= MOSTLY:
+    fraction, lags = run("seconds/sampling") / run("seconds"), bool(run.setting("rollout.max_lag"))
+    evidence = f"Waiting for episodes took {fraction:.0%} of a step's {run('seconds'):.3g} s {run.lately}."
+    if fraction >= MOSTLY:
         first = "Raise rollout.max_lag" if lags else "Set rollout.max_lag, so that episodes go on during training"
         advice = f"{first}. For slow rewards or tools, add rollout.spares or cluster.env_workers; else add samplers."
         return "The learner mostly waits", evidence, advice
-    if share <= 1 - MOSTLY and (run.setting("cluster.samplers") or run.setting("sampler.url")):
+    has_samplers = run.setting("cluster.samplers") or run.setting("sampler.url")
+    if fraction <= 1 - MOSTLY and has_samplers and run.setting("cluster.placement") != "together":
         advice = 'Move devices from cluster.samplers to cluster.learners, or set cluster.placement to "together".'
-        return (
-            None if run.setting("cluster.placement") == "together" else ("The samplers mostly wait", evidence, advice)
-        )
+        return "The samplers mostly wait", evidence, advice
     return None
 
 
-RULES: list[Callable[[Trend], Words]] = [failing_grader, no_signal, cut_off, entropy_collapse, overfitting]
+RULES: list[Callable[[Trend], Diagnosis]] = [failing_grader, no_signal, cut_off, entropy_collapse, overfitting]
 RULES += [length_runaway, drift, over_masking, waiting]
 
 
 class Watch:
+    """A Watch warns when steps give no learning signal, or when the sampler and the learner disagree."""
+
     def __init__(self, steps: int, most_drift: float) -> None:
         self._patience, self._most_drift = min(IDLE_STEPS, steps), most_drift
         self._idle_steps = 0
@@ -277,6 +286,7 @@ def long_wait(step_seconds: float) -> str | None:
 
 
 def why_idle(metrics: Metrics) -> str | None:
+    """Return why a step gave no learning signal, with advice, or None if it gave one."""
     if metrics.get("trained_tokens") == 0 and "sampled_tokens" not in metrics:
         return "every answer was cut off. Raise rollout.max_episode_tokens"
     if metrics.get("trained_tokens") == 0:

@@ -1,4 +1,4 @@
-"""Copies of a run's figures for TensorBoard and W&B.
+"""This module copies a run's metrics to TensorBoard and W&B.
 
 Each sink works through a queue on a thread of its own, so none can hold a run up, except for a while at its end.
 """
@@ -20,16 +20,20 @@ CLOSING_SECONDS = 60
 
 
 class Sink(Protocol):
+    """A Sink is a tracker that receives each step's metrics."""
+
     def write(self, step: int, figures: Metrics) -> None: ...
 
     def close(self, failed: bool) -> None: ...
 
 
 class TensorBoard:
+    """This sink writes TensorBoard's event files in the run folder."""
+
     def __init__(self, folder: Path, start: int) -> None:
         need("tensorboard", "tensorboard", "sinks.tensorboard")
         writer = need("torch.utils.tensorboard", "tensorboard", "sinks.tensorboard").SummaryWriter
-        self._writer = writer(str(folder / "tensorboard"), purge_step=start + bool(start), flush_secs=10)
+        self._writer = writer(str(folder / "tensorboard"), purge_step=start + 1 if start else 0, flush_secs=10)
 
     def write(self, step: int, figures: Metrics) -> None:
         for name, value in figures.items():
@@ -40,6 +44,8 @@ class TensorBoard:
 
 
 class WandB:
+    """This sink logs to Weights & Biases. A resumed run keeps its W&B id."""
+
     def __init__(self, folder: Path, project: str, settings: Mapping[str, Any]) -> None:
         wandb, id_file = need("wandb", "wandb", "sinks.wandb"), folder / "wandb" / "id"
         if not id_file.is_file():
@@ -49,7 +55,7 @@ class WandB:
         quiet = wandb.Settings(silent=True, console="off")
         own = {"id": id_file.read_text(), "resume": "allow", "reinit": "create_new", "dir": folder, "settings": quiet}
         self._run = wandb.init(entity=entity or None, project=name, name=folder.name, config=settings, **own)
-        self._run.define_metric("*", step_metric="step")  # its own count cannot go back, as a resume may
+        self._run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, as a resume may.
 
     def write(self, step: int, figures: Metrics) -> None:
         self._run.log({"step": step, **figures})
@@ -59,37 +65,39 @@ class WandB:
 
 
 class Sinks:
+    """This context manager runs the chosen sinks, and sends each step's metrics to all of them."""
+
     def __init__(self, chosen: SinkSettings, folder: Path, start: int, settings: Mapping[str, Any]) -> None:
         openers: dict[str, Callable[[], Sink]] = {}
         if chosen.tensorboard:
             openers["TensorBoard"] = lambda: TensorBoard(folder, start)
         if project := chosen.wandb:
             openers["W&B"] = lambda: WandB(folder, project, settings)
-        self._feeds = [_Feed(name, opener) for name, opener in openers.items()]
+        self._threads = [_SinkThread(name, opener) for name, opener in openers.items()]
 
     def write(self, figures: Metrics, prefix: str = "") -> None:
         named = {prefix + name: value for name, value in figures.items() if name != "step"}
-        for feed in self._feeds:
-            feed.jobs.put((int(figures["step"]), named))
+        for thread in self._threads:
+            thread.jobs.put((int(figures["step"]), named))
 
     def __enter__(self) -> "Sinks":
-        for feed in self._feeds:
-            feed.start()
+        for thread in self._threads:
+            thread.start()
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        for feed in self._feeds:
-            feed.jobs.put(kind is not None)
-        for feed in self._feeds:
-            feed.join(CLOSING_SECONDS)
-            if feed.is_alive():
-                log.warning("%s has not answered for %d s, and may lack the last steps.", feed.name, CLOSING_SECONDS)
+        for thread in self._threads:
+            thread.jobs.put(kind is not None)
+        for thread in self._threads:
+            thread.join(CLOSING_SECONDS)
+            if thread.is_alive():
+                log.warning("%s has not answered for %d s, and may lack the last steps.", thread.name, CLOSING_SECONDS)
 
 
-class _Feed(threading.Thread):
+class _SinkThread(threading.Thread):
     def __init__(self, name: str, opener: Callable[[], Sink]) -> None:
         super().__init__(name=name, daemon=True)
-        self.jobs: queue.SimpleQueue[tuple[int, Metrics] | bool] = queue.SimpleQueue()  # last, whether the run failed
+        self.jobs: queue.SimpleQueue[tuple[int, Metrics] | bool] = queue.SimpleQueue()
         self._open = opener
 
     def run(self) -> None:
@@ -97,6 +105,6 @@ class _Feed(threading.Thread):
             sink = self._open()
             while not isinstance(job := self.jobs.get(), bool):
                 sink.write(*job)
-            sink.close(job)
+            sink.close(job)  # The last job is a bool, which says whether the run failed.
         except Exception as error:
             log.warning("%s failed, and the run goes on without it: %s.", self.name, first_line(error))

@@ -1,1 +1,1 @@
-"""Playing episodes, for training and for evaluation."""
+"""This package turns tasks into groups of scored episodes, for training and for evaluation."""

@@ -1,4 +1,7 @@
-"""Plays one episode. What the policy caused is scored; any other fault makes it unscorable."""
+"""This module runs and scores one episode, and checks the rewards of a batch.
+
+A failure that the policy caused is scored. Any other fault makes the episode unscorable, and it is left out.
+"""
 
 import asyncio
 import copy
@@ -25,7 +28,7 @@ from burnish.runtime.jobs import add_clock, in_thread
 
 NO_VALUE = "no_value/"
 log = logging.getLogger("burnish")
-WARN_ABOVE = 0.05
+WARN_ABOVE = 0.05  # the fraction of a batch that may be unscorable without a warning
 _PACKAGE = Path(__file__).parents[1]
 UNWIND_SECONDS = 1.0  # for a cancelled environment to clean up, before it is left behind
 NOT_ASYNC = (
@@ -39,9 +42,10 @@ class Unscorable(Exception):
 
 
 def read_rewards(returned: Any, name: str, weights: Mapping[str, float]) -> dict[str, float]:
-    """Named finite numbers. A part whose weight is 0 is only logged, so it may be missing."""
+    """Return a function's result as named, finite rewards. One of weight 0 is only logged, so it may be missing."""
+    parts = returned if isinstance(returned, Mapping) else {name: returned}
     rewards = {}
-    for key, value in returned.items() if isinstance(returned, Mapping) else [(name, returned)]:
+    for key, value in parts.items():
         try:
             if value is not NOT_APPLICABLE:
                 rewards[str(key)] = _number(value)
@@ -52,7 +56,7 @@ def read_rewards(returned: Any, name: str, weights: Mapping[str, float]) -> dict
 
 
 def without_values(returned: Any, rewards: Mapping[str, float]) -> dict[str, int]:
-    """Return a count for each named reward that a function spoke of and gave no number for."""
+    """Return a count of 1 for each reward that a function named but gave no number for."""
     names = map(str, returned) if isinstance(returned, Mapping) else ()
     return {f"{NO_VALUE}{name}": 1 for name in names if name not in rewards}
 
@@ -76,7 +80,7 @@ def _number(value: Any) -> float:
 
 
 class Faults:
-    """Marks episodes as failed, and shows the first fault of each cause."""
+    """This class marks episodes as failed, and logs the first fault of each cause."""
 
     def __init__(self) -> None:
         self._shown: set[str] = set()
@@ -86,28 +90,26 @@ class Faults:
         if isinstance(error, Unscorable):
             explanation = error.args[1]
         elif isinstance(error, BurnishError):
-            explanation = f"Task {episode.task_id}: " * isinstance(error, BadTask) + str(error)
+            explanation = f"Task {episode.task_id}: {error}" if isinstance(error, BadTask) else str(error)
             if cause not in self._shown:
                 log.warning("An episode could not be scored, and is left out. %s", explanation)
         else:
             explanation = f"Your function raised {cause}: {first_line(error)}. Its traceback is above."
             if cause not in self._shown:
-                log.warning("An episode of task %d failed, and is left out:", episode.task_id, exc_info=_theirs(error))
+                trace = _user_exc_info(error)
+                log.warning("An episode of task %d failed, and is left out:", episode.task_id, exc_info=trace)
         self._shown.add(cause)
         episode.fail(cause, explanation)
 
 
 class BatchCheck:
-    """Warns if many episodes of a batch could not be scored, and stops the run if none could.
-
-    Only its results show what a function calls its rewards, so the settings that name some are checked here too.
-    """
+    """A BatchCheck warns if many episodes of a batch could not be scored, and stops the run if none could."""
 
     def __init__(self, weights: Mapping[str, Mapping[str, float]]) -> None:
-        self.resumed = False  # A run that goes on has been checked, and a later batch need not show every name.
+        self.resumed = False  # A resumed run has been checked, and a later batch need not show every name.
         self._weights = weights  # by domain
-        self._domains: set[str] = set()  # of the episodes that have been scored
-        self._names: set[str] = set()  # of their rewards
+        self._domains: set[str] = set()  # the domains of the episodes that have been scored
+        self._names: set[str] = set()  # the names of those episodes' rewards
 
     def __call__(self, groups: Sequence[Group], batch: str) -> None:
         episodes = [episode for group in groups for episode in group.episodes]
@@ -117,13 +119,13 @@ class BatchCheck:
             explanation = next(episode.error for episode in reversed(failed) if episode.failure == commonest)
             if len(failed) == len(episodes):
                 raise BurnishError(f"No episode of {batch} could be scored. {explanation}")
-            log.warning(
-                "%d of %d episodes of %s could not be scored. %s", len(failed), len(episodes), batch, explanation
-            )
+            counts = len(failed), len(episodes)
+            log.warning("%d of %d episodes of %s could not be scored. %s", *counts, batch, explanation)
         for episode in (episode for episode in episodes if episode.rewards):
             self._domains.add(episode.domain)
             self._names.update(episode.rewards)
             self._names.update(name.removeprefix(NO_VALUE) for name in episode.counts if name.startswith(NO_VALUE))
+        # Only a function's results show what it calls its rewards, so the settings that name them are checked here.
         weighted = {name for own in self._weights.values() for name in own}
         for name in sorted(weighted):
             all_seen = all(domain in self._domains for domain, own in self._weights.items() if name in own)
@@ -136,16 +138,16 @@ class BatchCheck:
         """Refuse a setting that names a reward which no episode so far has had."""
         if name not in self._names and not self.resumed:
             names = sorted(self._names)
+            hint = " The weight of one domain's own reward goes in domains.NAME.reward_weights."
             raise BurnishError(
                 f"{setting} names {name}, but the rewards are {', '.join(names)}.{suggestion(name, names)} Correct or "
                 f"remove it. If only some episodes earn {name}, return it for the others too, as 0."
-                + " The weight of one domain's own reward goes in domains.NAME.reward_weights."
-                * ("" not in self._weights)
+                + ("" if "" in self._weights else hint)  # A run without domains has only the one named "".
             )
 
 
-def _theirs(error: BaseException) -> tuple[type[BaseException], BaseException, TracebackType | None]:
-    """An exception whose traceback starts at the user's function, without our frames that led there."""
+def _user_exc_info(error: BaseException) -> tuple[type[BaseException], BaseException, TracebackType | None]:
+    """Return an error's exc_info, with a traceback that starts at the user's function and not in burnish."""
     trace = error.__traceback__
     while trace and trace.tb_next and Path(trace.tb_frame.f_code.co_filename).is_relative_to(_PACKAGE):
         trace = trace.tb_next
@@ -154,30 +156,30 @@ def _theirs(error: BaseException) -> tuple[type[BaseException], BaseException, T
 
 @dataclass(frozen=True)
 class EnvSpec:
-    """How a task is played and scored."""
+    """An EnvSpec holds the environment, tools and rewards with which a task is run and scored."""
 
     env: Callable[[Chat, Task], Any]
     group_reward: Callable[..., Any] | None = None
     weights: Mapping[str, float] = field(default_factory=dict)
     env_may_abstain: bool = False  # whether None leaves the scoring to the group reward
     tools: Sequence[Any] = ()
-    gated: bool = True  # whether its first request waits at the starting gate
+    gated: bool = True  # whether an episode's first request waits at the `RequestBarrier`
 
 
 async def play_episode(chat: Chat, env_spec: EnvSpec, faults: Faults) -> bool:
-    """False if the environment had to be ended because the policy would not let it end."""
+    """Run and score an episode. Return False if it had to be ended unscored, as the policy would not let it end."""
     context = context_of(chat)
-    playing = asyncio.create_task(_score(chat, env_spec, faults, asyncio.current_task()))
+    running = asyncio.create_task(_score(chat, env_spec, faults, asyncio.current_task()))
     over = asyncio.create_task(context.over.wait())
     try:
-        while not (playing.done() or over.done()) and (left := context.limits.grace_left) > 0:
-            await asyncio.wait([playing, over], timeout=min(left, 3600), return_when=asyncio.FIRST_COMPLETED)
-        ended = playing.done()
+        while not (running.done() or over.done()) and (left := context.limits.grace_left) > 0:
+            await asyncio.wait([running, over], timeout=min(left, 3600), return_when=asyncio.FIRST_COMPLETED)
+        ended = running.done()
     finally:
         context.close(chat.messages)
         over.cancel()
-        if playing.cancel():
-            await asyncio.wait([playing], timeout=UNWIND_SECONDS)
+        if running.cancel():
+            await asyncio.wait([running], timeout=UNWIND_SECONDS)
     if context.fatal is not None:
         raise context.fatal
     if not (ended or context.over.is_set()):
@@ -194,9 +196,8 @@ async def _score(chat: Chat, env_spec: EnvSpec, faults: Faults, owner: asyncio.T
         add_clock(context.limits.queueing)
     try:
         returned = await _run_env(chat, context, env_spec.env)
-        rewards = (
-            {} if returned is None and env_spec.env_may_abstain else read_rewards(returned, "reward", env_spec.weights)
-        )
+        abstained = returned is None and env_spec.env_may_abstain
+        rewards = {} if abstained else read_rewards(returned, "reward", env_spec.weights)
         if context.rollout_context.chat.tool_rewards:
             if "tools" in rewards:
                 raise Unscorable("name_clash", "chat.tool_rewards and the episode both give a reward tools. Rename it.")
@@ -228,6 +229,6 @@ async def _run_env(chat: Chat, context: EpisodeContext, env: Callable[[Chat, Tas
             raise BurnishError(NOT_ASYNC)
         return returned
 
-    # Such an environment blocks while the policy replies, so each episode's needs a thread of its own.
+    # An environment that is not async blocks while the policy replies, so each episode needs a thread of its own.
     returned = await in_thread(plain)
     return await returned if inspect.isawaitable(returned) else returned

@@ -1,3 +1,5 @@
+"""This module defines the settings under [eval] and [domains]."""
+
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -8,22 +10,22 @@ from burnish.data.settings import DataSettings
 
 
 class EvalSettings(Settings):
-    """Evaluation on tasks that are not trained on."""
+    """These settings control evaluation on tasks that are not trained on."""
 
     tasks: TaskSource = None
     """The tasks to evaluate on, in any form that the training tasks may have."""
     hold_out: int | None = Field(default=None, ge=1)
-    """Or split this many off the training tasks, of each domain. The split is the same for every seed."""
+    """Evaluate on this many tasks, split off each domain's training tasks. The split is the same for every seed."""
     every: int = Field(default=25, ge=0)
     """Steps between evaluations, or 0. There is always one before the first step and one after the last."""
     samples: int = Field(default=1, ge=1)
     """Episodes for each task, and the largest k of pass@k."""
     temperature: float | None = Field(default=None, ge=0)
-    """Unset, it is rollout.temperature. 0 is greedy."""
+    """The sampling temperature, where 0 is greedy. Unset, it is rollout.temperature."""
     pass_mark: float = 1.0
     """For pass@k, an episode passes if its reward is at least this."""
     pass_reward: str | None = None
-    """The named reward that is held to that mark. Unset, or for an episode without it, it is the total."""
+    """The named reward that is compared with pass_mark. Unset, or for an episode without it, it is the total."""
     shuffle_images: bool = False
     """Show each task the images of another. Whatever score is left does not come from looking."""
 
@@ -35,26 +37,26 @@ class EvalSettings(Settings):
 
 
 class DomainSettings(Settings):
-    """One kind of task in a mixture. What it leaves unset is as for the whole run."""
+    """A domain is one kind of task in a mixture. A setting that it leaves unset is taken from the whole run."""
 
     tasks: TaskSource = None
-    """Its tasks. Unset, they are those of the run's tasks whose domain, tag or data_source is among its tags."""
+    """The domain's tasks. Unset, they are the run's tasks whose domain, tag or data_source is among its tags."""
     eval_tasks: TaskSource = None
-    """The tasks to evaluate it on."""
+    """The tasks to evaluate the domain on."""
     tags: tuple[str, ...] = ()
-    """Unset, its one tag is its name."""
+    """The tags that choose the domain's tasks. Unset, its one tag is its name."""
     share: float = Field(default=1.0, ge=0)
-    """Its weight among the domains, in tasks drawn. With 0 it is only evaluated."""
+    """The domain's weight when tasks are drawn. With 0, the domain is only evaluated."""
     reward: Parts = None
-    """As for the run."""
+    """The domain's reward. Unset, it is the run's."""
     env: Part = None
-    """As for the run."""
+    """The domain's environment. Unset, it is the run's."""
     tools: Parts = None
-    """As for the run."""
+    """The domain's tools. Unset, they are the run's."""
     group_reward: Part = None
-    """As for the run."""
+    """The domain's group reward. Unset, it is the run's."""
     reward_weights: dict[str, float] = {}  # noqa: RUF012 (pydantic copies it)
-    """Over those of the run."""
+    """Weights for the domain's rewards, which override the run's."""
     data: DataSettings = DataSettings()
 
     @property

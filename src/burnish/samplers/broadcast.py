@@ -1,7 +1,7 @@
-"""Weights by a collective, in a group of this process and one engine's workers.
+"""Weights can reach an engine by a broadcast, in a process group of this process and the engine's workers.
 
-Each collective blocks until the engine takes part, which it does only while it handles the matching request. So the
-two run together, the collective on a thread that can be left behind if the engine refuses the request or dies.
+Each collective blocks until the engine takes part, which it does only while it handles the matching HTTP request. The
+two therefore run together, the collective on a thread that can be abandoned if the engine refuses the request or dies.
 """
 
 import asyncio
@@ -32,6 +32,8 @@ Send = Callable[[Tensor], object]
 
 
 class Broadcast:
+    """A Broadcast sends weights to one engine, under the names and in the layout that `published` gives them."""
+
     def __init__(
         self,
         server: Server,
@@ -47,38 +49,38 @@ class Broadcast:
         self._send: Send | None = None
 
     def forget(self) -> None:
-        """The engine may be another process now."""
+        """Drop the process group, since the engine may have restarted. The next broadcast makes a new one."""
         self._send = None
 
     async def __call__(self, weights: Weights) -> None:
         server = self._server
-        send = self._send = self._send or await self._join()
-        # SGLang's two routes are newer than the update that they surround.
-        await (
-            server.ask("/start_weight_update", {}) if self._vllm else server.ask_if_there("/begin_weight_update", {})
-        )
+        send = self._send = self._send or await self._join_group()
+        if self._vllm:
+            await server.ask("/start_weight_update", {})
+        else:  # Older releases of SGLang have neither this route nor /end_weight_update.
+            await server.ask_if_there("/begin_weight_update", {})
         pending = buckets((name, t.to(self._device, self._dtype).contiguous()) for name, t in self._published(weights))
         while bucket := await self._compute(next, pending, None):
-            await self._together(self._announce(bucket), partial(self._send_all, send, bucket))
+            await self._run_both(self._announce(bucket), partial(self._send_all, send, bucket))
         await (server.ask("/finish_weight_update", {}) if self._vllm else server.ask_if_there("/end_weight_update", {}))
 
-    async def _join(self) -> Send:
+    async def _join_group(self) -> Send:
         host = _own_address(self._server.url)
         self._name = f"burnish-{secrets.token_hex(4)}"
         listener = socket.create_server((host, 0))
         where = {"master_address": host, "master_port": listener.getsockname()[1], "rank_offset": 1}
         if self._vllm:
             size = 1 + (await self._server.ask("/get_world_size"))["world_size"]
-            asking = self._server.ask("/init_weight_transfer_engine", {"init_info": where | {"world_size": size}})
-            return await self._together(asking, partial(vllm_group, listener, size, self._device))
+            request = self._server.ask("/init_weight_transfer_engine", {"init_info": where | {"world_size": size}})
+            return await self._run_both(request, partial(vllm_group, listener, size, self._device))
         size = 1 + (await self._server.ask("/server_info"))["tp_size"]
         group = {
             "world_size": size,
             "group_name": self._name,
             "backend": dist.get_default_backend_for_device(self._device),
         }
-        asking = self._server.ask("/init_weights_update_group", where | group)
-        return await self._together(asking, partial(broadcaster, listener, size, self._device, self._name, PATIENCE))
+        request = self._server.ask("/init_weights_update_group", where | group)
+        return await self._run_both(request, partial(broadcaster, listener, size, self._device, self._name, PATIENCE))
 
     async def _announce(self, bucket: dict[str, Tensor]) -> None:
         about = {"names": list(bucket), "shapes": [list(tensor.shape) for tensor in bucket.values()]}
@@ -94,10 +96,10 @@ class Broadcast:
             send(tensor)
         synchronize(self._device)
 
-    async def _together(self, asking: Coroutine[Any, Any, Any], collective: Callable[[], Any]) -> Any:
+    async def _run_both(self, request: Coroutine[Any, Any, Any], collective: Callable[[], Any]) -> Any:
         try:
             async with asyncio.TaskGroup() as both:
-                both.create_task(asking)
+                both.create_task(request)
                 result = both.create_task(in_thread(collective))
         except ExceptionGroup as errors:
             if isinstance(error := first_of(errors), RuntimeError):
@@ -107,7 +109,7 @@ class Broadcast:
 
 
 def vllm_group(listener: socket.socket, size: int, device: torch.device) -> Send:
-    """vLLM's workers join no torch group, only one of its own making."""
+    """Return a function that broadcasts a tensor to vLLM's workers, which join only vLLM's own kind of group."""
     stateless, nccl = vllm_collectives()
     host, port = listener.getsockname()
     group = nccl(stateless.create(host=host, port=port, rank=0, world_size=size, listen_socket=listener), device=device)
@@ -128,7 +130,7 @@ def vllm_collectives() -> tuple[Any, Any]:
 
 
 def _own_address(url: str) -> str:
-    """Ours on the route to the engine. Nothing is sent."""
+    """Return this machine's address on the route to the engine. No packet is sent."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((urlsplit(url).hostname, urlsplit(url).port or 80))
         return str(probe.getsockname()[0])

@@ -1,4 +1,4 @@
-"""Whether an engine reports the log-probabilities of the distribution that it was asked to sample from."""
+"""This module checks that an engine reports the log-probabilities of the distribution that it was asked for."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -14,12 +14,12 @@ from burnish.samplers.server import Server
 
 LogpOf = Callable[[Targets[Array]], Awaitable[Array]]
 REPLIES, TOKENS = 8, 16
-TOLERANCE, FP8_TOLERANCE = 0.1, 0.4  # for the mean difference, which bf16 alone makes a few hundredths
+TOLERANCE, FP8_TOLERANCE = 0.1, 0.4  # These bound the mean difference. bf16 alone makes it a few hundredths.
 ROUNDING = 1e-3
 
 
 async def probe(sampler: Sampler, context_ids: list[int], sampling: Sampling, group: int = 0) -> list[Call]:
-    """A few short replies from the engine that takes this group."""
+    """Sample a few short replies from the engine that serves this group number."""
     short = replace(sampling, max_tokens=TOKENS, stop=())
     return await asyncio.gather(*(sampler.sample(Request(context_ids, short, seed, group)) for seed in range(REPLIES)))
 
@@ -30,7 +30,7 @@ async def difference(calls: Sequence[Call], logp_of: LogpOf) -> float:
 
 
 async def check_against(calls: Sequence[Call], logp_of: LogpOf, server: type[Server], tolerance: float) -> float:
-    """The mean difference from `logp_of`, which must have the weights that the calls were sampled from."""
+    """Return the mean difference from `logp_of`, or raise if it is too large. Both must use the same weights."""
     found, sampling = await difference(calls, logp_of), calls[0].sampling
     about = f"{server.name}'s log-probabilities differ from the model's by {found:.3g} on average"
     if found > ROUNDING and (sampling.temperature != 1 or sampling.top_k is not None):

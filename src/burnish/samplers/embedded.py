@@ -1,8 +1,8 @@
-"""The sampler that lives in the training process.
+"""The embedded sampler runs burnish's own `Engine` in the training process.
 
-`sample` waits on a future. One driver task, alive while any request is open, runs the engine a token at a time on the
-compute thread and releases each future as its reply ends; if the engine fails, it fails them all. A cancelled
-request stays open until the driver has told the engine. From `rest` to `load` the driver waits, so no token is drawn
+`sample` waits on a future. One driver task, alive while any request is open, steps the engine on the compute thread
+and resolves each future as its reply ends; if the engine fails, the driver fails them all. A cancelled request stays
+open until the driver has told the engine. The driver waits from `sleep` to `update_weights`, so that no token is drawn
 from weights that are between two versions.
 """
 
@@ -15,15 +15,16 @@ from burnish.kernels.fp8 import Rounded
 from burnish.runtime.threads import Compute
 from burnish.samplers.engine import Engine
 
-TAIL = 0.25  # of a turn's requests
+TAIL = 0.25  # The sampler goes to sleep once at most this fraction of its requests is still open.
 POLL_SECONDS = 0.005
 
 
 class EmbeddedSampler:
+    """This sampler drives an `Engine`. It `takes_turns` with a learner that shares its device or its weights."""
+
     def __init__(self, engine: Engine, compute: Compute, takes_turns: bool = True, fp8: str = "off") -> None:
-        """It `takes_turns` with a learner that has the same device, or the very same weights."""
         self.engine, self._compute, self._takes_turns, self._fp8 = engine, compute, takes_turns, fp8
-        self._asked = 0  # in this turn
+        self._requests = 0  # the count since the last sleep, with those that were still open then
         self._awake = asyncio.Event()
         self._awake.set()
         self._arrived: list[Request] = []
@@ -31,32 +32,31 @@ class EmbeddedSampler:
         self._driver: asyncio.Task[None] | None = None
 
     async def sample(self, request: Request) -> Call:
-        request = replace(request)  # a retry of a cancelled request must not be taken for it
+        request = replace(request)  # The copy tells a retry from the cancelled request that it repeats.
         future = self._open[request] = asyncio.get_running_loop().create_future()
         self._arrived.append(request)
-        self._asked += 1
+        self._requests += 1
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         return await future
 
     async def update_weights(self, weights: Weights, version: int) -> None:
-        await self._compute(
-            self.engine.update_weights, weights if self._fp8 == "off" else Rounded(weights, self._fp8), version
-        )
+        rounded = weights if self._fp8 == "off" else Rounded(weights, self._fp8)
+        await self._compute(self.engine.update_weights, rounded, version)
         self._awake.set()
 
     async def sleep(self) -> None:
         if self._takes_turns:
-            # Its turn lasts while the batch is full. Only the slowest replies are kept for the next one.
-            while len(self._open) - len(self._cancelled()) > TAIL * self._asked:
+            # Sampling goes on while the batch is well filled. Only the slowest replies wait for the new weights.
+            while len(self._open) - len(self._cancelled()) > TAIL * self._requests:
                 await asyncio.sleep(POLL_SECONDS)
-            self._asked = len(self._open)
+            self._requests = len(self._open)
             self._awake.clear()
             await self._compute(self.engine.cancel, self._cancelled())
             await self._compute(self.engine.vacate)
 
     async def forget(self) -> None:
-        """Empty the cache, on which the last digits of later replies would depend."""
+        """Empty the key-value cache, whose contents would change the last digits of later log-probabilities."""
         await self._compute(self.engine.sleep)
 
     def _cancelled(self) -> set[Request]:
@@ -77,7 +77,7 @@ class EmbeddedSampler:
                 if not future.done():
                     future.set_exception(error)
         finally:
-            for future in self._open.values():  # if the driver itself was cancelled
+            for future in self._open.values():  # Some are still pending if the driver itself was cancelled.
                 future.cancel()
             self._open.clear()
             self._arrived.clear()

@@ -1,4 +1,4 @@
-"""Continuous batching: waiting requests join the batch as soon as there is room, and finished replies leave it."""
+"""The embedded engine batches continuously: requests join the batch when there is room, and leave as they end."""
 
 import logging
 import math
@@ -24,7 +24,7 @@ Burst = tuple[list[int], list[float], list[list[int]]]  # one reply's ids, their
 
 
 class Engine:
-    """Synchronous, and for one thread. It keeps the cache of finished calls until it rests."""
+    """An Engine decodes replies synchronously, on one thread. Finished calls stay in its cache until it sleeps."""
 
     def __init__(
         self,
@@ -40,22 +40,19 @@ class Engine:
         self.burst = device_of(policy.device).burst if isinstance(self._decoder, BurstDecoder) else 1
         self._version = 0
         self._shapes = {name: tensor.shape for name, tensor in policy.weights().items()}
-        self._copied = False  # whether its weights are a copy, and not the learner's own
-        self._conversing = False  # whether, since the last rest, requests have come that one turn does not explain
+        self._copied = False  # whether the weights are a copy of the learner's, and not the same tensors
+        self._conversing = False  # whether the requests since the last sleep look like multi-turn episodes
         self._warned = False
 
     @torch.no_grad()
     def step(self, arrived: list[Request], cancelled: Collection[Request] = ()) -> dict[Request, Call]:
-        """Sample a burst of tokens for every reply in the batch, and give back those that ended.
-
-        After an error, every request is forgotten.
-        """
+        """Sample a burst of tokens for every reply in the batch, and return the replies that ended."""
         scheduler = self.scheduler
         self._receive(arrived)
         self.cancel(cancelled)
         try:
             for state in scheduler.schedule(self.burst):
-                self._decoder.leave(state.piece, finished=True)  # It may come back before its pages are needed.
+                self._decoder.leave(state.piece, finished=True)  # The reply may resume before its pages are reused.
             with self.policy.decoding():
                 ended = self._sample() if scheduler.running else {}
         except Exception as error:
@@ -63,7 +60,7 @@ class Engine:
             if is_out_of_memory(error) and scheduler.halve():  # The replies' seeds will draw this burst again.
                 self._warn_of_memory()
                 return {}
-            scheduler.cancel({*scheduler.running, *scheduler.waiting})
+            scheduler.cancel({*scheduler.running, *scheduler.waiting})  # An error ends every request.
             if not is_out_of_memory(error):
                 raise
             raise BurnishError(
@@ -75,8 +72,9 @@ class Engine:
         return ended
 
     def cancel(self, requests: Collection[Request]) -> None:
-        for state in self.scheduler.cancel(requests) if requests else ():
-            self._decoder.leave(state.piece, finished=False)
+        if requests:
+            for state in self.scheduler.cancel(requests):
+                self._decoder.leave(state.piece, finished=False)
 
     def warm_up(self) -> None:
         """Sample a few tokens of a prompt, and of one that extends it, so that each kernel is built and checked now."""
@@ -87,14 +85,14 @@ class Engine:
         self.sleep()
 
     def sleep(self) -> None:
-        """Give up the cache and any packed weights. Replies in flight will read their tokens again."""
+        """Free the cache and any packed weights. Unfinished replies are prefilled again when they resume."""
         self.policy.drop_packed_weights()
         self.scheduler.pause_all()
         self._decoder.clear()
         self._conversing = False
 
     def vacate(self) -> None:
-        """As `rest`; and if the next `load` will replace every weight, give those up too, and the graphs with them."""
+        """Sleep, and if `update_weights` will replace every weight, also free the weights and the CUDA graphs."""
         self.sleep()
         if self._copied:
             for parameter in map(self.policy.network.get_parameter, self._shapes):
@@ -105,30 +103,26 @@ class Engine:
 
     @torch.no_grad()
     def update_weights(self, weights: Weights, version: int) -> None:
-        """The weights are read once and in their own order, since they may be on their way from elsewhere."""
+        """Copy in new weights. They are read once, in the order given, since they may be streamed from elsewhere."""
         self.sleep()
         own, wrong = dict(self.policy.network.named_parameters()), self._shapes.keys() ^ set(weights)
-        if isinstance(weights, dict) and not wrong:  # all at hand, so they can be checked before any is copied
+        if isinstance(weights, dict) and not wrong:  # These are all in memory, so check them before any is copied.
             wrong = {name for name, shape in self._shapes.items() if weights[name].shape != shape}
-        for name, weight in () if wrong else weights.items():
+        if wrong:
+            raise _misfit(min(wrong))
+        for name, weight in weights.items():
             if weight.shape != self._shapes[name]:
-                wrong = {name}
-                break
+                raise _misfit(name)
             if own[name].data_ptr() != weight.data_ptr():
                 own[name].data = own[name].data if own[name].numel() else own[name].new_empty(weight.shape)
                 own[name].copy_(weight)
                 self._copied = True
-        if wrong:
-            raise BurnishError(
-                f"The weights for the sampler do not fit its model: {min(wrong)} is missing, unknown or of another "
-                "shape. Give it every parameter of the same model."
-            )
         self._version = version
 
     def _receive(self, arrived: list[Request]) -> None:
-        """One-turn tasks come at once, to an idle engine, and continue nothing. The cache does not grow for them."""
+        """Queue new requests, and note whether they look multi-turn. The cache does not grow for single turns."""
         scheduler = self.scheduler
-        if arrived and not self._conversing:
+        if arrived and not self._conversing:  # Single-turn tasks come at once, to an idle engine, and continue nothing.
             continuing = (self._decoder.continues(keyed(each.context_ids, each.media)) for each in arrived)
             self._conversing = bool(scheduler.running or scheduler.waiting) or any(continuing)
         scheduler.waiting.extend(arrived)
@@ -148,11 +142,11 @@ class Engine:
             if piece is not call:
                 piece.sampled_ids += call.sampled_ids[before:]
             counts.append(len(call.sampled_ids) - before)
-        # What a reply drew past its end does not count as company.
-        together = np.bincount(counts)[:0:-1].cumsum()[::-1]
-        shares = (1 / together).cumsum().tolist()
+        # The metrics count the replies that shared each decoding step, without any that had already ended.
+        batch_sizes = np.bincount(counts)[:0:-1].cumsum()[::-1]
+        fractions = (1 / batch_sizes).cumsum().tolist()
         for state, count in zip(running.values(), counts, strict=True):
-            state.call.company.passes += shares[count - 1]
+            state.call.company.passes += fractions[count - 1]
             state.call.company.most = max(state.call.company.most, len(counts))
         return ended
 
@@ -175,7 +169,7 @@ class Engine:
                 hidden = decoder.advance(ids)
             logits = self.policy.logits(hidden)
             for sampling, rows, own in zip(by_distribution, members, draws, strict=True):
-                own.append(draw(logits[rows] if members[1:] else logits, uniform[position][rows], sampling))
+                own.append(draw(logits[rows] if len(members) > 1 else logits, uniform[position][rows], sampling))
                 ids.index_copy_(0, rows, own[-1].ids)
         bursts: dict[int, Burst] = {}
         for numbers, own in zip(by_distribution.values(), draws, strict=True):
@@ -183,7 +177,7 @@ class Engine:
         return [bursts[row] for row in range(len(states))]
 
     def _extend(self, call: Call, ids: list[int], logp: list[float], kept_ids: list[list[int]]) -> bool:
-        """Add a burst to a reply, up to its end. True if it ended."""
+        """Add a burst to a reply, up to the reply's end. Return whether the reply ended."""
         for position, token in enumerate(ids):
             if not math.isfinite(logp[position]):
                 raise BurnishError(
@@ -201,8 +195,16 @@ class Engine:
         return False
 
 
+def _misfit(name: str) -> BurnishError:
+    return BurnishError(
+        f"The weights for the sampler do not fit its model: {name} is missing, unknown or of another shape. "
+        "Give it every parameter of the same model."
+    )
+
+
 def _on_host(draws: list[Drawn]) -> list[Burst]:
-    """Turn the draws of some rows, a token after another, into each row's burst."""
-    ids, logp = (torch.stack(column, 1).tolist() for column in ([x.ids for x in draws], [x.logp for x in draws]))
+    """Copy draws to the host, and turn them from a list over positions into a burst for each row."""
+    ids = torch.stack([each.ids for each in draws], 1).tolist()
+    logp = torch.stack([each.logp for each in draws], 1).tolist()
     kept = [each.kept_ids for each in draws if each.kept_ids is not None]
     return list(zip(ids, logp, torch.stack(kept, 1).tolist() if kept else [[]] * len(ids), strict=True))

@@ -1,4 +1,4 @@
-"""An engine's process, started for the user. It ends with this one, however this one ends."""
+"""This module starts an engine's process for the user. That process ends with this one, however this one ends."""
 
 import fcntl
 import itertools
@@ -20,12 +20,14 @@ from burnish.runtime.system import cache_folder
 from burnish.samplers.server import Needs, Server
 from burnish.samplers.settings import SamplerSettings
 
-# The shell's input is a pipe from us, which closes even if we are killed. That, or the engine's end, ends the group.
+# This shell kills its group when the engine exits, or when its input closes, as it does even if we are killed.
 GUARD = '("$@" </dev/null; echo "It exited with status $?."; kill -9 0) & read -r _; kill -9 0'
 LINES_SHOWN = 12
 
 
 class Launcher:
+    """A Launcher starts, restarts and ends the process of one engine."""
+
     def __init__(
         self,
         server: Server,
@@ -33,9 +35,8 @@ class Launcher:
         needs: Needs,
         model: str,
         gpu: int = 0,
-        choose_share: Callable[[], float] | None = None,
+        choose_memory: Callable[[], float] | None = None,
     ) -> None:
-        """`choose_share` gives its share of a GPU. It is called at the first start, when the learner has its memory."""
         self._server, self._needs, self._model, self._gpu = server, needs, model, gpu
         self._arguments = shlex.split(settings.args)
         python = shutil.which(Path(settings.python or sys.executable).expanduser())
@@ -47,17 +48,18 @@ class Launcher:
         flags = {word.partition("=")[0].replace("_", "-") for word in self._arguments}
         if taken := flags & {"--host", "--port", "--uds", "--api-key", "--admin-api-key"}:
             raise BurnishError(f"sampler.args has {min(taken)}, which burnish chooses. Leave it out.")
-        self._choose_share = None if server.share_flag in flags else choose_share
+        self._choose_memory = None if server.share_flag in flags else choose_memory
         self._python = Path(python).absolute()
         self._cache, self._claim = _claim_folder(settings.kind)
         self.log = self._cache / "engine.log"
         self._child: subprocess.Popen[bytes] | None = None
 
     def start(self, folder: Path | None) -> None:
-        """In place of the one before, if there was one. With no folder, from the model's own files."""
+        """End any earlier process, and start the engine on the weights in `folder`, or else on the model's files."""
         self._end()
-        if self._choose_share is not None:
-            self._needs, self._choose_share = replace(self._needs, memory_share=self._choose_share()), None
+        if self._choose_memory is not None:  # The GPU fraction is chosen once, now that the learner has its memory.
+            self._needs = replace(self._needs, memory_share=self._choose_memory())
+            self._choose_memory = None
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self._server.url, self._server.key = f"http://127.0.0.1:{port}", secrets.token_hex(16)
@@ -75,7 +77,7 @@ class Launcher:
     def _environment(self) -> dict[str, str]:
         defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}
         own = {
-            "PATH": os.pathsep.join((str(self._python.parent), *os.get_exec_path())),  # it runs tools of its own
+            "PATH": os.pathsep.join((str(self._python.parent), *os.get_exec_path())),  # for the engine's own tools
             "TRITON_CACHE_DIR": str(self._cache / "triton"),
             "TORCHINDUCTOR_CACHE_DIR": str(self._cache / "inductor"),
             "DO_NOT_TRACK": "1",
@@ -90,7 +92,7 @@ class Launcher:
     def alive(self) -> bool:
         return self._child is not None and self._child.poll() is None
 
-    def last_words(self) -> str:
+    def log_tail(self) -> str:
         lines = self.log.read_text(errors="replace").replace(self._server.key, "[key]").strip().splitlines()
         return "\n".join([f"Its log, {self.log}, ends:", *(f"  {line:.300}" for line in lines[-LINES_SHOWN:])])
 
@@ -106,7 +108,7 @@ class Launcher:
 
 
 def _claim_folder(kind: str) -> tuple[Path, IO[str]]:
-    """The first that no living instance has. Two must not compile into one, but a later run may reuse it."""
+    """Lock the first unused cache folder. Two engines must not compile into one, but later runs may reuse it."""
     for number in itertools.count():
         folder = cache_folder() / "engines" / f"{kind}-{number}"
         try:

@@ -1,4 +1,4 @@
-"""Several samplers as one."""
+"""These samplers wrap others: `Pool` spreads requests over several, and `Checked` verifies one before use."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -9,7 +9,7 @@ from burnish.core.records import Call, Request
 
 
 class Pool:
-    """A group's requests go to one member, which then reads their prompt once."""
+    """A Pool makes one sampler of several. A group's requests go to one member, which prefills their prompt once."""
 
     def __init__(
         self,
@@ -24,17 +24,17 @@ class Pool:
 
     async def update_weights(self, weights: Weights, version: int) -> None:
         handed = weights if self._hand_over is None else await self._hand_over(weights, version)
-        await self._all("load the new weights", [member.update_weights(handed, version) for member in self._members])
+        updates = [member.update_weights(handed, version) for member in self._members]
+        await self._wait_for_all("load the new weights", updates)
 
     async def sleep(self) -> None:
-        await self._all("sleep", [member.sleep() for member in self._members])
+        await self._wait_for_all("sleep", [member.sleep() for member in self._members])
 
-    async def _all(self, what: str, calls: Sequence[Awaitable[None]]) -> None:
+    async def _wait_for_all(self, what: str, calls: Sequence[Awaitable[None]]) -> None:
         tasks = list(map(asyncio.ensure_future, calls))
+        seconds = None if self._minutes is None else 60 * self._minutes
         try:
-            done, late = await asyncio.wait(
-                tasks, timeout=self._minutes and 60 * self._minutes, return_when=asyncio.FIRST_EXCEPTION
-            )
+            done, late = await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
             await asyncio.gather(*done)
         finally:
             for task in tasks:
@@ -47,7 +47,7 @@ class Pool:
 
 
 class Checked:
-    """A sampler that must pass a check once it has its first weights."""
+    """This sampler wraps another, and runs a check once, when the first weights have been loaded."""
 
     def __init__(self, sampler: Sampler, check: Callable[[], Awaitable[None]]) -> None:
         self._sampler, self._checks = sampler, [check]

@@ -1,9 +1,9 @@
-"""A sampler in another process: vLLM or SGLang.
+"""The remote sampler drives an engine in another process, such as vLLM or SGLang.
 
-`sample` waits at a gate, which is open only while the engine is awake and has the current weights. `load`, `rest` and
-a recovery take turns under one lock. Each shuts the gate and aborts what is in flight, so the weights never change
-under a request; the replies keep what they have, and ask for the remainder when the gate opens. If a recovery fails,
-the gate opens on the error.
+`sample` waits for the event `_ready`, which is set only while the engine is awake and has the current weights.
+`update_weights`, `sleep` and recovery from a failure run under one lock. Each clears the event and aborts the requests
+in flight, so that the weights never change under a request. Those replies keep their tokens, and ask for the remainder
+once the event is set again. If a recovery fails, the event is set and every waiting request raises the error.
 """
 
 import asyncio
@@ -29,11 +29,13 @@ from burnish.store.weights import Stored, WeightStore
 
 log = logging.getLogger("burnish")
 FLOOR = -9999  # what vLLM writes for a log-probability that is not a number
-MOST_IDLE = 5  # answers in a row with no token in them, which we did not cause
+MOST_EMPTY = 5  # This many empty answers in a row are an error, unless we aborted the requests.
 
 
 @dataclass(frozen=True)
 class Limits:
+    """These limits bound an engine's restarts and concurrent requests, and how long it is waited for."""
+
     restarts: int
     in_flight: int
     return_seconds: float = 300.0  # for an attached engine to come back
@@ -43,6 +45,8 @@ class Limits:
 
 
 class RemoteSampler:
+    """A RemoteSampler samples from one `Server`, updates its weights, and recovers from its failures."""
+
     def __init__(
         self,
         server: Server,
@@ -57,15 +61,15 @@ class RemoteSampler:
     ) -> None:
         self.server, self.stops, self.limits = server, stops, limits
         self._compute, self._weight_store, self._launcher, self._broadcast = compute, weight_store, launcher, broadcast
-        self._sleeps, self._asleep, self._greeted = sleeps, False, False
-        self._based = False  # whether it has read the shelf's base
-        self._weights: Weights | None = None  # None while they cannot be given again, until the next `load`
+        self._sleeps, self._asleep, self._connected = sleeps, False, False
+        self._has_base = False  # whether the engine has read the weight store's base model
+        self._weights: Weights | None = None  # None while they cannot be sent again, until the next `update_weights`
         self._version: int | None = None
-        self._gate, self._lock, self._room = asyncio.Event(), asyncio.Lock(), asyncio.Semaphore(limits.in_flight)
-        self._flights: set[asyncio.Task[Piece]] = set()
-        self._errands: set[asyncio.Task[None]] = set()
-        self._turns = self._losses = 0
-        self._failure: Exception | None = None
+        self._ready, self._lock, self._slots = asyncio.Event(), asyncio.Lock(), asyncio.Semaphore(limits.in_flight)
+        self._in_flight: set[asyncio.Task[Piece]] = set()
+        self._aborts: set[asyncio.Task[None]] = set()
+        self._interruptions = self._failures = 0
+        self._fatal: Exception | None = None
 
     async def sample(self, request: Request) -> Call:
         if request.media:
@@ -75,75 +79,76 @@ class RemoteSampler:
                 raise BurnishError(f"{self.server.name} was asked for a reply before it was given any weights.")
             self._version = newest[1]
             await asyncio.shield(self.update_weights(*newest))
-        call, idle = Call(request.context_ids, request.sampling), 0
-        async with self._room:
+        call, empty = Call(request.context_ids, request.sampling), 0
+        async with self._slots:
             while True:
-                while not self._gate.is_set():
-                    await self._gate.wait()
-                if self._failure is not None:
-                    raise self._failure
-                turn, version = self._turns, self._version
+                while not self._ready.is_set():
+                    await self._ready.wait()
+                if self._fatal is not None:
+                    raise self._fatal
+                interruptions, version = self._interruptions, self._version
                 try:
-                    piece = await self._fly(request, call)
+                    piece = await self._generate(request, call)
                 except Lost as error:
-                    await asyncio.shield(self._recover(turn, error))
+                    await asyncio.shield(self._recover(interruptions, error))
                     continue
                 if self._extend(call, piece, version, truncates(request)):
                     return call
-                if (idle := 0 if piece.ids or turn != self._turns else idle + 1) == MOST_IDLE:
+                empty = 0 if piece.ids or interruptions != self._interruptions else empty + 1
+                if empty == MOST_EMPTY:
                     raise BurnishError(f"{self.server} keeps ending a request before its first token. See its log.")
 
     async def update_weights(self, weights: Weights, version: int) -> None:
         self._version = version if self._version is None else self._version
-        async with self._turn():
-            self._shut()
+        async with self._exclusive():
+            self._hold_requests()
             self._weights, self._version = weights, version
             if self._launcher is None:
-                self._losses = 0  # an attached one is given up only if it fails time after time
-            await self._hand_over()
+                self._failures = 0  # An attached engine is given up only if it fails repeatedly within one step.
+            await self._install_weights()
 
     async def sleep(self) -> None:
         if not (self._sleeps or self._broadcast):
             return
-        async with self._turn():
-            self._weights = None  # the device is the learner's now, and so are the tensors of a broadcast
-            if self._sleeps and self._greeted and not self._asleep:
+        async with self._exclusive():
+            self._weights = None  # The learner now owns the device, and the tensors that a broadcast would send.
+            if self._sleeps and self._connected and not self._asleep:
                 try:
                     await self._drain()
                     await self.server.sleep()
                     self._asleep = True
                 except Lost as error:
-                    self._count(error)
+                    self._record_failure(error)
 
-    async def _fly(self, request: Request, call: Call) -> Piece:
+    async def _generate(self, request: Request, call: Call) -> Piece:
         done = len(call.sampled_ids)
         remainder = Request(
             request.context_ids + call.sampled_ids,
             replace(request.sampling, max_tokens=request.sampling.max_tokens - done),
             derive_seed(request.seed, done) if done else request.seed % 2**63,
         )
-        name = secrets.token_hex(16)  # all of one length, since SGLang aborts by prefix
-        flight = asyncio.create_task(self.server.generate(name, remainder, self.stops.ids))
-        self._flights.add(flight)
-        flight.add_done_callback(self._flights.discard)
+        name = secrets.token_hex(16)  # All names have one length, since SGLang aborts by prefix.
+        task = asyncio.create_task(self.server.generate(name, remainder, self.stops.ids))
+        self._in_flight.add(task)
+        task.add_done_callback(self._in_flight.discard)
         try:
-            await asyncio.wait([flight])
+            await asyncio.wait([task])
         except asyncio.CancelledError:
-            if not flight.cancelling() and flight.cancel():  # not if the whole loop is closing
-                self._errands.add(errand := asyncio.create_task(self._abort(name)))
-                errand.add_done_callback(self._errands.discard)
+            if not task.cancelling() and task.cancel():  # No abort is sent if the whole event loop is closing.
+                self._aborts.add(abort := asyncio.create_task(self._abort(name)))
+                abort.add_done_callback(self._aborts.discard)
             raise
-        if self.server.adapts and not flight.cancelled() and isinstance(flight.exception(), Refused):
-            await self.server.require_same()  # one that was restarted does not know the adapter's name
-        with _understood(self.server):
-            return Piece() if flight.cancelled() else flight.result()
+        if self.server.adapts and not task.cancelled() and isinstance(task.exception(), Refused):
+            await self.server.require_same()  # A restarted engine does not know the adapter's name.
+        with _reporting_bad_answers(self.server):
+            return Piece() if task.cancelled() else task.result()
 
     async def _abort(self, name: str) -> None:
-        with contextlib.suppress(Lost, Refused):  # its connection is closed too
+        with contextlib.suppress(Lost, Refused):  # Closing the request's connection aborts it too.
             await self.server.abort(name)
 
     def _extend(self, call: Call, piece: Piece, version: int, truncated: bool) -> bool:
-        """True if the reply ended. That is judged here: an engine cannot see a stop string that an abort split."""
+        """Add an engine's answer to a reply, and return whether the reply ended."""
         server, kept = self.server, piece.kept_ids or []
         if truncated and len(kept) != len(piece.ids):
             raise BurnishError(
@@ -162,57 +167,57 @@ class RemoteSampler:
             if truncated:
                 call.kept_ids = call.kept_ids or []
                 call.kept_ids.append(kept[position])
-            if reason := self.stops.reason(call):
+            if reason := self.stops.reason(call):  # The engine cannot see a stop string that an abort split in two.
                 call.stop_reason = reason
                 return True
-        return piece.end == "length" and bool(piece.ids)  # its context is full
+        return piece.end == "length" and bool(piece.ids)  # The engine's context is full.
 
     @contextlib.asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
+    async def _exclusive(self) -> AsyncIterator[None]:
         async with self._lock:
-            if self._failure is not None:
-                raise self._failure
+            if self._fatal is not None:
+                raise self._fatal
             try:
                 yield
             except Exception as error:
-                self._failure = error
-                self._gate.set()
+                self._fatal = error
+                self._ready.set()
                 raise
 
-    async def _recover(self, turn: int, error: Lost) -> None:
-        """Of all the requests that one fault cost, the first to get here mends it."""
-        async with self._turn():
-            if turn == self._turns:
-                self._count(error)
+    async def _recover(self, interruptions: int, error: Lost) -> None:
+        """Recover from a lost engine. Of all the requests that one failure hit, only the first to come does so."""
+        async with self._exclusive():
+            if interruptions == self._interruptions:
+                self._record_failure(error)
                 if self._weights is not None:
-                    await self._hand_over()
+                    await self._install_weights()
 
-    def _shut(self) -> None:
-        self._gate.clear()
-        self._turns += 1
+    def _hold_requests(self) -> None:
+        self._ready.clear()
+        self._interruptions += 1
 
-    def _count(self, error: Lost) -> None:
-        self._shut()
-        self._greeted, self._based, self._losses = False, False, self._losses + 1
-        for flight in self._flights:
-            flight.cancel()
-        if self._losses > self.limits.restarts:
-            where = self._launcher.last_words() if self._launcher else "See its log."
+    def _record_failure(self, error: Lost) -> None:
+        self._hold_requests()
+        self._connected, self._has_base, self._failures = False, False, self._failures + 1
+        for task in self._in_flight:
+            task.cancel()
+        if self._failures > self.limits.restarts:
+            where = self._launcher.log_tail() if self._launcher else "See its log."
             raise BurnishError(f"{error}. That is more failures than cluster.restarts allows. {where}")
         waiting = f"Waiting up to {self.limits.return_seconds:g} s for it"
         log.warning("%s. %s.", error, "Starting it again" if self._launcher else waiting)
 
-    async def _hand_over(self) -> None:
+    async def _install_weights(self) -> None:
         while True:
             try:
-                await (self.server.require_same() if self._greeted else self._greet())
+                await (self.server.require_same() if self._connected else self._connect())
                 await self._drain()
                 await self._replace_weights()
-                return self._gate.set()
+                return self._ready.set()
             except Lost as error:
-                self._count(error)
+                self._record_failure(error)
 
-    async def _greet(self) -> None:
+    async def _connect(self) -> None:
         server, launcher, limits = self.server, self._launcher, self.limits
         if launcher is not None:
             whole = self._weights.folder if isinstance(self._weights, Stored) else None
@@ -220,15 +225,15 @@ class RemoteSampler:
         if self._broadcast is not None:
             self._broadcast.forget()
         seconds = limits.start_seconds if launcher else limits.return_seconds
-        deadline, told = time.monotonic() + seconds, bool(launcher or self._losses)
-        while not self._greeted:
+        deadline, told = time.monotonic() + seconds, bool(launcher or self._failures)
+        while not self._connected:
             try:
-                with _understood(server):
-                    self._asleep, self._greeted = await server.greet(), True
+                with _reporting_bad_answers(server):
+                    self._asleep, self._connected = await server.connect(), True
             except Lost as error:
                 if launcher is not None and (not launcher.alive or time.monotonic() > deadline):
                     raise BurnishError(
-                        f"{server.name} did not start. Check sampler.python and sampler.args. {launcher.last_words()}"
+                        f"{server.name} did not start. Check sampler.python and sampler.args. {launcher.log_tail()}"
                     ) from None
                 if time.monotonic() > deadline:
                     raise BurnishError(f"{error}. Start it, or correct sampler.url.") from None
@@ -238,15 +243,15 @@ class RemoteSampler:
                 await asyncio.sleep(limits.poll_seconds)
 
     async def _drain(self) -> None:
-        """An abort misses a request that is still on its way, so it is repeated."""
-        self._shut()
+        """Hold new requests and abort those in flight. An abort misses any still on their way, so it is repeated."""
+        self._hold_requests()
         deadline = time.monotonic() + self.limits.abort_seconds
-        while self._flights:
+        while self._in_flight:
             if time.monotonic() > deadline:
                 raise Lost(f"{self.server} did not abort its requests in {self.limits.abort_seconds:g} s")
             await self.server.abort()
-            if self._flights:
-                await asyncio.wait(self._flights, timeout=self.limits.poll_seconds)
+            if self._in_flight:
+                await asyncio.wait(self._in_flight, timeout=self.limits.poll_seconds)
 
     async def _replace_weights(self) -> None:
         server, weights = self.server, self._weights
@@ -258,9 +263,9 @@ class RemoteSampler:
             await self._broadcast(weights)
         else:
             assert isinstance(weights, Stored)
-            if self._weight_store.base and self._launcher is None and not self._based:
+            if self._weight_store.base and self._launcher is None and not self._has_base:
                 await server.read(self._weight_store.base)
-                self._based = True
+                self._has_base = True
             await (server.read_adapter if server.adapts else server.read)(weights.folder.absolute())
         if self._asleep:
             await server.wake(weights=False)
@@ -269,7 +274,7 @@ class RemoteSampler:
 
 
 @contextlib.contextmanager
-def _understood(server: Server) -> Iterator[None]:
+def _reporting_bad_answers(server: Server) -> Iterator[None]:
     try:
         yield
     except (LookupError, TypeError, ValueError) as error:

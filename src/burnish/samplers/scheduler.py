@@ -1,7 +1,7 @@
-"""Which replies are decoded together.
+"""The scheduler decides which replies the embedded engine decodes together.
 
-A reply takes room in the cache only as it grows. When the cache is full the youngest reply waits, with its tokens, and
-reads them again once there is room. The oldest always goes on, so every reply ends.
+A reply takes room in the key-value cache only as it grows. When the cache is full, the youngest reply is preempted: it
+keeps its tokens, and is prefilled again once there is room. The oldest reply always goes on, so every reply ends.
 """
 
 from collections import Counter, deque
@@ -14,45 +14,45 @@ from burnish.core.records import Call, Request, Sampling
 from burnish.core.targets import Array
 from burnish.kernels.attention import PAGE, pages_for
 
-# A reply that has waited comes back only if each reply then has room for this many more tokens. With none, it would
-# soon wait again, and in a simulation twice as many tokens were read again.
+# A preempted reply resumes only if each reply then has room for this many more tokens. With no margin it would soon
+# be preempted again: in a simulation, twice as many tokens were prefilled again.
 SPARE_TOKENS = 2 * PAGE
-CacheNeeded = Callable[[Sequence[int]], tuple[set[int], int]]
+CacheNeeded = Callable[[Sequence[int]], tuple[set[int], int]]  # gives a context's shared pages and unshared tokens
 
 
 @dataclass(frozen=True)
 class Running:
-    """A reply in the batch."""
+    """This record holds the state of one reply in the batch."""
 
     call: Call
-    piece: Call  # what the decoder sees: the same, or if the reply has waited, only the rest of it
+    piece: Call  # The decoder sees this call: `call` itself, or after a preemption a call for the remaining tokens.
     distribution: Sampling
-    shared_pages: set[int]  # of its context
-    own_tokens: int  # of its context, which it shares with no other
-    uniform: Array  # a random number for each position
+    shared_pages: set[int]  # the pages of the context that other replies may share
+    own_tokens: int  # the tokens of the context that no other reply shares
+    uniform: Array  # [max_tokens]: the random number that draws each token
 
     def tokens(self, burst: int) -> int:
-        """Return the room that it needs alone, to draw `burst` more tokens."""
+        """Return the unshared cache, in tokens, that this reply needs in order to draw `burst` more tokens."""
         longest = min(len(self.piece.sampled_ids) + burst, self.piece.sampling.max_tokens)
         return self.own_tokens + PAGE * pages_for(longest)
 
 
 class Scheduler:
-    """First come, first served. Finished calls do not count against the cache, because they give way."""
+    """A Scheduler admits requests in order of arrival. Finished calls can be evicted, so they count as no cache."""
 
     def __init__(self, cache_needed: CacheNeeded, max_batch: int, cache_tokens: int) -> None:
         self._cache_needed = cache_needed
-        self.most_rows, self.most_tokens = max_batch, cache_tokens  # the settings
+        self.most_rows, self.most_tokens = max_batch, cache_tokens  # the limits as configured
         self.running: dict[Request, Running] = {}  # oldest first
         self.waiting: deque[Request] = deque()
-        self._begun: dict[Request, Call] = {}  # of the waiting requests that have sampled tokens
+        self._begun: dict[Request, Call] = {}  # the calls of the preempted requests
         self._pages: Counter[int] = Counter()  # how many running replies hold each shared page
-        self._lowered: tuple[int, int] | None = None  # the two limits, since memory ran out
-        self._finished = 0  # replies, since those limits last changed
+        self._lowered: tuple[int, int] | None = None  # the limits that hold since memory ran out
+        self._finished = 0  # the replies that have ended since the lowered limits last changed
 
     @property
     def limits(self) -> tuple[int, int]:
-        """The most replies in the batch, and the most tokens in the cache, for now."""
+        """Return the current limits: the most replies in the batch, and the most tokens in the cache."""
         return self._lowered or (self.most_rows, self.most_tokens)
 
     @property
@@ -61,12 +61,12 @@ class Scheduler:
 
     def schedule(self, burst: int) -> list[Running]:
         """Fit the batch to the cache for the next `burst` tokens, and return the replies that had to leave it."""
-        tokens, paused = sum(state.tokens(burst) for state in self.running.values()), []
+        tokens, preempted = sum(state.tokens(burst) for state in self.running.values()), []
         while len(self.running) > 1 and tokens + PAGE * len(self._pages) > self.limits[1]:
-            paused.append(self._pause_youngest())
-            tokens -= paused[-1].tokens(burst)
-        if paused or not self.waiting:
-            return paused
+            preempted.append(self._preempt_youngest())
+            tokens -= preempted[-1].tokens(burst)
+        if preempted or not self.waiting:
+            return preempted
         later = sum(state.tokens(burst + SPARE_TOKENS) for state in self.running.values())
         while self.waiting and len(self.running) < self.limits[0]:
             state = self._state(self.waiting[0])
@@ -84,29 +84,27 @@ class Scheduler:
         self._finished += 1
         if self._lowered is not None and self._finished >= self._lowered[0]:
             doubled = min(2 * self._lowered[0], self.most_rows), min(2 * self._lowered[1], self.most_tokens)
-            self._lowered, self._finished = None if doubled == (self.most_rows, self.most_tokens) else doubled, 0
+            self._lowered = None if doubled == (self.most_rows, self.most_tokens) else doubled
+            self._finished = 0
         return self._remove(request)
 
     def cancel(self, requests: Collection[Request]) -> list[Running]:
-        """Forget some requests, and return those of them that were in the batch."""
+        """Forget these requests, and return the state of each that was in the batch."""
         self.waiting = deque(request for request in self.waiting if request not in requests)
         self._begun = {request: call for request, call in self._begun.items() if request not in requests}
         return [self._remove(request) for request in list(self.running) if request in requests]
 
     def pause_all(self) -> None:
-        """Have every reply wait, with its tokens, and put the limits back to their settings."""
+        """Preempt every reply, and put the limits back to their settings."""
         while self.running:
-            self._pause_youngest()
+            self._preempt_youngest()
         self._lowered = None
 
     def halve(self) -> bool:
-        """Memory has run out. Have every reply wait, and go on with half of the batch and of the cache that it had.
-
-        Return False, and change nothing, if it had only one reply and no more cache than that one has filled.
-        """
+        """Preempt every reply and halve the limits, after memory has run out. Return False if nothing can shrink."""
         states, shared = self.running.values(), PAGE * len(self._pages)
         if len(states) <= 1 and self.limits[1] <= max(shared + sum(state.tokens(0) for state in states), 1):
-            return False
+            return False  # There is one reply, and no more cache than it has filled.
         longest = shared + sum(state.tokens(state.piece.sampling.max_tokens) for state in states)
         halved = max(len(states) // 2, 1), max(min(self.limits[1], longest) // 2, 1)
         self.pause_all()
@@ -122,7 +120,7 @@ class Scheduler:
         uniform = np.random.default_rng(request.seed).random(request.sampling.max_tokens)
         return Running(call, piece, distribution, *self._cache_needed(piece.context_keys), uniform)
 
-    def _pause_youngest(self) -> Running:
+    def _preempt_youngest(self) -> Running:
         request = next(reversed(self.running))
         self._begun[request] = self.running[request].call
         self.waiting.appendleft(request)

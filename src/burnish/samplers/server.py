@@ -1,4 +1,4 @@
-"""What vLLM and SGLang have in common: the HTTP exchange, and the calls that a sampler needs from either."""
+"""`Server` is the interface to an inference engine over HTTP. vllm.py and sglang.py implement it."""
 
 import contextlib
 import json
@@ -18,7 +18,7 @@ from burnish.runtime.http import LOOPBACK
 CONTROL_SECONDS = 1800.0  # enough to read a large model from a slow disk
 PROBE_SECONDS = 30.0
 MOST_IN_FLIGHT = 8192
-USUAL_SHARE = 0.3  # of the memory of a GPU that also holds the learner
+USUAL_SHARE = 0.3  # the engine's fraction of the memory of a GPU that also holds the learner
 
 
 class Lost(BurnishError):
@@ -26,6 +26,8 @@ class Lost(BurnishError):
 
 
 class Refused(BurnishError):
+    """The engine answered with an HTTP status that is neither 200 nor a server error."""
+
     def __init__(self, message: str, status: int) -> None:
         super().__init__(message)
         self.status = status
@@ -33,7 +35,7 @@ class Refused(BurnishError):
 
 @dataclass(frozen=True)
 class Piece:
-    """What one request sampled. `end` is stop, length or abort."""
+    """A Piece holds the tokens that one HTTP request sampled. `end` is stop, length or abort."""
 
     end: str = "abort"
     ids: list[int] = field(default_factory=list)
@@ -43,95 +45,96 @@ class Piece:
 
 @dataclass(frozen=True)
 class Needs:
-    """What a run asks of an engine that is started for it."""
+    """This record says what a run needs of an engine that burnish starts."""
 
     dtype: str
     context_length: int | None
-    truncates: bool  # by top-k
+    truncates: bool  # whether sampling uses top-k
     broadcast: bool
     shares_gpu: bool
     lora_rank: int | None = None
     lora_targets: tuple[str, ...] = ()
-    memory_share: float = USUAL_SHARE  # if it shares a GPU
+    memory_share: float = USUAL_SHARE  # the engine's fraction of a shared GPU
 
 
 class Server(ABC):
-    """One engine's routes."""
+    """A Server is the client of one engine. Each `*_fix` is the advice that an error message gives about it."""
 
     name: ClassVar[str]
-    control_fix: ClassVar[str]  # for one that does not let its weights be replaced
-    logp_fix: ClassVar[str]  # for one whose log-probabilities ignore the temperature
-    mask_fix: ClassVar[str]  # for one that does not say which ids top-k kept
-    lora_fix: ClassVar[str]  # for one that does not take an adapter
-    lora_routes: ClassVar[str] = ""  # what they begin with
-    share_flag: ClassVar[str]  # the argument that sets its share of a GPU's memory
-    share_is_of_total: ClassVar[bool]  # or else of what is free as it starts
+    control_fix: ClassVar[str]  # if the engine does not let its weights be replaced
+    logp_fix: ClassVar[str]  # if its log-probabilities ignore the temperature
+    mask_fix: ClassVar[str]  # if it does not say which ids top-k kept
+    lora_fix: ClassVar[str]  # if it does not take an adapter
+    lora_routes: ClassVar[str] = ""  # the prefix of the routes for adapters
+    share_flag: ClassVar[str]  # the argument that sets the engine's fraction of a GPU's memory
+    share_is_of_total: ClassVar[bool]  # whether that is a fraction of all the memory, or of what is free at the start
 
     def __init__(self, url: str = "", key: str = "", adapts: bool = False) -> None:
-        """One that `adapts` keeps its base, and is given adapters."""
+        """Address an engine. With `adapts`, the engine keeps its base model and is sent only LoRA adapters."""
         self.url, self.key, self.adapts = url.rstrip("/").removesuffix("/v1"), key, adapts
-        self.adapter = ""  # the name of the one that it was last given
-        self.label = ""  # of the weights that it was last given
+        self.adapter = ""  # the name of the adapter that the engine was last given
+        self.label = ""  # the version label of the weights that the engine was last given
 
     def __str__(self) -> str:
         return f"{self.name} at {self.url}"
 
     @abstractmethod
     def arguments(self, model: str, needs: Needs) -> list[str]:
-        """For a Python interpreter, less the address."""
+        """Return the arguments with which a Python interpreter starts the engine, without the host and the port."""
 
     @abstractmethod
-    def environment(self, cache: Path) -> dict[str, str]: ...
+    def environment(self, cache: Path) -> dict[str, str]:
+        """Return the environment variables to start the engine with. It may write to the folder `cache`."""
 
     @abstractmethod
-    async def greet(self) -> bool:
-        """Find out what it can do, and whether it is asleep. Raises Lost until it is up."""
+    async def connect(self) -> bool:
+        """Find out what the engine supports, and return whether it is asleep. Raise Lost if it is not up yet."""
 
     @abstractmethod
     async def require_same(self) -> None:
-        """Raises Lost unless it is still the process that was last given weights."""
+        """Raise Lost unless the engine is still the process that was last given weights."""
 
     @abstractmethod
     async def generate(self, name: str, request: Request, stop_ids: Collection[int]) -> Piece:
-        """Raises Lost unless the tokens came from the weights that bear our label."""
+        """Sample under the request id `name`. Raise Lost unless the tokens came from the weights that we sent."""
 
     @abstractmethod
     async def abort(self, name: str | None = None) -> None:
-        """One request, or all. Each answers with what it has so far."""
+        """Abort the named request, or else all of them. Each answers with the tokens that it has so far."""
 
     @abstractmethod
     async def pause(self) -> None: ...
 
     @abstractmethod
     async def resume(self, label: str) -> None:
-        """With an empty cache, and its new weights labelled."""
+        """Empty the engine's prefix cache, label its new weights, and let it generate again after `pause`."""
 
     @abstractmethod
-    async def read(self, folder: Path) -> None: ...
+    async def read(self, folder: Path) -> None:
+        """Have the engine load its weights from a model folder."""
 
     @abstractmethod
     async def sleep(self) -> None:
-        """The weights are dropped too, since new ones always follow. A base for adapters is kept on the host."""
+        """Free the engine's cache and weights, since new weights always follow. A LoRA base moves to the host."""
 
     @abstractmethod
     async def wake(self, weights: bool) -> None:
-        """The room for the weights, or for all the rest."""
+        """Have the engine take back the memory for its weights, or if `weights` is false, all its other memory."""
 
     async def read_adapter(self, folder: Path) -> None:
-        """Under a new name each time, since an engine keys its cache by that."""
+        """Have the engine load an adapter. The name is new each time, since an engine keys its cache by the name."""
         if self.adapter:
-            with contextlib.suppress(Refused):  # it was started again, and has none
+            with contextlib.suppress(Refused):  # A restarted engine has no adapter to unload.
                 await self.ask(f"{self.lora_routes}/unload_lora_adapter", {"lora_name": self.adapter})
         self.adapter = f"burnish-{secrets.token_hex(8)}"
+        body = {"lora_name": self.adapter, "lora_path": str(folder)}
         try:
-            await self.ask(
-                f"{self.lora_routes}/load_lora_adapter", {"lora_name": self.adapter, "lora_path": str(folder)}
-            )
+            await self.ask(f"{self.lora_routes}/load_lora_adapter", body)
         except Refused as error:
             raise BurnishError(f"{error} {self.lora_fix}") from None
 
     async def ask(self, route: str, body: Any = None, seconds: float | None = CONTROL_SECONDS) -> Any:
-        """With no body, a GET. Each has a connection of its own, so closing that aborts the request and no other."""
+        """POST a body, or GET if there is none. Each request has its own connection, whose closing aborts only it."""
         import aiohttp
 
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
@@ -153,12 +156,12 @@ class Server(ABC):
         said = f"{self} answered {route} with HTTP {answer.status}: {shown}"
         if answer.status >= 500:
             raise Lost(said)
-        fix = "Set sampler.api_key_env to the variable that holds its key." * (answer.status in (401, 403))
-        fix += f" {self.control_fix}" * (answer.status in (403, 404))
+        fix = "Set sampler.api_key_env to the variable that holds its key." if answer.status in (401, 403) else ""
+        fix += f" {self.control_fix}" if answer.status in (403, 404) else ""
         raise Refused(f"{said}. {fix.strip()}".strip(), answer.status)
 
     async def ask_if_there(self, route: str, body: Any = None) -> Any:
-        """None from a release that has no such route."""
+        """Do as `ask` does, but return None if the engine's release has no such route."""
         try:
             return await self.ask(route, body)
         except Refused as error:
@@ -176,8 +179,8 @@ def truncates(request: Request) -> bool:
 
 
 def allow_connections(engines: int) -> int:
-    """How many requests each engine may have in flight. Each takes a file descriptor, and 1,024 is a common limit."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    """Raise the limit on open files, and return how many requests each engine may have in flight."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # Each request takes a file, and 1,024 is a common limit.
     wanted = 2 * MOST_IN_FLIGHT * engines
     limit = wanted if hard == resource.RLIM_INFINITY else min(wanted, hard)
     if 0 <= soft < limit:

@@ -1,3 +1,5 @@
+"""This module defines the settings under [sampler]."""
+
 import shlex
 from typing import Any, Literal, Self
 
@@ -10,7 +12,7 @@ STORED_MAX_BATCH = 256  # Runs of format 1 store this as the default, also those
 
 
 class SamplerSettings(Settings):
-    """What samples the replies."""
+    """These settings choose and configure what samples the replies."""
 
     kind: Literal["embedded", "vllm", "sglang"] = "embedded"
     """burnish's own sampler, or an engine over HTTP. An engine is started for you, unless url is set."""
@@ -19,7 +21,7 @@ class SamplerSettings(Settings):
     max_batch: int = Field(default=512, ge=1)
     """The most replies that the embedded sampler decodes together."""
     cache_tokens: int | None = Field(default=None, ge=1)
-    """The most tokens in its key-value cache, finished calls included. Unset, it is chosen from the free memory."""
+    """The most tokens in the embedded sampler's cache, finished calls included. Unset, free memory decides."""
     url: tuple[Url, ...] = ()
     """Running engines to attach to. Their weights are replaced."""
     python: PathText | None = None

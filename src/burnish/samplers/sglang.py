@@ -1,4 +1,4 @@
-"""SGLang's routes. Those that control it need its admin key."""
+"""This module implements `Server` for SGLang. The routes that control SGLang need its admin key."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -6,16 +6,19 @@ from pathlib import Path
 from burnish.core.records import Request
 from burnish.samplers.server import PROBE_SECONDS, Needs, Piece, Server, truncates
 
-# The admin key leaves generation open to all. The key for that can only be an argument, and any user can read a
-# process's arguments, so it is added once the process runs.
+# The admin key leaves generation open to all. The key for generation can only be an argument, and any user can read a
+# process's arguments, so this script adds that argument once the process runs.
 START = (
     "import os, runpy, sys; sys.argv += ['--api-key', os.environ['SGLANG_ADMIN_API_KEY']]; "
     "runpy.run_module('sglang.launch_server', run_name='__main__', alter_sys=True)"
 )
-HELD_BACK = 8  # of its context, which it lets no request fill
+HELD_BACK = 8  # tokens of its context that SGLang lets no request fill
+CACHE_TAGS = ["kv_cache", "cuda_graph"]  # SGLang's names for its memory, apart from the weights
 
 
 class Sglang(Server):
+    """This client speaks SGLang's native HTTP API."""
+
     name = "SGLang"
     control_fix = "Check that it is SGLang, and start it with SGLANG_ADMIN_API_KEY set to a key."
     logp_fix = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB."
@@ -23,29 +26,33 @@ class Sglang(Server):
     lora_fix = "Start it with --enable-lora, --max-lora-rank at least lora.rank, and --lora-target-modules all."
     share_flag, share_is_of_total = "--mem-fraction-static", False
     _drops_weights = True
-    _asleep = False  # it has no route that tells, and crashes if it is woken twice
+    _asleep = False  # SGLang has no route that tells this, and crashes if it is woken twice.
 
     def arguments(self, model: str, needs: Needs) -> list[str]:
-        lora = "--enable-lora", "--max-lora-rank", str(needs.lora_rank), "--lora-target-modules", *needs.lora_targets
-        return [
-            *("-c", START, "--model-path", model, "--dtype", needs.dtype),
-            *("--sampling-defaults", "openai", "--skip-server-warmup", "--log-level-http", "warning"),
-            *(("--context-length", str(needs.context_length + HELD_BACK)) if needs.context_length else ()),
-            *("--enable-memory-saver", self.share_flag, str(needs.memory_share)) * needs.shares_gpu,
-            *((*lora, *("--enable-weights-cpu-backup",) * needs.shares_gpu) if needs.lora_rank else ()),
-        ]
+        arguments = ["-c", START, "--model-path", model, "--dtype", needs.dtype]
+        arguments += ["--sampling-defaults", "openai", "--skip-server-warmup", "--log-level-http", "warning"]
+        if needs.context_length:
+            arguments += ["--context-length", str(needs.context_length + HELD_BACK)]
+        if needs.shares_gpu:
+            arguments += ["--enable-memory-saver", self.share_flag, str(needs.memory_share)]
+        if needs.lora_rank:
+            arguments += ["--enable-lora", "--max-lora-rank", str(needs.lora_rank)]
+            arguments += ["--lora-target-modules", *needs.lora_targets]
+            if needs.shares_gpu:
+                arguments.append("--enable-weights-cpu-backup")
+        return arguments
 
     def environment(self, cache: Path) -> dict[str, str]:
         own = {"SGLANG_CACHE_DIR": str(cache), "SGLANG_ADMIN_API_KEY": self.key, "SGLANG_HOST_IP": "127.0.0.1"}
         # Its ranks would otherwise meet at a port that is open on every interface.
-        (meeting := cache / "rendezvous").unlink(missing_ok=True)
-        own["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{meeting.absolute()}"
+        (rendezvous := cache / "rendezvous").unlink(missing_ok=True)
+        own["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{rendezvous.absolute()}"
         return own | {"SGLANG_RETURN_ORIGINAL_LOGPROB": "0", "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN": "1"}
 
-    async def greet(self) -> bool:
+    async def connect(self) -> bool:
         if (await self.ask("/model_info", seconds=PROBE_SECONDS))["weight_version"] != self.label:
             self._asleep = False
-            await self.ask("/continue_generation", {})  # a run that was killed may have left it paused
+            await self.ask("/continue_generation", {})  # A run that was killed may have left the engine paused.
             await self.ask("/health", seconds=PROBE_SECONDS)
         return self._asleep
 
@@ -59,7 +66,7 @@ class Sglang(Server):
             **{"temperature": sampling.temperature, "top_k": sampling.top_k or -1, "top_p": sampling.top_p},
             **{"min_p": 0.0, "repetition_penalty": 1.0, "presence_penalty": 0.0, "frequency_penalty": 0.0},
             **{"stop": list(sampling.stop), "stop_token_ids": sorted(stop_ids), "skip_special_tokens": False},
-            "ignore_eos": False,  # which would ignore the stop ids too
+            "ignore_eos": False,  # True would ignore the stop ids too.
         }
         body = {"rid": name, "input_ids": request.context_ids, "sampling_params": fields, "return_logprob": True}
         body |= {"lora_path": self.adapter} if self.adapts else {}
@@ -67,7 +74,7 @@ class Sglang(Server):
         ids, meta = answer.get("output_ids") or [], answer["meta_info"]
         if ids:
             self.require_label([meta["weight_version"]])
-        if masked:  # the ordinary log-probabilities know nothing of top-k and top-p
+        if masked:  # The ordinary log-probabilities leave out top-k and top-p.
             logp = meta.get("output_token_sampling_logprobs") or []
         else:
             logp = [entry[0] for entry in meta.get("output_token_logprobs") or []]
@@ -89,14 +96,14 @@ class Sglang(Server):
         await self.ask("/update_weights_from_disk", {"model_path": str(folder), "flush_cache": False})
 
     async def sleep(self) -> None:
-        await self.ask(f"/flush_cache?timeout={PROBE_SECONDS}", {})  # waits until it is idle, as it must be
+        await self.ask(f"/flush_cache?timeout={PROBE_SECONDS}", {})  # This waits for the engine to be idle, as it must.
         # With no copy on the host, a base that is released comes back as noise.
         self._drops_weights = not self.adapts or bool((await self.ask("/server_info")).get("enable_weights_cpu_backup"))
-        tags = ["weights"] * self._drops_weights + ["kv_cache", "cuda_graph"]
+        tags = ["weights", *CACHE_TAGS] if self._drops_weights else CACHE_TAGS
         await self.ask("/release_memory_occupation", {"tags": tags})
         self._asleep = True
 
     async def wake(self, weights: bool) -> None:
-        if tags := ["weights"] * self._drops_weights if weights else ["kv_cache", "cuda_graph"]:
-            await self.ask("/resume_memory_occupation", {"tags": tags})
+        if self._drops_weights or not weights:
+            await self.ask("/resume_memory_occupation", {"tags": ["weights"] if weights else CACHE_TAGS})
         self._asleep = weights

@@ -1,4 +1,4 @@
-"""vLLM's routes. Those that control it exist only in its development mode."""
+"""This module implements `Server` for vLLM. The routes that control vLLM exist only in its development mode."""
 
 import asyncio
 import os
@@ -14,11 +14,13 @@ from burnish.samplers import vllm_guard
 from burnish.samplers.server import PROBE_SECONDS, Lost, Needs, Piece, Server, truncates
 
 GUARD = "burnish_guard"  # the name under which a started engine imports vllm_guard.py
-RESETS = 50
+RESETS = 50  # attempts to empty the prefix cache
 LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what --max-lora-rank accepts
 
 
 class Vllm(Server):
+    """This client speaks vLLM's HTTP API. It notices a restart by the weights' label, or else by the start time."""
+
     name = "vLLM"
     control_fix = "Check that it is vLLM, and start it with VLLM_SERVER_DEV_MODE=1."
     logp_fix = "Start it with --logprobs-mode processed_logprobs."
@@ -28,22 +30,26 @@ class Vllm(Server):
     )
     lora_routes = "/v1"
     share_flag, share_is_of_total = "--gpu-memory-utilization", True
-    _labels = False
-    _born = ""
-    _looking: asyncio.Task[str] | None = None
+    _has_labels = False
+    _start_time = ""
+    _start_time_query: asyncio.Task[str] | None = None
 
     def arguments(self, model: str, needs: Needs) -> list[str]:
-        rank = needs.lora_rank and next((size for size in LORA_RANKS if size >= needs.lora_rank), needs.lora_rank)
-        return [
-            *("-m", "vllm.entrypoints.cli.main", "serve", model, "--dtype", needs.dtype),
-            *("--middleware", f"{GUARD}.RequireKey"),
-            *("--logprobs-mode", "processed_logprobs", "--generation-config", "vllm", "--disable-uvicorn-access-log"),
-            *(("--max-model-len", str(needs.context_length)) if needs.context_length else ()),
-            *("--return-sampling-mask",) * needs.truncates,
-            *("--weight-transfer-config", '{"backend": "nccl"}') * needs.broadcast,
-            *("--enable-sleep-mode", self.share_flag, str(needs.memory_share)) * needs.shares_gpu,
-            *(("--enable-lora", "--max-lora-rank", str(rank)) if rank else ()),
-        ]
+        arguments = ["-m", "vllm.entrypoints.cli.main", "serve", model, "--dtype", needs.dtype]
+        arguments += ["--middleware", f"{GUARD}.RequireKey", "--logprobs-mode", "processed_logprobs"]
+        arguments += ["--generation-config", "vllm", "--disable-uvicorn-access-log"]
+        if needs.context_length:
+            arguments += ["--max-model-len", str(needs.context_length)]
+        if needs.truncates:
+            arguments.append("--return-sampling-mask")
+        if needs.broadcast:
+            arguments += ["--weight-transfer-config", '{"backend": "nccl"}']
+        if needs.shares_gpu:
+            arguments += ["--enable-sleep-mode", self.share_flag, str(needs.memory_share)]
+        if needs.lora_rank:
+            rank = next((size for size in LORA_RANKS if size >= needs.lora_rank), needs.lora_rank)
+            arguments += ["--enable-lora", "--max-lora-rank", str(rank)]
+        return arguments
 
     def environment(self, cache: Path) -> dict[str, str]:
         own = {"VLLM_CACHE_ROOT": str(cache), "VLLM_API_KEY": self.key, "VLLM_HOST_IP": "127.0.0.1"}
@@ -51,21 +57,21 @@ class Vllm(Server):
         (importable := cache.absolute() / "guard").mkdir(exist_ok=True)
         shutil.copyfile(vllm_guard.__file__, importable / f"{GUARD}.py")
         own["PYTHONPATH"] = os.pathsep.join(filter(None, (str(importable), os.environ.get("PYTHONPATH"))))
-        own["VLLM_USE_RUST_FRONTEND"] = "0"  # That server could not run the guard.
+        own["VLLM_USE_RUST_FRONTEND"] = "0"  # The Rust front end could not run the guard middleware.
         return own | {"VLLM_SERVER_DEV_MODE": "1", "VLLM_NO_USAGE_STATS": "1"}
 
-    async def greet(self) -> bool:
+    async def connect(self) -> bool:
         await self.ask("/health", seconds=PROBE_SECONDS)
         asleep = (await self.ask("/is_sleeping"))["is_sleeping"]
-        await self.ask("/v1/models")  # vLLM's own key guards this route, and none of the others here
-        self._labels = await self.ask_if_there("/weight_info") is not None
-        if not self._labels:
-            self._born = await self._birth()
+        await self.ask("/v1/models")  # This tests the key: vLLM guards this route, and none of the others here.
+        self._has_labels = await self.ask_if_there("/weight_info") is not None
+        if not self._has_labels:
+            self._start_time = await self._read_start_time()
         return bool(asleep)
 
     async def generate(self, name: str, request: Request, stop_ids: Collection[int]) -> Piece:
         sampling = request.sampling
-        # One that returns masks refuses temperature 0, so greedy is then spelt as the best of one.
+        # An engine that returns masks refuses temperature 0, so greedy sampling is then sent as top-k of 1.
         best_of_one = sampling.temperature == 0 and sampling.top_k is not None
         fields = {
             **{"n": 1, "max_tokens": sampling.max_tokens, "min_tokens": 0, "seed": request.seed, "logprobs": 0},
@@ -75,9 +81,9 @@ class Vllm(Server):
             **{"stop": list(sampling.stop), "stop_token_ids": sorted(stop_ids), "ignore_eos": True},
             "skip_special_tokens": False,
         }
-        body: dict[str, Any] = {"request_id": name} | ({"return_weight_versions": True} if self._labels else {})
+        body: dict[str, Any] = {"request_id": name} | ({"return_weight_versions": True} if self._has_labels else {})
         body |= {"model": self.adapter} if self.adapts else {}
-        if truncates(request):  # only this route returns the ids that were kept
+        if truncates(request):  # Only this route returns the ids that top-k kept.
             body |= {"token_ids": request.context_ids, "sampling_params": fields}
             choice = (await self.ask("/inference/v1/generate", body, None))["choices"][0]
             logp = [entry["logprob"] for entry in (choice["logprobs"] or {}).get("content") or []]
@@ -87,13 +93,13 @@ class Vllm(Server):
             logp = (choice["logprobs"] or {}).get("token_logprobs") or []
         if choice["finish_reason"] == "error":
             raise Lost(f"{self} failed in the middle of a reply")
-        if choice["token_ids"] and self._labels:
+        if choice["token_ids"] and self._has_labels:
             self.require_label([span["version"] for span in choice["weight_versions"] or []])
         elif choice["token_ids"]:
             await self.require_same()
         return Piece(choice["finish_reason"], choice["token_ids"] or [], logp, choice.get("sampling_mask"))
 
-    async def _birth(self) -> str:
+    async def _read_start_time(self) -> str:
         found = re.search(r"^process_start_time_seconds (\S+)", await self.ask("/metrics"), re.MULTILINE)
         if found is None:
             raise BurnishError(
@@ -103,15 +109,15 @@ class Vllm(Server):
         return found[1]
 
     async def require_same(self) -> None:
-        if self._labels:
+        if self._has_labels:
             return self.require_label([(await self.ask("/weight_info"))["weight_version"]])
-        # Replies that end together share one look, but never one that began before they ended.
-        born = self._born
-        if self._looking is not None and not self._looking.done():
-            await asyncio.wait([self._looking])
-        if self._looking is None or self._looking.done():
-            self._looking = asyncio.create_task(self._birth())
-        if await asyncio.shield(self._looking) != born:
+        # Replies that end together share one query, but never a query that began before they ended.
+        start_time = self._start_time
+        if self._start_time_query is not None and not self._start_time_query.done():
+            await asyncio.wait([self._start_time_query])
+        if self._start_time_query is None or self._start_time_query.done():
+            self._start_time_query = asyncio.create_task(self._read_start_time())
+        if await asyncio.shield(self._start_time_query) != start_time:
             raise Lost(f"{self} was restarted, and has lost its weights")
 
     async def abort(self, name: str | None = None) -> None:
@@ -129,7 +135,7 @@ class Vllm(Server):
             await asyncio.sleep(0.1)
         else:
             raise Lost(f"{self} would not empty its cache, which the old weights filled")
-        if self._labels:
+        if self._has_labels:
             await self.ask("/update_weight_version", {"new_version": label})
         await self.ask("/resume", {})
         self.label = label

@@ -1,4 +1,4 @@
-"""An ASGI middleware that makes vLLM ask for its key on every route.
+"""This ASGI middleware makes vLLM ask for its key on every route.
 
 vLLM's own check leaves out the routes that replace its weights. This file is copied to where a started engine imports
 it. The engine has an environment of its own, so only the standard library may be used here.
@@ -10,6 +10,8 @@ from typing import Any
 
 
 class RequireKey:
+    """This middleware refuses every request that lacks the key in VLLM_API_KEY."""
+
     def __init__(self, app: Any) -> None:
         self._app, self._expected = app, f"Bearer {os.environ['VLLM_API_KEY']}".encode()
 

@@ -1,1 +1,1 @@
-"""The run folder: logs, checkpoints and the lock."""
+"""This package writes and reads a run folder: its metrics, episodes, checkpoints, model and lock."""

@@ -1,4 +1,4 @@
-"""Checkpoints: each seam's state, under a manifest of checksums."""
+"""A checkpoint holds the state of each part of a run, such as its learner, under a manifest of checksums."""
 
 import hashlib
 import itertools
@@ -23,36 +23,36 @@ MANIFEST, PLAIN = "manifest.json", "state.json"
 
 @dataclass(frozen=True)
 class Shards:
-    """Stands in one seam's state for tensors that other processes hold, and write and read for themselves.
+    """A Shards stands in one part's state for tensors that other processes hold, and write and read themselves."""
 
-    Each function takes the checkpoint's folder, the seam's name, and the tensors of the other seams.
-    """
-
+    # Each function takes the checkpoint's folder, the part's name, and the tensors of the other parts.
     write: Callable[[Path, str, Mapping[str, State]], None]
     read: Callable[[Path, str, Mapping[str, State]], None]
 
 
 class Checkpoints:
+    """This class saves, verifies, prunes and restores the checkpoints of one run."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
 
     def steps(self) -> list[int]:
-        """A folder that holds only a user's files is no checkpoint."""
+        """Return the steps that have a checkpoint, in order. A folder that holds only a user's files is none."""
         matches = (re.fullmatch(r"step-(\d{6}|[1-9]\d{6,})", path.name) for path in self._folder.glob("step-*"))
         steps = (int(match[1]) for match in matches if match)
         return sorted(step for step in steps if any(map(_is_own, durable.files_in(self._path(step)))))
 
     def save(self, step: int, states: Mapping[str, State]) -> None:
         plain = {
-            seam: {k: v for k, v in state.items() if not isinstance(v, torch.Tensor | Shards)}
-            for seam, state in states.items()
+            part: {k: v for k, v in state.items() if not isinstance(v, torch.Tensor | Shards)}
+            for part, state in states.items()
         }
         with durable.replacing(self._path(step)) as partial:
             partial.mkdir()
             (partial / PLAIN).write_text(json.dumps(plain))
             if sharded := _shards(states):
-                ((seam, shards),) = sharded
-                shards.write(partial.absolute(), seam, _tensors_by_seam(states))
+                ((part, shards),) = sharded
+                shards.write(partial.absolute(), part, _tensors_by_part(states))
             else:
                 write_tensors(partial, states)
             files = sorted(path for path in partial.rglob("*") if path.is_file())
@@ -70,7 +70,7 @@ class Checkpoints:
                     self._delete(step)
 
     def _delete(self, step: int) -> None:
-        """Files that a user put in a checkpoint stay where they are, and so does a checkpoint that is only a link."""
+        """Delete a checkpoint, except for any files that a user put in it. One that is only a link is left alone."""
         path = self._path(step)
         if path.is_symlink():
             return
@@ -81,7 +81,7 @@ class Checkpoints:
             durable.delete_files(path, filter(_is_own, names))
 
     def newest_whole(self, or_else: int = 0) -> int:
-        """The step to go on from; 0 if nothing was ever saved. `or_else` is a step that the caller has without one."""
+        """Return the newest step above `or_else` whose checkpoint is intact, or else `or_else`, which needs none."""
         steps = [step for step in self.steps() if step > or_else]
         for step in reversed(steps):
             if not (damage := self.damage(step)):
@@ -95,7 +95,7 @@ class Checkpoints:
         return or_else
 
     def set_aside_after(self, step: int) -> None:
-        """Damaged checkpoints must not count among those that are kept."""
+        """Rename the damaged checkpoints after a step, so that they do not count among those that are kept."""
         for later in self.steps():
             if later > step:
                 self._set_aside(later, "damaged")
@@ -108,6 +108,7 @@ class Checkpoints:
             path.rename(aside)
 
     def damage(self, step: int) -> str | None:
+        """Return what is wrong with a checkpoint, or None if it matches its manifest."""
         path = self._path(step)
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
@@ -123,18 +124,18 @@ class Checkpoints:
             return f"{MANIFEST} cannot be read"
         return None
 
-    def restore(self, step: int, seams: Mapping[str, Stateful]) -> None:
-        states = {name: seam.state_dict() for name, seam in seams.items()}
+    def restore(self, step: int, parts: Mapping[str, Stateful]) -> None:
+        states = {name: part.state_dict() for name, part in parts.items()}
         sharded = _shards(states)
         for name, shards in sharded:
-            shards.read(self._path(step).absolute(), name, _tensors_by_seam(states))
+            shards.read(self._path(step).absolute(), name, _tensors_by_part(states))
         read_tensors(self._path(step), states, whole=not sharded)
         plain = self.plain(step)
-        for name, seam in seams.items():
-            seam.load_state_dict(states[name] | plain[name])
+        for name, part in parts.items():
+            part.load_state_dict(states[name] | plain[name])
 
     def plain(self, step: int) -> dict[str, State]:
-        """Each seam's state, less its tensors."""
+        """Return each part's state without its tensors."""
         return json.loads((self._path(step) / PLAIN).read_bytes())
 
     def read_tensors(self, step: int, states: Mapping[str, State]) -> None:
@@ -153,11 +154,11 @@ def _is_own(name: Path) -> bool:
 
 
 def _shards(states: Mapping[str, State]) -> list[tuple[str, Shards]]:
-    return [(seam, v) for seam, state in states.items() for v in state.values() if isinstance(v, Shards)]
+    return [(part, v) for part, state in states.items() for v in state.values() if isinstance(v, Shards)]
 
 
-def _tensors_by_seam(states: Mapping[str, State]) -> dict[str, State]:
-    return {seam: {k: v for k, v in state.items() if torch.is_tensor(v)} for seam, state in states.items()}
+def _tensors_by_part(states: Mapping[str, State]) -> dict[str, State]:
+    return {part: {k: v for k, v in state.items() if torch.is_tensor(v)} for part, state in states.items()}
 
 
 def _checksum(path: Path) -> str:

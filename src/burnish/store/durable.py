@@ -1,6 +1,6 @@
-"""Writes that a crash leaves either undone or whole.
+"""These functions write so that a crash leaves each write either whole or undone.
 
-What is unfinished has a name that ends in PARTIAL. Nobody else would choose it, so what bears it can be deleted.
+An unfinished file or folder has a name that ends in PARTIAL. Nobody else would choose it, so these can be deleted.
 """
 
 import contextlib
@@ -34,12 +34,12 @@ def replace_file(path: Path, text: str) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Gives a name to write a file or a new folder under. It takes the real name once all of it is on the disk."""
+    """Yield a temporary path for a file or a new folder, and rename it to `path` once all of it is on the disk."""
     partial = path.with_name(path.name + PARTIAL)
     with staging(partial, path):
         yield partial
         sync(partial)
-        partial.replace(path)  # which fails if that is a folder with anything in it
+        partial.replace(path)  # This fails if `path` is a folder with anything in it.
         sync(path.parent, below=False)
 
 
@@ -60,7 +60,7 @@ def final_path(partial: Path) -> Path:
 
 
 def remove(folder: Path) -> None:
-    """Rename first, so that a half-deleted folder never stands under its real name."""
+    """Delete a folder. It is renamed first, so that a half-deleted folder never stands under its real name."""
     doomed = folder.with_name(f"{folder.name}.old{PARTIAL}")
     delete(doomed)
     folder.rename(doomed)
@@ -74,7 +74,7 @@ def sweep(folder: Path) -> None:
 
 
 def files_in(folder: Path) -> list[Path]:
-    """Return all that is below a folder and is no folder itself, relative to it. A link is listed and not followed."""
+    """Return the relative paths of all the files below a folder. A link is listed and not followed."""
     return sorted(path.relative_to(folder) for path in folder.rglob("*") if path.is_symlink() or not path.is_dir())
 
 
@@ -89,11 +89,12 @@ def delete_files(folder: Path, names: Iterable[Path]) -> None:
 
 @contextlib.contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Turn any failure of the block into an error which says that `path` could not be written."""
     try:
         yield
     except BurnishError:
         raise
-    except Exception as error:  # torch and safetensors each wrap an OSError in a type of their own
+    except Exception as error:  # torch and safetensors each wrap an OSError in a type of their own.
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, OSError):
             cause = cause.__cause__ or cause.__context__
@@ -113,8 +114,9 @@ def delete(path: Path) -> None:
 
 
 def sync(path: Path, below: bool = True) -> None:
-    """Wait until a file is on the disk, or a folder with all that is `below` it."""
-    for each in (*(path.rglob("*") if below else ()), path):
+    """Wait until a file or a folder is on the disk, and with `below`, everything inside the folder too."""
+    paths = [*path.rglob("*"), path] if below else [path]
+    for each in paths:
         descriptor = os.open(each, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -1,6 +1,7 @@
-"""An episode as JSON data, and back. Its pictures are left to the writer, which gives each a file.
+"""This module converts episodes to JSON data and back, and stores the vocabulary that decodes their ids.
 
-The file is a tokenizer that only decodes. Whatever reads it also reads a model's tokenizer.json.
+Pictures are left to the run's writer, which gives each a file. vocabulary.json is a tokenizer that only decodes, and
+`Vocabulary` reads either that file or a model's tokenizer.json.
 """
 
 import json
@@ -31,22 +32,22 @@ _MOST_PENDING = 8  # tokens that may pass before one ends on a whole character
 
 @collecting_seldom()
 def encode_groups(groups: list[Group]) -> list[dict[str, Any]]:
-    """Episodes of one task share the object that stands for it, which is then converted and written only once."""
+    """Return the groups' episodes as JSON data. Those of one task share one object, which is written only once."""
     episodes = [episode for group in groups for episode in group.episodes + group.left_out]
     tasks = {key: _plain(task) for key, task in {id(episode.task): episode.task for episode in episodes}.items()}
     return [_encode(episode) | {"task": tasks[id(episode.task)]} for episode in episodes]
 
 
 def decode_episode(row: dict[str, Any], run: Path = Path()) -> Episode:
-    """Pictures are read from the run's folder only when they are looked at."""
+    """Return the episode of a stored row. Its pictures are read from the folder `run` only when they are used."""
     calls: list[Call] = []
     for stored in row["calls"]:
         sampling = Sampling(**stored["sampling"] | {"stop": tuple(stored["sampling"]["stop"])})
         parent = None if stored["parent"] is None else calls[stored["parent"]]
         media = tuple(Placed(**placed) for placed in _restored(stored.get("media", []), run))
         calls.append(Call(**stored | {"sampling": sampling, "parent": parent, "media": media}))
-    theirs = {name: _restored(row[name], run) for name in ("task", "messages", "branches", "tools") if name in row}
-    return replace(Episode(**row | theirs), calls=calls)
+    content = {name: _restored(row[name], run) for name in ("task", "messages", "branches", "tools") if name in row}
+    return replace(Episode(**row | content), calls=calls)
 
 
 def token_table(episodes: Sequence[Episode]) -> dict[str, Array]:
@@ -58,7 +59,7 @@ def token_table(episodes: Sequence[Episode]) -> dict[str, Array]:
             length, learnt = len(call.sampled_ids), call.learnt or {}
             own = [number], [place], range(length), call.sampled_ids, call.sampler_logp, call.versions
             for name, values in zip(columns, (*own, learnt.get("advantage"), learnt.get("drift")), strict=True):
-                columns[name] += np.broadcast_to(values or [math.nan], length).tolist()  # One may stand for all.
+                columns[name] += np.broadcast_to(values or [math.nan], length).tolist()  # One value may fill a call.
     return {name: np.array(values, types.get(name)) for name, values in columns.items()}
 
 
@@ -72,8 +73,8 @@ def _encode(episode: Episode) -> dict[str, Any]:
         stored = vars(call) | {"sampling": vars(call.sampling), "parent": call.parent and numbers[call.parent]}
         del stored["company"]
         calls.append(stored | {"media": list(map(vars, call.media))})
-    theirs = {name: _plain(getattr(episode, name)) for name in ("messages", "branches", "tools")}
-    return vars(episode) | theirs | {"calls": calls}
+    content = {name: _plain(getattr(episode, name)) for name in ("messages", "branches", "tools")}
+    return vars(episode) | content | {"calls": calls}
 
 
 def _plain(value: Any) -> Any:
@@ -97,17 +98,19 @@ def _restored(value: Any, run: Path) -> Any:
 
 
 def write_vocabulary(run: Path, tokenizer: Any) -> None:
-    shell = Tokenizer(models.WordLevel())
-    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:  # SentencePiece's conventions
-        shell.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
+    decoding = Tokenizer(models.WordLevel())
+    if (backend := getattr(tokenizer, "backend_tokenizer", None)) is None:  # Assume SentencePiece's conventions.
+        decoding.decoder = decoders.Sequence([decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()])
     elif backend.decoder is not None:
-        shell.decoder = backend.decoder
-    stored = json.loads(shell.to_str())
+        decoding.decoder = backend.decoder
+    stored = json.loads(decoding.to_str())
     stored["model"]["vocab"] = tokenizer.get_vocab()
     durable.replace_file(run / VOCABULARY, json.dumps(stored, separators=(",", ":"), sort_keys=True))
 
 
 class Vocabulary:
+    """A Vocabulary turns a run's stored token ids back into text."""
+
     def __init__(self, file: Path) -> None:
         self._tokenizer = Tokenizer.from_file(str(file))
 
@@ -115,10 +118,8 @@ class Vocabulary:
         return self._tokenizer.decode(ids, skip_special_tokens=False)
 
     def pieces(self, ids: Sequence[int], before: Sequence[int] = ()) -> Iterator[str]:
-        """Each id's text. A character that takes several is given to the last of them.
-
-        Each is read after its predecessor, since some tokenizers drop the space that opens a text.
-        """
+        """Yield the text of each id. A character that spans several ids goes to the last of them."""
+        # Each id is decoded after its predecessor, since some tokenizers drop the space that opens a text.
         settled: list[int] = [token for token in before[-1:] if _UNFINISHED not in self.text([token])]
         pending: list[int] = []
         for number, token in enumerate(ids, 1):

@@ -1,4 +1,4 @@
-"""The layout of a run folder, and reading one. That is safe while the run is being written, and after a kill."""
+"""This module lays out a run folder and reads it. Reading is safe while the run is written, and after a kill."""
 
 import hashlib
 import json
@@ -13,10 +13,12 @@ from burnish.core.errors import BurnishError
 
 FORMAT = 2
 Status = Literal["running", "finished", "stopped", "interrupted", "failed"]
-SAMPLES, SAMPLE_BYTES = 256, 256  # of each file of weights
+SAMPLES, SAMPLE_BYTES = 256, 256  # `mark_weights` reads this many samples, of this size, from each file.
 
 
 class RunFolder:
+    """A RunFolder names the files of one run, and reads its status and logs."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.about_file = path / "run.json"
@@ -38,7 +40,7 @@ class RunFolder:
 
     @property
     def resumable(self) -> bool:
-        """A run that failed before its first step holds nothing worth keeping, so its folder counts as unused."""
+        """Return whether the folder holds a run to go on with. One that failed before its first step does not count."""
         if not self.holds_run:
             return False
         failed = self.about()["status"] == "failed"
@@ -46,7 +48,7 @@ class RunFolder:
 
     @property
     def handover(self) -> Path:
-        return self.path / "handover.partial"  # so a resume deletes what a killed run left
+        return self.path / "handover.partial"  # Weights pass to samplers here. A resume deletes any that are left.
 
     def file(self, path: Path) -> Path | None:
         """Return the path if it names a file that may be read."""
@@ -59,7 +61,7 @@ class RunFolder:
         return self.episodes / f"{'eval' if evaluation else 'step'}-{step:06}.jsonl"
 
     def about(self) -> dict[str, Any]:
-        """The format version, the status, the tasks' fingerprints and the step that `model/` holds."""
+        """Return run.json: the format version, the status, the tasks' fingerprints and the step that `model/` holds."""
         if not self.holds_run:
             state = "has no run.json and config.toml" if self.path.is_dir() else "does not exist"
             raise BurnishError(f"The run folder {self.path} {state}. Name a folder that `burnish train` wrote.")
@@ -75,12 +77,12 @@ class RunFolder:
         return about
 
     def logged(self, path: Path) -> list[dict[str, Any]]:
-        """Return the rows of the metrics or the evaluations, without those of an extension that failed."""
+        """Return the rows of the metrics or the evaluations, without those of a failed attempt to extend the run."""
         last = self.finished_step()
         return [row for row in read_lines(path) if last is None or row["step"] <= last]
 
     def finished_step(self) -> int | None:
-        """Return the step at which the run is finished, if it is. A failed extension may have saved later ones."""
+        """Return the last step of a finished run, or None. A failed attempt to extend it may have saved later steps."""
         about = self.about()
         return about.get("model_step") if about["status"] == "finished" else None
 
@@ -92,7 +94,7 @@ class RunFolder:
     def status(self) -> Status:
         if self.about()["status"] == "running" and self._locked():
             return "running"
-        status = self.about()["status"]  # again, since the writer may have ended between those two looks
+        status = self.about()["status"]  # Read it again, since the writer may have ended meanwhile.
         return "interrupted" if status == "running" else status
 
     def _locked(self) -> bool:
@@ -101,7 +103,7 @@ class RunFolder:
                 return False
         except Timeout:
             return True
-        except OSError:  # a read-only copy has no writer
+        except OSError:  # A read-only copy has no writer.
             return False
 
 
@@ -111,12 +113,13 @@ def changes_scores(setting: str) -> bool:
 
 def describe_change(change: Mapping[str, Any]) -> str:
     """Return a sentence about one of the `changes` of a run."""
-    scores = ", so scores from before and after it are of two rewards" * changes_scores(str(change["setting"]))
+    rescored = changes_scores(str(change["setting"]))
+    scores = ", so scores from before and after it are of two rewards" if rescored else ""
     return f"{change['setting']} changed at step {change['step']}{scores}."
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:
-    """The whole lines of a log. A last one with no line end was cut short, and is left out."""
+    """Return the rows of a JSON Lines log. A last line with no line end was cut short, and is left out."""
     lines = path.read_bytes().split(b"\n")[:-1] if path.is_file() else []
     rows = []
     for number, line in enumerate(lines, 1):
@@ -130,7 +133,7 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def trained_model(name: str | os.PathLike[str]) -> str:
-    """The model that a run's folder stands for. Any other name stays as it is."""
+    """Return the path of a run's trained model, given the run's folder. Any other name is returned as it is."""
     folder = RunFolder(Path(name))
     # Path.is_file raises for a name that is too long.
     if not (name and os.path.isdir(name) and folder.holds_run):  # noqa: PTH112
@@ -149,8 +152,8 @@ def trained_model(name: str | os.PathLike[str]) -> str:
 
 
 def mark_weights(model: str) -> str | None:
-    """A digest of samples from all over a model folder's weights. A hub name has none."""
-    names = "*/*model*" if Path(model, "model_index.json").is_file() else "*model*"  # a pipeline has one for each part
+    """Return a digest of samples from all over a model folder's weights, or None for a name on the hub."""
+    names = "*/*model*" if Path(model, "model_index.json").is_file() else "*model*"  # A pipeline has subfolders.
     files = [file for suffix in ("safetensors", "bin") for file in sorted(Path(model).glob(f"{names}.{suffix}"))]
     digest = hashlib.sha256()
     for file in files:
@@ -162,7 +165,7 @@ def mark_weights(model: str) -> str | None:
 
 
 def check_base(folder: RunFolder, model: str) -> None:
-    """For a run that leaves some weights untrained: they are in no checkpoint, so they must not have changed."""
+    """Raise if the base model has changed since the run began. Weights that are not trained are in no checkpoint."""
     was, now = folder.about().get("base"), mark_weights(model)
     if was and now and was != now:
         raise BurnishError(

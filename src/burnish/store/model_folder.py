@@ -1,4 +1,4 @@
-"""Putting a model in a folder that may also hold a user's files, or be a mount point or a working directory.
+"""This module puts a model in a folder that may hold a user's files, or be a mount point or a working directory.
 
 A folder that exists is never replaced. The model is written to a folder inside it, and moved up file by file.
 """
@@ -12,40 +12,37 @@ from pathlib import Path
 from burnish.core.errors import BurnishError
 from burnish.store import durable
 
-STAGE = f"new{durable.PARTIAL}"
+STAGING = f"new{durable.PARTIAL}"
 MOVES = f"moves{durable.PARTIAL}"  # lists the files of an export for as long as only some of them are in place
 # A loader takes a folder for a model if it has one of these, so they are the last to come and the first to go.
-MARKS = ("config.json", "adapter_config.json", "model_index.json")
+CONFIGS = ("config.json", "adapter_config.json", "model_index.json")
 _WEIGHTS = re.compile(r"model(-\d{5}(-of-\d{5})?)?\.safetensors(\.index\.json)?")
 
 
 @contextlib.contextmanager
 def updating_model(folder: Path, only_missing: bool) -> Iterator[Path]:
-    """Give a name to write a run's model under. It then replaces the earlier model's files, and no others.
-
-    With `only_missing` the folder already has this very model, so every file that is there stays as it is.
-    """
+    """Yield a path to write a run's model to. Its files then replace those of the earlier model, and no others."""
     if not folder.is_dir():
         with durable.replacing(folder) as partial:
             yield partial
         return
-    with durable.staging(stage := folder / STAGE, folder):
-        yield stage
-        durable.sync(stage)
-        new = set(durable.files_in(stage))
+    with durable.staging(staging := folder / STAGING, folder):
+        yield staging
+        durable.sync(staging)
+        new = set(durable.files_in(staging))
         old = {name for name in new if (folder / name).exists()}
-        if only_missing:
+        if only_missing:  # The folder already has this very model, so every file that is there stays as it is.
             new -= old
         else:
             old |= {Path(path.name) for path in folder.iterdir() if _WEIGHTS.fullmatch(path.name)}
-            for name in reversed(_marks_last(old)):
+            for name in reversed(_configs_last(old)):
                 (folder / name).unlink()
         _move_up(folder, new)
 
 
 @contextlib.contextmanager
 def exporting_to(folder: Path) -> Iterator[Path]:
-    """Give a name to write an export under. `folder` must be new, or empty but for what a killed export left."""
+    """Yield a path to write an export to. `folder` must be new, or empty but for what a killed export left."""
     if folder.is_dir():
         with durable.writing(folder):
             _undo_export(folder)
@@ -55,11 +52,11 @@ def exporting_to(folder: Path) -> Iterator[Path]:
         with durable.replacing(folder) as partial:
             yield partial
         return
-    with durable.staging(stage := folder / STAGE, folder):
-        yield stage
-        durable.sync(stage)
-        names = set(durable.files_in(stage))
-        durable.replace_file(folder / MOVES, json.dumps({str(name): _stamp(stage / name) for name in names}))
+    with durable.staging(staging := folder / STAGING, folder):
+        yield staging
+        durable.sync(staging)
+        names = set(durable.files_in(staging))
+        durable.replace_file(folder / MOVES, json.dumps({str(name): _stamp(staging / name) for name in names}))
         try:
             _move_up(folder, names)
         except BaseException:
@@ -73,7 +70,7 @@ def _undo_export(folder: Path) -> None:
     if (folder / MOVES).is_file():
         moved = json.loads((folder / MOVES).read_bytes())
         own = {name for name in durable.files_in(folder) if moved.get(str(name)) == _stamp(folder / name)}
-        durable.delete_files(folder, reversed(_marks_last(own)))
+        durable.delete_files(folder, reversed(_configs_last(own)))
         for parent in sorted({parent for name in moved for parent in Path(name).parents[:-1]}, reverse=True):
             with contextlib.suppress(OSError):  # It may have been made for a file that never came.
                 (folder / parent).rmdir()
@@ -81,18 +78,18 @@ def _undo_export(folder: Path) -> None:
 
 
 def _move_up(folder: Path, names: set[Path]) -> None:
-    for name in _marks_last(names):
+    for name in _configs_last(names):
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / STAGE / name).replace(folder / name)
+        (folder / STAGING / name).replace(folder / name)
     for parent in {parent for name in names for parent in name.parents}:
         durable.sync(folder / parent, below=False)
 
 
-def _marks_last(names: set[Path]) -> list[Path]:
-    return sorted(names, key=lambda name: (str(name) in MARKS, name))
+def _configs_last(names: set[Path]) -> list[Path]:
+    return sorted(names, key=lambda name: (str(name) in CONFIGS, name))
 
 
 def _stamp(path: Path) -> list[int]:
-    """Return what tells this file from a later one of the same name. Moving it changes neither figure."""
+    """Return a file's size and time, which tell it from a later file of the same name and survive a move."""
     status = path.lstat()
     return [status.st_size, status.st_mtime_ns]

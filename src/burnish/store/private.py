@@ -1,4 +1,4 @@
-"""Text that a run needs again, and that may be a secret. It is kept in the user's own state folder."""
+"""Text that a run needs again, but that may be a secret, is kept in the user's state folder and not in the run."""
 
 import hmac
 import os
@@ -15,10 +15,8 @@ def private_folder() -> Path:
 
 
 def keep(text: str) -> str | None:
-    """Store a text and return its name, or None if the state folder cannot be written.
-
-    The name is a digest under the user's own random key. So a text is stored once, and its name tells nothing of it.
-    """
+    """Store a text and return its name, or None if the state folder cannot be written."""
+    # The name is a digest under the user's random key, so a text is stored once and its name reveals nothing.
     folder = private_folder()
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -1,13 +1,15 @@
+"""This module defines the settings under [checkpoint] and [sinks]."""
+
 from pydantic import Field
 
 from burnish.core.settings import Settings
 
 
 class CheckpointSettings(Settings):
-    """When the run is saved. It always is at the last step, and on Ctrl-C or SIGTERM."""
+    """These settings say when the run is saved. It is always saved at the last step, and on Ctrl-C or SIGTERM."""
 
     every: int = Field(default=25, ge=0)
-    """Steps between checkpoints, or 0."""
+    """Steps between checkpoints. With 0, none is saved by the count of steps."""
     minutes: float | None = Field(default=30, gt=0)
     """Also save when this long has passed since the last checkpoint."""
     keep: int = Field(default=2, ge=1)
@@ -17,7 +19,7 @@ class CheckpointSettings(Settings):
 
 
 class SinkSettings(Settings):
-    """Other places for the figures. metrics.jsonl is the record, and a sink that fails never stops a run."""
+    """Metrics can also go to these trackers. metrics.jsonl is the record, and a failed tracker never stops a run."""
 
     tensorboard: bool = False
     """Write TensorBoard's files to tensorboard/ in the run folder."""

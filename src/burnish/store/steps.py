@@ -1,13 +1,12 @@
-"""How a language model's episodes lie on the disk.
+"""This module writes and reads the files that hold a language model's episodes.
 
-The array `index` is JSON. Its `calls` has a list for each episode, in which every list of numbers is replaced by its
-[start, stop) in the array of that name. An array that is named in its `values` holds places in the list given there.
+An episode is a line of its step's .jsonl file. The line's `task`, `tools` and `opening` (the messages before the first
+reply) are ids of lines in tasks.jsonl, which holds each such value once for the whole run. An id is its line's offset,
+so no index is needed. A line with no `tokens` holds its whole episode, as those of format 1, diffusion and control do.
 
-An episode is a line of its step's .jsonl file. Its calls are in the .npz file of the same name, under the number in its
-`tokens`. Its `task`, its `tools` and the messages before its first reply, its `opening`, are ids of lines in
-tasks.jsonl, which holds each of those once for the whole run. An id is its line's offset, so no index is needed.
-
-A line with no `tokens` holds its whole episode. Those of format 1 do, and so do those of diffusion and control.
+An episode's calls are in the step's .npz file, under the number in the line's `tokens`. The array `index` there is
+JSON. Its `calls` has a list for each episode, in which every list of numbers is replaced by its [start, stop) in the
+array of that name. An array that is named in the index's `values` holds indices into the list that is given there.
 """
 
 import hashlib
@@ -51,7 +50,7 @@ _DAMAGED = (OSError, EOFError, ValueError, LookupError, TypeError, zipfile.BadZi
 
 
 def encode_calls(episodes: Iterable[list[StoredCall]], default: Callable[[Any], Any]) -> bytes:
-    """Return the file for the calls of each episode. `default` makes JSON data of a picture."""
+    """Return the bytes of the .npz file for the calls of each episode. `default` turns a picture into JSON data."""
     columns = {name: bytearray() for name in _CODES}
     prompts: dict[tuple[int, ...], tuple[int, int]] = {}
 
@@ -85,7 +84,7 @@ def encode_calls(episodes: Iterable[list[StoredCall]], default: Callable[[Any], 
 
 
 class StoredCalls:
-    """Reads such a file. It holds only numbers and JSON, so nothing in it is run."""
+    """This class reads a step's .npz file. The file holds only numbers and JSON, so nothing in it is run."""
 
     def __init__(self, path: Path) -> None:
         with np.load(path, allow_pickle=False) as file:
@@ -114,14 +113,14 @@ class StoredCalls:
 
 
 def _narrowed(column: Array) -> tuple[Array, list[float]]:
-    """Return a column in the smallest type that holds it exactly; or places in a list of its few values, and that."""
+    """Return a column in the smallest exact type. Floats with few values become indices, with those values."""
     if column.dtype.kind == "i":
         return column.astype(np.min_scalar_type(column.max())) if column.min() >= 0 else column, []
     with np.errstate(over="ignore"):
         single = column.astype(np.float32)
     if single.any() and np.array_equal(single, column):
         return single, []
-    bits = column.view(np.int64)  # which tell 0 from -0, and take a NaN for itself
+    bits = column.view(np.int64)  # As bits, 0 differs from -0, and a NaN equals itself.
     ordered = np.sort(bits)
     distinct = ordered[np.append(True, ordered[1:] != ordered[:-1])]
     if len(distinct) >= min(2**16, len(column) // 2):
@@ -143,13 +142,15 @@ def _zipped(arrays: dict[str, Array]) -> bytes:
 
 @dataclass(frozen=True)
 class StepFiles:
+    """This record holds the contents of a step's .jsonl and .npz files."""
+
     lines: str
     calls: bytes | None
     shared: str  # the lines that tasks.jsonl gains
 
 
 class StepEncoder:
-    """Turns episodes into the contents of their files. It knows which lines tasks.jsonl has, or is about to get."""
+    """A StepEncoder turns episodes into the contents of their files. It tracks the lines of tasks.jsonl."""
 
     def __init__(self, default: Callable[[Any], Any], shared_file: Path | None = None) -> None:
         self._default, self._size = default, 0
@@ -181,7 +182,7 @@ class StepEncoder:
         return StepFiles(durable.json_lines(lines, self._default), calls, "".join(added))
 
     def _share(self, step: int, name: str, value: Any, added: list[str]) -> int:
-        """Return the id of the line that holds a value. If there is none yet, it is `added`."""
+        """Return the id of the line of tasks.jsonl that holds a value. A new line is appended to `added`."""
         field = f'"{name}":{json.dumps(value, separators=(",", ":"), default=self._default)}'
         if (digest := hashlib.sha256(field.encode()).digest()) not in self._ids:
             self._ids[digest] = self._size
@@ -191,7 +192,7 @@ class StepEncoder:
 
 
 class StepReader:
-    """Gives the lines of one .jsonl file of episodes what they left to other files."""
+    """A StepReader reads a .jsonl file of episodes, and fills in what its lines keep in other files."""
 
     def __init__(self, folder: RunFolder, path: Path) -> None:
         self._folder, self._path = folder, path
@@ -201,7 +202,7 @@ class StepReader:
         return [self.whole(line, calls) for line in read_lines(self._path)]
 
     def whole(self, line: Row, calls: bool = True) -> Row:
-        """Return the episode of a line. Without `calls`, those may be left empty, which spares reading its tokens."""
+        """Return the whole episode of a line. With `calls` false, its calls may be left empty, which is faster."""
         if "tokens" not in line:
             return line
         row = vars(Episode({}, 0))
@@ -221,7 +222,7 @@ class StepReader:
                 with self._inside(self._folder.shared_file).open("rb") as file:
                     file.seek(id_)
                     line = json.loads(file.readline())
-                if line["id"] != id_:  # An edit has moved the lines, so this one is another's.
+                if line["id"] != id_:  # An edit has moved the lines, so another line is at this offset.
                     raise ValueError
                 self._shared[name, id_] = line[name]
             except _DAMAGED as error:
@@ -243,7 +244,7 @@ def calls_file(episodes_file: Path) -> Path:
 
 
 def figures_of(calls: list[StoredCall]) -> Row:
-    """Return what a table of episodes shows of an episode's calls."""
+    """Return the length, the turns and the mean advantage of an episode's calls, for a table of episodes."""
     figures: Row = {"length": sum(len(call["sampled_ids"]) for call in calls), "turns": len(calls)}
     if credited := [call for call in calls if (call.get("learnt") or {}).get("advantage")]:
         means = [fmean(call["learnt"]["advantage"]) for call in credited]

@@ -1,4 +1,4 @@
-"""The tensors of a checkpoint, as safetensors files under a JSON index.
+"""A checkpoint's tensors are stored as safetensors files under a JSON index.
 
 torch.distributed.checkpoint decides which rank writes and reads which part. Its own files are pickles, so the writing
 and the reading are done here.
@@ -38,7 +38,7 @@ TENSOR_FILES = re.compile(r"index\.json|rank\d+-\d+\.safetensors|\.metadata|__\d
 
 
 class Chunk(BaseModel):
-    """The part of a tensor that one rank wrote."""
+    """A Chunk locates the part of a tensor that one rank wrote."""
 
     offsets: tuple[NonNegativeInt, ...]
     sizes: tuple[NonNegativeInt, ...]
@@ -48,7 +48,7 @@ class Chunk(BaseModel):
 
 
 class Entry(BaseModel):
-    """One whole tensor."""
+    """An Entry describes one whole tensor in the index."""
 
     dtype: str
     shape: tuple[NonNegativeInt, ...]
@@ -90,7 +90,7 @@ def read_index(folder: Path) -> Index:
 
 
 class _Record:
-    """Takes the place of each of torch's classes in a pickled index. It only holds what it is given."""
+    """A _Record takes the place of each of torch's classes in a pickled index, and only holds its state."""
 
     def __init__(self, *_: Any) -> None:
         self.state: Any = None
@@ -140,7 +140,7 @@ def _read_pickled(path: Path) -> Index:
 
 
 def write_tensors(folder: Path, states: Mapping[str, State], together: bool = False) -> None:
-    """`together`, every rank calls this and writes its own part. Any number of ranks can read the result."""
+    """Write the states' tensors. With `together`, every rank calls this. Any number of ranks can read the result."""
     with durable.writing(durable.final_path(folder)), _plain_errors():
         dcp.save(_tensors(states), storage_writer=_Writer(folder), no_dist=not together)
 
@@ -155,7 +155,7 @@ def read_tensors(folder: Path, states: Mapping[str, State], whole: bool = False)
 
 
 def read_policy(folder: Path, shapes: Mapping[str, torch.Size], needed: Collection[str]) -> Weights:
-    """The policy's weights, whole, however many ranks wrote them. All must fit `shapes`, and include `needed`."""
+    """Return the policy's whole weights, however many ranks wrote them. They must fit `shapes` and cover `needed`."""
     prefix = "learner/weights/"
     with _reading(folder):
         reader = _Reader(folder / TENSORS)
@@ -179,7 +179,7 @@ def read_policy(folder: Path, shapes: Mapping[str, torch.Size], needed: Collecti
 
 
 class _Writer(dcp.FileSystemWriter):
-    """Each rank writes its chunks a bucket at a time, and the first one then writes the index."""
+    """Each rank writes its chunks a bucket at a time, and the first rank then writes the index."""
 
     def __init__(self, checkpoint: Path) -> None:
         super().__init__(checkpoint / TENSORS)
@@ -193,7 +193,7 @@ class _Writer(dcp.FileSystemWriter):
             path = self._folder / f"rank{self.rank or 0}-{number:05}.safetensors"
             with durable.writing(self._shown):
                 save_file(_unshared(bucket), path)
-                durable.sync(path)  # Only this machine can, if the folder is on a network.
+                durable.sync(path)  # On a network file system, only the machine that wrote a file can sync it.
             results += [WriteResult(items[key].index, each.nbytes, (path.name, key)) for key, each in bucket.items()]
         return _done(results)
 
@@ -212,7 +212,7 @@ class _Writer(dcp.FileSystemWriter):
 
 
 def _unshared(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Return them in host memory. safetensors refuses tensors that share memory, so any that do are copied."""
+    """Return the tensors in host memory. safetensors refuses tensors that share memory, so those are copied."""
     seen, own = set(), {}
     for name, tensor in tensors.items():
         host = tensor.detach().cpu().contiguous()
@@ -223,7 +223,7 @@ def _unshared(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
 
 
 class _Reader(dcp.FileSystemReader):
-    """Reads the index once, however many loads it serves."""
+    """This reader reads the index once, however many loads it serves."""
 
     def __init__(self, folder: Path) -> None:
         super().__init__(folder)
@@ -293,12 +293,12 @@ def _reading(folder: Path) -> Iterator[None]:
 
 
 def _tensors(states: Mapping[str, State]) -> dict[str, torch.Tensor]:
-    return {f"{seam}/{k}": v for seam, state in states.items() for k, v in state.items() if torch.is_tensor(v)}
+    return {f"{part}/{k}": v for part, state in states.items() for k, v in state.items() if torch.is_tensor(v)}
 
 
 @contextlib.contextmanager
 def _plain_errors() -> Iterator[None]:
-    """Without the warning that there is no process group, and with a failure as the error that caused it."""
+    """Silence torch's warning that there is no process group, and raise the cause of any CheckpointException."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message="torch.distributed is disabled")

@@ -1,4 +1,4 @@
-"""Weights as a model's folder, written and read a bucket at a time so that no process has to hold them all."""
+"""This module writes and reads weights as a model folder, a bucket at a time, so that no process holds them all."""
 
 import functools
 import json
@@ -20,6 +20,7 @@ Named = Iterable[tuple[str, Tensor]]
 
 
 def buckets(tensors: Named, size: int = BUCKET_BYTES) -> Iterator[dict[str, Tensor]]:
+    """Group named tensors, in order, into dicts of at most `size` bytes. A larger tensor gets a dict to itself."""
     bucket, held = dict[str, Tensor](), 0
     for name, tensor in tensors:
         if bucket and held + tensor.nbytes > size:
@@ -31,19 +32,19 @@ def buckets(tensors: Named, size: int = BUCKET_BYTES) -> Iterator[dict[str, Tens
 
 
 def write_weights(tensors: Named, folder: Path) -> None:
-    """As the shards and the index that transformers and the engines load."""
+    """Write tensors as the shards and the index that transformers and the engines load."""
     places, total = dict[str, str](), 0
     for number, bucket in enumerate(buckets(tensors), 1):
         file = f"model-{number:05}.safetensors"
         save_file({name: tensor.cpu().contiguous() for name, tensor in bucket.items()}, folder / file, {"format": "pt"})
         places |= dict.fromkeys(bucket, file)
         total += sum(tensor.nbytes for tensor in bucket.values())
-        bucket.clear()  # or it would be held while the next is filled
+        bucket.clear()  # Otherwise this bucket would stay in memory while the next is filled.
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}))
 
 
 class Stored(OnDemand):
-    """The weights in such a folder, or in an adapter's."""
+    """This mapping reads weights on demand from a folder that `write_weights` wrote, or from an adapter's folder."""
 
     def __init__(self, folder: Path) -> None:
         if (folder / ADAPTER).exists():
@@ -51,7 +52,7 @@ class Stored(OnDemand):
                 places = dict.fromkeys(file.keys(), ADAPTER)
         else:
             places = json.loads((folder / INDEX).read_text())["weight_map"]
-        super().__init__(places, functools.partial(_read, folder, places))  # which can be pickled, as a closure cannot
+        super().__init__(places, functools.partial(_read, folder, places))  # A closure could not be pickled.
         self.folder = folder
 
 
@@ -61,17 +62,17 @@ def _read(folder: Path, places: Mapping[str, str], name: str) -> Tensor:
 
 
 class WeightStore:
-    """Where each version is handed to the samplers. A sampler that is started again finds the newest there."""
+    """A WeightStore hands each version of the weights to samplers on disk. A restarted sampler finds the newest."""
 
     def __init__(
         self, folder: Path, write: Callable[[Weights, Path], None], write_base: Callable[[Path], None] | None = None
     ) -> None:
-        """`write_base` is for a base under adapters that the model's own files do not give. It is written once."""
+        """Use `write` for each version. `write_base` runs once, for a LoRA base that the model's files lack."""
         self._folder, self._write, self._write_base = folder, write, write_base
         self.base = folder.absolute() / "base" if write_base else None
 
     def put(self, weights: Weights, version: int) -> Stored:
-        """The version before it stays, for a sampler that is still reading it. Nothing is synced: it is only a copy."""
+        """Write a version, and keep the one before for a sampler that is still reading it. Copies need no fsync."""
         path, partial = self._folder / str(version), self._folder / "next.partial"
         with durable.writing(self._folder):
             for stale in set(self._folder.glob("*")) - {self._folder / str(version - 1), self._folder / "base"}:

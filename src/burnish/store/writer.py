@@ -1,4 +1,4 @@
-"""The one writer of a run folder."""
+"""A run folder has one writer at a time, which holds the folder's lock."""
 
 import contextlib
 import json
@@ -35,13 +35,13 @@ def check_unused(folder: RunFolder) -> None:
 
 
 class RunWriter:
-    """Holds the folder's lock while entered. The system releases that lock if the process dies."""
+    """A RunWriter writes a run folder, and locks it while entered. The lock is released if the process dies."""
 
     def __init__(self, folder: RunFolder) -> None:
         self._folder = folder
-        self._place: os.stat_result | None = None  # of the folder, while it is locked
-        self._found: tuple[dict[str, Any], str] | None = None  # the run.json and the config of a run that goes on
-        self._lock = FileLock(folder.lock_file, timeout=1, thread_local=False)  # a reader holds it for an instant
+        self._place: os.stat_result | None = None  # identifies the folder while it is locked
+        self._found: tuple[dict[str, Any], str] | None = None  # the run.json and the config that a resumed run had
+        self._lock = FileLock(folder.lock_file, timeout=1, thread_local=False)  # Readers hold it for an instant.
         self._about: dict[str, Any] = {"format": FORMAT}
         self._kept: dict[str, str] = {}  # the names of the images' files, by digest
         self._encoder: steps.StepEncoder | None = None
@@ -64,7 +64,7 @@ class RunWriter:
 
     @property
     def folder(self) -> RunFolder:
-        """The run's folder. If it is renamed while it is locked, the run follows it."""
+        """Return the run's folder. If the folder is renamed while it is locked, the run follows it."""
         if self._place is not None and not self._is_at(self._folder.path):
             self._follow()
         return self._folder
@@ -75,7 +75,7 @@ class RunWriter:
         return False
 
     def _follow(self) -> None:
-        """Find the folder by its lock, which this process has open. Whoever shares the RunFolder follows too."""
+        """Find the moved folder by its open lock file, and update the RunFolder in place for all who share it."""
         files = (Path(file.path) for file in psutil.Process().open_files())
         found = [file.parent for file in files if file.name == self._folder.lock_file.name and self._is_at(file.parent)]
         if found:
@@ -92,14 +92,14 @@ class RunWriter:
             self._about.setdefault("tasks_format", 1)
             self._found = dict(self._about), self.folder.config_file.read_text(encoding="utf-8")
             for path in (self.folder.metrics_file, self.folder.evals_file):
-                read_lines(path)  # a damaged log is refused before anything changes
-        elif self.folder.holds_run:  # the settings of a failed start must never pass for those of this run
+                read_lines(path)  # A damaged log is refused before anything changes.
+        elif self.folder.holds_run:  # The settings of a failed start must never pass for those of this run.
             self.write_config(config)
         self.note(status="running", **about)
         self.write_config(config)
 
     def put_back(self, keep_notes: bool = False) -> None:
-        """Undo `begin` for a run that was to go on: it has its settings and its status again."""
+        """Undo `begin` for a resumed run, so that it has its earlier settings and status again."""
         assert self._found is not None
         about, config = self._found
         self.write_config(config)
@@ -111,6 +111,7 @@ class RunWriter:
         return self._about.get("status") == "running"
 
     def note(self, **about: Any) -> None:
+        """Update these fields of run.json."""
         durable.replace_file(self.folder.about_file, json.dumps(self._about | about, indent=2) + "\n")
         self._about |= about
 
@@ -118,7 +119,7 @@ class RunWriter:
         durable.replace_file(self.folder.config_file, config)
 
     def log(self, metrics: Metrics, episodes: Iterable[Any], evaluation: bool = False) -> None:
-        """The episodes go first, so that every step in the metrics has them."""
+        """Write a step's episodes and then its metrics, so that every step in the metrics has its episodes."""
         step = int(metrics["step"])
         self._encoder = self._encoder or steps.StepEncoder(self._keep, self.folder.shared_file)
         files, path = self._encoder.encode(step, episodes), self.folder.episodes_file(step, evaluation)
@@ -128,17 +129,16 @@ class RunWriter:
         if files.shared:
             durable.append(self.folder.shared_file, files.shared)
         durable.replace_file(path, files.lines)
-        durable.append(
-            self.folder.evals_file if evaluation else self.folder.metrics_file, durable.json_lines([metrics])
-        )
+        log_file = self.folder.evals_file if evaluation else self.folder.metrics_file
+        durable.append(log_file, durable.json_lines([metrics]))
 
     def add_to_evaluations(self, figures: Metrics) -> None:
-        """Give these figures to each evaluation that is already logged."""
+        """Add these metrics to each evaluation that is already logged."""
         rows = (row | figures for row in read_lines(self.folder.evals_file))
         durable.replace_file(self.folder.evals_file, durable.json_lines(rows))
 
     def _keep(self, picture: Picture) -> dict[str, str]:
-        """Store it once, and give what refers to it."""
+        """Store a picture once, and return the JSON object that refers to its file."""
         if (name := self._kept.get(picture.digest)) is None:
             name = file_name(picture)
             if not (self.folder.images / name).is_file():
@@ -148,20 +148,17 @@ class RunWriter:
         return {STORED: f"{self.folder.images.name}/{name}"}
 
     def write_model(self, saves: Mapping[str, Callable[[Path], None]], step: int, status: Status) -> None:
-        """End the run by writing `model/` and any folders beside it, each by the function under its name.
-
-        `model_step` is unset while one model replaces another, so it never names the wrong one.
-        """
+        """End the run by writing `model/` and any folders beside it. `saves` maps each folder's name to its writer."""
         same_step = self._about.get("model_step") == step
         with contextlib.ExitStack() as stack:
             for name, save in saves.items():
                 save(stack.enter_context(updating_model(self.folder.path / name, only_missing=same_step)))
-            if not same_step:
+            if not same_step:  # `model_step` is unset while one model replaces another, so it is never wrong.
                 self.note(model_step=None)
         self.note(status=status, model_step=step)
 
     def rewind(self, step: int) -> None:
-        """Forget what was logged after a step, which is about to be done again. With 0, forget everything."""
+        """Delete what was logged after a step, since the later steps will be run again. With 0, delete all the logs."""
         last_kept = step or -1
         if (self._about.get("model_step") or 0) > step:
             self.note(model_step=None)

@@ -1,1 +1,1 @@
-"""The page that shows runs, live from a local server or as one file. It reads run folders, and loads no torch."""
+"""The viewer shows runs on a page, from a local server or as one file. It reads run folders, and loads no torch."""

@@ -1,4 +1,4 @@
-"""The page's own files, and the policy under which a browser runs them."""
+"""This module reads the page's HTML, CSS and JavaScript, and builds its Content Security Policy."""
 
 from importlib.resources import files
 
@@ -11,7 +11,8 @@ def read_assets() -> dict[str, str]:
 
 
 def policy(**sources: str) -> str:
-    """All else is forbidden. With trusted types required and none allowed, no string can be parsed as markup."""
+    """Return a Content Security Policy that allows only these sources."""
+    # With trusted types required and none allowed, no string can be parsed as markup.
     allowed = "".join(f"{kind}-src {source}; " for kind, source in sources.items())
     never = "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
     return f"default-src 'none'; {allowed}{never}"

@@ -1,6 +1,6 @@
-"""A run's episodes: a short row for each, to filter and sort by, and the whole of one on request.
+"""This module reads a run's episodes for the page: a short row for each, to filter and sort by, or one in full.
 
-An episode's id is its batch and the offset of its line, so none is found by way of an index.
+An episode's id is the name of its batch and the offset of its line, so no index is needed to find it.
 """
 
 import json
@@ -23,11 +23,11 @@ _OF_A_CALL = ("stop_reason", "parent", "shared", "trained", "reward", "fork")
 
 
 def rows(folder: Confined, batch: str, search: str = "") -> list[Row]:
-    """Those of a batch whose task, messages or error hold the text, in any case."""
+    """Return the short rows of a batch's episodes whose task, messages or error hold `search`, ignoring case."""
     if (path := folder.batch_file(batch)) is None:
         return []
     needle, reader, found = search.lower(), StepReader(folder, path), []
-    # Most lines that hold a whole episode are ruled out unparsed. Other letters are escapes, which differ by case.
+    # An ASCII search rules out most whole-episode lines unparsed. JSON escapes other letters, differently by case.
     written = json.dumps(needle)[1:-1].encode() if needle.isascii() else b""
 
     def holds(value: Any) -> bool:
@@ -50,6 +50,7 @@ def rows(folder: Confined, batch: str, search: str = "") -> list[Row]:
 
 
 def episode(folder: Confined, id_: str, tokens: bool = True) -> Row | None:
+    """Return one episode in full, with its calls if `tokens` is set, or None if it is missing or damaged."""
     if (match := _ID.fullmatch(id_)) is None or (path := folder.batch_file(match[1])) is None:
         return None
     _, text = next(whole_lines(path, int(match[2])), (0, b""))
@@ -58,7 +59,7 @@ def episode(folder: Confined, id_: str, tokens: bool = True) -> Row | None:
     try:
         stored = _reader(folder.path, path, stamp(path), stamp(calls_file(path))).whole(line, calls=tokens)
         vocabulary = _vocabulary(folder) if tokens else None
-        calls = [_call(call, vocabulary) for call in stored.get("calls", []) if tokens]
+        calls = [_call(call, vocabulary) for call in stored.get("calls", [])] if tokens else []
         return portable(stored | _row(line) | {"id": id_, "calls": calls, "spelt": vocabulary is not None})
     except (*MISSHAPEN, BurnishError):
         return None
@@ -66,7 +67,7 @@ def episode(folder: Confined, id_: str, tokens: bool = True) -> Row | None:
 
 @lru_cache(maxsize=2)
 def _reader(run: Path, path: Path, *stamps: str) -> StepReader:
-    """A step's tokens are read once for all of the episodes that are opened in a row."""
+    """Return a cached reader, so that a step's tokens are read once for episodes that are opened in a row."""
     return StepReader(Confined(run), path)
 
 
@@ -108,7 +109,7 @@ def _call(call: Row, vocabulary: Vocabulary | None) -> Row:
 
 
 def _context(call: Row, vocabulary: Vocabulary | None) -> list[str | Row]:
-    """The part that no earlier call holds, with each picture in place of its ids."""
+    """Return the text of the part of a call's context that no earlier call holds, with pictures in place."""
     ids, shared, parts, at = call["new_ids"], call["shared"], list[str | Row](), 0
     spell = vocabulary.text if vocabulary else lambda some: " ".join(map(str, some))
     for placed in (placed for placed in call.get("media", []) if placed["end"] > shared):
@@ -118,7 +119,7 @@ def _context(call: Row, vocabulary: Vocabulary | None) -> list[str | Row]:
 
 
 def _vocabulary(folder: Confined) -> Vocabulary | None:
-    """A run from before vocabularies were stored has its model's, once it has finished."""
+    """Return the run's vocabulary. An older run stored none, so its finished model's tokenizer is used."""
     files = filter(None, map(folder.file, (folder.path / VOCABULARY, folder.model / "tokenizer.json")))
     return next(filter(None, (_loaded(file, stamp(file)) for file in files)), None)
 
@@ -127,5 +128,5 @@ def _vocabulary(folder: Confined) -> Vocabulary | None:
 def _loaded(file: Path, stamp: str) -> Vocabulary | None:
     try:
         return Vocabulary(file)
-    except Exception:  # tokenizers has no narrower type
+    except Exception:  # The tokenizers library raises no narrower type.
         return None

@@ -1,4 +1,4 @@
-"""All of a run but its episodes: curves, settings, the verdict and the findings."""
+"""The overview holds all that the page shows of a run but its episodes: curves, settings, verdict and findings."""
 
 import contextlib
 import math
@@ -18,41 +18,45 @@ from burnish.report.findings import FEWEST_STEPS, TRAINED_ON, find, headline
 from burnish.store.folder import describe_change
 from burnish.viewer.reading import MISSHAPEN, Confined, parsed, portable, stamp, whole_lines
 
-END_STEPS = 4  # at each end of the training curve
-END_SHARE = 5  # an end is a fifth of it
+END_STEPS = 4  # the fewest steps that are averaged at each end of the training curve
+END_SHARE = 5  # In a longer run, each end is a fifth of the curve.
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """A Verdict says whether a run is learning, with the evidence."""
+
     state: Literal["good", "bad", "unclear"]
     title: str
     evidence: list[str]
 
 
 @dataclass(frozen=True)
-class _Level:
+class _Estimate:
     value: float
     low: float
     high: float
     when: str
 
-    def side_of(self, other: "_Level") -> int:
-        """1 if it is clearly above, -1 if clearly below. The two intervals combine as in Newcombe's method."""
+    def side_of(self, other: "_Estimate") -> int:
+        """Return 1 if this value is clearly above the other, -1 if clearly below, or else 0, by Newcombe's method."""
         under, over = sorted((self, other), key=lambda level: level.value)
         clear = over.value - under.value > math.hypot(over.value - over.low, under.high - under.value)
-        return 0 if not clear else 1 if over is self else -1
+        if not clear:
+            return 0
+        return 1 if over is self else -1
 
 
 def judge(metrics: Sequence[Metrics], evals: Sequence[Metrics]) -> Verdict:
     trained, tested = headline(metrics), headline(evals)
     ends, levels = _ends(metrics, trained), _evaluations(evals, tested)
-    evidence = [_change(f"Evaluation {tested}", levels[0], levels[-1])] if levels[1:] else []
-    if seen := evals[-1].get(TRAINED_ON) if evals else None:
+    evidence = [_change(f"Evaluation {tested}", levels[0], levels[-1])] if len(levels) > 1 else []
+    if evals and (seen := evals[-1].get(TRAINED_ON)):
         evidence.append(f"That evaluation is a training score: {seen} of its tasks are trained on.")
     evidence += [_change(f"Training {trained}", *ends)] if ends else []
-    training = _better(trained) * ends[1].side_of(ends[0]) if ends else 0
-    if levels[1:]:
-        sign, (first, *_, last) = _better(tested), levels
+    training = _direction(trained) * ends[1].side_of(ends[0]) if ends else 0
+    if len(levels) > 1:
+        sign, (first, *_, last) = _direction(tested), levels
         best = max(levels, key=lambda level: sign * level.value)
         if sign * best.side_of(first) > 0 and sign * last.side_of(best) < 0:
             return Verdict("bad", "Learnt, then fell back", [_change(f"Evaluation {tested}", best, last), *evidence])
@@ -60,25 +64,25 @@ def judge(metrics: Sequence[Metrics], evals: Sequence[Metrics]) -> Verdict:
             return Verdict("good", "Learning", evidence) if side > 0 else Verdict("bad", "Getting worse", evidence)
         if training > 0:
             return Verdict("unclear", "Better in training, but not clearly in evaluation", evidence)
-    if training:
-        if training < 0:
-            return Verdict("bad", "Getting worse in training", evidence)
+    if training < 0:
+        return Verdict("bad", "Getting worse in training", evidence)
+    if training > 0:
         return Verdict("good", "Learning, by its training curve", evidence)
     if evidence:
         return Verdict("unclear", "No clear change", evidence)
     return Verdict("unclear", "Too early to tell", [f"That takes two evaluations, or {2 * END_STEPS} steps."])
 
 
-def _better(name: str) -> int:
+def _direction(name: str) -> int:
     return 1 if name == "reward" else -1
 
 
-def _evaluations(evals: Sequence[Metrics], name: str) -> list[_Level]:
+def _evaluations(evals: Sequence[Metrics], name: str) -> list[_Estimate]:
     whole = (row for row in evals if all(math.isfinite(row.get(key, math.nan)) for key in (name, "low", "high")))
-    return [_Level(row[name], row["low"], row["high"], f"step {row['step']}") for row in whole]
+    return [_Estimate(row[name], row["low"], row["high"], f"step {row['step']}") for row in whole]
 
 
-def _ends(metrics: Sequence[Metrics], name: str) -> tuple[_Level, _Level] | None:
+def _ends(metrics: Sequence[Metrics], name: str) -> tuple[_Estimate, _Estimate] | None:
     rows = [row for row in metrics if math.isfinite(row.get(name, math.nan))]
     if len(rows) < 2 * END_STEPS:
         return None
@@ -87,20 +91,20 @@ def _ends(metrics: Sequence[Metrics], name: str) -> tuple[_Level, _Level] | None
     variance = fmean((after[name] - before[name]) ** 2 for before, after in pairwise(rows)) / 2
     margin = 2 * math.sqrt(variance / count)
 
-    def level(some: Sequence[Metrics]) -> _Level:
+    def level(some: Sequence[Metrics]) -> _Estimate:
         mean = fmean(row[name] for row in some)
-        return _Level(mean, mean - margin, mean + margin, f"steps {some[0]['step']} to {some[-1]['step']}")
+        return _Estimate(mean, mean - margin, mean + margin, f"steps {some[0]['step']} to {some[-1]['step']}")
 
     return level(rows[:count]), level(rows[-count:])
 
 
-def _change(what: str, before: _Level, after: _Level) -> str:
+def _change(what: str, before: _Estimate, after: _Estimate) -> str:
     noise = "beyond" if after.side_of(before) else "within"
     return f"{what}: {before.value:.3g} ({before.when}) → {after.value:.3g} ({after.when}), {noise} the noise."
 
 
 def names_of(folders: Sequence[Confined]) -> list[str]:
-    """As few of the last parts of their paths as tell them apart."""
+    """Name the runs by as few of the last parts of their paths as tell them apart."""
     paths = [folder.path.parts for folder in folders]
     depths = range(1, max(map(len, paths)) + 1)
     depth = next(depth for depth in depths if len({parts[-depth:] for parts in paths}) == len(set(paths)))
@@ -108,27 +112,26 @@ def names_of(folders: Sequence[Confined]) -> list[str]:
 
 
 def version(folder: Confined) -> str:
-    """Changes whenever the overview does."""
+    """Return a string that changes whenever the run's overview does."""
     files = folder.about_file, folder.config_file, folder.metrics_file, folder.evals_file, folder.episodes
     return ":".join([_status(folder, []), *map(stamp, files)])
 
 
 def overview(folder: Confined, name: str) -> dict[str, Any]:
     notes: list[str] = []
-    status, layer = _status(folder, notes), _layer(folder, notes)
-    metrics, evals = (_log(folder, path, notes) for path in (folder.metrics_file, folder.evals_file))
+    status, config = _status(folder, notes), _read_config(folder, notes)
+    metrics, evals = (_read_log(folder, path, notes) for path in (folder.metrics_file, folder.evals_file))
     with contextlib.suppress(BurnishError, OSError, *MISSHAPEN):  # `_status` has said what is wrong with run.json.
         if folder.about()["format"] == 1:
-            layer = _without_own_text(layer)
+            config = _without_own_text(config)
         if (last := folder.finished_step()) is not None:
             metrics, evals = ([row for row in rows if row["step"] <= last] for rows in (metrics, evals))
-        notes += [
-            describe_change(each) for each in folder.about().get("changes", ()) if not last or each["step"] <= last
-        ]
+        changes = folder.about().get("changes", ())
+        notes += [describe_change(each) for each in changes if not last or each["step"] <= last]
     for path in filter(folder.escapes, (folder.metrics_file, folder.evals_file, folder.episodes, folder.images)):
         notes.append(f"{path.name} is a link out of the run, which is not followed.")
     try:
-        verdict, findings = asdict(judge(metrics, evals)), list(map(asdict, find(metrics, evals, layer)))
+        verdict, findings = asdict(judge(metrics, evals)), list(map(asdict, find(metrics, evals, config)))
     except MISSHAPEN as error:
         verdict, findings = asdict(judge([], [])), []
         notes.append(f"The run could not be judged: {type(error).__name__}, {first_line(error)}.")
@@ -138,7 +141,7 @@ def overview(folder: Confined, name: str) -> dict[str, Any]:
         "name": name,
         "status": status,
         "notes": notes,
-        "settings": portable(dict(_leaves(layer))),
+        "settings": portable(dict(_leaves(config))),
         "headlines": [headline(rows) for rows in (evals, metrics) if rows],
         "train": _columns(metrics),
         "evals": tested,
@@ -157,7 +160,7 @@ def _status(folder: Confined, notes: list[str]) -> str:
         return "unreadable"
 
 
-def _layer(folder: Confined, notes: list[str]) -> dict[str, Any]:
+def _read_config(folder: Confined, notes: list[str]) -> dict[str, Any]:
     try:
         return tomllib.loads(read_text(path)) if (path := folder.file(folder.config_file)) else {}
     except (BurnishError, ValueError) as error:
@@ -166,7 +169,7 @@ def _layer(folder: Confined, notes: list[str]) -> dict[str, Any]:
 
 
 def _without_own_text(value: Any, hidden: bool = False) -> Any:
-    """Hide the text that a run of format 1 gave to the user's own functions. It may be a secret, and reports travel."""
+    """Hide the text that a run of format 1 gave to the user's functions. It may be secret, and reports are shared."""
     if isinstance(value, list):
         return [_without_own_text(item, hidden) for item in value]
     if not isinstance(value, dict):
@@ -179,12 +182,12 @@ def _without_own_text(value: Any, hidden: bool = False) -> Any:
     }
 
 
-def _leaves(layer: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in layer.items():
+def _leaves(config: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in config.items():
         yield from _leaves(value, f"{prefix}{name}.") if isinstance(value, dict) else [(prefix + name, value)]
 
 
-def _log(folder: Confined, path: Path, notes: list[str]) -> list[Metrics]:
+def _read_log(folder: Confined, path: Path, notes: list[str]) -> list[Metrics]:
     rows, damaged = [], []
     for number, (_, line) in enumerate(whole_lines(folder.file(path)), 1):
         if (row := parsed(line)) and type(row.get("step")) is int:
@@ -197,7 +200,7 @@ def _log(folder: Confined, path: Path, notes: list[str]) -> list[Metrics]:
 
 
 def _columns(rows: list[Metrics]) -> dict[str, list[float | str | None]]:
-    """A step that lacks a figure has None."""
+    """Turn rows of metrics into a column for each metric, with None at a step that lacks it."""
     columns: dict[str, list[float | str | None]] = {"step": [None] * len(rows)}
     for index, row in enumerate(rows):
         for name, value in row.items():

@@ -1,4 +1,4 @@
-"""A run folder as the viewer may read it: nothing outside it, and whatever is whole of what is inside."""
+"""The viewer reads a run folder through this module, which never leaves the folder and skips unfinished lines."""
 
 import json
 import math
@@ -15,11 +15,13 @@ BATCH = re.compile(r"(step|eval)-(\d{6,9})")  # the episodes of one step, or of 
 MEDIA = re.compile(r"(?:images/[0-9a-f]{64}|clips/step-\d{6,9}/task-\d{1,12})\.(\w{3,4})")
 MEDIA_TYPES = {kind: f"image/{kind}" for kind in ("png", "webp", "gif", "bmp")}
 MEDIA_TYPES |= {"jpg": "image/jpeg", "tif": "image/tiff", "ppm": "image/x-portable-anymap", "mp4": "video/mp4"}
-MISSHAPEN = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)  # from JSON that was edited
-EXACT_INTEGERS = 2**53  # in JavaScript
+MISSHAPEN = (ArithmeticError, AttributeError, LookupError, TypeError, ValueError)  # Edited JSON may raise these.
+EXACT_INTEGERS = 2**53  # JavaScript holds integers exactly up to this size.
 
 
 class Confined(RunFolder):
+    """This RunFolder follows no link that leads out of the run."""
+
     def __init__(self, path: Path) -> None:
         super().__init__(path.expanduser().resolve())
 
@@ -32,17 +34,15 @@ class Confined(RunFolder):
         return not Path(os.path.realpath(path)).is_relative_to(self.path)
 
     def file(self, path: Path) -> Path | None:
-        """The path, if it names a plain file within the run."""
+        """Return the path if it names a plain file within the run, or else None."""
         return path if not self.escapes(path) and path.is_file() else None
 
     def batches(self) -> dict[str, str]:
-        """The name of each, with a stamp that changes when it does. The newest step is last."""
+        """Return the name of each batch of episodes, in order of step, with a stamp that changes when it does."""
         if self.escapes(self.episodes) or not self.episodes.is_dir():
             return {}
         with os.scandir(self.episodes) as entries:
-            files = {
-                entry.name.removesuffix(".jsonl"): entry.path for entry in entries if entry.name.endswith(".jsonl")
-            }
+            files = {each.name.removesuffix(".jsonl"): each.path for each in entries if each.name.endswith(".jsonl")}
         return {name: stamp(files[name]) for name in sorted(filter(BATCH.fullmatch, files), key=step_of)}
 
     def batch_file(self, name: str) -> Path | None:
@@ -50,7 +50,7 @@ class Confined(RunFolder):
         return self.file(self.episodes_file(int(match[2]), match[1] == "eval")) if match else None
 
     def media(self, name: str) -> tuple[Path, str] | None:
-        """An image or a clip, and its content type."""
+        """Return the path and the content type of an image or a clip, or None if the run has none of that name."""
         match = MEDIA.fullmatch(name)
         if match and match[1] in MEDIA_TYPES and (path := self.file(self.path / name)):
             return path, MEDIA_TYPES[match[1]]
@@ -70,7 +70,7 @@ def stamp(path: str | Path) -> str:
 
 
 def whole_lines(path: Path | None, start: int = 0) -> Iterator[tuple[int, bytes]]:
-    """Each with its offset. A last one with no line end is still being written, and a resume may delete the file."""
+    """Yield each line with its offset, except for a last line that is still being written."""
     if path is None:
         return
     try:
@@ -80,12 +80,12 @@ def whole_lines(path: Path | None, start: int = 0) -> Iterator[tuple[int, bytes]
                 if line.endswith(b"\n"):
                     yield start, line
                 start += len(line)
-    except OSError:
+    except OSError:  # A resume may delete the file.
         return
 
 
 def parsed(line: bytes) -> dict[str, Any] | None:
-    """None if it is damaged."""
+    """Return the JSON object on a line, or None if the line is damaged."""
     try:
         row = json.loads(line)
     except (ValueError, RecursionError):
@@ -94,7 +94,7 @@ def parsed(line: bytes) -> dict[str, Any] | None:
 
 
 def portable(value: Any) -> Any:
-    """With only such numbers as JavaScript reads unaltered. The others are written out."""
+    """Return JSON data in which each number that JavaScript would not read exactly is a string."""
     if isinstance(value, dict):
         return {key: portable(item) for key, item in value.items()}
     if isinstance(value, list):
@@ -105,5 +105,5 @@ def portable(value: Any) -> Any:
 
 
 def to_json(value: Any) -> str:
-    """It is safe inside a script element too."""
+    """Return compact JSON that is also safe inside a script element."""
     return json.dumps(value, separators=(",", ":"), allow_nan=False, default=str).replace("<", "\\u003c")

@@ -1,4 +1,4 @@
-"""The page as one file, with every curve, and as many episodes as suit a file that is sent to someone."""
+"""A report is the page as one HTML file, with every curve, and as many episodes as suit a file that is shared."""
 
 import base64
 import hashlib
@@ -14,20 +14,20 @@ from burnish.viewer.overview import names_of, overview
 from burnish.viewer.reading import Confined, step_of, to_json
 
 EPISODE_BYTES = 16 * 2**20  # with their images and clips, for all the runs together
-BATCH_SHARE = 8  # one batch takes an eighth at most, unless there are fewer
+BATCH_SHARE = 8  # One batch takes at most an eighth of those bytes, unless there are fewer batches.
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./(\w+\.js)";\n', re.MULTILINE)
 _LINKS = re.compile(r"<!-- linked -->.*<!-- /linked -->", re.DOTALL)
 
 
 def write_report(folders: Sequence[Confined], path: Path) -> tuple[int, bool]:
-    """Gives the number of episodes in it, and whether they are all that the runs have."""
+    """Write a report of the runs. Return the number of episodes in it, and whether those are all their episodes."""
     assets, runs = read_assets(), []
     for folder, name in zip(folders, names_of(folders), strict=True):
         runs.append(overview(folder, name) | _sample(folder, EPISODE_BYTES // len(folders)))
     script, style = "".join(_modules(assets, "main.js", set())), assets["style.css"]
-    rules = policy(script=_digest(script), style=_digest(style), img="data:", media="data:")
+    csp = policy(script=_digest(script), style=_digest(style), img="data:", media="data:")
     head = (
-        f'<meta http-equiv="Content-Security-Policy" content="{rules}">\n<style>{style}</style>\n'
+        f'<meta http-equiv="Content-Security-Policy" content="{csp}">\n<style>{style}</style>\n'
         f'<script type="application/json" id="report">{to_json(runs)}</script>\n<script type="module">{script}</script>'
     )
     durable.replace_file(path, _LINKS.sub(lambda _: head, assets["index.html"]))
@@ -35,7 +35,7 @@ def write_report(folders: Sequence[Confined], path: Path) -> tuple[int, bool]:
 
 
 def _sample(folder: Confined, budget: int) -> dict[str, Any]:
-    """Whole groups: the first ones of batches that are spread over the run."""
+    """Return about `budget` bytes of episodes: the first whole groups of batches that are spread over the run."""
     stamps = folder.batches()
     chosen: dict[str, list[episodes.Row]] = {}
     details: dict[str, Any] = {}
@@ -60,7 +60,7 @@ def _sample(folder: Confined, budget: int) -> dict[str, Any]:
 
 
 def _spread(batches: list[str]) -> list[str]:
-    """The ends of training and of evaluation come first, then their middles, and so on by halves."""
+    """Order the batches: the ends of training and evaluation first, then their middles, and so on by halves."""
 
     def depth(batch: str) -> int:
         place, last = places[batch]
@@ -82,7 +82,7 @@ def _embed(folder: Confined, detail: episodes.Row, media: dict[str, str]) -> int
 
 
 def _modules(assets: dict[str, str], name: str, seen: set[str]) -> Iterator[str]:
-    """A module's text after those that it imports. Joined, they share one scope, so no two may define one name."""
+    """Yield a script's imports and then its text. They will share one scope, so no two may define one name."""
     if name not in seen:
         seen.add(name)
         for imported in _IMPORT.findall(assets[name]):

@@ -1,4 +1,4 @@
-"""The local server. A request names a run by its number, and a file only by a name that `Confined` knows.
+"""This module serves the page. A request names a run by number, and a file only by a name that `Confined` knows.
 
 Every address carries the server's token. A cookie would not do, since a browser sends it to every port of a machine.
 """
@@ -24,7 +24,7 @@ from burnish.viewer.overview import names_of, overview, version
 from burnish.viewer.reading import Confined, stamp, to_json
 
 USUAL_PORT = 8787
-ANSWER_SECONDS = 0.25  # then the batches that are left wait for the page's next request
+ANSWER_SECONDS = 0.25  # After this long, the remaining batches wait for the page's next request.
 _SELF = "'self'"
 _ASSET_LINK = re.compile(r'(?:from |href=|src=)"[\w./]+\.(?:js|css)(?=")')
 HEADERS = {
@@ -38,12 +38,13 @@ HEADERS = {
 
 
 class Routes:
+    """This class holds the viewer's HTTP handlers, and the token that each request must carry."""
+
     def __init__(self, folders: Sequence[Confined], host: str) -> None:
         self._folders, self._names, self._host = folders, names_of(folders), host
         self.token = secrets.token_hex(16)
-        self._assets = {
-            name: _ASSET_LINK.sub(rf"\g<0>?token={self.token}", text) for name, text in read_assets().items()
-        }
+        with_token = rf"\g<0>?token={self.token}"
+        self._assets = {name: _ASSET_LINK.sub(with_token, text) for name, text in read_assets().items()}
         self._overview = lru_cache(len(folders))(lambda n, _: to_json(overview(folders[n], self._names[n])))
         self._rows = lru_cache(2**15)(lambda folder, batch, _: to_json(episodes.rows(folder, batch)))
 
@@ -69,7 +70,8 @@ class Routes:
         return response
 
     def _is_ours(self, header: str) -> bool:
-        """Another site can reach a local port only under a name of its own. Any port will do, for tunnels."""
+        """Return whether a Host header names this server, on any port, since a tunnel may change the port."""
+        # This stops DNS rebinding: another site can reach a local port only under a name of its own.
         name = (header[1:].partition("]") if header.startswith("[") else header.partition(":"))[0].lower()
         with contextlib.suppress(ValueError):
             return ipaddress.ip_address(name).is_loopback or not is_loopback(self._host)
@@ -130,7 +132,7 @@ def is_loopback(host: str) -> bool:
 
 
 def listen(host: str, port: int | None) -> socket.socket:
-    """With no port given: the usual one, or any if that is taken."""
+    """Return a listening socket. With no port given, use the usual one, or any free one if that is taken."""
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     if port is None:
         with contextlib.suppress(OSError, TypeError):
@@ -145,5 +147,5 @@ def listen(host: str, port: int | None) -> socket.socket:
 
 
 def serve(routes: Routes, listener: socket.socket) -> None:
-    """Until Ctrl-C or SIGTERM."""
+    """Serve the page until Ctrl-C or SIGTERM."""
     web.run_app(routes.application(), sock=listener, print=None, access_log=None, shutdown_timeout=1)
