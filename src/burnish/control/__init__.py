@@ -1,4 +1,4 @@
-"""Small control policies on Gymnasium, and losses that padding cannot touch."""
+"""This package trains small control policies on Gymnasium environments, with losses that ignore padding."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -37,7 +37,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, so that reading the settings loads no torch."""
+    """Import a public name on first use, so that reading the settings does not load torch."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{'agent' if name in ('Agent', 'load') else 'losses'}"), name)
+    module = "policies" if name in ("Agent", "load") else "losses"
+    return getattr(importlib.import_module(f"{__name__}.{module}"), name)

@@ -1,7 +1,7 @@
-"""Playing whole episodes in a vector environment.
+"""This module runs whole episodes in a Gymnasium vector environment.
 
-Every batch starts from a seeded reset and every episode in it is played to its end. So no state outlives a step, a
-resumed run is the same as an unbroken one, and short episodes are not favoured by ending first.
+Every batch starts from a seeded reset, and every episode in it runs to its end. As a result, no state outlives a step,
+a resumed run is the same as an unbroken run, and short episodes are not favoured by ending first.
 """
 
 import contextlib
@@ -19,11 +19,11 @@ from burnish.core.errors import BurnishError, first_line, kind_and_place, need
 from burnish.core.targets import Array
 from burnish.kernels.device import seeded
 
-DEFAULT_LIMIT = 1000  # on the length of an episode, where the environment has none
+DEFAULT_LIMIT = 1000  # the most steps in an episode, if the environment sets no limit
 
 
 def make_envs(env: str | Callable[..., Any], arguments: Mapping[str, Any], count: int, limit: int | None) -> Any:
-    """From a Gymnasium id, or a function that returns one environment."""
+    """Make a vector environment of `count` copies, from a Gymnasium id or a function that returns an environment."""
     gym = need("gymnasium", "control", "A control run")
 
     def make_one() -> Any:
@@ -42,10 +42,10 @@ def make_envs(env: str | Callable[..., Any], arguments: Mapping[str, Any], count
             if len({id(each.unwrapped) for each in envs.envs}) < count:
                 raise BurnishError("env gave the same environment twice. Have the function make a new one each time.")
             return envs
-        with contextlib.closing(gym.make(env, **arguments)) as probe:  # it resolves a module's prefix, and a version
+        with contextlib.closing(gym.make(env, **arguments)) as probe:  # resolves the id's module prefix and version
             spec = probe.spec
         limit = limit or spec.max_episode_steps or DEFAULT_LIMIT
-        mode = "sync" if arguments else None  # a natively vectorised twin may lack an argument
+        mode = "sync" if arguments else None  # A natively vectorised version may not take the same arguments.
         return gym.make_vec(spec.id, count, mode, **{**arguments, "max_episode_steps": limit})
     except BurnishError:
         raise
@@ -56,7 +56,7 @@ def make_envs(env: str | Callable[..., Any], arguments: Mapping[str, Any], count
         ) from error
 
 
-def _call(method: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+def _call_env(method: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     try:
         return method(*args, **keywords)
     except BurnishError:
@@ -70,7 +70,7 @@ def _call(method: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
 
 @dataclass(frozen=True)
 class _Record:
-    """Everything that the environments did, as [time, environment, ...]."""
+    """A _Record holds every step that the environments took, as arrays of shape [time, environment, ...]."""
 
     observation: Array
     action: Array
@@ -80,6 +80,8 @@ class _Record:
 
 
 class Collector:
+    """A Collector runs a policy in a vector environment and returns whole episodes."""
+
     def __init__(self, envs: Any) -> None:
         self._envs, self.spaces = envs, Spaces.of(envs.single_observation_space, envs.single_action_space)
         mode = envs.metadata.get("autoreset_mode", "NextStep")
@@ -92,9 +94,9 @@ class Collector:
         return self._envs.num_envs
 
     def collect(self, act: Act, seed: int, min_steps: int = 1) -> Batch:
-        """Padded episodes, as [episodes, time]. Each environment begins new ones until it has taken `min_steps`."""
+        """Return padded episodes [episodes, time]. Each environment begins new ones until it has taken `min_steps`."""
         with seeded(seed), torch.inference_mode():
-            record, spans = self._play(act, seed % 2**31, min_steps)
+            record, spans = self._run(act, seed % 2**31, min_steps)
         env, first, last = np.array(sorted(spans)).T[:, :, None]
         time = first + np.arange((last - first).max() + 1)
         mask, time = time <= last, np.minimum(time, last)
@@ -105,27 +107,28 @@ class Collector:
                 raise BurnishError(f"env gave a value that is not finite, in {name.removeprefix('next_')}s. Mend it.")
         return batch
 
-    def _play(self, act: Act, seed: int, min_steps: int) -> tuple[_Record, list[tuple[int, int, int]]]:
-        """With each episode's environment, first step and last step. An auto-reset step is in none."""
-        spaces, count, pause = self.spaces, self.count, self._mode == "NextStep"
-        observation = spaces.read_observations(_call(self._envs.reset, seed=seed)[0])
-        reward, first, playing = np.zeros(count, np.float32), np.zeros(count, np.int64), set(range(count))
+    def _run(self, act: Act, seed: int, min_steps: int) -> tuple[_Record, list[tuple[int, int, int]]]:
+        """Return all steps, and each episode's environment, first step and last step. Auto-reset steps are in none."""
+        spaces, count = self.spaces, self.count
+        resets_next_step = self._mode == "NextStep"
+        observation = spaces.read_observations(_call_env(self._envs.reset, seed=seed)[0])
+        reward, first, running = np.zeros(count, np.float32), np.zeros(count, np.int64), set(range(count))
         steps: list[tuple[Array, ...]] = []
         spans = []
-        while playing:
+        while running:
             time = len(steps)
             action = act(observation, reward, first == time)
-            seen, reward, terminated, truncated, info = _call(self._envs.step, spaces.write_actions(action))
-            seen, reward = spaces.read_observations(seen), np.array(reward, np.float32)
-            after = seen if pause else seen.copy()
+            observed, reward, terminated, truncated, info = _call_env(self._envs.step, spaces.write_actions(action))
+            observed, reward = spaces.read_observations(observed), np.array(reward, np.float32)
+            next_observation = observed if resets_next_step else observed.copy()
             for env in np.flatnonzero(np.logical_or(terminated, truncated)).tolist():
-                if not pause:
-                    after[env] = spaces.read_observations([info["final_obs"][env]])[0]
-                if env in playing:
+                if not resets_next_step:
+                    next_observation[env] = spaces.read_observations([info["final_obs"][env]])[0]
+                if env in running:
                     spans.append((env, int(first[env]), time))
                     if time + 1 >= min_steps:
-                        playing.remove(env)
-                first[env] = time + 1 + pause
-            steps.append((observation, action, reward, after, np.array(terminated, bool)))
-            observation = seen
+                        running.remove(env)
+                first[env] = time + 2 if resets_next_step else time + 1
+            steps.append((observation, action, reward, next_observation, np.array(terminated, bool)))
+            observation = observed
         return _Record(*map(np.stack, zip(*steps, strict=True))), spans

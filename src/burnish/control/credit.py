@@ -1,4 +1,4 @@
-"""From padded episodes to what a loss reads."""
+"""This module adds to padded episodes the advantages and returns that the control losses read."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,9 +13,10 @@ from burnish.losses.reduce import scrub
 
 
 class GaeCredit(Stateless):
-    """Advantages and returns. With `curiosity`, each reward first gains that many times its step's whitened novelty.
+    """GaeCredit computes advantages and returns by generalised advantage estimation.
 
-    Whitened, the bonus has a mean of 0, and so is no reason to put off the end of an episode.
+    With `curiosity`, each reward first gains that multiple of its step's whitened novelty. The whitened bonus has a
+    mean of 0, so it gives the policy no reason to put off the end of an episode.
     """
 
     def __init__(self, gamma: float, lam: float, curiosity: float = 0.0) -> None:
@@ -36,7 +37,7 @@ class GaeCredit(Stateless):
 
 
 class HindsightCredit(Stateless):
-    """Gives each step the return that did follow it, which is what a Decision Transformer is conditioned on."""
+    """HindsightCredit gives each step its return-to-go, on which a Decision Transformer is conditioned."""
 
     async def __call__(self, groups: Batch, score: Any) -> Batch:
         return replace(groups, returns=returns_to_go(scrub(groups["reward"], groups.mask)))

@@ -1,4 +1,4 @@
-"""Demonstrations, from a table with a step or an episode in each row."""
+"""This module reads demonstrations from a table that has a step or an episode in each row."""
 
 import hashlib
 import re
@@ -21,13 +21,15 @@ from burnish.data.sources import TRAINING, read_rows
 
 _NAMES = ("observation", "action", "reward")
 _WANTED = {"episode", *_NAMES, *(f"{name}s" for name in _NAMES)}
-SLACK = 1e-3  # of an action's range, by which rounding may have put it outside
+SLACK = 1e-3  # the fraction of its range by which a rounded action may lie outside the bounds
 
 
 @dataclass(frozen=True)
 class Demonstrations:
-    steps: Batch  # episode after episode
-    left: Tensor  # steps to the end of each one's episode
+    """Demonstrations are recorded episodes, laid end to end with no padding."""
+
+    steps: Batch  # [steps, ...]
+    left: Tensor  # [steps]: the steps that remain in each step's episode, that step included
 
     def fingerprint(self) -> str:
         tensors = (self.left, *self.steps.columns().values())
@@ -42,13 +44,15 @@ def read_demonstrations(source: Any, spaces: Spaces, with_rewards: bool) -> Demo
                 raise BadTask("this is not a row with columns. Give it an observation and an action.")
             whole = column(row, "observations") is not None
             steps = _steps(row, spaces, "s" if whole else "", with_rewards)
-            name = index if whole else str(_cell(row, "episode")).strip() if with_rewards else ""
-            episodes[name].append(steps)
+            if whole:
+                episodes[index].append(steps)
+            else:  # Without rewards there are no returns to compute, so episodes need not be told apart.
+                episodes[str(_cell(row, "episode")).strip() if with_rewards else ""].append(steps)
         except BadTask as error:
             raise BurnishError(f"{place}: {error}") from None
     if not episodes:
         raise BurnishError("tasks holds no demonstrations. Give it rows with an observation and an action.")
-    joined = [[torch.from_numpy(np.concatenate(each)) for each in zip(*own, strict=True)] for own in episodes.values()]
+    joined = [[torch.from_numpy(np.concatenate(x)) for x in zip(*rows, strict=True)] for rows in episodes.values()]
     observations, actions, rewards = zip(*joined, strict=True)
     returns = torch.cat([returns_to_go(each) for each in rewards])
     batch = Batch(observation=torch.cat(observations), action=torch.cat(actions), returns=returns)
@@ -56,13 +60,14 @@ def read_demonstrations(source: Any, spaces: Spaces, with_rewards: bool) -> Demo
 
 
 def _steps(row: Mapping[str, Any], spaces: Spaces, plural: str, with_rewards: bool) -> tuple[Array, ...]:
+    """Return a row's observations, actions and rewards. `plural` is "s" for an episode's columns, and otherwise ""."""
     actions = _numbers(row, f"action{plural}")
     width = 1 if spaces.discrete else spaces.action_size
     count = max(len(actions) // width, 1) if plural else 1
     actions = _rows(actions, f"action{plural}", count, width, spaces.action_start, spaces.action_size)
     observations, start = _numbers(row, f"observation{plural}"), spaces.observation_start
     width = spaces.observation_size if start is None else 1
-    if plural and len(observations) == (count + 1) * width:  # the last one, which no action followed
+    if plural and len(observations) == (count + 1) * width:  # Drop a final observation, which has no action.
         observations = observations[:-width]
     observations = _rows(observations, f"observation{plural}", count, width, start, spaces.observation_size)
     rewards = _rows(_numbers(row, f"reward{plural}"), f"reward{plural}", count, 1) if with_rewards else np.zeros(count)
@@ -82,7 +87,7 @@ def _cell(row: Mapping[str, Any], name: str) -> Any:
 
 
 def _numbers(row: Mapping[str, Any], name: str) -> Array:
-    """Text is one number, or a list in brackets as JSON, Python or NumPy writes it. An account's (1.5) is neither."""
+    """Read a cell as a number or a list in JSON, Python or NumPy style. An accountant's "(1.5)" is refused."""
     value = cell = _cell(row, name)
     if isinstance(cell, str) and re.fullmatch(r"\s*(\[.*]|\(.*,.*\))\s*", cell, re.DOTALL):
         value = re.findall(r"[^\s,\[\]()]+", cell)

@@ -1,4 +1,4 @@
-"""What every control learner shares. All that a run changes lives in its learner, so a checkpoint is always whole."""
+"""This module holds what all control learners share: their optimisers, metrics and checkpoint state."""
 
 from abc import ABC, abstractmethod
 from collections import defaultdict
@@ -24,18 +24,22 @@ from burnish.runtime.threads import Compute
 
 @dataclass(frozen=True)
 class Training:
+    """Training holds what every control learner needs: the optimiser's settings, a seed and the compute thread."""
+
     optim: OptimSettings
     seed: int
     compute: Compute
 
 
 class ControlLearner(ABC):
+    """A ControlLearner owns everything that a control run changes, so its state is a complete checkpoint."""
+
     def __init__(self, training: Training, policy: Policy, **networks: nn.Module) -> None:
         self._training, self._networks = training, nn.ModuleDict({"policy": policy, **networks})
-        self._shape = asdict(policy.shape)  # so that a checkpoint can be exported with no environment
+        self._shape = asdict(policy.shape)  # stored so that a checkpoint can be exported with no environment
         self._optimisers: list[Optimiser] = []
-        self._stored: Mapping[str, Tensor] = {}  # what else a checkpoint holds
-        self._figures: dict[str, list[float]] = defaultdict(list)
+        self._stored: Mapping[str, Tensor] = {}  # further tensors for the checkpoint, such as a replay buffer
+        self._metrics: dict[str, list[float]] = defaultdict(list)
         self.updates = self._steps_taken = 0
 
     async def step(self, samples: Batch) -> Metrics:
@@ -66,32 +70,33 @@ class ControlLearner(ABC):
         raise ValueError(f"{type(self).__name__} has no {role}")
 
     def _step(self, episodes: Batch) -> Metrics:
-        self.updates += 1  # before anything changes
-        self._figures.clear()
-        self._figures["lr"].append(self._rate)
+        self.updates += 1  # The count must rise before any weight changes.
+        self._metrics.clear()
+        self._metrics["lr"].append(self._lr)
         with seeded(derive_seed(self._training.seed, "learn", self._steps_taken)):
             self._learn(episodes)
         self._steps_taken += 1
-        return {name: fmean(values) for name, values in self._figures.items()}
+        return {name: fmean(values) for name, values in self._metrics.items()}
 
     @property
-    def _rate(self) -> float:
+    def _lr(self) -> float:
         return self._training.optim.rate(self._steps_taken)
 
-    def _optimiser(self, *names: str) -> Optimiser:
+    def _add_optimiser(self, *names: str) -> Optimiser:
         parts = {f"{name}.": Part(self._networks[name]) for name in names}
         self._optimisers.append(Optimiser(parts, self._training.optim))
         return self._optimisers[-1]
 
-    def _descend(self, loss: Loss, *optimisers: Optimiser) -> None:
+    def _update(self, loss: Loss, *optimisers: Optimiser) -> None:
+        """Backpropagate the loss, step the given optimisers, and record the loss's metrics."""
         total = loss.total
         total.backward()
         squares = 0.0
         for optimiser in optimisers:
             squares += optimiser.clip() ** 2
-            optimiser.update(self._rate)
+            optimiser.update(self._lr)
             optimiser.drop_gradient()
-        self._figures["grad_norm"].append(squares**0.5)
-        figures = {"loss": total} | {f"loss/{name}": term for name, term in loss.terms.items()} | loss.metrics
-        for name, figure in figures.items():
-            self._figures[name].append(figure.item())
+        self._metrics["grad_norm"].append(squares**0.5)
+        metrics = {"loss": total} | {f"loss/{name}": term for name, term in loss.terms.items()} | loss.metrics
+        for name, value in metrics.items():
+            self._metrics[name].append(value.item())

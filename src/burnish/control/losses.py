@@ -1,7 +1,7 @@
-"""The control losses, on plain tensors. Each takes a batch, and what the networks made of it, shaped like its mask.
+"""This module holds the control losses. Each takes a Batch and the networks' outputs on it, shaped like the mask.
 
-`mask` is True for the batch's own, a tensor to replace that, or False for none. Masked inputs are replaced before any
-arithmetic, and every term, metric and statistic goes through the one masked reduction.
+`mask` is True to use the batch's mask, a tensor to replace it, or False to use none. Masked inputs are replaced before
+any arithmetic, and every term, metric and statistic goes through `masked_reduce`.
 """
 
 from collections.abc import Callable
@@ -29,6 +29,8 @@ _DISTANCES: dict[str, Callable[..., Tensor]] = {
 
 @dataclass(frozen=True)
 class Loss:
+    """A Loss holds the named terms of a loss, whose sum is `total`, and its metrics."""
+
     terms: dict[str, Tensor]  # weighted and reduced
     metrics: dict[str, Tensor]  # means over the real steps whatever the reduction, with no gradient
 
@@ -38,22 +40,25 @@ class Loss:
 
 
 class Terms:
-    """One loss in the making. Every input enters by `read`, and every output leaves by `add` or `log`."""
+    """Terms builds a Loss under a mask. Every input enters by `read`, and every output leaves by `add` or `log`."""
 
     def __init__(self, batch: Batch, mask: Mask, reduction: Reduction) -> None:
         if reduction not in get_args(Reduction):
             raise BurnishError(f"reduction is {reduction!r}. Use 'mean', 'sum' or 'none'.")
         if not isinstance(mask, Mask):
             raise BurnishError(f"mask is {mask!r:.60}. Give a tensor, True for the batch's own, or False for none.")
-        self.mask = mask if isinstance(mask, Tensor) else batch.mask if mask else None
+        if not isinstance(mask, Tensor):
+            mask = batch.mask if mask else None
+        self.mask = mask
         self.loss, self._reduction = Loss({}, {}), reduction
         self._first: tuple[str, torch.Size] | None = None
 
     def read(self, name: str, values: Tensor, ensemble: bool = False) -> Tensor:
-        """Shapes must be equal, since [steps] with [steps, 1] would broadcast to a square with no error."""
-        first, shape = self._first = self._first or (name, values.shape[ensemble:])
-        if values.shape[ensemble:] != shape:
-            wanted = f"{tuple(shape)}{' after an ensemble axis' * ensemble}"
+        """Return an input with its padding zeroed. Shapes must match, or [steps] and [steps, 1] would broadcast."""
+        shape = values.shape[1:] if ensemble else values.shape
+        first, first_shape = self._first = self._first or (name, shape)
+        if shape != first_shape:
+            wanted = f"{tuple(first_shape)} after an ensemble axis" if ensemble else tuple(first_shape)
             raise BurnishError(f"{name} has shape {tuple(values.shape)}. To go with {first}, make it {wanted}.")
         return scrub(values, self._mask(ensemble))
 
@@ -63,17 +68,17 @@ class Terms:
     def log(self, name: str, values: Tensor, ensemble: bool = False) -> None:
         self.loss.metrics[name] = masked_reduce(values.detach(), self._mask(ensemble))
 
-    def narrow(self, like: Tensor, own: Tensor) -> None:
-        self.mask = combine_masks(like, self.mask, own)
+    def narrow(self, like: Tensor, keep: Tensor) -> None:
+        self.mask = combine_masks(like, self.mask, keep)
 
     def _mask(self, ensemble: bool) -> Tensor | None:
         return self.mask[None] if ensemble and self.mask is not None else self.mask
 
 
 class Options(TypedDict, total=False):
-    """The keywords of every policy-gradient loss. `PolicyTerms` has their defaults."""
+    """Options are the keywords that every policy-gradient loss takes. `PolicyTerms` has their defaults."""
 
-    value: Tensor | None  # the critic's, to be fitted to batch.returns
+    value: Tensor | None  # the critic's estimate, which is fitted to batch.returns
     entropy: Tensor | None
     value_weight: float
     entropy_weight: float
@@ -84,7 +89,7 @@ class Options(TypedDict, total=False):
 
 
 class PolicyTerms(Terms):
-    """Begins with the critic's term and the entropy's."""
+    """PolicyTerms builds a policy-gradient loss, and starts it with the value and entropy terms."""
 
     def __init__(
         self,
@@ -104,7 +109,7 @@ class PolicyTerms(Terms):
         self.logp, self._normalise = self.read("logp", logp), normalise
         self.value = None if value is None else self.read("value", value)
         if self.value is not None:
-            self.add("value", value_weight * error_by(distance, self.value, self.read("returns", batch["returns"])))
+            self.add("value", value_weight * _distance(distance, self.value, self.read("returns", batch["returns"])))
         if entropy is not None:
             entropy = self.read("entropy", entropy)
             self.add("entropy", -entropy_weight * entropy)
@@ -125,7 +130,7 @@ class PolicyTerms(Terms):
         return bounded_exp(log_ratio)
 
 
-def error_by(distance: str, prediction: Tensor, target: Tensor) -> Tensor:
+def _distance(distance: str, prediction: Tensor, target: Tensor) -> Tensor:
     if distance not in _DISTANCES:
         raise BurnishError(f"There is no distance called {distance!r}. Choose from {', '.join(_DISTANCES)}.")
     return _DISTANCES[distance](prediction, target.detach(), reduction="none")
@@ -140,9 +145,10 @@ def cloning_loss(
     mask: Mask = True,
     reduction: Reduction = "mean",
 ) -> Loss:
-    """Behaviour cloning. `action_mask` is false where a real step's action, or a part of it, is only padding.
+    """Return the behaviour cloning loss.
 
     `prediction` is the log-probability of batch.action for nll, logits for cross_entropy, and otherwise an action.
+    `action_mask` is false where a real step's action, or a part of it, is only padding.
     """
     terms = Terms(batch, mask, reduction)
     if action_mask is not None:
@@ -154,7 +160,7 @@ def cloning_loss(
         action = scrub(batch["action"].reshape(prediction.shape[:-1]), terms.mask).long()
         terms.add("cloning", -prediction.log_softmax(-1).gather(-1, action[..., None])[..., 0])
     else:
-        terms.add("cloning", error_by(distance, prediction, terms.read("action", batch["action"])))
+        terms.add("cloning", _distance(distance, prediction, terms.read("action", batch["action"])))
     return terms.loss
 
 
@@ -168,11 +174,11 @@ def rnd_loss(
     mask: Mask = True,
     reduction: Reduction = "mean",
 ) -> Loss:
-    """Random network distillation (Burda et al., 2018), on a random `fraction` of the steps. Features come last."""
+    """Return the RND loss (Burda et al., 2018) of features [..., features], on a random `fraction` of the steps."""
     terms = Terms(batch, mask, reduction)
     error = (terms.read("prediction", prediction) - terms.read("target", target).detach()).square().mean(-1)
     terms.log("novelty", error)
-    if fraction < 1:  # a number is drawn for each real step only, so that padding does not change which are chosen
+    if fraction < 1:  # Draw numbers for real steps only, so that padding does not change which steps are chosen.
         real = combine_masks(error, terms.mask)
         chosen = torch.rand(int(real.sum()), generator=generator, device=error.device) < fraction
         terms.narrow(error, real.masked_scatter(real, chosen))
@@ -181,7 +187,7 @@ def rnd_loss(
 
 
 def reinforce_loss(batch: Batch, logp: Tensor, **options: Unpack[Options]) -> Loss:
-    """REINFORCE (Williams, 1992): -logp times batch.returns, less the baseline `value` if there is one."""
+    """Return the REINFORCE loss (Williams, 1992): -logp times batch.returns, less the baseline `value` if given."""
     terms = PolicyTerms(batch, logp, **options)
     advantage = terms.read("returns", batch["returns"]) - (0 if terms.value is None else terms.value)
     terms.add("policy", -terms.logp * terms.advantage(advantage))
@@ -189,14 +195,14 @@ def reinforce_loss(batch: Batch, logp: Tensor, **options: Unpack[Options]) -> Lo
 
 
 def a2c_loss(batch: Batch, logp: Tensor, **options: Unpack[Options]) -> Loss:
-    """Advantage actor-critic (Mnih et al., 2016): -logp times batch.advantage."""
+    """Return the advantage actor-critic loss (Mnih et al., 2016): -logp times batch.advantage."""
     terms = PolicyTerms(batch, logp, **options)
     terms.add("policy", -terms.logp * terms.advantage(batch["advantage"]))
     return terms.loss
 
 
 def ppo_loss(batch: Batch, logp: Tensor, *, clip: float = 0.2, **options: Unpack[Options]) -> Loss:
-    """Clipped PPO (Schulman et al., 2017). It reads batch.sampler_logp and batch.advantage."""
+    """Return the clipped PPO loss (Schulman et al., 2017). It reads batch.sampler_logp and batch.advantage."""
     terms = PolicyTerms(batch, logp, **options)
     ratio, advantage = terms.ratio(batch["sampler_logp"]), terms.advantage(batch["advantage"])
     gain, clipped = ratio * advantage, ratio.detach().clamp(1 - clip, 1 + clip) * advantage
@@ -207,7 +213,7 @@ def ppo_loss(batch: Batch, logp: Tensor, *, clip: float = 0.2, **options: Unpack
 
 
 def ppo_kl_loss(batch: Batch, logp: Tensor, kl: Tensor, *, beta: float = 1.0, **options: Unpack[Options]) -> Loss:
-    """PPO with a penalty in place of the clip. `kl` is KL(sampler || policy) at each step. See `adapted_beta`."""
+    """Return the PPO loss with a KL penalty in place of the clip. `kl` is KL(sampler || policy) at each step."""
     terms = PolicyTerms(batch, logp, **options)
     ratio, kl = terms.ratio(batch["sampler_logp"]), terms.read("kl", kl)
     terms.add("policy", beta * kl - ratio * terms.advantage(batch["advantage"]))
@@ -216,8 +222,10 @@ def ppo_kl_loss(batch: Batch, logp: Tensor, kl: Tensor, *, beta: float = 1.0, **
 
 
 def adapted_beta(beta: float, kl: float, target: float = 0.01) -> float:
-    """The next penalty of `ppo_kl_loss`, given its metric `kl`."""
-    return beta * 2 if kl > 1.5 * target else beta / 2 if kl < target / 1.5 else beta
+    """Return the next `beta` for `ppo_kl_loss`, given the metric `kl` that the loss reported."""
+    if kl > 1.5 * target:
+        return beta * 2
+    return beta / 2 if kl < target / 1.5 else beta
 
 
 def redq_loss(
@@ -235,15 +243,15 @@ def redq_loss(
     mask: Mask = True,
     reduction: Reduction = "mean",
 ) -> Loss:
-    """Randomised ensembled double Q-learning (Chen et al., 2021). It reads batch.reward and batch.terminated.
+    """Return the REDQ loss (Chen et al., 2021). It reads batch.reward and batch.terminated.
 
     Args:
-        q: [critics, ...], of batch.action.
-        next_q: [subset, ...], from some of the target critics, of an action drawn at the next observation.
-        next_logp: Of that action.
+        q: The critics' values of batch.action, as [critics, ...].
+        next_q: Some target critics' values of an action sampled at the next observation, as [subset, ...].
+        next_logp: The log-probability of that next action.
         log_alpha: The logarithm of the entropy's weight. It is tuned if there is a `target_entropy`.
-        policy_q: [critics, ...], of an action drawn afresh, with a gradient for the action and none for the critics.
-        logp: Of that action. Without these two, only the critics learn.
+        policy_q: The values [critics, ...] of a newly sampled action, with a gradient for the action alone.
+        logp: The log-probability of that new action. Without `policy_q` and `logp`, only the critics learn.
     """
     if (policy_q is None) != (logp is None):
         raise BurnishError("The actor's term needs both policy_q and logp. Give both, or neither.")
@@ -253,7 +261,7 @@ def redq_loss(
         future = terms.read("next_q", next_q, ensemble=True).amin(0) - alpha * terms.read("next_logp", next_logp)
         future = future.masked_fill(terms.read("terminated", batch["terminated"]).bool(), 0)
         target = terms.read("reward", batch["reward"]) + gamma * future
-    terms.add("critic", error_by(distance, q, target.expand_as(q)), ensemble=True)
+    terms.add("critic", _distance(distance, q, target.expand_as(q)), ensemble=True)
     terms.log("q", q, ensemble=True)
     if policy_q is not None and logp is not None:
         logp = terms.read("logp", logp)
@@ -272,7 +280,7 @@ def odt_loss(
     mask: Mask = True,
     reduction: Reduction = "mean",
 ) -> Loss:
-    """Online Decision Transformer (Zheng et al., 2022): the actions' likelihood, with the entropy held to a floor."""
+    """Return the Online Decision Transformer's loss (Zheng et al., 2022): -logp, with a floor on the entropy."""
     terms = Terms(batch, mask, reduction)
     terms.add("likelihood", -terms.read("logp", logp))
     entropy = terms.read("entropy", entropy)

@@ -1,4 +1,4 @@
-"""Small networks. Each that takes a mask replaces padded inputs first, so that no NaN there reaches its gradient."""
+"""This module holds small networks. Any that takes a mask zeroes the padding first, to keep NaN out of its gradient."""
 
 import itertools
 import math
@@ -13,10 +13,12 @@ from burnish.losses.reduce import scrub
 LOG_ROOT_TAU = math.log(math.tau) / 2
 LOG_STD_RANGE = (-5.0, 2.0)
 NEARLY_ONE = 0.999  # a demonstration's action may lie on its bound, which tanh never reaches
-MOST_DEVIATIONS = 5.0
+MOST_DEVIATIONS = 5.0  # a normalised value is clipped to this many standard deviations
 
 
 class Categorical:
+    """A Categorical is a distribution over discrete actions, given by logits [..., actions]."""
+
     def __init__(self, logits: Tensor) -> None:
         self._logp = logits.log_softmax(-1)
 
@@ -37,7 +39,7 @@ class Categorical:
 
 
 class Gaussian:
-    """The outputs are the means, then the logarithms of the deviations."""
+    """A Gaussian has a diagonal covariance. `outputs` [..., 2 * actions] holds the means, then the log deviations."""
 
     def __init__(self, outputs: Tensor) -> None:
         self._mean, log_std = outputs.chunk(2, -1)
@@ -56,13 +58,13 @@ class Gaussian:
         return (self._log_std + (LOG_ROOT_TAU + 0.5)).sum(-1)
 
     def kl(self, other: Self) -> Tensor:
-        wider = other._log_std - self._log_std
+        log_std_ratio = other._log_std - self._log_std
         shift = (self._mean - other._mean) / other._log_std.exp()
-        return (wider + ((-2 * wider).exp() + shift.square() - 1) / 2).sum(-1)
+        return (log_std_ratio + ((-2 * log_std_ratio).exp() + shift.square() - 1) / 2).sum(-1)
 
 
 class Squashed:
-    """The tanh of a Gaussian."""
+    """Squashed is the distribution of the tanh of a Gaussian, so its actions lie between -1 and 1."""
 
     def __init__(self, outputs: Tensor) -> None:
         self._inner = Gaussian(outputs)
@@ -74,7 +76,7 @@ class Squashed:
         return self._inner.sample().tanh()
 
     def draw(self) -> tuple[Tensor, Tensor]:
-        """An action and its log-probability, both with a gradient."""
+        """Return a reparameterised sample and its log-probability, both with a gradient."""
         inner = self._inner.sample()
         return inner.tanh(), self._log_prob(inner)
 
@@ -82,7 +84,7 @@ class Squashed:
         return self._log_prob(action.clamp(-NEARLY_ONE, NEARLY_ONE).atanh())
 
     def entropy(self) -> Tensor:
-        """From one draw."""
+        """Estimate the entropy from one sample."""
         return -self.draw()[1]
 
     def _log_prob(self, inner: Tensor) -> Tensor:
@@ -98,7 +100,7 @@ def mlp(inputs: int, width: int, depth: int, outputs: int, last_gain: float = 1.
 
 
 class Normaliser(nn.Module):
-    """The mean and deviation of all that it has been shown. Until then it changes nothing."""
+    """A Normaliser standardises values by a running mean and variance. Before its first update it changes nothing."""
 
     count: Tensor
     mean: Tensor
@@ -132,7 +134,7 @@ class Normaliser(nn.Module):
 
 
 class Critics(nn.Module):
-    """An ensemble of Q-functions, each layer of which is one batched product."""
+    """Critics is an ensemble of Q-functions, computed with one batched matrix product for each layer."""
 
     def __init__(self, count: int, inputs: int, width: int, depth: int) -> None:
         super().__init__()
@@ -149,7 +151,7 @@ class Critics(nn.Module):
         members: Tensor | None = None,
         frozen: bool = False,
     ) -> Tensor:
-        """[members, ...]. When `frozen`, the gradient reaches only the inputs."""
+        """Return the Q-values [members, ...]. If `frozen` is true, the gradient reaches only the inputs."""
         hidden = scrub(torch.cat([observation, action], -1), mask).flatten(0, -2)
         for index, (weight, bias) in enumerate(self._layers):
             if frozen:
@@ -161,7 +163,7 @@ class Critics(nn.Module):
 
 
 class Curiosity(nn.Module):
-    """A fixed random network, and a deeper one that learns to imitate it where the policy has been."""
+    """Curiosity holds RND's fixed random target network, and a deeper predictor that learns to imitate the target."""
 
     def __init__(self, inputs: int, width: int, depth: int) -> None:
         super().__init__()

@@ -1,7 +1,8 @@
-"""Learning from stored steps: behaviour cloning, REDQ and the Online Decision Transformer."""
+"""This module holds the learners that use stored steps: behaviour cloning, REDQ and Online Decision Transformer."""
 
 import copy
 import math
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -16,19 +17,19 @@ from burnish.control.settings import NetworkSettings, RedqSettings, ReplaySettin
 from burnish.control.spaces import Spaces
 from burnish.core.errors import BurnishError
 
-FIRST_ALPHA = 0.1
+INITIAL_ALPHA = 0.1
 
 
 class Replay:
-    """The newest real steps, in order. All its state is tensors of a fixed size, so a checkpoint reads into them."""
+    """A Replay buffer keeps the newest real steps, in tensors of a fixed size that a checkpoint can be read into."""
 
     def __init__(self, capacity: int, spaces: Spaces) -> None:
-        seen, actions = (capacity, spaces.observation_size), (capacity, spaces.action_size)
+        observations, actions = (capacity, spaces.observation_size), (capacity, spaces.action_size)
         self._steps = Batch(
-            observation=torch.zeros(seen),
+            observation=torch.zeros(observations),
             action=torch.zeros(capacity, dtype=torch.long) if spaces.discrete else torch.zeros(actions),
             reward=torch.zeros(capacity),
-            next_observation=torch.zeros(seen),
+            next_observation=torch.zeros(observations),
             terminated=torch.zeros(capacity, dtype=torch.bool),
             returns=torch.zeros(capacity),
         )
@@ -39,23 +40,23 @@ class Replay:
         return min(int(self._added), self._capacity)
 
     def add(self, episodes: Batch) -> None:
-        """Padded episodes, as [episodes, time]."""
+        """Add the real steps of padded episodes [episodes, time]."""
         mask = episodes["mask"]
         self.add_steps(episodes.real(), mask.flip(1).cumsum(1).flip(1)[mask])
 
     def add_steps(self, steps: Batch, left: Tensor) -> None:
         newest = slice(-self._capacity, None)
-        places = ((self._added + torch.arange(len(left))) % self._capacity)[newest]
+        indices = ((self._added + torch.arange(len(left))) % self._capacity)[newest]
         for name, column in steps.columns().items():
-            self._steps[name][places] = column[newest]
-        self._left[places] = left[newest]
+            self._steps[name][indices] = column[newest]
+        self._left[indices] = left[newest]
         self._added += len(left)
 
     def sample(self, count: int) -> Batch:
         return self._steps.take(torch.randint(len(self), (count,)))
 
     def windows(self, count: int, length: int) -> Batch:
-        """[count, length] steps in a row, padded where the episode ends sooner."""
+        """Sample windows [count, length] of consecutive steps, padded where an episode ends sooner."""
         first, offsets = torch.randint(len(self), (count, 1)), torch.arange(length)
         steps = self._steps.take((first + offsets) % self._capacity)
         return Batch(mask=offsets < self._left[first], **steps.columns())
@@ -65,35 +66,38 @@ class Replay:
 
 
 class Temperature(nn.Module):
-    """The weight of the entropy, and the entropy that it is tuned for."""
+    """A Temperature holds alpha, the learned weight of the entropy, and the target entropy that alpha is tuned for."""
 
     def __init__(self, spaces: Spaces, target: float | None) -> None:
         super().__init__()
-        self.log_alpha = nn.Parameter(torch.tensor(math.log(FIRST_ALPHA)))
+        self.log_alpha = nn.Parameter(torch.tensor(math.log(INITIAL_ALPHA)))
         most = math.log(spaces.action_size) if spaces.discrete else spaces.action_size * math.log(2)
         if target is not None and target > most:
             raise BurnishError(f"loss.target_entropy is {target}, but these actions have at most {most:.3g}. Lower it.")
-        self.target = target if target is not None else most / 3 if spaces.discrete else -spaces.action_size
+        default = most / 3 if spaces.discrete else -spaces.action_size
+        self.target = default if target is None else target
 
 
 class CloningLearner(ControlLearner):
-    """The episodes that the policy plays only measure it."""
+    """A CloningLearner imitates demonstrations. The policy's own episodes only measure its reward."""
 
-    def __init__(self, policy: Perceptron, training: Training, settings: ReplaySettings, shown: Demonstrations) -> None:
+    def __init__(self, policy: Perceptron, training: Training, settings: ReplaySettings, demos: Demonstrations) -> None:
         super().__init__(training, policy=policy)
-        self._optimiser("policy")
-        self._policy, self._settings, self._shown = policy, settings, shown.steps
+        self._add_optimiser("policy")
+        self._policy, self._settings, self._demos = policy, settings, demos.steps
 
     def _learn(self, episodes: Batch) -> None:
         if not self._steps_taken:
-            self._policy.normalise.update(self._shown["observation"])
+            self._policy.normalise.update(self._demos["observation"])
         for _ in range(self._settings.updates):
-            steps = self._shown.take(torch.randint(len(self._shown["action"]), (self._settings.batch_size,)))
+            steps = self._demos.take(torch.randint(len(self._demos["action"]), (self._settings.batch_size,)))
             logp = self._policy(steps["observation"]).log_prob(steps["action"])
-            self._descend(cloning_loss(steps, logp), *self._optimisers)
+            self._update(cloning_loss(steps, logp), *self._optimisers)
 
 
 class RedqLearner(ControlLearner):
+    """A RedqLearner trains a policy and an ensemble of critics from a replay buffer."""
+
     def __init__(
         self,
         policy: Perceptron,
@@ -105,14 +109,13 @@ class RedqLearner(ControlLearner):
         target_entropy: float | None,
     ) -> None:
         spaces = policy.shape.spaces
-        self._critics = Critics(
-            redq.critics, spaces.observation_size + spaces.action_size, network.width, network.depth
-        )
+        inputs = spaces.observation_size + spaces.action_size
+        self._critics = Critics(redq.critics, inputs, network.width, network.depth)
         self._targets = copy.deepcopy(self._critics).requires_grad_(False)
         self._alpha, self._replay = Temperature(spaces, target_entropy), Replay(settings.capacity, spaces)
         super().__init__(training, policy=policy, critics=self._critics, targets=self._targets, alpha=self._alpha)
-        self._optimiser("critics")
-        self._optimiser("policy", "alpha")
+        self._critic_optimiser = self._add_optimiser("critics")
+        self._add_optimiser("policy", "alpha")
         self._policy, self._settings, self._redq, self._gamma = policy, settings, redq, gamma
         self._stored = self._replay.tensors()
 
@@ -123,10 +126,11 @@ class RedqLearner(ControlLearner):
         for update in range(1, self._settings.updates + 1):
             with_actor = update % self._redq.actor_every == 0
             loss = self._loss(self._replay.sample(self._settings.batch_size), with_actor)
-            self._descend(loss, *self._optimisers[: 1 + with_actor])
+            optimisers = self._optimisers if with_actor else [self._critic_optimiser]
+            self._update(loss, *optimisers)
             for target, critic in zip(targets, critics, strict=True):
                 target.lerp_(critic, self._redq.tau)
-        self._figures["alpha"] = [self._alpha.log_alpha.exp().item()]
+        self._metrics["alpha"] = [self._alpha.log_alpha.exp().item()]
 
     def _loss(self, steps: Batch, with_actor: bool) -> Loss:
         policy, alpha = self._policy, self._alpha
@@ -138,48 +142,45 @@ class RedqLearner(ControlLearner):
         if with_actor:
             action, logp = policy.shape.distribution(policy.layers(now)).draw()
             policy_q = self._critics(now, action, frozen=True)
-        return redq_loss(
-            *(steps, self._critics(now, steps["action"]), next_q, next_logp, alpha.log_alpha),
-            policy_q=policy_q,
-            logp=logp,
-            target_entropy=alpha.target,
-            gamma=self._gamma,
-        )
+        q = self._critics(now, steps["action"])
+        loss = partial(redq_loss, target_entropy=alpha.target, gamma=self._gamma)
+        return loss(steps, q, next_q, next_logp, alpha.log_alpha, policy_q=policy_q, logp=logp)
 
 
 class OdtLearner(ControlLearner):
+    """An OdtLearner trains a Decision Transformer on any demonstrations, and after `offline_steps` on its episodes."""
+
     def __init__(
         self,
         policy: DecisionTransformer,
         training: Training,
         settings: ReplaySettings,
-        shown: Demonstrations | None,
+        demos: Demonstrations | None,
         offline_steps: int,
         target_entropy: float | None,
     ) -> None:
         spaces = policy.shape.spaces
         self._alpha, self._replay = Temperature(spaces, target_entropy), Replay(settings.capacity, spaces)
         super().__init__(training, policy=policy, alpha=self._alpha)
-        self._optimiser("policy", "alpha")
-        self._policy, self._settings, self._shown, self._offline_steps = policy, settings, shown, offline_steps
+        self._add_optimiser("policy", "alpha")
+        self._policy, self._settings, self._demos, self._offline_steps = policy, settings, demos, offline_steps
         self._stored = self._replay.tensors()
-        if shown is not None and len(shown.left) > settings.capacity:
-            raise BurnishError(
-                f"The demonstrations have {len(shown.left):,} steps. Raise replay.capacity to hold them."
-            )
+        if demos is not None and len(demos.left) > settings.capacity:
+            count = len(demos.left)
+            raise BurnishError(f"The demonstrations have {count:,} steps. Raise replay.capacity to hold them.")
 
     def _learn(self, episodes: Batch) -> None:
         policy, alpha = self._policy, self._alpha
-        if self._shown is not None and not self._steps_taken:
-            self._replay.add_steps(self._shown.steps, self._shown.left)
-            policy.normalise.update(self._shown.steps["observation"])
+        if self._demos is not None and not self._steps_taken:
+            self._replay.add_steps(self._demos.steps, self._demos.left)
+            policy.normalise.update(self._demos.steps["observation"])
         if self._steps_taken >= self._offline_steps:
             self._replay.add(episodes)
             policy.normalise.update(episodes["observation"], episodes.mask)
         for _ in range(self._settings.updates):
             windows = self._replay.windows(self._settings.batch_size, policy.context)
-            choices = policy(windows)
-            logp = choices.log_prob(windows["action"])
-            loss = odt_loss(windows, logp, choices.entropy(), alpha.log_alpha, target_entropy=alpha.target)
-            self._descend(loss, *self._optimisers)
-        self._figures["alpha"] = [alpha.log_alpha.exp().item()]
+            distribution = policy(windows)
+            logp = distribution.log_prob(windows["action"])
+            loss = odt_loss(windows, logp, distribution.entropy(), alpha.log_alpha, target_entropy=alpha.target)
+            self._update(loss, *self._optimisers)
+        self._metrics["alpha"] = [alpha.log_alpha.exp().item()]

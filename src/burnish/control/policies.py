@@ -1,4 +1,4 @@
-"""The two kinds of policy: a perceptron, and a Decision Transformer."""
+"""This module defines the MLP and Decision Transformer policies, their saved form, and the Agent that runs one."""
 
 import json
 import os
@@ -21,29 +21,31 @@ from burnish.core.errors import BurnishError, first_line
 from burnish.core.targets import Array
 from burnish.losses.reduce import scrub
 
-# For each environment: its observation, the reward that came with that, and whether it begins an episode.
+# An Act returns each environment's action, given its observation, its last reward and whether an episode begins.
 Act = Callable[[Array, Array, Array], Array]
 CONFIG, WEIGHTS = "config.json", "policy.safetensors"
 
 
 @dataclass(frozen=True)
 class Shape:
-    """All that it takes to make a policy again, but for its weights."""
+    """A Shape describes a policy's architecture: everything but the weights that is needed to rebuild the policy."""
 
     spaces: Spaces
     width: int
     depth: int
     squashed: bool = False
-    context: int | None = None  # these two are a Decision Transformer's
+    context: int | None = None  # Only a Decision Transformer has a context and a target return.
     target_return: float = 0.0
 
     @classmethod
     def read(cls, plain: dict[str, Any]) -> Self:
-        """From what `asdict` gave."""
+        """Rebuild a Shape from the dict that `asdict` made of it."""
         return replace(cls(**plain), spaces=Spaces(**plain["spaces"]))
 
     def distribution(self, outputs: Tensor) -> Any:
-        return (Categorical if self.spaces.discrete else Squashed if self.squashed else Gaussian)(outputs)
+        if self.spaces.discrete:
+            return Categorical(outputs)
+        return Squashed(outputs) if self.squashed else Gaussian(outputs)
 
     @property
     def outputs(self) -> int:
@@ -51,6 +53,8 @@ class Shape:
 
 
 class Perceptron(nn.Module):
+    """A Perceptron is an MLP policy, which maps an observation to a distribution over actions."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.shape, self.normalise = shape, Normaliser(shape.spaces.observation_size)
@@ -60,23 +64,23 @@ class Perceptron(nn.Module):
         return self.shape.distribution(self.layers(self.normalise(observation, mask)))
 
     def actor(self, count: int, greedy: bool) -> Act:
-        """`forward` in NumPy, on views of the live weights. Here torch's overhead would be most of a step's time."""
+        """Return `forward` in NumPy, on views of the live weights. Torch's overhead would be most of a step's time."""
         linear = (layer for layer in self.layers if isinstance(layer, nn.Linear))
         layers = [(layer.weight.detach().numpy().T, layer.bias.detach().numpy()) for layer in linear]
-        seen, mean, scale = (each.numpy() for each in (self.normalise.count, self.normalise.mean, self.normalise.scale))
+        seen, mean, scale = self.normalise.count.numpy(), self.normalise.mean.numpy(), self.normalise.scale.numpy()
 
         def act(observation: Array, reward: Array, begins: Array) -> Array:
             hidden = ((observation - mean) * scale).clip(-MOST_DEVIATIONS, MOST_DEVIATIONS) if seen else observation
             for index, (weight, bias) in enumerate(layers):
                 hidden = (np.tanh(hidden) if index else hidden) @ weight + bias
-            choices = self.shape.distribution(torch.from_numpy(hidden))
-            return (choices.mode() if greedy else choices.sample()).numpy()
+            distribution = self.shape.distribution(torch.from_numpy(hidden))
+            return (distribution.mode() if greedy else distribution.sample()).numpy()
 
         return act
 
 
 class DecisionTransformer(nn.Module):
-    """Reads a return to go, an observation and an action for each step, and predicts the action from what is before."""
+    """A DecisionTransformer predicts each action from the returns-to-go, observations and actions that precede it."""
 
     unit: Tensor
 
@@ -85,7 +89,7 @@ class DecisionTransformer(nn.Module):
         assert shape.context is not None
         self.shape, self.context, width, spaces = shape, shape.context, shape.width, shape.spaces
         self.normalise = Normaliser(spaces.observation_size)
-        self.register_buffer("unit", torch.tensor(abs(shape.target_return) or 1.0))  # of returns
+        self.register_buffer("unit", torch.tensor(abs(shape.target_return) or 1.0))  # the scale of returns
         self.embed = nn.ModuleList(nn.Linear(size, width) for size in (1, spaces.observation_size, spaces.action_size))
         self.places = nn.Parameter(torch.randn(3 * self.context, width) * 0.02)
         heads = width // 32 if width % 32 == 0 else 1
@@ -96,7 +100,7 @@ class DecisionTransformer(nn.Module):
         self.head = nn.Sequential(nn.LayerNorm(width), mlp(width, width, 0, shape.outputs, last_gain=0.01))
 
     def forward(self, windows: Batch) -> Any:
-        """Windows are [count, time], with any padding at the end."""
+        """Return the distribution of each action in windows [count, time], whose padding must come last."""
         return self.shape.distribution(self._outputs(windows))
 
     def _outputs(self, windows: Batch) -> Tensor:
@@ -114,6 +118,7 @@ class DecisionTransformer(nn.Module):
         return self.head(hidden[:, 1::3])
 
     def actor(self, count: int, greedy: bool) -> Act:
+        """Return a function that acts in `count` environments, and remembers the last `context` steps of each."""
         spaces, size, rows = self.shape.spaces, (count, self.context), torch.arange(count)
         memory = Batch(
             returns=torch.zeros(size),
@@ -130,8 +135,8 @@ class DecisionTransformer(nn.Module):
                 column[full] = column[full].roll(-1, 1)
             last.add_(~full).masked_fill_(begins, 0)
             memory["returns"][rows, last], memory["observation"][rows, last] = to_go, observation
-            choices = self.shape.distribution(self._outputs(memory)[rows, last])
-            memory["action"][rows, last] = action = choices.mode() if greedy else choices.sample()
+            distribution = self.shape.distribution(self._outputs(memory)[rows, last])
+            memory["action"][rows, last] = action = distribution.mode() if greedy else distribution.sample()
             return action.numpy()
 
         return act
@@ -145,18 +150,18 @@ def make_policy(shape: Shape) -> Policy:
 
 
 class Agent:
-    """Plays one environment, in that environment's own observations and actions. `policy` is the torch module."""
+    """An Agent acts in one environment, using that environment's own units. `policy` is the torch module."""
 
     def __init__(self, policy: Policy, greedy: bool = True) -> None:
         self.policy, self._act, self._begins = policy, policy.actor(1, greedy), True
 
     def reset(self) -> None:
-        """An episode begins. Only a Decision Transformer remembers anything."""
+        """Begin a new episode. Only a Decision Transformer remembers anything of the last one."""
         self._begins = True
 
     @torch.no_grad()
     def act(self, observation: Any, reward: float = 0.0) -> Any:
-        """`reward` is the one that came with this observation. Only a Decision Transformer reads it."""
+        """Return the action for an observation. Only a Decision Transformer reads `reward`, which came with it."""
         spaces = self.policy.shape.spaces
         seen = spaces.read_observations([observation])
         if seen.shape != (1, spaces.observation_size) or not (spaces.observation_start is None or seen.any()):
@@ -172,7 +177,7 @@ class Agent:
 
 
 def load(folder: str | os.PathLike[str], *, greedy: bool = True) -> Agent:
-    """The policy in a run's folder, its `model/` or an export. It takes its likeliest action if `greedy`."""
+    """Load the policy in a run's folder, its `model/` or an export. If `greedy`, it takes its likeliest action."""
     return Agent(read_policy(Path(folder).expanduser()), greedy)
 
 

@@ -1,4 +1,4 @@
-"""A control run's source, its evaluation, and what is recorded of each."""
+"""This module holds a control run's source and evaluation, and turns their episodes into metrics and stored rows."""
 
 import time
 from collections.abc import Iterator
@@ -19,11 +19,11 @@ from burnish.runtime.threads import Compute
 
 
 class Evaluated(Batch):
-    """The episodes of an evaluation, which are stored step by step."""
+    """Evaluated marks the episodes of an evaluation, which are stored with all their steps."""
 
 
 class EpisodeSource(Stateless):
-    """It plays the learner's own policy, so there is nothing to publish."""
+    """An EpisodeSource collects each step's episodes with the learner's own policy, so it has no weights to publish."""
 
     def __init__(self, collector: Collector, policy: Policy, min_steps: int, seed: int, compute: Compute) -> None:
         self._collector, self._policy, self._min_steps, self._seed = collector, policy, min_steps, seed
@@ -58,7 +58,7 @@ def summarise(episodes: Batch) -> Metrics:
 
 
 def encode(episodes: Batch, spaces: Spaces) -> Iterator[dict[str, Any]]:
-    """The rows of an evaluation can serve as demonstrations."""
+    """Yield a row to store for each episode. An evaluation's rows can be read back as demonstrations."""
     lengths, terminated = episodes["mask"].sum(1).tolist(), _terminated(episodes)
     for index, (reward, length) in enumerate(zip(_returns(episodes), lengths, strict=True)):
         row = {"reward": reward, "length": length, "outcome": "finished" if terminated[index] else "truncated"}

@@ -1,4 +1,4 @@
-"""Between an environment's observations and actions, and the flat vectors of the networks."""
+"""This module converts between an environment's observations and actions and the networks' flat vectors."""
 
 import math
 from dataclasses import dataclass
@@ -13,10 +13,13 @@ from burnish.core.targets import Array
 
 @dataclass(frozen=True)
 class Spaces:
-    """A Discrete observation becomes one-hot. A Discrete action is counted from 0, and a Box one runs from -1 to 1."""
+    """Spaces describes an environment's observations and actions. `read_*` converts from them and `write_*` to them.
+
+    To a network, a Discrete observation is one-hot, a Discrete action counts from 0, and a Box action is in [-1, 1].
+    """
 
     observation_size: int
-    observation_start: int | None  # of a Discrete space
+    observation_start: int | None  # the first value of a Discrete space, or None for any other space
     action_size: int
     action_start: int | None
     action_low: Any = None  # nested lists in the shape of a Box
@@ -49,11 +52,11 @@ class Spaces:
         return self.action_start is not None
 
     def read_observations(self, observations: Any) -> Array:
-        """[count, ...] as the environment gives them, to a copy of shape [count, observation_size]."""
+        """Copy the environment's observations [count, ...] into an array [count, observation_size]."""
         if self.observation_start is None:
             return np.array(observations, np.float32).reshape(len(observations), -1)
-        places = np.arange(self.observation_size) + self.observation_start
-        return (np.reshape(observations, (-1, 1)) == places).astype(np.float32)
+        states = np.arange(self.observation_size) + self.observation_start
+        return (np.reshape(observations, (-1, 1)) == states).astype(np.float32)
 
     def write_observations(self, observations: Array) -> Array:
         return observations if self.observation_start is None else observations.argmax(-1) + self.observation_start
