@@ -1,1 +1,1 @@
-"""Tuning a video diffusion model by backpropagating a reward through its last sampler steps and its decoder."""
+"""This package tunes a video diffusion model by backpropagating a reward through its decoder and last sampler steps."""

@@ -1,4 +1,4 @@
-"""Reading and writing clips. In memory one is [3, T, H, W], from -1 to 1."""
+"""This module reads and writes video clips. In memory, a clip is a tensor [3, T, H, W] with values from -1 to 1."""
 
 import itertools
 from pathlib import Path
@@ -12,14 +12,14 @@ from burnish.core.errors import BadTask, first_line, need
 from burnish.core.images import Picture
 from burnish.store import durable
 
-FRAMES_A_SECOND = 16
+FRAMES_PER_SECOND = 16
 
 
 def read_clip(path: str, height: int, width: int, frames: int) -> Tensor:
-    """The first frames of a clip, or a picture as a clip of one: upright, scaled to cover the size, and cropped."""
+    """Read a clip's first frames, or a picture as one frame. Frames are turned upright, scaled and cropped to fit."""
     av, images, operations = (need(name, "diffusion", "A clip") for name in ("av", "PIL.Image", "PIL.ImageOps"))
     try:
-        with Path(path).open("rb") as file:  # given a name, FFmpeg would also take it for an address or a pattern
+        with Path(path).open("rb") as file:  # Given a name, FFmpeg could take it for a URL or a pattern.
             still = _is_still(file, images)
             file.seek(0)
             if still:
@@ -43,10 +43,11 @@ def write_clip(clip: Tensor, path: Path) -> None:
     with durable.writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
-            stream = container.add_stream("libx264", rate=FRAMES_A_SECOND, options={"crf": "14"})
+            stream = container.add_stream("libx264", rate=FRAMES_PER_SECOND, options={"crf": "14"})
             stream.height, stream.width = pixels.shape[1:3]
-            for frame in (*(av.VideoFrame.from_ndarray(each, format="rgb24") for each in pixels), None):
-                container.mux(stream.encode(frame))
+            for frame in pixels:
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+            container.mux(stream.encode(None))  # Flush the encoder.
 
 
 def _is_still(file: Any, images: Any) -> bool:

@@ -1,4 +1,4 @@
-"""What the sampler needs of a family of models."""
+"""This module defines the interface that a family of video models, such as Wan, must implement."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar, Protocol
@@ -7,19 +7,18 @@ from torch import Tensor
 
 from burnish.diffusion.settings import VideoSettings
 
-Condition = dict[str, Tensor]  # each with the batch as its first axis
+Condition = dict[str, Tensor]  # the encoded first frames; each tensor has the batch as its first axis
 
 
 class Family(Protocol):
-    """Videos are [B, 3, T, H, W] and pictures [3, H, W], from -1 to 1. `configs` has each component's, by its name;
-    the pipeline's own is under ""."""
+    """A Family encodes, denoises and decodes. Videos are [B, 3, T, H, W] and pictures [3, H, W], from -1 to 1."""
 
     PIPELINES: ClassVar[tuple[str, ...]]
     transformers: tuple[str, ...]  # the names of the components that denoise; the last is trained
     needs_image: bool
 
     def __init__(self, configs: dict[str, dict[str, Any]], video: VideoSettings) -> None:
-        """Refuses a size that the model cannot make."""
+        """Refuse a video size that the model cannot make. `configs` is by component, with the pipeline's under ""."""
 
     @property
     def latent_shape(self) -> tuple[int, ...]: ...

@@ -1,4 +1,4 @@
-"""A pipeline's folder, and writing a tuned copy of it one file at a time."""
+"""This module reads a diffusers pipeline's folder, and writes a tuned copy of it one file at a time."""
 
 import contextlib
 import json
@@ -24,17 +24,17 @@ from burnish.models.settings import LoraSettings
 
 FAMILIES: tuple[type[Family], ...] = (Wan,)
 INDEX = "model_index.json"
-DOWN, UP = ".lora_A.default.weight", ".lora_B.default.weight"
+LORA_A, LORA_B = ".lora_A.default.weight", ".lora_B.default.weight"
 
 
 @dataclass(frozen=True)
 class PipelineFiles:
-    """All that can be known of a pipeline without its weights."""
+    """PipelineFiles holds everything that can be known about a pipeline without loading its weights."""
 
     name: str
     configs: dict[str, dict[str, Any]]
     family: Family
-    commit: str | None = None  # of a pipeline on the hub
+    commit: str | None = None  # the revision of a pipeline on the hub
 
     @classmethod
     def open(cls, name: str, video: VideoSettings, commits: Mapping[str, str] | None = None) -> "PipelineFiles":
@@ -48,7 +48,8 @@ class PipelineFiles:
             configs = {"": json.loads((folder / INDEX).read_bytes())}
             for part in _components(configs[""]):
                 for file in (folder / part / "config.json", folder / part / "scheduler_config.json"):
-                    configs |= {part: json.loads(file.read_bytes())} if file.is_file() else {}
+                    if file.is_file():
+                        configs[part] = json.loads(file.read_bytes())
             kinds = {pipeline: family for family in FAMILIES for pipeline in family.PIPELINES}
             if (kind := configs[""]["_class_name"]) not in kinds:
                 raise BurnishError(f"The model {name} is a {kind}. Choose a {' or a '.join(kinds)}.")
@@ -62,7 +63,7 @@ class PipelineFiles:
         return self.family.transformers[-1]
 
     def folder(self) -> Path:
-        """With the weights, which a hub's model fetches now."""
+        """Return the folder that holds the weights, downloading them first if the pipeline is on the hub."""
         if Path(self.name).is_dir():
             return Path(self.name)
         with reading(self.name):
@@ -73,7 +74,7 @@ class PipelineFiles:
         return getattr(transformers if library == "transformers" else diffusers(), name)
 
     def skeletons(self) -> dict[str, Any]:
-        """Each network, with no memory behind it."""
+        """Build each of the pipeline's networks on the meta device, where it takes no memory."""
         kinds = {name: self.class_of(name) for name in self.configs if name}
         with reading(self.name), torch.device("meta"):
             return {
@@ -85,29 +86,29 @@ class PipelineFiles:
             }
 
     def write(self, weights: Weights, lora: LoraSettings, destination: Path) -> None:
-        """The whole pipeline with these weights in it. Adapters are merged."""
+        """Write the whole pipeline with the given weights in it. LoRA adapters are merged into the base weights."""
         source, adapters = self.folder(), dict(weights) if lora.rank else {}
         for part in _components(self.configs[""]):
             (destination / part).mkdir(parents=True)
             for file in filter(Path.is_file, (source / part).iterdir()):
                 if part != self.trained or file.suffix != ".safetensors":
-                    _share(file, destination / part / file.name)
+                    _link_or_copy(file, destination / part / file.name)
                     continue
                 tensors = load_file(file)
-                for name in tensors if lora.rank else ():
-                    if (layer := name.removesuffix(".weight")) + UP in adapters:
-                        change = adapters[layer + UP] @ adapters[layer + DOWN] * (lora.alpha / (lora.rank or 1))
+                for name in tensors:
+                    if (layer := name.removesuffix(".weight")) + LORA_B in adapters:
+                        change = adapters[layer + LORA_B] @ adapters[layer + LORA_A] * (lora.alpha / (lora.rank or 1))
                         tensors[name] = tensors[name].float() + change.cpu()
-                # In their own order, in which ranks gather them.
+                # Read `weights` in its own order, which is the order in which the ranks gather its tensors.
                 tensors |= {name: weights[name].cpu() for name in weights if name in tensors}
                 save_file(tensors, destination / part / file.name, {"format": "pt"})
         shutil.copyfile(source / INDEX, destination / INDEX)
 
     def write_adapter(self, weights: Weights, lora: LoraSettings, destination: Path) -> None:
-        """With alpha folded in, since a loader that is given none takes it to be the rank."""
+        """Write the LoRA adapter with alpha folded in, since a loader given no alpha takes it to be the rank."""
         scale = lora.alpha / (lora.rank or 1)
         layers = {
-            name.replace(".default.", "."): (weight * scale if name.endswith(UP) else weight).cpu()
+            name.replace(".default.", "."): (weight * scale if name.endswith(LORA_B) else weight).cpu()
             for name, weight in weights.items()
         }
         getattr(diffusers(), self.configs[""]["_class_name"]).save_lora_weights(destination, layers)
@@ -119,7 +120,7 @@ def diffusers() -> Any:
 
 @contextlib.contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Without the libraries' progress bars, and with their errors put in words."""
+    """Hide the libraries' progress bars while a model loads, and turn their errors into a BurnishError."""
     logs = [each.utils.logging for each in (diffusers(), transformers) if each.utils.logging.is_progress_bar_enabled()]
     try:
         for each in logs:
@@ -141,8 +142,8 @@ def _components(index: dict[str, Any]) -> list[str]:
     return [name for name, value in index.items() if isinstance(value, list) and value[0] is not None]
 
 
-def _share(file: Path, copy: Path) -> None:
-    """Weights that did not change take no space, where both folders are on one file system."""
+def _link_or_copy(file: Path, copy: Path) -> None:
+    """Hard-link a file of weights if the file system allows, so that it takes no space. Otherwise copy the file."""
     if file.suffix == ".safetensors":
         with contextlib.suppress(OSError):
             return os.link(file.resolve(), copy)

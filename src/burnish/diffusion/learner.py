@@ -1,4 +1,4 @@
-"""The learner samples, scores and backpropagates in one pass, so all that it is given is what to draw."""
+"""This module holds the video learner, which samples, scores and backpropagates in one pass."""
 
 import contextlib
 import math
@@ -34,13 +34,17 @@ from burnish.runtime.threads import Compute, Stop
 
 @dataclass(frozen=True)
 class Draw:
+    """A Draw is one video to generate: a task, and the seed of its noise."""
+
     number: int
     row: Row
-    seed: int  # of its noise
+    seed: int
     clip: Path | None = None  # where an evaluation writes the video
 
 
 class VideoLearner:
+    """A VideoLearner raises a differentiable reward by gradient ascent. With no `optim`, it only evaluates."""
+
     def __init__(
         self,
         model: VideoModel,
@@ -53,7 +57,6 @@ class VideoLearner:
         stop: Stop,
         mesh: Mesh = SINGLE_PROCESS,
     ) -> None:
-        """With no `optim` it only evaluates."""
         self.model, self._reward, self._loss, self._optim = model, reward, loss, optim or OptimSettings()
         self._micro_batch, self._compute, self._stop, self._mesh = micro_batch, compute, stop, mesh
         self._optimiser = Optimiser({"": Part(model.trained)} if optim else {}, self._optim, mesh)
@@ -67,6 +70,7 @@ class VideoLearner:
         raise TypeError("A video model has no tokens to score.")
 
     async def call(self, method: str, *args: Any) -> Any:
+        """Run the named method on the compute thread."""
         return await self._compute(getattr(self, method), *args)
 
     def weights(self) -> Weights:
@@ -81,35 +85,39 @@ class VideoLearner:
             local(tensor).copy_(local(state[name]))
 
     def rewards(self) -> list[float]:
-        """Of each draw of the last step."""
+        """Return the reward of each draw of the last step."""
         return self._rewards
 
     def evaluate(self, draws: Sequence[Draw]) -> list[float]:
         rewards: dict[int, float] = {}
         with torch.no_grad(), self._within_memory():
-            for own, counts in self._passes(draws):
-                tasks, videos, _ = self._sample(own, None)
-                rewards |= self._mesh.agreed(partial(self._keep, own if counts else [], tasks, videos))
+            for batch, is_real in self._microbatches(draws):
+                tasks, videos, _ = self._sample(batch, None)
+                rewards |= self._mesh.agreed(partial(self._write_and_score, batch if is_real else [], tasks, videos))
         self.model.release()
-        return self._collected(rewards, draws)
+        return self._gather(rewards, draws)
 
     @torch.enable_grad()
     def backward(self, draws: Sequence[Draw]) -> Metrics:
-        """Give the weights the loss's gradient. Its divisor is the whole batch, scored or not."""
+        """Add the loss's gradient to the weights. The loss is divided by the number of draws, scored or not."""
         rewards: dict[int, float] = {}
         distances: dict[int, float] = {}
-        for own, counts in self._passes(draws):
+        for batch, is_real in self._microbatches(draws):
             with torch.autograd.graph.save_on_cpu() if self.model.offload else contextlib.nullcontext():
-                tasks, videos, distance = self._sample(own, self._loss)
-            scores, slope = self._mesh.agreed(partial(self._slope, own if counts else [], tasks, videos))
-            loss = self._loss.anchor * counts * distance.sum() - (videos * slope).sum()
+                tasks, videos, distance = self._sample(batch, self._loss)
+            scores, gradient = self._mesh.agreed(
+                partial(self._reward_gradient, batch if is_real else [], tasks, videos)
+            )
+            anchor_weight = self._loss.anchor if is_real else 0.0
+            loss = anchor_weight * distance.sum() - (videos * gradient).sum()
             (loss / len(draws)).backward()
-            numbers = [draw.number for draw in own] * counts
-            rewards.update(zip(numbers, scores, strict=True))
-            distances.update(zip(numbers, distance.tolist() * counts, strict=True))
-        self._rewards, anchor = self._collected(rewards, draws), fmean(self._collected(distances, draws))
-        earned = sum(reward for reward in self._rewards if not math.isnan(reward)) / len(draws)
-        return {"loss": self._loss.anchor * anchor - earned} | ({"anchor": anchor} if self._loss.anchor else {})
+            if is_real:
+                numbers = [draw.number for draw in batch]
+                rewards.update(zip(numbers, scores, strict=True))
+                distances.update(zip(numbers, distance.tolist(), strict=True))
+        self._rewards, anchor = self._gather(rewards, draws), fmean(self._gather(distances, draws))
+        mean_reward = sum(reward for reward in self._rewards if not math.isnan(reward)) / len(draws)
+        return {"loss": self._loss.anchor * anchor - mean_reward} | ({"anchor": anchor} if self._loss.anchor else {})
 
     def _step(self, draws: Sequence[Draw]) -> Metrics:
         rate = self._optim.rate(self.steps)
@@ -132,69 +140,71 @@ class VideoLearner:
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            raise (Stranded if self._mesh.sharded else BurnishError)(
+            error_class = Stranded if self._mesh.sharded else BurnishError
+            raise error_class(
                 "A pass ran out of memory. Lower learner.micro_batch, loss.grad_steps or the video's size or frames, "
                 "or set learner.recompute or cluster.offload."
             ) from None
 
-    def _passes(self, draws: Sequence[Draw]) -> Iterator[tuple[Sequence[Draw], bool]]:
-        """This rank's micro-batches, and whether each counts: a rank with none left must still make the pass."""
+    def _microbatches(self, draws: Sequence[Draw]) -> Iterator[tuple[Sequence[Draw], bool]]:
+        """Yield this rank's micro-batches and whether each is real. A rank with no draws left runs a dummy pass."""
         at_once = self._micro_batch * self._mesh.dp_size
         for start in range(0, len(draws), at_once):
             if any(self._mesh.all_gather(self._stop.signal is not None)):
                 raise Interrupted
-            own = draws[start : start + at_once][self._mesh.dp_rank :: self._mesh.dp_size]
-            yield own or draws[:1], bool(own)
+            batch = draws[start : start + at_once][self._mesh.dp_rank :: self._mesh.dp_size]
+            yield batch or draws[:1], bool(batch)
 
     def _sample(self, draws: Sequence[Draw], loss: BackpropSettings | None) -> tuple[list[Task], Tensor, Tensor]:
-        tasks, pictures = self._mesh.agreed(partial(self._open, draws))
+        tasks, pictures = self._mesh.agreed(partial(self._load_inputs, draws))
         return tasks, *self.model.sample([task["prompt"] for task in tasks], pictures, [d.seed for d in draws], loss)
 
-    def _open(self, draws: Sequence[Draw]) -> tuple[list[Task], Condition]:
-        model, tasks, firsts = self.model, [], []
+    def _load_inputs(self, draws: Sequence[Draw]) -> tuple[list[Task], Condition]:
+        model, tasks, first_frames = self.model, [], []
         for draw in draws:
             first, reference = open_media(draw.row, model.video, model.family.needs_image)
             tasks.append(type(draw.row.task)(draw.row.task))
             if reference is not None:
                 tasks[-1]["reference"] = reference.to(model.device)
-            firsts += [] if first is None else [first]
-        return tasks, model.condition(firsts)
+            if first is not None:
+                first_frames.append(first)
+        return tasks, model.condition(first_frames)
 
-    def _keep(self, draws: Sequence[Draw], tasks: list[Task], videos: Tensor) -> dict[int, float]:
+    def _write_and_score(self, draws: Sequence[Draw], tasks: list[Task], videos: Tensor) -> dict[int, float]:
         for draw, video in zip(draws, videos, strict=False):
             if draw.clip is not None:
                 write_clip(video, draw.clip)
         scores = self._score(draws, tasks, videos).tolist() if draws else []
         return {draw.number: score for draw, score in zip(draws, scores, strict=True)}
 
-    def _slope(self, draws: Sequence[Draw], tasks: list[Task], videos: Tensor) -> tuple[list[float], Tensor]:
-        """The rewards, and their gradient at the videos. Taking that apart keeps one video's NaN from the others."""
-        videos, slope = videos.detach().requires_grad_(), None
+    def _reward_gradient(self, draws: Sequence[Draw], tasks: list[Task], videos: Tensor) -> tuple[list[float], Tensor]:
+        """Return the rewards and their gradient at the videos. A separate backward keeps a NaN to its own video."""
+        videos, gradient = videos.detach().requires_grad_(), None
         scores = self._score(draws, tasks, videos.clone()) if draws else videos.new_zeros(0)
         if not (scored := ~scores.isnan()).any():
             return scores.tolist(), torch.zeros_like(videos)
         if scores.requires_grad:
-            (slope,) = _as_user(draws, torch.autograd.grad, scores[scored].sum(), videos, allow_unused=True)
-        if slope is None:
+            (gradient,) = _call_user(draws, torch.autograd.grad, scores[scored].sum(), videos, allow_unused=True)
+        if gradient is None:
             raise BurnishError(
                 "The reward has no gradient with respect to the videos, so nothing can be learned. Compute it from "
                 "them in torch, with no detach, no_grad, item, NumPy or PIL on the way. To freeze a model, use "
                 "requires_grad_(False)."
             )
-        slope = slope.where(scored.to(slope.device).view(-1, 1, 1, 1, 1), 0)
-        for draw, own in zip(draws, slope, strict=True):
-            if not own.isfinite().all():
+        gradient = gradient.where(scored.to(gradient.device).view(-1, 1, 1, 1, 1), 0)
+        for draw, video_gradient in zip(draws, gradient, strict=True):
+            if not video_gradient.isfinite().all():
                 raise BurnishError(
                     f"The reward's gradient is not finite for {draw.row.place}, though its value is. Look for a root, "
                     "a logarithm or a division at 0, and add a small number there."
                 )
-        return scores.tolist(), slope
+        return scores.tolist(), gradient
 
     def _score(self, draws: Sequence[Draw], tasks: list[Task], videos: Tensor) -> Tensor:
         if not videos.isfinite().all():
             raise BurnishError(f"The video for {draws[0].row.place} is not finite. Lower optim.lr, or use fp32.")
-        with seeded(derive_seed(draws[0].seed, "reward")):  # it may crop or add noise at random
-            scores = _as_user(draws, self._reward, videos, tasks)
+        with seeded(derive_seed(draws[0].seed, "reward")):  # The reward may crop or add noise at random.
+            scores = _call_user(draws, self._reward, videos, tasks)
         if not (torch.is_tensor(scores) and scores.shape == (len(videos),)):
             given = f"a tensor of shape {list(scores.shape)}" if torch.is_tensor(scores) else f"{scores!r:.60}"
             raise BurnishError(
@@ -206,12 +216,13 @@ class VideoLearner:
             raise BurnishError(f"The reward is infinite for {place}. Bound it, or give NaN if it cannot be scored.")
         return scores.float()
 
-    def _collected(self, own: dict[int, float], draws: Sequence[Draw]) -> list[float]:
-        whole = {number: value for part in self._mesh.all_gather(own) for number, value in part.items()}
+    def _gather(self, values: dict[int, float], draws: Sequence[Draw]) -> list[float]:
+        """Gather every rank's values, and return them in the order of `draws`."""
+        whole = {number: value for part in self._mesh.all_gather(values) for number, value in part.items()}
         return [whole[draw.number] for draw in draws]
 
 
-def _as_user(draws: Sequence[Draw], function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
+def _call_user(draws: Sequence[Draw], function: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
     try:
         return function(*args, **keywords)
     except Exception as error:

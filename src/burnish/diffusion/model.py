@@ -1,4 +1,4 @@
-"""A loaded pipeline, and sampling from it with a graph through the last steps."""
+"""This module loads a video pipeline, and samples from it with an autograd graph through the last steps."""
 
 import functools
 import warnings
@@ -18,11 +18,11 @@ from burnish.models.settings import LoraSettings
 from burnish.parallel.fsdp import offload_policy, shard
 from burnish.parallel.mesh import DistributedMesh, Mesh
 
-KEPT_PROMPTS = 32
+CACHED_PROMPTS = 32
 
 
 class VideoModel:
-    """What is trained is held in fp32, and all else in `dtype`. Only the transformers are sharded."""
+    """A VideoModel holds the trained weights in fp32 and all others in `dtype`. Only its transformers are sharded."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class VideoModel:
     ) -> None:
         self.family, self.video, self.device, self.offload = files.family, video, device, offload
         self._dtype, self._recompute = dtype, recompute
-        self._text = functools.lru_cache(KEPT_PROMPTS)(self._encode)
+        self._text = functools.lru_cache(CACHED_PROMPTS)(self._encode)
         self.transformers: dict[str, Any] = {}
         for name in self.family.transformers:
             trained = name == files.trained
@@ -55,26 +55,26 @@ class VideoModel:
         self.weights = {name: weight for name, weight in self.trained.named_parameters() if weight.requires_grad}
         if recompute:
             self.trained.enable_gradient_checkpointing()
-        # In fp32 as the trained one is, so that the two start out equal.
+        # The anchor's copy is in fp32 like the trained transformer, so that the two start out equal.
         copied = anchored and not lora.rank
-        self._copy = self._place(_load(files, files.trained, torch.float32), mesh) if copied else None
-        self.pipeline = mesh.agreed(lambda: self._load_the_rest(files))
+        self._base_copy = self._place(_load(files, files.trained, torch.float32), mesh) if copied else None
+        self.pipeline = mesh.agreed(lambda: self._load_pipeline(files))
 
     def sample(
         self, prompts: Sequence[str], pictures: Condition, seeds: Sequence[int], loss: BackpropSettings | None = None
     ) -> tuple[Tensor, Tensor]:
-        """The videos [B, 3, T, H, W], and each one's distance from the base model [B]. With no `loss`, no graph."""
+        """Return videos [B, 3, T, H, W] and their distances [B] from the base model, with a graph if given a `loss`."""
         sigmas, text = self.video.sigmas, torch.cat([self._text(prompt) for prompt in prompts])
         steps = (loss and loss.stop_after) or self.video.steps
-        sigmas[steps] = 0.0  # so an early last step gives x - sigma * v, the estimate of the clean video
+        sigmas[steps] = 0.0  # An early last step then gives x - sigma * v, the estimate of the clean video.
         latents = torch.stack([noise(self.family.latent_shape, seed) for seed in seeds]).to(self.device)
         distance = latents.new_zeros(len(seeds))
         for step, sigma in enumerate(sigmas[:steps]):
-            graph = loss is not None and step >= steps - loss.grad_steps
-            with torch.set_grad_enabled(graph):
+            with_grad = loss is not None and step >= steps - loss.grad_steps
+            with torch.set_grad_enabled(with_grad):
                 transformer = self.transformers[self.family.transformer_at(sigma)]
                 velocity = self._velocity(transformer, latents, sigma, text, pictures)
-                if graph and loss is not None and loss.anchor:
+                if with_grad and loss is not None and loss.anchor:
                     with torch.no_grad():
                         base = self._velocity(self._base, latents, sigma, text, pictures)
                     gap = (velocity - base).square().flatten(1).mean(1)
@@ -86,12 +86,15 @@ class VideoModel:
 
     @torch.no_grad()
     def condition(self, pictures: Sequence[Tensor]) -> Condition:
-        each = [self.family.picture(self.pipeline, picture) for picture in pictures]
-        return {name: torch.cat([own[name] for own in each]) for name in (each[0] if each else ())}
+        """Encode the first frames [3, H, W] of an image-to-video batch."""
+        if not pictures:
+            return {}
+        encoded = [self.family.picture(self.pipeline, picture) for picture in pictures]
+        return {name: torch.cat([condition[name] for condition in encoded]) for name in encoded[0]}
 
     def release(self) -> None:
-        """A pass with no backward leaves some weights gathered."""
-        for network in filter(None, [*self.transformers.values(), self._copy]):
+        """Reshard the weights that a forward pass with no backward pass has left gathered."""
+        for network in filter(None, [*self.transformers.values(), self._base_copy]):
             for module in network.modules():
                 if isinstance(module, FSDPModule):
                     module.reshard()
@@ -99,9 +102,9 @@ class VideoModel:
     def _velocity(
         self, transformer: Callable[..., Any], latents: Tensor, sigma: float, text: Tensor, pictures: Condition
     ) -> Tensor:
-        rounded = self._dtype != torch.float32
-        with torch.autocast(self.device.type, self._dtype, rounded, cache_enabled=False), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")  # a norm's are in fp32
+        autocast = self._dtype != torch.float32
+        with torch.autocast(self.device.type, self._dtype, autocast, cache_enabled=False), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Mismatch dtype between input and weight")  # A norm's weights are fp32.
             velocity = self.family.velocity(transformer, latents, sigma, text, pictures).float()
             if self.video.guidance == 1:
                 return velocity
@@ -110,8 +113,8 @@ class VideoModel:
         return unguided + self.video.guidance * (velocity - unguided)
 
     def _base(self, *args: Any, **keywords: Any) -> Any:
-        if self._copy is not None:
-            return self._copy(*args, **keywords)
+        if self._base_copy is not None:
+            return self._base_copy(*args, **keywords)
         # Switching the adapters off would also clear their requires_grad, which sharding reads.
         return self.trained(*args, **keywords, attention_kwargs={"scale": 0.0})
 
@@ -127,12 +130,12 @@ class VideoModel:
         for block in _blocks(network).values():
             shard(block, mesh.world, policy, 1)
             block.register_forward_pre_hook(lambda *_: mesh.tick(), prepend=True)
-        # FSDP warns of an output that is a view.
+        # Clone the outputs, because FSDP warns of an output that is a view.
         network.register_forward_hook(lambda _, __, output: tuple(each.clone() for each in output))
         shard(network, mesh.world, policy, 1)
         return network
 
-    def _load_the_rest(self, files: PipelineFiles) -> Any:
+    def _load_pipeline(self, files: PipelineFiles) -> Any:
         with reading(files.name):
             absent = dict.fromkeys(self.transformers)
             pipeline = diffusers().DiffusionPipeline.from_pretrained(files.folder(), dtype=self._dtype, **absent)
@@ -147,7 +150,7 @@ def noise(shape: tuple[int, ...], seed: int) -> Tensor:
 
 
 def adapt(network: Any, lora: LoraSettings) -> None:
-    """By default, every linear layer of the blocks gets an adapter."""
+    """Add LoRA adapters to the layers in `lora.targets`, or by default to every linear layer of the blocks."""
     peft = need("peft", "diffusion", "lora.rank")
     linear = [name for name, module in network.named_modules() if isinstance(module, nn.Linear)]
     blocks = tuple(f"{name}." for name in _blocks(network))
@@ -166,7 +169,7 @@ def adapt(network: Any, lora: LoraSettings) -> None:
 
 
 def _initialise_adapters(network: Any, seed: int) -> None:
-    """As peft does, but in fp32, and alike on every rank."""
+    """Initialise the adapters as peft does, but in fp32 and identically on every rank."""
     for name, weight in network.named_parameters():
         if weight.requires_grad:
             draws = torch.rand(weight.shape, generator=torch.Generator().manual_seed(derive_seed(seed, "lora", name)))

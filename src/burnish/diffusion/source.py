@@ -1,4 +1,4 @@
-"""Which tasks are drawn, with what noise, and what came of them."""
+"""This module chooses the tasks and noise seeds of a diffusion run, and reports the rewards of their videos."""
 
 import logging
 import math
@@ -19,14 +19,16 @@ from burnish.diffusion.learner import Draw
 from burnish.rollout.evaluation import interval
 
 log = logging.getLogger("burnish")
-MOST_UNSCORED = 16  # in a row, and at least a whole step's
+MAX_UNSCORED = 16  # The run stops after this many NaN rewards in a row, or a whole batch if that is more.
 NO_SCORES = "Check the reward, and that the tasks' references show what it looks for."
 
 
 @dataclass
 class Videos:
+    """Videos holds the draws of a step or an evaluation, and their rewards once the learner has scored them."""
+
     draws: Sequence[Draw]
-    rewards: Sequence[float] = ()  # NaN for one that could not be scored
+    rewards: Sequence[float] = ()  # NaN for a video that could not be scored
 
     @property
     def scored(self) -> list[float]:
@@ -49,23 +51,25 @@ class Videos:
 
 
 class VideoSource:
+    """A VideoSource gives each step its draws. It generates nothing, because the learner does its own sampling."""
+
     def __init__(self, tasks: Tasks, batch: int, seed: int) -> None:
         self._order, self._batch, self._seed = Order([tasks], seed), batch, seed
-        self._open: Videos | None = None
+        self._current: Videos | None = None
         self._unscored, self._warned = 0, False
 
     async def take(self, step: int) -> Videos:
-        if self._unscored >= max(MOST_UNSCORED, self._batch):
+        if self._unscored >= max(MAX_UNSCORED, self._batch):
             raise BurnishError(f"The reward was NaN for the last {self._unscored} videos. {NO_SCORES}")
         numbers = range(step * self._batch, (step + 1) * self._batch)
-        self._open = Videos([Draw(n, self._order.next(), derive_seed(self._seed, "noise", n)) for n in numbers])
-        return self._open
+        self._current = Videos([Draw(n, self._order.next(), derive_seed(self._seed, "noise", n)) for n in numbers])
+        return self._current
 
     async def publish(self, learner: Any, version: int) -> None:
-        """No sampler waits for weights. It is the learner that has something to hand over: the rewards."""
-        if (videos := self._open) is None:
+        """Fetch the last step's rewards from the learner. There is no sampler to send weights to."""
+        if (videos := self._current) is None:
             return
-        self._open, videos.rewards = None, await learner.call("rewards")
+        self._current, videos.rewards = None, await learner.call("rewards")
         for draw, reward in zip(videos.draws, videos.rewards, strict=True):
             self._unscored = self._unscored + 1 if math.isnan(reward) else 0
             if self._unscored and not self._warned:
@@ -80,14 +84,14 @@ class VideoSource:
 
 
 class NoCredit(Stateless):
-    """The reward's own gradient says what each pixel earned."""
+    """NoCredit passes the draws on unchanged, because the reward's gradient already assigns credit to each pixel."""
 
     async def __call__(self, groups: Videos, score: Score) -> Sequence[Draw]:
         return groups.draws
 
 
 async def evaluate(learner: Any, tasks: Tasks, seed: int, clips: int, folder: Path) -> tuple[Metrics, Videos]:
-    """A task has the same noise in every evaluation. The first `clips` videos are written to the folder."""
+    """Score each task, with the same noise in every evaluation, and write the first `clips` videos to `folder`."""
     began = time.perf_counter()
     draws = [
         Draw(n, row, derive_seed(seed, "eval", row.id), folder / f"task-{row.id}.mp4" if n < clips else None)

@@ -1,4 +1,4 @@
-"""From a table of prompts, clips and pictures to tasks."""
+"""This module turns a table of prompts, clips and pictures into tasks."""
 
 import itertools
 import os
@@ -19,11 +19,11 @@ from burnish.diffusion.settings import ColumnSettings, VideoSettings
 
 NAMES = {"prompt": ("prompt", "caption", "text"), "video": ("video", "clip"), "image": ("image", "picture")}
 MEDIA = ("video", "image")
-TRIED = 64  # rows whose files are decoded before a run; the others' need only exist
+ROWS_DECODED = 64  # Before a run, this many rows have their files decoded. The other rows' files need only exist.
 
 
 def wanted(settings: ColumnSettings) -> set[str]:
-    """The names that mark a table's header."""
+    """Return the column names by which a table's header is recognised."""
     if unknown := settings.columns.keys() - NAMES.keys():
         name = min(unknown)
         raise BurnishError(f"data.columns.{name} is never read.{suggestion(name, NAMES)} Use {', '.join(NAMES)}.")
@@ -31,7 +31,7 @@ def wanted(settings: ColumnSettings) -> set[str]:
 
 
 def make_tasks(rows: Iterable[tuple[str, Any]], settings: ColumnSettings, needy: str | None, in_memory: bool) -> Tasks:
-    """`needy` names what needs a clip or a picture in every row."""
+    """Make tasks of the rows. `needy` names the model or reward, if any, that needs media in each row."""
     tried = itertools.count()
 
     def shape(row: Any, place: str) -> Task:
@@ -42,20 +42,22 @@ def make_tasks(rows: Iterable[tuple[str, Any]], settings: ColumnSettings, needy:
                 f"{needy} needs a clip or a picture, and this row has none. Give it a video or an image column with "
                 "a file's path, or name yours in data.columns.video."
             )
-        for path in paths if paths and next(tried) < TRIED else ():
-            read_clip(path, 8, 8, 1)
+        if paths and next(tried) < ROWS_DECODED:
+            for path in paths:
+                read_clip(path, 8, 8, 1)
         return task
 
     def identify(task: Task) -> list[Hashable]:
         return [(" ".join(task["prompt"].split()), *map(task.get, MEDIA))]
 
-    tasks = Tasks(rows, shape, bad := BadRows("the tasks", can_skip=False), in_memory=in_memory, identify=identify)
+    bad = BadRows("the tasks", can_skip=False)
+    tasks = Tasks(rows, shape, bad, in_memory=in_memory, identify=identify)
     bad.settle(usable=len(tasks))
     return tasks
 
 
 def open_media(row: Row, video: VideoSettings, needs_image: bool) -> tuple[Tensor | None, Tensor | None]:
-    """The picture to start from [3, H, W], if the model takes one, and the frames to compare with [3, T, H, W]."""
+    """Return the first frame [3, H, W], if the model takes one, and the reference frames [3, T, H, W], if any."""
     try:
         clip, image = (
             read_clip(_find(row.task[name], row.place), video.height, video.width, frames) if name in row.task else None
@@ -64,9 +66,10 @@ def open_media(row: Row, video: VideoSettings, needs_image: bool) -> tuple[Tenso
     except BadTask as error:
         raise BurnishError(f"{row.place}: {error}") from None
     if needs_image and image is None and clip is not None:
-        # The model is given the first frame, so to resemble that one earns nothing.
+        # The model is given the first frame, so that frame is left out of the reference.
         return clip[:, 0], clip[:, 1:] if clip.shape[1] > 1 else clip
-    return image[:, 0] if needs_image and image is not None else None, image if clip is None else clip
+    first_frame = image[:, 0] if needs_image and image is not None else None
+    return first_frame, image if clip is None else clip
 
 
 def _task(row: Any, settings: ColumnSettings) -> Task:
@@ -76,14 +79,13 @@ def _task(row: Any, settings: ColumnSettings) -> Task:
     task = TableRow(row) if isinstance(row, TableRow) else dict(row)
     columns = ", ".join(map(str, row))
     for name, usual in NAMES.items():
-        if (own := settings.columns.get(name)) is not None and not has_column(row, own):
-            raise BadTask(f"data.columns.{name} is {own!r}, but the columns are {columns:.150}. Name one of those.")
-        value = column(row, *(usual if own is None else [own]))
+        if (given := settings.columns.get(name)) is not None and not has_column(row, given):
+            raise BadTask(f"data.columns.{name} is {given!r}, but the columns are {columns:.150}. Name one of those.")
+        value = column(row, *(usual if given is None else [given]))
         task.pop(name, None)
         if value is not None and not isinstance(value, str | Path):
-            raise BadTask(
-                f"the {name} is {value!r:.60}. Make it {'text' if name == 'prompt' else 'the path of a file'}."
-            )
+            expected = "text" if name == "prompt" else "the path of a file"
+            raise BadTask(f"the {name} is {value!r:.60}. Make it {expected}.")
         if value is not None:
             task[name] = str(value) if name == "prompt" else str(value).strip()
     if "prompt" not in task:
@@ -102,7 +104,7 @@ def _find(text: str, place: str) -> str:
 
 
 def _candidates(text: str, place: str) -> Iterator[Path]:
-    """Beside the table that the place names, and then in this folder."""
+    """Yield the paths that a cell may mean: first beside the table that `place` names, then in the current folder."""
     table = re.sub(r"(, (line|row) \d+)+$", "", place)
     for folder in (Path(table).parent, Path()):
         yield from (folder / os.path.expanduser(each) for each in (text, text.replace("\\", "/")))  # noqa: PTH111

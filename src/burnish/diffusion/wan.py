@@ -1,4 +1,4 @@
-"""Wan 2.1 and 2.2, text-to-video and image-to-video, as their stock pipelines run them."""
+"""This module adapts Wan 2.1 and 2.2, both text-to-video and image-to-video, to the Family interface."""
 
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -15,26 +15,29 @@ TEXT_TOKENS = 512
 
 
 class Wan:
+    """Wan encodes, denoises and decodes as the stock diffusers pipelines do."""
+
     PIPELINES: ClassVar[tuple[str, ...]] = ("WanPipeline", "WanImageToVideoPipeline")
 
     def __init__(self, configs: dict[str, dict[str, Any]], video: VideoSettings) -> None:
-        need("ftfy", "diffusion", "Wan")  # without it, its pipelines read a prompt otherwise, or crash
-        own, vae = configs[""], configs["vae"]
-        self._video, self._vae, self._boundary = video, vae, own.get("boundary_ratio")
+        need("ftfy", "diffusion", "Wan")  # Without ftfy, Wan's pipelines read a prompt differently, or crash.
+        index, vae = configs[""], configs["vae"]
+        self._video, self._vae, self._boundary = video, vae, index.get("boundary_ratio")
         self._timesteps = configs["scheduler"].get("num_train_timesteps", 1000)
         self._patch = configs["transformer"]["patch_size"][1:]
-        self.transformers: tuple[str, ...] = ("transformer", "transformer_2")[: 1 + (self._boundary is not None)]
-        self.needs_image = own["_class_name"] == "WanImageToVideoPipeline"
-        self._in_place = self.needs_image and own.get("expand_timesteps")  # the 5B model's way to take a picture
+        two_experts = self._boundary is not None
+        self.transformers: tuple[str, ...] = ("transformer", "transformer_2") if two_experts else ("transformer",)
+        self.needs_image = index["_class_name"] == "WanImageToVideoPipeline"
+        self._replaces_first_frame = self.needs_image and index.get("expand_timesteps")  # as the 5B model does
         self._time, self._space = vae.get("scale_factor_temporal", 4), vae.get("scale_factor_spatial", 8)
         sizes = {"height": (self._space * self._patch[0], 0), "width": (self._space * self._patch[1], 0)}
-        for name, (unit, more) in (sizes | {"frames": (self._time, 1)}).items():
-            if left := (getattr(video, name) - more) % unit:
-                lower = getattr(video, name) - left
-                raise BurnishError(
-                    f"video.{name} is {getattr(video, name)}, but this model needs a multiple of {unit}"
-                    f"{', plus 1' * more}. Set it to {f'{lower} or ' * (lower > 0)}{lower + unit}."
-                )
+        for name, (unit, extra) in (sizes | {"frames": (self._time, 1)}).items():
+            size = getattr(video, name)
+            if remainder := (size - extra) % unit:
+                lower = size - remainder
+                rule = f"a multiple of {unit}, plus 1" if extra else f"a multiple of {unit}"
+                nearest = f"{lower} or {lower + unit}" if lower > 0 else lower + unit
+                raise BurnishError(f"video.{name} is {size}, but this model needs {rule}. Set it to {nearest}.")
         tokens = (size // patch for size, patch in zip(self.latent_shape[1:], (1, *self._patch), strict=True))
         if max(tokens) > (most := configs["transformer"].get("rope_max_seq_len", 1024)):
             raise BurnishError(f"This model has {most} positions on each axis. Make the video smaller or shorter.")
@@ -46,7 +49,7 @@ class Wan:
         return self._vae["z_dim"], frames, video.height // self._space, video.width // self._space
 
     def transformer_at(self, sigma: float) -> str:
-        # In fp32, as the pipeline compares them: a step may lie on the boundary.
+        # Compare in fp32, as the stock pipeline does, because a step may lie exactly on the boundary.
         noisy = self._boundary is None or torch.tensor(sigma) * self._timesteps >= self._boundary * self._timesteps
         return "transformer" if noisy else "transformer_2"
 
@@ -69,7 +72,7 @@ class Wan:
         self, transformer: Callable[..., Any], latents: Tensor, sigma: float, text: Tensor, pictures: Condition
     ) -> Tensor:
         timestep = latents.new_full((len(latents),), sigma) * self._timesteps
-        if self._in_place:
+        if self._replaces_first_frame:
             latents = _with_first_frame(latents, pictures)
             timestep = pictures["mask"][:, 0, :, :: self._patch[0], :: self._patch[1]].flatten(1) * timestep[:, None]
         elif self.needs_image:
@@ -79,7 +82,9 @@ class Wan:
     def decode(self, pipeline: Any, latents: Tensor, pictures: Condition, recompute: bool) -> Tensor:
         vae = pipeline.vae
         mean, std = (latents.new_tensor(vae.config[f"latents_{name}"])[:, None, None, None] for name in ("mean", "std"))
-        latents = ((_with_first_frame(latents, pictures) if self._in_place else latents) * std + mean).to(vae.dtype)
+        if self._replaces_first_frame:
+            latents = _with_first_frame(latents, pictures)
+        latents = (latents * std + mean).to(vae.dtype)
         return (_decode_by_frame(vae, latents) if recompute else vae.decode(latents, return_dict=False)[0]).float()
 
 
@@ -88,7 +93,7 @@ def _with_first_frame(latents: Tensor, pictures: Condition) -> Tensor:
 
 
 def _decode_by_frame(vae: Any, latents: Tensor) -> Tensor:
-    """`vae.decode` cannot be checkpointed, since each latent frame alters a cache that the next one reads."""
+    """Decode with a checkpoint for each frame. `vae.decode` cannot be checkpointed, as its frames share a cache."""
     from diffusers.models.autoencoders.autoencoder_kl_wan import unpatchify
 
     def decode(frame: Tensor, first: bool, *before: Any) -> tuple[Any, ...]:
