@@ -1,4 +1,4 @@
-"""A data set as a source. A row is one episode, whose calls hold its replies as if they had been sampled."""
+"""This module feeds a data set to the loop. A row becomes an episode, as if its replies had been sampled."""
 
 import asyncio
 import itertools
@@ -29,26 +29,26 @@ from burnish.rollout.evaluation import by_domain, half_width, interval
 log = logging.getLogger("burnish")
 MOST_WARNINGS = 10
 ROWS_AT_ONCE = 64
-_WITH_INTERVAL = {"loss": "", "accuracy": "accuracy_", "margin": "margin_"}
-Measure = Callable[[Sequence[Group]], Awaitable[dict[str, Array]]]  # figures, of each episode that has calls
+_WITH_INTERVAL = {"loss": "", "accuracy": "accuracy_", "margin": "margin_"}  # each metric's prefix for low and high
+Measure = Callable[[Sequence[Group]], Awaitable[dict[str, Array]]]  # returns a value for each episode that has calls
 
 
 @dataclass(frozen=True)
 class Transcriber:
-    """In a pair, the calls of the chosen side have a reward of 1, and those of the rejected side -1."""
+    """A Transcriber tokenises a row into an episode. A pair's chosen calls get a reward of 1, its rejected ones -1."""
 
     labeller: Labeller
     pairs: bool
-    limit: float = math.inf  # on the tokens of a context and its reply
-    on_prompt: bool = False
+    limit: float = math.inf  # the most tokens in a context and its reply together
+    on_prompt: bool = False  # whether the prompt's tokens are trained too
     today: date | None = None
 
     def __call__(self, row: Row, draw: int = 0) -> Episode:
-        """If the template refuses the row, the episode has failed."""
+        """Return the row's episode, which is marked as failed if the chat template refuses the row."""
         task, prompt = row.task, as_conversation(row.task["prompt"])
         sides = [task[name] for name in (("chosen", "rejected") if self.pairs else ("completion",))]
-        episode = Episode(task, row.id, draw, _followed(prompt, sides[0]), domain=row.domain)
-        episode.branches = [_followed(prompt, side) for side in sides[1:]]
+        episode = Episode(task, row.id, draw, _conversation(prompt, sides[0]), domain=row.domain)
+        episode.branches = [_conversation(prompt, side) for side in sides[1:]]
         try:
             whole = [self._calls(task, prompt, side) for side in sides]
             if self.pairs and _tokens(whole[0]) == _tokens(whole[1]):
@@ -70,19 +70,20 @@ class Transcriber:
         return episode
 
     def _calls(self, task: Task, prompt: list[Message], side: list[Message]) -> list[Call]:
+        """Return one call for each message of a completion that is to be trained."""
         if task.get("transcript") is True:
             return [self.labeller.continuation(task["prompt"], text_of(side[0]))]
         if len(side) > 1 or not (isinstance(task["prompt"], str) or pictures_in(prompt)):
             self.labeller.renderer.require_template()
         frame = Frame(task.get("tools") or (), task.get("template_kwargs") or {}, self.today)
-        begun, taught = (
-            text_of(prompt[-1]) * is_begun(prompt[-1]),
-            (at for at, said in enumerate(side) if is_taught(said)),
-        )
-        return [self.labeller.call(_followed(prompt, side[: at + 1]), frame, "" if at else begun) for at in taught]
+        prefix = text_of(prompt[-1]) if is_begun(prompt[-1]) else ""
+        trained = (at for at, message in enumerate(side) if is_taught(message))
+        return [
+            self.labeller.call(_conversation(prompt, side[: at + 1]), frame, "" if at else prefix) for at in trained
+        ]
 
 
-def _followed(prompt: list[Message], side: list[Message]) -> list[Message]:
+def _conversation(prompt: list[Message], side: list[Message]) -> list[Message]:
     """Return a prompt and what follows it as one conversation. A reply that the prompt begins is one message."""
     if not is_begun(prompt[-1]) or side[0]["role"] != "assistant":
         return prompt + side
@@ -90,7 +91,7 @@ def _followed(prompt: list[Message], side: list[Message]) -> list[Message]:
 
 
 class Reader:
-    """Transcribes on a thread of its own, which alone uses the tokenizer."""
+    """A Reader turns rows into groups of one episode. It works on one thread, the only one that uses the tokenizer."""
 
     def __init__(self, transcribe: Transcriber, thread: Executor) -> None:
         self._transcribe, self._thread = transcribe, thread
@@ -109,38 +110,38 @@ class Reader:
 
 
 class DataSource:
-    """The next step's rows are tokenised while this one's are learnt."""
+    """A DataSource gives each step its rows, and tokenises the next step's rows while the learner works."""
 
     def __init__(self, read: Reader, order: Order, rows: int, steps: int) -> None:
         self._read, self._order, self._rows, self._steps = read, order, rows, steps
-        self._place = order.state_dict()
-        self._ahead: Future[list[Group]] | None = None
+        self._position = order.state_dict()
+        self._prefetched: Future[list[Group]] | None = None
 
     async def take(self, step: int) -> list[Group]:
-        groups = self._ahead or self._draw(step)
-        self._place = self._order.state_dict()
-        self._ahead = self._draw(step + 1) if step + 1 < self._steps else None
+        groups = self._prefetched or self._draw(step)
+        self._position = self._order.state_dict()
+        self._prefetched = self._draw(step + 1) if step + 1 < self._steps else None
         return await asyncio.wrap_future(groups)
 
     async def publish(self, learner: Learner[Any], version: int) -> None:
-        """Nothing samples, so nothing needs the weights."""
+        """Do nothing, because there is no sampler to send the weights to."""
 
     def state_dict(self) -> State:
-        return self._place
+        return self._position
 
     def load_state_dict(self, state: State) -> None:
         self._order.load_state_dict(state)
-        self._place = state
+        self._position = state
 
     def _draw(self, step: int) -> Future[list[Group]]:
         return self._read([self._order.next() for _ in range(self._rows)], step * self._rows)
 
 
 def summarise_rows(groups: Sequence[Group]) -> Metrics:
-    return _figures(groups) | by_domain(groups, _figures)
+    return _row_counts(groups) | by_domain(groups, _row_counts)
 
 
-def _figures(groups: Sequence[Group]) -> Metrics:
+def _row_counts(groups: Sequence[Group]) -> Metrics:
     episodes = [episode for group in groups for episode in group.episodes]
     outcomes = Counter(episode.outcome for episode in episodes)
     return {
@@ -161,7 +162,7 @@ def _length(sides: Sequence[Sequence[Call]]) -> int:
 
 
 class Validation:
-    """The mean is the one that training takes: over `tokens`, where they are among the figures, or else over rows."""
+    """A Validation measures held-out rows. As in training, means are over tokens if those are counted, or else rows."""
 
     def __init__(self, sets: Sequence[Tasks], read: Reader, measure: Measure) -> None:
         self._sets, self._read, self._measure = sets, read, measure
@@ -169,11 +170,12 @@ class Validation:
     async def __call__(self) -> tuple[Metrics, list[Group]]:
         began, groups = time.perf_counter(), list[Group]()
         for rows in batches(self._sets):
-            groups += (some := await asyncio.wrap_future(self._read(rows, len(groups))))
-            if measured := [episode for group in some for episode in group.episodes if episode.calls]:
-                figures = await self._measure(some)
+            batch = await asyncio.wrap_future(self._read(rows, len(groups)))
+            groups += batch
+            if measured := [episode for group in batch for episode in group.episodes if episode.calls]:
+                measures = await self._measure(batch)
                 for number, episode in enumerate(measured):
-                    episode.logs = {name: values[number].item() for name, values in figures.items()}
+                    episode.logs = {name: values[number].item() for name, values in measures.items()}
         if "loss" not in (scores := _means(groups)):
             raise BurnishError(
                 "No evaluation row has a reply within the limit on tokens. Raise rollout.max_episode_tokens, or "
@@ -189,6 +191,7 @@ def batches(sets: Sequence[Tasks]) -> Iterator[list[Row]]:
 
 
 def _means(groups: Sequence[Group]) -> Metrics:
+    """Return the weighted mean of each value in the episodes' logs, with 95% intervals for the main ones."""
     columns = defaultdict(list)
     for episode in (episode for group in groups for episode in group.episodes):
         for name, value in episode.logs.items():
@@ -198,7 +201,7 @@ def _means(groups: Sequence[Group]) -> Metrics:
     for name, values in columns.items():
         scores[name] = mean = np.average(values, weights=weights).item()
         if name in _WITH_INTERVAL:
-            # Rows are what is independent. These have the weighted mean's variance, to first order.
+            # Rows are independent and tokens are not. To first order, `spread` has the weighted mean's variance.
             spread = (np.array(values) - mean) * (weights / weights.mean() - 1) + values
             half, least = half_width(spread.tolist()), 0.0 if name == "loss" else -np.inf
             low, high = interval(values) if name == "accuracy" else (max(mean - half, least), mean + half)

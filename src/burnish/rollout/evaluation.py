@@ -1,4 +1,4 @@
-"""Scoring a model on every task of a set, once."""
+"""This module evaluates a model on held-out tasks, and turns groups of episodes into metrics."""
 
 import itertools
 import math
@@ -20,18 +20,19 @@ from burnish.rollout.runner import Draw, Runner, play_all
 from burnish.rollout.settings import EvalSettings
 
 EPISODES_AT_ONCE = 1024
-Z = NormalDist().inv_cdf(0.975)
+Z = NormalDist().inv_cdf(0.975)  # the half-width of a normal 95% interval, in standard deviations
 
 
 def summarise(groups: Sequence[Group]) -> Metrics:
-    """What training and evaluation both report. A mean is over the episodes that have the number."""
+    """Return the metrics that training and evaluation share. Each mean is over the episodes that have that value."""
     episodes = [episode for group in groups for episode in group.episodes]
     numbers = defaultdict(list)
     for episode in episodes:
         if episode.reward is not None:
             numbers["reward"].append(episode.reward)
-            for name, value in episode.rewards.items() if list(episode.rewards) != ["reward"] else ():
-                numbers[f"reward/{name}"].append(value)
+            if list(episode.rewards) != ["reward"]:
+                for name, value in episode.rewards.items():
+                    numbers[f"reward/{name}"].append(value)
         for name, value in episode.logs.items():
             numbers[f"log/{name}"].append(value)
     sampled = episodes + [episode for group in groups for episode in group.left_out]
@@ -54,21 +55,26 @@ def summarise(groups: Sequence[Group]) -> Metrics:
     }
 
 
-def by_domain(groups: Sequence[Group], figures: Callable[[Sequence[Group]], Metrics]) -> Metrics:
+def by_domain(groups: Sequence[Group], measure: Callable[[Sequence[Group]], Metrics]) -> Metrics:
+    """Apply `measure` to the groups of each named domain, and return the results as `domain/NAME/metric`."""
     return {
         f"domain/{domain}/{name}": value
         for domain in sorted({group.domain for group in groups} - {""})
-        for name, value in figures([group for group in groups if group.domain == domain]).items()
+        for name, value in measure([group for group in groups if group.domain == domain]).items()
     }
 
 
 def summarise_step(groups: Sequence[Group], version: int) -> Metrics:
-    """With the books: every sampled token is trained, or dropped for a cause. `version` is that of the weights."""
+    """Return a step's metrics, which count every untrained token by cause. `version` is the weights' version."""
     dropped: Counter[str] = Counter()
     oldest = version
-    for episode in (episode for group in groups for episode in group.episodes + group.left_out):
+    episodes = [episode for group in groups for episode in group.episodes + group.left_out]
+    for episode in episodes:
         for call in episode.calls:
-            if cause := "failed" if episode.failure else "untrained" if not call.trained else episode.dropped:
+            cause = episode.dropped if call.trained else "untrained"
+            if episode.failure:
+                cause = "failed"
+            if cause:
                 dropped[f"dropped_tokens/{cause}"] += len(call.sampled_ids)
             else:
                 oldest = min(oldest, min(call.versions, default=oldest))
@@ -80,12 +86,12 @@ def summarise_step(groups: Sequence[Group], version: int) -> Metrics:
         "dropped_tokens": dropped.total(),
         **dropped,
         "lag": version - oldest,
-        **_decode_batch([call for group in groups for each in group.episodes + group.left_out for call in each.calls]),
+        **_decode_batch([call for episode in episodes for call in episode.calls]),
     }
 
 
 def _decode_batch(calls: Sequence[Call]) -> Metrics:
-    """Return the mean and the most replies in a pass, or nothing if the embedded sampler drew none of these."""
+    """Return the mean and the largest decode batch, or nothing if the embedded sampler made none of the calls."""
     if not (decoded := [call for call in calls if call.company.most]):
         return {}
     mean = sum(len(call.sampled_ids) for call in decoded) / sum(call.company.passes for call in decoded)
@@ -93,7 +99,7 @@ def _decode_batch(calls: Sequence[Call]) -> Metrics:
 
 
 class Evaluation:
-    """Every evaluation of a run uses the same random numbers, so two differ only because the model does."""
+    """An Evaluation rolls out every held-out task, with the same seeds each time so that only the model varies."""
 
     def __init__(
         self,
@@ -107,45 +113,45 @@ class Evaluation:
         self._runner, self._sets, self._settings, self._seed = runner, sets, settings, seed
         self._check_batch = check_batch
         temperature = rollout.temperature if settings.temperature is None else settings.temperature
-        # No spares, which would favour short episodes.
-        own = {"group_size": settings.samples, "temperature": temperature, "spares": 0}
-        self._rollout = rollout.model_copy(update=own)
+        # An evaluation uses no spares, because they would favour short episodes.
+        changes = {"group_size": settings.samples, "temperature": temperature, "spares": 0}
+        self._rollout = rollout.model_copy(update=changes)
         if settings.shuffle_images and sum(bool(_pictures_of(row)) for tasks in sets for row in tasks) < 2:
             raise BurnishError("eval.shuffle_images needs at least two evaluation tasks with images. Remove it.")
 
     async def __call__(self) -> tuple[Metrics, list[Group]]:
         began, groups = time.perf_counter(), []
-        rows = enumerate(
-            itertools.chain(*map(_with_others_images, self._sets) if self._settings.shuffle_images else self._sets)
-        )
+        sets = map(_with_shuffled_images, self._sets) if self._settings.shuffle_images else self._sets
+        rows = enumerate(itertools.chain(*sets))
         draws = (Draw(number, row, derive_seed(self._seed, "eval", row.id)) for number, row in rows)
-        while some := list(itertools.islice(draws, max(EPISODES_AT_ONCE // self._rollout.group_size, 1))):
-            groups += await play_all(self._runner, some, self._rollout, "The evaluation")
+        while chunk := list(itertools.islice(draws, max(EPISODES_AT_ONCE // self._rollout.group_size, 1))):
+            groups += await play_all(self._runner, chunk, self._rollout, "The evaluation")
         self._check_batch(groups, "the evaluation")
         if self._settings.pass_reward is not None:
             self._check_batch.require_reward("eval.pass_reward", self._settings.pass_reward)
-        figures = self._figures(groups) | by_domain(groups, self._figures)
-        return figures | {"seconds": time.perf_counter() - began}, groups
+        metrics = self._metrics(groups) | by_domain(groups, self._metrics)
+        return metrics | {"seconds": time.perf_counter() - began}, groups
 
-    def _figures(self, groups: Sequence[Group]) -> Metrics:
+    def _metrics(self, groups: Sequence[Group]) -> Metrics:
         scored, settings = [group.scored for group in groups if group.scored], self._settings
         if not scored:
             return summarise(groups) | {"tasks": 0}
         by_task = [fmean(episode.reward or 0.0 for episode in episodes) for episodes in scored]
         low, high = interval(by_task)
-        marks = ([each.rewards.get(settings.pass_reward or "", each.reward or 0.0) for each in own] for own in scored)
-        passes = [[mark >= settings.pass_mark for mark in own] for own in marks]
+        name = settings.pass_reward or ""
+        rewards = ([episode.rewards.get(name, episode.reward or 0.0) for episode in episodes] for episodes in scored)
+        passed = [[reward >= settings.pass_mark for reward in of_task] for of_task in rewards]
         sizes = sorted({settings.samples, *(2**power for power in range(settings.samples.bit_length()))})
-        chances = {k: [pass_at(k, len(own), sum(own)) for own in passes if len(own) >= k] for k in sizes}
+        chances = {k: [pass_at(k, len(tries), sum(tries)) for tries in passed if len(tries) >= k] for k in sizes}
         scores = {"reward": fmean(by_task), "low": low, "high": high, "tasks": len(by_task)}
         return summarise(groups) | scores | {f"pass@{k}": fmean(each) for k, each in chances.items() if each}
 
 
-def _with_others_images(tasks: Tasks) -> Iterator[Row]:
-    """The tasks that have images stand in a random ring, and each is shown those of the next."""
-    having = [position for position, row in enumerate(tasks) if _pictures_of(row)]
-    shuffle = Shuffle(len(having), derive_seed("images"))
-    ring = [having[shuffle[place]] for place in range(len(having))]
+def _with_shuffled_images(tasks: Tasks) -> Iterator[Row]:
+    """Yield the tasks, each with the images of the next task in a random cycle of the tasks that have images."""
+    with_images = [position for position, row in enumerate(tasks) if _pictures_of(row)]
+    shuffle = Shuffle(len(with_images), derive_seed("images"))
+    ring = [with_images[shuffle[place]] for place in range(len(with_images))]
     donors = dict(zip(ring, ring[1:] + ring[:1], strict=True))
     for position, row in enumerate(tasks):
         others = itertools.cycle(_pictures_of(tasks[donors.get(position, position)]))
@@ -159,29 +165,30 @@ def _pictures_of(row: Row) -> list[Picture]:
 
 
 def pass_at(k: int, tried: int, passed: int) -> float:
-    """The chance that k of these tries hold a pass, which estimates pass@k without bias (Chen et al., 2021)."""
+    """Return the unbiased estimate of pass@k (Chen et al., 2021): the chance that k of the tries include a pass."""
     return 1 - math.comb(tried - passed, k) / math.comb(tried, k)
 
 
 def interval(scores: Sequence[float]) -> tuple[float, float]:
-    """A 95% interval for the mean over tasks: Wilson's if every score is 0 or 1, and otherwise Student's."""
+    """Return a 95% interval for the mean score: Wilson's if every score is 0 or 1, and otherwise Student's."""
     count, mean = len(scores), fmean(scores)
     if set(scores) <= {0, 1}:
         centre = (mean + Z**2 / (2 * count)) / (1 + Z**2 / count)
         half = Z * math.sqrt(mean * (1 - mean) / count + Z**2 / (4 * count**2)) / (1 + Z**2 / count)
         return min(max(centre - half, 0.0), mean), max(min(centre + half, 1.0), mean)
     half = half_width(scores)
-    least, most = (0.0, 1.0) if 0 <= min(scores) <= max(scores) <= 1 else (-math.inf, math.inf)  # as a share is
-    return max(mean - half, least), min(mean + half, most)
+    if 0 <= min(scores) <= max(scores) <= 1:  # The scores look like fractions, so keep the interval within [0, 1].
+        return max(mean - half, 0.0), min(mean + half, 1.0)
+    return mean - half, mean + half
 
 
 def half_width(scores: Sequence[float]) -> float:
-    """Of Student's 95% interval for their mean."""
-    return _student(len(scores) - 1) * stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else 0.0
+    """Return half the width of Student's 95% interval for the mean of the scores."""
+    return _student_t(len(scores) - 1) * stdev(scores) / math.sqrt(len(scores)) if len(scores) > 1 else 0.0
 
 
-def _student(freedom: int) -> float:
-    """The 97.5% point of Student's t. From 5 degrees of freedom, its series in 1/n is right to 0.2%."""
-    if freedom < 5:
-        return (12.706, 4.303, 3.182, 2.776)[freedom - 1]
-    return Z + (Z**3 + Z) / (4 * freedom) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * freedom**2) + 2.555 / freedom**3
+def _student_t(degrees: int) -> float:
+    """Return the 97.5% quantile of Student's t. From 5 degrees of freedom on, the series in 1/n is right to 0.2%."""
+    if degrees < 5:
+        return (12.706, 4.303, 3.182, 2.776)[degrees - 1]
+    return Z + (Z**3 + Z) / (4 * degrees) + (5 * Z**5 + 16 * Z**3 + 3 * Z) / (96 * degrees**2) + 2.555 / degrees**3

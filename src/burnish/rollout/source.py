@@ -1,8 +1,7 @@
-"""Live rollouts, as the loop's source.
+"""This module supplies the training loop with live rollouts.
 
-A group that starts during step s must be trained by step s + max_lag. So the source keeps up to (max_lag + 1) * groups
-in flight and hands over the oldest finished ones, and a step blocks on an unfinished group only if the steps left
-before that group's deadline could not take it and all that are as old. At lag 0 that is every group.
+`RolloutSource.take` returns one step's groups. A `Curriculum` chooses their tasks, and a `Runner` rolls them out. With
+dynamic sampling, `fill_batch` asks for more groups until enough of them have rewards that differ.
 """
 
 import asyncio
@@ -29,21 +28,23 @@ from burnish.runtime import threads
 from burnish.runtime.system import collecting_seldom
 from burnish.runtime.threads import call_user
 
-REMEMBERED = 8
-FIRST_TICKS = 16  # of the event loop, in which new episodes reach the sampler even if the step has no need to wait
+REWARD_HISTORY = 8  # the number of each task's latest groups whose mean rewards a curriculum is shown
+STARTUP_TICKS = 16  # turns of the event loop that let new episodes reach the sampler, even if the step need not wait
 
 
-async def fill_batch(play: Callable[[int], Awaitable[list[Group]]], settings: RolloutSettings) -> list[Group]:
-    """Every group that was played, with those that are not for training marked as discarded."""
+async def fill_batch(roll_out: Callable[[int], Awaitable[list[Group]]], settings: RolloutSettings) -> list[Group]:
+    """Roll out groups until a batch of them is worth training on. Return them all, with the others marked discarded."""
     groups: list[Group] = []
     kept = 0
     for _ in range(settings.max_rounds):
-        # As many as should fill the batch at the rate seen so far, and never more than a plain step plays.
+        # Ask for as many groups as should fill the batch at the rate seen so far, but for no more than one batch.
         expected = math.ceil((settings.groups - kept) * len(groups) / kept) if kept else settings.groups
-        for group in await play(min(expected, settings.groups)):
+        for group in await roll_out(min(expected, settings.groups)):
             groups.append(group)
-            if cause := _fault(group, settings) or ("surplus" if kept == settings.groups else None):
+            if cause := _discard_cause(group, settings):
                 group.discard(cause)
+            elif kept == settings.groups:
+                group.discard("surplus")
             else:
                 kept += 1
         if kept == settings.groups:
@@ -58,7 +59,7 @@ async def fill_batch(play: Callable[[int], Awaitable[list[Group]]], settings: Ro
     return groups
 
 
-def _fault(group: Group, settings: RolloutSettings) -> str | None:
+def _discard_cause(group: Group, settings: RolloutSettings) -> str | None:
     if group.constant:
         return "constant"
     low, high = settings.keep_mean_between or (-math.inf, math.inf)
@@ -67,30 +68,31 @@ def _fault(group: Group, settings: RolloutSettings) -> str | None:
 
 @dataclass
 class Progress:
-    """What a curriculum is given."""
+    """Progress is the state of training that a curriculum function is given."""
 
     tasks: Mapping[int, Task]
-    """Every training task, by its id."""
+    """This holds every training task, by its id."""
     draw: Callable[[], int]
-    """Gives the id of the next task in the usual order."""
+    """Calling this returns the id of the next task in the usual order."""
     step: int = 0
-    """The steps taken so far."""
+    """This is the number of steps taken so far."""
     rewards: dict[int, list[float]] = field(default_factory=dict)
-    """For each task that was played, the mean reward of each of its last eight groups, oldest first."""
+    """For each task that has been rolled out, this lists the mean rewards of its last eight groups, oldest first."""
     state: dict[str, Any] = field(default_factory=dict)
-    """Yours to keep JSON data in."""
+    """The curriculum may keep JSON data in this dict, which is saved in checkpoints."""
     random: Random = field(default_factory=Random)
-    """Seeded by the run's seed and its place."""
+    """This generator is seeded from the run's seed and the number of tasks drawn so far."""
 
 
-class _ById(Mapping[int, Task]):
+class _TasksById(Mapping[int, Task]):
     def __init__(self, sets: Sequence[Tasks]) -> None:
         self._sets = sets
 
     def row(self, id_: Any) -> Row:
-        for tasks in self._sets if isinstance(id_, SupportsIndex) else ():
-            if (row := tasks.by_id(int(id_))) is not None:
-                return row
+        if isinstance(id_, SupportsIndex):
+            for tasks in self._sets:
+                if (row := tasks.by_id(int(id_))) is not None:
+                    return row
         raise KeyError(id_)
 
     def __getitem__(self, id_: int) -> Task:
@@ -104,13 +106,14 @@ class _ById(Mapping[int, Task]):
 
 
 class Curriculum:
-    """With no function, it follows the order and remembers nothing."""
+    """A Curriculum chooses the tasks to roll out: by the user's function if there is one, and otherwise by `order`."""
 
     def __init__(self, order: Order, seed: int, function: Callable[..., Any] | None = None) -> None:
-        self._order, self._seed, self._function, self._tasks = order, seed, function, _ById(order.sets)
+        self._order, self._seed, self._function, self._tasks = order, seed, function, _TasksById(order.sets)
         self._progress = Progress(self._tasks, lambda: order.next().id)
 
     async def choose(self, step: int, drawn: int, count: int) -> list[Row]:
+        """Return the next `count` tasks. `drawn` is the number of tasks that the run has drawn so far."""
         if self._function is None:
             return [self._order.next() for _ in range(count)]
         progress = self._progress
@@ -139,15 +142,18 @@ class Curriculum:
         return self._tasks.row(id_)
 
     def observe(self, groups: Sequence[Group]) -> None:
-        for group in groups if self._function is not None else ():
+        """Record the groups' mean rewards for the user's function to read."""
+        if self._function is None:
+            return
+        for group in groups:
             if group.scored:
                 past = self._progress.rewards.get(group.task_id, [])
                 mean = fmean(episode.reward or 0.0 for episode in group.scored)
-                self._progress.rewards[group.task_id] = [*past, mean][-REMEMBERED:]
+                self._progress.rewards[group.task_id] = [*past, mean][-REWARD_HISTORY:]
 
     def state_dict(self) -> State:
-        kept = {"rewards": list(self._progress.rewards.items()), "state": json.dumps(self._progress.state)}
-        return self._order.state_dict() | kept
+        progress = {"rewards": list(self._progress.rewards.items()), "state": json.dumps(self._progress.state)}
+        return self._order.state_dict() | progress
 
     def load_state_dict(self, state: State) -> None:
         self._order.load_state_dict(state)
@@ -155,13 +161,21 @@ class Curriculum:
 
 
 @dataclass(frozen=True)
-class _Flight:
+class _PendingGroup:
     draw: Draw
-    turn: int  # the step that would take it if all finished in order
-    deadline: int  # the last step that may train it
+    expected_step: int  # the step that would take the group if all groups finished in order
+    deadline: int  # the last step that may train on the group
 
 
 class RolloutSource:
+    """A RolloutSource keeps groups in flight, hands finished ones to the loop, and sends new weights to the sampler.
+
+    A group that starts during step s must be trained by step s + max_lag. The source therefore keeps up to
+    (max_lag + 1) * groups in flight, and a step takes the oldest finished ones. A step waits for an unfinished group
+    only if the steps before that group's deadline have no room for it and all the older groups. At lag 0, a step waits
+    for every group.
+    """
+
     def __init__(
         self,
         runner: Runner,
@@ -172,21 +186,23 @@ class RolloutSource:
         seed: int,
         steps: int,
     ) -> None:
-        self._runner, self._sampler, self._curriculum = runner, sampler, curriculum
-        self._check_batch = check_batch
+        self._runner, self._sampler, self._curriculum, self._check_batch = runner, sampler, curriculum, check_batch
         self._settings, self._seed, self._steps = settings, seed, steps
         self._drawn = 0
-        self._flights: dict[asyncio.Task[Group], _Flight] = {}  # oldest first
-        self._again: deque[Draw] = deque()  # those that were in flight at the checkpoint
+        self._pending: dict[asyncio.Task[Group], _PendingGroup] = {}  # oldest first
+        self._to_restart: deque[Draw] = deque()  # draws that were in flight when the loaded checkpoint was saved
 
     @property
     def in_flight(self) -> int:
-        return len(self._flights)
+        return len(self._pending)
 
     async def take(self, step: int) -> list[Group]:
-        play = partial(self._play, step)
-        with cancelled_on_error(self._flights), collecting_seldom():
-            groups = await (fill_batch(play, self._settings) if self._settings.dynamic else play(self._settings.groups))
+        """Return the step's groups, and put the sampler to sleep so that the learner can use the device."""
+        with cancelled_on_error(self._pending), collecting_seldom():
+            if self._settings.dynamic:
+                groups = await fill_batch(partial(self._roll_out, step), self._settings)
+            else:
+                groups = await self._roll_out(step, self._settings.groups)
             if not any(call.trained for group in groups for episode in group.scored for call in episode.calls):
                 raise BurnishError(
                     f"Step {step + 1} has nothing to train, because no scored episode has a reply that carries a "
@@ -199,54 +215,57 @@ class RolloutSource:
         await self._sampler.update_weights(learner.weights(), version)
 
     def state_dict(self) -> State:
-        unfinished = [*(flight.draw for flight in self._flights.values()), *self._again]
+        unfinished = [*(pending.draw for pending in self._pending.values()), *self._to_restart]
         in_flight = [[draw.number, draw.row.id] for draw in unfinished]
         return {"drawn": self._drawn, "in_flight": in_flight, **self._curriculum.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
         self._drawn, self._check_batch.resumed = state["drawn"], True
-        self._again = deque(self._draw(number, self._curriculum.row(id_)) for number, id_ in state["in_flight"])
+        self._to_restart = deque(self._draw(number, self._curriculum.row(id_)) for number, id_ in state["in_flight"])
         self._curriculum.load_state_dict(state)
 
-    async def _play(self, step: int, count: int) -> list[Group]:
+    async def _roll_out(self, step: int, count: int) -> list[Group]:
+        """Start groups for this step and those within `max_lag` of it, and return `count` finished groups."""
         settings = self._settings
-        ahead = min(settings.max_lag, self._steps - step - 1)  # nothing is started that no step would train
-        await self._start(step, ahead * settings.groups + count - len(self._flights), step + ahead)
+        ahead = min(settings.max_lag, self._steps - step - 1)  # Start nothing that no step would train on.
+        await self._start(step, ahead * settings.groups + count - len(self._pending), step + ahead)
         while True:
-            finished = [task for task in self._flights if task.done()]
-            unfinished = [task for task in self._flights if not task.done()]
-            # A failure is quick. If it did not wait for its turn, a step could be filled with the failures of several.
-            finished = [x for x in finished if x.result().scored or self._flights[x].turn <= step]
-            if not unfinished and not self._enough(finished, count, step):
-                finished = list(self._flights)
-            if self._enough(finished, count, step):
+            finished = [task for task in self._pending if task.done()]
+            unfinished = [task for task in self._pending if not task.done()]
+            # Failing is quick, so a failed group waits for its own step. Otherwise failures could fill a whole step.
+            finished = [task for task in finished if task.result().scored or self._pending[task].expected_step <= step]
+            if not unfinished and not self._can_take(finished, count, step):
+                finished = list(self._pending)
+            if self._can_take(finished, count, step):
                 break
             await wait_for_one(self._runner, unfinished, f"Step {step + 1}", settings.stall_minutes)
         groups = [task.result() for task in finished[:count]]
         for task in finished[:count]:
-            del self._flights[task]
+            del self._pending[task]
         self._check_batch(groups, f"step {step + 1}")
         self._curriculum.observe(groups)
         return groups
 
-    def _enough(self, finished: list[asyncio.Task[Group]], count: int, step: int) -> bool:
-        """Whether this step may take the first of these, and later ones could take the rest in time, oldest first."""
+    def _can_take(self, finished: list[asyncio.Task[Group]], count: int, step: int) -> bool:
+        """Return whether the step can take `count` finished groups and leave none that would miss its deadline."""
         taken = set(finished[:count])
-        left = enumerate(flight.deadline for task, flight in self._flights.items() if task not in taken)
-        return len(taken) == count and all(step + 1 + place // self._settings.groups <= last for place, last in left)
+        deadlines = [pending.deadline for task, pending in self._pending.items() if task not in taken]
+        in_time = (step + 1 + index // self._settings.groups <= deadline for index, deadline in enumerate(deadlines))
+        return len(taken) == count and all(in_time)
 
     async def _start(self, step: int, count: int, deadline: int) -> None:
+        """Start `count` groups, beginning with any that were in flight at the checkpoint."""
         threads.progress.set((step, self._steps))
-        draws = [self._again.popleft() for _ in range(min(count, len(self._again)))]
+        draws = [self._to_restart.popleft() for _ in range(min(count, len(self._to_restart)))]
         if (fresh := count - len(draws)) > 0:
             rows = await self._curriculum.choose(step, self._drawn, fresh)
             draws += [self._draw(number, row) for number, row in enumerate(rows, self._drawn)]
             self._drawn += fresh
         tasks = self._runner.start(draws, self._settings) if draws else []
         for task, draw in zip(tasks, draws, strict=True):
-            turn = step + len(self._flights) // self._settings.groups
-            self._flights[task] = _Flight(draw, min(turn, deadline), deadline)
-        for _ in range(FIRST_TICKS):
+            expected_step = step + len(self._pending) // self._settings.groups
+            self._pending[task] = _PendingGroup(draw, min(expected_step, deadline), deadline)
+        for _ in range(STARTUP_TICKS):
             await asyncio.sleep(0)
 
     def _draw(self, number: int, row: Row) -> Draw:
