@@ -5,15 +5,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from statistics import fmean
-from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from burnish.control.batch import Batch
 from burnish.control.losses import Loss
 from burnish.control.policies import Policy
-from burnish.core.protocols import Role, State, Weights
+from burnish.core.protocols import State, Weights
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
 from burnish.kernels.device import seeded
@@ -45,10 +43,6 @@ class ControlLearner(ABC):
     async def step(self, samples: Batch) -> Metrics:
         return await self._training.compute(self._step, samples)
 
-    async def score(self, role: Role, targets: Any) -> Any:
-        """One network's view of some observations."""
-        return await self._training.compute(torch.no_grad()(self._score), role, targets)
-
     def weights(self) -> Weights:
         return self._networks["policy"].state_dict()
 
@@ -65,9 +59,6 @@ class ControlLearner(ABC):
     @abstractmethod
     def _learn(self, episodes: Batch) -> None:
         """Make a step's updates."""
-
-    def _score(self, role: Role, observation: Tensor) -> Tensor:
-        raise ValueError(f"{type(self).__name__} has no {role}")
 
     def _step(self, episodes: Batch) -> Metrics:
         self.updates += 1  # The count must rise before any weight changes.

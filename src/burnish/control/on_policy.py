@@ -5,12 +5,12 @@ from torch import Tensor
 
 from burnish.control import losses
 from burnish.control.batch import Batch
+from burnish.control.credit import Quantity
 from burnish.control.learner import ControlLearner, Training
 from burnish.control.losses import Loss, Options
 from burnish.control.networks import Curiosity, Normaliser, mlp
 from burnish.control.policies import Perceptron
 from burnish.control.settings import ControlLossSettings, NetworkSettings, RndSettings
-from burnish.core.protocols import Role
 
 VALUE_WEIGHT = 0.5
 BETA_RANGE = (1e-3, 1e3)  # Unbounded, the KL penalty would keep falling while the policy is still, and recover slowly.
@@ -38,10 +38,14 @@ class OnPolicyLearner(ControlLearner):
         self._method, self._settings, self._rnd = method, settings, rnd
         self._stored = {"beta": torch.ones(())}
 
-    def _score(self, role: Role, observation: Tensor) -> Tensor:
-        """The critic's value; or for the reference, which is the random network, how badly it is predicted."""
+    async def score_observations(self, quantity: Quantity, observation: Tensor) -> Tensor:
+        """Return the critic's value of each observation, or its novelty, which is the error of RND's predictor."""
+        return await self._training.compute(torch.no_grad()(self._score), quantity, observation)
+
+    def _score(self, quantity: Quantity, observation: Tensor) -> Tensor:
         observation = self._policy.normalise(observation)
-        if role == "reference" and self._curiosity is not None:
+        if quantity == "novelty":
+            assert self._curiosity is not None
             return torch.sub(*self._curiosity(observation)).square().mean(-1)
         return self._returns.undo(self._critic(observation)[..., 0])
 

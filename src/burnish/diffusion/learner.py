@@ -13,10 +13,9 @@ import torch
 from torch import Tensor
 
 from burnish.core.errors import BurnishError, Interrupted, first_line, kind_and_place
-from burnish.core.protocols import Role, State, Weights
+from burnish.core.protocols import State, Weights
 from burnish.core.records import Metrics, Task
 from burnish.core.seeds import derive_seed
-from burnish.core.targets import Array, Scores, Targets
 from burnish.data.tasks import Row
 from burnish.diffusion.clips import write_clip
 from burnish.diffusion.family import Condition
@@ -65,9 +64,6 @@ class VideoLearner:
 
     async def step(self, samples: Sequence[Draw]) -> Metrics:
         return await self._compute(self._step, samples)
-
-    async def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
-        raise TypeError("A video model has no tokens to score.")
 
     async def call(self, method: str, *args: Any) -> Any:
         """Run the named method on the compute thread."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from burnish.core.errors import BurnishError
 from burnish.core.plain import as_json
-from burnish.core.protocols import Score, State, Stateless
+from burnish.core.protocols import State, Stateless
 from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
 from burnish.data.tasks import Order, Tasks
@@ -86,7 +86,7 @@ class VideoSource:
 class NoCredit(Stateless):
     """NoCredit passes the draws on unchanged, because the reward's gradient already assigns credit to each pixel."""
 
-    async def __call__(self, groups: Videos, score: Score) -> Sequence[Draw]:
+    async def __call__(self, groups: Videos) -> Sequence[Draw]:
         return groups.draws
 
 
