@@ -1,4 +1,4 @@
-"""Process-wide matters: child processes, the cache folder and the garbage collector."""
+"""This module manages what the whole process shares: child processes, the user's folders and the garbage collector."""
 
 import atexit
 import contextlib
@@ -11,29 +11,35 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-_alive: set[subprocess.Popen[bytes]] = set()
-YOUNG_OBJECTS = 100_000  # that may be made between two collections, in place of several hundred
-_lock = threading.Lock()
-_thresholds: list[tuple[int, ...]] = []  # those found by each block that is running, in any thread
+from platformdirs.unix import Unix
 
+from burnish.core.errors import BurnishError
+
+YOUNG_OBJECTS = 100_000  # This many objects may be made between two collections, in place of several hundred.
+_FOLDERS = Unix("burnish")  # The XDG folders are used on macOS too, since stored runs refer to files in them.
+_alive: set[subprocess.Popen[bytes]] = set()
+_lock = threading.Lock()
+_thresholds: list[tuple[int, ...]] = []  # Each open `collecting_seldom` block, in any thread, saves the ones it found.
 
 os.register_at_fork(after_in_child=_alive.clear)
 
 
 def start(command: Sequence[str], **options: Any) -> subprocess.Popen[bytes]:
+    """Start a child in a new process group, which is killed when this process exits."""
     child = subprocess.Popen(command, start_new_session=True, **options)
     _alive.add(child)
     return child
 
 
 def kill(child: subprocess.Popen[bytes]) -> None:
-    """With everything else in its group."""
+    """Kill a child and every other process in its group."""
     if child in _alive:
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(child.pid, signal.SIGKILL)
 
 
 def end(child: subprocess.Popen[bytes]) -> int:
+    """Kill a child's group, wait for the child, and return its exit status."""
     kill(child)
     _alive.discard(child)
     return child.wait()
@@ -46,12 +52,28 @@ def _end_all() -> None:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "burnish")  # noqa: PTH111 (no home)
+    """Return the folder for files that can be made again, such as compiled kernels."""
+    with _needing_a_home():
+        return _FOLDERS.user_cache_path
+
+
+def state_folder() -> Path:
+    """Return the folder for files that a resume needs, but that must stay out of the run's folder."""
+    with _needing_a_home():
+        return _FOLDERS.user_state_path
+
+
+@contextlib.contextmanager
+def _needing_a_home() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError:
+        raise BurnishError("This user has no home folder. Set HOME, or XDG_CACHE_HOME and XDG_STATE_HOME.") from None
 
 
 @contextlib.contextmanager
 def collecting_seldom() -> Iterator[None]:
-    """At its usual rate, the collector walks through every context's ids again and again, for a fifth of the time."""
+    """Run the garbage collector less often. At its usual rate, it spends a fifth of the time walking token ids."""
     with _lock:
         _thresholds.append(gc.get_threshold())
         young, *older = _thresholds[0]

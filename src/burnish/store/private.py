@@ -6,12 +6,13 @@ import secrets
 import tempfile
 from pathlib import Path
 
+from burnish.runtime.system import state_folder
+
 NAME_LENGTH = 32  # hexadecimal digits
 
 
 def private_folder() -> Path:
-    state = os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state")  # noqa: PTH111 (no home)
-    return Path(state, "burnish", "arguments")
+    return state_folder() / "arguments"
 
 
 def keep(text: str) -> str | None:
