@@ -1,13 +1,13 @@
-"""Asking a service for JSON, with bounded attempts and concurrency. No message ever holds the key.
+"""This module makes HTTP requests, with bounded attempts and concurrency. No error message ever holds the API key.
 
-A request waits for one of its service's places. It keeps that place while it waits out a rate limit, so that a service
-which is short of capacity is not asked by all the others meanwhile.
+A request to a Service first waits for one of the service's slots. It keeps that slot while it waits out a rate limit,
+so that the other requests do not reach a service that is short of capacity.
 """
 
 import asyncio
 import contextlib
 import email.utils
-import itertools
+import functools
 import json
 import logging
 import math
@@ -22,35 +22,49 @@ from typing import Annotated, Any
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, SecretStr
+from tenacity import AsyncRetrying, RetryCallState, retry_if_exception, stop_after_attempt
 
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.settings import Settings
 from burnish.runtime.jobs import queueing
 
 log = logging.getLogger("burnish")
-FIRST_WAIT, LONGEST_WAIT = 0.5, 30.0  # seconds between two requests, where the service names none
-RATE_LIMIT_SECONDS = 900.0  # for which a rate limit is waited out
-LONG_PAUSE_SECONDS = 10.0  # after which that is worth a warning
+FIRST_WAIT, LONGEST_WAIT = 0.5, 30.0  # These bound the seconds between two requests, where the service names no pause.
+RATE_LIMIT_SECONDS = 900.0  # A rate limit is waited out for this long,
+LONG_PAUSE_SECONDS = 10.0  # with a warning after this long.
 LARGEST_ANSWER = 2**26
 LOOPBACK = ("localhost", "127.0.0.1", "::1")
-_gates: weakref.WeakKeyDictionary[object, dict[object, "_Gate"]] = weakref.WeakKeyDictionary()
+# A semaphore belongs to one event loop, so each loop has its own limiters.
+_limiters: weakref.WeakKeyDictionary[object, dict[object, "_Limiter"]] = weakref.WeakKeyDictionary()
 
 
 class ServiceFailed(BurnishError):
-    def __init__(self, message: str, status: int = 0, wait: float = 0, told_to_wait: float = 0) -> None:
-        """`wait` is the pause before the next attempt. `told_to_wait` is the one that the service asked for."""
+    """A request failed. `wait` is our first pause before a retry, and `retry_after` is the pause that was asked for."""
+
+    def __init__(self, message: str, status: int = 0, wait: float = 0, retry_after: float = 0) -> None:
         super().__init__(message)
-        self.status, self.wait, self.told_to_wait = status, wait, told_to_wait
+        self.status, self.wait, self.retry_after = status, wait, retry_after
 
-    @property
-    def is_rate_limit(self) -> bool:
-        """Whether the service would take the same request later. An empty account also answers 429, and would not."""
-        busy = self.status in (429, 529) or (self.status == 503 and self.told_to_wait > 0)
-        return busy and not re.search(r"(?i)insufficient_quota|request too large", str(self))
 
-    @property
-    def may_pass(self) -> bool:
-        return not 300 <= self.status < 500 or self.status in (408, 409)
+def _is_rate_limit(error: BaseException) -> bool:
+    """Return whether the service would take the same request later. An empty account answers 429 too, and would not."""
+    if not isinstance(error, ServiceFailed) or re.search(r"(?i)insufficient_quota|request too large", str(error)):
+        return False
+    return error.status in (429, 529) or (error.status == 503 and error.retry_after > 0)
+
+
+def _is_transient(error: BaseException) -> bool:
+    return isinstance(error, ServiceFailed) and (not 300 <= error.status < 500 or error.status in (408, 409))
+
+
+def _backoff(state: RetryCallState) -> float:
+    """Return the seconds to wait after a failed attempt: what the service asked for, or else a pause that doubles."""
+    error = _error_of(state)
+    return min(error.retry_after or error.wait * 2 ** min(state.attempt_number - 1, 30), LONGEST_WAIT)
+
+
+def _error_of(state: RetryCallState) -> Any:
+    return state.outcome and state.outcome.exception()
 
 
 def _checked(url: str) -> str:
@@ -67,140 +81,73 @@ Url = Annotated[str, AfterValidator(_checked)]
 
 @dataclass(frozen=True)
 class Received:
+    """A Received is an HTTP response. `shown` is the start of its text without the key, fit for an error message."""
+
     status: int
+    content_type: str
     text: str
-    shown: str  # its beginning, fit for a message
-    told_to_wait: float  # seconds, or 0
+    shown: str
+    retry_after: float
 
     def json(self) -> Any:
+        """Return the parsed body, or raise ServiceFailed unless the response is a 200 that holds JSON."""
         if self.status != 200:
-            raise ServiceFailed(f"HTTP {self.status}, {self.shown}", self.status, FIRST_WAIT, self.told_to_wait)
+            raise ServiceFailed(f"HTTP {self.status}, {self.shown:.300}", self.status, FIRST_WAIT, self.retry_after)
         try:
             return json.loads(self.text)
         except (ValueError, RecursionError):
-            raise ServiceFailed(f"its answer is not JSON: {self.shown}") from None
+            raise ServiceFailed(f"its answer is not JSON: {self.shown:.300}") from None
 
 
-class _Gate:
-    """What the requests to one service share."""
+async def send(
+    url: str, body: Any, key: str, timeout: float | None, cookie_jar: Any = None, most_bytes: float = LARGEST_ANSWER
+) -> Received:
+    """POST `body` as JSON, or GET if it is None, and return the response whatever its status.
 
-    def __init__(self, url: str | None, places: int) -> None:
-        self._url, self._places = url, asyncio.Semaphore(places)
-        self._limited_since: float | None = None  # if the service has taken no request since then
-        self._warned = False
+    Redirects are not followed, so the key reaches no other host. Each request has its own connection, so cancelling
+    it aborts that request at the server, and no other.
+    """
+    import aiohttp
 
-    async def ask(self, request: Callable[[], Awaitable[Any]]) -> Any:
-        """Make a request, and again for as long as it meets a rate limit. Neither wait is on an episode's clock."""
-        with queueing():
-            await self._places.acquire()
-        began = time.monotonic()
-        try:
-            for refusals in itertools.count():
-                try:
-                    answer = await request()
-                except ServiceFailed as error:
-                    if not error.is_rate_limit:
-                        raise
-                    await self._wait_out(error, began, min(FIRST_WAIT * 2 ** min(refusals, 30), LONGEST_WAIT))
-                else:
-                    self._limited_since = None
-                    return answer
-        finally:
-            self._places.release()
-
-    async def _wait_out(self, error: ServiceFailed, began: float, backoff: float) -> None:
-        now, wait = time.monotonic(), error.told_to_wait or backoff
-        self._limited_since = self._limited_since or now
-        total = now + wait - min(began, self._limited_since)
-        if total > RATE_LIMIT_SECONDS:
-            raise ServiceFailed(f"its rate limit lasts over {RATE_LIMIT_SECONDS / 60:g} minutes ({error})", 429)
-        if total > LONG_PAUSE_SECONDS and not self._warned:
-            self._warned = True
-            log.warning("%s is at its rate limit, so requests wait. A higher limit there would save time.", self._url)
-        with queueing():
-            await asyncio.sleep(wait)
+    method, content = "GET" if body is None else "POST", bytearray()
+    try:
+        async with (
+            aiohttp.ClientSession(
+                connector=aiohttp.TCPConnector(force_close=True),
+                timeout=aiohttp.ClientTimeout(timeout),
+                trust_env=_is_remote(url),
+                cookie_jar=cookie_jar,
+            ) as session,
+            session.request(method, url, json=body, headers=_bearer(key), allow_redirects=False) as response,
+        ):
+            async for chunk in response.content.iter_any():
+                content += chunk
+                if len(content) > most_bytes:
+                    raise ServiceFailed(f"its answer is over {most_bytes / 2**20:g} MB")
+    except TimeoutError:
+        raise ServiceFailed(f"it did not answer within {timeout or math.inf:g} s") from None
+    except (aiohttp.ClientError, ValueError) as error:
+        raise ServiceFailed(_redacted(first_line(error), key), wait=FIRST_WAIT) from None
+    text = content.decode(errors="replace")
+    shown = " ".join(_redacted(text[:5000], key).split())[:400]
+    return Received(response.status, response.content_type, text, shown, _retry_after(response.headers))
 
 
-class Service(Settings):
-    """The arguments of whatever may call a URL."""
-
-    url: Url | None = None
-    api_key: SecretStr | None = None
-    api_key_env: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
-    attempts: int = Field(default=3, ge=1)
-    concurrency: int = Field(default=8, ge=1)
-
-    @property
-    def authorisation(self) -> dict[str, str]:
-        return {"Authorization": f"Bearer {self._key()}"} if self._key() else {}
-
-    @property
-    def remote(self) -> bool:
-        """Whether a proxy could reach it."""
-        return urlsplit(self.url or "").hostname not in LOOPBACK
-
-    def without_key(self, text: str) -> str:
-        return text.replace(self._key(), "[key]") if self._key() else text
-
-    async def post(self, route: str, body: Any, timeout: float, read: Callable[[Any], Any]) -> Any:
-        """`read` takes the answer apart; if it raises ServiceFailed or finds nothing there, that is an attempt lost."""
-        return await self.fetch(route, body, timeout, lambda received: read(received.json()))
-
-    async def fetch(
-        self, route: str, body: Any, timeout: float, read: Callable[[Received], Any], cookie_jar: Any = None
-    ) -> Any:
-        """With no body, a GET. `read` gets the answer whatever its status."""
-        gates = _gates.setdefault(asyncio.get_running_loop(), {})
-        gate = gates.setdefault((self.url, self.concurrency), _Gate(self.url, self.concurrency))
-
-        async def request() -> Any:
-            return _taken_apart(await self._send(route, body, timeout, cookie_jar), read)
-
-        for attempt in range(self.attempts):
-            try:
-                return await gate.ask(request)
-            except ServiceFailed as error:
-                failure = error
-            if not failure.may_pass or attempt + 1 == self.attempts:
-                break
-            await asyncio.sleep(min(failure.told_to_wait or failure.wait * 2**attempt, LONGEST_WAIT))
-        tries = f" in {attempt + 1} attempts" * bool(attempt)
-        fix = "Set api_key_env to the variable that holds its key" if failure.status in (401, 403) else "Check it"
-        raise ServiceFailed(self.without_key(f"{self.url} failed{tries}: {failure}. {fix}."), failure.status)
-
-    async def _send(self, route: str, body: Any, timeout: float, cookie_jar: Any) -> Received:
-        import aiohttp
-
-        parts = urlsplit(self.url or "")
-        url = parts._replace(path=parts.path.rstrip("/").removesuffix(route) + route).geturl()
-        method, limit = "GET" if body is None else "POST", aiohttp.ClientTimeout(timeout)
-        try:
-            async with (
-                aiohttp.ClientSession(timeout=limit, trust_env=self.remote, cookie_jar=cookie_jar) as session,
-                session.request(method, url, json=body, headers=self.authorisation, allow_redirects=False) as response,
-            ):
-                content = bytearray()
-                async for chunk in response.content.iter_any():
-                    content += chunk
-                    if len(content) > LARGEST_ANSWER:
-                        raise ServiceFailed(f"its answer is over {LARGEST_ANSWER >> 20} MB")
-        except TimeoutError:
-            raise ServiceFailed(f"it did not answer within {timeout:g} s") from None
-        except (aiohttp.ClientError, ValueError) as error:
-            raise ServiceFailed(first_line(error), wait=FIRST_WAIT) from None
-        text = content.decode(errors="replace")
-        shown = " ".join(self.without_key(text[:5000]).split())[:300]
-        return Received(response.status, text, shown, told_to_wait(response.headers))
-
-    def _key(self) -> str:
-        return (self.api_key.get_secret_value() if self.api_key else os.environ.get(self._key_variable(), "")).strip()
-
-    def _key_variable(self) -> str:
-        return self.api_key_env or ""
+def _is_remote(url: str) -> bool:
+    """Return whether the environment's proxy applies to a URL. No proxy could reach this machine's loopback."""
+    return urlsplit(url).hostname not in LOOPBACK
 
 
-def told_to_wait(headers: Mapping[str, str]) -> float:
-    """Return the seconds that an answer asks its client to wait, or 0. They come as a number or as a date."""
+def _bearer(key: str) -> dict[str, str]:
+    return {"Authorization": f"Bearer {key}"} if key else {}
+
+
+def _redacted(text: str, key: str) -> str:
+    return text.replace(key, "[key]") if key else text
+
+
+def _retry_after(headers: Mapping[str, str]) -> float:
+    """Return the seconds that a response asks its client to wait, or 0. They come as a number or as a date."""
     for name, unit in (("retry-after-ms", 1e-3), ("retry-after", 1)):
         with contextlib.suppress(ValueError):
             if 0 < (seconds := unit * float(headers.get(name, ""))) < math.inf:
@@ -211,8 +158,98 @@ def told_to_wait(headers: Mapping[str, str]) -> float:
     return 0.0
 
 
-def _taken_apart(received: Received, read: Callable[[Received], Any]) -> Any:
-    try:
-        return read(received)
-    except (LookupError, TypeError, AttributeError):
-        raise ServiceFailed(f"its answer has another form: {received.shown:.150}") from None
+class _Limiter:
+    """A _Limiter bounds the concurrent requests to one service, and makes them wait out its rate limit."""
+
+    def __init__(self, url: str | None, slots: int) -> None:
+        self._url, self._slots = url, asyncio.Semaphore(slots)
+        self._limited_since: float | None = None  # The service has accepted no request since this time.
+        self._warned = False
+
+    async def run(self, request: Callable[[], Awaitable[Any]]) -> Any:
+        """Make a request, and repeat it while it meets a rate limit. No wait counts towards an episode's timeout."""
+        with queueing():
+            await self._slots.acquire()
+        try:
+            pause = functools.partial(self._pause, time.monotonic())
+            answer: Any = await AsyncRetrying(self._sleep, wait=pause, retry=retry_if_exception(_is_rate_limit))(
+                request
+            )
+        finally:
+            self._slots.release()
+        self._limited_since = None
+        return answer
+
+    def _pause(self, began: float, state: RetryCallState) -> float:
+        """Return the seconds to wait after a refusal, or raise ServiceFailed if the rate limit would last too long."""
+        now, error = time.monotonic(), _error_of(state)
+        wait = error.retry_after or _backoff(state)
+        self._limited_since = self._limited_since or now
+        total = now + wait - min(began, self._limited_since)
+        if total > RATE_LIMIT_SECONDS:
+            raise ServiceFailed(f"its rate limit lasts over {RATE_LIMIT_SECONDS / 60:g} minutes ({error})", 429)
+        if total > LONG_PAUSE_SECONDS and not self._warned:
+            self._warned = True
+            log.warning("%s is at its rate limit, so requests wait. A higher limit there would save time.", self._url)
+        return wait
+
+    async def _sleep(self, seconds: float) -> None:
+        with queueing():
+            await asyncio.sleep(seconds)
+
+
+class Service(Settings):
+    """A Service holds the settings of a reward, tool or sandbox that may call a URL, and makes its requests."""
+
+    url: Url | None = None
+    api_key: SecretStr | None = None
+    api_key_env: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
+    attempts: int = Field(default=3, ge=1)
+    concurrency: int = Field(default=8, ge=1)
+
+    @property
+    def authorisation(self) -> dict[str, str]:
+        return _bearer(self._key())
+
+    @property
+    def remote(self) -> bool:
+        return _is_remote(self.url or "")
+
+    def without_key(self, text: str) -> str:
+        return _redacted(text, self._key())
+
+    async def post(self, route: str, body: Any, timeout: float, read: Callable[[Any], Any]) -> Any:
+        """Post `body`, and return what `read` makes of the JSON in the response."""
+        return await self.fetch(route, body, timeout, lambda received: read(received.json()))
+
+    async def fetch(
+        self, route: str, body: Any, timeout: float, read: Callable[[Received], Any], cookie_jar: Any = None
+    ) -> Any:
+        """Send a request, and return what `read` makes of the response. A failure of `read` also costs an attempt."""
+        parts = urlsplit(self.url or "")
+        url = parts._replace(path=parts.path.rstrip("/").removesuffix(route) + route).geturl()
+        limiters = _limiters.setdefault(asyncio.get_running_loop(), {})
+        limiter = limiters.setdefault((self.url, self.concurrency), _Limiter(self.url, self.concurrency))
+
+        async def request() -> Any:
+            received = await send(url, body, self._key(), timeout, cookie_jar)
+            try:
+                return read(received)
+            except (LookupError, TypeError, AttributeError):
+                raise ServiceFailed(f"its answer has another form: {received.shown:.150}") from None
+
+        stop, retry = stop_after_attempt(self.attempts), retry_if_exception(_is_transient)
+        retrying = AsyncRetrying(asyncio.sleep, stop, _backoff, retry, reraise=True)
+        try:
+            return await retrying(limiter.run, request)
+        except ServiceFailed as error:
+            attempts = retrying.statistics["attempt_number"]
+            failed = f"failed in {attempts} attempts" if attempts > 1 else "failed"
+            fix = "Set api_key_env to the variable that holds its key" if error.status in (401, 403) else "Check it"
+            raise ServiceFailed(self.without_key(f"{self.url} {failed}: {error}. {fix}."), error.status) from None
+
+    def _key(self) -> str:
+        return (self.api_key.get_secret_value() if self.api_key else os.environ.get(self._key_variable(), "")).strip()
+
+    def _key_variable(self) -> str:
+        return self.api_key_env or ""

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import resource
 import secrets
 from abc import ABC, abstractmethod
@@ -9,11 +10,10 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
-from urllib.parse import urlsplit
 
-from burnish.core.errors import BurnishError, first_line
+from burnish.core.errors import BurnishError
 from burnish.core.records import Request
-from burnish.runtime.http import LOOPBACK
+from burnish.runtime.http import ServiceFailed, send
 
 CONTROL_SECONDS = 1800.0  # enough to read a large model from a slow disk
 PROBE_SECONDS = 30.0
@@ -132,25 +132,13 @@ class Server(ABC):
 
     async def ask(self, route: str, body: Any = None, seconds: float | None = CONTROL_SECONDS) -> Any:
         """With no body, a GET. Each has a connection of its own, so closing that aborts the request and no other."""
-        import aiohttp
-
-        headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        method, limit = "GET" if body is None else "POST", aiohttp.ClientTimeout(total=seconds)
-        remote = urlsplit(self.url).hostname not in LOOPBACK  # which no proxy could reach
         try:
-            async with (
-                aiohttp.ClientSession(
-                    connector=aiohttp.TCPConnector(force_close=True), timeout=limit, trust_env=remote
-                ) as session,
-                session.request(method, self.url + route, json=body, headers=headers, allow_redirects=False) as answer,
-            ):
-                text = await answer.text(errors="replace")
-        except (aiohttp.ClientError, TimeoutError) as error:
-            raise Lost(f"{self} did not answer {route}: {first_line(error)}") from None
+            answer = await send(self.url + route, body, self.key or "", seconds, most_bytes=math.inf)
+        except ServiceFailed as error:
+            raise Lost(f"{self} did not answer {route}: {error}") from None
         if answer.status == 200:
-            return json.loads(text) if answer.content_type == "application/json" else text
-        shown = " ".join((text.replace(self.key, "[key]") if self.key else text).split())[:400]
-        said = f"{self} answered {route} with HTTP {answer.status}: {shown}"
+            return json.loads(answer.text) if answer.content_type == "application/json" else answer.text
+        said = f"{self} answered {route} with HTTP {answer.status}: {answer.shown}"
         if answer.status >= 500:
             raise Lost(said)
         fix = "Set sampler.api_key_env to the variable that holds its key." * (answer.status in (401, 403))
