@@ -8,7 +8,7 @@ import pytest
 import torch
 from playwright.sync_api import expect
 
-from burnish.cli.view import view_command
+from burnish.cli.main import main
 from burnish.diffusion.clips import write_clip
 from burnish.store.episodes import encode_groups
 from burnish.viewer import episodes, server
@@ -53,7 +53,7 @@ def run(tmp_path_factory):
 @pytest.fixture(params=["served", "report"])
 def address(request, run, tmp_path):
     if request.param == "report":
-        view_command([str(run), "--html", str(tmp_path / "report.html")])
+        assert main(["view", str(run), "--html", str(tmp_path / "report.html")]) == 0
         yield (tmp_path / "report.html").as_uri()
     else:
         with serving(run) as url:
@@ -222,7 +222,9 @@ def test_other_kinds_of_run_open(page, tmp_path):
     with writing(tmp_path / "control", steps=0, kind="control") as writer:
         steps = {"observations": [[0, 1], [2, 3]], "actions": [0, 1], "rewards": [1.0, 1.0]}
         writer.log({"step": 1, "reward": 2}, [{"reward": 2.0, "length": 2, "outcome": "finished"} | steps], True)
-    view_command([*(str(tmp_path / name) for name in ("video", "control")), "--html", str(tmp_path / "both.html")])
+    assert (
+        main(["view", str(tmp_path / "video"), str(tmp_path / "control"), "--html", str(tmp_path / "both.html")]) == 0
+    )
     page.goto(f"{(tmp_path / 'both.html').as_uri()}#page=task&id=eval-000005:0")
     expect(page.locator(".member h3 a")).to_have_text(["Step 0", "Step 5"])
     expect(page.locator("video").last).to_have_js_property("videoWidth", 32)

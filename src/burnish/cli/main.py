@@ -1,5 +1,6 @@
-"""The commands. A mistake gets one short message and exit status 2; Ctrl-C gets 130."""
+"""This module is the `burnish` command. A mistake gets one short message and exit status 2, and Ctrl-C gets 130."""
 
+import argparse
 import contextlib
 import logging
 import os
@@ -8,9 +9,9 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any, NoReturn
 
 from burnish.api import dry_run, evaluate, train
-from burnish.cli import export, view
 from burnish.cli.check import ABOUT_A_MODEL, ABOUT_AN_ENGINE, check, check_engine
 from burnish.cli.serve import describe_served, serve
 from burnish.config.base import RunConfig
@@ -21,7 +22,9 @@ from burnish.config.stored import require_supplied, stored_layer
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError, suggestion
 from burnish.recipes import recipes
-from burnish.store.folder import RunFolder
+from burnish.report.findings import merit
+from burnish.store.best import export_best
+from burnish.store.folder import RunFolder, read_lines
 
 USAGE = {
     "train": (
@@ -30,20 +33,39 @@ USAGE = {
     ),
     "eval": ("[RECIPE | FILE.toml | RUN] [--section.key VALUE ...]", "Score a model, with no training."),
     "resume": ("RUN [--steps N]", "Go on with a run, or extend a finished one to N steps in all."),
-    "export": export.USAGE,
-    "view": view.USAGE,
+    "export": (
+        "RUN DEST [--step N | --best] [--dtype TYPE] [--adapter]",
+        "Copy a run's model to a folder that transformers loads, or its best episodes to a .jsonl file for SFT.",
+    ),
+    "view": (
+        "RUN... [--port N] [--host ADDRESS] [--html FILE]",
+        "Show runs in a browser, live while they train, or write them to one page that needs nothing else.",
+    ),
     "serve": ("MODEL | RUN [--section.key VALUE ...]", "Serve a model over the OpenAI and Anthropic APIs."),
     "check": ("MODEL", "Show a model's tier, stop tokens, template, the cost of each history mode, and its memory."),
     "check-engine": ("MODEL --sampler.kind KIND [--sampler.url URL]", "Check that a vLLM or SGLang engine can train."),
 }
+LOOPBACK = "127.0.0.1"
+_DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+# A user who ends DEST like this expects one file of that format. Any other dot, as in qwen2.5-0.5b, is part of a name.
+_FILE_ENDINGS = re.compile(
+    r"\.(gguf|ggml|safetensors|bin|pt|pth|ckpt|pkl|onnx|npz|h5|keras|tflite|mlpackage|engine|llamafile|nemo"
+    r"|zip|tar|tgz|gz|bz2|xz|zst|7z|json|ndjson|csv|tsv|parquet|arrow|xlsx|txt|html)",
+    re.IGNORECASE,
+)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    command, *words = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    """Run the command that `arguments` or else the command line names, and return its exit status."""
+    words = list(sys.argv[1:] if arguments is None else arguments)
     log, handler = logging.getLogger("burnish"), _Warnings()
     log.addHandler(handler)
     try:
-        _dispatch(command, words)
+        # argparse leaves the settings' flags unparsed and in order, for `parse_flags`.
+        given, others = _parser().parse_known_args(["--help"] if words in ([], ["help"]) else words)
+        given.handler(given, others)
+    except _Answered:
+        return 0
     except BurnishError as error:
         if os.environ.get("BURNISH_TRACEBACK"):
             raise
@@ -51,7 +73,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # as in `burnish train --help | head`; Python would complain again as it exits
+    except BrokenPipeError:  # `burnish train --help | head` ends so. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     finally:
@@ -59,38 +81,94 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _dispatch(command: str, words: list[str]) -> None:
-    if command == "--version":
-        print(f"burnish {version('burnish')}")
-    elif command in ("-h", "--help", "help"):
-        print("Post-train language models with reinforcement learning.\n")
-        print("\n".join(f"  burnish {name} {usage}\n      {about}" for name, (usage, about) in USAGE.items()))
-        print(f"\nRecipes: {', '.join(recipes())}. `burnish train --help` lists the settings.", flush=True)
-    elif command not in USAGE:
-        raise BurnishError(f"There is no command {command}.{suggestion(command, USAGE)} Use {', '.join(USAGE)}.")
-    elif command == "export":
-        export.export_command(words)
-    elif command == "view":
-        view.view_command(words)
-    elif {"-h", "--help"} & set(words):
-        usage, about = USAGE[command]
-        print(f"usage: burnish {command} {usage}\n\n{about}", flush=True)
-        if command == "serve":
-            print(describe_served(), flush=True)
-        elif command.startswith("check"):
-            print(ABOUT_A_MODEL if command == "check" else ABOUT_AN_ENGINE, flush=True)
-        elif command != "resume":
-            print(f"Recipes: {', '.join(recipes())}. The value `none` turns a setting off.")
-            print(describe_flags(_kind(words)), flush=True)
-    elif command == "serve":
+class _Answered(Exception):
+    """The parser has printed the help or the version, and nothing is left to do."""
+
+
+class _Parser(argparse.ArgumentParser):
+    """A _Parser raises exceptions where argparse would exit, so that `main` decides every exit status."""
+
+    def error(self, message: str) -> NoReturn:
+        mistyped = re.search(r"COMMAND: invalid choice: '(.*?)'", message)
+        if mistyped:
+            name = mistyped[1]
+            raise BurnishError(f"There is no command {name}.{suggestion(name, USAGE)} Use {', '.join(USAGE)}.")
+        raise BurnishError(f"{message}. Usage: {self.usage}")
+
+    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
+        raise _Answered
+
+    def print_help(self, file: Any = None) -> None:
+        print(self.format_help(), end="", flush=True)  # argparse itself would ignore a closed pipe.
+
+
+def _parser() -> _Parser:
+    listed = "\n".join(f"  burnish {name} {usage}\n      {about}" for name, (usage, about) in USAGE.items())
+    parser = _Parser(
+        "burnish",
+        "burnish COMMAND ...",
+        f"Post-train language models with reinforcement learning.\n\n{listed}",
+        f"Recipes: {', '.join(recipes())}. `burnish train --help` lists the settings.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"burnish {version('burnish')}")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True, help="one of those above")
+    for name, (usage, about) in USAGE.items():
+        takes_settings = name not in ("export", "view")
+        command = commands.add_parser(
+            name, usage=f"burnish {name} {usage}", description=about, add_help=not takes_settings
+        )
+        command.set_defaults(handler=_with_settings, parser=command)
+
+    export = commands.choices["export"]
+    export.set_defaults(handler=_export)
+    export.add_argument("run", metavar="RUN", type=Path)
+    export.add_argument("destination", metavar="DEST", type=Path)
+    which = export.add_mutually_exclusive_group()
+    which.add_argument("--step", metavar="N", type=int, help="the checkpoint of this step, in place of the newest")
+    which.add_argument("--best", action="store_true", help="the checkpoint with the best evaluation")
+    export.add_argument(
+        "--dtype", type=lambda word: _DTYPES.get(word, word), choices=_DTYPES.values(), help="of the weights [fp32]"
+    )
+    export.add_argument("--adapter", action="store_true", help="of a LoRA run: the adapter alone, not merged")
+    export.add_argument(
+        "--min-reward", metavar="R", type=float, help="of a .jsonl: an episode's least reward [above 0]"
+    )
+
+    view = commands.choices["view"]
+    view.set_defaults(handler=_view)
+    view.add_argument("runs", metavar="RUN", type=Path, nargs="+", help="a run's folder; several are overlaid")
+    view.add_argument("--port", metavar="N", type=int, help="to listen on [8787, or any if that is taken]")
+    view.add_argument("--host", metavar="ADDRESS", help=f"to listen on [{LOOPBACK}: this machine alone]")
+    view.add_argument("--html", metavar="FILE", type=Path, help="write one self-contained report, and serve nothing")
+    return parser
+
+
+def _with_settings(given: argparse.Namespace, words: list[str]) -> None:
+    """Run a command whose flags are settings, or print its help, which depends on the kind of run."""
+    if {"-h", "--help"} & set(words):
+        print(given.parser.format_help(), _settings_help(given.command, words), sep="", flush=True)
+    elif given.command == "serve":
         serve(*parse_flags(words))
-    elif command.startswith("check"):
-        (check if command == "check" else check_engine)(*parse_flags(words))
+    elif given.command == "check":
+        check(*parse_flags(words))
+    elif given.command == "check-engine":
+        check_engine(*parse_flags(words))
     else:
-        _run(command, words)
+        _run(given.command, words)
+
+
+def _settings_help(command: str, words: list[str]) -> str:
+    if command in ("train", "eval"):
+        return f"Recipes: {', '.join(recipes())}. The value `none` turns a setting off.\n{describe_flags(_kind(words))}"
+    if command == "serve":
+        return describe_served()
+    return {"check": ABOUT_A_MODEL, "check-engine": ABOUT_AN_ENGINE}.get(command, "")
 
 
 def _run(command: str, words: list[str]) -> None:
+    """Run `burnish train`, `burnish eval` or `burnish resume`."""
     dry = command == "train" and "--dry-run" in words
     words = [word for word in words if not (dry and word == "--dry-run")]
     sources, settings = flags_of(words)
@@ -113,16 +191,21 @@ def _run(command: str, words: list[str]) -> None:
             settings = merge(stored_layer(folder) | {"began": None}, settings)
             require_supplied(validate(settings), folder)
         train(**settings)
+    elif command == "eval":
+        evaluate(*sources, **settings)
+    elif dry:
+        dry_run(*sources, **settings)
     else:
-        (dry_run if dry else train if command == "train" else evaluate)(*sources, **settings)
+        train(*sources, **settings)
 
 
 def flags_of(words: list[str]) -> tuple[list[str], Layer]:
+    """Split a command's words into its sources (a recipe, file or run) and its settings."""
     return parse_flags(words, _kind(words))
 
 
 def _kind(words: list[str]) -> type[RunConfig]:
-    """Whose flags these are, by --kind or by the recipe, file or run. A mistake in those is explained later."""
+    """Return the config class that --kind or the recipe, file or run names. A mistake in them is reported later."""
     with contextlib.suppress(BurnishError):
         if named := re.search(r"(?:^| )--kind[ =](\w+)", " ".join(words)):
             return kind_of({"kind": named[1]})
@@ -132,8 +215,74 @@ def _kind(words: list[str]) -> type[RunConfig]:
     return kind_of({})
 
 
+def _export(given: argparse.Namespace, others: list[str]) -> None:
+    """Run `burnish export`."""
+    if others:
+        given.parser.error(f"unrecognized arguments: {' '.join(others)}")
+    folder, destination = RunFolder(given.run.expanduser()), given.destination.expanduser().resolve()
+    folder.about()
+    if given.destination.suffix.lower() == ".jsonl":
+        if given.step is not None or given.best or given.dtype or given.adapter:
+            raise BurnishError("A .jsonl file gets episodes, not a model. Drop --step, --best, --dtype and --adapter.")
+        rows, tasks = export_best(folder, destination, given.min_reward)
+        print(f"Exported the best episode of {rows} of {tasks} tasks to {given.destination}")
+        return
+    if given.min_reward is not None:
+        raise BurnishError("--min-reward chooses episodes. Drop it, or name a .jsonl file as DEST.")
+    if _FILE_ENDINGS.fullmatch(ending := given.destination.suffix) and not destination.is_dir():
+        convert = " llama.cpp's convert_hf_to_gguf.py turns that folder into GGUF." if ending.lower() == ".gguf" else ""
+        raise BurnishError(
+            f"burnish cannot write a {ending} file. It exports episodes to a .jsonl file, and a model to a folder of "
+            f"safetensors, so name a folder such as {str(given.destination).removesuffix(ending)}-model.{convert}"
+        )
+
+    from burnish.build.exporting import export
+
+    step = export(folder, destination, given.step, given.best, given.dtype or "fp32", given.adapter)
+    print(f"Exported step {step} to {given.destination}")
+    evals = {row["step"]: merit(row) for row in read_lines(folder.evals_file)} if given.best else {}
+    if 0 in evals and evals[0] > evals[step]:
+        print("It is the best of the trained steps, but the model that the run started from scored better.")
+
+
+def _view(given: argparse.Namespace, others: list[str]) -> None:
+    """Run `burnish view`. `others` holds any runs that were named after a flag."""
+    if flags := [word for word in others if word.startswith("-")]:
+        given.parser.error(f"unrecognized arguments: {' '.join(flags)}")
+    runs = [*given.runs, *map(Path, others)]
+
+    from burnish.viewer.reading import Confined
+
+    folders = list({folder.path: folder for folder in map(Confined, runs)}.values())
+    for folder in folders:
+        if not folder.holds_run and (inner := sorted(folder.path.glob("*/run.json"))):
+            raise BurnishError(f"{folder.path} is a folder of runs. Name some of them, such as {inner[0].parent}.")
+        folder.about()
+    if given.html is not None:
+        if given.port is not None or given.host is not None:
+            raise BurnishError("--html writes a file and serves nothing. Drop --port and --host.")
+        if given.html.suffix.lower() not in (".html", ".htm") or given.html.expanduser().is_dir():
+            raise BurnishError(f"--html needs the name of an .html file, not {given.html}. Try --html report.html.")
+
+        from burnish.viewer.report import write_report
+
+        count, whole = write_report(folders, given.html.expanduser())
+        print(f"Wrote {given.html}, with {'all' if whole else 'a sample of'} {count:,} episodes")
+        return
+
+    from burnish.viewer.server import Routes, listen
+    from burnish.viewer.server import serve as serve_pages
+
+    host = given.host or LOOPBACK
+    with listen(host, given.port) as listener:
+        routes = Routes(folders, host)
+        shown = {"0.0.0.0": LOOPBACK, "::": "[::1]"}.get(host, f"[{host}]" if ":" in host else host)
+        print(f"Open http://{shown}:{listener.getsockname()[1]}/?token={routes.token} (Ctrl-C ends it)", flush=True)
+        serve_pages(routes, listener)
+
+
 class _Warnings(logging.Handler):
-    """Writes to whatever sys.stderr is at the time, so that the live display can keep clear of it."""
+    """This handler writes to whatever sys.stderr is at the time, so that the live display can redirect it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(f"{record.levelname.lower()}: {self.format(record)}", file=sys.stderr)
