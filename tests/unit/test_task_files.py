@@ -113,9 +113,48 @@ def test_a_guessed_encoding_is_announced(saved, caplog):
     assert "read as Windows-1252. Line 2 then has" in caplog.text
 
 
+@pytest.mark.parametrize("word", ["£5", "naïve", "½ cup", "a\xa0b", "¿Qué año?", "ÀÉ", "café µm"])
+def test_a_short_western_file_is_not_taken_for_another_code_page(word, saved):
+    assert read(saved("a.csv", f"prompt\n{word}".encode("cp1252"))) == [{"prompt": word}]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "encoding"),
+    [
+        ("Сколько будет два плюс два?", "cp1251"),
+        ("日本の首都はどこですか。", "cp932"),
+        ("한국의 수도는 어디입니까?", "cp949"),
+    ],
+)
+def test_a_code_page_of_another_script_is_read_and_announced(prompt, encoding, saved, caplog):
+    assert read(saved("a.csv", ("prompt\n" + f"{prompt}\n" * 5).encode(encoding))) == [{"prompt": prompt}] * 5
+    assert "is not UTF-8, so it is read as" in caplog.text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252", "utf-16-le"])
+def test_the_first_accent_may_come_after_megabytes(encoding, saved):
+    text = "prompt\n" + ("x" * 9999 + "\n") * 300 + "café\n"
+    assert read(saved("a.csv", text.encode(encoding)))[-1] == {"prompt": "café"}
+
+
+def test_a_bad_byte_after_megabytes_of_utf_8_is_refused_with_its_line(saved):
+    with pytest.raises(burnish.BurnishError, match=r"line 302: .* Save the file as UTF-8"):
+        read(saved("a.csv", ("prompt\n" + ("é" * 4999 + "\n") * 300).encode() + b"th\xe9\n"))
+
+
+def test_regular_commas_in_prose_are_not_taken_for_the_delimiter(saved):
+    rows = "".join(f"Add {n}, 2, 3, 4;{n},5\n" for n in range(20))
+    assert read(saved("a.csv", "prompt;answer\n" + rows))[0] == {"prompt": "Add 0, 2, 3, 4", "answer": "0,5"}
+
+
 def test_a_column_also_answers_to_its_name_as_typed(saved):
     (task, _) = read(saved("a.csv", TEXTS["headers.csv"]))
     assert (task["Topic Name"], task.get("ANSWER"), "Question" in task, "other" in task) == ("NA", "007", True, False)
+
+
+def test_an_array_may_hold_all_that_pythons_json_writes(saved):
+    (task,) = read(saved("a.json", json.dumps([{"prompt": "q", "answer": 10**30, "note": float("inf")}])))
+    assert (task["answer"], task["note"]) == (10**30, float("inf"))
 
 
 def test_rows_that_straddle_a_read_are_whole(saved):

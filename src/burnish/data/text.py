@@ -1,6 +1,5 @@
 """Reading the text files that people save: CSV, TSV, plain lines and JSON."""
 
-import codecs
 import contextlib
 import csv
 import gzip
@@ -28,15 +27,17 @@ LARGEST_ROW = 32 * 2**20
 DEEPEST_ROW = 64
 TOO_LARGE = f"this row is larger than {LARGEST_ROW >> 20} MB. Shorten it, or keep its bulk in a file of its own."
 TOO_DEEP = f"this row is nested more than {DEEPEST_ROW} levels deep. Flatten it."
-_MARKS = [
-    *((mark, "utf-32") for mark in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)),
-    *((mark, "utf-16") for mark in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)),
-]
-# Signs that a file is not Windows-1252: a byte which that lacks, a word in another script, or some UTF-8.
+# chardet chooses among these. It has one code page for Latin letters, since a short file cannot tell several apart.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be", "cp1252"),
+    *("cp1251", "koi8-r", "koi8-u", "cp866", "mac-cyrillic", "iso8859-5", "cp1253", "iso8859-7", "cp1255", "cp1256"),
+    *("iso8859-6", "cp874", "cp932", "euc-jp", "gb18030", "big5", "cp949"),
+)
+# Windows-1252 text never has these bytes: ones that it lacks, a word in another script, or some UTF-8.
 _NOT_WESTERN = re.compile(
     rb"[\x81\x8d\x8f\x90\x9d]|[\x80-\xff]{4}|[\xc2\xc3\xce\xcf][\x80-\xbf]|[\xe2\xef][\x80-\xbf]{2}"
 )
-HEAD = 40  # the rows among which the header is sought
+HEAD = 40  # The header is sought among this many rows.
 _SAMPLE = 2**16
 _NO_DELIMITER = "\x1f"
 _FORCED_TEXT = re.compile(r'="([^"]*)"')  # how a spreadsheet is kept from dropping zeros
@@ -73,7 +74,9 @@ def open_text(path: Path) -> Iterator[IO[str]]:
         try:
             yield io.TextIOWrapper(file, encoding)
         except UnicodeError:
-            raise BurnishError(f"{path} is not whole {encoding} text. Save the file again, as UTF-8.") from None
+            where = f"{path}, line {_first_line_not_utf8(file)[0]}: this" if encoding == "utf-8-sig" else path
+            name = encoding.removesuffix("-sig").upper()
+            raise BurnishError(f"{where} is not whole {name} text. Save the file as UTF-8.") from None
 
 
 def read_text(path: Path) -> str:
@@ -87,43 +90,54 @@ def excerpt(line: str) -> str:
 
 
 def _encoding(file: IO[bytes], path: Path) -> str:
-    start = file.read(4096)
-    if marked := next((name for mark, name in _MARKS if start.startswith(mark)), None):
-        return marked
-    if b"\0" in start:  # UTF-16 with no mark has its zeros on one side of each pair
-        even, odd = start[::2].count(0), start[1::2].count(0)
-        if max(even, odd) < len(start) / 8 or min(even, odd) > max(even, odd) / 8:
-            raise BurnishError(f"{path} is not text. Save the file as UTF-8.")
-        return "utf-16-be" if even > odd else "utf-16-le"
-    file.seek(0)
-    decoder, lines = codecs.getincrementaldecoder("utf-8")(), 1
-    try:
-        while chunk := file.read(CHUNK):
-            decoder.decode(chunk)
-            lines += chunk.count(b"\n")
-        decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        lines += error.object.count(b"\n", 0, error.start)
-        sample = error.object[max(error.start - 12, 0) : error.start + 12].decode("cp1252", "replace")
-    else:
+    """Return the encoding that chardet finds. A code page is announced, and refused if it is in doubt."""
+    import chardet
+
+    # chardet reads at most 200 KB, so it is shown the file from the first block that is not ASCII.
+    start = file.read(_SAMPLE)
+    blocks = itertools.chain([start], iter(lambda: file.read(_SAMPLE), b""))
+    sample = next((block for block in blocks if not block.isascii()), start) + file.read(CHUNK)
+    guess = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
+    encoding = guess["encoding"] or "cp1252"
+    if encoding.startswith(("utf-16", "utf-32")):
+        return encoding
+    if b"\0" in start[:4096]:
+        raise BurnishError(f"{path} is not text. Save the file as UTF-8.")
+    if sample.isascii() or encoding.startswith("utf-8"):
         return "utf-8-sig"
+    number, text = _first_line_not_utf8(file)
+    if guess["confidence"] < chardet.MINIMUM_THRESHOLD:  # A few accented letters fit any code page.
+        encoding = "cp1252"
     file.seek(0)
-    if any(_NOT_WESTERN.search(chunk) for chunk in iter(lambda: file.read(CHUNK), b"")):
+    if encoding == "cp1252" and any(map(_NOT_WESTERN.search, iter(lambda: file.read(CHUNK), b""))):
         raise BurnishError(
-            f"{path}, line {lines}: this is not UTF-8, and the file is not all Windows-1252. Save the file as UTF-8."
+            f"{path}, line {number}: this is not UTF-8, and the file is not all Windows-1252. Save the file as UTF-8."
         )
-    log.warning("%s is not UTF-8, so it is read as Windows-1252. Line %d then has %r.", path, lines, sample)
-    return "cp1252"
+    name, shown = encoding.replace("cp125", "Windows-125"), text.decode(encoding, "replace")
+    log.warning("%s is not UTF-8, so it is read as %s. Line %d then has %r.", path, name, number, shown)
+    return encoding
+
+
+def _first_line_not_utf8(file: IO[bytes]) -> tuple[int, bytes]:
+    """Return the number of the first line that is not UTF-8, and its bytes around the fault."""
+    file.seek(0)
+    for number, line in enumerate(file, 1):
+        try:
+            line.decode()
+        except UnicodeDecodeError as error:
+            return number, line[max(error.start - 12, 0) : error.start + 12].strip()
+    return 1, b""
 
 
 def text_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
     """A table; or, from a .txt file that has no header, a prompt for each line."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
     with open_text(path) as file:
-        start = file.read(_SAMPLE)
+        start = file.read(_SAMPLE).replace("\0", "")
         file.seek(0)
         declared = re.match(r'"?sep=(.)"?[,;\t ]*\n', start, re.IGNORECASE)
-        dialect, headed = _dialect(start[declared.end() :] if declared else start, declared and declared[1], wanted)
+        start = start[declared.end() :] if declared else start
+        dialect, headed = _dialect(start, declared[1] if declared else _delimiter(start, wanted), wanted)
         lines = _lines(file, path)
         if suffix_of(path) == ".txt" and not headed:
             prompts = (line.strip().lstrip("\ufeff") for line in lines)
@@ -195,27 +209,44 @@ def _find_header(head: Sequence[list[str]], wanted: Collection[str]) -> tuple[in
     return next(index for index, count in enumerate(filled) if count >= usual), 0
 
 
-def _dialect(start: str, declared: str | None, wanted: Collection[str]) -> tuple[dict[str, Any], bool]:
-    """The one under which the header has the most known names, and then the most rows are as wide as it.
+def _head(start: str, delimiter: str) -> list[list[str]]:
+    """Return the first rows that are not empty, as a delimiter would split them."""
+    reader = csv.reader(io.StringIO(start), delimiter=delimiter, skipinitialspace=True)
+    return list(itertools.islice(filter(_filled, reader), HEAD)) or [[""]]
 
-    Also whether that is surely a header, as against a line of prose that has such a name between its commas.
+
+def _delimiter(start: str, wanted: Collection[str]) -> str:
+    """Return CleverCSV's choice among the delimiters that give the header the most known names.
+
+    Left to choose among all, it may take the commas of prose for a delimiter. Its quote character is not used, since it
+    finds none in a sample that has none.
     """
-    trials = []
-    for delimiter in declared or ",;\t|":
-        reader = csv.reader(io.StringIO(start.replace("\0", "")), delimiter=delimiter, skipinitialspace=True)
-        head = list(itertools.islice((cells for cells in reader if any(map(str.strip, cells))), HEAD)) or [[""]]
-        first, known = _find_header(head, wanted)
-        width = len(head[first])
-        regular = sum(len(cells) == width for cells in head[first:]) / len(head) * (width > 1)
-        named = (re.escape(cell) for cell in head[first][1:2] if cell)
-        spaced = any(re.search(rf'{re.escape(delimiter)} +"?{cell}', start) for cell in named)
-        spaced = spaced and not re.search(rf"{re.escape(delimiter)}\"", start)
-        dialect = {"delimiter": delimiter if width > 1 else _NO_DELIMITER, "skipinitialspace": spaced}
-        if delimiter == "\t" and width > 1 and _quotes_are_text(start, width):
-            dialect["quoting"] = csv.QUOTE_NONE
-        headed = known > 1 or (known > 0 and (first == 0 or (delimiter == "\t" and width > 1)))
-        trials.append(((known, regular, width), dialect, headed and (first == 0 or regular > 0.5 or known == width)))
-    return max(trials, key=lambda trial: trial[0])[1:]
+    import clevercsv
+
+    known = {each: _find_header(_head(start, each), wanted)[1] for each in ",;\t|"}
+    candidates = [each for each in known if known[each] == max(known.values())]
+    dialect = clevercsv.Detector().detect("\n".join(start.split("\n")[:HEAD]), candidates)
+    return (dialect and dialect.delimiter) or candidates[0]
+
+
+def _dialect(start: str, delimiter: str, wanted: Collection[str]) -> tuple[dict[str, Any], bool]:
+    """Return the arguments of `csv.reader`, and whether the file surely has a header.
+
+    In a file with no header, a line of prose may have a column's name between two commas.
+    """
+    head = _head(start, delimiter)
+    first, known = _find_header(head, wanted)
+    header, width = head[first], len(head[first])
+    if width == 1:
+        return {"delimiter": _NO_DELIMITER}, known > 0 and first == 0
+    escaped = re.escape(delimiter)
+    spaced = header[1] and re.search(rf'{escaped} +"?{re.escape(header[1])}', start) and f'{delimiter}"' not in start
+    dialect: dict[str, Any] = {"delimiter": delimiter, "skipinitialspace": bool(spaced)}
+    if delimiter == "\t" and _quotes_are_text(start, width):
+        dialect["quoting"] = csv.QUOTE_NONE
+    is_named = known > 1 or (known > 0 and (first == 0 or delimiter == "\t"))
+    is_regular = sum(len(cells) == width for cells in head[first:]) > len(head) / 2
+    return dialect, is_named and (first == 0 or is_regular or known == width)
 
 
 def _quotes_are_text(start: str, width: int) -> bool:
