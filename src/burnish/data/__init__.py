@@ -1,1 +1,1 @@
-"""Tasks: reading them, and the order in which they are drawn."""
+"""This package reads rows from files and data sets, turns them into tasks, and orders the tasks for training."""

@@ -1,4 +1,4 @@
-"""Rows from Parquet, Arrow and the `datasets` package, a batch at a time."""
+"""This module reads rows from Parquet, Arrow and the `datasets` package, a batch at a time."""
 
 import copy
 import itertools
@@ -17,7 +17,8 @@ BATCH = 128
 
 
 def arrow_rows(path: Path, parquet: bool) -> Iterator[tuple[str, Any]]:
-    pyarrow, numbers, name = need("pyarrow", "data", "Reading Parquet or Arrow"), itertools.count(1), str(path)
+    pyarrow = need("pyarrow", "data", "Reading Parquet or Arrow")
+    numbers, name = itertools.count(1), str(path)
     try:
         for batch in _parquet_batches(path) if parquet else _arrow_batches(pyarrow, path):
             holds_json = [field for field in batch.schema if "arrow.json" in str(field.type)]
@@ -30,9 +31,10 @@ def arrow_rows(path: Path, parquet: bool) -> Iterator[tuple[str, Any]]:
 
 
 def data_set_rows(data_set: Any, name: str, splits: Sequence[str]) -> Iterator[tuple[str, Any]]:
+    """Return the rows of a `datasets` object with their places. A DatasetDict gives one of `splits`."""
     if isinstance(data_set, Mapping):
         data_set = data_set[choose_split(name, list(data_set), splits)]
-    if getattr(data_set, "format", {}).get("type") not in (None, "custom"):  # it would give tensors or tables
+    if getattr(data_set, "format", {}).get("type") not in (None, "custom"):  # It would give tensors or tables.
         data_set = data_set.with_format(None)
     data_set = _undecoded(data_set)
     rows = (zip(batch, row, strict=True) for batch in data_set.iter(BATCH) for row in zip(*batch.values(), strict=True))
@@ -52,7 +54,7 @@ def saved_rows(folder: Path, splits: Sequence[str]) -> Iterator[tuple[str, Any]]
 def hub_rows(name: str, config: str | None, splits: Sequence[str]) -> Iterator[tuple[str, Any]]:
     datasets = _datasets(f"{name} is not a file, and reading it from the hub")
     try:
-        split = splits[0] if len(splits) == 1 else None  # which may be a slice, such as train[:100]
+        split = splits[0] if len(splits) == 1 else None  # A split may be a slice, such as train[:100].
         data_set = datasets.load_dataset(name, config, split=split)
     except Exception as error:
         _refuse_several_configs(name, error)
@@ -88,7 +90,7 @@ def declared_files(folder: Path, config: str | None, splits: Sequence[str]) -> l
 
 
 def choose_split(name: str, offered: Sequence[str], splits: Sequence[str]) -> str:
-    """Return the first of `splits` that is offered; or else the only one that begins so, as train_sft does."""
+    """Return the first of `splits` that is offered, or else the only offered variant of one, such as train_sft."""
     for split in splits:
         if split in offered:
             return split
@@ -116,15 +118,15 @@ def _refuse_several_configs(name: str, error: Exception) -> None:
 
 
 def _undecoded(data_set: Any) -> Any:
-    """Images stay the bytes of their files, which are small, and whose faults can be reported with their rows."""
+    """Return a data set whose images stay encoded, so that they are small and a fault is reported with its row."""
     features = copy.deepcopy(getattr(data_set, "features", None) or {})
     if not (images := list(_image_features(features))) or getattr(data_set, "format", {}).get("type") == "custom":
         return data_set
     for feature in images:
         feature.decode = False
-    if hasattr(data_set, "decode"):  # it is streamed
+    if hasattr(data_set, "decode"):  # The data set is streamed.
         return data_set.decode(False)
-    view = data_set.with_format(None)  # a copy, whereas `cast` would write every row again
+    view = data_set.with_format(None)  # This makes a cheap copy, whereas `cast` would write every row again.
     view.info.features = features
     return view
 
@@ -132,8 +134,11 @@ def _undecoded(data_set: Any) -> Any:
 def _image_features(feature: Any) -> Iterator[Any]:
     if type(feature).__name__ == "Image":
         yield feature
-    for inner in feature.values() if isinstance(feature, Mapping) else filter(None, [getattr(feature, "feature", 0)]):
-        yield from _image_features(inner)
+    if isinstance(feature, Mapping):
+        for inner in feature.values():
+            yield from _image_features(inner)
+    elif getattr(feature, "feature", None):
+        yield from _image_features(feature.feature)
 
 
 def _parquet_batches(path: Path) -> Iterator[Any]:
@@ -151,7 +156,7 @@ def _arrow_batches(pyarrow: Any, path: Path) -> Iterator[Any]:
 
 
 def _decoded(value: Any, kind: Any) -> Any:
-    """Arrow holds a value of no fixed type as JSON text."""
+    """Parse the JSON text in which Arrow holds values of no fixed type."""
     if isinstance(value, str) and getattr(kind, "extension_name", None) == "arrow.json":
         return json.loads(value)
     if isinstance(value, list) and hasattr(kind, "value_type"):

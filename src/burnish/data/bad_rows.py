@@ -1,4 +1,4 @@
-"""The rows that cannot be used. They stop a run before it starts, or with data.skip_bad_rows are counted by cause."""
+"""This module collects unusable rows. They stop a run before it starts, unless data.skip_bad_rows leaves them out."""
 
 import logging
 import re
@@ -7,12 +7,12 @@ from collections import Counter
 from burnish.core.errors import BadTask, BurnishError, UnwantedRow
 
 log = logging.getLogger("burnish")
-MOST_COUNTED = 1000  # when the run will be refused anyway
+MOST_COUNTED = 1000  # Counting stops here if the run will be refused anyway.
 _PARTICULARS = re.compile(r"""(?<!\w)'[^']*'?|"[^"]*"?|\[.*|\{.*|\s*\(.*|\d+""")
 
 
 class Doubtful(BadTask):
-    """A line of a table that may or may not be a task. `row` is the task that runs of format 1 took it for, if any."""
+    """A Doubtful line of a table may or may not be a task. `row` is what runs of format 1 took it for, if anything."""
 
     def __init__(self, message: str, row: object = None) -> None:
         super().__init__(message)
@@ -20,14 +20,16 @@ class Doubtful(BadTask):
 
 
 class BadRows:
+    """A BadRows counts one source's unusable rows by cause, and then refuses them or warns that they are left out."""
+
     def __init__(self, source: str, skip: bool | None = None, can_skip: bool = True) -> None:
         self._source, self._skip, self._can_skip = source, bool(skip), can_skip
         self.causes: Counter[str] = Counter()
-        self._places: dict[str, str] = {}  # the first of each cause
-        self._first, self._faults = "", 0  # of those that are not left out at the data's own wish
+        self._places: dict[str, str] = {}  # This maps each cause to its first row.
+        self._first, self._faults = "", 0  # Rows that the data itself marks as unwanted are not faults.
 
     def add(self, place: str, error: BurnishError, usable: int) -> None:
-        """Count a row. `usable` rows have come before it."""
+        """Count an unusable row. `usable` is the number of good rows before it."""
         cause = _PARTICULARS.sub("", re.split(r"\.(?: |$)|; ", str(error))[0]).strip(" ,:")
         cause = " ".join(cause.split())[:100]
         self.causes[cause] += 1
@@ -38,7 +40,7 @@ class BadRows:
                 self._refuse(f"At least {MOST_COUNTED:,} rows", usable)
 
     def settle(self, usable: int) -> None:
-        """Refuse, or say what was left out, now that every row has been seen."""
+        """Raise an error or warn of the rows that were left out, once every row has been seen."""
         total = usable + self.causes.total()
         if self._faults and not (self._skip and usable):
             self._refuse(f"{self._faults:,} of {total:,} rows", usable)
@@ -53,6 +55,6 @@ class BadRows:
             )
 
     def _refuse(self, how_many: str, usable: int) -> None:
-        """If no row is usable, the fault is in the settings, and leaving rows out would mend nothing."""
-        offer = " To leave them out, set data.skip_bad_rows = true." * self._can_skip
+        """Raise the first fault. If no row is usable, the settings are at fault, and skipping is not suggested."""
+        offer = " To leave them out, set data.skip_bad_rows = true." if self._can_skip else ""
         raise BurnishError(self._first + (f" {how_many} cannot be used.{offer}" if usable else "")) from None

@@ -1,4 +1,4 @@
-"""From a row to its prompt, which is the same in every method, and to a task: its columns, `prompt` and `answer`."""
+"""This module turns a row into a task: its columns, a `prompt` and an `answer`. Every method gets the same prompt."""
 
 import functools
 import re
@@ -32,7 +32,7 @@ from burnish.data.questions import Questions, fields_of, no_prompt, templated
 from burnish.data.settings import DataSettings
 
 Prompt = str | list[Message]
-SWITCHES = ("enable_thinking", "reasoning_effort")  # Variables of a chat template that may have columns of their own.
+SWITCHES = ("enable_thinking", "reasoning_effort")  # These variables of a chat template may have their own columns.
 _MARKER = r"<\|\w+\|>|<\uff5c[^<>]+\uff5c>|<(?:start|end)_of_turn>|\[/?INST\]"
 _TEMPLATED = re.compile(rf"(?s)\s*(?:<s>|<bos>)?\s*(?:{_MARKER}).*?(?:{_MARKER})")
 _ENDS_TEMPLATED = re.compile(
@@ -42,7 +42,11 @@ _ENDS_TEMPLATED = re.compile(
 
 
 class Shaper:
-    """With `needs_prompt` off, the row is an environment's, and only what data.columns names is added to its prompt."""
+    """A Shaper turns rows into tasks for reinforcement learning.
+
+    With `needs_prompt` off, the rows are an environment's, and only what data.columns names is added to a prompt.
+    `sees` returns whether the model reads images, and `has_tools` says whether the run has the setting `tools`.
+    """
 
     def __init__(
         self,
@@ -51,10 +55,9 @@ class Shaper:
         sees: Callable[[], bool] = lambda: True,
         has_tools: bool = False,
     ) -> None:
-        """`sees` is asked whether the model does, if a row has a column of images. `has_tools` is of the run."""
         self._settings, self._needs_prompt, self._sees, self._has_tools = settings, needs_prompt, sees, has_tools
         self.cells, fields = Cells(settings.columns), fields_of(settings.template)
-        self._without_prompt = bool(fields) and "prompt" not in fields  # whether the template makes the question itself
+        self._without_prompt = bool(fields) and "prompt" not in fields  # The template makes the question itself.
         self._questions = Questions(self.cells, fields, needs_prompt)
         names = *PROMPTS, *USUAL["messages"][:3], "query", *ANSWERS, *filter(None, settings.columns.values()), *fields
         self.wanted = frozenset(map(plain_name, names))
@@ -65,18 +68,16 @@ class Shaper:
             raise BadTask(f'this is {row!r:.60}. Make each task an object such as {{"prompt": "..."}}.')
         row = {"prompt": row} if isinstance(row, str) else row
         task = self.mapped(row)
-        if (
-            (key := self._plain_key(tuple(row))) is not None
-            and _is_plain_text(row[key])
-            and not is_blank(row["answer"])
-        ):
+        key = self._plain_key(tuple(row))
+        if key is not None and _is_plain_text(row[key]) and not is_blank(row["answer"]):
             task["prompt"] = row[key]
             return task
-        asked, whole, last_word = *self.asked(row), None
+        asked, whole = self.asked(row)
+        last_reply = None
         if whole and isinstance(asked, list) and asked[1:] and asked[-1]["role"] == "assistant":
-            asked, last_word = (asked, None) if is_begun(asked[-1]) else (asked[:-1], text_of(asked[-1]))
+            asked, last_reply = (asked, None) if is_begun(asked[-1]) else (asked[:-1], text_of(asked[-1]))
         if "answer" not in self._settings.columns and is_blank(dict.get(task, "answer")):
-            found = (self.cells.get(row, "answer"), last_word, column(row, *OTHER_ANSWERS))
+            found = (self.cells.get(row, "answer"), last_reply, column(row, *OTHER_ANSWERS))
             if (answer := next((each for each in found if each is not None), None)) is not None:
                 task["answer"] = answer
         if (prompt := self.completed(row, task, asked, place)) is not None:
@@ -97,7 +98,7 @@ class Shaper:
         return None if is_set or others or len(asking) != 1 or "answer" not in keys else asking[0]
 
     def mapped(self, row: Mapping[str, Any]) -> ReadTask:
-        """Return a copy of the row that also has each column of data.columns under our name."""
+        """Return a copy of the row that also has each column of data.columns under its field's name."""
         task = TableRow(row) if type(row) is TableRow else ReadTask(row)
         for name, source in self._settings.columns.items():
             if source:
@@ -113,7 +114,7 @@ class Shaper:
                 if "messages" in present and (messages := self.conversation(row)):
                     return messages, True
                 prompt = self._questions.find(row)
-                if prompt is None and self._needs_prompt and "context" in present:  # HelpSteer's is a conversation.
+                if prompt is None and self._needs_prompt and "context" in present:  # HelpSteer keeps messages there.
                     turns = as_json(as_data(self.cells.get(row, "context")))
                     prompt = turns if isinstance(turns, list) and all(map(is_turn, turns)) else None
             elif isinstance(prompt, str) and self._needs_prompt:
@@ -139,8 +140,9 @@ class Shaper:
         return None if cell is None else as_messages(cell, "conversation", True, isinstance(row, PaddedRow))
 
     def completed(self, row: Mapping[str, Any], task: ReadTask, asked: Prompt | None, place: str) -> Prompt | None:
-        """Return what was asked, through data.template, and with its pictures and its system prompt."""
-        settings, prompt, present = self._settings, asked, self.cells.present(row)
+        """Return the prompt: what `asked` found, after data.template, with the row's images and system prompt."""
+        settings, present = self._settings, self.cells.present(row)
+        prompt = asked
         if settings.template is not None:
             prompt = templated(settings.template, prompt, task)
             if self._without_prompt and self._needs_prompt and isinstance(prompt, str):
@@ -149,10 +151,9 @@ class Shaper:
             if prompt is None:
                 raise BadTask(no_prompt(task))
             _check_wording(prompt)
-            for name in (
-                name for name in ("audio", "video") if name in present and self.cells.get(row, name) is not None
-            ):
-                raise BadTask(f"it has {name}, which no model can be shown here. {to_ignore(name)}")
+            for name in ("audio", "video"):
+                if name in present and self.cells.get(row, name) is not None:
+                    raise BadTask(f"it has {name}, which no model can be shown here. {to_ignore(name)}")
         prompt = self._illustrated(prompt, task, place)
         own = self._system(row) if "system" in present else None
         if prompt is None or (own is None and settings.system is None):
@@ -167,7 +168,7 @@ class Shaper:
         return [first | {"content": own}, *others]
 
     def with_history(self, row: Mapping[str, Any], prompt: Prompt) -> Prompt:
-        """Put Alpaca's earlier turns before the question."""
+        """Put the earlier turns of a `history` column, as Alpaca has, before the question."""
         if (cell := self._cell(row, "history")) is None:
             return prompt
         pairs = as_json(as_data(cell, scalars=True)) or []
@@ -226,12 +227,12 @@ class Shaper:
 
     def _system(self, row: Mapping[str, Any]) -> str | None:
         cell = as_json(self._cell(row, "system"))
-        if isinstance(cell, dict):  # Gemini's is a message with no role.
+        if isinstance(cell, dict):  # Gemini writes a system prompt as a message with no role.
             cell = cell.get("parts") or cell.get("content") or [cell]
         return None if is_blank(text := text_of({"content": cell})) else text
 
     def _illustrated(self, prompt: Prompt | None, task: ReadTask, place: str) -> Prompt | None:
-        """Return the prompt with its pictures, which also take the place of whatever they were read from."""
+        """Return the prompt with its images. They also replace the cells of `task` that they were read from."""
         columns = self._settings.columns
         if (cause := why_unshown(task, columns, self._sees)) and self._needs_prompt:
             raise BadTask(f'{cause}, or set data.columns.images = "".')
@@ -248,7 +249,7 @@ class Shaper:
 
 
 def with_begun_reply(prompt: Prompt, surely: bool = True) -> Prompt:
-    """Mark an assistant's message that ends a prompt as the beginning of the reply. `surely` refuses any other."""
+    """Mark a prompt's final assistant message as a prefill. With `surely`, refuse one that cannot be continued."""
     if isinstance(prompt, str) or prompt[-1]["role"] != "assistant":
         return prompt
     *before, last = prompt
@@ -263,11 +264,12 @@ def with_begun_reply(prompt: Prompt, surely: bool = True) -> Prompt:
 
 
 def _is_plain_text(value: Any) -> bool:
-    """Return whether a cell is text that can be neither messages nor a chat template's."""
+    """Return whether a cell is text that is surely neither JSON messages nor the output of a chat template."""
     return type(value) is str and value[:1].isalnum() and "<" not in value[-60:]
 
 
 def _check_wording(prompt: Prompt) -> None:
+    """Refuse a prompt that is blank, or that is already written in a chat template."""
     texts = [prompt] if isinstance(prompt, str) else [message["content"] for message in prompt[:2]]
     if not isinstance(prompt, str) and all(is_blank(message["content"]) and len(message) == 2 for message in prompt):
         raise BadTask("its prompt has messages, but they are blank. Give it some text.")

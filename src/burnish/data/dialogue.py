@@ -1,4 +1,4 @@
-"""The one reader of conversations: from the ways in which data sets write one to plain messages.
+"""This module reads conversations, in each of the ways that data sets write them, into plain messages.
 
 A plain message has a `role` and `content`. An assistant's may have `reasoning_content`, `tool_calls`, a `weight` of 0
 if it is not to be trained, and `prefix` if it is only the beginning of the reply.
@@ -26,7 +26,7 @@ _CALLS = ("tool_call", "tool_use", "function_call")
 _ARGUMENTS = ("arguments", "args", "input", "parameters")
 _CALL_IDS = ("call_id", "toolUseId", "tool_use_id", "tool_call_id", "id")
 _SCHEMAS = ("parameters", "input_schema", "inputSchema", "parametersJsonSchema")
-_PART_MARKS = ("train", "weight", "loss", "loss_weight", "trainable")
+_PART_FLAGS = ("train", "weight", "loss", "loss_weight", "trainable")
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -34,13 +34,13 @@ ROLES = {
     **dict.fromkeys(("function_call", "tool_call"), "call"),
     **dict.fromkeys(("tool", "tool_response", "function", "function_response", "observation", "ipython"), "tool"),
 }
-# Each trainer's name for whether a turn is trained. torchtune's `masked` says the opposite.
-MARKS = ("weight", "loss", "loss_weight", "loss_scale", "loss_mask", "step_loss_mask", "train", "training", "trainable")
+# Other trainers use these keys to say whether a turn is trained. torchtune's `masked` says the opposite.
+_TRAIN_FLAGS = (*_PART_FLAGS, "loss_scale", "loss_mask", "step_loss_mask", "training")
 _SPANS = ("train_detail", "training_detail")
 _CONTENTS = ("content", "value", "parts", "text")
 _REASONING = ("reasoning_content", "thinking", "reasoning")
-_ITEMS = ("function_call", "function_call_output", "reasoning")  # of OpenAI's Responses API, which have no role
-_READ = {"role", "from", "type", "tool_calls", "function_call", "masked", *_CONTENTS, *_REASONING, *MARKS}
+_ITEMS = ("function_call", "function_call_output", "reasoning")  # These items of OpenAI's Responses API have no role.
+_READ = {"role", "from", "type", "tool_calls", "function_call", "masked", *_CONTENTS, *_REASONING, *_TRAIN_FLAGS}
 # Hermes writes a result in the tags that a template would add again.
 _IN_TAGS = re.compile(r"(?s)\s*<tool_response>\n?((?:(?!</tool_response>).)*?)\n?</tool_response>\s*")
 _LIKE_MESSAGES = re.compile(
@@ -50,9 +50,9 @@ _LIKE_MESSAGES = re.compile(
 
 @dataclass
 class Content:
-    """A message's content, taken apart."""
+    """A Content holds a message's parts, sorted by kind."""
 
-    shown: list[Any] = field(default_factory=list)  # the text and image parts
+    shown: list[Any] = field(default_factory=list)  # These are the text and image parts.
     reasoning: str = ""
     calls: list[dict[str, Any]] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)  # Anthropic, Gemini and Bedrock put these in a user's message.
@@ -81,8 +81,8 @@ def is_part(item: Any) -> bool:
 
 
 def _add_part(content: Content, part: dict[str, Any]) -> None:
-    if mark := next((name for name in _PART_MARKS if part.get(name, 1) != 1), None):
-        raise BadTask(f"a part of a message has its own {mark}. Only a whole turn can be left untrained: mark that.")
+    if flag := next((name for name in _PART_FLAGS if part.get(name, 1) != 1), None):
+        raise BadTask(f"a part of a message has its own {flag}. Only a whole turn can be left untrained: mark that.")
     kind = part.get("type") or ("reasoning" if part.get("thought") else "text")
     if key := next((key for key in _TYPE_BY_KEY if key in part and "type" not in part), None):
         kind, part = _TYPE_BY_KEY[key], part[key] if isinstance(part[key], dict) else {}
@@ -111,7 +111,7 @@ def as_result(given: Mapping[str, Any]) -> Message:
 
 
 def result_content(said: Any) -> Any:
-    """Return what a tool gave as text or as parts. Its own data become JSON."""
+    """Return a tool's result as text or as parts. Any other data becomes JSON text."""
     if isinstance(said, list) and said and all(map(is_part, said)):
         return simplest(read_parts(said).shown)
     return said if isinstance(said, str) else json.dumps(as_json(said), ensure_ascii=False)
@@ -167,15 +167,17 @@ def _function(given: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_nulls(value: Any, but: tuple[str, ...] = ()) -> Any:
+    """Return a copy of nested data without the keys whose value is None, except for the keys in `but`."""
     if isinstance(value, dict):
         return {key: without_nulls(item, but) for key, item in value.items() if item is not None or key in but}
     return [without_nulls(item, but) for item in value] if isinstance(value, list) else value
 
 
 def as_messages(value: Any, what: str, surely: bool = False, padded: bool = False) -> list[Message] | None:
-    """Return the messages that a cell holds: a list of them, one alone, or JSON text of either. Other text gives None.
+    """Return the messages that a cell holds: a list of them, one alone, or JSON text of either.
 
-    Arrow gives every object in a column the fields of all the others, as nulls. A `padded` cell loses those.
+    Other text gives None, or with `surely` is refused. `what` names the cell in errors. A `padded` cell loses its
+    nulls, since Arrow gives every object in a column the fields of all the others.
     """
     padded = (padded or hasattr(value, "tolist")) and not isinstance(value, str)
     if isinstance(value, str):
@@ -189,7 +191,7 @@ def as_messages(value: Any, what: str, surely: bool = False, padded: bool = Fals
             return None
         if not surely and not all(map(_is_plain_turn, value if isinstance(value, list) else [value])):
             return None  # A prompt or an answer may well be JSON.
-    listed = [value] if isinstance(value, Mapping) else as_json(value) if hasattr(value, "tolist") else value
+    listed = as_sequence(value)
     if not isinstance(listed, list | tuple) and not surely:
         return None
     if not isinstance(listed, list | tuple) or not all(map(is_turn, listed)):
@@ -204,6 +206,13 @@ def as_messages(value: Any, what: str, surely: bool = False, padded: bool = Fals
     for given in without_nulls(list(listed)) if padded else listed:
         _append(messages, {key: value for key, value in given.items() if value is not None})
     return with_call_ids(messages)
+
+
+def as_sequence(value: Any) -> Any:
+    """Return a lone message or a NumPy array as a list. Any other value stays as it is."""
+    if isinstance(value, Mapping):
+        return [value]
+    return as_json(value) if hasattr(value, "tolist") else value
 
 
 def is_turn(item: Any) -> bool:
@@ -231,14 +240,15 @@ def says_something(message: Message) -> bool:
 
 
 def _calls_in_own_form(message: Mapping[str, Any]) -> bool:
-    """Some templates have a form of their own for a call, with no name. Such a conversation reaches them as it is."""
+    """Return whether a message has nameless calls, in a form special to some template. It then stays as written."""
     calls = message.get("tool_calls")
-    listed = calls if isinstance(calls, list) and message.get("role") == "assistant" else ()
-    return any(isinstance(call, dict) and call and not {"function", "name"} & call.keys() for call in listed)
+    if not isinstance(calls, list) or message.get("role") != "assistant":
+        return False
+    return any(isinstance(call, dict) and call and not {"function", "name"} & call.keys() for call in calls)
 
 
 def _append(messages: list[Message], given: dict[str, Any]) -> None:
-    """Add what one written message holds. That may be several plain ones, or only more of the last."""
+    """Add a written message to the plain ones. It may become several, or be merged into the last."""
     role, content = _role_and_content(given)
     messages += content.results
     if content.results and not content.shown:
@@ -257,7 +267,7 @@ def _append(messages: list[Message], given: dict[str, Any]) -> None:
         message["weight"] = 0
     last = messages[-1] if messages and messages[-1]["role"] == message["role"] == "assistant" else None
     only_thought = last is not None and last.keys() & {"reasoning_content", "tool_calls"} == {"reasoning_content"}
-    if last is not None and (role == "call" or (only_thought and not last["content"])):  # One turn, in several pieces.
+    if last is not None and (role == "call" or (only_thought and not last["content"])):  # The turn comes in pieces.
         if is_taught(last) != is_taught(message):
             raise BadTask(
                 "only a piece of an assistant's turn is marked as not to be trained. Mark all of it, or none."
@@ -275,11 +285,11 @@ def _role_and_content(given: dict[str, Any]) -> tuple[str, Content]:
         return "call", Content(calls=as_calls(given))
     if given.get("type") == "reasoning":
         return "assistant", Content(reasoning=text_of({"content": given.get("content") or given.get("summary")}))
-    speaker = str(given.get("role") or given.get("from"))
+    sender = str(given.get("role") or given.get("from"))
     # A model may have roles of its own. Whether its template writes them is tried before the run.
-    role = ROLES.get(speaker) or ROLES.get(re.sub(r"\W", "", plain_name(speaker)), speaker)
+    role = ROLES.get(sender) or ROLES.get(re.sub(r"\W", "", plain_name(sender)), sender)
     if role not in ROLES.values() and "role" not in given:
-        raise BadTask(f"a message is from {speaker!r}. Use human, gpt, system, function_call or observation.")
+        raise BadTask(f"a message is from {sender!r}. Use human, gpt, system, function_call or observation.")
     said = next((given[key] for key in _CONTENTS if key in given), "")
     said = as_json(said) if hasattr(said, "tolist") else said
     if role == "call":
@@ -294,15 +304,15 @@ def _role_and_content(given: dict[str, Any]) -> tuple[str, Content]:
 
 
 def _is_trained(given: dict[str, Any], role: str) -> bool:
-    """Read a message's marks. Those that ask for what cannot be done are refused."""
+    """Return whether a message's flags let it be trained on. Flags that cannot be honoured are refused."""
     trained = True
-    for name in filter(given.get, _SPANS):
+    if name := next(filter(given.get, _SPANS), ""):
         raise BadTask(f"a message has {name}, which trains only some of it. Only a whole turn can be left untrained.")
     if role == "assistant" and as_flag(given.get("mask")) is not None:
         raise BadTask("a message has a mask, which some trainers learn from and others leave out. Call it `train`.")
     if role == "assistant" and given.get("label") is False:
         return False
-    for name in filter(given.__contains__, (*MARKS, "masked")):
+    for name in filter(given.__contains__, (*_TRAIN_FLAGS, "masked")):
         if (flag := as_flag(given[name])) is None:
             raise BadTask(f"a message has the {name} {given[name]!r:.20}. Make it 1, or 0 to leave it untrained.")
         if role != "assistant" and flag and name in ("train", "training", "trainable"):
@@ -312,7 +322,7 @@ def _is_trained(given: dict[str, Any], role: str) -> bool:
 
 
 def with_call_ids(messages: list[Message]) -> list[Message]:
-    """Give each call an id, since some templates need a result to name its call. Those that do not answer in order."""
+    """Give each call an id, since some templates need one. Results that name no call answer the calls in order."""
     waiting: list[str] = []
     for number, message in enumerate(messages):
         if calls := message.get("tool_calls"):

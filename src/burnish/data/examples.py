@@ -1,7 +1,7 @@
-"""From a row to an example: a `prompt`, and either its `completion` or a `chosen` and a `rejected` one.
+"""This module turns a row into a supervised example: a `prompt`, and a `completion` or a `chosen` and `rejected` one.
 
-The prompt is the one that reinforcement learning would make of the row. What follows it is always messages, and only
-those are trained on.
+The prompt is the one that reinforcement learning would make of the row. What follows it is always a list of messages,
+and only those messages are trained on.
 """
 
 import re
@@ -20,13 +20,15 @@ from burnish.data.settings import DataSettings
 REPLIES = ("response", "output", "answer", "solution")
 _READ = ("messages", "completion", "chosen", "rejected", "system", "history", "tools", "template_kwargs", *SWITCHES)
 _KNOWN = {source for name in _READ for source in USUAL[name]}
-# Other trainers have their users write this after each reply. Here the model's own is added.
+# Other trainers have their users write an end token after each reply. It is removed, since the model's own is added.
 _END_OF_REPLY = re.compile(
     r"(?:<\|(?:im_end|endoftext|eot_id|end|end_of_text)\|>|<eos>|<end_of_turn>|<\uff5cend\u2581of\u2581sentence\uff5c>)\s*\Z"
 )
 
 
 class ExampleShaper:
+    """An ExampleShaper turns rows into demonstrations, or with `pairs` into preference pairs."""
+
     def __init__(self, settings: DataSettings, pairs: bool, sees: Callable[[], bool] = lambda: True) -> None:
         self._columns, self._pairs = settings.columns, pairs
         self._framed = bool(settings.system or settings.template)
@@ -40,19 +42,23 @@ class ExampleShaper:
             fields = '"chosen": "...", "rejected": "..."' if self._pairs else '"completion": "..."'
             raise BadTask(f'this is {row!r:.60}. Make each row an object such as {{"prompt": "...", {fields}}}.')
         example = self._pair(row, place) if self._pairs else self._demonstration(row, place)
-        self._check_marks(row, example)
+        self._check_flags(row, example)
         example["prompt"] = self._shaper.with_history(row, example["prompt"])
         others = {key: value for key, value in row.items() if plain_name(key) not in self._taken}
         return ReadTask(others | example | self._shaper.frame(row))
 
     def _demonstration(self, row: Mapping[str, Any], place: str) -> Task:
-        whole = (
-            None if self._columns.get("prompt") and "messages" not in self._columns else self._shaper.conversation(row)
-        )
+        only_prompt = self._columns.get("prompt") and "messages" not in self._columns
+        whole = None if only_prompt else self._shaper.conversation(row)
         asked = whole or self._shaper.asked(row)[0]
         replied = isinstance(asked, list) and asked[-1]["role"] == "assistant" and not is_begun(asked[-1])
         # A conversation that ends with a reply is whole, unless it is a `prompt` and has a `completion` to go on with.
-        given = (None if whole else self._cell(row, "completion")) if replied else self._completion(row)
+        if replied and whole:
+            given = None
+        elif replied:
+            given = self._cell(row, "completion")
+        else:
+            given = self._completion(row)
         if asked is None and not self._framed and column(row, "text") is not None and is_blank(given):
             raise BadTask(
                 "this row has no prompt and no reply, only plain text, which cannot be trained on yet. Split it into a "
@@ -108,9 +114,10 @@ class ExampleShaper:
     def _pair(self, row: Mapping[str, Any], place: str) -> Task:
         given = {name: self._cell(row, name) for name in ("chosen", "rejected")}
         if given["chosen"] is None and given["rejected"] is not None and (whole := self._shaper.conversation(row)):
-            is_whole = _side(row, given["rejected"], "rejected")[0]["role"] != "assistant"  # as ms-swift has them
-            given["chosen"] = None if whole[-1]["role"] != "assistant" else whole if is_whole else whole[-1:]
-        for name in (name for name, value in given.items() if is_blank(value)):
+            is_whole = _side(row, given["rejected"], "rejected")[0]["role"] != "assistant"
+            if whole[-1]["role"] == "assistant":  # ms-swift keeps the chosen side in `messages`.
+                given["chosen"] = whole if is_whole else whole[-1:]
+        if name := next((name for name, value in given.items() if is_blank(value)), ""):
             raise BadTask(
                 f'this row has no {name} reply (its fields: {", ".join(map(str, row)):.150}). Give it a "{name}" '
                 f"that is not blank, or name the column in data.columns.{name}."
@@ -133,13 +140,12 @@ class ExampleShaper:
             return transcript
         prompt = self._completed(row, asked, place)
         sides = {"chosen": shown(chosen, (), place), "rejected": shown(rejected, (), place)}
-        return {
-            "prompt": prompt if isinstance(asked, list) and not is_begun(asked[-1]) else with_begun_reply(prompt),
-            **sides,
-        }
+        if not isinstance(asked, list) or is_begun(asked[-1]):
+            prompt = with_begun_reply(prompt)
+        return {"prompt": prompt, **sides}
 
     def _before(self, row: Mapping[str, Any], *sides: list[Message]) -> Prompt | None:
-        """Return what both sides answer. A conversation that ends with one of them is a copy of that side."""
+        """Return the prompt that both sides answer. If the row's conversation ends with a side, that end is dropped."""
         asked, whole = self._shaper.asked(row)
         if not isinstance(asked, list) or asked[-1]["role"] != "assistant":
             return asked
@@ -179,8 +185,8 @@ class ExampleShaper:
             raise BadTask(f"both {first} and {second} could be the completion. Choose with data.columns.completion.")
         return next(iter(found.values()), None)
 
-    def _check_marks(self, row: Mapping[str, Any], example: Task) -> None:
-        """Leave out a row that is marked as not to be learnt. A `label` may instead be a class."""
+    def _check_flags(self, row: Mapping[str, Any], example: Task) -> None:
+        """Leave out a row whose flags say not to train on it. A `label` that may instead be a class is refused."""
         if (weight := self._cell(row, "weight")) is not None and not as_flag(weight):
             if as_flag(weight) is None:
                 raise BadTask(
@@ -202,6 +208,7 @@ class ExampleShaper:
 
 
 def _side(row: Mapping[str, Any], value: Any, what: str) -> list[Message]:
+    """Return a completion, or one side of a pair, as messages."""
     if not isinstance(value, str | int | float | list | tuple | Mapping) and not hasattr(value, "tolist"):
         raise BadTask(f"its {what} is {value!r:.60}. Make it text, or a list of messages.")
     messages = as_messages(value, what, padded=isinstance(row, PaddedRow))
@@ -216,7 +223,7 @@ def _gist(message: Message) -> tuple[Any, ...]:
 
 
 def as_transcript(chosen: Any, rejected: Any) -> Task | None:
-    """Read two texts that begin alike as they are, with no chat template. They part between two words."""
+    """Split two texts that begin alike, between words, into a prompt and two replies that get no chat template."""
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
         return None
     shared = re.match(r"(?s)(.*\S)\s", commonprefix([chosen + " ", rejected + " "]))  # noqa: RUF071

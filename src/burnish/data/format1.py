@@ -1,7 +1,7 @@
-"""Rows as they were read for runs of format 1, so that such a run goes on with the prompts that it began with.
+"""This module reads rows as runs of format 1 did, so that such a run resumes with the prompts that it began with.
 
-This never changes, and checks nothing: its rows passed once, and the run's fingerprint shows that they are the same.
-That fingerprint covers the order of each object's keys.
+Its results must never change, and it checks nothing: the rows passed once, and the run's fingerprint shows that they
+are the same. That fingerprint covers the order of each object's keys.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from burnish.core.messages import is_image_part
 from burnish.core.plain import as_json
 from burnish.core.records import Message, ReadTask, Task, as_conversation, is_message, shared_length, text_of
 from burnish.data.bad_rows import Doubtful
-from burnish.data.dialogue import with_call_ids, without_nulls
+from burnish.data.dialogue import as_sequence, with_call_ids, without_nulls
 from burnish.data.examples import REPLIES, as_transcript
 from burnish.data.images import IMAGES, read_pictures, shown
 from burnish.data.names import TableRow, as_data, column, has_column, is_blank, parsed, plain_name
@@ -47,7 +47,7 @@ _SPLITS = ("train", "test", "validation", "valid", "val", "dev", "eval")
 
 
 def files_of_split(files: list[Path], splits: Sequence[str], named: bool) -> list[Path]:
-    """Return those of a folder's task files that were read. Any word of a path could name a split."""
+    """Return the task files of a folder that format 1 read. Any word of a path could name a split."""
     known = dict.fromkeys((*_SPLITS, *splits))
 
     def splits_named(path: Path) -> set[str]:
@@ -65,7 +65,7 @@ def files_of_split(files: list[Path], splits: Sequence[str], named: bool) -> lis
 
 
 def taken_rows(rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """Settle each doubtful line of a table as it was settled then."""
+    """Keep or drop each doubtful line of a table, as format 1 did."""
     settled = ((place, row.row if isinstance(row, Doubtful) else row) for place, row in rows)
     return ((place, row) for place, row in settled if row is not None)
 
@@ -89,6 +89,8 @@ def as_played(task: Task) -> Task:
 
 
 class Shaper:
+    """A Shaper turns rows into tasks as format 1 did. The current one is in `columns`."""
+
     def __init__(self, settings: DataSettings, needs_prompt: bool, sees: Callable[[], bool] = lambda: True) -> None:
         self._settings, self._needs_prompt, self._sees = settings, needs_prompt, sees
         self._fields = fields_of(settings.template)
@@ -99,11 +101,11 @@ class Shaper:
         row = {"prompt": row} if isinstance(row, str) else row
         task, settings = TableRow(row) if type(row) is TableRow else ReadTask(row), self._settings
         task.update({name: column(row, source) for name, source in settings.columns.items() if source})
-        prompt, last_word = self._prompt(task)
+        prompt, last_reply = self._prompt(task)
         if "answer" not in settings.columns and is_blank(dict.get(task, "answer")):
             answer = column(task, *_ANSWERS)
-            if answer is not None or last_word is not None:
-                task["answer"] = last_word if answer is None else answer
+            if answer is not None or last_reply is not None:
+                task["answer"] = last_reply if answer is None else answer
         if settings.template is not None:
             prompt = templated(settings.template, prompt, task)
         if (prompt := self._illustrated(prompt, task, place)) is not None:
@@ -155,6 +157,8 @@ class Shaper:
 
 
 class ExampleShaper:
+    """An ExampleShaper turns rows into demonstrations or pairs as format 1 did. The current one is in `examples`."""
+
     def __init__(self, settings: DataSettings, pairs: bool, sees: Callable[[], bool] = lambda: True) -> None:
         self._columns, self._pairs, self._framed = settings.columns, pairs, bool(settings.system or settings.template)
         with_system = settings.model_copy(update={"columns": {"system": "system"} | settings.columns})
@@ -239,7 +243,7 @@ def _has_role(item: Any) -> bool:
 
 def _messages(value: Any) -> list[Message] | None:
     value = as_data(value) if isinstance(value, str) and _SPOKEN.match(value) else value
-    listed = [value] if isinstance(value, Mapping) else as_json(value) if hasattr(value, "tolist") else value
+    listed = as_sequence(value)
     if not isinstance(listed, list | tuple) or not all(map(_has_role, listed)):
         return None
     padded = any(each.get("tool_calls", ()) is None and each.get("role") != "assistant" for each in listed)
@@ -255,10 +259,10 @@ def _message(given: Mapping[str, Any], padded: bool) -> Message:
         return is_image_part(item) or (isinstance(item, Mapping) and item.get("type") == "text")
 
     message = {key: value for key, value in given.items() if value is not None}
-    speaker = str(message.pop("role", None) or message.pop("from", ""))
+    sender = str(message.pop("role", None) or message.pop("from", ""))
     content = message.pop("content", message.pop("value", ""))
-    role = _ROLES.get(plain_name(speaker), speaker)
-    if speaker == "function_call":
+    role = _ROLES.get(plain_name(sender), sender)
+    if sender == "function_call":
         content, message["tool_calls"] = "", calls_in(content)
     for name in ("thinking", "reasoning"):
         if isinstance(message.get(name), str):

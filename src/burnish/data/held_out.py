@@ -1,4 +1,4 @@
-"""Held out means never trained on. Two tasks are the same if they show the model the same thing."""
+"""This module keeps evaluated tasks out of training. Two tasks are the same if they show the model the same thing."""
 
 import json
 import logging
@@ -36,10 +36,10 @@ def shown_by_prompt(task: Task) -> list[Hashable]:
 
 
 def shown_by_example(task: Task, reply: str) -> list[Hashable]:
-    """Identify a demonstration or a pair by its question, and also by all that others than the assistant say in it.
+    """Return two keys for a demonstration or a pair: its question, and all of its turns that are not the assistant's.
 
-    Its question is what they have said by the first trained reply that answers more than a greeting. `reply` is the
-    field that follows its prompt.
+    The question is those turns up to the first trained reply that answers more than a greeting. `reply` names the
+    field that follows the prompt.
     """
     prompt = as_conversation(task["prompt"])
     said, question, asked = list(map(_in_order, task.get("tools", ()))), None, False
@@ -75,38 +75,41 @@ def _in_order(value: Any) -> str:
 
 
 def hold_out(tasks: Tasks, count: int, tasks_format: int = TASKS_FORMAT) -> tuple[Tasks, Tasks]:
-    """Return the tasks to train on, and `count` that are held out. Other rows that repeat those are in neither.
+    """Return the tasks to train on, and `count` held-out tasks. Other rows that repeat a held-out task are in neither.
 
-    The split ignores the run's seed, so that runs stay comparable, and a smaller count holds out some of the same.
+    The split ignores the run's seed, so that runs stay comparable, and a smaller count holds out a subset of a larger.
     """
     ids, keys = _ids_and_keys([tasks])
-    keys = ids if tasks_format == 1 else _joined(keys)  # Such a run goes on with its split, which went by the row.
+    keys = ids if tasks_format == 1 else _joined(keys)  # Runs of format 1 split by row, and keep their split.
     _, firsts, kinds, sizes = np.unique(keys, return_index=True, return_inverse=True, return_counts=True)
     distinct, shuffle = firsts.argsort(), Shuffle(len(firsts), derive_seed("hold out"))
-    # As many different tasks as rows, but no more than half of all unless the rows could not be had otherwise.
+    # Choose `count` distinct tasks, but more than half of them only if that many rows cannot be had otherwise.
     chosen, rows = list[int](), 0
     while len(chosen) < len(distinct) and (rows < count or len(chosen) < min(count, len(distinct) // 2)):
         chosen.append(distinct[shuffle[len(chosen)]])
         rows += sizes[chosen[-1]]
     if len(chosen) == len(distinct):
         where = f" in the domain {tasks.domain}" if tasks.domain else ""
-        alike = f", of which {len(distinct)} differ in what the model is shown" * (len(distinct) < len(tasks))
+        alike = f", of which {len(distinct)} differ in what the model is shown" if len(distinct) < len(tasks) else ""
         raise BurnishError(
             f"eval.hold_out is {count}, but there are only {len(tasks)} tasks{where}{alike}. Hold out fewer."
         )
     taken = np.flatnonzero(np.isin(kinds, chosen))
     by_kind = taken[kinds[taken].argsort(kind="stable")]
-    repeat = np.arange(len(by_kind)) - kinds[by_kind].searchsorted(kinds[by_kind])  # 0 for the first row of a task
+    repeat = np.arange(len(by_kind)) - kinds[by_kind].searchsorted(kinds[by_kind])  # A task's first row gets 0.
     if rows > count:
         log.warning("%d rows repeat a held-out task, and are left out of training.", rows - count)
     return tasks.without(ids[taken]), tasks.only(ids[by_kind[repeat.argsort(kind="stable")[:count]]])
 
 
 def keep_apart(train: Sequence[Tasks], held_out: Sequence[Tasks], tasks_format: int = TASKS_FORMAT) -> list[Tasks]:
-    """Return the training sets without what is evaluated on. One that is evaluated on whole is kept: that was meant."""
-    held, kept = _ids_and_keys(() if tasks_format == 1 else held_out)[1], []
+    """Return the training sets without their evaluated tasks. A set that is evaluated whole is kept, as intended."""
+    held = _ids_and_keys(held_out)[1]
+    if tasks_format == 1 or not len(held):
+        return list(train)
+    kept = []
     for tasks in train:
-        shared = [ids[np.isin(keys, held, kind="sort").any(1)] for ids, _, keys in tasks.entries()] if len(held) else []
+        shared = [ids[np.isin(keys, held, kind="sort").any(1)] for ids, _, keys in tasks.entries()]
         count = sum(map(len, shared))
         if 0 < count < len(tasks):
             log.warning(
@@ -122,12 +125,12 @@ def count_trained_on(train: Sequence[Tasks], held_out: Sequence[Tasks]) -> int:
     held = _ids_and_keys(held_out)[1]
     shared = np.zeros(len(held), dtype=bool)
     for _, _, keys in (entry for tasks in train if len(held) for entry in tasks.entries()):
-        shared |= np.isin(held, keys, kind="sort").any(1)  # numpy 2.0.0 overflows in its other way.
+        shared |= np.isin(held, keys, kind="sort").any(1)  # The default kind overflows in numpy 2.0.0.
     return int(shared.sum())
 
 
 def _joined(keys: Array) -> Array:
-    """Number the rows of keys. Those that have a key in common, directly or through others, get the same number."""
+    """Map keys [n, 2] to group numbers [n]. Rows that share a key, directly or through other rows, are one group."""
     if (keys[:, 0] == keys[:, 1]).all():
         return keys[:, 0]
     places, numbers = np.unique(keys, return_inverse=True)[1].reshape(keys.shape), np.arange(len(keys))

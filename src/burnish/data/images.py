@@ -1,4 +1,4 @@
-"""A row's images: finding them, and putting them where they belong in its messages."""
+"""This module finds a row's images, and puts them where they belong in its messages."""
 
 import functools
 import os
@@ -29,7 +29,7 @@ _SUFFIX = re.compile(r"\.(png|jpe?g|webp|gif|bmp|tiff?|ppm)\Z", re.IGNORECASE)
 
 
 def image_column(row: Mapping[str, Any], columns: Mapping[str, str]) -> str | None:
-    """The one that data.columns names, where "" is none; or else one of the usual names that is not blank."""
+    """Return the column of images that data.columns names ("" means none), or else a usual one that is not blank."""
     if named := [columns[name] for name in IMAGES if name in columns]:
         return named[0] or None
     keys = keys_by_name(tuple(row))
@@ -40,7 +40,7 @@ def image_column(row: Mapping[str, Any], columns: Mapping[str, str]) -> str | No
 
 
 def why_unshown(row: Mapping[str, Any], columns: Mapping[str, str], sees: Callable[[], bool]) -> str | None:
-    """Say why a column of images that no setting names could not be shown, and what would help. `sees` is the model."""
+    """Return why a column of images that no setting names cannot be shown, with the fix, or None if it can be."""
     found = [] if columns.keys() & IMAGES else [key for key in image_keys(tuple(row)) if not is_blank(row[key])]
     if found and not sees():
         return (
@@ -58,26 +58,23 @@ def image_keys(keys: tuple[Any, ...]) -> list[Any]:
 
 
 def read_pictures(row: dict[str, Any], columns: Mapping[str, str], place: str, surely: bool) -> list[Picture]:
-    """Return the pictures of the row's column of them, and put them in its place. Unless `surely`, it may hold none."""
+    """Load the row's images, and put them in place of their cell. Unless `surely`, a doubtful column is ignored."""
     name, named = image_column(row, columns), [name for name in IMAGES if columns.get(name)]
     if name is None or not (surely or named or surely_images(column(row, name))):
         return []
-    pictures = read_column(row, name, place)
-    for each in [name, *named] if pictures else ():
-        put_back(row, each, pictures)
+    try:
+        pictures = [as_picture(each, _folder_of(place)) for each in _items(column(row, name))]
+    except BadPicture as error:
+        doubtful = not surely_images(column(row, name)) and name in IMAGES
+        raise BadPicture(f"{error}{NOT_IMAGES.format(name) if doubtful else ''}") from None
+    if pictures:
+        for each in (name, *named):
+            put_back(row, each, pictures)
     return pictures
 
 
-def read_column(row: Mapping[str, Any], name: str | None, place: str) -> list[Picture]:
-    try:
-        return [] if name is None else [as_picture(each, _folder_of(place)) for each in _items(column(row, name))]
-    except BadPicture as error:
-        doubtful = not surely_images(column(row, name or "")) and name in IMAGES
-        raise BadPicture(f"{error}{NOT_IMAGES.format(name) * doubtful}") from None
-
-
 def surely_images(cell: Any) -> bool:
-    """An environment's `image` may as well be a container's, or the address of a product's photograph."""
+    """Return whether a cell surely holds images. An environment's `image` may name a container, or be a mere URL."""
     source = source_of(next(iter(_items(cell)), None))
     if isinstance(source, str | os.PathLike):
         text = str(source).strip()
@@ -86,7 +83,7 @@ def surely_images(cell: Any) -> bool:
 
 
 def put_back(row: dict[str, Any], name: str, pictures: list[Picture]) -> None:
-    """Put the pictures in place of the cell that they were read from, which may be large, or no data at all."""
+    """Put images in place of the cell that they were read from, which may be large or unfit to store as JSON."""
     keys, (outer, _, rest) = keys_by_name(tuple(row)), name.partition(".")
     if (key := keys.get(name) or keys.get(plain_name(name))) is not None:
         row[key] = pictures if _is_several(as_data(row[key])) else pictures[0]
@@ -96,7 +93,7 @@ def put_back(row: dict[str, Any], name: str, pictures: list[Picture]) -> None:
 
 
 def shown(messages: Sequence[Message], pictures: Sequence[Picture], place: str) -> Sequence[Message]:
-    """The pictures go to the image parts that hold none; or else to the marks; or else before the first question."""
+    """Put images into messages: in their empty image parts, else at their <image> tags, else in the first user turn."""
     parts = [part for message in messages for part in parts_of(message.get("content"))]
     if not pictures and not any(map(is_image_part, parts)):
         return messages
@@ -104,10 +101,10 @@ def shown(messages: Sequence[Message], pictures: Sequence[Picture], place: str) 
     empty = sum(is_image_part(part) and source_of(part) is None for part in parts)
     marks = sum(text_of({"content": [part]}).count(MARK) for part in parts if not is_image_part(part))
     if pictures and (places := empty or marks) and places != len(pictures):
-        what = f"image part{'s' * (places > 1)} to fill" if empty else f"{MARK} mark{'s' * (places > 1)}"
-        raise BadPicture(
-            f"this row has {len(pictures)} image{'s' * (len(pictures) > 1)}, but {places} {what}. Give each its own."
-        )
+        plural = "s" if places > 1 else ""
+        what = f"image part{plural} to fill" if empty else f"{MARK} mark{plural}"
+        images = "images" if len(pictures) > 1 else "image"
+        raise BadPicture(f"this row has {len(pictures)} {images}, but {places} {what}. Give each its own.")
 
     def filled(part: Any) -> Iterator[Any]:
         if is_image_part(part):
@@ -132,16 +129,20 @@ def shown(messages: Sequence[Message], pictures: Sequence[Picture], place: str) 
 
 def _is_several(cell: Any) -> bool:
     if isinstance(cell, list | tuple):
-        return not (cell and isinstance(cell[0], list))  # which is an array's first row
-    return getattr(cell, "ndim", 0) in (1, 4)  # pandas reads Parquet's lists as arrays
+        return not (cell and isinstance(cell[0], list))  # A nested list is one image's pixels.
+    return getattr(cell, "ndim", 0) in (1, 4)  # pandas reads Parquet's lists as arrays.
 
 
 def _items(cell: Any) -> list[Any]:
     cell = as_data(cell)
-    return list(cell) if _is_several(cell) else [] if cell is None else [cell]
+    if cell is None:
+        return []
+    return list(cell) if _is_several(cell) else [cell]
 
 
 def _folder_of(place: str) -> Path | None:
-    """That of the file which the place names, before its line or its row."""
+    """Return the folder of the file that a row's place names, against which relative paths are resolved."""
     source = Path(re.sub(r"(, (line|row) \d+)+\Z", "", place))
-    return source.parent if source.is_file() else source if source.is_dir() else None
+    if source.is_file():
+        return source.parent
+    return source if source.is_dir() else None

@@ -1,4 +1,4 @@
-"""The names that columns usually have, however they are spelt."""
+"""This module finds a row's columns by the names that they usually have, however those are spelt."""
 
 import ast
 import contextlib
@@ -19,10 +19,11 @@ ANSWERS = ("answer", "final_answer", "ground_truth", "reward_model.ground_truth"
 OTHER_ANSWERS = ("answerkey", "answer_key", "label", "target")  # Their names say less, so they come last.
 DOMAINS = ("domain", "tag", "data_source")
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
-# Where NumPy leaves out the comma between two objects or two texts. Other quoted text is matched to be passed over.
+# NumPy leaves out the comma between two objects or two texts. Other quoted text is matched only to be passed over.
 _NO_COMMA = re.compile(rf"""(?P<item>(?:{_QUOTED})(?=\s+['"])|\}}(?=\s+\{{))|{_QUOTED}""")
 _OPTION = re.compile(r"(?P<stem>op|option_?|choice_?|)(?P<place>[a-j])|(?P<numbered>option|choice)_?(?P<number>\d)")
-# Each of our names, and the columns that usually hold it. The first that is not blank is taken.
+_FLAGS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
+# This maps each field to the columns that usually hold it. The first that is not blank is taken.
 USUAL = {
     "prompt": ("prompt",),
     "messages": ("messages", "conversations", "conversation", "contents", "input.messages"),
@@ -53,13 +54,14 @@ USUAL = {
 
 @functools.lru_cache(4096)
 def plain_name(name: object) -> str:
-    """In lower case, with underscores for spaces."""
+    """Return a column's name in lower case, with underscores for spaces and hyphens."""
     visible = (char for char in unicodedata.normalize("NFKC", str(name)) if unicodedata.category(char) != "Cf")
     return re.sub(r"[\s-]+", "_", "".join(visible).strip().lower())
 
 
 @functools.lru_cache(4096)
 def keys_by_name(keys: tuple[Any, ...]) -> dict[str, Any]:
+    """Map each key, and also its plain name, to the key."""
     return {plain_name(key): key for key in keys} | {key: key for key in keys}
 
 
@@ -86,15 +88,13 @@ def is_blank(value: Any) -> bool:
 
 def as_flag(value: Any) -> bool | None:
     """Return the truth that a cell spells, as true, "FALSE", 1 or "0.0" do, or None if it spells none."""
-    return {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}.get(
-        str(value).strip().lower()
-    )
+    return _FLAGS.get(str(value).strip().lower())
 
 
 def column(row: Mapping[str, Any], *names: str) -> Any:
-    """The first of these that the row has and is not blank, or None. A dot reaches into an object."""
+    """Return the first of the named cells that is not blank, or None. A dot in a name reaches into an object."""
     if isinstance(row, dict) and isinstance(text := dict.get(row, names[0]), str) and text and not text.isspace():
-        return text  # the usual case, which a million rows meet several times each
+        return text  # This is the usual case, and it must be quick: each row meets it several times.
     keys = keys_by_name(tuple(row))
     for name in names:
         if (key := keys.get(name) or keys.get(plain_name(name))) is not None:
@@ -109,7 +109,7 @@ def column(row: Mapping[str, Any], *names: str) -> Any:
 
 
 def has_column(row: Mapping[str, Any], name: str) -> bool:
-    """Though it may be blank, and so may the object that would hold it."""
+    """Return whether a row has a column, even if the cell, or the object that would hold it, is blank."""
     keys, (outer, _, rest) = keys_by_name(tuple(row)), name.partition(".")
     if plain_name(name) in keys or plain_name(outer) not in keys:
         return plain_name(name) in keys
@@ -117,20 +117,19 @@ def has_column(row: Mapping[str, Any], name: str) -> bool:
 
 
 def parsed(text: str) -> Any:
-    """A list or an object from a cell: JSON, or as pandas writes one. Raises JSON's own ValueError."""
+    """Parse a cell as JSON, or as the Python literal that pandas writes. Raise ValueError with JSON's message."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
+        literal = _NO_COMMA.sub(lambda match: match[0] + "," if match["item"] else match[0], text.strip()[: 2**20])
         try:
-            return ast.literal_eval(
-                _NO_COMMA.sub(lambda match: match[0] + "," * bool(match["item"]), text.strip()[: 2**20])
-            )
+            return ast.literal_eval(literal)
         except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
             raise ValueError(str(error)) from None
 
 
 def as_data(cell: Any, scalars: bool = False) -> Any:
-    """The list or object that a table's cell spells, or with `scalars` any value. Other cells stay as they are."""
+    """Return the list or object that a cell spells, or any value with `scalars`. Other cells stay as they are."""
     if isinstance(cell, str) and (scalars or cell.lstrip().startswith(("[", "{"))):
         with contextlib.suppress(ValueError):
             return parsed(cell)
@@ -142,11 +141,11 @@ def _object_at(row: Mapping[str, Any], name: str) -> Mapping[str, Any] | None:
 
 
 class PaddedRow(dict[str, Any]):
-    """A row from Arrow, which gives every object in a column the fields of all the others, as nulls."""
+    """A PaddedRow comes from Arrow, which gives every object in a column the fields of all the others, as nulls."""
 
 
 class TableRow(ReadTask):
-    """Its keys are plain names, so a header's spelling changes no task. It also answers to the names as typed."""
+    """A TableRow has plain names as keys, so a header's spelling changes no task. Names as typed find cells too."""
 
     def __missing__(self, key: str) -> Any:
         if key not in self:
@@ -161,18 +160,18 @@ class TableRow(ReadTask):
 
 
 class Cells:
-    """Finds cells by our names: in the columns that data.columns gives, or else in the usual ones."""
+    """A Cells finds a row's fields, the keys of USUAL, in the columns that data.columns gives or in the usual ones."""
 
     def __init__(self, columns: Mapping[str, str]) -> None:
         self.columns = columns
         self._present = functools.lru_cache(256)(self._sources)  # The rows of a file have few sets of keys.
 
     def present(self, row: Mapping[str, Any]) -> Mapping[str, tuple[str, ...]]:
-        """Return those of our names for which the row has a column, blank or not, with those columns."""
+        """Map each field for which the row has columns, blank or not, to those columns."""
         return self._present(tuple(row))
 
     def get(self, row: Mapping[str, Any], name: str) -> Any:
-        """Return the cell for one of our names, or None if it is blank, absent or turned off."""
+        """Return a field's cell, or None if it is blank, absent or turned off."""
         if source := self.columns.get(name):
             return named_cell(row, name, source)
         return column(row, *sources) if (sources := self.present(row).get(name)) else None
@@ -192,7 +191,7 @@ class Cells:
 def named_cell(row: Mapping[str, Any], name: str, source: str) -> Any:
     """Return the cell that data.columns names, which may be blank but not absent."""
     if (value := column(row, source)) is None and not has_column(row, source):
-        backwards = f" Write it the other way: data.columns.{source} = {name!r}." * has_column(row, name)
+        backwards = f" Write it the other way: data.columns.{source} = {name!r}." if has_column(row, name) else ""
         names = column_names(row, source)
         raise BadTask(
             f"data.columns.{name} is {source!r}, but the columns are {', '.join(names):.150}."
@@ -203,10 +202,12 @@ def named_cell(row: Mapping[str, Any], name: str, source: str) -> Any:
 
 def column_names(row: Mapping[str, Any], sought: str) -> list[str]:
     """Return a row's columns, with those inside the object that `sought` reaches into."""
-    inner = column(row, outer := sought.partition(".")[0])
-    return [*map(str, row), *(f"{outer}.{name}" for name in (inner if isinstance(inner, Mapping) else ()))]
+    outer = sought.partition(".")[0]
+    inner = column(row, outer)
+    nested = [f"{outer}.{name}" for name in inner] if isinstance(inner, Mapping) else []
+    return [*map(str, row), *nested]
 
 
 def to_ignore(name: str) -> str:
-    """Return the advice for a column that may only share its name with one of ours."""
+    """Return the advice for a column that may share a field's name by chance."""
     return f'If that column is not meant for training, set data.columns.{name} = "".'

@@ -1,4 +1,4 @@
-"""The text of a question, from the columns over which a data set has spread it."""
+"""This module builds a question's text from the columns over which a data set has spread it, or from data.template."""
 
 import builtins
 import difflib
@@ -31,24 +31,27 @@ OTHER_QUESTIONS = ("query", "question_content", "input")  # These are taken only
 _LETTERS = string.ascii_uppercase
 _LETTERED = re.compile(r"\s*\(?A\s*[).:]")
 _CALLED = re.compile(r"(?<![\w.])([A-Za-z_]\w*)\s*\(")
-_PICTURE = "\ufffc"  # It stands for one while the text round it goes through the template.
+_PICTURE = "\ufffc"  # This stands for an image while the text around it goes through the template.
 # Braces after a LaTeX command are its own: \boxed{answer} must not give the answer away.
 _FIELD = re.compile(r"\{\{(?P<literal>[^{}]*)\}\}|\\(?![nt]\{)[a-zA-Z]+\{[^{}]*\}|\{(?P<name>[^\W\d][\w .-]*)\}")
 
 
 class Questions:
-    """What a data.template names is left to it. So are all of the columns, in the row of an environment."""
+    """A Questions joins a row's question with its context, choices and starter code.
+
+    It adds no column that data.template names in `fields`, and only Alpaca's `input` to the row of an environment.
+    """
 
     def __init__(self, cells: Cells, fields: Collection[str], needs_prompt: bool) -> None:
         self._cells, self._fields, self._needs_prompt = cells, set(map(plain_name, fields)), needs_prompt
-        self._wanted = needs_prompt and (not fields or "prompt" in fields)  # whether the question will be shown
+        self._wanted = needs_prompt and (not fields or "prompt" in fields)  # The question will be shown.
 
     def find(self, row: Mapping[str, Any]) -> Any:
         """Return the question of a row that has no `prompt`, with all that belongs to it, or None."""
         keys = keys_by_name(tuple(row))
         found = [name for name in QUESTIONS if name in keys and not is_blank(row[keys[name]])]
         if not found and self._needs_prompt:
-            others = (*OTHER_QUESTIONS, *["text"] * ("test_list" in keys))  # MBPP
+            others = (*OTHER_QUESTIONS, "text") if "test_list" in keys else OTHER_QUESTIONS  # MBPP uses `text`.
             found = [name for name in others if name in keys and name not in self._cells.columns.values()]
             found = [name for name in found if isinstance(row[keys[name]], str) and row[keys[name]].strip()][:1]
         if not found:
@@ -71,7 +74,7 @@ class Questions:
     def whole(
         self, row: Mapping[str, Any], question: str, is_instruction: bool = False, is_prompt: bool = False
     ) -> str:
-        """Return a question with what the row's other columns add to it. A `prompt` gets fewer of them."""
+        """Return a question with what the row's other columns add to it. A `prompt` column gets fewer of them."""
         present, named = self._cells.present(row), self._cells.columns
         if present.keys() <= {"prompt", "answer"} and not option_columns(tuple(row)):  # as most rows are
             return question
@@ -110,19 +113,15 @@ class Questions:
     def _choices(self, row: Mapping[str, Any], question: str, is_prompt: bool) -> str:
         """Return a line for each choice, under its letter, unless the question already lists them."""
         given, keys = as_json(as_data(self._cell(row, "choices"))), option_columns(tuple(row))
-        if (
-            given is None
-            and keys
-            and self._cells.columns.get("choices") != ""
-            and not self._fields & {*map(plain_name, keys)}
-        ):
+        turned_off = self._cells.columns.get("choices") == ""
+        if given is None and keys and not turned_off and self._fields.isdisjoint(map(plain_name, keys)):
             # Columns called a, b and c may as well be a formula's numbers. The answer shows which they are.
             answer = str(self._cells.get(row, "answer") or column(row, *OTHER_ANSWERS)).strip("() ").upper()
             if len(plain_name(keys[0])) > 1 or answer in list(_LETTERS[: len(keys)]):
                 given = [None if is_blank(row[key]) else row[key] for key in keys]
         if given is None:
             return ""
-        if isinstance(given, dict) and {"text", "label"} <= given.keys():  # ARC and CommonsenseQA
+        if isinstance(given, dict) and {"text", "label"} <= given.keys():  # ARC and CommonsenseQA have this form.
             given = dict(zip(given["label"], given["text"], strict=False))
         elif isinstance(given, list) and len(given) <= len(_LETTERS):
             given = dict(zip(_LETTERS, given, strict=False))
@@ -133,10 +132,10 @@ class Questions:
         texts = {label: str(text) for label, text in given.items() if text is not None}
         lettered = bool(texts) and _LETTERED.match(next(iter(texts.values())))
         lines = [text if lettered else f"{label}. {text}" for label, text in texts.items()]
-        listed = (
-            text if lettered else rf"\b{re.escape(label)}\W{{1,3}}{re.escape(text)}" for label, text in texts.items()
-        )
-        if all(each in question if lettered else re.search(each, question) for each in listed):
+        patterns = (rf"\b{re.escape(label)}\W{{1,3}}{re.escape(text)}" for label, text in texts.items())
+        if lettered and all(text in question for text in texts.values()):
+            return ""
+        if not lettered and all(re.search(pattern, question) for pattern in patterns):
             return ""
         if is_prompt and all(text in question for text in texts.values()):  # It lists them in some way of its own.
             return ""
@@ -170,12 +169,14 @@ def templated(template: str, prompt: Any, row: Mapping[str, Any]) -> Any:
                 f"data.template has {{{name}}}, but the columns are {', '.join(names):.150}."
                 f"{suggestion(name, names)} For the braces themselves, write {{{{{name}}}}}."
             )
-        return "\n".join(map(str, value)) if isinstance(value, list) else "" if value is None else str(value)
+        if isinstance(value, list):
+            return "\n".join(map(str, value))
+        return "" if value is None else str(value)
 
     text: Any = _FIELD.sub(fill, template)
     if not named:
         raise BadTask("data.template names no column, so every task would be the same. Put {prompt} in it.")
-    if images := list(filter(is_image_part, parts)):  # where they were; or first, if {prompt} is not there once
+    if images := list(filter(is_image_part, parts)):  # They go first unless {prompt} is there exactly once.
         first, *others = text.split(_PICTURE)
         in_place = [first, *(each for pair in zip(images, others, strict=False) for each in pair)]
         text = in_place if len(others) == len(images) else [*images, text.replace(_PICTURE, "")]
@@ -183,7 +184,7 @@ def templated(template: str, prompt: Any, row: Mapping[str, Any]) -> Any:
 
 
 def no_prompt(row: Mapping[str, Any]) -> str:
-    """Say that a row has no prompt, and which of its columns may be meant as one."""
+    """Return the message for a row that has no prompt, which names the column that may be meant as one."""
     others = {plain_name(key): str(key) for key in row if plain_name(key) not in PROMPTS}
     near = [other for name in PROMPTS for other in difflib.get_close_matches(name, others, n=1, cutoff=0.75)]
     fix = f'Rename "{others[near[0]]}" to "prompt"' if near else 'Give it a "prompt" with text or messages'

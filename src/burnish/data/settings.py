@@ -1,13 +1,15 @@
+"""This module holds the `data` section of the settings."""
+
 from pydantic import Field
 
 from burnish.core.settings import Settings
 
 
 class DataSettings(Settings):
-    """How a row becomes a task."""
+    """These settings say how a row becomes a task."""
 
     columns: dict[str, str] = {}  # noqa: RUF012 (pydantic copies it)
-    """Your column for each of our names, such as prompt or answer. A dot reaches into an object, and "" is none."""
+    """The column that holds each field, such as prompt or answer. A dot reaches into an object, and "" means none."""
     system: str | None = Field(default=None, min_length=1)
     """A system prompt, for the rows that have none of their own."""
     template: str | None = Field(default=None, min_length=1)

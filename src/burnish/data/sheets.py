@@ -1,4 +1,4 @@
-"""Rows from XLSX. A cell becomes the text that would be typed to make it."""
+"""This module reads rows from XLSX. A cell becomes the text that would be typed to make it."""
 
 import datetime
 import re
@@ -13,7 +13,7 @@ from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.data.names import plain_name
 from burnish.data.text import CHUNK, HEAD, table_rows
 
-# Two things that openpyxl gives as empty cells: a formula whose result was never stored, and a merged range.
+# openpyxl gives two things as empty cells: a formula whose result was never stored, and a merged range.
 _UNCOMPUTED = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>(?:[^<]*</f>)?(?:<v ?/>|<v></v>)?</c>')
 _MERGED = re.compile(rb'<mergeCell ref="([A-Z]+\d+):[A-Z]+(\d+)"')
 
@@ -34,9 +34,10 @@ def sheet_rows(path: Path, name: str | None, wanted: Collection[str]) -> Iterato
 
 
 def _choose(book: Any, path: Path, name: str | None, wanted: Collection[str]) -> Any:
+    """Return the named sheet, or else the only visible one that looks like a table of tasks."""
     sheets = {sheet.title: sheet for sheet in book.worksheets}
     for sheet in sheets.values():
-        sheet.reset_dimensions()  # some programs record them wrongly, which would lose rows
+        sheet.reset_dimensions()  # Some programs record them wrongly, which would lose rows.
     if name is not None:
         if name not in sheets:
             raise BurnishError(f"{path} has no sheet {name}.{suggestion(name, sheets)} It has: {', '.join(sheets)}.")
@@ -53,10 +54,10 @@ def _choose(book: Any, path: Path, name: str | None, wanted: Collection[str]) ->
 
 
 def _merged_ranges(xml: IO[bytes], path: Path) -> Iterator[tuple[str, int]]:
-    """The first cell and the last row of each. On the way, a formula that has no result is refused."""
+    """Yield the first cell and the last row of each merged range, and refuse a formula that has no stored result."""
     text = b""
     while chunk := xml.read(CHUNK):
-        text = text[-(2**14) :] + chunk  # a formula has at most 8,192 characters
+        text = text[-(2**14) :] + chunk  # The overlap holds any formula, which has at most 8,192 characters.
         if b"<f" in text and (cell := _UNCOMPUTED.search(text)):
             raise BurnishError(
                 f"{path}: the cell {cell[1].decode()} holds a formula that was never computed. Open the file in a "
@@ -66,9 +67,9 @@ def _merged_ranges(xml: IO[bytes], path: Path) -> Iterator[tuple[str, int]]:
 
 
 def _records(sheet: Any, path: Path, merged: dict[tuple[int, int], int]) -> Iterator[tuple[str, list[str]]]:
-    """A cell that is merged down several rows belongs to each of them that has anything of its own."""
+    """Yield each row's place and cells. A cell that is merged down several rows is copied into each nonempty one."""
     width = 0
-    reaching: dict[int, tuple[int, str]] = {}  # by column, a merged cell's last row and its text
+    reaching: dict[int, tuple[int, str]] = {}  # This maps a column to its merged cell's last row and text.
     for number, row in enumerate(sheet.iter_rows(), 1):
         place, width = f"{path}, row {number}", max(width, len(row))
         cells = [_typed(cell, place) for cell in row] + [""] * (width - len(row))
@@ -82,6 +83,7 @@ def _records(sheet: Any, path: Path, merged: dict[tuple[int, int], int]) -> Iter
 
 
 def _typed(cell: Any, place: str) -> str:
+    """Return the text that would be typed to make a cell. Errors, and dates that may be fractions, are refused."""
     value = cell.value
     if value is None:
         return ""
@@ -105,12 +107,13 @@ def _typed(cell: Any, place: str) -> str:
 
 
 def _number(value: Decimal, form: str) -> str:
-    """With the zeros, separators and percent sign that its format shows, and never rounded."""
+    """Write a number with the zeros, separators and percent sign of its format, but never rounded."""
     if "?/" in form and abs((fraction := Fraction(value).limit_denominator(999)) - Fraction(value)) < 1e-12:
         return str(fraction)
     value = (100 * value if "%" in form else value).normalize()
     whole, _, part = ("" if re.search("[Ee][+-]", form) else form).partition(".")
     places = max(-int(value.as_tuple().exponent), part.count("0"))
+    percent = "%" if "%" in form else ""
     if "," in whole:
-        return f"{value:,.{places}f}" + "%" * ("%" in form)
-    return f"{value:.{places}f}".zfill(whole.count("0") + places + bool(places)) + "%" * ("%" in form)
+        return f"{value:,.{places}f}{percent}"
+    return f"{value:.{places}f}".zfill(whole.count("0") + places + bool(places)) + percent

@@ -1,4 +1,4 @@
-"""From whatever a setting names to its rows, each with a place that an error can point to."""
+"""This module reads the rows of a source: files, a folder, a data set or a list. Each row has a place for errors."""
 
 import glob
 import re
@@ -34,7 +34,7 @@ _HUB_NAME = re.compile(r"(?P<name>(?P<owner>\w[\w.-]*)/[\w.-]+)(?::(?P<config>[\
 
 
 def files_in(folder: Path) -> tuple[list[Path], list[Path]]:
-    """Return the task files below a folder, and the others that may hold tasks. Both are relative to it."""
+    """Return a folder's task files, and its other files that may hold tasks. The paths are relative to the folder."""
     suffixes = (*SUFFIXES, *UNREAD, ".xls", ".xlsm")
     paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if suffix_of(path) in suffixes)
     found = [
@@ -52,7 +52,7 @@ def files_in(folder: Path) -> tuple[list[Path], list[Path]]:
 
 
 def files_of_split(folder: Path, splits: Sequence[str], named: bool) -> list[Path]:
-    """Where files are named for their splits, only one split is taken, so that a test set is not trained on.
+    """Return a folder's files of one split, if they are named for splits, so that a test set is not trained on.
 
     A file that would be passed over in silence is refused, unless the split was `named` after an @.
     """
@@ -105,7 +105,8 @@ def _by_split(files: Sequence[Path], asked: str | None) -> tuple[dict[str, list[
     for path, parts in stems.items():
         split, sure = next(filter(None, (split_of(*part) for part in parts)), ("", True))
         by_split[split].append(path)
-        doubtful += [path] * (not sure)
+        if not sure:
+            doubtful.append(path)
     return dict(by_split), doubtful
 
 
@@ -118,7 +119,7 @@ def _stem(part: str, is_file: bool) -> tuple[str, bool]:
 
 
 def called(setting: str, source: Any) -> Any:
-    """The rows that a function gives, if the setting holds or names one. Any other source stays as it is."""
+    """Return the rows that a function gives, if `source` is or names one. Any other source is returned as it is."""
     if not (callable(source) or (isinstance(source, str) and is_reference(source))):
         return source
     function = resolve(setting, source)
@@ -132,7 +133,7 @@ def called(setting: str, source: Any) -> Any:
 
 
 def read_rows(source: Any, setting: str, splits: Sequence[str], wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """Yield each row with its place. One that cannot be read is refused."""
+    """Yield each row after its place, and refuse a row that cannot be read."""
     for place, row in placed_rows(source, setting, splits, wanted):
         if isinstance(row, BadTask):
             raise BurnishError(f"{place}: {row}")
@@ -142,7 +143,7 @@ def read_rows(source: Any, setting: str, splits: Sequence[str], wanted: Collecti
 def placed_rows(
     source: Any, setting: str, splits: Sequence[str], wanted: Collection[str], tasks_format: int = TASKS_FORMAT
 ) -> Iterator[tuple[str, Any]]:
-    """Yield each row with its place. One that cannot be read comes as a BadTask, if those after it can be.
+    """Yield each row after its place. An unreadable row comes as a BadTask, if the rows after it can still be read.
 
     `splits` are tried in order where the source has several. `wanted` are the names that mark a table's header.
     """
@@ -162,8 +163,9 @@ def placed_rows(
 def _named_rows(
     text: str, splits: Sequence[str], wanted: Collection[str], tasks_format: int
 ) -> Iterator[tuple[str, Any]]:
-    name, part, config = taken_apart(text)
-    path, splits, hub = Path(name), (part,) if part else splits, _HUB_NAME.fullmatch(name)
+    name, part, config = _parse_source(text)
+    path, hub = Path(name), _HUB_NAME.fullmatch(name)
+    splits = (part,) if part else splits
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
         yield from saved_rows(path, splits)
     elif hub and not Path(hub["owner"]).exists() and suffix_of(name) not in SUFFIXES:
@@ -184,22 +186,22 @@ def _named_rows(
             yield from _file_rows(file, None, wanted)
     else:
         matches = [] if path.exists() else sorted(glob.glob(name, recursive=True))  # noqa: PTH207 (may be absolute)
-        matches = [match for match in matches if not Path(match).name.startswith("~$")]  # an open workbook's lock
+        matches = [match for match in matches if not Path(match).name.startswith("~$")]  # Excel's lock files begin so.
         for file in map(Path, matches or [name]):
             yield from _file_rows(file, part or None, wanted)
 
 
-def taken_apart(text: str) -> tuple[str, str, str | None]:
+def _parse_source(text: str) -> tuple[str, str, str | None]:
     """Return the name, the split or sheet after its @, and the config after the colon that follows a folder."""
     name, _, part = text.rpartition("@") if re.search(r".@[^/]+$", text) and not Path(text).exists() else (text, "", "")
     folder, _, config = name.rpartition(":")
-    return (
-        (folder, part, config) if folder and Path(folder).is_dir() and not Path(name).exists() else (name, part, None)
-    )
+    if folder and Path(folder).is_dir() and not Path(name).exists():
+        return folder, part, config
+    return name, part, None
 
 
 def _file_rows(path: Path, part: str | None, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """The contents say what a file is, and its extension only where they cannot."""
+    """Return a file's rows. Its contents decide its format, and its extension counts only where they cannot."""
     with open_bytes(path) as file:
         start = file.read(256)
     if suffix_of(path) in UNREAD:

@@ -1,4 +1,4 @@
-"""A set of tasks, each with an id and a place that an error can point to."""
+"""This module stores a set of tasks, each with an id and a place for error messages, and draws them in order."""
 
 import contextlib
 import copy
@@ -30,7 +30,7 @@ from burnish.data.names import TableRow
 from burnish.data.text import DEEPEST_ROW, LARGEST_ROW, TOO_DEEP, TOO_LARGE
 from burnish.runtime.system import cache_folder
 
-_ENTRY = struct.Struct("<QQ8sqq")  # where a row is, its size, its hash, and its two keys
+_ENTRY = struct.Struct("<QQ8sqq")  # An entry holds a row's offset, its size, its hash and its two keys.
 _AT_ONCE = 2**14
 # Before a run, the model's template is tried on the first rows, the longest, and the first of each outline.
 FIRST, LONGEST, OUTLINES = 1000, 100, 200
@@ -39,13 +39,13 @@ _NONE = np.zeros(0, dtype=np.int64)
 
 
 class _Pickler(pickle.Pickler):
-    """Images that have files of their own are not copied."""
+    """A _Pickler stores an image that has a file by its path, and does not copy it."""
 
     dispatch_table = {PictureFile: lambda picture: (PictureFile, (picture.path, picture.digest))}  # noqa: RUF012
 
 
 class Spool:
-    """Tasks that are Python objects stay in memory as they are, since they may hold what cannot be pickled."""
+    """A Spool stores tasks in a temporary file. Tasks from Python stay in memory, since they may not pickle."""
 
     def __init__(self, in_memory: bool) -> None:
         self._kept: list[tuple[Task, str]] | None = [] if in_memory else None
@@ -89,7 +89,7 @@ class Spool:
                 yield _unpickled(os.pread(self._rows.fileno(), size, start))
 
     def entries(self) -> Iterator[tuple[Array, Array, Array]]:
-        """Yield some rows' indices, hashes and keys at a time. Only a hash is the same in every process."""
+        """Yield batches of indices [n], hashes [n] and keys [n, 2]. Only the hashes are the same in every process."""
         for start in range(0, self.count, _AT_ONCE):
             entries = os.pread(self._index.fileno(), _AT_ONCE * _ENTRY.size, start * _ENTRY.size)
             columns = np.frombuffer(entries, "<i8").reshape(-1, 5)
@@ -105,7 +105,7 @@ def _unpickled(stored: bytes) -> tuple[Task, str]:
 
 
 def _scratch_file() -> IO[bytes]:
-    """It has no name, so nothing is ever left behind. The system's own folder comes second: it may be memory."""
+    """Open a nameless file, which cannot be left behind. The cache folder is preferred, since /tmp may be memory."""
     try:
         cache_folder().mkdir(parents=True, exist_ok=True)
         return tempfile.TemporaryFile(buffering=2**18, dir=cache_folder())
@@ -114,6 +114,7 @@ def _scratch_file() -> IO[bytes]:
 
 
 def _digest(task: Task, from_python: bool) -> bytes:
+    """Return a task's hash, and refuse a task that is too large, too deep, or not valid Unicode."""
     try:
         text = to_json(as_json(task) if from_python else task, bytes_mode="base64", fallback=as_json)
     except RecursionError:
@@ -144,14 +145,16 @@ def _too_deep(task: Task) -> bool:
 
 @dataclass(frozen=True)
 class Row:
-    id: int  # its position among the rows that were read, from 0 and on through each domain
+    """A Row is a task with its id, its domain and the place that it was read from."""
+
+    id: int  # Ids count the rows that were read, from 0 and on through each domain.
     task: Task
     place: str
     domain: str = ""
 
 
 class Tasks:
-    """Read once. Row i of the spool has the id `first_id` + i, and keeps it in every part of the set."""
+    """A Tasks is a set of tasks that was read once. Row i has the id `first_id` + i, in every subset too."""
 
     def __init__(
         self,
@@ -164,15 +167,16 @@ class Tasks:
         first_id: int = 0,
         domain: str = "",
     ) -> None:
-        """`shape` makes a task of a row and its place, or None if it is another set's. `bad` gets those it refuses.
+        """Read `placed`, which holds each row after its place. Rows that cannot be used go to `bad`.
 
-        `identify` gives one key or two. Tasks that have a key in common show the model the same thing.
+        `shape` makes a task of a row and its place, or returns None for a row of another set. `identify` returns one or
+        two keys for a task. Tasks that have a key in common show the model the same thing.
         """
         self._spool = spool = Spool(in_memory)
         self.domain, self._first_id = domain, first_id
-        self.finish: Callable[[Task], Task] = lambda task: task  # for each task as it is fetched, and in no fingerprint
-        self._only: Array | None = None  # Indices in the spool, in order: those of a small part,
-        self._without = self._places = _NONE  # or else those that are left out, and the position of each gap.
+        self.finish: Callable[[Task], Task] = lambda task: task  # It is applied on each fetch, after hashing.
+        self._only: Array | None = None  # A small subset lists its indices in the spool, in order.
+        self._without = self._gaps = _NONE  # A large one lists those that it lacks, and the position of each gap.
         longest, outlines = [(0, 0)] * LONGEST, dict[Hashable, int]()
         try:
             for place, row in placed:
@@ -209,7 +213,7 @@ class Tasks:
         return map(self.__getitem__, range(len(self)))
 
     def all_read(self) -> Iterator[tuple[int, Task, str]]:
-        """Yield the id, the task and the place of every row that was read, whichever part of them this is."""
+        """Yield the id, the task and the place of every row that was read, even if this is a subset."""
         return ((id_, self.finish(task), place) for id_, (task, place) in enumerate(self._spool, self._first_id))
 
     @property
@@ -219,7 +223,7 @@ class Tasks:
     def id_at(self, position: int) -> int:
         if self._only is not None:
             return self._first_id + int(self._only[position])
-        skipped = int(self._places.searchsorted(position, "right")) if len(self._places) else 0
+        skipped = int(self._gaps.searchsorted(position, "right")) if len(self._gaps) else 0
         return self._first_id + position + skipped
 
     def by_id(self, id_: int) -> Row | None:
@@ -230,22 +234,22 @@ class Tasks:
         return (self._row(index) for index in dict.fromkeys(self._suspects) if self._has(index))
 
     def only(self, ids: Iterable[int]) -> "Tasks":
-        """Return the part that has these ids."""
+        """Return the subset that has these ids."""
         part = copy.copy(self)
         part._only = np.unique(np.fromiter(ids, np.int64)) - self._first_id
         return part
 
     def without(self, ids: Iterable[int]) -> "Tasks":
-        """Return the part that has none of these ids."""
+        """Return the subset that has none of these ids."""
         part, indices = copy.copy(self), np.fromiter(ids, np.int64) - self._first_id
         if self._only is not None:
             part._only = np.setdiff1d(self._only, indices)
         part._without = np.union1d(self._without, indices)
-        part._places = part._without - np.arange(len(part._without))
+        part._gaps = part._without - np.arange(len(part._without))
         return part
 
     def entries(self) -> Iterator[tuple[Array, Array, Array]]:
-        """Yield, for some tasks at a time: their ids, hashes of their contents, and keys of what they show."""
+        """Yield batches of ids [n], hashes of the tasks' contents [n], and the keys from `identify` [n, 2]."""
         for indices, digests, keys in self._spool.entries():
             own = ~np.isin(indices, self._without) if self._only is None else np.isin(indices, self._only)
             yield self._first_id + indices[own], digests[own], keys[own]
@@ -261,7 +265,7 @@ class Tasks:
 
 
 def _size_and_outline(task: Task) -> tuple[int, Hashable]:
-    """Return a task's characters, and all about its conversation that a template might refuse, but for the words."""
+    """Return a task's length in characters, and its outline: the roles and fields that a template might refuse."""
     prompt, frame = dict.get(task, "prompt"), getattr(task, "__dict__", None)
     if isinstance(prompt, str) and not frame and len(task.keys() & CONVERSATIONS) == 1:
         return len(prompt), None
@@ -272,7 +276,8 @@ def _size_and_outline(task: Task) -> tuple[int, Hashable]:
         elif isinstance(said, list | tuple):
             before = None
             for message in (each for each in said if isinstance(each, dict)):
-                size, role = size + len(text_of(message)), str(message.get("role"))
+                size += len(text_of(message))
+                role = str(message.get("role"))
                 several = isinstance(calls := message.get("tool_calls"), list) and len(calls) > 1
                 outline.add((name, before, role, *message, bool(message.get("content")), several))
                 outline.add(bool(pictures_in([message])))
@@ -293,7 +298,7 @@ def fingerprint(sets: Sequence[Tasks]) -> str:
 
 
 class Order:
-    """Domains take turns by their shares. Each pass through a domain takes every task once, in a fresh shuffle."""
+    """An Order draws tasks from the domains in proportion to their shares. Each epoch of a domain is a new shuffle."""
 
     def __init__(self, sets: Sequence[Tasks], seed: int, shares: Mapping[str, float] | None = None) -> None:
         self.sets, self._seed = sets, seed
@@ -302,13 +307,13 @@ class Order:
         self._shuffles: dict[int, tuple[int, Shuffle]] = {}
 
     def next(self) -> Row:
-        # Sainte-Lague's rule, which keeps every stretch of draws close to the shares.
+        # Sainte-Lague's rule keeps every stretch of draws close to the shares.
         turn = max(range(len(self.sets)), key=lambda index: self._shares[index] / (self._taken[index] + 0.5))
         tasks = self.sets[turn]
-        number, place = divmod(self._taken[turn], len(tasks))
-        if turn not in self._shuffles or self._shuffles[turn][0] != number:
-            key = (self._seed, "pass", number, tasks.domain) if tasks.domain else (self._seed, "pass", number)
-            self._shuffles[turn] = number, Shuffle(len(tasks), derive_seed(*key))
+        epoch, place = divmod(self._taken[turn], len(tasks))
+        if turn not in self._shuffles or self._shuffles[turn][0] != epoch:
+            key = (self._seed, "pass", epoch, tasks.domain) if tasks.domain else (self._seed, "pass", epoch)
+            self._shuffles[turn] = epoch, Shuffle(len(tasks), derive_seed(*key))
         self._taken[turn] += 1
         return tasks[self._shuffles[turn][1][place]]
 

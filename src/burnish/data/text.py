@@ -1,4 +1,7 @@
-"""Reading the text files that people save: CSV, TSV, plain lines and JSON."""
+"""This module reads the text files that people save (CSV, TSV, plain lines and JSON), in constant memory.
+
+Each reader yields rows after their places. `wanted` holds the column names by which a header or a row is recognised.
+"""
 
 import contextlib
 import csv
@@ -40,15 +43,15 @@ _NOT_WESTERN = re.compile(
 HEAD = 40  # The header is sought among this many rows.
 _SAMPLE = 2**16
 _NO_DELIMITER = "\x1f"
-_FORCED_TEXT = re.compile(r'="([^"]*)"')  # how a spreadsheet is kept from dropping zeros
+_FORCED_TEXT = re.compile(r'="([^"]*)"')  # This form keeps a spreadsheet from dropping zeros.
 _TOTAL = re.compile(r"\W*(grand )?totals?\W*(\d[\W\d]*)", re.IGNORECASE)
-_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")  # files that were joined keep their byte-order marks
+_BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")  # Files that were joined keep their byte-order marks.
 _FIRST_MESSAGE = re.compile(r'\[\s*(\{)\s*"(?:role|from|content|value)"')
 
 
 @contextlib.contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Unpacked, if it is gzip."""
+    """Open a file for reading, and unpack it if it is gzip."""
     try:
         with path.open("rb") as file:
             if not file.seekable():
@@ -67,7 +70,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 @contextlib.contextmanager
 def open_text(path: Path) -> Iterator[IO[str]]:
-    """In whichever encoding it has, and with plain line ends."""
+    """Open a file as text in its detected encoding, with every line end read as a newline."""
     with open_bytes(path) as file:
         encoding = _encoding(file, path)
         file.seek(0)
@@ -85,7 +88,7 @@ def read_text(path: Path) -> str:
 
 
 def excerpt(line: str) -> str:
-    """The start of a line, quoted, with characters that cannot be seen spelt out."""
+    """Return the start of a line in quotes, with invisible characters escaped."""
     return repr(line if len(line) <= 50 else line[:47] + "...")
 
 
@@ -130,7 +133,7 @@ def _first_line_not_utf8(file: IO[bytes]) -> tuple[int, bytes]:
 
 
 def text_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """A table; or, from a .txt file that has no header, a prompt for each line."""
+    """Yield the rows of a table, or each line as a prompt if the file is a .txt with no header."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
     with open_text(path) as file:
         start = file.read(_SAMPLE).replace("\0", "")
@@ -143,14 +146,15 @@ def text_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
             prompts = (line.strip().lstrip("\ufeff") for line in lines)
             yield from ((f"{path}, line {number}", text) for number, text in enumerate(prompts, 1) if text)
         else:
-            skipped = len(list(itertools.islice(lines, bool(declared))))
+            skipped = 1 if declared else 0
+            lines = itertools.islice(lines, skipped, None)
             yield from table_rows(_records(lines, dialect, skipped, path), wanted)
 
 
 def table_rows(
     records: Iterator[tuple[str, list[str]]], wanted: Collection[str], margin: bool = False
 ) -> Iterator[tuple[str, Any]]:
-    """The rows below the header, less empty ones and its repeats. With `margin`, cells beyond it are only notes."""
+    """Yield the rows below the header, without empty ones and its repeats. With `margin`, extra cells are ignored."""
     records = (record for record in records if any(map(str.strip, record[1])))
     head = list(itertools.islice(records, HEAD))
     if not head:
@@ -164,15 +168,13 @@ def table_rows(
         raise BurnishError(f"{where}: two columns are called {twice[0]}. Rename one.")
     for place, cells in head[:first]:
         if _filled(cells) >= _filled(header):
-            yield (
-                place,
-                Doubtful(f"this row is above the header ({where}). Move it below if it is a task, or remove it."),
-            )
+            doubt = Doubtful(f"this row is above the header ({where}). Move it below if it is a task, or remove it.")
+            yield place, doubt
     needed = max((index + 1 for index, name in enumerate(names) if name in wanted), default=1)
     for (place, cells), following in itertools.pairwise(itertools.chain(head[first + 1 :], records, [("", [])])):
         if len(cells) != len(names):
             if not margin and (len(cells) < needed or _filled(cells[len(names) :])):
-                count = f"{len(cells)} cell{'s' * (len(cells) > 1)}"
+                count = f"{len(cells)} cells" if len(cells) > 1 else "1 cell"
                 fault = BadTask(
                     f"this row has {count}, but the header has {len(names)}. It ends with {excerpt(cells[-1])}. Put "
                     "double quotes around a cell that holds the delimiter or a line break, and remove lines that are "
@@ -185,7 +187,7 @@ def table_rows(
                 continue
         if cells[-1] != header[len(names) - 1] or list(map(plain_name, cells)) != names:
             row = TableRow(zip(names, cells, strict=True))
-            row.pop("", None)  # a column with no name is an index, or a margin
+            row.pop("", None)  # A column with no name is an index, or a margin.
             if not following[0] and _TOTAL.fullmatch(" ".join(cells)):
                 yield place, Doubtful("this may be a row of totals. Remove it, or if it is a task, move it up.", row)
             else:
@@ -197,12 +199,12 @@ def _filled(cells: Sequence[str]) -> int:
 
 
 def _find_header(head: Sequence[list[str]], wanted: Collection[str]) -> tuple[int, int]:
-    """Its index, and how many of its names are known. With none, it is the first row that is as full as most."""
+    """Return the header's index and its count of known names. Failing any, it is the first row as full as most."""
     filled = list(map(_filled, head))
     known = [len({plain_name(cell) for cell in cells if len(cell) < 200} & set(wanted)) for cells in head]
     if any(known):
         best = max(range(len(head)), key=lambda index: (known[index], min(filled[index], 2), -index))
-        if known[best] < filled[best]:  # it may be a task with cells such as "problem", under a header as full
+        if known[best] < filled[best]:  # It may be a task with a cell such as "problem", below the real header.
             best = next(index for index in range(best + 1) if known[index] and filled[index] >= filled[best])
         return best, known[best]
     usual = max(Counter(filled).items(), key=lambda pair: pair[::-1])[0]
@@ -250,7 +252,7 @@ def _dialect(start: str, delimiter: str, wanted: Collection[str]) -> tuple[dict[
 
 
 def _quotes_are_text(start: str, width: int) -> bool:
-    """TSV is often written with no quoting. Then each line is a whole row, and its quotes do not work as CSV's do."""
+    """Return whether a TSV was written with no quoting: each line is a whole row, and its quotes break CSV's rules."""
     lines = [line for line in start.split("\n")[: -1 if len(start) > _SAMPLE - 100 else None] if line.strip()]
     if any(line.count("\t") != width - 1 for line in lines):
         return False
@@ -264,13 +266,14 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(LARGEST_ROW), ""), 1):
         if len(line) == LARGEST_ROW:
             raise BurnishError(f"{path}, line {number}: {TOO_LARGE}")
-        if line != "\x1a":  # an old mark for the end of a file
+        if line != "\x1a":  # DOS programs end a file with this character.
             yield line
 
 
 def _records(
     lines: Iterator[str], dialect: dict[str, Any], skipped: int, path: Path
 ) -> Iterator[tuple[str, list[str]]]:
+    """Yield the place and the cells of each CSV record. `skipped` lines came before `lines`."""
     reader, name, line = csv.reader(lines, strict=True, **dialect), str(path), skipped + 1
     try:
         for cells in reader:
@@ -286,8 +289,9 @@ def _unforced(cell: str) -> str:
 
 
 def json_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """Yield the rows of a JSON file, which may hold lines, an array, or one object with the rows inside."""
     with open_text(path) as file:
-        rows = _Values(file, path).rows()
+        rows = _JsonStream(file, path).rows()
         first = list(itertools.islice(rows, 2))
         if len(first) == 1 and (inner := _rows_within(first[0][1], wanted, path)) is not None:
             yield from ((f"{path}, row {number}", row) for number, row in enumerate(inner, 1))
@@ -296,28 +300,29 @@ def json_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
 
 
 def _rows_within(whole: Any, wanted: Collection[str], path: Path) -> list[Any] | None:
-    """Of a file that is one object: its table, in any way that pandas writes one, or its one list of rows."""
+    """Return the rows inside a file's only object, as pandas or a wrapper writes them, or None if it is one row."""
     if not isinstance(whole, dict) or not whole:
         return None
     parts, asked = list(whole.values()), column(whole, *PROMPTS)
     if any(map(_is_conversation, parts)):
         return None
-    asking = set(wanted).difference(ANSWERS) if suffix_of(path) == ".json" else PROMPTS  # a line is likelier one task
+    asking = set(wanted).difference(ANSWERS) if suffix_of(path) == ".json" else PROMPTS  # JSONL is likelier one task.
     indexed = all(isinstance(part, dict) and part and part.keys() == parts[0].keys() for part in parts)
     if indexed and (all(map(str.isdigit, parts[0])) or (asked is not None and "role" not in parts[0])):
         return [{name: part[index] for name, part in whole.items()} for index in parts[0]]
-    if asked is None and all(isinstance(part, dict) and _has_any(part, asking) for part in parts):  # by their ids
-        return parts
+    if asked is None and all(isinstance(part, dict) and _has_any(part, asking) for part in parts):
+        return parts  # The rows are keyed by their ids.
     if {"columns", "data"} <= whole.keys() <= {"columns", "data", "index"} and _are_alike([whole["columns"]]):
         names, rows = list(map(str, whole["columns"])), whole["data"]
         if isinstance(rows, list) and _are_alike([names, *rows]):
             return [dict(zip(names, row, strict=True)) for row in rows]
-    if _are_alike(parts) and (not isinstance(asked[0], dict) if asked else _has_any(whole, asking)):  # no conversation
+    if _are_alike(parts) and (not isinstance(asked[0], dict) if asked else _has_any(whole, asking)):
+        # The object holds a list for each column, and its prompts are not one conversation's messages.
         return [dict(zip(whole, row, strict=True)) for row in zip(*parts, strict=True)]
     lists = {name: part for name, part in whole.items() if isinstance(part, list) and part}
     tables = [name for name, part in lists.items() if isinstance(part[0], dict) and _has_any(part[0], wanted)]
-    for name in tables if isinstance(asked, str) and suffix_of(path) == ".json" else ():
-        if _has_any(lists[name][0], PROMPTS):
+    for name in tables:
+        if isinstance(asked, str) and suffix_of(path) == ".json" and _has_any(lists[name][0], PROMPTS):
             raise BurnishError(
                 f'{path} could be one task, or the tasks under "{name}". Make the file an array of the tasks alone.'
             )
@@ -325,10 +330,10 @@ def _rows_within(whole: Any, wanted: Collection[str], path: Path) -> list[Any] |
 
 
 def _is_conversation(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and all(map(_is_spoken, value))
+    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
 
 
-def _is_spoken(value: Any) -> bool:
+def _is_message(value: Any) -> bool:
     """Return whether something is surely a message, and not a row that has a column called role."""
     return is_turn(value) and str(value.get("role") or value.get("from")) in ROLES and not _has_any(value, PROMPTS)
 
@@ -341,20 +346,30 @@ def _are_alike(parts: list[Any]) -> bool:
     return all(isinstance(part, list) and len(part) == len(parts[0]) for part in parts)
 
 
-class _Values:
+class _JsonStream:
+    """A _JsonStream reads a file's JSON values one at a time, by calling `json`'s raw_decode on a sliding buffer.
+
+    ijson would not do: it refuses NaN, which Python writes, overflows on long integers, and gives no line numbers.
+    """
+
     def __init__(self, file: IO[str], path: Path) -> None:
         self._file, self._name, self._decode = file, str(path), json.JSONDecoder().raw_decode
         self._text, self._at, self._line = "", 0, 1
 
     def rows(self) -> Iterator[tuple[str, Any]]:
+        """Yield each value at the top of the file, or in an array there, after its place."""
         in_array, arrays, last_line = False, 0, 0
         for number in itertools.count(1):
             while (char := self._peek()) == ("]" if in_array else "[") and not self._at_conversation():
-                in_array, arrays, self._at = not in_array, arrays + (char == "["), self._at + 1
+                in_array = char == "["
+                arrays += in_array
+                self._at += 1
             if not char:
                 break
             place = f"{self._name}, line {self._line}"
-            place, last_line = f"{place}, row {number}" if self._line == last_line else place, self._line
+            if self._line == last_line:
+                place += f", row {number}"
+            last_line = self._line
             if arrays > 1 and char != "{" and not self._at_conversation():
                 raise BurnishError(
                     f'{place}: the rows are lists, whose cells have no names. Make each an object: {{"prompt": "..."}}.'
@@ -366,17 +381,18 @@ class _Values:
             raise BurnishError(f"{self._name}, line {self._line}: the array never ends. Is the file cut short?")
 
     def _peek(self) -> str:
+        """Skip to the next value or bracket and return its first character, or "" at the end of the file."""
         while True:
             self._move(_BETWEEN.match(self._text, self._at).end())  # type: ignore[union-attr]
             if self._at < len(self._text) or not self._read_more():
                 return self._text[self._at : self._at + 1]
 
     def _at_conversation(self) -> bool:
-        """Return whether an array of messages begins here. It is one row."""
+        """Return whether an array of messages begins at the cursor. Such an array is one row."""
         if not (opening := _FIRST_MESSAGE.match(self._text, self._at)):
             return False
         try:
-            return _is_spoken(self._decode(self._text, opening.start(1))[0])
+            return _is_message(self._decode(self._text, opening.start(1))[0])
         except (ValueError, RecursionError):
             return False
 
@@ -388,20 +404,20 @@ class _Values:
             except RecursionError:
                 raise BurnishError(f"{place}: {TOO_DEEP}") from None
             except json.JSONDecodeError as error:
-                if error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated"):  # it may go on
+                if error.pos > len(self._text) - 16 or error.msg.startswith("Unterminated"):  # The buffer may end here.
                     if len(self._text) - self._at > most:
                         raise BurnishError(f"{place}: {TOO_LARGE}") from None
                     if self._read_more():
                         continue
                 lines = self._text.count("\n", self._at, error.pos)
-                fault = self._invalid(error.msg.removesuffix(" at") + f", {lines} lines on" * (lines > 1))
+                fault = self._invalid(error.msg.removesuffix(" at") + (f", {lines} lines on" if lines > 1 else ""))
                 end = self._text.find("\n", self._at)
                 end = len(self._text) if end < 0 else end
                 if in_array or self._text[end:].lstrip("\n")[:1] not in ("{", ""):
                     raise BurnishError(f"{place}: {fault}") from None
                 self._move(end)
                 return fault
-            except ValueError as error:  # a number with thousands of digits
+            except ValueError as error:  # Python refuses a number with thousands of digits.
                 raise BurnishError(f"{place}: {self._invalid(str(error)[:60])}") from None
             self._move(end)
             return value
