@@ -9,7 +9,6 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NoReturn
 
 from burnish.api import dry_run, evaluate, train
 from burnish.cli.check import ABOUT_A_MODEL, ABOUT_AN_ENGINE, check, check_engine
@@ -45,6 +44,7 @@ USAGE = {
     "check": ("MODEL", "Show a model's tier, stop tokens, template, the cost of each history mode, and its memory."),
     "check-engine": ("MODEL --sampler.kind KIND [--sampler.url URL]", "Check that a vLLM or SGLang engine can train."),
 }
+_OWN_FLAGS = ("export", "view")  # The flags of the other commands are settings.
 LOOPBACK = "127.0.0.1"
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 # A user who ends DEST like this expects one file of that format. Any other dot, as in qwen2.5-0.5b, is part of a name.
@@ -57,15 +57,10 @@ _FILE_ENDINGS = re.compile(
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command that `arguments` or else the command line names, and return its exit status."""
-    words = list(sys.argv[1:] if arguments is None else arguments)
     log, handler = logging.getLogger("burnish"), _Warnings()
     log.addHandler(handler)
     try:
-        # argparse leaves the settings' flags unparsed and in order, for `parse_flags`.
-        given, others = _parser().parse_known_args(["--help"] if words in ([], ["help"]) else words)
-        given.handler(given, others)
-    except _Answered:
-        return 0
+        _dispatch(list(sys.argv[1:] if arguments is None else arguments) or ["--help"])
     except BurnishError as error:
         if os.environ.get("BURNISH_TRACEBACK"):
             raise
@@ -73,7 +68,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # `burnish train --help | head` ends so. Python would complain again as it exits.
+    except BrokenPipeError:  # The reader has left, as `head` does. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     finally:
@@ -81,44 +76,36 @@ def main(arguments: Sequence[str] | None = None) -> int:
     return 0
 
 
-class _Answered(Exception):
-    """The parser has printed the help or the version, and nothing is left to do."""
+def _dispatch(words: list[str]) -> None:
+    if words[0] not in (*USAGE, "help", "-h", "--help", "--version"):  # argparse would not suggest the nearest command.
+        raise BurnishError(f"There is no command {words[0]}.{suggestion(words[0], USAGE)} Use {', '.join(USAGE)}.")
+    parser = _parser()
+    given, others = parser.parse_known_args(words)  # The settings' flags are left in order, for `parse_flags`.
+    if given.version:
+        print(f"burnish {version('burnish')}")
+    elif given.help or given.command == "help":
+        print(parser.format_help(), end="", flush=True)  # argparse's own action would ignore a closed pipe.
+    else:
+        given.handler(given, others)
 
 
-class _Parser(argparse.ArgumentParser):
-    """A _Parser raises exceptions where argparse would exit, so that `main` decides every exit status."""
-
-    def error(self, message: str) -> NoReturn:
-        mistyped = re.search(r"COMMAND: invalid choice: '(.*?)'", message)
-        if mistyped:
-            name = mistyped[1]
-            raise BurnishError(f"There is no command {name}.{suggestion(name, USAGE)} Use {', '.join(USAGE)}.")
-        raise BurnishError(f"{message}. Usage: {self.usage}")
-
-    def exit(self, status: int = 0, message: str | None = None) -> NoReturn:
-        raise _Answered
-
-    def print_help(self, file: Any = None) -> None:
-        print(self.format_help(), end="", flush=True)  # argparse itself would ignore a closed pipe.
-
-
-def _parser() -> _Parser:
+def _parser() -> argparse.ArgumentParser:
     listed = "\n".join(f"  burnish {name} {usage}\n      {about}" for name, (usage, about) in USAGE.items())
-    parser = _Parser(
+    parser = argparse.ArgumentParser(
         "burnish",
         "burnish COMMAND ...",
         f"Post-train language models with reinforcement learning.\n\n{listed}",
         f"Recipes: {', '.join(recipes())}. `burnish train --help` lists the settings.",
         formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        add_help=False,
+        allow_abbrev=False,  # A setting such as --v must not be taken for --version.
     )
-    parser.add_argument("--version", action="version", version=f"burnish {version('burnish')}")
-    commands = parser.add_subparsers(dest="command", metavar="COMMAND", required=True, help="one of those above")
+    parser.add_argument("-h", "--help", action="store_true", help="show this help")
+    parser.add_argument("--version", action="store_true", help="show the version")
+    commands = parser.add_subparsers(dest="command", metavar="COMMAND", prog="burnish", help="one of those above")
+    commands.add_parser("help")
     for name, (usage, about) in USAGE.items():
-        takes_settings = name not in ("export", "view")
-        command = commands.add_parser(
-            name, usage=f"burnish {name} {usage}", description=about, add_help=not takes_settings
-        )
+        command = commands.add_parser(name, usage=f"%(prog)s {usage}", description=about, add_help=name in _OWN_FLAGS)
         command.set_defaults(handler=_with_settings, parser=command)
 
     export = commands.choices["export"]

@@ -16,7 +16,6 @@ from platformdirs.unix import Unix
 from burnish.core.errors import BurnishError
 
 YOUNG_OBJECTS = 100_000  # This many objects may be made between two collections, in place of several hundred.
-_FOLDERS = Unix("burnish")  # The XDG folders are used on macOS too, since stored runs refer to files in them.
 _alive: set[subprocess.Popen[bytes]] = set()
 _lock = threading.Lock()
 _thresholds: list[tuple[int, ...]] = []  # Each open `collecting_seldom` block, in any thread, saves the ones it found.
@@ -53,20 +52,17 @@ def _end_all() -> None:
 
 def cache_folder() -> Path:
     """Return the folder for files that can be made again, such as compiled kernels."""
-    with _needing_a_home():
-        return _FOLDERS.user_cache_path
+    return _user_folder("user_cache_path")
 
 
 def state_folder() -> Path:
     """Return the folder for files that a resume needs, but that must stay out of the run's folder."""
-    with _needing_a_home():
-        return _FOLDERS.user_state_path
+    return _user_folder("user_state_path")
 
 
-@contextlib.contextmanager
-def _needing_a_home() -> Iterator[None]:
+def _user_folder(name: str) -> Path:
     try:
-        yield
+        return getattr(Unix("burnish"), name)  # macOS gets the XDG folders too, since stored runs refer to them.
     except RuntimeError:
         raise BurnishError("This user has no home folder. Set HOME, or XDG_CACHE_HOME and XDG_STATE_HOME.") from None
 
