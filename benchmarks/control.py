@@ -22,7 +22,7 @@ Note = Callable[[str, int], None]  # a rule was met, after so many steps of the 
 
 def train_burnish(seed: int, goal: float, note: Note) -> None:
     import burnish
-    import burnish.build.control  # so that its imports are not counted as training
+    import burnish.control.commands  # so that its imports are not counted as training
 
     note("imported", 0)
     counts = []
@@ -46,7 +46,7 @@ def train_sb3(seed: int, goal: float, note: Note) -> None:
     note("imported", 0)
     returns: list[float] = []
 
-    class Watch(BaseCallback):
+    class StepWarnings(BaseCallback):
         first = 0  # of the episodes that ended in this batch
 
         def _on_step(self) -> bool:
@@ -64,7 +64,7 @@ def train_sb3(seed: int, goal: float, note: Note) -> None:
     tuned = {"n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20, "ent_coef": 0.0}
     falling = {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
     envs = make_vec_env("CartPole-v1", 8, seed=seed)
-    PPO("MlpPolicy", envs, seed=seed, device="cpu", **tuned, **falling).learn(100_000, Watch())
+    PPO("MlpPolicy", envs, seed=seed, device="cpu", **tuned, **falling).learn(100_000, StepWarnings())
 
 
 TRAINERS = {"burnish": train_burnish, "sb3": train_sb3}

@@ -19,18 +19,18 @@ from transformers import AutoTokenizer
 
 import burnish
 from benchmarks import prompts, rewards, workloads
-from burnish.build.inputs import build_source, load_inputs
 from burnish.chat.context import RolloutContext
 from burnish.chat.renderer import Renderer
 from burnish.config.layers import keyword_layer
-from burnish.config.validate import validate
 from burnish.core.records import Call, Metrics, Request
 from burnish.core.targets import Array, Targets
 from burnish.core.tree import pack, tree_sizes
 from burnish.credit.rewards import RewardCredit
 from burnish.kernels.device import keeping_freed_memory
-from burnish.learner.learner import LOGP, empty_token_stats, note_on_calls
+from burnish.kinds import validate
+from burnish.language.inputs import build_source, load_inputs
 from burnish.learner.microbatch import micro_batches
+from burnish.learner.token_stats import LOGP, empty_token_stats, note_on_calls
 from burnish.rollout.evaluation import summarise_step
 from burnish.rollout.runner import RolloutRunner
 from burnish.runtime.threads import Compute
@@ -87,7 +87,7 @@ def step_seconds(tokenizer: Any, episodes: int, turns: int, tokens: int) -> Metr
     config = validate(keyword_layer({"model": "unused", "tasks": tasks, "env": env, "rollout": rollout}))
     inputs, renderer = load_inputs(config, training=True), Renderer(tokenizer, {tokenizer.eos_token_id}, {})
     sampler: Any = FreeSampler(text_ids, tokenizer.eos_token_id, tokens // turns - OBSERVATION_TOKENS - FRAMING_TOKENS)
-    runner = RolloutRunner(inputs.env_spec, sampler, RolloutContext(renderer, config.rollout, config.chat, None))
+    runner = RolloutRunner(inputs.env_specs, sampler, RolloutContext(renderer, config.rollout, config.chat, None))
     source, credit = build_source(config, inputs, runner, sampler), RewardCredit(config.advantage, config.loss)
     no_model: Any = None
 

@@ -16,13 +16,13 @@ from benchmarks.prompts import word_problem
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Ends itself at its first reply, with the memory that it held before the model loaded.
 START = """
-import os, resource, sys, burnish, burnish.build.language
-from burnish.build.inputs import load_inputs
+import os, resource, sys, burnish, burnish.language.commands
+from burnish.language.inputs import load_inputs
 def loaded(*arguments, **keywords):
     inputs = load_inputs(*arguments, **keywords)
     print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1000, flush=True)
     return inputs
-burnish.build.language.load_inputs = loaded
+burnish.language.commands.load_inputs = loaded
 burnish.train(model=sys.argv[1], tasks=sys.argv[2], out=sys.argv[3], quiet=True, rollout={"groups": 1, "max_tokens": 1},
               reward=["math", lambda reply, task: os._exit(0)])
 """

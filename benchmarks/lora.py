@@ -13,12 +13,13 @@ import psutil
 import torch
 
 import burnish
-import burnish.build.training
-from burnish.build.hardware import WORKING_BYTES, memory_needs, using_hardware
-from burnish.build.sampling import load_policy
+import burnish.language.rl
 from burnish.kernels.device import measuring
+from burnish.kernels.plan import choose_plan, using_plan
+from burnish.language.plan import WORKING_BYTES, memory_needs
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import activation_bytes_per_token, cache_bytes_per_token
+from burnish.models.setup import ModelLoader
 
 TOKEN_BUDGET, CACHE_TOKENS = 256, 2048
 
@@ -61,10 +62,11 @@ def main() -> None:
         )
         config, metrics = run.config, run.metrics()
     files = ModelFiles.open(options.model)
-    with using_hardware(config):
-        policy = load_policy(files, config)
+    plan = choose_plan(config.device, config.precision, config.threads, config.kernels)
+    with using_plan(plan):
+        policy = ModelLoader(plan, config.lora).load(files)
         budgets = max(TOKEN_BUDGET * activation_bytes_per_token(policy), CACHE_TOKENS * cache_bytes_per_token(policy))
-    needs = memory_needs(config, files, {"reference": files})
+    needs = memory_needs(config, plan, files, {"reference": files})
     in_steps = max(value for row in metrics for name, value in row.items() if name.startswith("memory/"))
     for what, size in {
         **needs,

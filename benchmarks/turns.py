@@ -13,16 +13,14 @@ import numpy as np
 from benchmarks import child
 from benchmarks.records import Cost, Job, Turns
 from benchmarks.workloads import OBSERVATION_TOKENS, TURNS
-from burnish.build.hardware import choose_hardware, using_hardware
-from burnish.build.learning import build_learner
-from burnish.build.sampling import load_policy
-from burnish.config.validate import validate
 from burnish.core.records import Call, Episode, Request, Sampling
 from burnish.core.targets import sampled_targets
 from burnish.kernels.device import device_of
+from burnish.kernels.plan import choose_plan, using_plan
+from burnish.kinds import validate
+from burnish.language.workers import learner_setup
 from burnish.learner.microbatch import Models
 from burnish.models.files import ModelFiles
-from burnish.report.display import Display
 from burnish.runtime.threads import Compute, Stop
 from burnish.samplers.engine import Engine
 
@@ -49,13 +47,14 @@ def play(engine: Engine, prompts: list[list[int]], job: Job, turns: int, marks: 
 
 def measure(job: Job, folder: Path) -> Turns:
     settings = {"model": job.model, "tasks": job.tasks, "reward": job.reward}
-    config, files, compute = choose_hardware(validate(settings), Display(True)), ModelFiles.open(job.model), Compute()
+    config, files, compute = validate(settings), ModelFiles.open(job.model), Compute()
+    setup = learner_setup(config, choose_plan())
     chats = [[{"role": "user", "content": task["prompt"]}] for task in job.tasks]
     prompts = files.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
-    with using_hardware(config):
-        policy, rows = load_policy(files, config), []
+    with using_plan(setup.loader.plan):
+        policy, rows = setup.loader.load(files), []
         engine = Engine(policy, (), str, config.sampler.max_batch, device_of(policy.device).most_cache_tokens)
-        _, learner = build_learner(config, Models(policy), compute, Stop())
+        learner = setup.build(Models(policy), compute, Stop())
         embedding = policy.network.get_input_embeddings()
         embedding.register_forward_pre_hook(lambda _, ids: rows.append(ids[0].numel()))
 

@@ -13,8 +13,8 @@ import burnish
 import burnish.control
 from burnish import envs, rewards, tools
 from burnish.cli.main import USAGE
-from burnish.config.kinds import KINDS
 from burnish.core.settings import Settings
+from burnish.kinds import KINDS
 from burnish.recipes import recipes
 from burnish.rollout.settings import DomainSettings
 

@@ -12,17 +12,17 @@ import torch
 
 from benchmarks import ceilings, qwen3
 from benchmarks.roofline.meter import Meter
-from burnish.build.hardware import check_memory, choose_hardware, using_hardware
-from burnish.build.learning import build_learner
-from burnish.build.sampling import bound_cache, embed, load_policy
 from burnish.config.validate import validate
 from burnish.core.records import Call, Episode, Group, Request, StopReason
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import build_tree, input_ids
+from burnish.kernels.plan import choose_plan, using_plan
+from burnish.language.config import TrainerConfig
+from burnish.language.plan import check_memory
+from burnish.language.workers import learner_setup, sampler_setup
 from burnish.learner.learner import TreeLearner
 from burnish.learner.microbatch import Models
 from burnish.models.files import ModelFiles
-from burnish.report.display import Display
 from burnish.rollout.evaluation import summarise_step
 from burnish.runtime.threads import Compute, Stop
 from burnish.samplers.engine import Engine
@@ -94,14 +94,16 @@ def trace(name: str, learned_groups: int = PROMPTS) -> Figures:
     with tempfile.TemporaryDirectory() as folder:
         qwen3.describe(size, Path(folder))
         files = HollowFiles.open(folder)
-        settings = {"model": folder, "tasks": ["unused"], "reward": "exact", "rollout": {"max_tokens": MAX_TOKENS}}
-        config = choose_hardware(validate(settings | {"lora": {"rank": size.lora_rank}}), Display(quiet=True))
-    check_memory(config, files, {})
-    with using_hardware(config):
-        policy = load_policy(files, config)
-        sampler = embed(config, files, policy, compute, takes_turns=True)
-        config, learner = build_learner(config, Models(policy), compute, Stop())
-        config = bound_cache(config, sampler)
+        settings = {"model": folder, "rollout": {"max_tokens": MAX_TOKENS}}
+        config = validate(TrainerConfig, settings | {"lora": {"rank": size.lora_rank}})
+    plan = choose_plan()
+    check_memory(config, plan, files, {})
+    with using_plan(plan):
+        samplers = sampler_setup(config, plan, files)
+        policy = samplers.loader.load(files)
+        sampler = samplers.embed(policy, compute, takes_turns=True)
+        learner = learner_setup(config, plan).build(Models(policy), compute, Stop())
+        samplers.bound_cache(sampler)
         requests = [
             Request([1 + seed // GROUP_SIZE] * PROMPT_TOKENS, replace(config.rollout.sampling), seed)
             for seed in range(len(LENGTHS))

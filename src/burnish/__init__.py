@@ -11,14 +11,14 @@ from burnish.chat.chat import Chat
 from burnish.chat.messages import Reply
 from burnish.chat.settings import ChatSettings
 from burnish.chat.tools import ToolError
-from burnish.cluster.settings import ClusterSettings
 from burnish.core.errors import BurnishError
 from burnish.core.images import Picture
-from burnish.core.records import Episode
-from burnish.core.settings import RolloutSettings
+from burnish.core.records import Episode, Group
+from burnish.core.settings import ClusterSettings, RolloutSettings
 from burnish.credit.settings import AdvantageSettings
 from burnish.data.settings import DataSettings
 from burnish.gateway.settings import GatewaySettings
+from burnish.language.trainer import Trainer
 from burnish.learner.settings import LearnerSettings, OptimSettings
 from burnish.losses.settings import (
     CorrectionSettings,
@@ -53,6 +53,7 @@ __all__ = [
     "EvalSettings",
     "ExpertSettings",
     "GatewaySettings",
+    "Group",
     "KLSettings",
     "LearnerSettings",
     "LoraSettings",
@@ -67,6 +68,7 @@ __all__ = [
     "SinkSettings",
     "Tokens",
     "ToolError",
+    "Trainer",
     "VisionSettings",
     "dry_run",
     "envs",

@@ -12,12 +12,9 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
-from burnish.build.functions import check_signature
-from burnish.build.kinds import Job, wiring
 from burnish.config.arguments import read_back
-from burnish.config.base import RunConfig
-from burnish.config.layers import Layer, keyword_layer, merge, nest, read_layer
-from burnish.config.methods import adapted
+from burnish.config.base import Layer, RunConfig
+from burnish.config.layers import keyword_layer, merge, nest, read_layer
 from burnish.config.stored import (
     continued,
     missing_values,
@@ -27,11 +24,13 @@ from burnish.config.stored import (
     require_supplied,
     stored_layer,
 )
-from burnish.config.unread import SUPERVISED
-from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
 from burnish.core.records import Metrics
+from burnish.core.references import check_signature
+from burnish.kinds import KINDS, commands_of, kind_of, validate
+from burnish.language.presets import SUPERVISED, adapted
+from burnish.loop.job import Job
 from burnish.recipes import recipes
 from burnish.report.display import Display, LiveDisplay
 from burnish.run import Run
@@ -64,7 +63,7 @@ def train(
     layer = _layer_to_train(source, settings)
     folder = RunFolder(Path(layer["out"])) if isinstance(layer.get("out"), str) else None
     going_on = folder is not None and _asks_to_resume(layer) and folder.resumable
-    config = continued(folder, layer) if folder is not None and going_on else validate(layer)
+    config = _continued(folder, layer) if folder is not None and going_on else validate(layer)
     require_supplied(config)
     config.check_for_training()
     if on_step is not None:
@@ -77,7 +76,7 @@ def train(
         if not going_on:
             check_unused(folder)
         job = Job(folder, _display(config), on_step)
-        wiring(config.kind).train(config.model_copy(update={"out": str(folder.path)}), job)
+        commands_of(config).train(config.model_copy(update={"out": str(folder.path)}), job)
     return Run(folder.path)
 
 
@@ -98,7 +97,7 @@ def dry_run(source: str | os.PathLike[str] | None = None, /, **settings: Any) ->
     # Other machines are likelier to see this folder than the system's own temporary one.
     with tempfile.TemporaryDirectory(prefix=".dry-run", dir=Path.cwd() if os.access(".", os.W_OK) else None) as out:
         job = Job(RunFolder(Path(out)), Display(config.quiet), metrics.update, dry=True, out=Path(config.out or "."))
-        wiring(config.kind).train(config.model_copy(update={"out": out}), job)
+        commands_of(config).train(config.model_copy(update={"out": out}), job)
     return metrics
 
 
@@ -118,7 +117,7 @@ def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: 
         below["eval"] = {name: value for name, value in below["eval"].items() if name not in ("tasks", "hold_out")}
     if below.get("method") in SUPERVISED and {"reward", "env"} & given.keys():  # then its model is to be sampled from
         below = merge(*(nest(name, value) for name in _PROMPTING if (value := lookup(below, name)) is not None))
-    config = validate(overlay(below, given))
+    config = validate(overlay(kind_of(below), below, given))
     was_held = lookup(below, "eval.hold_out") or 0
     evaluation = getattr(config, "eval", None)
     if _is_run(source) and "tasks" not in given and (getattr(evaluation, "hold_out", None) or 0) > was_held:
@@ -140,12 +139,16 @@ def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: 
             f"Give {'them' if missing[1:] else 'it'} again, as in --{missing[0]} file.py:function."
         )
     require_arguments({name: value for name, value in missing_values(config).items() if name not in unused})
-    return wiring(config.kind).evaluate(config, _display(config))
+    return commands_of(config).evaluate(config, _display(config))
 
 
 def _layer_to_train(source: str | os.PathLike[str] | None, settings: dict[str, Any]) -> Layer:
     below, given = {} if source is None else read_back(read_layer(source)), keyword_layer(settings)
-    return overlay(adapted(below, given) if source in recipes() else below, given)
+    return overlay(kind_of(below), adapted(below, given) if source in recipes() else below, given)
+
+
+def _continued(folder: RunFolder, layer: Layer) -> RunConfig:
+    return continued(kind_of(stored_layer(folder)), folder, layer, KINDS.values())
 
 
 def _asks_to_resume(layer: Layer) -> bool:

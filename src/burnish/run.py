@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 from burnish.config.stored import stored_layer
-from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.records import LEFT_OUT, Episode, Metrics
 from burnish.core.targets import Array
+from burnish.kinds import validate
 from burnish.store.episodes import decode_episode, token_table
 from burnish.store.folder import RunFolder, Status, read_lines
 from burnish.store.steps import StepReader

@@ -9,12 +9,15 @@ import time
 
 import openai
 import pytest
+import torch
 
 import burnish
-from burnish.build import clustering
 from burnish.cluster.ray import Cluster
 from burnish.cluster.rollouts import Workers
-from burnish.config.validate import validate
+from burnish.kernels.plan import Plan
+from burnish.kinds import validate
+from burnish.language import plan
+from burnish.language.model import OpenModel
 from tests.support.clusters import cluster  # noqa: F401
 from tests.support.runs import audit, small_run, varied
 
@@ -144,8 +147,9 @@ def test_a_cluster_that_cannot_be_reached_is_explained(model, tmp_path, monkeypa
 
 
 def test_on_gpus_the_samplers_that_learners_bring_need_no_devices_of_their_own(monkeypatch):
-    monkeypatch.setattr(clustering, "choose_hardware", lambda config, _: config.model_copy(update={"device": "cuda"}))
+    monkeypatch.setattr(plan, "plan_one_process", lambda *_: Plan(torch.device("cuda"), "fp32", 1, "torch"))
+    monkeypatch.setattr(plan, "check_memory", lambda *_, **__: None)
     monkeypatch.setattr(Cluster, "gpus", 0)
     config = validate({"model": "unused", "tasks": ["a"], "reward": "exact", "cluster": {"learners": 8}})
     with pytest.raises(burnish.BurnishError, match="8 learners and 8 samplers need 8 GPUs"):
-        clustering.machines(config, None, lambda _: None, training=True).__enter__()
+        plan.machines(config, OpenModel(None, None, {}), None).__enter__()

@@ -16,16 +16,14 @@ from transformers import AutoModelForCausalLM
 
 import burnish
 from burnish import BurnishError
-from burnish.build import hardware
-from burnish.build.learning import build_loss
 from burnish.cluster import learners
 from burnish.cluster.ray import Cluster
-from burnish.cluster.remote import LearnerDied
-from burnish.core.errors import Interrupted
+from burnish.core.errors import Interrupted, LearnerDied
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.kernels import cpu
 from burnish.kernels.device import bytes_in_use
+from burnish.language import plan
 from burnish.learner.microbatch import deal
 from burnish.models.files import ModelFiles
 from burnish.parallel.fsdp import Sharded
@@ -40,6 +38,7 @@ from tests.support.runs import command, saved_state, small_run
 from tests.support.tiny import save_tiny_model, tiny_network, tiny_tokenizer
 from tests.support.tiny_vision import context, picture, save_tiny_vision_model
 from tests.support.videos import assert_same_on_two_ranks
+from tests.support.wiring import build_loss, check_memory
 
 TWO, SPLIT, BOTH = {"learners": 2}, {"tensor_parallel": 2}, {"learners": 2, "tensor_parallel": 2}
 RECOMPUTE = {"learner": {"token_budget": 40, "recompute": True}}
@@ -203,7 +202,7 @@ def gathered_types(rank, targets):
     network, seen = rank._learner._policy.network, {}
     layer = network.model.layers[0]
     hook = layer.register_forward_pre_hook(lambda *_: seen.update({n: x.dtype for n, x in layer.named_parameters()}))
-    rank._learner._clipped_gradient(targets.map(np.copy))
+    rank_gradients(rank, targets)
     hook.remove()
     return {name: (seen[name], weight.dtype, weight.grad.dtype) for name, weight in layer.named_parameters()}
 
@@ -250,18 +249,18 @@ def test_ranks_get_each_episode_once_and_about_equal_tokens(ranks, budget):
 
 def test_what_cannot_be_split_is_refused_before_any_process_starts(model, tmp_path):
     with pytest.raises(BurnishError, match="4, which does not divide num_key_value_heads = 2"):
-        hardware.check_memory(config_of(model, tmp_path, tensor_parallel=4), ModelFiles.open(model), {})
+        check_memory(config_of(model, tmp_path, tensor_parallel=4), ModelFiles.open(model), {})
     with pytest.raises(BurnishError, match="no plan that splits the layers of a gpt2 model"):
         teacher = ModelFiles.open(save_tiny_model(tmp_path / "gpt2", "gpt2"))
-        hardware.check_memory(config_of(model, tmp_path, **SPLIT), ModelFiles.open(model), {"teacher": teacher})
+        check_memory(config_of(model, tmp_path, **SPLIT), ModelFiles.open(model), {"teacher": teacher})
 
 
 def test_the_memory_check_counts_the_ranks_on_one_machine(model, tmp_path, monkeypatch):
     files, config = ModelFiles.open(model), config_of(model, tmp_path, learners=4)
-    monkeypatch.setattr(hardware, "free_memory", lambda _: hardware.WORKING_BYTES + 5 * files.count_parameters())
-    hardware.check_memory(config, files, {}, neighbours=1)
+    monkeypatch.setattr(plan, "free_memory", lambda _: plan.WORKING_BYTES + 5 * files.count_parameters())
+    check_memory(config, files, {}, neighbours=1)
     with pytest.raises(BurnishError, match="50% of its fp32 weights"):
-        hardware.check_memory(config, files, {}, neighbours=2)
+        check_memory(config, files, {}, neighbours=2)
 
 
 def most_held_while_loading(rank, model):

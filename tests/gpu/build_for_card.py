@@ -16,7 +16,7 @@ import triton
 from benchmarks import qwen3
 from benchmarks.roofline.job import HollowFiles
 from burnish.kernels import cuda
-from burnish.kernels.attention import Rule
+from burnish.kernels.attention import AttentionParams
 from burnish.kernels.cuda import grouped, trials
 from burnish.kernels.decode import decode_attention
 from burnish.kernels.device import has_native_bf16
@@ -38,9 +38,9 @@ def build(kernels, dtype):
     # gpt-oss, Gemma 2, and Qwen3 in the other type.
     other = torch.float32 if dtype == torch.bfloat16 else torch.bfloat16
     for heads, dim, kind, rule in (
-        (64, 64, dtype, Rule(0.1, 128, sinks=sinks)),
-        (16, 256, dtype, Rule(0.1, 4096, 50.0)),
-        (16, 128, other, Rule(0.1)),
+        (64, 64, dtype, AttentionParams(0.1, 128, sinks=sinks)),
+        (16, 256, dtype, AttentionParams(0.1, 4096, 50.0)),
+        (16, 128, other, AttentionParams(0.1)),
     ):
         parts = [torch.zeros(2, count, dim, device=GPU, dtype=kind) for count in (heads, 8, 8)]
         for kernel in (decode_attention, extend_attention):

@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from burnish.core.tree import build_tree
-from burnish.kernels.attention import Rule, TreeLayout, tree_attention
+from burnish.kernels.attention import AttentionParams, TreeLayout, tree_attention
 from burnish.kernels.cache import Pool, Prompt, places, slots_of
 from burnish.kernels.cuda import flex, grouped, paged
-from burnish.kernels.decode import BlockTable, DecodeLayout, Slot, decode_attention
+from burnish.kernels.decode import BlockTable, CachedReply, DecodeLayout, decode_attention
 from burnish.kernels.extend import ExtendLayout, Extension, extend_attention
 from burnish.kernels.grouped import grouped_gradient_, grouped_product
 from burnish.models.decoder import graph_size
@@ -34,7 +34,7 @@ class Attention:
         self.dtype, self.kv_heads, self.group, self.dim, self.value_dim, window, cap, sinks = ATTENTIONS[case]
         self.generator, self.pool = torch.Generator().manual_seed(0), Pool()
         sinks = self.random(self.kv_heads * self.group).float() if sinks else None
-        self.rule = Rule(2 * self.dim**-0.5, window, cap, sinks)
+        self.rule = AttentionParams(2 * self.dim**-0.5, window, cap, sinks)
         self.pages = [self.pool.take(length)[::-1] for length in lengths]
         self.pool.reserve()
         slots = slots_of(range(self.pool.pages))
@@ -63,7 +63,7 @@ def test_paged_decoding(monkeypatch, case, small, programs):
         written, outputs = zip((0, 1, 0, 2, 2), at.pages[3:], (97, 31, 0, 32, 0), strict=True), []
         seats = [(prompts[prompt], pages, count) for prompt, pages, count in written]
         for step in range(2):
-            block_table = BlockTable.of([Slot(*seat[:2], seat[2] + step) for seat in seats], 1, GPU, graph_size)
+            block_table = BlockTable.of([CachedReply(*seat[:2], seat[2] + step) for seat in seats], 1, GPU, graph_size)
             outputs.append(
                 form(*at.rows(6), at.rule, DecodeLayout(at.pool, block_table), 0)[:5]
             )  # The last is a filler.
@@ -114,7 +114,7 @@ def test_flex_attention_and_its_gradient(attempt, window):
     for form in (lambda *arguments: flex.tree_attention(*arguments, attempt=attempt), tree_attention.twin):
         torch.manual_seed(0)
         fused, weights = (torch.randn(len(tree.ids), heads, 16).to(GPU, BF16) for heads in (8, 4))
-        output = form(*fused.requires_grad_().split([4, 2, 2], 1), Rule(0.25, window), TreeLayout(tree, GPU))
+        output = form(*fused.requires_grad_().split([4, 2, 2], 1), AttentionParams(0.25, window), TreeLayout(tree, GPU))
         results.append((output, *torch.autograd.grad(output, fused, weights)))
     assert max(map(error_of, *results)) < 1e-2
 

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 import torch
 
-from burnish.build.sampling import load_policy, write_adapter
 from burnish.core.records import Episode
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
@@ -17,6 +16,7 @@ from tests.support.gpu import BF16, FP32, GPU, PROMPT, TARGETS, error_of, networ
 from tests.support.methods import configure
 from tests.support.numeric import engine, gradient, requests, sample, stock_logp
 from tests.support.sampling import following
+from tests.support.wiring import load_policy, write_adapter
 
 pytestmark = pytest.mark.usefixtures("tuned")
 TOLERANCE = {FP32: 1e-4, BF16: 0.04}  # A random model of this scale is far more sensitive than a trained one.

@@ -7,8 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import burnish
-from burnish.build import learning
-from burnish.build.sampling import load_policy
+from burnish.learner.setup import LearnerSetup
 from burnish.models.files import ModelFiles
 from burnish.store.checkpoints import Checkpoints
 from tests.support import supervised
@@ -17,6 +16,7 @@ from tests.support.numeric import engine, requests, sample, stock_logp
 from tests.support.ranks import alone, config_of
 from tests.support.runs import small_run, train_until
 from tests.support.tiny import BOS, save_tiny_model
+from tests.support.wiring import load_policy
 
 LORA = {"rank": 3}
 PROMPT = [BOS, *range(40, 80)]  # more than a page of the cache
@@ -61,7 +61,7 @@ def test_tiny_updates_of_an_adapter_accumulate_in_bf16_and_through_a_checkpoint(
         for _ in range(500):
             for weight in learnt:
                 weight.grad = torch.ones_like(weight)
-            learner._update(1e-6)
+            learner._optimisers["grad_norm"].update(1e-6)
         checkpoints.save(half + 1, {"learner": learner.state_dict()})
     assert torch.cat([weight.detach().flatten() for weight in learnt]).numpy() == pytest.approx(0.999, abs=2e-5)
 
@@ -76,7 +76,7 @@ def test_a_hundred_adapters_leave_a_bf16_base_as_it_was_and_nothing_in_the_cache
         shake(learner.network, version)
         sampler.update_weights(learner.weights(), version)
         if version % 33 == 0:
-            sampler._conversing = True  # so that it keeps what it reads
+            sampler._multi_turn = True  # so that it keeps what it reads
             reply_of(sampler)
     shake(fresh.network, 100)
     assert reply_of(sampler) == reply_of(engine(fresh)) != first
@@ -98,8 +98,8 @@ def test_a_partial_sync_of_adapters_fails_and_changes_nothing(model, tmp_path, f
 @pytest.mark.slow
 @pytest.mark.parametrize("lora", [{}, LORA], ids=["full", "adapter"])
 def test_tied_weights_stay_tied_through_a_run_and_its_resume(model, tmp_path, monkeypatch, lora):
-    learnt, build = [], learning.build_learner
-    monkeypatch.setattr(learning, "build_learner", lambda *args: learnt.append(args[1].policy.network) or build(*args))
+    learnt, build = [], LearnerSetup.build
+    monkeypatch.setattr(LearnerSetup, "build", lambda *args: learnt.append(args[1].policy.network) or build(*args))
     train_until(1, **small_run(model, steps=2, lora=lora), out=tmp_path)
     run = burnish.train(out=tmp_path, resume=True)
     saved = AutoModelForCausalLM.from_pretrained(run.model)

@@ -16,7 +16,7 @@ from burnish import BurnishError, envs, rewards, tools
 from burnish.config.arguments import PASSED_ON, SECRET_FIELD, read_back
 from burnish.config.layers import merge
 from burnish.config.stored import changed_settings, missing_values, require_supplied, to_toml
-from burnish.config.validate import validate
+from burnish.kinds import validate
 from burnish.store.private import private_folder
 from tests.support.runs import command, files, small_run, varied
 

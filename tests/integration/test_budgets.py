@@ -7,15 +7,17 @@ import pytest
 import torch
 
 import burnish
-from burnish.build import hardware, learning, sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.kernels import device
 from burnish.kernels.device import keeping_freed_memory, measuring
+from burnish.language import plan
+from burnish.learner import setup as learner_setup
 from burnish.learner.microbatch import micro_batches
 from burnish.losses.policy import PolicyLoss
 from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
+from burnish.samplers import setup as sampler_setup
 from tests.support.batches import prepare
 from tests.support.methods import configure, learner_of
 from tests.support.numeric import episode, peak_bytes
@@ -57,7 +59,7 @@ def test_the_last_resort_is_activation_checkpointing_and_then_a_clear_error(capl
 
 def test_a_model_that_cannot_fit_is_refused_before_it_loads(settings, monkeypatch):
     monkeypatch.setattr(ModelFiles, "count_parameters", lambda _: 10**9)
-    monkeypatch.setattr(hardware, "free_memory", lambda _: 10**10)
+    monkeypatch.setattr(plan, "free_memory", lambda _: 10**10)
     assert burnish.evaluate(**settings)["tasks"] == 5
     monkeypatch.delattr(ModelFiles, "load_network")
     with pytest.raises(burnish.BurnishError) as refusal:
@@ -74,7 +76,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_loads(settings, monkeypatc
 
 def test_budgets_follow_the_free_memory(settings, monkeypatch, tmp_path):
     roomy = burnish.train(**settings).config
-    for module in (sampling, learning):
+    for module in (sampler_setup, learner_setup):
         monkeypatch.setattr(module, "free_memory", lambda _: 4 * 10**6)
     tight = burnish.train(**settings | {"out": tmp_path / "tight"}).config
     assert tight.learner.token_budget < roomy.learner.token_budget

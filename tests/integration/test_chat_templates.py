@@ -12,11 +12,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoProcessor, AutoTokenizer, GenerationConfig
 
 import burnish
-from burnish.build.playing import open_renderer
-from burnish.build.sampling import open_files, open_weight_store
 from burnish.chat.template import variables_of
 from burnish.config.layers import read_layer
-from burnish.config.validate import validate
+from burnish.kinds import validate
+from burnish.language.model import open_files, open_renderer
 from burnish.models.files import ModelFiles
 from burnish.models.tokenizer import end_of_turn
 from burnish.store.weights import Stored
@@ -26,6 +25,7 @@ from tests.support.runs import command, outcome, train_until
 from tests.support.stock_templates import NAMES, stock
 from tests.support.tiny import BOS, END, EOT, TEMPLATE, VOCABULARY, save_tiny_model, tiny_network, tiny_tokenizer
 from tests.support.tiny_vision import save_tiny_vision_model
+from tests.support.wiring import samplers_of
 
 CPU = torch.device("cpu")
 
@@ -162,7 +162,7 @@ def test_ranks_and_engines_are_given_the_same_new_row(tmp_path):
     open_files(config).divert_weights(handed.__setitem__)
     assert torch.equal(handed["model.embed_tokens.weight"], head)
     engine = config.model_copy(update={"sampler": config.sampler.model_copy(update={"kind": "vllm"})})
-    (weight_store := open_weight_store(engine, files, tmp_path / "shelf")).put({}, 0)
+    (weight_store := samplers_of(engine, files).open_weight_store(tmp_path / "shelf")).put({}, 0)
     assert torch.equal(Stored(weight_store.base)["model.embed_tokens.weight"], head)
 
 

@@ -1,5 +1,6 @@
 import os
 import shutil
+import time
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -141,7 +142,7 @@ def test_tensors_of_any_layout_come_back_as_they_were(tmp_path, monkeypatch):
 
 def test_minutes_count_from_the_last_save(model, out, monkeypatch):
     clock = SimpleNamespace(now=0)
-    monkeypatch.setattr(recorder, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(recorder, "time", SimpleNamespace(monotonic=lambda: clock.now, perf_counter=time.perf_counter))
     checkpoint = {"every": 0, "minutes": 1, "keep": 9, "best": False}
     burnish.train(
         **small_run(model, steps=6, checkpoint=checkpoint),

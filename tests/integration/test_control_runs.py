@@ -13,16 +13,16 @@ import torch
 
 import burnish
 from burnish import control
-from burnish.build import control as wiring
-from burnish.config.control import PRESETS, ControlConfig
 from burnish.config.layers import lookup, merge, nest
-from burnish.config.validate import validate
+from burnish.control import commands as wiring
 from burnish.control.collector import Collector, make_envs
+from burnish.control.config import PRESETS, ControlConfig
 from burnish.control.demonstrations import read_demonstrations
-from burnish.control.learner import Training
+from burnish.control.learner import TrainingSetup
 from burnish.control.source import summarise
 from burnish.core.errors import BurnishError
 from burnish.kernels.device import seeded
+from burnish.kinds import validate
 from tests.support.runs import command, files, in_process, killed_after, outcome, train_until
 
 
@@ -98,14 +98,14 @@ def learned(settings, spoil=lambda episodes: episodes):
 
     async def step(number):
         episodes = spoil(collector.collect(policy.actor(collector.count, False), number, config.rollout.min_steps))
-        return summarise(episodes) | await learner.step(await wiring._credit(config)(episodes, learner.score))
+        return summarise(episodes) | await learner.step(await wiring._credit(config, learner)(episodes))
 
     config = validate(settings)
     collector = Collector(make_envs(Echo, {"lengths": (1, 5)}, config.rollout.envs, config.rollout.max_episode_steps))
     shown = config.tasks and read_demonstrations(config.tasks, collector.spaces, True)
     with seeded(0):
         policy = wiring._policy(config, collector.spaces)
-        learner = wiring._learner(config, policy, shown, Training(config.optim, config.seed, compute))
+        learner = wiring._learner(config, policy, shown, TrainingSetup(config.optim, config.seed, compute))
     metrics = [asyncio.run(step(number)) for number in range(2)]
     return metrics, {name: x.tolist() for name, x in learner.state_dict().items() if torch.is_tensor(x)}
 

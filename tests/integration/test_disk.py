@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 
 import burnish
-from burnish.build.disk import DiskNeed
-from burnish.config.validate import validate
+from burnish.kinds import validate
+from burnish.loop.disk import DiskNeed
 from tests.support.runs import small_run
 
 UNITS = {"kB": 1e3, "MB": 1e6, "GB": 1e9}
 
 
 def with_free_bytes(monkeypatch, count):
-    monkeypatch.setattr("burnish.build.disk.free_bytes", lambda _: count)
+    monkeypatch.setattr("burnish.loop.disk.free_bytes", lambda _: count)
 
 
 def test_a_dry_run_gives_about_what_the_run_then_takes(model, tmp_path, capsys, monkeypatch):

@@ -7,7 +7,7 @@ import pytest
 from rich.console import Console
 
 import burnish
-from burnish.build.learning import pipeline_usage
+from burnish.language.recording import pipeline_usage
 from burnish.report.display import Display, LiveDisplay, clock, sparkline
 from tests.support.runs import small_run, train_until, varied
 

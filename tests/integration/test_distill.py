@@ -160,12 +160,12 @@ def test_the_teachers_logits_on_the_prompt_matter_only_if_asked_for(on_prompt, k
         return torch.cat([-hidden[:prompt], hidden[prompt:]]) if not torch.is_grad_enabled() else hidden
 
     before, stock = first_step("before"), FastTier.hidden
-    study = Policy.study
+    distill = Policy.distill
 
     def studying(*arguments):
         with monkeypatch.context() as patch:
             patch.setattr(FastTier, "hidden", spoil_the_prompt)
-            return study(*arguments)
+            return distill(*arguments)
 
     monkeypatch.setattr(Policy, "study", studying)
     assert (first_step("after") != before) == on_prompt

@@ -6,9 +6,9 @@ from collections import Counter
 import pytest
 
 import burnish
-from burnish.build.inputs import load_inputs
 from burnish.config.layers import read_layer
-from burnish.config.validate import validate
+from burnish.kinds import validate
+from burnish.language.inputs import load_inputs
 from burnish.rollout.evaluation import pass_at
 from tests.support.runs import command, outcome, small_run, train_until, varied
 from tests.support.scripted import Scripted, in_turn, play, take

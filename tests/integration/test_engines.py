@@ -287,7 +287,7 @@ def test_broadcast(attach, kind, old, monkeypatch, tmp_path):
     monkeypatch.setattr(torch.distributed, "TCPStore", file_store)
     monkeypatch.setattr(broadcast, "buckets", partial(buckets, size=2**15))
     if kind is Vllm:  # its own group needs a GPU, so only the requests round that are tried
-        monkeypatch.setattr("burnish.build.engines._check_broadcast", lambda *_: None)
+        monkeypatch.setattr("burnish.samplers.setup._check_broadcast", lambda *_: None)
         monkeypatch.setattr(
             broadcast,
             "vllm_group",

@@ -18,19 +18,19 @@ import torch
 from transformers import LlamaConfig
 
 import burnish
-from burnish.build import engine_memory
-from burnish.build.engine_check import plain_logp
-from burnish.build.engines import check_engines
+from burnish.cli.check_engine import plain_logp
 from burnish.cli.main import main
 from burnish.core.errors import BurnishError
 from burnish.core.targets import Scores
+from burnish.samplers import setup
 from burnish.samplers.launch import Launcher
-from burnish.samplers.server import Needs
+from burnish.samplers.server import EngineNeeds
 from burnish.samplers.settings import SamplerSettings
 from burnish.samplers.sglang import Sglang as SglangRoutes
 from burnish.samplers.vllm import Vllm as VllmRoutes
 from tests.support.engine_rigs import NETWORKS, assert_exact, configured, once, rigged, until
 from tests.support.engines import Sglang, Vllm
+from tests.support.wiring import samplers_of
 
 
 @pytest.fixture(autouse=True)
@@ -101,7 +101,9 @@ def test_instances_have_the_users_environment_and_caches_of_their_own(tmp_path, 
     monkeypatch.setenv("SGLANG_RETURN_ORIGINAL_LOGPROB", "1")
     told = "$USERS_OWN $SGLANG_RETURN_ORIGINAL_LOGPROB $DO_NOT_TRACK $SGLANG_CACHE_DIR $$ $*"
     settings = SamplerSettings(kind="sglang", python=interpreter(tmp_path, f'echo "{told}"; exec sleep 600'))
-    launchers = [Launcher(SglangRoutes(), settings, Needs("float32", 64, False, False, False), "m") for _ in range(2)]
+    launchers = [
+        Launcher(SglangRoutes(), settings, EngineNeeds("float32", 64, False, False, False), "m") for _ in range(2)
+    ]
     for launcher in launchers:
         launcher.start(None)
     wait_for(lambda: all(launcher.log.read_text() for launcher in launchers))
@@ -161,7 +163,7 @@ def test_a_started_engine_asks_for_a_key_that_other_users_cannot_read(tmp_path, 
         (tmp_path / name.partition("/")[0] / "__init__.py").touch()
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
     server = routes()
-    launcher = Launcher(server, SamplerSettings(kind="vllm"), Needs("float32", 64, False, False, False), "m")
+    launcher = Launcher(server, SamplerSettings(kind="vllm"), EngineNeeds("float32", 64, False, False, False), "m")
     with contextlib.closing(launcher):
         launcher.start(None)
         wait_for(lambda: "done" in launcher.log.read_text() or not launcher.alive)
@@ -177,9 +179,9 @@ def share_for_llama_8b(monkeypatch, server, context, free):
     """On a GPU of 80 GiB. Its weights take 15 GiB, and the cache of its whole context 16."""
     config = LlamaConfig(num_key_value_heads=8, num_hidden_layers=32, hidden_size=4096, num_attention_heads=32)
     files = SimpleNamespace(name="Llama", config=config, count_parameters=lambda: 8_030_261_248)
-    monkeypatch.setattr(engine_memory, "free_memory", lambda _: free * 2**30)
+    monkeypatch.setattr(setup, "free_memory", lambda _: free * 2**30)
     monkeypatch.setattr(torch.accelerator, "get_memory_info", lambda _: (free * 2**30, 80 * 2**30))
-    return engine_memory.memory_share(server, files, Needs("bfloat16", context, False, False, True), False, "cuda")
+    return setup.memory_share(server, files, EngineNeeds("bfloat16", context, False, False, True), False, "cuda")
 
 
 def test_an_engine_gets_room_for_its_whole_context_or_is_refused_with_one_that_fits(monkeypatch):
@@ -197,7 +199,7 @@ def test_an_engine_gets_room_for_its_whole_context_or_is_refused_with_one_that_f
 @pytest.mark.parametrize(("args", "shares"), [("", ["0.42"]), ("--gpu_memory_utilization=0.6", ["0.3"])])
 def test_the_share_is_chosen_once_and_only_if_the_user_gave_none(tmp_path, args, shares):
     settings = SamplerSettings(kind="vllm", python=interpreter(tmp_path, 'echo "$*"; exec sleep 600'), args=args)
-    launcher = Launcher(VllmRoutes(), settings, Needs("float32", 64, False, False, True), "m", 0, [0.42].pop)
+    launcher = Launcher(VllmRoutes(), settings, EngineNeeds("float32", 64, False, False, True), "m", 0, [0.42].pop)
     with contextlib.closing(launcher):
         for _ in range(2):
             launcher.start(None)
@@ -252,10 +254,10 @@ def test_the_check_at_the_start_names_the_flag(model, tmp_path, kind, raw, tempe
 
     async def start():
         await rig.load(0)
-        await check_engines(config, rig.files, rig.sampler, score)
+        await samplers_of(config, rig.files).check_engines(rig.sampler, score)
         await rig.load(1)
         with pytest.raises(BurnishError, match="is allowed"):
-            await check_engines(config, rig.files, rig.sampler, score)
+            await samplers_of(config, rig.files).check_engines(rig.sampler, score)
 
     with kind(model, raw=raw, old=True) as engine, contextlib.ExitStack() as stack:
         config = configured(model, sampler={"kind": kind.kind, "url": engine.url}, rollout={"temperature": temperature})
@@ -276,7 +278,7 @@ def test_the_check_at_the_start_names_the_flag(model, tmp_path, kind, raw, tempe
     ],
 )
 def test_check_engine(model, tmp_path, capsys, monkeypatch, kind, deaf, failed):
-    monkeypatch.setattr("burnish.build.engine_check.LONG_REPLY", 80)
+    monkeypatch.setattr("burnish.cli.check_engine.LONG_REPLY", 80)
     with kind(model, old=True) as engine:
         engine.deaf, before = (deaf,), {name: x.clone() for name, x in engine.network.state_dict().items()}
         flags = ["--sampler.kind", kind.kind, "--sampler.url", engine.url, "--precision", "fp32"]

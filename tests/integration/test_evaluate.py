@@ -5,9 +5,9 @@ import json
 import pytest
 
 import burnish
-from burnish.build.inputs import load_inputs
 from burnish.cli.main import main
-from burnish.config.validate import validate
+from burnish.kinds import validate
+from burnish.language.inputs import load_inputs
 from burnish.rollout.evaluation import interval
 from tests.support.scripted import Scripted, in_turn
 

@@ -69,7 +69,7 @@ def test_each_episode_has_the_stock_loss_of_its_own_rows(family, recompute_above
 def test_no_split_changes_it(family):
     config, groups = configure(), uneven_groups((3, 2))
     constant = Group(1, [Episode({}, 1, calls=[call(PROMPT, [8, last])], reward=1.0) for last in (9, 10)])
-    targets = asyncio.run(RewardCredit(config.advantage, config.loss)([*groups, constant], None))
+    targets = asyncio.run(RewardCredit(config.advantage, config.loss, None)([*groups, constant]))
     (metrics, whole), *others = (gradient(tiny_network(family), targets, tokens=tokens) for tokens in (999, 45, 1))
     for their_metrics, theirs in others:
         assert their_metrics == pytest.approx(metrics, rel=1e-4, abs=1e-6)

@@ -13,9 +13,9 @@ from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Auto
 
 import burnish
 from burnish import BurnishError
-from burnish.build import learning
 from burnish.core.protocols import OnDemand
 from burnish.core.tree import build_tree
+from burnish.learner.setup import LearnerSetup
 from burnish.models.files import ModelFiles
 from burnish.models.writing import write_trained
 from burnish.store import weights
@@ -178,8 +178,8 @@ print(AutoModelForCausalLM.from_pretrained(sys.argv[1])(torch.arange(20)[None]).
 
 @pytest.mark.slow
 def test_a_process_without_burnish_gets_the_trained_logits(tmp_path, monkeypatch):
-    learnt, build = [], learning.build_learner
-    monkeypatch.setattr(learning, "build_learner", lambda *args: learnt.append(args[1].policy) or build(*args))
+    learnt, build = [], LearnerSetup.build
+    monkeypatch.setattr(LearnerSetup, "build", lambda *args: learnt.append(args[1].policy) or build(*args))
     train_until(1, **small_run(save_tiny_model(tmp_path / "base", "qwen3_moe"), eval={}), out=tmp_path / "run")
     assert command("export", tmp_path / "run", tmp_path / "dest") == 0
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_BURNISH, tmp_path / "dest"])

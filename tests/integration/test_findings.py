@@ -10,7 +10,7 @@ import pytest
 import burnish
 from burnish.config.layers import merge, read_layer
 from burnish.config.stored import to_toml
-from burnish.config.validate import validate
+from burnish.kinds import validate
 from burnish.report.findings import find
 from tests.support import REPOSITORY
 from tests.support.runs import letters, varied

@@ -16,12 +16,12 @@ import openai
 import pytest
 
 import burnish
-from burnish.build.serving import Forgetful
 from burnish.chat.context import RolloutContext
 from burnish.chat.messages import Access
 from burnish.chat.renderer import Renderer
 from burnish.chat.settings import ChatSettings
 from burnish.cli.main import main
+from burnish.cli.serve import Forgetful
 from burnish.core.errors import BurnishError
 from burnish.core.records import Call
 from burnish.core.settings import RolloutSettings
@@ -75,7 +75,7 @@ def test_a_missing_wrong_or_finished_key_is_refused(running, path):
     assert post(access, path, headers={"Authorization": None, "x-api-key": access.api_key}).status == 200
     for value in (None, "Bearer", "Bearer \xe9", f"Basic {access.api_key}", f"Bearer {access.api_key}x"):
         assert post(access, path, "not even JSON", {"Authorization": value}).status == 401
-    running.gateway.dismiss(access)
+    running.gateway.revoke_key(access)
     assert [post(access, path, headers=RETRY).status, post(access, "/models", method="GET").status] == [401, 401]
     assert len(speaker.turns) == 1
 
@@ -84,7 +84,7 @@ def test_dismissal_cancels_what_is_in_flight(running):
     speaker = guest(running)
     hold, connection = Hold(running, speaker), send(speaker.access, CHAT)
     assert hold.arrived()
-    running.gateway.dismiss(speaker.access)
+    running.gateway.revoke_key(speaker.access)
     assert receive(connection).status == 401
     assert hold.cancelled.wait(PATIENCE)
 
@@ -218,7 +218,7 @@ def test_the_shared_key_is_served_only_within_a_batch(monkeypatch):
         assert [post(access, CHAT).status, post(access, "/models", method="GET").status] == [503, 200]
         assert guest(running, shared=True).access == access
         assert post(access, CHAT).body["choices"][0]["message"]["generation_token_ids"] == [4, 5]
-        running.gateway.dismiss(access)
+        running.gateway.revoke_key(access)
         assert post(access, CHAT, headers=RETRY).status == 503
     with pytest.raises(ConnectionRefusedError):
         post(access, CHAT)
@@ -297,7 +297,7 @@ def test_no_text_in_a_request_becomes_a_control_token():
 def test_a_server_keeps_no_record_and_samples_equal_requests_afresh(running):
     sampler = Scripted()
     rollout_context = RolloutContext(Renderer(TOKENIZER, {END}, {}), RolloutSettings(), ChatSettings(), 256)
-    access = running.gateway.admit(Forgetful(rollout_context, sampler, 0), running.loop)
+    access = running.gateway.issue_key(Forgetful(rollout_context, sampler, 0), running.loop)
     assert {said(post(access, CHAT, {"tools": None})) for _ in range(20)} == {"ok"}
     assert len({request.seed for request in sampler.requests}) == 20
     contexts = {id(request.context_ids) for request in sampler.requests[:-1]}

@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import burnish
-from burnish.build.inputs import load_inputs
 from burnish.config.layers import keyword_layer
-from burnish.config.validate import validate
+from burnish.kinds import validate
+from burnish.language.inputs import load_inputs
 from tests.support.scripted import in_turn
 
 

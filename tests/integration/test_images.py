@@ -13,16 +13,16 @@ import pytest
 from PIL import Image
 
 import burnish
-from burnish.build.inputs import build_source, load_inputs
 from burnish.chat.context import RolloutContext
 from burnish.chat.renderer import Renderer
 from burnish.chat.tools import as_tool
 from burnish.config.layers import keyword_layer
-from burnish.config.validate import validate
 from burnish.core.images import Picture
 from burnish.core.messages import pictures_in
 from burnish.envs import stepped
 from burnish.gateway.server import Gateway
+from burnish.kinds import validate
+from burnish.language.inputs import build_source, load_inputs
 from burnish.models.files import ModelFiles
 from burnish.models.settings import VisionSettings
 from burnish.recipes import shapes
@@ -64,7 +64,7 @@ def play(files, env, sampler=None, template=None, **settings):
     inputs, sampler = load_inputs(config, training=True), sampler or Scripted()
     with Gateway(config.gateway, "tiny") as gateway:
         runner = RolloutRunner(
-            inputs.env_spec, sampler, RolloutContext(renderer, config.rollout, config.chat, None, gateway)
+            inputs.env_specs, sampler, RolloutContext(renderer, config.rollout, config.chat, None, gateway)
         )
         return asyncio.run(build_source(config, inputs, runner, sampler).take(0))[0].episodes[0]
 

@@ -8,8 +8,8 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import burnish
-from burnish.config.validate import validate
 from burnish.core.records import Request, Sampling
+from burnish.kinds import validate
 from burnish.models.policy import Policy
 from burnish.samplers.engine import Engine
 from tests.support.runs import audit, command, train_until, uneven, varied

@@ -11,15 +11,14 @@ from transformers import AutoModelForCausalLM, Qwen3Config
 
 import burnish
 from burnish import BurnishError
-from burnish.build import hardware
-from burnish.build.engine_check import plain_logp
-from burnish.build.sampling import load_policy, write_adapter, write_merged
+from burnish.cli.check_engine import plain_logp
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.kernels import cpu
 from burnish.kernels.adapters import adapter_weights
 from burnish.kernels.linear import Linear, side_by_side
 from burnish.kernels.pointwise import swiglu
+from burnish.language import plan
 from burnish.models import fast
 from burnish.models.files import ModelFiles
 from burnish.models.lora import Adapters, without_adapters
@@ -30,6 +29,7 @@ from tests.support.ranks import alone, config_of, gradients, targets_of, uneven_
 from tests.support.runs import outcome, saved_state, small_run, train_until
 from tests.support.tiny import save_tiny_model, tiny_network, tiny_tokenizer
 from tests.support.tiny_vision import save_tiny_vision_model
+from tests.support.wiring import check_memory, load_policy, memory_needs, write_adapter, write_merged
 
 LORA = {"rank": 3, "alpha": 5}
 IDS = torch.tensor([[0, 40, 41, 42, 99, 7]])
@@ -138,7 +138,7 @@ def test_a_base_held_in_bf16_changes_no_digit(kernels, tmp_path):
         results.append([logp, *(weight.grad for weight in policy.parameters() if weight.requires_grad)])
     torch.testing.assert_close(*results, rtol=0, atol=0)
     held = sum(weight.nbytes for weight in narrow.parameters() if not weight.requires_grad)
-    assert held == hardware.memory_needs(config, files, {})["its frozen weights"] < 3 * files.count_parameters()
+    assert held == memory_needs(config, files, {})["its frozen weights"] < 3 * files.count_parameters()
     with torch.no_grad(), narrow.decoding():
         torch.testing.assert_close(narrow(pack(TARGETS)).logp, results[0][0], rtol=0, atol=0.1)
 
@@ -161,7 +161,7 @@ def test_any_split_gives_one_gradient_and_the_reference_is_the_base(kernels, mod
         found.append(gradients(learner, targets := targets_of(config, learner, run))[1])
     torch.testing.assert_close(*found, rtol=0, atol=1e-5)
     np.testing.assert_allclose(targets.reference_logp, plain_logp(tiny_network(), targets), atol=1e-4)
-    assert learner._passes._models.frozen["reference"].network is learner._policy.network
+    assert learner._models.frozen["reference"].network is learner._policy.network
 
 
 def test_adapters_start_from_the_seed(model, tmp_path):
@@ -229,11 +229,11 @@ def test_rl_on_a_4b_model_fits_in_24_gb(tmp_path, monkeypatch, device, precision
     tiny_tokenizer().save_pretrained(tmp_path)
     files, settings = ModelFiles.open(str(tmp_path)), {"device": device, "precision": precision}
     config = config_of(str(tmp_path), tmp_path / "run", lora={"rank": 16}, **settings)
-    needs = hardware.memory_needs(config, files, {"reference": files})
+    needs = memory_needs(config, files, {"reference": files})
     assert files.count_parameters() == 4_022_468_096
     assert needs["the adapters, their gradient and Adam's moments"] == 16 * 33_030_144
     assert sum(needs.values()) / 1e9 == pytest.approx(gigabytes, abs=0.05)
-    monkeypatch.setattr(hardware, "free_memory", lambda _: 24 * 10**9)
+    monkeypatch.setattr(plan, "free_memory", lambda _: 24 * 10**9)
     whole = 72.7 if (device, precision) == ("cuda", "bf16") else 64.6  # There the weights have a bf16 copy.
     with pytest.raises(BurnishError, match=rf"needs {whole} GB.*set lora\.rank"):
-        hardware.check_memory(config_of(str(tmp_path), tmp_path / "run", **settings), files, {})
+        check_memory(config_of(str(tmp_path), tmp_path / "run", **settings), files, {})

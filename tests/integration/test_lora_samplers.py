@@ -7,9 +7,7 @@ import pytest
 
 import burnish
 from burnish import BurnishError
-from burnish.build.engine_check import plain_logp
-from burnish.build.engines import open_engines
-from burnish.build.sampling import load_policy, open_replica, open_weight_store, write_adapter
+from burnish.cli.check_engine import plain_logp
 from burnish.cli.main import main
 from burnish.core.records import Episode, Request, Sampling
 from burnish.core.targets import sampled_targets
@@ -17,11 +15,12 @@ from burnish.kernels import fp8
 from burnish.models.files import ModelFiles
 from burnish.runtime.threads import Compute
 from burnish.samplers import sglang, vllm
-from burnish.samplers.server import Needs
+from burnish.samplers.server import EngineNeeds
 from tests.support.adapters import by_peft, shake
 from tests.support.engines import Sglang, Vllm
 from tests.support.ranks import config_of
 from tests.support.tiny import BOS, tiny_network
+from tests.support.wiring import load_policy, samplers_of, write_adapter
 
 LORA = {"rank": 3}
 
@@ -50,7 +49,9 @@ def assert_follows_each_version(config, folder, before=lambda version: None):
             np.testing.assert_allclose(call.sampler_logp, expected, atol=1e-4)
 
     with contextlib.ExitStack() as stack:
-        sampler, weight_store = open_replica(config, folder / "shelf", compute, stack)
+        sampler, weight_store = samplers_of(config, ModelFiles.open(config.model)).open_replica(
+            folder / "shelf", compute, stack
+        )
         compute.run(play())
 
 
@@ -98,7 +99,7 @@ def test_check_engine(model, tmp_path, capsys, monkeypatch, lora, blind, words):
     async def load_nothing(self, body):
         self.adapters[body["lora_name"]] = self.network
 
-    monkeypatch.setattr("burnish.build.engine_check.LONG_REPLY", 40)
+    monkeypatch.setattr("burnish.cli.check_engine.LONG_REPLY", 40)
     monkeypatch.setattr("burnish.samplers.check.REPLIES", 2)
     if blind:
         monkeypatch.setattr(Sglang, "_load_lora_adapter", load_nothing)
@@ -110,7 +111,7 @@ def test_check_engine(model, tmp_path, capsys, monkeypatch, lora, blind, words):
 
 
 def test_how_engines_are_started_and_what_is_refused(model, tmp_path):
-    needs, server = Needs("bfloat16", None, False, False, True, 12, ("q_proj", "v_proj")), vllm.Vllm(adapts=True)
+    needs, server = EngineNeeds("bfloat16", None, False, False, True, 12, ("q_proj", "v_proj")), vllm.Vllm(adapts=True)
     assert " ".join(server.arguments("m", needs)).endswith("--enable-lora --max-lora-rank 16")
     assert server.environment(tmp_path)["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] == "1"
     ending = "--max-lora-rank 12 --lora-target-modules q_proj v_proj --enable-weights-cpu-backup"
@@ -118,4 +119,6 @@ def test_how_engines_are_started_and_what_is_refused(model, tmp_path):
     config = config_of(model, tmp_path, lora=LORA, sampler={"kind": "sglang", "transfer": "broadcast"})
     files = ModelFiles.open(model)
     with pytest.raises(BurnishError, match=r"adapters from a folder.*Unset sampler\.transfer"):
-        open_engines(config, files, Compute(), open_weight_store(config, files, tmp_path), contextlib.ExitStack())
+        samplers_of(config, files).open_engines(
+            Compute(), samplers_of(config, files).open_weight_store(tmp_path), contextlib.ExitStack()
+        )

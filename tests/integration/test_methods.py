@@ -10,10 +10,10 @@ import pytest
 
 import burnish
 from burnish.cli.main import main
-from burnish.config.presets import METHODS, PAPERS
 from burnish.config.stored import to_toml
-from burnish.config.validate import validate
 from burnish.core.records import Group
+from burnish.kinds import validate
+from burnish.language.presets import METHODS, PAPERS
 from burnish.models.files import ModelFiles
 from tests.support import REPOSITORY
 from tests.support.marks import slow_except

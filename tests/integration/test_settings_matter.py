@@ -12,8 +12,9 @@ import safetensors.torch
 import torch
 
 import burnish
-from burnish.config.layers import leaves, merge, nest
+from burnish.config.layers import merge, nest
 from burnish.kernels.cpu import native
+from burnish.language.config import LanguageConfig
 from burnish.models.policy import Policy
 from burnish.samplers.engine import Engine
 from tests.support.runs import letters
@@ -290,7 +291,7 @@ def distance(*files):
 
 
 def test_every_setting_is_listed():
-    assert sorted([*CHANGES, *REFUSED, *ELSEWHERE]) == sorted(name for name, _ in leaves())
+    assert sorted([*CHANGES, *REFUSED, *ELSEWHERE]) == sorted(name for name, _ in LanguageConfig.leaves())
 
 
 def test_with_no_change_a_run_repeats_and_its_members_differ(observe):

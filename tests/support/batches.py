@@ -47,4 +47,4 @@ def prepare(config, family="llama", stale=True):
     frozen = {"reference": Policy(tiny_network(family))} if config.loss.kl.coef else {}
     models = Models(policy, critic, frozen | ({"teacher": Policy(tiny_network("qwen3"))} if config.teacher else {}))
     learner, run = learner_of(config, models)
-    return models, run(RewardCredit(config.advantage, config.loss)(groups, learner.score))
+    return models, run(RewardCredit(config.advantage, config.loss, learner.score)(groups))

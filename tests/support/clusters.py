@@ -3,7 +3,7 @@
 import pytest
 
 from burnish.cluster.ray import Cluster
-from burnish.cluster.settings import ClusterSettings
+from burnish.core.settings import ClusterSettings
 
 
 @pytest.fixture(scope="module")

@@ -8,13 +8,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from burnish.build.engines import open_engines
-from burnish.build.sampling import open_weight_store
-from burnish.config.validate import validate
 from burnish.core.records import Request, Sampling
+from burnish.kinds import validate
 from burnish.models.files import ModelFiles
 from burnish.runtime.threads import Compute
 from tests.support.tiny import BOS, tiny_network
+from tests.support.wiring import samplers_of
 
 CONTEXT = [BOS, 40, 41, 42]
 NETWORKS = [tiny_network(seed=seed) for seed in (1, 2)]  # neither is the model that an engine starts with
@@ -27,8 +26,8 @@ def configured(model, **layer):
 
 def rigged(config, folder, stack):
     files, compute = files_of(config.model), Compute()
-    weight_store = open_weight_store(config, files, folder)
-    (sampler,) = open_engines(config, files, compute, weight_store, stack)
+    weight_store = samplers_of(config, files).open_weight_store(folder)
+    (sampler,) = samplers_of(config, files).open_engines(compute, weight_store, stack)
     sampler.limits = replace(sampler.limits, poll_seconds=0.01)
 
     async def load(version):

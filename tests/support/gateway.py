@@ -58,7 +58,7 @@ def door(**settings):
 
 def guest(running, shared=False):
     speaker = Fake()
-    speaker.access = running.gateway.admit(speaker, running.loop, shared=shared)
+    speaker.access = running.gateway.issue_key(speaker, running.loop, shared=shared)
     return speaker
 
 

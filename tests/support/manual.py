@@ -7,8 +7,7 @@ import tomllib
 from pathlib import Path
 
 from burnish.cli.main import USAGE, flags_of
-from burnish.config import layers
-from burnish.config.kinds import KINDS
+from burnish.kinds import KINDS
 from tests.support.runs import command
 from tests.support.tiny import save_tiny_model
 
@@ -48,7 +47,7 @@ def check_examples(page, run_python):
     With `run_python`, also run each Python block that needs none of the reader's own files.
     """
     names = {}
-    settings = {name for kind in KINDS.values() for name, _ in kind.leaves()} | layers.ALIASES.keys()
+    settings = {name for kind in KINDS.values() for name, _ in kind.leaves()} | KINDS["language"].ALIASES.keys()
 
     def check(table, prefix=""):
         for key, value in table.items():

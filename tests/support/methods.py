@@ -2,15 +2,14 @@
 
 import asyncio
 
-from burnish.build.learning import build_loss
-from burnish.config.presets import METHODS
-from burnish.config.unread import SUPERVISED
-from burnish.config.validate import validate
 from burnish.core.records import Call, Episode, Group, Sampling
 from burnish.credit.rewards import RewardCredit
+from burnish.kinds import validate
+from burnish.language.presets import METHODS, SUPERVISED
 from burnish.learner.learner import TreeLearner
 from burnish.learner.microbatch import Budget
 from burnish.runtime.threads import Compute, Stop
+from tests.support.wiring import build_loss
 
 FROM_REWARDS = [name for name in METHODS if name not in (*SUPERVISED, "on_policy_distill")]
 
@@ -30,7 +29,7 @@ def evaluate_loss(loss, scores, targets):
 
 
 def credit(config, groups, score=None):
-    return asyncio.run(RewardCredit(config.advantage, config.loss)(groups, score))
+    return asyncio.run(RewardCredit(config.advantage, config.loss, score)(groups))
 
 
 def learner_of(config, models, tokens=10**6, recompute_above=float("inf")):

@@ -6,7 +6,7 @@ import importlib
 for module in (
     "tests.conftest",
     "tests.support.runs",
-    "burnish.build.training",
+    "burnish.language.rl",
     "transformers.models.llama.modeling_llama",
 ):
     importlib.import_module(module)

@@ -7,16 +7,17 @@ from pathlib import Path
 import numpy as np
 import torch.distributed as dist
 
-from burnish.build.learning import build_learner, build_models, build_ranks, open_companions
-from burnish.build.sampling import load_policy, open_files
 from burnish.core.records import Call, Episode, Group, Sampling
 from burnish.credit.rewards import RewardCredit
 from burnish.kernels.shards import whole
+from burnish.language.model import open_companions, open_files
+from burnish.language.workers import spawn_learner
 from burnish.runtime.threads import Compute, Stop
 from tests.support.methods import configure
+from tests.support.wiring import learner_setup, plan_of
 
 
-class KeyState:
+class RankHolder:
     """Holds whichever rank was last moved in."""
 
     def __init__(self, compute, _):
@@ -42,7 +43,7 @@ class Reused:
         self._spawn, self._remotes, self.ranks = spawn, [], []
 
     def start(self, count):
-        self._remotes += [self._spawn("learner", index, KeyState) for index in range(len(self._remotes), count)]
+        self._remotes += [self._spawn("learner", index, RankHolder) for index in range(len(self._remotes), count)]
 
     def __call__(self, role, index, factory):
         self.start(index + 1)
@@ -69,18 +70,13 @@ def config_of(model, out, learners=1, tensor_parallel=1, offload=False, **settin
 
 
 def on_ranks(config, spawn, stop=None):
-    return build_ranks(config, spawn, Compute(), stop or Stop())[1]
+    return spawn_learner(config, plan_of(config), spawn, Path(config.out), stop or Stop())
 
 
 def alone(config):
     """The learner in this process, and the function that runs one of its coroutines."""
-    files, compute = open_files(config), Compute()
-
-    def load(files, role):
-        return load_policy(files, config, role)
-
-    models = build_models(config, files, load(files, "policy"), open_companions(config, files), load)
-    return build_learner(config, models, compute, Stop())[1], compute.run
+    files, compute, setup = open_files(config), Compute(), learner_setup(config)
+    return setup.build(setup.load_models(files, open_companions(config, files)), compute, Stop()), compute.run
 
 
 def uneven_groups(sizes=(4, 2, 3)):
@@ -103,7 +99,7 @@ def uneven_groups(sizes=(4, 2, 3)):
 
 
 def targets_of(config, learner, run=asyncio.run, groups=None):
-    return run(RewardCredit(config.advantage, config.loss)(groups or uneven_groups(), learner.score))
+    return run(RewardCredit(config.advantage, config.loss, learner.score)(groups or uneven_groups()))
 
 
 def gradients(learner, targets):
@@ -111,7 +107,8 @@ def gradients(learner, targets):
     slots = {name: slot for each in learner._optimisers.values() for name, slot in each._slots.items()}
     if "critic/head.weight" in slots:  # at 0 it would pass no gradient to the body
         slots["critic/head.weight"].weight.data.copy_(slots["critic/head.weight"].weight.new_tensor(range(32)).sin())
-    metrics, _ = learner._clipped_gradient(targets)
+    learner.load_state_dict(learner.state_dict())  # This drops the gradient of an earlier call.
+    metrics = learner.backward(targets)[0] | learner.clip()
     return metrics, {name: whole(slot.weight.grad).detach().clone() for name, slot in slots.items()}
 
 

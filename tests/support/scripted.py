@@ -5,13 +5,13 @@ import itertools
 
 import torch
 
-from burnish.build.inputs import build_source, load_inputs
 from burnish.chat.context import RolloutContext
 from burnish.chat.renderer import Renderer
 from burnish.config.layers import keyword_layer
-from burnish.config.validate import validate
 from burnish.core.records import Call
 from burnish.gateway.server import Gateway
+from burnish.kinds import validate
+from burnish.language.inputs import build_source, load_inputs
 from burnish.rollout.runner import RolloutRunner
 from burnish.runtime.threads import Compute
 from tests.support.tiny import END, EOT, TEMPLATE, tiny_tokenizer
@@ -65,7 +65,8 @@ class Scripted:
 
     def install(self, monkeypatch):
         """Stand in for the embedded sampler in `train` and `evaluate`."""
-        monkeypatch.setattr("burnish.build.sampling.EmbeddedSampler", lambda *_: self)
+        monkeypatch.setattr("burnish.samplers.setup.EmbeddedSampler", lambda *_: self)
+        monkeypatch.setattr("burnish.samplers.setup.SamplerSetup.bound_cache", lambda *_: 1)
         return self
 
     @torch.no_grad()
@@ -96,7 +97,7 @@ def take(sampler=None, *, tasks=("hi",), template=TEMPLATE, steps=1, rollout=Non
     with Gateway(config.gateway, "tiny") as gateway:
         sampler = sampler or Scripted()
         runner = RolloutRunner(
-            inputs.env_spec, sampler, RolloutContext(renderer, config.rollout, config.chat, context, gateway)
+            inputs.env_specs, sampler, RolloutContext(renderer, config.rollout, config.chat, context, gateway)
         )
         return Compute().run(run(build_source(config, inputs, runner, sampler)))
 

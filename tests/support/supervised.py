@@ -41,11 +41,11 @@ def written_targets_of(method):
     random, groups = np.random.default_rng(0), ranks.uneven_groups((2, 4, 2, 2))
     episodes = [episode for group in groups for episode in group.episodes]
     if method == "sft":
-        return asyncio.run(ImitationCredit()(groups, None))
+        return asyncio.run(ImitationCredit()(groups))
     for number, episode in enumerate(episodes):
         for call in episode.calls:
             call.reward = (-1.0) ** number
     pairs = [Group(at, [Episode({}, at, calls=episodes[2 * at].calls + episodes[2 * at + 1].calls)]) for at in range(5)]
     credit = PreferenceCredit(5)
     credit._sums[:] = random.normal(-40, 5, (5, 2))
-    return asyncio.run(credit(pairs, None))
+    return asyncio.run(credit(pairs))

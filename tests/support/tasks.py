@@ -1,8 +1,8 @@
 """Reading tasks as a run does."""
 
-from burnish.build.inputs import load_inputs
 from burnish.config.layers import keyword_layer
-from burnish.config.validate import validate
+from burnish.kinds import validate
+from burnish.language.inputs import load_inputs
 from tests.support.scripted import in_turn
 
 

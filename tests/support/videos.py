@@ -1,15 +1,17 @@
 """Tiny Wan pipelines, and the stock pipeline as an oracle for them."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.testing import assert_close
 
-from burnish.build.video_learner import load_learner
-from burnish.config.validate import validate
 from burnish.data.tasks import Row
+from burnish.diffusion.setup import load_learner
+from burnish.kernels.plan import choose_plan
 from burnish.kernels.shards import whole
+from burnish.kinds import validate
 from burnish.runtime.threads import Compute, Stop
 
 SIZE = {"height": 16, "width": 16, "frames": 5}
@@ -57,7 +59,9 @@ def video_run(model, **changes):
 
 
 def video_learner(model, spawn=None, folder=None, **changes):
-    return load_learner(validate(video_run(model, **changes)), True, spawn, folder, Compute(), Stop(), ExitStack())
+    config = validate(video_run(model, **changes))
+    plan = replace(choose_plan(config.device, config.precision, config.threads, "torch"), cluster=config.cluster.layout)
+    return load_learner(config, plan, True, spawn, folder, Compute(), Stop(), ExitStack())
 
 
 def draws(*prompts, **columns):

@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from burnish.build.inputs import load_inputs
 from burnish.config.layers import read_layer
-from burnish.config.validate import validate
+from burnish.kinds import validate
+from burnish.language.inputs import load_inputs
 from burnish.recipes.arithmetic import correct
 
 

@@ -7,12 +7,13 @@ import pydantic
 import pytest
 
 import burnish
+from burnish.cli.flags import parse_flags
 from burnish.cli.main import main
-from burnish.config.flags import parse_flags
-from burnish.config.layers import keyword_layer, leaves, merge, read_layer
+from burnish.config.layers import keyword_layer, merge, read_layer
 from burnish.config.stored import to_toml
-from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
+from burnish.kinds import validate
+from burnish.language.config import LanguageConfig
 
 BASE = {"model": "org/name", "tasks": "tasks.jsonl", "reward": "grading:correct"}
 KEYWORDS = BASE | {
@@ -94,7 +95,7 @@ def test_ways_to_write_a_flag(flags, name, value):
 
 
 def test_every_setting_has_a_description():
-    assert [name for name, field in leaves() if not field.description] == []
+    assert [name for name, field in LanguageConfig.leaves() if not field.description] == []
 
 
 @pytest.mark.parametrize(

@@ -107,16 +107,16 @@ def test_a_faulty_environment_is_named(env, words):
 
 
 def test_only_a_truncated_episode_is_bootstrapped():
-    async def score(role, observation):
+    async def score(quantity, observation):
         return 10 + observation[..., 0]
 
     episodes = clocks()
     episodes.reward[0, 2] = episodes.observation[0, 2] = episodes.next_observation[0, 2] = torch.nan
-    returns = asyncio.run(GaeCredit(gamma=0.5, lam=1)(episodes, score)).real().returns
+    returns = asyncio.run(GaeCredit(gamma=0.5, lam=1, curiosity=0, score=score)(episodes)).real().returns
     assert returns.tolist() == [1 + 2 / 2, 2, 1 + 2 / 2 + 3 / 4 + 13 / 8, 2 + 3 / 2 + 13 / 4, 3 + 13 / 2]
-    advantage = asyncio.run(GaeCredit(gamma=0.5, lam=0)(episodes, score)).real().advantage
+    advantage = asyncio.run(GaeCredit(gamma=0.5, lam=0, curiosity=0, score=score)(episodes)).real().advantage
     assert advantage.tolist() == [1 + 11 / 2 - 10, 2 - 11, 1 + 11 / 2 - 10, 2 + 12 / 2 - 11, 3 + 13 / 2 - 12]
-    assert asyncio.run(HindsightCredit()(episodes, score)).real().returns.tolist() == [3, 2, 6, 5, 3]
+    assert asyncio.run(HindsightCredit()(episodes)).real().returns.tolist() == [3, 2, 6, 5, 3]
 
 
 def test_the_replay_keeps_the_newest_real_steps_and_no_window_leaves_its_episode():

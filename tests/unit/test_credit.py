@@ -45,13 +45,13 @@ def test_mean_and_spread_are_chosen_independently(mean, scale):
         [9, 4, 7],
         np.array([[1, 0, 3], [5, 2, 2]]),
     )
-    first, resumed = (RewardCredit(config.advantage, config.loss) for _ in range(2))
-    asyncio.run(first([group(*earlier)], None))
+    first, resumed = (RewardCredit(config.advantage, config.loss, None) for _ in range(2))
+    asyncio.run(first([group(*earlier)]))
     resumed.load_state_dict(first.state_dict())
     pools = {"group": rewards, "batch": rewards.reshape(1, -1), "running": np.append(rewards, earlier)[None]}
     centre = 0 if mean == "none" else pools[mean].mean(1, keepdims=True)
     spread = 1 if scale == "none" else pools[scale].std(1, ddof=1, keepdims=True) + 1e-6
-    targets = asyncio.run(resumed([group(*row) for row in rewards], None))
+    targets = asyncio.run(resumed([group(*row) for row in rewards]))
     np.testing.assert_allclose(targets.advantage, ((rewards - centre) / spread).ravel())
 
 

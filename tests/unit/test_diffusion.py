@@ -10,7 +10,7 @@ from PIL import Image
 from torch.testing import assert_close
 
 from burnish import BurnishError
-from burnish.diffusion.settings import VideoSettings
+from burnish.diffusion.config import VideoSettings
 from tests.support.videos import assert_same, draws, gradient, redness, save_pipeline, stock, stock_video, video_learner
 
 IMAGE = "WanImageToVideoPipeline"

@@ -7,12 +7,12 @@ import re
 import pytest
 
 import burnish
-from burnish.build.inputs import load_inputs
 from burnish.config.layers import read_layer
-from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.envs import frozen_lake, shop, sokoban
 from burnish.envs.grids import MOVES, read_map
+from burnish.kinds import validate
+from burnish.language.inputs import load_inputs
 from tests.support.envs import play, shown
 from tests.support.runs import command
 

@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 from burnish import BurnishError
-from burnish.build.inputs import load_inputs
+from burnish.language.inputs import load_inputs
 from tests.support.conversations import TOOLS, said, user
 from tests.support.methods import configure
 

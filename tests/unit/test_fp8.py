@@ -8,9 +8,9 @@ from safetensors import safe_open
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 
 import burnish
-from burnish.build.sampling import write_model
 from burnish.kernels import fp8
 from burnish.models.files import ModelFiles
+from burnish.models.setup import write_model
 from burnish.store.weights import Stored, WeightStore, buckets, write_weights
 from tests.support.tiny import save_tiny_model, tiny_network
 

@@ -12,10 +12,10 @@ from hypothesis import strategies as st
 import burnish
 from burnish.core.tree import build_tree
 from burnish.kernels import cpu, pointwise
-from burnish.kernels.attention import Rule, TreeLayout
+from burnish.kernels.attention import AttentionParams, TreeLayout
 from burnish.kernels.cache import Pool, PrefillLayout, Prompt
 from burnish.kernels.cpu import native
-from burnish.kernels.decode import BlockTable, DecodeLayout, Slot
+from burnish.kernels.decode import BlockTable, CachedReply, DecodeLayout
 from burnish.kernels.embedding import Embedding
 from burnish.kernels.linear import Linear, after_swiglu, side_by_side
 from burnish.kernels.matmul import multiply, project
@@ -148,7 +148,7 @@ def test_tree_attention(built, branches, heads, window, count):
 
     def attend(fused):
         parts = fused.split([kv_heads * repeats, kv_heads, kv_heads], 1)
-        return TreeLayout(tree, CPU).attend(None, *parts, Rule(0.3, window))
+        return TreeLayout(tree, CPU).attend(None, *parts, AttentionParams(0.3, window))
 
     assert_twins(built, attend, (rows, kv_heads * (repeats + 2), dim), gradients=True, count=count)
 
@@ -175,11 +175,11 @@ def test_decode_attention(built, groups, heads, window):
         ]
         outputs = []
         for step in range(36):  # the later rows join later
-            seated = [Slot(*seat, step - row) for row, seat in enumerate(seats[: step + 1])]
+            seated = [CachedReply(*seat, step - row) for row, seat in enumerate(seats[: step + 1])]
             outputs.append(DecodeLayout(pool, BlockTable.of(seated, 1, CPU)).attend(0, *fresh(len(seated))))
         return torch.cat(outputs)
 
-    rule = Rule(0.3, window)
+    rule = AttentionParams(0.3, window)
     assert_twins(built, decode)
 
 

@@ -17,10 +17,10 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import burnish
-from burnish.build.sampling import write_model
 from burnish.cluster import ray
 from burnish.kernels import fp8
 from burnish.models.files import ModelFiles
+from burnish.models.setup import write_model
 from burnish.models.source import Source
 from burnish.models.tokenizer import load_corrected
 from tests.support.runs import command, small_run

@@ -9,11 +9,11 @@ import pyarrow.parquet
 import pytest
 
 import burnish
-from burnish.build.inputs import load_inputs
-from burnish.build.screening import open_transcriber, screened, with_room_to_think
 from burnish.chat.renderer import Renderer
 from burnish.config.layers import keyword_layer
-from burnish.config.validate import validate
+from burnish.kinds import validate
+from burnish.language.inputs import load_inputs
+from burnish.language.screening import open_transcriber, screened, with_room_to_think
 from tests.support.scripted import Scripted, in_turn, play
 from tests.support.stock_templates import stock
 from tests.support.tiny import END, tiny_tokenizer

@@ -13,7 +13,7 @@ import pyarrow.parquet
 import pytest
 
 import burnish
-from burnish.config.flags import parse_flags
+from burnish.cli.flags import parse_flags
 from burnish.config.layers import read_layer
 from burnish.data.text import CHUNK, DEEPEST_ROW, LARGEST_ROW
 from tests.support.scripted import Scripted, in_turn, play

@@ -10,7 +10,7 @@ import pytest
 
 import burnish
 from burnish import rewards
-from burnish.config.flags import parse_flags
+from burnish.cli.flags import parse_flags
 from burnish.config.layers import merge
 from burnish.rewards.ifeval_checks import CHECKS
 from tests.support.runs import command

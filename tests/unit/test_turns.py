@@ -177,7 +177,7 @@ def test_nothing_from_older_weights_is_reused():
     while not ended:
         ended = sampler.step([])
     for call in (ended[in_flight[0]], finished):
-        sampler._conversing = True  # or the cache would be dropped for another reason
+        sampler._multi_turn = True  # or the cache would be dropped for another reason
         assert_sampled_from(other, sample(sampler, following(call)))
     sampler.sleep()
     assert pool_of(sampler).pages == 1 and not pool_of(sampler)._layers

@@ -130,10 +130,10 @@ class KeyIssuer(Protocol):
     def shared(self) -> bool:
         """Return whether there is a key for the whole run, besides the keys of episodes."""
 
-    def admit(self, responder: Responder, loop: Any, *, shared: bool = False) -> Access:
+    def issue_key(self, responder: Responder, loop: Any, *, shared: bool = False) -> Access:
         """Route a new key, or the shared key, to this responder, and start the server. Any thread may call this."""
 
-    def dismiss(self, access: Access) -> None:
+    def revoke_key(self, access: Access) -> None:
         """Revoke a key, and cancel its requests in flight."""
 
 
@@ -145,8 +145,10 @@ class RolloutContext:
     rollout: RolloutSettings
     chat: ChatSettings
     context_length: int | None
-    door: KeyIssuer | None = None  # the gateway, through which outside agents reach the policy
-    lobby: "EpisodeContext | None" = None  # answers the run's shared key; episodes `claim` their calls from it later
+    gateway: KeyIssuer | None = None  # the gateway, through which outside agents reach the policy
+    shared_context: "EpisodeContext | None" = (
+        None  # answers the run's shared key; episodes `claim` their calls from it later
+    )
     failed_tools: set[str] = field(default_factory=set)  # the tools whose first traceback has been shown
     today: date | None = None  # the date that chat templates are given, or None for the day on which an episode starts
 
@@ -190,20 +192,20 @@ class EpisodeContext:
     def open(self, trained: bool = True) -> Access:
         """Return the address and API key with which an outside agent joins the episode. Any thread may call this."""
         with self._lock:
-            if self.rollout_context.door is None or (self.closed and trained not in self.keys):
+            if self.rollout_context.gateway is None or (self.closed and trained not in self.keys):
                 raise BurnishError("This episode has ended, so it has no address. Ask for it while env runs.")
             if trained not in self.keys:
                 responder = self if trained else _Untrained(self)
-                self.keys[trained] = self.rollout_context.door.admit(responder, self._loop, shared=not self._own)
+                self.keys[trained] = self.rollout_context.gateway.issue_key(responder, self._loop, shared=not self._own)
             return self.keys[trained]
 
     def close(self, messages: Sequence[Message] = ()) -> None:
         """Revoke the episode's keys and complete its record. `messages` is the history of the episode's first chat."""
         with self._lock:
             self.closed = True
-        if self.rollout_context.door is not None:
+        if self.rollout_context.gateway is not None:
             for access in self.keys.values():
-                self.rollout_context.door.dismiss(access)
+                self.rollout_context.gateway.revoke_key(access)
         episode = self.episode
         episode.logs, episode.messages = dict(episode.logs), list(messages)
         if self._exchanges:
@@ -274,7 +276,11 @@ class EpisodeContext:
 
     def claim(self, context_ids: list[int], sampled_ids: list[int]) -> bool:
         """Move a call that was made under the shared key into this episode. Return False if no such call is left."""
-        unclaimed = [] if self.rollout_context.lobby is None or self.closed else self.rollout_context.lobby._exchanges
+        unclaimed = (
+            []
+            if self.rollout_context.shared_context is None or self.closed
+            else self.rollout_context.shared_context._exchanges
+        )
         for exchange in unclaimed:
             if exchange.call.sampled_ids == sampled_ids and exchange.call.context_ids == context_ids:
                 unclaimed.remove(exchange)

@@ -1,10 +1,11 @@
-"""`burnish check` and `burnish check-engine`: the settings that they take."""
+"""The settings that `burnish check` and `burnish check-engine` take. They are checked before torch is imported."""
 
-from burnish.config.layers import Layer, keyword_layer, leaves, merge
-from burnish.config.schema import Config
+from burnish.config.base import Layer
+from burnish.config.layers import keyword_layer, merge
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
+from burnish.language.config import LanguageConfig, TrainerConfig
 from burnish.report.display import Display
 
 FOR_A_MODEL = ("precision", "device", "chat.template", "chat.template_kwargs", "chat.tool_format", "lora.", "vision.")
@@ -25,7 +26,7 @@ It takes the --sampler settings, --precision, --device, --rollout.top-k, --rollo
 def check(sources: list[str], settings: Layer) -> None:
     config = _config("check", sources, settings, FOR_A_MODEL)
 
-    from burnish.build.checking import check_model
+    from burnish.cli.check_model import check_model
 
     check_model(config, Display())
 
@@ -35,17 +36,16 @@ def check_engine(sources: list[str], settings: Layer) -> None:
     if config.sampler.kind == "embedded":
         raise BurnishError("Say which engine to check: --sampler.kind vllm, or --sampler.kind sglang.")
 
-    from burnish.build.engine_check import examine
+    from burnish.cli.check_engine import examine
 
     examine(config, Display())
 
 
-def _config(command: str, sources: list[str], settings: Layer, taken: tuple[str, ...]) -> Config:
+def _config(command: str, sources: list[str], settings: Layer, taken: tuple[str, ...]) -> LanguageConfig:
     named = sources + ([settings.pop("model")] if "model" in settings else [])
     if len(named) != 1:
         raise BurnishError(f"Name one model. Usage: burnish {command} MODEL")
-    for name, _ in leaves():
+    for name, _ in TrainerConfig.leaves():
         if not name.startswith(taken) and lookup(settings, name) is not None:
             raise BurnishError(f"--{name.replace('_', '-')} has no effect on this check. Leave it out.")
-    # A config must name tasks and a reward, although a check reads neither.
-    return validate(merge({"tasks": ["unused"], "reward": "exact"}, keyword_layer({"model": named[0]}), settings))
+    return validate(TrainerConfig, merge(keyword_layer({"model": named[0]}), settings))

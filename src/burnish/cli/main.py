@@ -12,14 +12,13 @@ from pathlib import Path
 
 from burnish.api import dry_run, evaluate, train
 from burnish.cli.check import ABOUT_A_MODEL, ABOUT_AN_ENGINE, check, check_engine
+from burnish.cli.flags import describe_flags, parse_flags
 from burnish.cli.serve import describe_served, serve
-from burnish.config.base import RunConfig
-from burnish.config.flags import describe_flags, parse_flags
-from burnish.config.kinds import kind_of
-from burnish.config.layers import Layer, merge, read_layer
+from burnish.config.base import Layer, RunConfig
+from burnish.config.layers import merge, read_layer
 from burnish.config.stored import require_supplied, stored_layer
-from burnish.config.validate import validate
 from burnish.core.errors import BurnishError, suggestion
+from burnish.kinds import kind_of, validate
 from burnish.recipes import recipes
 from burnish.report.findings import merit
 from burnish.store.best import export_best
@@ -223,7 +222,7 @@ def _export(given: argparse.Namespace, others: list[str]) -> None:
             f"safetensors, so name a folder such as {str(given.destination).removesuffix(ending)}-model.{convert}"
         )
 
-    from burnish.build.exporting import export
+    from burnish.export import export
 
     step = export(folder, destination, given.step, given.best, given.dtype or "fp32", given.adapter)
     print(f"Exported step {step} to {given.destination}")

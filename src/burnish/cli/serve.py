@@ -1,15 +1,27 @@
-"""`burnish serve`: the settings that it takes, and those that it reads from a run."""
+"""`burnish serve`, which puts a model behind the gateway with no training."""
 
+import asyncio
+import itertools
 import re
+from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
-from burnish.config.flags import describe_flags
-from burnish.config.layers import Layer, keyword_layer, leaves, merge, nest
+from burnish.chat.context import EpisodeContext, RolloutContext
+from burnish.chat.messages import Answer, Turn
+from burnish.cli.flags import describe_flags
+from burnish.config.base import Layer
+from burnish.config.layers import keyword_layer, merge, nest
 from burnish.config.stored import stored_layer
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
+from burnish.core.protocols import Sampler
+from burnish.core.records import Episode
+from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
+from burnish.language.config import LanguageConfig, TrainerConfig
+from burnish.language.trainer import Trainer
 from burnish.report.display import Display
 from burnish.store.folder import RunFolder, trained_model
 
@@ -20,11 +32,15 @@ _FROM_A_RUN = (
 )
 _OTHERS = ("model", "seed", "precision", "device", "threads", "kernels", "rollout.max_tokens", "chat.template")
 _EMBEDDED = ("sampler.max_batch", "sampler.cache_tokens")
-SERVED = tuple(name for name, _ in leaves() if name in _FROM_A_RUN + _OTHERS + _EMBEDDED or name.startswith("gateway."))
+SERVED = tuple(
+    name
+    for name, _ in TrainerConfig.leaves()
+    if name in _FROM_A_RUN + _OTHERS + _EMBEDDED or name.startswith("gateway.")
+)
 
 
 def describe_served() -> str:
-    """The help of `burnish train`, less what a server does not take."""
+    """Return the help of `burnish train`, less what a server does not take."""
     entries = re.split(r"\n(?=  --|\n)", describe_flags())
     flags = {"--" + name.replace("_", "-") for name in SERVED}
     kept = "\n".join(entry for entry in entries if entry.split()[0].removesuffix(".NAME") in flags)
@@ -35,23 +51,54 @@ def serve(sources: list[str], settings: Layer) -> None:
     named = sources + ([settings.pop("model")] if "model" in settings else [])
     if len(named) != 1:
         raise BurnishError("Name one model: a hub name, a model's folder or a run's. Usage: burnish serve MODEL")
-    for name, _ in leaves():
+    for name, _ in TrainerConfig.leaves():
         if name not in SERVED and lookup(settings, name) is not None:
             flag = name.replace("_", "-")
             raise BurnishError(f"--{flag} has no effect on a server. `burnish serve --help` lists those that do.")
     folder = RunFolder(Path(named[0]).expanduser().absolute())
     model = _trained(folder) if folder.holds_run else keyword_layer({"model": named[0]})
-    # A config must name tasks and a reward, although a server reads neither.
-    defaults = {"tasks": ["unused"], "reward": "exact", "rollout": {"max_tokens": MAX_TOKENS}}
-    config = validate(merge(defaults, model, settings))
+    _run_server(validate(TrainerConfig, merge({"rollout": {"max_tokens": MAX_TOKENS}}, model, settings)), Display())
 
-    from burnish.build.serving import run_server
 
-    run_server(config, Display())
+class Forgetful:
+    """This answers the gateway's requests and keeps no record: each request is an episode of its own."""
+
+    def __init__(self, rollout_context: RolloutContext, sampler: Sampler, seed: int) -> None:
+        self._rollout_context, self._sampler, self._seed = rollout_context, sampler, seed
+        self._numbers = itertools.count()
+        self.max_tokens = rollout_context.rollout.max_tokens
+
+    async def answer(self, turn: Turn) -> Answer:
+        seed = derive_seed(self._seed, next(self._numbers))
+        return await EpisodeContext(self._rollout_context, Episode({}, 0), self._sampler.sample, seed).answer(turn)
+
+
+def _run_server(config: LanguageConfig, display: Display) -> None:
+    """Serve until a signal comes."""
+    from burnish.language.model import open_model
+    from burnish.language.workers import scratch_folder
+
+    with Trainer.from_config(config, open_model(config, learns=False), display) as trainer, ExitStack() as stack:
+        trainer.load_models(stack.enter_context(scratch_folder(config)), stack)
+        gateway, stop = trainer.context.gateway, trainer.stop
+        assert gateway is not None
+        answerer = Forgetful(replace(trainer.context, gateway=None), trainer.sampler, config.seed)
+
+        async def answer_requests() -> None:
+            access = gateway.issue_key(answerer, asyncio.get_running_loop(), shared=gateway.shared)
+            key = f"the value of {config.gateway.shared_key_env}" if gateway.shared else access.api_key
+            display.say(f"Base URL: {access.base_url}\nAPI key:  {key}\nPress Ctrl-C to stop.")
+            try:
+                await asyncio.Event().wait()
+            finally:
+                gateway.revoke_key(access)
+
+        with stop.on_signals():
+            trainer.compute.run(stop.race(answer_requests()), when_stalled=stop.check)
 
 
 def _trained(folder: RunFolder) -> Layer:
-    """The run's model, prompted and sampled as it was in training."""
+    """Return the settings of a run's model, so that it is prompted and sampled as it was in training."""
     stored = stored_layer(folder)
     if (kind := stored.get("kind", "language")) != "language":
         raise BurnishError(f"{folder.path} is a {kind} run. Only a language model can be served.")

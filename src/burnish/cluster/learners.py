@@ -1,4 +1,4 @@
-"""The learner's ranks, as one learner.
+"""A learner that is spread over several processes: each `Rank`, and the `LearnerProxy` that stands for them all.
 
 A call goes to every rank, under a lock so that all get the calls in one order, and blocks its thread until all have
 answered, one has failed, or none has moved for too long. After either of the last two, the ranks are ended.
@@ -21,15 +21,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.cluster.remote import Died, LearnerDied, Remote, Spawn
-from burnish.cluster.settings import ClusterSettings
-from burnish.core.errors import BurnishError, Interrupted, first_line
+from burnish.cluster.remote import Remote, Spawn
+from burnish.core.errors import BurnishError, Died, Interrupted, LearnerDied, first_line
 from burnish.core.protocols import Role, State, Weights
 from burnish.core.records import Metrics
+from burnish.core.settings import ClusterSettings
 from burnish.core.targets import Array, Scores, Targets
 from burnish.kernels.device import release_cached_memory
 from burnish.kernels.shards import whole
-from burnish.learner.learner import note_on_calls
+from burnish.learner.token_stats import note_on_calls
 from burnish.parallel.mesh import DistributedMesh, Stranded, is_cut_off, join
 from burnish.runtime.jobs import in_thread, settle
 from burnish.runtime.threads import POLL_SECONDS, Compute, Stop
@@ -37,19 +37,17 @@ from burnish.store.checkpoints import Shards
 from burnish.store.tensors import read_tensors, write_tensors
 from burnish.store.weights import BUCKET_BYTES, buckets
 
+# A Build joins the other ranks and loads a learner, calling its last argument to show progress. It returns the
+# learner, which must count its `steps`, and a note for the main process.
 Build = Callable[[Compute, Stop, Callable[[], None]], tuple[Any, Any]]
 LOOKS = 10  # at the ranks' progress, within the time that makes a stall
 OBITUARY_SECONDS = 2.0  # a peer's broken connection is usually heard of before the death that broke it
-Load = Callable[[DistributedMesh, Compute, Stop, ExitStack], tuple[Any, Any]]
-
-
-"""Joins the other ranks and loads, calling the function to mark progress. Gives a note and, before it, a Learner of
-any samples that counts its `steps`."""
+Load = Callable[[DistributedMesh, Compute, Stop, ExitStack], tuple[Any, Any]]  # the part of that after joining
 
 
 @dataclass(frozen=True)
 class Answer:
-    """An error in here ended the call on every rank at the same point, so they can be called again."""
+    """An Answer is a rank's result. An `error` in it was raised on every rank at the same point, so they can go on."""
 
     value: Any
     error: BaseException | None
@@ -58,6 +56,8 @@ class Answer:
 
 
 class Rank:
+    """A Rank holds one learner of several. It works on the compute thread, so that its event loop can still answer."""
+
     _learner: Any
 
     def __init__(self, index: int, build: Build, compute: Compute) -> None:
@@ -82,21 +82,18 @@ class Rank:
             return await self._answer(None, error)
 
     async def progress(self) -> int:
-        """All ranks pass the same marks, so whichever has passed fewest is the one that the others wait for."""
+        """Return the number of ticks so far. All ranks tick at the same points, so the others wait for the lowest."""
         return self._ticks
 
-    async def interrupt(self, signal: int) -> None:
+    async def interrupt(self, signal: int | None) -> None:
         self._stop.signal = signal
 
     async def end(self) -> None:
-        """Nothing else gets a thread out of a collective call."""
+        """End the process. Nothing else gets a thread out of a collective call."""
         os._exit(1)
 
-    async def _step(self, samples: Any) -> Any:
-        return await self._learner.step(samples)
-
-    async def _score(self, *args: Any) -> Any:
-        return await self._learner.score(*args)
+    async def _await(self, method: str, *args: Any) -> Any:
+        return await getattr(self._learner, method)(*args)
 
     async def _call(self, method: str, *args: Any) -> Any:
         return await self._compute(getattr(self._learner, method), *args)
@@ -128,26 +125,36 @@ class Rank:
 
 
 class LearnerProxy:
+    """A LearnerProxy has the methods of a learner, and passes each call on to every rank."""
+
     def __init__(self, ranks: Sequence[Remote], stop: Stop, stall_minutes: float | None) -> None:
         self._ranks, self._stop, self._patience = ranks, stop, 60 * (stall_minutes or math.inf)
         self._lock = threading.Lock()
         self._failure: BaseException | None = None
-        self._steps = self.updates = 0
+        self.steps = self.updates = 0
         self.note, self._shapes = self._ask("start")
+
+    async def forward_backward(self, targets: Targets[Array], make_loss: Callable[[], Any], weight: float) -> Metrics:
+        metrics = await self._await("forward_backward", targets, make_loss, weight)
+        note_on_calls(targets, *await self.call("token_stats"))  # The ranks have only copies of the calls.
+        return metrics
+
+    async def optim_step(self, rate: float | None = None) -> Metrics:
+        return await self._await("optim_step", rate)
 
     async def step(self, samples: Any) -> Metrics:
         self._stop.check()
         self.updates += 1  # until the ranks say how many they began
-        metrics = await in_thread(self._ask, "do", "step", samples)
-        if isinstance(samples, Targets):  # the ranks have only copies of the calls
+        metrics = await self._await("step", samples)
+        if isinstance(samples, Targets):
             note_on_calls(samples, *await self.call("token_stats"))
         return metrics
 
     async def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
-        return await in_thread(self._ask, "do", "score", role, targets)
+        return await self._await("score", role, targets)
 
     async def call(self, method: str, *args: Any) -> Any:
-        """Any plain method of the learner, on every rank. Gives what the first rank's does."""
+        """Call a plain method of the learner on every rank, and return the first rank's result."""
         return await in_thread(self._ask, "do", "call", method, *args)
 
     def weights(self) -> Weights:
@@ -155,12 +162,15 @@ class LearnerProxy:
 
     def state_dict(self) -> State:
         return {
-            "steps": self._steps,
+            "steps": self.steps,
             "shards": Shards(partial(self._ask, "do", "write"), partial(self._ask, "do", "read")),
         }
 
     def load_state_dict(self, state: State) -> None:
         self._ask("do", "restore", state["steps"])
+
+    async def _await(self, method: str, *args: Any) -> Any:
+        return await in_thread(self._ask, "do", "await", method, *args)
 
     def _ask(self, method: str, *args: Any) -> Any:
         with self._lock:
@@ -178,7 +188,7 @@ class LearnerProxy:
                     with contextlib.suppress(Died):
                         rank.submit("end")
                 raise
-            self.updates, self._steps = answers[0].updates, answers[0].steps
+            self.updates, self.steps = answers[0].updates, answers[0].steps
         for answer in answers:
             if answer.error is not None:
                 raise answer.error
@@ -191,6 +201,8 @@ class LearnerProxy:
             if any(call.exception() for call in done):
                 raise self._cause(calls)
             if not waiting:
+                if told:  # A Trainer goes on after Ctrl-C, so the ranks must forget it.
+                    wait([_future(rank, "interrupt", None) for rank in self._ranks], OBITUARY_SECONDS)
                 return [call.result() for call in calls]
             if self._stop.signal is not None and not told:
                 told = True
@@ -212,18 +224,20 @@ class LearnerProxy:
 
 
 class _Watch:
+    """A _Watch raises an error if no rank has made progress for `patience` seconds."""
+
     def __init__(self, ranks: Sequence[Remote], patience: float) -> None:
         self._ranks, self._patience = ranks, patience
         self._moved = self._looked = time.monotonic()
-        self._marks = [-1] * len(ranks)
+        self._ticks = [-1] * len(ranks)
         self._asked: list[Future[int]] = []
 
     def check(self) -> None:
         if (now := time.monotonic()) - self._looked < self._patience / LOOKS:
             return
         heard = {index: ask.result() for index, ask in enumerate(self._asked) if ask.done() and not ask.exception()}
-        if any(mark != self._marks[index] for index, mark in heard.items()):
-            self._moved, self._marks = now, [heard.get(index, mark) for index, mark in enumerate(self._marks)]
+        if any(count != self._ticks[index] for index, count in heard.items()):
+            self._moved, self._ticks = now, [heard.get(index, count) for index, count in enumerate(self._ticks)]
         if now - self._moved > self._patience:
             raise BurnishError(
                 f"No learner has made progress for {self._patience / 60:g} minutes: {self._who_waits(heard)}. "
@@ -232,16 +246,16 @@ class _Watch:
         self._looked, self._asked = now, [_future(rank, "progress") for rank in self._ranks]
 
     def _who_waits(self, heard: Mapping[int, int]) -> str:
-        marks = {rank.name: heard.get(index, -1) for index, rank in enumerate(self._ranks)}
-        least = min(marks.values())
-        behind = ", ".join(name for name, mark in marks.items() if mark == least)
-        ahead = [name for name, mark in marks.items() if mark > least]
+        ticks = {rank.name: heard.get(index, -1) for index, rank in enumerate(self._ranks)}
+        least = min(ticks.values())
+        behind = ", ".join(name for name, count in ticks.items() if count == least)
+        ahead = [name for name, count in ticks.items() if count > least]
         why = "no answer" if least < 0 else "behind" if ahead else "all at the same point"
         return f"{', '.join(ahead) or 'the run'} {'wait' if ahead[1:] else 'waits'} for {behind} ({why})"
 
 
 class _Gathered(Mapping[str, Tensor]):
-    """Whole weights, of which only the bucket last read is held."""
+    """These are the ranks' weights, gathered as they are read. Only the bucket that was last read is held."""
 
     def __init__(self, shapes: Mapping[str, tuple[int, ...]], gather: Callable[[list[str]], dict[str, Array]]) -> None:
         hollow = ((name, torch.empty(shape, device="meta")) for name, shape in shapes.items())
@@ -271,16 +285,13 @@ def _future(rank: Remote, method: str, *args: Any) -> Future[Any]:
     return future
 
 
-"""Runs on each rank once all have joined. Gives its learner, and a note for the main process."""
-
-
 def spawn_ranks(spawn: Spawn, settings: ClusterSettings, device: str, folder: Path, load: Load) -> list[Remote]:
-    """They meet through a file in `folder`, which all must see."""
+    """Start the ranks. They meet through a file in `folder`, which all of them must see."""
     rendezvous = folder.absolute() / f".rendezvous-{uuid.uuid4().hex}"
     for stale in rendezvous.parent.glob(".rendezvous-*"):  # of ranks that died
         stale.unlink(missing_ok=True)
     make = partial(_make_rank, settings, device, rendezvous, load)
-    return [spawn("learner", n, partial(make, n)) for n in range(settings.learners * settings.tensor_parallel)]
+    return [spawn("learner", n, partial(make, n)) for n in range(settings.world_size)]
 
 
 def _make_rank(
@@ -288,7 +299,7 @@ def _make_rank(
 ) -> Rank:
     def build(compute: Compute, stop: Stop, tick: Callable[[], None]) -> tuple[Any, Any]:
         stack.callback(rendezvous.unlink, missing_ok=True)  # not sooner, since NCCL connects a group at its first use
-        join(rendezvous, index, settings.learners * settings.tensor_parallel, device)
-        return load(DistributedMesh(device, settings.tensor_parallel, tick), compute, stop, stack)
+        join(rendezvous, index, settings.world_size, device)
+        return load(DistributedMesh(device, settings.mesh_shape, tick), compute, stop, stack)
 
     return Rank(index, build, compute)

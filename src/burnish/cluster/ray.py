@@ -20,9 +20,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from burnish.cluster.host import Host, Outcome, Surroundings
-from burnish.cluster.remote import Died, Factory, Remote, Role
-from burnish.cluster.settings import ClusterSettings
-from burnish.core.errors import BurnishError, first_line, need
+from burnish.cluster.remote import Factory, Remote, Role
+from burnish.core.errors import BurnishError, Died, first_line, need
+from burnish.core.settings import ClusterSettings
 
 QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "1"}
 INTERFACE = "lo0" if sys.platform == "darwin" else "lo"

@@ -4,20 +4,11 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, Literal, Protocol
 
-from burnish.core.errors import BurnishError
 from burnish.runtime.threads import Compute
 
 Role = Literal["learner", "sampler", "environment worker"]
 Factory = Callable[[Compute, ExitStack], Any]
 """A Factory makes the object, in its process and on the Compute's thread. The stack closes when the process ends."""
-
-
-class Died(BurnishError):
-    """A process ended without being told to."""
-
-
-class LearnerDied(Died):
-    """A learner's process died, so the run can go on only from a checkpoint."""
 
 
 class Remote(Protocol):

@@ -1,7 +1,8 @@
 """This module holds both ends of the calls to sampler replicas and to environment workers."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from burnish.cluster.remote import Remote
 from burnish.core.protocols import Sampler, Weights
@@ -11,6 +12,8 @@ from burnish.rollout.runner import Activity, Draw, Runner
 from burnish.runtime import threads
 
 ANSWER_SECONDS = 10
+# Rewards and environments in place of those that the workers began with, and a number that changes when they do.
+Domains = tuple[int, Any] | None
 
 
 class Replica:
@@ -29,7 +32,7 @@ class Replica:
         await self._remote.call("sleep")
 
 
-class Restored:
+class ReplicaSampler:
     """This sampler lives in a replica's process. After a restart, it loads the newest weights before it samples."""
 
     def __init__(self, sampler: Sampler, newest: tuple[Weights, int] | None) -> None:
@@ -54,10 +57,13 @@ class Restored:
 class Worker:
     """A Worker lives in an environment worker's process, and runs the groups of episodes that are sent to it."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, runner: Runner, make_runner: Callable[[Any], Runner]) -> None:
+        self._runner, self._make_runner = runner, make_runner
+        self._domains_number: int | None = None
 
-    async def play(self, draw: Draw, settings: RolloutSettings, progress: tuple[int, int]) -> Group:
+    async def play(self, draw: Draw, settings: RolloutSettings, progress: tuple[int, int], domains: Domains) -> Group:
+        if domains is not None and domains[0] != self._domains_number:
+            self._runner, self._domains_number = self._make_runner(domains[1]), domains[0]
         threads.progress.set(progress)
         return await self._runner.start([draw], settings)[0]
 
@@ -68,8 +74,12 @@ class Worker:
 class Workers:
     """This runner sends each group of episodes to the environment worker that has the fewest in progress."""
 
-    def __init__(self, remotes: Sequence[Remote]) -> None:
-        self._load = dict.fromkeys(remotes, 0)
+    def __init__(self, remotes: Sequence[Remote], domains: Domains = None) -> None:
+        self._load, self._domains = dict.fromkeys(remotes, 0), domains
+
+    def with_domains(self, number: int, domains: Any) -> "Workers":
+        """Return the same workers with other rewards. Those go with every group, since a worker may be replaced."""
+        return Workers(list(self._load), (number, domains))
 
     def start(self, draws: Sequence[Draw], settings: RolloutSettings) -> list[asyncio.Task[Group]]:
         return [asyncio.create_task(self._play(draw, settings)) for draw in draws]
@@ -82,7 +92,7 @@ class Workers:
         remote = min(self._load, key=self._load.__getitem__)
         self._load[remote] += 1
         try:
-            return await remote.call("play", draw, settings, threads.progress.get())
+            return await remote.call("play", draw, settings, threads.progress.get(), self._domains)
         finally:
             self._load[remote] -= 1
 

@@ -1,1 +1,5 @@
-"""Keywords, TOML and flags, all filling one validated config."""
+"""Settings: reading them in layers, validating them, and storing them with a run.
+
+This package knows no kind of run. To add a setting, add a field with a docstring to its section's class, which is in
+the settings.py of the package that reads it. Flags, TOML, `--help` and the reference page all follow from that field.
+"""

@@ -13,7 +13,8 @@ from collections.abc import Callable, Iterator
 from functools import cache, partial
 from typing import Any
 
-from burnish.config.layers import PARTS, Layer, merge, nest
+from burnish.config.base import Layer
+from burnish.config.layers import PARTS, merge, nest
 from burnish.core.plain import lookup
 from burnish.core.references import (
     PASSED_ON,
@@ -25,6 +26,7 @@ from burnish.core.references import (
     placeholder,
 )
 from burnish.core.settings import NONE
+from burnish.runtime.http import is_openai_url
 from burnish.store import private
 
 log = logging.getLogger("burnish")
@@ -34,7 +36,6 @@ ENGINE_ARGUMENTS = "sampler.args"
 SECRET_FIELD = "api_key"
 _NULL, _SECRET, _LOST = "<python None>", "<key, not stored>", "<text, not stored>"
 _PRIVATE = re.compile(rf"<private ([0-9a-f]{{{private.NAME_LENGTH}}})>")
-_OPENAI = re.compile(r"https://([\w-]+\.)*api\.openai\.com(:\d+)?(/|$)")
 
 
 def as_tables(part: Any) -> Any:
@@ -54,11 +55,13 @@ def written(part: Any, kind: str) -> Any:
         return [written(each, kind) for each in part]
     if not isinstance(part, dict):
         return _typed(part)
-    typed = _is_typed(part, kind)
-    return {
-        key: _typed(value) if key in ("name", "label") else _field(key, value, part) if typed else _own(value)
-        for key, value in part.items()
-    }
+    typed, table = _is_typed(part, kind), {}
+    for key, value in part.items():
+        if key in ("name", "label"):
+            table[key] = _typed(value)
+        else:
+            table[key] = _field(key, value, part) if typed else _own(value)
+    return table
 
 
 def written_table(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -167,7 +170,9 @@ def _typed(value: Any) -> Any:
         return {str(key): _typed(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_typed, value))
-    return _NULL if value is None else value if isinstance(value, str | int | float) else placeholder(value)
+    if value is None:
+        return _NULL
+    return value if isinstance(value, str | int | float) else placeholder(value)
 
 
 def _own(value: Any) -> Any:
@@ -241,5 +246,5 @@ def _read_value(value: Any, none_is_lost: bool = False) -> Any:
 
 def _has_key_variable(table: dict[str, Any]) -> bool:
     """Return whether a built-in that is not given its key will find one in the environment."""
-    at_openai = table.get("name") == "judge" and _OPENAI.match(str(table.get("url")))
+    at_openai = table.get("name") == "judge" and is_openai_url(str(table.get("url")))
     return bool(os.environ.get(str(table.get("api_key_env") or ("OPENAI_API_KEY" if at_openai else ""))))

@@ -1,8 +1,8 @@
 """The settings that every kind of run has."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from datetime import date
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from pydantic import Field
 
@@ -11,17 +11,27 @@ from burnish.core.references import TASKS_FORMAT
 from burnish.core.settings import PathText, Settings
 from burnish.store.settings import CheckpointSettings, SinkSettings
 
+Layer = dict[str, Any]  # nested settings, of which only those that one source sets are present
+
 
 def known_method(method: str, methods: Collection[str], lacking: str = "there is") -> str:
+    """Return a method's name in lower case, or raise ValueError if it is not one of `methods`."""
     if (name := method.lower()) not in methods:
         raise ValueError(f"{lacking} none called {method}.{suggestion(name, methods)} Choose from {', '.join(methods)}")
     return name
 
 
 class RunConfig(Settings):
-    CHOSEN: ClassVar[tuple[str, ...]] = ("device", "threads")  # automatically, once, and then stored
-    MAY_CHANGE: ClassVar[tuple[str, ...]] = ()  # on a resume, besides those; a name that ends in a dot is a section
+    """A RunConfig holds every setting of a run. Each kind of run has a subclass, in its own package's config.py."""
+
+    KIND: ClassVar[str]
+    # These are chosen automatically when a run starts, and are then stored with it.
+    CHOSEN: ClassVar[tuple[str, ...]] = ("device", "threads")
+    # These, too, may change when a run is resumed. A name that ends in a dot stands for a whole section.
+    MAY_CHANGE: ClassVar[tuple[str, ...]] = ()
     MODELS: ClassVar[tuple[str, ...]] = ()  # These name models, which a resume compares by their contents.
+    FROM_PRESET: ClassVar[tuple[str, ...]] = ()  # Settings that begin so are filled in by the method's preset.
+    ALIASES: ClassVar[Mapping[str, str]] = {}  # This maps another name for a setting to the setting's own.
 
     kind: str = "language"
     """What is trained: language, diffusion or control. Each has its own settings: burnish train --kind KIND --help."""
@@ -41,17 +51,39 @@ class RunConfig(Settings):
     """Go on with the run in out, or start it if there is none. Otherwise a used folder is refused."""
     quiet: bool = False
     """Show only warnings."""
-    tasks_format: int = Field(default=TASKS_FORMAT, ge=1, le=TASKS_FORMAT, exclude=True)  # No setting: a run's own.
-    began: date | None = Field(default=None, exclude=True)  # Nor is this, the date that chat templates are given.
-    commits: dict[str, str] = Field(default={}, exclude=True)  # Nor is this, the commit of each hub model by its name.
+    # The next three are not settings. They are facts about one run, which its run.json keeps.
+    tasks_format: int = Field(default=TASKS_FORMAT, ge=1, le=TASKS_FORMAT, exclude=True)  # how rows are read
+    began: date | None = Field(default=None, exclude=True)  # the date that chat templates are given
+    commits: dict[str, str] = Field(default={}, exclude=True)  # the commit of each hub model, by its name
     checkpoint: CheckpointSettings = CheckpointSettings()
     sinks: SinkSettings = SinkSettings()
 
+    @classmethod
+    def expand(cls, layer: Layer) -> Layer:
+        """Return the user's settings laid over the presets that they choose. This comes before validation."""
+        return layer
+
+    def settle(self, layer: Layer) -> Self:
+        """Return this config with the values that follow from other settings. `layer` is what the user gave."""
+        return self
+
+    @classmethod
+    def fields_around(cls, name: str) -> dict[str, Any]:
+        """Return, by dotted name, the pydantic fields among which a setting of this name is to be looked up."""
+        return dict(cls.leaves())
+
+    def heading(self) -> str:
+        """Return the comment that opens the run's config.toml."""
+        return ""
+
     def unread(self) -> dict[str, str]:
-        """The settings that this run never reads, each with what it would take. They are refused, and not stored."""
+        """Return the settings that this run never reads, each with the condition under which it would be read.
+
+        Such a setting is refused if it is given, and is not stored.
+        """
         return {}
 
     def check_for_training(self) -> None:
-        """Refuse what makes sense only in an evaluation."""
+        """Refuse settings with which a run cannot train, although they may do for an evaluation."""
         if self.resume and self.out is None:
             raise BurnishError("resume needs to know where the run is. Set `out` to its folder.")

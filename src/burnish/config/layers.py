@@ -1,8 +1,7 @@
-"""Settings from several places, laid over each other. A layer is a nested dict of only what that place sets."""
+"""Reading settings from recipes, files, flags and keywords as layers, and laying those over each other."""
 
 import contextlib
 import glob
-import logging
 import os
 import re
 import tomllib
@@ -12,9 +11,7 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
-from burnish.config.base import RunConfig
-from burnish.config.kinds import KINDS
-from burnish.config.schema import Config
+from burnish.config.base import Layer, RunConfig
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.plain import lookup
 from burnish.core.references import is_data_set, is_reference, may_be_file
@@ -22,25 +19,19 @@ from burnish.core.settings import NONE, Settings
 from burnish.data.text import excerpt, read_text
 from burnish.recipes import recipes
 
-log = logging.getLogger("burnish")
-Layer = dict[str, Any]
 PARTS = ("reward", "env", "tools", "group_reward", "curriculum")  # each may be a table of a name and arguments
 SOURCES = ("tasks", "eval_tasks")
 IN_A_DOMAIN = re.compile(r"^domains\.[^.]+\.")
 _FUNCTIONS = {*PARTS, "objective", "estimator", "name", "function", "make", "detector"}
 _PATHS = ("path", "paths")  # among a built-in's arguments
 _INPUTS = {*_FUNCTIONS, *SOURCES, *_PATHS, "model", "teacher", "embedder", "encoder"}
-_SECTIONS = {name for kind in KINDS.values() for name in kind.sections()}
-# Other names by which a setting may be given.
-ALIASES = {"loss.delta_low": "loss.dppo_mask_low", "loss.delta_high": "loss.dppo_mask_high"}
-RENAMED: dict[str, str] = {}  # as those, but with a warning
 # Setting one of a pair displaces the other from the layers below.
 _RIVALS = {"reward": "env", "env": "reward", "eval.tasks": "hold_out", "eval.hold_out": "tasks"}
 _RIVALS |= {"steps": "epochs", "epochs": "steps"}
 
 
 def read_layer(source: str | os.PathLike[str], expected: str = "a recipe or a .toml file") -> Layer:
-    """A recipe by name, or a TOML file."""
+    """Read the settings of a recipe, given its name, or of a TOML file."""
     path = recipes().get(str(source), Path(source).expanduser())
     if path.suffix.lower() != ".toml":
         if (path / "config.toml").is_file():
@@ -63,7 +54,7 @@ def read_layer(source: str | os.PathLike[str], expected: str = "a recipe or a .t
 
 
 def keyword_layer(settings: Mapping[str, Any]) -> Layer:
-    """Python keywords or flags. A typed section stands for the settings that it was given."""
+    """Return the layer of some Python keywords or flags. A settings object stands for the values that it was given."""
 
     def unpack(value: Any) -> Any:
         if isinstance(value, Settings) and not callable(value):
@@ -97,16 +88,18 @@ def follow_paths(layer: Layer, old: str, new: Path) -> Layer:
 
 
 def _with_paths(layer: Layer, find: Callable[[str], str]) -> Layer:
-    return {name: _anchored(name, value, find) for name, value in layer.items()}
+    return {name: _anchored(name, value, find, at_top=True) for name, value in layer.items()}
 
 
-def _anchored(name: str, value: Any, find: Callable[[str], str]) -> Any:
+def _anchored(name: str, value: Any, find: Callable[[str], str], at_top: bool = False) -> Any:
+    """Return a setting's value with `find` applied to each path in it."""
     if name == "domains" and isinstance(value, dict):
         return {key: _with_paths(own, find) if isinstance(own, dict) else own for key, own in value.items()}
     if name == "chat" and isinstance(value, dict) and isinstance(value.get("template"), str | os.PathLike):
         return value | {"template": _anchored("model", value["template"], find)}  # It may be a file or a folder.
-    if isinstance(value, dict) and (name in PARTS or (name in _SECTIONS and name != "data")):
-        return _with_paths(value, find)
+    is_section = at_top and name not in (*SOURCES, "data")  # The values of `data` are text and names of columns.
+    if isinstance(value, dict) and (name in PARTS or is_section):
+        return {key: _anchored(key, item, find) for key, item in value.items()}
     if isinstance(value, list | tuple) and (
         name in PARTS or (name in SOURCES + _PATHS and all(map(may_be_file, value)))
     ):
@@ -122,8 +115,9 @@ def _anchored(name: str, value: Any, find: Callable[[str], str]) -> Any:
 def _find(text: str, folders: tuple[Path, ...]) -> str | None:
     """Return the absolute form of a path that exists. After it may come a function's name, a sheet's or a split's."""
     reference = [text.rpartition(":")] if ".py:" in text else []
-    for where, mark, part in reference if is_reference(text) else [(text, "", ""), *map(text.rpartition, "@:")]:
-        for folder in folders if where else ():
+    readings = reference if is_reference(text) else [(text, "", ""), *map(text.rpartition, "@:")]
+    for where, mark, part in (reading for reading in readings if reading[0]):
+        for folder in folders:
             with contextlib.suppress(OSError, RuntimeError, ValueError):  # text that cannot be a path at all
                 path = folder / Path(where).expanduser()
                 if path.exists() or ("*" in where and glob.glob(str(path), recursive=True)):  # noqa: PTH207
@@ -132,7 +126,11 @@ def _find(text: str, folders: tuple[Path, ...]) -> str | None:
 
 
 def merge(*layers: Layer, displace: bool = True, prefix: str = "") -> Layer:
-    """Later layers win. With `displace` off they are parts of one layer, so rivals both stay, to be refused."""
+    """Lay some layers over each other, so that later ones win.
+
+    A setting displaces its rival from the layers below, as `env` does `reward`. With `displace` off the layers are
+    parts of one, so both rivals stay and validation refuses them.
+    """
     merged: Layer = {}
     for layer in layers:
         for name, value in layer.items():
@@ -152,7 +150,7 @@ def merge(*layers: Layer, displace: bool = True, prefix: str = "") -> Layer:
 
 
 def _in_place_of(below: Any, value: Any) -> Any:
-    """A number is never kept private, so digits that are given again for a private value are text, as a token is."""
+    """Return the value that replaces `below`. Only text is kept private, so digits that replace such text are text."""
     return str(value) if type(value) is int and isinstance(below, str) and below.startswith("<private ") else value
 
 
@@ -160,50 +158,39 @@ def is_off(value: Any) -> bool:
     return value is None or (isinstance(value, str) and value.lower() == NONE)
 
 
-def leaves(section: type[Settings] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each setting's dotted name and pydantic field."""
-    return section.leaves(prefix)
-
-
 def leaves_of(config: RunConfig) -> Iterator[tuple[str, Any, Any]]:
-    """As `leaves`, with each domain's settings spelt out, and with their values."""
+    """Yield the dotted name, pydantic field and value of every setting, including those of each domain."""
     for name, field in config.leaves():
         if name != "domains":
             yield name, field, attrgetter(name)(config)
     for domain, section in getattr(config, "domains", {}).items():
-        for name, field in leaves(type(section)):
+        for name, field in section.leaves():
             yield f"domains.{domain}.{name}", field, attrgetter(name)(section)
 
 
 def is_among(setting: str, names: tuple[str, ...]) -> bool:
-    """Whether a setting has one of these names, in whichever section."""
+    """Return whether the last part of a setting's dotted name is one of `names`."""
     return setting.rpartition(".")[2] in names
 
 
 def nest(name: str, value: Any) -> Layer:
-    """The layer that sets one dotted name."""
+    """Return the layer that sets one dotted name."""
     first, _, rest = name.partition(".")
     return {first: nest(rest, value) if rest else value}
 
 
 def without(layer: Layer, name: str) -> Layer:
+    """Return a layer that does not set one dotted name."""
     first, _, rest = name.partition(".")
     if rest and isinstance(layer.get(first), dict):
         return layer | {first: without(layer[first], rest)}
     return {key: value for key, value in layer.items() if key != name}
 
 
-def own_name(name: str) -> str:
-    if name in RENAMED:
-        log.warning("%s is now called %s. The old name will keep working.", name, RENAMED[name])
-    return (ALIASES | RENAMED).get(name, name)
-
-
-def canonical(layer: Layer) -> Layer:
-    """With each setting under its own name."""
-    for alias in ALIASES | RENAMED:
+def canonical(layer: Layer, aliases: Mapping[str, str]) -> Layer:
+    """Return a layer in which each setting that was given by an alias stands under its own name."""
+    for alias, name in aliases.items():
         if (value := lookup(layer, alias)) is not None:
-            name = own_name(alias)
             if lookup(layer, name) not in (None, value):
                 raise BurnishError(f"{alias} is another name for {name}, and they differ. Set only one.")
             layer = merge(without(layer, alias), nest(name, value))

@@ -1,11 +1,12 @@
-"""The config in a run folder, and what may differ from it when the run goes on."""
+"""Writing and reading the config.toml of a run folder, and deciding what may differ from it on a resume."""
 
 import contextlib
 import math
 import tomllib
 from collections.abc import Callable
 from datetime import date
-from operator import attrgetter, ne
+from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import tomli_w
@@ -22,12 +23,9 @@ from burnish.config.arguments import (
     written_table,
     written_text,
 )
-from burnish.config.base import RunConfig
-from burnish.config.layers import PARTS, SOURCES, Layer, follow_paths, is_among, leaves, leaves_of, merge, nest, without
-from burnish.config.methods import SECTIONS
-from burnish.config.presets import PAPERS
-from burnish.config.schema import Config
-from burnish.config.validate import validate
+from burnish.config.base import Layer, RunConfig
+from burnish.config.layers import PARTS, SOURCES, follow_paths, is_among, leaves_of, merge, nest, without
+from burnish.config.validate import AnyConfig, Kinds, validate
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
 from burnish.core.references import is_placeholder, is_reference, placeholder
@@ -49,43 +47,36 @@ _CURES: dict[str, Callable[[Any, Any], bool]] = {
 
 
 def to_toml(config: RunConfig, folder: RunFolder | None = None) -> str:
-    """Every value that the run reads, defaults too, so that a later change of a default leaves the run as it was."""
+    """Return every value that the run reads as TOML. That includes defaults, which a later release may change."""
     layers, left_out = [], {*_NOT_STORED, *config.unread()}
     for name, field, value in leaves_of(config):
-        if (
-            folder is not None
-            and is_among(name, SOURCES)
-            and isinstance(value, str)
-            and value == str(folder.tasks_file(name))
-        ):
-            value = []  # read from the run's own copy, and stored as the list that it was, so that the folder can move
-        if name not in left_out and (value is not None or field.default is not None or name.startswith(SECTIONS)):
+        if folder is not None and is_among(name, SOURCES) and _names(value, folder.tasks_file(name)):
+            value = []  # The tasks were a list, and are stored as one, so that the folder with its copy can move.
+        stays_unset = value is None and field.default is None and not name.startswith(config.FROM_PRESET)
+        if name not in left_out and not stays_unset:
             layers.append(nest(name, NONE if value is None else _storable(name, value, config.kind)))
-    if not isinstance(config, Config) or config.supervised:
-        return tomli_w.dumps(merge(*layers))
-    heading = (
-        f"# {config.method} ({PAPERS[config.method]}) is written out in [loss], [advantage] and [critic].\n"
-        "# Those override any preset, so choose another by --method, or delete them.\n"
-    )
-    return heading + tomli_w.dumps(merge(*layers))
+    return config.heading() + tomli_w.dumps(merge(*layers))
 
 
-def overlay(below: Layer, above: Layer) -> Layer:
-    """`merge`; but what a stored config spells out of its preset gives way when the method or its parts are changed."""
-    names = [name for name, _ in leaves() if name.startswith(SECTIONS)]
-    changed = {"method", "rollout"} & above.keys() or any(lookup(above, name) is not None for name in names)
-    if changed and below.get("kind", "language") == "language":
-        with contextlib.suppress(BurnishError):  # then it is no stored config, and the merged one is judged instead
-            config = validate(below)
+def overlay(kind: type[RunConfig], below: Layer, above: Layer) -> Layer:
+    """Lay new settings over those of a file, as `merge` does.
+
+    A stored config spells out its method's preset. Those values give way if `above` changes the method or its parts.
+    """
+    names = [name for name, _ in kind.leaves() if name.startswith(kind.FROM_PRESET)]
+    if names and ({"method", "rollout"} & above.keys() or any(lookup(above, name) is not None for name in names)):
+        with contextlib.suppress(BurnishError):  # Then `below` is no stored config, and the merged one is judged.
+            config = validate(kind, below)
             if all(lookup(below, name) is not None for name in set(names) - set(config.unread())):
                 for name in reversed(names):
                     with contextlib.suppress(BurnishError):
-                        below = without(below, name) if validate(without(below, name)) == config else below
+                        if validate(kind, without(below, name)) == config:
+                            below = without(below, name)
     return merge(below, above)
 
 
 def stored_layer(folder: RunFolder) -> Layer:
-    """A run's settings, with its own copies in place of tasks that were given as a list."""
+    """Read a run's settings. Tasks that were given as a list are replaced by the path of the run's own copy."""
     about = folder.about()
     try:
         layer = tomllib.loads(read_text(folder.config_file))
@@ -156,17 +147,17 @@ def require_supplied(config: RunConfig, folder: RunFolder | None = None) -> None
     require_arguments(missing_values(config))
 
 
-def continued(folder: RunFolder, given: Layer) -> Any:
-    """The config with which a run goes on. Whatever was chosen automatically stays as it was chosen."""
+def continued(kind: type[AnyConfig], folder: RunFolder, given: Layer, others: Kinds = ()) -> AnyConfig:
+    """Return the config with which a run is resumed. Whatever was chosen automatically stays as it was chosen."""
     stored = stored_layer(folder)
-    before = validate(stored)
+    before = validate(kind, stored)
     if given.get("kind", before.kind) != before.kind:
         raise BurnishError(f"The run in {folder.path} is a {before.kind} run. Start a new one with another `out`.")
-    config = validate(merge(stored, given))
+    config = validate(kind, merge(stored, given), others)
     automatic = [name for name in config.CHOSEN if attrgetter(name)(config) in (None, "auto")]
-    config = validate(merge(stored, given, *(nest(name, attrgetter(name)(before)) for name in automatic)))
+    config = validate(kind, merge(stored, given, *(nest(name, attrgetter(name)(before)) for name in automatic)))
     require_supplied(config, folder)
-    if isinstance(config, Config) and list(before.domains) != list(config.domains):
+    if list(getattr(before, "domains", ())) != list(getattr(config, "domains", ())):
         raise BurnishError(
             f"The run in {folder.path} has other domains. Set them back, or start one with another `out`."
         )
@@ -192,14 +183,21 @@ def changed_settings(before: RunConfig, config: RunConfig) -> dict[str, tuple[An
         by_content = is_among(name, SOURCES) or (name in models and was and now)
         if by_content or _matches(name, free) or name in unread:
             continue
-        differ = functions_differ if is_among(name, FUNCTIONS) else values_differ if name in ARGUMENT_TABLES else ne
-        if differ(was, now):
+        if is_among(name, FUNCTIONS):
+            differs = functions_differ(was, now)
+        else:
+            differs = values_differ(was, now) if name in ARGUMENT_TABLES else was != now
+        if differs:
             changed[name] = was, now
     return changed
 
 
 def _goes_further(before: RunConfig, config: RunConfig, folder: RunFolder) -> bool:
     return config.steps > (folder.about().get("model_step") or before.steps) or bool(getattr(config, "epochs", None))
+
+
+def _names(value: Any, path: Path) -> bool:
+    return isinstance(value, str) and value == str(path)
 
 
 def _may_replace(name: str, was: Any, now: Any) -> bool:

@@ -1,22 +1,21 @@
-"""From a layer to a config, with each mistake put in words."""
+"""Turning a layer into a config, with each mistake explained in words."""
 
 import difflib
 import os
+from collections.abc import Collection
 from operator import attrgetter
-from typing import Any, get_origin
+from typing import Any, TypeVar, get_origin
 
 from pydantic import ValidationError
 
-from burnish.config.base import RunConfig
-from burnish.config.kinds import KINDS, kind_of
-from burnish.config.layers import IN_A_DOMAIN, Layer, canonical, merge, nest
-from burnish.config.methods import expand, settle
-from burnish.config.schema import Config
+from burnish.config.base import Layer, RunConfig
+from burnish.config.layers import canonical, merge, nest
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.plain import lookup
-from burnish.rollout.settings import DomainSettings
 from burnish.store.folder import trained_model
 
+AnyConfig = TypeVar("AnyConfig", bound=RunConfig)
+Kinds = Collection[type[RunConfig]]
 MOST_SHOWN = 4
 _ELSEWHERE = {  # what other libraries call a setting, where no spelling would lead to ours
     "learning_rate": "optim.lr",
@@ -61,33 +60,39 @@ _IPO = (
 )
 
 
-def validate(layer: Layer) -> Any:
-    """The config of whichever kind of run the layer is for."""
-    kind = kind_of(layer)
-    layer = canonical(layer)
+def validate(kind: type[AnyConfig], layer: Layer, others: Kinds = (), chosen: Layer | None = None) -> AnyConfig:
+    """Return the config of a layer, or raise a BurnishError that explains its mistakes.
+
+    Args:
+        kind: The class of the config.
+        layer: The settings.
+        others: Other kinds of run, so that an error can say when a setting belongs to one of them.
+        chosen: The settings that are refused if they would never be read. By default, these are all of `layer`.
+    """
+    layer = canonical(layer, kind.ALIASES)
     for name in ("model", "teacher", "critic.model"):
         if isinstance(given := lookup(layer, name), str | os.PathLike):
             layer = merge(layer, nest(name, trained_model(given)))
     try:
-        config = kind.model_validate(expand(layer) if kind is Config else layer)
+        config = kind.model_validate(kind.expand(layer))
     except ValidationError as error:
         # A misspelt name is often why another setting is missing, so it comes first.
         mistakes = sorted(error.errors(), key=lambda mistake: mistake["type"] != "extra_forbidden")
-        explained = dict.fromkeys(_explain(mistake, kind) for mistake in mistakes)
+        explained = dict.fromkeys(_explain(mistake, kind, others) for mistake in mistakes)
         raise BurnishError("\n".join(list(explained)[:MOST_SHOWN])) from None
     for name, needed in config.unread().items():
-        if lookup(layer, name) is not None and attrgetter(name)(config) not in (None, {}):
+        if lookup(layer if chosen is None else chosen, name) is not None and attrgetter(name)(config) not in (None, {}):
             raise BurnishError(
                 f"{name} is set, but {getattr(config, 'method', 'a run')} with these settings never reads it: it "
                 f"applies only when {needed}. Remove it, or change that."
             )
-    return settle(config, layer) if isinstance(config, Config) else config
+    return config.settle(layer)
 
 
-def unknown_setting(name: str, kind: type[RunConfig] = Config) -> str:
-    known = list(_fields(name, kind))
-    own = next(key for key in KINDS if KINDS[key] is kind)
-    owners = [key for key in KINDS if any(f"{each}.".startswith(f"{name}.") for each, _ in KINDS[key].leaves())]
+def unknown_setting(name: str, kind: type[RunConfig], others: Kinds = ()) -> str:
+    """Return the message for a name that is no setting of this kind of run, with the likeliest one that is."""
+    known, own = list(kind.fields_around(name)), kind.KIND
+    owners = [other.KIND for other in others if any(f"{each}.".startswith(f"{name}.") for each, _ in other.leaves())]
     if owners and own not in owners:
         return f"{name} is a setting of {' and '.join(owners)} runs, but kind is {own}. Remove it, or change kind."
     section, _, last = name.rpartition(".")
@@ -96,26 +101,22 @@ def unknown_setting(name: str, kind: type[RunConfig] = Config) -> str:
     if last in ("ipo_mask_low", "ipo_mask_high", "ipo_threshold"):
         return f"There is no setting {name}. {_IPO}"
     namesakes = [setting for setting in known if setting.rpartition(".")[2] == last or setting == _ELSEWHERE.get(last)]
-    flag = "" if kind is Config else f" --kind {own}"
+    flag = "" if own == RunConfig.model_fields["kind"].default else f" --kind {own}"
     by_last = {setting.rpartition(".")[2]: setting for setting in reversed(known)}
     near = difflib.get_close_matches(last, by_last, n=1, cutoff=0.75)
-    hint = (
-        (f" Did you mean {' or '.join(namesakes)}?" if namesakes else "")
-        or (f" Did you mean {by_last[near[0]]}?" if near and "." not in name else "")
-        or suggestion(name, [*known, *kind.sections()])
-    )
+    if namesakes:
+        hint = f" Did you mean {' or '.join(namesakes)}?"
+    elif near and "." not in name:
+        hint = f" Did you mean {by_last[near[0]]}?"
+    else:
+        hint = suggestion(name, [*known, *kind.sections()])
     return f"There is no setting {name}.{hint or f' `burnish train{flag} --help` lists them all.'}"
 
 
-def _fields(name: str, kind: type[RunConfig]) -> dict[str, Any]:
-    """Those of the run, or of the domain that the name lies in."""
-    domain = IN_A_DOMAIN.match(name)
-    return dict(DomainSettings.leaves(domain[0]) if domain and kind is Config else kind.leaves())
-
-
-def _explain(mistake: Any, kind: type[RunConfig]) -> str:
+def _explain(mistake: Any, kind: type[RunConfig], others: Kinds) -> str:
+    """Return one of pydantic's errors as a sentence that names the setting and says how to mend it."""
     path = [str(part) for part in mistake["loc"]]
-    fields = _fields(".".join(path), kind)
+    fields = kind.fields_around(".".join(path))
     if (
         path[:1] == ["domains"]
         and len(path) > 1
@@ -126,7 +127,7 @@ def _explain(mistake: Any, kind: type[RunConfig]) -> str:
             f"domains.{path[1]} should be a section, named with letters, digits, - and _. Give it tasks and a reward."
         )
     if mistake["type"] == "extra_forbidden":
-        return unknown_setting(".".join(path), kind)
+        return unknown_setting(".".join(path), kind, others)
     prefixes = (".".join(path[:end]) for end in range(len(path), 0, -1))
     name = next(
         (prefix for prefix in prefixes if prefix in fields and (prefix != "domains" or not path[1:])), ".".join(path)
@@ -135,7 +136,7 @@ def _explain(mistake: Any, kind: type[RunConfig]) -> str:
     if mistake["type"] == "missing" and len(path) == name.count(".") + 1:
         return f"{name} is not set. {meaning}"
     if mistake["type"] == "value_error":
-        return f"{name}{': ' * bool(name)}{mistake['ctx']['error']}."
+        return f"{name}: {mistake['ctx']['error']}." if name else f"{mistake['ctx']['error']}."
     if mistake["type"] == "model_type":
         return f"{name} is a section. Give it settings, such as {next(f for f in fields if f.startswith(name + '.'))}."
     reason = "it needs more values" if mistake["type"] == "missing" else mistake["msg"]

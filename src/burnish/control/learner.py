@@ -21,7 +21,7 @@ from burnish.runtime.threads import Compute
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingSetup:
     """Training holds what every control learner needs: the optimiser's settings, a seed and the compute thread."""
 
     optim: OptimSettings
@@ -32,7 +32,7 @@ class Training:
 class ControlLearner(ABC):
     """A ControlLearner owns everything that a control run changes, so its state is a complete checkpoint."""
 
-    def __init__(self, training: Training, policy: Policy, **networks: nn.Module) -> None:
+    def __init__(self, training: TrainingSetup, policy: Policy, **networks: nn.Module) -> None:
         self._training, self._networks = training, nn.ModuleDict({"policy": policy, **networks})
         self._shape = asdict(policy.shape)  # stored so that a checkpoint can be exported with no environment
         self._optimisers: list[Optimiser] = []

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from burnish.control.batch import Batch
+from burnish.control.config import NetworkSettings, RedqSettings, ReplaySettings
 from burnish.control.demonstrations import Demonstrations
-from burnish.control.learner import ControlLearner, Training
+from burnish.control.learner import ControlLearner, TrainingSetup
 from burnish.control.losses import Loss, cloning_loss, odt_loss, redq_loss
 from burnish.control.networks import Critics
-from burnish.control.policies import DecisionTransformer, Perceptron
-from burnish.control.settings import NetworkSettings, RedqSettings, ReplaySettings
+from burnish.control.policies import DecisionTransformer, MlpPolicy
 from burnish.control.spaces import Spaces
 from burnish.core.errors import BurnishError
 
@@ -81,7 +81,9 @@ class Temperature(nn.Module):
 class CloningLearner(ControlLearner):
     """A CloningLearner imitates demonstrations. The policy's own episodes only measure its reward."""
 
-    def __init__(self, policy: Perceptron, training: Training, settings: ReplaySettings, demos: Demonstrations) -> None:
+    def __init__(
+        self, policy: MlpPolicy, training: TrainingSetup, settings: ReplaySettings, demos: Demonstrations
+    ) -> None:
         super().__init__(training, policy=policy)
         self._add_optimiser("policy")
         self._policy, self._settings, self._demos = policy, settings, demos.steps
@@ -100,8 +102,8 @@ class RedqLearner(ControlLearner):
 
     def __init__(
         self,
-        policy: Perceptron,
-        training: Training,
+        policy: MlpPolicy,
+        training: TrainingSetup,
         settings: ReplaySettings,
         redq: RedqSettings,
         network: NetworkSettings,
@@ -153,7 +155,7 @@ class OdtLearner(ControlLearner):
     def __init__(
         self,
         policy: DecisionTransformer,
-        training: Training,
+        training: TrainingSetup,
         settings: ReplaySettings,
         demos: Demonstrations | None,
         offline_steps: int,

@@ -5,12 +5,12 @@ from torch import Tensor
 
 from burnish.control import losses
 from burnish.control.batch import Batch
+from burnish.control.config import ControlLossSettings, NetworkSettings, RndSettings
 from burnish.control.credit import Quantity
-from burnish.control.learner import ControlLearner, Training
+from burnish.control.learner import ControlLearner, TrainingSetup
 from burnish.control.losses import Loss, Options
 from burnish.control.networks import Curiosity, Normaliser, mlp
-from burnish.control.policies import Perceptron
-from burnish.control.settings import ControlLossSettings, NetworkSettings, RndSettings
+from burnish.control.policies import MlpPolicy
 
 VALUE_WEIGHT = 0.5
 BETA_RANGE = (1e-3, 1e3)  # Unbounded, the KL penalty would keep falling while the policy is still, and recover slowly.
@@ -21,8 +21,8 @@ class OnPolicyLearner(ControlLearner):
 
     def __init__(
         self,
-        policy: Perceptron,
-        training: Training,
+        policy: MlpPolicy,
+        training: TrainingSetup,
         method: str,
         settings: ControlLossSettings,
         network: NetworkSettings,

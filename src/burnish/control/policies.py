@@ -52,7 +52,7 @@ class Shape:
         return self.spaces.action_size * (1 if self.spaces.discrete else 2)
 
 
-class Perceptron(nn.Module):
+class MlpPolicy(nn.Module):
     """A Perceptron is an MLP policy, which maps an observation to a distribution over actions."""
 
     def __init__(self, shape: Shape) -> None:
@@ -142,11 +142,11 @@ class DecisionTransformer(nn.Module):
         return act
 
 
-Policy = Perceptron | DecisionTransformer
+Policy = MlpPolicy | DecisionTransformer
 
 
 def make_policy(shape: Shape) -> Policy:
-    return Perceptron(shape) if shape.context is None else DecisionTransformer(shape)
+    return MlpPolicy(shape) if shape.context is None else DecisionTransformer(shape)
 
 
 class Agent:

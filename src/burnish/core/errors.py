@@ -67,3 +67,11 @@ def need(module: str, extra: str, purpose: str) -> Any:
             f"{purpose} needs {module}, which cannot be imported ({first_line(error)}). "
             f"In burnish's checkout, install its extra: pip install '.[{extra}]'"
         ) from error
+
+
+class Died(BurnishError):
+    """A process ended without being told to."""
+
+
+class LearnerDied(Died):
+    """A learner's process died, so the run can go on only from a checkpoint."""

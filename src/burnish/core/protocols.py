@@ -1,4 +1,8 @@
-"""The seams. The loop is generic in what it passes along: `Groups` from source to credit, `Samples` to the learner."""
+"""The interfaces between the parts of a run.
+
+The loop is generic in what it passes along: `Groups` go from the source to the credit, and `Samples` to the learner.
+For a language model these are a list of `Group` and a `Targets`.
+"""
 
 from collections.abc import Awaitable, Callable, Collection, Iterator, Mapping
 from typing import Any, Literal, Protocol, TypeVar
@@ -6,8 +10,9 @@ from typing import Any, Literal, Protocol, TypeVar
 from burnish.core.records import Call, Metrics, Request
 from burnish.core.targets import Array, Scores, Targets
 
-Role = Literal["policy", "reference", "teacher", "critic", "student"]  # the last is the policy, beside the teacher
-Score = Callable[[Role, Targets[Array]], Awaitable[Scores[Array]]]
+# A Role names one of a run's language models. The "student" is the policy, when it is scored beside its teacher.
+Role = Literal["policy", "reference", "teacher", "critic", "student"]
+Score = Callable[[Role, Targets[Array]], Awaitable[Scores[Array]]]  # runs one model over targets, with no gradient
 Weights = Mapping[str, Any]  # tensors, under their stock names
 State = dict[str, Any]  # each value is a tensor, or plain JSON data
 Groups_co = TypeVar("Groups_co", covariant=True)
@@ -17,7 +22,7 @@ Samples_contra = TypeVar("Samples_contra", contravariant=True)
 
 
 class Stateful(Protocol):
-    """Part of a checkpoint. Tensors in the state are the live ones: a checkpoint is read straight into them."""
+    """A Stateful is one part of a checkpoint. Its state holds the live tensors, and a checkpoint is read into those."""
 
     def state_dict(self) -> State: ...
 
@@ -25,39 +30,46 @@ class Stateful(Protocol):
 
 
 class Sampler(Protocol):
+    """A Sampler generates tokens: it takes token ids, and returns token ids with their log-probabilities."""
+
     async def sample(self, request: Request) -> Call: ...
 
     async def update_weights(self, weights: Weights, version: int) -> None:
         """Sample every later token from these weights."""
 
     async def sleep(self) -> None:
-        """The learner is about to work. One that shares its device gives up its memory, and pauses until `load`."""
+        """Make way for the learner. A sampler that shares its device frees memory, and waits for new weights."""
 
 
 class Learner(Stateful, Protocol[Samples_contra]):
-    updates: int  # counted as each begins, so while it stands still the weights do too
+    """A Learner holds the weights and the optimiser, and updates them."""
+
+    updates: int  # This is counted as each update begins, so the weights cannot change unless it does.
 
     async def step(self, samples: Samples_contra) -> Metrics:
         """Make every update that one batch feeds."""
-
-    async def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
-        """One model's view of the targets, with no gradient."""
 
     def weights(self) -> Weights: ...
 
 
 class Source(Stateful, Protocol[Groups_co]):
-    async def take(self, step: int) -> Groups_co: ...
+    """A Source provides each step's batch, by rollouts or from a data set."""
 
-    async def publish(self, learner: Learner[Any], version: int) -> None: ...
+    async def take(self, step: int) -> Groups_co:
+        """Return the batch for a step."""
+
+    async def publish(self, learner: Learner[Any], version: int) -> None:
+        """Give the learner's weights to whatever samples. `version` is the number of steps that they have taken."""
 
 
 class Credit(Stateful, Protocol[Groups_contra, Samples_co]):
-    async def __call__(self, groups: Groups_contra, score: Score) -> Samples_co: ...
+    """A Credit turns a batch into what the learner trains on, such as tokens with their advantages."""
+
+    async def __call__(self, groups: Groups_contra) -> Samples_co: ...
 
 
 class Stateless:
-    """A source or a credit that leaves nothing in a checkpoint."""
+    """Stateless is the base of a source or a credit that leaves nothing in a checkpoint."""
 
     def state_dict(self) -> State:
         return {}
@@ -67,7 +79,7 @@ class Stateless:
 
 
 class OnDemand(Mapping[str, Any]):
-    """Each tensor is read whenever it is asked for, and is not kept."""
+    """An OnDemand maps names to weights. It reads each tensor whenever it is asked for, and keeps none."""
 
     def __init__(self, names: Collection[str], read: Callable[[str], Any]) -> None:
         self._names, self._read = names, read

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from burnish.core.images import Placed, keyed
 
@@ -24,9 +24,18 @@ TEXT_TYPES = ("text", "input_text", "output_text")  # the types of a message par
 TEXT_KEYS = ("text", "value", "content")  # the keys under which such a part may hold it
 
 
+class Origin(NamedTuple):
+    """An Origin marks a task that a Trainer has read, so that the task is not read again when it is handed back."""
+
+    reading: str  # "task", "demonstration" or "pair"
+    id: int
+    domain: str
+
+
 class ReadTask(dict[str, Any]):
     """A ReadTask is a task read from a data row. Its items are the user's columns, and its attributes are burnish's."""
 
+    origin: Origin | None = None
     tools: Sequence[Schema] = ()  # the tools that the task's prompt shows
     template_kwargs: Mapping[str, Any] = MappingProxyType({})
     notes: Mapping[str, Any] = MappingProxyType({})  # what the built-in rewards learnt from the task's whole data set
@@ -95,7 +104,7 @@ class Call:
     fork: str | None = None  # why the context does not extend an earlier call
     media: tuple[Placed, ...] = ()  # the pictures of the whole context, in order
     learnt: Learnt | None = None
-    company: DecodeStats = field(default_factory=DecodeStats, repr=False)
+    decode_stats: DecodeStats = field(default_factory=DecodeStats, repr=False)
 
     @property
     def context_ids(self) -> list[int]:

@@ -3,11 +3,13 @@
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import os
 import re
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Annotated, Any, ClassVar, Self
@@ -223,3 +225,36 @@ def _tasks(value: Any) -> Any:
 
 
 TaskSource = Annotated[Any | None, BeforeValidator(_tasks)]
+
+
+def bind(setting: str, part: Any, parameters: str) -> Callable[..., Any]:
+    """Return a user's function with the arguments that its table gives it, once its signature has been checked."""
+    target, arguments = target_and_arguments(part)
+    function = resolve(setting, target)
+    check_signature(setting, function, parameters, arguments)
+    return partial(function, **arguments) if arguments else function
+
+
+def check_signature(
+    setting: str, function: Callable[..., Any], parameters: str, keywords: Collection[str] = (), optional: str = ""
+) -> None:
+    """Refuse a function that cannot be called with these `parameters`, such as "reply, task", and `keywords`."""
+    try:
+        signature = inspect.signature(function)
+    except (TypeError, ValueError):  # some built-ins have none
+        return
+    try:
+        signature.bind(*parameters.split(", "), **dict.fromkeys({*keywords, *signature.parameters.keys() & {optional}}))
+    except TypeError:
+        name = getattr(function, "__name__", "the function")
+        wanted, section = ", ".join([parameters, *keywords]), setting.partition(".")[0]
+        more = f" Its own arguments come from {section}.args." if section in ("loss", "advantage") else ""
+        shown = ", ".join(signature.parameters)  # without their defaults, one of which may be a key
+        raise BurnishError(f"{setting}: {name} takes ({shown}). Make it take ({wanted}).{more}") from None
+
+
+def target_and_arguments(part: Any) -> tuple[Any, dict[str, Any]]:
+    """Split a setting, which may be a table, into what it names and the arguments that it gives."""
+    if not isinstance(part, dict):
+        return part, {}
+    return part["name"], {key: value for key, value in part.items() if key not in ("name", "label")}

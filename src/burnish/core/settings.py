@@ -1,9 +1,10 @@
 """This module defines the base class of every settings section, and the rollout section that several packages read."""
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from types import NoneType
-from typing import Annotated, Any, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
@@ -51,7 +52,9 @@ class Settings(BaseModel):
     def leaves(cls, prefix: str = "") -> Iterator[tuple[str, Any]]:
         """Yield each setting's dotted name and pydantic field: the class's own, the inherited, then its sections'."""
         sections = cls.sections()
-        for name in sorted(cls.model_fields, key=lambda name: (name in sections, name not in cls.__annotations__)):
+        for name in sorted(
+            cls.model_fields, key=lambda name: (name in sections, bool(sections) and name not in cls.__annotations__)
+        ):
             if name in sections:
                 yield from sections[name].leaves(f"{prefix}{name}.")
             elif not cls.model_fields[name].exclude:
@@ -114,3 +117,52 @@ class RolloutSettings(Settings):
     @property
     def sampling(self) -> Sampling:
         return Sampling(self.max_tokens, self.temperature, self.top_k, self.top_p, self.stop)
+
+
+class RankSettings(Settings):
+    """The learner's processes, on Ray. By default it has none, and Ray is not needed."""
+
+    learners: int = Field(default=1, ge=1)
+    """Ranks that each hold a shard of the model and train on a share of each batch."""
+    offload: bool = False
+    """Keep the learners' weights, gradients and optimiser in host memory."""
+    address: str | None = Field(default=None, min_length=1)
+    """A running cluster: auto, or the HOST:PORT of its head. Unset, a private one is started on this machine."""
+    restarts: int = Field(default=3, ge=0)
+    """How many times each process may be replaced before the run gives up."""
+
+
+class ClusterSettings(RankSettings):
+    """Which roles get processes of their own, on Ray. By default none does, and Ray is not needed."""
+
+    tensor_parallel: int = Field(default=1, ge=1)
+    """Processes among which each of the learners splits every layer."""
+    samplers: int = Field(default=0, ge=0)
+    """Replicas of the sampler. With 0 it runs in the main process."""
+    env_workers: int = Field(default=0, ge=0)
+    """Processes that run and score episodes. With 0 the main process does."""
+    placement: Literal["apart", "together"] = "apart"
+    """Samplers get devices of their own, or share the learners' and take turns with them."""
+
+    @property
+    def mesh_shape(self) -> dict[str, int]:
+        """Return the length of each axis of the learner's mesh of ranks, with the outermost first."""
+        return {"data": self.learners, "tensor": self.tensor_parallel}
+
+    @property
+    def world_size(self) -> int:
+        return math.prod(self.mesh_shape.values())
+
+    @property
+    def used(self) -> bool:
+        return self.has_ranks or bool(self.samplers or self.env_workers)
+
+    @property
+    def takes_turns(self) -> bool:
+        """Return whether there are sampler replicas that share the learners' devices."""
+        return self.placement == "together" and self.samplers > 0
+
+    @property
+    def has_ranks(self) -> bool:
+        """Return whether these settings take the learner out of the main process."""
+        return self.world_size > 1 or self.offload or self.address is not None or self.takes_turns

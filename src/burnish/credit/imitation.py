@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from burnish.core.protocols import Score, Stateless
+from burnish.core.protocols import Role, Score, Stateless
 from burnish.core.records import Episode, Group
 from burnish.core.targets import Array, Targets, sampled_targets
 from burnish.store import durable
@@ -15,14 +15,17 @@ from burnish.store.folder import read_lines
 
 
 class ImitationCredit(Stateless):
-    async def __call__(self, groups: Sequence[Group], score: Score) -> Targets[Array]:
+    """An ImitationCredit makes a target of every token of the demonstrations."""
+
+    async def __call__(self, groups: Sequence[Group]) -> Targets[Array]:
         return written_targets(_episodes(groups))
 
 
 class PreferenceCredit(ImitationCredit):
-    """The reference is the policy before its first update. So each pair is scored then, and no second model is kept.
+    """A PreferenceCredit adds the reference model's log-probabilities to pairs, for DPO.
 
-    The scores go to a `file` as they come. It is used again only under the same `stamp`, which covers all they rest on.
+    The reference is the policy before its first update, so a run scores every pair then and keeps no second model.
+    The scores are saved in `file`. A resumed run reuses those whose `stamp`, a digest of their inputs, is the same.
     """
 
     def __init__(self, rows: int, file: Path | None = None, stamp: str = "") -> None:
@@ -37,18 +40,18 @@ class PreferenceCredit(ImitationCredit):
     def knows(self, task_id: int) -> bool:
         return not np.isnan(self._sums[task_id, 0])
 
-    async def refer(self, groups: Sequence[Group], score: Score) -> None:
-        """Take the policy's scores, as it is now, for the reference's."""
+    async def refer(self, groups: Sequence[Group], score: Score, role: Role = "policy") -> None:
+        """Score the pairs with the model in `role`, as it is now, and keep the result as the reference's."""
         began, episodes = time.perf_counter(), _episodes(groups)
         targets, ids = written_targets(episodes), [episode.task_id for episode in episodes]
-        logp = (await score("policy", targets)).logp
+        logp = (await score(role, targets)).logp
         self._sums[ids] = np.bincount(_sides(targets), logp, 2 * len(ids)).reshape(-1, 2)
         if self._file is not None:
             line = {"stamp": self._stamp, "task_ids": ids, "logp": self._sums[ids].tolist()}
             durable.append(self._file, durable.json_lines([line | {"seconds": time.perf_counter() - began}]))
 
-    async def __call__(self, groups: Sequence[Group], score: Score) -> Targets[Array]:
-        """Only a side's sum matters, so each of its tokens gets an equal share."""
+    async def __call__(self, groups: Sequence[Group]) -> Targets[Array]:
+        """Return the pairs' targets. Only a side's total matters, so each of its tokens gets an equal share of that."""
         episodes = _episodes(groups)
         targets = written_targets(episodes)
         sides, sums = _sides(targets), self._sums[[episode.task_id for episode in episodes]].ravel()
@@ -56,6 +59,7 @@ class PreferenceCredit(ImitationCredit):
 
 
 def written_targets(episodes: Sequence[Episode]) -> Targets[Array]:
+    """Return targets for replies that were given. The advantage is -1 on a pair's rejected side, and otherwise 1."""
     targets = sampled_targets(episodes)
     signs = np.array([call.reward or 1.0 for call in targets.calls])
     return replace(targets, advantage=signs[targets.call], sampler_logp=np.zeros(len(targets.call)))

@@ -1,6 +1,7 @@
 """Credit from rewards: shape them, estimate advantages, and add the columns that the loss will read."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -18,19 +19,27 @@ from burnish.losses.settings import LossSettings
 
 
 class RewardCredit:
-    def __init__(self, settings: AdvantageSettings, loss: LossSettings, checks_scores: bool = True) -> None:
-        """With `checks_scores`, it refuses a batch whose scores the estimator would not read."""
+    """A RewardCredit turns groups of scored episodes into targets: a row for each sampled token, with its advantage."""
+
+    def __init__(
+        self, settings: AdvantageSettings, loss: LossSettings, score: Score, checks_scores: bool = True
+    ) -> None:
+        """With `checks_scores`, refuse a batch whose `Reply.score` values the estimator would not read."""
+        self._score, self._checks_scores = score, checks_scores
+        self._running = Moments()  # of every reward so far
+        self._has_learnt = False  # whether the episodes' own rewards have yet given a signal
+        self.configure(settings, loss)
+
+    def configure(self, settings: AdvantageSettings, loss: LossSettings) -> None:
+        """Use these settings from now on, and keep what is known of earlier rewards."""
         self._settings, self._loss = settings, loss
         self._function = resolve("advantage.estimator", settings.estimator) if settings.custom else None
-        self._running = Moments()
-        self._checks_scores = checks_scores and bool(loss.adv_tau)
-        self._has_learnt = False  # whether the episodes' own rewards have yet given a signal
 
-    async def __call__(self, groups: list[Group], score: Score) -> Targets[Array]:
+    async def __call__(self, groups: Sequence[Group]) -> Targets[Array]:
         settings, compared = self._settings, [group.scored for group in groups if not group.discarded]
         episodes = [episode for members in compared for episode in members]
         group = np.repeat(np.arange(len(compared)), list(map(len, compared)))
-        if self._checks_scores:
+        if self._checks_scores and self._loss.adv_tau:
             self._refuse_unread_scores(compared if settings.compares_within_groups else [episodes])
         for episode in episodes:
             if settings.overlong_filter and episode.outcome == "truncated":
@@ -38,7 +47,7 @@ class RewardCredit:
         targets = sampled_targets(episodes, group)
         if not len(targets.call):
             return targets
-        targets = await self._scored(targets, score)
+        targets = await self._with_model_scores(targets)
         advantage, returns = self._estimate(targets, episodes, group)
         eligible = targets.eligible
         advantage = whitened(advantage, eligible) if settings.whiten else advantage
@@ -53,7 +62,7 @@ class RewardCredit:
         self._has_learnt = True  # One batch in the middle of a run does not show that it has not.
 
     def _refuse_unread_scores(self, pools: list[list[Episode]]) -> None:
-        """An environment may score both its steps and its episodes, but most estimators read only one of the two."""
+        """Refuse episodes whose step scores and reward disagree, since most estimators read only one of the two."""
         estimator = self._settings.estimator
         self._has_learnt |= any(len({episode.reward for episode in pool}) > 1 for pool in pools)
         for episode in (episode for pool in pools for episode in pool if episode.rewards):
@@ -75,8 +84,9 @@ class RewardCredit:
                     "episode's reward, or set method to gigpo, which learns from both."
                 )
 
-    async def _scored(self, targets: Targets[Array], score: Score) -> Targets[Array]:
-        kl = self._loss.kl
+    async def _with_model_scores(self, targets: Targets[Array]) -> Targets[Array]:
+        """Add the columns that take a forward pass: those of the reference, the teacher and the critic."""
+        kl, score = self._loss.kl, self._score
         if kl.coef and kl.target == "reference":
             targets = replace(targets, reference_logp=(await score("reference", targets)).logp)
         if kl.applies("reward") and kl.target == "sampler":
@@ -88,7 +98,7 @@ class RewardCredit:
         return targets
 
     def _estimate(self, targets: Targets[Array], episodes: list[Episode], group: Array) -> tuple[Array, Array | None]:
-        """Each token's advantage, and its return if the estimator has one."""
+        """Return each token's advantage, and its return if the estimator has one."""
         settings, token_kl, overlong = self._settings, self._kl_penalty(targets), self._overlong_penalty(targets)
         before_kl = np.array([each.reward for each in episodes]) - np.bincount(targets.episode, overlong, len(group))
         kl = np.bincount(targets.episode, token_kl, len(group))
@@ -126,7 +136,7 @@ class RewardCredit:
         return kl.coef * kl_estimate(kl.estimator, *map(torch.as_tensor, pair)).numpy()
 
     def _overlong_penalty(self, targets: Targets[Array]) -> Array:
-        """That of an episode's worst reply, on its last token."""
+        """Return, on each episode's last token, the penalty of its reply that came nearest to the length limit."""
         buffer, penalty = self._settings.overlong_buffer, np.zeros(len(targets.call))
         if buffer is not None:
             for rows in targets.episode_rows():
@@ -136,7 +146,7 @@ class RewardCredit:
 
 
 def step_rewards(episode: Episode) -> list[float]:
-    """The score of each trained reply. A last one that was not scored takes the episode's reward."""
+    """Return the score of each trained reply. If the last reply was not scored, it takes the episode's reward."""
     scores = [call.reward for call in episode.calls if call.trained]
     if scores and scores[-1] is None:
         scores[-1] = episode.reward

@@ -70,7 +70,7 @@ def taken_rows(rows: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     return ((place, row) for place, row in settled if row is not None)
 
 
-def as_played(task: Task) -> Task:
+def as_prompted(task: Task) -> Task:
     """Return a task without what only later formats read in its messages: text under another key, and `prefix`."""
 
     def shown_part(part: Any) -> Any:

@@ -118,7 +118,7 @@ def _stem(part: str, is_file: bool) -> tuple[str, bool]:
     return (name[: shard.start()], bool(shard["of"])) if shard else (name, False)
 
 
-def called(setting: str, source: Any) -> Any:
+def rows_from_function(setting: str, source: Any) -> Any:
     """Return the rows that a function gives, if `source` is or names one. Any other source is returned as it is."""
     if not (callable(source) or (isinstance(source, str) and is_reference(source))):
         return source

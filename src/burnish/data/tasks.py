@@ -229,7 +229,7 @@ class Tasks:
     def by_id(self, id_: int) -> Row | None:
         return self._row(id_ - self._first_id) if self._has(id_ - self._first_id) else None
 
-    def suspects(self) -> Iterator[Row]:
+    def rows_to_screen(self) -> Iterator[Row]:
         """Return the rows that a template or a context is likeliest to refuse, the likeliest first."""
         return (self._row(index) for index in dict.fromkeys(self._suspects) if self._has(index))
 

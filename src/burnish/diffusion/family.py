@@ -5,7 +5,7 @@ from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
-from burnish.diffusion.settings import VideoSettings
+from burnish.diffusion.config import VideoSettings
 
 Condition = dict[str, Tensor]  # the encoded first frames; each tensor has the batch as its first axis
 

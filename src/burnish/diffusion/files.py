@@ -17,8 +17,8 @@ from safetensors.torch import load_file, save_file
 from burnish.core.errors import BurnishError, first_line, need
 from burnish.core.protocols import Weights
 from burnish.core.references import is_reference, resolve
+from burnish.diffusion.config import VideoSettings
 from burnish.diffusion.family import Family
-from burnish.diffusion.settings import VideoSettings
 from burnish.diffusion.wan import Wan
 from burnish.models.settings import LoraSettings
 

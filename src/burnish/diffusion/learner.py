@@ -18,10 +18,10 @@ from burnish.core.records import Metrics, Task
 from burnish.core.seeds import derive_seed
 from burnish.data.tasks import Row
 from burnish.diffusion.clips import write_clip
+from burnish.diffusion.config import BackpropSettings
 from burnish.diffusion.family import Condition
 from burnish.diffusion.model import VideoModel
 from burnish.diffusion.rewards import Reward
-from burnish.diffusion.settings import BackpropSettings
 from burnish.diffusion.tasks import open_media
 from burnish.kernels.device import is_out_of_memory, seeded
 from burnish.kernels.shards import local

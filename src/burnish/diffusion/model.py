@@ -11,9 +11,9 @@ from torch.distributed.fsdp import FSDPModule
 
 from burnish.core.errors import BurnishError, need, suggestion
 from burnish.core.seeds import derive_seed
+from burnish.diffusion.config import BackpropSettings, VideoSettings
 from burnish.diffusion.family import Condition
 from burnish.diffusion.files import PipelineFiles, diffusers, reading
-from burnish.diffusion.settings import BackpropSettings, VideoSettings
 from burnish.models.settings import LoraSettings
 from burnish.parallel.fsdp import offload_policy, shard
 from burnish.parallel.mesh import DistributedMesh, Mesh

@@ -15,7 +15,7 @@ from burnish.data.bad_rows import BadRows
 from burnish.data.names import TableRow, column, has_column, plain_name
 from burnish.data.tasks import Row, Tasks
 from burnish.diffusion.clips import read_clip
-from burnish.diffusion.settings import ColumnSettings, VideoSettings
+from burnish.diffusion.config import ColumnSettings, VideoSettings
 
 NAMES = {"prompt": ("prompt", "caption", "text"), "video": ("video", "clip"), "image": ("image", "picture")}
 MEDIA = ("video", "image")

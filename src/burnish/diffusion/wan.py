@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from burnish.core.errors import BurnishError, need
+from burnish.diffusion.config import VideoSettings
 from burnish.diffusion.family import Condition
-from burnish.diffusion.settings import VideoSettings
 
 TEXT_TOKENS = 512
 

@@ -225,14 +225,14 @@ def _check_playable(request: Json, kinds: set[str]) -> None:
 
 
 def _check_gateway(chat: Chat, gym: Gym | None, head: str) -> None:
-    lobby = context_of(chat).rollout_context.lobby
-    if lobby is None:
+    shared_context = context_of(chat).rollout_context.shared_context
+    if shared_context is None:
         raise BurnishError(
             "When Gym drives, its model server calls this run under one key. Set gateway.port and "
             'gateway.shared_key_env to fit its policy_base_url and policy_api_key, or set nemo_gym.driver = "burnish".'
         )
     # Gym would retry a closed port for ever, so a wrong port is refused now.
-    theirs, ours = urlsplit(str(gym and gym.policy_url)), urlsplit(lobby.open().base_url)
+    theirs, ours = urlsplit(str(gym and gym.policy_url)), urlsplit(shared_context.open().base_url)
     if {theirs.hostname, urlsplit(head).hostname} <= {*LOOPBACK} and not theirs.netloc.endswith(f":{ours.port}"):
         raise BurnishError(
             f"Gym's policy_base_url is on another port than this run's gateway, which has {ours.port}. "

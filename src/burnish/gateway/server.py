@@ -53,16 +53,16 @@ class Gateway:
     def shared(self) -> bool:
         return self._settings.shared_key_env is not None
 
-    def admit(self, responder: Responder, loop: Any, *, shared: bool = False) -> Access:
+    def issue_key(self, responder: Responder, loop: Any, *, shared: bool = False) -> Access:
         if shared and not self.shared:
             raise BurnishError("There is no key for the whole run. Set gateway.shared_key_env.")
         self._start()
         access = Access(self._base_url, self._shared_key if shared else f"sk-{secrets.token_hex(24)}", self._model)
-        self.dismiss(access)
+        self.revoke_key(access)
         self._keys[_hashed(access.api_key)] = KeyState(responder, loop, self._model, shared)
         return access
 
-    def dismiss(self, access: Access) -> None:
+    def revoke_key(self, access: Access) -> None:
         if (key_state := self._keys.pop(_hashed(access.api_key), None)) is not None:
             key_state.close()
 

@@ -18,7 +18,7 @@ BLOCK_ROWS = 96
 
 
 @dataclass(frozen=True)
-class Rule:
+class AttentionParams:
     """A Rule says how one attention layer turns dot products into weights."""
 
     scale: float
@@ -35,7 +35,7 @@ class Rule:
 class Layout(Protocol):
     """A Layout says which tokens attend to which. It is passed to the model's forward call, and reaches each layer."""
 
-    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
         """Attend with query [rows, heads, dim] and key and value [rows, kv_heads, dim]; return [rows, heads, dim]."""
 
 
@@ -46,7 +46,7 @@ class RoundedLayout:
     inner: Layout
     dtype: torch.dtype
 
-    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
         output = self.inner.attend(layer, query.to(self.dtype), key.to(self.dtype), value.to(self.dtype), rule)
         return output.to(query.dtype)
 
@@ -90,7 +90,7 @@ class TreeLayout:
         keys = (np.flatnonzero(end[: rows.stop] > rows.start) for rows in blocks)
         return [(rows, torch.as_tensor(seen, device=self._device)) for rows, seen in zip(blocks, keys, strict=True)]
 
-    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
         return tree_attention(query, key, value, rule, self)
 
     def bias(self, rows: slice, keys: Tensor, window: int | None) -> Tensor:
@@ -103,12 +103,14 @@ class TreeLayout:
 
 
 @Kernel
-def tree_attention(query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: TreeLayout) -> Tensor:
+def tree_attention(query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: TreeLayout) -> Tensor:
     """Attend over a tree. Tensors are [rows, heads, dim]."""
     return _TreeAttention.apply(*(x.transpose(0, 1) for x in (query, key, value)), rule.sinks, layout, rule)
 
 
-def _attend_block(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, bias: Tensor, rule: Rule) -> Tensor:
+def _attend_block(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, bias: Tensor, rule: AttentionParams
+) -> Tensor:
     (heads, rows, _), (query, key, value) = query.shape, (x.float() for x in (query, key, value))
     kv_heads = len(key)
     scores = (query * rule.scale).reshape(kv_heads, -1, query.shape[-1]) @ key.mT
@@ -122,7 +124,13 @@ class _TreeAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, layout: TreeLayout, rule: Rule
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        layout: TreeLayout,
+        rule: AttentionParams,
     ) -> Tensor:
         ctx.save_for_backward(query, key, value, sinks)
         ctx.layout, ctx.rule = layout, rule

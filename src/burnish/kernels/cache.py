@@ -14,7 +14,7 @@ from torch import Tensor
 
 from burnish.core.targets import Array
 from burnish.core.tree import Tree
-from burnish.kernels.attention import PAGE, Layout, Rule, pages_for
+from burnish.kernels.attention import PAGE, AttentionParams, Layout, pages_for
 from burnish.kernels.device import device_of
 
 SPARE_PAGE = 0  # This page is never allocated. Block tables are padded with it.
@@ -175,6 +175,6 @@ class PrefillLayout:
             torch.as_tensor(column, device=device) for column in (rows, page, tree.depth[rows] % PAGE)
         )
 
-    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
         self._pool.write(layer, key[self._rows], value[self._rows], self._page, self._offset)
         return self._inner.attend(layer, query, key, value, rule)

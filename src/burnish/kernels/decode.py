@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from burnish.core.targets import Array
-from burnish.kernels.attention import PAGE, Rule, attention_weights, hide, pages_for
+from burnish.kernels.attention import PAGE, AttentionParams, attention_weights, hide, pages_for
 from burnish.kernels.cache import SPARE_PAGE, Pool, Prompt, gathered_keys, gathered_values, table
 from burnish.kernels.seam import Kernel
 
@@ -20,7 +20,7 @@ GATHERED_KEYS = 2**16  # how many keys the twin gathers at once
 
 
 @dataclass(frozen=True)
-class Slot:
+class CachedReply:
     """A Slot is one reply's row in a decoding batch: its prompt, its own pages, and how many tokens those hold."""
 
     prompt: Prompt
@@ -51,7 +51,7 @@ class BlockTable(NamedTuple):
 
     @classmethod
     def of(
-        cls, slots: Sequence[Slot], ahead: int, device: torch.device, rounded: Callable[[int], int] = int
+        cls, slots: Sequence[CachedReply], ahead: int, device: torch.device, rounded: Callable[[int], int] = int
     ) -> "BlockTable":
         """Build the table for `ahead` more tokens of each reply. Sizes are `rounded`, so CUDA graphs can be reused."""
         by_prompt = defaultdict(list)
@@ -92,7 +92,7 @@ class DecodeLayout:
         self.positions = block_table.lengths + block_table.written
         self._biases: dict[int | None, Tensor] = {}
 
-    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
         return decode_attention(query, key, value, rule, self, layer)
 
     @property
@@ -116,7 +116,7 @@ class DecodeLayout:
 
 @Kernel
 def decode_attention(
-    query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: DecodeLayout, layer: object
+    query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: DecodeLayout, layer: object
 ) -> Tensor:
     """Store each row's key and value in the pool, and attend over all that the row has there."""
     tables = layout.tables

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from burnish.core.targets import Array
-from burnish.kernels.attention import BLOCK_ROWS, PAGE, Layout, Rule, attention_weights, hide, pages_for
+from burnish.kernels.attention import BLOCK_ROWS, PAGE, AttentionParams, Layout, attention_weights, hide, pages_for
 from burnish.kernels.cache import SPARE_PAGE, Pool, Prompt, gathered_keys, gathered_values, places, slots_of, table
 from burnish.kernels.seam import Kernel
 
@@ -39,7 +39,7 @@ class ExtendLayout:
         self.tables = torch.as_tensor(table(pages, len(pages), max(map(len, pages)), SPARE_PAGE), device=device)
         self._uploaded: dict[int, Tensor] = {}
 
-    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
         self.pool.write(layer, key, value, *self._written)
         if self._copied:
             self.pool.copy(layer, *self._copied)
@@ -77,7 +77,7 @@ class ExtendLayout:
 
 @Kernel
 def extend_attention(
-    query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: ExtendLayout, layer: object
+    query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: ExtendLayout, layer: object
 ) -> Tensor:
     """Attend over the pool, which holds these rows' own keys and values already."""
     keys, values = layout.pool.layer(layer, key, value)
@@ -88,7 +88,7 @@ def extend_attention(
     return torch.cat(parts)[..., : value.shape[2]].to(query.dtype)
 
 
-def _attend(query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rule: Rule) -> Tensor:
+def _attend(query: Tensor, keys: Tensor, values: Tensor, positions: Tensor, rule: AttentionParams) -> Tensor:
     """Turn query [blocks, rows, heads, dim] into [blocks * rows, heads, dim rounded up to PAGE]."""
     (blocks, rows, heads, dim), kv_heads = query.shape, keys.shape[1]
     query = (query * rule.scale).transpose(1, 2).reshape(blocks, kv_heads, -1, dim)
@@ -109,6 +109,6 @@ class JoinedLayout:
     rows: int
     second: Layout
 
-    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+    def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
         parts = (self.first, slice(self.rows)), (self.second, slice(self.rows, None))
         return torch.cat([layout.attend(layer, query[rows], key[rows], value[rows], rule) for layout, rows in parts])

@@ -22,7 +22,7 @@ Product = Callable[[Tensor, list[Tensor], "Linear", str], Tensor]
 
 
 @dataclass
-class Mode:
+class LinearState:
     """A Mode is the state that all the linear layers of one model share."""
 
     decoding: bool = False  # whether layers may use `packed`, which holds the weights as they were at first use
@@ -52,14 +52,14 @@ class Linear(nn.Linear):
     """A Linear returns the dtype that it is given, so an fp32 residual stream is never rounded to bf16."""
 
     compute_dtype: torch.dtype
-    mode: Mode
+    mode: LinearState
     split: Split | None = None
     lora_scale = 0.0  # the scale of its adapter, or 0 if it has none
 
     @classmethod
-    def adopt(cls, model: nn.Module, dtype: torch.dtype) -> Mode:
+    def adopt(cls, model: nn.Module, dtype: torch.dtype) -> LinearState:
         """Turn a model's plain linear layers into this class. Their parameters, names and ties stay as they are."""
-        mode = next((module.mode for module in model.modules() if isinstance(module, cls)), Mode())
+        mode = next((module.mode for module in model.modules() if isinstance(module, cls)), LinearState())
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = cls

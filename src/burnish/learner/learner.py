@@ -1,7 +1,8 @@
-"""The learner: every update that one batch feeds, each over micro-batches of token trees."""
+"""The learner of a language model: gradients over micro-batches of token trees, and the updates that apply them."""
 
 from collections import defaultdict
-from dataclasses import replace
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial, reduce
 from statistics import fmean
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from burnish.core.errors import Interrupted
 from burnish.core.protocols import Role, State, Weights
-from burnish.core.records import Learnt, Metrics
+from burnish.core.records import Metrics
 from burnish.core.seeds import derive_seed
 from burnish.core.targets import Array, Scores, Targets, distinct
 from burnish.core.tree import tree_sizes
@@ -19,73 +20,31 @@ from burnish.kernels.shards import local
 from burnish.learner.microbatch import Budget, MicrobatchRunner, Models, mini_batches
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.settings import OptimSettings
-from burnish.losses.reduce import Loss, Terms, masked_reduce
+from burnish.learner.token_stats import LOGP, accumulated, empty_token_stats, note_on_calls, token_stats_of
+from burnish.losses.reduce import Loss, masked_reduce
 from burnish.losses.settings import CriticSettings
 from burnish.parallel.mesh import SINGLE_PROCESS, Mesh
-from burnish.runtime.system import collecting_seldom
 from burnish.runtime.threads import Compute, Stop
 
-LOGP, ADVANTAGE, MASKED, CLIPPED = range(4)  # the rows of marks, which are [4, targets] and NaN where no pass was made
-_POWERS = 10.0 ** np.arange(16.0)
-Tally = tuple[float, dict[str, float], Array]  # a rank's loss, its statistics, and marks that are NaN elsewhere
+Tally = tuple[float, dict[str, float], Array]  # a rank's loss, its summed statistics, and those of its own tokens
 
 
-def empty_token_stats(count: int) -> Array:
-    return np.full((4, count), np.nan, np.float32)
+@dataclass(frozen=True)
+class LossBatch:
+    """A LossBatch is what one forward and backward pass is given. Its gradient is that of `weight` times its loss."""
 
-
-def token_stats_of(logp: Tensor, targets: Targets[Tensor], terms: Terms) -> Tensor:
-    known, no = terms.statistics, torch.zeros_like(logp, dtype=torch.bool)
-    rows = logp, known.get("_advantage", targets.advantage), ~known.get("_kept", ~no), known.get("clipped", no)
-    return torch.stack([row.detach().float() for row in rows])
-
-
-def accumulated(earlier: Array, later: Array) -> Array:
-    """A token keeps the numbers of its first update, and is masked or clipped if it was in any."""
-    first = np.where(np.isnan(earlier), later, earlier)
-    return np.concatenate([first[:MASKED], np.fmax(earlier, later)[MASKED:]])
-
-
-@collecting_seldom()
-def note_on_calls(targets: Targets[Array], token_stats: Array, sampled: bool) -> None:
-    advantage = np.where(np.isnan(token_stats[ADVANTAGE]), targets.advantage, token_stats[ADVANTAGE])
-    seen = (
-        _rounded(token_stats[LOGP] - targets.sampler_logp, 2)
-        if sampled
-        else _rounded(token_stats[LOGP].astype(float), 3)
-    )
-    starts = np.flatnonzero(np.diff(targets.call, prepend=-1)).tolist()
-    if not starts:
-        return
-    # Each question is put to all the calls at once, since a step of many turns has tens of thousands.
-    trained, finite = np.logical_or.reduceat(targets.weight, starts), np.logical_and.reduceat(np.isfinite(seen), starts)
-    varied = np.maximum.reduceat(advantage, starts) != np.minimum.reduceat(advantage, starts)
-    firsts = _rounded(advantage[starts], 3).tolist()
-    masked, clipped = (np.logical_or.reduceat(token_stats[row] == 1, starts) for row in (MASKED, CLIPPED))
-    for at, rows in enumerate(map(slice, starts, [*starts[1:], None])):
-        if not trained[at]:
-            continue
-        learnt = Learnt()
-        if sampled:
-            own = _rounded(advantage[rows], 3).tolist() if varied[at] else [firsts[at]]
-            learnt["advantage"] = own if len(set(own)) > 1 else own[:1]
-        if finite[at]:
-            learnt["drift" if sampled else "logp"] = seen[rows].tolist()
-        if masked[at]:
-            learnt["masked"] = np.flatnonzero(token_stats[MASKED, rows] == 1).tolist()
-        if clipped[at]:
-            learnt["clipped"] = np.flatnonzero(token_stats[CLIPPED, rows] == 1).tolist()
-        targets.calls[targets.call[rows.start]].learnt = learnt
-
-
-def _rounded(values: Array, digits: int) -> Array:
-    """To significant digits. A whole number over a power of ten is written with no more than those."""
-    size = np.floor(np.log10(np.clip(np.abs(values), 1e-12, 10.0 ** (digits - 1))))
-    scale = _POWERS[(digits - 1 - np.nan_to_num(size)).astype(np.intp)]
-    return np.round(values * scale) / scale
+    targets: Targets[Array]
+    loss: Loss
+    weight: float = 1.0
 
 
 class TreeLearner:
+    """A TreeLearner trains the models of one process, or one rank's shards of them.
+
+    `forward_backward` adds to the gradient, and `optim_step` applies it. `step` does both, for each mini-batch of each
+    epoch. The async methods hand their work to the compute thread.
+    """
+
     def __init__(
         self,
         models: Models,
@@ -103,21 +62,51 @@ class TreeLearner:
         self._compute, self._stop, self._mesh, self._models = compute, stop, mesh, models
         self._microbatches = MicrobatchRunner(models, budget, self._check_for_stop, mesh)
         self._optimisers = {metric: Optimiser(parts, optim, mesh) for metric, parts in _parts(models, critic).items()}
+        self.token_budget = budget.tokens  # as it was at the start
         self.steps = self.updates = 0
         self._moved = False  # whether this step has made an update
-        self._token_stats = empty_token_stats(0)
+        self._token_stats = empty_token_stats(0), loss.sampled
+        self._added: list[LossBatch] = []  # since the last update
+        self._gradient_is_whole = False  # whether the parameters hold the gradient of exactly those batches
+
+    async def forward_backward(self, targets: Targets[Array], make_loss: Callable[[], Loss], weight: float) -> Metrics:
+        """Add the gradient of `weight` times a loss, which is normalised over these targets alone.
+
+        The loss comes as a function that makes it, so that it can be sent to a rank.
+        """
+        loss = make_loss()
+        metrics, token_stats = await self._compute(self.backward, targets, loss, weight)
+        self._token_stats = token_stats, loss.sampled
+        note_on_calls(targets, *self._token_stats)
+        return metrics | _sizes(targets)
+
+    async def optim_step(self, rate: float | None = None) -> Metrics:
+        """Clip the gradient and apply it, as one step. The rate is the schedule's unless it is given."""
+        rate = self._optim.rate(self.steps) if rate is None else rate
+        try:
+            norms = await self._compute(self._update, rate)
+        finally:
+            self._moved = False
+        self.steps += 1
+        return norms | {"lr": rate}
 
     async def step(self, samples: Targets[Array]) -> Metrics:
+        """Make every update that one batch feeds, with the learner's own loss, as one step."""
         metrics = await self._compute(self._step, samples)
-        note_on_calls(samples, *self.token_stats())
+        note_on_calls(samples, *self._token_stats)
         return metrics
 
-    def token_stats(self) -> tuple[Array, bool]:
-        """Of the last step's tokens, and whether those were sampled."""
-        return self._token_stats, self._loss.sampled
-
     async def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
+        """Run one model over the targets, with no gradient."""
         return await self._compute(self._score, role, targets)
+
+    def fingerprints(self) -> dict[str, str]:
+        """Return a digest of each frozen model, by its role. No checkpoint holds those, so a resume compares these."""
+        return {role: model.fingerprint() for role, model in self._models.frozen.items()}
+
+    def token_stats(self) -> tuple[Array, bool]:
+        """Return the statistics of each token that was last trained on, and whether those tokens were sampled."""
+        return self._token_stats
 
     def weights(self) -> Weights:
         return self._policy.weights()
@@ -126,106 +115,138 @@ class TreeLearner:
         return {"steps": self.steps, **self._tensors()}
 
     def load_state_dict(self, state: State) -> None:
-        self.steps = state["steps"]
+        self.steps, self._added = state["steps"], []
+        self._drop_gradient()
         for name, tensor in self._tensors().items():
             local(tensor).copy_(local(state[name]))
 
+    def backward(self, targets: Targets[Array], loss: Loss | None = None, weight: float = 1.0) -> tuple[Metrics, Array]:
+        """Add a batch's gradient to the parameters'. Return its metrics, and the statistics of each of its tokens."""
+        batch = LossBatch(targets, loss or self._loss, weight)
+
+        def attempt() -> tuple[Metrics, Array]:
+            self._restore_gradient()
+            self._gradient_is_whole = False
+            return self._backward(batch)
+
+        result = self._microbatches.within_memory(attempt)
+        self._release_parameters()
+        self._added.append(batch)
+        self._gradient_is_whole = True
+        return result
+
+    def clip(self) -> Metrics:
+        """Sum the gradient over the ranks, have the next update clip it, and return its norms from before clipping."""
+        self._microbatches.sum_gradients()
+        return {metric: optimiser.clip() for metric, optimiser in self._optimisers.items()}
+
+    def _restore_gradient(self) -> None:
+        """Compute the gradient of the batches so far again, if a pass that failed has left a part of its own in it."""
+        if not self._gradient_is_whole:
+            self._drop_gradient()
+            for batch in self._added:
+                self._backward(batch)
+            self._gradient_is_whole = True
+
     @torch.enable_grad()
-    def backward(self, targets: Targets[Array]) -> tuple[Metrics, Array]:
-        """Give the parameters the loss's gradient. Also gives the marks of the rows that got a pass."""
-        self._drop_gradient()
-        preview = self._tensor(self._microbatches.score("policy", targets).logp) if self._loss.needs_preview else None
-        divisors = self._loss.divisors(targets.map(self._tensor), preview)
-        passed, eligible = self._worth_a_pass(targets), targets.eligible
+    def _backward(self, batch: LossBatch) -> tuple[Metrics, Array]:
+        targets, loss = batch.targets, batch.loss
+        preview = self._tensor(self._microbatches.score("policy", targets).logp) if loss.needs_preview else None
+        # The divisors are counted over the whole batch, which is why no split of it changes the gradient.
+        divisors = loss.divisors(targets.map(self._tensor), preview)
+        passed, eligible = self._worth_a_pass(targets, loss), targets.eligible
         episodes = len(distinct(targets.episode[eligible]))
         # Figures stay on the device until the last pass, so that the host packs a micro-batch while a GPU works.
         figures: list[tuple[str, Tensor]] = []
         stats_by_rows: list[tuple[Array, Tensor]] = []
         for rows, scores, balance in self._microbatches.training(targets.select(passed)):
-            if not len(rows):
+            if not len(rows):  # This rank has only filler, but must make the same collective calls as the others.
                 self._mesh.agreed(lambda: None)
                 (0 * (scores.logp if scores.value is None else scores.logp + scores.value)).sum().backward()
                 continue
             columns = targets.select(passed[rows]).map(self._tensor)
-            terms = self._mesh.agreed(partial(self._loss, scores, columns, divisors))
+            terms = self._mesh.agreed(partial(loss, scores, columns, divisors))
             total = terms.loss.sum()
             if balance is not None:
                 total = total + self._models.balance * balance.sum() / episodes
                 figures.append(("_balance", balance.detach().sum().double() / episodes))
-            drift = {"drift": (scores.logp - columns.sampler_logp).abs()} if self._loss.sampled else {}
+            drift = {"drift": (scores.logp - columns.sampler_logp).abs()} if loss.sampled else {}
             for name, values in (drift | terms.statistics).items():
                 figures.append((name, masked_reduce(values.detach().double(), columns.eligible, reduction="sum")))
             figures.append(("_loss", total.detach()))
             stats_by_rows.append((passed[rows], token_stats_of(scores.logp, columns, terms)))
-            total.backward()
-        loss, sums, token_stats = reduce(
-            _joined, self._mesh.all_gather_dp(_tally(figures, stats_by_rows, len(eligible)))
-        )
+            (total if batch.weight == 1 else batch.weight * total).backward()
+        tallies = self._mesh.all_gather_dp(_tally(figures, stats_by_rows, len(eligible)))
+        total_loss, sums, token_stats = reduce(_joined, tallies)
         skipped = targets.select(np.setdiff1d(np.flatnonzero(eligible), passed, assume_unique=True))
-        own = {"loss": loss} | ({"balance": sums.pop("_balance")} if "_balance" in sums else {})
-        return own | self._loss.report(sums, int(eligible[passed].sum()), skipped), token_stats
+        own = {"loss": total_loss} | ({"balance": sums.pop("_balance")} if "_balance" in sums else {})
+        return own | loss.report(sums, int(eligible[passed].sum()), skipped), token_stats
+
+    def _update(self, rate: float) -> Metrics:
+        """Clip and apply the gradient, and return its norms. The gradient is dropped even if it cannot be applied."""
+        self._microbatches.within_memory(self._restore_gradient)
+        try:
+            norms = self.clip()
+            self.updates, self._moved = self.updates + 1, True
+            for optimiser in self._optimisers.values():
+                optimiser.update(rate)
+            return norms
+        finally:
+            self._added = []
+            self._drop_gradient()
 
     def _step(self, targets: Targets[Array]) -> Metrics:
         optim, rate = self._optim, self._optim.rate(self.steps)
         seeds = [derive_seed(self._seed, "epoch", self.steps, epoch) for epoch in range(optim.epochs)]
-        plan = [rows for seed in seeds for rows in mini_batches(targets, optim.minibatches, seed)]
-        start = self._start_of_later_rows(targets, plan)
+        updates = [rows for seed in seeds for rows in mini_batches(targets, optim.minibatches, seed)]
+        start = self._start_of_later_rows(targets, updates)
         reports: list[Metrics] = []
-        self._token_stats = empty_token_stats(len(targets.call))
+        all_stats = empty_token_stats(len(targets.call))
+        self._token_stats = all_stats, self._loss.sampled
         try:
-            for rows in plan:
+            for rows in updates:
                 part = (targets if start is None or not reports else replace(targets, start_logp=start)).select(rows)
-                report, token_stats = self._microbatches.within_memory(partial(self._clipped_gradient, part))
-                self._token_stats[:, rows] = accumulated(self._token_stats[:, rows], token_stats)
+                report, token_stats = self.backward(part)
+                all_stats[:, rows] = accumulated(all_stats[:, rows], token_stats)
                 if start is not None and not reports:
                     start[rows] = np.where(np.isnan(token_stats[LOGP]), start[rows], token_stats[LOGP])
-                reports.append(report)
-                self._update(rate)
+                reports.append(report | self._update(rate))
         finally:
             self._moved = False
             self._drop_gradient()
         self.steps += 1
         means = {name: fmean(report.get(name, 0) for report in reports) for report in reports for name in report}
-        if self._loss.sampled:  # later updates differ from the sampler on purpose
+        if self._loss.sampled:  # Later updates differ from the sampler on purpose.
             means["drift"] = reports[0].get("drift", 0.0)
-        return means | {
-            "lr": rate,
-            "trained_tokens": int(targets.eligible.sum()),
-            **tree_sizes(targets.calls),
-        }
+        return means | {"lr": rate} | _sizes(targets)
 
-    def _start_of_later_rows(self, targets: Targets[Array], plan: list[Array]) -> Array | None:
-        """The starting log-probabilities that the first update will not give for free; None if none are needed."""
-        if len(plan) == 1 or not self._loss.needs_start or targets.start_logp is not None:
+    def _start_of_later_rows(self, targets: Targets[Array], updates: list[Array]) -> Array | None:
+        """Score the rows whose starting log-probability a later update needs, and the first does not compute."""
+        if len(updates) == 1 or not self._loss.needs_start or targets.start_logp is not None:
             return None
         needed = np.full(len(targets.call), self._loss.needs_preview) | self._loss.active(targets)
-        needed[plan[0]] &= self._loss.needs_preview & ~self._loss.active(targets)[plan[0]]
+        needed[updates[0]] &= self._loss.needs_preview & ~self._loss.active(targets)[updates[0]]
         start, rows = targets.sampler_logp.copy(), targets.whole_episodes(needed)
         start[rows] = self._score("policy", targets.select(rows)).logp
         return start
 
-    def _clipped_gradient(self, targets: Targets[Array]) -> tuple[Metrics, Array]:
-        report, token_stats = self.backward(targets)
-        return report | {metric: optimiser.clip() for metric, optimiser in self._optimisers.items()}, token_stats
-
-    def _update(self, rate: float) -> None:
-        self.updates, self._moved = self.updates + 1, True
-        for optimiser in self._optimisers.values():
-            optimiser.update(rate)
-
     def _score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
         return self._microbatches.within_memory(partial(self._microbatches.score, role, targets))
 
-    def _drop_gradient(self) -> None:
+    def _release_parameters(self) -> None:
         for model in self._models.trained + self._models.teachers:
             model.scope.release()
+
+    def _drop_gradient(self) -> None:
+        self._gradient_is_whole = False
+        self._release_parameters()
         for optimiser in self._optimisers.values():
             optimiser.drop_gradient()
 
-    def _worth_a_pass(self, targets: Targets[Array]) -> Array:
-        """The rows of the episodes that can give a gradient; or else of one, so that drift is always measured."""
+    def _worth_a_pass(self, targets: Targets[Array], loss: Loss) -> Array:
+        """Return the rows of the episodes that can give a gradient, or else of one episode, to measure drift."""
         eligible = targets.eligible
-        active = eligible if self._models.balance else self._loss.active(targets)
+        active = eligible if self._models.balance else loss.active(targets)
         return targets.whole_episodes(active if active.any() else eligible & (eligible.cumsum() == 1))
 
     def _check_for_stop(self) -> None:
@@ -242,7 +263,7 @@ class TreeLearner:
 
 
 def _parts(models: Models, settings: CriticSettings) -> dict[str, dict[str, Part]]:
-    """What is clipped together, under the name of its norm's metric."""
+    """Return the groups of modules that are clipped together, each under the name of its norm's metric."""
     policy, critic = {"": Part(models.policy.network)}, models.critic
     if critic is None:
         return {"grad_norm": policy}
@@ -252,8 +273,12 @@ def _parts(models: Models, settings: CriticSettings) -> dict[str, dict[str, Part
     return {"grad_norm": policy, "critic_grad_norm": {"critic/": Part(critic.body.network, settings.lr)} | head}
 
 
+def _sizes(targets: Targets[Array]) -> Metrics:
+    return {"trained_tokens": int(targets.eligible.sum()), **tree_sizes(targets.calls)}
+
+
 def _tally(figures: list[tuple[str, Tensor]], stats_by_rows: list[tuple[Array, Tensor]], count: int) -> Tally:
-    """Bring the micro-batches' figures and marks to the host, and add them up."""
+    """Bring the micro-batches' figures and token statistics to the host, and add them up."""
     sums: dict[str, float] = defaultdict(float)
     for name, figure in figures:
         sums[name] += figure.item()

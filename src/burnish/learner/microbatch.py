@@ -4,7 +4,7 @@ import bisect
 import contextlib
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
@@ -25,14 +25,14 @@ from burnish.parallel.mesh import SINGLE_PROCESS, Mesh, Stranded
 
 READ_AGAIN = 0.05
 EVEN_ENOUGH = 0.02
-Piece = tuple[Array, int]  # a micro-batch's rows, and its tokens
+Microbatch = tuple[Array, int]  # a micro-batch's rows, and its tokens
 log = logging.getLogger("burnish")
 T = TypeVar("T")
 FILLER = [1, 2]  # what a rank reads to keep in step with the others
 
 
 def mini_batches(targets: Targets[Array], count: int, seed: int) -> list[Array]:
-    """The rows of each, with about equally many episodes. Groups are shuffled whole, so prompts stay shared."""
+    """Return the rows of each mini-batch. Groups are shuffled whole, so that their episodes still share a prompt."""
     episodes = [rows for rows in targets.episode_rows() if targets.weight[rows].any()]
     count = min(count, len(episodes))
     if count <= 1:
@@ -44,10 +44,10 @@ def mini_batches(targets: Targets[Array], count: int, seed: int) -> list[Array]:
 
 def micro_batches(
     targets: Targets[Array], budget: int, shares_prefixes: bool, saturating: float = math.inf
-) -> Iterator[Piece]:
-    """Each micro-batch's rows in `targets`, and the number of tokens that the model must read for it.
+) -> Iterator[Microbatch]:
+    """Yield each micro-batch's rows in `targets`, and the number of tokens that the model must read for it.
 
-    One that saturates the machine ends early, as soon as the next would have little of it to read again.
+    Once a micro-batch has `saturating` tokens, it ends as soon as the next would share few of them.
     """
     rows: list[Array] = []
     held: list[list[int]] = []
@@ -67,22 +67,25 @@ def micro_batches(
         yield np.concatenate(rows), tokens
 
 
-def deal(targets: Targets[Array], budget: int, shares_prefixes: bool, ranks: int) -> list[list[Piece]]:
-    """Rounds of a micro-batch for each rank, which may be empty. Ranks move in step, so each round is made even."""
-    pieces = list(micro_batches(targets, budget, shares_prefixes))
-    wanted = len(pieces) + -len(pieces) % ranks
-    low, high = 0, min(budget, max((tokens for _, tokens in pieces), default=0))
+def deal(targets: Targets[Array], budget: int, shares_prefixes: bool, ranks: int) -> list[list[Microbatch]]:
+    """Deal the micro-batches out in rounds, with one for each rank, which may be empty.
+
+    The ranks wait for each other in every round, so the micro-batches of a round are made about equal in size.
+    """
+    microbatches = list(micro_batches(targets, budget, shares_prefixes))
+    wanted = len(microbatches) + -len(microbatches) % ranks
+    low, high = 0, min(budget, max((tokens for _, tokens in microbatches), default=0))
     while high - low > max(1, EVEN_ENOUGH * high):  # the smallest budget that needs no more rounds
         middle = (low + high) // 2
         if len(smaller := list(micro_batches(targets, middle, shares_prefixes))) <= wanted:
-            pieces, high = smaller, middle
+            microbatches, high = smaller, middle
         else:
             low = middle
-    pieces.sort(key=lambda piece: -piece[1])
-    pieces += [(np.arange(0), 0)] * (-len(pieces) % ranks)
+    microbatches.sort(key=lambda microbatch: -microbatch[1])
+    microbatches += [(np.arange(0), 0)] * (-len(microbatches) % ranks)
     rounds, loads = [], np.zeros(ranks, dtype=np.int64)
-    for start in range(0, len(pieces), ranks):
-        rounds.append([pieces[start + place] for place in loads.argsort(kind="stable").argsort()])
+    for start in range(0, len(microbatches), ranks):
+        rounds.append([microbatches[start + place] for place in loads.argsort(kind="stable").argsort()])
         loads += [tokens for _, tokens in rounds[-1]]
     return rounds
 
@@ -100,11 +103,14 @@ def _add(held: list[list[int]], sequences: list[list[int]]) -> int:
 
 @dataclass(frozen=True)
 class Models:
+    """Models holds every model that a learner runs. The `frozen` ones only score."""
+
     policy: Policy
     critic: Critic | None = None
-    frozen: Mapping[Role, Policy] = field(default_factory=dict)
+    frozen: dict[Role, Policy] = field(default_factory=dict)
     divergence: Compare | None = None  # from the teacher's logits, if the loss reads that
     balance: float = 0.0  # the weight of the loss that balances the policy's experts
+    load_reference: Callable[[], Policy] | None = None  # for a reference that is loaded only when it is first needed
 
     @property
     def trained(self) -> list[Policy]:
@@ -112,35 +118,39 @@ class Models:
 
     @property
     def teachers(self) -> list[Policy]:
-        """Those that run beside the policy in its own passes."""
+        """Return the frozen models that run inside the policy's own passes, as in distillation."""
         return [] if self.divergence is None else [self.frozen["teacher"]]
 
 
 @dataclass(frozen=True)
 class Budget:
+    """A Budget bounds a micro-batch, in tokens. Above `recompute_above`, activations are checkpointed."""
+
     tokens: int
     recompute_above: float = math.inf
     saturating: float = math.inf  # a larger micro-batch is no faster
 
 
 class MicrobatchRunner:
+    """A MicrobatchRunner runs the models over a batch, one micro-batch at a time. It calls `between` before each."""
+
     def __init__(
         self, models: Models, budget: Budget, between: Callable[[], None], mesh: Mesh = SINGLE_PROCESS
     ) -> None:
         self._models, self._budget, self._between, self._mesh = models, budget, between, mesh
-        self._in_hand = 0, False, False  # the last micro-batch: its tokens, and whether it could be split or recomputed
+        self._current = 0, False, False  # the last micro-batch: its tokens, and whether it could be split or recomputed
         self._routers = Routers(models.policy.network) if models.balance else None
 
     def within_memory(self, work: Callable[[], T]) -> T:
         """Do some passes; if memory runs out, do them all again on a smaller budget, which then stays."""
         while True:
-            self._in_hand = 0, False, False
+            self._current = 0, False, False
             try:
                 return work()
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-            tokens, divisible, recomputable = self._in_hand  # out here, the failed attempt's tensors are gone
+            tokens, divisible, recomputable = self._current  # out here, the failed attempt's tensors are gone
             if self._mesh.sharded:
                 raise Stranded(
                     f"A learner ran out of memory on a micro-batch of {tokens} tokens. Lower learner.token_budget or "
@@ -159,28 +169,37 @@ class MicrobatchRunner:
             log.warning("A micro-batch of %d tokens ran out of memory. From now on, such are %s.", tokens, remedy)
 
     def training(self, targets: Targets[Array]) -> Iterator[tuple[Array, Scores[Tensor], Tensor | None]]:
-        """Each of this rank's micro-batches: its rows in `targets`, its scores, and each episode's balancing loss.
+        """Yield, for each of this rank's micro-batches, its rows in `targets`, its scores and its balancing losses.
 
-        One with no rows is filler, which needs a backward pass all the same.
+        A micro-batch with no rows is filler, which needs a backward pass all the same.
         """
-        critic, routers = self._models.critic, self._routers
+        critic = None if targets.value is None else self._models.critic  # Not every loss trains the critic.
+        routers = self._routers
         for rows, tokens, batch in self._split(targets, self._models.trained + self._models.teachers):
             recompute = tokens > self._budget.recompute_above
             with contextlib.ExitStack() as stack:
-                heard = stack.enter_context(routers.listening()) if routers else []
+                router_logits = stack.enter_context(routers.recording()) if routers else []
                 hidden, scores = self._read(batch, recompute)
             if critic is not None:
                 value = critic.head(hidden if critic.shared else critic.body.hidden(batch, recompute))
                 scores = replace(scores, value=value)
-            balance = routers.balance(heard, batch.tree, targets.select(rows)) if routers and len(rows) else None
+            balance = (
+                routers.balance(router_logits, batch.tree, targets.select(rows)) if routers and len(rows) else None
+            )
             yield rows, scores, balance
+
+    def sum_gradients(self) -> None:
+        """Finish summing the gradients over the ranks. This is done once, after an update's last backward pass."""
         for model in self._models.trained:
             model.scope.sum_gradients()
-        self._mesh.sum_gradients(critic.head.parameters() if critic else ())
+        if self._models.critic is not None:
+            self._mesh.sum_gradients(self._models.critic.head.parameters())
 
     @torch.no_grad()
     def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
-        """The critic's values, or a model's log-probabilities; a student's come with its divergences."""
+        """Return the critic's values, or a model's log-probabilities. A student's come with its divergences."""
+        if role == "reference" and role not in self._models.frozen and self._models.load_reference:
+            self._models.frozen[role] = self._models.load_reference()
         critic = self._models.critic if role == "critic" else None
         model = critic.body if critic else self._models.frozen.get(role, self._models.policy)
         assert critic or role in (*self._models.frozen, "policy", "student"), f"there is no {role}"
@@ -203,26 +222,28 @@ class MicrobatchRunner:
     def _read(self, batch: Batch, recompute: bool) -> tuple[Tensor | None, Scores[Tensor]]:
         policy, divergence = self._models.policy, self._models.divergence
         if divergence is None:
-            return policy.read(batch, recompute)
-        return None, policy.study(batch, recompute, self._models.frozen["teacher"], divergence)
+            return policy.hidden_and_scores(batch, recompute)
+        return None, policy.distill(batch, recompute, self._models.frozen["teacher"], divergence)
 
     def _split(self, targets: Targets[Array], models: list[Policy]) -> Iterator[tuple[Array, int, Batch]]:
         by_path = not all(model.tier.shares_prefixes for model in models)  # a pass for each sequence
-        for pieces in self._rounds(targets, models[0].tier.shares_prefixes, by_path):
+        for microbatches in self._rounds(targets, models[0].tier.shares_prefixes, by_path):
             self._between()
-            rows, tokens = pieces[self._mesh.dp_rank]
+            rows, tokens = microbatches[self._mesh.dp_rank]
             divisible = len(rows) > 0 and bool(targets.episode[rows[0]] != targets.episode[rows[-1]])
-            self._in_hand = tokens, divisible, torch.is_grad_enabled() and tokens <= self._budget.recompute_above
+            self._current = tokens, divisible, torch.is_grad_enabled() and tokens <= self._budget.recompute_above
             batch = pack(targets.select(rows)) if len(rows) else _filler()
             if by_path and self._mesh.sharded:
                 paths = len(batch.tree.leaf_paths())
                 batch = replace(batch, tree=_padded(batch.tree, max(self._mesh.all_gather(paths)) - paths))
             yield rows, tokens, batch
 
-    def _rounds(self, targets: Targets[Array], shares_prefixes: bool, by_path: bool) -> Iterable[list[Piece]]:
+    def _rounds(self, targets: Targets[Array], shares_prefixes: bool, by_path: bool) -> Iterable[list[Microbatch]]:
         budget = self._budget
         if not self._mesh.sharded:
-            return ([piece] for piece in micro_batches(targets, budget.tokens, shares_prefixes, budget.saturating))
+            return (
+                [microbatch] for microbatch in micro_batches(targets, budget.tokens, shares_prefixes, budget.saturating)
+            )
         # A layer's whole gradient is held until its last pass is done, so there should be as few as an episode allows.
         return deal(targets, 1 if by_path else budget.tokens, shares_prefixes, self._mesh.dp_size)
 
@@ -233,7 +254,7 @@ def _filler() -> Batch:
 
 
 def _padded(tree: Tree, count: int) -> Tree:
-    """With some more sequences, which predict nothing."""
+    """Return a tree with `count` more sequences, which predict nothing."""
     for _ in range(count):
         path = len(tree.ids) + np.arange(len(FILLER))
         columns = (tree.ids, FILLER), (tree.depth, path - path[0]), (tree.end, np.full(len(path), path[-1] + 1))

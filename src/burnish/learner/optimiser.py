@@ -17,12 +17,14 @@ from burnish.parallel.mesh import SINGLE_PROCESS, Mesh
 
 @dataclass(frozen=True)
 class Part:
+    """A Part is a module whose parameters are trained at one rate."""
+
     module: nn.Module
     constant_rate: float | None = None  # None follows the schedule
 
 
 class Optimiser:
-    """Of some modules, each under a prefix for its parameters' names. They are clipped together."""
+    """An Optimiser updates some modules, which are clipped together. Each is given under a prefix for its names."""
 
     def __init__(self, parts: Mapping[str, Part], settings: OptimSettings, mesh: Mesh = SINGLE_PROCESS) -> None:
         self._settings, self._mesh, self._grad_scale = settings, mesh, 1.0
@@ -41,7 +43,7 @@ class Optimiser:
                     self._groups[part.constant_rate, settings.weight_decay * (weight.ndim > 1)].append(slot)
 
     def clip(self) -> float:
-        """Have the next update clip the gradient, and give its norm from before."""
+        """Have the next update clip the gradient, and return its norm from before."""
         grads = []
         for slot in self._slots.values():
             if slot.weight.grad is None:  # or else which passes were made would change the update
@@ -68,7 +70,7 @@ class Optimiser:
             slot.weight.grad = None
 
     def tensors(self) -> dict[str, Tensor]:
-        """The live weights and moments."""
+        """Return the live weights and moments, under their names in a checkpoint."""
         return {
             f"{'weights' if kind == 'weight' else kind}/{name}": tensor.detach()
             for name, slot in self._slots.items()

@@ -1,3 +1,5 @@
+"""The settings of the optimiser, and of how the learner splits a batch."""
+
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -38,6 +40,7 @@ class OptimSettings(Settings):
         return self
 
     def rate(self, steps_taken: int) -> float:
+        """Return the scheduled learning rate of the step that follows `steps_taken` others."""
         if steps_taken < self.warmup_steps:
             return self.lr * (steps_taken + 1) / self.warmup_steps
         progress = min((steps_taken - self.warmup_steps) / self.decay_steps, 1) if self.decay_steps else 0

@@ -1,4 +1,4 @@
-"""The one loop. A method is a choice of source, credit and loss."""
+"""The one training loop. A method is a choice of source, credit and loss."""
 
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from typing import Protocol, TypeVar
@@ -12,12 +12,14 @@ Samples = TypeVar("Samples")
 
 
 class Record(Protocol[Groups_contra]):
+    """A Record does all that happens around and between steps: logs, evaluations and checkpoints."""
+
     def run(self, steps: range) -> AbstractAsyncContextManager[None]: ...
 
     def phase(self, name: str) -> AbstractContextManager[None]: ...
 
     async def step(self, step: int, groups: Groups_contra, stats: Metrics) -> bool:
-        """True ends the run."""
+        """Record a finished step, and return whether to end the run."""
 
 
 async def fit(
@@ -28,13 +30,17 @@ async def fit(
     steps: range,
     stop: Stop,
 ) -> None:
+    """Take the steps: get a batch of episodes, assign credit, update the weights, and send them to the sampler.
+
+    Ctrl-C cancels whatever is awaited through `stop.race`.
+    """
     await stop.race(source.publish(learner, steps.start))
     async with record.run(steps):
         for step in steps:
             with record.phase("sampling"):
                 groups = await stop.race(source.take(step))
             with record.phase("credit"):
-                samples = await credit(groups, learner.score)
+                samples = await credit(groups)
             with record.phase("learning"):
                 stats = await learner.step(samples)
             with record.phase("publishing"):

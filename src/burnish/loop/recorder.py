@@ -30,7 +30,7 @@ Groups = TypeVar("Groups")
 
 
 class Saver:
-    """Saves the state as it stood at the last whole step, even if the next step has begun."""
+    """A Saver writes checkpoints. It saves the state as it stood at the last whole step, even during the next."""
 
     def __init__(
         self,
@@ -41,10 +41,10 @@ class Saver:
         comparable_from: int,
         **others: Stateful,
     ) -> None:
-        """The checkpoint of `model_step` stays until the model is replaced. The best is from `comparable_from` on."""
+        """Keep the checkpoint of `model_step` until model/ is replaced, and the best one from `comparable_from` on."""
         self._checkpoints, self._settings, self._learner = checkpoints, settings, learner
         self._model_step, self._comparable_from = model_step, comparable_from
-        self._seams: Mapping[str, Stateful] = {"learner": learner, **others}
+        self._parts: Mapping[str, Stateful] = {"learner": learner, **others}
         self._states: dict[str, State] = {}
         self._updates = learner.updates
         self._saved_at = time.monotonic()
@@ -52,13 +52,13 @@ class Saver:
 
     def restore(self, step: int) -> None:
         if step:
-            self._checkpoints.restore(step, self._seams)
+            self._checkpoints.restore(step, self._parts)
         self.saved_step = step
         self.mark(step)
 
     def mark(self, step: int) -> None:
-        """A step is whole. Its tensors are not copied, so the mark holds only until the next update begins."""
-        self._states = {name: seam.state_dict() for name, seam in self._seams.items()}
+        """Note that a step is whole. Its tensors are not copied, so this holds only until the next update begins."""
+        self._states = {name: part.state_dict() for name, part in self._parts.items()}
         self.step, self._updates = step, self._learner.updates
 
     def due(self, evals: Sequence[Metrics]) -> bool:
@@ -83,6 +83,8 @@ class Saver:
 
 
 class Tracer(Protocol):
+    """A Tracer profiles the first step."""
+
     def start(self) -> None: ...
 
     def stop(self, path: Path | None) -> None: ...
@@ -90,7 +92,7 @@ class Tracer(Protocol):
 
 @dataclass(frozen=True)
 class RunHooks(Generic[Groups]):
-    """What the recorder needs to know about one kind of run."""
+    """RunHooks tells the recorder how to summarise, store, evaluate and export one kind of run."""
 
     summarise: Callable[[Groups, int], Metrics]  # given the number of steps taken before
     encode: Callable[[Groups], Iterable[Any]]
@@ -107,6 +109,8 @@ class RunHooks(Generic[Groups]):
 
 
 class Recorder(Generic[Groups]):
+    """A Recorder writes a run's folder as the loop goes, and shows its progress."""
+
     def __init__(
         self,
         hooks: RunHooks[Groups],
@@ -127,16 +131,16 @@ class Recorder(Generic[Groups]):
         self._phases: Metrics = {}
         self._warned_of_waits = False
         self._trace: Tracer | None = None  # while it runs
-        self._scribe = ThreadPoolExecutor(1)  # writes a step's logs while the next one samples
+        self._log_writer = ThreadPoolExecutor(1)  # writes a step's logs while the next one samples
         self._written: Future[None] = Future()
         self._written.set_result(None)
 
     @contextlib.asynccontextmanager
     async def run(self, steps: range) -> AsyncIterator[None]:
-        """Around the loop. However it ends, the last whole step is saved."""
+        """Evaluate before and after the loop, then write the model. However it ends, save the last whole step."""
         self._last_step = steps.stop
         history = read_lines(self._writer.folder.metrics_file)
-        with self._sinks, self._scribe, self._display.following(history, steps.stop):
+        with self._sinks, self._log_writer, self._display.following(history, steps.stop):
             try:
                 if not steps.start or self._evaluation_due():
                     await self._evaluate()
@@ -161,17 +165,17 @@ class Recorder(Generic[Groups]):
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        """A timed part of a step."""
+        """Time a part of a step."""
         self._display.phase(name)
         with self._hooks.measure(name, self._phases):
             yield
 
     async def step(self, step: int, groups: Groups, stats: Metrics) -> bool:
-        """Record a step. True if the user's callback ends the run."""
+        """Record a step, and return whether the user's callback ends the run."""
         metrics = {"step": step, **self._hooks.summarise(groups, step - 1), **stats, **self._phases}
         await self._logs_written()
         metrics["seconds"], self._phases = time.perf_counter() - self._began, {}
-        self._written = self._scribe.submit(self._writer.log, metrics, self._hooks.encode(groups))
+        self._written = self._log_writer.submit(self._writer.log, metrics, self._hooks.encode(groups))
         self._saver.mark(step)
         self._display.step(metrics, self._hooks.example(groups))
         self._sinks.write(metrics)
@@ -192,7 +196,7 @@ class Recorder(Generic[Groups]):
         return verdict
 
     def rescue(self) -> None:
-        """For the compute thread, while the event loop is blocked: a stop that it cannot answer still saves."""
+        """Save and stop if a signal has come. The compute thread calls this while the event loop is blocked."""
         if self._stop.signal is not None:
             self._written.result()
             self._saver.save(self._evals)
@@ -217,7 +221,7 @@ class Recorder(Generic[Groups]):
         return answer is True  # whatever else a logging call returns is no verdict
 
     async def _logs_written(self) -> None:
-        """Whatever rests on a step's logs waits here. Once a write has failed, this fails every time."""
+        """Wait until the last step's logs are on the disk. Once a write has failed, this fails every time."""
         await asyncio.wrap_future(self._written)
 
     @contextlib.asynccontextmanager

@@ -7,5 +7,5 @@ passes such a function as the setting `loss.objective`. To extend burnish itself
 - Add a trust-region mask or a regulariser to `trust_masks` or `PolicyLoss._penalty` in policy.py. Name the setting of a
   mask in `LossSettings.masks` too, and that of a regulariser in `PolicyLoss.active`.
 - Add another kind of loss as a class that follows the `Loss` protocol of reduce.py, as those in supervised.py do.
-  Construct it where `PolicyLoss` is constructed, when a run's learner is set up.
+  Construct it in `loss_maker`, in language/workers.py, when a run's learner is set up.
 """

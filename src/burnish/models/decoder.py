@@ -20,7 +20,7 @@ from burnish.core.tree import build_tree
 from burnish.kernels import seam
 from burnish.kernels.attention import PAGE, Layout, TreeLayout, pages_for
 from burnish.kernels.cache import Pool, PrefillLayout, Prompt, slots_of
-from burnish.kernels.decode import AddressedBlockTable, BlockTable, DecodeLayout, Slot, decode_attention
+from burnish.kernels.decode import AddressedBlockTable, BlockTable, CachedReply, DecodeLayout, decode_attention
 from burnish.kernels.device import device_of
 from burnish.kernels.extend import ExtendLayout, Extension, JoinedLayout
 from burnish.models.vision import Rows, VisionInputs
@@ -228,7 +228,7 @@ class PagedDecoder:
     def _block_table(self, calls: Sequence[Call], back: int) -> tuple[BlockTable, Tensor]:
         """Return the burst's block table and position shifts. Each call's last `back` tokens are not yet cached."""
         live = self._prefix_cache.live
-        slots = [Slot(live[call].prompt, live[call].pages, len(call.sampled_ids) - back) for call in calls]
+        slots = [CachedReply(live[call].prompt, live[call].pages, len(call.sampled_ids) - back) for call in calls]
         block_table = BlockTable.of(slots, self._burst, self._device, graph_size if self._graphs else int)
         shifts = [self._shifts[slot.prompt] for slot in slots] + [0] * (len(block_table.written) - len(slots))
         return block_table, torch.tensor(shifts, device=self._device)

@@ -18,7 +18,7 @@ from burnish.core.targets import Array, Targets
 from burnish.core.tree import Tree
 from burnish.kernels.embedding import look_up
 from burnish.kernels.grouped import grouped_linear
-from burnish.kernels.linear import Mode
+from burnish.kernels.linear import LinearState
 
 RouterLogits = list[tuple[Tensor, ...]]  # for each pass through the decoder, every router's logits, [rows, experts]
 
@@ -27,7 +27,7 @@ class GroupedExperts(nn.Module):
     """GroupedExperts is a mixin that gives a transformers experts module a `forward` made of grouped products."""
 
     compute_dtype: torch.dtype
-    mode: Mode
+    mode: LinearState
 
     @staticmethod
     def suits(module: Any) -> bool:
@@ -79,7 +79,7 @@ class Routers:
         self._count, self._refusal = len(routers), refusal
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[RouterLogits]:
+    def recording(self) -> Iterator[RouterLogits]:
         """Record the router logits of one forward pass over a tree. Layers that are recomputed are not recorded."""
         recorded: RouterLogits = []
 
@@ -100,14 +100,18 @@ class Routers:
         """
         # A tier makes one pass over the whole tree, or else one over each leaf's path.
         passes = [np.arange(len(tree.ids))] if len(recorded) == 1 else tree.leaf_paths()
-        routing = torch.cat([self._routing(logits, len(rows)) for logits, rows in zip(recorded, passes, strict=True)])
+        router_logits = torch.cat(
+            [self._routing(logits, len(rows)) for logits, rows in zip(recorded, passes, strict=True)]
+        )
         place = np.unique(np.concatenate(passes), return_index=True)[1]  # where each row was first computed
         path_of = dict(zip(np.unique(targets.call).tolist(), tree.paths, strict=False))  # Filler paths come last.
         own = [
             np.unique(np.concatenate([path_of[call] for call in np.unique(targets.call[rows]).tolist()]))
             for rows in targets.episode_rows()
         ]
-        gathered = routing.index_select(0, torch.as_tensor(place[np.concatenate(own)], device=routing.device))
+        gathered = router_logits.index_select(
+            0, torch.as_tensor(place[np.concatenate(own)], device=router_logits.device)
+        )
         means = torch.stack([part.mean(0) for part in gathered.split(list(map(len, own)))])
         return means.shape[-1] * (means[:, 0] * means[:, 1]).sum(-1)
 

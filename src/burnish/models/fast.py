@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from burnish.core.tree import Tree
-from burnish.kernels.attention import PAGE, Layout, RoundedLayout, Rule, TreeLayout
+from burnish.kernels.attention import PAGE, AttentionParams, Layout, RoundedLayout, TreeLayout
 from burnish.kernels.device import Device, device_of
 from burnish.kernels.embedding import Embedding
-from burnish.kernels.linear import Linear, Mode, after_swiglu, side_by_side
+from burnish.kernels.linear import Linear, LinearState, after_swiglu, side_by_side
 from burnish.kernels.pointwise import HeadNorms, rms_norm, split_heads
 from burnish.models.decoder import PagedDecoder
 from burnish.models.experts import GroupedExperts
@@ -22,7 +22,7 @@ from burnish.models.vision import Rows, VisionInputs, has_encoder
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Qwen3Moe")
 
 
-def adopt_products(network: Any, dtype: torch.dtype, device: Device) -> Mode:
+def adopt_products(network: Any, dtype: torch.dtype, device: Device) -> LinearState:
     """Have the linear layers of any family, and its experts where the device groups them, multiply in `dtype`."""
     mode = Linear.adopt(network, dtype)
     for module in network.modules():
@@ -95,7 +95,7 @@ class Attention(nn.Module):
         query, key, value = split_heads(heads, self.k_proj.out_features // self.head_dim, cos, sin, norms)
         # Llama's own layer ignores a window in the config.
         window = getattr(self.config if self.config.model_type == "mistral" else self, "sliding_window", None)
-        mixed = token_layout.attend(self, query, key, value, Rule(self.scaling, window))
+        mixed = token_layout.attend(self, query, key, value, AttentionParams(self.scaling, window))
         return side_by_side(mixed.reshape(1, rows, -1), [self.o_proj]), None
 
 
@@ -115,7 +115,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     if attention_mask is not None:
         raise NotImplementedError("a layer makes an attention mask of its own")
-    rule = Rule(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux)
+    rule = AttentionParams(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux)
     return token_layout.attend(module, _by_row(query), _by_row(key), _by_row(value), rule)[None], None
 
 

@@ -16,7 +16,7 @@ from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.core.protocols import Weights
 from burnish.core.seeds import derive_seed
 from burnish.kernels.adapters import DOWN, UP, adapt
-from burnish.kernels.linear import Linear, Mode
+from burnish.kernels.linear import Linear, LinearState
 from burnish.models.files import ModelFiles, quiet_transformers
 from burnish.models.frozen import projections
 from burnish.models.policy import ParamScope, Policy
@@ -115,7 +115,7 @@ class Adapters:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class FrozenBase:
     """Tuning says how a LoRA run holds a model: frozen, for products in `dtype`, and with adapters if it learns."""
 
     dtype: torch.dtype
@@ -129,7 +129,7 @@ class Tuning:
 
 
 class _Unadapted(ParamScope):
-    def __init__(self, scope: ParamScope, mode: Mode) -> None:
+    def __init__(self, scope: ParamScope, mode: LinearState) -> None:
         self._scope, self._mode = scope, mode
 
     def __call__(self, work: Callable[[], T]) -> T:
@@ -150,7 +150,7 @@ def without_adapters(policy: Policy) -> Policy:
     return view
 
 
-def _mode(network: Any) -> Mode:
+def _mode(network: Any) -> LinearState:
     return next(module.mode for module in network.modules() if isinstance(module, Linear))
 
 

@@ -74,9 +74,9 @@ class Policy(nn.Module):
 
     def forward(self, batch: Batch, *, recompute: bool = False) -> Scores[Tensor]:
         """Return each target's log-probability and entropy, both [targets]."""
-        return self.read(batch, recompute)[1]
+        return self.hidden_and_scores(batch, recompute)[1]
 
-    def read(self, batch: Batch, recompute: bool = False) -> tuple[Tensor, Scores[Tensor]]:
+    def hidden_and_scores(self, batch: Batch, recompute: bool = False) -> tuple[Tensor, Scores[Tensor]]:
         """Return the hidden states [targets, width] that predict the targets, and the scores that `forward` gives."""
 
         def body_and_head() -> tuple[Tensor, Tensor, Tensor]:
@@ -86,7 +86,7 @@ class Policy(nn.Module):
         hidden, logp, entropy = self.scope(body_and_head)
         return hidden, Scores(logp, entropy)
 
-    def study(self, batch: Batch, recompute: bool, teacher: "Policy", compare: Compare) -> Scores[Tensor]:
+    def distill(self, batch: Batch, recompute: bool, teacher: "Policy", compare: Compare) -> Scores[Tensor]:
         """Return each target's log-probability and its divergence from `teacher`, as `compare` measures that.
 
         The teacher's scope must not be released before the backward pass, which reads the teacher's head again.

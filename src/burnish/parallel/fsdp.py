@@ -18,7 +18,7 @@ from burnish.kernels.shards import local
 from burnish.models.fast import adopt_products
 from burnish.models.files import ModelFiles
 from burnish.models.frozen import freeze, narrow_weights
-from burnish.models.lora import Tuning
+from burnish.models.lora import FrozenBase
 from burnish.models.policy import ParamScope
 from burnish.models.tier import decoder_layers
 from burnish.parallel.tensor import split_layers
@@ -55,7 +55,7 @@ class Sharded(ParamScope):
         offload: bool,
         tick: Callable[[], None],
         dtype: torch.dtype,
-        tuning: Tuning | None = None,
+        tuning: FrozenBase | None = None,
     ) -> None:
         self.network = network = files.empty_network()
         self._mesh, self._world, device = mesh, world, device_of(mesh.device_type)

@@ -249,7 +249,7 @@ RULES: list[Callable[[Trend], Diagnosis]] = [failing_grader, no_signal, cut_off,
 RULES += [length_runaway, drift, over_masking, waiting]
 
 
-class Watch:
+class StepWarnings:
     """A Watch warns when steps give no learning signal, or when the sampler and the learner disagree."""
 
     def __init__(self, steps: int, most_drift: float) -> None:

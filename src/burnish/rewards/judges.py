@@ -16,7 +16,7 @@ from burnish.core.seeds import derive_seed
 from burnish.data.names import ANSWERS, column
 from burnish.rewards.base import Reward, messages_of
 from burnish.runtime import threads
-from burnish.runtime.http import Service, ServiceFailed
+from burnish.runtime.http import Service, ServiceFailed, is_openai_url
 from burnish.runtime.threads import on_main_thread
 
 RUBRIC = "The response is correct, answers what was asked, and agrees with the reference answer if one is given."
@@ -24,11 +24,6 @@ _REFUSED = re.compile(
     r"(?i)context.?(?:length|size|window)|too (?:long|large)|maximum.{0,30}(?:length|tokens)"
     r"|content.?(?:filter|policy|management)|usage polic"
 )
-
-
-def is_openai_url(url: str | None) -> bool:
-    """Return whether a URL is that of OpenAI's own API over HTTPS. A URL that is missing or malformed is not."""
-    return re.match(r"(?ai)https://([\w-]+\.)*api\.openai\.com(:\d+)?([/?#]|$)", url or "") is not None
 
 
 class Judge(Reward, Service):

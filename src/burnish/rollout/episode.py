@@ -163,10 +163,10 @@ class EnvSpec:
     weights: Mapping[str, float] = field(default_factory=dict)
     env_may_abstain: bool = False  # whether None leaves the scoring to the group reward
     tools: Sequence[Any] = ()
-    gated: bool = True  # whether an episode's first request waits at the `RequestBarrier`
+    waits_at_barrier: bool = True  # whether an episode's first request waits at the `RequestBarrier`
 
 
-async def play_episode(chat: Chat, env_spec: EnvSpec, faults: Faults) -> bool:
+async def run_episode(chat: Chat, env_spec: EnvSpec, faults: Faults) -> bool:
     """Run and score an episode. Return False if it had to be ended unscored, as the policy would not let it end."""
     context = context_of(chat)
     running = asyncio.create_task(_score(chat, env_spec, faults, asyncio.current_task()))

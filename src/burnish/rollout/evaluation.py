@@ -16,7 +16,7 @@ from burnish.core.seeds import Shuffle, derive_seed
 from burnish.core.settings import RolloutSettings
 from burnish.data.tasks import Row, Tasks
 from burnish.rollout.episode import BatchCheck
-from burnish.rollout.runner import Draw, Runner, play_all
+from burnish.rollout.runner import Draw, Runner, roll_out_all
 from burnish.rollout.settings import EvalSettings
 
 EPISODES_AT_ONCE = 1024
@@ -92,10 +92,10 @@ def summarise_step(groups: Sequence[Group], version: int) -> Metrics:
 
 def _decode_batch(calls: Sequence[Call]) -> Metrics:
     """Return the mean and the largest decode batch, or nothing if the embedded sampler made none of the calls."""
-    if not (decoded := [call for call in calls if call.company.most]):
+    if not (decoded := [call for call in calls if call.decode_stats.most]):
         return {}
-    mean = sum(len(call.sampled_ids) for call in decoded) / sum(call.company.passes for call in decoded)
-    return {"decode_batch": round(mean, 6), "decode_batch_max": max(call.company.most for call in decoded)}
+    mean = sum(len(call.sampled_ids) for call in decoded) / sum(call.decode_stats.passes for call in decoded)
+    return {"decode_batch": round(mean, 6), "decode_batch_max": max(call.decode_stats.most for call in decoded)}
 
 
 class Evaluation:
@@ -125,7 +125,7 @@ class Evaluation:
         rows = enumerate(itertools.chain(*sets))
         draws = (Draw(number, row, derive_seed(self._seed, "eval", row.id)) for number, row in rows)
         while chunk := list(itertools.islice(draws, max(EPISODES_AT_ONCE // self._rollout.group_size, 1))):
-            groups += await play_all(self._runner, chunk, self._rollout, "The evaluation")
+            groups += await roll_out_all(self._runner, chunk, self._rollout, "The evaluation")
         self._check_batch(groups, "the evaluation")
         if self._settings.pass_reward is not None:
             self._check_batch.require_reward("eval.pass_reward", self._settings.pass_reward)

@@ -18,7 +18,7 @@ from burnish.core.records import Call, Episode, Group, Request, Task
 from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
 from burnish.data.tasks import Row
-from burnish.rollout.episode import EnvSpec, Faults, Unscorable, play_episode, read_rewards, total, without_values
+from burnish.rollout.episode import EnvSpec, Faults, Unscorable, read_rewards, run_episode, total, without_values
 from burnish.runtime.affinity import ENDS_THE_RUN
 from burnish.runtime.jobs import time_limit
 from burnish.runtime.threads import call_user
@@ -137,7 +137,7 @@ def cancelled_on_error(running: Collection[asyncio.Task[Group]]) -> Iterator[Non
         raise
 
 
-async def play_all(runner: Runner, draws: Sequence[Draw], settings: RolloutSettings, who: str) -> list[Group]:
+async def roll_out_all(runner: Runner, draws: Sequence[Draw], settings: RolloutSettings, who: str) -> list[Group]:
     """Roll out one group for each draw, and return them in order. `who` names the caller if a stall is reported."""
     running = runner.start(draws, settings)
     with cancelled_on_error(running):
@@ -158,10 +158,10 @@ class RolloutRunner:
     def start(self, draws: Sequence[Draw], settings: RolloutSettings) -> list[asyncio.Task[Group]]:
         rollout_context = replace(self._rollout_context, rollout=settings)
         shared = self._open_shared_context(rollout_context, draws[0])
-        rollout_context = replace(rollout_context, lobby=shared)
+        rollout_context = replace(rollout_context, shared_context=shared)
         # With any of these settings, timing decides what is trained, so the barrier has no order to keep.
         timed = settings.spares or settings.max_lag or settings.max_seconds
-        ordered = [] if timed else [draw for draw in draws if self._env_specs[draw.row.domain].gated]
+        ordered = [] if timed else [draw for draw in draws if self._env_specs[draw.row.domain].waits_at_barrier]
         barrier = RequestBarrier([(draw.number, index) for draw in ordered for index in range(settings.group_size)])
         unfinished = {draw.number for draw in draws}
 
@@ -196,7 +196,7 @@ class RolloutRunner:
 
     def _open_shared_context(self, rollout_context: RolloutContext, first: Draw) -> EpisodeContext | None:
         """Open the context that answers the gateway's shared API key during a batch, if the run has such a key."""
-        if rollout_context.door is None or not rollout_context.door.shared:
+        if rollout_context.gateway is None or not rollout_context.gateway.shared:
             return None
         # The context cannot tell which episode a request belongs to, so it cannot apply an episode's limits.
         no_limits = dict.fromkeys(["max_turns", "max_episode_tokens", "max_seconds"])
@@ -244,7 +244,7 @@ class RolloutRunner:
         context = EpisodeContext(rollout_context, episode, sample, seed)
         self._running[context] = None
         try:
-            return await play_episode(Chat(context, seed, draw.seed, env_spec.tools), env_spec, self._faults)
+            return await run_episode(Chat(context, seed, draw.seed, env_spec.tools), env_spec, self._faults)
         finally:
             barrier.arrive(key)
             del self._running[context]

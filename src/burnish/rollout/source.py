@@ -41,7 +41,7 @@ async def fill_batch(roll_out: Callable[[int], Awaitable[list[Group]]], settings
         expected = math.ceil((settings.groups - kept) * len(groups) / kept) if kept else settings.groups
         for group in await roll_out(min(expected, settings.groups)):
             groups.append(group)
-            if cause := _discard_cause(group, settings):
+            if cause := discard_cause(group, settings):
                 group.discard(cause)
             elif kept == settings.groups:
                 group.discard("surplus")
@@ -59,7 +59,7 @@ async def fill_batch(roll_out: Callable[[int], Awaitable[list[Group]]], settings
     return groups
 
 
-def _discard_cause(group: Group, settings: RolloutSettings) -> str | None:
+def discard_cause(group: Group, settings: RolloutSettings) -> str | None:
     if group.constant:
         return "constant"
     low, high = settings.keep_mean_between or (-math.inf, math.inf)
@@ -269,4 +269,9 @@ class RolloutSource:
             await asyncio.sleep(0)
 
     def _draw(self, number: int, row: Row) -> Draw:
-        return Draw(number, row, derive_seed(self._seed, "train", number))
+        return training_draw(self._seed, number, row)
+
+
+def training_draw(seed: int, number: int, row: Row) -> Draw:
+    """Return a run's draw of this number. Its seed depends on nothing but that number and the run's seed."""
+    return Draw(number, row, derive_seed(seed, "train", number))

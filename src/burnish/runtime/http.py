@@ -253,3 +253,8 @@ class Service(Settings):
 
     def _key_variable(self) -> str:
         return self.api_key_env or ""
+
+
+def is_openai_url(url: str | None) -> bool:
+    """Return whether a URL is that of OpenAI's own API over HTTPS. A URL that is missing or malformed is not."""
+    return re.match(r"(?ai)https://([\w-]+\.)*api\.openai\.com(:\d+)?([/?#]|$)", url or "") is not None

@@ -1,9 +1,9 @@
 """Which thread runs the event loop, the tensor work and the user's functions.
 
 The event loop has a thread of its own, so it makes no difference whether the caller already runs one. The calling
-thread waits until the loop gives it a job, or ends. It has two kinds, and does each kind one at a time.
+thread waits until the loop gives it a job, or ends. There are two kinds of job, and each is done one at a time.
 
-- A user's plain function runs there, and so gets what a direct call would: signals, thread-bound objects, a debugger.
+- A user's plain function runs on the calling thread, so signals, thread-bound objects and debuggers work as usual.
 - Tensor work runs there too, which keeps it on one OpenMP team and, in a script, on the main malloc arena. Only while
   such functions have held the thread for a while does a helper thread do that work in its place.
 """
@@ -22,9 +22,10 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from concurrent.futures import Future
 from contextvars import ContextVar
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from burnish.core.errors import Interrupted
+from burnish.core.errors import BurnishError, Interrupted
 from burnish.core.records import Episode
 from burnish.runtime.affinity import Affinity
 from burnish.runtime.jobs import Abandoned, Job, Workers, settle
@@ -60,11 +61,11 @@ def on_each_tensor_thread(setup: Callable[[], object]) -> Iterator[None]:
 
 
 class _PinnedJob(Job[T]):
-    """Work that the helper leaves to the calling thread, unless a call holds that thread for good."""
+    """A _PinnedJob is left by the helper to the calling thread, unless a user's function holds that thread for good."""
 
 
 class Compute:
-    """Lets coroutines hand work to the thread that called `run`."""
+    """A Compute lets coroutines hand tensor work and plain functions to the thread that called `run`."""
 
     def __init__(self) -> None:
         # Set this if episodes go on during an update. From the first plain function on, the helper then does all
@@ -81,6 +82,7 @@ class Compute:
         self._helped_seconds = 0.0
         self._interrupter, self._affinity = Interrupter(), Affinity(_OFF_THE_MAIN_THREAD)
         self._spare = Workers(1, expendable=True)
+        self._kept: _LoopThread | None = None
 
     async def __call__(self, function: Callable[..., T], *args: Any) -> T:
         """Do a piece of tensor work, after all that was asked for before it."""
@@ -89,7 +91,7 @@ class Compute:
         return await job.outcome()
 
     async def on_calling_thread(self, function: Callable[..., T], *args: Any) -> T:
-        """Do a piece of work between two of tensor work, and never on the helper."""
+        """Do a piece of work on the calling thread, and never on the helper, at a time when no tensor work runs."""
         job = _PinnedJob(partial(function, *args))
         self._put(self._tensor_jobs, job)
         return await job.outcome()
@@ -110,18 +112,20 @@ class Compute:
         return max(waits, key=waits.__getitem__, default=""), max(lost, 0.0)
 
     def run(self, main: Coroutine[Any, Any, T], when_stalled: Callable[[], None] = lambda: None) -> T:
-        """Run a coroutine to its end, doing its jobs meanwhile.
+        """Run a coroutine to its end on the event loop's thread, and do the jobs that it hands over meanwhile.
 
         A user's async function may block the loop. `when_stalled` is then polled, and may raise to give up.
         """
+        if self._abandoned and self._kept:
+            main.close()
+            raise BurnishError("An earlier call was abandoned before it had ended, so this one cannot be made.")
         outcome: Future[T] = Future()
         outcome.add_done_callback(lambda _: self._end())
-        loop, self._ended = asyncio.new_event_loop(), False
-        thread = threading.Thread(target=settle, args=(outcome, partial(_run_on, loop, main, self)), daemon=True)
-        pulse = _Pulse(loop)
+        thread, self._ended = self._kept or _LoopThread(self), False
+        pulse = _Pulse(thread.loop)
         with self._interrupter.installing():
             try:
-                thread.start()
+                thread.start(main, outcome, is_last=not self._kept)
                 while not self._ended or self._computing:
                     if not self._do_next_job() and not self._computing and pulse.stalled():
                         when_stalled()
@@ -130,13 +134,25 @@ class Compute:
                 self._abandoned = True
                 self._end()
                 with contextlib.suppress(RuntimeError):  # the loop has closed by itself
-                    loop.call_soon_threadsafe(_cancel_all)
-                thread.join(UNWIND_SECONDS)
+                    thread.loop.call_soon_threadsafe(_cancel_all)
+                concurrent.futures.wait([outcome], UNWIND_SECONDS)
                 raise
             finally:
                 if helper := self._helper:
                     helper.join(UNWIND_SECONDS)
         return outcome.result()
+
+    @contextlib.contextmanager
+    def keeping_the_loop(self) -> Iterator[None]:
+        """Have every `run` in this block use one event loop, since a client or a lock is tied to its first loop."""
+        self._kept = _LoopThread(self)
+        try:
+            yield
+        finally:
+            if not self._abandoned:
+                self.run(_end_other_tasks())
+            self._kept.close()
+            self._kept = None
 
     def serve(self) -> None:
         """Do jobs for ever, for an event loop that another thread already runs."""
@@ -150,8 +166,9 @@ class Compute:
     def _end(self) -> None:
         with self._changed:
             self._ended = True
-            self._tensor_jobs.clear()
-            self._calls.clear()
+            if self._abandoned or not self._kept:  # On a loop that is kept, a task may still wait for such a job.
+                self._tensor_jobs.clear()
+                self._calls.clear()
             self._changed.notify_all()
 
     def _put(self, jobs: deque[Job[Any]], job: Job[Any]) -> None:
@@ -179,7 +196,7 @@ class Compute:
         return isinstance(job, _PinnedJob) or not (job is None or self._calls or self._handed_over)
 
     def _do_next_job(self) -> bool:
-        """On the calling thread. Return whether there was one."""
+        """Do the calling thread's next job, and return whether there was one."""
         with self._changed:
             if not (self._calls or self._caller_may_compute()):
                 self._changed.wait(POLL_SECONDS)  # a signal that lands on another thread does not end the wait
@@ -210,19 +227,20 @@ class Compute:
                 self._stuck = None
                 if self._calls:
                     self._waits[job.name] += time.monotonic() - began
-                if not self._calls:
+                else:
                     self._calling_since = None
 
     def _help(self) -> None:
         """Do tensor work in the calling thread's place. The thread then ends, and with it its OpenMP team."""
-        prepared = False
+        setups = list(_thread_setups)
         while job := self._next_job_for_the_helper():
-            for setup in () if prepared else _thread_setups:
-                setup()
-            prepared, began = True, time.monotonic()
+            while setups:
+                setups.pop(0)()
+            began = time.monotonic()
             self._do_tensor_job(job)
             with self._changed:
-                self._helped_seconds += (time.monotonic() - began) * bool(self._calls)
+                if self._calls:
+                    self._helped_seconds += time.monotonic() - began
 
     def _next_job_for_the_helper(self) -> Job[Any] | None:
         with self._changed:
@@ -238,7 +256,7 @@ class Compute:
             return None
 
     def _end_call(self, job: Job[Any]) -> None:
-        """On a thread of its own, interrupt a call that was cancelled until it ends, or else go on without it."""
+        """Interrupt a cancelled call until it ends, or else go on without it. This runs on a thread of its own."""
         patience, since_the_end = INTERRUPTIONS if self._interrupter.installed else INTERRUPTIONS // 10, 0
         for attempt in itertools.count(1):
             if concurrent.futures.wait([job.future], INTERRUPT_SECONDS).done or self._abandoned:
@@ -266,6 +284,8 @@ class Compute:
 
 
 class _Pulse:
+    """A _Pulse tells whether an event loop has stopped answering."""
+
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop, self._asked = loop, 0.0
         self._answered = threading.Event()
@@ -281,10 +301,50 @@ class _Pulse:
         return waited > STALL_SECONDS and not self._answered.is_set()
 
 
-def _run_on(loop: asyncio.AbstractEventLoop, main: Coroutine[Any, Any, T], compute: Compute) -> T:
-    compute.adopt()
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        return runner.run(main)
+class _LoopThread:
+    """A _LoopThread runs coroutines, one after another, on an event loop of its own. The loop pauses between them."""
+
+    def __init__(self, compute: Compute) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._work: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
+        self._work.put(compute.adopt)
+        threading.Thread(target=self._serve, name="event loop", daemon=True).start()
+
+    def start(self, main: Coroutine[Any, Any, T], outcome: Future[T], is_last: bool) -> None:
+        self._work.put(partial(settle, outcome, partial(self._run_and_close if is_last else self._run, main)))
+        if is_last:
+            self._work.put(None)
+
+    def close(self) -> None:
+        self._work.put(self.loop.close)
+        self._work.put(None)
+
+    def _serve(self) -> None:
+        for work in iter(self._work.get, None):
+            work()
+            del work  # It holds the coroutine's result.
+
+    def _run_and_close(self, main: Coroutine[Any, Any, T]) -> T:
+        with asyncio.Runner(loop_factory=lambda: self.loop) as runner:
+            return runner.run(main)
+
+    def _run(self, main: Coroutine[Any, Any, T]) -> T:
+        before, task = asyncio.all_tasks(self.loop), self.loop.create_task(main)
+        try:
+            return self.loop.run_until_complete(task)
+        except BaseException:
+            task.cancel()
+            if unwinding := asyncio.all_tasks(self.loop) - before:
+                self.loop.run_until_complete(asyncio.wait(unwinding, timeout=UNWIND_SECONDS))
+            raise
+
+
+async def _end_other_tasks() -> None:
+    others = asyncio.all_tasks() - {asyncio.current_task()}
+    for task in others:
+        task.cancel()
+    await asyncio.gather(*others, return_exceptions=True)
+    await asyncio.get_running_loop().shutdown_asyncgens()
 
 
 def _cancel_all() -> None:
@@ -298,13 +358,13 @@ def current_compute() -> Compute | None:
 
 
 async def on_main_thread(function: Callable[..., T], *args: Any) -> T:
-    """Do tensor work: within a run, between two of its own pieces; outside one, here and now."""
+    """Do tensor work, in turn with the run's own. Outside a run, do it at once."""
     compute = _compute.get()
     return function(*args) if compute is None else await compute(function, *args)
 
 
 class Threads:
-    """The threads that `concurrency` asks for, to call one plain function in."""
+    """A Threads calls one plain function in as many threads as its `concurrency` asks for."""
 
     def __init__(self, count: int) -> None:
         self._workers = Workers(count, expendable=True)
@@ -341,7 +401,7 @@ def _unbound(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Stop:
-    """A request to end the run, which any thread can see."""
+    """A Stop holds a request to end the run, which any thread can see."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -354,7 +414,7 @@ class Stop:
             raise Interrupted
 
     async def race(self, work: Awaitable[T]) -> T:
-        """The result of the work, unless a stop is requested first: that cancels it."""
+        """Return the result of the work. If a stop is requested first, cancel the work and raise Interrupted."""
         task = asyncio.ensure_future(work)
         try:
             while not task.done():

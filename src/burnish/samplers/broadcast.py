@@ -23,7 +23,7 @@ from burnish.core.protocols import Weights
 from burnish.kernels.device import broadcaster, nccl_stream, synchronize
 from burnish.runtime.jobs import in_thread
 from burnish.runtime.threads import Compute
-from burnish.samplers.server import Lost, Server
+from burnish.samplers.server import EngineLost, Server
 from burnish.samplers.vllm import Vllm
 from burnish.store.weights import Named, buckets
 
@@ -103,7 +103,7 @@ class Broadcast:
                 result = both.create_task(in_thread(collective))
         except ExceptionGroup as errors:
             if isinstance(error := first_of(errors), RuntimeError):
-                raise Lost(f"The broadcast to {self._server} failed: {first_line(error)}") from error
+                raise EngineLost(f"The broadcast to {self._server} failed: {first_line(error)}") from error
             raise error from None
         return result.result()
 

@@ -41,7 +41,7 @@ class Engine:
         self._version = 0
         self._shapes = {name: tensor.shape for name, tensor in policy.weights().items()}
         self._copied = False  # whether the weights are a copy of the learner's, and not the same tensors
-        self._conversing = False  # whether the requests since the last sleep look like multi-turn episodes
+        self._multi_turn = False  # whether the requests since the last sleep look like multi-turn episodes
         self._warned = False
 
     @torch.no_grad()
@@ -89,7 +89,7 @@ class Engine:
         self.policy.drop_packed_weights()
         self.scheduler.pause_all()
         self._decoder.clear()
-        self._conversing = False
+        self._multi_turn = False
 
     def vacate(self) -> None:
         """Sleep, and if `update_weights` will replace every weight, also free the weights and the CUDA graphs."""
@@ -122,9 +122,9 @@ class Engine:
     def _receive(self, arrived: list[Request]) -> None:
         """Queue new requests, and note whether they look multi-turn. The cache does not grow for single turns."""
         scheduler = self.scheduler
-        if arrived and not self._conversing:  # Single-turn tasks come at once, to an idle engine, and continue nothing.
+        if arrived and not self._multi_turn:  # Single-turn tasks come at once, to an idle engine, and continue nothing.
             continuing = (self._decoder.continues(keyed(each.context_ids, each.media)) for each in arrived)
-            self._conversing = bool(scheduler.running or scheduler.waiting) or any(continuing)
+            self._multi_turn = bool(scheduler.running or scheduler.waiting) or any(continuing)
         scheduler.waiting.extend(arrived)
 
     def _warn_of_memory(self) -> None:
@@ -146,8 +146,8 @@ class Engine:
         batch_sizes = np.bincount(counts)[:0:-1].cumsum()[::-1]
         fractions = (1 / batch_sizes).cumsum().tolist()
         for state, count in zip(running.values(), counts, strict=True):
-            state.call.company.passes += fractions[count - 1]
-            state.call.company.most = max(state.call.company.most, len(counts))
+            state.call.decode_stats.passes += fractions[count - 1]
+            state.call.decode_stats.most = max(state.call.decode_stats.most, len(counts))
         return ended
 
     def _draw_burst(self, states: list[Running]) -> list[Burst]:
@@ -162,7 +162,7 @@ class Engine:
         members = [torch.tensor(rows, device=device) for rows in by_distribution.values()]
         draws: list[list[Drawn]] = [[] for _ in members]
         ids = uniform.new_zeros(len(states), dtype=torch.int64)
-        decoder.limit(self.scheduler.limits[1], expects_returns=self._conversing and not self.scheduler.lowered)
+        decoder.limit(self.scheduler.limits[1], expects_returns=self._multi_turn and not self.scheduler.lowered)
         hidden = decoder.step([state.piece for state in states], length)
         for position in range(length):
             if position and isinstance(decoder, BurstDecoder):

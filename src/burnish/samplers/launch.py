@@ -17,7 +17,7 @@ from typing import IO
 from burnish.core.errors import BurnishError
 from burnish.runtime import system
 from burnish.runtime.system import cache_folder
-from burnish.samplers.server import Needs, Server
+from burnish.samplers.server import EngineNeeds, Server
 from burnish.samplers.settings import SamplerSettings
 
 # This shell kills its group when the engine exits, or when its input closes, as it does even if we are killed.
@@ -32,7 +32,7 @@ class Launcher:
         self,
         server: Server,
         settings: SamplerSettings,
-        needs: Needs,
+        needs: EngineNeeds,
         model: str,
         gpu: int = 0,
         choose_memory: Callable[[], float] | None = None,

@@ -23,7 +23,7 @@ from burnish.kernels.device import release_cached_memory
 from burnish.runtime.threads import Compute
 from burnish.samplers.broadcast import Broadcast
 from burnish.samplers.launch import Launcher
-from burnish.samplers.server import Lost, Piece, Refused, Server, truncates
+from burnish.samplers.server import EngineLost, Generation, Refused, Server, truncates
 from burnish.samplers.stops import Stops
 from burnish.store.weights import Stored, WeightStore
 
@@ -66,7 +66,7 @@ class RemoteSampler:
         self._weights: Weights | None = None  # None while they cannot be sent again, until the next `update_weights`
         self._version: int | None = None
         self._ready, self._lock, self._slots = asyncio.Event(), asyncio.Lock(), asyncio.Semaphore(limits.in_flight)
-        self._in_flight: set[asyncio.Task[Piece]] = set()
+        self._in_flight: set[asyncio.Task[Generation]] = set()
         self._aborts: set[asyncio.Task[None]] = set()
         self._interruptions = self._failures = 0
         self._fatal: Exception | None = None
@@ -89,7 +89,7 @@ class RemoteSampler:
                 interruptions, version = self._interruptions, self._version
                 try:
                     piece = await self._generate(request, call)
-                except Lost as error:
+                except EngineLost as error:
                     await asyncio.shield(self._recover(interruptions, error))
                     continue
                 if self._extend(call, piece, version, truncates(request)):
@@ -117,10 +117,10 @@ class RemoteSampler:
                     await self._drain()
                     await self.server.sleep()
                     self._asleep = True
-                except Lost as error:
+                except EngineLost as error:
                     self._record_failure(error)
 
-    async def _generate(self, request: Request, call: Call) -> Piece:
+    async def _generate(self, request: Request, call: Call) -> Generation:
         done = len(call.sampled_ids)
         remainder = Request(
             request.context_ids + call.sampled_ids,
@@ -141,13 +141,13 @@ class RemoteSampler:
         if self.server.adapts and not task.cancelled() and isinstance(task.exception(), Refused):
             await self.server.require_same()  # A restarted engine does not know the adapter's name.
         with _reporting_bad_answers(self.server):
-            return Piece() if task.cancelled() else task.result()
+            return Generation() if task.cancelled() else task.result()
 
     async def _abort(self, name: str) -> None:
-        with contextlib.suppress(Lost, Refused):  # Closing the request's connection aborts it too.
+        with contextlib.suppress(EngineLost, Refused):  # Closing the request's connection aborts it too.
             await self.server.abort(name)
 
-    def _extend(self, call: Call, piece: Piece, version: int, truncated: bool) -> bool:
+    def _extend(self, call: Call, piece: Generation, version: int, truncated: bool) -> bool:
         """Add an engine's answer to a reply, and return whether the reply ended."""
         server, kept = self.server, piece.kept_ids or []
         if truncated and len(kept) != len(piece.ids):
@@ -184,7 +184,7 @@ class RemoteSampler:
                 self._ready.set()
                 raise
 
-    async def _recover(self, interruptions: int, error: Lost) -> None:
+    async def _recover(self, interruptions: int, error: EngineLost) -> None:
         """Recover from a lost engine. Of all the requests that one failure hit, only the first to come does so."""
         async with self._exclusive():
             if interruptions == self._interruptions:
@@ -196,7 +196,7 @@ class RemoteSampler:
         self._ready.clear()
         self._interruptions += 1
 
-    def _record_failure(self, error: Lost) -> None:
+    def _record_failure(self, error: EngineLost) -> None:
         self._hold_requests()
         self._connected, self._has_base, self._failures = False, False, self._failures + 1
         for task in self._in_flight:
@@ -214,7 +214,7 @@ class RemoteSampler:
                 await self._drain()
                 await self._replace_weights()
                 return self._ready.set()
-            except Lost as error:
+            except EngineLost as error:
                 self._record_failure(error)
 
     async def _connect(self) -> None:
@@ -230,7 +230,7 @@ class RemoteSampler:
             try:
                 with _reporting_bad_answers(server):
                     self._asleep, self._connected = await server.connect(), True
-            except Lost as error:
+            except EngineLost as error:
                 if launcher is not None and (not launcher.alive or time.monotonic() > deadline):
                     raise BurnishError(
                         f"{server.name} did not start. Check sampler.python and sampler.args. {launcher.log_tail()}"
@@ -248,7 +248,7 @@ class RemoteSampler:
         deadline = time.monotonic() + self.limits.abort_seconds
         while self._in_flight:
             if time.monotonic() > deadline:
-                raise Lost(f"{self.server} did not abort its requests in {self.limits.abort_seconds:g} s")
+                raise EngineLost(f"{self.server} did not abort its requests in {self.limits.abort_seconds:g} s")
             await self.server.abort()
             if self._in_flight:
                 await asyncio.wait(self._in_flight, timeout=self.limits.poll_seconds)

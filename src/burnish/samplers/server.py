@@ -21,7 +21,7 @@ MOST_IN_FLIGHT = 8192
 USUAL_SHARE = 0.3  # the engine's fraction of the memory of a GPU that also holds the learner
 
 
-class Lost(BurnishError):
+class EngineLost(BurnishError):
     """The engine is gone, or no longer has the weights that it was given."""
 
 
@@ -34,7 +34,7 @@ class Refused(BurnishError):
 
 
 @dataclass(frozen=True)
-class Piece:
+class Generation:
     """A Piece holds the tokens that one HTTP request sampled. `end` is stop, length or abort."""
 
     end: str = "abort"
@@ -44,7 +44,7 @@ class Piece:
 
 
 @dataclass(frozen=True)
-class Needs:
+class EngineNeeds:
     """This record says what a run needs of an engine that burnish starts."""
 
     dtype: str
@@ -79,7 +79,7 @@ class Server(ABC):
         return f"{self.name} at {self.url}"
 
     @abstractmethod
-    def arguments(self, model: str, needs: Needs) -> list[str]:
+    def arguments(self, model: str, needs: EngineNeeds) -> list[str]:
         """Return the arguments with which a Python interpreter starts the engine, without the host and the port."""
 
     @abstractmethod
@@ -95,7 +95,7 @@ class Server(ABC):
         """Raise Lost unless the engine is still the process that was last given weights."""
 
     @abstractmethod
-    async def generate(self, name: str, request: Request, stop_ids: Collection[int]) -> Piece:
+    async def generate(self, name: str, request: Request, stop_ids: Collection[int]) -> Generation:
         """Sample under the request id `name`. Raise Lost unless the tokens came from the weights that we sent."""
 
     @abstractmethod
@@ -138,12 +138,12 @@ class Server(ABC):
         try:
             answer = await send(self.url + route, body, self.key or "", seconds, most_bytes=math.inf)
         except ServiceFailed as error:
-            raise Lost(f"{self} did not answer {route}: {error}") from None
+            raise EngineLost(f"{self} did not answer {route}: {error}") from None
         if answer.status == 200:
             return json.loads(answer.text) if answer.content_type == "application/json" else answer.text
         said = f"{self} answered {route} with HTTP {answer.status}: {answer.shown}"
         if answer.status >= 500:
-            raise Lost(said)
+            raise EngineLost(said)
         fix = "Set sampler.api_key_env to the variable that holds its key." if answer.status in (401, 403) else ""
         fix += f" {self.control_fix}" if answer.status in (403, 404) else ""
         raise Refused(f"{said}. {fix.strip()}".strip(), answer.status)
@@ -159,7 +159,7 @@ class Server(ABC):
 
     def require_label(self, labels: Collection[str | None]) -> None:
         if set(labels) != {self.label}:
-            raise Lost(f"{self} has other weights than it was given: it was restarted, or another run uses it")
+            raise EngineLost(f"{self} has other weights than it was given: it was restarted, or another run uses it")
 
 
 def truncates(request: Request) -> bool:

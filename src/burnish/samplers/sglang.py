@@ -4,7 +4,7 @@ from collections.abc import Collection
 from pathlib import Path
 
 from burnish.core.records import Request
-from burnish.samplers.server import PROBE_SECONDS, Needs, Piece, Server, truncates
+from burnish.samplers.server import PROBE_SECONDS, EngineNeeds, Generation, Server, truncates
 
 # The admin key leaves generation open to all. The key for generation can only be an argument, and any user can read a
 # process's arguments, so this script adds that argument once the process runs.
@@ -28,7 +28,7 @@ class Sglang(Server):
     _drops_weights = True
     _asleep = False  # SGLang has no route that tells this, and crashes if it is woken twice.
 
-    def arguments(self, model: str, needs: Needs) -> list[str]:
+    def arguments(self, model: str, needs: EngineNeeds) -> list[str]:
         arguments = ["-c", START, "--model-path", model, "--dtype", needs.dtype]
         arguments += ["--sampling-defaults", "openai", "--skip-server-warmup", "--log-level-http", "warning"]
         if needs.context_length:
@@ -59,7 +59,7 @@ class Sglang(Server):
     async def require_same(self) -> None:
         self.require_label([(await self.ask("/model_info"))["weight_version"]])
 
-    async def generate(self, name: str, request: Request, stop_ids: Collection[int]) -> Piece:
+    async def generate(self, name: str, request: Request, stop_ids: Collection[int]) -> Generation:
         sampling, masked = request.sampling, truncates(request)
         fields = {
             **{"n": 1, "max_new_tokens": sampling.max_tokens, "min_new_tokens": 0, "sampling_seed": request.seed},
@@ -78,7 +78,7 @@ class Sglang(Server):
             logp = meta.get("output_token_sampling_logprobs") or []
         else:
             logp = [entry[0] for entry in meta.get("output_token_logprobs") or []]
-        return Piece(meta["finish_reason"]["type"], ids, logp, meta.get("output_token_sampling_mask"))
+        return Generation(meta["finish_reason"]["type"], ids, logp, meta.get("output_token_sampling_mask"))
 
     async def abort(self, name: str | None = None) -> None:
         await self.ask("/abort_request", {"rid": name} if name else {"abort_all": True}, PROBE_SECONDS)

@@ -11,7 +11,7 @@ from typing import Any
 from burnish.core.errors import BurnishError
 from burnish.core.records import Request
 from burnish.samplers import vllm_guard
-from burnish.samplers.server import PROBE_SECONDS, Lost, Needs, Piece, Server, truncates
+from burnish.samplers.server import PROBE_SECONDS, EngineLost, EngineNeeds, Generation, Server, truncates
 
 GUARD = "burnish_guard"  # the name under which a started engine imports vllm_guard.py
 RESETS = 50  # attempts to empty the prefix cache
@@ -34,7 +34,7 @@ class Vllm(Server):
     _start_time = ""
     _start_time_query: asyncio.Task[str] | None = None
 
-    def arguments(self, model: str, needs: Needs) -> list[str]:
+    def arguments(self, model: str, needs: EngineNeeds) -> list[str]:
         arguments = ["-m", "vllm.entrypoints.cli.main", "serve", model, "--dtype", needs.dtype]
         arguments += ["--middleware", f"{GUARD}.RequireKey", "--logprobs-mode", "processed_logprobs"]
         arguments += ["--generation-config", "vllm", "--disable-uvicorn-access-log"]
@@ -69,7 +69,7 @@ class Vllm(Server):
             self._start_time = await self._read_start_time()
         return bool(asleep)
 
-    async def generate(self, name: str, request: Request, stop_ids: Collection[int]) -> Piece:
+    async def generate(self, name: str, request: Request, stop_ids: Collection[int]) -> Generation:
         sampling = request.sampling
         # An engine that returns masks refuses temperature 0, so greedy sampling is then sent as top-k of 1.
         best_of_one = sampling.temperature == 0 and sampling.top_k is not None
@@ -92,12 +92,12 @@ class Vllm(Server):
             choice = (await self.ask("/v1/completions", body, None))["choices"][0]
             logp = (choice["logprobs"] or {}).get("token_logprobs") or []
         if choice["finish_reason"] == "error":
-            raise Lost(f"{self} failed in the middle of a reply")
+            raise EngineLost(f"{self} failed in the middle of a reply")
         if choice["token_ids"] and self._has_labels:
             self.require_label([span["version"] for span in choice["weight_versions"] or []])
         elif choice["token_ids"]:
             await self.require_same()
-        return Piece(choice["finish_reason"], choice["token_ids"] or [], logp, choice.get("sampling_mask"))
+        return Generation(choice["finish_reason"], choice["token_ids"] or [], logp, choice.get("sampling_mask"))
 
     async def _read_start_time(self) -> str:
         found = re.search(r"^process_start_time_seconds (\S+)", await self.ask("/metrics"), re.MULTILINE)
@@ -118,7 +118,7 @@ class Vllm(Server):
         if self._start_time_query is None or self._start_time_query.done():
             self._start_time_query = asyncio.create_task(self._read_start_time())
         if await asyncio.shield(self._start_time_query) != start_time:
-            raise Lost(f"{self} was restarted, and has lost its weights")
+            raise EngineLost(f"{self} was restarted, and has lost its weights")
 
     async def abort(self, name: str | None = None) -> None:
         names = [f"cmpl-{name}-0", f"generate-tokens-{name}"] if name else []
@@ -134,7 +134,7 @@ class Vllm(Server):
                 break
             await asyncio.sleep(0.1)
         else:
-            raise Lost(f"{self} would not empty its cache, which the old weights filled")
+            raise EngineLost(f"{self} would not empty its cache, which the old weights filled")
         if self._has_labels:
             await self.ask("/update_weight_version", {"new_version": label})
         await self.ask("/resume", {})

@@ -81,6 +81,10 @@ class RunFolder:
         last = self.finished_step()
         return [row for row in read_lines(path) if last is None or row["step"] <= last]
 
+    def model_step(self) -> int | None:
+        """Return the step of the weights in model/, or None if that folder is not there."""
+        return self.about().get("model_step") if self.model.is_dir() else None
+
     def finished_step(self) -> int | None:
         """Return the last step of a finished run, or None. A failed attempt to extend it may have saved later steps."""
         about = self.about()
@@ -151,7 +155,7 @@ def trained_model(name: str | os.PathLike[str]) -> str:
     return str(folder.model)
 
 
-def mark_weights(model: str) -> str | None:
+def fingerprint_weights(model: str) -> str | None:
     """Return a digest of samples from all over a model folder's weights, or None for a name on the hub."""
     names = "*/*model*" if Path(model, "model_index.json").is_file() else "*model*"  # A pipeline has subfolders.
     files = [file for suffix in ("safetensors", "bin") for file in sorted(Path(model).glob(f"{names}.{suffix}"))]
@@ -166,7 +170,7 @@ def mark_weights(model: str) -> str | None:
 
 def check_base(folder: RunFolder, model: str) -> None:
     """Raise if the base model has changed since the run began. Weights that are not trained are in no checkpoint."""
-    was, now = folder.about().get("base"), mark_weights(model)
+    was, now = folder.about().get("base"), fingerprint_weights(model)
     if was and now and was != now:
         raise BurnishError(
             f"The weights in {model} have changed since the run in {folder.path} began, and its checkpoints hold only "

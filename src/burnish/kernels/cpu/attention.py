@@ -9,7 +9,7 @@ from torch import Tensor
 
 from burnish.core.tree import Tree
 from burnish.kernels import attention, decode, extend
-from burnish.kernels.attention import PAGE, Rule, pages_for
+from burnish.kernels.attention import PAGE, AttentionParams, pages_for
 from burnish.kernels.cpu import native
 
 BLOCK_QUERIES = 48  # the queries in a block: its rows times the heads that share a key head
@@ -17,7 +17,9 @@ MOST_SPLITS = 8  # the most tasks that share a key head's backward pass; each ta
 EXTENDED_ROWS = 16  # the rows in a block of `extend_attention`
 
 
-def tree_attention(query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: attention.TreeLayout) -> Tensor:
+def tree_attention(
+    query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: attention.TreeLayout
+) -> Tensor:
     if not _fits(query, value, rule):
         return attention.tree_attention.twin(query, key, value, rule, layout)
     if NativeTree not in layout.prepared:
@@ -26,7 +28,7 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout
 
 
 def decode_attention(
-    query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: decode.DecodeLayout, layer: object
+    query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: decode.DecodeLayout, layer: object
 ) -> Tensor:
     if not _fits(query, value, rule):
         return decode.decode_attention.twin(query, key, value, rule, layout, layer)
@@ -46,7 +48,7 @@ def decode_attention(
 
 
 def extend_attention(
-    query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: extend.ExtendLayout, layer: object
+    query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: extend.ExtendLayout, layer: object
 ) -> Tensor:
     if not _fits(query, value, rule):
         return extend.extend_attention.twin(query, key, value, rule, layout, layer)
@@ -62,7 +64,7 @@ def extend_attention(
     return output
 
 
-def _fits(query: Tensor, value: Tensor, rule: Rule) -> bool:
+def _fits(query: Tensor, value: Tensor, rule: AttentionParams) -> bool:
     return rule.softcap is None and rule.sinks is None and query.shape[2] == value.shape[2]
 
 
@@ -73,7 +75,9 @@ class NativeTree:
         filled = (np.pad(column, (0, -len(column) % PAGE)) for column in (tree.end, tree.depth))
         self.end, self.depth = (torch.as_tensor(column, dtype=torch.int32) for column in filled)
 
-    def arguments(self, query: Tensor, key: Tensor, rule: Rule, floats_per_query: int) -> tuple[Tensor | float, ...]:
+    def arguments(
+        self, query: Tensor, key: Tensor, rule: AttentionParams, floats_per_query: int
+    ) -> tuple[Tensor | float, ...]:
         """Return the arguments that the forward and backward kernels share, with scratch memory for each thread."""
         (rows, heads, dim), kv_heads = query.shape, key.shape[1]
         block = max(BLOCK_QUERIES * kv_heads // heads, 4)
@@ -91,7 +95,7 @@ def _pages(x: Tensor, by_dim: bool) -> Tensor:
 
 class _Attention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: NativeTree, rule: Rule) -> Tensor:
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, tree: NativeTree, rule: AttentionParams) -> Tensor:
         output, log_sums = query.new_empty(query.shape), query.new_empty(query.shape[:2])
         arguments = tree.arguments(query, key, rule, 2 * PAGE * pages_for(query.shape[2]) + len(tree.end))
         pages = _pages(key, by_dim=True), _pages(value, by_dim=False)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.kernels.attention import Rule, tree_attention
+from burnish.kernels.attention import AttentionParams, tree_attention
 from burnish.kernels.cuda import flex, grouped, paged, pointwise, products, trials
 from burnish.kernels.cuda.checked import Checked, Form
 from burnish.kernels.decode import decode_attention
@@ -65,7 +65,7 @@ def _widths(*arguments: Any) -> Hashable:
 def _outline(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return value.dtype, value.shape[-1] if value.ndim > 1 else None
-    if isinstance(value, Rule):
+    if isinstance(value, AttentionParams):
         return value.scale, value.softcap, value.window is None, value.sinks is None
     if isinstance(value, tuple):
         return _widths(*value)

@@ -10,7 +10,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from burnish.core.targets import Array
 from burnish.core.tree import Tree
 from burnish.kernels import attention
-from burnish.kernels.attention import Rule, TreeLayout
+from burnish.kernels.attention import AttentionParams, TreeLayout
 from burnish.kernels.cuda.compiling import compiled
 
 BLOCK = 128
@@ -30,7 +30,7 @@ class TreeMask(NamedTuple):
 
 
 def tree_attention(
-    query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: TreeLayout, *, attempt: int = 0
+    query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: TreeLayout, *, attempt: int = 0
 ) -> Tensor:
     """Attend over a tree. Each later `attempt` takes smaller tiles, which need less shared memory."""
     # A tree of one block would be another kernel to compile, for next to no work.

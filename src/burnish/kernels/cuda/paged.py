@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.kernels.attention import Rule
+from burnish.kernels.attention import AttentionParams
 from burnish.kernels.decode import DecodeLayout
 from burnish.kernels.extend import ExtendLayout
 
@@ -15,7 +15,14 @@ PROGRAMS = 8  # A small batch has its keys split until each multiprocessor has t
 
 
 def decode_attention(
-    query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: DecodeLayout, layer: object, *, small: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rule: AttentionParams,
+    layout: DecodeLayout,
+    layer: object,
+    *,
+    small: bool = False,
 ) -> Tensor:
     """Run paged attention for decoding. `small` asks for the tiles that need the least shared memory."""
     from burnish.kernels.cuda.paged_kernels import paged_decode, paged_finish  # Triton may be missing.
@@ -47,7 +54,14 @@ def decode_attention(
 
 
 def extend_attention(
-    query: Tensor, key: Tensor, value: Tensor, rule: Rule, layout: ExtendLayout, layer: object, *, small: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    rule: AttentionParams,
+    layout: ExtendLayout,
+    layer: object,
+    *,
+    small: bool = False,
 ) -> Tensor:
     from burnish.kernels.cuda.paged_kernels import paged_extend
 
@@ -74,7 +88,7 @@ def _block(size: int) -> int:
     return max(1 << (size - 1).bit_length(), SMALLEST_BLOCK)
 
 
-def _sizes(query: Tensor, value: Tensor, stored_values: Tensor, rule: Rule) -> dict[str, Any]:
+def _sizes(query: Tensor, value: Tensor, stored_values: Tensor, rule: AttentionParams) -> dict[str, Any]:
     (_, heads, dim), (_, kv_heads, value_dim) = query.shape, value.shape
     return {
         "KV_HEADS": kv_heads,

@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from burnish.core.tree import build_tree
 from burnish.kernels.adapters import adapt
-from burnish.kernels.attention import Rule, TreeLayout
+from burnish.kernels.attention import AttentionParams, TreeLayout
 from burnish.kernels.cache import Pool, Prompt, places, slots_of
 from burnish.kernels.cuda.checked import Form
-from burnish.kernels.decode import BlockTable, DecodeLayout, Slot
+from burnish.kernels.decode import BlockTable, CachedReply, DecodeLayout
 from burnish.kernels.extend import ExtendLayout, Extension
 from burnish.kernels.linear import Linear, is_adapted
 from burnish.kernels.pointwise import HeadNorms
@@ -133,19 +133,21 @@ def grouped_gradient_(form: Form, left: Tensor, right: Tensor, ends: Tensor, tot
     return [form(left.flip(0), right, ends, total, True)]
 
 
-def _rule(rule: Rule, random: Random) -> Rule:
+def _rule(rule: AttentionParams, random: Random) -> AttentionParams:
     sinks = None if rule.sinks is None else random.weight(rule.sinks)
     return replace(rule, window=rule.window and WINDOW, sinks=sinks)
 
 
-def _heads(random: Random, rows: int, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> list[Tensor]:
+def _heads(random: Random, rows: int, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> list[Tensor]:
     """Return queries, keys and values, with scores that are large enough for a soft cap to show."""
     query, key, value = (random(rows, *each.shape[1:]) for each in (query, key, value))
     spread = min(max(2.0, (rule.softcap or 0) / 4), 8.0) / (rule.scale * query.shape[2] ** 0.5)
     return [each.requires_grad_(torch.is_grad_enabled()) for each in (spread * query, key, value)]
 
 
-def tree_attention(form: Form, query: Tensor, key: Tensor, value: Tensor, rule: Rule, _: TreeLayout) -> list[Tensor]:
+def tree_attention(
+    form: Form, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, _: TreeLayout
+) -> list[Tensor]:
     """Attend over a tree that has blocks which are seen whole, in part and not at all."""
     random, tree = Random(query), build_tree([[0] * 130 + [1] * 130, [0] * 130 + [2] * 7, [3] * 5])
     parts, rule = _heads(random, len(tree.ids), query, key, value, rule), _rule(rule, random)
@@ -162,19 +164,27 @@ def _filled_pool(random: Random, key: Tensor, value: Tensor, lengths: Sequence[i
     return pool, pages
 
 
-def decode_attention(form: Form, query: Tensor, key: Tensor, value: Tensor, rule: Rule, *_: object) -> list[Tensor]:
+def decode_attention(
+    form: Form, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, *_: object
+) -> list[Tensor]:
     """Decode two tokens of three replies, so that the second token reads what the first has stored."""
     random = Random(query)
     pool, (long, short, *replies) = _filled_pool(random, key, value, [70, 3, 96, 64, 32])
     shared, rule, outputs = Prompt(70, long), _rule(rule, random), []
-    slots = [Slot(shared, replies[0], 75), Slot(Prompt(3, short), replies[1], 31), Slot(shared, replies[2], 0)]
+    slots = [
+        CachedReply(shared, replies[0], 75),
+        CachedReply(Prompt(3, short), replies[1], 31),
+        CachedReply(shared, replies[2], 0),
+    ]
     for step in range(2):
         block_table = BlockTable.of([replace(slot, written=slot.written + step) for slot in slots], 1, query.device)
         outputs.append(form(*_heads(random, 3, query, key, value, rule), rule, DecodeLayout(pool, block_table), 0))
     return [*outputs, *pool.layer(0, key, value)]
 
 
-def extend_attention(form: Form, query: Tensor, key: Tensor, value: Tensor, rule: Rule, *_: object) -> list[Tensor]:
+def extend_attention(
+    form: Form, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, *_: object
+) -> list[Tensor]:
     random, spans = Random(query), [(61, 100), (0, 3)]
     pool, pages = _filled_pool(random, key, value, [stop for _, stop in spans])
     extensions = [

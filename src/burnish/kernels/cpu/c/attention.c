@@ -172,33 +172,33 @@ void tree_attention_backward(long threads, const float *query, long query_row, c
 }
 
 // Decodes a token of each row. The pool is keys [pages, kv_heads, dim, PAGE] and values [pages, kv_heads, PAGE, wide].
-// `parties` is BlockTable.groups: each line lists rows that share a prompt, padded with -1. A task is one group and
+// Each line of `groups` lists rows that share a prompt, padded with -1. A task is one group and
 // one key head. It stores each row's new key and value, and reads the prompt once for all its rows. A thread's scratch
 // is block * repeats * (2 wide + (prompt_width + reply_width) * PAGE) floats.
 void decode_attention(long threads, const float *query, long query_row, const float *key, long key_row,
-                      const float *value, long value_row, float *keys, float *values, const long *parties,
-                      long party_count, long block, const long *prompt_pages, long prompt_width,
+                      const float *value, long value_row, float *keys, float *values, const long *groups,
+                      long group_count, long block, const long *prompt_pages, long prompt_width,
                       const long *reply_pages, long reply_width, const long *lengths, const long *written,
                       long kv_heads, long repeats, long dim, long window, double scale, float *scratch,
                       long scratch_row, float *output) {
     long wide = ceil_div(dim, PAGE) * PAGE;
 #pragma omp parallel for schedule(dynamic) num_threads(threads)
-    for (long task = 0; task < party_count * kv_heads; task++) {
-        const long head = task % kv_heads, *party = parties + task / kv_heads * block;
-        const long *prompt = prompt_pages + task / kv_heads * prompt_width, length = lengths[party[0]];
+    for (long task = 0; task < group_count * kv_heads; task++) {
+        const long head = task % kv_heads, *group = groups + task / kv_heads * block;
+        const long *prompt = prompt_pages + task / kv_heads * prompt_width, length = lengths[group[0]];
         long members = 0, prompt_span = ceil_div(length, PAGE) * PAGE, span = prompt_span + reply_width * PAGE;
-        while (members < block && party[members] >= 0) members++;
+        while (members < block && group[members] >= 0) members++;
         long n = members * repeats;
         float *q = scratch + omp_get_thread_num() * scratch_row, *mixed = q + n * wide, *scores = mixed + n * wide;
 #define KEYS(page) (keys + ((page) * kv_heads + head) * dim * PAGE)
 #define VALUES(page) (values + ((page) * kv_heads + head) * PAGE * wide)
         for (long i = 0; i < n; i++)
             copy_scaled(q + i * wide, wide,
-                        query + party[i / repeats] * query_row + (head * repeats + i % repeats) * dim, dim, scale);
+                        query + group[i / repeats] * query_row + (head * repeats + i % repeats) * dim, dim, scale);
         for (long j = 0; j < length; j += PAGE)
             times_rows(n, dim, q, wide, KEYS(prompt[j / PAGE]), PAGE, scores + j, span, 0);
         for (long member = 0; member < members; member++) {
-            const long row = party[member], *reply = reply_pages + row * reply_width, last = written[row];
+            const long row = group[member], *reply = reply_pages + row * reply_width, last = written[row];
             long first = member * repeats, own_span = (last / PAGE + 1) * PAGE, too_old = length + last + 1 - window;
             float *own = scores + first * span + prompt_span;
             fetch(KEYS(reply[last / PAGE]), dim * PAGE);
@@ -207,7 +207,7 @@ void decode_attention(long threads, const float *query, long query_row, const fl
             memcpy(VALUES(reply[last / PAGE]) + last % PAGE * wide, value + row * value_row + head * dim, 4 * dim);
             for (long j = 0; j <= last; j += PAGE) {
                 if (j + PAGE <= last) fetch(KEYS(reply[j / PAGE + 1]), dim * PAGE);
-                else if (member + 1 < members) fetch(KEYS(reply_pages[party[member + 1] * reply_width]), dim * PAGE);
+                else if (member + 1 < members) fetch(KEYS(reply_pages[group[member + 1] * reply_width]), dim * PAGE);
                 times_rows(repeats, dim, q + first * wide, wide, KEYS(reply[j / PAGE]), PAGE, own + j, span, 0);
             }
             for (float *line = scores + first * span; line < scores + (first + repeats) * span; line += span) {
@@ -217,21 +217,21 @@ void decode_attention(long threads, const float *query, long query_row, const fl
                 softmax(line, prompt_span + own_span);
             }
         }
-        fetch(VALUES(reply_pages[party[0] * reply_width]), PAGE * wide);
+        fetch(VALUES(reply_pages[group[0] * reply_width]), PAGE * wide);
         for (long j = 0; j < length; j += PAGE)
             times_rows(n, least(PAGE, length - j), scores + j, span, VALUES(prompt[j / PAGE]), wide, mixed, wide,
                        j ? GO_ON : REPLACE);
         for (long member = 0; member < members; member++) {
-            const long *reply = reply_pages + party[member] * reply_width, last = written[party[member]];
+            const long *reply = reply_pages + group[member] * reply_width, last = written[group[member]];
             for (long j = 0, first = member * repeats; j <= last; j += PAGE) {
                 if (j + PAGE <= last) fetch(VALUES(reply[j / PAGE + 1]), least(PAGE, last + 1 - j - PAGE) * wide);
-                else if (member + 1 < members) fetch(VALUES(reply_pages[party[member + 1] * reply_width]), PAGE * wide);
+                else if (member + 1 < members) fetch(VALUES(reply_pages[group[member + 1] * reply_width]), PAGE * wide);
                 times_rows(repeats, least(PAGE, last + 1 - j), scores + first * span + prompt_span + j, span,
                            VALUES(reply[j / PAGE]), wide, mixed + first * wide, wide, GO_ON);
             }
         }
         for (long i = 0; i < n; i++)
-            memcpy(output + ((party[i / repeats] * kv_heads + head) * repeats + i % repeats) * dim, mixed + i * wide,
+            memcpy(output + ((group[i / repeats] * kv_heads + head) * repeats + i % repeats) * dim, mixed + i * wide,
                    4 * dim);
     }
 }

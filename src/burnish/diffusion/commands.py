@@ -1,0 +1,175 @@
+"""Training, evaluating and exporting a video diffusion model."""
+
+import math
+import re
+import tempfile
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from burnish.cluster.remote import Spawn
+from burnish.core.errors import BurnishError, LearnerDied
+from burnish.core.records import Metrics
+from burnish.core.references import is_reference
+from burnish.data.held_out import count_trained_on, hold_out, keep_apart
+from burnish.data.sources import EVALUATION, TRAINING, placed_rows, rows_from_function
+from burnish.data.tasks import Tasks, fingerprint
+from burnish.diffusion import source
+from burnish.diffusion.config import DiffusionConfig
+from burnish.diffusion.files import PipelineFiles
+from burnish.diffusion.model import adapt
+from burnish.diffusion.setup import find_reward, load_learner, machines
+from burnish.diffusion.tasks import make_tasks, wanted
+from burnish.kernels.device import Trace, measuring
+from burnish.kernels.plan import Plan
+from burnish.loop.job import Job
+from burnish.loop.recorder import RunHooks
+from burnish.loop.resume import Identity, ModelMark
+from burnish.loop.run import Parts, restarted, run
+from burnish.report.display import Display, describe_scores, shown
+from burnish.report.findings import StepWarnings
+from burnish.runtime.threads import Compute, Stop
+from burnish.store import durable
+from burnish.store.checkpoints import Checkpoints
+from burnish.store.folder import RunFolder, check_base, fingerprint_weights
+
+CLIPS = "clips"
+TINY_MODEL = "burnish.diffusion.tiny:model"  # the one function that an export calls for a model, since it is our own
+_CLIP = re.compile(r"step-(\d{6,})/task-\d+\.mp4")
+
+
+def train(config: DiffusionConfig, job: Job) -> None:
+    files, listed = PipelineFiles.open(config.model, config.video, config.commits), dict[str, list[Any]]()
+    _check_grad_steps(config, files)
+    tasks, held_out = _split(config, files, listed)
+    assert tasks is not None
+    marks = {"tasks": fingerprint([tasks]), "eval.tasks": fingerprint([held_out] if held_out else [])}
+    trained_on = count_trained_on([tasks], [held_out] if held_out else [])
+    config = config.model_copy(update={"commits": {files.name: files.commit} if files.commit else {}})
+
+    base = str(files.folder())
+    models = {"model": ModelMark(files.configs, fingerprint_weights(base), in_use=True)}
+    identity = Identity(marks, base=base, listed=listed, trained_on=trained_on, models=models)
+
+    def assemble(
+        config: DiffusionConfig, plan: Plan, spawn: Spawn | None, stack: ExitStack
+    ) -> Parts[source.Videos, Any]:
+        compute, stop = Compute(), Stop()
+        learner = load_learner(config, plan, True, spawn, job.folder.path, compute, stop, stack)
+        drawn, hooks = (
+            source.VideoSource(tasks, config.batch, config.seed),
+            _hooks(config, files, learner, held_out, job),
+        )
+        return Parts(config, drawn, source.NoCredit(), learner, hooks, compute, stop)
+
+    for restarts_left in range(config.cluster.restarts, -1, -1):
+        try:
+            with machines(config, training=True) as (plan, spawn):
+                config = config.model_copy(update={name: plan.as_settings()[name] for name in config.CHOSEN})
+                run(config, identity, job, partial(assemble, config, plan, spawn))
+            break
+        except LearnerDied as error:
+            config = restarted(config, error, restarts_left)
+    if held_out and config.eval.clips and not job.dry:
+        job.display.say(f"\nEach evaluation's clips, from the same noise, are in {shown(job.folder.path / CLIPS)}.")
+
+
+def evaluate(config: DiffusionConfig, display: Display) -> Metrics:
+    """Score a model with no training. Clips are written only if `out` names a folder for them, as it does for a run."""
+    files, compute, stop = PipelineFiles.open(config.model, config.video, config.commits), Compute(), Stop()
+    rest, held_out = _split(config, files, {}, training=False)
+    tasks, clips = held_out or rest, config.eval.clips if config.out else 0
+    assert tasks is not None
+    folder = Path(config.out or ".", CLIPS, "eval")
+    with machines(config, training=False) as (plan, spawn), ExitStack() as stack:
+        # Other machines are likelier to see this folder than the system's own temporary one.
+        meeting = tempfile.TemporaryDirectory(prefix=".ranks", dir="." if config.cluster.address else None)
+        learner = load_learner(config, plan, False, spawn, Path(stack.enter_context(meeting)), compute, stop, stack)
+        with stop.on_signals():
+            work = stop.race(source.evaluate(learner, tasks, config.seed, clips, folder))
+            scores, _ = compute.run(work, when_stalled=stop.check)
+    display.say(f"reward {describe_scores(scores)}")
+    display.say(f"The clips are in {shown(folder)}." if clips else "To see the clips, set out and eval.clips.")
+    return scores
+
+
+def write_checkpoint(
+    config: DiffusionConfig, folder: RunFolder, step: int, to: Path, adapter: bool, dtype: str
+) -> None:
+    if is_reference(config.model) and config.model != TINY_MODEL:
+        raise BurnishError(
+            f"This export needs the starting model, which the run gets from the function {config.model}, and an export "
+            f"runs no code that a run names. In {folder.config_file}, set model to what that function returns."
+        )
+    files = PipelineFiles.open(config.model, config.video, config.commits)
+    check_base(folder, str(files.folder()))
+    network = files.skeletons()[files.trained]
+    if config.lora.rank:
+        adapt(network.requires_grad_(False), config.lora)
+    shapes = {name: weight.shape for name, weight in network.named_parameters() if weight.requires_grad}
+    weights = Checkpoints(folder.checkpoints).weights(step, shapes, shapes)
+    (files.write_adapter if adapter else files.write)(weights, config.lora, to)
+
+
+def _check_grad_steps(config: DiffusionConfig, files: PipelineFiles) -> None:
+    sigmas = config.video.sigmas[: config.loss.stop_after or config.video.steps]
+    if (own := sum(files.family.transformer_at(sigma) == files.trained for sigma in sigmas)) < config.loss.grad_steps:
+        raise BurnishError(
+            f"loss.grad_steps is {config.loss.grad_steps}, but {files.trained}, which is the one that trains, takes "
+            f"only {own} of the {len(sigmas)} sampler steps. Lower it, or raise "
+            f"{'loss.stop_after' if config.loss.stop_after else 'video.steps'}."
+        )
+
+
+def _split(
+    config: DiffusionConfig, files: PipelineFiles, listed: dict[str, list[Any]], training: bool = True
+) -> tuple[Tasks | None, Tasks | None]:
+    """Return the tasks to train on, and those held out. Rows that exist only in this process are put in `listed`."""
+    built_in, _ = find_reward(config)
+    needy = "an image-to-video model" if files.family.needs_image else built_in and f"the reward {built_in}"
+
+    def read(setting: str, named: Any, splits: tuple[str, ...]) -> Tasks:
+        rows = rows_from_function(setting, named)
+        listed.update({setting: rows} if isinstance(rows, list) and not isinstance(named, str) else {})
+        placed = placed_rows(rows, setting, splits, wanted(config.data), config.tasks_format)
+        if not (tasks := make_tasks(placed, config.data, needy, isinstance(rows, list))):
+            raise BurnishError(f"{named if isinstance(named, str) else setting} is empty. Give it at least one prompt.")
+        return tasks
+
+    own = None if config.eval.tasks is None else read("eval.tasks", config.eval.tasks, EVALUATION)
+    tasks = read("tasks", config.tasks, TRAINING) if training or own is None else None
+    if tasks and config.eval.hold_out:
+        return hold_out(tasks, config.eval.hold_out, config.tasks_format)
+    return keep_apart([tasks], [own], config.tasks_format)[0] if tasks and own else tasks, own
+
+
+def _hooks(
+    config: DiffusionConfig, files: PipelineFiles, learner: Any, held_out: Tasks | None, job: Job
+) -> RunHooks[source.Videos]:
+    async def evaluation() -> tuple[Metrics, source.Videos]:
+        assert held_out is not None
+        step, clips = learner.state_dict()["steps"], job.folder.path / CLIPS
+        for name in durable.files_in(clips):
+            if (clip := _CLIP.fullmatch(name.as_posix())) and int(clip[1]) >= step:  # of a step that is done again
+                durable.delete_files(clips, [name])
+        return await source.evaluate(learner, held_out, config.seed, config.eval.clips, clips / f"step-{step:06}")
+
+    adapter = {"adapter": lambda to: files.write_adapter(learner.weights(), config.lora, to)}
+    return RunHooks(
+        summarise=lambda videos, _: videos.summary(),
+        encode=source.Videos.rows,
+        example=lambda _: None,
+        save_model=lambda to: files.write(learner.weights(), config.lora, to),
+        also_save=adapter if config.lora.rank else {},
+        usage=lambda model: (
+            f"from diffusers import DiffusionPipeline\npipe = DiffusionPipeline.from_pretrained({model!r})"
+        ),
+        evaluate=evaluation if held_out else None,
+        evaluate_every=config.eval.every,
+        watch=StepWarnings(config.steps, math.inf),
+        measure=partial(measuring, torch.device("cpu" if config.cluster.layout.has_ranks else config.device)),
+        trace=Trace() if config.profile else None,
+    )

@@ -1,0 +1,1 @@
+"""Runs that train a language model: their settings, the `Trainer`, and the wiring of each method."""

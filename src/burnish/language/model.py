@@ -1,0 +1,112 @@
+"""Opening a run's models without their weights, and checking that they fit together."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import date
+
+from burnish.chat.renderer import Renderer
+from burnish.chat.settings import TEMPLATE_ARGUMENT, ChatSettings
+from burnish.chat.template import variables_of
+from burnish.core.errors import BurnishError
+from burnish.core.protocols import Role
+from burnish.language.config import LanguageConfig
+from burnish.language.screening import with_room_to_think
+from burnish.learner.setup import vocab_size
+from burnish.models.experts import Routers
+from burnish.models.files import ModelFiles
+from burnish.store.folder import fingerprint_weights
+
+
+@dataclass(frozen=True)
+class OpenModel:
+    """An OpenModel is all that is known of a run's models before any weights are loaded."""
+
+    files: ModelFiles
+    renderer: Renderer
+    companions: Mapping[Role, ModelFiles] | None  # the reference, teacher and critic; None if nothing is to be trained
+    weights_fingerprint: str | None = None  # a digest of the policy's files, if they are in a folder
+
+    def sees(self) -> bool:
+        return self.files.processor is not None
+
+
+def open_model(config: LanguageConfig, learns: bool = True) -> OpenModel:
+    files = open_files(config, learns)
+    renderer = open_renderer(files, config.chat)
+    if not learns:
+        return OpenModel(files, renderer, None)
+    return OpenModel(files, renderer, open_companions(config, files), fingerprint_weights(files.source.path))
+
+
+def fitted_to_model(config: LanguageConfig, model: OpenModel) -> LanguageConfig:
+    """Return the config with what must stay fixed while training: the hub models' commits, the date and the length."""
+    opened = (model.files, *(model.companions or {}).values())
+    commits = {each.name: each.source.revision for each in opened if not each.source.is_folder}
+    fixed = config.model_copy(update={"commits": commits, "began": config.began or date.today()})
+    return with_room_to_think(fixed, model.renderer)
+
+
+def trains_a_part(config: LanguageConfig, files: ModelFiles) -> bool:
+    """Return whether some weights are not trained. No checkpoint holds those, so the model's files must not change."""
+    return bool(config.lora.rank) or (files.processor is not None and not config.vision.train_encoder)
+
+
+def open_files(config: LanguageConfig, learns: bool = True) -> ModelFiles:
+    """Open the run's model. Every process of a run does so here, so that all have the same prompts and weights."""
+    first_format = config.tasks_format == 1
+    template, commit = config.chat.given_template, config.commits.get(config.model)
+    files = ModelFiles.open(config.model, config.vision, template, first_format, commit)
+    return replace(files, must_learn=_stops_to_learn(config, files)) if learns and not first_format else files
+
+
+def _stops_to_learn(config: LanguageConfig, files: ModelFiles) -> tuple[frozenset[int], ...]:
+    """Return sets of stop tokens. In each set, at least one token must be one that the model can learn to write."""
+    if config.method in ("sft", "distill"):
+        taught = (files.end_of_turn, files.tokenizer.eos_token_id)  # after a message, and after plain text
+        return tuple(frozenset({id_}) for id_ in dict.fromkeys(taught) if id_ is not None)
+    # Here any stop token will do, and the starting policy is changed only if it could never learn one.
+    return (files.stop_ids,) if config.lora.rank else ()
+
+
+def open_renderer(files: ModelFiles, settings: ChatSettings) -> Renderer:
+    """Return the renderer of a model that `open_files` has opened, and so has any template that was given."""
+    variables = {name: value for name, value in settings.template_kwargs.items() if name != TEMPLATE_ARGUMENT}
+    if files.first_format and variables:  # Such a run was let through with variables that changed nothing.
+        used = variables_of(files.tokenizer.chat_template or "")
+        variables = {name: value for name, value in variables.items() if name in used}
+    return Renderer(files.tokenizer, files.stop_ids, variables, settings.tool_format == "text", files.processor)
+
+
+def open_companions(config: LanguageConfig, files: ModelFiles) -> dict[Role, ModelFiles]:
+    """Open and check the files of each model besides the policy, by its role."""
+    if config.experts.balance:
+        Routers(files.skeleton)  # This refuses a model that has no experts.
+    kl = config.loss.kl
+    companions: dict[Role, ModelFiles] = {"reference": files} if kl.coef and kl.target == "reference" else {}
+    named: dict[Role, str | None] = {"teacher": config.teacher, "critic": config.critic.model}
+    vision = config.vision if files.processor else None
+    for role, name in named.items():
+        if name is not None:
+            companions[role] = ModelFiles.open(name, vision, None, files.first_format, config.commits.get(name))
+            _check_companion(role, companions[role], files, config)
+    return companions
+
+
+def _check_companion(role: Role, other: ModelFiles, policy: ModelFiles, config: LanguageConfig) -> None:
+    ours, theirs = policy.tokenizer.get_vocab(), other.tokenizer.get_vocab()
+    if differing := [token for token, id_ in ours.items() if theirs.get(token) != id_]:
+        raise BurnishError(
+            f"The {role} {other.name} and the policy disagree on the ids of {len(differing)} tokens, such as "
+            f"{min(differing)!r}. Choose a {role} with the policy's tokenizer."
+        )
+    if (size := other.config.get_text_config().vocab_size) < vocab_size(policy):
+        raise BurnishError(f"The {role} has {size} ids, but the tokenizer has {vocab_size(policy)}. Choose another.")
+    if policy.processor is not None and other.processor is None:
+        raise BurnishError(f"The {role} {other.name} cannot see pictures, as the policy does. Choose one that can.")
+    longest = min(policy.context_length or math.inf, config.rollout.max_episode_tokens or math.inf)
+    if (other.context_length or math.inf) < longest:
+        raise BurnishError(
+            f"The {role} has a context of {other.context_length}, and an episode could be longer. "
+            f"Set rollout.max_episode_tokens to at most that."
+        )

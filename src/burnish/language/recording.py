@@ -1,0 +1,91 @@
+"""What the run folder needs to know of a language model's run: what identifies it, and how its steps are recorded."""
+
+import math
+from collections.abc import Awaitable, Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from burnish.core.protocols import Credit, Source
+from burnish.core.records import Group, Metrics
+from burnish.data.held_out import count_trained_on
+from burnish.kernels.device import Trace, measuring
+from burnish.language.config import LanguageConfig
+from burnish.language.inputs import Inputs
+from burnish.language.model import OpenModel, trains_a_part
+from burnish.language.trainer import Trainer
+from burnish.loop.recorder import RunHooks
+from burnish.loop.resume import Identity, ModelMark
+from burnish.loop.run import Parts
+from burnish.report.display import exact_episodes
+from burnish.report.findings import MOST_DRIFT, StepWarnings
+from burnish.store.episodes import encode_groups, write_vocabulary
+from burnish.store.folder import RunFolder, fingerprint_weights
+
+Groups = list[Group]
+
+
+def identity_of(config: LanguageConfig, model: OpenModel, inputs: Inputs, tasks: Mapping[str, str]) -> Identity:
+    """Return what must stay the same when the run is resumed. `tasks` has the fingerprint of each source of tasks."""
+    files, companions, adapted = model.files, model.companions or {}, config.lora.rank is not None
+    # Each model stands under the setting that names it, with whether a resumed run still reads its weights.
+    named = {
+        "model": (files, adapted or "reference" in companions or config.method == "dpo"),
+        "teacher": (companions.get("teacher"), True),
+        "critic.model": (companions.get("critic"), adapted),
+    }
+    marks = {
+        setting: ModelMark(
+            each.source.read_config(), each.source.revision or fingerprint_weights(each.source.path), in_use
+        )
+        for setting, (each, in_use) in named.items()
+        if each is not None
+    }
+    return Identity(
+        tasks,
+        files.fingerprint(),
+        base=config.model if trains_a_part(config, files) else None,
+        listed=inputs.listed,
+        trained_on=count_trained_on(inputs.train, inputs.held_out),
+        left_out=inputs.left_out,
+        models=marks,
+        first_fingerprints={
+            role: each.first_weights_fingerprint for role, each in companions.items() if files.first_format
+        },
+    )
+
+
+def parts_of(
+    trainer: Trainer,
+    folder: RunFolder,
+    source: Source[Groups],
+    credit: Credit[Groups, Any],
+    summarise: Callable[[Groups, int], Metrics],
+    evaluate: Callable[[], Awaitable[tuple[Metrics, Groups]]] | None,
+) -> Parts[Groups, Any]:
+    """Return a source, a credit and a loaded Trainer's learner, with the hooks by which the loop records them."""
+    config, files = trainer.config, trainer.model.files
+    write_vocabulary(folder.path, files.tokenizer)
+
+    hooks = RunHooks[Groups](
+        summarise=summarise,
+        encode=encode_groups,
+        example=lambda groups: groups[0].episodes[0].reply,
+        save_model=trainer.write_model,
+        usage=partial(pipeline_usage, task="image-text-to-text") if files.processor else pipeline_usage,
+        evaluate=evaluate,
+        evaluate_every=config.eval.every,
+        watch=StepWarnings(config.steps, MOST_DRIFT[config.precision] if config.sampler.fp8 == "off" else math.inf),
+        measure=partial(measuring, trainer.policy.device if trainer.policy else torch.device("cpu")),
+        trace=Trace() if config.profile else None,
+        show=partial(exact_episodes, files.detokenise),
+        also_save={"adapter": trainer.write_adapter} if config.lora.rank else {},
+    )
+    model_bytes = 4 * files.count_parameters()  # model/ is written in fp32.
+    compute, stop = trainer.compute, trainer.stop
+    return Parts(config, source, credit, trainer.learner, hooks, compute, stop, trainer.fingerprints, model_bytes)
+
+
+def pipeline_usage(model: str, task: str = "text-generation") -> str:
+    return f"from transformers import pipeline\ngenerate = pipeline({task!r}, model={model!r})"

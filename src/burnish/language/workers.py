@@ -1,0 +1,186 @@
+"""Placing the sampler, the learner and the rollout runner: in this process, or in processes of their own.
+
+This is where the config is taken apart, so that each package gets only its own settings and the plan. The functions
+whose names end in `_process` run in the other processes.
+"""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+from burnish.chat.context import RolloutContext
+from burnish.cluster.learners import LearnerProxy, spawn_ranks
+from burnish.cluster.remote import Spawn
+from burnish.cluster.rollouts import Replica, ReplicaSampler, Worker, Workers
+from burnish.gateway.server import Gateway
+from burnish.kernels.plan import Plan, using_plan
+from burnish.language.config import LanguageConfig
+from burnish.language.functions import build_scoring, env_specs_of, prepare
+from burnish.language.model import OpenModel, open_companions, open_files, open_renderer
+from burnish.language.plan import check_memory, reporting_out_of_memory
+from burnish.learner.learner import TreeLearner
+from burnish.learner.setup import LearnerSetup
+from burnish.losses.policy import PolicyLoss
+from burnish.losses.reduce import Loss
+from burnish.losses.supervised import ImitationLoss, PreferenceLoss
+from burnish.models.files import ModelFiles
+from burnish.models.policy import Policy
+from burnish.models.setup import ModelLoader
+from burnish.parallel.mesh import SINGLE_PROCESS, DistributedMesh, Mesh
+from burnish.rollout.runner import RolloutRunner
+from burnish.rollout.settings import DomainSettings
+from burnish.runtime.threads import Compute, Stop
+from burnish.samplers.pool import Pool
+from burnish.samplers.setup import SamplerSetup
+from burnish.store import durable
+from burnish.store.folder import RunFolder
+
+
+def sampler_setup(config: LanguageConfig, plan: Plan, files: ModelFiles) -> SamplerSetup:
+    return SamplerSetup(files, config.sampler, config.rollout, ModelLoader(plan, config.lora, config.seed))
+
+
+def learner_setup(config: LanguageConfig, plan: Plan, mesh: Mesh = SINGLE_PROCESS) -> LearnerSetup:
+    return LearnerSetup(
+        ModelLoader(plan, config.lora, config.seed),
+        loss_maker(config),
+        config.learner,
+        config.optim,
+        critic=config.critic if config.has_critic else None,
+        distill=config.distill if config.method == "distill" else None,
+        balance=config.experts.balance,
+        mesh=mesh,
+    )
+
+
+def loss_maker(config: LanguageConfig) -> Callable[[], Loss]:
+    """Return the function that makes a method's loss. Each rank calls it, and so loads a user's objective itself."""
+    if config.method == "dpo":
+        return partial(PreferenceLoss, config.dpo)
+    if config.supervised:
+        return partial(ImitationLoss, config.distill.weight if config.method == "distill" else 0.0)
+    return partial(PolicyLoss, config.loss, config.critic if config.has_critic else None)
+
+
+def rollout_context(config: LanguageConfig, model: OpenModel, stack: ExitStack) -> RolloutContext:
+    """Return what the episodes of this process share. That includes the gateway, which ends with the stack."""
+    gateway, length = stack.enter_context(Gateway(config.gateway, config.model)), model.files.context_length
+    return RolloutContext(model.renderer, config.rollout, config.chat, length, gateway, today=config.began)
+
+
+@contextlib.contextmanager
+def scratch_folder(config: LanguageConfig, parent: str | None = None) -> Iterator[RunFolder]:
+    """Yield a temporary folder in which processes can meet and pass weights, for a Trainer that has no run folder."""
+    # Other machines are likelier to see the working folder than the system's own temporary one.
+    is_shared = config.sampler.kind != "embedded" or config.sampler.fp8 != "off" or config.cluster.used
+    place = Path(parent or ".") if is_shared else Path(tempfile.gettempdir())
+    with durable.writing(place):
+        place.mkdir(parents=True, exist_ok=True)
+        scratch = tempfile.TemporaryDirectory(prefix=".handover", dir=place)
+    with scratch as path:
+        yield RunFolder(Path(path).absolute())
+
+
+def load_learner(
+    config: LanguageConfig,
+    plan: Plan,
+    model: OpenModel,
+    policy: Policy | None,
+    spawn: Spawn | None,
+    folder: RunFolder,
+    compute: Compute,
+    stop: Stop,
+) -> tuple[TreeLearner | LearnerProxy, int, dict[str, str]]:
+    """Return the learner, its token budget and its frozen models' fingerprints. `policy` is None if it has ranks."""
+    if spawn is not None and plan.has_ranks:
+        proxy = spawn_learner(config, plan, spawn, folder.path, stop)
+        token_budget, fingerprints = proxy.note
+        return proxy, token_budget, fingerprints
+    setup = learner_setup(config, plan)
+    learner = setup.build(setup.load_models(model.files, model.companions or {}, policy), compute, stop)
+    return learner, learner.token_budget, learner.fingerprints()
+
+
+def open_pool(
+    setup: SamplerSetup, replicas: Sequence[Replica], folder: Path, compute: Compute, stack: ExitStack
+) -> Pool:
+    """Return the replicas, or else the engines, as one sampler. New weights reach them through `folder`."""
+    weight_store = setup.open_weight_store(folder)
+    weight_store.clear()
+    stack.callback(weight_store.clear)
+    members = replicas or setup.open_engines(compute, weight_store, stack)
+    hand_over = partial(compute, weight_store.put) if setup.settings.transfer == "disk" else None
+    return Pool(members, hand_over, setup.rollout.stall_minutes)
+
+
+def spawn_replicas(config: LanguageConfig, plan: Plan, spawn: Spawn, folder: Path) -> list[Replica]:
+    factory = partial(_sampler_process, config.without_inputs(), plan, folder)
+    return [Replica(spawn("sampler", number, factory)) for number in range(plan.cluster.samplers)]
+
+
+def spawn_workers(config: LanguageConfig, spawn: Spawn, replicas: list[Replica]) -> Workers:
+    factory = partial(_worker_process, config.without_tasks(), replicas)
+    return Workers([spawn("environment worker", number, factory) for number in range(config.cluster.env_workers)])
+
+
+def spawn_learner(config: LanguageConfig, plan: Plan, spawn: Spawn, folder: Path, stop: Stop) -> LearnerProxy:
+    """Start the ranks, which meet in `folder`. The proxy's `note` has their token budget and their fingerprints."""
+    load = partial(_rank_process, config.without_inputs(), plan)
+    ranks = spawn_ranks(spawn, plan.cluster, plan.device.type, folder, load)
+    return LearnerProxy(ranks, stop, config.rollout.stall_minutes)
+
+
+def describe(config: LanguageConfig, plan: Plan, files: ModelFiles, policy: Policy | None) -> str:
+    """Return the line that tells the user how the model is run."""
+    count = files.count_parameters()
+    parts = [f"{count / 1e6:,.{0 if count > 1e7 else 2}f}M parameters"]
+    if config.lora.rank:
+        parts.append(f"LoRA of rank {config.lora.rank}")
+    parts.append(f"{plan.precision} on {plan.device}")
+    if policy is not None:
+        parts.append(f"{policy.tier.name} tier" + (f" ({policy.tier_reason})" if policy.tier_reason else ""))
+    processes = {
+        "learner": plan.cluster.world_size if plan.has_ranks else 0,
+        "sampler": plan.cluster.samplers,
+        "environment worker": plan.cluster.env_workers,
+    }
+    parts += [f"{count} {role}{'s' if count > 1 else ''}" for role, count in processes.items() if count]
+    return f"{config.model}: {', '.join(parts)}"
+
+
+def _rank_process(
+    config: LanguageConfig, plan: Plan, mesh: DistributedMesh, compute: Compute, stop: Stop, stack: ExitStack
+) -> tuple[TreeLearner, tuple[int, dict[str, str]]]:
+    stack.enter_context(using_plan(plan))
+    files = open_files(config)
+    companions = open_companions(config, files)
+    mesh.agreed(partial(check_memory, config, plan, files, companions, mesh.neighbours))
+    setup = learner_setup(config, plan, mesh)
+    with reporting_out_of_memory(config, plan):
+        learner = setup.build(setup.load_models(files, companions), compute, stop)
+    return learner, (learner.token_budget, learner.fingerprints())
+
+
+def _sampler_process(
+    config: LanguageConfig, plan: Plan, folder: Path, compute: Compute, stack: ExitStack
+) -> ReplicaSampler:
+    stack.enter_context(using_plan(plan))
+    with reporting_out_of_memory(config, plan):
+        sampler, weight_store = sampler_setup(config, plan, open_files(config)).open_replica(folder, compute, stack)
+    return ReplicaSampler(sampler, weight_store.newest())
+
+
+def _worker_process(config: LanguageConfig, replicas: list[Replica], _: Compute, stack: ExitStack) -> Worker:
+    files = open_files(config)
+    model = OpenModel(files, open_renderer(files, config.chat), None)
+    context = rollout_context(config, model, stack)
+
+    def make_runner(domains: Mapping[str, DomainSettings]) -> RolloutRunner:
+        scoring = {name: build_scoring(name, domain) for name, domain in domains.items()}
+        prepare(scoring)
+        return RolloutRunner(env_specs_of(scoring), Pool(replicas), context)
+
+    return Worker(make_runner(config.whole_domains()), make_runner)

@@ -1,0 +1,128 @@
+"""Building a learner from its settings: loading its models, and fitting its micro-batches to the memory."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+
+from burnish.core.errors import BurnishError, first_line
+from burnish.core.protocols import Role
+from burnish.kernels.device import device_of, free_memory, is_out_of_memory
+from burnish.kernels.head import KEPT_LOGITS
+from burnish.kernels.plan import round_budget
+from burnish.kernels.shards import local
+from burnish.learner.learner import TreeLearner
+from burnish.learner.microbatch import Budget, Models
+from burnish.learner.settings import LearnerSettings, OptimSettings
+from burnish.losses.reduce import Loss
+from burnish.losses.settings import CriticSettings, DistillSettings
+from burnish.losses.supervised import Divergence
+from burnish.models.files import ModelFiles
+from burnish.models.footprint import activation_bytes_per_token
+from burnish.models.lora import without_adapters
+from burnish.models.policy import Critic, Policy
+from burnish.models.setup import UNFIT_MODEL_ERRORS, ModelLoader
+from burnish.models.tier import decoder_layers
+from burnish.parallel.fsdp import Sharded
+from burnish.parallel.mesh import SINGLE_PROCESS, DistributedMesh, Mesh, is_cut_off
+from burnish.runtime.threads import Compute, Stop
+
+ACTIVATION_SHARE = 0.7  # of the memory left beside the weights, their gradient and Adam's moments
+GATHERED_COPIES = 4  # of a rank's weights that are in use: the weights, their gradient, and a buffer for each
+
+
+@dataclass(frozen=True)
+class LearnerSetup:
+    """A LearnerSetup builds a learner, in the main process or on one rank of a mesh."""
+
+    loader: ModelLoader
+    make_loss: Callable[[], Loss]
+    settings: LearnerSettings
+    optim: OptimSettings
+    critic: CriticSettings | None = None
+    distill: DistillSettings | None = None  # if the loss compares the policy's logits with the teacher's
+    balance: float = 0.0  # the weight of the loss that balances the policy's experts
+    mesh: Mesh = SINGLE_PROCESS
+
+    def load_models(self, files: ModelFiles, others: Mapping[Role, ModelFiles], policy: Policy | None = None) -> Models:
+        """Load the policy, unless it is given, and the model of each other role."""
+        policy = policy or self._load(files, "policy")
+
+        def load(role: Role) -> Policy:
+            if role == "reference" and self.loader.lora.rank:
+                return without_adapters(policy)
+            return self._load(others.get(role, files), role)
+
+        frozen = {role: load(role) for role in others}
+        body = frozen.pop("critic", policy)
+        return Models(
+            policy,
+            Critic(body, shared=body is policy) if self.critic else None,
+            frozen,
+            Divergence(self.distill, vocab_size(files)) if self.distill else None,
+            self.balance,
+            partial(load, "reference"),
+        )
+
+    def build(self, models: Models, compute: Compute, stop: Stop) -> TreeLearner:
+        """Return a learner of some models. Unless the settings give its token budget, the free memory does."""
+        traits = self.loader.plan.traits
+        if traits.warms_up:
+            for model in (*models.trained, *models.frozen.values()):
+                model.warm_up(learns=model in models.trained)
+        fitting = min(self.mesh.all_gather(_fitting_tokens(models, self.mesh)))
+        tokens = self.settings.token_budget or round_budget(max(fitting, 256), traits.most_tokens)
+        recompute_above = fitting
+        if self.settings.recompute is not None:
+            recompute_above = 0 if self.settings.recompute else math.inf
+        return TreeLearner(
+            models,
+            self.make_loss(),
+            self.optim,
+            self.critic or CriticSettings(),
+            budget=Budget(tokens, recompute_above, traits.saturating_tokens),
+            seed=self.loader.seed,
+            compute=compute,
+            stop=stop,
+            mesh=self.mesh,
+        )
+
+    def _load(self, files: ModelFiles, role: Role) -> Policy:
+        """Load a whole model, or on a mesh this rank's shard of it."""
+        mesh, plan = self.mesh, self.loader.plan
+        if not isinstance(mesh, DistributedMesh):
+            return self.loader.load(files, role)
+        try:
+            tuning = self.loader.tuning(files, role)
+            scope = Sharded(files, mesh.device_mesh, mesh.world, plan.offloads, mesh.tick, plan.dtype, tuning)
+            return Policy(scope.network, plan.dtype, scope=scope)
+        except UNFIT_MODEL_ERRORS as error:
+            if is_cut_off(error) or is_out_of_memory(error):
+                raise
+            raise BurnishError(
+                f"{files.name} ({files.config.model_type}) cannot be run in shards: {first_line(error)}. "
+                "Train it in one process, or without cluster.tensor_parallel, or choose another model."
+            ) from error
+
+
+def vocab_size(files: ModelFiles) -> int:
+    """Return the size of the vocabulary, without the embedding's padding."""
+    return min(max(files.tokenizer.get_vocab().values()) + 1, files.config.get_text_config().vocab_size)
+
+
+def _fitting_tokens(models: Models, mesh: Mesh) -> float:
+    """Return how many tokens' activations fit beside all else that training will allocate."""
+    device, networks = models.policy.device, [model.network for model in models.trained]
+    weights = [weight for network in networks for weight in network.parameters() if local(weight).device == device]
+    fixed = 3 * sum(local(weight).numel() for weight in weights if weight.requires_grad)
+    fixed += KEPT_LOGITS * networks[0].get_output_embeddings().weight.numel()
+    if mesh.sharded:
+        for network in networks:
+            layers = [sum(weight.numel() for weight in layer.parameters()) for layer in decoder_layers(network)]
+            fixed += GATHERED_COPIES * (network.num_parameters() - sum(layers) + max(layers, default=0))
+    free = free_memory(device) // (mesh.neighbours if device_of(device).in_host_memory else 1)
+    per_token = 0
+    for model in models.trained:
+        per_token += model.scope(partial(activation_bytes_per_token, model))
+        model.scope.release()
+    return ACTIVATION_SHARE * (free - 4 * fixed) / per_token

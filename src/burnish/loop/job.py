@@ -1,0 +1,21 @@
+"""What the caller of a run asks for, besides the settings."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from burnish.core.records import Metrics
+from burnish.report.display import Display
+from burnish.store.folder import RunFolder
+
+
+@dataclass(frozen=True)
+class Job:
+    """A Job says where a run is written, and who watches it."""
+
+    folder: RunFolder
+    display: Display
+    on_step: Callable[[Metrics], Any] | None = None
+    dry: bool = False  # whether to take one step and keep nothing
+    out: Path = Path()  # where the real run would be written, if this is a dry run

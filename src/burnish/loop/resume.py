@@ -1,0 +1,140 @@
+"""Checking that a resumed run has the same tasks and models, by content and not by path, and recording what changed."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from burnish.config.arguments import FUNCTIONS, as_tables
+from burnish.config.base import RunConfig
+from burnish.config.layers import is_among, leaves_of
+from burnish.config.stored import changed_settings
+from burnish.core.code_digest import code_digest, was_edited
+from burnish.core.errors import BurnishError
+from burnish.core.references import is_reference, resolve
+from burnish.store.folder import RunFolder, check_base
+
+_PUT_BACK = "Put back the same model, or start a new run with another `out`."
+# These keys of a config.json say how it was saved. Stop tokens have their own fingerprint.
+_NOT_ARCHITECTURE = ("transformers_version", "dtype", "torch_dtype", "use_cache", "eos_token_id")
+
+
+@dataclass(frozen=True)
+class ModelMark:
+    """A ModelMark identifies a model by its contents, wherever it lies."""
+
+    config: Mapping[str, Any]  # its config.json
+    weights: str | None  # a fingerprint of a folder's weights, or the commit of a model on the hub
+    in_use: bool  # whether a resumed run still needs any of these weights
+
+
+@dataclass(frozen=True)
+class Identity:
+    """An Identity holds what must be the same when a run is resumed."""
+
+    tasks: Mapping[str, str] = field(default_factory=dict)  # a fingerprint for each setting that names some
+    model: str = ""  # of the tokenizer, the template and the stop tokens
+    base: str | None = None  # the model, if the checkpoints leave out some of its weights
+    listed: Mapping[str, list[Any]] = field(default_factory=dict)  # the rows that exist only in the user's process
+    trained_on: int = 0  # how many of the evaluation's tasks are also trained on
+    left_out: Mapping[str, int] = field(default_factory=dict)  # rows, by cause
+    models: Mapping[str, ModelMark] = field(default_factory=dict)  # by the setting that names each
+    first_fingerprints: Mapping[str, Callable[[], str]] = field(default_factory=dict)  # as format 1 took them, by role
+
+    def stored_models(self) -> dict[str, Any]:
+        return {name: {"config": mark.config, "weights": mark.weights} for name, mark in self.models.items()}
+
+
+def require_same(identity: Identity, config: RunConfig, before: RunConfig, folder: RunFolder) -> None:
+    """Refuse other tasks or other models than those with which a run began. `before` is its stored config."""
+    about, since = folder.about(), f"since the run in {folder.path} began"
+    if changed := [name for name, was in about["fingerprints"].items() if was != identity.tasks[name]]:
+        raise BurnishError(
+            f"The {changed[0]} have changed {since}, so it cannot go on in their order. Put back the same tasks, or "
+            "start a new run with another `out`."
+        )
+    if about["model"] != identity.model:
+        name = getattr(config, "model", "the model")
+        raise BurnishError(f"The tokenizer, chat template or stop tokens of {name} have changed {since}. {_PUT_BACK}")
+    if (was := sum(about.get("left_out", identity.left_out).values())) != (now := sum(identity.left_out.values())):
+        raise BurnishError(
+            f"These settings leave out {now} rows, but the run in {folder.path} left out {was}, so it cannot go on in "
+            "its order. Set them back, or start a new run with another `out`."
+        )
+    if identity.base is not None:
+        check_base(folder, identity.base)
+    for setting, mark in identity.models.items():
+        old_name, name = (attrgetter(setting)(each) for each in (before, config))
+        stored = about.get("models", {}).get(setting)
+        if stored is None:  # Format 1 has fingerprints only of the weights that are in use, and only of folders.
+            same = name == old_name or (Path(old_name).is_absolute() and Path(name).is_dir())
+        elif keys := _differing_keys(stored["config"], mark.config):
+            raise BurnishError(
+                f"The architecture of {name} has changed {since}, in {', '.join(keys[:4])}, so what it has learnt "
+                f"does not fit the model. {_PUT_BACK}"
+            )
+        else:
+            same = stored["weights"] == mark.weights or (name == old_name and not mark.in_use)
+        if not same and name != old_name:
+            raise BurnishError(
+                f"{setting} is {name!r}, which has other weights than {old_name!r}, with which the run in "
+                f"{folder.path} began. Set it back, or start a new run with another `out`."
+            )
+        if not same:
+            role = "reference" if setting == "model" else setting
+            raise BurnishError(f"The weights of the {role}, {name}, have changed {since}. {_PUT_BACK}")
+
+
+def require_same_frozen(identity: Identity, now: Mapping[str, str], folder: RunFolder) -> None:
+    """Refuse a reference or a teacher whose weights, as they were loaded, are not those with which a run began."""
+    for role, was in folder.about().get("frozen", {}).items():
+        first = identity.first_fingerprints.get(role)
+        if now.get(role, was) != was and not (first and first() == was):
+            raise BurnishError(
+                f"The weights of the {role} have changed since the run in {folder.path} began. {_PUT_BACK}"
+            )
+
+
+def code_digests(config: RunConfig) -> dict[str, str]:
+    """Return a digest of the user's own code for each setting that holds some."""
+    found = {
+        name: _own_functions(name, as_tables(value))
+        for name, _, value in leaves_of(config)
+        if is_among(name, FUNCTIONS)
+    }
+    return {name: code_digest(functions) for name, functions in found.items() if functions}
+
+
+def changes(
+    about: Mapping[str, Any], before: RunConfig, config: RunConfig, code: Mapping[str, str], start: int
+) -> list[dict[str, Any]]:
+    """Return the run's record of changes, with those added that take effect in the step after `start`."""
+    if not start:  # Every step will be taken again.
+        return []
+    edited = [name for name, was in about.get("code", {}).items() if name not in code or was_edited(was, code[name])]
+    earlier = [(min(each["step"], start + 1), each["setting"]) for each in about.get("changes", [])]
+    new = [(start + 1, name) for name in (*changed_settings(before, config), *edited, *about.get("undone", []))]
+    return [{"step": step, "setting": name} for step, name in dict.fromkeys(earlier + new)]
+
+
+def _own_functions(setting: str, part: Any) -> list[Any]:
+    if isinstance(part, list):
+        return [function for each in part for function in _own_functions(setting, each)]
+    if isinstance(part, dict):  # Some built-ins are given a function of the user's own, under one of these names.
+        keys = ("name",) if callable(part["name"]) or is_reference(part["name"]) else ("function", "make")
+        return _own_functions(setting, [part[key] for key in keys if key in part])
+    if isinstance(part, str):
+        return [resolve(setting, part)] if is_reference(part) else []
+    return [] if part is None else [part]
+
+
+def _differing_keys(was: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    keys = []
+    for key in sorted(was.keys() | now.keys()):
+        old, new = was.get(key), now.get(key)
+        if isinstance(old, dict) and isinstance(new, dict):
+            keys += [f"{key}.{inner}" for inner in _differing_keys(old, new)]
+        elif repr(old) != repr(new) and old != new and not key.startswith("_") and key not in _NOT_ARCHITECTURE:
+            keys.append(key)
+    return keys

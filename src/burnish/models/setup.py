@@ -1,0 +1,74 @@
+"""Loading a model for one of its roles in a run, and writing it out in the forms that other programs read."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from burnish.core.errors import BurnishError, first_line
+from burnish.core.protocols import Role, Weights
+from burnish.kernels import fp8
+from burnish.kernels.device import is_out_of_memory
+from burnish.kernels.plan import Plan
+from burnish.models.files import ModelFiles
+from burnish.models.frozen import load_frozen
+from burnish.models.lora import Adapters, FrozenBase
+from burnish.models.policy import Policy
+from burnish.models.settings import LoraSettings
+from burnish.models.writing import write_trained
+from burnish.store.weights import write_weights
+
+UNFIT_MODEL_ERRORS = (AttributeError, TypeError, ValueError, RuntimeError, LookupError)
+
+
+@dataclass(frozen=True)
+class ModelLoader:
+    """A ModelLoader loads models onto a plan's device, with any adapters. The seed fixes how those start."""
+
+    plan: Plan
+    lora: LoraSettings
+    seed: int = 0
+
+    def is_frozen(self, role: Role) -> bool:
+        """Return whether a model's own weights are frozen as they load, and so held once, in the plan's precision."""
+        only_scores = role in ("reference", "teacher")
+        return self.lora.rank is not None or (only_scores and self.plan.traits.copies_weights)
+
+    def tuning(self, files: ModelFiles, role: Role) -> FrozenBase | None:
+        """Return how a frozen model is held and adapted, or None if the model keeps fp32 weights that can learn."""
+        if not self.is_frozen(role):
+            return None
+        adapters = Adapters(files, self.lora) if role in ("policy", "critic") else None
+        return FrozenBase(self.plan.dtype, adapters, self.seed)
+
+    def load(self, files: ModelFiles, role: Role = "policy") -> Policy:
+        """Load a whole model into this process."""
+        device, tuning = self.plan.device, self.tuning(files, role)
+        network = (
+            tuning.attach(load_frozen(files, device, tuning.dtype), device) if tuning else files.load_network(device)
+        )
+        try:
+            return Policy(network, self.plan.dtype)
+        except UNFIT_MODEL_ERRORS as error:
+            if is_out_of_memory(error):
+                raise
+            raise BurnishError(
+                f"{files.name} ({files.config.model_type}) cannot be run as a body and an output head: "
+                f"{first_line(error)}. Choose another model."
+            ) from error
+
+
+def write_merged(files: ModelFiles, lora: LoraSettings, adapter: Weights, folder: Path) -> None:
+    """Write the base with an adapter merged in. The base is read again from its files, a tensor at a time."""
+    write_trained(files, {}, folder, change=partial(Adapters(files, lora).merged, adapter=dict(adapter)))
+
+
+def write_model(
+    files: ModelFiles, weights: Weights, folder: Path, dtype: torch.dtype = torch.float32, mode: str = "off"
+) -> None:
+    """Write a folder that transformers and the engines load. `mode` is the value of sampler.fp8."""
+    whole: list[str] = []
+    folder.mkdir(exist_ok=True)
+    write_weights(fp8.as_checkpoint(files.as_published(weights), mode, dtype, whole), folder)
+    files.describe(folder, dtype, **{} if mode == "off" else {"quantization_config": fp8.description(mode, whole)})

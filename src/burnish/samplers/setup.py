@@ -1,0 +1,236 @@
+"""Building the sampler that the settings ask for: the embedded one, or vLLM or SGLang.
+
+A new engine is a `Server` with an entry in SERVERS, and its name in `SamplerSettings.kind`.
+"""
+
+import math
+import os
+import shlex
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from burnish.core.errors import BurnishError
+from burnish.core.protocols import Sampler, Score
+from burnish.core.settings import RolloutSettings
+from burnish.core.targets import Array, Targets
+from burnish.kernels import fp8
+from burnish.kernels.adapters import adapter_weights
+from burnish.kernels.device import device_of, free_memory
+from burnish.kernels.plan import Plan, round_budget
+from burnish.models.files import ModelFiles
+from burnish.models.footprint import cache_bytes_per_token, packed_bytes
+from burnish.models.frozen import load_frozen
+from burnish.models.lora import Adapters
+from burnish.models.policy import Policy
+from burnish.models.setup import ModelLoader, write_model
+from burnish.runtime.threads import Compute
+from burnish.samplers.broadcast import Broadcast, vllm_collectives
+from burnish.samplers.check import FP8_TOLERANCE, TOLERANCE, check_against, probe
+from burnish.samplers.embedded import EmbeddedSampler
+from burnish.samplers.engine import Engine
+from burnish.samplers.launch import Launcher
+from burnish.samplers.pool import Checked, Pool
+from burnish.samplers.remote import Limits, RemoteSampler
+from burnish.samplers.server import USUAL_SHARE, EngineNeeds, Server, allow_connections
+from burnish.samplers.settings import SamplerSettings
+from burnish.samplers.sglang import Sglang
+from burnish.samplers.stops import Stops
+from burnish.samplers.vllm import Vllm
+from burnish.store.weights import WeightStore, write_weights
+
+SERVERS: dict[str, type[Vllm] | type[Sglang]] = {"vllm": Vllm, "sglang": Sglang}
+PROMPT = "Here is a list of unusual things:"  # on which an engine is compared with the learner
+LOGIT_COPIES = 3  # that drawing a token holds at once
+PREFILL_WIDTHS = 32  # numbers in fp32 that a token of a prompt holds at once, in widths of the residual stream
+WORKING_BYTES = 2 * 2**30  # for an engine's activations and graphs
+
+
+@dataclass(frozen=True)
+class SamplerSetup:
+    """A SamplerSetup builds the samplers of one model."""
+
+    files: ModelFiles
+    settings: SamplerSettings
+    rollout: RolloutSettings
+    loader: ModelLoader
+
+    @property
+    def plan(self) -> Plan:
+        return self.loader.plan
+
+    def embed(self, policy: Policy, compute: Compute, takes_turns: bool) -> EmbeddedSampler:
+        """Return a sampler of a policy in this process. Its cache has no bound until `bound_cache` is called."""
+        mode = self.settings.fp8
+        if (adapter := adapter_weights(policy.network)) and mode != "off":
+            for name, weight in policy.network.named_parameters():
+                if name not in adapter and fp8.applies(name, weight):  # As in an engine, only the base is rounded.
+                    weight.copy_(fp8.rounded(weight.float(), mode))
+            mode = "off"
+        engine = Engine(policy, self.files.stop_ids, self.files.detokenise, self.settings.max_batch)
+        if self.plan.traits.warms_up:
+            engine.warm_up()
+        return EmbeddedSampler(engine, compute, takes_turns, mode)
+
+    def bound_cache(self, sampler: EmbeddedSampler) -> int:
+        """Bound a sampler's cache by the free memory, and return its size in tokens. Load everything else first."""
+        policy, traits = sampler.engine.policy, self.plan.traits
+        head = policy.network.get_output_embeddings()
+        free = free_memory(policy.device) - packed_bytes(
+            policy.network, policy.dtype, traits, self.plan.kernels == "native"
+        )
+        working = LOGIT_COPIES * self.settings.max_batch * head.out_features
+        working += PREFILL_WIDTHS * traits.prefill_tokens * head.in_features
+        room = min(traits.cache_share * free, max(free - 4 * working, free / 2))
+        fitting = round_budget(room / cache_bytes_per_token(policy), traits.most_cache_tokens, digits=4)
+        sampler.engine.scheduler.most_tokens = tokens = self.settings.cache_tokens or fitting
+        return tokens
+
+    def open_replica(self, folder: Path, compute: Compute, stack: ExitStack) -> tuple[Sampler, WeightStore]:
+        """Return a sampler with its own copy of the weights, and the store from which it gets new ones."""
+        weight_store = self.open_weight_store(folder)
+        if self.settings.kind != "embedded":
+            return Pool(self.open_engines(compute, weight_store, stack)), weight_store
+        sampler = self.embed(self.loader.load(self.files), compute, self.plan.cluster.placement == "together")
+        self.bound_cache(sampler)
+        return sampler, weight_store
+
+    def open_weight_store(self, folder: Path) -> WeightStore:
+        """Return the store through which weights reach samplers in other processes, in the form that those read."""
+        files, lora, dtype = self.files, self.loader.lora, self.plan.dtype
+        if self.settings.kind == "embedded":
+            return WeightStore(folder, lambda weights, path: write_weights(weights.items(), path))
+        write = partial(write_model, files, dtype=dtype, mode=self.settings.fp8)
+        if lora.rank is None:
+            return WeightStore(folder, write)
+
+        def write_base(path: Path) -> None:
+            write(dict(load_frozen(files, torch.device("cpu"), dtype).named_parameters()), path)
+
+        as_stored = self.settings.fp8 == "off" and not (files.new_rows or files.has_adapter)
+        return WeightStore(folder, Adapters(files, lora).write, None if as_stored else write_base)
+
+    def open_engines(self, compute: Compute, weight_store: WeightStore, stack: ExitStack) -> list[RemoteSampler]:
+        """Return a sampler for each URL. With none, return one that starts an engine, which ends with the stack."""
+        files, settings, lora = self.files, self.settings, self.loader.lora
+        device, cluster = self.plan.device, self.plan.cluster
+        sleeps = cluster.placement == "together" or not (settings.url or cluster.samplers)
+        targets = Adapters(files, lora).targets if lora.rank else []
+        needs = EngineNeeds(
+            dtype="bfloat16" if self.plan.precision == "bf16" else "float32",
+            context_length=min(filter(None, (files.context_length, self.rollout.max_episode_tokens)), default=None),
+            truncates=self.rollout.top_k is not None,
+            broadcast=settings.transfer == "broadcast",
+            shares_gpu=sleeps and device_of(device).takes_gpu,
+            lora_rank=lora.rank,
+            lora_targets=tuple(sorted({name.rpartition(".")[2] for name in targets})),
+        )
+        if needs.broadcast:
+            _check_broadcast(settings.kind, device, needs)
+        limits = Limits(cluster.restarts, allow_connections(len(settings.url) or 1))
+
+        if revision := files.source.revision:  # vLLM and SGLang have the same flag for it.
+            settings = settings.model_copy(update={"args": f"--revision {shlex.quote(revision)} {settings.args}"})
+
+        def open_one(server: Server) -> RemoteSampler:
+            launcher = None
+            if not settings.url:
+                share = partial(memory_share, server, files, needs, settings.fp8 != "off", device)
+                model, gpu = files.source.path, device.index or 0
+                launcher = Launcher(server, settings, needs, model, gpu, share if needs.shares_gpu else None)
+                stack.callback(launcher.close)
+            dtype = getattr(torch, needs.dtype)
+            broadcast = Broadcast(server, compute, device, dtype, files.as_published) if needs.broadcast else None
+            stops = Stops(files.stop_ids, files.detokenise)
+            return RemoteSampler(
+                server, stops, compute, weight_store, limits, launcher=launcher, broadcast=broadcast, sleeps=sleeps
+            )
+
+        key = _key(settings.api_key_env)
+        return [open_one(SERVERS[settings.kind](url, key, adapts=bool(targets))) for url in settings.url or ("",)]
+
+    def checked(self, sampler: Sampler, score: Score) -> Sampler:
+        """Return a sampler whose engines, if it has any, are compared with the learner once they have its weights."""
+        return (
+            Checked(sampler, partial(self.check_engines, sampler, score)) if self.settings.kind in SERVERS else sampler
+        )
+
+    async def check_engines(self, sampler: Sampler, score: Score) -> None:
+        """Compare each engine with the learner, whose weights it must have just loaded."""
+
+        async def logp_of(targets: Targets[Array]) -> Array:
+            return (await score("policy", targets)).logp
+
+        settings = self.settings
+        for group in range(self.plan.cluster.samplers or len(settings.url) or 1):
+            calls = await probe(sampler, prompt_ids(self.files), self.rollout.sampling, group)
+            await check_against(calls, logp_of, SERVERS[settings.kind], tolerance(settings))
+
+
+def prompt_ids(files: ModelFiles) -> list[int]:
+    return list(files.tokenizer.encode(PROMPT))
+
+
+def tolerance(settings: SamplerSettings) -> float:
+    """Return how far an engine's log-probabilities may be from the learner's."""
+    return TOLERANCE if settings.fp8 == "off" else FP8_TOLERANCE
+
+
+def _key(variable: str | None) -> str:
+    key = os.environ.get(variable or "", "").strip()
+    if variable and not key:
+        raise BurnishError(f"sampler.api_key_env names {variable}, which is not set. Put the engine's key in it.")
+    return key
+
+
+def _check_broadcast(kind: str, device: torch.device, needs: EngineNeeds) -> None:
+    if needs.lora_rank:
+        raise BurnishError("An engine reads adapters from a folder, not from a broadcast. Unset sampler.transfer.")
+    if needs.shares_gpu:
+        raise BurnishError(
+            "NCCL cannot join two processes on one GPU, so an engine that shares the learner's cannot take a "
+            "broadcast. Set sampler.transfer to disk."
+        )
+    if kind == "vllm":
+        if not device_of(device).takes_gpu:
+            raise BurnishError("vLLM takes a broadcast only over NCCL, from a GPU. Set sampler.transfer to disk.")
+        vllm_collectives()
+
+
+def memory_share(server: Server, files: ModelFiles, needs: EngineNeeds, fp8: bool, device: torch.device) -> float:
+    """Return the share of the learner's GPU to give an engine. It must hold the weights and one whole context."""
+    itemsize, text = getattr(torch, needs.dtype).itemsize, files.config.get_text_config()
+    free, total = free_memory(device), torch.accelerator.get_memory_info(device)[1]
+    whole = total if server.share_is_of_total else free
+    room = math.floor(100 * free / whole) / 100 * whole
+    weights, context = files.count_parameters() * (1 if fp8 else itemsize), needs.context_length or 0
+
+    def needed(tokens: int) -> int:
+        return weights + WORKING_BYTES + itemsize * _cached_numbers(text, tokens)
+
+    if needed(context) > room:
+        fitting = [2**power for power in range(8, 24) if needed(2**power) <= room]
+        way = f"set rollout.max_episode_tokens to {fitting[-1]} or less" if fitting else "choose a smaller model"
+        raise BurnishError(
+            f"{server.name} needs {needed(context) / 1e9:.1f} GB for {files.name}, of which "
+            f"{(needed(context) - needed(0)) / 1e9:.1f} are the cache of one context of {context:,} tokens, but "
+            f"{free / 1e9:.1f} GB are free on {device}. Give it a GPU of its own with cluster.samplers, or {way}."
+        )
+    return round(min(max(USUAL_SHARE, math.ceil(100 * needed(context) / whole) / 100), room / whole), 2)
+
+
+def _cached_numbers(text: Any, tokens: int) -> int:
+    """Count the keys and values that all layers keep for one sequence. A recurrent layer keeps none."""
+    if rank := getattr(text, "kv_lora_rank", None):  # Latent attention keeps one vector in place of both.
+        width = rank + text.qk_rope_head_dim
+    else:
+        heads = getattr(text, "num_key_value_heads", None) or text.num_attention_heads
+        width = 2 * heads * (getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
+    window = min(tokens, getattr(text, "sliding_window", None) or tokens)
+    kept = {"sliding_attention": window, "linear_attention": 0, "conv": 0, "mamba": 0}
+    layers = getattr(text, "layer_types", None) or ["full_attention"] * text.num_hidden_layers
+    return width * sum(kept.get(layer, tokens) for layer in layers)
