@@ -120,7 +120,7 @@ def test_an_engine_and_its_workers_end_when_we_are_killed(tmp_path):
     script = f"""
 import time
 from burnish.samplers import launch, server, settings, vllm
-needs = server.Needs("float32", 64, False, False, False)
+needs = server.EngineNeeds("float32", 64, False, False, False)
 launcher = launch.Launcher(vllm.Vllm(), settings.SamplerSettings(kind="vllm", python={python!r}), needs, "m")
 launcher.start(None)
 time.sleep(600)"""

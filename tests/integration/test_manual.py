@@ -11,7 +11,7 @@ from tests.support import REPOSITORY
 from tests.support.manual import check_examples, walk_through
 from tests.support.marks import slow_except
 
-WALKS = ["README.md", "docs/tutorial.md", "docs/how-to.md"]
+WALKS = ["docs/trainer.md", "README.md", "docs/tutorial.md", "docs/how-to.md"]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (REPOSITORY / "docs").glob("*.md"))]
 
 

@@ -117,8 +117,8 @@ class Trainer:
         if self._env_workers is not None:
             runner = self._env_workers.with_domains(call.scoring.number, call.scoring.domains)
         groups = self._run(self._run_episodes(runner, draws, config))
-        self._drawn["rollout"] += len(draws)
         call.scoring.check_batch(groups, "this rollout")
+        self._drawn["rollout"] += len(draws)
         for group in groups:
             if not call.gives_rewards:
                 for episode in group.episodes:

@@ -334,8 +334,10 @@ class _LoopThread:
             return self.loop.run_until_complete(task)
         except BaseException:
             task.cancel()
-            if unwinding := asyncio.all_tasks(self.loop) - before:
-                self.loop.run_until_complete(asyncio.wait(unwinding, timeout=UNWIND_SECONDS))
+            deadline = time.monotonic() + UNWIND_SECONDS
+            while (unwinding := asyncio.all_tasks(self.loop) - before) and time.monotonic() < deadline:
+                with contextlib.suppress(KeyboardInterrupt, SystemExit):  # Several tasks may raise one of these.
+                    self.loop.run_until_complete(asyncio.wait(unwinding, timeout=POLL_SECONDS))
             raise
 
 
