@@ -15,7 +15,7 @@ import pytest
 import burnish
 from burnish.cli.flags import parse_flags
 from burnish.config.layers import read_layer
-from burnish.data.text import CHUNK, DEEPEST_ROW, LARGEST_ROW
+from burnish.data.text import CHUNK, DEEPEST_ROW, LARGEST_ROW, read_text, text_rows
 from tests.support.scripted import Scripted, in_turn, play
 from tests.support.tasks import inputs, read
 
@@ -118,6 +118,11 @@ def test_a_short_western_file_is_not_taken_for_another_code_page(word, saved):
     assert read(saved("a.csv", f"prompt\n{word}".encode("cp1252"))) == [{"prompt": word}]
 
 
+@pytest.mark.parametrize("text", ["the cat è the cat\n", "prompt\nthe cat à the cat\n", '<meta charset="gbk"> cafés'])
+def test_western_text_stays_western_when_chardet_is_sure_of_another_code_page(text, saved):
+    assert read_text(saved("a.txt", text.encode("cp1252"))) == text
+
+
 @pytest.mark.parametrize(
     ("prompt", "encoding"),
     [
@@ -145,6 +150,50 @@ def test_a_bad_byte_after_megabytes_of_utf_8_is_refused_with_its_line(saved):
 def test_regular_commas_in_prose_are_not_taken_for_the_delimiter(saved):
     rows = "".join(f"Add {n}, 2, 3, 4;{n},5\n" for n in range(20))
     assert read(saved("a.csv", "prompt;answer\n" + rows))[0] == {"prompt": "Add 0, 2, 3, 4", "answer": "0,5"}
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "rows"),
+    [
+        (
+            "a.csv",
+            'Question\nCost (a, b, c)|question\n"x yes, problem,\nnext"|when problem, the 1,250\n73|"yes, 7\nnext"\n',
+            [["x yes, problem,\nnext", "when problem, the 1,250"], ["73", "yes, 7\nnext"]],
+        ),
+        (
+            "a.csv",
+            'Question\nCost (a, b, c)\tquestion\n3\t80\n18\t"yes,\nnext"\n(a) \'tis\tproblem, 3,5\n',
+            [["3", "80"], ["18", "yes,\nnext"], ["(a) 'tis", "problem, 3,5"]],
+        ),
+        (
+            "a.csv",
+            "Questions, answers, topics\nseed|goal|note, long\n91|http://a.b/c,d|65\nit's a;b|36|7 http://a.b/c,d\n",
+            [["91", "http://a.b/c,d", "65"], ["it's a;b", "36", "7 http://a.b/c,d"]],
+        ),
+        (
+            "a.csv",
+            'My tasks\nprompt;a\\b;n°\n"3,5 \\frac{1}{2} a;b?";it\'s a|b problem, 3,5 yes,;"so\nnext"\n',
+            [["3,5 \\frac{1}{2} a;b?", "it's a|b problem, 3,5 yes,", "so\nnext"]],
+        ),
+        (
+            "a.txt",
+            "prompt\tx|y, z\nit's problem, 12\ta|b yes, problem, 1,250\n",
+            [["it's problem, 12", "a|b yes, problem, 1,250"]],
+        ),
+    ],
+)
+def test_commas_in_a_header_or_a_title_are_not_taken_for_the_delimiter(name, text, rows, saved):
+    found = text_rows(saved(name, text), {"prompt", "question", "problem", "answer"})
+    assert [list(row.values()) for _, row in found] == rows
+
+
+def test_a_table_that_two_delimiters_fit_is_refused_until_it_names_one(saved):
+    text = '"seed";"price, EUR"\n"a b";"c,d"\n'
+    with pytest.raises(burnish.BurnishError, match=r"could be ',' or ';'.* sep="):
+        list(text_rows(saved("a.csv", text), {"prompt"}))
+    ((_, row),) = text_rows(saved("a.csv", "sep=;\n" + text), {"prompt"})
+    assert row == {"seed": "a b", "price,_eur": "c,d"}
+    assert [line for _, line in text_rows(saved("a.txt", text), {"prompt"})] == text.splitlines()
 
 
 def test_a_column_also_answers_to_its_name_as_typed(saved):

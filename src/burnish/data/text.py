@@ -93,7 +93,7 @@ def excerpt(line: str) -> str:
 
 
 def _encoding(file: IO[bytes], path: Path) -> str:
-    """Return the encoding that chardet finds. A code page is announced, and refused if it is in doubt."""
+    """Return a file's encoding. A code page is announced, and refused if chardet is in doubt about it."""
     import chardet
 
     # chardet reads at most 200 KB, so it is shown the file from the first block that is not ASCII.
@@ -101,7 +101,7 @@ def _encoding(file: IO[bytes], path: Path) -> str:
     blocks = itertools.chain([start], iter(lambda: file.read(_SAMPLE), b""))
     sample = next((block for block in blocks if not block.isascii()), start) + file.read(CHUNK)
     guess = chardet.detect(sample, include_encodings=_ENCODINGS, compat_names=False)
-    encoding = guess["encoding"] or "cp1252"
+    encoding = guess["encoding"] or "cp1252"  # chardet names none for binary data.
     if encoding.startswith(("utf-16", "utf-32")):
         return encoding
     if b"\0" in start[:4096]:
@@ -109,10 +109,10 @@ def _encoding(file: IO[bytes], path: Path) -> str:
     if sample.isascii() or encoding.startswith("utf-8"):
         return "utf-8-sig"
     number, text = _first_line_not_utf8(file)
-    if guess["confidence"] < chardet.MINIMUM_THRESHOLD:  # A few accented letters fit any code page.
-        encoding = "cp1252"
     file.seek(0)
-    if encoding == "cp1252" and any(map(_NOT_WESTERN.search, iter(lambda: file.read(CHUNK), b""))):
+    if not any(map(_NOT_WESTERN.search, iter(lambda: file.read(CHUNK), b""))):
+        encoding = "cp1252"  # A few accents fit any code page: chardet takes the Italian word "è" for Russian.
+    elif encoding == "cp1252" or guess["confidence"] < chardet.MINIMUM_THRESHOLD:
         raise BurnishError(
             f"{path}, line {number}: this is not UTF-8, and the file is not all Windows-1252. Save the file as UTF-8."
         )
@@ -140,12 +140,15 @@ def text_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
         file.seek(0)
         declared = re.match(r'"?sep=(.)"?[,;\t ]*\n', start, re.IGNORECASE)
         start = start[declared.end() :] if declared else start
-        dialect, headed = _dialect(start, declared[1] if declared else _delimiter(start, wanted), wanted)
+        delimiters = [declared[1]] if declared else _fitting_delimiters(start, wanted)
+        dialect, headed = _dialect(start, delimiters[0], wanted)
         lines = _lines(file, path)
         if suffix_of(path) == ".txt" and not headed:
             prompts = (line.strip().lstrip("\ufeff") for line in lines)
             yield from ((f"{path}, line {number}", text) for number, text in enumerate(prompts, 1) if text)
         else:
+            if len(delimiters) > 1 and dialect["delimiter"] != _NO_DELIMITER:
+                _refuse_ambiguous(start, delimiters, path)
             skipped = 1 if declared else 0
             lines = itertools.islice(lines, skipped, None)
             yield from table_rows(_records(lines, dialect, skipped, path), wanted)
@@ -217,18 +220,31 @@ def _head(start: str, delimiter: str) -> list[list[str]]:
     return list(itertools.islice(filter(_filled, reader), HEAD)) or [[""]]
 
 
-def _delimiter(start: str, wanted: Collection[str]) -> str:
-    """Return CleverCSV's choice among the delimiters that give the header the most known names.
+def _fitting_delimiters(start: str, wanted: Collection[str]) -> list[str]:
+    """Return the delimiters that give the header the most known names, then the most rows of its width, then cells.
 
-    Left to choose among all, it may take the commas of prose for a delimiter. Its quote character is not used, since it
-    finds none in a sample that has none.
+    CleverCSV knows nothing of headers or of titles above them. Left to choose, it may split at the commas of prose.
     """
+    fits = {}
+    for delimiter in ",;\t|":
+        head = _head(start, delimiter)
+        first, known = _find_header(head, wanted)
+        width = len(head[first])
+        regular = sum(len(cells) == width for cells in head[first:]) / len(head) if width > 1 else 0
+        fits[delimiter] = known, regular, width
+    return [delimiter for delimiter, fit in fits.items() if fit == max(fits.values())]
+
+
+def _refuse_ambiguous(start: str, delimiters: list[str], path: Path) -> None:
+    """Refuse a table that several delimiters fit equally well, if CleverCSV prefers another to the first."""
     import clevercsv
 
-    known = {each: _find_header(_head(start, each), wanted)[1] for each in ",;\t|"}
-    candidates = [each for each in known if known[each] == max(known.values())]
-    dialect = clevercsv.Detector().detect("\n".join(start.split("\n")[:HEAD]), candidates)
-    return (dialect and dialect.delimiter) or candidates[0]
+    found = clevercsv.Detector().detect("\n".join(start.split("\n")[:HEAD]), delimiters)
+    if found and found.delimiter in delimiters[1:]:
+        raise BurnishError(
+            f"The delimiter of {path} could be {delimiters[0]!r} or {found.delimiter!r}. Name it in a new first line: "
+            "sep= and then the character."
+        )
 
 
 def _dialect(start: str, delimiter: str, wanted: Collection[str]) -> tuple[dict[str, Any], bool]:
