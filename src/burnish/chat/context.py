@@ -146,9 +146,7 @@ class RolloutContext:
     chat: ChatSettings
     context_length: int | None
     gateway: KeyIssuer | None = None  # the gateway, through which outside agents reach the policy
-    shared_context: "EpisodeContext | None" = (
-        None  # answers the run's shared key; episodes `claim` their calls from it later
-    )
+    shared_context: "EpisodeContext | None" = None  # answers the shared key; episodes `claim` their calls from it
     failed_tools: set[str] = field(default_factory=set)  # the tools whose first traceback has been shown
     today: date | None = None  # the date that chat templates are given, or None for the day on which an episode starts
 
@@ -276,11 +274,9 @@ class EpisodeContext:
 
     def claim(self, context_ids: list[int], sampled_ids: list[int]) -> bool:
         """Move a call that was made under the shared key into this episode. Return False if no such call is left."""
-        unclaimed = (
-            []
-            if self.rollout_context.shared_context is None or self.closed
-            else self.rollout_context.shared_context._exchanges
-        )
+        if self.rollout_context.shared_context is None or self.closed:
+            return False
+        unclaimed = self.rollout_context.shared_context._exchanges
         for exchange in unclaimed:
             if exchange.call.sampled_ids == sampled_ids and exchange.call.context_ids == context_ids:
                 unclaimed.remove(exchange)

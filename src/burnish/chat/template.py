@@ -71,10 +71,10 @@ class Writer:
         return self._checked(*eased, style, variables)
 
     def probe(
-        self, messages: Sequence[Message], tools: Sequence[Schema] = (), style: CallStyle | None = None, **more: Any
+        self, messages: Sequence[Message], tools: Sequence[Schema] = (), style: CallStyle = CallStyle(), **more: Any
     ) -> str:
         """Render some messages to see what the template does with them. Return "" if the template refuses."""
-        return self._tried([self._adapted(message, style or CallStyle()) for message in messages], tools, more)
+        return self._tried([self._adapted(message, style) for message in messages], tools, **more)
 
     def default_system(self, variables: Mapping[str, Any]) -> str | None:
         """Return the template's default system prompt, or None if the template has no place for a system message."""
@@ -107,7 +107,7 @@ class Writer:
         asked = self._adapted(ASKED, CallStyle())
         for place in places:
             said = self._shaped(_with_reasoning({"role": "assistant", "content": "a"}, MARK, place))
-            text = self._tried([asked, said], (), {"add_generation_prompt": False})
+            text = self._tried([asked, said], add_generation_prompt=False)
             if MARK in text and not re.search(f"['\"]{MARK}", text):  # a template that knows no parts prints the list
                 return place
         return places[0]
@@ -168,11 +168,9 @@ class Writer:
             given["chat_template"] = _NOW.sub(lambda now: repr(today.strftime(now[2])), source)
         return self._tokenizer.apply_chat_template(messages, tokenize=False, **given)
 
-    def _tried(
-        self, messages: list[Message], tools: Sequence[Schema] = (), variables: Mapping[str, Any] | None = None
-    ) -> str:
+    def _tried(self, messages: list[Message], tools: Sequence[Schema] = (), **variables: Any) -> str:
         try:
-            return self._apply(messages, tools, variables or {})
+            return self._apply(messages, tools, variables)
         except Exception:
             return ""
 

@@ -8,6 +8,7 @@ of abridgement is trusted only once it has given what the whole conversation giv
 import ast
 import hashlib
 import json
+import math
 import string
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -79,13 +80,6 @@ class _Exactly:
         return type(other) is type(self._number) and other == self._number
 
 
-class _Unknown:
-    """This equals nothing. It replaces an object that could change unnoticed, so its message is always read again."""
-
-    def __eq__(self, other: object) -> bool:
-        return False
-
-
 def _snapshot(value: Any) -> Any:
     """Return a copy that is equal to a value for as long as that stays as it is. Texts are shared, not copied."""
     if value is None or isinstance(value, str | Picture):
@@ -96,7 +90,8 @@ def _snapshot(value: Any) -> Any:
         return list(map(_snapshot, value))
     if isinstance(value, tuple):
         return tuple(map(_snapshot, value))
-    return _Exactly(value) if isinstance(value, int | float) else _Unknown()
+    # Any other object could change unnoticed. NaN equals nothing, so its message is always read again.
+    return _Exactly(value if isinstance(value, int | float) else math.nan)
 
 
 @dataclass(frozen=True)

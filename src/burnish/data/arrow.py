@@ -16,7 +16,7 @@ from burnish.data.text import read_text
 BATCH = 128
 
 
-def arrow_rows(path: Path, parquet: bool) -> Iterator[tuple[str, Any]]:
+def file_rows(path: Path, parquet: bool) -> Iterator[tuple[str, Any]]:
     pyarrow = need("pyarrow", "data", "Reading Parquet or Arrow")
     numbers, name = itertools.count(1), str(path)
     try:

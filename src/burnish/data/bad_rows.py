@@ -45,14 +45,11 @@ class BadRows:
         if self._faults and not (self._skip and usable):
             self._refuse(f"{self._faults:,} of {total:,} rows", usable)
         if self.causes:
-            counts = (
-                f"{count:,} as {cause} (first {self._places[cause]})" for cause, count in self.causes.most_common(8)
-            )
+            commonest = self.causes.most_common(8)
+            counts = "; ".join(f"{count:,} as {cause} (first {self._places[cause]})" for cause, count in commonest)
             if not usable:
-                raise BurnishError(f"Every row of {self._source} is left out: {'; '.join(counts)}. Give it others.")
-            log.warning(
-                "%d of the %d rows of %s are left out: %s.", self.causes.total(), total, self._source, "; ".join(counts)
-            )
+                raise BurnishError(f"Every row of {self._source} is left out: {counts}. Give it others.")
+            log.warning("%d of the %d rows of %s are left out: %s.", total - usable, total, self._source, counts)
 
     def _refuse(self, how_many: str, usable: int) -> None:
         """Raise the first fault. If no row is usable, the settings are at fault, and skipping is not suggested."""

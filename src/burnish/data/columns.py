@@ -90,11 +90,8 @@ class Shaper:
         """Return the key of the question, if nothing else in such a row bears on its prompt, as in most rows."""
         settings, asking = self._settings, [key for key in keys if plain_name(key) in PROMPTS]
         is_set = settings.columns or settings.template or settings.system
-        others = (
-            self.cells.present(dict.fromkeys(keys)).keys() - {"prompt", "answer"}
-            or option_columns(keys)
-            or image_keys(keys)
-        )
+        fields = self.cells.present(dict.fromkeys(keys)).keys()
+        others = fields - {"prompt", "answer"} or option_columns(keys) or image_keys(keys)
         return None if is_set or others or len(asking) != 1 or "answer" not in keys else asking[0]
 
     def mapped(self, row: Mapping[str, Any]) -> ReadTask:
@@ -136,7 +133,8 @@ class Shaper:
 
     def conversation(self, row: Mapping[str, Any]) -> list[Message] | None:
         """Return the row's column of messages, if it has one."""
-        cell = self._cell(row, "messages") if self._needs_prompt else self._own_messages(row)
+        is_sought = self._needs_prompt or "messages" in self._settings.columns
+        cell = self.cells.get(row, "messages") if is_sought else column(row, "messages")
         return None if cell is None else as_messages(cell, "conversation", True, isinstance(row, PaddedRow))
 
     def completed(self, row: Mapping[str, Any], task: ReadTask, asked: Prompt | None, place: str) -> Prompt | None:
@@ -173,10 +171,8 @@ class Shaper:
             return prompt
         pairs = as_json(as_data(cell, scalars=True)) or []
         if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-            roles = "user", "assistant"
-            turns = [
-                {"role": role, "content": str(text)} for pair in pairs for role, text in zip(roles, pair, strict=True)
-            ]
+            spoken = (zip(("user", "assistant"), pair, strict=True) for pair in pairs)
+            turns = [{"role": role, "content": str(text)} for pair in spoken for role, text in pair]
         elif isinstance(pairs, list) and all(isinstance(each, dict) for each in pairs):
             turns = as_messages(pairs, "history", surely=True) or []
         else:
@@ -203,16 +199,12 @@ class Shaper:
             )
         switches = {name: self._cell(row, name) for name in SWITCHES}
         switches["enable_thinking"] = as_flag(switches["enable_thinking"])
-        variables = {
-            name: as_json(value) for each in (switches, options) for name, value in each.items() if value is not None
-        }
+        given = (*switches.items(), *options.items())
+        variables = {name: as_json(value) for name, value in given if value is not None}
         return {name: value for name, value in {"tools": tools, "template_kwargs": variables}.items() if value}
 
     def _cell(self, row: Mapping[str, Any], name: str) -> Any:
         return self.cells.get(row, name) if self._needs_prompt or name in self._settings.columns else None
-
-    def _own_messages(self, row: Mapping[str, Any]) -> Any:
-        return self.cells.get(row, "messages") if "messages" in self._settings.columns else column(row, "messages")
 
     def _beside_columns(self, row: Mapping[str, Any], prompt: str) -> Any:
         """Return a column's text with what other columns add, or with the system message of its copy in `messages`."""

@@ -169,9 +169,7 @@ class ExampleShaper:
         names = self._shaper.wanted - {*USUAL["answer"]} | {*USUAL["system"], "history"}
         sides = {*USUAL["chosen"], *USUAL["rejected"], *map(plain_name, self._columns.values())}
         others = (value for key, value in row.items() if plain_name(key) not in sides)
-        may_ask = any(
-            isinstance(value, list) or (isinstance(value, str) and len(value.split()) > 2) for value in others
-        )
+        may_ask = any(isinstance(cell, list) or (isinstance(cell, str) and len(cell.split()) > 2) for cell in others)
         return self._framed or may_ask or any(has_column(row, name) for name in names)
 
     def _completion(self, row: Mapping[str, Any]) -> Any:

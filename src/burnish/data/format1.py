@@ -177,12 +177,9 @@ class ExampleShaper:
         tools = as_json(as_data(self._cell(row, "tools"), scalars=True)) or []
         functions = [each.get("function", each) for each in (tools if isinstance(tools, list) else [tools])]
         options = as_data(self._cell(row, "template_kwargs"), scalars=True) or {}
-        frame = {
-            "tools": [
-                {"type": "function", "function": without_nulls(each, ("default", "const"))} for each in functions
-            ],
-            "template_kwargs": {name: value for name, value in options.items() if value is not None},
-        }
+        schemas = [{"type": "function", "function": without_nulls(each, ("default", "const"))} for each in functions]
+        variables = {name: value for name, value in options.items() if value is not None}
+        frame = {"tools": schemas, "template_kwargs": variables}
         taken = {*_KNOWN, *IMAGES, "transcript", *map(plain_name, self._columns.values())}
         others = {key: value for key, value in row.items() if plain_name(key) not in taken}
         return ReadTask(others | example | {name: value for name, value in frame.items() if value})
@@ -269,8 +266,7 @@ def _message(given: Mapping[str, Any], padded: bool) -> Message:
             message.setdefault("reasoning_content", message.pop(name))
     if calls := message.pop("tool_calls", None):
         message["tool_calls"] = without_nulls(calls_in(calls)) if padded else calls_in(calls)
-    if not isinstance(content, str) and not (
-        isinstance(content, list) and (role != "tool" or all(map(is_part, content)))
-    ):
+    has_parts = isinstance(content, list) and (role != "tool" or all(map(is_part, content)))
+    if not (isinstance(content, str) or has_parts):
         content = json.dumps(as_json(content), ensure_ascii=False)
     return {"role": role, "content": content, **message}

@@ -74,10 +74,8 @@ def option_columns(keys: tuple[Any, ...]) -> list[Any]:
             stems.setdefault(match["numbered"] or match["stem"], {})[match["number"] or match["place"]] = key
     places = max(stems.values(), key=len, default={})
     in_order = "".join(sorted(places))
-    is_series = len(places) > 1 and any(
-        series.startswith(in_order) for series in ("abcdefghij", "0123456789", "123456789")
-    )
-    return [places[place] for place in in_order] if is_series else []
+    is_series = any(series.startswith(in_order) for series in ("abcdefghij", "0123456789", "123456789"))
+    return [places[place] for place in in_order] if is_series and len(places) > 1 else []
 
 
 def is_blank(value: Any) -> bool:
@@ -179,11 +177,9 @@ class Cells:
     def _sources(self, keys: tuple[Any, ...]) -> dict[str, tuple[str, ...]]:
         names = set(map(plain_name, keys))
         taken = {plain_name(source) for source in self.columns.values()}  # A column has only the one meaning.
-        found = {
-            name: tuple(each for each in usual if {each, each.partition(".")[0]} & names and each not in taken)
-            for name, usual in USUAL.items()
-        }
-        found["answer"] = tuple(each for each in ANSWERS if {each, each.partition(".")[0]} & names)
+        held = {each for usual in USUAL.values() for each in usual if {each, each.partition(".")[0]} & names}
+        found = {name: tuple(each for each in usual if each in held - taken) for name, usual in USUAL.items()}
+        found["answer"] = tuple(each for each in ANSWERS if each in held)
         found |= {name: (source,) if source else () for name, source in self.columns.items()}
         return {name: sources for name, sources in found.items() if sources}
 

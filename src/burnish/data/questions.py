@@ -133,11 +133,9 @@ class Questions:
         lettered = bool(texts) and _LETTERED.match(next(iter(texts.values())))
         lines = [text if lettered else f"{label}. {text}" for label, text in texts.items()]
         patterns = (rf"\b{re.escape(label)}\W{{1,3}}{re.escape(text)}" for label, text in texts.items())
-        if lettered and all(text in question for text in texts.values()):
-            return ""
-        if not lettered and all(re.search(pattern, question) for pattern in patterns):
-            return ""
-        if is_prompt and all(text in question for text in texts.values()):  # It lists them in some way of its own.
+        # A `prompt` may list the choices in some way of its own.
+        is_listed = (lettered or is_prompt) and all(text in question for text in texts.values())
+        if is_listed or (not lettered and all(re.search(pattern, question) for pattern in patterns)):
             return ""
         return "\n".join(lines)
 

@@ -74,9 +74,8 @@ def _records(sheet: Any, path: Path, merged: dict[tuple[int, int], int]) -> Iter
         place, width = f"{path}, row {number}", max(width, len(row))
         cells = [_typed(cell, place) for cell in row] + [""] * (width - len(row))
         if merged and any(cells):
-            reaching |= {
-                at: (merged[number, at + 1], text) for at, text in enumerate(cells) if (number, at + 1) in merged
-            }
+            begun = (at for at in range(width) if (number, at + 1) in merged)
+            reaching |= {at: (merged[number, at + 1], cells[at]) for at in begun}
             for at, (last, text) in reaching.items():
                 cells[at] = text if number <= last else cells[at]
         yield place, cells

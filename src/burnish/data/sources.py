@@ -10,16 +10,7 @@ from typing import Any
 from burnish.core.errors import BadTask, BurnishError, first_line
 from burnish.core.plain import as_list
 from burnish.core.references import SUFFIXES, TASKS_FORMAT, is_data_set, is_reference, names_file, resolve, suffix_of
-from burnish.data import format1
-from burnish.data.arrow import (
-    arrow_rows,
-    choose_split,
-    data_set_rows,
-    declared_files,
-    declares_splits,
-    hub_rows,
-    saved_rows,
-)
+from burnish.data import arrow, format1
 from burnish.data.sheets import sheet_rows
 from burnish.data.text import json_rows, open_bytes, text_rows
 
@@ -61,7 +52,7 @@ def files_of_split(folder: Path, splits: Sequence[str], named: bool) -> list[Pat
     chosen = unnamed = by_split.pop("", [])
     fix = f"name the files that you mean, as in {folder}/*{suffix_of(files[0])}"
     if named or len(by_split) > 1 or (by_split and unnamed):
-        split = choose_split(str(folder), list(by_split) or ["unnamed files"], splits)
+        split = arrow.choose_split(str(folder), list(by_split) or ["unnamed files"], splits)
         chosen, others, fix = by_split[split], others + unnamed, f"name the split, as in {folder}@{split}"
         others += [path for path in doubtful if path not in chosen]
     elif by_split:
@@ -148,7 +139,7 @@ def placed_rows(
     `splits` are tried in order where the source has several. `wanted` are the names that mark a table's header.
     """
     if is_data_set(source):
-        yield from data_set_rows(source, setting, splits)
+        yield from arrow.data_set_rows(source, setting, splits)
     elif isinstance(source, list):
         for index, row in enumerate(source):
             if names_file(row):
@@ -167,21 +158,21 @@ def _named_rows(
     path, hub = Path(name), _HUB_NAME.fullmatch(name)
     splits = (part,) if part else splits
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
-        yield from saved_rows(path, splits)
+        yield from arrow.saved_rows(path, splits)
     elif hub and not Path(hub["owner"]).exists() and suffix_of(name) not in SUFFIXES:
-        yield from hub_rows(hub["name"], hub["config"], splits)
+        yield from arrow.hub_rows(hub["name"], hub["config"], splits)
     elif path.is_dir():
         files: list[Path] | None
         if tasks_format == 1:
             files = [path / file for file in format1.files_of_split(files_in(path)[0], splits, bool(part))]
-        elif declares_splits(path):
-            files = declared_files(path, config, splits)
+        elif arrow.declares_splits(path):
+            files = arrow.declared_files(path, config, splits)
         elif config:
             raise BurnishError(f"{path} declares no configs in a README.md, so :{config} names nothing. Remove it.")
         else:
             files = [path / file for file in files_of_split(path, splits, bool(part))]
         if files is None:
-            yield from hub_rows(name, config, splits)
+            yield from arrow.hub_rows(name, config, splits)
         for file in files or ():
             yield from _file_rows(file, None, wanted)
     else:
@@ -213,7 +204,7 @@ def _file_rows(path: Path, part: str | None, wanted: Collection[str]) -> Iterato
     if part is not None:
         raise BurnishError(f"{path} has no sheets or splits, so @{part} names nothing. Remove it.")
     if start.startswith((b"PAR1", b"ARROW1", b"\xff\xff\xff\xff")):
-        return arrow_rows(path, parquet=start.startswith(b"PAR1"))
+        return arrow.file_rows(path, parquet=start.startswith(b"PAR1"))
     if start.startswith(b"\xd0\xcf\x11\xe0"):
         raise BurnishError(f"{path} is an old or encrypted workbook. Save it as XLSX with no password, or as CSV.")
     if start.startswith(b"version https://git-lfs"):

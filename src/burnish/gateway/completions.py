@@ -121,13 +121,12 @@ class Completion(wire.OpenAIRequest):
         return self
 
     def turns(self, key_state: KeyState) -> list[Turn]:
-        turn = Turn(
-            [message.message() for message in self.messages],
-            max_tokens=key_state.limit(self.max_tokens, self.max_completion_tokens),
-            stop=tuple(self.stop),
-            options=self.options(self.reasoning_effort),
-            **wire.calling(self.tool_choice.type, self.tool_choice.name, [t.function.declared() for t in self.tools]),
+        messages, stop = [message.message() for message in self.messages], tuple(self.stop)
+        limit = key_state.limit(self.max_tokens, self.max_completion_tokens)
+        calling = wire.calling(
+            self.tool_choice.type, self.tool_choice.name, [t.function.declared() for t in self.tools]
         )
+        turn = Turn(messages, max_tokens=limit, stop=stop, options=self.options(self.reasoning_effort), **calling)
         return [turn] * self.n
 
     def respond(self, turn: Turn, answers: Sequence[Answer], key_state: KeyState) -> Json:
@@ -143,10 +142,8 @@ class Completion(wire.OpenAIRequest):
         }
 
     def _choice(self, answer: Answer, with_ids: bool) -> Json:
-        calls = [
-            wire.tool_call(id_, name, wire.to_json(arguments))
-            for id_, name, arguments in wire.calls_of(answer, self.parallel_tool_calls)
-        ]
+        made = wire.calls_of(answer, self.parallel_tool_calls)
+        calls = [wire.tool_call(id_, name, wire.to_json(arguments)) for id_, name, arguments in made]
         message = wire.assistant(answer.message["content"], answer.message.get("reasoning_content", ""), calls)
         if calls and not message["content"]:
             message["content"] = None
@@ -161,12 +158,9 @@ class Completion(wire.OpenAIRequest):
                 for id_, logp in zip(call.sampled_ids, call.sampler_logp, strict=True)
             ]
             logprobs = {"content": tokens, "refusal": None} if self.logprobs else None
-        finish = "tool_calls" if calls else "stop"
-        return {
-            "message": message,
-            "logprobs": logprobs,
-            "finish_reason": "length" if answer.reply.truncated else finish,
-        }
+        finished = "tool_calls" if calls else "stop"
+        reason = "length" if answer.reply.truncated else finished
+        return {"message": message, "logprobs": logprobs, "finish_reason": reason}
 
     def events(self, response: Json) -> Iterator[str]:
         chunk = response | {"object": "chat.completion.chunk", "usage": None}

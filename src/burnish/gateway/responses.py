@@ -121,13 +121,9 @@ class Response(wire.OpenAIRequest):
         messages += _messages(self.input)
         if not messages:
             raise BurnishError("input: there is nothing to reply to. Give text, or a list of items.")
-        turn = Turn(
-            messages,
-            max_tokens=key_state.limit(self.max_output_tokens),
-            options=self.options(self.reasoning.effort if self.reasoning else None),
-            **wire.calling(self.tool_choice.type, self.tool_choice.name, [tool.declared() for tool in self.tools]),
-        )
-        return [turn]
+        options = self.options(self.reasoning.effort if self.reasoning else None)
+        calling = wire.calling(self.tool_choice.type, self.tool_choice.name, [tool.declared() for tool in self.tools])
+        return [Turn(messages, max_tokens=key_state.limit(self.max_output_tokens), options=options, **calling)]
 
     def respond(self, turn: Turn, answers: Sequence[Answer], key_state: KeyState) -> Json:
         (answer,), id_ = answers, wire.fresh_id("resp_")

@@ -170,11 +170,10 @@ class _Limiter:
         """Make a request, and repeat it while it meets a rate limit. No wait counts towards an episode's timeout."""
         with queueing():
             await self._slots.acquire()
+        pause = functools.partial(self._pause, time.monotonic())
+        retrying = AsyncRetrying(self._sleep, wait=pause, retry=retry_if_exception(_is_rate_limit))
         try:
-            pause = functools.partial(self._pause, time.monotonic())
-            answer: Any = await AsyncRetrying(self._sleep, wait=pause, retry=retry_if_exception(_is_rate_limit))(
-                request
-            )
+            answer: Any = await retrying(request)
         finally:
             self._slots.release()
         self._limited_since = None
