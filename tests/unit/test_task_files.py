@@ -162,8 +162,8 @@ def test_regular_commas_in_prose_are_not_taken_for_the_delimiter(saved):
         ),
         (
             "a.csv",
-            'Question\nCost (a, b, c)\tquestion\n3\t80\n18\t"yes,\nnext"\n(a) \'tis\tproblem, 3,5\n',
-            [["3", "80"], ["18", "yes,\nnext"], ["(a) 'tis", "problem, 3,5"]],
+            'Question\nCost (a, b, c)\tquestion\n18\t"yes"\ntis\tlem, 3,5\n7 b/c,s,\t55\nno, t/c,d\t"a|b\nnext"',
+            [["18", "yes"], ["tis", "lem, 3,5"], ["7 b/c,s,", "55"], ["no, t/c,d", "a|b\nnext"]],
         ),
         (
             "a.csv",
@@ -172,8 +172,8 @@ def test_regular_commas_in_prose_are_not_taken_for_the_delimiter(saved):
         ),
         (
             "a.csv",
-            'My tasks\nprompt;a\\b;n°\n"3,5 \\frac{1}{2} a;b?";it\'s a|b problem, 3,5 yes,;"so\nnext"\n',
-            [["3,5 \\frac{1}{2} a;b?", "it's a|b problem, 3,5 yes,", "so\nnext"]],
+            'My tasks\nprompt;a\\b;n°\nsix";"poem, problem,a;b ";no, x ',
+            [['six"', "poem, problem,a;b ", "no, x "]],
         ),
         (
             "a.txt",
