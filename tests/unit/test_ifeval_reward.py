@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from burnish import rewards
-from burnish.rewards.ifeval_checks import BY_ID
+from burnish.rewards.ifeval_reward import BY_ID
 
 ENGLISH = "the weather is very nice and the children are playing with their friends"
 GERMAN = "der hund schläft unter dem tisch und die katze liegt auf dem sofa"

@@ -12,7 +12,7 @@ import burnish
 from burnish import rewards
 from burnish.cli.flags import parse_flags
 from burnish.config.layers import merge
-from burnish.rewards.ifeval_checks import CHECKS
+from burnish.rewards.ifeval_reward import CHECKS
 from tests.support.runs import command
 from tests.support.scripted import Scripted, ids, play
 

@@ -21,7 +21,7 @@ from burnish.envs.hosting import GlobalRandomState
 
 FUNCTIONS = set("sin cos tan cot sec csc asin acos atan exp log ln sqrt pi Abs Integral".split())  # noqa: SIM905
 LONGEST = 1000  # This bounds the characters in an answer that is evaluated, and the product of its exponents.
-_data_sets: dict[str, Any] = {}
+_data_sets: dict[str, Any] = {}  # Each of reasoning-gym's is made only once, because some load word lists.
 SOURCES = ("make", "gem", "gymnasium", "reasoning_gym")
 
 
@@ -44,18 +44,6 @@ class Question:
             self._questions.score_answer(self._entry["answer"], self._entry)
             score = 0.0
         return "", score, True, {"success": score >= 1}
-
-
-def is_data_set(value: Any) -> bool:
-    return hasattr(value, "score_answer") and not inspect.isclass(value)
-
-
-def data_set(name: str, arguments: dict[str, Any]) -> Any:
-    """Return a reasoning-gym data set. Each is made only once, because some load word lists."""
-    key = json.dumps([name, arguments], default=repr)
-    if key not in _data_sets:
-        _data_sets[key] = need("reasoning_gym", "games", "env.reasoning_gym").create_dataset(name, **arguments)
-    return _data_sets[key]
 
 
 def _graders(questions: Any) -> list[str]:
@@ -157,9 +145,13 @@ class Stepped(Game):
 
     def _data_set(self) -> Any:
         if self.reasoning_gym is None:
-            return self.make if is_data_set(self.make) else None
+            return self.make if hasattr(self.make, "score_answer") and not inspect.isclass(self.make) else None
+        name, arguments = self.reasoning_gym, {"seed": 0, "size": self.count} | self.args
         with self._explaining_errors():
-            return data_set(self.reasoning_gym, {"seed": 0, "size": self.count} | self.args)
+            key = json.dumps([name, arguments], default=repr)
+            if key not in _data_sets:
+                _data_sets[key] = need("reasoning_gym", "games", "env.reasoning_gym").create_dataset(name, **arguments)
+        return _data_sets[key]
 
     @contextlib.contextmanager
     def _explaining_errors(self) -> Iterator[None]:

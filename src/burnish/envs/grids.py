@@ -3,7 +3,6 @@
 import itertools
 import random
 from collections.abc import Awaitable, Callable, Collection, Iterator
-from functools import partial
 from typing import Any, ClassVar
 
 from burnish.core.errors import BadTask, BurnishError
@@ -58,7 +57,10 @@ class GridGame(Game):
             self.board(read_map(task["map"], self.symbols), 0)
 
     def maker(self, task: Task) -> Callable[[], Awaitable["GridEnv"]]:
-        return partial(_make_env, self, task.get("map"))
+        async def make() -> GridEnv:
+            return GridEnv(self, task.get("map"))
+
+        return make
 
     def action(self, reply: str, env: Any) -> Cell | None:
         return MOVES.get((last_match(self.action_pattern or rf"\b({'|'.join(MOVES)})\b", reply) or "").lower())
@@ -80,10 +82,6 @@ class GridEnv:
         reward, over, won = self._board.move(direction)
         info = {"success": won, "moved": self._board.player != before, "metrics_agg_mode": {"moved": "mean"}}
         return self._board.observe(), reward, over, info
-
-
-async def _make_env(game: GridGame, text: Any) -> GridEnv:
-    return GridEnv(game, text)
 
 
 def read_map(text: Any, symbols: str) -> dict[Cell, str]:

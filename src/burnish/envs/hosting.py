@@ -130,7 +130,7 @@ class Host:
 
     @contextlib.asynccontextmanager
     async def starting(self) -> AsyncIterator[None]:
-        """Until it is known whether starting uses the global generators, start one episode at a time, as a probe."""
+        """Start one episode at a time, as a probe, until it is known whether starting uses the global generators."""
         limits = self._limits
         if limits.global_random is None and await self._acquire_probe():
             try:

@@ -42,6 +42,7 @@ class Trend:
         self.late = metrics[-size:] if len(metrics) >= size else []
         self.early = metrics[:size] if len(metrics) >= 2 * size else []
         self.evals, self._settings = evals, settings
+        self.lately = f"in the last {len(self.late)} steps"
 
     def __call__(self, figure: str | Callable[[Metrics], float]) -> float:
         """Return the mean of a metric over the last window."""
@@ -66,10 +67,6 @@ class Trend:
     def setting(self, name: str) -> Any:
         value = lookup(self._settings, name)
         return None if value == "none" else value
-
-    @property
-    def lately(self) -> str:
-        return f"in the last {len(self.late)} steps"
 
 
 def _values(rows: Sequence[Metrics], figure: str | Callable[[Metrics], float]) -> list[float]:
@@ -250,7 +247,7 @@ RULES += [length_runaway, drift, over_masking, waiting]
 
 
 class StepWarnings:
-    """A Watch warns when steps give no learning signal, or when the sampler and the learner disagree."""
+    """A StepWarnings warns when steps give no learning signal, or when the sampler and the learner disagree."""
 
     def __init__(self, steps: int, most_drift: float) -> None:
         self._patience, self._most_drift = min(IDLE_STEPS, steps), most_drift

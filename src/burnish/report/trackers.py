@@ -9,7 +9,7 @@ import threading
 import uuid
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 from burnish.core.errors import first_line, need
 from burnish.core.records import Metrics
@@ -17,14 +17,6 @@ from burnish.store.settings import SinkSettings
 
 log = logging.getLogger("burnish")
 CLOSING_SECONDS = 60
-
-
-class Sink(Protocol):
-    """A Sink is a tracker that receives each step's metrics."""
-
-    def write(self, step: int, figures: Metrics) -> None: ...
-
-    def close(self, failed: bool) -> None: ...
 
 
 class TensorBoard:
@@ -68,12 +60,11 @@ class Sinks:
     """This context manager runs the chosen sinks, and sends each step's metrics to all of them."""
 
     def __init__(self, chosen: SinkSettings, folder: Path, start: int, settings: Mapping[str, Any]) -> None:
-        openers: dict[str, Callable[[], Sink]] = {}
+        self._threads: list[_SinkThread] = []
         if chosen.tensorboard:
-            openers["TensorBoard"] = lambda: TensorBoard(folder, start)
+            self._threads.append(_SinkThread("TensorBoard", lambda: TensorBoard(folder, start)))
         if project := chosen.wandb:
-            openers["W&B"] = lambda: WandB(folder, project, settings)
-        self._threads = [_SinkThread(name, opener) for name, opener in openers.items()]
+            self._threads.append(_SinkThread("W&B", lambda: WandB(folder, project, settings)))
 
     def write(self, figures: Metrics, prefix: str = "") -> None:
         named = {prefix + name: value for name, value in figures.items() if name != "step"}
@@ -95,7 +86,7 @@ class Sinks:
 
 
 class _SinkThread(threading.Thread):
-    def __init__(self, name: str, opener: Callable[[], Sink]) -> None:
+    def __init__(self, name: str, opener: Callable[[], TensorBoard | WandB]) -> None:
         super().__init__(name=name, daemon=True)
         self.jobs: queue.SimpleQueue[tuple[int, Metrics] | bool] = queue.SimpleQueue()
         self._open = opener

@@ -14,18 +14,6 @@ choice, code, exact, ifeval, judge, math = Choice(), Code(), Exact(), IFEval(), 
 format, length, repetition, reward_model, trl = Format(), Length(), Repetition(), RewardModel(), TRL()
 iou = IoU()
 
-__all__ = [
-    "choice",
-    "code",
-    "exact",
-    "format",
-    "ifeval",
-    "iou",
-    "judge",
-    "length",
-    "math",
-    "repetition",
-    "reward_model",
-    "trl",
-]
-BUILT_IN: dict[str, Reward] = {name: globals()[name] for name in __all__}
+_ALL = choice, code, exact, format, ifeval, iou, judge, length, math, repetition, reward_model, trl
+BUILT_IN: dict[str, Reward] = {reward.name: reward for reward in _ALL}
+__all__ = list(BUILT_IN)

@@ -195,10 +195,6 @@ class Code(Reward, Sandbox):
     name = "code"
     let_code_see_tests: bool = False
 
-    def prepare(self) -> None:
-        if self.url is None:
-            _ = self.box
-
     def check(self, task: Task) -> None:
         self._tests(task)
 
@@ -255,22 +251,19 @@ def program_in(reply: str, function: str | None, whole_program: bool, names: Col
     return max(reversed(ranked), key=lambda block: block[:3])[3] if ranked else reply
 
 
-def _lines(text: str) -> list[str]:
-    return [line.rstrip() for line in text.rstrip().split("\n")]
-
-
 def _same_output(got: str, expected: str) -> bool:
     """Return whether two outputs match. A number that is expected with decimals is compared within a tolerance."""
 
     def same_word(a: str, b: str) -> bool:
-        return a == b or bool(
-            "." in b and _DECIMAL.fullmatch(a) and _DECIMAL.fullmatch(b) and _alike(float(a), float(b))
-        )
+        if "." in b and _DECIMAL.fullmatch(a) and _DECIMAL.fullmatch(b):
+            return _alike(float(a), float(b))
+        return a == b
 
     def same_line(a: str, b: str) -> bool:
+        a, b = a.rstrip(), b.rstrip()
         return a == b or (a.count(" ") == b.count(" ") and all(map(same_word, a.split(" "), b.split(" "))))
 
-    got_lines, expected_lines = _lines(got), _lines(expected)
+    got_lines, expected_lines = got.rstrip().split("\n"), expected.rstrip().split("\n")
     return len(got_lines) == len(expected_lines) and all(map(same_line, got_lines, expected_lines))
 
 

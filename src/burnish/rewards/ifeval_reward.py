@@ -1,19 +1,26 @@
-"""The `ifeval` reward reads the checks that a task names, and applies them to a reply."""
+"""The `ifeval` reward applies those of IFEval's 25 checks (Zhou et al., 2023) that a task names, in two versions.
 
+CHECKS has them under the names and arguments of ROLL's and Tulu's data. BY_ID has them under the benchmark's own ids
+and arguments, and gives the benchmark's verdicts. Those are looser, and are kept so, to make scores comparable with
+published ones. The benchmark finds sentences and words with NLTK, whose model of English is a download, so BY_ID uses
+plain rules in its place.
+"""
+
+import contextlib
 import inspect
+import json
+import re
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 from burnish.chat.messages import Reply
-from burnish.core.errors import BadTask, first_line, suggestion
+from burnish.core.errors import BadTask, first_line, need, suggestion
 from burnish.core.plain import as_json
 from burnish.core.records import Task
 from burnish.data.names import ANSWERS, as_data, column
 from burnish.rewards.base import Reward, question_of
-from burnish.rewards.ifeval_checks import BY_ID, CHECKS
 
-_CHECKS = CHECKS | BY_ID
 _ARGUMENTS = {
     "keywords": "keyword_list",
     "keyword": "word",
@@ -22,6 +29,295 @@ _ARGUMENTS = {
     "section_spliter": "section_splitter",
 }
 _FORM = 'Give it a "ground_truth" such as {"func_name": "validate_no_commas"}, or a list of those.'
+_RELATIONS: dict[str, Callable[[int, int], bool]] = {
+    "at least": lambda count, n: count >= n,
+    "at most": lambda count, n: count <= n,
+    "less than": lambda count, n: count < n,
+    "more than": lambda count, n: count > n,
+    "exactly": lambda count, n: count == n,
+    "around": lambda count, n: abs(count - n) <= max(round(n / 10), 1),
+}
+_ABBREVIATION = re.compile(r"(?i)(?:mrs?|ms|dr|prof|st|vs|jr|sr|inc|corp|co|ltd|u\.[sk]|[ap]\.m|ph\.d|[a-z])\.")
+_ENDS_SENTENCE = re.compile(r"[.!?]++(?=[\"')\]}*:;({\[]|\s+\S)[\"')\]}]*+")
+_OPENS_SENTENCE = re.compile(r"(?:The|This|These|It|He|She|They|In|If|But|How|However|What|When)\b")
+_CONTRACTION = re.compile(r"(?i)(?<=\w)(?=n't\b|'(?:s|m|d|ll|re|ve)\b)")
+
+
+def _holds(count: int, n: int, quantifier: str) -> bool:
+    return _RELATIONS[quantifier](count, int(n))
+
+
+def _count(word: str, text: str) -> int:
+    return len(re.findall(rf"(?<!\w){re.escape(word.strip())}(?!\w)", text, re.IGNORECASE))
+
+
+def _as_list(words: list[str] | str) -> list[str]:
+    return words.split(",") if isinstance(words, str) else list(map(str, words))
+
+
+def _split_at(text: str, divider: str) -> list[str] | None:
+    """Return the parts of a text between its dividers, or None if one in the middle is empty."""
+    found = [part.strip() for part in re.split(divider, text)]
+    return [part for part in found if part] if all(found[1:-1]) else None
+
+
+def _is_json(text: str, parse_constant: Callable[[str], float] = float) -> bool:
+    with contextlib.suppress(ValueError, RecursionError):
+        json.loads(text, parse_constant=parse_constant)
+        return True
+    return False
+
+
+def verify_keywords(text: str, keyword_list: list[str]) -> bool:
+    return all(word.strip().lower() in text.lower() for word in _as_list(keyword_list))
+
+
+def verify_keyword_frequency(text: str, word: str, N: int, quantifier: str = "exactly") -> bool:
+    return _holds(_count(word, text), N, quantifier)
+
+
+def validate_forbidden_words(text: str, forbidden_words: list[str]) -> bool:
+    return not any(_count(word, text) for word in _as_list(forbidden_words))
+
+
+def verify_letter_frequency(text: str, letter: str, N: int, quantifier: str = "exactly") -> bool:
+    return _holds(text.lower().count(letter.lower()), N, quantifier)
+
+
+def language_of(text: str) -> str | None:
+    """Return the code of a text's language, or None if it has no letters."""
+    langdetect = need("langdetect", "ifeval", "Checking a reply's language")
+    langdetect.detector_factory.init_factory()
+    detector = langdetect.detector_factory._factory.create()
+    detector.seed = 0
+    detector.append(text)
+    with contextlib.suppress(langdetect.LangDetectException):
+        return str(detector.detect()).partition("-")[0]
+    return None
+
+
+def validate_response_language(text: str, language: str) -> bool:
+    return language_of(text) == language.lower().partition("-")[0]
+
+
+def verify_paragraph_count(text: str, N: int) -> bool:
+    return int(N) == len(_split_at(text, r"\* ?\* ?\*") or ())
+
+
+def validate_word_constraint(text: str, N: int, quantifier: str = "exactly") -> bool:
+    return _holds(sum(any(map(str.isalnum, word)) for word in text.split()), N, quantifier)
+
+
+def verify_sentence_constraint(text: str, N: int, quantifier: str = "exactly") -> bool:
+    text = re.sub(r"\b(?:Mrs?|Ms|Dr|Prof|St|vs|e\.g|i\.e|[A-Z]\.[A-Z])\.|(?m:^\d{1,2}\.)", "x", text)
+    sentences = re.split(r"[.!?][\"')*]?\s|[。\uff01\uff1f]", text)
+    return _holds(sum(any(map(str.isalnum, sentence)) for sentence in sentences), N, quantifier)
+
+
+def validate_paragraphs(text: str, N: int, first_word: str, i: int) -> bool:
+    paragraphs = [part for part in re.split(r"\n[ \t]*\n", text) if part.strip()]
+    opening = re.search(r"\w[\w'-]*", "".join(paragraphs[int(i) - 1 : int(i)]))
+    return len(paragraphs) == int(N) and opening is not None and opening[0].lower() == str(first_word).lower()
+
+
+def verify_postscript(text: str, postscript_marker: str) -> bool:
+    marker = re.escape(postscript_marker.strip().rstrip(".")).replace(r"\.", r"\. ?")
+    return re.search(rf"(?i)(?<![\w.]){marker}\b\W{{0,9}}\w", text) is not None
+
+
+def validate_placeholders(text: str, N: int) -> bool:
+    return len(re.findall(r"\[[^\[\]\n]+\]", text)) >= int(N)
+
+
+def verify_bullet_points(text: str, N: int) -> bool:
+    return len(re.findall(r"(?m)^[ \t]*[*-][ \t]+[^\s*-]|^[ \t]*[*-] \*\*\w", text)) == int(N)
+
+
+def validate_title(text: str) -> bool:
+    return any(title.strip() for title in re.findall(r"<<([^<>\n]+)>>", text))
+
+
+def validate_choice(text: str, options: list[str]) -> bool:
+    """Return whether the text names exactly one of the options, so that listing them all earns nothing."""
+    found = {option.strip().lower() for option in _as_list(options) if _count(option, text)}
+    return sum(not any(option != other and option in other for other in found) for option in found) == 1
+
+
+def validate_highlighted_sections(text: str, N: int) -> bool:
+    return len(re.findall(r"\*[^\s*][^\n*]*\*", text)) >= int(N)
+
+
+def validate_sections(text: str, N: int, section_splitter: str, quantifier: str = "exactly") -> bool:
+    marker = re.escape(section_splitter.strip())
+    return _holds(len(re.findall(rf"(?m){marker} ?\d+|^[#* ]{{0,9}}{marker}(?![a-z])", text)), N, quantifier)
+
+
+def validate_json_format(text: str) -> bool:
+    return _is_json(re.sub(r"(?i)\A```(?:json)?|```\Z", "", text), parse_constant=int)  # int refuses NaN and Infinity.
+
+
+def validate_repeat_prompt(text: str, original_prompt: str) -> bool:
+    return text.lower().startswith(original_prompt.strip().lower())
+
+
+def validate_two_responses(text: str) -> bool:
+    responses = _split_at(text, r"\*{6}") or []
+    return len(responses) == len(set(responses)) == 2
+
+
+def validate_uppercase(text: str) -> bool:
+    return text.isupper()
+
+
+def validate_lowercase(text: str) -> bool:
+    return text.islower()
+
+
+def validate_frequency_capital_words(text: str, N: int, quantifier: str = "exactly") -> bool:
+    return _holds(sum(word.isupper() for word in re.findall(r"\w[\w'-]*", text)), N, quantifier)
+
+
+def validate_end(text: str, end_phrase: str) -> bool:
+    return text.strip('"').lower().endswith(end_phrase.strip().strip('"').lower())
+
+
+def validate_quotation(text: str) -> bool:
+    return len(text) > 2 and text[0] == text[-1] == '"'
+
+
+def validate_no_commas(text: str) -> bool:
+    return "," not in text and "\uff0c" not in text
+
+
+# This table is made from the functions above it, so it has to come after them.
+CHECKS: dict[str, Callable[..., bool]] = {
+    name: check for name, check in list(globals().items()) if name.startswith(("verify_", "validate_"))
+}
+
+
+def _occurrences(keyword: str, text: str) -> int:
+    """Count a keyword within other words too, so that its plural counts."""
+    return len(re.findall(re.escape(keyword), text, re.IGNORECASE))
+
+
+def _is_in_language(text: str, language: str) -> bool:
+    return language_of(text) in (language.lower().partition("-")[0], None)
+
+
+def _count_sentences(text: str) -> int:
+    count, text = 1, text.strip()
+    for end in _ENDS_SENTENCE.finditer(text):
+        word = re.split(r"[\s\"(\[*]", text[max(end.start() - 20, 0) : end.start()])[-1]
+        following = text[end.end() : end.end() + 20].lstrip()
+        goes_on = end[0].startswith("..") or (end[0][0] == "." and _ABBREVIATION.fullmatch(f"{word}."))
+        is_ordinal = end[0] == "." and re.fullmatch(r"[\d.,-]+", word) and following[:1].islower()
+        count += bool(_OPENS_SENTENCE.match(following) or (following and not goes_on and not is_ordinal))
+    return count
+
+
+def _keywords(text: str, keywords: list[str]) -> bool:
+    return all(_occurrences(keyword, text) for keyword in _as_list(keywords))
+
+
+def _keyword_frequency(text: str, keyword: str, frequency: int, relation: str) -> bool:
+    return _holds(_occurrences(keyword.strip(), text), frequency, relation)
+
+
+def _letter_frequency(text: str, letter: str, let_frequency: int, let_relation: str) -> bool:
+    return verify_letter_frequency(text, letter, let_frequency, let_relation)
+
+
+def _paragraphs(text: str, num_paragraphs: int) -> bool:
+    return int(num_paragraphs) == len(_split_at(text, r"\*\*\*") or ())
+
+
+def _words(text: str, num_words: int, relation: str) -> bool:
+    return _holds(len(re.findall(r"\w+", text)), num_words, relation)
+
+
+def _sentences(text: str, num_sentences: int, relation: str) -> bool:
+    return _holds(_count_sentences(text), num_sentences, relation)
+
+
+def _first_word(text: str, num_paragraphs: int, nth_paragraph: int, first_word: str) -> bool:
+    paragraphs, wanted = text.split("\n\n"), first_word.lower()
+    words = "".join(paragraphs[int(nth_paragraph) - 1 : int(nth_paragraph)]).split()
+    if sum(bool(paragraph.strip()) for paragraph in paragraphs) != int(num_paragraphs) or not words:
+        return False
+    return re.split(r"[.,?!'\"]", words[0].lstrip("'").lstrip('"'))[0].lower() == wanted
+
+
+def _postscript(text: str, postscript_marker: str) -> bool:
+    marker = postscript_marker.strip()
+    pattern = {"P.S.": r"p\.\s?s\.", "P.P.S": r"p\.\s?p\.\s?s"}.get(marker, re.escape(marker.lower()))
+    return re.search(pattern, text.lower()) is not None
+
+
+def _bullets(text: str, num_bullets: int) -> bool:
+    """Check the number of lines that begin with one asterisk or a hyphen, italics and horizontal rules included."""
+    counts = [len(re.findall(rf"(?m)^[^\S\n]*+{bullet}.*", text)) for bullet in (r"\*[^*]", "-")]
+    return sum(counts) == int(num_bullets)
+
+
+def _title(text: str) -> bool:
+    titles = (line.partition("<<")[2].rpartition(">>")[0] for line in text.split("\n"))
+    return any(title.lstrip("<").rstrip(">").strip() for title in titles)
+
+
+def _highlights(text: str, num_highlights: int) -> bool:
+    spans = [span for stars in (r"\*", r"\*\*") for span in re.findall(rf"{stars}([^\n*]*+){stars}", text)]
+    return sum(bool(span.strip()) for span in spans) >= int(num_highlights)
+
+
+def _sections(text: str, section_spliter: str, num_sections: int) -> bool:
+    return len(re.findall(rf"{re.escape(section_spliter.strip())}\s?\d+", text)) >= int(num_sections)
+
+
+def _json(text: str) -> bool:
+    return _is_json(re.sub(r"\A```(?:json|Json|JSON)?|```\Z", "", text.strip()).strip())
+
+
+def _capital_words(text: str, capital_frequency: int, capital_relation: str) -> bool:
+    """Check the number of words in capitals. A hyphenated word is one, and a contraction such as I'm is two."""
+    words = re.split(r"[\s;@#$%&?!*()\[\]{}<>\"`«»\u2018\u2019\u201c\u201d]|[,:](?!\d)|--|\.\.", text)
+    count = sum(part.isupper() for word in words for part in _CONTRACTION.split(word))
+    return _holds(count, capital_frequency, capital_relation)
+
+
+def _end(text: str, end_phrase: str) -> bool:
+    return text.strip().strip('"').lower().endswith(end_phrase.strip().lower())
+
+
+BY_ID: dict[str, Callable[..., bool]] = {
+    "keywords:existence": _keywords,
+    "keywords:frequency": _keyword_frequency,
+    "keywords:forbidden_words": validate_forbidden_words,
+    "keywords:letter_frequency": _letter_frequency,
+    "language:response_language": _is_in_language,
+    "length_constraints:number_paragraphs": _paragraphs,
+    "length_constraints:number_words": _words,
+    "length_constraints:number_sentences": _sentences,
+    "length_constraints:nth_paragraph_first_word": _first_word,
+    "detectable_content:postscript": _postscript,
+    "detectable_content:number_placeholders": lambda text, num_placeholders: (
+        len(re.findall(r"\[[^\[\]\n]*+\]", text)) >= int(num_placeholders)
+    ),
+    "detectable_format:number_bullet_lists": _bullets,
+    "detectable_format:title": _title,
+    "detectable_format:constrained_response": lambda text: bool(re.search(r"My answer is (?:yes|no|maybe)\.", text)),
+    "detectable_format:number_highlighted_sections": _highlights,
+    "detectable_format:multiple_sections": _sections,
+    "detectable_format:json_format": _json,
+    "combination:repeat_prompt": lambda text, prompt_to_repeat: validate_repeat_prompt(text.strip(), prompt_to_repeat),
+    "combination:two_responses": validate_two_responses,
+    "change_case:english_capital": lambda text: _is_in_language(text, "en") and text.isupper(),
+    "change_case:english_lowercase": lambda text: _is_in_language(text, "en") and text.islower(),
+    "change_case:capital_word_frequency": _capital_words,
+    "startend:end_checker": _end,
+    "startend:quotation": lambda text: re.fullmatch(r'(?s)".*"', text.strip()) is not None,
+    "punctuation:no_comma": lambda text: "," not in text,
+}
+_CHECKS = CHECKS | BY_ID
 
 
 class IFEval(Reward):

@@ -1,5 +1,6 @@
 """The `math` reward compares plain numbers itself, and sends all other answers to math-verify in `math_worker`."""
 
+import contextlib
 import json
 import os
 import re
@@ -149,21 +150,17 @@ def _evades(value: str, gold: str, numeric: bool, asked: str) -> bool:
 def _compare(gold: tuple[str, ...], offered: list[str], ordered: bool, seconds: float) -> bool:
     """Ask math-verify whether the values are right. This runs on a worker thread, and each has its own process."""
     for _ in range(2):  # Try again once, in case something killed the process.
-        if getattr(_per_thread, "child", None) is None:
-            _per_thread.child = _start_worker()
-        try:
-            _per_thread.child.stdin.write(json.dumps([gold, offered, ordered, seconds]).encode() + b"\n")
-            began, verdict = _per_thread.child.stdout.read(1), b""
-            verdict = _per_thread.child.stdout.read(1) if began == b"+" else began
-        except OSError:
-            verdict = b""
-        if verdict and began != b"+":
-            raise BadTask(
-                f"The task's own answer, {', '.join(gold)!r:.60}, cannot be read in {seconds:g} s. Simplify it."
-            )
-        if verdict:
-            return verdict == b"1"
-        child, _per_thread.child = _per_thread.child, None
+        child: Any = getattr(_per_thread, "child", None) or _start_worker()
+        _per_thread.child = child
+        with contextlib.suppress(OSError):
+            child.stdin.write(json.dumps([gold, offered, ordered, seconds]).encode() + b"\n")
+            began = child.stdout.read(1)
+            if began not in (b"+", b""):  # The time ran out before the "+" that follows the reading of the key.
+                shown = f"{', '.join(gold)!r:.60}"
+                raise BadTask(f"The task's own answer, {shown}, cannot be read in {seconds:g} s. Simplify it.")
+            if began and (verdict := child.stdout.read(1)):
+                return verdict == b"1"
+        _per_thread.child = None
         system.end(child)
         child.communicate()
     raise GraderFailed("The process that runs math-verify ended. Check that it can be imported.")

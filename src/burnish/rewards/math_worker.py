@@ -104,24 +104,21 @@ def _read(latex: str) -> Read:
 
 def _equal(gold: Read, offered: Read) -> bool:
     """Return whether two values are equal. Numbers decide, as math-verify rounds to six places and drops tiny ones."""
-    first, second = _numbers_in(gold), _numbers_in(offered)
-    comparable = first is not None and second is not None and len(first) == len(second)
-    if comparable and not all(map(_same, sorted(first or (), key=_value), sorted(second or (), key=_value))):
-        return False
-    if comparable and all(number or _is_number(parsed[0]) for number, parsed in (gold, offered)):
-        return True
+    first, second = _sorted_numbers(gold), _sorted_numbers(offered)
+    if first is not None and second is not None and len(first) == len(second):
+        if not all(map(_same, first, second)):
+            return False
+        if all(number or _is_number(parsed[0]) for number, parsed in (gold, offered)):
+            return True
     return verify(gold[1], offered[1], allow_set_relation_comp=True, timeout_seconds=None)
 
 
-def _numbers_in(value: Read) -> list[Number] | None:
+def _sorted_numbers(value: Read) -> list[Number] | None:
     number, parsed = value
     if number:
         return [number]
-    return _numbers(parsed[0]) if parsed else None
-
-
-def _value(number: Number) -> Fraction:
-    return number.value * number.scale
+    numbers = _numbers(parsed[0]) if parsed else None
+    return numbers and sorted(numbers, key=lambda each: each.value * each.scale)
 
 
 def _same(first: Number, second: Number) -> bool:

@@ -158,7 +158,8 @@ def _names_for_tests(tree: ast.AST, entry_point: str | None, get: Any) -> dict[s
     nodes = list(ast.walk(tree))
     used = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     made = {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
-    made |= {getattr(node, field, "") for node in nodes for field in ("name", "asname", "arg") if _binds(node)}
+    binding = [node for node in nodes if not isinstance(node, ast.keyword)]
+    made |= {getattr(node, field, "") for node in binding for field in ("name", "asname", "arg")}
     made |= {node.name.partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
     dotted = {node.value.id for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.value, ast.Name)}
     free = {name for name in used - made if not name.startswith("__")}
@@ -180,10 +181,6 @@ def _names_for_tests(tree: ast.AST, entry_point: str | None, get: Any) -> dict[s
     return given | {name: get(name) for name in sorted(from_solution)}
 
 
-def _binds(node: ast.AST) -> bool:
-    return not isinstance(node, ast.keyword)
-
-
 def _run_pytest(tests: str, given: dict[str, Any]) -> None:
     try:
         import pytest
@@ -200,9 +197,8 @@ def _run_pytest(tests: str, given: dict[str, Any]) -> None:
                 exit_now(BROKEN, f"they use the fixture {call.excinfo.value.argname}, which they do not define")
 
     vars(sys.modules["solution"])["__given__"] = given
-    Path("test_solution.py").write_text(
-        f"globals().update(__import__('solution').__given__)\n{_without_future_imports(tests)}"
-    )
+    lines = [line for line in tests.split("\n") if not line.startswith("from __future__")]  # Those must come first.
+    Path("test_solution.py").write_text("\n".join(["globals().update(__import__('solution').__given__)", *lines]))
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     options = ["-x", "-q", "-s", "--tb=no", "--assert=plain", "-p", "no:cacheprovider", "test_solution.py"]
     status = pytest.main(options, plugins=[_Plugin()])
@@ -212,8 +208,3 @@ def _run_pytest(tests: str, given: dict[str, Any]) -> None:
         exit_now(BROKEN, "pytest finds no test in them")
     if status or not any(passed):
         exit_now(FAILED)
-
-
-def _without_future_imports(tests: str) -> str:
-    """Return the tests without imports from __future__, which would have to come first in the file."""
-    return "\n".join(line for line in tests.split("\n") if not line.startswith("from __future__"))

@@ -28,7 +28,7 @@ START_SECONDS = 60
 POLL_SECONDS = 0.1  # This is the least time between two readings of a program's processor time.
 MB = 2**20
 _APPARMOR = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
-_LAUNCH = Path(__file__).with_name("launch.py")
+_LAUNCH = Path(__file__).with_name("launch.py").read_text(encoding="utf-8")
 _SYSTEM = ["/usr/bin", "/usr/lib", "/usr/lib64", "/usr/local/lib", "/usr/share/zoneinfo", "/etc/ld.so.cache"]
 _SYSTEM += ["/bin", "/lib", "/lib64", "/etc/alternatives"]
 _ENVIRONMENT = {"PATH": "/usr/bin:/bin", "LANG": "C.UTF-8", "PYTHONHASHSEED": "0", "MALLOC_ARENA_MAX": "2"}
@@ -101,7 +101,7 @@ class Box:
                 stack.callback(os.close, lifeline_write)
                 descriptors = job.fileno(), ready_write, lifeline
                 with os.fdopen(ready_write, "wb"), os.fdopen(lifeline, "rb"):
-                    python = sys.executable, "-s", "-P", "-B", "-c", _launch(), *map(str, descriptors)
+                    python = sys.executable, "-s", "-P", "-B", "-c", _LAUNCH, *map(str, descriptors)
                     child = system.start(
                         [*self._command(limits), *python],
                         **dict(zip(("stdin", "stdout", "stderr"), streams, strict=True)),
@@ -233,11 +233,6 @@ def _mounts() -> list[str]:
         if any(path in private.parents for path in shown):
             mounts += ["--tmpfs", private, "--remount-ro", private]
     return list(map(str, mounts))
-
-
-@functools.cache
-def _launch() -> str:
-    return _LAUNCH.read_text(encoding="utf-8")
 
 
 def _file(text: str) -> IO[bytes]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from pydantic import Field
 
+from burnish.core.references import BuiltIn
 from burnish.runtime.http import FIRST_WAIT, Service, ServiceFailed
 from burnish.runtime.jobs import Workers, cores
 from burnish.sandbox.local import MB, Box, Limits, Outcome, exceeded_limit, find_box
@@ -11,7 +12,7 @@ from burnish.sandbox.local import MB, Box, Limits, Outcome, exceeded_limit, find
 workers = Workers(cores())  # More programs at once would be no faster, and would near their limits on wall time.
 
 
-class Sandbox(Service):
+class Sandbox(BuiltIn, Service):
     """A Sandbox holds the limits on a program, and runs it on this machine or in the HTTP sandbox at `url`."""
 
     timeout: float = Field(default=10.0, gt=0)
@@ -27,6 +28,10 @@ class Sandbox(Service):
     @property
     def box(self) -> Box:
         return find_box(self.unprotected)
+
+    def prepare(self) -> None:
+        if self.url is None:
+            _ = self.box  # This raises if the machine has no sandbox.
 
     async def run(self, source: str, stdin: str = "") -> Outcome:
         if self.url is None:

@@ -34,10 +34,6 @@ class Python(Toolbox, Sandbox):
 
     name = "python"
 
-    def prepare(self) -> None:
-        if self.url is None:
-            _ = self.box
-
     async def tools(self) -> Sequence[Tool]:
         return [dataclasses.replace(as_tool(self.python), timed=True)]
 

@@ -41,10 +41,9 @@ class _Estimate:
     def side_of(self, other: "_Estimate") -> int:
         """Return 1 if this value is clearly above the other, -1 if clearly below, or else 0, by Newcombe's method."""
         under, over = sorted((self, other), key=lambda level: level.value)
-        clear = over.value - under.value > math.hypot(over.value - over.low, under.high - under.value)
-        if not clear:
-            return 0
-        return 1 if over is self else -1
+        if over.value - under.value > math.hypot(over.value - over.low, under.high - under.value):
+            return 1 if over is self else -1
+        return 0
 
 
 def judge(metrics: Sequence[Metrics], evals: Sequence[Metrics]) -> Verdict:
