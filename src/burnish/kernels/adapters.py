@@ -12,14 +12,6 @@ from torch import Tensor, nn
 DOWN, UP = ".lora_A.weight", ".lora_B.weight"
 
 
-class Factor(nn.Module):
-    """A Factor holds one of an adapter's two matrices, so that the parameter is named as peft names it."""
-
-    def __init__(self, weight: Tensor) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(weight)
-
-
 def adapt(layer: Any, down: Tensor, up: Tensor, scale: float, on: Callable[[], bool] = lambda: True) -> None:
     """Make a layer act as if scale * up [outputs, rank] @ down [rank, inputs] were added to its weight.
 
@@ -31,7 +23,8 @@ def adapt(layer: Any, down: Tensor, up: Tensor, scale: float, on: Callable[[], b
             return output
         return output + scale * F.linear(F.linear(inputs[0], layer.lora_A.weight), layer.lora_B.weight)
 
-    layer.lora_A, layer.lora_B, layer.lora_scale = Factor(down), Factor(up), scale
+    layer.lora_A, layer.lora_B = nn.ParameterDict({"weight": down}), nn.ParameterDict({"weight": up})
+    layer.lora_scale = scale
     if not hasattr(layer, "compute_dtype"):
         layer.register_forward_hook(add)
 

@@ -19,7 +19,7 @@ BLOCK_ROWS = 96
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """A Rule says how one attention layer turns dot products into weights."""
+    """AttentionParams says how one attention layer turns dot products into weights."""
 
     scale: float
     window: int | None = None  # a key is visible while query position - key position < window
@@ -105,7 +105,7 @@ class TreeLayout:
 @Kernel
 def tree_attention(query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: TreeLayout) -> Tensor:
     """Attend over a tree. Tensors are [rows, heads, dim]."""
-    return _TreeAttention.apply(*(x.transpose(0, 1) for x in (query, key, value)), rule.sinks, layout, rule)
+    return _TreeAttention.apply(layout, rule, *(x.transpose(0, 1) for x in (query, key, value)), rule.sinks)
 
 
 def _attend_block(
@@ -123,16 +123,9 @@ class _TreeAttention(torch.autograd.Function):
     """This is the twin, on [heads, rows, dim]. It saves only its inputs, and recomputes each block going backward."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        sinks: Tensor | None,
-        layout: TreeLayout,
-        rule: AttentionParams,
-    ) -> Tensor:
-        ctx.save_for_backward(query, key, value, sinks)
+    def forward(ctx: Any, layout: TreeLayout, rule: AttentionParams, *tensors: Any) -> Tensor:
+        query, key, value, sinks = tensors
+        ctx.save_for_backward(*tensors)
         ctx.layout, ctx.rule = layout, rule
         output = query.new_empty(query.shape[1], len(query), value.shape[-1])
         for rows, keys in layout.blocks:
@@ -156,4 +149,4 @@ class _TreeAttention(torch.autograd.Function):
             query_grad[:, rows] = q.grad
             key_grad.index_add_(1, keys, k.grad)
             value_grad.index_add_(1, keys, v.grad)
-        return query_grad, key_grad, value_grad, None if sinks is None else sinks.grad, None, None
+        return None, None, query_grad, key_grad, value_grad, None if sinks is None else sinks.grad

@@ -21,7 +21,7 @@ GATHERED_KEYS = 2**16  # how many keys the twin gathers at once
 
 @dataclass(frozen=True)
 class CachedReply:
-    """A Slot is one reply's row in a decoding batch: its prompt, its own pages, and how many tokens those hold."""
+    """A CachedReply is one row of a decoding batch: its prompt, its own pages, and how many tokens those hold."""
 
     prompt: Prompt
     pages: list[int]

@@ -22,7 +22,7 @@ def applies(name: str, weight: Tensor) -> bool:
 
 def quantise(weight: Tensor, mode: str) -> tuple[Tensor, Tensor]:
     """Return a weight [..., rows, columns] in e4m3, and each matrix's or block's scale. Edge blocks may be short."""
-    rows, columns = _block(weight, mode)
+    rows, columns = (BLOCK, BLOCK) if mode == "block" else weight.shape[-2:]
     padded = F.pad(weight.abs().float(), (0, -weight.shape[-1] % columns, 0, -weight.shape[-2] % rows))
     largest = padded.unflatten(-1, (-1, columns)).unflatten(-3, (-1, rows)).amax((-1, -3))
     scale = torch.where(largest > 0, largest / LARGEST, 1.0)
@@ -67,10 +67,6 @@ def description(mode: str, whole: list[str]) -> dict[str, Any]:
     form = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic"}
     size = [BLOCK, BLOCK] if mode == "block" else None
     return form | {"weight_block_size": size, "ignored_layers": kept, "modules_to_not_convert": kept}
-
-
-def _block(weight: Tensor, mode: str) -> tuple[int, int]:
-    return (BLOCK, BLOCK) if mode == "block" else (weight.shape[-2], weight.shape[-1])
 
 
 def _spread(scale: Tensor, weight: Tensor, mode: str) -> Tensor:

@@ -1,7 +1,7 @@
 """A Linear layer keeps fp32 master weights and multiplies in a chosen dtype. A frozen weight may be in that dtype."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from burnish.kernels.adapters import joined
-from burnish.kernels.copies import WeightCopies, joined_weights
 from burnish.kernels.matmul import gradient_of, multiply, project
 from burnish.kernels.pointwise import swiglu
 from burnish.kernels.seam import Kernel
@@ -22,8 +21,71 @@ Product = Callable[[Tensor, list[Tensor], "Linear", str], Tensor]
 
 
 @dataclass
+class _Copy:
+    tensor: Tensor
+    sources: Sequence[Tensor]
+    make: Callable[[], Tensor]
+    versions: list[tuple[int, int]]
+
+    def current(self) -> Tensor:
+        if self.versions != (versions := _versions(self.sources)):
+            with torch.no_grad():
+                self.tensor.copy_(self.make())
+            self.versions = versions
+        return self.tensor
+
+
+class WeightCopies:
+    """WeightCopies keeps the one bf16 copy of a model's weights that a GPU's sampler and learner both multiply by.
+
+    Each copy is made at first use, and rewritten in place once one of its sources has changed. Its address never
+    changes, so a CUDA graph that reads it stays valid through every update.
+    """
+
+    def __init__(self) -> None:
+        self._copies: dict[Hashable, _Copy] = {}
+
+    def joined(self, weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
+        """Return weights that share an input as one matrix. Frozen weights in `dtype` become views of that matrix."""
+        if len(weights) == 1 and weights[0].dtype == dtype:
+            return weights[0]
+        key = tuple(map(id, weights))
+        if key not in self._copies and all(each.dtype == dtype and not each.requires_grad for each in weights):
+            matrix = self.derived(key, (), lambda: torch.cat(list(weights)), dtype)
+            for weight, part in zip(weights, matrix.split(list(map(len, weights))), strict=True):
+                weight.data = part
+        return self.derived(key, weights, lambda: _concatenated(weights), dtype)
+
+    def derived(
+        self, key: Hashable, sources: Sequence[Tensor], make: Callable[[], Tensor], dtype: torch.dtype
+    ) -> Tensor:
+        """Return the copy of whatever `make` computes from some weights."""
+        if key not in self._copies:
+            with torch.no_grad():
+                self._copies[key] = _Copy(make().to(dtype).detach(), sources, make, _versions(sources))
+        return self._copies[key].current()
+
+    def refresh(self) -> None:
+        """Bring every copy up to date. A graph asks for none of them, so this must come before it is replayed."""
+        for copy in self._copies.values():
+            copy.current()
+
+    def clear(self) -> None:
+        self._copies.clear()
+
+
+def _concatenated(weights: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(weights)) if len(weights) > 1 else weights[0]
+
+
+def _versions(weights: Sequence[Tensor]) -> list[tuple[int, int]]:
+    """Return each weight's version counter and address. One or the other changes whenever the weight does."""
+    return [(weight._version, weight.data_ptr()) for weight in weights]
+
+
+@dataclass
 class LinearState:
-    """A Mode is the state that all the linear layers of one model share."""
+    """A LinearState is the state that all the linear layers of one model share."""
 
     decoding: bool = False  # whether layers may use `packed`, which holds the weights as they were at first use
     packed: dict[Any, Any] = field(default_factory=dict)  # on a CPU, fused weights, keyed by their first layer
@@ -44,7 +106,7 @@ class LinearState:
     def copy_of(self, weights: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
         """Return weights that share an input as one matrix in `dtype`, with no gradient."""
         if self.sharded:
-            return joined_weights(list(map(local, weights))).to(dtype).detach()
+            return _concatenated(list(map(local, weights))).to(dtype).detach()
         return self.copies.joined(weights, dtype).detach()
 
 
@@ -59,7 +121,7 @@ class Linear(nn.Linear):
     @classmethod
     def adopt(cls, model: nn.Module, dtype: torch.dtype) -> LinearState:
         """Turn a model's plain linear layers into this class. Their parameters, names and ties stay as they are."""
-        mode = next((module.mode for module in model.modules() if isinstance(module, cls)), LinearState())
+        mode = state_of(model)
         for module in model.modules():
             if type(module) is nn.Linear:
                 module.__class__ = cls
@@ -69,6 +131,11 @@ class Linear(nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return side_by_side(input, [self])
+
+
+def state_of(model: nn.Module) -> LinearState:
+    """Return the state that a model's `Linear` layers share, or a new one if it has no such layer yet."""
+    return next((module.mode for module in model.modules() if isinstance(module, Linear)), LinearState())
 
 
 def side_by_side(input: Tensor, layers: Sequence[Linear]) -> Tensor:

@@ -5,17 +5,16 @@ from typing import Any
 
 from burnish.kernels import adam, attention, decode, extend, head, linear, matmul, pointwise, seam
 from burnish.kernels.cpu import attention as c_attention
-from burnish.kernels.cpu import linear as c_linear
-from burnish.kernels.cpu import matmul as c_matmul
 from burnish.kernels.cpu import pointwise as c_pointwise
+from burnish.kernels.cpu import products as c_products
 
 TUNED: dict[seam.Kernel[..., Any], Callable[..., Any]] = {
-    matmul.project: c_matmul.project,
-    matmul.logits_of: c_matmul.logits_of,
-    matmul.multiply: c_matmul.multiply,
-    linear.project_layers: c_linear.project_layers,
-    linear.after_swiglu: c_linear.after_swiglu,
-    head.sampler_logits: c_linear.sampler_logits,
+    matmul.project: c_products.project,
+    matmul.logits_of: c_products.logits_of,
+    matmul.multiply: c_products.multiply,
+    linear.project_layers: c_products.project_layers,
+    linear.after_swiglu: c_products.after_swiglu,
+    head.sampler_logits: c_products.sampler_logits,
     pointwise.rms_norm: c_pointwise.rms_norm,
     pointwise.split_heads: c_pointwise.split_heads,
     pointwise.swiglu: c_pointwise.swiglu,

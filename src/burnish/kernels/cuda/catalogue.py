@@ -50,7 +50,7 @@ def compiled_kernels() -> list[Checked]:
 
 
 def _large_or_small(form: Form) -> list[Form]:
-    return [form, partial(form, small=True)]
+    return [partial(form, small=False), partial(form, small=True)]
 
 
 def _types(*arguments: Any) -> Hashable:

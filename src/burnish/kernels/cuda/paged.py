@@ -15,14 +15,7 @@ PROGRAMS = 8  # A small batch has its keys split until each multiprocessor has t
 
 
 def decode_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    rule: AttentionParams,
-    layout: DecodeLayout,
-    layer: object,
-    *,
-    small: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: DecodeLayout, layer: object, small: bool
 ) -> Tensor:
     """Run paged attention for decoding. `small` asks for the tiles that need the least shared memory."""
     from burnish.kernels.cuda.paged_kernels import paged_decode, paged_finish  # Triton may be missing.
@@ -54,14 +47,7 @@ def decode_attention(
 
 
 def extend_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    rule: AttentionParams,
-    layout: ExtendLayout,
-    layer: object,
-    *,
-    small: bool = False,
+    query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: ExtendLayout, layer: object, small: bool
 ) -> Tensor:
     from burnish.kernels.cuda.paged_kernels import paged_extend
 
