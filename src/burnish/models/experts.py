@@ -100,18 +100,14 @@ class Routers:
         """
         # A tier makes one pass over the whole tree, or else one over each leaf's path.
         passes = [np.arange(len(tree.ids))] if len(recorded) == 1 else tree.leaf_paths()
-        router_logits = torch.cat(
-            [self._routing(logits, len(rows)) for logits, rows in zip(recorded, passes, strict=True)]
-        )
+        routing = torch.cat([self._routing(logits, len(rows)) for logits, rows in zip(recorded, passes, strict=True)])
         place = np.unique(np.concatenate(passes), return_index=True)[1]  # where each row was first computed
         path_of = dict(zip(np.unique(targets.call).tolist(), tree.paths, strict=False))  # Filler paths come last.
         own = [
             np.unique(np.concatenate([path_of[call] for call in np.unique(targets.call[rows]).tolist()]))
             for rows in targets.episode_rows()
         ]
-        gathered = router_logits.index_select(
-            0, torch.as_tensor(place[np.concatenate(own)], device=router_logits.device)
-        )
+        gathered = routing.index_select(0, torch.as_tensor(place[np.concatenate(own)], device=routing.device))
         means = torch.stack([part.mean(0) for part in gathered.split(list(map(len, own)))])
         return means.shape[-1] * (means[:, 0] * means[:, 1]).sum(-1)
 

@@ -35,10 +35,11 @@ def adopt_products(network: Any, dtype: torch.dtype, device: Device) -> LinearSt
 def tune(network: Any, activation_dtype: torch.dtype) -> None:
     """Fuse the network's layers in place. A norm outputs `activation_dtype` if only fused layers read it."""
     Embedding.adopt(network.get_input_embeddings())
+    mixins = {family + mixin.__name__: mixin for family in FAMILIES for mixin in (RMSNorm, MLP, Attention)}
     for module in network.modules():
-        for fused in (RMSNorm, MLP, Attention):
-            if type(module).__name__ in (family + fused.__name__ for family in FAMILIES) and fused.suits(module):
-                _mix_in(fused, module)
+        mixin = mixins.get(type(module).__name__)
+        if mixin and (mixin is not MLP or module.config.hidden_act == "silu"):
+            _mix_in(mixin, module)
     for layer in network.modules():
         for norm, reader in (("input_layernorm", "self_attn"), ("post_attention_layernorm", "mlp")):
             if isinstance(getattr(layer, reader, None), Attention | MLP) and hasattr(layer, norm):
@@ -57,10 +58,6 @@ class RMSNorm(nn.Module):
     variance_epsilon: float
     output_dtype = torch.float32
 
-    @staticmethod
-    def suits(module: Any) -> bool:
-        return True
-
     def forward(self, hidden_states: Tensor) -> Tensor:
         return rms_norm(hidden_states, self.weight, self.variance_epsilon, self.output_dtype)
 
@@ -68,20 +65,12 @@ class RMSNorm(nn.Module):
 class MLP(nn.Module):
     """MLP is a mixin that fuses a family's gate and up projections, and its SwiGLU."""
 
-    @staticmethod
-    def suits(module: Any) -> bool:
-        return module.config.hidden_act == "silu"
-
     def forward(self: Any, x: Tensor) -> Tensor:
         return after_swiglu(side_by_side(x, [self.gate_proj, self.up_proj]), self.down_proj)
 
 
 class Attention(nn.Module):
     """Attention is a mixin that fuses a family's query, key and value projections, head norms and rotation."""
-
-    @staticmethod
-    def suits(module: Any) -> bool:
-        return True
 
     def forward(
         self: Any, hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], *, token_layout: Layout, **_: Any
@@ -116,14 +105,11 @@ def _attention(
     if attention_mask is not None:
         raise NotImplementedError("a layer makes an attention mask of its own")
     rule = AttentionParams(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux)
-    return token_layout.attend(module, _by_row(query), _by_row(key), _by_row(value), rule)[None], None
+    query, key, value = (heads.squeeze(0).transpose(0, 1) for heads in (query, key, value))  # [rows, heads, dim]
+    return token_layout.attend(module, query, key, value, rule)[None], None
 
 
 AttentionInterface.register("burnish", _attention)
-
-
-def _by_row(heads: Tensor) -> Tensor:
-    return heads.squeeze(0).transpose(0, 1)
 
 
 class FastTier:

@@ -96,9 +96,8 @@ class GeneralDecoder:
         for keys, members in arrivals.items():
             output = self._tier.read(list(keys), self._cached)
             cache = {name: value for name, value in output.items() if isinstance(value, Cache)}
-            self._batches.append(
-                _PromptBatch(members, cache, len(keys) + self._tier.vision_inputs.shift(members[0].media))
-            )
+            start = len(keys) + self._tier.vision_inputs.shift(members[0].media)
+            self._batches.append(_PromptBatch(members, cache, start))
             _keep_rows(self._batches[-1], [0] * len(members))
             hidden.update(dict.fromkeys(members, output.last_hidden_state[0, -1]))
         return torch.stack([hidden[call] for call in calls])

@@ -16,7 +16,7 @@ from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.core.protocols import Weights
 from burnish.core.seeds import derive_seed
 from burnish.kernels.adapters import DOWN, UP, adapt
-from burnish.kernels.linear import Linear, LinearState
+from burnish.kernels.linear import LinearState, state_of
 from burnish.models.files import ModelFiles, quiet_transformers
 from burnish.models.frozen import projections
 from burnish.models.policy import ParamScope, Policy
@@ -67,7 +67,7 @@ class Adapters:
 
     def attach(self, network: Any, seed: int, device: torch.device) -> None:
         """Add adapters to a frozen network. They start as peft's do, but seeded by name, and so alike on any rank."""
-        mode = _mode(network)
+        mode = state_of(network)
         for name in (name.removesuffix(DOWN) for name in self.shapes if name.endswith(DOWN)):
             layer, down = network.get_submodule(name), torch.empty(self.shapes[name + DOWN])
             bound, generator = down.shape[1] ** -0.5, torch.Generator().manual_seed(derive_seed(seed, "lora", name))
@@ -116,16 +116,14 @@ class Adapters:
 
 @dataclass(frozen=True)
 class FrozenBase:
-    """Tuning says how a LoRA run holds a model: frozen, for products in `dtype`, and with adapters if it learns."""
+    """A FrozenBase says that a model's own weights are frozen, and gives its adapters if it learns."""
 
-    dtype: torch.dtype
     adapters: Adapters | None
     seed: int
 
-    def attach(self, network: Any, device: torch.device) -> Any:
+    def attach(self, network: Any, device: torch.device) -> None:
         if self.adapters is not None:
             self.adapters.attach(network, self.seed, device)
-        return network
 
 
 class _Unadapted(ParamScope):
@@ -146,12 +144,8 @@ class _Unadapted(ParamScope):
 def without_adapters(policy: Policy) -> Policy:
     """Return a view of a policy with its adapters switched off. It is the base model, in the same memory."""
     view = copy.copy(policy)
-    view.scope = _Unadapted(policy.scope, _mode(policy.network))
+    view.scope = _Unadapted(policy.scope, state_of(policy.network))
     return view
-
-
-def _mode(network: Any) -> LinearState:
-    return next(module.mode for module in network.modules() if isinstance(module, Linear))
 
 
 def _target_layers(files: ModelFiles, layers: dict[str, Any], targets: tuple[str, ...]) -> dict[str, Any]:

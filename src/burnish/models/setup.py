@@ -40,14 +40,14 @@ class ModelLoader:
         if not self.is_frozen(role):
             return None
         adapters = Adapters(files, self.lora) if role in ("policy", "critic") else None
-        return FrozenBase(self.plan.dtype, adapters, self.seed)
+        return FrozenBase(adapters, self.seed)
 
     def load(self, files: ModelFiles, role: Role = "policy") -> Policy:
         """Load a whole model into this process."""
         device, tuning = self.plan.device, self.tuning(files, role)
-        network = (
-            tuning.attach(load_frozen(files, device, tuning.dtype), device) if tuning else files.load_network(device)
-        )
+        network = load_frozen(files, device, self.plan.dtype) if tuning else files.load_network(device)
+        if tuning:
+            tuning.attach(network, device)
         try:
             return Policy(network, self.plan.dtype)
         except UNFIT_MODEL_ERRORS as error:

@@ -3,7 +3,9 @@
 import contextlib
 import logging
 import re
-from collections.abc import Callable, Collection, Iterator
+import sys
+from collections.abc import Callable, Collection
+from logging.handlers import BufferingHandler
 from typing import Any, TypeVar
 
 import jinja2
@@ -36,38 +38,27 @@ def load_corrected(load: Callable[..., T], fix_pattern: bool = True) -> T:
     Some of Mistral's tokenizers were published with a wrong pattern for splitting text. transformers warns of that, and
     corrects it only when asked. Any other warning about the tokenizer is passed on.
     """
-    # With mistral-common installed, the default would be a class that has no template and no added tokens.
-    with _tokenizer_warnings() as warnings:
-        loaded = load(mistral_format=False)
+    loaded, warnings = _load_with_warnings(load)
     if fix_pattern and any("fix_mistral_regex" in warning for warning in warnings):
-        with _tokenizer_warnings() as warnings:
-            loaded = load(mistral_format=False, fix_mistral_regex=True)
+        loaded, warnings = _load_with_warnings(load, fix_mistral_regex=True)
     for warning in dict.fromkeys(warnings):
         log.warning("transformers says of the tokenizer: %s", warning)
     return loaded
 
 
-class _Collector(logging.Handler):
-    def __init__(self) -> None:
-        super().__init__()
-        self.messages: list[str] = []
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if "tokeniz" in record.name:
-            self.messages.append(record.getMessage())
-
-
-@contextlib.contextmanager
-def _tokenizer_warnings() -> Iterator[list[str]]:
-    logger, collector = transformers.utils.logging.get_logger("transformers"), _Collector()
+def _load_with_warnings(load: Callable[..., T], **options: Any) -> tuple[T, list[str]]:
+    """Call `load`, and return its result with the warnings about the tokenizer, which are not printed."""
+    logger, collector = transformers.utils.logging.get_logger("transformers"), BufferingHandler(sys.maxsize)
     handlers, level, propagate = logger.handlers, logger.level, logger.propagate
     logger.handlers, logger.propagate = [collector], False
     logger.setLevel(logging.WARNING)
     try:
-        yield collector.messages
+        # With mistral-common installed, the default would be a class that has no template and no added tokens.
+        loaded = load(mistral_format=False, **options)
     finally:
         logger.handlers, logger.propagate = handlers, propagate
         logger.setLevel(level)
+    return loaded, [record.getMessage() for record in collector.buffer if "tokeniz" in record.name]
 
 
 def original_files(source: Source) -> dict[str, bytes]:

@@ -22,7 +22,7 @@ from burnish.core.images import Expansion, Picture, Placed
 from burnish.core.targets import Array
 from burnish.core.tree import Tree
 from burnish.kernels.device import free_memory
-from burnish.kernels.linear import Linear
+from burnish.kernels.linear import Linear, state_of
 from burnish.models.source import Source
 from burnish.models.tier import body_of
 from burnish.models.tokenizer import load_corrected
@@ -205,26 +205,19 @@ class Encoder:
         # A reentrant checkpoint runs forward with no gradient, so it reads the cache, and encodes in the backward pass.
         # An encoder's activations, which no token budget counts, are thus held for one picture at a time.
         anchor = torch.empty(0, device=self._network.device, requires_grad=True)
-        return {
-            picture: checkpoint(features_of, picture, anchor, use_reentrant=True)
-            if learns
-            else features_of(picture, anchor)
-            for picture in dict.fromkeys(pictures)
-        }
+        encode = partial(checkpoint, features_of, use_reentrant=True) if learns else features_of
+        return {picture: encode(picture, anchor) for picture in dict.fromkeys(pictures)}
 
     @torch.no_grad()
     def _identity(self, parameters: list[nn.Parameter]) -> str:
         samples = torch.cat([each.flatten()[:: max(each.numel() // SAMPLED_VALUES, 1)].float() for each in parameters])
-        dtypes = {layer.compute_dtype for layer in self._linear_layers()}
+        dtypes = {layer.compute_dtype for layer in self._body.modules() if isinstance(layer, Linear)}
         described = self._description, dtypes, samples.device.type
         return hashlib.sha256(samples.cpu().numpy().tobytes() + repr(described).encode()).hexdigest()
 
     @cached_property
     def _description(self) -> str:
         return self._processor.description + self._network.config.to_json_string()
-
-    def _linear_layers(self) -> list[Linear]:
-        return [module for module in self._body.modules() if isinstance(module, Linear)]
 
     def _encode(self, picture: Picture) -> Tensor:
         taken = inspect.signature(self._body.get_image_features).parameters
@@ -234,14 +227,12 @@ class Encoder:
             if name in taken and name not in ("input_ids", "attention_mask")
         }
         # Decoding's packed weights are never used, or the features would depend on whether the sampler asked first.
-        modes = [(layer.mode, layer.mode.decoding) for layer in self._linear_layers()[:1]]
+        mode = state_of(self._body)
+        decoding, mode.decoding = mode.decoding, False
         try:
-            for mode, _ in modes:
-                mode.decoding = False
             output = self._body.get_image_features(**inputs, return_dict=True)
         finally:
-            for mode, decoding in modes:
-                mode.decoding = decoding
+            mode.decoding = decoding
         levels = [output.pooler_output, *(getattr(output, "deepstack_features", None) or ())]
         return torch.stack([torch.cat([part.reshape(-1, part.shape[-1]) for part in level]) for level in levels], 1)
 

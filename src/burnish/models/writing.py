@@ -15,15 +15,13 @@ from burnish.models.files import ModelFiles
 from burnish.store import durable
 from burnish.store.weights import INDEX, write_weights
 
-Change = Callable[[str, Tensor], Tensor]
-
 
 def write_trained(
     files: ModelFiles,
     trained: Mapping[str, Tensor],
     folder: Path,
     dtype: torch.dtype = torch.float32,
-    change: Change = lambda _, tensor: tensor,
+    change: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor,
 ) -> None:
     """Write a model with the `trained` weights. Every other tensor is the original's, put through `change` in fp32."""
     skeleton = files.skeleton
@@ -50,20 +48,15 @@ def write_trained(
             return tensor
 
         if not filled.issuperset(tensors.values()):
-            _each_tensor(files, keep)
+            for name, tensor in files.divert_weights(keep).state_dict(keep_vars=True).items():
+                if not isinstance(tensor, torch.nn.Parameter):  # Buffers are not diverted.
+                    keep(name, tensor)
         names = [name for name in tensors if name in kept or name in given]
         write_weights(files.as_published(OnDemand(names, read)), folder)
     if len(shards := list(folder.glob("*.safetensors"))) == 1:
         shards[0].rename(folder / "model.safetensors")
         (folder / INDEX).unlink()
     files.describe(folder, dtype)
-
-
-def _each_tensor(files: ModelFiles, take: Callable[[str, Tensor], None]) -> None:
-    network = files.divert_weights(take)
-    for name, tensor in network.state_dict(keep_vars=True).items():
-        if not isinstance(tensor, torch.nn.Parameter):
-            take(name, tensor)
 
 
 def _cast(skeleton: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

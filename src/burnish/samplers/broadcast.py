@@ -9,6 +9,7 @@ import importlib
 import secrets
 import socket
 from collections.abc import Callable, Coroutine
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 from typing import Any
@@ -31,70 +32,62 @@ PATIENCE = timedelta(minutes=10)
 Send = Callable[[Tensor], object]
 
 
+@dataclass(eq=False)
 class Broadcast:
     """A Broadcast sends weights to one engine, under the names and in the layout that `published` gives them."""
 
-    def __init__(
-        self,
-        server: Server,
-        compute: Compute,
-        device: torch.device,
-        dtype: torch.dtype,
-        published: Callable[[Weights], Named],
-    ) -> None:
-        self._published = published
-        self._server, self._compute, self._device, self._dtype = server, compute, device, dtype
-        self._vllm = isinstance(server, Vllm)
-        self._name = ""
-        self._send: Send | None = None
+    server: Server
+    compute: Compute
+    device: torch.device
+    dtype: torch.dtype
+    published: Callable[[Weights], Named]
+    _name: str = field(default="", init=False)  # of the process group
+    _send: Send | None = field(default=None, init=False)
 
     def forget(self) -> None:
         """Drop the process group, since the engine may have restarted. The next broadcast makes a new one."""
         self._send = None
 
     async def __call__(self, weights: Weights) -> None:
-        server = self._server
+        server, is_vllm = self.server, isinstance(self.server, Vllm)
         send = self._send = self._send or await self._join_group()
-        if self._vllm:
+        if is_vllm:
             await server.ask("/start_weight_update", {})
         else:  # Older releases of SGLang have neither this route nor /end_weight_update.
             await server.ask_if_there("/begin_weight_update", {})
-        pending = buckets((name, t.to(self._device, self._dtype).contiguous()) for name, t in self._published(weights))
-        while bucket := await self._compute(next, pending, None):
+        pending = buckets((name, t.to(self.device, self.dtype).contiguous()) for name, t in self.published(weights))
+        while bucket := await self.compute(next, pending, None):
             await self._run_both(self._announce(bucket), partial(self._send_all, send, bucket))
-        await (server.ask("/finish_weight_update", {}) if self._vllm else server.ask_if_there("/end_weight_update", {}))
+        await (server.ask("/finish_weight_update", {}) if is_vllm else server.ask_if_there("/end_weight_update", {}))
 
     async def _join_group(self) -> Send:
-        host = _own_address(self._server.url)
+        host = _own_address(self.server.url)
         self._name = f"burnish-{secrets.token_hex(4)}"
         listener = socket.create_server((host, 0))
         where = {"master_address": host, "master_port": listener.getsockname()[1], "rank_offset": 1}
-        if self._vllm:
-            size = 1 + (await self._server.ask("/get_world_size"))["world_size"]
-            request = self._server.ask("/init_weight_transfer_engine", {"init_info": where | {"world_size": size}})
-            return await self._run_both(request, partial(vllm_group, listener, size, self._device))
-        size = 1 + (await self._server.ask("/server_info"))["tp_size"]
-        group = {
-            "world_size": size,
-            "group_name": self._name,
-            "backend": dist.get_default_backend_for_device(self._device),
-        }
-        request = self._server.ask("/init_weights_update_group", where | group)
-        return await self._run_both(request, partial(broadcaster, listener, size, self._device, self._name, PATIENCE))
+        if isinstance(self.server, Vllm):
+            size = 1 + (await self.server.ask("/get_world_size"))["world_size"]
+            request = self.server.ask("/init_weight_transfer_engine", {"init_info": where | {"world_size": size}})
+            return await self._run_both(request, partial(vllm_group, listener, size, self.device))
+        size = 1 + (await self.server.ask("/server_info"))["tp_size"]
+        backend = dist.get_default_backend_for_device(self.device)
+        group = {"world_size": size, "group_name": self._name, "backend": backend}
+        request = self.server.ask("/init_weights_update_group", where | group)
+        return await self._run_both(request, partial(broadcaster, listener, size, self.device, self._name, PATIENCE))
 
     async def _announce(self, bucket: dict[str, Tensor]) -> None:
         about = {"names": list(bucket), "shapes": [list(tensor.shape) for tensor in bucket.values()]}
-        dtypes = [str(self._dtype).removeprefix("torch.")] * len(bucket)
-        if self._vllm:
-            await self._server.ask("/update_weights", {"update_info": about | {"dtype_names": dtypes}})
+        dtypes = [str(self.dtype).removeprefix("torch.")] * len(bucket)
+        if isinstance(self.server, Vllm):
+            await self.server.ask("/update_weights", {"update_info": about | {"dtype_names": dtypes}})
         else:
             own = {"dtypes": dtypes, "group_name": self._name, "flush_cache": False}
-            await self._server.ask("/update_weights_from_distributed", about | own)
+            await self.server.ask("/update_weights_from_distributed", about | own)
 
     def _send_all(self, send: Send, bucket: dict[str, Tensor]) -> None:
         for tensor in bucket.values():
             send(tensor)
-        synchronize(self._device)
+        synchronize(self.device)
 
     async def _run_both(self, request: Coroutine[Any, Any, Any], collective: Callable[[], Any]) -> Any:
         try:
@@ -103,7 +96,7 @@ class Broadcast:
                 result = both.create_task(in_thread(collective))
         except ExceptionGroup as errors:
             if isinstance(error := first_of(errors), RuntimeError):
-                raise EngineLost(f"The broadcast to {self._server} failed: {first_line(error)}") from error
+                raise EngineLost(f"The broadcast to {self.server} failed: {first_line(error)}") from error
             raise error from None
         return result.result()
 

@@ -35,7 +35,7 @@ class Refused(BurnishError):
 
 @dataclass(frozen=True)
 class Generation:
-    """A Piece holds the tokens that one HTTP request sampled. `end` is stop, length or abort."""
+    """A Generation holds the tokens that one HTTP request sampled. `end` is stop, length or abort."""
 
     end: str = "abort"
     ids: list[int] = field(default_factory=list)
@@ -88,15 +88,15 @@ class Server(ABC):
 
     @abstractmethod
     async def connect(self) -> bool:
-        """Find out what the engine supports, and return whether it is asleep. Raise Lost if it is not up yet."""
+        """Find out what the engine supports, and return whether it is asleep. Raise EngineLost if it is not up yet."""
 
     @abstractmethod
     async def require_same(self) -> None:
-        """Raise Lost unless the engine is still the process that was last given weights."""
+        """Raise EngineLost unless the engine is still the process that was last given weights."""
 
     @abstractmethod
     async def generate(self, name: str, request: Request, stop_ids: Collection[int]) -> Generation:
-        """Sample under the request id `name`. Raise Lost unless the tokens came from the weights that we sent."""
+        """Sample under the request id `name`. Raise EngineLost unless the tokens came from the weights that we sent."""
 
     @abstractmethod
     async def abort(self, name: str | None = None) -> None:

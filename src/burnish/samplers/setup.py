@@ -80,9 +80,8 @@ class SamplerSetup:
         """Bound a sampler's cache by the free memory, and return its size in tokens. Load everything else first."""
         policy, traits = sampler.engine.policy, self.plan.traits
         head = policy.network.get_output_embeddings()
-        free = free_memory(policy.device) - packed_bytes(
-            policy.network, policy.dtype, traits, self.plan.kernels == "native"
-        )
+        packed = packed_bytes(policy.network, policy.dtype, traits, self.plan.kernels == "native")
+        free = free_memory(policy.device) - packed
         working = LOGIT_COPIES * self.settings.max_batch * head.out_features
         working += PREFILL_WIDTHS * traits.prefill_tokens * head.in_features
         room = min(traits.cache_share * free, max(free - 4 * working, free / 2))
