@@ -18,7 +18,6 @@ from burnish.control import commands as wiring
 from burnish.control.collector import Collector, make_envs
 from burnish.control.config import PRESETS, ControlConfig
 from burnish.control.demonstrations import read_demonstrations
-from burnish.control.learner import TrainingSetup
 from burnish.control.source import summarise
 from burnish.core.errors import BurnishError
 from burnish.kernels.device import seeded
@@ -105,7 +104,7 @@ def learned(settings, spoil=lambda episodes: episodes):
     shown = config.tasks and read_demonstrations(config.tasks, collector.spaces, True)
     with seeded(0):
         policy = wiring._policy(config, collector.spaces)
-        learner = wiring._learner(config, policy, shown, TrainingSetup(config.optim, config.seed, compute))
+        learner = wiring._learner(config, policy, shown, compute)
     metrics = [asyncio.run(step(number)) for number in range(2)]
     return metrics, {name: x.tolist() for name, x in learner.state_dict().items() if torch.is_tensor(x)}
 

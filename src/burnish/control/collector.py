@@ -6,7 +6,6 @@ a resumed run is the same as an unbroken run, and short episodes are not favoure
 
 import contextlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -20,6 +19,7 @@ from burnish.core.targets import Array
 from burnish.kernels.device import seeded
 
 DEFAULT_LIMIT = 1000  # the most steps in an episode, if the environment sets no limit
+COLUMNS = ("observation", "action", "reward", "next_observation", "terminated")
 
 
 def make_envs(env: str | Callable[..., Any], arguments: Mapping[str, Any], count: int, limit: int | None) -> Any:
@@ -68,17 +68,6 @@ def _call_env(method: Callable[..., Any], *args: Any, **keywords: Any) -> Any:
         ) from error
 
 
-@dataclass(frozen=True)
-class _Record:
-    """A _Record holds every step that the environments took, as arrays of shape [time, environment, ...]."""
-
-    observation: Array
-    action: Array
-    reward: Array
-    next_observation: Array
-    terminated: Array
-
-
 class Collector:
     """A Collector runs a policy in a vector environment and returns whole episodes."""
 
@@ -100,21 +89,21 @@ class Collector:
         env, first, last = np.array(sorted(spans)).T[:, :, None]
         time = first + np.arange((last - first).max() + 1)
         mask, time = time <= last, np.minimum(time, last)
-        columns = {name: torch.from_numpy(column[time, env]) for name, column in vars(record).items()}
+        columns = {name: torch.from_numpy(column[time, env]) for name, column in zip(COLUMNS, record, strict=True)}
         batch = Batch(mask=torch.from_numpy(mask), **columns).scrubbed()
         for name in ("observation", "next_observation", "reward"):
             if not np.isfinite(batch[name].numpy()).all():
                 raise BurnishError(f"env gave a value that is not finite, in {name.removeprefix('next_')}s. Mend it.")
         return batch
 
-    def _run(self, act: Act, seed: int, min_steps: int) -> tuple[_Record, list[tuple[int, int, int]]]:
-        """Return all steps, and each episode's environment, first step and last step. Auto-reset steps are in none."""
+    def _run(self, act: Act, seed: int, min_steps: int) -> tuple[list[Array], list[tuple[int, int, int]]]:
+        """Return the COLUMNS as [time, environment, ...], and each episode's environment, first and last step."""
         spaces, count = self.spaces, self.count
         resets_next_step = self._mode == "NextStep"
         observation = spaces.read_observations(_call_env(self._envs.reset, seed=seed)[0])
         reward, first, running = np.zeros(count, np.float32), np.zeros(count, np.int64), set(range(count))
         steps: list[tuple[Array, ...]] = []
-        spans = []
+        spans = []  # A step in which an environment only resets itself is in no span.
         while running:
             time = len(steps)
             action = act(observation, reward, first == time)
@@ -131,4 +120,4 @@ class Collector:
                 first[env] = time + 2 if resets_next_step else time + 1
             steps.append((observation, action, reward, next_observation, np.array(terminated, bool)))
             observation = observed
-        return _Record(*map(np.stack, zip(*steps, strict=True))), spans
+        return [np.stack(column) for column in zip(*steps, strict=True)], spans

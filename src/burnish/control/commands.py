@@ -1,4 +1,4 @@
-"""Training, evaluating and exporting a control policy."""
+"""This module trains, evaluates and exports a control policy."""
 
 import contextlib
 from contextlib import ExitStack
@@ -15,9 +15,7 @@ from burnish.control.collector import Collector, make_envs
 from burnish.control.config import ON_POLICY, ControlConfig, NetworkSettings
 from burnish.control.credit import GaeCredit, HindsightCredit
 from burnish.control.demonstrations import Demonstrations, read_demonstrations
-from burnish.control.learner import ControlLearner, TrainingSetup
-from burnish.control.off_policy import CloningLearner, OdtLearner, RedqLearner
-from burnish.control.on_policy import OnPolicyLearner
+from burnish.control.learner import CloningLearner, ControlLearner, OdtLearner, OnPolicyLearner, RedqLearner
 from burnish.control.policies import Policy, Shape, make_policy, read_policy, write_policy
 from burnish.control.spaces import Spaces
 from burnish.core.errors import BurnishError
@@ -42,25 +40,25 @@ action = agent.act(observation)"""
 
 
 def train(config: ControlConfig, job: Job) -> None:
+    """Start or resume a control run, and train it to its last step."""
     with ExitStack() as stack:
         stack.enter_context(using_threads(config.threads))
-        playing, judging = (_collector(config, count, stack) for count in (config.rollout.envs, config.eval.episodes))
-        spaces = playing.spaces
-        if config.method == "redq" and spaces.discrete:
+        collector = _collector(config, config.rollout.envs, stack)
+        evaluator = _collector(config, config.eval.episodes, stack)
+        if config.method == "redq" and collector.spaces.discrete:
             raise BurnishError("redq needs continuous actions, and this environment's are Discrete. Use ppo.")
         rows = rows_from_function("tasks", config.tasks)
-        shown = None if rows is None else read_demonstrations(rows, spaces, config.method == "odt")
+        demos = None if rows is None else read_demonstrations(rows, collector.spaces, config.method == "odt")
         with seeded(derive_seed(config.seed, "policy")):
-            policy = _policy(config, spaces)
+            policy = _policy(config, collector.spaces)
         config = _fitted_to(policy.shape, config)
-        identity = Identity(
-            {"tasks": shown.fingerprint() if shown else ""},
-            listed={"tasks": rows} if isinstance(rows, list) and not isinstance(config.tasks, str) else {},
-        )
-        run(config, identity, job, partial(_assemble, config, policy, playing, judging, shown))
+        listed = {"tasks": rows} if isinstance(rows, list) and not isinstance(config.tasks, str) else {}
+        identity = Identity({"tasks": demos.fingerprint() if demos else ""}, listed=listed)
+        run(config, identity, job, lambda _: _assemble(config, policy, collector, evaluator, demos))
 
 
 def evaluate(config: ControlConfig, display: Display) -> Metrics:
+    """Score the saved policy in `config.model`, with no training."""
     if config.model is None:
         raise BurnishError("There is no policy to evaluate. Name a run, or a saved policy by --model FOLDER.")
     with ExitStack() as stack:
@@ -90,13 +88,13 @@ def _collector(config: ControlConfig, count: int, stack: ExitStack) -> Collector
 
 def _shape(config: ControlConfig, spaces: Spaces) -> Shape:
     shape = Shape(spaces, config.network.width, config.network.depth, squashed=config.method in ("redq", "odt"))
-    odt = config.odt
-    return (
-        replace(shape, context=odt.context, target_return=odt.target_return or 0) if config.method == "odt" else shape
-    )
+    if config.method == "odt":
+        return replace(shape, context=config.odt.context, target_return=config.odt.target_return or 0)
+    return shape
 
 
 def _policy(config: ControlConfig, spaces: Spaces) -> Policy:
+    """Return the saved policy that `config.model` names, or else a new policy."""
     if config.model is None:
         return make_policy(_shape(config, spaces))
     policy = read_policy(Path(config.model))
@@ -110,7 +108,7 @@ def _policy(config: ControlConfig, spaces: Spaces) -> Policy:
 
 
 def _fitted_to(shape: Shape, config: ControlConfig) -> ControlConfig:
-    """Return the config with the size of a saved policy, which the other networks then take too."""
+    """Check that the policy suits the config, and return the config with the policy's size for all networks."""
     wanted = _shape(config, shape.spaces)
     if (shape.context, shape.squashed) != (wanted.context, wanted.squashed):
         raise BurnishError(
@@ -123,51 +121,42 @@ def _fitted_to(shape: Shape, config: ControlConfig) -> ControlConfig:
     return config.model_copy(update={"network": NetworkSettings(width=shape.width, depth=shape.depth)})
 
 
-def _learner(
-    config: ControlConfig, policy: Any, shown: Demonstrations | None, training: TrainingSetup
-) -> ControlLearner:
+def _learner(config: ControlConfig, policy: Any, demos: Demonstrations | None, compute: Compute) -> ControlLearner:
     if config.method in ON_POLICY:
-        return OnPolicyLearner(policy, training, config.method, config.loss, config.network, config.rnd)
-    replay, entropy = config.replay, config.loss.target_entropy
+        return OnPolicyLearner(policy, config, compute)
     if config.method == "redq":
-        return RedqLearner(policy, training, replay, config.redq, config.network, config.advantage.gamma, entropy)
+        return RedqLearner(policy, config, compute)
     if config.method == "odt":
-        return OdtLearner(policy, training, replay, shown, config.odt.offline_steps, entropy)
-    assert shown is not None
-    return CloningLearner(policy, training, replay, shown)
+        return OdtLearner(policy, config, compute, demos)
+    assert demos is not None
+    return CloningLearner(policy, config, compute, demos)
 
 
 def _credit(config: ControlConfig, learner: ControlLearner) -> GaeCredit | HindsightCredit:
     if not isinstance(learner, OnPolicyLearner):
         return HindsightCredit()
     lam = 1 if config.method == "reinforce" else config.advantage.lam
-    return GaeCredit(
-        config.advantage.gamma, lam, config.rnd.weight if config.method == "rnd" else 0, learner.score_observations
-    )
+    curiosity = config.rnd.weight if config.method == "rnd" else 0
+    return GaeCredit(config.advantage.gamma, lam, curiosity, learner.score_observations)
 
 
 def _assemble(
-    config: ControlConfig,
-    policy: Policy,
-    playing: Collector,
-    judging: Collector,
-    shown: Demonstrations | None,
-    stack: ExitStack,
+    config: ControlConfig, policy: Policy, collector: Collector, evaluator: Collector, demos: Demonstrations | None
 ) -> Parts[Batch, Batch]:
     compute = Compute()
     with seeded(derive_seed(config.seed, "learner")):
-        learner = _learner(config, policy, shown, TrainingSetup(config.optim, config.seed, compute))
+        learner = _learner(config, policy, demos, compute)
     hooks = RunHooks[Batch](
         summarise=lambda episodes, _: source.summarise(episodes),
-        encode=partial(source.encode, spaces=playing.spaces),
+        encode=partial(source.encode, spaces=collector.spaces),
         example=lambda _: None,
         save_model=partial(write_policy, policy),
         usage=USAGE.format,
-        evaluate=partial(compute, source.evaluate, judging, policy, config.eval.greedy, config.seed),
+        evaluate=partial(compute, source.evaluate, evaluator, policy, config.eval.greedy, config.seed),
         evaluate_every=config.eval.every,
         watch=lambda _: None,
         measure=partial(measuring, torch.device("cpu")),
         trace=Trace() if config.profile else None,
     )
-    episodes = source.EpisodeSource(playing, policy, config.rollout.min_steps, config.seed, compute)
+    episodes = source.EpisodeSource(collector, policy, config.rollout.min_steps, config.seed, compute)
     return Parts(config, episodes, _credit(config, learner), learner, hooks, compute, Stop())

@@ -1,4 +1,4 @@
-"""Every setting of a control run."""
+"""This module defines every setting of a control run."""
 
 from typing import Any, ClassVar, Self
 
@@ -22,7 +22,7 @@ PRESETS: dict[str, dict[str, dict[str, Any]]] = {
     "odt": {"rollout": {"envs": 4}, "replay": {"batch_size": 32, "updates": 100}},
 }
 ON_POLICY = ("ppo", "ppo_kl", "a2c", "reinforce", "rnd")
-_READERS = {  # of a setting, or of a whole section
+_READERS = {  # This maps a setting, or a whole section, to the only methods that read it.
     "tasks": ("bc", "odt"),
     "loss.clip": ("ppo", "rnd"),
     "loss.kl_target": ("ppo_kl",),
@@ -41,58 +41,58 @@ _READERS = {  # of a setting, or of a whole section
 
 
 class CollectSettings(Settings):
-    """How a step's episodes are played. Each is played to its end."""
+    """These settings control how a step's episodes are collected. Every episode runs to its end."""
 
     envs: int = Field(default=32, ge=1)
-    """Copies of the environment."""
+    """The number of copies of the environment."""
     min_steps: int = Field(default=1, ge=1)
-    """Each copy begins new episodes until it has taken this many steps. With 1, it plays one."""
+    """Each copy begins new episodes until it has taken this many steps. With 1, it runs one episode."""
     max_episode_steps: int | None = Field(default=None, ge=1)
-    """An episode is cut off after this many. Unset, it is the environment's own limit, or else 1000."""
+    """An episode is cut off after this many steps. Unset, the limit is the environment's own, or else 1000."""
 
 
 class ControlEvalSettings(Settings):
-    """Evaluation, from the same seeds each time: before the first step, after the last, and between if asked."""
+    """These settings control evaluation, which starts from the same seeds each time."""
 
     episodes: int = Field(default=32, ge=1)
-    """Episodes in an evaluation."""
+    """The number of episodes in an evaluation."""
     every: int = Field(default=0, ge=0)
-    """Steps between evaluations, or 0."""
+    """Steps between evaluations, or 0. There is always one before the first step and one after the last."""
     greedy: bool = True
     """Take the likeliest action, in place of sampling one."""
 
 
 class NetworkSettings(Settings):
-    """The size of every network. With a saved policy in `model`, it is that one's."""
+    """These settings give the size of every network. If `model` names a saved policy, that policy's size is used."""
 
     width: int = Field(default=64, ge=1)
-    """Units in a hidden layer."""
+    """The number of units in a hidden layer."""
     depth: int = Field(default=2, ge=1)
-    """Hidden layers."""
+    """The number of hidden layers."""
 
 
 class ControlOptimSettings(OptimSettings):
-    """AdamW. The method changes some of these defaults."""
+    """These settings control the AdamW optimiser. The method changes some of their defaults."""
 
     lr: float = Field(default=1e-3, ge=0)
     """The learning rate. It is constant unless a warm-up or a decay is set, so that a run can be extended."""
 
 
 class ControlLossSettings(Settings):
-    """The loss of the method."""
+    """These settings tune the method's loss."""
 
     clip: float = Field(default=0.3, gt=0, lt=1)
     """How far PPO lets the ratio of probabilities move from 1."""
     kl_target: float = Field(default=0.02, gt=0)
-    """The KL divergence of one step that ppo_kl tunes its penalty for."""
+    """ppo_kl tunes its penalty so that one step moves the policy by this KL divergence."""
     entropy_weight: float = Field(default=0.0, ge=0)
-    """The bonus for entropy."""
+    """The weight of the entropy bonus."""
     target_entropy: float | None = None
-    """What redq and odt tune that bonus for. Unset: -1 for each number in an action, or a third of a choice's most."""
+    """The entropy that redq and odt aim for. Unset: -1 for each action dimension, or log(actions) / 3 if discrete."""
 
 
 class ReturnSettings(Settings):
-    """How later rewards count."""
+    """These settings control how later rewards count in returns and advantages."""
 
     gamma: float = Field(default=0.995, ge=0, le=1)
     """The discount for each step."""
@@ -101,27 +101,27 @@ class ReturnSettings(Settings):
 
 
 class ReplaySettings(Settings):
-    """Learning from stored steps."""
+    """These settings control learning from stored steps: a replay buffer, or demonstrations."""
 
     capacity: int = Field(default=100_000, ge=1)
-    """The most steps kept. The oldest go first."""
+    """The most steps that the replay buffer keeps. The oldest are dropped first."""
     batch_size: int = Field(default=128, ge=1)
-    """Steps in an update; for odt, windows of steps."""
+    """The number of steps in an update. For odt, it is the number of windows of steps."""
     updates: int = Field(default=200, ge=1)
-    """Updates in each step of the run."""
+    """The number of updates in each step of the run."""
 
 
 class RedqSettings(Settings):
-    """REDQ's ensemble."""
+    """These settings control REDQ's ensemble of critics."""
 
     critics: int = Field(default=10, ge=1)
-    """Q-functions."""
+    """The number of Q-functions."""
     subset: int = Field(default=2, ge=1)
-    """A target is the least of this many, drawn afresh for each update."""
+    """The target value is the minimum over this many critics, drawn afresh for each update."""
     tau: float = Field(default=0.02, gt=0, le=1)
     """How far the target critics move towards the critics in an update."""
     actor_every: int = Field(default=2, ge=1)
-    """Updates of the critics for each of the policy."""
+    """The number of updates of the critics for each update of the policy."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -131,7 +131,7 @@ class RedqSettings(Settings):
 
 
 class RndSettings(Settings):
-    """Curiosity, by random network distillation."""
+    """These settings control the curiosity bonus of random network distillation (RND)."""
 
     weight: float = Field(default=1.0, gt=0)
     """The reward for one standard deviation of novelty."""
@@ -140,32 +140,32 @@ class RndSettings(Settings):
 
 
 class OdtSettings(Settings):
-    """The Online Decision Transformer."""
+    """These settings control the Online Decision Transformer."""
 
     target_return: float | None = None
     """The return that the policy is asked for, such as the best that there is."""
     context: int = Field(default=4, ge=1)
-    """Steps that it sees."""
+    """The number of recent steps that the policy sees."""
     offline_steps: int = Field(default=0, ge=0)
-    """The first steps of the run learn from the demonstrations alone."""
+    """This many of the run's first steps learn from the demonstrations alone."""
 
 
 class ControlConfig(RunConfig):
-    """A small policy for a Gymnasium environment."""
+    """A ControlConfig holds every setting of a run that trains a small policy in a Gymnasium environment."""
 
     KIND = "control"
     MAY_CHANGE: ClassVar[tuple[str, ...]] = ("eval.every",)
 
     env: Part
     """A Gymnasium id such as CartPole-v1, or your "file.py:function" that returns an environment. --env.NAME gives
-    either an argument."""
+    an argument to the environment or the function."""
     method: str = Field(default="ppo", description=f"The loss: {', '.join(PRESETS)}.")
     tasks: TaskSource = None
-    """Demonstrations: a table with a step or an episode in each row."""
+    """A table of demonstrations, with a step or an episode in each row."""
     model: PathText | None = None
-    """A saved policy to start from, or to evaluate. Unset, it is a new one."""
+    """A saved policy to start from, or to evaluate. Unset, a new policy is made."""
     steps: int = Field(default=100, ge=1)
-    """Rounds of playing and learning."""
+    """The number of rounds of collecting episodes and learning from them."""
     device: str = Field(default="cpu", pattern=r"^(auto|cpu)$")
     """Networks this small are trained on the CPU."""
     threads: int | None = Field(default=1, ge=1)
@@ -183,6 +183,7 @@ class ControlConfig(RunConfig):
 
     @classmethod
     def expand(cls, layer: Layer) -> Layer:
+        """Return the user's settings laid over the method's preset."""
         preset = PRESETS.get(str(layer.get("method", "ppo")).lower(), {})
         given = {name: layer.get(name, {}) for name in preset}
         return layer | {name: preset[name] | own for name, own in given.items() if isinstance(own, dict)}

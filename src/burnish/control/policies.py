@@ -53,7 +53,7 @@ class Shape:
 
 
 class MlpPolicy(nn.Module):
-    """A Perceptron is an MLP policy, which maps an observation to a distribution over actions."""
+    """An MlpPolicy is a multilayer perceptron that maps an observation to a distribution over actions."""
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()

@@ -120,7 +120,7 @@ class RolloutSettings(Settings):
 
 
 class RankSettings(Settings):
-    """The learner's processes, on Ray. By default it has none, and Ray is not needed."""
+    """These settings give the learner processes of its own, on Ray. By default it has none, and Ray is not needed."""
 
     learners: int = Field(default=1, ge=1)
     """Ranks that each hold a shard of the model and train on a share of each batch."""
@@ -133,7 +133,7 @@ class RankSettings(Settings):
 
 
 class ClusterSettings(RankSettings):
-    """Which roles get processes of their own, on Ray. By default none does, and Ray is not needed."""
+    """These settings give roles processes of their own, on Ray. By default none has any, and Ray is not needed."""
 
     tensor_parallel: int = Field(default=1, ge=1)
     """Processes among which each of the learners splits every layer."""

@@ -1,4 +1,4 @@
-"""Training, evaluating and exporting a video diffusion model."""
+"""This module trains, evaluates and exports a video diffusion model."""
 
 import math
 import re
@@ -18,10 +18,11 @@ from burnish.data.held_out import count_trained_on, hold_out, keep_apart
 from burnish.data.sources import EVALUATION, TRAINING, placed_rows, rows_from_function
 from burnish.data.tasks import Tasks, fingerprint
 from burnish.diffusion import source
-from burnish.diffusion.config import DiffusionConfig
+from burnish.diffusion.config import BackpropSettings, DiffusionConfig
 from burnish.diffusion.files import PipelineFiles
 from burnish.diffusion.model import adapt
-from burnish.diffusion.setup import find_reward, load_learner, machines
+from burnish.diffusion.rewards import find_reward
+from burnish.diffusion.setup import load_learner, machines
 from burnish.diffusion.tasks import make_tasks, wanted
 from burnish.kernels.device import Trace, measuring
 from burnish.kernels.plan import Plan
@@ -29,6 +30,7 @@ from burnish.loop.job import Job
 from burnish.loop.recorder import RunHooks
 from burnish.loop.resume import Identity, ModelMark
 from burnish.loop.run import Parts, restarted, run
+from burnish.models.settings import LoraSettings
 from burnish.report.display import Display, describe_scores, shown
 from burnish.report.findings import StepWarnings
 from burnish.runtime.threads import Compute, Stop
@@ -37,33 +39,33 @@ from burnish.store.checkpoints import Checkpoints
 from burnish.store.folder import RunFolder, check_base, fingerprint_weights
 
 CLIPS = "clips"
-TINY_MODEL = "burnish.diffusion.tiny:model"  # the one function that an export calls for a model, since it is our own
+TINY_MODEL = "burnish.diffusion.tiny:model"  # An export may call this model function alone, since it is burnish's.
 _CLIP = re.compile(r"step-(\d{6,})/task-\d+\.mp4")
+USAGE = "from diffusers import DiffusionPipeline\npipe = DiffusionPipeline.from_pretrained({!r})"
 
 
 def train(config: DiffusionConfig, job: Job) -> None:
-    files, listed = PipelineFiles.open(config.model, config.video, config.commits), dict[str, list[Any]]()
+    """Start or resume a diffusion run and train it to its last step, restarting it if one of its ranks dies."""
+    files = PipelineFiles.open(config.model, config.video, config.commits)
+    listed: dict[str, list[Any]] = {}
     _check_grad_steps(config, files)
     tasks, held_out = _split(config, files, listed)
     assert tasks is not None
-    marks = {"tasks": fingerprint([tasks]), "eval.tasks": fingerprint([held_out] if held_out else [])}
-    trained_on = count_trained_on([tasks], [held_out] if held_out else [])
+    eval_sets = [held_out] if held_out else []
+    fingerprints = {"tasks": fingerprint([tasks]), "eval.tasks": fingerprint(eval_sets)}
+    trained_on = count_trained_on([tasks], eval_sets)
     config = config.model_copy(update={"commits": {files.name: files.commit} if files.commit else {}})
 
     base = str(files.folder())
     models = {"model": ModelMark(files.configs, fingerprint_weights(base), in_use=True)}
-    identity = Identity(marks, base=base, listed=listed, trained_on=trained_on, models=models)
+    identity = Identity(fingerprints, base=base, listed=listed, trained_on=trained_on, models=models)
 
-    def assemble(
-        config: DiffusionConfig, plan: Plan, spawn: Spawn | None, stack: ExitStack
-    ) -> Parts[source.Videos, Any]:
+    def assemble(config: DiffusionConfig, plan: Plan, spawn: Spawn | None, stack: ExitStack) -> Parts[Any, Any]:
         compute, stop = Compute(), Stop()
         learner = load_learner(config, plan, True, spawn, job.folder.path, compute, stop, stack)
-        drawn, hooks = (
-            source.VideoSource(tasks, config.batch, config.seed),
-            _hooks(config, files, learner, held_out, job),
-        )
-        return Parts(config, drawn, source.NoCredit(), learner, hooks, compute, stop)
+        video_source = source.VideoSource(tasks, config.batch, config.seed)
+        hooks = _hooks(config, files, learner, held_out, job)
+        return Parts(config, video_source, source.NoCredit(), learner, hooks, compute, stop)
 
     for restarts_left in range(config.cluster.restarts, -1, -1):
         try:
@@ -80,14 +82,15 @@ def train(config: DiffusionConfig, job: Job) -> None:
 def evaluate(config: DiffusionConfig, display: Display) -> Metrics:
     """Score a model with no training. Clips are written only if `out` names a folder for them, as it does for a run."""
     files, compute, stop = PipelineFiles.open(config.model, config.video, config.commits), Compute(), Stop()
-    rest, held_out = _split(config, files, {}, training=False)
-    tasks, clips = held_out or rest, config.eval.clips if config.out else 0
+    config = config.model_copy(update={"lora": LoraSettings(), "loss": BackpropSettings()})  # Only training uses these.
+    training_tasks, held_out = _split(config, files, {}, training=False)
+    tasks, clips = held_out or training_tasks, config.eval.clips if config.out else 0
     assert tasks is not None
     folder = Path(config.out or ".", CLIPS, "eval")
     with machines(config, training=False) as (plan, spawn), ExitStack() as stack:
-        # Other machines are likelier to see this folder than the system's own temporary one.
-        meeting = tempfile.TemporaryDirectory(prefix=".ranks", dir="." if config.cluster.address else None)
-        learner = load_learner(config, plan, False, spawn, Path(stack.enter_context(meeting)), compute, stop, stack)
+        # Other machines are likelier to see the current folder than the system's temporary folder.
+        temporary = tempfile.TemporaryDirectory(prefix=".ranks", dir="." if config.cluster.address else None)
+        learner = load_learner(config, plan, False, spawn, Path(stack.enter_context(temporary)), compute, stop, stack)
         with stop.on_signals():
             work = stop.race(source.evaluate(learner, tasks, config.seed, clips, folder))
             scores, _ = compute.run(work, when_stalled=stop.check)
@@ -99,6 +102,7 @@ def evaluate(config: DiffusionConfig, display: Display) -> Metrics:
 def write_checkpoint(
     config: DiffusionConfig, folder: RunFolder, step: int, to: Path, adapter: bool, dtype: str
 ) -> None:
+    """Write a checkpoint as a whole pipeline, or with `adapter`, as a LoRA adapter."""
     if is_reference(config.model) and config.model != TINY_MODEL:
         raise BurnishError(
             f"This export needs the starting model, which the run gets from the function {config.model}, and an export "
@@ -115,6 +119,7 @@ def write_checkpoint(
 
 
 def _check_grad_steps(config: DiffusionConfig, files: PipelineFiles) -> None:
+    """Refuse a loss.grad_steps that reaches back past the sampler steps that the trained transformer takes."""
     sigmas = config.video.sigmas[: config.loss.stop_after or config.video.steps]
     if (own := sum(files.family.transformer_at(sigma) == files.trained for sigma in sigmas)) < config.loss.grad_steps:
         raise BurnishError(
@@ -128,22 +133,25 @@ def _split(
     config: DiffusionConfig, files: PipelineFiles, listed: dict[str, list[Any]], training: bool = True
 ) -> tuple[Tasks | None, Tasks | None]:
     """Return the tasks to train on, and those held out. Rows that exist only in this process are put in `listed`."""
-    built_in, _ = find_reward(config)
-    needy = "an image-to-video model" if files.family.needs_image else built_in and f"the reward {built_in}"
+    built_in, _ = find_reward(config.reward)
+    needs_media = "an image-to-video model" if files.family.needs_image else built_in and f"the reward {built_in}"
 
     def read(setting: str, named: Any, splits: tuple[str, ...]) -> Tasks:
         rows = rows_from_function(setting, named)
-        listed.update({setting: rows} if isinstance(rows, list) and not isinstance(named, str) else {})
+        if isinstance(rows, list) and not isinstance(named, str):
+            listed[setting] = rows
         placed = placed_rows(rows, setting, splits, wanted(config.data), config.tasks_format)
-        if not (tasks := make_tasks(placed, config.data, needy, isinstance(rows, list))):
+        if not (tasks := make_tasks(placed, config.data, needs_media, isinstance(rows, list))):
             raise BurnishError(f"{named if isinstance(named, str) else setting} is empty. Give it at least one prompt.")
         return tasks
 
-    own = None if config.eval.tasks is None else read("eval.tasks", config.eval.tasks, EVALUATION)
-    tasks = read("tasks", config.tasks, TRAINING) if training or own is None else None
+    held_out = None if config.eval.tasks is None else read("eval.tasks", config.eval.tasks, EVALUATION)
+    tasks = read("tasks", config.tasks, TRAINING) if training or held_out is None else None
     if tasks and config.eval.hold_out:
         return hold_out(tasks, config.eval.hold_out, config.tasks_format)
-    return keep_apart([tasks], [own], config.tasks_format)[0] if tasks and own else tasks, own
+    if tasks and held_out:
+        tasks = keep_apart([tasks], [held_out], config.tasks_format)[0]
+    return tasks, held_out
 
 
 def _hooks(
@@ -153,7 +161,7 @@ def _hooks(
         assert held_out is not None
         step, clips = learner.state_dict()["steps"], job.folder.path / CLIPS
         for name in durable.files_in(clips):
-            if (clip := _CLIP.fullmatch(name.as_posix())) and int(clip[1]) >= step:  # of a step that is done again
+            if (clip := _CLIP.fullmatch(name.as_posix())) and int(clip[1]) >= step:  # Its step is being run again.
                 durable.delete_files(clips, [name])
         return await source.evaluate(learner, held_out, config.seed, config.eval.clips, clips / f"step-{step:06}")
 
@@ -164,9 +172,7 @@ def _hooks(
         example=lambda _: None,
         save_model=lambda to: files.write(learner.weights(), config.lora, to),
         also_save=adapter if config.lora.rank else {},
-        usage=lambda model: (
-            f"from diffusers import DiffusionPipeline\npipe = DiffusionPipeline.from_pretrained({model!r})"
-        ),
+        usage=USAGE.format,
         evaluate=evaluation if held_out else None,
         evaluate_every=config.eval.every,
         watch=StepWarnings(config.steps, math.inf),

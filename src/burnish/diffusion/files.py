@@ -18,11 +18,9 @@ from burnish.core.errors import BurnishError, first_line, need
 from burnish.core.protocols import Weights
 from burnish.core.references import is_reference, resolve
 from burnish.diffusion.config import VideoSettings
-from burnish.diffusion.family import Family
-from burnish.diffusion.wan import Wan
+from burnish.diffusion.wan import PIPELINES, Wan
 from burnish.models.settings import LoraSettings
 
-FAMILIES: tuple[type[Family], ...] = (Wan,)
 INDEX = "model_index.json"
 LORA_A, LORA_B = ".lora_A.default.weight", ".lora_B.default.weight"
 
@@ -33,7 +31,7 @@ class PipelineFiles:
 
     name: str
     configs: dict[str, dict[str, Any]]
-    family: Family
+    family: Wan
     commit: str | None = None  # the revision of a pipeline on the hub
 
     @classmethod
@@ -50,10 +48,9 @@ class PipelineFiles:
                 for file in (folder / part / "config.json", folder / part / "scheduler_config.json"):
                     if file.is_file():
                         configs[part] = json.loads(file.read_bytes())
-            kinds = {pipeline: family for family in FAMILIES for pipeline in family.PIPELINES}
-            if (kind := configs[""]["_class_name"]) not in kinds:
-                raise BurnishError(f"The model {name} is a {kind}. Choose a {' or a '.join(kinds)}.")
-            files = cls(name, configs, kinds[kind](configs, video), folder.name if on_hub else None)
+            if (kind := configs[""]["_class_name"]) not in PIPELINES:
+                raise BurnishError(f"The model {name} is a {kind}. Choose a {' or a '.join(PIPELINES)}.")
+            files = cls(name, configs, Wan(configs, video), folder.name if on_hub else None)
             if missing := set(files.family.transformers) - configs.keys():
                 raise FileNotFoundError(f"it has no {min(missing)}")
         return files

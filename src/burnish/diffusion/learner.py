@@ -18,16 +18,16 @@ from burnish.core.records import Metrics, Task
 from burnish.core.seeds import derive_seed
 from burnish.data.tasks import Row
 from burnish.diffusion.clips import write_clip
-from burnish.diffusion.config import BackpropSettings
-from burnish.diffusion.family import Condition
+from burnish.diffusion.config import BackpropSettings, DiffusionConfig
 from burnish.diffusion.model import VideoModel
-from burnish.diffusion.rewards import Reward
+from burnish.diffusion.rewards import find_reward
 from burnish.diffusion.tasks import open_media
+from burnish.diffusion.wan import Condition
 from burnish.kernels.device import is_out_of_memory, seeded
+from burnish.kernels.plan import Plan
 from burnish.kernels.shards import local
 from burnish.learner.optimiser import Optimiser, Part
-from burnish.learner.settings import OptimSettings
-from burnish.parallel.mesh import SINGLE_PROCESS, Mesh, Stranded
+from burnish.parallel.mesh import Mesh, Stranded
 from burnish.runtime.threads import Compute, Stop
 
 
@@ -42,23 +42,17 @@ class Draw:
 
 
 class VideoLearner:
-    """A VideoLearner raises a differentiable reward by gradient ascent. With no `optim`, it only evaluates."""
+    """A VideoLearner raises a differentiable reward by gradient ascent. Without `training`, it only evaluates."""
 
     def __init__(
-        self,
-        model: VideoModel,
-        reward: Reward,
-        loss: BackpropSettings,
-        optim: OptimSettings | None,
-        *,
-        micro_batch: int,
-        compute: Compute,
-        stop: Stop,
-        mesh: Mesh = SINGLE_PROCESS,
+        self, config: DiffusionConfig, plan: Plan, training: bool, mesh: Mesh, compute: Compute, stop: Stop
     ) -> None:
-        self.model, self._reward, self._loss, self._optim = model, reward, loss, optim or OptimSettings()
-        self._micro_batch, self._compute, self._stop, self._mesh = micro_batch, compute, stop, mesh
-        self._optimiser = Optimiser({"": Part(model.trained)} if optim else {}, self._optim, mesh)
+        built_in, reward = find_reward(config.reward)
+        self._reward = mesh.agreed(reward) if built_in else reward
+        self.model = VideoModel(config, plan, mesh)
+        self._loss, self._optim, self._micro_batch = config.loss, config.optim, config.learner.micro_batch
+        self._compute, self._stop, self._mesh = compute, stop, mesh
+        self._optimiser = Optimiser({"": Part(self.model.trained)} if training else {}, self._optim, mesh)
         self._rewards: list[float] = []
         self.steps = self.updates = 0
 

@@ -11,9 +11,10 @@ from torch.distributed.fsdp import FSDPModule
 
 from burnish.core.errors import BurnishError, need, suggestion
 from burnish.core.seeds import derive_seed
-from burnish.diffusion.config import BackpropSettings, VideoSettings
-from burnish.diffusion.family import Condition
+from burnish.diffusion.config import BackpropSettings, DiffusionConfig
 from burnish.diffusion.files import PipelineFiles, diffusers, reading
+from burnish.diffusion.wan import Condition
+from burnish.kernels.plan import Plan
 from burnish.models.settings import LoraSettings
 from burnish.parallel.fsdp import offload_policy, shard
 from burnish.parallel.mesh import DistributedMesh, Mesh
@@ -24,39 +25,28 @@ CACHED_PROMPTS = 32
 class VideoModel:
     """A VideoModel holds the trained weights in fp32 and all others in `dtype`. Only its transformers are sharded."""
 
-    def __init__(
-        self,
-        files: PipelineFiles,
-        video: VideoSettings,
-        lora: LoraSettings,
-        *,
-        anchored: bool,
-        recompute: bool,
-        offload: bool,
-        dtype: torch.dtype,
-        device: torch.device,
-        seed: int,
-        mesh: Mesh,
-    ) -> None:
-        self.family, self.video, self.device, self.offload = files.family, video, device, offload
-        self._dtype, self._recompute = dtype, recompute
+    def __init__(self, config: DiffusionConfig, plan: Plan, mesh: Mesh) -> None:
+        files, lora = PipelineFiles.open(config.model, config.video, config.commits), config.lora
+        self.family, self.video, self.offload = files.family, config.video, config.cluster.offload
+        self.device, self._dtype, self._recompute = plan.device, plan.dtype, config.learner.recompute
         self._text = functools.lru_cache(CACHED_PROMPTS)(self._encode)
         self.transformers: dict[str, Any] = {}
         for name in self.family.transformers:
             trained = name == files.trained
-            network = mesh.agreed(lambda: _load(files, name, torch.float32 if trained and not lora.rank else dtype))  # noqa: B023
+            dtype = torch.float32 if trained and not lora.rank else plan.dtype
+            network = mesh.agreed(functools.partial(_load, files, name, dtype))
             if trained and lora.rank:
                 adapt(network, lora)
-                _initialise_adapters(network, seed)
+                _initialise_adapters(network, config.seed)
             elif trained:
                 network.requires_grad_(True)
             self.transformers[name] = self._place(network, mesh)
         self.trained = self.transformers[files.trained]
         self.weights = {name: weight for name, weight in self.trained.named_parameters() if weight.requires_grad}
-        if recompute:
+        if self._recompute:
             self.trained.enable_gradient_checkpointing()
         # The anchor's copy is in fp32 like the trained transformer, so that the two start out equal.
-        copied = anchored and not lora.rank
+        copied = config.loss.anchor > 0 and not lora.rank
         self._base_copy = self._place(_load(files, files.trained, torch.float32), mesh) if copied else None
         self.pipeline = mesh.agreed(lambda: self._load_pipeline(files))
 

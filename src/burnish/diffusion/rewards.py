@@ -1,6 +1,8 @@
-"""This module holds the built-in video rewards."""
+"""This module holds the built-in video rewards, and finds the reward that a run's settings name."""
 
+import inspect
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from burnish.core.errors import BurnishError
+from burnish.core.errors import BurnishError, suggestion
 from burnish.core.records import Task
-from burnish.core.references import is_reference, resolve
+from burnish.core.references import FORMS, bind, is_reference, resolve
 from burnish.diffusion.files import reading
 
 # A reward maps videos [B, 3, T, H, W] from -1 to 1, and their tasks, to scores [B]. NaN means "cannot be scored".
@@ -136,3 +138,24 @@ def _frames(video: Tensor) -> Tensor:
 
 
 BUILT_IN: dict[str, Callable[..., Reward]] = {"similarity": Similarity, "face_identity": FaceIdentity}
+
+
+def find_reward(setting: Any) -> tuple[str | None, Any]:
+    """Check the reward without loading it. Return a built-in's name and its maker, or None and the user's function."""
+    arguments = dict(setting) if isinstance(setting, dict) else {"name": setting}
+    name = arguments.pop("name")
+    if not isinstance(name, str) or is_reference(name):
+        return None, bind("reward", setting, "videos, tasks")
+    if (make := BUILT_IN.get(name.lower().replace("-", "_"))) is None:
+        raise BurnishError(
+            f'reward: there is none for videos called "{name}".{suggestion(name, BUILT_IN)} '
+            f"Choose from {', '.join(BUILT_IN)}, or name your own as {FORMS}."
+        )
+    signature = inspect.signature(make)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        offered = " and ".join(f"reward.{each}" for each in signature.parameters)
+        mistake = str(error).replace("missing", "is missing")
+        raise BurnishError(f"reward: {name} {mistake}. It takes {offered}.") from None
+    return name, partial(make, **arguments)

@@ -1,30 +1,25 @@
-"""Planning a diffusion run's machines and memory, and building its learner, in this process or on ranks."""
+"""This module plans a diffusion run's machines and memory, and builds its learner in this process or on ranks."""
 
 import contextlib
-import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from burnish.cluster.learners import LearnerProxy, spawn_ranks
 from burnish.cluster.remote import Spawn
 from burnish.cluster.setup import open_cluster
-from burnish.core.errors import BurnishError, suggestion
-from burnish.core.references import FORMS, bind, is_reference
-from burnish.core.settings import ClusterSettings, RankSettings
+from burnish.core.errors import BurnishError
+from burnish.core.settings import ClusterSettings
 from burnish.diffusion.config import DiffusionConfig
 from burnish.diffusion.files import PipelineFiles
 from burnish.diffusion.learner import VideoLearner
-from burnish.diffusion.model import VideoModel, adapt
-from burnish.diffusion.rewards import BUILT_IN
-from burnish.kernels.device import device_of, free_memory
+from burnish.diffusion.model import adapt
+from burnish.kernels.device import free_memory
 from burnish.kernels.plan import Plan, choose_plan, using_threads
-from burnish.models.settings import LoraSettings
 from burnish.parallel.mesh import SINGLE_PROCESS, Mesh
 from burnish.runtime.jobs import cores
 from burnish.runtime.threads import Compute, Stop
@@ -32,14 +27,13 @@ from burnish.runtime.threads import Compute, Stop
 
 @contextlib.contextmanager
 def machines(config: DiffusionConfig, training: bool) -> Iterator[tuple[Plan, Spawn | None]]:
-    """Yield a checked plan, with the function that starts its ranks if it has any."""
+    """Yield a plan that is known to fit in memory, and the function that starts its ranks, or None if it has none."""
     layout, choose = config.cluster.layout, partial(_plan, config.without_tasks(), training)
     if not layout.has_ranks:
         yield choose(layout), None
         return
-    with open_cluster(
-        layout, config.device, choose, config.cluster.stall_minutes, lambda _: (layout.learners, 0)
-    ) as found:
+    devices = layout.learners, 0  # A diffusion run has no samplers.
+    with open_cluster(layout, config.device, choose, config.cluster.stall_minutes, lambda _: devices) as found:
         yield found
 
 
@@ -53,99 +47,57 @@ def load_learner(
     stop: Stop,
     stack: ExitStack,
 ) -> VideoLearner | LearnerProxy:
-    """Load the learner here, or start its ranks, which meet in `folder`."""
-    if spawn is None:
-        return _load(config, plan, training, SINGLE_PROCESS, compute, stop, stack)[0]
+    """Load the learner in this process, or start its ranks, which find each other through a file in `folder`."""
     load = partial(_load, config.without_tasks(), plan, training)
-    return LearnerProxy(
-        spawn_ranks(spawn, plan.cluster, plan.device.type, folder, load), stop, config.cluster.stall_minutes
-    )
-
-
-def find_reward(config: DiffusionConfig) -> tuple[str | None, Any]:
-    """Check the reward without loading it. Return a built-in's name and its maker, or None and the user's function."""
-    arguments = dict(config.reward) if isinstance(config.reward, dict) else {"name": config.reward}
-    name = arguments.pop("name")
-    if not isinstance(name, str) or is_reference(name):
-        return None, bind("reward", config.reward, "videos, tasks")
-    if (make := BUILT_IN.get(name.lower().replace("-", "_"))) is None:
-        raise BurnishError(
-            f'reward: there is none for videos called "{name}".{suggestion(name, BUILT_IN)} '
-            f"Choose from {', '.join(BUILT_IN)}, or name your own as {FORMS}."
-        )
-    signature = inspect.signature(make)
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        offered = " and ".join(f"reward.{each}" for each in signature.parameters)
-        raise BurnishError(
-            f"reward: {name} {str(error).replace('missing', 'is missing')}. It takes {offered}."
-        ) from None
-    return name, partial(make, **arguments)
+    if spawn is None:
+        return load(SINGLE_PROCESS, compute, stop, stack)[0]
+    ranks = spawn_ranks(spawn, plan.cluster, plan.device.type, folder, load)
+    return LearnerProxy(ranks, stop, config.cluster.stall_minutes)
 
 
 def _load(
     config: DiffusionConfig, plan: Plan, training: bool, mesh: Mesh, compute: Compute, stop: Stop, stack: ExitStack
 ) -> tuple[VideoLearner, None]:
     stack.enter_context(using_threads(plan.threads))
-    built_in, reward = find_reward(config)
-    reward = mesh.agreed(reward) if built_in else reward
-    model = VideoModel(
-        PipelineFiles.open(config.model, config.video, config.commits),
-        config.video,
-        config.lora if training else LoraSettings(),
-        anchored=training and config.loss.anchor > 0,
-        recompute=config.learner.recompute,
-        offload=config.cluster.offload,
-        dtype=plan.dtype,
-        device=plan.device,
-        seed=config.seed,
-        mesh=mesh,
-    )
-    optim, size = config.optim if training else None, config.learner.micro_batch
-    return VideoLearner(
-        model, reward, config.loss, optim, micro_batch=size, compute=compute, stop=stop, mesh=mesh
-    ), None
+    return VideoLearner(config, plan, training, mesh, compute, stop), None
 
 
 def _plan(config: DiffusionConfig, training: bool, layout: ClusterSettings) -> Plan:
-    """Return a plan for this machine, once it is known that the model fits. Diffusion uses none of our kernels."""
+    """Return a plan for this machine, after checking that the model fits. Diffusion uses none of burnish's kernels."""
     plan = replace(choose_plan(config.device, config.precision, config.threads, "torch"), cluster=layout)
     if config.threads is None and layout.address is None:  # The ranks share this machine's cores.
         plan = replace(plan, threads=max(min(cores(), plan.threads) // layout.learners, 1))
     files = PipelineFiles.open(config.model, config.video, config.commits)
-    lora = config.lora if training else LoraSettings()
-    sizes = needs(files, lora, plan.dtype, training, training and config.loss.anchor > 0)
-    on_host = plan.traits.in_host_memory or layout.offload
-    if not (layout.address and on_host):  # On a running cluster, it is not yet known how many ranks share a host.
-        check_memory(files.name, *sizes, layout, str(plan.device))
+    _check_memory(files.name, *_bytes_needed(files, config, plan.dtype, training), plan)
     return plan
 
 
-def needs(
-    files: PipelineFiles, lora: LoraSettings, dtype: torch.dtype, training: bool, anchored: bool
+def _bytes_needed(
+    files: PipelineFiles, config: DiffusionConfig, dtype: torch.dtype, training: bool
 ) -> tuple[dict[str, int], dict[str, int]]:
-    """Return the bytes needed before any activation: those that the ranks share out, and those that each holds."""
+    """Return the bytes needed before any activation: those sharded over the ranks, and those that each rank holds."""
     networks = files.skeletons()
     counts = {name: network.num_parameters() for name, network in networks.items()}
     sharded = {name: dtype.itemsize * counts.pop(name) for name in files.family.transformers}
     trained = networks[files.trained].num_parameters()
-    if lora.rank:
-        adapt(networks[files.trained], lora)
+    if config.lora.rank:
+        adapt(networks[files.trained], config.lora)
         sharded["the adapters and their optimiser"] = 16 * (networks[files.trained].num_parameters() - trained)
     else:
         sharded[files.trained] = 4 * trained
         sharded |= {"its gradient and Adam's moments": 12 * trained} if training else {}
-        sharded |= {"the anchor's copy": 4 * trained} if anchored else {}
+        sharded |= {"the anchor's copy": 4 * trained} if config.loss.anchor else {}
     return sharded, {name: dtype.itemsize * count for name, count in counts.items()}
 
 
-def check_memory(name: str, sharded: dict[str, int], copied: dict[str, int], ranks: RankSettings, device: str) -> None:
+def _check_memory(name: str, sharded: dict[str, int], copied: dict[str, int], plan: Plan) -> None:
     """Refuse a run that cannot fit in this machine's host memory, if all is kept there, or else in one GPU's."""
-    on_host = device_of(device).in_host_memory or ranks.offload
-    sizes = {what: size / (1 if on_host else ranks.learners) for what, size in sharded.items()}
-    sizes |= {what: size * (ranks.learners if on_host else 1) for what, size in copied.items()}
-    free = free_memory(torch.device("cpu" if on_host else device))
+    on_host, ranks = plan.traits.in_host_memory or plan.cluster.offload, plan.cluster.learners
+    if on_host and plan.cluster.address:  # On a running cluster, it is not yet known how many ranks share a host.
+        return
+    sizes = {what: size / (1 if on_host else ranks) for what, size in sharded.items()}
+    sizes |= {what: size * (ranks if on_host else 1) for what, size in copied.items()}
+    free = free_memory(torch.device("cpu") if on_host else plan.device)
     if (total := sum(sizes.values())) > free:
         terms = " + ".join(f"{size / 1e9:.1f} for {what}" for what, size in sizes.items())
         ways = "use a larger machine" if on_host else "raise cluster.learners, set cluster.offload"

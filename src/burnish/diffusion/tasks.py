@@ -3,7 +3,7 @@
 import itertools
 import os
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -97,14 +97,10 @@ def _task(row: Any, settings: ColumnSettings) -> Task:
 
 
 def _find(text: str, place: str) -> str:
-    for path in _candidates(text, place):
+    """Return the file that a cell names, looking beside the table that `place` names and then in the current folder."""
+    table = re.sub(r"(, (line|row) \d+)+$", "", place)
+    for folder, spelling in itertools.product((Path(table).parent, Path()), (text, text.replace("\\", "/"))):
+        path = folder / os.path.expanduser(spelling)  # noqa: PTH111
         if os.path.isfile(path):  # noqa: PTH113 (a Path may be too long)
             return str(path)
     raise BadTask(f"there is no file {text:.200}. Give its path from the table's folder, or from the root.")
-
-
-def _candidates(text: str, place: str) -> Iterator[Path]:
-    """Yield the paths that a cell may mean: first beside the table that `place` names, then in the current folder."""
-    table = re.sub(r"(, (line|row) \d+)+$", "", place)
-    for folder in (Path(table).parent, Path()):
-        yield from (folder / os.path.expanduser(each) for each in (text, text.replace("\\", "/")))  # noqa: PTH111

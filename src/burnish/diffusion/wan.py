@@ -1,7 +1,7 @@
-"""This module adapts Wan 2.1 and 2.2, both text-to-video and image-to-video, to the Family interface."""
+"""This module holds all that is particular to Wan 2.1 and 2.2, both text-to-video and image-to-video."""
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,17 +9,21 @@ from torch.utils.checkpoint import checkpoint
 
 from burnish.core.errors import BurnishError, need
 from burnish.diffusion.config import VideoSettings
-from burnish.diffusion.family import Condition
 
+PIPELINES = ("WanPipeline", "WanImageToVideoPipeline")
 TEXT_TOKENS = 512
+Condition = dict[str, Tensor]  # the encoded first frames; each tensor has the batch as its first axis
 
 
 class Wan:
-    """Wan encodes, denoises and decodes as the stock diffusers pipelines do."""
+    """Wan encodes, denoises and decodes as the stock diffusers pipelines do.
 
-    PIPELINES: ClassVar[tuple[str, ...]] = ("WanPipeline", "WanImageToVideoPipeline")
+    Videos are [B, 3, T, H, W] and pictures [3, H, W], from -1 to 1. `transformers` names the components that denoise,
+    and the last of them is trained.
+    """
 
     def __init__(self, configs: dict[str, dict[str, Any]], video: VideoSettings) -> None:
+        """Refuse a video size that the model cannot make. `configs` is by component, with the pipeline's under ""."""
         need("ftfy", "diffusion", "Wan")  # Without ftfy, Wan's pipelines read a prompt differently, or crash.
         index, vae = configs[""], configs["vae"]
         self._video, self._vae, self._boundary = video, vae, index.get("boundary_ratio")

@@ -9,15 +9,26 @@ from burnish.core.settings import Settings
 from burnish.data.settings import DataSettings
 
 
-class EvalSettings(Settings):
-    """These settings control evaluation on tasks that are not trained on."""
+class HeldOutSettings(Settings):
+    """These settings say which tasks are held out for evaluation, and how often they are evaluated."""
 
     tasks: TaskSource = None
     """The tasks to evaluate on, in any form that the training tasks may have."""
     hold_out: int | None = Field(default=None, ge=1)
-    """Evaluate on this many tasks, split off each domain's training tasks. The split is the same for every seed."""
+    """Split this many tasks off the training tasks (each domain's, in a mixture), the same ones for every seed."""
     every: int = Field(default=25, ge=0)
     """Steps between evaluations, or 0. There is always one before the first step and one after the last."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.tasks is not None and self.hold_out is not None:
+            raise ValueError("tasks and hold_out both say what to evaluate on. Set only one")
+        return self
+
+
+class EvalSettings(HeldOutSettings):
+    """These settings control evaluation on tasks that are not trained on."""
+
     samples: int = Field(default=1, ge=1)
     """Episodes for each task, and the largest k of pass@k."""
     temperature: float | None = Field(default=None, ge=0)
@@ -28,12 +39,6 @@ class EvalSettings(Settings):
     """The named reward that is compared with pass_mark. Unset, or for an episode without it, it is the total."""
     shuffle_images: bool = False
     """Show each task the images of another. Whatever score is left does not come from looking."""
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        if self.tasks is not None and self.hold_out is not None:
-            raise ValueError("tasks and hold_out both say what to evaluate on. Set only one")
-        return self
 
 
 class DomainSettings(Settings):
