@@ -15,10 +15,9 @@ import burnish
 from burnish import control
 from burnish.config.layers import lookup, merge, nest
 from burnish.control import commands as wiring
-from burnish.control.collector import Collector, make_envs
 from burnish.control.config import PRESETS, ControlConfig
 from burnish.control.demonstrations import read_demonstrations
-from burnish.control.source import summarise
+from burnish.control.source import Collector, make_envs, summarise
 from burnish.core.errors import BurnishError
 from burnish.kernels.device import seeded
 from burnish.kinds import validate

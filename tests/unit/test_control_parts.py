@@ -10,12 +10,12 @@ import torch
 from torch import distributions as stock
 
 from burnish.control import Batch
-from burnish.control.collector import Collector, make_envs
 from burnish.control.credit import GaeCredit, HindsightCredit
 from burnish.control.demonstrations import read_demonstrations
 from burnish.control.learner import Replay
 from burnish.control.networks import Categorical, Critics, Curiosity, Gaussian, Normaliser, Squashed
 from burnish.control.policies import Shape, make_policy
+from burnish.control.source import Collector, make_envs
 from burnish.control.spaces import Spaces
 from burnish.core.errors import BurnishError
 from burnish.kernels.device import seeded

@@ -16,7 +16,6 @@ from collections import defaultdict
 from collections.abc import Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Any
 
 from burnish.runtime.jobs import settle
@@ -91,11 +90,8 @@ class Host(logging.Handler):
         await asyncio.to_thread(self._stack.close)
 
     def _serve(self, factory: bytes) -> None:
-        settle(self._made, partial(self._make, factory))
+        settle(self._made, lambda: pickle.loads(factory)(self._compute, self._stack))
         self._compute.serve()
-
-    def _make(self, factory: bytes) -> Any:
-        return pickle.loads(factory)(self._compute, self._stack)
 
 
 def _portable(error: Exception) -> Exception:

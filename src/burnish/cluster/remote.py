@@ -27,7 +27,5 @@ class Remote(Protocol):
         """Start a call from a thread with no event loop, and return a function that blocks for its result."""
 
 
-class Spawn(Protocol):
-    """A Spawn starts a process on its reserved device, without waiting. On CUDA, that device is its cuda:0."""
-
-    def __call__(self, role: Role, index: int, factory: Factory) -> Remote: ...
+Spawn = Callable[[Role, int, Factory], Remote]
+"""A Spawn starts the process of a role and index, without waiting. On CUDA, its reserved device is its cuda:0."""

@@ -11,12 +11,12 @@ import torch
 
 from burnish.control import source
 from burnish.control.batch import Batch
-from burnish.control.collector import Collector, make_envs
 from burnish.control.config import ON_POLICY, ControlConfig, NetworkSettings
 from burnish.control.credit import GaeCredit, HindsightCredit
 from burnish.control.demonstrations import Demonstrations, read_demonstrations
 from burnish.control.learner import CloningLearner, ControlLearner, OdtLearner, OnPolicyLearner, RedqLearner
 from burnish.control.policies import Policy, Shape, make_policy, read_policy, write_policy
+from burnish.control.source import Collector, make_envs
 from burnish.control.spaces import Spaces
 from burnish.core.errors import BurnishError
 from burnish.core.records import Metrics

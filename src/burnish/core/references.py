@@ -62,11 +62,8 @@ def name_or_function(names: Sequence[str], shorthands: Sequence[str]) -> BeforeV
     """Return the validator of a setting that holds a built-in's name or a user's own function."""
 
     def check(value: Any) -> Any:
-        if (
-            callable(value)
-            or is_placeholder(value)
-            or (isinstance(value, str) and (value in names or is_reference(value)))
-        ):
+        is_name = isinstance(value, str) and (value in names or is_reference(value))
+        if is_name or callable(value) or is_placeholder(value):
             return value
         offered = [*names, *shorthands]
         raise ValueError(

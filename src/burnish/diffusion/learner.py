@@ -95,9 +95,8 @@ class VideoLearner:
         for batch, is_real in self._microbatches(draws):
             with torch.autograd.graph.save_on_cpu() if self.model.offload else contextlib.nullcontext():
                 tasks, videos, distance = self._sample(batch, self._loss)
-            scores, gradient = self._mesh.agreed(
-                partial(self._reward_gradient, batch if is_real else [], tasks, videos)
-            )
+            to_score = batch if is_real else []
+            scores, gradient = self._mesh.agreed(partial(self._reward_gradient, to_score, tasks, videos))
             anchor_weight = self._loss.anchor if is_real else 0.0
             loss = anchor_weight * distance.sum() - (videos * gradient).sum()
             (loss / len(draws)).backward()

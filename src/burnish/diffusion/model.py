@@ -57,7 +57,8 @@ class VideoModel:
         sigmas, text = self.video.sigmas, torch.cat([self._text(prompt) for prompt in prompts])
         steps = (loss and loss.stop_after) or self.video.steps
         sigmas[steps] = 0.0  # An early last step then gives x - sigma * v, the estimate of the clean video.
-        latents = torch.stack([noise(self.family.latent_shape, seed) for seed in seeds]).to(self.device)
+        noise = [torch.randn(self.family.latent_shape, generator=torch.Generator().manual_seed(seed)) for seed in seeds]
+        latents = torch.stack(noise).to(self.device)
         distance = latents.new_zeros(len(seeds))
         for step, sigma in enumerate(sigmas[:steps]):
             with_grad = loss is not None and step >= steps - loss.grad_steps
@@ -133,10 +134,6 @@ class VideoModel:
             if isinstance(component, nn.Module):
                 component.requires_grad_(False).eval().to("cpu" if self.offload and "text" in name else self.device)
         return pipeline
-
-
-def noise(shape: tuple[int, ...], seed: int) -> Tensor:
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
 def adapt(network: Any, lora: LoraSettings) -> None:

@@ -6,7 +6,7 @@ import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar, cast
+from typing import Any, Generic, TypeVar
 
 from burnish.config.base import RunConfig
 from burnish.config.stored import python_objects, stored_layer, task_sources, to_toml
@@ -64,16 +64,6 @@ class _Attempt:
     under_way: bool = False  # whether it has begun to change the logs and the checkpoints
 
 
-class _CheckpointsOf:
-    """This stands for a writer's checkpoints, and follows its folder if that is renamed during the run."""
-
-    def __init__(self, writer: RunWriter) -> None:
-        self._writer = writer
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(Checkpoints(self._writer.folder.checkpoints), name)
-
-
 def run(config: RunConfig, identity: Identity, job: Job, assemble: Callable[[ExitStack], Parts[Any, Any]]) -> None:
     """Start or resume a run, and take it through `fit`.
 
@@ -88,7 +78,7 @@ def run(config: RunConfig, identity: Identity, job: Job, assemble: Callable[[Exi
             with stop.on_signals():
                 return compute.run(fit(parts.source, parts.credit, parts.learner, recorder, range(1), stop), stop.check)
     with RunWriter(job.folder) as writer, ExitStack() as stack:
-        checkpoints = cast(Checkpoints, _CheckpointsOf(writer))
+        checkpoints = Checkpoints(lambda: writer.folder.checkpoints)  # The writer follows a renamed folder.
         asks_no_more = config.resume and job.folder.resumable and config.steps == job.folder.finished_step()
         if asks_no_more and any(step > config.steps and not checkpoints.damage(step) for step in checkpoints.steps()):
             return display.say(

@@ -15,7 +15,7 @@ from burnish.core.errors import BurnishError, first_line
 from burnish.core.records import Metrics
 from burnish.core.targets import Array, Scores, Targets
 from burnish.losses.objectives import choose_objective
-from burnish.losses.reduce import Aggregation, Divisors, Terms, combine_masks, episode_mean, episode_sum, scrub
+from burnish.losses.reduce import Divisors, Terms, combine_masks, episode_mean, episode_sum, masked_reduce, scrub
 from burnish.losses.settings import CorrectionSettings, CriticSettings, LossSettings
 from burnish.losses.tokens import Tokens, bounded_exp
 
@@ -76,7 +76,6 @@ class PolicyLoss:
 
     def __init__(self, settings: LossSettings, critic: CriticSettings | None = None) -> None:
         self._settings, self._critic, self._objective = settings, critic, choose_objective(settings)
-        self._aggregate = Aggregation(settings.aggregation, settings.length_constant)
         self.needs_preview = settings.denominator == "kept"
         anchors_at_start = settings.reads_anchor and settings.anchor != "sampler"
         self.needs_start = settings.correction.mode != "none" or anchors_at_start
@@ -103,14 +102,14 @@ class PolicyLoss:
         gain = self._gain(tokens, targets.episode, eligible)
         counted = kept if self.needs_preview else eligible
         terms = torch.where(kept, -gain * weight, 0)
-        loss = self._aggregate(terms, targets.episode, targets.weight, counted, divisors.kept_tokens, divisors.episodes)
+        loss = self._aggregate(terms, targets, counted, divisors.kept_tokens, divisors.episodes)
         penalty = self._penalty(tokens, targets)
         statistics = _statistics(tokens, targets, gain, masks, kept)
         if self._critic is not None:
             assert scores.value is not None and targets.value is not None and targets.returns is not None
             error = value_error(scrub(scores.value, eligible), targets.value, targets.returns, self._critic.clip)
             penalty, statistics["value_loss"] = penalty + self._critic.coef * error, error
-        extra = self._aggregate(penalty, targets.episode, targets.weight, eligible, divisors.tokens, divisors.episodes)
+        extra = self._aggregate(penalty, targets, eligible, divisors.tokens, divisors.episodes)
         return Terms(loss + extra, statistics)
 
     def report(self, sums: Mapping[str, float], passed: int, skipped: Targets[Array]) -> Metrics:
@@ -125,6 +124,16 @@ class PolicyLoss:
         metrics["entropy"] = (sums.get("entropy", 0) - float(skipped.sampler_logp.sum())) / eligible
         spread = sums.get("_kept", 0) * sums.get("_ratio_squared", 0)
         return metrics | {"ess": sums["_ratio"] ** 2 / spread if spread else 0.0}
+
+    def _aggregate(self, terms: Tensor, targets: Targets[Tensor], mask: Tensor, tokens: int, episodes: int) -> Tensor:
+        """Reduce the terms in `mask` as loss.aggregation says. `tokens` and `episodes` count the whole update."""
+        mode, weight = self._settings.aggregation, targets.weight
+        if mode == "none":
+            return masked_reduce(terms, mask, weights=weight, reduction="none")
+        if mode == "sequence_mean":
+            weight = weight / episode_sum(torch.ones_like(terms), targets.episode, mask).clamp(min=1)
+        length = (self._settings.length_constant or 1) if mode == "constant" else 1
+        return masked_reduce(terms, mask, weights=weight, divisor=tokens if mode == "token_mean" else episodes * length)
 
     def _tokens(self, logp: Tensor, scores: Scores[Tensor], targets: Targets[Tensor]) -> Tokens:
         entropy = scrub(_present(scores.entropy), targets.eligible)

@@ -60,9 +60,8 @@ def _align(column: Tensor, like: Tensor) -> Tensor:
     shape = column.shape
     while column.ndim > like.ndim and column.shape[-1] == 1:
         column = column[..., 0]
-    if column.ndim > like.ndim or any(
-        size not in (1, full) for size, full in zip(column.shape, like.shape, strict=False)
-    ):
+    broadcasts = all(size in (1, full) for size, full in zip(column.shape, like.shape, strict=False))
+    if column.ndim > like.ndim or not broadcasts:
         raise ValueError(f"A mask or weight of shape {tuple(shape)} does not fit values of shape {tuple(like.shape)}")
     return column.reshape(*column.shape, *[1] * (like.ndim - column.ndim))
 
@@ -92,26 +91,6 @@ def episode_sum(values: Tensor, episode: Tensor, mask: Tensor) -> Tensor:
 
 def episode_mean(values: Tensor, episode: Tensor, mask: Tensor) -> Tensor:
     return episode_sum(values, episode, mask) / episode_sum(torch.ones_like(values), episode, mask).clamp(min=1)
-
-
-@dataclass(frozen=True)
-class Aggregation:
-    """An Aggregation reduces per-token terms to a loss, in the way that the setting loss.aggregation names."""
-
-    mode: str
-    length_constant: int | None = None
-
-    def __call__(
-        self, terms: Tensor, episode: Tensor, weight: Tensor, counted: Tensor, tokens: int, episodes: int
-    ) -> Tensor:
-        """Reduce the terms where `counted` is true. `tokens` and `episodes` are the counts for the whole update."""
-        if self.mode == "none":
-            return masked_reduce(terms, counted, weights=weight, reduction="none")
-        if self.mode == "sequence_mean":
-            weight = weight / episode_sum(torch.ones_like(terms), episode, counted).clamp(min=1)
-        length = (self.length_constant or 1) if self.mode == "constant" else 1
-        divisor = tokens if self.mode == "token_mean" else episodes * length
-        return masked_reduce(terms, counted, weights=weight, divisor=divisor)
 
 
 @dataclass(frozen=True)

@@ -77,10 +77,8 @@ class Transcriber:
             self.labeller.renderer.require_template()
         frame = Frame(task.get("tools") or (), task.get("template_kwargs") or {}, self.today)
         prefix = text_of(prompt[-1]) if is_begun(prompt[-1]) else ""
-        trained = (at for at, message in enumerate(side) if is_taught(message))
-        return [
-            self.labeller.call(_conversation(prompt, side[: at + 1]), frame, "" if at else prefix) for at in trained
-        ]
+        taught = (at for at, message in enumerate(side) if is_taught(message))
+        return [self.labeller.call(_conversation(prompt, side[: at + 1]), frame, "" if at else prefix) for at in taught]
 
 
 def _conversation(prompt: list[Message], side: list[Message]) -> list[Message]:

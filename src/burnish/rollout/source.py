@@ -109,8 +109,8 @@ class Curriculum:
     """A Curriculum chooses the tasks to roll out: by the user's function if there is one, and otherwise by `order`."""
 
     def __init__(self, order: Order, seed: int, function: Callable[..., Any] | None = None) -> None:
-        self._order, self._seed, self._function, self._tasks = order, seed, function, _TasksById(order.sets)
-        self._progress = Progress(self._tasks, lambda: order.next().id)
+        self._order, self._seed, self._function, self.tasks = order, seed, function, _TasksById(order.sets)
+        self._progress = Progress(self.tasks, lambda: order.next().id)
 
     async def choose(self, step: int, drawn: int, count: int) -> list[Row]:
         """Return the next `count` tasks. `drawn` is the number of tasks that the run has drawn so far."""
@@ -131,15 +131,12 @@ class Curriculum:
                 "progress.state: text keys, lists, numbers and text."
             )
         try:
-            return list(map(self._tasks.row, ids))
+            return list(map(self.tasks.row, ids))
         except KeyError as error:
             raise BurnishError(
                 f"curriculum chose {error.args[0]!r:.60}, which is not the id of a training task. "
                 "Choose among the keys of progress.tasks."
             ) from None
-
-    def row(self, id_: int) -> Row:
-        return self._tasks.row(id_)
 
     def observe(self, groups: Sequence[Group]) -> None:
         """Record the groups' mean rewards for the user's function to read."""
@@ -221,7 +218,8 @@ class RolloutSource:
 
     def load_state_dict(self, state: State) -> None:
         self._drawn, self._check_batch.resumed = state["drawn"], True
-        self._to_restart = deque(self._draw(number, self._curriculum.row(id_)) for number, id_ in state["in_flight"])
+        rows = ((number, self._curriculum.tasks.row(id_)) for number, id_ in state["in_flight"])
+        self._to_restart = deque(training_draw(self._seed, number, row) for number, row in rows)
         self._curriculum.load_state_dict(state)
 
     async def _roll_out(self, step: int, count: int) -> list[Group]:
@@ -259,7 +257,7 @@ class RolloutSource:
         draws = [self._to_restart.popleft() for _ in range(min(count, len(self._to_restart)))]
         if (fresh := count - len(draws)) > 0:
             rows = await self._curriculum.choose(step, self._drawn, fresh)
-            draws += [self._draw(number, row) for number, row in enumerate(rows, self._drawn)]
+            draws += [training_draw(self._seed, number, row) for number, row in enumerate(rows, self._drawn)]
             self._drawn += fresh
         tasks = self._runner.start(draws, self._settings) if draws else []
         for task, draw in zip(tasks, draws, strict=True):
@@ -267,9 +265,6 @@ class RolloutSource:
             self._pending[task] = _PendingGroup(draw, min(expected_step, deadline), deadline)
         for _ in range(STARTUP_TICKS):
             await asyncio.sleep(0)
-
-    def _draw(self, number: int, row: Row) -> Draw:
-        return training_draw(self._seed, number, row)
 
 
 def training_draw(seed: int, number: int, row: Row) -> Draw:

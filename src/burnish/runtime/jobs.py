@@ -27,11 +27,6 @@ def add_clock(pause: Pause) -> None:
     _clocks.set((*_clocks.get(), pause))
 
 
-def is_timed() -> bool:
-    """Return whether this asyncio task has any timer that `queueing` would pause."""
-    return bool(_clocks.get())
-
-
 @contextlib.contextmanager
 def queueing() -> Iterator[None]:
     """Pause every timer of this asyncio task, while it waits for a reason that is not its own fault."""
@@ -106,7 +101,7 @@ class Job(Generic[T]):
     async def outcome(self) -> T:
         """Wait for the result. The calling task's timers are paused until the work begins."""
         try:
-            if is_timed():
+            if _clocks.get():
                 with queueing():
                     await asyncio.wrap_future(self._begun)
             return await asyncio.wrap_future(self.future)

@@ -1,7 +1,6 @@
 """This module exports a run's best episodes as a file of demonstrations for SFT."""
 
 import json
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -47,12 +46,15 @@ def export_best(folder: RunFolder, destination: Path, min_reward: float | None =
 def _best(folder: RunFolder) -> tuple[dict[int, Rank], int]:
     best: dict[int, Rank] = {}
     sampled = set()
-    for step, line, row in _rows(folder):
-        sampled.add(task := row["task_id"])
-        replied = any(map(_is_reply, row["messages"][_prompt_length(row["task"], row["messages"]) :]))
-        if replied and row["reward"] is not None and row["outcome"] == "finished":
-            rank = (row["reward"], step, line)
-            best[task] = max(rank, best.get(task, rank))
+    for step in (metrics["step"] for metrics in read_lines(folder.metrics_file)):
+        for line, row in enumerate(_without_calls(folder, step)):
+            if not {"messages", "calls"} <= row.keys() or row["dropped"] in LEFT_OUT:
+                continue
+            sampled.add(task := row["task_id"])
+            replied = any(map(_is_reply, row["messages"][_prompt_length(row["task"], row["messages"]) :]))
+            if replied and row["reward"] is not None and row["outcome"] == "finished":
+                rank = (row["reward"], step, line)
+                best[task] = max(rank, best.get(task, rank))
     return best, len(sampled)
 
 
@@ -69,13 +71,6 @@ def _prompt_length(task: Any, messages: list[Any]) -> int:
         return 0
     whole = [message for message in prompt if not (is_message(message) and is_begun(message))]
     return len(whole) if messages[: len(whole)] == whole else 0
-
-
-def _rows(folder: RunFolder) -> Iterator[tuple[int, int, dict[str, Any]]]:
-    for step in (metrics["step"] for metrics in read_lines(folder.metrics_file)):
-        for line, row in enumerate(_without_calls(folder, step)):
-            if {"messages", "calls"} <= row.keys() and row["dropped"] not in LEFT_OUT:
-                yield step, line, row
 
 
 def _without_calls(folder: RunFolder, step: int) -> list[dict[str, Any]]:

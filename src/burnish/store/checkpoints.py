@@ -33,12 +33,13 @@ class Shards:
 class Checkpoints:
     """This class saves, verifies, prunes and restores the checkpoints of one run."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path | Callable[[], Path]) -> None:
+        """Use a folder, or a function that returns it, if the folder may be renamed while it is in use."""
+        self._folder = folder if callable(folder) else lambda: folder
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint, in order. A folder that holds only a user's files is none."""
-        matches = (re.fullmatch(r"step-(\d{6}|[1-9]\d{6,})", path.name) for path in self._folder.glob("step-*"))
+        matches = (re.fullmatch(r"step-(\d{6}|[1-9]\d{6,})", path.name) for path in self._folder().glob("step-*"))
         steps = (int(match[1]) for match in matches if match)
         return sorted(step for step in steps if any(map(_is_own, durable.files_in(self._path(step)))))
 
@@ -66,7 +67,7 @@ class Checkpoints:
     def prune(self, keep: int, spare: Collection[int] = ()) -> None:
         for step in self.steps()[:-keep]:
             if step not in spare:
-                with durable.writing(self._folder):
+                with durable.writing(self._folder()):
                     self._delete(step)
 
     def _delete(self, step: int) -> None:
@@ -89,7 +90,7 @@ class Checkpoints:
             log.warning("The checkpoint %s is damaged (%s), so it is passed over.", self._path(step), damage)
         if steps and not or_else:
             raise BurnishError(
-                f"Every checkpoint in {self._folder} is damaged. Restore one from a copy, "
+                f"Every checkpoint in {self._folder()} is damaged. Restore one from a copy, "
                 "or start a new run with another `out`."
             )
         return or_else
@@ -145,7 +146,7 @@ class Checkpoints:
         return read_policy(self._path(step), shapes, needed)
 
     def _path(self, step: int) -> Path:
-        return self._folder / f"step-{step:06}"
+        return self._folder() / f"step-{step:06}"
 
 
 def _is_own(name: Path) -> bool:

@@ -13,7 +13,7 @@ from burnish.core.errors import BurnishError
 
 FORMAT = 2
 Status = Literal["running", "finished", "stopped", "interrupted", "failed"]
-SAMPLES, SAMPLE_BYTES = 256, 256  # `mark_weights` reads this many samples, of this size, from each file.
+SAMPLES, SAMPLE_BYTES = 256, 256  # `fingerprint_weights` reads this many samples, of this size, from each file.
 
 
 class RunFolder:
@@ -33,6 +33,7 @@ class RunFolder:
         self.tasks = path / "tasks"
         self.trace_file = path / "trace.json"
         self.model = path / "model"
+        self.handover = path / "handover.partial"  # Weights pass to samplers here. A resume deletes any that are left.
 
     @property
     def holds_run(self) -> bool:
@@ -45,10 +46,6 @@ class RunFolder:
             return False
         failed = self.about()["status"] == "failed"
         return not failed or any(self.checkpoints.glob("step-*")) or bool(read_lines(self.metrics_file))
-
-    @property
-    def handover(self) -> Path:
-        return self.path / "handover.partial"  # Weights pass to samplers here. A resume deletes any that are left.
 
     def file(self, path: Path) -> Path | None:
         """Return the path if it names a file that may be read."""

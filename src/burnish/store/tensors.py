@@ -17,7 +17,7 @@ from typing import Annotated, Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from pydantic import BaseModel, Field, NonNegativeInt, TypeAdapter, field_validator, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, TypeAdapter, model_validator
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
@@ -50,16 +50,9 @@ class Chunk(BaseModel):
 class Entry(BaseModel):
     """An Entry describes one whole tensor in the index."""
 
-    dtype: str
+    dtype: Annotated[str, Field(pattern=f"^({'|'.join(DTYPES)})$")]
     shape: tuple[NonNegativeInt, ...]
     chunks: list[Chunk]
-
-    @field_validator("dtype")
-    @classmethod
-    def _known(cls, dtype: str) -> str:
-        if dtype not in DTYPES:
-            raise ValueError(f"{dtype} is no type of tensor")
-        return dtype
 
     @model_validator(mode="after")
     def _filled(self) -> "Entry":
@@ -70,10 +63,6 @@ class Entry(BaseModel):
 
 Index = dict[str, Entry]
 _INDEX = TypeAdapter(Index)
-
-
-def write_index(folder: Path, index: Index) -> None:
-    (folder / INDEX).write_bytes(_INDEX.dump_json(index, exclude_none=True))
 
 
 def read_index(folder: Path) -> Index:
@@ -208,7 +197,8 @@ class _Writer(dcp.FileSystemWriter):
             dtype = str(tensor.properties.dtype).removeprefix("torch.")
             return Entry(dtype=dtype, shape=tuple(tensor.size), chunks=chunks)
 
-        write_index(self._folder, {name: entry(name, each) for name, each in metadata.state_dict_metadata.items()})
+        index = {name: entry(name, each) for name, each in metadata.state_dict_metadata.items()}
+        (self._folder / INDEX).write_bytes(_INDEX.dump_json(index, exclude_none=True))
 
 
 def _unshared(tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
