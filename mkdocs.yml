@@ -6,6 +6,7 @@ theme:
   palette:
     - {media: "(prefers-color-scheme: light)", scheme: default, primary: brown}
     - {media: "(prefers-color-scheme: dark)", scheme: slate, primary: brown}
+extra_css: [style.css]
 markdown_extensions: [tables, pymdownx.superfences, {toc: {permalink: true}}]
 validation: {omitted_files: warn, anchors: warn, unrecognized_links: warn}
 nav:

@@ -19,6 +19,18 @@ from burnish.recipes import recipes
 from burnish.rollout.settings import DomainSettings
 
 REFERENCE = Path(__file__).parents[1] / "docs" / "reference.md"
+# These members of Trainer serve burnish's own commands.
+INTERNAL = {
+    "from_config",
+    "load_models",
+    "runner",
+    "clear_cache",
+    "write_model",
+    "write_adapter",
+    "plan",
+    "sampler",
+    "learner",
+}
 BUILT_IN = {"reward": rewards.BUILT_IN, "env": envs.BUILT_IN, "tools": tools.BUILT_IN}
 
 
@@ -47,6 +59,9 @@ def reference() -> str:
             lines += [_prose(thing), "", *_table(["Member", "Meaning"], (row for row in meanings.items() if row[1]))]
             if plain := [member for member, meaning in meanings.items() if not meaning]:
                 lines += [f"It also has {', '.join(plain)}.", ""]
+            for own, value in _members(thing):
+                if thing is burnish.Trainer and inspect.isfunction(value) and "Args:" in value.__doc__:
+                    lines += [f"#### `Trainer.{own}`", "", _prose(value), ""]
     sections = ", ".join(f"`{name}`" for name, thing in _public() if _is_section(thing))
     return "\n".join([*lines, "### Sections", "", f"Each may stand for its section's dict: {sections}.", ""])
 
@@ -65,7 +80,8 @@ def _members(thing: Any) -> list[tuple[str, Any]]:
         return []
     fields = dict.fromkeys(field.name for field in dataclasses.fields(thing)) if dataclasses.is_dataclass(thing) else {}
     own = dict.fromkeys(thing.__annotations__) | vars(thing) | fields
-    return [(name, value) for name, value in own.items() if not name.startswith("_")]
+    hidden = INTERNAL if thing is burnish.Trainer else set()
+    return [(name, value) for name, value in own.items() if not name.startswith("_") and name not in hidden]
 
 
 def _signature(name: str, thing: Any) -> str:

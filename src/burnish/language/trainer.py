@@ -53,7 +53,7 @@ class Trainer:
         **settings: As for `train`, but tasks and a reward may be left for each call to give.
     """
 
-    config: LanguageConfig  # with the automatic settings as they were chosen
+    config: LanguageConfig  # Every setting, with the automatic ones as they were chosen.
     plan: Plan
     sampler: Sampler
     learner: TreeLearner | LearnerProxy
