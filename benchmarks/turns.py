@@ -23,6 +23,7 @@ from burnish.learner.microbatch import Models
 from burnish.models.files import ModelFiles
 from burnish.runtime.threads import Compute, Stop
 from burnish.samplers.engine import Engine
+from burnish.samplers.stops import Stops
 
 T = TypeVar("T")
 
@@ -53,7 +54,7 @@ def measure(job: Job, folder: Path) -> Turns:
     prompts = files.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     with using_plan(setup.loader.plan):
         policy, rows = setup.loader.load(files), []
-        engine = Engine(policy, (), str, config.sampler.max_batch, device_of(policy.device).most_cache_tokens)
+        engine = Engine(policy, Stops((), str), config.sampler.max_batch, device_of(policy.device).most_cache_tokens)
         learner = setup.build(Models(policy), compute, Stop())
         embedding = policy.network.get_input_embeddings()
         embedding.register_forward_pre_hook(lambda _, ids: rows.append(ids[0].numel()))

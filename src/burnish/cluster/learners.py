@@ -161,10 +161,8 @@ class LearnerProxy:
         return _Gathered(self._shapes, partial(self._ask, "do", "gather"))
 
     def state_dict(self) -> State:
-        return {
-            "steps": self.steps,
-            "shards": Shards(partial(self._ask, "do", "write"), partial(self._ask, "do", "read")),
-        }
+        shards = Shards(partial(self._ask, "do", "write"), partial(self._ask, "do", "read"))
+        return {"steps": self.steps, "shards": shards}
 
     def load_state_dict(self, state: State) -> None:
         self._ask("do", "restore", state["steps"])
@@ -179,11 +177,8 @@ class LearnerProxy:
             try:
                 answers = self._wait([_future(rank, method, *args) for rank in self._ranks])
             except BaseException as error:
-                self._failure = (
-                    error
-                    if isinstance(error, BurnishError)
-                    else BurnishError(f"The learners were ended by an earlier error: {first_line(error)}.")
-                )
+                ended = BurnishError(f"The learners were ended by an earlier error: {first_line(error)}.")
+                self._failure = error if isinstance(error, BurnishError) else ended
                 for rank in self._ranks:
                     with contextlib.suppress(Died):
                         rank.submit("end")

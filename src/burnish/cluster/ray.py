@@ -48,16 +48,14 @@ def _home() -> tempfile.TemporaryDirectory[str]:
 
 @contextlib.contextmanager
 def variables(values: Mapping[str, str]) -> Iterator[None]:
-    before = {name: os.environ.get(name) for name in values}
+    before = {name: os.environ[name] for name in values if name in os.environ}
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                del os.environ[name]
-            else:
-                os.environ[name] = value
+        for name in values.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
 
 
 def import_ray(private: bool) -> Any:
@@ -78,10 +76,8 @@ def start_private(ray: Any, **options: Any) -> None:
         )
     home = _home().name
     with variables(QUIET | LOOPBACK | NORMAL_PRIORITY | {"HOME": home}):
-        # With no CPUs to offer it starts no idle workers, and our actors ask for none.
-        ray.init(
-            "local", num_cpus=0, include_dashboard=False, object_store_memory=STORE_BYTES, _temp_dir=home, **options
-        )
+        options |= {"include_dashboard": False, "object_store_memory": STORE_BYTES, "_temp_dir": home}
+        ray.init("local", num_cpus=0, **options)  # With no CPUs it starts no idle workers, and our actors ask for none.
 
 
 class Cluster:
@@ -109,9 +105,8 @@ class Cluster:
             except (ConnectionError, ValueError, RuntimeError, OSError, ray.exceptions.RayError) as error:
                 self._stack.close()
                 fix = "Check that `ray status` reaches it, or unset cluster.address" if address else "Check its install"
-                raise BurnishError(
-                    f"Ray could not be {'reached' if address else 'started'}: {first_line(error)}. {fix}."
-                ) from error
+                action = "reached" if address else "started"
+                raise BurnishError(f"Ray could not be {action}: {first_line(error)}. {fix}.") from error
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,6 +1,7 @@
 """This module makes one AdamW update of some parameters, with the gradient's clipping folded in."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,8 +12,6 @@ from burnish.kernels.seam import Kernel
 
 @dataclass(frozen=True)
 class AdamState:
-    """An AdamState is a parameter, and Adam's state for it."""
-
     weight: Tensor
     exp_avg: Tensor
     exp_avg_sq: Tensor
@@ -45,14 +44,6 @@ def apply_adamw_(first_weight: Tensor, states: list[AdamState], update: Update) 
         torch._foreach_mul_(grads, update.grad_scale)
     weights, steps = [state.weight for state in states], [state.step for state in states]
     means, squares = [state.exp_avg for state in states], [state.exp_avg_sq for state in states]
-    adamw(
-        *(weights, grads, means, squares, [], steps),
-        fused=True,
-        amsgrad=False,
-        beta1=update.betas[0],
-        beta2=update.betas[1],
-        lr=update.rate,
-        weight_decay=update.decay,
-        eps=update.eps,
-        maximize=False,
-    )
+    beta1, beta2 = update.betas
+    options: Any = {"lr": update.rate, "beta1": beta1, "beta2": beta2, "eps": update.eps, "weight_decay": update.decay}
+    adamw(weights, grads, means, squares, [], steps, fused=True, amsgrad=False, maximize=False, **options)

@@ -171,9 +171,8 @@ class PrefillLayout:
         self._inner, self._pool = inner, pool
         rows = np.concatenate(tree.paths)
         page = np.concatenate([np.repeat(own, PAGE)[: len(path)] for own, path in zip(pages, tree.paths, strict=True)])
-        self._rows, self._page, self._offset = (
-            torch.as_tensor(column, device=device) for column in (rows, page, tree.depth[rows] % PAGE)
-        )
+        columns = rows, page, tree.depth[rows] % PAGE
+        self._rows, self._page, self._offset = (torch.as_tensor(column, device=device) for column in columns)
 
     def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
         self._pool.write(layer, key[self._rows], value[self._rows], self._page, self._offset)

@@ -167,9 +167,7 @@ def choose_device(asked: str) -> str:
 def refuse_named_gpu(asked: str) -> None:
     """Refuse a device such as cuda:1 for a run on a cluster, where Ray chooses the GPUs."""
     if asked.startswith("cuda:"):
-        raise BurnishError(
-            "On a cluster, Ray chooses each process's GPU. Set device to cuda, and CUDA_VISIBLE_DEVICES."
-        )
+        raise BurnishError("On a cluster, Ray chooses the GPUs. Set device to cuda, and CUDA_VISIBLE_DEVICES.")
 
 
 def wants_gpu(asked: str, cluster_gpus: float) -> bool:
@@ -178,13 +176,8 @@ def wants_gpu(asked: str, cluster_gpus: float) -> bool:
 
 
 class _Heap(ctypes.Structure):  # glibc's mallinfo2
-    _fields_ = (
-        ("_before", ctypes.c_size_t * 4),
-        ("mapped", ctypes.c_size_t),
-        ("_between", ctypes.c_size_t * 2),
-        ("used", ctypes.c_size_t),
-        ("_after", ctypes.c_size_t * 2),
-    )
+    _names = ("arena", "ordblks", "smblks", "hblks", "hblkhd", "usmblks", "fsmblks", "uordblks", "fordblks", "keepcost")
+    _fields_ = tuple((name, ctypes.c_size_t) for name in _names)
 
 
 def bytes_in_use() -> int:
@@ -193,7 +186,7 @@ def bytes_in_use() -> int:
     if (mallinfo := _mallinfo()) is None:
         return psutil.Process().memory_info().rss
     figures = mallinfo()
-    return figures.used + figures.mapped
+    return figures.uordblks + figures.hblkhd  # in use on the heap, and mapped on their own
 
 
 @functools.cache

@@ -35,8 +35,6 @@ class LogitTransform:
 
 @dataclass(frozen=True)
 class Head:
-    """A Head holds the weights and the transform of a model's output head."""
-
     weight: Tensor  # [vocabulary, width], which gets the gradient
     matrix: Tensor  # what is multiplied: the weight itself, or its copy in `dtype`
     bias: Tensor | None = None
@@ -100,9 +98,7 @@ class _ChunkedHead(torch.autograd.Function):
     """
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, _: Tensor, __: Tensor | None, head: Head, inputs: HeadInputs, keep: int
-    ) -> Any:
+    def forward(ctx: Any, hidden: Tensor, _: Tensor, __: Any, head: Head, inputs: HeadInputs, keep: int) -> Any:
         chosen, by_tile, ctx.kept = hidden.new_zeros(len(hidden), 1), [], []
         hidden = hidden.to(device_of(hidden.device).activation_dtype(head.dtype))
         for ids in _tiles(hidden, head):

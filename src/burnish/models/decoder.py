@@ -159,15 +159,13 @@ def graph_size(size: int) -> int:
 class PagedDecoder:
     """A PagedDecoder is the fast tier's BurstDecoder. On a GPU it keeps a CUDA graph for each rounded batch size."""
 
-    def __init__(
-        self, run: Callable[[Rows, Layout], Tensor], vision_inputs: VisionInputs, device: torch.device
-    ) -> None:
-        self._run, self._vision_inputs, self._device = run, vision_inputs, device
+    def __init__(self, run: Callable[[Rows, Layout], Tensor], vision_inputs: VisionInputs) -> None:
+        self._run, self._vision_inputs, self._device = run, vision_inputs, vision_inputs.device
         self._pool = pool = Pool()
         self._last_hidden: WeakKeyDictionary[Prompt, Tensor] = WeakKeyDictionary()
         self._shifts: WeakKeyDictionary[Prompt, int] = WeakKeyDictionary()  # the position offset due to pictures
         # Spare host memory is of use to other work. Spare GPU memory would lie idle, so there the pool grows only once.
-        self._growth = 4 if device_of(device).in_host_memory else sys.maxsize
+        self._growth = 4 if device_of(self._device).in_host_memory else sys.maxsize
         self.clear()
 
         # This is not a method, since the graphs would then make a reference cycle that keeps the pool alive.
@@ -176,7 +174,7 @@ class PagedDecoder:
             layout = DecodeLayout(pool, AddressedBlockTable(*columns) if addressed else BlockTable(*columns))
             return run(Rows(ids, (layout.positions + shifts).expand(vision_inputs.axes, -1)), layout)
 
-        self._plain, self._graphs = decode, seam.replayed(decode, device)
+        self._plain, self._graphs = decode, seam.replayed(decode, self._device)
         self._recorded_at: int | None = None  # the value of `pool.moves` at the last decoding pass
 
     def continues(self, context: Sequence[int]) -> bool:

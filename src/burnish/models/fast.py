@@ -89,22 +89,12 @@ class Attention(nn.Module):
 
 
 def _attention(
-    module: Any,
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    attention_mask: Tensor | None,
-    *,
-    token_layout: Layout,
-    scaling: float | None = None,
-    sliding_window: int | None = None,
-    softcap: float | None = None,
-    s_aux: Tensor | None = None,
-    **_: Any,
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, *, token_layout: Layout, **options: Any
 ) -> tuple[Tensor, None]:
     if attention_mask is not None:
         raise NotImplementedError("a layer makes an attention mask of its own")
-    rule = AttentionParams(query.shape[-1] ** -0.5 if scaling is None else scaling, sliding_window, softcap, s_aux)
+    scale = query.shape[-1] ** -0.5 if options.get("scaling") is None else options["scaling"]
+    rule = AttentionParams(scale, options.get("sliding_window"), options.get("softcap"), sinks=options.get("s_aux"))
     query, key, value = (heads.squeeze(0).transpose(0, 1) for heads in (query, key, value))  # [rows, heads, dim]
     return token_layout.attend(module, query, key, value, rule)[None], None
 
@@ -132,7 +122,7 @@ class FastTier:
         return self._run(self._vision_inputs.rows(tree), TreeLayout(tree, self._device))
 
     def decoder(self) -> PagedDecoder:
-        return PagedDecoder(self._run, self._vision_inputs, self._device)
+        return PagedDecoder(self._run, self._vision_inputs)
 
     def cache_needed(self, context: Sequence[int]) -> tuple[set[int], int]:
         pages = (hash(tuple(context[start : start + PAGE])) for start in range(0, len(context), PAGE))

@@ -22,26 +22,11 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from burnish.core.errors import BurnishError, first_line, need
 from burnish.kernels.device import device_of, is_out_of_memory
-from burnish.models.loading import (
-    ask_for_plain_weights,
-    distinct_rows,
-    diverting,
-    intercepting,
-    require_every_weight,
-    require_no_spare_tensor,
-    variable,
-)
+from burnish.models import loading
+from burnish.models import tokenizer as tokenization
 from burnish.models.settings import VisionSettings
 from burnish.models.source import Source
-from burnish.models.tokenizer import (
-    TEKKEN,
-    check_template,
-    end_of_turn,
-    find_template,
-    load_corrected,
-    original_files,
-    require_embeddings,
-)
+from burnish.models.tokenizer import TEKKEN, load_corrected
 from burnish.models.vision import PictureProcessor, encoder_parameters, has_encoder, processor_files
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -94,7 +79,7 @@ class ModelFiles:
             else:
                 tokenizer = load_corrected(partial(source.load, AutoTokenizer), fix_pattern=not first_format)
             unread = processor_files(source) if processor is None and has_encoder(config) else {}
-            originals, own_template = original_files(source), tokenizer.chat_template
+            originals, own_template = tokenization.original_files(source), tokenizer.chat_template
             if not tokenizer.encode("a 1", add_special_tokens=False):
                 raise BurnishError(f"The model {name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
             if not first_format:
@@ -102,11 +87,11 @@ class ModelFiles:
             generation = _read_generation(source, config)
             stops = _declared_stops(generation, config, config.get_text_config(), tokenizer)
             if template is not None:
-                tokenizer.chat_template = find_template(template)
+                tokenizer.chat_template = tokenization.find_template(template)
                 originals.pop(TEKKEN, None)  # Where transformers can read that file, it ignores any template.
         if template is not None and not first_format:
-            check_template(tokenizer, stops)
-        end = None if first_format else end_of_turn(tokenizer, stops)
+            tokenization.check_template(tokenizer, stops)
+        end = None if first_format else tokenization.end_of_turn(tokenizer, stops)
         if end is not None and end not in stops:
             stops.append(end)
         generation.eos_token_id = stops if len(stops) > 1 else next(iter(stops), None)
@@ -121,7 +106,7 @@ class ModelFiles:
             first_format=first_format,
         )
         if not first_format and len(tokenizer) > getattr(config.get_text_config(), "vocab_size", 0):
-            require_embeddings(name, tokenizer, len(files.skeleton.get_input_embeddings().weight), stops)
+            tokenization.require_embeddings(name, tokenizer, len(files.skeleton.get_input_embeddings().weight), stops)
         return files
 
     @property
@@ -181,7 +166,7 @@ class ModelFiles:
             parameter.data = parameter.data.to(device, torch.bfloat16 if name in narrow else parameter.dtype)
 
         as_read = device_of(device).in_host_memory and not narrow
-        placing = contextlib.nullcontext() if as_read else intercepting(type(self.skeleton), place)
+        placing = contextlib.nullcontext() if as_read else loading.intercepting(type(self.skeleton), place)
         rows, network = self.new_rows, self._read(placing)
         for id_, row in rows.items():
             network.get_output_embeddings().weight.data[id_] = row
@@ -196,7 +181,7 @@ class ModelFiles:
                 weight = weight.index_copy(0, torch.tensor(list(rows)), torch.stack(list(rows.values())))
             take(name, weight)
 
-        return self._read(diverting(type(self.skeleton), take_with_rows))
+        return self._read(loading.diverting(type(self.skeleton), take_with_rows))
 
     @cached_property
     def new_rows(self) -> dict[int, Tensor]:
@@ -205,12 +190,12 @@ class ModelFiles:
 
         def look(name: str, weight: Tensor) -> None:
             if self._is_head(name):
-                rows.update(distinct_rows(weight, self.must_learn))
+                rows.update(loading.distinct_rows(weight, self.must_learn))
                 raise _StopLoading
 
         if self.must_learn:
             with contextlib.suppress(_StopLoading):
-                self._read(diverting(type(self.skeleton), look))
+                self._read(loading.diverting(type(self.skeleton), look))
         return rows
 
     @cached_property
@@ -227,25 +212,20 @@ class ModelFiles:
         if not self.has_adapter:
             return self._read_from(self.source, hook)
         merged = self._merged_with_adapter()
+        config, weights = merged.config, merged.state_dict()
         with reading_model(self.name), hook:
-            return type(merged).from_pretrained(
-                None, config=merged.config, state_dict=merged.state_dict(), **self._as_trained
-            )
+            return type(merged).from_pretrained(None, config=config, state_dict=weights, **self._as_trained)
 
     def _read_from(self, source: Source, hook: AbstractContextManager[None], **options: Any) -> Any:
+        options["use_kernels"] = False  # Otherwise transformers would fetch kernels from the hub for a model on a GPU.
+        options["ignore_mismatched_sizes"] = True  # Mismatches then go into the report, which is checked below.
+        options |= {"config": copy.deepcopy(self.config), **self._as_trained}
         with reading_model(self.name), hook:
-            network, report = source.load(
-                self._loader,
-                config=copy.deepcopy(self.config),
-                use_kernels=False,  # Otherwise transformers would fetch kernels from the hub for a model on a GPU.
-                output_loading_info=True,
-                ignore_mismatched_sizes=True,  # Mismatches then go into the report, which is checked below.
-                **self._as_trained,
-                **options,
-            )
-        require_every_weight(self.name, report)
+            network, report = source.load(self._loader, output_loading_info=True, **options)
+        loading.require_every_weight(self.name, report)
         if not self.first_format:
-            require_no_spare_tensor(self.name, report, has_encoder(self.config) and not has_encoder(network.config))
+            without_encoder = has_encoder(self.config) and not has_encoder(network.config)
+            loading.require_no_spare_tensor(self.name, report, without_encoder)
         return network
 
     def _merged_with_adapter(self) -> Any:
@@ -333,7 +313,7 @@ def _read_config(name: str, source: Source) -> Any:
         raise
     # A config may name kernels on the hub, which transformers would fetch and run.
     config._attn_implementation = config._experts_implementation = None
-    ask_for_plain_weights(name, config)
+    loading.ask_for_plain_weights(name, config)
     return config
 
 
@@ -369,18 +349,15 @@ def _uses_vision(name: str, config: Any, vision: VisionSettings) -> bool:
     """Return whether to load the vision encoder. By default a text-only form is preferred, if the model has one."""
     # The two forms of a model may have different names for their parameters.
     can_see = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    about = f"{name} is a {config.model_type} model"
     if not (can_see or _is_causal(config)) or config.is_encoder_decoder:
-        raise BurnishError(
-            f"{name} is a {config.model_type} model. Choose a causal language model, or a vision-language one."
-        )
+        raise BurnishError(f"{about}. Choose a causal language model, or a vision-language one.")
     asked = bool(vision.enabled or vision.processor or vision.train_encoder)
     if asked and vision.enabled is False:
         raise BurnishError("vision.enabled is false, so the other [vision] settings would be ignored. Remove them.")
     if asked and not can_see:
-        raise BurnishError(
-            f"{name} is a {config.model_type} model, which reads only text. Remove the [vision] settings, "
-            "or choose a vision-language model."
-        )
+        fix = "Remove the [vision] settings, or choose a vision-language model"
+        raise BurnishError(f"{about}, which reads only text. {fix}.")
     return asked or (vision.enabled is None and not _is_causal(config))
 
 
@@ -414,7 +391,7 @@ def _check_folder(source: Source) -> None:
 def reading_model(name: str) -> Iterator[None]:
     """Silence transformers, and turn an error in loading the model `name` into one that says what to do."""
     try:
-        with quiet_transformers(), variable("USE_HUB_KERNELS", "NO"):
+        with quiet_transformers(), loading.variable("USE_HUB_KERNELS", "NO"):
             yield
     except BurnishError:
         raise
@@ -431,6 +408,5 @@ def reading_model(name: str) -> Iterator[None]:
                 f"The model {name} is not a folder, and could not be fetched from the Hugging Face hub. "
                 "Check its spelling and your connection; a private or gated model needs `hf auth login`."
             ) from error
-        raise BurnishError(
-            f"The model {name} cannot be loaded: {first_line(error)}. Check that transformers itself loads it."
-        ) from error
+        fix = "Check that transformers itself loads it"
+        raise BurnishError(f"The model {name} cannot be loaded: {first_line(error)}. {fix}.") from error

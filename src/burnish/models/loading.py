@@ -13,10 +13,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import (
-    register_module_module_registration_hook,
-    register_module_parameter_registration_hook,
-)
+from torch.nn.modules import module as torch_module
 
 from burnish.core.errors import BurnishError
 
@@ -49,8 +46,8 @@ def intercepting(kind: type, replace: Callable[[str, nn.Parameter], nn.Parameter
 
     with (
         variable(ONE_AT_A_TIME, "1"),
-        register_module_module_registration_hook(note),
-        register_module_parameter_registration_hook(intercept),
+        torch_module.register_module_module_registration_hook(note),
+        torch_module.register_module_parameter_registration_hook(intercept),
     ):
         yield
 
@@ -99,10 +96,8 @@ def ask_for_plain_weights(name: str, config: Any) -> None:
 def require_every_weight(name: str, report: Mapping[str, Any]) -> None:
     """Refuse a model if the `report` of its loading shows that transformers initialised some weights at random."""
     if missing := sorted(report["missing_keys"]):
-        raise BurnishError(
-            f"The model {name} lacks {len(missing)} of its weights, such as {missing[0]}. "
-            "Choose a complete causal language model."
-        )
+        fix = "Choose a complete causal language model"
+        raise BurnishError(f"The model {name} lacks {len(missing)} of its weights, such as {missing[0]}. {fix}.")
     if mismatched := sorted(report["mismatched_keys"]):
         key, stored, expected = mismatched[0]
         raise BurnishError(

@@ -28,14 +28,8 @@ from burnish.models.vision import VisionInputs, has_encoder, processor_of
 VOCABULARY = 64
 MOST_PARAMETERS = 200_000_000
 # The small copy gets these limits, so that a short probe crosses every window and reaches every soft cap.
-_REACH = {
-    "sliding_window": 4,
-    "attention_chunk_size": 4,
-    "window_size": 4,
-    "keep_window_size": 4,
-    "index_topk": 4,
-    "attn_logit_softcapping": 2.0,
-}
+_WINDOWS = ("sliding_window", "attention_chunk_size", "window_size", "keep_window_size", "index_topk")
+_REACH = {**dict.fromkeys(_WINDOWS, 4), "attn_logit_softcapping": 2.0}
 _WIDTHS = {
     **dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_expert_intermediate_size"), 64),
     **dict.fromkeys(("intermediate_size_mlp", "n_inner", "ffn_dim"), 64),
@@ -142,11 +136,9 @@ def _randomise(network: Any) -> None:
 
 @dataclass(frozen=True)
 class _Probe:
-    """A _Probe is a test sequence, with the stock model's arguments for it."""
-
     prompt: list[int]
     reply: list[int]
-    inputs: dict[str, Any]
+    inputs: dict[str, Any]  # the stock model's arguments for this sequence
     media: tuple[Placed, ...] = ()
 
 
@@ -190,10 +182,8 @@ def agree(ours: Tensor, stock: Tensor) -> bool:
 
 def _refusal(network: Any, reason: str) -> BurnishError:
     how = " with pictures" if processor_of(network) else ""
-    return BurnishError(
-        f"This {network.config.model_type} model cannot be trained exactly{how}: "
-        f"{reason}. Choose another, such as SmolVLM or Qwen3-VL."
-    )
+    fix = "Choose another, such as SmolVLM or Qwen3-VL"
+    return BurnishError(f"This {network.config.model_type} model cannot be trained exactly{how}: {reason}. {fix}.")
 
 
 def _picture_probes(network: Any) -> list[_Probe]:

@@ -20,19 +20,11 @@ from torch.utils.checkpoint import checkpoint
 from burnish.core.errors import BurnishError
 from burnish.core.targets import Array, Scores
 from burnish.core.tree import Batch, build_tree
+from burnish.kernels import head as head_kernels
 from burnish.kernels.adapters import adapter_weights
 from burnish.kernels.device import device_of
 from burnish.kernels.embedding import look_up
-from burnish.kernels.head import (
-    Compare,
-    Head,
-    HeadInputs,
-    LogitTransform,
-    TeacherInputs,
-    chunked_head,
-    distillation_head,
-    sampler_logits,
-)
+from burnish.kernels.head import Compare, Head, HeadInputs, LogitTransform, TeacherInputs
 from burnish.kernels.shards import whole
 from burnish.models.fast import adopt_products
 from burnish.models.files import quiet_transformers
@@ -81,7 +73,7 @@ class Policy(nn.Module):
 
         def body_and_head() -> tuple[Tensor, Tensor, Tensor]:
             hidden = self._hidden(batch, recompute)
-            return hidden, *chunked_head(hidden, self._head(), self._head_inputs(batch))
+            return hidden, *head_kernels.chunked_head(hidden, self._head(), self._head_inputs(batch))
 
         hidden, logp, entropy = self.scope(body_and_head)
         return hidden, Scores(logp, entropy)
@@ -97,7 +89,9 @@ class Policy(nn.Module):
 
         with torch.no_grad():
             inputs = teacher.scope(run_teacher)
-        logp, divergence = self.scope(lambda: distillation_head(self._hidden(batch, recompute), self._head(), inputs))
+        logp, divergence = self.scope(
+            lambda: head_kernels.distillation_head(self._hidden(batch, recompute), self._head(), inputs)
+        )
         return Scores(logp, divergence=divergence)
 
     def hidden(self, batch: Batch, recompute: bool = False) -> Tensor:
@@ -129,7 +123,8 @@ class Policy(nn.Module):
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Turn hidden states [rows, width] into logits [rows, vocabulary], for sampling."""
-        return self._logit_transform.apply_(sampler_logits(hidden, self._head(), self.network.get_output_embeddings()))
+        projected = head_kernels.sampler_logits(hidden, self._head(), self.network.get_output_embeddings())
+        return self._logit_transform.apply_(projected)
 
     def warm_up(self, learns: bool) -> None:
         """Score a few tokens, so that each kernel is built and checked now. If `learns`, run a backward pass too."""

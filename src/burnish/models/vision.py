@@ -36,9 +36,7 @@ SAMPLED_VALUES = 64  # how many values of each weight are hashed, to notice that
 
 @dataclass(frozen=True)
 class PictureInfo:
-    """A PictureInfo holds the tokens that a picture expands to and its grid of patches, but no pixels."""
-
-    expansion: Expansion
+    expansion: Expansion  # the tokens that the picture expands to
     grid: Tensor | None  # [1, 3], for a model whose positions have three axes
 
 
@@ -272,6 +270,7 @@ class VisionInputs:
 
     def __init__(self, network: Any) -> None:
         self._network, self._body, self.device = network, body_of(network), network.device
+        self._tensor = partial(torch.as_tensor, device=self.device)
         self._processor = processor_of(network)
         self._encoder = Encoder(network, self._processor)
         self.axes = 3 if self._processor and hasattr(self._body, "get_rope_index") else 1
@@ -344,6 +343,3 @@ class VisionInputs:
         kinds = (ids == self._processor.feature_id).int()
         positions, _ = self._body.get_rope_index(ids, mm_token_type_ids=kinds, image_grid_thw=info.grid)
         return positions[:, 0].numpy()
-
-    def _tensor(self, column: Array) -> Tensor:
-        return torch.as_tensor(column, device=self.device)

@@ -111,10 +111,9 @@ def vllm_group(listener: socket.socket, size: int, device: torch.device) -> Send
 
 def vllm_collectives() -> tuple[Any, Any]:
     try:
-        return (
-            importlib.import_module("vllm.distributed.utils").StatelessProcessGroup,
-            importlib.import_module("vllm.distributed.device_communicators.pynccl").PyNcclCommunicator,
-        )
+        utils = importlib.import_module("vllm.distributed.utils")
+        pynccl = importlib.import_module("vllm.distributed.device_communicators.pynccl")
+        return utils.StatelessProcessGroup, pynccl.PyNcclCommunicator
     except ImportError as error:
         raise BurnishError(
             f"A broadcast to vLLM needs vllm in burnish's own environment ({first_line(error)}). "

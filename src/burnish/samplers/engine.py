@@ -3,7 +3,7 @@
 import logging
 import math
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 
 import numpy as np
 import torch
@@ -20,21 +20,15 @@ from burnish.samplers.scheduler import Running, Scheduler
 from burnish.samplers.stops import Stops
 
 log = logging.getLogger("burnish")
+OUT_OF_MEMORY = "The sampler ran out of memory, and for a while decodes at most %d replies together."
 Burst = tuple[list[int], list[float], list[list[int]]]  # one reply's ids, their log-probabilities, and any kept ids
 
 
 class Engine:
     """An Engine decodes replies synchronously, on one thread. Finished calls stay in its cache until it sleeps."""
 
-    def __init__(
-        self,
-        policy: Policy,
-        stop_ids: Collection[int],
-        detokenise: Callable[[list[int]], str],
-        max_batch: int,
-        cache_tokens: int = sys.maxsize,
-    ) -> None:
-        self.policy, self.stops = policy, Stops(stop_ids, detokenise)
+    def __init__(self, policy: Policy, stops: Stops, max_batch: int, cache_tokens: int = sys.maxsize) -> None:
+        self.policy, self.stops = policy, stops
         self.scheduler = Scheduler(policy.tier.cache_needed, max_batch, cache_tokens)
         self._decoder = policy.tier.decoder()
         self.burst = device_of(policy.device).burst if isinstance(self._decoder, BurstDecoder) else 1
@@ -58,7 +52,9 @@ class Engine:
         except Exception as error:
             self._decoder.clear()
             if is_out_of_memory(error) and scheduler.halve():  # The replies' seeds will draw this burst again.
-                self._warn_of_memory()
+                if not self._warned:
+                    log.warning(OUT_OF_MEMORY, scheduler.limits[0])
+                self._warned = True
                 return {}
             scheduler.cancel({*scheduler.running, *scheduler.waiting})  # An error ends every request.
             if not is_out_of_memory(error):
@@ -126,12 +122,6 @@ class Engine:
             continuing = (self._decoder.continues(keyed(each.context_ids, each.media)) for each in arrived)
             self._multi_turn = bool(scheduler.running or scheduler.waiting) or any(continuing)
         scheduler.waiting.extend(arrived)
-
-    def _warn_of_memory(self) -> None:
-        if not self._warned:
-            rows = self.scheduler.limits[0]
-            log.warning("The sampler ran out of memory, and for a while decodes at most %d replies together.", rows)
-        self._warned = True
 
     def _sample(self) -> dict[Request, Call]:
         running, ended, counts = self.scheduler.running, {}, []

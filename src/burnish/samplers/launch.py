@@ -7,11 +7,11 @@ import secrets
 import shlex
 import shutil
 import socket
-import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
+from subprocess import PIPE, STDOUT, Popen
 from typing import IO
 
 from burnish.core.errors import BurnishError
@@ -52,7 +52,7 @@ class Launcher:
         self._python = Path(python).absolute()
         self._cache, self._claim = _claim_folder(settings.kind)
         self.log = self._cache / "engine.log"
-        self._child: subprocess.Popen[bytes] | None = None
+        self._child: Popen[bytes] | None = None
 
     def start(self, folder: Path | None) -> None:
         """End any earlier process, and start the engine on the weights in `folder`, or else on the model's files."""
@@ -65,14 +65,9 @@ class Launcher:
         self._server.url, self._server.key = f"http://127.0.0.1:{port}", secrets.token_hex(16)
         command = [str(self._python), *self._server.arguments(str(folder or self._model), self._needs)]
         command += ["--host", "127.0.0.1", "--port", str(port), *self._arguments]
+        guarded, environment = ["sh", "-c", GUARD, "sh", *command], self._environment()
         with self.log.open("wb") as log:
-            self._child = system.start(
-                ["sh", "-c", GUARD, "sh", *command],
-                env=self._environment(),
-                stdin=subprocess.PIPE,
-                stdout=log,
-                stderr=subprocess.STDOUT,
-            )
+            self._child = system.start(guarded, env=environment, stdin=PIPE, stdout=log, stderr=STDOUT)
 
     def _environment(self) -> dict[str, str]:
         defaults = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"} if sys.platform == "linux" else {}

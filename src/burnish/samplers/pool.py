@@ -1,4 +1,4 @@
-"""These samplers wrap others: `Pool` spreads requests over several, and `Checked` verifies one before use."""
+"""A `Pool` spreads requests over several samplers, and can check them before they are used."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
@@ -16,6 +16,7 @@ class Pool:
     members: Sequence[Sampler]
     hand_over: Callable[[Weights, int], Awaitable[Weights]] | None = None
     stall_minutes: float | None = None
+    check: Callable[[], Awaitable[None]] | None = None  # run once, when the first weights have been loaded
 
     async def sample(self, request: Request) -> Call:
         return await self.members[request.group % len(self.members)].sample(request)
@@ -24,6 +25,9 @@ class Pool:
         handed = weights if self.hand_over is None else await self.hand_over(weights, version)
         updates = [member.update_weights(handed, version) for member in self.members]
         await self._wait_for_all("load the new weights", updates)
+        check, self.check = self.check, None
+        if check is not None:
+            await check()
 
     async def sleep(self) -> None:
         await self._wait_for_all("sleep", [member.sleep() for member in self.members])
@@ -42,21 +46,3 @@ class Pool:
                 f"The learner has waited {self.stall_minutes:g} minutes for sampler {min(map(tasks.index, late))} to "
                 f"{what}. Look at that process, or raise rollout.stall_minutes."
             )
-
-
-class Checked:
-    """This sampler wraps another, and runs a check once, when the first weights have been loaded."""
-
-    def __init__(self, sampler: Sampler, check: Callable[[], Awaitable[None]]) -> None:
-        self._sampler, self._checks = sampler, [check]
-
-    async def sample(self, request: Request) -> Call:
-        return await self._sampler.sample(request)
-
-    async def update_weights(self, weights: Weights, version: int) -> None:
-        await self._sampler.update_weights(weights, version)
-        while self._checks:
-            await self._checks.pop()()
-
-    async def sleep(self) -> None:
-        await self._sampler.sleep()

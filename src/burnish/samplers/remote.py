@@ -34,8 +34,6 @@ MOST_EMPTY = 5  # This many empty answers in a row are an error, unless we abort
 
 @dataclass(frozen=True)
 class Limits:
-    """These limits bound an engine's restarts and concurrent requests, and how long it is waited for."""
-
     restarts: int
     in_flight: int
     return_seconds: float = 300.0  # for an attached engine to come back

@@ -47,17 +47,13 @@ class Scheduler:
         self.waiting: deque[Request] = deque()
         self._begun: dict[Request, Call] = {}  # the calls of the preempted requests
         self._pages: Counter[int] = Counter()  # how many running replies hold each shared page
-        self._lowered: tuple[int, int] | None = None  # the limits that hold since memory ran out
+        self.lowered: tuple[int, int] | None = None  # the limits that hold since memory ran out
         self._finished = 0  # the replies that have ended since the lowered limits last changed
 
     @property
     def limits(self) -> tuple[int, int]:
         """Return the current limits: the most replies in the batch, and the most tokens in the cache."""
-        return self._lowered or (self.most_rows, self.most_tokens)
-
-    @property
-    def lowered(self) -> bool:
-        return self._lowered is not None
+        return self.lowered or (self.most_rows, self.most_tokens)
 
     def schedule(self, burst: int) -> list[Running]:
         """Fit the batch to the cache for the next `burst` tokens, and return the replies that had to leave it."""
@@ -82,9 +78,9 @@ class Scheduler:
     def finish(self, request: Request) -> Running:
         """Take a reply that has ended out of the batch. Lowered limits double once a batch of replies has ended."""
         self._finished += 1
-        if self._lowered is not None and self._finished >= self._lowered[0]:
-            doubled = min(2 * self._lowered[0], self.most_rows), min(2 * self._lowered[1], self.most_tokens)
-            self._lowered = None if doubled == (self.most_rows, self.most_tokens) else doubled
+        if self.lowered is not None and self._finished >= self.lowered[0]:
+            doubled = min(2 * self.lowered[0], self.most_rows), min(2 * self.lowered[1], self.most_tokens)
+            self.lowered = None if doubled == (self.most_rows, self.most_tokens) else doubled
             self._finished = 0
         return self._remove(request)
 
@@ -98,7 +94,7 @@ class Scheduler:
         """Preempt every reply, and put the limits back to their settings."""
         while self.running:
             self._preempt_youngest()
-        self._lowered = None
+        self.lowered = None
 
     def halve(self) -> bool:
         """Preempt every reply and halve the limits, after memory has run out. Return False if nothing can shrink."""
@@ -108,7 +104,7 @@ class Scheduler:
         longest = shared + sum(state.tokens(state.piece.sampling.max_tokens) for state in states)
         halved = max(len(states) // 2, 1), max(min(self.limits[1], longest) // 2, 1)
         self.pause_all()
-        self._lowered, self._finished = halved, 0
+        self.lowered, self._finished = halved, 0
         return True
 
     def _state(self, request: Request) -> Running:

@@ -34,7 +34,7 @@ from burnish.samplers.check import FP8_TOLERANCE, TOLERANCE, check_against, prob
 from burnish.samplers.embedded import EmbeddedSampler
 from burnish.samplers.engine import Engine
 from burnish.samplers.launch import Launcher
-from burnish.samplers.pool import Checked, Pool
+from burnish.samplers.pool import Pool
 from burnish.samplers.remote import Limits, RemoteSampler
 from burnish.samplers.server import USUAL_SHARE, EngineNeeds, Server, allow_connections
 from burnish.samplers.settings import SamplerSettings
@@ -71,7 +71,7 @@ class SamplerSetup:
                 if name not in adapter and fp8.applies(name, weight):  # As in an engine, only the base is rounded.
                     weight.copy_(fp8.rounded(weight.float(), mode))
             mode = "off"
-        engine = Engine(policy, self.files.stop_ids, self.files.detokenise, self.settings.max_batch)
+        engine = Engine(policy, Stops(self.files.stop_ids, self.files.detokenise), self.settings.max_batch)
         if self.plan.traits.warms_up:
             engine.warm_up()
         return EmbeddedSampler(engine, compute, takes_turns, mode)
@@ -154,9 +154,8 @@ class SamplerSetup:
 
     def checked(self, sampler: Sampler, score: Score) -> Sampler:
         """Return a sampler whose engines, if it has any, are compared with the learner once they have its weights."""
-        return (
-            Checked(sampler, partial(self.check_engines, sampler, score)) if self.settings.kind in SERVERS else sampler
-        )
+        check = partial(self.check_engines, sampler, score)
+        return Pool([sampler], check=check) if self.settings.kind in SERVERS else sampler
 
     async def check_engines(self, sampler: Sampler, score: Score) -> None:
         """Compare each engine with the learner, whose weights it must have just loaded."""

@@ -25,9 +25,7 @@ class Vllm(Server):
     control_fix = "Check that it is vLLM, and start it with VLLM_SERVER_DEV_MODE=1."
     logp_fix = "Start it with --logprobs-mode processed_logprobs."
     mask_fix = "Start a release that has --return-sampling-mask with that flag"
-    lora_fix = (
-        "Start it with --enable-lora, --max-lora-rank at least lora.rank, and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
-    )
+    lora_fix = "Start it with --enable-lora, --max-lora-rank at least lora.rank and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
     lora_routes = "/v1"
     share_flag, share_is_of_total = "--gpu-memory-utilization", True
     _has_labels = False

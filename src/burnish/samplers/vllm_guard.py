@@ -10,8 +10,6 @@ from typing import Any
 
 
 class RequireKey:
-    """This middleware refuses every request that lacks the key in VLLM_API_KEY."""
-
     def __init__(self, app: Any) -> None:
         self._app, self._expected = app, f"Bearer {os.environ['VLLM_API_KEY']}".encode()
 

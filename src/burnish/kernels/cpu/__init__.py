@@ -6,11 +6,10 @@ from collections.abc import Iterator
 from burnish.kernels import seam
 from burnish.kernels.cpu import native
 from burnish.kernels.cpu.catalogue import TUNED
-from burnish.kernels.cpu.native import Library
 
 
 @contextlib.contextmanager
-def using(library: Library | None) -> Iterator[None]:
+def using(library: native.Library | None) -> Iterator[None]:
     """Send fp32 work on the CPU to a library, or to the twins if it is None, for as long as the block lasts."""
     with native.calling(library), seam.using(seam.KernelSet(TUNED, native.serves) if library else seam.TWINS):
         yield

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from burnish.core.tree import Tree
 from burnish.kernels import attention, decode, extend
-from burnish.kernels.attention import PAGE, AttentionParams, pages_for
+from burnish.kernels.attention import PAGE, AttentionParams, TreeLayout, pages_for
 from burnish.kernels.cpu import native
 
 BLOCK_QUERIES = 48  # the queries in a block: its rows times the heads that share a key head
@@ -17,9 +17,7 @@ MOST_SPLITS = 8  # the most tasks that share a key head's backward pass; each ta
 EXTENDED_ROWS = 16  # the rows in a block of `extend_attention`
 
 
-def tree_attention(
-    query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: attention.TreeLayout
-) -> Tensor:
+def tree_attention(query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: TreeLayout) -> Tensor:
     if not _fits(query, value, rule):
         return attention.tree_attention.twin(query, key, value, rule, layout)
     if NativeTree not in layout.prepared:

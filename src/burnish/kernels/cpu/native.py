@@ -32,8 +32,6 @@ class BuildFailed(Exception):
 
 @dataclass(frozen=True)
 class Library:
-    """A Library holds the compiled C kernels, loaded and ready to call."""
-
     functions: ctypes.CDLL
     compile_seconds: float  # 0 if it came from the cache
 

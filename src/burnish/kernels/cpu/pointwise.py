@@ -77,9 +77,8 @@ class _RMSNorm(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, scales = ctx.saved_tensors
         x_grad, by_thread = torch.empty_like(x), x.new_zeros(torch.get_num_threads(), len(weight))
-        native.call(
-            "rms_norm_backward", grad.contiguous(), x, weight, scales, len(scales), len(weight), x_grad, by_thread
-        )
+        shape = len(scales), len(weight)
+        native.call("rms_norm_backward", grad.contiguous(), x, weight, scales, *shape, x_grad, by_thread)
         return x_grad, by_thread.sum(0), None
 
 

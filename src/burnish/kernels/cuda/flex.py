@@ -19,8 +19,6 @@ ATTEMPTS = 3
 
 
 class TreeMask(NamedTuple):
-    """A TreeMask holds the tensors, on the device, from which FlexAttention's mask is made."""
-
     end: Tensor  # [rows], as the tree has it
     depth: Tensor  # [rows]
     window: Tensor

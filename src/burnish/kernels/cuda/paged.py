@@ -25,9 +25,8 @@ def decode_attention(
     sizes, pool = _sizes(query, value, layout.pool.layer(layer, key, value)[1], rule), layout.pool.addresses(layer)
     wanted = PROGRAMS * torch.cuda.get_device_properties(query.device).multi_processor_count
     parts = min(-(-wanted // (rows * kv_heads)), MOST_PARTS)
-    peaks, masses, sums = (
-        query.new_empty(rows, heads, parts, width, dtype=torch.float32) for width in (1, 1, sizes["VALUE_BLOCK"])
-    )
+    widths = 1, 1, sizes["VALUE_BLOCK"]
+    peaks, masses, sums = (query.new_empty(rows, heads, parts, width, dtype=torch.float32) for width in widths)
     output, scaling = query.new_empty(rows, heads, value.shape[2]), (float(rule.scale), float(rule.softcap or 0))
     paged_decode[rows, kv_heads, parts](
         *(query, query.stride(0), pool, tables.lengths, tables.written, tables.prompt_tables, tables.reply_tables),
@@ -76,16 +75,9 @@ def _block(size: int) -> int:
 
 def _sizes(query: Tensor, value: Tensor, stored_values: Tensor, rule: AttentionParams) -> dict[str, Any]:
     (_, heads, dim), (_, kv_heads, value_dim) = query.shape, value.shape
-    return {
-        "KV_HEADS": kv_heads,
-        "GROUP": heads // kv_heads,
-        "DIM": dim,
-        "VALUE_DIM": value_dim,
-        "VALUE_ROW": stored_values.shape[3],
-        "DIM_BLOCK": _block(dim),
-        "VALUE_BLOCK": _block(value_dim),
-        "CAPPED": rule.softcap is not None,
-    }
+    widths = {"DIM": dim, "VALUE_DIM": value_dim, "VALUE_ROW": stored_values.shape[3]}
+    blocks = {"DIM_BLOCK": _block(dim), "VALUE_BLOCK": _block(value_dim)}
+    return {"KV_HEADS": kv_heads, "GROUP": heads // kv_heads, **widths, **blocks, "CAPPED": rule.softcap is not None}
 
 
 def _tiling(query: Tensor, small: bool) -> dict[str, int]:

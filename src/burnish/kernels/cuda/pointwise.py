@@ -123,8 +123,7 @@ class _Fused(torch.autograd.Function):
         count, tensors = ctx.count, ctx.saved_tensors
         weights = tensors[count:]
         learning = len(weights) if any(ctx.needs_input_grad[3 + count :]) else 0
-        x_grad, *grads = compiled_by_rows(
-            _gradient(ctx.function, count), [output_grad, *tensors[:count]], *weights, *ctx.constants, learning
-        )
+        gradient, by_row = _gradient(ctx.function, count), [output_grad, *tensors[:count]]
+        x_grad, *grads = compiled_by_rows(gradient, by_row, *weights, *ctx.constants, learning)
         frozen = (None,) * (len(weights) - learning)
         return None, None, None, x_grad, *(None,) * (count - 1), *grads, *frozen

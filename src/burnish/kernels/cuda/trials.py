@@ -6,6 +6,7 @@ both forms get the same, and its sizes are odd and cross every tile, page and bl
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +23,7 @@ from burnish.kernels.pointwise import HeadNorms
 
 ROWS = 19
 WINDOW = 45  # This replaces a layer's own sliding window, which no trial would reach.
+Results = list[Tensor]  # what is compared: the outputs, and then any gradients
 
 
 class Random:
@@ -41,22 +43,20 @@ class Random:
         """Return a parameter like another, which learns if that one does."""
         return nn.Parameter(self(*weight.shape, dtype=weight.dtype), weight.requires_grad)
 
-    def with_gradients(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> list[Tensor]:
+    def with_gradients(self, outputs: Sequence[Tensor], inputs: Sequence[Tensor | None]) -> Results:
         if not torch.is_grad_enabled():
             return list(outputs)
         torch.autograd.backward(outputs, [self(*output.shape, dtype=output.dtype) for output in outputs])
         return [*outputs, *(each.grad for each in inputs if each is not None and each.grad is not None)]
 
 
-def rms_norm(form: Form, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> list[Tensor]:
+def rms_norm(form: Form, x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Results:
     random = Random(x)
     x, weight = random.like(x, ROWS, len(weight)), random.weight(weight)
     return random.with_gradients([form(x, weight, eps, dtype)], [x, weight])
 
 
-def split_heads(
-    form: Form, heads: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, norms: HeadNorms | None
-) -> list[Tensor]:
+def split_heads(form: Form, heads: Tensor, kv_heads: int, cos: Tensor, sin: Tensor, norms: HeadNorms | None) -> Results:
     random = Random(heads)
     heads = random.like(heads, ROWS, *heads.shape[1:])
     angles = random(ROWS, heads.shape[2] // 2, dtype=cos.dtype).repeat(1, 2)
@@ -65,25 +65,25 @@ def split_heads(
     return random.with_gradients(outputs, [heads, *(norms[:2] if norms else ())])
 
 
-def swiglu(form: Form, x: Tensor) -> list[Tensor]:
+def swiglu(form: Form, x: Tensor) -> Results:
     random = Random(x)
     x = random.like(x, ROWS, x.shape[-1])
     return random.with_gradients([form(x)], [x])
 
 
-def softmax_sums(form: Form, logits: Tensor) -> list[Tensor]:
+def softmax_sums(form: Form, logits: Tensor) -> Results:
     logits = 3 * Random(logits)(ROWS, logits.shape[1])
     logits[:, 1::5] = -torch.inf
     return list(form(logits))
 
 
-def softmax_gradient(form: Form, logits: Tensor, *others: Tensor | torch.dtype) -> list[Tensor]:
+def softmax_gradient(form: Form, logits: Tensor, *others: Tensor | torch.dtype) -> Results:
     random, width = Random(logits), logits.shape[1]
     logits, column = random(ROWS, width), torch.arange(ROWS, device=logits.device) * 37 % width
     return [form(logits, logits.amax(1), random(ROWS), random(ROWS), column, random(ROWS), others[-1])]
 
 
-def multiply(form: Form, left: Tensor, right: Tensor, total: Tensor, add: bool, dtype: torch.dtype) -> list[Tensor]:
+def multiply(form: Form, left: Tensor, right: Tensor, total: Tensor, add: bool, dtype: torch.dtype) -> Results:
     """Run a product on slices of wider matrices, with the left operand both plain and transposed."""
     random = Random(total)
     lefts = random(ROWS, 48, dtype=dtype)[:, 8:], random(40, 24, dtype=dtype)[:, :ROWS].T
@@ -92,17 +92,17 @@ def multiply(form: Form, left: Tensor, right: Tensor, total: Tensor, add: bool, 
     return replaced + [form(each, right, random(ROWS, 64), True, dtype) for each in lefts]
 
 
-def logits_of(form: Form, hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> list[Tensor]:
+def logits_of(form: Form, hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> Results:
     random = Random(hidden)
     return [form(random(ROWS, 64), random(104, 64, dtype=weight.dtype), dtype)]
 
 
-def add_rows_(form: Form, total: Tensor, ids: Tensor, rows: Tensor) -> list[Tensor]:
+def add_rows_(form: Form, total: Tensor, ids: Tensor, rows: Tensor) -> Results:
     random = Random(total)
     return [form(random(7, 64), torch.arange(ROWS, device=ids.device) % 5, random(ROWS, 64))]
 
 
-def project_layers(form: Form, rows: Tensor, real: Sequence[Linear]) -> list[Tensor]:
+def project_layers(form: Form, rows: Tensor, real: Sequence[Linear]) -> Results:
     random, like = Random(rows), real[0].weight
     layers = nn.ModuleList(nn.Linear(64, outputs, bias=False, device="meta") for outputs in (48, 16))
     Linear.adopt(layers, real[0].compute_dtype)
@@ -120,13 +120,13 @@ def _ends(groups: int, device: torch.device) -> tuple[int, Tensor]:
     return int(sizes.sum()), sizes.cumsum(0).to(device, torch.int32)
 
 
-def grouped_product(form: Form, rows: Tensor, matrices: Tensor, ends: Tensor) -> list[Tensor]:
+def grouped_product(form: Form, rows: Tensor, matrices: Tensor, ends: Tensor) -> Results:
     """Run a grouped product on the call's own matrices, since another stack of experts could take gigabytes."""
     count, ends = _ends(len(ends), ends.device)
     return [form(Random(rows)(count, rows.shape[1]), matrices, ends)]
 
 
-def grouped_gradient_(form: Form, left: Tensor, right: Tensor, ends: Tensor, total: Tensor, add: bool) -> list[Tensor]:
+def grouped_gradient_(form: Form, left: Tensor, right: Tensor, ends: Tensor, total: Tensor, add: bool) -> Results:
     random, (count, ends) = Random(left), _ends(3, ends.device)
     left, right = random(count, left.shape[1]), random(count, right.shape[1])
     total = form(left, right, ends, total.new_full((3, *total.shape[1:]), torch.nan), False)
@@ -145,9 +145,7 @@ def _heads(random: Random, rows: int, query: Tensor, key: Tensor, value: Tensor,
     return [each.requires_grad_(torch.is_grad_enabled()) for each in (spread * query, key, value)]
 
 
-def tree_attention(
-    form: Form, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, _: TreeLayout
-) -> list[Tensor]:
+def tree_attention(form: Form, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, *_: Any) -> Results:
     """Attend over a tree that has blocks which are seen whole, in part and not at all."""
     random, tree = Random(query), build_tree([[0] * 130 + [1] * 130, [0] * 130 + [2] * 7, [3] * 5])
     parts, rule = _heads(random, len(tree.ids), query, key, value, rule), _rule(rule, random)
@@ -164,27 +162,20 @@ def _filled_pool(random: Random, key: Tensor, value: Tensor, lengths: Sequence[i
     return pool, pages
 
 
-def decode_attention(
-    form: Form, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, *_: object
-) -> list[Tensor]:
+def decode_attention(form: Form, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, *_: Any) -> Results:
     """Decode two tokens of three replies, so that the second token reads what the first has stored."""
     random = Random(query)
     pool, (long, short, *replies) = _filled_pool(random, key, value, [70, 3, 96, 64, 32])
     shared, rule, outputs = Prompt(70, long), _rule(rule, random), []
-    slots = [
-        CachedReply(shared, replies[0], 75),
-        CachedReply(Prompt(3, short), replies[1], 31),
-        CachedReply(shared, replies[2], 0),
-    ]
+    prompts = shared, Prompt(3, short), shared
+    slots = [CachedReply(*each) for each in zip(prompts, replies, (75, 31, 0), strict=True)]
     for step in range(2):
         block_table = BlockTable.of([replace(slot, written=slot.written + step) for slot in slots], 1, query.device)
         outputs.append(form(*_heads(random, 3, query, key, value, rule), rule, DecodeLayout(pool, block_table), 0))
     return [*outputs, *pool.layer(0, key, value)]
 
 
-def extend_attention(
-    form: Form, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, *_: object
-) -> list[Tensor]:
+def extend_attention(form: Form, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, *_: Any) -> Results:
     random, spans = Random(query), [(61, 100), (0, 3)]
     pool, pages = _filled_pool(random, key, value, [stop for _, stop in spans])
     extensions = [
