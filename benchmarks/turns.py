@@ -22,7 +22,7 @@ from burnish.language.workers import learner_setup
 from burnish.learner.microbatch import Models
 from burnish.models.files import ModelFiles
 from burnish.runtime.threads import Compute, Stop
-from burnish.samplers.engine import Engine
+from burnish.samplers.embedded import Engine
 from burnish.samplers.stops import Stops
 
 T = TypeVar("T")

@@ -25,7 +25,7 @@ from burnish.learner.microbatch import Models
 from burnish.models.files import ModelFiles
 from burnish.rollout.evaluation import summarise_step
 from burnish.runtime.threads import Compute, Stop
-from burnish.samplers.engine import Engine
+from burnish.samplers.embedded import Engine
 from burnish.samplers.stops import Stops
 from strict_cuda import card, memory
 

@@ -17,10 +17,9 @@ from benchmarks import qwen3
 from benchmarks.roofline.job import HollowFiles
 from burnish.kernels import cuda
 from burnish.kernels.attention import AttentionParams
-from burnish.kernels.cuda import grouped, trials
-from burnish.kernels.decode import decode_attention
+from burnish.kernels.cuda import products, trials
 from burnish.kernels.device import has_native_bf16
-from burnish.kernels.extend import extend_attention
+from burnish.kernels.paged import decode_attention, extend_attention
 from burnish.models.policy import Policy
 from strict_cuda import card
 from tests.support.numeric import engine
@@ -47,9 +46,9 @@ def build(kernels, dtype):
             with torch.no_grad():
                 kernels.tuned[kernel].check(*parts, rule, None, 0)
     stack, ends = torch.zeros(128, 1536, 2048, device=GPU, dtype=dtype), torch.zeros(128, device=GPU)
-    trials.grouped_product(grouped.triton_product, stack[0], stack.mT, ends)
-    trials.grouped_product(grouped.triton_product, stack[0].T, stack, ends)
-    trials.grouped_gradient_(grouped.grouped_gradient_, stack[0].T, stack[0], ends, stack[:3].float(), True)
+    trials.grouped_product(products.triton_product, stack[0], stack.mT, ends)
+    trials.grouped_product(products.triton_product, stack[0].T, stack, ends)
+    trials.grouped_gradient_(products.grouped_gradient_, stack[0].T, stack[0], ends, stack[:3].float(), True)
 
 
 def resources(kernel):

@@ -7,10 +7,17 @@ import torch
 from burnish.core.tree import build_tree
 from burnish.kernels.attention import AttentionParams, TreeLayout, tree_attention
 from burnish.kernels.cache import Pool, Prompt, places, slots_of
-from burnish.kernels.cuda import flex, grouped, paged
-from burnish.kernels.decode import BlockTable, CachedReply, DecodeLayout, decode_attention
-from burnish.kernels.extend import ExtendLayout, Extension, extend_attention
-from burnish.kernels.grouped import grouped_gradient_, grouped_product
+from burnish.kernels.cuda import flex, paged, products
+from burnish.kernels.matmul import grouped_gradient_, grouped_product
+from burnish.kernels.paged import (
+    BlockTable,
+    CachedReply,
+    DecodeLayout,
+    ExtendLayout,
+    Extension,
+    decode_attention,
+    extend_attention,
+)
 from burnish.models.decoder import graph_size
 from tests.support.gpu import BF16, FP32, GPU, error_of
 
@@ -99,10 +106,10 @@ def test_grouped_products(dtype, sizes):
     )
     for left, matrices in ((rows, stack.mT), (grads, stack)):
         expected = grouped_product.twin(left.float(), matrices.float(), ends)
-        for form in (grouped.triton_product, grouped.grouped_product):
+        for form in (products.triton_product, products.grouped_product):
             assert max(map(error_of, form(left, matrices, ends), expected)) < TOLERANCE[dtype]
     totals = []
-    for form in (grouped.grouped_gradient_, grouped_gradient_.twin):
+    for form in (products.grouped_gradient_, grouped_gradient_.twin):
         total = form(grads, rows, ends, torch.full(stack.shape, torch.nan, device=GPU), False)
         totals.append(form(grads.flip(0), rows, ends, total, True))
     assert error_of(*totals) < 1e-5

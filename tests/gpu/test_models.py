@@ -7,7 +7,7 @@ import torch
 from burnish.core.records import Episode
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
-from burnish.kernels.adapters import adapter_weights
+from burnish.kernels.linear import adapter_weights
 from burnish.models.experts import GroupedExperts
 from burnish.models.files import ModelFiles
 from burnish.models.lora import without_adapters

@@ -11,7 +11,7 @@ import burnish
 from burnish.core.records import Request, Sampling
 from burnish.kinds import validate
 from burnish.models.policy import Policy
-from burnish.samplers.engine import Engine
+from burnish.samplers.embedded import Engine
 from burnish.samplers.stops import Stops
 from tests.support.runs import audit, command, train_until, uneven, varied
 from tests.support.scripted import Scripted, take

@@ -15,8 +15,7 @@ from burnish.cli.check_engine import plain_logp
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.kernels import cpu
-from burnish.kernels.adapters import adapter_weights
-from burnish.kernels.linear import Linear, side_by_side
+from burnish.kernels.linear import Linear, adapter_weights, side_by_side
 from burnish.kernels.pointwise import swiglu
 from burnish.language import plan
 from burnish.models import fast

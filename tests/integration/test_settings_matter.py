@@ -16,7 +16,7 @@ from burnish.config.layers import merge, nest
 from burnish.kernels.cpu import native
 from burnish.language.config import LanguageConfig
 from burnish.models.policy import Policy
-from burnish.samplers.engine import Engine
+from burnish.samplers.embedded import Engine
 from tests.support.runs import letters
 from tests.support.tiny import TEMPLATE, save_tiny_model
 

@@ -5,7 +5,7 @@ import copy
 import torch
 from peft import PeftModel
 
-from burnish.kernels.adapters import adapter_weights
+from burnish.kernels.linear import adapter_weights
 
 
 def shake(network, seed=0):

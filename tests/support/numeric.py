@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from burnish.core.records import Call, Episode, Request, Sampling
 from burnish.kernels.device import DEVICES
-from burnish.samplers.engine import Engine
+from burnish.samplers.embedded import Engine
 from burnish.samplers.stops import Stops
 
 

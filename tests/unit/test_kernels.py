@@ -15,10 +15,10 @@ from burnish.kernels import cpu, pointwise
 from burnish.kernels.attention import AttentionParams, TreeLayout
 from burnish.kernels.cache import Pool, PrefillLayout, Prompt
 from burnish.kernels.cpu import native
-from burnish.kernels.decode import BlockTable, CachedReply, DecodeLayout
 from burnish.kernels.embedding import Embedding
 from burnish.kernels.linear import Linear, after_swiglu, side_by_side
 from burnish.kernels.matmul import multiply, project
+from burnish.kernels.paged import BlockTable, CachedReply, DecodeLayout
 
 CPU = torch.device("cpu")
 few = hypothesis_settings(max_examples=15)

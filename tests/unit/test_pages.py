@@ -11,7 +11,7 @@ from burnish.kernels.attention import PAGE
 from burnish.models.decoder import graph_size
 from burnish.models.policy import Policy
 from burnish.rollout.evaluation import summarise_step
-from burnish.samplers import engine as engine_module
+from burnish.samplers import embedded as engine_module
 from burnish.samplers.settings import SamplerSettings
 from tests.support.numeric import change_device, engine, requests, sample
 from tests.support.sampling import (

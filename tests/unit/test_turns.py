@@ -10,7 +10,7 @@ import pytest
 from burnish.core.records import Call, Episode, Request, Sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import build_tree, input_ids
-from burnish.kernels import decode, extend
+from burnish.kernels import paged
 from burnish.kernels.attention import PAGE
 from burnish.kernels.cache import Pool, slots_of
 from burnish.learner.microbatch import READ_AGAIN, Budget, MicrobatchRunner, Models
@@ -85,8 +85,8 @@ def test_the_sampler_computes_each_token_of_the_tree_once(delay):
 @pytest.mark.parametrize("burst", [1, 16])
 def test_long_replies_small_passes_and_bursts_match_stock(monkeypatch, burst):
     change_device(monkeypatch, prefill_tokens=20, burst=burst)
-    monkeypatch.setattr(extend, "GATHERED_KEYS", 300)
-    monkeypatch.setattr(decode, "GATHERED_KEYS", 100)
+    monkeypatch.setattr(paged, "EXTEND_KEYS", 300)
+    monkeypatch.setattr(paged, "DECODE_KEYS", 100)
     policy = Policy(tiny_network("qwen2", sliding_window=40))
     sampler = engine(policy, OFTEN[:4])
     calls = flat(converse(sampler, grouped_prompts(2, 2), 3, forks=0.4, longest=40, delay=1))

@@ -15,7 +15,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.protocols import Weights
 from burnish.core.records import Call, Request
 from burnish.core.targets import Array, Targets
-from burnish.kernels.adapters import DOWN, UP
+from burnish.kernels.linear import DOWN, UP
 from burnish.kernels.plan import choose_plan
 from burnish.language.config import LanguageConfig
 from burnish.language.model import open_files

@@ -19,8 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from burnish.cluster.host import Host, Outcome, Surroundings
-from burnish.cluster.remote import Factory, Remote, Role
+from burnish.cluster.remote import Factory, Host, Outcome, Remote, Role, Surroundings
 from burnish.core.errors import BurnishError, Died, first_line, need
 from burnish.core.settings import ClusterSettings
 

@@ -92,7 +92,7 @@ class Device:
     # In bf16 a GPU keeps one bf16 copy of the weights, and passes bf16 between the products of a layer. A CPU rounds
     # the operands of each product as it packs them, and everything else stays in fp32.
     copies_weights: bool
-    groups_experts: bool  # whether experts run as `kernels.grouped` products, in place of transformers' own code
+    groups_experts: bool  # whether experts run as grouped products, in place of transformers' own code
     keys_by_token: bool  # whether a page of the cache holds one key after another, or one dimension after another
     warms_up: bool  # whether kernels are built on first use, so that a small step must come before the first
     burst: int  # how many tokens are drawn before the host looks at them; any past a reply's end are thrown away

@@ -20,9 +20,17 @@ from burnish.core.tree import build_tree
 from burnish.kernels import seam
 from burnish.kernels.attention import PAGE, Layout, TreeLayout, pages_for
 from burnish.kernels.cache import Pool, PrefillLayout, Prompt, slots_of
-from burnish.kernels.decode import AddressedBlockTable, BlockTable, CachedReply, DecodeLayout, decode_attention
 from burnish.kernels.device import device_of
-from burnish.kernels.extend import ExtendLayout, Extension, JoinedLayout
+from burnish.kernels.paged import (
+    AddressedBlockTable,
+    BlockTable,
+    CachedReply,
+    DecodeLayout,
+    ExtendLayout,
+    Extension,
+    JoinedLayout,
+    decode_attention,
+)
 from burnish.models.vision import Rows, VisionInputs
 
 _IDS = attrgetter("ids")

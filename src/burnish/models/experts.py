@@ -17,8 +17,8 @@ from burnish.core.errors import BurnishError
 from burnish.core.targets import Array, Targets
 from burnish.core.tree import Tree
 from burnish.kernels.embedding import look_up
-from burnish.kernels.grouped import grouped_linear
 from burnish.kernels.linear import LinearState
+from burnish.kernels.matmul import grouped_linear
 
 RouterLogits = list[tuple[Tensor, ...]]  # for each pass through the decoder, every router's logits, [rows, experts]
 

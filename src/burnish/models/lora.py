@@ -15,8 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.core.protocols import Weights
 from burnish.core.seeds import derive_seed
-from burnish.kernels.adapters import DOWN, UP, adapt
-from burnish.kernels.linear import LinearState, state_of
+from burnish.kernels.linear import DOWN, UP, LinearState, adapt, state_of
 from burnish.models.files import ModelFiles, quiet_transformers
 from burnish.models.frozen import projections
 from burnish.models.policy import ParamScope, Policy

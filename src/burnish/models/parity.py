@@ -17,8 +17,7 @@ from burnish.core.errors import BurnishError, first_line
 from burnish.core.images import Picture, Placed, keyed
 from burnish.core.records import Call, Sampling
 from burnish.core.tree import build_tree
-from burnish.kernels.adapters import adapt_like
-from burnish.kernels.linear import Linear
+from burnish.kernels.linear import Linear, adapt_like
 from burnish.models.fast import FastTier
 from burnish.models.files import quiet_transformers
 from burnish.models.general import GeneralTier

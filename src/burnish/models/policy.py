@@ -21,10 +21,10 @@ from burnish.core.errors import BurnishError
 from burnish.core.targets import Array, Scores
 from burnish.core.tree import Batch, build_tree
 from burnish.kernels import head as head_kernels
-from burnish.kernels.adapters import adapter_weights
 from burnish.kernels.device import device_of
 from burnish.kernels.embedding import look_up
 from burnish.kernels.head import Compare, Head, HeadInputs, LogitTransform, TeacherInputs
+from burnish.kernels.linear import adapter_weights
 from burnish.kernels.shards import whole
 from burnish.models.fast import adopt_products
 from burnish.models.files import quiet_transformers

@@ -11,8 +11,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionP
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from burnish.core.errors import BurnishError
-from burnish.kernels.adapters import adapted_layers
 from burnish.kernels.device import device_of
+from burnish.kernels.linear import adapted_layers
 from burnish.kernels.matmul import gradient_of
 from burnish.kernels.shards import local
 from burnish.models.fast import adopt_products

@@ -19,8 +19,8 @@ from burnish.core.protocols import Sampler, Score
 from burnish.core.settings import RolloutSettings
 from burnish.core.targets import Array, Targets
 from burnish.kernels import fp8
-from burnish.kernels.adapters import adapter_weights
 from burnish.kernels.device import device_of, free_memory
+from burnish.kernels.linear import adapter_weights
 from burnish.kernels.plan import Plan, round_budget
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import cache_bytes_per_token, packed_bytes
@@ -31,8 +31,7 @@ from burnish.models.setup import ModelLoader, write_model
 from burnish.runtime.threads import Compute
 from burnish.samplers.broadcast import Broadcast, vllm_collectives
 from burnish.samplers.check import FP8_TOLERANCE, TOLERANCE, check_against, probe
-from burnish.samplers.embedded import EmbeddedSampler
-from burnish.samplers.engine import Engine
+from burnish.samplers.embedded import EmbeddedSampler, Engine
 from burnish.samplers.launch import Launcher
 from burnish.samplers.pool import Pool
 from burnish.samplers.remote import Limits, RemoteSampler

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from burnish.core.tree import Tree
-from burnish.kernels import attention, decode, extend
+from burnish.kernels import attention, paged
 from burnish.kernels.attention import PAGE, AttentionParams, TreeLayout, pages_for
 from burnish.kernels.cpu import native
 
@@ -26,10 +26,10 @@ def tree_attention(query: Tensor, key: Tensor, value: Tensor, rule: AttentionPar
 
 
 def decode_attention(
-    query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: decode.DecodeLayout, layer: object
+    query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: paged.DecodeLayout, layer: object
 ) -> Tensor:
     if not _fits(query, value, rule):
-        return decode.decode_attention.twin(query, key, value, rule, layout, layer)
+        return paged.decode_attention.twin(query, key, value, rule, layout, layer)
     query, key, value = map(native.packed_rows, (query, key, value))
     tables, (_, heads, dim), kv_heads = layout.tables, query.shape, key.shape[1]
     prompt_width, reply_width, repeats = tables.prompt_pages.shape[1], tables.reply_pages.shape[1], heads // kv_heads
@@ -46,10 +46,10 @@ def decode_attention(
 
 
 def extend_attention(
-    query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: extend.ExtendLayout, layer: object
+    query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams, layout: paged.ExtendLayout, layer: object
 ) -> Tensor:
     if not _fits(query, value, rule):
-        return extend.extend_attention.twin(query, key, value, rule, layout, layer)
+        return paged.extend_attention.twin(query, key, value, rule, layout, layer)
     (_, heads, dim), kv_heads, width = query.shape, key.shape[1], layout.tables.shape[1]
     query, floats = native.packed_rows(query), EXTENDED_ROWS * heads // kv_heads * PAGE * (2 * pages_for(dim) + width)
     scratch, output = query.new_empty(torch.get_num_threads(), floats), query.new_empty(query.shape)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from burnish.kernels import adam, attention, decode, extend, head, linear, matmul, pointwise, seam
+from burnish.kernels import adam, attention, head, linear, matmul, paged, pointwise, seam
 from burnish.kernels.cpu import attention as c_attention
 from burnish.kernels.cpu import pointwise as c_pointwise
 from burnish.kernels.cpu import products as c_products
@@ -22,6 +22,6 @@ TUNED: dict[seam.Kernel[..., Any], Callable[..., Any]] = {
     pointwise.softmax_gradient: c_pointwise.softmax_gradient,
     adam.apply_adamw_: c_pointwise.apply_adamw_,
     attention.tree_attention: c_attention.tree_attention,
-    decode.decode_attention: c_attention.decode_attention,
-    extend.extend_attention: c_attention.extend_attention,
+    paged.decode_attention: c_attention.decode_attention,
+    paged.extend_attention: c_attention.extend_attention,
 }

@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from burnish.kernels.attention import AttentionParams, tree_attention
-from burnish.kernels.cuda import flex, grouped, paged, pointwise, products, trials
+from burnish.kernels.cuda import flex, paged, pointwise, products, trials
 from burnish.kernels.cuda.checked import Checked, Form
-from burnish.kernels.decode import decode_attention
 from burnish.kernels.embedding import add_rows_
-from burnish.kernels.extend import extend_attention
-from burnish.kernels.grouped import grouped_gradient_, grouped_product
 from burnish.kernels.linear import Linear, is_adapted, project_layers
-from burnish.kernels.matmul import logits_of, multiply
+from burnish.kernels.matmul import grouped_gradient_, grouped_product, logits_of, multiply
+from burnish.kernels.paged import decode_attention, extend_attention
 from burnish.kernels.pointwise import rms_norm, softmax_gradient, softmax_sums, split_heads, swiglu
 
 
@@ -34,7 +32,7 @@ def compiled_kernels() -> list[Checked]:
     trees = [partial(flex.tree_attention, attempt=attempt) for attempt in range(flex.ATTEMPTS)]
     decoding, extending = _large_or_small(paged.decode_attention), _large_or_small(paged.extend_attention)
     gradient = [pointwise.softmax_gradient]
-    experts, experts_gradient = [grouped.grouped_product, grouped.triton_product], [grouped.grouped_gradient_]
+    experts, experts_gradient = [products.grouped_product, products.triton_product], [products.grouped_gradient_]
     return [
         Checked("the fused norm", rms_norm, [pointwise.rms_norm], trials.rms_norm, _widths),
         Checked("the fused rotation", split_heads, [pointwise.split_heads], trials.split_heads, _heads),

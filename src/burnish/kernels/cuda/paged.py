@@ -6,8 +6,7 @@ import torch
 from torch import Tensor
 
 from burnish.kernels.attention import AttentionParams
-from burnish.kernels.decode import DecodeLayout
-from burnish.kernels.extend import ExtendLayout
+from burnish.kernels.paged import DecodeLayout, ExtendLayout
 
 SMALLEST_BLOCK = 16  # the smallest side that a tensor core multiplies
 MOST_PARTS = 16  # the most parts into which a row's keys are split

@@ -1,16 +1,20 @@
-"""These forms multiply by the bf16 copy of the weights with cuBLAS. Sums and gradients are in fp32."""
+"""These are the GPU's matrix products, by the bf16 copy of the weights. Sums and gradients are in fp32.
+
+Plain products are cuBLAS's. Grouped ones never wait for the host, and are torch's if it has a kernel, or else Triton's.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from burnish.kernels import linear, matmul
-from burnish.kernels.adapters import joined
-from burnish.kernels.linear import Linear, is_adapted, split_by_weight, weight_gradients
+from burnish.kernels.linear import Linear, is_adapted, joined, split_by_weight, weight_gradients
 
 Matrix = Callable[[], Tensor]  # returns the matrix to multiply by; a sharded model rebuilds it for the backward pass
+ALIGNMENT = 8  # Torch's bf16 kernel takes only widths that are multiples of this.
 
 
 def multiply(left: Tensor, right: Tensor, total: Tensor, add: bool, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -80,3 +84,43 @@ class _Product(torch.autograd.Function):
         grads = weight_gradients(split_by_weight(grad, ctx.weights), rows, ctx.narrow)
         rows_grad = grad @ ctx.matrix() if ctx.needs_input_grad[0] else None
         return rows_grad, output_grad if ctx.needs_input_grad[1] else None, None, None, *grads
+
+
+def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    # In fp32, and on any GPU but a data centre's Hopper or Blackwell, torch would loop over the groups.
+    native = rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
+    if native and not any(width % ALIGNMENT for width in matrices.shape[1:]):
+        return F.grouped_mm(rows, matrices, offs=ends)
+    return triton_product(rows, matrices, ends)
+
+
+def triton_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    from burnish.kernels.cuda import grouped_kernels  # Triton may be missing.
+
+    (groups, inputs, outputs), tiling = matrices.shape, _tiling(rows)
+    output = rows.new_empty(len(rows), outputs)
+    # Each group may end in a tile that is not full, but no tile is empty.
+    tiles = min(len(rows) // tiling["HEIGHT"] + groups, len(rows)) * -(-outputs // tiling["WIDTH"])
+    grouped_kernels.grouped_product[(tiles,)](
+        *(rows.contiguous(), matrices, ends, output, groups, inputs, outputs, *matrices.stride()[1:]),
+        GROUPS_BLOCK=1 << (groups - 1).bit_length(),
+        **tiling,
+    )
+    return output
+
+
+def grouped_gradient_(left: Tensor, right: Tensor, ends: Tensor, total: Tensor, add: bool) -> Tensor:
+    # Torch's kernel would round each micro-batch's gradient to bf16, and hold all of it beside the total.
+    from burnish.kernels.cuda import grouped_kernels
+
+    (groups, height, width), tiling = total.shape, _tiling(left)
+    grid = -(-height // tiling["HEIGHT"]), -(-width // tiling["WIDTH"]), groups
+    operands = left.contiguous(), right.contiguous(), ends, total, int(add), height, width
+    grouped_kernels.grouped_gradient[grid](*operands, **tiling)
+    return total
+
+
+def _tiling(rows: Tensor) -> dict[str, int]:
+    if rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability(rows.device) >= (8, 0):
+        return {"HEIGHT": 64, "WIDTH": 128, "DEPTH": 64, "num_warps": 4, "num_stages": 3}
+    return {"HEIGHT": 64, "WIDTH": 64, "DEPTH": 16, "num_warps": 8, "num_stages": 2}  # with no tensor cores

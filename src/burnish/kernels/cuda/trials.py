@@ -12,13 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from burnish.core.tree import build_tree
-from burnish.kernels.adapters import adapt
 from burnish.kernels.attention import AttentionParams, TreeLayout
 from burnish.kernels.cache import Pool, Prompt, places, slots_of
 from burnish.kernels.cuda.checked import Form
-from burnish.kernels.decode import BlockTable, CachedReply, DecodeLayout
-from burnish.kernels.extend import ExtendLayout, Extension
-from burnish.kernels.linear import Linear, is_adapted
+from burnish.kernels.linear import Linear, adapt, is_adapted
+from burnish.kernels.paged import BlockTable, CachedReply, DecodeLayout, ExtendLayout, Extension
 from burnish.kernels.pointwise import HeadNorms
 
 ROWS = 19
