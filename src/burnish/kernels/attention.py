@@ -19,8 +19,6 @@ BLOCK_ROWS = 96
 
 @dataclass(frozen=True)
 class AttentionParams:
-    """AttentionParams says how one attention layer turns dot products into weights."""
-
     scale: float
     window: int | None = None  # a key is visible while query position - key position < window
     softcap: float | None = None

@@ -59,7 +59,6 @@ def release_cached_memory() -> None:
 
 
 def synchronize(device: torch.device) -> None:
-    """Wait until the device has finished all of its queued work."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 

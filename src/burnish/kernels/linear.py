@@ -74,9 +74,6 @@ class WeightCopies:
         for copy in self._copies.values():
             copy.current()
 
-    def clear(self) -> None:
-        self._copies.clear()
-
 
 def _concatenated(weights: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(weights)) if len(weights) > 1 else weights[0]

@@ -86,10 +86,8 @@ class Routers:
         def ask(_: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
             return args, kwargs | {"output_router_logits": True}
 
-        with (
-            self._decoder.register_forward_pre_hook(ask, with_kwargs=True),
-            self._decoder.register_forward_hook(lambda _, __, output: recorded.append(output["router_logits"])),
-        ):
+        asking = self._decoder.register_forward_pre_hook(ask, with_kwargs=True)
+        with asking, self._decoder.register_forward_hook(lambda _, __, out: recorded.append(out["router_logits"])):
             yield recorded
 
     def balance(self, recorded: RouterLogits, tree: Tree, targets: Targets[Array]) -> Tensor:

@@ -84,7 +84,10 @@ class ModelFiles:
                 raise BurnishError(f"The model {name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
             if not first_format:
                 _forget_default_eos(source, config, tokenizer.eos_token_id)
-            generation = _read_generation(source, config)
+            if source.find("generation_config.json") is None:
+                generation: Any = GenerationConfig.from_model_config(config)
+            else:
+                generation = GenerationConfig.from_pretrained(source.path, revision=source.revision or "main")
             stops = _declared_stops(generation, config, config.get_text_config(), tokenizer)
             if template is not None:
                 tokenizer.chat_template = tokenization.find_template(template)
@@ -292,10 +295,8 @@ class ModelFiles:
         self.generation.to_json_file(folder / "generation_config.json")
         for name, content in self.tokenizer_files.items():
             (folder / name).write_bytes(content)
-        if self.processor is None:
-            self.tokenizer.save_pretrained(folder)
-        else:
-            self.processor.save(folder)
+        save = self.tokenizer.save_pretrained if self.processor is None else self.processor.save
+        save(folder)
         if self.unread and has_encoder(self.skeleton.config):
             for name, text in self.unread.items():
                 (folder / name).write_text(text, encoding="utf-8")
@@ -327,12 +328,6 @@ def _forget_default_eos(source: Source, config: Any, eos_id: int | None) -> None
     for part, own in parts:
         if "eos_token_id" not in own and getattr(part, "eos_token_id", None) is not None:
             part.eos_token_id = eos_id
-
-
-def _read_generation(source: Source, config: Any) -> Any:
-    if source.find("generation_config.json") is None:
-        return GenerationConfig.from_model_config(config)
-    return GenerationConfig.from_pretrained(source.path, revision=source.revision or "main")
 
 
 def _declared_stops(*sources: Any) -> list[int]:

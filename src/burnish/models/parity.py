@@ -127,10 +127,8 @@ def _randomise(network: Any) -> None:
     generator = torch.Generator().manual_seed(0)
     for parameter in network.parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim > 1:
-            parameter.data = noise * parameter.shape[-1] ** -0.5
-        else:
-            parameter.data = parameter.data.round() + 0.2 * noise
+        is_matrix = parameter.ndim > 1
+        parameter.data = noise * parameter.shape[-1] ** -0.5 if is_matrix else parameter.data.round() + 0.2 * noise
 
 
 @dataclass(frozen=True)

@@ -24,7 +24,7 @@ from burnish.kernels import head as head_kernels
 from burnish.kernels.device import device_of
 from burnish.kernels.embedding import look_up
 from burnish.kernels.head import Compare, Head, HeadInputs, LogitTransform, TeacherInputs
-from burnish.kernels.linear import adapter_weights
+from burnish.kernels.linear import WeightCopies, adapter_weights
 from burnish.kernels.shards import whole
 from burnish.models.fast import adopt_products
 from burnish.models.files import quiet_transformers
@@ -162,7 +162,7 @@ class Policy(nn.Module):
 
     def drop_weight_copies(self) -> None:
         """Free a GPU's bf16 copy of the weights. It is made again when it is needed, at another address."""
-        self._mode.copies.clear()
+        self._mode.copies = WeightCopies()
 
     def _tensor(self, column: Any) -> Tensor:
         return torch.as_tensor(column, device=self.device)

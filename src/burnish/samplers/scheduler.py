@@ -22,8 +22,6 @@ CacheNeeded = Callable[[Sequence[int]], tuple[set[int], int]]  # gives a context
 
 @dataclass(frozen=True)
 class Running:
-    """This record holds the state of one reply in the batch."""
-
     call: Call
     piece: Call  # The decoder sees this call: `call` itself, or after a preemption a call for the remaining tokens.
     distribution: Sampling

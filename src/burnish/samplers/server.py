@@ -45,8 +45,6 @@ class Generation:
 
 @dataclass(frozen=True)
 class EngineNeeds:
-    """This record says what a run needs of an engine that burnish starts."""
-
     dtype: str
     context_length: int | None
     truncates: bool  # whether sampling uses top-k

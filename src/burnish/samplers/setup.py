@@ -148,7 +148,10 @@ class SamplerSetup:
                 server, stops, compute, weight_store, limits, launcher=launcher, broadcast=broadcast, sleeps=sleeps
             )
 
-        key = _key(settings.api_key_env)
+        variable = settings.api_key_env
+        key = os.environ.get(variable or "", "").strip()
+        if variable and not key:
+            raise BurnishError(f"sampler.api_key_env names {variable}, which is not set. Put the engine's key in it.")
         return [open_one(SERVERS[settings.kind](url, key, adapts=bool(targets))) for url in settings.url or ("",)]
 
     def checked(self, sampler: Sampler, score: Score) -> Sampler:
@@ -175,13 +178,6 @@ def prompt_ids(files: ModelFiles) -> list[int]:
 def tolerance(settings: SamplerSettings) -> float:
     """Return how far an engine's log-probabilities may be from the learner's."""
     return TOLERANCE if settings.fp8 == "off" else FP8_TOLERANCE
-
-
-def _key(variable: str | None) -> str:
-    key = os.environ.get(variable or "", "").strip()
-    if variable and not key:
-        raise BurnishError(f"sampler.api_key_env names {variable}, which is not set. Put the engine's key in it.")
-    return key
 
 
 def _check_broadcast(kind: str, device: torch.device, needs: EngineNeeds) -> None:

@@ -17,6 +17,8 @@ CACHE_TAGS = ["kv_cache", "cuda_graph"]  # SGLang's names for its memory, apart 
 
 
 class Sglang(Server):
+    """This client speaks SGLang's native HTTP API."""
+
     name = "SGLang"
     control_fix = "Check that it is SGLang, and start it with SGLANG_ADMIN_API_KEY set to a key."
     logp_fix = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB."

@@ -36,8 +36,8 @@ def pack(matrix: Tensor, right: bool) -> Packed:
         raise ValueError(f"A {matrix.dtype} matrix of shape {tuple(matrix.shape)} cannot be packed")
     (lines, depth), across = matrix.shape, matrix.stride(1) != 1
     stored = native.packed_rows(matrix.T) if across else matrix
-    blocks = _blocks(lines, depth)
-    native.call("pack_bf16", stored, _is_bf16(stored), stored.stride(0), lines, depth, across, right, blocks)
+    blocks, is_bf16 = _blocks(lines, depth), stored.dtype == torch.bfloat16
+    native.call("pack_bf16", stored, is_bf16, stored.stride(0), lines, depth, across, right, blocks)
     return Packed(blocks, lines, depth)
 
 
@@ -50,7 +50,7 @@ def pack_weights(weights: Sequence[Tensor]) -> Packed:
     for weight in weights:
         if weight.shape[1] != depth or not _readable(weight):
             raise ValueError(f"A {weight.dtype} weight of shape {tuple(weight.shape)} cannot take {depth} inputs")
-        source = weight.contiguous(), _is_bf16(weight), depth
+        source = weight.contiguous(), weight.dtype == torch.bfloat16, depth
         native.call("pack_bf16", *source, len(weight), depth, False, True, blocks[start:])
         start += len(weight) * _padded(depth)
     return Packed(blocks, lines, depth)
@@ -75,13 +75,9 @@ def multiply_packed(left: Packed, right: Packed, total: Tensor, add: bool) -> Te
     return total
 
 
-def _is_bf16(matrix: Tensor) -> bool:
-    return matrix.dtype == torch.bfloat16
-
-
 def _readable(matrix: Tensor) -> bool:
     """Return whether the C kernels can pack a matrix: one in fp32, or a frozen weight that is in bf16 already."""
-    return native.serves(matrix) or (_is_bf16(matrix) and matrix.is_cpu)
+    return native.serves(matrix) or (matrix.dtype == torch.bfloat16 and matrix.is_cpu)
 
 
 def _padded(size: int) -> int:

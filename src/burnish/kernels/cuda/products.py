@@ -69,9 +69,7 @@ class _Product(torch.autograd.Function):
     """_Product is `_times` under autograd. The gradient of each weight in the matrix goes straight to its `.grad`."""
 
     @staticmethod
-    def forward(
-        ctx: Any, rows: Tensor, start: Tensor | None, matrix: Matrix, dtype: torch.dtype, *weights: Tensor
-    ) -> Tensor:
+    def forward(ctx: Any, rows: Tensor, start: Tensor | None, matrix: Matrix, dtype: Any, *weights: Tensor) -> Tensor:
         ctx.save_for_backward(rows if any(ctx.needs_input_grad[4:]) else None)
         ctx.matrix, ctx.weights, ctx.narrow = matrix, weights, rows.dtype
         if start is not None:
