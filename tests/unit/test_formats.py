@@ -95,7 +95,7 @@ def test_a_stock_template_loses_nothing_of_a_conversation(name):
     subject, thought = template(name), {"reasoning_content": "Thought1"}
     first, second = ("book", {"city": "City1", "nights": 2}), ("python", {"code": "Code2"})
     again, answer = say("user", "Question2"), say("assistant", "Answer1")
-    assert subject.native == (name not in PLAIN)
+    assert (subject.native is None) == (name in PLAIN)
     for messages, tools in [
         ([ASKED, answer, again], []),
         ([ASKED, answer | thought, again], []),
@@ -392,7 +392,7 @@ def test_the_plain_protocol_keeps_the_default_system_prompt_and_the_turns_in_ord
     text = template("gemma").render(ROUND, TOOLS)
     assert text.startswith("<bos><start_of_turn>user\nYou can use tools.")
     assert f"user\n{RESULTS}\nMore<end_of_turn>" in text
-    assert (template("qwen3", plain=True).native, CALLS in template("qwen3", plain=True).render(ROUND)) == (False, True)
+    assert (template("qwen3", plain=True).native, CALLS in template("qwen3", plain=True).render(ROUND)) == (None, True)
 
 
 def test_with_no_template_tools_get_lines_of_their_own():

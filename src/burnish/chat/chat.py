@@ -82,9 +82,7 @@ class Chat:
         given = self._tools if tools is None else list(tools)
         schemas = [_as_schema(each) for each in given if isinstance(each, Mapping)]
         if self._busy:
-            raise BurnishError(
-                "A chat was asked again before it had replied. Give each ask at once its own chat.fork()."
-            )
+            raise BurnishError("A chat was asked again before it replied. Give each ask at once its own chat.fork().")
         self._busy = True
         try:
             offered = {} if len(schemas) == len(given) else await gather_tools(given)
@@ -149,9 +147,7 @@ class Chat:
             return [{"role": "user", "content": resolved(parts)}]
         messages = [prompt] if isinstance(prompt, Mapping) else prompt
         if not isinstance(messages, Sequence) or not all(map(is_message, messages)):
-            raise TypeError(
-                f"chat.ask takes text, or messages that each have a role and content; it got {prompt!r:.80}"
-            )
+            raise TypeError(f"chat.ask takes text, or messages that each have a role and content, not {prompt!r:.80}")
         self._context.rollout_context.renderer.require_template()
         return [copy.deepcopy(_with_images_read(dict(message))) for message in messages]
 

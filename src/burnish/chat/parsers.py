@@ -298,6 +298,11 @@ def _deepseek_format(opening: str, rest: str) -> Format:
 
 _QWEN = partial(_tagged, f"<function=({_NAME})>", r"<parameter=([^<>]+)>\n?", r"\n?</parameter>", "</function>")
 _GLM = partial(_tagged, f"({_NAME})", r"<arg_key>([^<>]+)</arg_key>\s*<arg_value>", "</arg_value>", f"(?={_END_CALL})")
+_GEMMA = partial(_named, f"call:{NAME}", Cursor.literal)
+_MISTRAL = partial(_named, rf"{NAME}\[ARGS\]", Cursor.json)
+_INVOKE = "<|content_invoke_tool_json|>"
+# Llama 3 has no marker, so an answer that is merely JSON must not pass for a call.
+_LLAMA = rf'(?=\{{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?:(?:{NAME})"|{_NAME}",\s*"(?:parameters|arguments)"))'
 
 HERMES = _between(_CALL, _json, _END_CALL, f'\n{{"name": "{NAME}", "arguments":', f" {_ARGUMENTS}}}\n")
 # This reads a gpt-oss call in the form that `Channels.split` gives it, whichever header the model wrote.
@@ -321,17 +326,8 @@ FORMATS = (
         ("</parameter>", "</function>", _CALL, _END_CALL),
     ),
     _between(_CALL, _GLM, _END_CALL, f"{NAME}\n", "{}key{}{}value{}".format(*_ARG_TAGS), *_ARG_TAGS),  # GLM, Laguna
-    _between(  # Gemma 4
-        "<|tool_call>",
-        partial(_named, f"call:{NAME}", Cursor.literal),
-        "<tool_call|>",
-        f"call:{NAME}{{",
-        f"key:{QUOTE}value{QUOTE}}}",
-        QUOTE,
-    ),
-    _between(  # Mistral
-        "[TOOL_CALLS]", partial(_named, rf"{NAME}\[ARGS\]", Cursor.json), "", f"{NAME}[ARGS]", _ARGUMENTS, "[ARGS]"
-    ),
+    _between("<|tool_call>", _GEMMA, "<tool_call|>", f"call:{NAME}{{", f"key:{QUOTE}value{QUOTE}}}", QUOTE),  # Gemma 4
+    _between("[TOOL_CALLS]", _MISTRAL, "", f"{NAME}[ARGS]", _ARGUMENTS, "[ARGS]"),  # Mistral
     _between("[TOOL_CALLS]", _json, "", f'[{{"name": "{NAME}", "arguments":', f" {_ARGUMENTS}}}]"),  # older Mistral
     _between("<|tool_call_start|>", _pythonic, "<|tool_call_end|>", f"[{NAME}(", 'key="value")]'),  # LFM2
     _between("<function_calls>", _pythonic, "</function_calls>", f"{NAME}(", 'key="value")'),  # OLMo 3
@@ -340,20 +336,9 @@ FORMATS = (
     _invoking(f"{_DSML} ", "calls", _DSML),  # DeepSeek V4.1
     _invoking("atem:", "function_calls", "<atem:"),  # Muse
     Format(  # Inkling
-        r"<\|content_invoke_tool_json\|>",
-        _json,
-        "",
-        f'{NAME}<|content_invoke_tool_json|>{{"name":"{NAME}","args":',
-        f"{_ARGUMENTS}}}",
-        ("<|content_invoke_tool_json|>",),
+        re.escape(_INVOKE), _json, "", f'{NAME}{_INVOKE}{{"name":"{NAME}","args":', f"{_ARGUMENTS}}}", (_INVOKE,)
     ),
-    Format(  # Llama 3 has no marker, so an answer that is merely JSON must not pass for a call
-        rf'(?=\{{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?:(?:{NAME})"|{_NAME}",\s*"(?:parameters|arguments)"))',
-        _json,
-        "",
-        f'{{"name": "{NAME}", "parameters":',
-        f" {_ARGUMENTS}}}",
-    ),
+    Format(_LLAMA, _json, "", f'{{"name": "{NAME}", "parameters":', f" {_ARGUMENTS}}}"),  # Llama 3
 )
 
 
@@ -390,7 +375,8 @@ def rewritten(messages: Sequence[Message], tools: Sequence[Schema], alternate: b
             del message["tool_calls"]
         elif role == "tool":
             parts = parts_of(message["content"]) if pictures_in([message]) else [text_of(message)]
-            result = [_inside_result(part) if is_text_part(part) else part for part in parts]
+            parts = [text_of({"content": [part]}) if is_text_part(part) else part for part in parts]
+            result = [part.replace("</result>", "<\\/result>") if isinstance(part, str) else part for part in parts]
             message = {"role": "user", "content": joined("<result>", result, "</result>")}
         if pair == {"tool"} or (alternate and pair == {"tool", "user"}):
             done[-1] = done[-1] | {"content": joined(done[-1]["content"], "\n", message["content"])}
@@ -401,12 +387,7 @@ def rewritten(messages: Sequence[Message], tools: Sequence[Schema], alternate: b
     return done
 
 
-def _inside_result(part: Any) -> str:
-    return text_of({"content": [part]}).replace("</result>", "<\\/result>")
-
-
-def formats(tools: Parameters) -> list[Format]:
-    """Return the formats of the plain-text protocol for these tools."""
+def plain_formats(tools: Parameters) -> list[Format]:
     found = [HERMES]
     for name, parameters in tools.items():
         if name not in _TAKEN:

@@ -89,7 +89,7 @@ class Renderer:
         self.has_template = bool(tokenizer.chat_template)
         if template_kwargs and not self.has_template:
             raise NoTemplate(
-                "chat.template_kwargs is set, but the model has no chat template. Remove it, or set chat.template."
+                "chat.template_kwargs is set, but there is no chat template. Remove it, or set chat.template."
             )
         used = variables_of(tokenizer.chat_template) if template_kwargs else set()
         if unused := sorted(template_kwargs.keys() - used):

@@ -21,6 +21,9 @@ from burnish.core.errors import first_line, suggestion
 from burnish.core.messages import joined
 from burnish.core.records import Message, Schema, text_of
 
+Messages = Sequence[Message]
+Tools = Sequence[Schema]
+Variables = Mapping[str, Any]
 MARK = "zq7Mark"
 ASKED: Message = {"role": "user", "content": "zq7Asked"}
 SYSTEM: Message = {"role": "system", "content": MARK}
@@ -54,14 +57,12 @@ class CallStyle:
 class Writer:
     """A Writer renders messages in the form that a template wants, and refuses if the template would leave any out."""
 
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, tokenizer: Any, options: Variables) -> None:
         self._tokenizer, self._options = tokenizer, options
         self.source = str(options.get("chat_template") or tokenizer.chat_template or "")
         self._whole: set[str] = set()  # the shapes of conversation of which the template is known to leave nothing out
 
-    def write(
-        self, messages: Sequence[Message], tools: Sequence[Schema], style: CallStyle, variables: Mapping[str, Any]
-    ) -> str:
+    def write(self, messages: Messages, tools: Tools, style: CallStyle, variables: Variables) -> str:
         try:
             return self._checked(messages, tools, style, variables)
         except Refused:
@@ -70,13 +71,11 @@ class Writer:
                 raise
         return self._checked(*eased, style, variables)
 
-    def probe(
-        self, messages: Sequence[Message], tools: Sequence[Schema] = (), style: CallStyle = CallStyle(), **more: Any
-    ) -> str:
+    def probe(self, messages: Messages, tools: Tools = (), style: CallStyle = CallStyle(), **more: Any) -> str:
         """Render some messages to see what the template does with them. Return "" if the template refuses."""
         return self._tried([self._adapted(message, style) for message in messages], tools, **more)
 
-    def default_system(self, variables: Mapping[str, Any]) -> str | None:
+    def default_system(self, variables: Variables) -> str | None:
         """Return the template's default system prompt, or None if the template has no place for a system message."""
         given, bare = self.probe([SYSTEM, ASKED], **variables), self.probe([ASKED], **variables)
         before, found, after = given.partition(MARK)
@@ -112,15 +111,12 @@ class Writer:
                 return place
         return places[0]
 
-    def _checked(
-        self, messages: Sequence[Message], tools: Sequence[Schema], style: CallStyle, variables: Mapping[str, Any]
-    ) -> str:
+    def _checked(self, messages: Messages, tools: Tools, style: CallStyle, variables: Variables) -> str:
         try:
             text = self._apply([self._adapted(message, style) for message in messages], tools, variables)
         except Exception as error:
-            raise Refused(
-                f"The model's chat template refuses these messages: {first_line(error)}. {self._fix(messages)}"
-            ) from error
+            fix = self._fix(messages)
+            raise Refused(f"The model's chat template refuses these messages: {first_line(error)}. {fix}") from error
         roles = [(message.get("role"), len(message.get("tool_calls") or ())) for message in messages]
         shape = repr((roles, bool(tools), variables))
         if (tools or set(roles) - {("user", 0), ("assistant", 0)}) and shape not in self._whole:
@@ -129,9 +125,7 @@ class Writer:
                 self._whole.add(shape)
         return text
 
-    def _require_whole(
-        self, messages: Sequence[Message], tools: Sequence[Schema], style: CallStyle, variables: Mapping[str, Any]
-    ) -> None:
+    def _require_whole(self, messages: Messages, tools: Tools, style: CallStyle, variables: Variables) -> None:
         """Raise Refused if the template drops a message, call or tool. It may alter text, so look for markers."""
         wanted: dict[str, str] = {}
 
@@ -152,7 +146,7 @@ class Writer:
             if text and marker not in text:
                 raise Refused(f"The model's chat template would leave out {what}. {self._fix(messages)}")
 
-    def _fix(self, messages: Sequence[Message]) -> str:
+    def _fix(self, messages: Messages) -> str:
         systems = [message.get("role") in ("system", "developer") for message in messages]
         if any(systems) and MARK not in self.probe([SYSTEM, ASKED]):
             return "It has no system role: put that text at the start of the first user message."
@@ -160,7 +154,7 @@ class Writer:
             return "Give it one system message, at the start."
         return "Give it the roles and the content that it expects."
 
-    def _apply(self, messages: list[Message], tools: Sequence[Schema], variables: Mapping[str, Any]) -> str:
+    def _apply(self, messages: list[Message], tools: Tools, variables: Variables) -> str:
         given = {"add_generation_prompt": True, "tools": list(tools) or None, **self._options, **variables}
         if (today := given.pop(TODAY, None)) and TODAY in self.source:
             # A template can be given only data, not a function, so the date goes into its text.
@@ -168,7 +162,7 @@ class Writer:
             given["chat_template"] = _NOW.sub(lambda now: repr(today.strftime(now[2])), source)
         return self._tokenizer.apply_chat_template(messages, tokenize=False, **given)
 
-    def _tried(self, messages: list[Message], tools: Sequence[Schema] = (), **variables: Any) -> str:
+    def _tried(self, messages: list[Message], tools: Tools = (), **variables: Any) -> str:
         try:
             return self._apply(messages, tools, variables)
         except Exception:
@@ -227,7 +221,7 @@ def _filled(tool: Schema) -> Schema:
     return _changed(tool, description=function.get("description") or "", parameters=parameters)
 
 
-def _eased(messages: Sequence[Message]) -> list[Message]:
+def _eased(messages: Messages) -> list[Message]:
     """Adapt messages to the strictest templates: one leading system message, and ids of nine letters and digits."""
     systems = list(takewhile(lambda message: message.get("role") in ("system", "developer"), messages))
     if len(systems) > 1:
@@ -309,35 +303,29 @@ class Template:
     `arguments` as a dict. A tool message has `tool_call_id` and `name`.
     """
 
-    markup: str
-    """This string holds each marker that the model writes within a reply, around reasoning and calls."""
-
-    def __init__(self, tokenizer: Any, options: Mapping[str, Any], plain_tools: bool = False) -> None:
+    def __init__(self, tokenizer: Any, options: Variables, plain_tools: bool = False) -> None:
         self._writer, self._plain_tools = Writer(tokenizer, options), plain_tools
         self.layout = layout_of(self._writer.source)
-        # The markers come from the template's source, not from a probe, which a run with no tools should not pay for.
+        # `markup` holds each marker that the model writes within a reply, around reasoning and calls. They come from
+        # the template's source, not from a probe, which a run with no tools should not pay for.
         markers = [marker for form in [HERMES, *candidates(self._writer.source)] for marker in form.markers]
         self.markup = " ".join(dict.fromkeys([THINK, END_THINK, *self.layout.markers, *markers]))
         special = {token.content for token in tokenizer.added_tokens_decoder.values() if token.special}
         self._hidden = {token for token in special if token in self.markup} - {THINK, END_THINK}
         self._hidden.update(self.layout.markers)
 
-    @property
-    def native(self) -> bool:
-        """Return whether tools are written in the template's own way, and not by the plain-text protocol."""
-        return self._native is not None
-
     @cached_property
-    def _native(self) -> Native | None:
+    def native(self) -> Native | None:
+        """Return the template's own way of calling tools, or None if the plain-text protocol is used."""
         return find_native(self._writer, self.layout) if self._writer.source and not self._plain_tools else None
 
     def render(
         self,
-        messages: Sequence[Message],
-        tools: Sequence[Schema] = (),
+        messages: Messages,
+        tools: Tools = (),
         *,
         header: bool = True,
-        options: Mapping[str, Any] | None = None,
+        options: Variables | None = None,
         today: date | None = None,
     ) -> str:
         """Render messages, and with `header` open the next reply. With no chat template, join the messages' texts."""
@@ -350,27 +338,27 @@ class Template:
             if not self._writer.source:
                 return "".join(map(text_of, messages))
             return self._writer.write(messages, (), CallStyle(), variables)
-        if self._native is None:
+        if self.native is None:
             return self._render_plain(messages, tools, variables)
-        if not self._native.parallel and any(len(message.get("tool_calls") or ()) > 1 for message in messages):
+        if not self.native.parallel and any(len(message.get("tool_calls") or ()) > 1 for message in messages):
             raise Refused(
                 "The model's chat template takes one tool call at a time, but a message has several. "
                 "Give each call a message of its own, followed by its result."
             )
-        return self._writer.write(messages, tools, self._native.style, variables)
+        return self._writer.write(messages, tools, self.native.style, variables)
 
-    def read(self, whole: str, prompt: str, tools: Sequence[Schema] = ()) -> Said:
+    def read(self, whole: str, prompt: str, tools: Tools = ()) -> Said:
         """Parse `whole`, the text after `prompt` without its stop token. With no tools, nothing is read as a call."""
         reasoning, answer, unclosed = self.layout.split(json_safe(whole), prompt)
         if not tools:  # markers that are ordinary text stay, for an agent that reads calls for itself
             return Said(_without(self._hidden, answer), _without(self._hidden, reasoning), unclosed=unclosed)
-        known, native = parameters_of(tools), self._native
-        formats = [native.format] if native else parsers.formats(known)
+        known, native = parameters_of(tools), self.native
+        formats = [native.format] if native else parsers.plain_formats(known)
         clean = partial(_without, self._hidden.union(*(form.markers for form in formats)))
         text, calls, malformed = scan(answer, formats, known, clean, 1 if native and not native.parallel else None)
         return Said(text.strip() if calls else text, clean(reasoning), calls, malformed, unclosed)
 
-    def opening(self, prompt: str, tools: Sequence[Schema], name: str | None = None) -> str:
+    def opening(self, prompt: str, tools: Tools, name: str | None = None) -> str:
         """Return the text after `prompt` that forces a call of the tool `name`, or of any tool if `name` is None."""
         names = list(parameters_of(tools))
         if not names:
@@ -378,9 +366,9 @@ class Template:
         if name is not None and name not in names:
             raise Refused(f"tool_choice names {name!r}, which is not among the tools.{suggestion(name, names)}")
         name = names[0] if len(names) == 1 else name
-        if self._native is None:
+        if self.native is None:
             return self._lead(prompt) + parsers.opening(name)
-        opening = self._native.format.opening
+        opening = self.native.format.opening
         if name is None and opening.count(NAME) > 1:
             raise Refused("This model names a tool before it begins a call, so tool_choice must name one too.")
         lead = "" if isinstance(self.layout, Channels) else self._lead(prompt)
@@ -397,7 +385,7 @@ class Template:
         gap = written.partition(MARK)[2].partition("zq7Said")[0]
         return gap if gap.strip() == self.layout.end else self.layout.end
 
-    def _render_plain(self, messages: Sequence[Message], tools: Sequence[Schema], variables: dict[str, Any]) -> str:
+    def _render_plain(self, messages: Messages, tools: Tools, variables: dict[str, Any]) -> str:
         instruction = parsers.instruction(tools) if tools else ""
         if not self._writer.source:
             lines = "\n".join(map(text_of, parsers.rewritten(messages, tools, alternate=False)))

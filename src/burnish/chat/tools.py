@@ -258,9 +258,7 @@ async def gather_tools(given: Sequence[Any]) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
     for each in given:
         if not (isinstance(each, Tool) or callable(each)):
-            raise BurnishError(
-                f"A tool is {each!r:.60}. Give functions, or only schemas if you run the calls yourself."
-            )
+            raise BurnishError(f"A tool is {each!r:.60}. Give functions, or only schemas to run the calls yourself.")
         if callable(each) and not isinstance(each, Toolbox):
             each = as_tool(each)
         for tool in await each.tools() if isinstance(each, Toolbox) else [each]:

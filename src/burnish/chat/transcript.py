@@ -117,7 +117,6 @@ class Outline:
         return self.opening + [message for sample in self.samples.values() for message in sample.messages]
 
     def after(self, kind: Hashable, turn: list[Message]) -> "Outline":
-        """Return the outline with one more turn."""
         samples = dict(self.samples)
         same_messages = next(reversed(samples), None) == kind
         sample = samples.pop(kind, Sample(turn, 0))

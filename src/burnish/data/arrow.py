@@ -11,12 +11,12 @@ from typing import Any
 
 from burnish.core.errors import BurnishError, first_line, need
 from burnish.data.names import PaddedRow
-from burnish.data.text import read_text
+from burnish.data.text import Rows, read_text
 
 BATCH = 128
 
 
-def file_rows(path: Path, parquet: bool) -> Iterator[tuple[str, Any]]:
+def file_rows(path: Path, parquet: bool) -> Rows:
     pyarrow = need("pyarrow", "data", "Reading Parquet or Arrow")
     numbers, name = itertools.count(1), str(path)
     try:
@@ -30,7 +30,7 @@ def file_rows(path: Path, parquet: bool) -> Iterator[tuple[str, Any]]:
         raise BurnishError(f"{path} cannot be read: {first_line(error)}. Write or download it again.") from error
 
 
-def data_set_rows(data_set: Any, name: str, splits: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def data_set_rows(data_set: Any, name: str, splits: Sequence[str]) -> Rows:
     """Return the rows of a `datasets` object with their places. A DatasetDict gives one of `splits`."""
     if isinstance(data_set, Mapping):
         data_set = data_set[choose_split(name, list(data_set), splits)]
@@ -42,7 +42,7 @@ def data_set_rows(data_set: Any, name: str, splits: Sequence[str]) -> Iterator[t
     return ((f"{name}, row {number}", kind(row)) for number, row in enumerate(rows, 1))
 
 
-def saved_rows(folder: Path, splits: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def saved_rows(folder: Path, splits: Sequence[str]) -> Rows:
     datasets = _datasets("Reading a saved data set")
     try:
         data_set = datasets.load_from_disk(str(folder))
@@ -51,7 +51,7 @@ def saved_rows(folder: Path, splits: Sequence[str]) -> Iterator[tuple[str, Any]]
     return data_set_rows(data_set, str(folder), splits)
 
 
-def hub_rows(name: str, config: str | None, splits: Sequence[str]) -> Iterator[tuple[str, Any]]:
+def hub_rows(name: str, config: str | None, splits: Sequence[str]) -> Rows:
     datasets = _datasets(f"{name} is not a file, and reading it from the hub")
     try:
         split = splits[0] if len(splits) == 1 else None  # A split may be a slice, such as train[:100].
@@ -111,10 +111,8 @@ def _datasets(purpose: str) -> Any:
 def _refuse_several_configs(name: str, error: Exception) -> None:
     if listed := re.search(r"available configs: \[(.*)\]", str(error)):
         configs = re.findall(r"'([^']+)'", listed[1])
-        raise BurnishError(
-            f"{name} has the configs {', '.join(configs):.300}, which are never merged. Name one, as in "
-            f"{name}:{configs[0]}"
-        ) from None
+        cause = f"{name} has the configs {', '.join(configs):.300}, which are never merged"
+        raise BurnishError(f"{cause}. Name one, as in {name}:{configs[0]}") from None
 
 
 def _undecoded(data_set: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from burnish.core.errors import BadTask
@@ -10,7 +10,7 @@ from burnish.core.messages import pictures_in
 from burnish.core.plain import as_json
 from burnish.core.records import Message, ReadTask, Schema, as_conversation, is_begun, text_of
 from burnish.data.dialogue import as_messages, as_tools, is_turn
-from burnish.data.images import image_keys, read_pictures, shown, why_unshown
+from burnish.data.images import Sees, image_keys, read_pictures, shown, why_unshown
 from burnish.data.names import (
     ANSWERS,
     OTHER_ANSWERS,
@@ -45,15 +45,11 @@ class Shaper:
     """A Shaper turns rows into tasks for reinforcement learning.
 
     With `needs_prompt` off, the rows are an environment's, and only what data.columns names is added to a prompt.
-    `sees` returns whether the model reads images, and `has_tools` says whether the run has the setting `tools`.
+    `has_tools` says whether the run has the setting `tools`.
     """
 
     def __init__(
-        self,
-        settings: DataSettings,
-        needs_prompt: bool,
-        sees: Callable[[], bool] = lambda: True,
-        has_tools: bool = False,
+        self, settings: DataSettings, needs_prompt: bool, sees: Sees = lambda: True, has_tools: bool = False
     ) -> None:
         self._settings, self._needs_prompt, self._sees, self._has_tools = settings, needs_prompt, sees, has_tools
         self.cells, fields = Cells(settings.columns), fields_of(settings.template)
@@ -127,9 +123,7 @@ class Shaper:
                 raise
         if not self._needs_prompt:
             return None, False
-        raise BadTask(
-            f'the prompt is {prompt!r:.60}. Make it text, or a list of messages, each with a "role" and "content".'
-        )
+        raise BadTask(f'the prompt is {prompt!r:.60}. Make it text, or a list of messages with "role" and "content".')
 
     def conversation(self, row: Mapping[str, Any]) -> list[Message] | None:
         """Return the row's column of messages, if it has one."""
@@ -194,9 +188,7 @@ class Shaper:
             )
         options = as_data(self.cells.get(row, "template_kwargs"), scalars=True) or {}
         if not isinstance(options, Mapping) or "chat_template" in options:
-            raise BadTask(
-                f"its chat_template_kwargs are {options!r:.60}. Make them an object of a template's variables."
-            )
+            raise BadTask(f"its chat_template_kwargs are {options!r:.60}. Make them an object of template variables.")
         switches = {name: self._cell(row, name) for name in SWITCHES}
         switches["enable_thinking"] = as_flag(switches["enable_thinking"])
         given = (*switches.items(), *options.items())

@@ -269,9 +269,7 @@ def _append(messages: list[Message], given: dict[str, Any]) -> None:
     only_thought = last is not None and last.keys() & {"reasoning_content", "tool_calls"} == {"reasoning_content"}
     if last is not None and (role == "call" or (only_thought and not last["content"])):  # The turn comes in pieces.
         if is_taught(last) != is_taught(message):
-            raise BadTask(
-                "only a piece of an assistant's turn is marked as not to be trained. Mark all of it, or none."
-            )
+            raise BadTask("only a piece of an assistant's turn is marked not to be trained. Mark all of it, or none.")
         calls = [*last.get("tool_calls", ()), *content.calls]
         last |= {"content": last["content"] or message["content"]} | ({"tool_calls": calls} if calls else {})
     else:

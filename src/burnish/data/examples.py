@@ -5,7 +5,7 @@ and only those messages are trained on.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from os.path import commonprefix
 from typing import Any
 
@@ -13,7 +13,7 @@ from burnish.core.errors import BadTask, UnwantedRow
 from burnish.core.records import Message, ReadTask, Task, is_begun, shared_length, text_of
 from burnish.data.columns import SWITCHES, Prompt, Shaper, with_begun_reply
 from burnish.data.dialogue import as_messages, is_taught, says_something
-from burnish.data.images import IMAGES, shown
+from burnish.data.images import IMAGES, Sees, shown
 from burnish.data.names import USUAL, PaddedRow, as_flag, column, has_column, is_blank, plain_name, to_ignore
 from burnish.data.settings import DataSettings
 
@@ -29,7 +29,7 @@ _END_OF_REPLY = re.compile(
 class ExampleShaper:
     """An ExampleShaper turns rows into demonstrations, or with `pairs` into preference pairs."""
 
-    def __init__(self, settings: DataSettings, pairs: bool, sees: Callable[[], bool] = lambda: True) -> None:
+    def __init__(self, settings: DataSettings, pairs: bool, sees: Sees = lambda: True) -> None:
         self._columns, self._pairs = settings.columns, pairs
         self._framed = bool(settings.system or settings.template)
         self._shaper = Shaper(settings, needs_prompt=True, sees=sees)
@@ -106,9 +106,7 @@ class ExampleShaper:
             completion[0] = {"reasoning_content": reasoning} | completion[0]
         has_other = "prompt" not in self._columns and has_column(row, "prompt") and has_column(row, "instruction")
         if has_other and isinstance(prompt, str) and prompt.rstrip().endswith(text_of(completion[0]).strip()):
-            raise BadTask(
-                'its prompt ends with its reply. To ask the instruction instead, set data.columns.prompt = "".'
-            )
+            raise BadTask('its prompt ends with its reply. To ask the instruction, set data.columns.prompt = "".')
         return completion
 
     def _pair(self, row: Mapping[str, Any], place: str) -> Task:
@@ -187,9 +185,7 @@ class ExampleShaper:
         """Leave out a row whose flags say not to train on it. A `label` that may instead be a class is refused."""
         if (weight := self._cell(row, "weight")) is not None and not as_flag(weight):
             if as_flag(weight) is None:
-                raise BadTask(
-                    f"its weight is {weight!r:.20}, but rows count alike. Make it 1 or 0. {to_ignore('weight')}"
-                )
+                raise BadTask(f"its weight is {weight!r:.20}, but rows count alike. Use 1 or 0. {to_ignore('weight')}")
             raise UnwantedRow("its weight is 0.")
         if as_flag(self._cell(row, "train")) is False:
             raise UnwantedRow("it is marked as not to be trained.")

@@ -8,7 +8,7 @@ import contextlib
 import copy
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,7 @@ from burnish.core.records import Message, ReadTask, Task, as_conversation, is_me
 from burnish.data.bad_rows import Doubtful
 from burnish.data.dialogue import as_sequence, with_call_ids, without_nulls
 from burnish.data.examples import REPLIES, as_transcript
-from burnish.data.images import IMAGES, read_pictures, shown
+from burnish.data.images import IMAGES, Sees, read_pictures, shown
 from burnish.data.names import TableRow, as_data, column, has_column, is_blank, parsed, plain_name
 from burnish.data.questions import fields_of, templated
 from burnish.data.settings import DataSettings
@@ -91,7 +91,7 @@ def as_prompted(task: Task) -> Task:
 class Shaper:
     """A Shaper turns rows into tasks as format 1 did. The current one is in `columns`."""
 
-    def __init__(self, settings: DataSettings, needs_prompt: bool, sees: Callable[[], bool] = lambda: True) -> None:
+    def __init__(self, settings: DataSettings, needs_prompt: bool, sees: Sees = lambda: True) -> None:
         self._settings, self._needs_prompt, self._sees = settings, needs_prompt, sees
         self._fields = fields_of(settings.template)
         names = "prompt", "messages", *_QUESTIONS, *_ANSWERS, *filter(None, settings.columns.values()), *self._fields
@@ -159,7 +159,7 @@ class Shaper:
 class ExampleShaper:
     """An ExampleShaper turns rows into demonstrations or pairs as format 1 did. The current one is in `examples`."""
 
-    def __init__(self, settings: DataSettings, pairs: bool, sees: Callable[[], bool] = lambda: True) -> None:
+    def __init__(self, settings: DataSettings, pairs: bool, sees: Sees = lambda: True) -> None:
         self._columns, self._pairs, self._framed = settings.columns, pairs, bool(settings.system or settings.template)
         with_system = settings.model_copy(update={"columns": {"system": "system"} | settings.columns})
         self._shaper, self._with_system = (Shaper(each, needs_prompt=True) for each in (settings, with_system))

@@ -112,9 +112,8 @@ def keep_apart(train: Sequence[Tasks], held_out: Sequence[Tasks], tasks_format: 
         shared = [ids[np.isin(keys, held, kind="sort").any(1)] for ids, _, keys in tasks.entries()]
         count = sum(map(len, shared))
         if 0 < count < len(tasks):
-            log.warning(
-                "%d of the %d training tasks are also evaluated on, and are left out of training.", count, len(tasks)
-            )
+            warning = "%d of the %d training tasks are also evaluated on, and are left out of training."
+            log.warning(warning, count, len(tasks))
             tasks = tasks.without(np.concatenate(shared))
         kept.append(tasks)
     return kept

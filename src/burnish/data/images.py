@@ -7,21 +7,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from burnish.core.images import (
-    BARE_BASE64,
-    DATA_URL,
-    REMOTE,
-    BadPicture,
-    Picture,
-    as_picture,
-    is_frame,
-    is_image,
-    source_of,
-)
+from burnish.core import images
+from burnish.core.images import BadPicture, Picture, as_picture, is_frame, is_image, source_of
 from burnish.core.messages import is_image_part, joined, parts_of, pictures_in, resolved
 from burnish.core.records import Message, is_text_part, text_of
 from burnish.data.names import as_data, column, is_blank, keys_by_name, plain_name
 
+Sees = Callable[[], bool]  # It returns whether the model reads images.
 IMAGES = ("images", "image")
 MARK = "<image>"
 NOT_IMAGES = ' If the column {} holds no images for the model, set data.columns.images = "".'
@@ -39,7 +31,7 @@ def image_column(row: Mapping[str, Any], columns: Mapping[str, str]) -> str | No
     return found[0] if found else None
 
 
-def why_unshown(row: Mapping[str, Any], columns: Mapping[str, str], sees: Callable[[], bool]) -> str | None:
+def why_unshown(row: Mapping[str, Any], columns: Mapping[str, str], sees: Sees) -> str | None:
     """Return why a column of images that no setting names cannot be shown, with the fix, or None if it can be."""
     found = [] if columns.keys() & IMAGES else [key for key in image_keys(tuple(row)) if not is_blank(row[key])]
     if found and not sees():
@@ -78,7 +70,8 @@ def surely_images(cell: Any) -> bool:
     source = source_of(next(iter(_items(cell)), None))
     if isinstance(source, str | os.PathLike):
         text = str(source).strip()
-        return not REMOTE.match(text) and bool(_SUFFIX.search(text) or DATA_URL.match(text) or BARE_BASE64.match(text))
+        is_inline = images.DATA_URL.match(text) or images.BARE_BASE64.match(text)
+        return not images.REMOTE.match(text) and bool(_SUFFIX.search(text) or is_inline)
     return is_image(source) or is_frame(source) or isinstance(source, bytes)
 
 
@@ -103,8 +96,8 @@ def shown(messages: Sequence[Message], pictures: Sequence[Picture], place: str) 
     if pictures and (places := empty or marks) and places != len(pictures):
         plural = "s" if places > 1 else ""
         what = f"image part{plural} to fill" if empty else f"{MARK} mark{plural}"
-        images = "images" if len(pictures) > 1 else "image"
-        raise BadPicture(f"this row has {len(pictures)} {images}, but {places} {what}. Give each its own.")
+        noun = "images" if len(pictures) > 1 else "image"
+        raise BadPicture(f"this row has {len(pictures)} {noun}, but {places} {what}. Give each its own.")
 
     def filled(part: Any) -> Iterator[Any]:
         if is_image_part(part):

@@ -105,9 +105,7 @@ class Questions:
         if isinstance(value, list) and all(isinstance(each, str) for each in value):
             return "\n\n".join(value)
         if isinstance(value, list | dict):
-            raise BadTask(
-                f"its {name} is {value!r:.60}, which is not text. Show it by data.template. {to_ignore(name)}"
-            )
+            raise BadTask(f"its {name} is {value!r:.60}, not text. Show it by data.template. {to_ignore(name)}")
         return "" if value is None else str(value)
 
     def _choices(self, row: Mapping[str, Any], question: str, is_prompt: bool) -> str:
@@ -188,7 +186,5 @@ def no_prompt(row: Mapping[str, Any]) -> str:
     fix = f'Rename "{others[near[0]]}" to "prompt"' if near else 'Give it a "prompt" with text or messages'
     fields = ", ".join(others.values()) or "none"
     blank = "".join(f"its {key} is blank; " for key in row if plain_name(key) in PROMPTS and is_blank(row[key]))
-    return (
-        f"this row has no prompt ({blank}its other fields: {fields:.150}). {fix}, "
-        "or name the column in data.columns.prompt."
-    )
+    cause = f"this row has no prompt ({blank}its other fields: {fields:.150})"
+    return f"{cause}. {fix}, or name the column in data.columns.prompt."

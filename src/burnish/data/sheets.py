@@ -11,14 +11,14 @@ from typing import IO, Any
 
 from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.data.names import plain_name
-from burnish.data.text import CHUNK, HEAD, table_rows
+from burnish.data.text import CHUNK, HEAD, Records, Rows, table_rows
 
 # openpyxl gives two things as empty cells: a formula whose result was never stored, and a merged range.
 _UNCOMPUTED = re.compile(rb'<c r="(\w+)"(?![^>]*t="str")[^>]*><f[^>]*>(?:[^<]*</f>)?(?:<v ?/>|<v></v>)?</c>')
 _MERGED = re.compile(rb'<mergeCell ref="([A-Z]+\d+):[A-Z]+(\d+)"')
 
 
-def sheet_rows(path: Path, name: str | None, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
+def sheet_rows(path: Path, name: str | None, wanted: Collection[str]) -> Rows:
     openpyxl = need("openpyxl", "data", "Reading XLSX")
     try:
         with path.open("rb") as file, warnings.catch_warnings():
@@ -66,7 +66,7 @@ def _merged_ranges(xml: IO[bytes], path: Path) -> Iterator[tuple[str, int]]:
         yield from ((top.decode(), int(last)) for top, last in _MERGED.findall(text))
 
 
-def _records(sheet: Any, path: Path, merged: dict[tuple[int, int], int]) -> Iterator[tuple[str, list[str]]]:
+def _records(sheet: Any, path: Path, merged: dict[tuple[int, int], int]) -> Records:
     """Yield each row's place and cells. A cell that is merged down several rows is copied into each nonempty one."""
     width = 0
     reaching: dict[int, tuple[int, str]] = {}  # This maps a column to its merged cell's last row and text.

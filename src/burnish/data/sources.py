@@ -3,7 +3,7 @@
 import glob
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from burnish.core.plain import as_list
 from burnish.core.references import SUFFIXES, TASKS_FORMAT, is_data_set, is_reference, names_file, resolve, suffix_of
 from burnish.data import arrow, format1
 from burnish.data.sheets import sheet_rows
-from burnish.data.text import json_rows, open_bytes, text_rows
+from burnish.data.text import Rows, json_rows, open_bytes, text_rows
 
 UNREAD = (".ods", ".zip", ".bz2", ".xz", ".zst", ".pkl")
 _ABOUT = re.compile(r"(readme|licen[cs]e|notes?|requirements|dataset_infos?)(\.|\b.*\.txt$)", re.IGNORECASE)
@@ -28,13 +28,8 @@ def files_in(folder: Path) -> tuple[list[Path], list[Path]]:
     """Return a folder's task files, and its other files that may hold tasks. The paths are relative to the folder."""
     suffixes = (*SUFFIXES, *UNREAD, ".xls", ".xlsm")
     paths = (path.relative_to(folder) for path in sorted(folder.rglob("*")) if suffix_of(path) in suffixes)
-    found = [
-        path
-        for path in paths
-        if (folder / path).is_file()
-        and not _ABOUT.match(path.name)
-        and not any(part.startswith((".", "~$", "__")) for part in path.parts)
-    ]
+    visible = (path for path in paths if not any(part.startswith((".", "~$", "__")) for part in path.parts))
+    found = [path for path in visible if (folder / path).is_file() and not _ABOUT.match(path.name)]
     files = [path for path in found if suffix_of(path) in SUFFIXES]
     files = [path for path in files if suffix_of(path) != ".txt"] or files
     if not files:
@@ -58,10 +53,8 @@ def files_of_split(folder: Path, splits: Sequence[str], named: bool) -> list[Pat
     elif by_split:
         (chosen,) = by_split.values()
     if others and not named:
-        raise BurnishError(
-            f"These files in {folder} would not be read as tasks: {', '.join(map(str, sorted(others))):.200}. "
-            f"Move them, or {fix}."
-        )
+        unread = ", ".join(map(str, sorted(others)))
+        raise BurnishError(f"These files in {folder} would not be read as tasks: {unread:.200}. Move them, or {fix}.")
     configs = sorted({path.parent for path in chosen if _stem(path.name, True)[1]})
     if configs[1:]:
         raise BurnishError(
@@ -123,7 +116,7 @@ def rows_from_function(setting: str, source: Any) -> Any:
     return rows
 
 
-def read_rows(source: Any, setting: str, splits: Sequence[str], wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
+def read_rows(source: Any, setting: str, splits: Sequence[str], wanted: Collection[str]) -> Rows:
     """Yield each row after its place, and refuse a row that cannot be read."""
     for place, row in placed_rows(source, setting, splits, wanted):
         if isinstance(row, BadTask):
@@ -133,7 +126,7 @@ def read_rows(source: Any, setting: str, splits: Sequence[str], wanted: Collecti
 
 def placed_rows(
     source: Any, setting: str, splits: Sequence[str], wanted: Collection[str], tasks_format: int = TASKS_FORMAT
-) -> Iterator[tuple[str, Any]]:
+) -> Rows:
     """Yield each row after its place. An unreadable row comes as a BadTask, if the rows after it can still be read.
 
     `splits` are tried in order where the source has several. `wanted` are the names that mark a table's header.
@@ -151,9 +144,7 @@ def placed_rows(
             yield from format1.taken_rows(rows) if tasks_format == 1 else rows
 
 
-def _named_rows(
-    text: str, splits: Sequence[str], wanted: Collection[str], tasks_format: int
-) -> Iterator[tuple[str, Any]]:
+def _named_rows(text: str, splits: Sequence[str], wanted: Collection[str], tasks_format: int) -> Rows:
     name, part, config = _parse_source(text)
     path, hub = Path(name), _HUB_NAME.fullmatch(name)
     splits = (part,) if part else splits
@@ -191,14 +182,12 @@ def _parse_source(text: str) -> tuple[str, str, str | None]:
     return name, part, None
 
 
-def _file_rows(path: Path, part: str | None, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
+def _file_rows(path: Path, part: str | None, wanted: Collection[str]) -> Rows:
     """Return a file's rows. Its contents decide its format, and its extension counts only where they cannot."""
     with open_bytes(path) as file:
         start = file.read(256)
-    if suffix_of(path) in UNREAD:
-        raise BurnishError(
-            f"{path} is a {suffix_of(path)} file, which is not read. Unpack it, or save it as CSV or JSONL."
-        )
+    if (suffix := suffix_of(path)) in UNREAD:
+        raise BurnishError(f"{path} is a {suffix} file, which is not read. Unpack it, or save it as CSV or JSONL.")
     if start.startswith(b"PK\x03\x04"):
         return sheet_rows(path, part, wanted)
     if part is not None:
@@ -209,9 +198,9 @@ def _file_rows(path: Path, part: str | None, wanted: Collection[str]) -> Iterato
         raise BurnishError(f"{path} is an old or encrypted workbook. Save it as XLSX with no password, or as CSV.")
     if start.startswith(b"version https://git-lfs"):
         raise BurnishError(f"{path} is only a Git LFS pointer. Fetch the file with `git lfs pull`.")
-    if start and suffix_of(path) in (".parquet", ".arrow", ".feather"):
-        raise BurnishError(f"{path} does not begin as a {suffix_of(path)} file does. Write or download it again.")
+    if start and suffix in (".parquet", ".arrow", ".feather"):
+        raise BurnishError(f"{path} does not begin as a {suffix} file does. Write or download it again.")
     opening = start.translate(None, b"\0\xef\xbb\xbf\xfe\xff \t\r\n")
-    if suffix_of(path) in (".json", ".jsonl", ".ndjson") or opening.startswith((b'{"', b'[{"')):
+    if suffix in (".json", ".jsonl", ".ndjson") or opening.startswith((b'{"', b'[{"')):
         return json_rows(path, wanted)
     return text_rows(path, wanted)

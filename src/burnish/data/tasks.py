@@ -39,8 +39,7 @@ _NONE = np.zeros(0, dtype=np.int64)
 
 
 class _Pickler(pickle.Pickler):
-    """A _Pickler stores an image that has a file by its path, and does not copy it."""
-
+    # An image that has a file is stored by its path, and is not copied.
     dispatch_table = {PictureFile: lambda picture: (PictureFile, (picture.path, picture.digest))}  # noqa: RUF012
 
 
@@ -234,13 +233,11 @@ class Tasks:
         return (self._row(index) for index in dict.fromkeys(self._suspects) if self._has(index))
 
     def only(self, ids: Iterable[int]) -> "Tasks":
-        """Return the subset that has these ids."""
         part = copy.copy(self)
         part._only = np.unique(np.fromiter(ids, np.int64)) - self._first_id
         return part
 
     def without(self, ids: Iterable[int]) -> "Tasks":
-        """Return the subset that has none of these ids."""
         part, indices = copy.copy(self), np.fromiter(ids, np.int64) - self._first_id
         if self._only is not None:
             part._only = np.setdiff1d(self._only, indices)

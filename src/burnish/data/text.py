@@ -1,6 +1,6 @@
 """This module reads the text files that people save (CSV, TSV, plain lines and JSON), in constant memory.
 
-Each reader yields rows after their places. `wanted` holds the column names by which a header or a row is recognised.
+`wanted` holds the column names by which a header or a row is recognised.
 """
 
 import contextlib
@@ -24,6 +24,8 @@ from burnish.data.bad_rows import Doubtful
 from burnish.data.dialogue import ROLES, is_turn
 from burnish.data.names import ANSWERS, PROMPTS, TableRow, column, plain_name
 
+Rows = Iterator[tuple[str, Any]]  # Each row comes after its place, such as "tasks.csv, line 3".
+Records = Iterator[tuple[str, list[str]]]  # These are the lines of a table: a place, and the cells.
 log = logging.getLogger("burnish")
 CHUNK = 2**20
 LARGEST_ROW = 32 * 2**20
@@ -43,7 +45,7 @@ _NOT_WESTERN = re.compile(
 HEAD = 40  # The header is sought among this many rows.
 _SAMPLE = 2**16
 _NO_DELIMITER = "\x1f"
-_FORCED_TEXT = re.compile(r'="([^"]*)"')  # This form keeps a spreadsheet from dropping zeros.
+_FORCED = re.compile(r'\A="([^"]*)"\Z')  # This form keeps a spreadsheet from dropping zeros.
 _TOTAL = re.compile(r"\W*(grand )?totals?\W*(\d[\W\d]*)", re.IGNORECASE)
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")  # Files that were joined keep their byte-order marks.
 _FIRST_MESSAGE = re.compile(r'\[\s*(\{)\s*"(?:role|from|content|value)"')
@@ -132,7 +134,7 @@ def _first_line_not_utf8(file: IO[bytes]) -> tuple[int, bytes]:
     return 1, b""
 
 
-def text_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
+def text_rows(path: Path, wanted: Collection[str]) -> Rows:
     """Yield the rows of a table, or each line as a prompt if the file is a .txt with no header."""
     csv.field_size_limit(max(csv.field_size_limit(), LARGEST_ROW))
     with open_text(path) as file:
@@ -154,9 +156,7 @@ def text_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
             yield from table_rows(_records(lines, dialect, skipped, path), wanted)
 
 
-def table_rows(
-    records: Iterator[tuple[str, list[str]]], wanted: Collection[str], margin: bool = False
-) -> Iterator[tuple[str, Any]]:
+def table_rows(records: Records, wanted: Collection[str], margin: bool = False) -> Rows:
     """Yield the rows below the header, without empty ones and its repeats. With `margin`, extra cells are ignored."""
     records = (record for record in records if any(map(str.strip, record[1])))
     head = list(itertools.islice(records, HEAD))
@@ -286,25 +286,19 @@ def _lines(file: IO[str], path: Path) -> Iterator[str]:
             yield line
 
 
-def _records(
-    lines: Iterator[str], dialect: dict[str, Any], skipped: int, path: Path
-) -> Iterator[tuple[str, list[str]]]:
+def _records(lines: Iterator[str], dialect: dict[str, Any], skipped: int, path: Path) -> Records:
     """Yield the place and the cells of each CSV record. `skipped` lines came before `lines`."""
     reader, name, line = csv.reader(lines, strict=True, **dialect), str(path), skipped + 1
     try:
         for cells in reader:
-            yield f"{name}, line {line}", [_unforced(cell) if cell[:2] == '="' else cell for cell in cells]
+            yield f"{name}, line {line}", [_FORCED.sub(r"\1", cell) if cell[:2] == '="' else cell for cell in cells]
             line = skipped + reader.line_num + 1
     except csv.Error as error:
         quotes = 'a quoted cell does not end where it should. Quote the whole cell, and write a " inside it as "".'
         raise BurnishError(f"{name}, line {line}: {TOO_LARGE if 'limit' in str(error) else quotes}") from None
 
 
-def _unforced(cell: str) -> str:
-    return match[1] if (match := _FORCED_TEXT.fullmatch(cell)) else cell
-
-
-def json_rows(path: Path, wanted: Collection[str]) -> Iterator[tuple[str, Any]]:
+def json_rows(path: Path, wanted: Collection[str]) -> Rows:
     """Yield the rows of a JSON file, which may hold lines, an array, or one object with the rows inside."""
     with open_text(path) as file:
         rows = _JsonStream(file, path).rows()
@@ -372,7 +366,7 @@ class _JsonStream:
         self._file, self._name, self._decode = file, str(path), json.JSONDecoder().raw_decode
         self._text, self._at, self._line = "", 0, 1
 
-    def rows(self) -> Iterator[tuple[str, Any]]:
+    def rows(self) -> Rows:
         """Yield each value at the top of the file, or in an array there, after its place."""
         in_array, arrays, last_line = False, 0, 0
         for number in itertools.count(1):

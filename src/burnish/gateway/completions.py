@@ -123,9 +123,7 @@ class Completion(wire.OpenAIRequest):
     def turns(self, key_state: KeyState) -> list[Turn]:
         messages, stop = [message.message() for message in self.messages], tuple(self.stop)
         limit = key_state.limit(self.max_tokens, self.max_completion_tokens)
-        calling = wire.calling(
-            self.tool_choice.type, self.tool_choice.name, [t.function.declared() for t in self.tools]
-        )
+        calling = wire.calling(self.tool_choice, [tool.function.declared() for tool in self.tools])
         turn = Turn(messages, max_tokens=limit, stop=stop, options=self.options(self.reasoning_effort), **calling)
         return [turn] * self.n
 

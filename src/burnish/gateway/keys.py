@@ -18,6 +18,7 @@ from burnish.chat.messages import Answer, Turn
 from burnish.core.records import Message
 
 T = TypeVar("T")
+Work = Callable[[], Coroutine[Any, Any, "Payload"]]
 MOST_KEPT, MOST_KEPT_BYTES = 1024, 2**25
 POLL_SECONDS = 0.5
 OWN_BLOCK_SECONDS, ANY_BLOCK_SECONDS = 1.0, 60.0
@@ -144,12 +145,7 @@ class Attempt:
         return self.task.done() and (self.task.cancelled() or self.task.exception() is not None)
 
 
-async def once(
-    attempts: Recent[list[Attempt]],
-    content: bytes,
-    headers: Mapping[str, str],
-    work: Callable[[], Coroutine[Any, Any, Payload]],
-) -> Payload:
+async def once(attempts: Recent[list[Attempt]], content: bytes, headers: Mapping[str, str], work: Work) -> Payload:
     """Run `work` for a request, unless the request is a retry, which gets the result of the earlier attempt."""
     digest, named = hashlib.sha256(content).hexdigest(), headers.get("Idempotency-Key")
     key = f"named {named}" if named else digest

@@ -121,7 +121,7 @@ class Messages(wire.Request):
         for role, run in groupby(self.messages, lambda message: message.role):  # neighbours of one role are one turn
             messages += _messages(role, [block for message in run for block in message.content])
         last = messages.pop() if messages and messages[-1]["role"] == "assistant" else wire.assistant("")
-        calling = wire.calling(self.tool_choice.type, self.tool_choice.name, [tool.declared() for tool in self.tools])
+        calling = wire.calling(self.tool_choice, [tool.declared() for tool in self.tools])
         if not messages:
             raise BurnishError("messages: there is nothing to reply to. Begin with a user's message.")
         if last != wire.assistant(last["content"]) or (last["content"] and calling["must_call"]):

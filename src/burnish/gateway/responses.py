@@ -122,7 +122,7 @@ class Response(wire.OpenAIRequest):
         if not messages:
             raise BurnishError("input: there is nothing to reply to. Give text, or a list of items.")
         options = self.options(self.reasoning.effort if self.reasoning else None)
-        calling = wire.calling(self.tool_choice.type, self.tool_choice.name, [tool.declared() for tool in self.tools])
+        calling = wire.calling(self.tool_choice, [tool.declared() for tool in self.tools])
         return [Turn(messages, max_tokens=key_state.limit(self.max_output_tokens), options=options, **calling)]
 
     def respond(self, turn: Turn, answers: Sequence[Answer], key_state: KeyState) -> Json:

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 from aiohttp import web
 
@@ -30,14 +31,8 @@ class Routes:
     def runner(self) -> web.AppRunner:
         app = web.Application(client_max_size=self._most_bytes + 1)
         app.router.add_route("*", "/{path:.*}", self._handle)
-        return web.AppRunner(
-            app,
-            access_log=None,
-            handler_cancellation=True,
-            auto_decompress=False,
-            keepalive_timeout=75,
-            shutdown_timeout=0.5,
-        )
+        timeouts: dict[str, Any] = {"keepalive_timeout": 75, "shutdown_timeout": 0.5}
+        return web.AppRunner(app, access_log=None, handler_cancellation=True, auto_decompress=False, **timeouts)
 
     async def _handle(self, request: web.Request) -> web.Response:
         path = re.sub(r"^(/+v1)*/+", "/", request.path).rstrip("/")  # Anthropic's SDK adds a /v1 of its own

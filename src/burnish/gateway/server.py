@@ -113,9 +113,8 @@ def _listen(host: str, port: int) -> socket.socket:
         return socket.create_server((host, port), family=family, backlog=BACKLOG)
     except (OSError, TypeError) as error:
         reason = first_line(error).partition(" (while")[0]
-        raise BurnishError(
-            f"The gateway cannot listen on {host}, port {port}: {reason}. Set another gateway.port or gateway.host."
-        ) from None
+        fix = "Set another gateway.port or gateway.host"
+        raise BurnishError(f"The gateway cannot listen on {host}, port {port}: {reason}. {fix}.") from None
 
 
 def _allow_open_files() -> None:

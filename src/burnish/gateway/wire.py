@@ -212,8 +212,9 @@ class Choice(Wire):
         return {"type": value} if isinstance(value, str) else value
 
 
-def calling(kind: str, name: str | None, tools: Sequence[Schema]) -> Json:
+def calling(choice: Any, tools: Sequence[Schema]) -> Json:
     """Return the fields of a `Turn` that say which tools there are, and whether a tool may or must be called."""
+    kind, name = choice.type, choice.name
     names = [tool["function"]["name"] for tool in tools]
     if len(set(names)) < len(names):
         raise BurnishError("tools: two have the same name. Rename one.")

@@ -100,7 +100,7 @@ class Received:
 
 
 async def send(
-    url: str, body: Any, key: str, timeout: float | None, cookie_jar: Any = None, most_bytes: float = LARGEST_ANSWER
+    url: str, body: Any, key: str, timeout: float | None, jar: Any = None, most_bytes: float = LARGEST_ANSWER
 ) -> Received:
     """POST `body` as JSON, or GET if it is None, and return the response whatever its status.
 
@@ -109,17 +109,11 @@ async def send(
     """
     import aiohttp
 
-    method, content = "GET" if body is None else "POST", bytearray()
+    method, headers, content = "GET" if body is None else "POST", _bearer(key), bytearray()
     try:
-        async with (
-            aiohttp.ClientSession(
-                connector=aiohttp.TCPConnector(force_close=True),
-                timeout=aiohttp.ClientTimeout(timeout),
-                trust_env=_is_remote(url),
-                cookie_jar=cookie_jar,
-            ) as session,
-            session.request(method, url, json=body, headers=_bearer(key), allow_redirects=False) as response,
-        ):
+        connector, limit = aiohttp.TCPConnector(force_close=True), aiohttp.ClientTimeout(timeout)
+        session = aiohttp.ClientSession(connector=connector, timeout=limit, trust_env=_is_remote(url), cookie_jar=jar)
+        async with session, session.request(method, url, json=body, headers=headers, allow_redirects=False) as response:
             async for chunk in response.content.iter_any():
                 content += chunk
                 if len(content) > most_bytes:

@@ -94,7 +94,6 @@ class Job(Generic[T]):
         self._begun: Future[None] = Future()
 
     def run(self) -> None:
-        """Do the work on this thread."""
         settle(self._begun, lambda: None)
         settle(self.future, self.work)
 
