@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from burnish.chat.messages import Refused
 from burnish.chat.parsers import MAX_MALFORMED
-from burnish.chat.template import Said, Template
+from burnish.chat.template import TODAY, Said, Template
 from tests.support.stock_templates import NAMES, source, stock
 from tests.support.tiny import TEMPLATE, tiny_tokenizer
 
@@ -447,7 +447,8 @@ def test_calls_in_another_form_pass_through_unless_they_would_be_lost():
 
 def test_the_date_and_the_options_reach_the_template():
     for name in (name for name in NAMES if "strftime_now" in source(name)):
-        first, second = (template(name).render([ASKED], TOOLS, today=date(year, 2, 3)) for year in (2071, 2072))
+        days = [{TODAY: date(year, 2, 3)} for year in (2071, 2072)]
+        first, second = (template(name).render([ASKED], TOOLS, options=day) for day in days)
         assert first.replace("2071", "2072") == second != first, name
     assert template("qwen3").render([ASKED], options={"enable_thinking": False}).endswith("</think>\n\n")
 

@@ -27,6 +27,7 @@ from burnish.core.records import Call, Episode, Message, Request
 from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
 
+Sample = Callable[[Request], Awaitable[Call]]  # asks the sampler for one reply
 LONGEST_GRACE = 60.0  # seconds that an environment gets past the time limit, to give its score
 MAX_EMPTY_REPLIES = 100  # empty replies that an environment gets past its limits, before it is taken never to end
 
@@ -100,10 +101,8 @@ class Limits:
         window = self.window
         if context >= window and not self._turns:
             limit = "the model's context" if window == self._context_length else "rollout.max_episode_tokens"
-            raise PromptTooLong(
-                f"A prompt of {context} tokens leaves no room for a reply within {limit} ({window}). "
-                "Shorten the prompt, or allow more."
-            )
+            cause = f"A prompt of {context} tokens leaves no room for a reply within {limit} ({window})"
+            raise PromptTooLong(f"{cause}. Shorten the prompt, or allow more.")
         budget = (settings.max_episode_tokens or math.inf) - self.spent
         return int(max(min(window - context, budget, 2**31), 0))
 
@@ -155,12 +154,7 @@ class EpisodeContext:
     """An EpisodeContext samples one episode's replies within its limits, and records them as the episode's calls."""
 
     def __init__(
-        self,
-        rollout_context: RolloutContext,
-        episode: Episode,
-        sample: Callable[[Request], Awaitable[Call]],
-        seed: int,
-        own: bool = True,
+        self, rollout_context: RolloutContext, episode: Episode, sample: Sample, seed: int, own: bool = True
     ) -> None:
         """Set `own` to False for the context behind the run's shared key, whose turns belong to many episodes."""
         self.rollout_context, self.episode = rollout_context, episode

@@ -146,10 +146,8 @@ def _after(opening: str, said: str, reply: str) -> str:
     start = max(reply.find(said.strip()), 0)
     _, found, rest = reply[start:].partition(opening.strip()) if opening.strip() else ("", " ", reply[start:])
     if not found:
-        raise Refused(
-            "The model's chat template rewrites the beginning of the reply that the prompt holds. Move that beginning "
-            "into the completion."
-        )
+        fix = "Move that beginning into the completion"
+        raise Refused(f"The model's chat template rewrites the beginning of the reply that the prompt holds. {fix}.")
     return rest.removeprefix(opening[len(opening.rstrip()) :])
 
 

@@ -306,14 +306,9 @@ _LLAMA = rf'(?=\{{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?:(?:{NAME})"|{_NA
 
 HERMES = _between(_CALL, _json, _END_CALL, f'\n{{"name": "{NAME}", "arguments":', f" {_ARGUMENTS}}}\n")
 # This reads a gpt-oss call in the form that `Channels.split` gives it, whichever header the model wrote.
-HARMONY = Format(
-    r"<\|channel\|>commentary to=",
-    partial(_named, rf"(?:functions\.)?{NAME}<\|message\|>", Cursor.json),
-    "",
-    f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>",
-    _ARGUMENTS,
-    ("<|channel|>",),
-)
+_HARMONY_BODY = partial(_named, rf"(?:functions\.)?{NAME}<\|message\|>", Cursor.json)
+_HARMONY_OPENING = f"<|channel|>commentary to=functions.{NAME} <|constrain|>json<|message|>"
+HARMONY = Format(r"<\|channel\|>commentary to=", _HARMONY_BODY, "", _HARMONY_OPENING, _ARGUMENTS, ("<|channel|>",))
 FORMATS = (
     HERMES,
     HARMONY,

@@ -59,6 +59,7 @@ class Channels:
         return "\n".join(thoughts).strip(), "\n".join(rest), unclosed
 
 
+_COHERE_TAGS = ("<|START_THINKING|>", "<|END_THINKING|>")
 LAYOUTS = (
     Channels(  # gpt-oss
         ("<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|constrain|>"),
@@ -89,11 +90,7 @@ LAYOUTS = (
     ),
     Tags(("<|channel>", "<channel|>"), "<|channel>thought", "<channel|>"),  # Gemma 4
     Tags(("[THINK]", "[/THINK]"), "[THINK]", "[/THINK]"),  # Mistral
-    Tags(  # Cohere
-        ("<|START_RESPONSE|>", "<|END_RESPONSE|>", "<|START_THINKING|>", "<|END_THINKING|>"),
-        "<|START_THINKING|>",
-        "<|END_THINKING|>",
-    ),
+    Tags(("<|START_RESPONSE|>", "<|END_RESPONSE|>", *_COHERE_TAGS), *_COHERE_TAGS),  # Cohere
 )
 
 

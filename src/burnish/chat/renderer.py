@@ -12,7 +12,7 @@ from tokenizers import decoders
 
 from burnish.chat.messages import END_THINK, THINK, Refused, digest, normalised, read_reply
 from burnish.chat.special_tokens import BREAK, SpecialTokens
-from burnish.chat.template import Said, Template, variables_of
+from burnish.chat.template import TODAY, Said, Template, variables_of
 from burnish.chat.transcript import Abridger
 from burnish.core.errors import BurnishError, suggestion
 from burnish.core.images import Picture, Placed, Processor, keyed
@@ -143,9 +143,10 @@ class Renderer:
         return first + "".join(f"{_SEEN}{picture.digest}{text}" for picture, text in zip(pictures, others, strict=True))
 
     def _write(self, messages: list[Message], frame: Frame, header: bool) -> str:
-        write = partial(self.template.render, header=header, today=frame.today)
+        write = partial(self.template.render, header=header)
         if self.has_template:
-            tools, options = self.special_tokens.escaped(frame.tools), self.special_tokens.escaped(frame.options)
+            tools = self.special_tokens.escaped(frame.tools)
+            options = self.special_tokens.escaped(frame.options) | {TODAY: frame.today}
             messages = [self.escaped(message, message["role"]) for message in messages]
             try:
                 return write(messages, tools, options=options)

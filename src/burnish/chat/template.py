@@ -5,7 +5,6 @@ import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from datetime import date
 from functools import cached_property, partial
 from itertools import pairwise, product, takewhile
 from typing import Any
@@ -320,16 +319,10 @@ class Template:
         return find_native(self._writer, self.layout) if self._writer.source and not self._plain_tools else None
 
     def render(
-        self,
-        messages: Messages,
-        tools: Tools = (),
-        *,
-        header: bool = True,
-        options: Variables | None = None,
-        today: date | None = None,
+        self, messages: Messages, tools: Tools = (), *, header: bool = True, options: Variables | None = None
     ) -> str:
         """Render messages, and with `header` open the next reply. With no chat template, join the messages' texts."""
-        variables = {**(options or {}), "add_generation_prompt": header, TODAY: today}
+        variables = {**(options or {}), "add_generation_prompt": header}
         calls = [call for message in messages for call in message.get("tool_calls") or ()]
         if any("function" not in call for call in calls):  # they are in a form of the template's own
             null = any(message.get("content") is None for message in messages)

@@ -28,8 +28,8 @@ from burnish.core.messages import IMAGE_TYPES, Content, is_image_part, joined, p
 from burnish.core.plain import as_json
 from burnish.core.records import Message, Schema
 from burnish.core.references import BuiltIn
-from burnish.runtime.affinity import ENDS_THE_RUN
 from burnish.runtime.jobs import time_limit
+from burnish.runtime.main_thread import ENDS_THE_RUN
 from burnish.runtime.threads import Threads, call_user
 
 EMPTY = inspect.Parameter.empty

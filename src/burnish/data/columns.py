@@ -1,34 +1,21 @@
 """This module turns a row into a task: its columns, a `prompt` and an `answer`. Every method gets the same prompt."""
 
+import builtins
+import difflib
 import functools
 import re
-from collections.abc import Mapping
+import string
+from collections.abc import Collection, Mapping
 from typing import Any
 
-from burnish.core.errors import BadTask
-from burnish.core.messages import pictures_in
+from burnish.core.errors import BadTask, suggestion
+from burnish.core.messages import is_image_part, parts_of, pictures_in
 from burnish.core.plain import as_json
 from burnish.core.records import Message, ReadTask, Schema, as_conversation, is_begun, text_of
+from burnish.data import names
 from burnish.data.dialogue import as_messages, as_tools, is_turn
 from burnish.data.images import Sees, image_keys, read_pictures, shown, why_unshown
-from burnish.data.names import (
-    ANSWERS,
-    OTHER_ANSWERS,
-    PROMPTS,
-    USUAL,
-    Cells,
-    PaddedRow,
-    TableRow,
-    as_data,
-    as_flag,
-    column,
-    is_blank,
-    named_cell,
-    option_columns,
-    plain_name,
-    to_ignore,
-)
-from burnish.data.questions import Questions, fields_of, no_prompt, templated
+from burnish.data.names import Cells, PaddedRow, TableRow, as_data, column, has_column, is_blank, plain_name, to_ignore
 from burnish.data.settings import DataSettings
 
 Prompt = str | list[Message]
@@ -39,6 +26,13 @@ _ENDS_TEMPLATED = re.compile(
     r"(?:<\uff5cAssistant\uff5c>|<\|assistant\|>|<\|im_start\|>assistant|assistant<\|end_header_id\|>|<start_of_turn>model)"
     r"\s*(?:<think>\s*)?\Z"
 )
+OTHER_QUESTIONS = ("query", "question_content", "input")  # These are taken only if a row has none of the usual names.
+_LETTERS = string.ascii_uppercase
+_LETTERED = re.compile(r"\s*\(?A\s*[).:]")
+_CALLED = re.compile(r"(?<![\w.])([A-Za-z_]\w*)\s*\(")
+_PICTURE = "\ufffc"  # This stands for an image while the text around it goes through the template.
+# Braces after a LaTeX command are its own: \boxed{answer} must not give the answer away.
+_FIELD = re.compile(r"\{\{(?P<literal>[^{}]*)\}\}|\\(?![nt]\{)[a-zA-Z]+\{[^{}]*\}|\{(?P<name>[^\W\d][\w .-]*)\}")
 
 
 class Shaper:
@@ -55,8 +49,8 @@ class Shaper:
         self.cells, fields = Cells(settings.columns), fields_of(settings.template)
         self._without_prompt = bool(fields) and "prompt" not in fields  # The template makes the question itself.
         self._questions = Questions(self.cells, fields, needs_prompt)
-        names = *PROMPTS, *USUAL["messages"][:3], "query", *ANSWERS, *filter(None, settings.columns.values()), *fields
-        self.wanted = frozenset(map(plain_name, names))
+        usual = *names.PROMPTS, *names.USUAL["messages"][:3], "query", *names.ANSWERS
+        self.wanted = frozenset(map(plain_name, (*usual, *filter(None, settings.columns.values()), *fields)))
         self._plain_key = functools.lru_cache(256)(self._find_plain_key)
 
     def __call__(self, row: Any, place: str = "") -> ReadTask:
@@ -73,7 +67,7 @@ class Shaper:
         if whole and isinstance(asked, list) and asked[1:] and asked[-1]["role"] == "assistant":
             asked, last_reply = (asked, None) if is_begun(asked[-1]) else (asked[:-1], text_of(asked[-1]))
         if "answer" not in self._settings.columns and is_blank(dict.get(task, "answer")):
-            found = (self.cells.get(row, "answer"), last_reply, column(row, *OTHER_ANSWERS))
+            found = (self.cells.get(row, "answer"), last_reply, column(row, *names.OTHER_ANSWERS))
             if (answer := next((each for each in found if each is not None), None)) is not None:
                 task["answer"] = answer
         if (prompt := self.completed(row, task, asked, place)) is not None:
@@ -84,10 +78,10 @@ class Shaper:
 
     def _find_plain_key(self, keys: tuple[Any, ...]) -> Any:
         """Return the key of the question, if nothing else in such a row bears on its prompt, as in most rows."""
-        settings, asking = self._settings, [key for key in keys if plain_name(key) in PROMPTS]
+        settings, asking = self._settings, [key for key in keys if plain_name(key) in names.PROMPTS]
         is_set = settings.columns or settings.template or settings.system
         fields = self.cells.present(dict.fromkeys(keys)).keys()
-        others = fields - {"prompt", "answer"} or option_columns(keys) or image_keys(keys)
+        others = fields - {"prompt", "answer"} or names.option_columns(keys) or image_keys(keys)
         return None if is_set or others or len(asking) != 1 or "answer" not in keys else asking[0]
 
     def mapped(self, row: Mapping[str, Any]) -> ReadTask:
@@ -95,7 +89,7 @@ class Shaper:
         task = TableRow(row) if type(row) is TableRow else ReadTask(row)
         for name, source in self._settings.columns.items():
             if source:
-                task[name] = named_cell(row, name, source)
+                task[name] = names.named_cell(row, name, source)
         return task
 
     def asked(self, row: Mapping[str, Any]) -> tuple[Prompt | None, bool]:
@@ -170,10 +164,8 @@ class Shaper:
         elif isinstance(pairs, list) and all(isinstance(each, dict) for each in pairs):
             turns = as_messages(pairs, "history", surely=True) or []
         else:
-            raise BadTask(
-                f"its history is {pairs!r:.60}. Make it a list of [instruction, output], or use messages. "
-                + to_ignore("history")
-            )
+            fix = "Make it a list of [instruction, output], or use messages"
+            raise BadTask(f"its history is {pairs!r:.60}. {fix}. {to_ignore('history')}")
         messages = as_conversation(prompt)
         start = int(messages[0]["role"] == "system")
         return [*messages[:start], *turns, *messages[start:]] if turns else prompt
@@ -190,7 +182,7 @@ class Shaper:
         if not isinstance(options, Mapping) or "chat_template" in options:
             raise BadTask(f"its chat_template_kwargs are {options!r:.60}. Make them an object of template variables.")
         switches = {name: self._cell(row, name) for name in SWITCHES}
-        switches["enable_thinking"] = as_flag(switches["enable_thinking"])
+        switches["enable_thinking"] = names.as_flag(switches["enable_thinking"])
         given = (*switches.items(), *options.items())
         variables = {name: as_json(value) for name, value in given if value is not None}
         return {name: value for name, value in {"tools": tools, "template_kwargs": variables}.items() if value}
@@ -262,3 +254,157 @@ def _check_wording(prompt: Prompt) -> None:
             "its prompt is already written in a chat template, and would be wrapped in the model's a second time. Give "
             "the messages, or the user's text alone."
         )
+
+
+class Questions:
+    """A Questions joins a row's question with its context, choices and starter code.
+
+    It adds no column that data.template names in `fields`, and only Alpaca's `input` to the row of an environment.
+    """
+
+    def __init__(self, cells: Cells, fields: Collection[str], needs_prompt: bool) -> None:
+        self._cells, self._fields, self._needs_prompt = cells, set(map(plain_name, fields)), needs_prompt
+        self._wanted = needs_prompt and (not fields or "prompt" in fields)  # The question will be shown.
+
+    def find(self, row: Mapping[str, Any]) -> Any:
+        """Return the question of a row that has no `prompt`, with all that belongs to it, or None."""
+        keys = names.keys_by_name(tuple(row))
+        found = [name for name in names.QUESTIONS if name in keys and not is_blank(row[keys[name]])]
+        if not found and self._needs_prompt:
+            others = (*OTHER_QUESTIONS, "text") if "test_list" in keys else OTHER_QUESTIONS  # MBPP uses `text`.
+            found = [name for name in others if name in keys and name not in self._cells.columns.values()]
+            found = [name for name in found if isinstance(row[keys[name]], str) and row[keys[name]].strip()][:1]
+        if not found:
+            return None
+        question = row[keys[found[0]]]
+        if found[1:] and any(row[keys[name]] != question for name in found[1:]):
+            if not self._wanted:
+                return None
+            raise BadTask(
+                f"both {found[0]} and {found[1]} could be the prompt. Choose with data.columns.prompt, or join them "
+                f'with data.template = "{{{found[1]}}} {{{found[0]}}}".'
+            )
+        if not isinstance(question, str):
+            return question
+        if not self._needs_prompt:
+            more = self._cell(row, "input") if found == ["instruction"] else None
+            return f"{question}\n\n{more}" if isinstance(more, str) else question
+        return self.whole(row, question, is_instruction=found == ["instruction"]) if self._wanted else question
+
+    def whole(
+        self, row: Mapping[str, Any], question: str, is_instruction: bool = False, is_prompt: bool = False
+    ) -> str:
+        """Return a question with what the row's other columns add to it. A `prompt` column gets fewer of them."""
+        present, named = self._cells.present(row), self._cells.columns
+        if present.keys() <= {"prompt", "answer"} and not names.option_columns(tuple(row)):  # as most rows are
+            return question
+        context = self._text(row, "context") if "context" in named or not is_prompt else ""
+        more = self._text(row, "input") if "input" in named or is_instruction else ""
+        context = "" if context.strip() in question else context
+        asked = (question, context, more) if is_instruction else (context, question, more)
+        return self._with_code(row, "\n\n".join(filter(None, (*asked, self._choices(row, question, is_prompt)))))
+
+    def _with_code(self, row: Mapping[str, Any], question: str) -> str:
+        """Add what a program must know to pass its tests: its starter code, or a test that names its function."""
+        if (starter := self._text(row, "starter_code").rstrip()).strip() not in question:
+            question += f"\n\nUse this starter code:\n```python\n{starter}\n```"
+        tests = as_json(as_data(self._cell(row, "test_list")))
+        if isinstance(tests, list) and tests and isinstance(tests[0], str):
+            called = set(_CALLED.findall(tests[0])) - {"assert", "not", *dir(builtins)}
+            if any(not re.search(rf"\b{name}\s*\(", question) for name in called):
+                question += f"\n\nYour code should pass this test:\n{tests[0].strip()}"
+        return question
+
+    def _cell(self, row: Mapping[str, Any], name: str) -> Any:
+        sources = self._cells.present(row).get(name, ())
+        templated = any(field.partition(".")[0] in (name, *map(plain_name, sources)) for field in self._fields)
+        return None if templated or not sources else self._cells.get(row, name)
+
+    def _text(self, row: Mapping[str, Any], name: str) -> str:
+        value = as_json(self._cell(row, name))
+        if isinstance(value, list) and all(isinstance(each, str) for each in value):
+            return "\n\n".join(value)
+        if isinstance(value, list | dict):
+            raise BadTask(f"its {name} is {value!r:.60}, not text. Show it by data.template. {to_ignore(name)}")
+        return "" if value is None else str(value)
+
+    def _choices(self, row: Mapping[str, Any], question: str, is_prompt: bool) -> str:
+        """Return a line for each choice, under its letter, unless the question already lists them."""
+        given, keys = as_json(as_data(self._cell(row, "choices"))), names.option_columns(tuple(row))
+        turned_off = self._cells.columns.get("choices") == ""
+        if given is None and keys and not turned_off and self._fields.isdisjoint(map(plain_name, keys)):
+            # Columns called a, b and c may as well be a formula's numbers. The answer shows which they are.
+            answer = str(self._cells.get(row, "answer") or column(row, *names.OTHER_ANSWERS)).strip("() ").upper()
+            if len(plain_name(keys[0])) > 1 or answer in list(_LETTERS[: len(keys)]):
+                given = [None if is_blank(row[key]) else row[key] for key in keys]
+        if given is None:
+            return ""
+        if isinstance(given, dict) and {"text", "label"} <= given.keys():  # ARC and CommonsenseQA have this form.
+            given = dict(zip(given["label"], given["text"], strict=False))
+        elif isinstance(given, list) and len(given) <= len(_LETTERS):
+            given = dict(zip(_LETTERS, given, strict=False))
+        if isinstance(given, str):
+            return "" if given.strip() in question else given
+        if not isinstance(given, dict) or any(isinstance(text, list | dict) for text in given.values()):
+            raise BadTask(f"its choices are {given!r:.60}. Make them a list of texts. {to_ignore('choices')}")
+        texts = {label: str(text) for label, text in given.items() if text is not None}
+        lettered = bool(texts) and _LETTERED.match(next(iter(texts.values())))
+        lines = [text if lettered else f"{label}. {text}" for label, text in texts.items()]
+        patterns = (rf"\b{re.escape(label)}\W{{1,3}}{re.escape(text)}" for label, text in texts.items())
+        # A `prompt` may list the choices in some way of its own.
+        is_listed = (lettered or is_prompt) and all(text in question for text in texts.values())
+        if is_listed or (not lettered and all(re.search(pattern, question) for pattern in patterns)):
+            return ""
+        return "\n".join(lines)
+
+
+def fields_of(template: str | None) -> list[str]:
+    """Return the columns that a template names."""
+    return [match["name"] for match in _FIELD.finditer(template or "") if match["name"]]
+
+
+def templated(template: str, prompt: Any, row: Mapping[str, Any]) -> Any:
+    """Return a prompt as the template writes it. Of a conversation, only the user's last message is rewritten."""
+    messages = prompt if isinstance(prompt, list | tuple) else []
+    last = max((index for index, message in enumerate(messages) if message["role"] == "user"), default=None)
+    parts = [] if last is None else parts_of(messages[last].get("content"))
+    marked = [_PICTURE if is_image_part(part) else part for part in parts]
+    asked = prompt if last is None else text_of({"content": marked})
+    named = []
+
+    def fill(match: re.Match[str]) -> str:
+        if (name := match["name"]) is None:
+            return match[0] if match["literal"] is None else f"{{{match['literal']}}}"
+        named.append(name)
+        if name == "prompt" and not isinstance(asked, str):
+            raise BadTask(no_prompt(row))
+        value = asked if name == "prompt" else column(row, name)
+        if value is None and not has_column(row, name):
+            offered = names.column_names(row, name)
+            raise BadTask(
+                f"data.template has {{{name}}}, but the columns are {', '.join(offered):.150}."
+                f"{suggestion(name, offered)} For the braces themselves, write {{{{{name}}}}}."
+            )
+        if isinstance(value, list):
+            return "\n".join(map(str, value))
+        return "" if value is None else str(value)
+
+    text: Any = _FIELD.sub(fill, template)
+    if not named:
+        raise BadTask("data.template names no column, so every task would be the same. Put {prompt} in it.")
+    if images := list(filter(is_image_part, parts)):  # They go first unless {prompt} is there exactly once.
+        first, *others = text.split(_PICTURE)
+        in_place = [first, *(each for pair in zip(images, others, strict=False) for each in pair)]
+        text = in_place if len(others) == len(images) else [*images, text.replace(_PICTURE, "")]
+    return text if last is None else [*messages[:last], {**messages[last], "content": text}, *messages[last + 1 :]]
+
+
+def no_prompt(row: Mapping[str, Any]) -> str:
+    """Return the message for a row that has no prompt, which names the column that may be meant as one."""
+    others = {plain_name(key): str(key) for key in row if plain_name(key) not in names.PROMPTS}
+    near = [other for name in names.PROMPTS for other in difflib.get_close_matches(name, others, n=1, cutoff=0.75)]
+    fix = f'Rename "{others[near[0]]}" to "prompt"' if near else 'Give it a "prompt" with text or messages'
+    fields = ", ".join(others.values()) or "none"
+    blank = "".join(f"its {key} is blank; " for key in row if plain_name(key) in names.PROMPTS and is_blank(row[key]))
+    cause = f"this row has no prompt ({blank}its other fields: {fields:.150})"
+    return f"{cause}. {fix}, or name the column in data.columns.prompt."

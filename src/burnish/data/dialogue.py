@@ -93,14 +93,13 @@ def _add_part(content: Content, part: dict[str, Any]) -> None:
     elif kind in _CALLS:
         content.calls += as_calls(part.get("value") or part.get("tool_call") or part)
     elif kind == "tool_result":
-        content.results.append(as_result(part))
+        content.results.append(result_message(part))
     elif part.keys() != {"type"} or kind not in TEXT_TYPES:
         what = f"the type {kind}" if "type" in part else f"the fields {', '.join(map(str, part))}"
         raise BadTask(f"a message has a part of {what}, which would be lost. Use only text, images and tool calls.")
 
 
-def as_result(given: Mapping[str, Any]) -> Message:
-    """Return the message of a tool's result."""
+def result_message(given: Mapping[str, Any]) -> Message:
     said = next((given[key] for key in ("content", "response", "output", "value") if given.get(key) is not None), "")
     if isinstance(said, list) and said and all(isinstance(each, Mapping) and each.keys() == {"json"} for each in said):
         said = said[0]["json"] if len(said) == 1 else [each["json"] for each in said]
@@ -195,10 +194,8 @@ def as_messages(value: Any, what: str, surely: bool = False, padded: bool = Fals
     if not isinstance(listed, list | tuple) and not surely:
         return None
     if not isinstance(listed, list | tuple) or not all(map(is_turn, listed)):
-        raise BadTask(
-            f"its {what} is {value!r:.60}. Make it {'' if surely else 'text, or '}a list of messages, each with a "
-            '"role" and "content".'
-        )
+        allowed = "a list of messages" if surely else "text, or a list of messages"
+        raise BadTask(f'its {what} is {value!r:.60}. Make it {allowed}, each with a "role" and "content".')
     if any(map(_calls_in_own_form, listed)):
         return list(listed)
     messages: list[Message] = []
@@ -278,7 +275,7 @@ def _append(messages: list[Message], given: dict[str, Any]) -> None:
 
 def _role_and_content(given: dict[str, Any]) -> tuple[str, Content]:
     if given.get("type") == "function_call_output":
-        return "tool", Content(results=[as_result(given)])
+        return "tool", Content(results=[result_message(given)])
     if given.get("type") == "function_call":
         return "call", Content(calls=as_calls(given))
     if given.get("type") == "reasoning":

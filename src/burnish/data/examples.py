@@ -60,10 +60,8 @@ class ExampleShaper:
         else:
             given = self._completion(row)
         if asked is None and not self._framed and column(row, "text") is not None and is_blank(given):
-            raise BadTask(
-                "this row has no prompt and no reply, only plain text, which cannot be trained on yet. Split it into a "
-                '"prompt" and a "completion".'
-            )
+            cause = "this row has no prompt and no reply, only plain text, which cannot be trained on yet"
+            raise BadTask(f'{cause}. Split it into a "prompt" and a "completion".')
         if replied and whole and (other := self._other_reply(row)) is not None:
             last, other = ("".join(str(each).split()) for each in (text_of(whole[-1]), other))
             if other not in last and last not in other:
@@ -79,9 +77,7 @@ class ExampleShaper:
             completion = self._written_reply(row, given, prompt, place)
             prompt = with_begun_reply(prompt[:-1] if replied and [prompt[-1]] == completion else prompt)
         if not any(is_taught(message) and says_something(message) for message in completion):
-            raise BadTask(
-                "this conversation has no assistant turn to learn from. Add one that is not blank, or remove the row."
-            )
+            raise BadTask("this conversation has no assistant turn to learn from. Add one that is not blank.")
         return {"prompt": prompt, "completion": completion}
 
     def _other_reply(self, row: Mapping[str, Any]) -> str | None:
@@ -97,10 +93,8 @@ class ExampleShaper:
             )
         completion = list(shown(_side(row, given, "completion"), (), place))
         if (role := completion[0]["role"]) in ("system", "user"):
-            raise BadTask(
-                f"its completion begins with a {role} message. If it is the whole conversation, name its column "
-                "in data.columns.messages."
-            )
+            fix = "If it is the whole conversation, name its column in data.columns.messages"
+            raise BadTask(f"its completion begins with a {role} message. {fix}.")
         reasoning = self._cell(row, "reasoning")
         if isinstance(reasoning, str) and reasoning.strip() not in text_of(completion[0]):
             completion[0] = {"reasoning_content": reasoning} | completion[0]
@@ -130,10 +124,8 @@ class ExampleShaper:
         else:
             asked = self._before(row, chosen, rejected)
         if asked == [] or not all(side and is_taught(side[0]) for side in (chosen, rejected)):
-            raise BadTask(
-                "its chosen and rejected conversations do not part at a reply. Give both the same messages up to "
-                "the assistant's turns that are compared."
-            )
+            fix = "Give both the same messages up to the assistant's turns that are compared"
+            raise BadTask(f"its chosen and rejected conversations do not part at a reply. {fix}.")
         if asked is None and not self._asks(row) and (transcript := as_transcript(*given.values())):
             return transcript
         prompt = self._completed(row, asked, place)
@@ -151,10 +143,8 @@ class ExampleShaper:
             if list(map(_gist, asked[-len(side) :])) == list(map(_gist, side)):
                 return asked[: -len(side)]
         if whole and not is_begun(asked[-1]):
-            raise BadTask(
-                "its messages end with a reply that is neither the chosen nor the rejected one. End them with the turn "
-                "that both answer."
-            )
+            fix = "End them with the turn that both answer"
+            raise BadTask(f"its messages end with a reply that is neither the chosen nor the rejected one. {fix}.")
         return with_begun_reply(asked)
 
     def _completed(self, row: Mapping[str, Any], asked: Prompt | None, place: str) -> Prompt:

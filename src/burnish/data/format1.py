@@ -16,14 +16,14 @@ from burnish.core.errors import BadTask
 from burnish.core.messages import is_image_part
 from burnish.core.plain import as_json
 from burnish.core.records import Message, ReadTask, Task, as_conversation, is_message, shared_length, text_of
-from burnish.data.bad_rows import Doubtful
+from burnish.data.columns import fields_of, templated
 from burnish.data.dialogue import as_sequence, with_call_ids, without_nulls
 from burnish.data.examples import REPLIES, as_transcript
 from burnish.data.images import IMAGES, Sees, read_pictures, shown
 from burnish.data.names import TableRow, as_data, column, has_column, is_blank, parsed, plain_name
-from burnish.data.questions import fields_of, templated
 from burnish.data.settings import DataSettings
 from burnish.data.tasks import CONVERSATIONS
+from burnish.data.text import Doubtful
 
 _QUESTIONS = ("question", "problem", "instruction")
 _ANSWERS = ("answer", "ground_truth", "reward_model.ground_truth", "solution")

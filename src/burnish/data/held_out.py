@@ -91,9 +91,8 @@ def hold_out(tasks: Tasks, count: int, tasks_format: int = TASKS_FORMAT) -> tupl
     if len(chosen) == len(distinct):
         where = f" in the domain {tasks.domain}" if tasks.domain else ""
         alike = f", of which {len(distinct)} differ in what the model is shown" if len(distinct) < len(tasks) else ""
-        raise BurnishError(
-            f"eval.hold_out is {count}, but there are only {len(tasks)} tasks{where}{alike}. Hold out fewer."
-        )
+        cause = f"eval.hold_out is {count}, but there are only {len(tasks)} tasks{where}{alike}"
+        raise BurnishError(f"{cause}. Hold out fewer.")
     taken = np.flatnonzero(np.isin(kinds, chosen))
     by_kind = taken[kinds[taken].argsort(kind="stable")]
     repeat = np.arange(len(by_kind)) - kinds[by_kind].searchsorted(kinds[by_kind])  # A task's first row gets 0.
@@ -120,7 +119,6 @@ def keep_apart(train: Sequence[Tasks], held_out: Sequence[Tasks], tasks_format: 
 
 
 def count_trained_on(train: Sequence[Tasks], held_out: Sequence[Tasks]) -> int:
-    """Return how many of the tasks that are evaluated on are also trained on."""
     held = _ids_and_keys(held_out)[1]
     shared = np.zeros(len(held), dtype=bool)
     for _, _, keys in (entry for tasks in train if len(held) for entry in tasks.entries()):

@@ -35,10 +35,8 @@ def why_unshown(row: Mapping[str, Any], columns: Mapping[str, str], sees: Sees) 
     """Return why a column of images that no setting names cannot be shown, with the fix, or None if it can be."""
     found = [] if columns.keys() & IMAGES else [key for key in image_keys(tuple(row)) if not is_blank(row[key])]
     if found and not sees():
-        return (
-            f"its {found[0]} would not be shown, since the model reads only text. Choose a vision-language model "
-            "(Qwen3.5 and Gemma 3 need vision.enabled)"
-        )
+        fix = "Choose a vision-language model (Qwen3.5 and Gemma 3 need vision.enabled)"
+        return f"its {found[0]} would not be shown, since the model reads only text. {fix}"
     if found and not any(plain_name(key) in IMAGES for key in found):
         return f"its {found[0]} would not be shown, since its name is not a usual one. Name it in data.columns.images"
     return None

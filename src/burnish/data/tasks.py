@@ -1,4 +1,7 @@
-"""This module stores a set of tasks, each with an id and a place for error messages, and draws them in order."""
+"""This module stores a set of tasks, each with an id and a place for error messages, and draws them in order.
+
+Rows that cannot be used stop a run before it starts, unless data.skip_bad_rows leaves them out.
+"""
 
 import contextlib
 import copy
@@ -6,10 +9,13 @@ import hashlib
 import heapq
 import io
 import json
+import logging
 import os
 import pickle
+import re
 import struct
 import tempfile
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import IO, Any
@@ -17,7 +23,7 @@ from typing import IO, Any
 import numpy as np
 from pydantic_core import to_json
 
-from burnish.core.errors import BadTask, BurnishError
+from burnish.core.errors import BadTask, BurnishError, UnwantedRow
 from burnish.core.images import PictureFile
 from burnish.core.messages import pictures_in
 from burnish.core.plain import as_json
@@ -25,17 +31,57 @@ from burnish.core.protocols import State
 from burnish.core.records import ReadTask, Task, text_of
 from burnish.core.seeds import Shuffle, derive_seed
 from burnish.core.targets import Array
-from burnish.data.bad_rows import BadRows
 from burnish.data.names import TableRow
 from burnish.data.text import DEEPEST_ROW, LARGEST_ROW, TOO_DEEP, TOO_LARGE
 from burnish.runtime.system import cache_folder
 
+log = logging.getLogger("burnish")
+MOST_COUNTED = 1000  # Counting stops here if the run will be refused anyway.
+_PARTICULARS = re.compile(r"""(?<!\w)'[^']*'?|"[^"]*"?|\[.*|\{.*|\s*\(.*|\d+""")
 _ENTRY = struct.Struct("<QQ8sqq")  # An entry holds a row's offset, its size, its hash and its two keys.
 _AT_ONCE = 2**14
 # Before a run, the model's template is tried on the first rows, the longest, and the first of each outline.
 FIRST, LONGEST, OUTLINES = 1000, 100, 200
 CONVERSATIONS = ("prompt", "completion", "chosen", "rejected")
 _NONE = np.zeros(0, dtype=np.int64)
+
+
+class BadRows:
+    """A BadRows counts one source's unusable rows by cause, and then refuses them or warns that they are left out."""
+
+    def __init__(self, source: str, skip: bool | None = None, can_skip: bool = True) -> None:
+        self._source, self._skip, self._can_skip = source, bool(skip), can_skip
+        self.causes: Counter[str] = Counter()
+        self._places: dict[str, str] = {}  # This maps each cause to its first row.
+        self._first, self._faults = "", 0  # Rows that the data itself marks as unwanted are not faults.
+
+    def add(self, place: str, error: BurnishError, usable: int) -> None:
+        """Count an unusable row. `usable` is the number of good rows before it."""
+        cause = _PARTICULARS.sub("", re.split(r"\.(?: |$)|; ", str(error))[0]).strip(" ,:")
+        cause = " ".join(cause.split())[:100]
+        self.causes[cause] += 1
+        self._places.setdefault(cause, place)
+        if not isinstance(error, UnwantedRow):
+            self._first, self._faults = self._first or f"{place}: {error}", self._faults + 1
+            if self._faults == MOST_COUNTED and not self._skip:
+                self._refuse(f"At least {MOST_COUNTED:,} rows", usable)
+
+    def settle(self, usable: int) -> None:
+        """Raise an error or warn of the rows that were left out, once every row has been seen."""
+        total = usable + self.causes.total()
+        if self._faults and not (self._skip and usable):
+            self._refuse(f"{self._faults:,} of {total:,} rows", usable)
+        if self.causes:
+            commonest = self.causes.most_common(8)
+            counts = "; ".join(f"{count:,} as {cause} (first {self._places[cause]})" for cause, count in commonest)
+            if not usable:
+                raise BurnishError(f"Every row of {self._source} is left out: {counts}. Give it others.")
+            log.warning("%d of the %d rows of %s are left out: %s.", total - usable, total, self._source, counts)
+
+    def _refuse(self, how_many: str, usable: int) -> None:
+        """Raise the first fault. If no row is usable, the settings are at fault, and skipping is not suggested."""
+        offer = " To leave them out, set data.skip_bad_rows = true." if self._can_skip else ""
+        raise BurnishError(self._first + (f" {how_many} cannot be used.{offer}" if usable else "")) from None
 
 
 class _Pickler(pickle.Pickler):

@@ -20,7 +20,6 @@ from typing import IO, Any
 
 from burnish.core.errors import BadTask, BurnishError, first_line, suggestion
 from burnish.core.references import suffix_of
-from burnish.data.bad_rows import Doubtful
 from burnish.data.dialogue import ROLES, is_turn
 from burnish.data.names import ANSWERS, PROMPTS, TableRow, column, plain_name
 
@@ -49,6 +48,14 @@ _FORCED = re.compile(r'\A="([^"]*)"\Z')  # This form keeps a spreadsheet from dr
 _TOTAL = re.compile(r"\W*(grand )?totals?\W*(\d[\W\d]*)", re.IGNORECASE)
 _BETWEEN = re.compile(r"[\s,\ufeff\x1a]*")  # Files that were joined keep their byte-order marks.
 _FIRST_MESSAGE = re.compile(r'\[\s*(\{)\s*"(?:role|from|content|value)"')
+
+
+class Doubtful(BadTask):
+    """A Doubtful line of a table may or may not be a task. `row` is what runs of format 1 took it for, if anything."""
+
+    def __init__(self, message: str, row: object = None) -> None:
+        super().__init__(message)
+        self.row = row
 
 
 @contextlib.contextmanager
@@ -241,10 +248,8 @@ def _refuse_ambiguous(start: str, delimiters: list[str], path: Path) -> None:
 
     found = clevercsv.Detector().detect("\n".join(start.split("\n")[:HEAD]), delimiters)
     if found and found.delimiter in delimiters[1:]:
-        raise BurnishError(
-            f"The delimiter of {path} could be {delimiters[0]!r} or {found.delimiter!r}. Name it in a new first line: "
-            "sep= and then the character."
-        )
+        fix = "Name it in a new first line: sep= and then the character"
+        raise BurnishError(f"The delimiter of {path} could be {delimiters[0]!r} or {found.delimiter!r}. {fix}.")
 
 
 def _dialect(start: str, delimiter: str, wanted: Collection[str]) -> tuple[dict[str, Any], bool]:
@@ -333,9 +338,7 @@ def _rows_within(whole: Any, wanted: Collection[str], path: Path) -> list[Any] |
     tables = [name for name, part in lists.items() if isinstance(part[0], dict) and _has_any(part[0], wanted)]
     for name in tables:
         if isinstance(asked, str) and suffix_of(path) == ".json" and _has_any(lists[name][0], PROMPTS):
-            raise BurnishError(
-                f'{path} could be one task, or the tasks under "{name}". Make the file an array of the tasks alone.'
-            )
+            raise BurnishError(f'{path} could be one task, or the tasks under "{name}". Make it an array of the tasks.')
     return lists[tables[0]] if len(tables) == 1 and asked is None else None
 
 

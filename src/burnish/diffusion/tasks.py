@@ -11,9 +11,8 @@ from torch import Tensor
 
 from burnish.core.errors import BadTask, BurnishError, suggestion
 from burnish.core.records import Task
-from burnish.data.bad_rows import BadRows
 from burnish.data.names import TableRow, column, has_column, plain_name
-from burnish.data.tasks import Row, Tasks
+from burnish.data.tasks import BadRows, Row, Tasks
 from burnish.diffusion.clips import read_clip
 from burnish.diffusion.config import ColumnSettings, VideoSettings
 

@@ -12,12 +12,11 @@ from burnish.core.protocols import Sampler
 from burnish.core.records import ReadTask, Task
 from burnish.core.references import BuiltIn, bind, check_signature, is_built_in, resolve
 from burnish.data import format1, held_out
-from burnish.data.bad_rows import BadRows
 from burnish.data.columns import Shaper
 from burnish.data.examples import ExampleShaper
 from burnish.data.names import DOMAINS, column
 from burnish.data.sources import EVALUATION, TRAINING, placed_rows, rows_from_function
-from burnish.data.tasks import Order, Tasks
+from burnish.data.tasks import BadRows, Order, Tasks
 from burnish.language.config import LanguageConfig
 from burnish.language.functions import Scoring, build_scoring, env_specs_of, prepare
 from burnish.rollout.episode import BatchCheck, EnvSpec

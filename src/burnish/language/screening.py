@@ -12,10 +12,9 @@ from burnish.chat.renderer import Frame, Renderer
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.messages import pictures_in
 from burnish.core.records import Message, as_conversation, is_begun, text_of
-from burnish.data.bad_rows import BadRows
 from burnish.data.columns import SWITCHES
 from burnish.data.names import to_ignore
-from burnish.data.tasks import Row, Tasks
+from burnish.data.tasks import BadRows, Row, Tasks
 from burnish.language.config import LanguageConfig
 from burnish.language.inputs import Inputs
 from burnish.models.files import ModelFiles

@@ -23,8 +23,8 @@ from burnish.core.errors import BadTask, BurnishError, first_line, first_of, sug
 from burnish.core.records import Episode, Group, Task
 from burnish.rewards.trl_adapter import NOT_APPLICABLE
 from burnish.runtime import threads
-from burnish.runtime.affinity import ENDS_THE_RUN
 from burnish.runtime.jobs import add_clock, in_thread
+from burnish.runtime.main_thread import ENDS_THE_RUN
 
 NO_VALUE = "no_value/"
 log = logging.getLogger("burnish")

@@ -19,8 +19,8 @@ from burnish.core.seeds import derive_seed
 from burnish.core.settings import RolloutSettings
 from burnish.data.tasks import Row
 from burnish.rollout.episode import EnvSpec, Faults, Unscorable, read_rewards, run_episode, total, without_values
-from burnish.runtime.affinity import ENDS_THE_RUN
 from burnish.runtime.jobs import time_limit
+from burnish.runtime.main_thread import ENDS_THE_RUN
 from burnish.runtime.threads import call_user
 
 BARRIER_TIMEOUT_SECONDS = 2.0  # the barrier opens if no episode arrives for this long

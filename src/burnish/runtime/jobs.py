@@ -138,7 +138,6 @@ class Workers:
         return await job.outcome()
 
     def put(self, job: Job[Any]) -> None:
-        """Queue a job for the next free thread."""
         if self._expendable:
             job.when_cancelled = partial(self._give_up, job.future)
         with self._changed:

@@ -27,9 +27,8 @@ from typing import Any, TypeVar
 
 from burnish.core.errors import BurnishError, Interrupted
 from burnish.core.records import Episode
-from burnish.runtime.affinity import Affinity
 from burnish.runtime.jobs import Abandoned, Job, Workers, settle
-from burnish.runtime.signals import Interrupter, Listener
+from burnish.runtime.main_thread import Affinity, Interrupter, Listener
 
 progress: ContextVar[tuple[int, int]] = ContextVar("progress", default=(0, 1))  # steps taken, and steps in all
 logs: ContextVar[dict[str, float]] = ContextVar("logs")  # of the episode in hand
