@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from burnish.chat.messages import Refused
 from burnish.chat.parsers import MAX_MALFORMED
-from burnish.chat.template import Said, Template
+from burnish.chat.template import TODAY, Said, Template
 from tests.support.stock_templates import NAMES, source, stock
 from tests.support.tiny import TEMPLATE, tiny_tokenizer
 
@@ -95,7 +95,7 @@ def test_a_stock_template_loses_nothing_of_a_conversation(name):
     subject, thought = template(name), {"reasoning_content": "Thought1"}
     first, second = ("book", {"city": "City1", "nights": 2}), ("python", {"code": "Code2"})
     again, answer = say("user", "Question2"), say("assistant", "Answer1")
-    assert subject.native == (name not in PLAIN)
+    assert (subject.native is None) == (name in PLAIN)
     for messages, tools in [
         ([ASKED, answer, again], []),
         ([ASKED, answer | thought, again], []),
@@ -392,7 +392,7 @@ def test_the_plain_protocol_keeps_the_default_system_prompt_and_the_turns_in_ord
     text = template("gemma").render(ROUND, TOOLS)
     assert text.startswith("<bos><start_of_turn>user\nYou can use tools.")
     assert f"user\n{RESULTS}\nMore<end_of_turn>" in text
-    assert (template("qwen3", plain=True).native, CALLS in template("qwen3", plain=True).render(ROUND)) == (False, True)
+    assert (template("qwen3", plain=True).native, CALLS in template("qwen3", plain=True).render(ROUND)) == (None, True)
 
 
 def test_with_no_template_tools_get_lines_of_their_own():
@@ -447,7 +447,8 @@ def test_calls_in_another_form_pass_through_unless_they_would_be_lost():
 
 def test_the_date_and_the_options_reach_the_template():
     for name in (name for name in NAMES if "strftime_now" in source(name)):
-        first, second = (template(name).render([ASKED], TOOLS, today=date(year, 2, 3)) for year in (2071, 2072))
+        days = [{TODAY: date(year, 2, 3)} for year in (2071, 2072)]
+        first, second = (template(name).render([ASKED], TOOLS, options=day) for day in days)
         assert first.replace("2071", "2072") == second != first, name
     assert template("qwen3").render([ASKED], options={"enable_thinking": False}).endswith("</think>\n\n")
 

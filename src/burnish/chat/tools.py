@@ -28,8 +28,8 @@ from burnish.core.messages import IMAGE_TYPES, Content, is_image_part, joined, p
 from burnish.core.plain import as_json
 from burnish.core.records import Message, Schema
 from burnish.core.references import BuiltIn
-from burnish.runtime.affinity import ENDS_THE_RUN
 from burnish.runtime.jobs import time_limit
+from burnish.runtime.main_thread import ENDS_THE_RUN
 from burnish.runtime.threads import Threads, call_user
 
 EMPTY = inspect.Parameter.empty
@@ -258,9 +258,7 @@ async def gather_tools(given: Sequence[Any]) -> dict[str, Tool]:
     tools: dict[str, Tool] = {}
     for each in given:
         if not (isinstance(each, Tool) or callable(each)):
-            raise BurnishError(
-                f"A tool is {each!r:.60}. Give functions, or only schemas if you run the calls yourself."
-            )
+            raise BurnishError(f"A tool is {each!r:.60}. Give functions, or only schemas to run the calls yourself.")
         if callable(each) and not isinstance(each, Toolbox):
             each = as_tool(each)
         for tool in await each.tools() if isinstance(each, Toolbox) else [each]:

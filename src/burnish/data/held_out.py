@@ -91,9 +91,8 @@ def hold_out(tasks: Tasks, count: int, tasks_format: int = TASKS_FORMAT) -> tupl
     if len(chosen) == len(distinct):
         where = f" in the domain {tasks.domain}" if tasks.domain else ""
         alike = f", of which {len(distinct)} differ in what the model is shown" if len(distinct) < len(tasks) else ""
-        raise BurnishError(
-            f"eval.hold_out is {count}, but there are only {len(tasks)} tasks{where}{alike}. Hold out fewer."
-        )
+        cause = f"eval.hold_out is {count}, but there are only {len(tasks)} tasks{where}{alike}"
+        raise BurnishError(f"{cause}. Hold out fewer.")
     taken = np.flatnonzero(np.isin(kinds, chosen))
     by_kind = taken[kinds[taken].argsort(kind="stable")]
     repeat = np.arange(len(by_kind)) - kinds[by_kind].searchsorted(kinds[by_kind])  # A task's first row gets 0.
@@ -112,16 +111,14 @@ def keep_apart(train: Sequence[Tasks], held_out: Sequence[Tasks], tasks_format: 
         shared = [ids[np.isin(keys, held, kind="sort").any(1)] for ids, _, keys in tasks.entries()]
         count = sum(map(len, shared))
         if 0 < count < len(tasks):
-            log.warning(
-                "%d of the %d training tasks are also evaluated on, and are left out of training.", count, len(tasks)
-            )
+            warning = "%d of the %d training tasks are also evaluated on, and are left out of training."
+            log.warning(warning, count, len(tasks))
             tasks = tasks.without(np.concatenate(shared))
         kept.append(tasks)
     return kept
 
 
 def count_trained_on(train: Sequence[Tasks], held_out: Sequence[Tasks]) -> int:
-    """Return how many of the tasks that are evaluated on are also trained on."""
     held = _ids_and_keys(held_out)[1]
     shared = np.zeros(len(held), dtype=bool)
     for _, _, keys in (entry for tasks in train if len(held) for entry in tasks.entries()):

@@ -94,7 +94,6 @@ class Job(Generic[T]):
         self._begun: Future[None] = Future()
 
     def run(self) -> None:
-        """Do the work on this thread."""
         settle(self._begun, lambda: None)
         settle(self.future, self.work)
 
@@ -139,7 +138,6 @@ class Workers:
         return await job.outcome()
 
     def put(self, job: Job[Any]) -> None:
-        """Queue a job for the next free thread."""
         if self._expendable:
             job.when_cancelled = partial(self._give_up, job.future)
         with self._changed:
