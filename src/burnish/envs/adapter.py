@@ -70,9 +70,8 @@ def _could_run(answer: str) -> bool:
     if repeats or len(answer) > LONGEST or re.search(r"!|<<|[\d.]e[+-]?\d{3}|\bfor\b", f"{compact} {answer}", re.I):
         return True
     # An exponent must be a short number or one letter. Brackets may be nested, so their exponents are multiplied.
-    powers = re.findall(
-        r"(\)?)\*\*(?:(-?\d{1,2}(?![\d.e_])|\(-?\d{1,2}(?:/\d{1,2})?\)|[a-z](?![\w(]))(?!\*\*))?", compact
-    )
+    exponent = r"-?\d{1,2}(?![\d.e_])|\(-?\d{1,2}(?:/\d{1,2})?\)|[a-z](?![\w(])"
+    powers = re.findall(rf"(\)?)\*\*(?:({exponent})(?!\*\*))?", compact)
     nested = (int(digits[0]) for bracket, power in powers if bracket and (digits := re.findall(r"\d+", power)))
     return not all(power for _, power in powers) or math.prod(max(power, 1) for power in nested) > LONGEST
 
@@ -121,9 +120,8 @@ class Stepped(Game):
         if self.gem is not None:
             return partial(_load_gem().make, self.gem, **arguments)
         if self.gymnasium is not None:
-            return lambda: _observed_as_text(
-                need("gymnasium", "games", "env.gymnasium").make(self.gymnasium, **arguments)
-            )
+            name = self.gymnasium
+            return lambda: _observed_as_text(need("gymnasium", "games", "env.gymnasium").make(name, **arguments))
         if hasattr(self.make, "step") and not inspect.isclass(self.make):
             return lambda: _observed_as_text(copy.deepcopy(self.make))
         make = _bind_arguments(resolve("env.make", self.make), arguments, task)

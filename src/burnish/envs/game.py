@@ -142,8 +142,7 @@ def seed_of(task: Task, default: int) -> int:
 
 
 def last_match(pattern: str, reply: str) -> str | None:
-    matches = list(re.finditer(pattern, reply, re.IGNORECASE | re.DOTALL))
-    if not matches:
+    if not (matches := list(re.finditer(pattern, reply, re.IGNORECASE | re.DOTALL))):
         return None
     return next((group for group in reversed(matches[-1].groups()) if group is not None), matches[-1][0]).strip()
 

@@ -73,8 +73,7 @@ class GridEnv:
         self._game, self._text = game, text
 
     async def reset(self, seed: int) -> tuple[str, dict[str, Any]]:
-        game = self._game
-        self._board = game.board(read_map(self._text or game.generate(seed), game.symbols), seed)
+        self._board = self._game.board(read_map(self._text or self._game.generate(seed), self._game.symbols), seed)
         return self._board.observe(), {"env_instruction": self._board.rules, "success": False}
 
     async def step(self, direction: Cell) -> tuple[str, float, bool, dict[str, Any]]:

@@ -105,9 +105,7 @@ class NemoGym(Environment):
 
     async def _discover(self) -> Gym | None:
         if self.url is None:
-            raise BurnishError(
-                'nemo_gym needs a url. Start Gym and give its head\'s, such as "http://127.0.0.1:11000".'
-            )
+            raise BurnishError("nemo_gym needs a url. Start Gym and give its head's, such as http://127.0.0.1:11000.")
         gym = await discover(self.url)
         if gym is None and self.server:
             raise BurnishError(f"{self.url} is not Gym's head, so it cannot find {self.server}. Give the head's url.")

@@ -63,9 +63,7 @@ class Goal:
     def score(self, bought: Product, chosen: Iterable[str]) -> float:
         """Return the fraction of the goal's demands that a purchase meets, or 0 for the wrong kind of product."""
         description, picked = f" {' '.join(words(f'{bought.title} {bought.description}'))} ", set(chosen)
-        met = [
-            wanted in bought.attributes or f" {' '.join(words(wanted))} " in description for wanted in self.attributes
-        ]
+        met = [each in bought.attributes or f" {' '.join(words(each))} " in description for each in self.attributes]
         met += [*(wanted in picked for wanted in self.options), bought.price <= self.budget]
         return sum(met) / len(met) if bought.kind == self.product.kind else 0.0
 
@@ -92,11 +90,10 @@ def read_webshop(paths: Sequence[str]) -> tuple[list[Product], list[Goal]]:
     arrays, notes = [], dict[str, dict[str, Any]]()
     for path in map(Path, paths):
         with open_text(path) as file:
-            is_array = file.read(4096).lstrip().startswith("[")
-        if is_array:
-            arrays.append(path)
-        else:
-            _read_notes(path, notes)
+            if file.read(4096).lstrip().startswith("["):
+                arrays.append(path)
+            else:
+                _read_notes(path, notes)
     products: dict[str, Product] = {}
     for place, row in itertools.chain.from_iterable(json_rows(path, ()) for path in arrays):
         try:
@@ -204,8 +201,7 @@ class Shop(Game):
         self._catalogue()
 
     def tasks(self) -> list[Task]:
-        goals = self._catalogue().goals[: self.count]
-        return [{"seed": seed, "goal": goal.text} for seed, goal in enumerate(goals)]
+        return [{"seed": seed, "goal": goal.text} for seed, goal in enumerate(self._catalogue().goals[: self.count])]
 
     def maker(self, task: Task) -> Callable[[], Any]:
         return partial(ShopEnv, self._catalogue(), self.results)

@@ -1,5 +1,6 @@
 """This module reads a run's metrics and says what is wrong with the run: by its trend, or after a single step."""
 
+import contextlib
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -25,8 +26,7 @@ Diagnosis = tuple[str, str, str] | None  # A rule returns a title, the evidence 
 
 def headline(rows: Sequence[Metrics]) -> str:
     """Return the name of the metric that best shows a run's progress."""
-    names = (name for name in ("reward", "kl/teacher") if any(name in row for row in rows))
-    return next(names, "loss")
+    return next((name for name in ("reward", "kl/teacher") if any(name in row for row in rows)), "loss")
 
 
 def merit(evaluation: Metrics) -> float:
@@ -72,12 +72,9 @@ class Trend:
 def _values(rows: Sequence[Metrics], figure: str | Callable[[Metrics], float]) -> list[float]:
     values = []
     for row in rows:
-        try:
-            value = row[figure] if isinstance(figure, str) else figure(row)
-            if math.isfinite(value):
+        with contextlib.suppress(KeyError, TypeError, ZeroDivisionError):
+            if math.isfinite(value := row[figure] if isinstance(figure, str) else figure(row)):
                 values.append(value)
-        except (KeyError, TypeError, ZeroDivisionError):
-            pass
     return values
 
 

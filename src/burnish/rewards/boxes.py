@@ -103,9 +103,8 @@ class IoU(Reward):
         boxes = [_box(numbers, label, self.answer_order, across, down) for numbers, label in found]
         for (numbers, _), box in zip(found, boxes, strict=True):
             if not box.area:
-                raise BadTask(
-                    f"the answer's box {numbers} has no area as {self.answer_order}. Mend it, or set iou.answer_order."
-                )
+                order = self.answer_order
+                raise BadTask(f"the answer's box {numbers} has no area as {order}. Mend it, or set iou.answer_order.")
             if max(numbers) > 1.05 * (self.answer_scale or max(numbers)):
                 raise BadTask(f"the answer's box {numbers} lies beyond iou.answer_scale. Unset that for pixels.")
         return boxes
@@ -116,9 +115,7 @@ class IoU(Reward):
             ratio = (self.scale or 1) / (self.answer_scale or 1)
             return ratio, ratio
         if not (pictures := pictures_in(messages_of(task))):
-            raise BadTask(
-                "this row has no image, whose size iou needs. Give it one, or set both scale and answer_scale."
-            )
+            raise BadTask("this row has no image, whose size iou needs. Add one, or set both scale and answer_scale.")
         width, height = pictures[0].image().size
         across = (self.scale or width) / (self.answer_scale or width)
         return across, (self.scale or height) / (self.answer_scale or height)

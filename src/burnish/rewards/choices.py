@@ -103,7 +103,6 @@ def _readings(answer: int | str, options: list[str]) -> dict[str, int]:
 
 
 def _right_letter(task: Task, options: list[str], labels: list[str]) -> str:
-    """Return the letter of the right option."""
     answer = answer_of(task, "choice")
     if isinstance(answer, str) and answer in labels:
         return chr(65 + labels.index(answer))
@@ -135,8 +134,7 @@ def _conclusions(text: str) -> Iterable[tuple[list[str], bool]]:
     while first and _LONE_LETTER.fullmatch(lines[first - 1]):
         first -= 1
     yield lines[first:], False
-    last_sentences = text[-200:]
-    yield [found[1] for found in _CONCLUDED.finditer(last_sentences)], False
+    yield _CONCLUDED.findall(text[-200:]), False  # Only the last sentences can conclude.
     affirmed = [(found.start(), found[1]) for found in _AFFIRMED.finditer(text)]
     yield [passage for start, passage in affirmed if not _DOUBTED.search(text[max(start - 25, 0) : start])], False
     listed = [line for line in lines if _LISTED_OPTION.match(line)]

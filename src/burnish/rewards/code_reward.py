@@ -53,9 +53,8 @@ def read_tests(task: Task) -> Tests:
     if given is None and column(task, "inputs", *_INPUT) is not None:
         given = dict(task)
         if function and isinstance(given.get("args"), str):  # The cells of a table are all text.
-            given |= {
-                name: _decoded(given[name], scalars=True) for name in ("args", "kwargs", *_OUTPUT) if name in given
-            }
+            for name in given.keys() & {"args", "kwargs", *_OUTPUT}:
+                given[name] = _decoded(given[name], scalars=True)
     wrapped = isinstance(given, dict) and "inputs" in given
     if isinstance(given, dict):
         function = function or column(given, *_FUNCTION)
@@ -255,9 +254,8 @@ def _same_output(got: str, expected: str) -> bool:
     """Return whether two outputs match. A number that is expected with decimals is compared within a tolerance."""
 
     def same_word(a: str, b: str) -> bool:
-        if "." in b and _DECIMAL.fullmatch(a) and _DECIMAL.fullmatch(b):
-            return _alike(float(a), float(b))
-        return a == b
+        are_decimals = "." in b and _DECIMAL.fullmatch(a) and _DECIMAL.fullmatch(b)
+        return _alike(float(a), float(b)) if are_decimals else a == b
 
     def same_line(a: str, b: str) -> bool:
         a, b = a.rstrip(), b.rstrip()

@@ -15,6 +15,7 @@ _SPELT |= {word: 10 * value for value, word in enumerate(_TENS.split(), 2)}
 _MARK = re.compile(rf"(?i:{SAID})|(?P<line>^ ?(?:####|A:))", re.MULTILINE)
 _LABEL = re.compile(r"(?m)^ ?(?:\d{1,2}[.)]|\(?[a-hA-H][.)]) (?=\S)|(?:(?<=Option)|(?<=Guess)|(?<=Answer)) \d(?=:)")
 _WORKING = re.compile(r"\([^(),]*\d ?(?:[-+*/]|\\times)[^(),]*\)$")  # This is working in brackets, after its result.
+_TWO_ROOTS = re.compile(r"(\w)=-?[\d.]+\1=-?[\d.]+")  # Two equations, as x=1 and x=2, give one variable plain numbers.
 _GOES_ON = re.compile(r"(?i)\b(?:so|thus|therefore|get|gives)\b[^\n\d]{0,60}\d")
 _FILLER = re.compile(r"(?i)(?:[\s:*_$`\"']|\b(?:about|approximately|exactly|therefore|thus|then|just|equal to)\b)*")
 _MATH = re.compile(
@@ -142,8 +143,7 @@ def spelt(text: str) -> list[str]:
 
 
 def _anchor(text: str, values: list[_Value], marks: list[re.Match[str]]) -> int:
-    """Return the index of the value that is most likely the answer."""
-    # Prefer the last marked value, then a line that announces the answer, then a bold value, and then the last value.
+    """Return the index of the likeliest answer: the last that is marked, or else announced, or bold, or the last."""
     if marked := [index for index, value in enumerate(values) if value.marked]:
         return marked[-1]
     indices = list(range(len(values)))
@@ -175,9 +175,8 @@ def _listed_with(text: str, values: list[_Value], anchor: int) -> list[_Value]:
             return False
         if "=" in left.text + right.text:
             named = all(re.match(r"\w ?=", value.text) for value in (left, right))
-            return named and (
-                gap.strip() in (",", "and") or (not words(gap) and _set_one_variable(left.text, right.text))
-            )
+            set_one_variable = _TWO_ROOTS.fullmatch((left.text + right.text).replace(" ", "")) is not None
+            return named and (gap.strip() in (",", "and") or (not words(gap) and set_one_variable))
         if gap == ", " and after[:1] == " " and re.match(r"(?:In|On|At|By|After)\b", before):
             return False
         if _WORKING.match(right.text):
@@ -197,11 +196,6 @@ def _listed_with(text: str, values: list[_Value], anchor: int) -> list[_Value]:
     while last + 1 < min(len(values), anchor + _MOST) and listed(last, leftwards=False):
         last += 1
     return values[first : last + 1]
-
-
-def _set_one_variable(*equations: str) -> bool:
-    """Return whether two equations give plain numbers to the same variable, as x=1 and x=2 do."""
-    return re.fullmatch(r"(\w)=-?[\d.]+\1=-?[\d.]+", "".join(equations).replace(" ", "")) is not None
 
 
 def _before(text: str, value: _Value, length: int) -> str:

@@ -68,19 +68,11 @@ def _is_json(text: str, parse_constant: Callable[[str], float] = float) -> bool:
     return False
 
 
-def verify_keywords(text: str, keyword_list: list[str]) -> bool:
-    return all(word.strip().lower() in text.lower() for word in _as_list(keyword_list))
-
-
-def verify_keyword_frequency(text: str, word: str, N: int, quantifier: str = "exactly") -> bool:
-    return _holds(_count(word, text), N, quantifier)
-
-
 def validate_forbidden_words(text: str, forbidden_words: list[str]) -> bool:
     return not any(_count(word, text) for word in _as_list(forbidden_words))
 
 
-def verify_letter_frequency(text: str, letter: str, N: int, quantifier: str = "exactly") -> bool:
+def verify_letter_frequency(text: str, letter: str, N: int, quantifier: str) -> bool:
     return _holds(text.lower().count(letter.lower()), N, quantifier)
 
 
@@ -96,19 +88,7 @@ def language_of(text: str) -> str | None:
     return None
 
 
-def validate_response_language(text: str, language: str) -> bool:
-    return language_of(text) == language.lower().partition("-")[0]
-
-
-def verify_paragraph_count(text: str, N: int) -> bool:
-    return int(N) == len(_split_at(text, r"\* ?\* ?\*") or ())
-
-
-def validate_word_constraint(text: str, N: int, quantifier: str = "exactly") -> bool:
-    return _holds(sum(any(map(str.isalnum, word)) for word in text.split()), N, quantifier)
-
-
-def verify_sentence_constraint(text: str, N: int, quantifier: str = "exactly") -> bool:
+def verify_sentence_constraint(text: str, N: int, quantifier: str) -> bool:
     text = re.sub(r"\b(?:Mrs?|Ms|Dr|Prof|St|vs|e\.g|i\.e|[A-Z]\.[A-Z])\.|(?m:^\d{1,2}\.)", "x", text)
     sentences = re.split(r"[.!?][\"')*]?\s|[。\uff01\uff1f]", text)
     return _holds(sum(any(map(str.isalnum, sentence)) for sentence in sentences), N, quantifier)
@@ -125,29 +105,13 @@ def verify_postscript(text: str, postscript_marker: str) -> bool:
     return re.search(rf"(?i)(?<![\w.]){marker}\b\W{{0,9}}\w", text) is not None
 
 
-def validate_placeholders(text: str, N: int) -> bool:
-    return len(re.findall(r"\[[^\[\]\n]+\]", text)) >= int(N)
-
-
-def verify_bullet_points(text: str, N: int) -> bool:
-    return len(re.findall(r"(?m)^[ \t]*[*-][ \t]+[^\s*-]|^[ \t]*[*-] \*\*\w", text)) == int(N)
-
-
-def validate_title(text: str) -> bool:
-    return any(title.strip() for title in re.findall(r"<<([^<>\n]+)>>", text))
-
-
 def validate_choice(text: str, options: list[str]) -> bool:
     """Return whether the text names exactly one of the options, so that listing them all earns nothing."""
     found = {option.strip().lower() for option in _as_list(options) if _count(option, text)}
     return sum(not any(option != other and option in other for other in found) for option in found) == 1
 
 
-def validate_highlighted_sections(text: str, N: int) -> bool:
-    return len(re.findall(r"\*[^\s*][^\n*]*\*", text)) >= int(N)
-
-
-def validate_sections(text: str, N: int, section_splitter: str, quantifier: str = "exactly") -> bool:
+def validate_sections(text: str, N: int, section_splitter: str, quantifier: str) -> bool:
     marker = re.escape(section_splitter.strip())
     return _holds(len(re.findall(rf"(?m){marker} ?\d+|^[#* ]{{0,9}}{marker}(?![a-z])", text)), N, quantifier)
 
@@ -165,33 +129,40 @@ def validate_two_responses(text: str) -> bool:
     return len(responses) == len(set(responses)) == 2
 
 
-def validate_uppercase(text: str) -> bool:
-    return text.isupper()
-
-
-def validate_lowercase(text: str) -> bool:
-    return text.islower()
-
-
-def validate_frequency_capital_words(text: str, N: int, quantifier: str = "exactly") -> bool:
-    return _holds(sum(word.isupper() for word in re.findall(r"\w[\w'-]*", text)), N, quantifier)
-
-
-def validate_end(text: str, end_phrase: str) -> bool:
-    return text.strip('"').lower().endswith(end_phrase.strip().strip('"').lower())
-
-
-def validate_quotation(text: str) -> bool:
-    return len(text) > 2 and text[0] == text[-1] == '"'
-
-
-def validate_no_commas(text: str) -> bool:
-    return "," not in text and "\uff0c" not in text
-
-
-# This table is made from the functions above it, so it has to come after them.
 CHECKS: dict[str, Callable[..., bool]] = {
-    name: check for name, check in list(globals().items()) if name.startswith(("verify_", "validate_"))
+    "verify_keywords": lambda text, keyword_list: all(
+        word.strip().lower() in text.lower() for word in _as_list(keyword_list)
+    ),
+    "verify_keyword_frequency": lambda text, word, N, quantifier: _holds(_count(word, text), N, quantifier),
+    "validate_forbidden_words": validate_forbidden_words,
+    "verify_letter_frequency": verify_letter_frequency,
+    "validate_response_language": lambda text, language: language_of(text) == language.lower().partition("-")[0],
+    "verify_paragraph_count": lambda text, N: int(N) == len(_split_at(text, r"\* ?\* ?\*") or ()),
+    "validate_word_constraint": lambda text, N, quantifier: _holds(
+        sum(any(map(str.isalnum, word)) for word in text.split()), N, quantifier
+    ),
+    "verify_sentence_constraint": verify_sentence_constraint,
+    "validate_paragraphs": validate_paragraphs,
+    "verify_postscript": verify_postscript,
+    "validate_placeholders": lambda text, N: len(re.findall(r"\[[^\[\]\n]+\]", text)) >= int(N),
+    "verify_bullet_points": lambda text, N: (
+        len(re.findall(r"(?m)^[ \t]*[*-][ \t]+[^\s*-]|^[ \t]*[*-] \*\*\w", text)) == int(N)
+    ),
+    "validate_title": lambda text: any(title.strip() for title in re.findall(r"<<([^<>\n]+)>>", text)),
+    "validate_choice": validate_choice,
+    "validate_highlighted_sections": lambda text, N: len(re.findall(r"\*[^\s*][^\n*]*\*", text)) >= int(N),
+    "validate_sections": validate_sections,
+    "validate_json_format": validate_json_format,
+    "validate_repeat_prompt": validate_repeat_prompt,
+    "validate_two_responses": validate_two_responses,
+    "validate_uppercase": lambda text: text.isupper(),
+    "validate_lowercase": lambda text: text.islower(),
+    "validate_frequency_capital_words": lambda text, N, quantifier: _holds(
+        sum(word.isupper() for word in re.findall(r"\w[\w'-]*", text)), N, quantifier
+    ),
+    "validate_end": lambda text, end_phrase: text.strip('"').lower().endswith(end_phrase.strip().strip('"').lower()),
+    "validate_quotation": lambda text: len(text) > 2 and text[0] == text[-1] == '"',
+    "validate_no_commas": lambda text: "," not in text and "\uff0c" not in text,
 }
 
 
@@ -213,30 +184,6 @@ def _count_sentences(text: str) -> int:
         is_ordinal = end[0] == "." and re.fullmatch(r"[\d.,-]+", word) and following[:1].islower()
         count += bool(_OPENS_SENTENCE.match(following) or (following and not goes_on and not is_ordinal))
     return count
-
-
-def _keywords(text: str, keywords: list[str]) -> bool:
-    return all(_occurrences(keyword, text) for keyword in _as_list(keywords))
-
-
-def _keyword_frequency(text: str, keyword: str, frequency: int, relation: str) -> bool:
-    return _holds(_occurrences(keyword.strip(), text), frequency, relation)
-
-
-def _letter_frequency(text: str, letter: str, let_frequency: int, let_relation: str) -> bool:
-    return verify_letter_frequency(text, letter, let_frequency, let_relation)
-
-
-def _paragraphs(text: str, num_paragraphs: int) -> bool:
-    return int(num_paragraphs) == len(_split_at(text, r"\*\*\*") or ())
-
-
-def _words(text: str, num_words: int, relation: str) -> bool:
-    return _holds(len(re.findall(r"\w+", text)), num_words, relation)
-
-
-def _sentences(text: str, num_sentences: int, relation: str) -> bool:
-    return _holds(_count_sentences(text), num_sentences, relation)
 
 
 def _first_word(text: str, num_paragraphs: int, nth_paragraph: int, first_word: str) -> bool:
@@ -269,14 +216,6 @@ def _highlights(text: str, num_highlights: int) -> bool:
     return sum(bool(span.strip()) for span in spans) >= int(num_highlights)
 
 
-def _sections(text: str, section_spliter: str, num_sections: int) -> bool:
-    return len(re.findall(rf"{re.escape(section_spliter.strip())}\s?\d+", text)) >= int(num_sections)
-
-
-def _json(text: str) -> bool:
-    return _is_json(re.sub(r"\A```(?:json|Json|JSON)?|```\Z", "", text.strip()).strip())
-
-
 def _capital_words(text: str, capital_frequency: int, capital_relation: str) -> bool:
     """Check the number of words in capitals. A hyphenated word is one, and a contraction such as I'm is two."""
     words = re.split(r"[\s;@#$%&?!*()\[\]{}<>\"`«»\u2018\u2019\u201c\u201d]|[,:](?!\d)|--|\.\.", text)
@@ -284,19 +223,25 @@ def _capital_words(text: str, capital_frequency: int, capital_relation: str) -> 
     return _holds(count, capital_frequency, capital_relation)
 
 
-def _end(text: str, end_phrase: str) -> bool:
-    return text.strip().strip('"').lower().endswith(end_phrase.strip().lower())
-
-
 BY_ID: dict[str, Callable[..., bool]] = {
-    "keywords:existence": _keywords,
-    "keywords:frequency": _keyword_frequency,
+    "keywords:existence": lambda text, keywords: all(_occurrences(keyword, text) for keyword in _as_list(keywords)),
+    "keywords:frequency": lambda text, keyword, frequency, relation: _holds(
+        _occurrences(keyword.strip(), text), frequency, relation
+    ),
     "keywords:forbidden_words": validate_forbidden_words,
-    "keywords:letter_frequency": _letter_frequency,
+    "keywords:letter_frequency": lambda text, letter, let_frequency, let_relation: verify_letter_frequency(
+        text, letter, let_frequency, let_relation
+    ),
     "language:response_language": _is_in_language,
-    "length_constraints:number_paragraphs": _paragraphs,
-    "length_constraints:number_words": _words,
-    "length_constraints:number_sentences": _sentences,
+    "length_constraints:number_paragraphs": lambda text, num_paragraphs: (
+        int(num_paragraphs) == len(_split_at(text, r"\*\*\*") or ())
+    ),
+    "length_constraints:number_words": lambda text, num_words, relation: _holds(
+        len(re.findall(r"\w+", text)), num_words, relation
+    ),
+    "length_constraints:number_sentences": lambda text, num_sentences, relation: _holds(
+        _count_sentences(text), num_sentences, relation
+    ),
     "length_constraints:nth_paragraph_first_word": _first_word,
     "detectable_content:postscript": _postscript,
     "detectable_content:number_placeholders": lambda text, num_placeholders: (
@@ -306,14 +251,20 @@ BY_ID: dict[str, Callable[..., bool]] = {
     "detectable_format:title": _title,
     "detectable_format:constrained_response": lambda text: bool(re.search(r"My answer is (?:yes|no|maybe)\.", text)),
     "detectable_format:number_highlighted_sections": _highlights,
-    "detectable_format:multiple_sections": _sections,
-    "detectable_format:json_format": _json,
+    "detectable_format:multiple_sections": lambda text, section_spliter, num_sections: (
+        len(re.findall(rf"{re.escape(section_spliter.strip())}\s?\d+", text)) >= int(num_sections)
+    ),
+    "detectable_format:json_format": lambda text: _is_json(
+        re.sub(r"\A```(?:json|Json|JSON)?|```\Z", "", text.strip()).strip()
+    ),
     "combination:repeat_prompt": lambda text, prompt_to_repeat: validate_repeat_prompt(text.strip(), prompt_to_repeat),
     "combination:two_responses": validate_two_responses,
     "change_case:english_capital": lambda text: _is_in_language(text, "en") and text.isupper(),
     "change_case:english_lowercase": lambda text: _is_in_language(text, "en") and text.islower(),
     "change_case:capital_word_frequency": _capital_words,
-    "startend:end_checker": _end,
+    "startend:end_checker": lambda text, end_phrase: (
+        text.strip().strip('"').lower().endswith(end_phrase.strip().lower())
+    ),
     "startend:quotation": lambda text: re.fullmatch(r'(?s)".*"', text.strip()) is not None,
     "punctuation:no_comma": lambda text: "," not in text,
 }
@@ -368,9 +319,8 @@ def _bind_check(given: dict[str, Any], task: Task) -> Callable[[str], bool]:
     try:
         check("1")
     except (TypeError, ValueError, AttributeError, KeyError) as error:
-        raise BadTask(
-            f"the check {name} cannot use its arguments ({first_line(error)}). It takes {', '.join(_parameters(name))}."
-        ) from None
+        reason = first_line(error).replace("<lambda>", name)
+        raise BadTask(f"the check {name} cannot use its arguments ({reason}). It takes {', '.join(taken)}.") from None
     return check if name in BY_ID else lambda text: check(text.strip())
 
 

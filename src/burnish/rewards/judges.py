@@ -165,9 +165,7 @@ class Judge(Reward, Service):
         probs = await on_main_thread(model.probs, self._prompt(task, {"response": text}, ask), list(options))
         if probs is None:  # The prompt is too long. That is the reply's fault if an empty reply would fit.
             if await on_main_thread(model.probs, self._prompt(task, {"response": ""}, ask), list(options)) is None:
-                raise BurnishError(
-                    f"The task is too long for the judge {self.model}. Choose one with a longer context."
-                )
+                raise BurnishError(f"The task is too long for the judge {self.model}. Use one with a longer context.")
             return {0.0: 1.0}
         return dict(zip(options.values(), probs, strict=True))
 

@@ -193,10 +193,8 @@ def _read_cell(cell: re.Match[str], convention: Convention | None, variables: fr
     if digits.isdigit() and mark != ",":
         return [as_point]
     as_comma = replace(_read(with_decimal_points(re.sub(r"R?\$ ?", "", text)), variables), decimal_comma=True)
-    if "," in signs:
+    if "," in signs or mark == ",":
         return [as_comma, as_point] if mark == "." and as_point.number is None else [as_comma]
-    if mark == ",":
-        return [as_comma]
     if not signs and mark != ".":
         doubt = f"the answer {text} may be one number or two. Write {as_comma.text} or {text.replace(',', ', ')}."
         return [replace(as_point, doubt=doubt), as_comma]

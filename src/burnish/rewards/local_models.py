@@ -30,10 +30,8 @@ class LocalJudge:
     def probs(self, prompt: str, options: list[str]) -> list[float] | None:
         """Return each option's probability as the reply, normalised over them, or None if the prompt does not fit."""
         tokenizer, network = self._files.tokenizer, self._network
-        messages = [{"role": "user", "content": _escape_special_tokens(prompt, tokenizer)}]
-        text = tokenizer.apply_chat_template(
-            messages, add_generation_prompt=True, tokenize=False, enable_thinking=False
-        )
+        chat = [{"role": "user", "content": _escape_special_tokens(prompt, tokenizer)}]
+        text = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False, enable_thinking=False)
         ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
         if len(ids) + 8 > (self._files.context_length or 2**31):
             return None
@@ -78,8 +76,9 @@ class Classifier:
             return None
         if positive not in labels:
             hint = suggestion(positive or "", labels)
-            classes = ", ".join(labels)
-            raise BurnishError(f"{self._name} has the classes {classes}. Name the good one in positive.{hint}")
+            raise BurnishError(
+                f"{self._name} has the classes {', '.join(labels)}. Name the good one in positive.{hint}"
+            )
         return labels[positive]
 
     def check_room(self, messages: list[Message]) -> None:

@@ -79,9 +79,8 @@ def _paired(gold: list[Read], offered: list[Read], ordered: bool) -> bool:
 def _equal_as_sets(gold: list[str], offered: list[str]) -> bool:
     """Compare lists of unequal length, one of which may hold a set, a tuple, a union or a plus-or-minus sign."""
     shorter = min(gold, offered, key=len)
-    if len(gold) == len(offered) or len(set(gold)) < len(gold):
-        return False
-    if not re.search(r"\\(?:pm|mp|cup|\{)|^\(", " ".join(shorter)):
+    holds_several = re.search(r"\\(?:pm|mp|cup|\{)|^\(", " ".join(shorter))
+    if len(gold) == len(offered) or len(set(gold)) < len(gold) or not holds_several:
         return False
     return _equal(_read_all(gold), _read_all(offered))
 

@@ -172,10 +172,9 @@ def split(formula: str) -> list[str]:
 
 
 def without_unit(value: str, variables: Collection[str] | None) -> tuple[str, str]:
-    """Return a value and its unit apart.
+    """Return a value and its unit apart. What is set as text is a unit.
 
-    What is set as text is a unit. So are bare letters such as "cm", unless they are all among the `variables`; None
-    says that any letter may be a variable.
+    So are bare letters such as "cm", unless all are among the `variables`. None says that any letter may be a variable.
     """
     if not (found := _WITH_UNIT.fullmatch(value)):
         return value, ""

@@ -22,9 +22,8 @@ def normalised(text: str) -> str:
     text = re.sub(r"(?<=\d),(?=\d{3}(?!\d))|['\u2018\u2019]|(?<=[^\W\d])\.(?=[^\W\d])", "", text)
     text = re.sub(r"(?<=\d)\*(?=\d)", "\xd7", text)
     brackets = "" if re.search(r"[(\[]-?[\d.]+, ?-?[\d.]+[)\]]", text) else r"()\[\]"  # Intervals keep theirs.
-    words = re.sub(
-        rf"[,;!?\"\u201c\u201d«»{brackets}{{}}*_`。]|[.:](?!\d)|(?<=[^\W\d]{{2}})-|-(?=[^\W\d]{{2}})", " ", text
-    ).split()
+    punctuation = rf"[,;!?\"\u201c\u201d«»{brackets}{{}}*_`。]|[.:](?!\d)|(?<=[^\W\d]{{2}})-|-(?=[^\W\d]{{2}})"
+    words = re.sub(punctuation, " ", text).split()
     return " ".join([word for word in words[:-1] if word not in ("a", "an", "the")] + words[-1:])
 
 
@@ -38,9 +37,8 @@ def says(reply: str, answer: str, strict: bool = False) -> bool:
         """Return whether a text opens with the answer, and no other guess (a hedge or a lone word) follows."""
         ends = list(re.finditer(r"\. |,? (?:because|since) ", text))[: answer.count(". ") + 1]
         rests = [text[end.end() :] for end in ends if same(text[: end.start()])]
-        return same(text) or any(
-            not hedges(" ".join(rest.split()[:4])) and not re.match(r"\w+\.", rest) for rest in rests
-        )
+        guesses_again = (hedges(" ".join(rest.split()[:4])) or re.match(r"\w+\.", rest) for rest in rests)
+        return same(text) or not all(guesses_again)
 
     answer = re.sub(r"^\\text\w*\{(.*)\}$", r"\1", answer)
     plain, whole = normalised(answer), len(reply) <= len(answer) + LONGEST
@@ -117,12 +115,10 @@ class Length(Reward):
         return self
 
     async def score(self, reply: Reply, task: Task) -> float:
-        if self.unit == "characters":
-            size = len(reply)
-        elif self.unit == "tokens" and reply.tokens:
+        if self.unit == "tokens" and reply.tokens:
             size = reply.tokens
         else:
-            size = len(_words(reply))
+            size = len(reply if self.unit == "characters" else _words(reply))
         return 0.0 - min(max(size - self.start, 0) / (self.limit - self.start), 1.0)
 
 

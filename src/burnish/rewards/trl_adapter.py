@@ -90,9 +90,7 @@ class TRL(Reward):
         returned = await call_user(partial(function, **keywords), threads=self._threads)
         rewards = as_list(returned)
         if rewards is None or len(rewards) != len(completions):
-            raise BurnishError(
-                f"A reward for TRL returned {returned!r:.60}. Return a list, with one for each completion."
-            )
+            raise BurnishError(f"A reward for TRL returned {returned!r:.60}. Return a list, one for each completion.")
         return [None if isinstance(reward, float) and math.isnan(reward) else reward for reward in rewards]
 
 
@@ -104,10 +102,7 @@ def _ends_with(episode: Episode, reply: Reply) -> bool:
 
 
 def _turns(episode: Episode, last_text: str) -> list[Message]:
-    """Return every message from the policy's first on: its calls, their results and its answer, as TRL does.
-
-    `last_text` is the last reply with its reasoning.
-    """
+    """Return every message from the policy's first on, as TRL does. `last_text` is the last reply with reasoning."""
     shown = sum(message.get("role") == "assistant" for message in messages_of(episode.task)[:-1])
     replies = [place for place, message in enumerate(episode.messages) if message["role"] == "assistant"]
     # An environment may have put other examples before the task, and each reply of the policy's own has a call.

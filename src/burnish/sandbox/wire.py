@@ -87,9 +87,8 @@ def loads(text: str, other: Callable[[int], Any]) -> Any:
         if name in _COLLECTIONS:
             return _COLLECTIONS[name](map(decode, items))
         parts = list(map(decode, items))
-        if name != "decimal" and not all(
-            isinstance(part, list if "byte" in name else int | float | None) for part in parts
-        ):
+        allowed: Any = list if "byte" in name else int | float | None
+        if name != "decimal" and not all(isinstance(part, allowed) for part in parts):
             raise ValueError("these parts could stand for something far larger than themselves")
         return _BY_PARTS[name][0](*parts)
 

@@ -53,9 +53,7 @@ class MCP(Toolbox, Service):
 
     async def tools(self) -> Sequence[Tool]:
         if bool(self.command) == bool(self.url):
-            raise BurnishError(
-                "mcp needs either command, to start a server, or url, to reach one. Give it one of them."
-            )
+            raise BurnishError("mcp needs either command, to start a server, or url, to reach one. Give one of them.")
         key = asyncio.get_running_loop(), self
         if key not in _connections:
             _connections[key] = _Connection(self)
@@ -110,14 +108,10 @@ class _Connection:
         import httpx2
         from mcp.client.streamable_http import streamable_http_client
 
-        http = httpx2.AsyncClient(
-            headers=server.authorisation,
-            timeout=httpx2.Timeout(server.timeout, read=None),
-            trust_env=server.remote,
-        )
-        return streamable_http_client(
-            server.url, http_client=await stack.enter_async_context(http), keep_open_on_network_error=True
-        )
+        timeout = httpx2.Timeout(server.timeout, read=None)
+        http = httpx2.AsyncClient(headers=server.authorisation, timeout=timeout, trust_env=server.remote)
+        await stack.enter_async_context(http)
+        return streamable_http_client(server.url, http_client=http, keep_open_on_network_error=True)
 
     async def _list_tools(self) -> list[Tool]:
         pages = [await self._client.list_tools()]

@@ -42,8 +42,7 @@ class Index:
 
     def search(self, query: str, count: int) -> list[str]:
         """Return the `count` documents that best match a query. Ties go to the earlier document."""
-        words = list(dict.fromkeys(_WORD.findall(query.lower())))[:MOST_WORDS]
-        if not words:
+        if not (words := list(dict.fromkeys(_WORD.findall(query.lower())))[:MOST_WORDS]):
             return []
         found = self._db.execute(
             "SELECT shown FROM corpus WHERE corpus MATCH ? ORDER BY bm25(corpus), rowid LIMIT ?",

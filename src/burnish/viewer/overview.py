@@ -48,7 +48,9 @@ class _Estimate:
 
 def judge(metrics: Sequence[Metrics], evals: Sequence[Metrics]) -> Verdict:
     trained, tested = headline(metrics), headline(evals)
-    ends, levels = _ends(metrics, trained), _evaluations(evals, tested)
+    whole = (row for row in evals if all(math.isfinite(row.get(key, math.nan)) for key in (tested, "low", "high")))
+    levels = [_Estimate(row[tested], row["low"], row["high"], f"step {row['step']}") for row in whole]
+    ends = _ends(metrics, trained)
     evidence = [_change(f"Evaluation {tested}", levels[0], levels[-1])] if len(levels) > 1 else []
     if evals and (seen := evals[-1].get(TRAINED_ON)):
         evidence.append(f"That evaluation is a training score: {seen} of its tasks are trained on.")
@@ -74,11 +76,6 @@ def judge(metrics: Sequence[Metrics], evals: Sequence[Metrics]) -> Verdict:
 
 def _direction(name: str) -> int:
     return 1 if name == "reward" else -1
-
-
-def _evaluations(evals: Sequence[Metrics], name: str) -> list[_Estimate]:
-    whole = (row for row in evals if all(math.isfinite(row.get(key, math.nan)) for key in (name, "low", "high")))
-    return [_Estimate(row[name], row["low"], row["high"], f"step {row['step']}") for row in whole]
 
 
 def _ends(metrics: Sequence[Metrics], name: str) -> tuple[_Estimate, _Estimate] | None:

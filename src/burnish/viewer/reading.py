@@ -1,5 +1,6 @@
 """The viewer reads a run folder through this module, which never leaves the folder and skips unfinished lines."""
 
+import contextlib
 import json
 import math
 import os
@@ -73,15 +74,12 @@ def whole_lines(path: Path | None, start: int = 0) -> Iterator[tuple[int, bytes]
     """Yield each line with its offset, except for a last line that is still being written."""
     if path is None:
         return
-    try:
-        with path.open("rb") as file:
-            file.seek(start)
-            for line in file:
-                if line.endswith(b"\n"):
-                    yield start, line
-                start += len(line)
-    except OSError:  # A resume may delete the file.
-        return
+    with contextlib.suppress(OSError), path.open("rb") as file:  # A resume may delete the file.
+        file.seek(start)
+        for line in file:
+            if line.endswith(b"\n"):
+                yield start, line
+            start += len(line)
 
 
 def parsed(line: bytes) -> dict[str, Any] | None:

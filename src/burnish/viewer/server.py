@@ -97,9 +97,8 @@ class Routes:
             found, began = [], time.monotonic()
             for batch in request.query.get("batches", "").split(","):
                 file = None if search else folder.batch_file(batch)
-                found.append(
-                    self._rows(folder, batch, stamp(file)) if file else to_json(episodes.rows(folder, batch, search))
-                )
+                rows = self._rows(folder, batch, stamp(file)) if file else to_json(episodes.rows(folder, batch, search))
+                found.append(rows)
                 if time.monotonic() - began > ANSWER_SECONDS:
                     break
             return f"[{','.join(found)}]"
