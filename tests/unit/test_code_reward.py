@@ -382,7 +382,7 @@ def test_with_no_sandbox_it_refuses_before_the_run_unless_told(settings, monkeyp
 def test_an_http_sandbox_is_sent_no_expected_output():
     def fusion(request):
         outcome = find_box(False).run(request.body["code"], request.body["stdin"], Limits(1, 512, 1, 1))
-        state = "TimeLimitExceeded" if outcome.exceeded else "Finished"
+        state = "TimeLimitExceeded" if outcome.timed_out else "Finished"
         result = {"status": state, "return_code": outcome.status, "stdout": outcome.stdout, "stderr": outcome.stderr}
         return {"status": "Success" if outcome.clean else "Failed", "run_result": result}
 

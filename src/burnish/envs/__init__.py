@@ -2,10 +2,9 @@
 
 from burnish.envs.adapter import Stepped
 from burnish.envs.base import Environment
-from burnish.envs.frozen_lake_env import FrozenLake
+from burnish.envs.grids import FrozenLake, Sokoban
 from burnish.envs.nemo_gym import NemoGym
 from burnish.envs.shop_env import Shop
-from burnish.envs.sokoban_env import Sokoban
 
 frozen_lake, nemo_gym, shop, sokoban, stepped = FrozenLake(), NemoGym(), Shop(), Sokoban(), Stepped()
 

@@ -22,10 +22,8 @@ from burnish.envs.base import Environment
 from burnish.envs.hosting import CallLimits, Host
 
 Mode = Literal["mean", "sum", "min", "max", "first", "last"]
-MODES: dict[str, Callable[[list[float]], float]] = {
-    **{"mean": fmean, "sum": sum, "min": min, "max": max},
-    **{"first": lambda values: values[0], "last": lambda values: values[-1]},
-}
+MODES: dict[str, Callable[[list[float]], float]] = {"mean": fmean, "sum": sum, "min": min, "max": max}
+MODES |= {"first": lambda values: values[0], "last": lambda values: values[-1]}
 GEM_TERMINAL = "<\uff5cTERMINAL_STATE\uff5c>"
 UNREADABLE = "That reply holds no valid action."
 
@@ -133,8 +131,7 @@ def _limits(_environment: Hashable, concurrency: int | None, seconds: float | No
 
 
 def seed_of(task: Task, default: int) -> int:
-    seed = task.get("seed")
-    if seed is None or seed == "":
+    if (seed := task.get("seed")) is None or seed == "":
         return default
     if not re.fullmatch(r"[0-9]+(\.0*)?", text := str(seed).strip()) or (seed := int(text.partition(".")[0])) >= 2**32:
         raise BadTask(f"its seed is {task['seed']!r:.40}. Make it a whole number from 0 to 2**32 - 1, or leave it out.")

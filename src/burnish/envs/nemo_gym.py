@@ -1,28 +1,265 @@
-"""The `nemo_gym` environment talks to NeMo Gym over HTTP. Gym's agent calls our gateway, or we call Gym's tools."""
+"""The `nemo_gym` environment talks to NeMo Gym over HTTP. Gym's agent calls our gateway, or we call Gym's tools.
+
+Gym's servers are found through its head server. It writes rollouts as the items of OpenAI's Responses API.
+"""
 
 import asyncio
+import contextlib
 import itertools
+import json
+import time
 import uuid
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from dataclasses import dataclass
+from functools import lru_cache, partial
 from typing import Any, ClassVar, Literal
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 from pydantic import Field
 
 from burnish.chat.chat import Chat, context_of
 from burnish.chat.messages import Refused, Reply, normalised
-from burnish.chat.tools import Tool, run_calls
-from burnish.core.errors import BadTask, BurnishError
-from burnish.core.records import Task
+from burnish.chat.tools import Tool, ToolError, run_calls
+from burnish.core.errors import BadTask, BurnishError, suggestion
+from burnish.core.records import Message, Schema, Task, as_conversation, text_of
 from burnish.envs.base import Environment
-from burnish.envs.nemo_items import KINDS, Json, as_messages, as_response, input_of, kind_of, schemas_of
-from burnish.envs.nemo_servers import Gym, Session, discover
-from burnish.runtime.http import LOOPBACK, ServiceFailed, Url
+from burnish.runtime.http import LOOPBACK, Received, Service, ServiceFailed, Url
 
+AGENT, RESOURCES, ENVIRONMENT = "responses_api_agents", "resources_servers", "environment_servers"
+PLAIN_AGENTS = ("simple_agent", "gymnasium_agent")  # burnish can run these agents' loops in their place.
+HEAD_SECONDS, CLOSING_SECONDS = 60.0, 10.0
+Json = dict[str, Any]
+KINDS = ("message", "reasoning", "function_call", "function_call_output")
 REQUEST = "responses_create_params"
 GYMNASIUM_STEPS = 10  # This is the default of Gym's own agent.
 RESERVED = ("seed_session", "verify", "close_session", "aggregate_metrics")
+
+
+@dataclass(frozen=True)
+class Server:
+    """A Server is one of Gym's agents, resources servers or environment servers, as the head's config lists it."""
+
+    name: str
+    kind: str
+    program: str
+    url: str
+    settings: Mapping[str, Any]
+
+    def uses(self, role: str) -> str | None:
+        return (self.settings.get(role) or {}).get("name")
+
+
+@dataclass(frozen=True)
+class Gym:
+    """A Gym holds the servers of a running NeMo Gym, and the URL at which it calls the policy."""
+
+    servers: Mapping[str, Server]
+    policy_url: Any
+
+    def runner(self, name: str | None) -> Server:
+        """Return the server whose /run route plays a row."""
+        server = self._named(name)
+        if server.kind == RESOURCES:
+            agents = [each for each in self._of(AGENT) if each.uses("resources_server") == server.name]
+            if len(agents) != 1:
+                raise BurnishError(
+                    f"{len(agents)} of Gym's agents use {server.name}. Name one as nemo_gym.server, or set "
+                    'nemo_gym.driver = "burnish".'
+                )
+            server = agents[0]
+        # Such an environment server runs the episode itself, and its agent may have no /run that works.
+        fronts = (each for each in self._of(ENVIRONMENT) if each.program == "single_agent_turn_legacy")
+        return next((each for each in fronts if each.uses("agent_server") == server.name), server)
+
+    def resources(self, name: str | None) -> tuple[Server, int | None]:
+        """Return the server that holds a row's tools and verifier, and its agent's limit on replies."""
+        server = self._named(name)
+        resources = server.uses("resources_server")
+        if server.kind == ENVIRONMENT:
+            server = self._named(server.uses("agent_server"))
+        if server.kind == RESOURCES:
+            return server, None
+        resources = resources or server.uses("resources_server")
+        if server.program not in PLAIN_AGENTS or resources is None:
+            raise BurnishError(
+                f'{server.name} ({server.program}) has a loop of its own. Set nemo_gym.driver = "gym", or name a '
+                "resources server as nemo_gym.server."
+            )
+        return self._named(resources), server.settings.get("max_steps")
+
+    def _of(self, kind: str) -> list[Server]:
+        return [server for server in self.servers.values() if server.kind == kind]
+
+    def _named(self, name: str | None) -> Server:
+        choices = self._of(AGENT) or self._of(RESOURCES)
+        if name is None and len(choices) == 1:
+            return choices[0]
+        if name is not None and name in self.servers:
+            return self.servers[name]
+        cause = "The row has no agent_ref" if name is None else f"Gym has no server called {name}"
+        raise BurnishError(
+            f"{cause}.{suggestion(name or '', self.servers)} "
+            f"Set nemo_gym.server to one of: {', '.join(server.name for server in choices)}."
+        )
+
+
+async def discover(url: str) -> Gym | None:
+    """Return the Gym whose head is at `url`, or None. Call it for each episode, as ports change when Gym restarts."""
+
+    def read(received: Received) -> Gym | None:
+        return None if received.status == 404 else _read_config(received.json(), url)
+
+    try:
+        return await Service(url=url).fetch("/global_config_dict_yaml", None, HEAD_SECONDS, read)
+    except ServiceFailed as error:
+        raise ServiceFailed(f"NeMo Gym at {error} Gym must be running first.", error.status) from None
+
+
+@lru_cache(maxsize=8)
+def _read_config(text: str, head: str) -> Gym:
+    import yaml  # type: ignore[import-untyped]
+
+    try:
+        config = yaml.safe_load(text)
+        found = [
+            Server(name, kind, program, _address(head, settings["host"], settings["port"]), settings)
+            for name, instance in config.items()
+            for kind in (AGENT, RESOURCES, ENVIRONMENT)
+            if isinstance(instance, dict) and isinstance(instance.get(kind), dict)
+            for program, settings in instance[kind].items()
+            if "port" in settings
+        ]
+    except (yaml.YAMLError, LookupError, TypeError, AttributeError):
+        found = []
+    if not found:  # The text holds API keys, so no message may quote it.
+        raise ServiceFailed("its answer lists no server of NeMo Gym's", 400)
+    return Gym({server.name: server for server in found}, config.get("policy_base_url"))
+
+
+def _address(head: str, host: str, port: int) -> str:
+    """Return a server's URL. A loopback or wildcard host in Gym's config stands for the head's machine."""
+    host = urlsplit(head).hostname or host if host in (*LOOPBACK, "0.0.0.0", "::") else host
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+class Session:
+    """A Session is one rollout's link to its state on a server, by cookie. Requests change it, so none is retried."""
+
+    def __init__(self, url: str, concurrency: int, timeout: float) -> None:
+        import aiohttp
+
+        self._service, self._timeout = Service(url=url, attempts=1, concurrency=concurrency), timeout
+        self._cookies = aiohttp.CookieJar(unsafe=True)  # A safe jar ignores cookies from an IP address.
+        self._in_order = asyncio.Lock()
+
+    async def post(self, route: str, body: Any, read: Callable[[Any], Any] = lambda answer: answer) -> Any:
+        return await self._request(route, body, lambda received: read(received.json()))
+
+    async def call_tool(self, name: str, arguments: dict[str, Any]) -> str:
+        received = await self._request(f"/{quote(name, safe='')}", arguments, lambda received: received)
+        if received.status >= 400:  # Gym's tools refuse their arguments with an HTTP error.
+            raise ToolError(received.text)
+        return received.text
+
+    async def close(self, route: str) -> None:
+        """Ask the server to end the session. Most hold nothing and refuse, which does not affect the score."""
+        with contextlib.suppress(ServiceFailed, TimeoutError):
+            async with asyncio.timeout(CLOSING_SECONDS):
+                await self.post(route, {})
+
+    async def _request(self, route: str, body: Any, read: Callable[[Received], Any]) -> Any:
+        async with self._in_order:
+            try:
+                return await self._service.fetch(route, body, self._timeout, read, self._cookies)
+            except ServiceFailed as error:
+                raise ServiceFailed(f"NeMo Gym's {route} at {error}", error.status) from None
+
+
+def input_of(request: Mapping[str, Any]) -> list[Json]:
+    """Return a request's items, with its instructions joined to any leading system messages, as Gym joins them."""
+    items = as_conversation(request["input"])
+    if not request.get("instructions"):
+        return items
+    system = [request["instructions"]]
+    while items and items[0].get("role") in ("system", "developer"):
+        system.append(text_of(items.pop(0)))
+    return [{"role": "system", "content": "\n\n".join(system)}, *items]
+
+
+def schemas_of(request: Mapping[str, Any]) -> list[Schema]:
+    keys = ("name", "description", "parameters")
+    return [
+        {"type": "function", "function": {key: tool[key] for key in keys if tool.get(key) is not None}}
+        for tool in request.get("tools") or ()
+    ]
+
+
+def kind_of(item: Mapping[str, Any]) -> str:
+    return item.get("type") or "message"
+
+
+def as_messages(items: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Return the items as messages, one for each reply. Items of kinds that are not in KINDS are skipped."""
+    messages: list[Message] = []
+    for item in items:
+        kind, role = kind_of(item), item.get("role")
+        if kind == "function_call_output":
+            result = text_of({"content": item["output"]})
+            messages.append({"role": "tool", "tool_call_id": item["call_id"], "content": result})
+        elif kind == "message" and role != "assistant":
+            messages.append({"role": "system" if role == "developer" else item["role"], "content": text_of(item)})
+        elif kind in KINDS:
+            if not messages or messages[-1]["role"] != "assistant":
+                messages.append({"role": "assistant", "content": ""})
+            reply = messages[-1]
+            if kind == "function_call":
+                function = {"name": item["name"], "arguments": item["arguments"]}
+                call = {"id": item["call_id"], "type": "function", "function": function}
+                reply.setdefault("tool_calls", []).append(call)
+            elif kind == "reasoning":
+                reply["reasoning_content"] = text_of({"content": item.get("summary")})
+            else:
+                reply["content"] += text_of(item)
+    return messages
+
+
+def as_response(request: Mapping[str, Any], messages: Sequence[Message], truncated: bool) -> Json:
+    """Return the replies and the tools' results as the Responses object that a verifier reads."""
+    return {
+        "id": _new_id("resp"),
+        "object": "response",
+        "created_at": time.time(),
+        "model": "policy",
+        "status": "incomplete" if truncated else "completed",
+        "incomplete_details": {"reason": "max_output_tokens"} if truncated else None,
+        "output": [item for message in messages for item in _as_items(message)],
+        "parallel_tool_calls": request.get("parallel_tool_calls") is not False,
+        "tool_choice": request.get("tool_choice") or "auto",
+        "tools": request.get("tools") or [],
+    }
+
+
+def _as_items(message: Message) -> list[Json]:
+    if message["role"] == "tool":
+        result = {"call_id": message["tool_call_id"], "output": message["content"]}
+        return [{"type": "function_call_output", "id": _new_id("fco"), "status": "completed", **result}]
+    items: list[Json] = []
+    calls = message.get("tool_calls", ())
+    if reasoning := message.get("reasoning_content"):
+        items += [{"type": "reasoning", "id": _new_id("rs"), "summary": [{"type": "summary_text", "text": reasoning}]}]
+    if message["content"] or not (items or calls):
+        parts = [{"type": "output_text", "text": message["content"], "annotations": []}]
+        header = {"type": "message", "id": _new_id("msg"), "role": "assistant", "status": "completed"}
+        items += [{**header, "content": parts}]
+    for call in calls:
+        name, arguments = call["function"]["name"], json.dumps(call["function"]["arguments"], ensure_ascii=False)
+        items += [{"type": "function_call", "call_id": call["id"], "name": name, "arguments": arguments}]
+    return items
+
+
+def _new_id(prefix: str) -> str:
+    return f"{prefix}_{uuid.uuid4().hex}"
 
 
 class GymMasked(BurnishError):

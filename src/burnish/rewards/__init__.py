@@ -10,9 +10,8 @@ from burnish.rewards.math_reward import Math
 from burnish.rewards.text import Exact, Format, Length, Repetition
 from burnish.rewards.trl_adapter import TRL
 
-choice, code, exact, ifeval, judge, math = Choice(), Code(), Exact(), IFEval(), Judge(), Math()
+choice, code, exact, ifeval, iou, judge, math = Choice(), Code(), Exact(), IFEval(), IoU(), Judge(), Math()
 format, length, repetition, reward_model, trl = Format(), Length(), Repetition(), RewardModel(), TRL()
-iou = IoU()
 
 _ALL = choice, code, exact, format, ifeval, iou, judge, length, math, repetition, reward_model, trl
 BUILT_IN: dict[str, Reward] = {reward.name: reward for reward in _ALL}

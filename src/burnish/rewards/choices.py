@@ -10,7 +10,7 @@ from burnish.core.errors import BadTask
 from burnish.core.records import Task
 from burnish.data.names import ANSWERS, as_data, column, is_blank, option_columns
 from burnish.rewards.base import Reward, answer_of, notes_of
-from burnish.rewards.marks import DENIED, hedges, marked, tail
+from burnish.rewards.final_answer import DENIED, hedges, marked, tail
 from burnish.rewards.text import normalised
 
 _NOTE = "choice.numbers"

@@ -18,8 +18,7 @@ from burnish.core.errors import BadTask
 from burnish.core.records import Task
 from burnish.data.names import ANSWERS, column
 from burnish.rewards.base import Reward, question_of
-from burnish.sandbox import trial
-from burnish.sandbox.sandbox import Sandbox
+from burnish.sandbox.sandbox import SHARED, Sandbox, call_each, examine
 
 _TESTS = ("tests", "test_cases", "test_list", "test", "input_output", "verification_info.test_cases", *ANSWERS)
 _SUITES = ("public_test_cases", "private_test_cases", "public_tests", "private_tests", "generated_tests")
@@ -63,12 +62,11 @@ def read_tests(task: Task) -> Tests:
             raise BadTask("its tests' inputs and outputs are not two lists of one length. Mend them.")
         given = [{"input": a, "output": b} for a, b in zip(inputs, outputs, strict=True)] if wrapped else [given]
         wrapped = wrapped and all(isinstance(each, list) and len(each) == 1 for each in outputs)  # APPS may do this.
-    if given is None:
-        given = []
-    cases = given if isinstance(given, list | tuple) else [given]
+    if not isinstance(given, list | tuple):
+        given = [] if given is None else [given]
     tests, script = Tests(None if function is None else str(function).strip()), []
-    _add_prelude(tests, task, cases)
-    for case in cases:
+    _add_prelude(tests, task, given)
+    for case in given:
         text = column(case, "assert_code", "code") if isinstance(case, dict) else case
         if isinstance(text, str):
             script.append(text)
@@ -213,19 +211,19 @@ class Code(Reward, Sandbox):
             if not outcome.clean or not _same_output(outcome.stdout, expected):
                 return False
         if tests.calls and tests.function:
-            results = await trial.call(self, source, tests.prelude, tests.function, [call[:2] for call in tests.calls])
+            results = await call_each(self, source, tests.prelude, tests.function, [call[:2] for call in tests.calls])
             pairs = zip(results or (), tests.calls, strict=False)
             if results is None or not all(any(_alike(got, each) for each in call[2]) for got, call in pairs):
                 return False
         script = tests.prelude, tests.script, tests.function, tests.use_pytest, self.let_code_see_tests
-        return not tests.script or await trial.examine(self, source, *script)
+        return not tests.script or await examine(self, source, *script)
 
     def _tests(self, task: Task) -> Tests:
         tests = read_tests(task)
         if tests.script and self.url is not None and not self.let_code_see_tests:
-            raise BadTask(f"an HTTP sandbox cannot keep assert or pytest cases from the solution. {trial.SHARED}")
+            raise BadTask(f"an HTTP sandbox cannot keep assert or pytest cases from the solution. {SHARED}")
         if (shared := tests.names & _ONE_PROCESS - {tests.function}) and not self.let_code_see_tests:
-            raise BadTask(f"its tests use {min(shared)}, which does not reach another process. {trial.SHARED}")
+            raise BadTask(f"its tests use {min(shared)}, which does not reach another process. {SHARED}")
         return tests
 
 

@@ -21,13 +21,8 @@ from burnish.core.records import Task
 from burnish.data.names import ANSWERS, as_data, column
 from burnish.rewards.base import Reward, question_of
 
-_ARGUMENTS = {
-    "keywords": "keyword_list",
-    "keyword": "word",
-    "nth_paragraph": "i",
-    "prompt_to_repeat": "original_prompt",
-    "section_spliter": "section_splitter",
-}
+_ARGUMENTS = {"keywords": "keyword_list", "keyword": "word", "nth_paragraph": "i"}
+_ARGUMENTS |= {"prompt_to_repeat": "original_prompt", "section_spliter": "section_splitter"}
 _FORM = 'Give it a "ground_truth" such as {"func_name": "validate_no_commas"}, or a list of those.'
 _RELATIONS: dict[str, Callable[[int, int], bool]] = {
     "at least": lambda count, n: count >= n,
@@ -116,14 +111,6 @@ def validate_sections(text: str, N: int, section_splitter: str, quantifier: str)
     return _holds(len(re.findall(rf"(?m){marker} ?\d+|^[#* ]{{0,9}}{marker}(?![a-z])", text)), N, quantifier)
 
 
-def validate_json_format(text: str) -> bool:
-    return _is_json(re.sub(r"(?i)\A```(?:json)?|```\Z", "", text), parse_constant=int)  # int refuses NaN and Infinity.
-
-
-def validate_repeat_prompt(text: str, original_prompt: str) -> bool:
-    return text.lower().startswith(original_prompt.strip().lower())
-
-
 def validate_two_responses(text: str) -> bool:
     responses = _split_at(text, r"\*{6}") or []
     return len(responses) == len(set(responses)) == 2
@@ -152,8 +139,9 @@ CHECKS: dict[str, Callable[..., bool]] = {
     "validate_choice": validate_choice,
     "validate_highlighted_sections": lambda text, N: len(re.findall(r"\*[^\s*][^\n*]*\*", text)) >= int(N),
     "validate_sections": validate_sections,
-    "validate_json_format": validate_json_format,
-    "validate_repeat_prompt": validate_repeat_prompt,
+    # As the parser of constants, int refuses NaN and Infinity.
+    "validate_json_format": lambda text: _is_json(re.sub(r"(?i)\A```(?:json)?|```\Z", "", text), parse_constant=int),
+    "validate_repeat_prompt": lambda text, original_prompt: text.lower().startswith(original_prompt.strip().lower()),
     "validate_two_responses": validate_two_responses,
     "validate_uppercase": lambda text: text.isupper(),
     "validate_lowercase": lambda text: text.islower(),
@@ -257,7 +245,9 @@ BY_ID: dict[str, Callable[..., bool]] = {
     "detectable_format:json_format": lambda text: _is_json(
         re.sub(r"\A```(?:json|Json|JSON)?|```\Z", "", text.strip()).strip()
     ),
-    "combination:repeat_prompt": lambda text, prompt_to_repeat: validate_repeat_prompt(text.strip(), prompt_to_repeat),
+    "combination:repeat_prompt": lambda text, prompt_to_repeat: (
+        text.strip().lower().startswith(prompt_to_repeat.strip().lower())
+    ),
     "combination:two_responses": validate_two_responses,
     "change_case:english_capital": lambda text: _is_in_language(text, "en") and text.isupper(),
     "change_case:english_lowercase": lambda text: _is_in_language(text, "en") and text.islower(),

@@ -13,16 +13,8 @@ NUMBER = (
     r"|\d+ \d+/\d+|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:[eE][-+]?\d{1,4}(?!\d))?"
 )
-SCALES: dict[str, Fraction | int] = {
-    "%": Fraction(1, 100),
-    "percent": Fraction(1, 100),
-    "dozen": 12,
-    "hundred": 100,
-    "thousand": 10**3,
-    "million": 10**6,
-    "billion": 10**9,
-    "trillion": 10**12,
-}
+SCALES: dict[str, Fraction | int] = {"%": Fraction(1, 100), "percent": Fraction(1, 100), "dozen": 12, "hundred": 100}
+SCALES |= {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _WRITTEN = re.compile(
     rf"(?P<sign>[-+]?)(?:(?P<whole>\d*) ?\\[dt]?frac ?\{{(?P<top>-?\d+)\}}\{{(?P<bottom>\d+)\}}"
     rf"|(?P<head>\d*\.\d*)\\overline\{{(?P<period>\d+)\}}|(?P<number>{NUMBER})"

@@ -12,7 +12,7 @@ from burnish.core.errors import BadTask
 from burnish.core.records import Task
 from burnish.data.names import column
 from burnish.rewards.base import Reward, answer_of
-from burnish.rewards.marks import LONGEST, hedges, marked
+from burnish.rewards.final_answer import LONGEST, hedges, marked
 from burnish.rewards.notation import as_text
 
 

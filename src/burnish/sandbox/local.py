@@ -62,17 +62,12 @@ class Outcome:
     status: int
     stdout: str
     stderr: str
-    exceeded: str | None = None  # This names the limit that was exceeded: "time" or "output".
+    timed_out: bool = False
+    output_full: bool = False
 
     @property
     def clean(self) -> bool:
-        return self.status == 0 and self.exceeded is None
-
-
-def exceeded_limit(timed_out: bool, output_full: bool) -> str | None:
-    if timed_out:
-        return "time"
-    return "output" if output_full else None
+        return self.status == 0 and not (self.timed_out or self.output_full)
 
 
 @dataclass(frozen=True)
@@ -154,7 +149,7 @@ class Program:
         status = self._child.wait()
         full = any(os.fstat(stream.fileno()).st_size >= self._most for stream in self._streams)
         stdout, stderr = (_text(stream, self._most) for stream in self._streams)
-        return Outcome(status, stdout, stderr, exceeded_limit(self._timed_out, full))
+        return Outcome(status, stdout, stderr, self._timed_out, full)
 
     def _watch_time(self, limits: Limits, start_up: float) -> None:
         deadline, left = time.monotonic() + limits.wall_seconds, limits.seconds

@@ -49,9 +49,9 @@ class Python(Toolbox, Sandbox):
         printed = outcome.stdout.rstrip()
         if outcome.clean:
             return printed or "Nothing was printed."
-        if outcome.exceeded == "time":
+        if outcome.timed_out:
             cause = f"The code did not finish within {self.timeout:g} seconds."
-        elif outcome.exceeded:
+        elif outcome.output_full:
             cause = "The code printed too much."
         else:
             cause = outcome.stderr[-1000:].strip() or f"The code ended with status {outcome.status}."

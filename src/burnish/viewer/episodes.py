@@ -82,8 +82,7 @@ def strings(value: Any) -> Iterator[str]:
 def _row(stored: Row) -> Row:
     """Return the short row for a line as it is stored."""
     row = {name: portable(stored[name]) for name in _AS_THEY_ARE if stored.get(name) not in (None, "")}
-    if "outcome" not in row:
-        row["outcome"] = "finished" if "reward" in row else "failed"
+    row.setdefault("outcome", "finished" if "reward" in row else "failed")
     if "tokens" in stored:
         row |= {name: portable(stored[name]) for name in ("turns", "advantage") if name in stored}
     elif "calls" in stored:

@@ -55,9 +55,10 @@ def judge(metrics: Sequence[Metrics], evals: Sequence[Metrics]) -> Verdict:
     if evals and (seen := evals[-1].get(TRAINED_ON)):
         evidence.append(f"That evaluation is a training score: {seen} of its tasks are trained on.")
     evidence += [_change(f"Training {trained}", *ends)] if ends else []
-    training = _direction(trained) * ends[1].side_of(ends[0]) if ends else 0
+    training_sign, sign = (1 if name == "reward" else -1 for name in (trained, tested))  # Only a reward should rise.
+    training = training_sign * ends[1].side_of(ends[0]) if ends else 0
     if len(levels) > 1:
-        sign, (first, *_, last) = _direction(tested), levels
+        first, *_, last = levels
         best = max(levels, key=lambda level: sign * level.value)
         if sign * best.side_of(first) > 0 and sign * last.side_of(best) < 0:
             return Verdict("bad", "Learnt, then fell back", [_change(f"Evaluation {tested}", best, last), *evidence])
@@ -72,10 +73,6 @@ def judge(metrics: Sequence[Metrics], evals: Sequence[Metrics]) -> Verdict:
     if evidence:
         return Verdict("unclear", "No clear change", evidence)
     return Verdict("unclear", "Too early to tell", [f"That takes two evaluations, or {2 * END_STEPS} steps."])
-
-
-def _direction(name: str) -> int:
-    return 1 if name == "reward" else -1
 
 
 def _ends(metrics: Sequence[Metrics], name: str) -> tuple[_Estimate, _Estimate] | None:

@@ -1,22 +1,36 @@
-"""A report is the page as one HTML file, with every curve, and as many episodes as suit a file that is shared."""
+"""This module reads the page's files. A report joins them into one HTML file, with every curve and some episodes."""
 
 import base64
 import hashlib
 import re
 from collections.abc import Iterator, Sequence
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
 from burnish.store import durable
 from burnish.viewer import episodes
-from burnish.viewer.assets import policy, read_assets
 from burnish.viewer.overview import names_of, overview
 from burnish.viewer.reading import Confined, step_of, to_json
 
+TYPES = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 EPISODE_BYTES = 16 * 2**20  # with their images and clips, for all the runs together
 BATCH_SHARE = 8  # One batch takes at most an eighth of those bytes, unless there are fewer batches.
 _IMPORT = re.compile(r'^import \{[^}]*\} from "\./(\w+\.js)";\n', re.MULTILINE)
 _LINKS = re.compile(r"<!-- linked -->.*<!-- /linked -->", re.DOTALL)
+
+
+def read_assets() -> dict[str, str]:
+    entries = (files("burnish.viewer") / "page").iterdir()
+    return {entry.name: entry.read_text("utf-8") for entry in entries if entry.name.rpartition(".")[2] in TYPES}
+
+
+def policy(**sources: str) -> str:
+    """Return a Content Security Policy that allows only these sources."""
+    # With trusted types required and none allowed, no string can be parsed as markup.
+    allowed = "".join(f"{kind}-src {source}; " for kind, source in sources.items())
+    never = "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'; trusted-types 'none'"
+    return f"default-src 'none'; {allowed}{never}"
 
 
 def write_report(folders: Sequence[Confined], path: Path) -> tuple[int, bool]:

@@ -19,9 +19,9 @@ from aiohttp.typedefs import Handler
 
 from burnish.core.errors import BurnishError, first_line
 from burnish.viewer import episodes
-from burnish.viewer.assets import TYPES, policy, read_assets
 from burnish.viewer.overview import names_of, overview, version
 from burnish.viewer.reading import Confined, stamp, to_json
+from burnish.viewer.report import TYPES, policy, read_assets
 
 USUAL_PORT = 8787
 ANSWER_SECONDS = 0.25  # After this long, the remaining batches wait for the page's next request.
