@@ -48,6 +48,7 @@ _BOUND_BEFORE = re.compile(r"(?i)(?:\b(?:at least|at most|up to|over|under|above
 _BOUND_AFTER = re.compile(r"[$*]*(?:\+(?! ?\S)|(?: \w+)? (?:or (?:more|less|fewer|so)|at (?:least|most))\b)")
 _POWER = r"(?:\^\{-?\d\}|\$\^\{\d\}\$)"
 _UNIT = re.compile(rf"(?<=[\d$}}]) ?(?:{SYMBOL}|[a-z]{{4,12}}(?=\^))\b{_POWER}?(?:/[a-z]+{_POWER}?)?(?! ?[-+=^])")
+
 # A formula in plain text is made of terms that touch or have operators between them.
 _OPERATOR = r"[-+/^=<>]|\*(?!\*)|(?<=\d):(?=\d)|\\(?:times|cdot|div|[lgn]eq?)(?![a-z])"
 _PIECE = (
@@ -56,6 +57,8 @@ _PIECE = (
     r"|(?<=\d)(?:[abc]{2,3}|[xyz]{2,3})\b|(?<=[\w}])_| ?%|(?<=\d)!(?=\S)"
 )
 _TERM = _PIECE
+for _ in range(4):  # Brackets may be nested this deep.
+    _TERM = rf"{_PIECE}|(?:\\?\{{|[(\[])(?:{_TERM}|{_OPERATOR}|[ ,$])++(?:\\?\}}|[)\]])"
 _BETWEEN = rf"[ $]{{0,3}}+(?:(?:{_OPERATOR})[ $]{{0,3}}+){{1,3}}+| (?=\\|[a-z][\^_])|(?<=[a-z]{{2}}) "
 _FORMULA = re.compile(rf"(?:(?<![a-zA-Z-])-\$?)?(?<![a-zA-Z])(?![ %])(?:{_TERM})(?:(?:{_BETWEEN})?(?:{_TERM}))*+")
 
@@ -153,10 +156,6 @@ def _marked(text: str) -> list[str]:
     ends = [*(mark.start() for mark in said[1:]), len(text)]
     lines = [(mark, _LINE.findall(text, mark.end(), end)[0]) for mark, end in zip(said, ends, strict=False)]
     return last_run(text, [(mark.start(), mark.end() + len(line), line) for mark, line in lines])
-
-
-for _ in range(4):  # Brackets may be nested this deep.
-    _TERM = rf"{_PIECE}|(?:\\?\{{|[(\[])(?:{_TERM}|{_OPERATOR}|[ ,$])++(?:\\?\}}|[)\]])"
 
 
 @dataclass

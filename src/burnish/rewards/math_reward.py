@@ -41,6 +41,7 @@ _NO_ANSWER = re.compile(r"(?i)proof|not ?found|n/a|nan|null|#[A-Z/0]+[!?]?|[-?$.
 _LOST_BACKSLASH = re.compile(r"[\a\b\f\v]|\t(?:imes|ext|heta|an\b)|\right")
 _SURE_UNIT = re.compile(r"(?:cm|mm|km|kg)(?:\^\{[23]\}|/[hs])?$")
 _CONDITION = re.compile(r"(?i)\b(?:all|any|every|no|not|if|when|unless|except|multiples?|divisible)\b")
+
 # _CELL matches a spreadsheet's cell: a number with its sign, currency and unit, which accountants may put in brackets.
 _CELL = re.compile(
     r"(?P<bracket>\()?(?P<before>[-+\u2212]?(?:R?\$|[€£¥₹]) ?-?|[-+\u2212]?)"
