@@ -18,8 +18,7 @@ from burnish.core.errors import BadTask
 from burnish.core.records import Task
 from burnish.data.names import ANSWERS, column
 from burnish.rewards.base import Reward, question_of
-from burnish.sandbox import trial
-from burnish.sandbox.sandbox import Sandbox
+from burnish.sandbox.sandbox import SHARED, Sandbox, call_each, examine
 
 _TESTS = ("tests", "test_cases", "test_list", "test", "input_output", "verification_info.test_cases", *ANSWERS)
 _SUITES = ("public_test_cases", "private_test_cases", "public_tests", "private_tests", "generated_tests")
@@ -53,9 +52,8 @@ def read_tests(task: Task) -> Tests:
     if given is None and column(task, "inputs", *_INPUT) is not None:
         given = dict(task)
         if function and isinstance(given.get("args"), str):  # The cells of a table are all text.
-            given |= {
-                name: _decoded(given[name], scalars=True) for name in ("args", "kwargs", *_OUTPUT) if name in given
-            }
+            for name in given.keys() & {"args", "kwargs", *_OUTPUT}:
+                given[name] = _decoded(given[name], scalars=True)
     wrapped = isinstance(given, dict) and "inputs" in given
     if isinstance(given, dict):
         function = function or column(given, *_FUNCTION)
@@ -64,12 +62,11 @@ def read_tests(task: Task) -> Tests:
             raise BadTask("its tests' inputs and outputs are not two lists of one length. Mend them.")
         given = [{"input": a, "output": b} for a, b in zip(inputs, outputs, strict=True)] if wrapped else [given]
         wrapped = wrapped and all(isinstance(each, list) and len(each) == 1 for each in outputs)  # APPS may do this.
-    if given is None:
-        given = []
-    cases = given if isinstance(given, list | tuple) else [given]
+    if not isinstance(given, list | tuple):
+        given = [] if given is None else [given]
     tests, script = Tests(None if function is None else str(function).strip()), []
-    _add_prelude(tests, task, cases)
-    for case in cases:
+    _add_prelude(tests, task, given)
+    for case in given:
         text = column(case, "assert_code", "code") if isinstance(case, dict) else case
         if isinstance(text, str):
             script.append(text)
@@ -214,19 +211,19 @@ class Code(Reward, Sandbox):
             if not outcome.clean or not _same_output(outcome.stdout, expected):
                 return False
         if tests.calls and tests.function:
-            results = await trial.call(self, source, tests.prelude, tests.function, [call[:2] for call in tests.calls])
+            results = await call_each(self, source, tests.prelude, tests.function, [call[:2] for call in tests.calls])
             pairs = zip(results or (), tests.calls, strict=False)
             if results is None or not all(any(_alike(got, each) for each in call[2]) for got, call in pairs):
                 return False
         script = tests.prelude, tests.script, tests.function, tests.use_pytest, self.let_code_see_tests
-        return not tests.script or await trial.examine(self, source, *script)
+        return not tests.script or await examine(self, source, *script)
 
     def _tests(self, task: Task) -> Tests:
         tests = read_tests(task)
         if tests.script and self.url is not None and not self.let_code_see_tests:
-            raise BadTask(f"an HTTP sandbox cannot keep assert or pytest cases from the solution. {trial.SHARED}")
+            raise BadTask(f"an HTTP sandbox cannot keep assert or pytest cases from the solution. {SHARED}")
         if (shared := tests.names & _ONE_PROCESS - {tests.function}) and not self.let_code_see_tests:
-            raise BadTask(f"its tests use {min(shared)}, which does not reach another process. {trial.SHARED}")
+            raise BadTask(f"its tests use {min(shared)}, which does not reach another process. {SHARED}")
         return tests
 
 
@@ -255,9 +252,8 @@ def _same_output(got: str, expected: str) -> bool:
     """Return whether two outputs match. A number that is expected with decimals is compared within a tolerance."""
 
     def same_word(a: str, b: str) -> bool:
-        if "." in b and _DECIMAL.fullmatch(a) and _DECIMAL.fullmatch(b):
-            return _alike(float(a), float(b))
-        return a == b
+        are_decimals = "." in b and _DECIMAL.fullmatch(a) and _DECIMAL.fullmatch(b)
+        return _alike(float(a), float(b)) if are_decimals else a == b
 
     def same_line(a: str, b: str) -> bool:
         a, b = a.rstrip(), b.rstrip()

@@ -13,16 +13,8 @@ NUMBER = (
     r"|\d+ \d+/\d+|\d+(?:\.\d+)?|(?<![\w.])\.\d+)"
     r"(?:[eE][-+]?\d{1,4}(?!\d))?"
 )
-SCALES: dict[str, Fraction | int] = {
-    "%": Fraction(1, 100),
-    "percent": Fraction(1, 100),
-    "dozen": 12,
-    "hundred": 100,
-    "thousand": 10**3,
-    "million": 10**6,
-    "billion": 10**9,
-    "trillion": 10**12,
-}
+SCALES: dict[str, Fraction | int] = {"%": Fraction(1, 100), "percent": Fraction(1, 100), "dozen": 12, "hundred": 100}
+SCALES |= {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
 _WRITTEN = re.compile(
     rf"(?P<sign>[-+]?)(?:(?P<whole>\d*) ?\\[dt]?frac ?\{{(?P<top>-?\d+)\}}\{{(?P<bottom>\d+)\}}"
     rf"|(?P<head>\d*\.\d*)\\overline\{{(?P<period>\d+)\}}|(?P<number>{NUMBER})"
@@ -172,10 +164,9 @@ def split(formula: str) -> list[str]:
 
 
 def without_unit(value: str, variables: Collection[str] | None) -> tuple[str, str]:
-    """Return a value and its unit apart.
+    """Return a value and its unit apart. What is set as text is a unit.
 
-    What is set as text is a unit. So are bare letters such as "cm", unless they are all among the `variables`; None
-    says that any letter may be a variable.
+    So are bare letters such as "cm", unless all are among the `variables`. None says that any letter may be a variable.
     """
     if not (found := _WITH_UNIT.fullmatch(value)):
         return value, ""

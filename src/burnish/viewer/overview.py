@@ -48,14 +48,17 @@ class _Estimate:
 
 def judge(metrics: Sequence[Metrics], evals: Sequence[Metrics]) -> Verdict:
     trained, tested = headline(metrics), headline(evals)
-    ends, levels = _ends(metrics, trained), _evaluations(evals, tested)
+    whole = (row for row in evals if all(math.isfinite(row.get(key, math.nan)) for key in (tested, "low", "high")))
+    levels = [_Estimate(row[tested], row["low"], row["high"], f"step {row['step']}") for row in whole]
+    ends = _ends(metrics, trained)
     evidence = [_change(f"Evaluation {tested}", levels[0], levels[-1])] if len(levels) > 1 else []
     if evals and (seen := evals[-1].get(TRAINED_ON)):
         evidence.append(f"That evaluation is a training score: {seen} of its tasks are trained on.")
     evidence += [_change(f"Training {trained}", *ends)] if ends else []
-    training = _direction(trained) * ends[1].side_of(ends[0]) if ends else 0
+    training_sign, sign = (1 if name == "reward" else -1 for name in (trained, tested))  # Only a reward should rise.
+    training = training_sign * ends[1].side_of(ends[0]) if ends else 0
     if len(levels) > 1:
-        sign, (first, *_, last) = _direction(tested), levels
+        first, *_, last = levels
         best = max(levels, key=lambda level: sign * level.value)
         if sign * best.side_of(first) > 0 and sign * last.side_of(best) < 0:
             return Verdict("bad", "Learnt, then fell back", [_change(f"Evaluation {tested}", best, last), *evidence])
@@ -70,15 +73,6 @@ def judge(metrics: Sequence[Metrics], evals: Sequence[Metrics]) -> Verdict:
     if evidence:
         return Verdict("unclear", "No clear change", evidence)
     return Verdict("unclear", "Too early to tell", [f"That takes two evaluations, or {2 * END_STEPS} steps."])
-
-
-def _direction(name: str) -> int:
-    return 1 if name == "reward" else -1
-
-
-def _evaluations(evals: Sequence[Metrics], name: str) -> list[_Estimate]:
-    whole = (row for row in evals if all(math.isfinite(row.get(key, math.nan)) for key in (name, "low", "high")))
-    return [_Estimate(row[name], row["low"], row["high"], f"step {row['step']}") for row in whole]
 
 
 def _ends(metrics: Sequence[Metrics], name: str) -> tuple[_Estimate, _Estimate] | None:

@@ -19,9 +19,9 @@ from aiohttp.typedefs import Handler
 
 from burnish.core.errors import BurnishError, first_line
 from burnish.viewer import episodes
-from burnish.viewer.assets import TYPES, policy, read_assets
 from burnish.viewer.overview import names_of, overview, version
 from burnish.viewer.reading import Confined, stamp, to_json
+from burnish.viewer.report import TYPES, policy, read_assets
 
 USUAL_PORT = 8787
 ANSWER_SECONDS = 0.25  # After this long, the remaining batches wait for the page's next request.
@@ -97,9 +97,8 @@ class Routes:
             found, began = [], time.monotonic()
             for batch in request.query.get("batches", "").split(","):
                 file = None if search else folder.batch_file(batch)
-                found.append(
-                    self._rows(folder, batch, stamp(file)) if file else to_json(episodes.rows(folder, batch, search))
-                )
+                rows = self._rows(folder, batch, stamp(file)) if file else to_json(episodes.rows(folder, batch, search))
+                found.append(rows)
                 if time.monotonic() - began > ANSWER_SECONDS:
                     break
             return f"[{','.join(found)}]"
