@@ -20,8 +20,8 @@ from typing import Any
 from playwright.sync_api import sync_playwright
 
 from burnish.store import durable
+from burnish.store.episodes import calls_file
 from burnish.store.folder import RunFolder, read_lines
-from burnish.store.steps import calls_file
 
 QUIET = ["--disable-quic", "--no-first-run", "--disable-background-networking", "--disable-component-update"]
 

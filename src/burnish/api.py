@@ -1,4 +1,4 @@
-"""The entry points. Each checks what it can before it imports torch, so that a mistake is reported at once."""
+"""These are the entry points. Each checks what it can before it imports torch, to report a mistake at once."""
 
 import contextlib
 import itertools
@@ -12,18 +12,11 @@ from typing import Any
 from pydantic import TypeAdapter, ValidationError
 from rich.console import Console
 
+from burnish.config import stored
 from burnish.config.arguments import read_back
 from burnish.config.base import Layer, RunConfig
 from burnish.config.layers import keyword_layer, merge, nest, read_layer
-from burnish.config.stored import (
-    continued,
-    missing_values,
-    overlay,
-    python_objects,
-    require_arguments,
-    require_supplied,
-    stored_layer,
-)
+from burnish.config.stored import overlay, require_supplied, stored_layer
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
 from burnish.core.records import Metrics
@@ -42,11 +35,7 @@ _PROMPTING = ("model", "vision", "chat", "data.system", "data.template", "tasks_
 
 
 def train(
-    source: str | os.PathLike[str] | None = None,
-    /,
-    *,
-    on_step: Callable[[Metrics], Any] | None = None,
-    **settings: Any,
+    source: str | os.PathLike[str] | None = None, /, *, on_step: Callable[[Metrics], Any] | None = None, **settings: Any
 ) -> Run:
     """Train a model, and return its run.
 
@@ -63,7 +52,10 @@ def train(
     layer = _layer_to_train(source, settings)
     folder = RunFolder(Path(layer["out"])) if isinstance(layer.get("out"), str) else None
     going_on = folder is not None and _asks_to_resume(layer) and folder.resumable
-    config = _continued(folder, layer) if folder is not None and going_on else validate(layer)
+    if folder is not None and going_on:
+        config = stored.continued(kind_of(stored_layer(folder)), folder, layer, KINDS.values())
+    else:
+        config = validate(layer)
     require_supplied(config)
     config.check_for_training()
     if on_step is not None:
@@ -125,30 +117,23 @@ def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: 
             f"The run held out {was_held} tasks, so a larger eval.hold_out would take some that it trained on. "
             f"{f'Set it to {was_held} or less' if was_held else 'Leave it out'}, or name other tasks in eval.tasks."
         )
-    unused = (
-        "loss.objective",
-        "loss.args",
-        "advantage.estimator",
-        "advantage.args",
-        "curriculum",
-        *(["tasks"] if getattr(evaluation, "tasks", None) is not None else []),
-    )
-    if missing := [name for name in python_objects(config) if name not in unused]:
+    unused = ["loss.objective", "loss.args", "advantage.estimator", "advantage.args", "curriculum"]
+    if getattr(evaluation, "tasks", None) is not None:
+        unused.append("tasks")
+    if missing := [name for name in stored.python_objects(config) if name not in unused]:
         raise BurnishError(
             f"This run's {' and '.join(missing)} came from a Python script, which burnish never imports. "
             f"Give {'them' if missing[1:] else 'it'} again, as in --{missing[0]} file.py:function."
         )
-    require_arguments({name: value for name, value in missing_values(config).items() if name not in unused})
+    stored.require_arguments(
+        {name: value for name, value in stored.missing_values(config).items() if name not in unused}
+    )
     return commands_of(config).evaluate(config, _display(config))
 
 
 def _layer_to_train(source: str | os.PathLike[str] | None, settings: dict[str, Any]) -> Layer:
     below, given = {} if source is None else read_back(read_layer(source)), keyword_layer(settings)
     return overlay(kind_of(below), adapted(below, given) if source in recipes() else below, given)
-
-
-def _continued(folder: RunFolder, layer: Layer) -> RunConfig:
-    return continued(kind_of(stored_layer(folder)), folder, layer, KINDS.values())
 
 
 def _asks_to_resume(layer: Layer) -> bool:

@@ -1,4 +1,4 @@
-"""Copying a model out of a run of any kind."""
+"""This module copies a model out of a run of any kind."""
 
 import shutil
 from pathlib import Path
@@ -13,14 +13,7 @@ from burnish.store.folder import RunFolder
 from burnish.store.model_folder import exporting_to
 
 
-def export(
-    folder: RunFolder,
-    destination: Path,
-    step: int | None = None,
-    best: bool = False,
-    dtype: str = "fp32",
-    adapter: bool = False,
-) -> int:
+def export(folder: RunFolder, destination: Path, step: int | None, best: bool, dtype: str, adapter: bool) -> int:
     """Write the newest weights, or those of a chosen checkpoint, as a Hugging Face folder. Return their step."""
     config = validate(stored_layer(folder))
     if config.kind != "language" and dtype != "fp32":

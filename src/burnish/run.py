@@ -1,4 +1,4 @@
-"""A run, as users read it."""
+"""This module defines Run, through which users read a run folder."""
 
 import os
 from pathlib import Path
@@ -9,13 +9,12 @@ from burnish.core.errors import BurnishError
 from burnish.core.records import LEFT_OUT, Episode, Metrics
 from burnish.core.targets import Array
 from burnish.kinds import validate
-from burnish.store.episodes import decode_episode, token_table
+from burnish.store.episodes import StepReader, decode_episode, token_table
 from burnish.store.folder import RunFolder, Status, read_lines
-from burnish.store.steps import StepReader
 
 
 class Run:
-    """A run folder. It can be read while it is being written."""
+    """A Run reads a run folder, even while that folder is being written."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         self._folder = RunFolder(Path(folder).expanduser().absolute())
@@ -25,7 +24,7 @@ class Run:
         return f"Run({str(self.folder)!r})"
 
     def __fspath__(self) -> str:
-        """So that a run can be the next one's model."""
+        """Return the run's folder, so that a run can be the next one's model."""
         return str(self.folder)
 
     @property
@@ -34,29 +33,29 @@ class Run:
 
     @property
     def model(self) -> Path:
-        """The trained model and its tokenizer, which plain transformers loads. It is written when the run ends."""
+        """Return the folder of the model and its tokenizer, written when the run ends. Plain transformers loads it."""
         return self._folder.model
 
     @property
     def config(self) -> Any:
-        """Every setting, with the automatic ones as they were chosen."""
+        """Return every setting, with the automatic ones as they were chosen."""
         return validate(stored_layer(self._folder))
 
     @property
     def status(self) -> Status:
-        """running, finished, stopped (by on_step), interrupted (by a signal or a kill) or failed."""
+        """Return running, finished, stopped (by on_step), interrupted (by a signal or a kill) or failed."""
         return self._folder.status()
 
     def metrics(self) -> list[Metrics]:
-        """A dict for each step, from step 1."""
+        """Return a dict for each step, from step 1."""
         return self._folder.logged(self._folder.metrics_file)
 
     def evals(self) -> list[Metrics]:
-        """A dict for each evaluation: `step`, the mean `reward`, and its 95% interval from `low` to `high`."""
+        """Return a dict for each evaluation: `step`, the mean `reward`, and its 95% interval from `low` to `high`."""
         return self._folder.logged(self._folder.evals_file)
 
     def episodes(self, step: int, *, evaluation: bool = False, left_out: bool = False) -> list[Any]:
-        """The episodes of a step, group by group; or those of the evaluation after it.
+        """Return the episodes of a step, group by group, or with `evaluation` those of the evaluation after it.
 
         `left_out` adds what was sampled for no group: stragglers, and calls that no episode claimed. Each is an
         `Episode`, or in a diffusion or control run a dict.
@@ -72,7 +71,7 @@ class Run:
         return [decode_episode(row, self.folder) for row in rows if left_out or row["dropped"] not in LEFT_OUT]
 
     def tokens(self, step: int, *, evaluation: bool = False) -> dict[str, Array]:
-        """The tokens that a language model sampled in a step, as columns that `pandas.DataFrame` takes.
+        """Return the tokens that a language model sampled in a step, as columns that `pandas.DataFrame` takes.
 
         They are `episode` (its place in `episodes(step)`), `call`, `position`, `id`, `sampler_logp`, `version`,
         `advantage` and `drift`. A number that was not recorded is NaN.

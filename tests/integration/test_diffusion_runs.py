@@ -10,8 +10,8 @@ from torch.testing import assert_close
 import burnish
 from burnish import BurnishError
 from burnish.config.layers import read_layer
-from burnish.diffusion import setup
-from burnish.diffusion.clips import read_clip
+from burnish.diffusion import commands
+from burnish.diffusion.tasks import read_clip
 from burnish.kinds import validate
 from tests.support.runs import command, files, in_process, killed_after, outcome
 from tests.support.videos import save_pipeline, stock, stock_video, video_run
@@ -135,10 +135,10 @@ def test_memory_is_counted_from_the_configs(wan, tmp_path, monkeypatch):
     counts = {name: part.num_parameters() for name, part in stock(wan).components.items() if hasattr(part, "train")}
     needed = 4 * sum(counts.values()) + 16 * counts["transformer_2"]
     settings = video_run(wan, loss={"anchor": 1.0}, steps=1, out=tmp_path)
-    monkeypatch.setattr(setup, "free_memory", lambda _: needed - 1)
+    monkeypatch.setattr(commands, "free_memory", lambda _: needed - 1)
     with pytest.raises(BurnishError, match="for the anchor's copy"):
         burnish.train(**settings)
-    monkeypatch.setattr(setup, "free_memory", lambda _: needed)
+    monkeypatch.setattr(commands, "free_memory", lambda _: needed)
     assert burnish.train(**settings).status == "finished"
 
 

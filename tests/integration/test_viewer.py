@@ -15,8 +15,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 import burnish
-from burnish.store.episodes import VOCABULARY, Vocabulary, write_vocabulary
-from burnish.store.steps import StepReader
+from burnish.store.episodes import VOCABULARY, StepReader, Vocabulary, write_vocabulary
 from burnish.viewer import report
 from burnish.viewer.episodes import episode, rows
 from burnish.viewer.overview import judge, names_of, overview

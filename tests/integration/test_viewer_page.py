@@ -9,7 +9,7 @@ import torch
 from playwright.sync_api import expect
 
 from burnish.cli.main import main
-from burnish.diffusion.clips import write_clip
+from burnish.diffusion.tasks import write_clip
 from burnish.store.episodes import encode_groups
 from burnish.viewer import episodes, server
 from tests.support.runs import PATIENCE

@@ -8,11 +8,10 @@ import torch
 from torch.testing import assert_close
 
 from burnish.data.tasks import Row
-from burnish.diffusion.setup import load_learner
+from burnish.diffusion.commands import load_learner
 from burnish.kernels.plan import choose_plan
 from burnish.kernels.shards import whole
 from burnish.kinds import validate
-from burnish.runtime.threads import Compute, Stop
 
 SIZE = {"height": 16, "width": 16, "frames": 5}
 SMALL = {"vae": {"base_dim": 3}, "transformer": {"num_layers": 1}}
@@ -61,7 +60,7 @@ def video_run(model, **changes):
 def video_learner(model, spawn=None, folder=None, **changes):
     config = validate(video_run(model, **changes))
     plan = replace(choose_plan(config.device, config.precision, config.threads, "torch"), cluster=config.cluster.layout)
-    return load_learner(config, plan, True, spawn, folder, Compute(), Stop(), ExitStack())
+    return load_learner(config, plan, True, spawn, folder, ExitStack())[0]
 
 
 def draws(*prompts, **columns):

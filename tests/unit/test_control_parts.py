@@ -13,8 +13,7 @@ from burnish.control import Batch
 from burnish.control.credit import GaeCredit, HindsightCredit
 from burnish.control.demonstrations import read_demonstrations
 from burnish.control.learner import Replay
-from burnish.control.networks import Categorical, Critics, Curiosity, Gaussian, Normaliser, Squashed
-from burnish.control.policies import Shape, make_policy
+from burnish.control.policies import Categorical, Critics, Curiosity, Gaussian, Normaliser, Shape, Squashed, make_policy
 from burnish.control.source import Collector, make_envs
 from burnish.control.spaces import Spaces
 from burnish.core.errors import BurnishError

@@ -16,7 +16,7 @@ from torchrl.modules import IndependentNormal, ProbabilisticActor, ValueOperator
 
 from burnish import control
 from burnish.control import Batch
-from burnish.control.networks import Gaussian
+from burnish.control.policies import Gaussian
 
 STEPS = 12
 pytestmark = [pytest.mark.parametrize("reduction", ["mean", "sum", "none"]), pytest.mark.filterwarnings("ignore")]

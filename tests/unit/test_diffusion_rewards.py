@@ -11,10 +11,9 @@ from torch.testing import assert_close
 
 from burnish import BurnishError
 from burnish.data.sources import read_rows
-from burnish.diffusion.clips import read_clip, write_clip
 from burnish.diffusion.config import ColumnSettings, VideoSettings
 from burnish.diffusion.rewards import FACE, FaceIdentity, Similarity, align
-from burnish.diffusion.tasks import make_tasks, open_media, wanted
+from burnish.diffusion.tasks import make_tasks, open_media, read_clip, wanted, write_clip
 
 MARKS = torch.view_as_real(torch.tensor(FACE))
 

@@ -11,9 +11,8 @@ import burnish
 from burnish.core.records import Call, Episode, Group, Sampling
 from burnish.store import durable
 from burnish.store.best import export_best
-from burnish.store.episodes import encode_groups
+from burnish.store.episodes import StepReader, encode_groups
 from burnish.store.folder import RunFolder
-from burnish.store.steps import StepReader
 from burnish.store.writer import RunWriter
 from burnish.viewer.episodes import episode, rows
 from burnish.viewer.reading import Confined

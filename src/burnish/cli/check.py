@@ -1,4 +1,4 @@
-"""The settings that `burnish check` and `burnish check-engine` take. They are checked before torch is imported."""
+"""This module validates the settings of `burnish check` and `burnish check-engine`, before torch is imported."""
 
 from burnish.config.base import Layer
 from burnish.config.layers import keyword_layer, merge

@@ -1,4 +1,4 @@
-"""`burnish check-engine`, which compares a live vLLM or SGLang engine with plain transformers."""
+"""This module is `burnish check-engine`, which compares a live vLLM or SGLang engine with plain transformers."""
 
 import asyncio
 import secrets
@@ -86,9 +86,8 @@ class _Examination:
         call = await self.sampler.sample(Request(self.context, replace(self.sampling, temperature=0), 0))
         logp = (await self.compute(_logits, self.network, call)).log_softmax(-1)
         gap = float((logp.amax(-1) - logp[range(len(logp)), call.sampled_ids]).mean())
-        self._require(
-            gap <= tolerance(self.config.sampler), f"chose tokens that are {gap:.3g} below the model's likeliest"
-        )
+        fault = f"chose tokens that are {gap:.3g} below the model's likeliest"
+        self._require(gap <= tolerance(self.config.sampler), fault)
         return f"{len(logp)} greedy tokens are the model's likeliest, to {gap:.1e}"
 
     async def _logp(self) -> str:
@@ -123,9 +122,8 @@ class _Examination:
         handed = await self._handed(self.own, 1)
         sampler.stops = replace(stops, ids=())
         try:
-            long = asyncio.create_task(
-                sampler.sample(Request(self.context, replace(self.sampling, max_tokens=length), 0))
-            )
+            request = Request(self.context, replace(self.sampling, max_tokens=length), 0)
+            long = asyncio.create_task(sampler.sample(request))
             await sampler.sample(Request(self.context, self.sampling, 1))  # by its end, the long one has begun
             await sampler.update_weights(handed, 1)
             call = await long
@@ -139,15 +137,12 @@ class _Examination:
     async def _change(self) -> str:
         """Check that new weights take effect. The prompt stays the same, so that a cache that was kept would show."""
         generator, adapters = torch.Generator().manual_seed(0), self.adapters
-        changed = {
-            name: tensor + self._spread(name) * torch.randn(tensor.shape, generator=generator)
-            if tensor.ndim > 1
-            else tensor
-            for name, tensor in self.own.items()
-        }
-        whole = (
-            {name: adapters.merged(name, each, changed) for name, each in self.base.items()} if adapters else changed
-        )
+        whole = changed = dict(self.own)
+        for name, tensor in self.own.items():
+            if tensor.ndim > 1:
+                changed[name] = tensor + self._spread(name) * torch.randn(tensor.shape, generator=generator)
+        if adapters:
+            whole = {name: adapters.merged(name, each, changed) for name, each in self.base.items()}
         try:
             await self._load(changed, 2)
             calls = await probe(self.sampler, self.context, self.sampling)

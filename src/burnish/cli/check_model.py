@@ -1,4 +1,4 @@
-"""What `burnish check` can say of a model without reading its weights."""
+"""This module is `burnish check`, which reports on a model without reading its weights."""
 
 import asyncio
 from collections import Counter
@@ -63,9 +63,8 @@ def _tier(files: ModelFiles, plan: Plan) -> Iterator[str]:
 
 
 def _stops(files: ModelFiles, renderer: Renderer) -> Iterator[str]:
-    yield ", ".join(f"{files.detokenise([id_])} ({id_})" for id_ in sorted(files.stop_ids)) or (
-        "None, so every reply runs to its limit. Set rollout.stop."
-    )
+    stops = ", ".join(f"{files.detokenise([id_])} ({id_})" for id_ in sorted(files.stop_ids))
+    yield stops or "None, so every reply runs to its limit. Set rollout.stop."
     if renderer.has_template:
         turns = [_said("user", "Q"), _said("assistant", "ANSWER"), _said("user", "QUESTION")]
         between = renderer.render(turns).rpartition("ANSWER")[2].partition("QUESTION")[0]
@@ -104,11 +103,9 @@ def _histories(files: ModelFiles, renderer: Renderer, config: LanguageConfig) ->
     reasoning = " after 400 of reasoning" if reasons else ""
     yield f"{TURNS} turns, each a question of 50 words and a reply of 100{reasoning}:"
     for mode in ("template", "keep", "strict"):
-        rollout_context = RolloutContext(
-            renderer, config.rollout, config.chat.model_copy(update={"history": mode}), None
-        )
+        chat = config.chat.model_copy(update={"history": mode})
         try:
-            calls = asyncio.run(_converse(rollout_context, call))
+            calls = asyncio.run(_converse(RolloutContext(renderer, config.rollout, chat, None), call))
         except NotExtended:
             yield f"{mode:<9}stops the run at the second turn"
             continue
@@ -122,9 +119,8 @@ async def _converse(rollout_context: RolloutContext, reply: Call) -> list[Call]:
     async def sample(request: Request) -> Call:
         return replace(reply, new_ids=request.context_ids, sampling=request.sampling)
 
-    roomy = replace(
-        rollout_context, rollout=rollout_context.rollout.model_copy(update={"max_tokens": len(reply.sampled_ids)})
-    )
+    rollout = rollout_context.rollout.model_copy(update={"max_tokens": len(reply.sampled_ids)})
+    roomy = replace(rollout_context, rollout=rollout)
     context, messages, previous = EpisodeContext(roomy, Episode({}, 0), sample, 0), list[Message](), None
     for turn in range(TURNS):
         messages.append(_said("user", QUESTION))

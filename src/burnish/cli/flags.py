@@ -1,4 +1,4 @@
-"""Parsing flags into a layer of settings: `--rollout.max-tokens 64`, or `--rollout.max-tokens=64`."""
+"""This module parses flags into a layer of settings: `--rollout.max-tokens 64`, or `--rollout.max-tokens=64`."""
 
 import json
 import re
@@ -33,17 +33,15 @@ def parse_flags(words: Sequence[str], kind: type[RunConfig] = LanguageConfig) ->
         if not equals:
             following = pending[0] if pending and not pending[0].startswith("--") else None
             switch = bool in (field.annotation, *get_args(field.annotation))
-            if (switch and (following or "").lower() not in _SWITCH_WORDS) or (
-                is_among(name, PARTS) and key and following is None
-            ):
+            bare_argument = is_among(name, PARTS) and key and following is None
+            if bare_argument or (switch and (following or "").lower() not in _SWITCH_WORDS):
                 text = "true"
             elif following is None:
                 raise BurnishError(f"--{flag} needs a value. {field.description}")
             else:
                 text = pending.pop(0)
-        while (
-            is_among(name, SOURCES) and pending and names_file(pending[0]) and pending[0][:2] != "--"
-        ):  # the shell's *.csv
+        # The shell expands *.csv into several words.
+        while is_among(name, SOURCES) and pending and names_file(pending[0]) and not pending[0].startswith("--"):
             values[name], text = _value(name, field, key, text, values.get(name)), pending.pop(0)
         values[name] = _value(name, field, key, text, values.get(name))
     return positional, keyword_layer(merge(*(nest(name, value) for name, value in values.items()), displace=False))
@@ -76,9 +74,8 @@ def _value(name: str, field: Any, key: str, text: str, before: Any) -> Any:
         return value.strip("()").split(",")
     if is_among(name, ("template", "system")):
         return re.sub(r"\\n(?!(?:eq?|u|ot|otin|abla|mid)\b)", "\n", text)  # but not LaTeX's
-    return (
-        before | value if isinstance(before, dict) and isinstance(value, dict) and not is_among(name, PARTS) else value
-    )
+    extends = isinstance(before, dict) and isinstance(value, dict) and not is_among(name, PARTS)
+    return before | value if extends else value
 
 
 def describe_flags(kind: type[RunConfig] = LanguageConfig) -> str:

@@ -118,9 +118,7 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype", type=lambda word: _DTYPES.get(word, word), choices=_DTYPES.values(), help="of the weights [fp32]"
     )
     export.add_argument("--adapter", action="store_true", help="of a LoRA run: the adapter alone, not merged")
-    export.add_argument(
-        "--min-reward", metavar="R", type=float, help="of a .jsonl: an episode's least reward [above 0]"
-    )
+    export.add_argument("--min-reward", metavar="R", type=float, help="of a .jsonl: the least reward [above 0]")
 
     view = commands.choices["view"]
     view.set_defaults(handler=_view)
@@ -133,14 +131,11 @@ def _parser() -> argparse.ArgumentParser:
 
 def _with_settings(given: argparse.Namespace, words: list[str]) -> None:
     """Run a command whose flags are settings, or print its help, which depends on the kind of run."""
+    of_a_model = {"serve": serve, "check": check, "check-engine": check_engine}
     if {"-h", "--help"} & set(words):
         print(given.parser.format_help(), _settings_help(given.command, words), sep="", flush=True)
-    elif given.command == "serve":
-        serve(*parse_flags(words))
-    elif given.command == "check":
-        check(*parse_flags(words))
-    elif given.command == "check-engine":
-        check_engine(*parse_flags(words))
+    elif given.command in of_a_model:
+        of_a_model[given.command](*parse_flags(words))
     else:
         _run(given.command, words)
 
@@ -202,7 +197,6 @@ def _kind(words: list[str]) -> type[RunConfig]:
 
 
 def _export(given: argparse.Namespace, others: list[str]) -> None:
-    """Run `burnish export`."""
     if others:
         given.parser.error(f"unrecognized arguments: {' '.join(others)}")
     folder, destination = RunFolder(given.run.expanduser()), given.destination.expanduser().resolve()

@@ -1,4 +1,4 @@
-"""`burnish serve`, which puts a model behind the gateway with no training."""
+"""This module is `burnish serve`, which puts a model behind the gateway with no training."""
 
 import asyncio
 import itertools
@@ -31,12 +31,8 @@ _FROM_A_RUN = (
     *("chat.template_kwargs", "chat.tool_format", "vision.enabled", "vision.processor"),
 )
 _OTHERS = ("model", "seed", "precision", "device", "threads", "kernels", "rollout.max_tokens", "chat.template")
-_EMBEDDED = ("sampler.max_batch", "sampler.cache_tokens")
-SERVED = tuple(
-    name
-    for name, _ in TrainerConfig.leaves()
-    if name in _FROM_A_RUN + _OTHERS + _EMBEDDED or name.startswith("gateway.")
-)
+_TAKEN = (*_FROM_A_RUN, *_OTHERS, "sampler.max_batch", "sampler.cache_tokens")
+SERVED = tuple(name for name, _ in TrainerConfig.leaves() if name in _TAKEN or name.startswith("gateway."))
 
 
 def describe_served() -> str:

@@ -1,4 +1,4 @@
-"""How a function and its arguments are written into a run's config, and read back.
+"""This module writes a function and its arguments into a run's config, and reads them back.
 
 A built-in's arguments are typed, so all but its `api_key` are written out. Of a user's own arguments only numbers and
 booleans are. Any other plain value is kept in the user's state folder, and the config holds a marker that names it.
@@ -15,16 +15,9 @@ from typing import Any
 
 from burnish.config.base import Layer
 from burnish.config.layers import PARTS, merge, nest
+from burnish.core import references
 from burnish.core.plain import lookup
-from burnish.core.references import (
-    PASSED_ON,
-    BuiltIn,
-    is_built_in,
-    is_placeholder,
-    is_reference,
-    names_file,
-    placeholder,
-)
+from burnish.core.references import PASSED_ON, BuiltIn, is_placeholder, is_reference, placeholder
 from burnish.core.settings import NONE
 from burnish.runtime.http import is_openai_url
 from burnish.store import private
@@ -94,9 +87,8 @@ def read_back(layer: Layer, stored: bool = False) -> Layer:
 
 def is_withheld(value: Any) -> bool:
     """Return whether a value is a marker, which stands for something that the config does not hold."""
-    return isinstance(value, str) and bool(
-        is_placeholder(value) or value in (_SECRET, _LOST) or _PRIVATE.fullmatch(value)
-    )
+    is_marker = isinstance(value, str) and (value in (_SECRET, _LOST) or _PRIVATE.fullmatch(value) is not None)
+    return is_marker or is_placeholder(value)
 
 
 def withheld(name: str, value: Any) -> Iterator[str]:
@@ -147,7 +139,7 @@ def _comparable(part: Any) -> dict[str, Any]:
 
 def _is_typed(table: dict[str, Any], kind: str) -> bool:
     """Return whether a table is a built-in's. In a control run, a name is that of someone else's environment."""
-    return kind != "control" and "name" in table and is_built_in(table)
+    return kind != "control" and "name" in table and references.is_built_in(table)
 
 
 def _field(name: str, value: Any, table: dict[str, Any]) -> Any:
@@ -159,8 +151,8 @@ def _field(name: str, value: Any, table: dict[str, Any]) -> Any:
         return written_table(value) if isinstance(value, dict) else _own(value)
     if name == "url" and ("?" in str(value) or table["name"] == "mcp"):  # Hosted servers put a key in the address.
         return _own(value)
-    if name == "path" and isinstance(value, list) and not all(map(names_file, value)):  # the documents themselves
-        return placeholder(value)
+    if name == "path" and isinstance(value, list) and not all(map(references.names_file, value)):
+        return placeholder(value)  # These are the documents themselves.
     return _typed(value)
 
 

@@ -1,4 +1,4 @@
-"""The settings that every kind of run has."""
+"""This module defines the settings that every kind of run has."""
 
 from collections.abc import Collection, Mapping
 from datetime import date

@@ -1,4 +1,4 @@
-"""Reading settings from recipes, files, flags and keywords as layers, and laying those over each other."""
+"""This module reads settings from recipes, files, flags and keywords as layers, and lays those over each other."""
 
 import contextlib
 import glob
@@ -6,7 +6,6 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
@@ -100,10 +99,9 @@ def _anchored(name: str, value: Any, find: Callable[[str], str], at_top: bool = 
     is_section = at_top and name not in (*SOURCES, "data")  # The values of `data` are text and names of columns.
     if isinstance(value, dict) and (name in PARTS or is_section):
         return {key: _anchored(key, item, find) for key, item in value.items()}
-    if isinstance(value, list | tuple) and (
-        name in PARTS or (name in SOURCES + _PATHS and all(map(may_be_file, value)))
-    ):
-        return list(map(partial(_anchored, name, find=find), value))
+    is_list = isinstance(value, list | tuple)
+    if is_list and (name in PARTS or (name in SOURCES + _PATHS and all(map(may_be_file, value)))):
+        return [_anchored(name, item, find) for item in value]
     if not isinstance(value, str | os.PathLike) or not value or is_off(value):
         return value
     if name == "out":

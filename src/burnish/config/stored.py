@@ -1,4 +1,4 @@
-"""Writing and reading the config.toml of a run folder, and deciding what may differ from it on a resume."""
+"""This module writes and reads a run's config.toml, and decides what may differ from it on a resume."""
 
 import contextlib
 import math
@@ -6,23 +6,12 @@ import tomllib
 from collections.abc import Callable
 from datetime import date
 from operator import attrgetter
-from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from burnish.config.arguments import (
-    ARGUMENT_TABLES,
-    ENGINE_ARGUMENTS,
-    FUNCTIONS,
-    functions_differ,
-    read_back,
-    values_differ,
-    withheld,
-    written,
-    written_table,
-    written_text,
-)
+from burnish.config import arguments
+from burnish.config.arguments import ARGUMENT_TABLES, ENGINE_ARGUMENTS, FUNCTIONS, withheld
 from burnish.config.base import Layer, RunConfig
 from burnish.config.layers import PARTS, SOURCES, follow_paths, is_among, leaves_of, merge, nest, without
 from burnish.config.validate import AnyConfig, Kinds, validate
@@ -50,7 +39,7 @@ def to_toml(config: RunConfig, folder: RunFolder | None = None) -> str:
     """Return every value that the run reads as TOML. That includes defaults, which a later release may change."""
     layers, left_out = [], {*_NOT_STORED, *config.unread()}
     for name, field, value in leaves_of(config):
-        if folder is not None and is_among(name, SOURCES) and _names(value, folder.tasks_file(name)):
+        if folder and is_among(name, SOURCES) and isinstance(value, str) and value == str(folder.tasks_file(name)):
             value = []  # The tasks were a list, and are stored as one, so that the folder with its copy can move.
         stays_unset = value is None and field.default is None and not name.startswith(config.FROM_PRESET)
         if name not in left_out and not stays_unset:
@@ -82,7 +71,7 @@ def stored_layer(folder: RunFolder) -> Layer:
         layer = tomllib.loads(read_text(folder.config_file))
     except tomllib.TOMLDecodeError as error:
         raise BurnishError(f"{folder.config_file} is not valid TOML: {error}. Mend that line.") from None
-    layer = read_back(layer, stored=True)
+    layer = arguments.read_back(layer, stored=True)
     if isinstance(written_in := layer.get("out"), str) and written_in != str(folder.path):
         layer = follow_paths(layer, written_in, folder.path.absolute())
     for copy in folder.tasks.glob("*.jsonl"):
@@ -158,9 +147,7 @@ def continued(kind: type[AnyConfig], folder: RunFolder, given: Layer, others: Ki
     config = validate(kind, merge(stored, given, *(nest(name, attrgetter(name)(before)) for name in automatic)))
     require_supplied(config, folder)
     if list(getattr(before, "domains", ())) != list(getattr(config, "domains", ())):
-        raise BurnishError(
-            f"The run in {folder.path} has other domains. Set them back, or start one with another `out`."
-        )
+        raise BurnishError(f"The run in {folder.path} has other domains. Set them back, or choose another `out`.")
     ended = folder.status() in ("finished", "stopped")  # An extension that fails leaves that status.
     may_cure = folder.status() == "failed" or (ended and _goes_further(before, config, folder))
     for name, (was, now) in changed_settings(before, config).items():
@@ -181,12 +168,13 @@ def changed_settings(before: RunConfig, config: RunConfig) -> dict[str, tuple[An
     free, unread, changed = (*_MAY_CHANGE, *config.CHOSEN, *config.MAY_CHANGE), config.unread(), {}
     for (name, _, was), (_, _, now) in zip(leaves_of(before), leaves_of(config), strict=True):
         by_content = is_among(name, SOURCES) or (name in models and was and now)
-        if by_content or _matches(name, free) or name in unread:
+        is_free = any(name == each or (each.endswith(".") and name.startswith(each)) for each in free)
+        if by_content or is_free or name in unread:
             continue
         if is_among(name, FUNCTIONS):
-            differs = functions_differ(was, now)
+            differs = arguments.functions_differ(was, now)
         else:
-            differs = values_differ(was, now) if name in ARGUMENT_TABLES else was != now
+            differs = arguments.values_differ(was, now) if name in ARGUMENT_TABLES else was != now
         if differs:
             changed[name] = was, now
     return changed
@@ -194,10 +182,6 @@ def changed_settings(before: RunConfig, config: RunConfig) -> dict[str, tuple[An
 
 def _goes_further(before: RunConfig, config: RunConfig, folder: RunFolder) -> bool:
     return config.steps > (folder.about().get("model_step") or before.steps) or bool(getattr(config, "epochs", None))
-
-
-def _names(value: Any, path: Path) -> bool:
-    return isinstance(value, str) and value == str(path)
 
 
 def _may_replace(name: str, was: Any, now: Any) -> bool:
@@ -208,10 +192,6 @@ def _may_replace(name: str, was: Any, now: Any) -> bool:
     return is_among(name, FUNCTIONS) and all(own)
 
 
-def _matches(name: str, settings: tuple[str, ...]) -> bool:
-    return any(name == each or (each.endswith(".") and name.startswith(each)) for each in settings)
-
-
 def _holds_code(name: str) -> bool:
     return is_among(name, FUNCTIONS) or name in (*ARGUMENT_TABLES, ENGINE_ARGUMENTS)
 
@@ -220,10 +200,10 @@ def _storable(name: str, value: Any, kind: str) -> Any:
     if is_among(name, SOURCES):
         return value if value is None or isinstance(value, str | tuple) else placeholder(value)
     if name in ARGUMENT_TABLES:
-        return written_table(value)
+        return arguments.written_table(value)
     if name == ENGINE_ARGUMENTS:
-        return written_text(value)
-    return written(value, kind) if is_among(name, FUNCTIONS) and value is not None else value
+        return arguments.written_text(value)
+    return arguments.written(value, kind) if is_among(name, FUNCTIONS) and value is not None else value
 
 
 def _has_placeholder(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""Turning a layer into a config, with each mistake explained in words."""
+"""This module turns a layer into a config, and explains each mistake in words."""
 
 import difflib
 import os
@@ -117,21 +117,15 @@ def _explain(mistake: Any, kind: type[RunConfig], others: Kinds) -> str:
     """Return one of pydantic's errors as a sentence that names the setting and says how to mend it."""
     path = [str(part) for part in mistake["loc"]]
     fields = kind.fields_around(".".join(path))
-    if (
-        path[:1] == ["domains"]
-        and len(path) > 1
-        and (len(path) == 2 or path[2] == "[key]")
-        and mistake["type"] != "value_error"
-    ):
-        return (
-            f"domains.{path[1]} should be a section, named with letters, digits, - and _. Give it tasks and a reward."
-        )
+    is_a_domain = path[:1] == ["domains"] and (len(path) == 2 or path[2:3] == ["[key]"])
+    if is_a_domain and mistake["type"] != "value_error":
+        wanted = "a section, named with letters, digits, - and _"
+        return f"domains.{path[1]} should be {wanted}. Give it tasks and a reward."
     if mistake["type"] == "extra_forbidden":
         return unknown_setting(".".join(path), kind, others)
     prefixes = (".".join(path[:end]) for end in range(len(path), 0, -1))
-    name = next(
-        (prefix for prefix in prefixes if prefix in fields and (prefix != "domains" or not path[1:])), ".".join(path)
-    )
+    settings = (prefix for prefix in prefixes if prefix in fields and (prefix != "domains" or not path[1:]))
+    name = next(settings, ".".join(path))
     meaning = fields[name].description if name in fields else ""
     if mistake["type"] == "missing" and len(path) == name.count(".") + 1:
         return f"{name} is not set. {meaning}"

@@ -1,7 +1,6 @@
 """This module trains, evaluates and exports a control policy."""
 
-import contextlib
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -26,9 +25,9 @@ from burnish.data.sources import rows_from_function
 from burnish.kernels.device import Trace, measuring, seeded
 from burnish.kernels.plan import using_threads
 from burnish.loop.job import Job
-from burnish.loop.recorder import RunHooks
+from burnish.loop.recorder import Parts, RunHooks
 from burnish.loop.resume import Identity
-from burnish.loop.run import Parts, run
+from burnish.loop.run import run
 from burnish.report.display import Display, describe_scores
 from burnish.runtime.threads import Compute, Stop
 from burnish.store.checkpoints import Checkpoints
@@ -41,8 +40,7 @@ action = agent.act(observation)"""
 
 def train(config: ControlConfig, job: Job) -> None:
     """Start or resume a control run, and train it to its last step."""
-    with ExitStack() as stack:
-        stack.enter_context(using_threads(config.threads))
+    with using_threads(config.threads), ExitStack() as stack:
         collector = _collector(config, config.rollout.envs, stack)
         evaluator = _collector(config, config.eval.episodes, stack)
         if config.method == "redq" and collector.spaces.discrete:
@@ -61,8 +59,7 @@ def evaluate(config: ControlConfig, display: Display) -> Metrics:
     """Score the saved policy in `config.model`, with no training."""
     if config.model is None:
         raise BurnishError("There is no policy to evaluate. Name a run, or a saved policy by --model FOLDER.")
-    with ExitStack() as stack:
-        stack.enter_context(using_threads(config.threads))
+    with using_threads(config.threads), ExitStack() as stack:
         collector = _collector(config, config.eval.episodes, stack)
         scores, _ = source.evaluate(collector, _policy(config, collector.spaces), config.eval.greedy, config.seed)
     display.say(f"reward {describe_scores(scores)}")
@@ -83,7 +80,7 @@ def _collector(config: ControlConfig, count: int, stack: ExitStack) -> Collector
     name = arguments.pop("name")
     env = resolve("env", name) if isinstance(name, str) and is_reference(name) else name
     envs = make_envs(env, arguments, count, config.rollout.max_episode_steps)
-    return Collector(stack.enter_context(contextlib.closing(envs)))
+    return Collector(stack.enter_context(closing(envs)))
 
 
 def _shape(config: ControlConfig, spaces: Spaces) -> Shape:
@@ -99,9 +96,7 @@ def _policy(config: ControlConfig, spaces: Spaces) -> Policy:
         return make_policy(_shape(config, spaces))
     policy = read_policy(Path(config.model))
     if policy.shape.spaces != spaces:
-        raise BurnishError(
-            f"{config.model} was trained on other observations or actions than this environment's. Set env to its own."
-        )
+        raise BurnishError(f"{config.model} was trained on other observations or actions. Set env to its own.")
     if config.odt.target_return is not None:
         policy.shape = replace(policy.shape, target_return=config.odt.target_return)
     return policy
@@ -149,12 +144,10 @@ def _assemble(
     hooks = RunHooks[Batch](
         summarise=lambda episodes, _: source.summarise(episodes),
         encode=partial(source.encode, spaces=collector.spaces),
-        example=lambda _: None,
         save_model=partial(write_policy, policy),
         usage=USAGE.format,
         evaluate=partial(compute, source.evaluate, evaluator, policy, config.eval.greedy, config.seed),
         evaluate_every=config.eval.every,
-        watch=lambda _: None,
         measure=partial(measuring, torch.device("cpu")),
         trace=Trace() if config.profile else None,
     )

@@ -201,9 +201,8 @@ class ControlConfig(RunConfig):
 
     def unread(self) -> dict[str, str]:
         readers = {name: _READERS.get(name) or _READERS.get(name.partition(".")[0]) for name, _ in self.leaves()}
-        return {
-            name: f"method is {' or '.join(own)}" for name, own in readers.items() if own and self.method not in own
-        }
+        others = {name: own for name, own in readers.items() if own and self.method not in own}
+        return {name: f"method is {' or '.join(own)}" for name, own in others.items()}
 
     def check_for_training(self) -> None:
         super().check_for_training()

@@ -104,9 +104,7 @@ def _numbers(row: Mapping[str, Any], name: str) -> Array:
 def _rows(numbers: Array, name: str, count: int, width: int, start: int | None = None, choices: int = 0) -> Array:
     if len(numbers) != count * width:
         needed = f"{width} for each of {count} steps" if count > 1 else width
-        raise BadTask(
-            f"{name} has {len(numbers)} numbers, but this environment needs {needed}. Check the row, and env."
-        )
+        raise BadTask(f"{name} has {len(numbers)} numbers, but this environment needs {needed}. Check the row and env.")
     if start is not None and (wrong := ~np.isin(numbers, np.arange(choices) + start)).any():
         raise BadTask(f"{name} has {numbers[wrong][0]:g}. Use whole numbers from {start} to {start + choices - 1}.")
     return numbers.reshape(count, width)

@@ -18,8 +18,7 @@ from burnish.control.config import ControlConfig
 from burnish.control.credit import Quantity
 from burnish.control.demonstrations import Demonstrations
 from burnish.control.losses import Loss, Options
-from burnish.control.networks import Critics, Curiosity, Normaliser, mlp
-from burnish.control.policies import DecisionTransformer, MlpPolicy, Policy
+from burnish.control.policies import Critics, Curiosity, DecisionTransformer, MlpPolicy, Normaliser, Policy, mlp
 from burnish.control.spaces import Spaces
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import State, Weights
@@ -150,13 +149,9 @@ class OnPolicyLearner(ControlLearner):
         logp = distribution.log_prob(steps["action"])
         with torch.set_grad_enabled(settings.entropy_weight > 0):
             entropy = distribution.entropy()
-        options = Options(
-            value=self._critic(steps["observation"])[..., 0],
-            entropy=entropy,
-            value_weight=VALUE_WEIGHT,
-            entropy_weight=settings.entropy_weight,
-            normalise=True,
-        )
+        value = self._critic(steps["observation"])[..., 0]
+        options = Options(value=value, value_weight=VALUE_WEIGHT, normalise=True)
+        options |= Options(entropy=entropy, entropy_weight=settings.entropy_weight)
         if self._config.method == "reinforce":
             return losses.reinforce_loss(steps, logp, **options)
         if self._config.method == "a2c":

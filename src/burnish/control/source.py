@@ -80,14 +80,11 @@ class Collector:
 
     def __init__(self, envs: Any) -> None:
         self._envs, self.spaces = envs, Spaces.of(envs.single_observation_space, envs.single_action_space)
+        self.count: int = envs.num_envs
         mode = envs.metadata.get("autoreset_mode", "NextStep")
         self._mode = getattr(mode, "value", mode)
         if self._mode not in ("NextStep", "SameStep"):
             raise BurnishError("The vector environment does not reset itself. Make it with another autoreset_mode.")
-
-    @property
-    def count(self) -> int:
-        return self._envs.num_envs
 
     def collect(self, act: Act, seed: int, min_steps: int = 1) -> Batch:
         """Return padded episodes [episodes, time]. Each environment begins new ones until it has taken `min_steps`."""

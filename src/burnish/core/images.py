@@ -258,15 +258,11 @@ def _levels(source: Any) -> np.ndarray:
     if array.ndim == 3 and array.shape[2] not in (1, 3, 4):
         array = array.transpose(1, 2, 0)
     if not (array.size and array.dtype.kind in "buif" and (array.ndim == 2 or array.shape[2:] in ((1,), (3,), (4,)))):
-        raise BadPicture(
-            f"an image is an array of {np.shape(source)} {array.dtype}. Give it a height, a width, and 1, 3 or 4 "
-            "channels."
-        )
+        shown = f"{np.shape(source)} {array.dtype}"
+        raise BadPicture(f"an image is an array of {shown}. Give it a height, a width, and 1, 3 or 4 channels.")
     top = 255 if array.dtype.kind in "ui" else 1
     if not 0 <= array.min() <= array.max() <= top:
-        raise BadPicture(
-            f"an image's array runs from {array.min():g} to {array.max():g}. Give whole numbers from 0 to 255, or "
-            "floats from 0 to 1."
-        )
+        span = f"from {array.min():g} to {array.max():g}"
+        raise BadPicture(f"an image's array runs {span}. Give whole numbers from 0 to 255, or floats from 0 to 1.")
     levels = (array if top == 255 else np.rint(array * 255.0)).astype(np.uint8)
     return levels[..., 0] if levels.shape[2:] == (1,) else levels

@@ -1,38 +1,46 @@
-"""This module trains, evaluates and exports a video diffusion model."""
+"""This module trains, evaluates and exports a video diffusion model, and plans the machines and memory for that."""
 
+import contextlib
 import math
 import re
 import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from burnish.cluster.learners import LearnerProxy, spawn_ranks
 from burnish.cluster.remote import Spawn
+from burnish.cluster.setup import open_cluster
 from burnish.core.errors import BurnishError, LearnerDied
 from burnish.core.records import Metrics
 from burnish.core.references import is_reference
+from burnish.core.settings import ClusterSettings
 from burnish.data.held_out import count_trained_on, hold_out, keep_apart
 from burnish.data.sources import EVALUATION, TRAINING, placed_rows, rows_from_function
 from burnish.data.tasks import Tasks, fingerprint
 from burnish.diffusion import source
 from burnish.diffusion.config import BackpropSettings, DiffusionConfig
 from burnish.diffusion.files import PipelineFiles
+from burnish.diffusion.learner import VideoLearner
 from burnish.diffusion.model import adapt
 from burnish.diffusion.rewards import find_reward
-from burnish.diffusion.setup import load_learner, machines
 from burnish.diffusion.tasks import make_tasks, wanted
-from burnish.kernels.device import Trace, measuring
-from burnish.kernels.plan import Plan
+from burnish.kernels.device import Trace, free_memory, measuring
+from burnish.kernels.plan import Plan, choose_plan, using_threads
 from burnish.loop.job import Job
-from burnish.loop.recorder import RunHooks
+from burnish.loop.recorder import Parts, RunHooks
 from burnish.loop.resume import Identity, ModelMark
-from burnish.loop.run import Parts, restarted, run
+from burnish.loop.run import restarted, run
 from burnish.models.settings import LoraSettings
+from burnish.parallel.mesh import SINGLE_PROCESS, Mesh
 from burnish.report.display import Display, describe_scores, shown
 from burnish.report.findings import StepWarnings
+from burnish.runtime.jobs import cores
 from burnish.runtime.threads import Compute, Stop
 from burnish.store import durable
 from burnish.store.checkpoints import Checkpoints
@@ -61,8 +69,7 @@ def train(config: DiffusionConfig, job: Job) -> None:
     identity = Identity(fingerprints, base=base, listed=listed, trained_on=trained_on, models=models)
 
     def assemble(config: DiffusionConfig, plan: Plan, spawn: Spawn | None, stack: ExitStack) -> Parts[Any, Any]:
-        compute, stop = Compute(), Stop()
-        learner = load_learner(config, plan, True, spawn, job.folder.path, compute, stop, stack)
+        learner, compute, stop = load_learner(config, plan, True, spawn, job.folder.path, stack)
         video_source = source.VideoSource(tasks, config.batch, config.seed)
         hooks = _hooks(config, files, learner, held_out, job)
         return Parts(config, video_source, source.NoCredit(), learner, hooks, compute, stop)
@@ -81,7 +88,7 @@ def train(config: DiffusionConfig, job: Job) -> None:
 
 def evaluate(config: DiffusionConfig, display: Display) -> Metrics:
     """Score a model with no training. Clips are written only if `out` names a folder for them, as it does for a run."""
-    files, compute, stop = PipelineFiles.open(config.model, config.video, config.commits), Compute(), Stop()
+    files = PipelineFiles.open(config.model, config.video, config.commits)
     config = config.model_copy(update={"lora": LoraSettings(), "loss": BackpropSettings()})  # Only training uses these.
     training_tasks, held_out = _split(config, files, {}, training=False)
     tasks, clips = held_out or training_tasks, config.eval.clips if config.out else 0
@@ -90,7 +97,7 @@ def evaluate(config: DiffusionConfig, display: Display) -> Metrics:
     with machines(config, training=False) as (plan, spawn), ExitStack() as stack:
         # Other machines are likelier to see the current folder than the system's temporary folder.
         temporary = tempfile.TemporaryDirectory(prefix=".ranks", dir="." if config.cluster.address else None)
-        learner = load_learner(config, plan, False, spawn, Path(stack.enter_context(temporary)), compute, stop, stack)
+        learner, compute, stop = load_learner(config, plan, False, spawn, Path(stack.enter_context(temporary)), stack)
         with stop.on_signals():
             work = stop.race(source.evaluate(learner, tasks, config.seed, clips, folder))
             scores, _ = compute.run(work, when_stalled=stop.check)
@@ -169,7 +176,6 @@ def _hooks(
     return RunHooks(
         summarise=lambda videos, _: videos.summary(),
         encode=source.Videos.rows,
-        example=lambda _: None,
         save_model=lambda to: files.write(learner.weights(), config.lora, to),
         also_save=adapter if config.lora.rank else {},
         usage=USAGE.format,
@@ -179,3 +185,79 @@ def _hooks(
         measure=partial(measuring, torch.device("cpu" if config.cluster.layout.has_ranks else config.device)),
         trace=Trace() if config.profile else None,
     )
+
+
+@contextlib.contextmanager
+def machines(config: DiffusionConfig, training: bool) -> Iterator[tuple[Plan, Spawn | None]]:
+    """Yield a plan that is known to fit in memory, and the function that starts its ranks, or None if it has none."""
+    layout, choose = config.cluster.layout, partial(_plan, config.without_tasks(), training)
+    if not layout.has_ranks:
+        yield choose(layout), None
+        return
+    devices = layout.learners, 0  # A diffusion run has no samplers.
+    with open_cluster(layout, config.device, choose, config.cluster.stall_minutes, lambda _: devices) as found:
+        yield found
+
+
+def load_learner(
+    config: DiffusionConfig, plan: Plan, training: bool, spawn: Spawn | None, folder: Path, stack: ExitStack
+) -> tuple[VideoLearner | LearnerProxy, Compute, Stop]:
+    """Load the learner in this process, or start its ranks, which find each other through a file in `folder`."""
+    compute, stop = Compute(), Stop()
+    load = partial(_load, config.without_tasks(), plan, training)
+    if spawn is None:
+        return load(SINGLE_PROCESS, compute, stop, stack)[0], compute, stop
+    ranks = spawn_ranks(spawn, plan.cluster, plan.device.type, folder, load)
+    return LearnerProxy(ranks, stop, config.cluster.stall_minutes), compute, stop
+
+
+def _load(
+    config: DiffusionConfig, plan: Plan, training: bool, mesh: Mesh, compute: Compute, stop: Stop, stack: ExitStack
+) -> tuple[VideoLearner, None]:
+    stack.enter_context(using_threads(plan.threads))
+    return VideoLearner(config, plan, training, mesh, compute, stop), None
+
+
+def _plan(config: DiffusionConfig, training: bool, layout: ClusterSettings) -> Plan:
+    """Return a plan for this machine, after checking that the model fits. Diffusion uses none of burnish's kernels."""
+    plan = replace(choose_plan(config.device, config.precision, config.threads, "torch"), cluster=layout)
+    if config.threads is None and layout.address is None:  # The ranks share this machine's cores.
+        plan = replace(plan, threads=max(min(cores(), plan.threads) // layout.learners, 1))
+    files = PipelineFiles.open(config.model, config.video, config.commits)
+    _check_memory(files.name, *_bytes_needed(files, config, plan.dtype, training), plan)
+    return plan
+
+
+def _bytes_needed(
+    files: PipelineFiles, config: DiffusionConfig, dtype: torch.dtype, training: bool
+) -> tuple[dict[str, int], dict[str, int]]:
+    """Return the bytes needed before any activation: those sharded over the ranks, and those that each rank holds."""
+    networks = files.skeletons()
+    counts = {name: network.num_parameters() for name, network in networks.items()}
+    sharded = {name: dtype.itemsize * counts.pop(name) for name in files.family.transformers}
+    trained = networks[files.trained].num_parameters()
+    if config.lora.rank:
+        adapt(networks[files.trained], config.lora)
+        sharded["the adapters and their optimiser"] = 16 * (networks[files.trained].num_parameters() - trained)
+    else:
+        sharded[files.trained] = 4 * trained
+        sharded |= {"its gradient and Adam's moments": 12 * trained} if training else {}
+        sharded |= {"the anchor's copy": 4 * trained} if config.loss.anchor else {}
+    return sharded, {name: dtype.itemsize * count for name, count in counts.items()}
+
+
+def _check_memory(name: str, sharded: dict[str, int], copied: dict[str, int], plan: Plan) -> None:
+    """Refuse a run that cannot fit in this machine's host memory, if all is kept there, or else in one GPU's."""
+    on_host, ranks = plan.traits.in_host_memory or plan.cluster.offload, plan.cluster.learners
+    if on_host and plan.cluster.address:  # On a running cluster, it is not yet known how many ranks share a host.
+        return
+    sizes = {what: size / (1 if on_host else ranks) for what, size in sharded.items()}
+    sizes |= {what: size * (ranks if on_host else 1) for what, size in copied.items()}
+    free = free_memory(torch.device("cpu") if on_host else plan.device)
+    if (total := sum(sizes.values())) > free:
+        terms = " + ".join(f"{size / 1e9:.1f} for {what}" for what, size in sizes.items())
+        ways = "use a larger machine" if on_host else "raise cluster.learners, set cluster.offload"
+        raise BurnishError(
+            f"{name} needs {total / 1e9:.1f} GB before any activation ({terms}), but {free / 1e9:.1f} GB are free on "
+            f"{'the host' if on_host else 'each GPU'}. Choose a smaller model, {ways}, or use lora.rank and bf16."
+        )

@@ -17,11 +17,10 @@ from burnish.core.protocols import State, Weights
 from burnish.core.records import Metrics, Task
 from burnish.core.seeds import derive_seed
 from burnish.data.tasks import Row
-from burnish.diffusion.clips import write_clip
 from burnish.diffusion.config import BackpropSettings, DiffusionConfig
 from burnish.diffusion.model import VideoModel
 from burnish.diffusion.rewards import find_reward
-from burnish.diffusion.tasks import open_media
+from burnish.diffusion.tasks import open_media, write_clip
 from burnish.diffusion.wan import Condition
 from burnish.kernels.device import is_out_of_memory, seeded
 from burnish.kernels.plan import Plan

@@ -32,10 +32,10 @@ class Similarity:
         self._embed = _Embedder("reward.encoder", encoder)
 
     def __call__(self, videos: Tensor, tasks: list[Task]) -> Tensor:
-        pairs = zip(videos, tasks, strict=True)
-        return torch.stack([self._score(_frames(video), _frames(task["reference"])) for video, task in pairs])
+        pairs = zip(videos, (task["reference"] for task in tasks), strict=True)
+        return torch.stack([self._score(video.transpose(0, 1), wanted.transpose(0, 1)) for video, wanted in pairs])
 
-    def _score(self, frames: Tensor, references: Tensor) -> Tensor:
+    def _score(self, frames: Tensor, references: Tensor) -> Tensor:  # Both are [T, 3, H, W].
         with torch.no_grad():
             wanted = self._embed(references).mean(0)
         return self._embed(frames).mean(0) @ wanted
@@ -131,10 +131,6 @@ class _Embedder:
 
 def _frozen_on(function: Any, device: torch.device) -> Any:
     return function.requires_grad_(False).eval().to(device) if isinstance(function, nn.Module) else function
-
-
-def _frames(video: Tensor) -> Tensor:
-    return video.transpose(0, 1)
 
 
 BUILT_IN: dict[str, Callable[..., Reward]] = {"similarity": Similarity, "face_identity": FaceIdentity}

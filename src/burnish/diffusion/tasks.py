@@ -1,4 +1,7 @@
-"""This module turns a table of prompts, clips and pictures into tasks."""
+"""This module turns a table of prompts, clips and pictures into tasks, and reads and writes clips.
+
+In memory, a clip is a tensor [3, T, H, W] with values from -1 to 1.
+"""
 
 import itertools
 import os
@@ -7,19 +10,23 @@ from collections.abc import Hashable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from burnish.core.errors import BadTask, BurnishError, suggestion
+from burnish.core.errors import BadTask, BurnishError, first_line, need, suggestion
+from burnish.core.images import Picture
 from burnish.core.records import Task
 from burnish.data.bad_rows import BadRows
 from burnish.data.names import TableRow, column, has_column, plain_name
 from burnish.data.tasks import Row, Tasks
-from burnish.diffusion.clips import read_clip
 from burnish.diffusion.config import ColumnSettings, VideoSettings
+from burnish.store import durable
 
 NAMES = {"prompt": ("prompt", "caption", "text"), "video": ("video", "clip"), "image": ("image", "picture")}
 MEDIA = ("video", "image")
 ROWS_DECODED = 64  # Before a run, this many rows have their files decoded. The other rows' files need only exist.
+FRAMES_PER_SECOND = 16
 
 
 def wanted(settings: ColumnSettings) -> set[str]:
@@ -104,3 +111,46 @@ def _find(text: str, place: str) -> str:
         if os.path.isfile(path):  # noqa: PTH113 (a Path may be too long)
             return str(path)
     raise BadTask(f"there is no file {text:.200}. Give its path from the table's folder, or from the root.")
+
+
+def read_clip(path: str, height: int, width: int, frames: int) -> Tensor:
+    """Read a clip's first frames, or a picture as one frame. Frames are turned upright, scaled and cropped to fit."""
+    av, images, operations = (need(name, "diffusion", "A clip") for name in ("av", "PIL.Image", "PIL.ImageOps"))
+    try:
+        with Path(path).open("rb") as file:  # Given a name, FFmpeg could take it for a URL or a pattern.
+            still = _is_still(file, images)
+            file.seek(0)
+            if still:
+                pictures = [Picture(file.read()).image()]
+            else:
+                with av.open(file, options={"protocol_whitelist": "none"}) as container:
+                    decoded = itertools.islice(container.decode(video=0) if container.streams.video else (), frames)
+                    pictures = [frame.to_image().rotate(frame.rotation, expand=True) for frame in decoded]
+        if not pictures:
+            raise ValueError("it has no frames")
+    except (OSError, ValueError, av.FFmpegError, images.DecompressionBombError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise BadTask(f"{path} cannot be read as a clip or a picture: {cause}. Mend or replace it.") from None
+    fitted = np.stack([operations.fit(picture, (width, height), images.Resampling.LANCZOS) for picture in pictures])
+    return torch.from_numpy(fitted).permute(3, 0, 1, 2) / 127.5 - 1
+
+
+def write_clip(clip: Tensor, path: Path) -> None:
+    av = need("av", "diffusion", "A clip")
+    pixels = ((clip.detach().nan_to_num() + 1) * 127.5).round().byte().permute(1, 2, 3, 0).contiguous().cpu().numpy()
+    with durable.writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file, av.open(file, "w", format="mp4") as container:
+            stream = container.add_stream("libx264", rate=FRAMES_PER_SECOND, options={"crf": "14"})
+            stream.height, stream.width = pixels.shape[1:3]
+            for frame in pixels:
+                container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+            container.mux(stream.encode(None))  # Flush the encoder.
+
+
+def _is_still(file: Any, images: Any) -> bool:
+    try:
+        picture = images.open(file)
+    except images.UnidentifiedImageError:
+        return False
+    return picture.format == "MPO" or not (picture.format == "MPEG" or getattr(picture, "is_animated", False))

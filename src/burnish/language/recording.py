@@ -15,9 +15,8 @@ from burnish.language.config import LanguageConfig
 from burnish.language.inputs import Inputs
 from burnish.language.model import OpenModel, trains_a_part
 from burnish.language.trainer import Trainer
-from burnish.loop.recorder import RunHooks
+from burnish.loop.recorder import Parts, RunHooks
 from burnish.loop.resume import Identity, ModelMark
-from burnish.loop.run import Parts
 from burnish.report.display import exact_episodes
 from burnish.report.findings import MOST_DRIFT, StepWarnings
 from burnish.store.episodes import encode_groups, write_vocabulary

@@ -12,7 +12,7 @@ from burnish.language.inputs import Inputs, build_source
 from burnish.language.recording import parts_of
 from burnish.language.trainer import Trainer
 from burnish.language.workers import scratch_folder
-from burnish.loop.run import Parts
+from burnish.loop.recorder import Parts
 from burnish.rollout.evaluation import Evaluation, summarise_step
 from burnish.rollout.runner import Runner
 from burnish.store.folder import RunFolder

@@ -30,7 +30,7 @@ from burnish.language.screening import open_transcriber
 from burnish.language.trainer import Trainer
 from burnish.language.workers import describe, learner_setup, loss_maker
 from burnish.learner.microbatch import Budget, MicrobatchRunner, Models
-from burnish.loop.run import Parts
+from burnish.loop.recorder import Parts
 from burnish.losses.supervised import ImitationLoss, PreferenceLoss
 from burnish.models.files import ModelFiles
 from burnish.rollout.dataset import DataSource, Reader, Validation, batches, summarise_rows

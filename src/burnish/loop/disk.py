@@ -1,4 +1,4 @@
-"""The disk that a run will need, and the refusal of a run that cannot fit."""
+"""This module estimates the disk space that a run will need, and refuses a run that cannot fit."""
 
 import logging
 import math
@@ -13,9 +13,8 @@ from burnish.core.images import Picture
 from burnish.core.protocols import Credit, State
 from burnish.core.records import Group
 from burnish.store.checkpoints import Shards
-from burnish.store.episodes import encode_groups
+from burnish.store.episodes import StepEncoder, encode_groups
 from burnish.store.folder import RunFolder
-from burnish.store.steps import StepEncoder
 
 log = logging.getLogger("burnish")
 COPIES_IN_A_CHECKPOINT = 3  # of each trained weight: itself, and Adam's two moments
@@ -82,9 +81,8 @@ class DiskNeed:
             fixes.append("set checkpoint.keep = 1 and checkpoint.best = false")
         if self.step_episodes and (fitting := (free - self.weights) // self.step_episodes) > 0:
             fixes.append(f"take at most {fitting * 3 // 4 or 1} steps, which leaves room for longer episodes")
-        return (
-            f"The run needs {self.described()}, but the disk of {path} has {_size(free)} free. {', or '.join(fixes)}."
-        )
+        advice = ", or ".join(fixes)
+        return f"The run needs {self.described()}, but the disk of {path} has {_size(free)} free. {advice}."
 
 
 class CheckingRoom:

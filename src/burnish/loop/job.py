@@ -1,4 +1,4 @@
-"""What the caller of a run asks for, besides the settings."""
+"""This module holds what the caller of a run asks for, besides the settings."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""All that happens between two steps: logs, evaluations, checkpoints and the user's callback."""
+"""This module does all that happens between two steps: logs, evaluations, checkpoints and the user's callback."""
 
 import asyncio
 import contextlib
@@ -12,41 +12,83 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
 
+from burnish.config.base import Layer, RunConfig
 from burnish.core.errors import BurnishError, Interrupted
-from burnish.core.protocols import Learner, State, Stateful
+from burnish.core.protocols import Credit, Learner, Source, State, Stateful
 from burnish.core.records import Metrics
-from burnish.report.display import Display, shown
-from burnish.report.findings import find, headline, long_wait, merit
+from burnish.loop.disk import DiskNeed, disk_report
+from burnish.loop.job import Job
+from burnish.report.display import clock, shown
+from burnish.report.findings import find, headline, long_wait, merit, why_idle
 from burnish.report.trackers import Sinks
 from burnish.runtime.jobs import settle
 from burnish.runtime.threads import UNWIND_SECONDS, Compute, Stop
 from burnish.store.checkpoints import Checkpoints
-from burnish.store.folder import read_lines
-from burnish.store.settings import CheckpointSettings
+from burnish.store.folder import RunFolder, read_lines
 from burnish.store.writer import RunWriter
 
 log = logging.getLogger("burnish")
 Groups = TypeVar("Groups")
+Samples = TypeVar("Samples")
+# A dry run prints these metrics.
+SHOWN = ("reward", "loss", "episodes", "failed", "truncated", "tool_calls", "constant_groups", "drift", "grad_norm")
+
+
+class Tracer(Protocol):
+    """A Tracer profiles the first step."""
+
+    def start(self) -> None: ...
+
+    def stop(self, path: Path | None) -> None: ...
+
+
+@dataclass(frozen=True)
+class RunHooks(Generic[Groups]):
+    """RunHooks tells the recorder how to summarise, store, evaluate and export one kind of run."""
+
+    summarise: Callable[[Groups, int], Metrics]  # given the number of steps taken before
+    encode: Callable[[Groups], Iterable[Any]]
+    save_model: Callable[[Path], None]
+    usage: Callable[[str], str]  # lines of Python that load the model from its folder
+    evaluate: Callable[[], Awaitable[tuple[Metrics, Groups]]] | None
+    evaluate_every: int
+    measure: Callable[[str, Metrics], contextlib.AbstractContextManager[None]]  # puts a phase's figures in the dict
+    trace: Tracer | None  # of the first step
+    also_save: Mapping[str, Callable[[Path], None]] = field(default_factory=dict)  # folders beside the model's
+    example: Callable[[Groups], str | None] = lambda _: None
+    watch: Callable[[Metrics], None] = lambda _: None
+    show: Callable[[Groups], Iterable[str]] = lambda _: ()  # paragraphs for a dry run
+
+
+@dataclass(frozen=True)
+class Parts(Generic[Groups, Samples]):
+    """Parts holds all that a kind of run hands to the loop, once its models are loaded."""
+
+    config: RunConfig  # as it is to be stored, with all that was chosen
+    source: Source[Groups]
+    credit: Credit[Groups, Samples]
+    learner: Learner[Samples]
+    hooks: RunHooks[Groups]
+    compute: Compute
+    stop: Stop
+    frozen: Mapping[str, str] = field(default_factory=dict)  # a fingerprint of each model that is in no checkpoint
+    model_bytes: int | None = None  # of `model/`, if that may hold more than the trained weights
+
+    def disk_need(self, start: int = 0) -> DiskNeed:
+        evaluates = self.hooks.evaluate is not None
+        return DiskNeed.of(self.config, self.learner.state_dict(), self.model_bytes, evaluates, start)
 
 
 class Saver:
     """A Saver writes checkpoints. It saves the state as it stood at the last whole step, even during the next."""
 
-    def __init__(
-        self,
-        checkpoints: Checkpoints,
-        settings: CheckpointSettings,
-        learner: Learner[Any],
-        model_step: int | None,
-        comparable_from: int,
-        **others: Stateful,
-    ) -> None:
-        """Keep the checkpoint of `model_step` until model/ is replaced, and the best one from `comparable_from` on."""
-        self._checkpoints, self._settings, self._learner = checkpoints, settings, learner
-        self._model_step, self._comparable_from = model_step, comparable_from
-        self._parts: Mapping[str, Stateful] = {"learner": learner, **others}
+    def __init__(self, checkpoints: Checkpoints, parts: Parts[Any, Any], folder: RunFolder) -> None:
+        self._checkpoints, self._settings, self._learner = checkpoints, parts.config.checkpoint, parts.learner
+        self._model_step = folder.about().get("model_step")  # Its checkpoint is kept until model/ is replaced.
+        self._comparable_from = folder.scored_alike_since()  # The best checkpoint is chosen from this step on.
+        self._parts: Mapping[str, Stateful] = {"learner": parts.learner, "source": parts.source, "credit": parts.credit}
         self._states: dict[str, State] = {}
-        self._updates = learner.updates
+        self._updates = parts.learner.updates
         self._saved_at = time.monotonic()
         self.step = self.saved_step = 0
 
@@ -82,49 +124,14 @@ class Saver:
         return [int(max(scored, key=merit)["step"])] if scored else []
 
 
-class Tracer(Protocol):
-    """A Tracer profiles the first step."""
-
-    def start(self) -> None: ...
-
-    def stop(self, path: Path | None) -> None: ...
-
-
-@dataclass(frozen=True)
-class RunHooks(Generic[Groups]):
-    """RunHooks tells the recorder how to summarise, store, evaluate and export one kind of run."""
-
-    summarise: Callable[[Groups, int], Metrics]  # given the number of steps taken before
-    encode: Callable[[Groups], Iterable[Any]]
-    example: Callable[[Groups], str | None]
-    save_model: Callable[[Path], None]
-    usage: Callable[[str], str]  # lines of Python that load the model from its folder
-    evaluate: Callable[[], Awaitable[tuple[Metrics, Groups]]] | None
-    evaluate_every: int
-    watch: Callable[[Metrics], None]
-    measure: Callable[[str, Metrics], contextlib.AbstractContextManager[None]]  # puts a phase's figures in the dict
-    trace: Tracer | None  # of the first step
-    also_save: Mapping[str, Callable[[Path], None]] = field(default_factory=dict)  # folders beside the model's
-    show: Callable[[Groups], Iterable[str]] = lambda _: ()  # paragraphs for a dry run
-
-
 class Recorder(Generic[Groups]):
     """A Recorder writes a run's folder as the loop goes, and shows its progress."""
 
     def __init__(
-        self,
-        hooks: RunHooks[Groups],
-        writer: RunWriter,
-        saver: Saver,
-        display: Display,
-        on_step: Callable[[Metrics], Any] | None,
-        compute: Compute,
-        stop: Stop,
-        sinks: Sinks,
-        settings: Mapping[str, Any],
+        self, parts: Parts[Groups, Any], writer: RunWriter, saver: Saver, job: Job, sinks: Sinks, settings: Layer
     ) -> None:
-        self._hooks, self._writer, self._saver, self._display = hooks, writer, saver, display
-        self._on_step, self._compute, self._stop = on_step, compute, stop
+        self._hooks, self._writer, self._saver, self._display = parts.hooks, writer, saver, job.display
+        self._on_step, self._compute, self._stop = job.on_step, parts.compute, parts.stop
         self._sinks, self._settings, self._found = sinks, settings, set[str]()
         self._evals = read_lines(writer.folder.evals_file)
         self._last_step, self._began = 0, 0.0
@@ -209,9 +216,8 @@ class Recorder(Generic[Groups]):
     async def _ask(self, on_step: Callable[[Metrics], Any], metrics: Metrics) -> bool:
         await self._logs_written()
         answered: Future[Any] = Future()  # Within a task, a SystemExit would end the event loop unsaved.
-        asking = asyncio.ensure_future(
-            self._compute.on_calling_thread(settle, answered, partial(on_step, dict(metrics)))
-        )
+        call = partial(on_step, dict(metrics))
+        asking = asyncio.ensure_future(self._compute.on_calling_thread(settle, answered, call))
         await asyncio.wait([asking], timeout=UNWIND_SECONDS)
         await self._stop.race(asking)  # With a lag, a reward that hangs may hold the calling thread.
         answer = answered.result()
@@ -271,3 +277,41 @@ class Recorder(Generic[Groups]):
     def _write_model(self) -> None:
         step, saves = self._saver.step, {"model": self._hooks.save_model, **self._hooks.also_save}
         self._writer.write_model(saves, step, "finished" if step == self._last_step else "stopped")
+
+
+class DryRunRecorder:
+    """A DryRunRecorder takes the place of the Recorder. It prints what a single step showed, and writes nothing."""
+
+    def __init__(self, parts: Parts[Any, Any], steps: int, job: Job) -> None:
+        self._hooks, self._disk, self._steps, self._job = parts.hooks, parts.disk_need(), steps, job
+        self._began = 0.0
+        self._metrics: Metrics = {}
+
+    @contextlib.asynccontextmanager
+    async def run(self, steps: range) -> AsyncIterator[None]:
+        self._began = time.perf_counter()
+        yield
+
+    def phase(self, name: str) -> contextlib.AbstractContextManager[None]:
+        return self._hooks.measure(name, self._metrics)
+
+    async def step(self, step: int, groups: Any, stats: Metrics) -> bool:
+        metrics, say = self._metrics, self._job.display.say
+        metrics |= self._hooks.summarise(groups, 0) | stats | {"seconds": time.perf_counter() - self._began}
+        for paragraph in self._hooks.show(groups):
+            say(f"\n{paragraph}")
+        say("\nOne step: " + ", ".join(f"{name} {metrics[name]:.3g}" for name in SHOWN if name in metrics))
+        if cause := why_idle(metrics):
+            say(f"It taught nothing: {cause}. A step that teaches takes longer than this one.")
+        seconds = metrics["seconds"]
+        phases = [f"{name[8:]} {value:.1f} s" for name, value in metrics.items() if name.startswith("seconds/")]
+        say(f"Time: {seconds:.1f} s ({', '.join(phases)})")
+        if advice := long_wait(seconds):
+            say(advice)
+        say(f"Expected: {clock(self._steps * seconds)} for {self._steps} steps, plus evaluations and checkpoints")
+        peak = max(value for name, value in metrics.items() if name.startswith("memory/"))
+        say(f"Memory: {peak / 1e9:.1f} GB at the peak, in this process")
+        say(f"{disk_report(self._disk.with_episodes(groups), self._job.out)}\nNothing was saved.")
+        if self._job.on_step is not None:
+            self._job.on_step(metrics)
+        return True

@@ -1,4 +1,4 @@
-"""Checking that a resumed run has the same tasks and models, by content and not by path, and recording what changed."""
+"""This module checks by content that a resumed run has the same tasks and models, and records what changed."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -91,18 +91,14 @@ def require_same_frozen(identity: Identity, now: Mapping[str, str], folder: RunF
     for role, was in folder.about().get("frozen", {}).items():
         first = identity.first_fingerprints.get(role)
         if now.get(role, was) != was and not (first and first() == was):
-            raise BurnishError(
-                f"The weights of the {role} have changed since the run in {folder.path} began. {_PUT_BACK}"
-            )
+            since = f"since the run in {folder.path} began"
+            raise BurnishError(f"The weights of the {role} have changed {since}. {_PUT_BACK}")
 
 
 def code_digests(config: RunConfig) -> dict[str, str]:
     """Return a digest of the user's own code for each setting that holds some."""
-    found = {
-        name: _own_functions(name, as_tables(value))
-        for name, _, value in leaves_of(config)
-        if is_among(name, FUNCTIONS)
-    }
+    parts = {name: as_tables(value) for name, _, value in leaves_of(config) if is_among(name, FUNCTIONS)}
+    found = {name: _own_functions(name, part) for name, part in parts.items()}
     return {name: code_digest(functions) for name, functions in found.items() if functions}
 
 

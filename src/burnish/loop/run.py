@@ -1,4 +1,4 @@
-"""Taking any kind of run through the loop: the checks of a resume, checkpoints, signals and restarts."""
+"""This module takes any kind of run through the loop, with the checks of a resume, checkpoints and signals."""
 
 import contextlib
 import logging
@@ -6,52 +6,28 @@ import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from burnish.config.base import RunConfig
 from burnish.config.stored import python_objects, stored_layer, task_sources, to_toml
 from burnish.config.validate import AnyConfig, validate
 from burnish.core.errors import BurnishError, Died, LearnerDied
 from burnish.core.plain import survives_json
-from burnish.core.protocols import Credit, Learner, Source
 from burnish.core.records import Metrics
-from burnish.loop.disk import CheckingRoom, DiskNeed
-from burnish.loop.dry_run import DryRunRecorder
+from burnish.loop.disk import CheckingRoom
 from burnish.loop.job import Job
 from burnish.loop.loop import fit
-from burnish.loop.recorder import Recorder, RunHooks, Saver
+from burnish.loop.recorder import DryRunRecorder, Groups, Parts, Recorder, RunHooks, Saver
 from burnish.loop.resume import Identity, changes, code_digests, require_same, require_same_frozen
 from burnish.report.display import Display, shown
 from burnish.report.findings import TRAINED_ON
 from burnish.report.trackers import Sinks
-from burnish.runtime.threads import Compute, Stop
 from burnish.store import durable
 from burnish.store.checkpoints import Checkpoints
 from burnish.store.folder import describe_change, fingerprint_weights
 from burnish.store.writer import RunWriter, check_unused
 
 log = logging.getLogger("burnish")
-Groups = TypeVar("Groups")
-Samples = TypeVar("Samples")
-
-
-@dataclass(frozen=True)
-class Parts(Generic[Groups, Samples]):
-    """Parts holds all that a kind of run hands to the loop, once its models are loaded."""
-
-    config: RunConfig  # as it is to be stored, with all that was chosen
-    source: Source[Groups]
-    credit: Credit[Groups, Samples]
-    learner: Learner[Samples]
-    hooks: RunHooks[Groups]
-    compute: Compute
-    stop: Stop
-    frozen: Mapping[str, str] = field(default_factory=dict)  # a fingerprint of each model that is in no checkpoint
-    model_bytes: int | None = None  # of `model/`, if that may hold more than the trained weights
-
-    def disk_need(self, start: int = 0) -> DiskNeed:
-        evaluates = self.hooks.evaluate is not None
-        return DiskNeed.of(self.config, self.learner.state_dict(), self.model_bytes, evaluates, start)
 
 
 @dataclass
@@ -73,10 +49,10 @@ def run(config: RunConfig, identity: Identity, job: Job, assemble: Callable[[Exi
     if job.dry:
         with ExitStack() as stack:
             parts = assemble(stack)
-            compute, stop = parts.compute, parts.stop
-            recorder = DryRunRecorder(parts.hooks, config.steps, display, job.on_step, parts.disk_need(), job.out)
+            recorder, stop = DryRunRecorder(parts, config.steps, job), parts.stop
             with stop.on_signals():
-                return compute.run(fit(parts.source, parts.credit, parts.learner, recorder, range(1), stop), stop.check)
+                loop = fit(parts.source, parts.credit, parts.learner, recorder, range(1), stop)
+                return parts.compute.run(loop, stop.check)
     with RunWriter(job.folder) as writer, ExitStack() as stack:
         checkpoints = Checkpoints(lambda: writer.folder.checkpoints)  # The writer follows a renamed folder.
         asks_no_more = config.resume and job.folder.resumable and config.steps == job.folder.finished_step()
@@ -99,16 +75,13 @@ def run(config: RunConfig, identity: Identity, job: Job, assemble: Callable[[Exi
             credit = CheckingRoom(parts.credit, parts.disk_need(start), job.folder, may_stop=job.on_step is not None)
             writer.write_config(text := to_toml(parts.config, job.folder))
             sinks = Sinks(config.sinks, job.folder.path, start, settings := tomllib.loads(text))
-            kept = attempt.found.get("model_step"), writer.folder.scored_alike_since()
-            saver = Saver(
-                checkpoints, config.checkpoint, parts.learner, *kept, source=parts.source, credit=parts.credit
-            )
+            saver = Saver(checkpoints, parts, writer.folder)
             saver.restore(start)
             attempt.under_way = True
             checkpoints.set_aside_after(start)
             writer.rewind(start)
             hooks = _marking_trained_tasks(parts.hooks, identity.trained_on, writer)
-            record = Recorder(hooks, writer, saver, display, job.on_step, compute, stop, sinks, settings)
+            record = Recorder(replace(parts, hooks=hooks), writer, saver, job, sinks, settings)
             loop = fit(parts.source, credit, parts.learner, record, range(start, config.steps), stop)
             with stop.on_signals():  # until here there was nothing to save, so a signal took effect at once
                 try:
@@ -141,9 +114,7 @@ def _begin(config: RunConfig, identity: Identity, writer: RunWriter, checkpoints
                 f"or start a new run with another `out` and model = {str(folder.model)!r}."
             )
         if config.steps < start:
-            raise BurnishError(
-                f"steps is {config.steps}, but the run has taken {start}. steps is the total, so raise it."
-            )
+            raise BurnishError(f"steps is {config.steps}, but the run has taken {start}. steps is the total: raise it.")
         found = folder.about()
         attempt = _Attempt(start, found, changes(found, before, config, code, start))
     else:
@@ -207,7 +178,7 @@ def _ending(
 
 
 def _put_back(attempt: _Attempt, writer: RunWriter, saved: int, display: Display) -> bool:
-    """After a failure, give a run that had ended its status and its settings again. Return whether it had ended.
+    """Give a run that had ended its status and its settings again after a failure. Return whether it had ended.
 
     Any other run has its settings again if they could not even be loaded. `saved` is the newest checkpoint's step.
     """

@@ -180,9 +180,7 @@ class PolicyLoss:
                 "each token; loss.aggregation reduces them."
             )
         if self._settings.custom and not gain.isfinite().all():
-            raise BurnishError(
-                "loss.objective returned a gain that is not finite. Guard its logs, roots and divisions."
-            )
+            raise BurnishError("loss.objective returned a gain that is not finite. Guard logs, roots and divisions.")
         if not gain.requires_grad and tokens.logp.requires_grad:
             raise BurnishError("loss.objective returned no gradient. Compute it from tokens.logp or tokens.ratio.")
         return gain.to(tokens.logp.dtype)

@@ -5,7 +5,7 @@ import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from statistics import NormalDist, fmean, pstdev, stdev
 
 from burnish.core.errors import BurnishError
@@ -98,42 +98,40 @@ def _decode_batch(calls: Sequence[Call]) -> Metrics:
     return {"decode_batch": round(mean, 6), "decode_batch_max": max(call.decode_stats.most for call in decoded)}
 
 
+@dataclass(eq=False)
 class Evaluation:
     """An Evaluation rolls out every held-out task, with the same seeds each time so that only the model varies."""
 
-    def __init__(
-        self,
-        runner: Runner,
-        check_batch: BatchCheck,
-        sets: Sequence[Tasks],
-        settings: EvalSettings,
-        rollout: RolloutSettings,
-        seed: int,
-    ) -> None:
-        self._runner, self._sets, self._settings, self._seed = runner, sets, settings, seed
-        self._check_batch = check_batch
-        temperature = rollout.temperature if settings.temperature is None else settings.temperature
+    runner: Runner
+    check_batch: BatchCheck
+    sets: Sequence[Tasks]
+    settings: EvalSettings
+    rollout: RolloutSettings
+    seed: int
+
+    def __post_init__(self) -> None:
+        temperature = self.rollout.temperature if self.settings.temperature is None else self.settings.temperature
         # An evaluation uses no spares, because they would favour short episodes.
-        changes = {"group_size": settings.samples, "temperature": temperature, "spares": 0}
-        self._rollout = rollout.model_copy(update=changes)
-        if settings.shuffle_images and sum(bool(_pictures_of(row)) for tasks in sets for row in tasks) < 2:
+        changes = {"group_size": self.settings.samples, "temperature": temperature, "spares": 0}
+        self.rollout = self.rollout.model_copy(update=changes)
+        if self.settings.shuffle_images and sum(bool(_pictures_of(row)) for row in itertools.chain(*self.sets)) < 2:
             raise BurnishError("eval.shuffle_images needs at least two evaluation tasks with images. Remove it.")
 
     async def __call__(self) -> tuple[Metrics, list[Group]]:
         began, groups = time.perf_counter(), []
-        sets = map(_with_shuffled_images, self._sets) if self._settings.shuffle_images else self._sets
+        sets = map(_with_shuffled_images, self.sets) if self.settings.shuffle_images else self.sets
         rows = enumerate(itertools.chain(*sets))
-        draws = (Draw(number, row, derive_seed(self._seed, "eval", row.id)) for number, row in rows)
-        while chunk := list(itertools.islice(draws, max(EPISODES_AT_ONCE // self._rollout.group_size, 1))):
-            groups += await roll_out_all(self._runner, chunk, self._rollout, "The evaluation")
-        self._check_batch(groups, "the evaluation")
-        if self._settings.pass_reward is not None:
-            self._check_batch.require_reward("eval.pass_reward", self._settings.pass_reward)
+        draws = (Draw(number, row, derive_seed(self.seed, "eval", row.id)) for number, row in rows)
+        while chunk := list(itertools.islice(draws, max(EPISODES_AT_ONCE // self.rollout.group_size, 1))):
+            groups += await roll_out_all(self.runner, chunk, self.rollout, "The evaluation")
+        self.check_batch(groups, "the evaluation")
+        if self.settings.pass_reward is not None:
+            self.check_batch.require_reward("eval.pass_reward", self.settings.pass_reward)
         metrics = self._metrics(groups) | by_domain(groups, self._metrics)
         return metrics | {"seconds": time.perf_counter() - began}, groups
 
     def _metrics(self, groups: Sequence[Group]) -> Metrics:
-        scored, settings = [group.scored for group in groups if group.scored], self._settings
+        scored, settings = [group.scored for group in groups if group.scored], self.settings
         if not scored:
             return summarise(groups) | {"tasks": 0}
         by_task = [fmean(episode.reward or 0.0 for episode in episodes) for episodes in scored]

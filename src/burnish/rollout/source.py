@@ -164,6 +164,7 @@ class _PendingGroup:
     deadline: int  # the last step that may train on the group
 
 
+@dataclass(eq=False)
 class RolloutSource:
     """A RolloutSource keeps groups in flight, hands finished ones to the loop, and sends new weights to the sampler.
 
@@ -173,21 +174,16 @@ class RolloutSource:
     for every group.
     """
 
-    def __init__(
-        self,
-        runner: Runner,
-        sampler: Sampler,
-        check_batch: BatchCheck,
-        curriculum: Curriculum,
-        settings: RolloutSettings,
-        seed: int,
-        steps: int,
-    ) -> None:
-        self._runner, self._sampler, self._curriculum, self._check_batch = runner, sampler, curriculum, check_batch
-        self._settings, self._seed, self._steps = settings, seed, steps
-        self._drawn = 0
-        self._pending: dict[asyncio.Task[Group], _PendingGroup] = {}  # oldest first
-        self._to_restart: deque[Draw] = deque()  # draws that were in flight when the loaded checkpoint was saved
+    runner: Runner
+    sampler: Sampler
+    check_batch: BatchCheck
+    curriculum: Curriculum
+    settings: RolloutSettings
+    seed: int
+    steps: int
+    _drawn: int = 0
+    _pending: dict[asyncio.Task[Group], _PendingGroup] = field(default_factory=dict)  # oldest first
+    _to_restart: deque[Draw] = field(default_factory=deque)  # draws in flight when the loaded checkpoint was saved
 
     @property
     def in_flight(self) -> int:
@@ -196,36 +192,36 @@ class RolloutSource:
     async def take(self, step: int) -> list[Group]:
         """Return the step's groups, and put the sampler to sleep so that the learner can use the device."""
         with cancelled_on_error(self._pending), collecting_seldom():
-            if self._settings.dynamic:
-                groups = await fill_batch(partial(self._roll_out, step), self._settings)
+            if self.settings.dynamic:
+                groups = await fill_batch(partial(self._roll_out, step), self.settings)
             else:
-                groups = await self._roll_out(step, self._settings.groups)
+                groups = await self._roll_out(step, self.settings.groups)
             if not any(call.trained for group in groups for episode in group.scored for call in episode.calls):
                 raise BurnishError(
                     f"Step {step + 1} has nothing to train, because no scored episode has a reply that carries a "
                     "loss. Make env `await chat.ask(...)` on a chat that is not untrained."
                 )
-        await self._sampler.sleep()
+        await self.sampler.sleep()
         return groups
 
     async def publish(self, learner: Learner[Any], version: int) -> None:
-        await self._sampler.update_weights(learner.weights(), version)
+        await self.sampler.update_weights(learner.weights(), version)
 
     def state_dict(self) -> State:
         unfinished = [*(pending.draw for pending in self._pending.values()), *self._to_restart]
         in_flight = [[draw.number, draw.row.id] for draw in unfinished]
-        return {"drawn": self._drawn, "in_flight": in_flight, **self._curriculum.state_dict()}
+        return {"drawn": self._drawn, "in_flight": in_flight, **self.curriculum.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
-        self._drawn, self._check_batch.resumed = state["drawn"], True
-        rows = ((number, self._curriculum.tasks.row(id_)) for number, id_ in state["in_flight"])
-        self._to_restart = deque(training_draw(self._seed, number, row) for number, row in rows)
-        self._curriculum.load_state_dict(state)
+        self._drawn, self.check_batch.resumed = state["drawn"], True
+        rows = ((number, self.curriculum.tasks.row(id_)) for number, id_ in state["in_flight"])
+        self._to_restart = deque(training_draw(self.seed, number, row) for number, row in rows)
+        self.curriculum.load_state_dict(state)
 
     async def _roll_out(self, step: int, count: int) -> list[Group]:
         """Start groups for this step and those within `max_lag` of it, and return `count` finished groups."""
-        settings = self._settings
-        ahead = min(settings.max_lag, self._steps - step - 1)  # Start nothing that no step would train on.
+        settings = self.settings
+        ahead = min(settings.max_lag, self.steps - step - 1)  # Start nothing that no step would train on.
         await self._start(step, ahead * settings.groups + count - len(self._pending), step + ahead)
         while True:
             finished = [task for task in self._pending if task.done()]
@@ -236,32 +232,32 @@ class RolloutSource:
                 finished = list(self._pending)
             if self._can_take(finished, count, step):
                 break
-            await wait_for_one(self._runner, unfinished, f"Step {step + 1}", settings.stall_minutes)
+            await wait_for_one(self.runner, unfinished, f"Step {step + 1}", settings.stall_minutes)
         groups = [task.result() for task in finished[:count]]
         for task in finished[:count]:
             del self._pending[task]
-        self._check_batch(groups, f"step {step + 1}")
-        self._curriculum.observe(groups)
+        self.check_batch(groups, f"step {step + 1}")
+        self.curriculum.observe(groups)
         return groups
 
     def _can_take(self, finished: list[asyncio.Task[Group]], count: int, step: int) -> bool:
         """Return whether the step can take `count` finished groups and leave none that would miss its deadline."""
         taken = set(finished[:count])
         deadlines = [pending.deadline for task, pending in self._pending.items() if task not in taken]
-        in_time = (step + 1 + index // self._settings.groups <= deadline for index, deadline in enumerate(deadlines))
+        in_time = (step + 1 + index // self.settings.groups <= deadline for index, deadline in enumerate(deadlines))
         return len(taken) == count and all(in_time)
 
     async def _start(self, step: int, count: int, deadline: int) -> None:
         """Start `count` groups, beginning with any that were in flight at the checkpoint."""
-        threads.progress.set((step, self._steps))
+        threads.progress.set((step, self.steps))
         draws = [self._to_restart.popleft() for _ in range(min(count, len(self._to_restart)))]
         if (fresh := count - len(draws)) > 0:
-            rows = await self._curriculum.choose(step, self._drawn, fresh)
-            draws += [training_draw(self._seed, number, row) for number, row in enumerate(rows, self._drawn)]
+            rows = await self.curriculum.choose(step, self._drawn, fresh)
+            draws += [training_draw(self.seed, number, row) for number, row in enumerate(rows, self._drawn)]
             self._drawn += fresh
-        tasks = self._runner.start(draws, self._settings) if draws else []
+        tasks = self.runner.start(draws, self.settings) if draws else []
         for task, draw in zip(tasks, draws, strict=True):
-            expected_step = step + len(self._pending) // self._settings.groups
+            expected_step = step + len(self._pending) // self.settings.groups
             self._pending[task] = _PendingGroup(draw, min(expected_step, deadline), deadline)
         for _ in range(STARTUP_TICKS):
             await asyncio.sleep(0)

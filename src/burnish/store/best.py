@@ -11,9 +11,8 @@ from burnish.core.records import LEFT_OUT, Episode, is_begun, is_message, text_o
 from burnish.data.columns import SWITCHES
 from burnish.data.names import USUAL
 from burnish.store import durable
-from burnish.store.episodes import decode_episode, file_name
+from burnish.store.episodes import StepReader, decode_episode, file_name
 from burnish.store.folder import RunFolder, read_lines
-from burnish.store.steps import StepReader
 
 Rank = tuple[float, int, int]  # a reward, then a step and a line, so that the later of two equals wins
 _TEMPLATE_COLUMNS = (*USUAL["template_kwargs"], *SWITCHES)
@@ -26,15 +25,11 @@ def export_best(folder: RunFolder, destination: Path, min_reward: float | None =
         raise BurnishError(f"{destination} exists. Name a new file, or delete that one.")
     best, sampled = _best(folder)
     if not best:
-        raise BurnishError(
-            f"The run in {folder.path} has no finished conversation with a reward. Name a run that sampled some."
-        )
+        raise BurnishError(f"{folder.path} has no finished conversation with a reward. Name a run that sampled some.")
     kept = {rank[1:] for rank in best.values() if (rank[0] > 0 if min_reward is None else rank[0] >= min_reward)}
     if not kept:
-        raise BurnishError(
-            f"The highest reward of a finished episode in {folder.path} is {max(best.values())[0]:g}. Set --min-reward "
-            "to that or less."
-        )
+        most = f"{max(best.values())[0]:g}"
+        raise BurnishError(f"The highest reward of a finished episode is {most}. Set --min-reward to that or less.")
     with durable.replacing(destination) as partial, partial.open("w", encoding="utf-8") as file:
         for step in sorted({step for step, _ in kept}):
             rows = (row for line, row in enumerate(_without_calls(folder, step)) if (step, line) in kept)

@@ -148,11 +148,8 @@ def read_policy(folder: Path, shapes: Mapping[str, torch.Size], needed: Collecti
     prefix = "learner/weights/"
     with _reading(folder):
         reader = _Reader(folder / TENSORS)
-        saved = {
-            key.removeprefix(prefix): entry
-            for key, entry in reader.index.items()
-            if key.startswith(prefix) and not key.startswith(f"{prefix}critic/")
-        }
+        weights = {key.removeprefix(prefix): entry for key, entry in reader.index.items() if key.startswith(prefix)}
+        saved = {name: entry for name, entry in weights.items() if not name.startswith("critic/")}
         if unfit := [name for name, entry in saved.items() if shapes.get(name) != entry.shape]:
             raise ValueError(f"there is no place for {min(unfit)}")
         if absent := set(needed) - saved.keys():

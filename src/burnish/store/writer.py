@@ -13,8 +13,8 @@ from filelock import FileLock, Timeout
 from burnish.core.errors import BurnishError
 from burnish.core.images import Picture
 from burnish.core.records import Metrics
-from burnish.store import durable, steps
-from burnish.store.episodes import STORED, file_name
+from burnish.store import durable
+from burnish.store.episodes import STORED, StepEncoder, calls_file, file_name, forget_shared
 from burnish.store.folder import FORMAT, RunFolder, Status, read_lines
 from burnish.store.model_folder import updating_model
 
@@ -44,7 +44,7 @@ class RunWriter:
         self._lock = FileLock(folder.lock_file, timeout=1, thread_local=False)  # Readers hold it for an instant.
         self._about: dict[str, Any] = {"format": FORMAT}
         self._kept: dict[str, str] = {}  # the names of the images' files, by digest
-        self._encoder: steps.StepEncoder | None = None
+        self._encoder: StepEncoder | None = None
 
     def __enter__(self) -> Self:
         with durable.writing(self.folder.path):
@@ -121,10 +121,10 @@ class RunWriter:
     def log(self, metrics: Metrics, episodes: Iterable[Any], evaluation: bool = False) -> None:
         """Write a step's episodes and then its metrics, so that every step in the metrics has its episodes."""
         step = int(metrics["step"])
-        self._encoder = self._encoder or steps.StepEncoder(self._keep, self.folder.shared_file)
+        self._encoder = self._encoder or StepEncoder(self._keep, self.folder.shared_file)
         files, path = self._encoder.encode(step, episodes), self.folder.episodes_file(step, evaluation)
         if files.calls is not None:  # These go before the lines that refer to them.
-            with durable.replacing(steps.calls_file(path)) as partial:
+            with durable.replacing(calls_file(path)) as partial:
                 partial.write_bytes(files.calls)
         if files.shared:
             durable.append(self.folder.shared_file, files.shared)
@@ -170,7 +170,7 @@ class RunWriter:
             if is_ours and int(number) > last_kept:
                 with durable.writing(path):
                     path.unlink()
-        steps.forget_shared(self.folder.shared_file, last_kept)
+        forget_shared(self.folder.shared_file, last_kept)
         self._encoder = None  # It may know of lines that are gone.
         for folder in (self.folder.path, self.folder.episodes, self.folder.checkpoints, self.folder.tasks):
             durable.sweep(folder)

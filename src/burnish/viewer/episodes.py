@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.core.errors import BurnishError
-from burnish.store.episodes import STORED, VOCABULARY, Vocabulary
-from burnish.store.steps import StepReader, calls_file, figures_of
+from burnish.store.episodes import STORED, VOCABULARY, StepReader, Vocabulary, calls_file, figures_of
 from burnish.viewer.reading import MISSHAPEN, Confined, parsed, portable, stamp, whole_lines
 
 Row = dict[str, Any]
