@@ -22,13 +22,15 @@ from burnish.language.workers import learner_setup
 from burnish.learner.microbatch import Models
 from burnish.models.files import ModelFiles
 from burnish.runtime.threads import Compute, Stop
-from burnish.samplers.embedded import Engine
+from burnish.samplers.embedded import EmbeddedEngine
 from burnish.samplers.stops import Stops
 
 T = TypeVar("T")
 
 
-def play(engine: Engine, prompts: list[list[int]], job: Job, turns: int, marks: Iterator[int] | None) -> list[Episode]:
+def play(
+    engine: EmbeddedEngine, prompts: list[list[int]], job: Job, turns: int, marks: Iterator[int] | None
+) -> list[Episode]:
     """With `marks`, each call starts with a token of its own, so nothing can be shared: each is an episode too."""
     rng, words = random.Random(job.seed), [token for prompt in prompts for token in prompt]
     contexts = [prompt for prompt in prompts for _ in range(job.group_size)]
@@ -54,7 +56,9 @@ def measure(job: Job, folder: Path) -> Turns:
     prompts = files.tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"]
     with using_plan(setup.loader.plan):
         policy, rows = setup.loader.load(files), []
-        engine = Engine(policy, Stops((), str), config.sampler.max_batch, device_of(policy.device).most_cache_tokens)
+        engine = EmbeddedEngine(
+            policy, Stops((), str), config.sampler.max_batch, device_of(policy.device).most_cache_tokens
+        )
         learner = setup.build(Models(policy), compute, Stop())
         embedding = policy.network.get_input_embeddings()
         embedding.register_forward_pre_hook(lambda _, ids: rows.append(ids[0].numel()))

@@ -25,7 +25,7 @@ from burnish.learner.microbatch import Models
 from burnish.models.files import ModelFiles
 from burnish.rollout.evaluation import summarise_step
 from burnish.runtime.threads import Compute, Stop
-from burnish.samplers.embedded import Engine
+from burnish.samplers.embedded import EmbeddedEngine
 from burnish.samplers.stops import Stops
 from strict_cuda import card, memory
 
@@ -120,7 +120,9 @@ def _begin(meter: Meter) -> None:
     memory.peak.value = memory.used.value
 
 
-def _sample(engine: Engine, requests: list[Request], config: Any, meter: Meter) -> tuple[list[Episode], Sampled]:
+def _sample(
+    engine: EmbeddedEngine, requests: list[Request], config: Any, meter: Meter
+) -> tuple[list[Episode], Sampled]:
     engine.stops = KnownEnds((), str, {id(each.sampling): int(LENGTHS[each.seed]) for each in requests})
     _begin(meter)
     ended, launches, bursts, arrived = {}, 0, 0, requests

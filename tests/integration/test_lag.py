@@ -11,7 +11,7 @@ import burnish
 from burnish.core.records import Request, Sampling
 from burnish.kinds import validate
 from burnish.models.policy import Policy
-from burnish.samplers.embedded import Engine
+from burnish.samplers.embedded import EmbeddedEngine
 from burnish.samplers.stops import Stops
 from tests.support.runs import audit, command, train_until, uneven, varied
 from tests.support.scripted import Scripted, take
@@ -82,7 +82,7 @@ def test_4096_episodes_are_in_flight_at_once():
 @pytest.mark.parametrize("family", ["llama", "lfm2"])
 def test_new_weights_reach_a_reply_in_flight_and_each_token_records_its_version(family):
     networks = [tiny_network(family, seed) for seed in range(3)]
-    engine = Engine(Policy(tiny_network(family)), Stops((), str), 8, 999)
+    engine = EmbeddedEngine(Policy(tiny_network(family)), Stops((), str), 8, 999)
     requests = [Request([5, 6, 7], Sampling(9), seed) for seed in range(2)]
     ended = engine.step(requests)
     for step in range(1, 9):

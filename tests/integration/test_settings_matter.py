@@ -16,7 +16,7 @@ from burnish.config.layers import merge, nest
 from burnish.kernels.cpu import native
 from burnish.language.config import LanguageConfig
 from burnish.models.policy import Policy
-from burnish.samplers.embedded import Engine
+from burnish.samplers.embedded import EmbeddedEngine
 from tests.support.runs import letters
 from tests.support.tiny import TEMPLATE, save_tiny_model
 
@@ -250,7 +250,7 @@ def observe(base):
         with (
             tempfile.TemporaryDirectory() as out,
             contextlib.redirect_stdout(io.StringIO()) as printed,
-            watching(Engine, "step", lambda *_: torch.get_num_threads()) as decoding,
+            watching(EmbeddedEngine, "step", lambda *_: torch.get_num_threads()) as decoding,
             watching(native, "calling", lambda library: library is not None) as c_kernels,
             watching(Policy, "_hidden", lambda _, batch, recompute=False: recompute) as passes,
         ):

@@ -8,8 +8,11 @@ import signal
 import subprocess
 import sys
 import traceback
+from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import pandas as pd
 import peft
 import pytest
 import torch
@@ -21,6 +24,7 @@ from burnish import BurnishError, Trainer
 from burnish.kernels import seam
 from burnish.loop import loop
 from tests.support import REPOSITORY
+from tests.support.base_models import GIVEN, save_base
 from tests.support.manual import REAL_MODEL, blocks
 from tests.support.marks import slow_except
 from tests.support.runs import varied
@@ -198,6 +202,20 @@ def test_a_call_that_fails_part_way_adds_nothing_to_the_gradient(model):
         assert trainer.optim_step()["grad_norm"] == pytest.approx(norm, rel=1e-5)
 
 
+def test_a_call_that_is_interrupted_as_it_ends_adds_nothing_to_the_gradient(trainer):
+    groups = trainer.rollout(TASKS[:2], reward=varied)
+    trainer.forward_backward(ROWS)
+    norm = math.sqrt(sum(each.square().sum() for each in gradient(trainer).values()))
+
+    def interrupted(tokens):
+        trainer.stop.signal = signal.SIGINT  # The only micro-batch has begun, so nothing looks at this until it ends.
+        return tokens.logp
+
+    with pytest.raises(KeyboardInterrupt):
+        trainer.forward_backward(groups, objective=interrupted)
+    assert trainer.optim_step()["grad_norm"] == pytest.approx(norm, rel=1e-5)
+
+
 def test_running_out_of_memory_keeps_the_gradient_of_earlier_calls(model, caplog):
     gradients = []
     for is_short in (False, True):
@@ -220,6 +238,78 @@ def test_groups_that_are_used_again_are_clipped_against_the_weights_that_sampled
     assert trainer.forward_backward(groups, loss={"anchor": "start"})["clipped"] == 0
     fresh = trainer.forward_backward(trainer.rollout(TASKS, reward=varied))
     assert fresh["drift"] < 1e-5 and fresh["lag"] == 0
+
+
+def test_groups_from_another_trainer_are_clipped_too(model, trainer):
+    with Trainer(model, **quick(optim={"lr": 0.1})) as other:
+        take_steps(other, 2)
+        groups = other.rollout(TASKS, reward=varied)
+    assert trainer.forward_backward(deque(groups))["clipped"] > 0
+
+
+SHAPED = {
+    "template": ({"template": "Q: {prompt}"}, {"prompt": "Why?"}),
+    "history": ({}, {"prompt": "Why?", "history": [["Hi", "Hello"]]}),
+    "options": ({"system": "Pick."}, {"question": "Which?", "choices": ["this", "that"], "answer": "A"}),
+    "renamed": ({"template": "Q: {prompt}", "columns": {"prompt": "ask"}}, {"ask": "Why?"}),
+}
+
+
+@pytest.mark.parametrize("case", SHAPED)
+def test_a_task_that_is_handed_back_in_any_form_keeps_its_prompt(model, case):
+    data, row = SHAPED[case]
+    with Trainer(model, **quick(data=data)) as trainer:
+        (episode, *_) = trainer.rollout([row], reward=varied)[0].episodes
+        ((task,),), context = trainer.batches([row], steps=1, groups=1), episode.calls[0].context_ids
+        for given in (task, task.copy(), {**task, "hint": 1}, {**episode.task}, task["prompt"]):
+            assert trainer.sample([given])[0]._call.context_ids == context
+        expected = trainer.score([row], ["Yes"])
+        np.testing.assert_array_equal(trainer.score([task], ["Yes"]), expected)
+        np.testing.assert_array_equal(trainer.score([{**episode.task, "completion": "Yes"}]), expected)
+
+
+def test_an_edit_to_a_batch_does_not_reach_later_epochs(trainer):
+    prompts = []
+    for (task,) in trainer.batches([{"prompt": [{"role": "user", "content": "a"}], "level": 0}], steps=2, groups=1):
+        prompts.append((task["prompt"][0]["content"], task["level"]))
+        task["prompt"][0]["content"], task["level"] = "edited", 1
+    assert prompts == [("a", 0)] * 2
+
+
+def test_a_sampled_reply_is_scored_as_its_own_tokens_under_any_prompt(trainer):
+    replies = trainer.sample(["one", "two"])
+    for again, own in zip(trainer.score(["one", "two"], replies), trainer.score(replies), strict=True):
+        np.testing.assert_allclose(again, own, atol=1e-5)
+    assert [len(logp) for logp in trainer.score(["x", "y"], replies)] == [reply.tokens for reply in replies]
+
+
+def test_demonstrations_are_refused_if_they_could_not_teach_a_stop_token(tmp_path):
+    base, settings = save_base(tmp_path / "base"), quick(chat={"template": GIVEN}, lora={"rank": 2})
+    with Trainer(base, **settings) as trainer, pytest.raises(BurnishError, match='method="sft"'):
+        trainer.forward_backward(ROWS)
+    with Trainer(base, method="sft", **settings) as trainer:
+        assert trainer.forward_backward(ROWS)["loss"] > 0
+        assert trainer.forward_backward(trainer.rollout(TASKS, reward=varied))["trained_tokens"] > 0
+
+
+def test_a_reference_whose_files_have_changed_is_refused(tmp_path):
+    with Trainer(folder := save_tiny_model(tmp_path / "model"), **quick()) as trainer:
+        take_steps(trainer, 1)
+        (trainer.export(tmp_path / "other") / "model.safetensors").replace(f"{folder}/model.safetensors")
+        with pytest.raises(BurnishError, match="have changed"):
+            trainer.forward_backward(PAIRS)
+
+
+def test_a_call_from_another_thread_is_refused_while_one_is_running(trainer):
+    refusals = []
+
+    def reward(reply, task):
+        with ThreadPoolExecutor(1) as pool:
+            refusals.append(str(pool.submit(trainer.score, ROWS).exception()))
+        return 0.0
+
+    trainer.rollout(TASKS[:1], reward=reward, group_size=1)
+    assert "one call at a time" in refusals[0]
 
 
 def test_sample_and_score_agree_with_transformers_after_an_update(trainer, model, tmp_path):
@@ -312,6 +402,15 @@ def test_dynamic_sampling_discards_the_groups_that_teach_nothing(model):
         assert [group.discarded for group in groups] == [True, False]
         assert trainer.forward_backward(groups)["trained_tokens"] == sum(x.sampled_tokens for x in groups[1].episodes)
         assert trainer.forward_backward(groups[:1])["trained_tokens"] == 0
+        groups[0].episodes[0].reward = 1.0
+        assert trainer.forward_backward(groups[:1])["trained_tokens"] > 0
+
+
+def test_a_filter_of_one_call_does_not_stay_on_its_groups(trainer):
+    groups = trainer.rollout(TASKS, reward=varied)
+    tokens = sum(episode.sampled_tokens for group in groups for episode in group.episodes)
+    assert trainer.forward_backward(groups, advantage={"overlong_filter": True})["trained_tokens"] < tokens
+    assert trainer.forward_backward(groups)["trained_tokens"] == tokens
 
 
 @pytest.mark.parametrize("case", slow_except(["running moments", "ppo", "lora and a reference"], "running moments"))
@@ -322,6 +421,7 @@ def test_a_loaded_trainer_goes_on_as_if_it_had_never_stopped(model, tmp_path, ca
             if step:
                 take_steps(trainer, step)
             trainer.save(folder)
+        trainer.save(folder)
         take_steps(trainer, 4)
         expected, reply = weights_of(trainer), trainer.sample(["a"])
         trainer.forward_backward(ROWS)
@@ -440,12 +540,21 @@ MISTAKES = {
     "already in use": lambda trainer: trainer.export(trainer.config.model),
     "no checkpoint": lambda trainer: trainer.load(trainer.config.model),
     "Call optim_step": lambda trainer: (trainer.forward_backward(ROWS), trainer.save("unused")),
+    "one reply for each": lambda trainer: trainer.sample(["a"], rollout={"group_size": 2}),
+    "repeat the prompts": lambda trainer: trainer.sample(["a"], n=2),
+    "is a table": lambda trainer: trainer.sample(pd.DataFrame(TASKS)),
+    "start is None": lambda trainer: trainer.batches(TASKS, start=None),
+    "rollout.dynamic cannot": lambda trainer: trainer.rollout(["a"], dynamic=True),
+    "comes too late": lambda trainer: trainer.rollout(next(trainer.batches(TASKS)), data={"system": "Be brief."}),
+    "one step's checkpoint": lambda trainer: trainer.load(trainer.save("saved") / "step-000000"),
+    "Give at least one": lambda trainer: trainer.forward_backward([burnish.Group(0, [])]),
     "no tasks": lambda trainer: trainer.batches(),
 }
 
 
 @pytest.mark.parametrize("cause", MISTAKES)
-def test_a_mistake_is_named(trainer, cause):
+def test_a_mistake_is_named(trainer, cause, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     with pytest.raises(BurnishError, match=cause):
         MISTAKES[cause](trainer)
 

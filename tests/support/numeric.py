@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM
 
 from burnish.core.records import Call, Episode, Request, Sampling
 from burnish.kernels.device import DEVICES
-from burnish.samplers.embedded import Engine
+from burnish.samplers.embedded import EmbeddedEngine
 from burnish.samplers.stops import Stops
 
 
@@ -43,7 +43,7 @@ def relative_error(ours, expected):
 
 
 def engine(policy, stop_ids=(), detokenise=str, max_batch=64, cache_tokens=10**5):
-    return Engine(policy, Stops(stop_ids, detokenise), max_batch, cache_tokens)
+    return EmbeddedEngine(policy, Stops(stop_ids, detokenise), max_batch, cache_tokens)
 
 
 def requests(prompts, members=1, **sampling):

@@ -38,7 +38,7 @@ from burnish.store.tensors import read_tensors, write_tensors
 from burnish.store.weights import BUCKET_BYTES, buckets
 
 # A Build joins the other ranks and loads a learner, calling its last argument to show progress. It returns the
-# learner, which must count its `steps`, and a note for the main process.
+# learner, which must count its `steps`, and a result that the main process gets as `load_result`.
 Build = Callable[[Compute, Stop, Callable[[], None]], tuple[Any, Any]]
 LOOKS = 10  # at the ranks' progress, within the time that makes a stall
 OBITUARY_SECONDS = 2.0  # a peer's broken connection is usually heard of before the death that broke it
@@ -66,9 +66,9 @@ class Rank:
 
     async def start(self) -> Answer:
         self._tick()
-        self._learner, note = await self._compute(self._build, self._compute, self._stop, self._tick)
+        self._learner, result = await self._compute(self._build, self._compute, self._stop, self._tick)
         shapes = {name: tuple(weight.shape) for name, weight in self._learner.weights().items()}
-        return await self._answer((note, shapes), None)
+        return await self._answer((result, shapes), None)
 
     async def do(self, method: str, *args: Any) -> Answer:
         self._tick()
@@ -132,12 +132,15 @@ class LearnerProxy:
         self._lock = threading.Lock()
         self._failure: BaseException | None = None
         self.steps = self.updates = 0
-        self.note, self._shapes = self._ask("start")
+        self.load_result, self._shapes = self._ask("start")
 
     async def forward_backward(self, targets: Targets[Array], make_loss: Callable[[], Any], weight: float) -> Metrics:
         metrics = await self._await("forward_backward", targets, make_loss, weight)
         note_on_calls(targets, *await self.call("token_stats"))  # The ranks have only copies of the calls.
         return metrics
+
+    async def keep_first(self, count: int) -> None:
+        await self._await("keep_first", count)
 
     async def optim_step(self, rate: float | None = None) -> Metrics:
         return await self._await("optim_step", rate)

@@ -38,7 +38,7 @@ class Sampler(Protocol):
         """Sample every later token from these weights."""
 
     async def sleep(self) -> None:
-        """Make way for the learner. A sampler that shares its device frees memory, and waits for new weights."""
+        """Free memory if the learner is on the same device. Sampling then waits until `update_weights` is called."""
 
 
 class Learner(Stateful, Protocol[Samples_contra]):

@@ -30,6 +30,7 @@ class Origin(NamedTuple):
     reading: str  # "task", "demonstration" or "pair"
     id: int
     domain: str
+    data: str  # the `data` settings that it was read with
 
 
 class ReadTask(dict[str, Any]):
@@ -39,6 +40,20 @@ class ReadTask(dict[str, Any]):
     tools: Sequence[Schema] = ()  # the tools that the task's prompt shows
     template_kwargs: Mapping[str, Any] = MappingProxyType({})
     notes: Mapping[str, Any] = MappingProxyType({})  # what the built-in rewards learnt from the task's whole data set
+
+
+class ReadPrompt:
+    """A ReadPrompt is the finished prompt of a task that a Trainer has read. It marks copies such as `{**task}` too."""
+
+    emptied: ReadTask  # that task, with its attributes but no columns
+
+
+class ReadText(ReadPrompt, str):
+    pass
+
+
+class ReadMessages(ReadPrompt, list[Message]):
+    pass
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,7 @@ class PreferenceCredit(ImitationCredit):
     def knows(self, task_id: int) -> bool:
         return not np.isnan(self._sums[task_id, 0])
 
-    async def refer(self, groups: Sequence[Group], score: Score, role: Role = "policy") -> None:
+    async def score_reference(self, groups: Sequence[Group], score: Score, role: Role = "policy") -> None:
         """Score the pairs with the model in `role`, as it is now, and keep the result as the reference's."""
         began, episodes = time.perf_counter(), _episodes(groups)
         targets, ids = written_targets(episodes), [episode.task_id for episode in episodes]

@@ -59,7 +59,7 @@ class RewardCredit:
 
     def load_state_dict(self, state: State) -> None:
         self._running = Moments(**state)
-        self._has_learnt = True  # One batch in the middle of a run does not show that it has not.
+        self._has_learnt = True  # A resumed run is not refused because its first batch happens to have no signal.
 
     def _refuse_unread_scores(self, pools: list[list[Episode]]) -> None:
         """Refuse episodes whose step scores and reward disagree, since most estimators read only one of the two."""

@@ -7,6 +7,7 @@ from pydantic import Field
 from burnish.core.references import Arguments, name_or_function
 from burnish.core.settings import Settings
 
+# An estimator gives one advantage to a whole episode, to each token, or to each reply (a step of the episode).
 BY_EPISODE, BY_TOKEN, BY_STEP = ("group", "rloo"), ("reinforce_pp", "gae"), ("step_reinforce", "gigpo")
 ESTIMATORS = (*BY_EPISODE, *BY_TOKEN, *BY_STEP)
 Pool = Literal["group", "batch", "running", "none"]
@@ -56,6 +57,7 @@ class AdvantageSettings(Settings):
 
     @property
     def compares_within_groups(self) -> bool:
+        """Return whether a group of one episode would give no signal."""
         if self.estimator == "group":
             return "group" in (self.mean, self.scale)
         return self.estimator == "rloo" or (self.estimator == "gigpo" and self.normalize != "identity")

@@ -11,7 +11,7 @@ from typing import Any
 from burnish.core.errors import BadTask, suggestion
 from burnish.core.messages import is_image_part, parts_of, pictures_in
 from burnish.core.plain import as_json
-from burnish.core.records import Message, ReadTask, Schema, as_conversation, is_begun, text_of
+from burnish.core.records import Message, ReadPrompt, ReadTask, Schema, as_conversation, is_begun, text_of
 from burnish.data import names
 from burnish.data.dialogue import as_messages, as_tools, is_turn
 from burnish.data.images import Sees, image_keys, read_pictures, shown, why_unshown
@@ -95,6 +95,8 @@ class Shaper:
     def asked(self, row: Mapping[str, Any]) -> tuple[Prompt | None, bool]:
         """Return what the row asks, and whether that is a whole conversation, which may end with its reply."""
         present, named = self.cells.present(row), self._settings.columns
+        if _is_finished(row):
+            return row["prompt"], False
         try:
             prompt = self.cells.get(row, "prompt") if not named.get("messages") or "prompt" in named else None
             if prompt is None and not named.get("prompt"):
@@ -123,12 +125,16 @@ class Shaper:
         """Return the row's column of messages, if it has one."""
         is_sought = self._needs_prompt or "messages" in self._settings.columns
         cell = self.cells.get(row, "messages") if is_sought else column(row, "messages")
-        return None if cell is None else as_messages(cell, "conversation", True, isinstance(row, PaddedRow))
+        if cell is None or _is_finished(row):
+            return None
+        return as_messages(cell, "conversation", True, isinstance(row, PaddedRow))
 
     def completed(self, row: Mapping[str, Any], task: ReadTask, asked: Prompt | None, place: str) -> Prompt | None:
         """Return the prompt: what `asked` found, after data.template, with the row's images and system prompt."""
         settings, present = self._settings, self.cells.present(row)
         prompt = asked
+        if _is_finished(row):
+            return prompt
         if settings.template is not None:
             prompt = templated(settings.template, prompt, task)
             if self._without_prompt and self._needs_prompt and isinstance(prompt, str):
@@ -155,7 +161,7 @@ class Shaper:
 
     def with_history(self, row: Mapping[str, Any], prompt: Prompt) -> Prompt:
         """Put the earlier turns of a `history` column, as Alpaca has, before the question."""
-        if (cell := self._cell(row, "history")) is None:
+        if (cell := self._cell(row, "history")) is None or _is_finished(row):
             return prompt
         pairs = as_json(as_data(cell, scalars=True)) or []
         if isinstance(pairs, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
@@ -237,6 +243,11 @@ def with_begun_reply(prompt: Prompt, surely: bool = True) -> Prompt:
             "or a tool's, or with the plain text that begins the reply."
         )
     return [*before, {"role": "assistant", "content": last["content"], "prefix": True}] if last["content"] else before
+
+
+def _is_finished(row: Mapping[str, Any]) -> bool:
+    """Return whether a row was made from a task that a Trainer has read, so that its prompt is final."""
+    return isinstance(row.get("prompt"), ReadPrompt)
 
 
 def _is_plain_text(value: Any) -> bool:

@@ -3,13 +3,16 @@
 All of it goes through the same readers, checks and credit as the inputs of `train`.
 """
 
+import copy
 import itertools
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
+
+import numpy as np
 
 from burnish.chat.chat import Chat, context_of
 from burnish.chat.messages import Reply
@@ -19,7 +22,18 @@ from burnish.config.validate import unknown_setting, validate
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
 from burnish.core.protocols import Role, Score
-from burnish.core.records import Episode, Group, Metrics, Origin, ReadTask, Sampling, Task
+from burnish.core.records import (
+    Episode,
+    Group,
+    Metrics,
+    Origin,
+    ReadMessages,
+    ReadPrompt,
+    ReadTask,
+    ReadText,
+    Sampling,
+    Task,
+)
 from burnish.core.settings import RolloutSettings
 from burnish.core.targets import Array, Targets
 from burnish.credit.imitation import PreferenceCredit, written_targets
@@ -31,7 +45,7 @@ from burnish.envs.base import one_turn
 from burnish.language.config import LanguageConfig, TrainerConfig
 from burnish.language.functions import Scoring, build_scoring, env_specs_of, prepare
 from burnish.language.inputs import build_order, check_own_functions, count_steps, read_given, read_inputs, reading_of
-from burnish.language.model import OpenModel, fitted_to_model
+from burnish.language.model import OpenModel, check_stops_are_learnable, fitted_to_model
 from burnish.language.presets import SUPERVISED
 from burnish.language.screening import open_transcriber, screened
 from burnish.rewards import BUILT_IN as REWARDS
@@ -39,6 +53,7 @@ from burnish.rollout.dataset import summarise_rows
 from burnish.rollout.episode import BatchCheck, EnvSpec
 from burnish.rollout.evaluation import summarise_step
 from burnish.rollout.settings import DomainSettings
+from burnish.rollout.source import discard_cause
 
 SCORINGS_KEPT = 8  # A built-in may have loaded a model or started a server, so it is not made again for each call.
 FOR_ROLLOUTS = ("reward", "env", "tools", "group_reward", "reward_weights", "data", "rollout")
@@ -85,11 +100,12 @@ class CallReader:
         self._own = self._config({}, ())
         self._scorings: deque[CallScoring] = deque(maxlen=SCORINGS_KEPT)
         self._numbers = itertools.count()
+        self._can_teach_stops = False  # It is checked at the first demonstration, since that reads the output head.
         self.credit = RewardCredit(self._own.advantage, self._own.loss, score)
 
     def batches(self, tasks: Any, start: int, settings: Layer) -> Iterator[list[Task]]:
         """Read and check some tasks now, and return the batches that `train` would make of them."""
-        settings = settings | {"tasks": tasks}
+        settings, first = settings | {"tasks": tasks}, finite("start", start, least=0)
         allowed = (*FOR_ROLLOUTS, "tasks", "steps", "epochs", "method", "seed")
         scored = any(settings.get(name, self._layer.get(name)) is not None for name in ("reward", "env"))
         config = self._config(settings, allowed, samples=scored and "method" not in settings)
@@ -106,7 +122,7 @@ class CallReader:
         def batches() -> Iterator[list[Task]]:
             for step in range(count_steps(config, inputs)):
                 rows = [order.next() for _ in range(size)]
-                if step >= start:
+                if step >= first:
                     yield [_marked(row, config, notes[row.domain]).task for row in rows]
 
         return batches()
@@ -115,6 +131,9 @@ class CallReader:
         if settings["reward"] is not None or settings["env"] is not None:
             settings = settings | {"domains": None}
         config = self._config(settings | {"tasks": _listed("tasks", tasks)}, (*FOR_ROLLOUTS, "tasks"), samples=True)
+        for name in ("dynamic", "keep_mean_between"):  # `forward_backward` applies these too.
+            if getattr(config.rollout, name) != getattr(self._own.rollout, name):
+                raise BurnishError(f"rollout.{name} cannot be given to this call. Set it when you make the Trainer.")
         scoring = self._scoring(config)
         return RolloutCall(config, self._rows(config, scoring.by_domain, "tasks"), scoring)
 
@@ -124,7 +143,7 @@ class CallReader:
         """Return the config and rows of some prompts, and an environment that puts each reply in `replies`."""
         tasks = [_as_task(prompt) for prompt in _sequence("prompts", prompts)]
         unscored = dict.fromkeys(("reward", "env", "group_reward", "reward_weights", "domains"))
-        if {"group_size", "groups"} & settings.keys():
+        if {"n", "group_size", "groups"} & {*settings, *(keyword_layer(settings).get("rollout") or ())}:
             raise BurnishError("sample gives one reply for each prompt. For more, repeat the prompts in the list.")
         config = self._config(
             settings | unscored | {"tasks": tasks}, ("tasks", "tools", "data", "rollout"), samples=True
@@ -142,12 +161,14 @@ class CallReader:
         return config, self._rows(config, scoring, "prompts", every_row=True), replace(scoring[""].env_spec, env=ask)
 
     async def to_learn(
-        self, data: Any, objective: Any, advantage: Any, settings: Layer, current_since: int, step: int
+        self, data: Any, objective: Any, advantage: Any, settings: Layer, fresh: Container[Episode], step: int
     ) -> LearningCall:
-        """Return the targets of some data. Tokens of a version before `current_since` are from earlier weights."""
+        """Return the targets of some data. The `fresh` episodes are those that the current weights sampled."""
         data = _listed("data", data)
         if _all_are(data, Group) and objective not in SUPERVISED:
-            config = self._config_for_groups(data, objective, advantage, settings, current_since)
+            config = self._config_for_groups(data, objective, advantage, settings, fresh)
+            for group in data:
+                judge(group, config.rollout)
             self.credit.configure(config.advantage, config.loss)
             targets = await self.credit(data)
             return LearningCall(config, targets, summarise_step(data, step))
@@ -159,9 +180,12 @@ class CallReader:
         config, episodes = self._examples(data, objective, settings)
         groups = [Group(episode.task_id, [episode]) for episode in episodes]
         if config.method != "dpo":
+            if not (self._can_teach_stops or _were_sampled(data)):
+                check_stops_are_learnable(self._model.files)
+                self._can_teach_stops = True
             return LearningCall(config, written_targets(episodes), summarise_rows(groups))
         credit = PreferenceCredit(len(episodes))
-        await credit.refer(groups, self._score, "reference")
+        await credit.score_reference(groups, self._score, "reference")
         return LearningCall(config, await credit(groups), summarise_rows(groups))
 
     async def log_probabilities(self, data: Any, replies: Any, role: Role) -> list[Any]:
@@ -174,9 +198,14 @@ class CallReader:
             prompts, replies = _sequence("data", data), _sequence("replies", replies)
             if len(prompts) != len(replies):
                 raise BurnishError(f"There are {len(prompts)} prompts and {len(replies)} replies. Give one for each.")
-            texts = (reply.whole if isinstance(reply, Reply) else reply for reply in replies)
+            # A sampled reply keeps its own tokens. Its text, which may be blank, only holds their place.
+            texts = ("." if isinstance(reply, Reply) else reply for reply in replies)
             data = [{**_as_task(prompt), "completion": text} for prompt, text in zip(prompts, texts, strict=True)]
         config, episodes = self._examples(_listed("data", data), None if replies is None else "sft", {}, every_row=True)
+        for episode, reply in zip(episodes, replies or (), strict=False):
+            if isinstance(reply, Reply) and episode.calls:
+                ids = reply._call.sampled_ids if reply._call else []
+                episode.calls[-1] = replace(episode.calls[-1], sampled_ids=ids, sampler_logp=[0.0] * len(ids))
         targets = written_targets(episodes)
         logp = (await self._score(role, targets)).logp
         owned = [targets.episode == number for number in range(len(episodes))]
@@ -201,14 +230,14 @@ class CallReader:
         for section, function in (("loss", "objective"), ("advantage", "estimator")):
             if lookup(above, f"{section}.{function}") is not None:
                 below = without(below, f"{section}.args")  # Those were the arguments of another function.
-        layer = merge(below, above)
+        layer = merge(without(below, "reward_weights") if "reward_weights" in above else below, above)
         if samples and str(layer.get("method")).lower() in SUPERVISED:
             layer = layer | {"method": "grpo"}
         config = validate(TrainerConfig, layer, chosen=above)
         return fitted_to_model(config, self._model)
 
     def _config_for_groups(
-        self, groups: list[Group], objective: Any, advantage: Any, settings: Layer, current_since: int
+        self, groups: list[Group], objective: Any, advantage: Any, settings: Layer, fresh: Container[Episode]
     ) -> LanguageConfig:
         """Return the config of a policy loss, once it is clear that the loss can learn from these groups."""
         if self._own.method == "distill":
@@ -240,12 +269,9 @@ class CallReader:
         sizes = {"groups": len(groups), "group_size": max(len(group.episodes) for group in groups), "dynamic": False}
         sizes["max_tokens"] = max(call.sampling.max_tokens for call in calls)
         config.model_copy(update={"rollout": config.rollout.model_copy(update=sizes)}).check_for_a_signal()
-        is_stale = any(min(call.versions, default=current_since) < current_since for call in calls)
-        is_auto = lookup(config.expand(merge(self._layer, nest("loss", chosen.get("loss") or {}))), "loss.anchor") in (
-            None,
-            "auto",
-        )
-        if is_stale and is_auto and config.loss.correction.mode == "none":
+        anchor = lookup(config.expand(merge(self._layer, nest("loss", chosen.get("loss") or {}))), "loss.anchor")
+        is_stale = any(episode not in fresh for episode in episodes)
+        if is_stale and anchor in (None, "auto") and config.loss.correction.mode == "none":
             # As in a run with a lag, the ratio is taken against the weights that sampled, or nothing would be clipped.
             config = config.model_copy(update={"loss": config.loss.model_copy(update={"anchor": "sampler"})})
         return config
@@ -254,9 +280,9 @@ class CallReader:
         self, data: Any, method: str | None, settings: Layer, every_row: bool = False
     ) -> tuple[LanguageConfig, list[Episode]]:
         """Return demonstrations or pairs as episodes, with the config of the method that learns from them."""
+        were_sampled = _were_sampled(data)
         if _all_are(data, Group):
             data = [episode for group in data for episode in group.episodes]
-        were_sampled = _all_are(data, Episode) or _all_are(data, Reply)
         if were_sampled and method == "dpo":
             raise BurnishError("dpo needs rows that have a prompt, and a chosen and a rejected reply. Make those.")
         if method is None:
@@ -306,6 +332,7 @@ class CallReader:
         self, config: LanguageConfig, scoring: dict[str, Scoring], name: str, every_row: bool = False
     ) -> list[Row]:
         """Read and check a call's rows, and return them in their order. With `every_row`, none may be left out."""
+        has_own_data = config.data != self._own.data
         if every_row:
             config = config.model_copy(update={"data": config.data.model_copy(update={"skip_bad_rows": False})})
         inputs = read_given(config, scoring, name, self._model.sees)
@@ -313,6 +340,8 @@ class CallReader:
         if every_row and inputs.left_out:
             raise BurnishError(f"A row of {name} would get no result, since {min(inputs.left_out)} Remove it.")
         rows = [_marked(row, config, {}) for tasks in inputs.train for row in tasks]
+        if has_own_data and any(row.task.origin.data != _data_of(config) for row in rows):  # type: ignore[attr-defined]
+            raise BurnishError(f"{name} were read by an earlier call, so `data` comes too late. Give it to that call.")
         if isinstance(config.tasks, list):  # Each domain has read its own rows, whose places are as in "tasks[3]".
             rows.sort(key=lambda row: int(row.place.removeprefix(name).strip("[]")))
         return rows
@@ -326,22 +355,43 @@ def finite(name: str, value: Any, least: float = -math.inf) -> float:
     return float(number)
 
 
+def judge(group: Group, settings: RolloutSettings) -> None:
+    """Discard a group if `rollout.dynamic` would. What earlier calls left out is restored, as rewards may be new."""
+    for episode in group.episodes:
+        if episode.dropped in ("constant", "mean"):
+            group.discarded = False
+        if episode.dropped in ("constant", "mean", "overlong"):
+            episode.dropped = None
+    if settings.dynamic and not group.discarded and (cause := discard_cause(group, settings)):
+        group.discard(cause)
+
+
 def _marked(row: Row, config: LanguageConfig, notes: Mapping[str, Any]) -> Row:
-    """Mark a row's task as read. A task that was marked before keeps the id that it had then."""
-    task = row.task
+    """Return a row with a copy of its task that is marked as read. A task that was marked before keeps its id."""
+    task = copy.copy(row.task)
     assert isinstance(task, ReadTask)
-    if task.origin is not None and task.origin.reading == reading_of(config):
-        return replace(row, id=task.origin.id)
-    task.origin, task.notes = Origin(reading_of(config), row.id, row.domain), {**notes, **task.notes}
-    return row
+    if task.origin is None or task.origin.reading != reading_of(config):
+        task.origin = Origin(reading_of(config), row.id, row.domain, _data_of(config))
+        task.notes = {**notes, **task.notes}
+    if isinstance(prompt := task.get("prompt"), str | list):
+        task["prompt"] = ReadText(prompt) if isinstance(prompt, str) else ReadMessages(map(copy.copy, prompt))
+        task["prompt"].emptied = copy.copy(task)
+        task["prompt"].emptied.clear()
+    return replace(row, id=task.origin.id, task=task)
+
+
+def _data_of(config: LanguageConfig) -> str:
+    return config.data.model_dump_json(exclude={"skip_bad_rows"}, exclude_defaults=True)
 
 
 def _listed(name: str, data: Any) -> Any:
     """Return a call's data as a list, unless it is a file, a data set or some other source of rows."""
     if isinstance(data, Group | Episode | Reply | ReadTask):
         data = [data]
-    elif isinstance(data, Iterator | tuple):
+    elif isinstance(data, Iterator | tuple | deque | set | np.ndarray):
         data = list(data)
+    if _all_are(data, Group):
+        data = [group for group in data if group.episodes]
     if data is None or (isinstance(data, list) and not data):
         raise BurnishError(f"{name} is empty. Give at least one item, or skip this call when there is none.")
     if isinstance(data, list) and any(_some_are(data, kind) for kind in (Group, Episode)):
@@ -350,6 +400,8 @@ def _listed(name: str, data: Any) -> Any:
 
 
 def _sequence(name: str, items: Any) -> list[Any]:
+    if hasattr(items, "columns"):  # Iterating over a table gives the names of its columns.
+        raise BurnishError(f'{name} is a table. Give a list of its rows, as from to_dict("records"), or one column.')
     if isinstance(items, str | Mapping) or not isinstance(items, Iterable) or not (listed := list(items)):
         raise BurnishError(f'{name} is {items!r:.60}. Give a list of at least one, as in ["Hello"].')
     if all(isinstance(item, Mapping) and "role" in item and "prompt" not in item for item in listed):
@@ -358,7 +410,13 @@ def _sequence(name: str, items: Any) -> list[Any]:
 
 
 def _as_task(prompt: Any) -> Any:
-    return prompt if isinstance(prompt, Mapping) else {"prompt": str(prompt) if isinstance(prompt, str) else prompt}
+    if isinstance(prompt, str) and not isinstance(prompt, ReadPrompt):
+        prompt = str(prompt)  # It may be a Reply.
+    return prompt if isinstance(prompt, Mapping) else {"prompt": prompt}
+
+
+def _were_sampled(data: Any) -> bool:
+    return any(_all_are(data, kind) for kind in (Group, Episode, Reply))
 
 
 def _all_are(data: Any, kind: type) -> bool:

@@ -233,7 +233,7 @@ class LanguageConfig(RunConfig):
 
     def unread(self) -> dict[str, str]:
         settings, unread = [setting for setting, _ in self.leaves()], dict[str, str]()
-        for names, (is_read, needed) in _READ_ONLY_IF.items():
+        for names, (is_read, needed) in _USED_ONLY_IF.items():
             if not is_read(self):
                 prefixes = tuple(f"{name}." for name in names.split())
                 unread |= {setting: needed for setting in settings if f"{setting}.".startswith(prefixes)}
@@ -303,20 +303,11 @@ def _divides(config: LanguageConfig) -> bool:
     return advantage.estimator in BY_EPISODE and advantage.scale != "none"
 
 
-_OF_THE_LOOP: tuple[str, ...] = (
-    "resume",
-    "profile",
-    "curriculum",
-    "eval.",
-    "checkpoint.",
-    "sinks.",
-    "rollout.max_lag",
-    "rollout.max_rounds",
-)
-_OF_THE_LOOP += ("optim.epochs", "optim.minibatches")
+_OF_THE_LOOP: tuple[str, ...] = ("resume", "profile", "curriculum", "eval.", "checkpoint.", "sinks.")
+_OF_THE_LOOP += ("rollout.max_lag", "rollout.max_rounds", "optim.epochs", "optim.minibatches")
 _FOR_ANY_LOOP = ("eval.tasks", "eval.hold_out", "checkpoint.keep")
 _GAE = _one_of("advantage.estimator", "gae")
-_READ_ONLY_IF: dict[str, Condition] = {
+_USED_ONLY_IF: dict[str, Condition] = {
     "loss.args": (lambda config: config.loss.custom, "loss.objective is a function of your own"),
     "loss.anchor": (lambda config: config.loss.reads_anchor, "loss.objective has a ratio, which logp has not"),
     "loss.eps_low loss.eps_high": _one_of("loss.objective", "clip", "cispo", "gspo"),

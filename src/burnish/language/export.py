@@ -20,7 +20,7 @@ from burnish.models.settings import LoraSettings
 from burnish.models.setup import write_merged
 from burnish.models.writing import write_trained
 from burnish.store import durable
-from burnish.store.checkpoints import Checkpoints
+from burnish.store.checkpoints import MANIFEST, Checkpoints
 from burnish.store.folder import RunFolder, check_base, fingerprint_weights
 
 
@@ -71,6 +71,8 @@ def load_checkpoint(
 ) -> State:
     """Read what `save_checkpoint` wrote into a learner, and return the Trainer's own state. It is checked first."""
     checkpoints = Checkpoints(folder)
+    if (folder / MANIFEST).exists() and folder.name.startswith("step-"):
+        raise BurnishError(f"{folder} is one step's checkpoint. Give the folder that holds it, and the step as step=.")
     if not (steps := checkpoints.steps()):
         raise BurnishError(
             f"{folder} has no checkpoint from Trainer.save. To start from the weights of a run or of a model's folder, "

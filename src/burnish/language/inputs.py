@@ -1,5 +1,6 @@
 """Loading the user's tasks and functions. They are checked before torch is imported, so a mistake shows at once."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 
 from burnish.core.errors import BadTask, BurnishError
 from burnish.core.protocols import Sampler
-from burnish.core.records import ReadTask, Task
+from burnish.core.records import ReadPrompt, ReadTask, Task
 from burnish.core.references import BuiltIn, bind, check_signature, is_built_in, resolve
 from burnish.data import format1, held_out
 from burnish.data.columns import Shaper
@@ -242,10 +243,13 @@ def _unless_read(
     shape: Callable[[Any, str], Task | None], reading: str, domain: str | None, row: Any, place: str
 ) -> Any:
     """Shape a row, unless a Trainer has done so before. Shaping it again would apply data.template twice."""
-    origin = getattr(row, "origin", None) if isinstance(row, ReadTask) else None
-    if origin is None or origin.reading != reading:
+    read = row
+    if not isinstance(row, ReadTask) and isinstance(row, Mapping) and isinstance(row.get("prompt"), ReadPrompt):
+        read = copy.copy(row["prompt"].emptied)
+        read.update(row)
+    if not isinstance(read, ReadTask) or read.origin is None or read.origin.reading != reading:
         return shape(row, place)
-    return row if domain in (None, origin.domain) else None
+    return read if domain in (None, read.origin.domain) else None
 
 
 def _of_domain(

@@ -63,10 +63,23 @@ def open_files(config: LanguageConfig, learns: bool = True) -> ModelFiles:
 def _stops_to_learn(config: LanguageConfig, files: ModelFiles) -> tuple[frozenset[int], ...]:
     """Return sets of stop tokens. In each set, at least one token must be one that the model can learn to write."""
     if config.method in ("sft", "distill"):
-        taught = (files.end_of_turn, files.tokenizer.eos_token_id)  # after a message, and after plain text
-        return tuple(frozenset({id_}) for id_ in dict.fromkeys(taught) if id_ is not None)
+        return _taught_stops(files)
     # Here any stop token will do, and the starting policy is changed only if it could never learn one.
     return (files.stop_ids,) if config.lora.rank else ()
+
+
+def _taught_stops(files: ModelFiles) -> tuple[frozenset[int], ...]:
+    taught = (files.end_of_turn, files.tokenizer.eos_token_id)  # after a message, and after plain text
+    return tuple(frozenset({id_}) for id_ in dict.fromkeys(taught) if id_ is not None)
+
+
+def check_stops_are_learnable(files: ModelFiles) -> None:
+    """Refuse demonstrations for a model that was loaded for another method, if they could never teach it to stop."""
+    if untrained := replace(files, must_learn=_taught_stops(files)).new_rows.keys() - files.new_rows.keys():
+        raise BurnishError(
+            f"{files.name} was never trained to write {files.tokenizer.decode(min(untrained))}, which ends a "
+            'demonstration. Make the Trainer with method="sft", which repairs that token, and can still do rollouts.'
+        )
 
 
 def open_renderer(files: ModelFiles, settings: ChatSettings) -> Renderer:

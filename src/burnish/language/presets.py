@@ -17,16 +17,8 @@ SUPERVISED = ("sft", "dpo", "distill")
 # With a lag, unless the user chooses a method or one of these: clipping learnt least on stale samples.
 STALE_OBJECTIVE = "dppo_tv"
 LORA_RATE = 10  # times that of full weights
-_TRUST_REGION: tuple[str, ...] = (
-    "objective",
-    "anchor",
-    "eps_low",
-    "eps_high",
-    "dual_clip",
-    "kl_mask_threshold",
-    "correction",
-)
-_TRUST_REGION += ("dppo_mask", "dppo_mask_low", "dppo_mask_high")
+_TRUST_REGION: tuple[str, ...] = ("objective", "anchor", "eps_low", "eps_high", "dual_clip", "kl_mask_threshold")
+_TRUST_REGION += ("correction", "dppo_mask", "dppo_mask_low", "dppo_mask_high")
 
 
 def expand(given: Layer) -> Layer:

@@ -62,9 +62,8 @@ def with_room_to_think(config: LanguageConfig, renderer: Renderer) -> LanguageCo
     if config.supervised or "max_tokens" in config.rollout.model_fields_set or not renderer.has_template:
         return config
     prompt = renderer.render([{"role": "user", "content": "?"}])
-    if not (renderer.template.layout.markers or THINK in renderer.special_tokens.texts) or prompt.rstrip().endswith(
-        END_THINK
-    ):
+    can_reason = renderer.template.layout.markers or THINK in renderer.special_tokens.texts
+    if not can_reason or prompt.rstrip().endswith(END_THINK):
         return config
     return config.model_copy(update={"rollout": config.rollout.model_copy(update={"max_tokens": REASONING_TOKENS})})
 

@@ -133,7 +133,7 @@ def refer_to_policy(
             if time.monotonic() - said > PROGRESS_SECONDS:
                 so_far, said = f": {done:,} so far" if done else "", time.monotonic()
                 trainer.display.say(f"Scoring the {what} with the reference{so_far}")
-            await credit.refer(await asyncio.wrap_future(read(rows)), score)
+            await credit.score_reference(await asyncio.wrap_future(read(rows)), score)
             done += len(rows)
 
     trainer.compute.run(work())

@@ -9,24 +9,26 @@ from __future__ import annotations
 
 import atexit
 import os
+import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import partial
+from functools import partial, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
+from weakref import WeakSet
 
 from burnish.chat.messages import Reply
 from burnish.config.layers import keyword_layer
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Sampler
-from burnish.core.records import Group, Metrics, Task
+from burnish.core.records import Episode, Group, Metrics, Task
 from burnish.core.seeds import derive_seed
 from burnish.language.config import LanguageConfig, TrainerConfig
 from burnish.language.functions import env_specs_of
 from burnish.report.display import Display
 from burnish.rollout.runner import Draw, RolloutRunner, Runner, roll_out_all
-from burnish.rollout.source import discard_cause, training_draw
+from burnish.rollout.source import training_draw
 from burnish.runtime import threads
 from burnish.runtime.threads import Compute, Stop
 from burnish.store.folder import RunFolder
@@ -42,7 +44,28 @@ if TYPE_CHECKING:
     from burnish.rollout.episode import EnvSpec
 
 T = TypeVar("T")
+Method = TypeVar("Method", bound=Callable[..., Any])
 Folder = str | os.PathLike[str]
+
+
+def _one_at_a_time(method: Method) -> Method:
+    """Refuse a call of a method if its Trainer is closed, or is in the middle of another call."""
+
+    @wraps(method)
+    def checked(self: Trainer, *args: Any, **kwargs: Any) -> Any:
+        if self._is_closed:
+            raise BurnishError("This Trainer has been closed. Use it inside its `with` block, or make another.")
+        if not self._busy.acquire(blocking=False):
+            raise BurnishError(
+                "A Trainer makes one call at a time. In a reward or an env, use chat.ask. In place of threads, give "
+                "all of their data to one call."
+            )
+        try:
+            return method(self, *args, **kwargs)
+        finally:
+            self._busy.release()
+
+    return cast(Method, checked)
 
 
 class Trainer:
@@ -78,15 +101,17 @@ class Trainer:
             on_failure.pop_all()
         atexit.register(self._stack.close)
         self._drawn = {"rollout": 0, "sample": 0}  # The number of a task's draw fixes its random numbers.
-        self._has_gradient = self._sampler_is_ready = False
+        self._added = 0  # the calls of `forward_backward` that have returned since the last update
+        self._sampler_is_ready = False
         self._version = -1  # under which the sampler last got weights
-        self._current_since = 0  # the first version that has the learner's present weights
+        self._fresh: WeakSet[Episode] = WeakSet()  # those that the current weights sampled
 
     @property
     def step(self) -> int:
         """The number of times that `optim_step` has updated the weights, counting those before a `load`."""
         return self._final_step if self._is_closed else self.learner.steps
 
+    @_one_at_a_time
     def batches(self, tasks: Any = None, *, start: int = 0, **settings: Any) -> Iterator[list[Task]]:
         """Yield the tasks of each step, in the order in which `train` would take them.
 
@@ -95,9 +120,9 @@ class Trainer:
             start: The number of steps to skip, such as `trainer.step` after a `load`.
             **settings: `steps` or `epochs`, `groups`, `method`, `data`, `reward` or `env`, in place of the Trainer's.
         """
-        self._require_open()
         return self._reader.batches(tasks, start, settings)
 
+    @_one_at_a_time
     def rollout(self, tasks: Any, *, reward: Any = None, env: Any = None, **settings: Any) -> list[Group]:
         """Run `rollout.group_size` episodes of each task with the current weights, and return a group for each task.
 
@@ -109,7 +134,8 @@ class Trainer:
             **settings: `tools`, `group_reward`, `reward_weights`, `data`, or a setting of `rollout`, such as
                 `temperature`, for this call alone.
         """
-        self._require_open()
+        from burnish.language.calls import judge
+
         call = self._reader.rollout(tasks, settings | {"reward": reward, "env": env})
         config, first = call.config, self._drawn["rollout"]
         draws = [training_draw(config.seed, number, row) for number, row in enumerate(call.rows, first)]
@@ -120,13 +146,15 @@ class Trainer:
         call.scoring.check_batch(groups, "this rollout")
         self._drawn["rollout"] += len(draws)
         for group in groups:
-            if not call.gives_rewards:
+            self._fresh.update(group.episodes)
+            if call.gives_rewards:
+                judge(group, config.rollout)
+            else:
                 for episode in group.episodes:
                     episode.reward, episode.rewards = None, {}
-            elif config.rollout.dynamic and (cause := discard_cause(group, config.rollout)):
-                group.discard(cause)
         return groups
 
+    @_one_at_a_time
     def sample(self, prompts: Sequence[Any], **settings: Any) -> list[Reply]:
         """Return a reply to each prompt, from the current weights. This does not change what `rollout` will sample.
 
@@ -134,7 +162,6 @@ class Trainer:
             prompts: A list, in which each prompt is text, a list of messages, or a task.
             **settings: `tools`, `data`, or a setting of `rollout`, such as `temperature`, for this call alone.
         """
-        self._require_open()
         replies: dict[int, Reply] = {}
         config, rows, env_spec = self._reader.sample(prompts, settings, replies)
         first = self._drawn["sample"]
@@ -146,6 +173,7 @@ class Trainer:
                 raise BurnishError(f"{row.place} got no reply. {error}")
         return [replies[draw.number] for draw in draws]
 
+    @_one_at_a_time
     def score(
         self,
         data: Any,
@@ -163,9 +191,9 @@ class Trainer:
         Returns:
             A numpy array for each episode, reply or demonstration, and a tuple of two for each pair.
         """
-        self._require_open()
         return self._run(self._as_learner(partial(self._reader.log_probabilities, data, replies, model)))
 
+    @_one_at_a_time
     def forward_backward(
         self, data: Any, *, objective: Any = None, advantage: Any = None, weight: float = 1.0, **settings: Any
     ) -> Metrics:
@@ -181,17 +209,18 @@ class Trainer:
         from burnish.language.calls import finite
         from burnish.language.workers import loss_maker
 
-        self._require_open()
         weight = finite("weight", weight)
 
         async def add_gradient() -> Metrics:
-            batch = await self._reader.to_learn(data, objective, advantage, settings, self._current_since, self.step)
-            metrics = await self.learner.forward_backward(batch.targets, loss_maker(batch.config), weight)
-            self._has_gradient = True
-            return batch.summary | metrics
+            batch = await self._reader.to_learn(data, objective, advantage, settings, self._fresh, self.step)
+            await self.learner.keep_first(self._added)  # Ctrl-C may have come as an earlier call was ending.
+            return batch.summary | await self.learner.forward_backward(batch.targets, loss_maker(batch.config), weight)
 
-        return self._run(self._as_learner(add_gradient))
+        metrics = self._run(self._as_learner(add_gradient))
+        self._added += 1
+        return metrics
 
+    @_one_at_a_time
     def optim_step(self, lr: float | None = None) -> Metrics:
         """Clip the gradient, update the weights and clear the gradient. Return `step`, `lr` and `grad_norm`.
 
@@ -200,19 +229,19 @@ class Trainer:
         """
         from burnish.language.calls import finite
 
-        self._require_open()
         rate = None if lr is None else finite("lr", lr, least=0)
-        if not self._has_gradient:
+        if not self._added:
             raise BurnishError("There is no gradient to apply. Call forward_backward before each optim_step.")
 
         async def update() -> Metrics:
-            self._has_gradient = False
+            await self.learner.keep_first(self._added)
+            self._added, self._fresh = 0, WeakSet()
             metrics = await self.learner.optim_step(rate)
-            self._current_since = max(self._version + 1, self.step)
             return {"step": self.step} | metrics
 
         return self._run(self._as_learner(update))
 
+    @_one_at_a_time
     def export(self, folder: Folder, *, adapter: bool = False) -> Path:
         """Write the model and its tokenizer to a new or empty folder, which plain transformers loads. Return its path.
 
@@ -220,7 +249,6 @@ class Trainer:
             folder: Where to write.
             adapter: With LoRA, write only the adapter, for peft. By default it is merged into the base.
         """
-        self._require_open()
         if adapter and not self.config.lora.rank:
             raise BurnishError("This Trainer trains the whole model, so it has no adapter. Drop adapter=True.")
         path = Path(folder).expanduser().absolute()
@@ -228,6 +256,7 @@ class Trainer:
             (self.write_adapter if adapter else self.write_model)(staged)
         return path
 
+    @_one_at_a_time
     def save(self, folder: Folder) -> Path:
         """Save a checkpoint of the weights, the optimiser and the random state in a folder. Return that folder.
 
@@ -235,16 +264,14 @@ class Trainer:
         """
         from burnish.language.export import save_checkpoint
 
-        self._require_open()
-        if self._has_gradient:
+        if self._added:
             raise BurnishError("A checkpoint holds no gradient, and one is waiting. Call optim_step, and then save.")
-        path, own = (
-            Path(folder).expanduser().absolute(),
-            {"drawn": self._drawn, "credit": self._reader.credit.state_dict()},
-        )
+        path = Path(folder).expanduser().absolute()
+        own = {"drawn": self._drawn, "credit": self._reader.credit.state_dict()}
         save_checkpoint(path, self.config, self.model, self.learner, own)
         return path
 
+    @_one_at_a_time
     def load(self, folder: Folder, step: int | None = None) -> None:
         """Go back to a checkpoint that `save` wrote, under any layout. Any gradient that is waiting is dropped.
 
@@ -254,14 +281,11 @@ class Trainer:
         """
         from burnish.language.export import load_checkpoint
 
-        self._require_open()
-
         async def restore() -> None:
             path = Path(folder).expanduser().absolute()
             own = await self.compute(load_checkpoint, path, step, self.config, self.model, self.learner)
-            self._drawn, self._has_gradient = own["drawn"], False
+            self._drawn, self._added, self._fresh = own["drawn"], 0, WeakSet()
             self._reader.credit.load_state_dict(own["credit"])
-            self._current_since = max(self._version + 1, self.step)
 
         self._run(self._as_learner(restore))
 
@@ -354,7 +378,7 @@ class Trainer:
         from burnish.language.plan import machines
 
         self.model, self.display, self.compute, self.stop = model, display, Compute(), Stop()
-        self._stack, self._is_closed, self._is_busy = ExitStack(), False, False
+        self._stack, self._is_closed, self._busy = ExitStack(), False, threading.Lock()
         self.plan, self._spawn = self._stack.enter_context(machines(config, model, display, must_fit))
         self.config = config.model_copy(update=self.plan.as_settings())
 
@@ -362,24 +386,15 @@ class Trainer:
         settings = getattr(self.config, section).model_copy(update=chosen)
         self.config = self.config.model_copy(update={section: settings})
 
-    def _require_open(self) -> None:
-        if self._is_closed:
-            raise BurnishError("This Trainer has been closed. Use it inside its `with` block, or make another.")
-        if self._is_busy:
-            raise BurnishError(
-                "A Trainer makes one call at a time, so a reward or an env cannot call it. Use chat.ask."
-            )
-
     def _run(self, work: Coroutine[Any, Any, T]) -> T:
         """Run one call on the Trainer's event loop. After Ctrl-C or an error, the Trainer can still be used."""
         from burnish.language.plan import reporting_out_of_memory
 
-        self._is_busy = True
         try:
             with reporting_out_of_memory(self.config, self.plan), self.stop.on_signals():
                 return self.compute.run(work, when_stalled=self.stop.check)
         finally:
-            self._is_busy, self.stop.signal = False, None
+            self.stop.signal = None
 
     async def _run_episodes(self, runner: Runner, draws: list[Draw], config: LanguageConfig) -> list[Group]:
         if not self._sampler_is_ready:

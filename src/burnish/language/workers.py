@@ -97,7 +97,7 @@ def load_learner(
     """Return the learner, its token budget and its frozen models' fingerprints. `policy` is None if it has ranks."""
     if spawn is not None and plan.has_ranks:
         proxy = spawn_learner(config, plan, spawn, folder.path, stop)
-        token_budget, fingerprints = proxy.note
+        token_budget, fingerprints = proxy.load_result
         return proxy, token_budget, fingerprints
     setup = learner_setup(config, plan)
     learner = setup.build(setup.load_models(model.files, model.companions or {}, policy), compute, stop)
@@ -127,7 +127,7 @@ def spawn_workers(config: LanguageConfig, spawn: Spawn, replicas: list[Replica])
 
 
 def spawn_learner(config: LanguageConfig, plan: Plan, spawn: Spawn, folder: Path, stop: Stop) -> LearnerProxy:
-    """Start the ranks, which meet in `folder`. The proxy's `note` has their token budget and their fingerprints."""
+    """Start the ranks, which meet in `folder`. Their `load_result` is their token budget and their fingerprints."""
     load = partial(_rank_process, config.without_inputs(), plan)
     ranks = spawn_ranks(spawn, plan.cluster, plan.device.type, folder, load)
     return LearnerProxy(ranks, stop, config.rollout.stall_minutes)

@@ -80,6 +80,11 @@ class TreeLearner:
         note_on_calls(targets, *self._token_stats)
         return metrics | _sizes(targets)
 
+    async def keep_first(self, count: int) -> None:
+        """Take every batch but the first `count` out of the gradient."""
+        if self._added[count:]:
+            self._added, self._gradient_is_whole = self._added[:count], False
+
     async def optim_step(self, rate: float | None = None) -> Metrics:
         """Clip the gradient and apply it, as one step. The rate is the schedule's unless it is given."""
         rate = self._optim.rate(self.steps) if rate is None else rate
@@ -154,17 +159,17 @@ class TreeLearner:
         preview = self._tensor(self._microbatches.score("policy", targets).logp) if loss.needs_preview else None
         # The divisors are counted over the whole batch, which is why no split of it changes the gradient.
         divisors = loss.divisors(targets.map(self._tensor), preview)
-        passed, eligible = self._worth_a_pass(targets, loss), targets.eligible
+        computed, eligible = self._rows_to_compute(targets, loss), targets.eligible
         episodes = len(distinct(targets.episode[eligible]))
         # Figures stay on the device until the last pass, so that the host packs a micro-batch while a GPU works.
         figures: list[tuple[str, Tensor]] = []
         stats_by_rows: list[tuple[Array, Tensor]] = []
-        for rows, scores, balance in self._microbatches.training(targets.select(passed)):
+        for rows, scores, balance in self._microbatches.training(targets.select(computed)):
             if not len(rows):  # This rank has only filler, but must make the same collective calls as the others.
                 self._mesh.agreed(lambda: None)
                 (0 * (scores.logp if scores.value is None else scores.logp + scores.value)).sum().backward()
                 continue
-            columns = targets.select(passed[rows]).map(self._tensor)
+            columns = targets.select(computed[rows]).map(self._tensor)
             terms = self._mesh.agreed(partial(loss, scores, columns, divisors))
             total = terms.loss.sum()
             if balance is not None:
@@ -174,13 +179,13 @@ class TreeLearner:
             for name, values in (drift | terms.statistics).items():
                 figures.append((name, masked_reduce(values.detach().double(), columns.eligible, reduction="sum")))
             figures.append(("_loss", total.detach()))
-            stats_by_rows.append((passed[rows], token_stats_of(scores.logp, columns, terms)))
+            stats_by_rows.append((computed[rows], token_stats_of(scores.logp, columns, terms)))
             (total if batch.weight == 1 else batch.weight * total).backward()
         tallies = self._mesh.all_gather_dp(_tally(figures, stats_by_rows, len(eligible)))
         total_loss, sums, token_stats = reduce(_joined, tallies)
-        skipped = targets.select(np.setdiff1d(np.flatnonzero(eligible), passed, assume_unique=True))
+        skipped = targets.select(np.setdiff1d(np.flatnonzero(eligible), computed, assume_unique=True))
         own = {"loss": total_loss} | ({"balance": sums.pop("_balance")} if "_balance" in sums else {})
-        return own | loss.report(sums, int(eligible[passed].sum()), skipped), token_stats
+        return own | loss.report(sums, int(eligible[computed].sum()), skipped), token_stats
 
     def _update(self, rate: float) -> Metrics:
         """Clip and apply the gradient, and return its norms. The gradient is dropped even if it cannot be applied."""
@@ -243,7 +248,7 @@ class TreeLearner:
         for optimiser in self._optimisers.values():
             optimiser.drop_gradient()
 
-    def _worth_a_pass(self, targets: Targets[Array], loss: Loss) -> Array:
+    def _rows_to_compute(self, targets: Targets[Array], loss: Loss) -> Array:
         """Return the rows of the episodes that can give a gradient, or else of one episode, to measure drift."""
         eligible = targets.eligible
         active = eligible if self._models.balance else loss.active(targets)

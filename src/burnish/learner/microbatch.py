@@ -23,8 +23,8 @@ from burnish.models.experts import Routers
 from burnish.models.policy import Critic, Policy
 from burnish.parallel.mesh import SINGLE_PROCESS, Mesh, Stranded
 
-READ_AGAIN = 0.05
-EVEN_ENOUGH = 0.02
+READ_AGAIN = 0.05  # the share of a micro-batch's tokens that may be computed a second time, if it is ended early
+EVEN_ENOUGH = 0.02  # the relative precision to which `deal` seeks the smallest budget
 Microbatch = tuple[Array, int]  # a micro-batch's rows, and its tokens
 log = logging.getLogger("burnish")
 T = TypeVar("T")
@@ -32,7 +32,7 @@ FILLER = [1, 2]  # what a rank reads to keep in step with the others
 
 
 def mini_batches(targets: Targets[Array], count: int, seed: int) -> list[Array]:
-    """Return the rows of each mini-batch. Groups are shuffled whole, so that their episodes still share a prompt."""
+    """Return the rows of each mini-batch. A group's episodes stay side by side, so that most share a prompt."""
     episodes = [rows for rows in targets.episode_rows() if targets.weight[rows].any()]
     count = min(count, len(episodes))
     if count <= 1:
@@ -179,7 +179,7 @@ class MicrobatchRunner:
             recompute = tokens > self._budget.recompute_above
             with contextlib.ExitStack() as stack:
                 router_logits = stack.enter_context(routers.recording()) if routers else []
-                hidden, scores = self._read(batch, recompute)
+                hidden, scores = self._forward(batch, recompute)
             if critic is not None:
                 value = critic.head(hidden if critic.shared else critic.body.hidden(batch, recompute))
                 scores = replace(scores, value=value)
@@ -210,7 +210,7 @@ class MicrobatchRunner:
                 if critic:
                     other[rows] = critic.head(model.hidden(batch)).cpu().numpy()
                     continue
-                scores = self._read(batch, False)[1] if models[1:] else model(batch)
+                scores = self._forward(batch, False)[1] if models[1:] else model(batch)
                 logp[rows] = scores.logp.cpu().numpy()
                 other[rows] = 0 if scores.divergence is None else scores.divergence.cpu().numpy()
         finally:
@@ -219,7 +219,7 @@ class MicrobatchRunner:
         logp, other = np.sum(self._mesh.all_gather_dp(vectors), 0)
         return Scores(logp, value=other if critic else None, divergence=other if models[1:] else None)
 
-    def _read(self, batch: Batch, recompute: bool) -> tuple[Tensor | None, Scores[Tensor]]:
+    def _forward(self, batch: Batch, recompute: bool) -> tuple[Tensor | None, Scores[Tensor]]:
         policy, divergence = self._models.policy, self._models.divergence
         if divergence is None:
             return policy.hidden_and_scores(batch, recompute)
@@ -241,9 +241,8 @@ class MicrobatchRunner:
     def _rounds(self, targets: Targets[Array], shares_prefixes: bool, by_path: bool) -> Iterable[list[Microbatch]]:
         budget = self._budget
         if not self._mesh.sharded:
-            return (
-                [microbatch] for microbatch in micro_batches(targets, budget.tokens, shares_prefixes, budget.saturating)
-            )
+            microbatches = micro_batches(targets, budget.tokens, shares_prefixes, budget.saturating)
+            return ([microbatch] for microbatch in microbatches)
         # A layer's whole gradient is held until its last pass is done, so there should be as few as an episode allows.
         return deal(targets, 1 if by_path else budget.tokens, shares_prefixes, self._mesh.dp_size)
 

@@ -33,20 +33,16 @@ class Optimiser:
         for prefix, part in parts.items():
             for name, weight in part.module.named_parameters():
                 if weight.requires_grad:
-                    slot = AdamState(
-                        weight,
-                        torch.zeros_like(weight),
-                        torch.zeros_like(weight),
-                        torch.zeros((), device=local(weight).device),
-                    )
-                    self._slots[prefix + name] = slot
+                    moments = torch.zeros_like(weight), torch.zeros_like(weight)
+                    steps = torch.zeros((), device=local(weight).device)
+                    self._slots[prefix + name] = slot = AdamState(weight, *moments, steps)
                     self._groups[part.constant_rate, settings.weight_decay * (weight.ndim > 1)].append(slot)
 
     def clip(self) -> float:
         """Have the next update clip the gradient, and return its norm from before."""
         grads = []
         for slot in self._slots.values():
-            if slot.weight.grad is None:  # or else which passes were made would change the update
+            if slot.weight.grad is None:  # Adam steps every weight, so that skipping a pass changes no update.
                 slot.weight.grad = torch.zeros_like(slot.weight)
             grads.append(slot.weight.grad)
         norm = self._mesh.norm(grads)

@@ -26,6 +26,7 @@ from burnish.models.tier import decoder_layers
 from burnish.parallel.fsdp import Sharded
 from burnish.parallel.mesh import SINGLE_PROCESS, DistributedMesh, Mesh, is_cut_off
 from burnish.runtime.threads import Compute, Stop
+from burnish.store.folder import fingerprint_weights
 
 ACTIVATION_SHARE = 0.7  # of the memory left beside the weights, their gradient and Adam's moments
 GATHERED_COPIES = 4  # of a rank's weights that are in use: the weights, their gradient, and a buffer for each
@@ -46,11 +47,13 @@ class LearnerSetup:
 
     def load_models(self, files: ModelFiles, others: Mapping[Role, ModelFiles], policy: Policy | None = None) -> Models:
         """Load the policy, unless it is given, and the model of each other role."""
-        policy = policy or self._load(files, "policy")
+        policy, fingerprint = policy or self._load(files, "policy"), fingerprint_weights(files.source.path)
 
         def load(role: Role) -> Policy:
             if role == "reference" and self.loader.lora.rank:
                 return without_adapters(policy)
+            if role == "reference" and fingerprint_weights(files.source.path) != fingerprint:
+                raise BurnishError(f"The reference's weights, in {files.name}, have changed. Put back the same model.")
             return self._load(others.get(role, files), role)
 
         frozen = {role: load(role) for role in others}

@@ -55,7 +55,7 @@ class LossSettings(Settings):
     args: Arguments = {}  # noqa: RUF012 (pydantic copies it)
     """Keyword arguments for your own objective."""
     anchor: Annotated[Literal["auto", "start", "sampler"], also_called(old="start", rollout="sampler")] = "auto"
-    """What the ratio is taken against: the policy at the start of the step, or the sampler. auto is start at lag 0."""
+    """What the ratio is taken against: the policy at the step's start, or the sampler (as auto is with max_lag)."""
     eps_low: float = Field(default=0.2, ge=0, le=1)
     """The ratio is clipped below at 1 - eps_low."""
     eps_high: float = Field(default=0.2, ge=0)
@@ -73,7 +73,7 @@ class LossSettings(Settings):
     kl_mask_threshold: float | None = Field(default=None, ge=0)
     """Drop tokens whose squared log-ratio to the sampler, halved, is above this. 0 is off."""
     dppo_mask: Literal["none", "tv", "kl", "ipo"] = "none"
-    """Drop tokens whose probability moved too far from the sampler's: tv or kl by the advantage's sign, or ipo."""
+    """Drop tokens whose probability moved too far from the sampler's: tv and kl by the advantage's sign, ipo any."""
     dppo_mask_low: float = Field(default=0.2, ge=0)
     """How far a probability may fall. Setting it turns the tv mask on."""
     dppo_mask_high: float = Field(default=0.2, ge=0)
@@ -144,7 +144,7 @@ class DPOSettings(Settings):
     label_smoothing: float = Field(default=0.0, ge=0, lt=0.5)
     """The chance that a pair is the wrong way round."""
     loss: Literal["sigmoid", "ipo"] = "sigmoid"
-    """sigmoid is the original DPO loss. ipo draws the margin for each token to 1 / (2 beta)."""
+    """sigmoid is the original DPO loss. ipo (not the objective of that name) draws the margin to 1 / (2 beta)."""
 
 
 class DistillSettings(Settings):

@@ -117,7 +117,7 @@ class Compute:
         """
         if self._abandoned and self._kept:
             main.close()
-            raise BurnishError("An earlier call was abandoned before it had ended, so this one cannot be made.")
+            raise BurnishError("An earlier call was abandoned part way. Only save, export and close still work.")
         outcome: Future[T] = Future()
         outcome.add_done_callback(lambda _: self._end())
         thread, self._ended = self._kept or _LoopThread(self), False

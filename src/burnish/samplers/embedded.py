@@ -1,4 +1,4 @@
-"""The embedded sampler runs burnish's own `Engine` in the training process.
+"""The embedded sampler runs burnish's own `EmbeddedEngine` in the training process.
 
 `sample` waits on a future. One driver task, alive while any request is open, steps the engine on the compute thread
 and resolves each future as its reply ends; if the engine fails, the driver fails them all. A cancelled request stays
@@ -36,8 +36,8 @@ OUT_OF_MEMORY = "The sampler ran out of memory, and for a while decodes at most 
 Burst = tuple[list[int], list[float], list[list[int]]]  # one reply's ids, their log-probabilities, and any kept ids
 
 
-class Engine:
-    """An Engine batches continuously, on one thread: requests join when there is room, and leave as they end."""
+class EmbeddedEngine:
+    """This engine batches continuously, on one thread: requests join when there is room, and leave as they end."""
 
     def __init__(self, policy: Policy, stops: Stops, max_batch: int, cache_tokens: int = sys.maxsize) -> None:
         self.policy, self.stops = policy, stops
@@ -213,9 +213,9 @@ def _on_host(draws: list[Drawn]) -> list[Burst]:
 
 
 class EmbeddedSampler:
-    """This sampler drives an `Engine`. It `takes_turns` with a learner that shares its device or its weights."""
+    """This sampler drives the engine. It `takes_turns` with a learner that shares its device or its weights."""
 
-    def __init__(self, engine: Engine, compute: Compute, takes_turns: bool = True, fp8: str = "off") -> None:
+    def __init__(self, engine: EmbeddedEngine, compute: Compute, takes_turns: bool = True, fp8: str = "off") -> None:
         self.engine, self._compute, self._takes_turns, self._fp8 = engine, compute, takes_turns, fp8
         self._requests = 0  # the count since the last sleep, with those that were still open then
         self._awake = asyncio.Event()

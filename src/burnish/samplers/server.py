@@ -101,7 +101,8 @@ class Server(ABC):
         """Abort the named request, or else all of them. Each answers with the tokens that it has so far."""
 
     @abstractmethod
-    async def pause(self) -> None: ...
+    async def pause(self) -> None:
+        """Abort the requests in flight, and take no more until `resume`."""
 
     @abstractmethod
     async def resume(self, label: str) -> None:

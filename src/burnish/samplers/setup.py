@@ -31,7 +31,7 @@ from burnish.models.setup import ModelLoader, write_model
 from burnish.runtime.threads import Compute
 from burnish.samplers.broadcast import Broadcast, vllm_collectives
 from burnish.samplers.check import FP8_TOLERANCE, TOLERANCE, check_against, probe
-from burnish.samplers.embedded import EmbeddedSampler, Engine
+from burnish.samplers.embedded import EmbeddedEngine, EmbeddedSampler
 from burnish.samplers.launch import Launcher
 from burnish.samplers.pool import Pool
 from burnish.samplers.remote import Limits, RemoteSampler
@@ -42,7 +42,7 @@ from burnish.samplers.stops import Stops
 from burnish.samplers.vllm import Vllm
 from burnish.store.weights import WeightStore, write_weights
 
-SERVERS: dict[str, type[Vllm] | type[Sglang]] = {"vllm": Vllm, "sglang": Sglang}
+SERVERS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
 PROMPT = "Here is a list of unusual things:"  # on which an engine is compared with the learner
 LOGIT_COPIES = 3  # that drawing a token holds at once
 PREFILL_WIDTHS = 32  # numbers in fp32 that a token of a prompt holds at once, in widths of the residual stream
@@ -70,7 +70,7 @@ class SamplerSetup:
                 if name not in adapter and fp8.applies(name, weight):  # As in an engine, only the base is rounded.
                     weight.copy_(fp8.rounded(weight.float(), mode))
             mode = "off"
-        engine = Engine(policy, Stops(self.files.stop_ids, self.files.detokenise), self.settings.max_batch)
+        engine = EmbeddedEngine(policy, Stops(self.files.stop_ids, self.files.detokenise), self.settings.max_batch)
         if self.plan.traits.warms_up:
             engine.warm_up()
         return EmbeddedSampler(engine, compute, takes_turns, mode)
@@ -181,6 +181,8 @@ def tolerance(settings: SamplerSettings) -> float:
 
 
 def _check_broadcast(kind: str, device: torch.device, needs: EngineNeeds) -> None:
+    if kind not in ("vllm", "sglang"):
+        raise BurnishError(f"There is no broadcast to {kind}. Set sampler.transfer to disk.")
     if needs.lora_rank:
         raise BurnishError("An engine reads adapters from a folder, not from a broadcast. Unset sampler.transfer.")
     if needs.shares_gpu:

@@ -61,8 +61,9 @@ class Checkpoints:
                 names = (path.relative_to(partial).as_posix() for path in files)
                 checksums = dict(zip(names, pool.map(_checksum, files), strict=True))
             (partial / MANIFEST).write_text(json.dumps({"step": step, "sha256": checksums}, indent=2))
-            if self._path(step).exists():
-                self._set_aside(step, "earlier")
+            earlier = self._set_aside(step, "earlier") if self._path(step).exists() else None
+        if earlier and _only_repeats(earlier, checksums):
+            durable.remove(earlier)
 
     def prune(self, keep: int, spare: Collection[int] = ()) -> None:
         for step in self.steps()[:-keep]:
@@ -101,12 +102,12 @@ class Checkpoints:
             if later > step:
                 self._set_aside(later, "damaged")
 
-    def _set_aside(self, step: int, label: str) -> None:
+    def _set_aside(self, step: int, label: str) -> Path:
         path = self._path(step)
         names = (path.with_suffix(f".{label}{f'-{number}' if number > 1 else ''}") for number in itertools.count(1))
         aside = next(name for name in names if not name.exists())
         with durable.writing(aside):
-            path.rename(aside)
+            return path.rename(aside)
 
     def damage(self, step: int) -> str | None:
         """Return what is wrong with a checkpoint, or None if it matches its manifest."""
@@ -152,6 +153,12 @@ class Checkpoints:
 def _is_own(name: Path) -> bool:
     """Return whether a file of a checkpoint's folder is one that burnish writes."""
     return str(name) in (MANIFEST, PLAIN) or (name.parent == Path(TENSORS) and bool(TENSOR_FILES.fullmatch(name.name)))
+
+
+def _only_repeats(folder: Path, checksums: Mapping[str, str]) -> bool:
+    """Return whether a folder holds nothing but a checkpoint whose tensors have these checksums."""
+    names = {name.as_posix() for name in durable.files_in(folder)} - {MANIFEST, PLAIN}
+    return not folder.is_symlink() and all(_checksum(folder / name) == checksums.get(name) for name in names)
 
 
 def _shards(states: Mapping[str, State]) -> list[tuple[str, Shards]]:
