@@ -20,7 +20,6 @@ assert not {"torch", "transformers"} & set(sys.modules)
 """
 
 
-@pytest.mark.slow
 def test_import_help_and_an_early_mistake_load_no_torch(tmp_path):
     done = subprocess.run([sys.executable, "-c", PROGRAM], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -127,14 +127,14 @@ def test_no_split_changes_the_gradient(method, family):
 @pytest.mark.parametrize("method", ["sft", "dpo"])
 def test_a_run_that_is_stopped_and_then_extended_is_the_unbroken_one(model, tmp_path, method, monkeypatch):
     settings = {"rollout": {"groups": 2}, "eval": {"hold_out": 1, "every": 1}}
-    scored, refer = [], PreferenceCredit.refer
+    scored, refer = [], PreferenceCredit.score_reference
 
     async def counting(self, groups, score):
         scored.extend(group.task_id for group in groups)
         await refer(self, groups, score)
 
     whole = burnish.train(**small(model, method, tmp_path / "whole", epochs=2, **settings))
-    monkeypatch.setattr(PreferenceCredit, "refer", counting)
+    monkeypatch.setattr(PreferenceCredit, "score_reference", counting)
     train_until(1, **small(model, method, tmp_path / "broken", steps=2, **settings))
     assert len(scored) == 5 * (method == "dpo")
     assert command("resume", tmp_path / "broken", "--steps", 5) == 0

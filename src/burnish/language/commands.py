@@ -13,10 +13,8 @@ from burnish.data.held_out import count_trained_on
 from burnish.data.tasks import Tasks, fingerprint
 from burnish.language.config import LanguageConfig
 from burnish.language.inputs import count_steps, load_inputs, read_inputs
-from burnish.language.screening import screened, with_room_to_think
 from burnish.language.trainer import Trainer
 from burnish.loop.job import Job
-from burnish.loop.run import run
 from burnish.models.settings import LoraSettings
 from burnish.report.display import Display, describe_scores
 from burnish.report.findings import TRAINED_ON
@@ -32,7 +30,8 @@ def train(config: LanguageConfig, job: Job) -> None:
     from burnish.language import rl, supervised
     from burnish.language.model import fitted_to_model, open_model
     from burnish.language.recording import identity_of
-    from burnish.loop.run import restarted
+    from burnish.language.screening import screened
+    from burnish.loop.run import restarted, run
 
     model = open_model(config)
     tasks = {"tasks": fingerprint(inputs.train), "eval.tasks": fingerprint(inputs.held_out)}
@@ -63,6 +62,7 @@ def evaluate(config: LanguageConfig, display: Display) -> Metrics:
 
     from burnish.language import rl, supervised
     from burnish.language.model import open_model
+    from burnish.language.screening import screened, with_room_to_think
 
     model = open_model(config, learns=False)
     config = with_room_to_think(config, model.renderer)
