@@ -6,7 +6,7 @@ if sys.platform == "win32":
     raise ImportError("burnish runs on Linux and macOS. On Windows, install it inside WSL: `wsl --install`.")
 
 from burnish import envs, rewards, tools
-from burnish.api import dry_run, evaluate, train
+from burnish.api import branch, dry_run, evaluate, train
 from burnish.chat.chat import Chat
 from burnish.chat.messages import Reply
 from burnish.chat.settings import ChatSettings
@@ -70,6 +70,7 @@ __all__ = [
     "ToolError",
     "Trainer",
     "VisionSettings",
+    "branch",
     "dry_run",
     "envs",
     "evaluate",

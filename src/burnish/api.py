@@ -72,6 +72,38 @@ def train(
     return Run(folder.path)
 
 
+def branch(
+    run: Run | str | os.PathLike[str],
+    destination: str | os.PathLike[str],
+    /,
+    *,
+    step: int | None = None,
+    on_step: Callable[[Metrics], Any] | None = None,
+    **settings: Any,
+) -> Run:
+    """Start a new run from a checkpoint of another, with its optimiser and its place in the data, and train it.
+
+    Args:
+        run: The run to branch from. It is only read, and the branch does not need it afterwards.
+        destination: A new or empty folder for the branch.
+        step: The step of a kept checkpoint. By default, it is the newest.
+        on_step: As for `train`.
+        **settings: Whatever may change on a resume, such as `optim={"lr": 1e-6}`. `steps` counts the parent's too.
+    """
+    parent, folder = (
+        RunFolder(Path(os.path.normpath(Path(each).expanduser().absolute()))) for each in (run, destination)
+    )
+    if {"out", "resume"} & settings.keys():
+        raise BurnishError("A branch is written to its destination, and always goes on. Drop `out` and `resume`.")
+    kind, given = kind_of(stored_layer(parent)), keyword_layer(settings)
+    stored.continued(kind, parent, given, KINDS.values(), branching=True)  # A mistake shows before anything is copied.
+
+    from burnish.loop.branch import branched
+
+    with branched(kind, parent, folder, step, given):
+        return train(on_step=on_step, **given, out=folder.path, resume=True)
+
+
 def dry_run(source: str | os.PathLike[str] | None = None, /, **settings: Any) -> Metrics:
     """Take one real step of a run and keep nothing: print a few episodes, and the time and memory to expect.
 

@@ -272,14 +272,12 @@ def test_the_advice_of_an_error_can_be_followed(model, out):
     settings = small_run(model, steps=2, eval={}, optim={"lr": 1e-2}, resume=True, out=out)
     train_until(1, **settings)
     lower = {"optim": {"lr": 1e-3}, "rollout": {"max_tokens": 2, "max_seconds": 600}}
-    with pytest.raises(BurnishError, match="Set it back"):  # Nothing has advised it yet.
-        burnish.train(**settings | lower)
     spoiling = torch.nn.modules.module.register_module_forward_hook(spoil_the_gradient)
     with spoiling, pytest.raises(BurnishError, match=r"not finite.*lower optim\.lr"):
         burnish.train(**settings)
     run = burnish.train(**settings | lower)
     assert [row["lr"] for row in run.metrics()] == [1e-2, 1e-3]
-    assert {"step": 2, "setting": "optim.lr"} in about(out)["changes"]
+    assert {"step": 2, "setting": "optim.lr", "was": 1e-2, "now": 1e-3} in about(out)["changes"]
 
 
 def spoil_the_gradient(module, inputs, output):

@@ -158,6 +158,8 @@ CHANGES = {
     "eval.temperature": Change(0, "evaluated"),
     "optim.lr": Change(1e-3, "weights"),
     "optim.warmup_steps": Change(2, "weights"),
+    "optim.warmup_ratio": Change(0.9, "weights"),
+    "optim.schedule": Change("cosine", "weights"),
     "optim.decay_steps": Change(2, "weights"),
     "optim.final_lr": Change(5e-3, "weights", DECAY),
     "optim.betas": Change((0.5, 0.5), "weights"),

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
 
-from burnish.api import dry_run, evaluate, train
+from burnish.api import branch, dry_run, evaluate, train
 from burnish.cli.check import ABOUT_A_MODEL, ABOUT_AN_ENGINE, check, check_engine
 from burnish.cli.flags import describe_flags, parse_flags
 from burnish.cli.serve import describe_served, serve
@@ -30,7 +30,14 @@ USAGE = {
         "Train a model. A dry run shows real episodes, and the time and memory to expect, and keeps nothing.",
     ),
     "eval": ("[RECIPE | FILE.toml | RUN] [--section.key VALUE ...]", "Score a model, with no training."),
-    "resume": ("RUN [--steps N]", "Go on with a run, or extend a finished one to N steps in all."),
+    "resume": (
+        "RUN [--steps N] [--section.key VALUE ...]",
+        "Go on with a run, or extend a finished one to N steps in all. Most settings may change.",
+    ),
+    "branch": (
+        "RUN DEST [--step N] [--section.key VALUE ...]",
+        "Start a new run in DEST from a kept checkpoint, with its optimiser and its place in the data.",
+    ),
     "export": (
         "RUN DEST [--step N | --best] [--dtype TYPE] [--adapter]",
         "Copy a run's model to a folder that transformers loads, or its best episodes to a .jsonl file for SFT.",
@@ -107,6 +114,11 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, usage=f"%(prog)s {usage}", description=about, add_help=name in _OWN_FLAGS)
         command.set_defaults(handler=_with_settings, parser=command)
 
+    branching = commands.choices["branch"]
+    branching.allow_abbrev = False
+    branching.set_defaults(handler=_branch)
+    branching.add_argument("--step", metavar="N", type=int, help="the checkpoint of this step, in place of the newest")
+
     export = commands.choices["export"]
     export.set_defaults(handler=_export)
     export.add_argument("run", metavar="RUN", type=Path)
@@ -163,7 +175,9 @@ def _run(command: str, words: list[str]) -> None:
         )
     if command == "resume":
         if "out" in settings:
-            raise BurnishError("--out cannot move a run. Copy its folder, and resume the copy.")
+            raise BurnishError(
+                "--out cannot move a run. Copy its folder, and resume the copy; or use `burnish branch`."
+            )
         folder = RunFolder(Path(sources[0]).absolute())
         folder.about()
         # A run that failed before its first step starts afresh, from the settings that it stored.
@@ -178,6 +192,15 @@ def _run(command: str, words: list[str]) -> None:
         dry_run(*sources, **settings)
     else:
         train(*sources, **settings)
+
+
+def _branch(given: argparse.Namespace, words: list[str]) -> None:
+    if {"-h", "--help"} & set(words):
+        return _with_settings(given, words)
+    folders, settings = flags_of(words)
+    if len(folders) != 2:
+        raise BurnishError(f"Name the run, and a folder for its branch. Usage: burnish branch {USAGE['branch'][0]}")
+    branch(folders[0], folders[1], step=given.step, **settings)
 
 
 def flags_of(words: list[str]) -> tuple[list[str], Layer]:
@@ -221,7 +244,7 @@ def _export(given: argparse.Namespace, others: list[str]) -> None:
     step = export(folder, destination, given.step, given.best, given.dtype or "fp32", given.adapter)
     print(f"Exported step {step} to {given.destination}")
     evals = {row["step"]: merit(row) for row in read_lines(folder.evals_file)} if given.best else {}
-    if 0 in evals and evals[0] > evals[step]:
+    if 0 in evals and not folder.scored_alike_since() and evals[0] > evals[step]:
         print("It is the best of the trained steps, but the model that the run started from scored better.")
 
 

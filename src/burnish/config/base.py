@@ -21,14 +21,28 @@ def known_method(method: str, methods: Collection[str], lacking: str = "there is
     return name
 
 
+def is_under(name: str, *settings: str) -> bool:
+    """Return whether a dotted name is one of these settings, or is in one that ends in a dot, which is a section."""
+    return any(name == each or (each.endswith(".") and name.startswith(each)) for each in settings)
+
+
 class RunConfig(Settings):
     """A RunConfig holds every setting of a run. Each kind of run has a subclass, in its own package's config.py."""
 
     KIND: ClassVar[str]
     # These are chosen automatically when a run starts, and are then stored with it.
     CHOSEN: ClassVar[tuple[str, ...]] = ("device", "threads")
-    # These, too, may change when a run is resumed. A name that ends in a dot stands for a whole section.
-    MAY_CHANGE: ClassVar[tuple[str, ...]] = ()
+    # These, too, change how a run is watched and laid out, and not what it learns. So a resume does not record them.
+    # A name that ends in a dot stands for a whole section.
+    UNRECORDED: ClassVar[tuple[str, ...]] = ()
+    # These cannot change when a run is resumed, each for its reason. All other settings can.
+    FIXED: ClassVar[Mapping[str, str]] = {
+        "seed": "the checkpoint's place in the data is a place in that seed's order",
+        "data.columns": "it decides what the tasks are",
+        "eval.hold_out": "it decides which tasks are trained on, and none of those may be called held out",
+        "lora.": "the checkpoint's weights fit only the adapters that it was trained with",
+        "optim.betas": "Adam's stored moments are averages at those rates",
+    }
     MODELS: ClassVar[tuple[str, ...]] = ()  # These name models, which a resume compares by their contents.
     FROM_PRESET: ClassVar[tuple[str, ...]] = ()  # Settings that begin so are filled in by the method's preset.
     ALIASES: ClassVar[Mapping[str, str]] = {}  # This maps another name for a setting to the setting's own.
@@ -82,6 +96,10 @@ class RunConfig(Settings):
         Such a setting is refused if it is given, and is not stored.
         """
         return {}
+
+    def why_fixed(self, name: str, before: Self) -> str | None:
+        """Return why a run cannot go on with this config's value of a setting in place of `before`'s, or None."""
+        return next((reason for fixed, reason in self.FIXED.items() if is_under(name, fixed)), None)
 
     def check_for_training(self) -> None:
         """Refuse settings with which a run cannot train, although they may do for an evaluation."""

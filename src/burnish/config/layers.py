@@ -27,6 +27,7 @@ _INPUTS = {*_FUNCTIONS, *SOURCES, *_PATHS, "model", "teacher", "embedder", "enco
 # Setting one of a pair displaces the other from the layers below.
 _RIVALS = {"reward": "env", "env": "reward", "eval.tasks": "hold_out", "eval.hold_out": "tasks"}
 _RIVALS |= {"steps": "epochs", "epochs": "steps"}
+_RIVALS |= {"optim.warmup_ratio": "warmup_steps", "optim.warmup_steps": "warmup_ratio"}
 
 
 def read_layer(source: str | os.PathLike[str], expected: str = "a recipe or a .toml file") -> Layer:
@@ -69,7 +70,7 @@ def keyword_layer(settings: Mapping[str, Any]) -> Layer:
 
 def anchor_paths(layer: Layer, base: Path) -> Layer:
     """Make paths absolute, so that a run resumes from any folder. An input is sought in `base`, then in this folder."""
-    return _with_paths(layer, lambda text: _find(text, (base.absolute(), Path.cwd())) or text)
+    return with_paths(layer, lambda text: _find(text, (base.absolute(), Path.cwd())) or text)
 
 
 def follow_paths(layer: Layer, old: str, new: Path) -> Layer:
@@ -83,17 +84,18 @@ def follow_paths(layer: Layer, old: str, new: Path) -> Layer:
             return text
         return _find(os.path.normpath(new / os.path.relpath(text, old)), (new,)) or text
 
-    return _with_paths(layer, follow)
+    return with_paths(layer, follow)
 
 
-def _with_paths(layer: Layer, find: Callable[[str], str]) -> Layer:
+def with_paths(layer: Layer, find: Callable[[str], str]) -> Layer:
+    """Return a layer with `find` applied to the path of each input."""
     return {name: _anchored(name, value, find, at_top=True) for name, value in layer.items()}
 
 
 def _anchored(name: str, value: Any, find: Callable[[str], str], at_top: bool = False) -> Any:
     """Return a setting's value with `find` applied to each path in it."""
     if name == "domains" and isinstance(value, dict):
-        return {key: _with_paths(own, find) if isinstance(own, dict) else own for key, own in value.items()}
+        return {key: with_paths(own, find) if isinstance(own, dict) else own for key, own in value.items()}
     if name == "chat" and isinstance(value, dict) and isinstance(value.get("template"), str | os.PathLike):
         return value | {"template": _anchored("model", value["template"], find)}  # It may be a file or a folder.
     is_section = at_top and name not in (*SOURCES, "data")  # The values of `data` are text and names of columns.

@@ -1,9 +1,7 @@
 """This module writes and reads a run's config.toml, and decides what may differ from it on a resume."""
 
 import contextlib
-import math
 import tomllib
-from collections.abc import Callable
 from datetime import date
 from operator import attrgetter
 from typing import Any
@@ -12,27 +10,18 @@ import tomli_w
 
 from burnish.config import arguments
 from burnish.config.arguments import ARGUMENT_TABLES, ENGINE_ARGUMENTS, FUNCTIONS, withheld
-from burnish.config.base import Layer, RunConfig
-from burnish.config.layers import PARTS, SOURCES, follow_paths, is_among, leaves_of, merge, nest, without
+from burnish.config.base import Layer, RunConfig, is_under
+from burnish.config.layers import SOURCES, canonical, follow_paths, is_among, is_off, leaves_of, merge, nest, without
 from burnish.config.validate import AnyConfig, Kinds, validate
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
-from burnish.core.references import is_placeholder, is_reference, placeholder
+from burnish.core.references import is_placeholder, placeholder
 from burnish.core.settings import NONE
 from burnish.data.text import read_text
 from burnish.store.folder import RunFolder
 
 _NOT_STORED = ("resume", "quiet", "profile")
-_MAY_CHANGE = (*_NOT_STORED, "steps", "out", "checkpoint.", "sinks.")  # tasks are compared by their contents
-# What the errors that end a run advise, as a test of the stored value and the new one.
-_CURES: dict[str, Callable[[Any, Any], bool]] = {
-    **dict.fromkeys(
-        ("optim.lr", "optim.final_lr", "rollout.max_tokens", "rollout.max_episode_tokens"),
-        lambda was, now: now is not None and now < (math.inf if was is None else was),
-    ),
-    "rollout.temperature": lambda was, now: now > was,
-    "chat.history": lambda _, now: now == "template",
-}
+_UNRECORDED = (*_NOT_STORED, "steps", "out", "checkpoint.", "sinks.")
 
 
 def to_toml(config: RunConfig, folder: RunFolder | None = None) -> str:
@@ -57,11 +46,17 @@ def overlay(kind: type[RunConfig], below: Layer, above: Layer) -> Layer:
         with contextlib.suppress(BurnishError):  # Then `below` is no stored config, and the merged one is judged.
             config = validate(kind, below)
             if all(lookup(below, name) is not None for name in set(names) - set(config.unread())):
-                for name in reversed(names):
-                    with contextlib.suppress(BurnishError):
-                        if validate(kind, without(below, name)) == config:
-                            below = without(below, name)
+                below = _without_automatic(config, below)
     return merge(below, above)
+
+
+def _without_automatic(config: RunConfig, layer: Layer) -> Layer:
+    """Return a config's layer without the values that its preset and its other settings would give it anyway."""
+    for name in reversed([name for name, _ in config.leaves() if name.startswith(config.FROM_PRESET)]):
+        with contextlib.suppress(BurnishError):
+            if validate(type(config), without(layer, name)) == config:
+                layer = without(layer, name)
+    return layer
 
 
 def stored_layer(folder: RunFolder) -> Layer:
@@ -136,40 +131,76 @@ def require_supplied(config: RunConfig, folder: RunFolder | None = None) -> None
     require_arguments(missing_values(config))
 
 
-def continued(kind: type[AnyConfig], folder: RunFolder, given: Layer, others: Kinds = ()) -> AnyConfig:
-    """Return the config with which a run is resumed. Whatever was chosen automatically stays as it was chosen."""
-    stored = stored_layer(folder)
+def continued(
+    kind: type[AnyConfig], folder: RunFolder, given: Layer, others: Kinds = (), branching: bool = False
+) -> AnyConfig:
+    """Return the config with which a run, or with `branching` a branch of it, goes on.
+
+    What was chosen for the machine stays as it was chosen. A value that follows from other settings follows them again.
+    """
+    stored, given, about = stored_layer(folder), canonical(given, kind.ALIASES), folder.about()
     before = validate(kind, stored)
     if given.get("kind", before.kind) != before.kind:
         raise BurnishError(f"The run in {folder.path} is a {before.kind} run. Start a new one with another `out`.")
-    config = validate(kind, merge(stored, given), others)
-    automatic = [name for name in config.CHOSEN if attrgetter(name)(config) in (None, "auto")]
-    config = validate(kind, merge(stored, given, *(nest(name, attrgetter(name)(before)) for name in automatic)))
-    require_supplied(config, folder)
+    if awaited := [name for name in about.get("awaits", ()) if name not in named_in(given)]:
+        raise BurnishError(
+            f"The branch in {folder.path} was cut off before it had stored its {' and '.join(awaited)}. Repeat the "
+            "command that made it, or give those settings to `burnish resume`."
+        )
+    length = about.get("length") or {}
+    if length.get("steps") == before.steps and not {"steps", "epochs"} & given.keys():
+        given = given | {"epochs": length["epochs"]}  # So `steps` follows the number of tasks in a step.
+    config = _steered(before, stored, given, others)
+    require_supplied(config, None if branching else folder)
     if list(getattr(before, "domains", ())) != list(getattr(config, "domains", ())):
         raise BurnishError(f"The run in {folder.path} has other domains. Set them back, or choose another `out`.")
-    ended = folder.status() in ("finished", "stopped")  # An extension that fails leaves that status.
-    may_cure = folder.status() == "failed" or (ended and _goes_further(before, config, folder))
-    for name, (was, now) in changed_settings(before, config).items():
-        if _may_replace(name, was, now) or (may_cure and name in _CURES and _CURES[name](was, now)):
-            continue
-        was, now = (_storable(name, each, config.kind) for each in (was, now))
-        raise BurnishError(
-            f"{name} is {now!r}, but the run in {folder.path} has {was!r}. "
-            "Set it back, or start a new run with another `out`."
-        )
+    for name, values in changed_settings(before, config).items():
+        if reason := config.why_fixed(name, before):
+            was, now = (_storable(name, each, config.kind) for each in values)
+            raise BurnishError(
+                f"{name} is {now!r}, but the run in {folder.path} has {was!r}. That cannot change, because {reason}. "
+                "Set it back, or start a new run with another `out`."
+            )
     return config
+
+
+def named_in(layer: Layer, prefix: str = "") -> list[str]:
+    """Return the dotted name of each value in a layer. Tasks, or a function with its arguments, are one value."""
+    names = []
+    for name, value in layer.items():
+        is_section = isinstance(value, dict) and name not in (*SOURCES, *FUNCTIONS)
+        names += named_in(value, f"{prefix}{name}.") if is_section else [prefix + name]
+    return names
+
+
+def _steered(before: AnyConfig, stored: Layer, given: Layer, others: Kinds) -> AnyConfig:
+    """Lay new settings over a run's. Those of the run's that nothing reads any more are dropped."""
+    kind, kept = type(before), _without_automatic(before, stored)
+    if lookup(given, "sampler.kind") not in (None, lookup(stored, "sampler.kind")):  # The rest was for that kind.
+        kept = kept | {"sampler": {"fp8": lookup(stored, "sampler.fp8") or "off"}}
+    layer = merge(kept, given)
+    for name in named_in(given):  # Tables are merged, so this is the only way to take a name out of one.
+        if is_among(name.rpartition(".")[0], ("reward_weights",)) and is_off(lookup(given, name)):
+            layer = without(layer, name)
+    config = validate(kind, layer, others, chosen=given)
+    unused = [*config.unread()]
+    if getattr(before, "evaluates", False) and not getattr(config, "evaluates", False):
+        unused += [name for name in named_in(stored) if is_under(name, "eval.", "checkpoint.best")]
+    for name in set(unused) - set(named_in(given)):
+        layer = without(layer, name)
+    chosen = [name for name in config.CHOSEN if lookup(kept, name) is not None]
+    automatic = [name for name in chosen if attrgetter(name)(config) in (None, "auto")]
+    return validate(kind, merge(layer, *(nest(name, attrgetter(name)(before)) for name in automatic)))
 
 
 def changed_settings(before: RunConfig, config: RunConfig) -> dict[str, tuple[Any, Any]]:
     """Return the old and the new value of each changed setting that bears on what is learnt, tasks and models apart."""
     # The fingerprint that format 1 took of a model does not cover a template that was given to it.
     models = [name for name in config.MODELS if name != "chat.template" or config.tasks_format > 1]
-    free, unread, changed = (*_MAY_CHANGE, *config.CHOSEN, *config.MAY_CHANGE), config.unread(), {}
+    free, unread, changed = (*_UNRECORDED, *config.CHOSEN, *config.UNRECORDED), config.unread(), {}
     for (name, _, was), (_, _, now) in zip(leaves_of(before), leaves_of(config), strict=True):
         by_content = is_among(name, SOURCES) or (name in models and was and now)
-        is_free = any(name == each or (each.endswith(".") and name.startswith(each)) for each in free)
-        if by_content or is_free or name in unread:
+        if by_content or is_under(name, *free) or name in unread:
             continue
         if is_among(name, FUNCTIONS):
             differs = arguments.functions_differ(was, now)
@@ -178,18 +209,6 @@ def changed_settings(before: RunConfig, config: RunConfig) -> dict[str, tuple[An
         if differs:
             changed[name] = was, now
     return changed
-
-
-def _goes_further(before: RunConfig, config: RunConfig, folder: RunFolder) -> bool:
-    return config.steps > (folder.about().get("model_step") or before.steps) or bool(getattr(config, "epochs", None))
-
-
-def _may_replace(name: str, was: Any, now: Any) -> bool:
-    """Return whether one function takes the place of another. A built-in objective or estimator has no substitute."""
-    if is_among(name, PARTS):
-        return was is not None and now is not None
-    own = (callable(each) or is_placeholder(each) or is_reference(str(each)) for each in (was, now))
-    return is_among(name, FUNCTIONS) and all(own)
 
 
 def _holds_code(name: str) -> bool:

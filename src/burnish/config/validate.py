@@ -19,6 +19,7 @@ Kinds = Collection[type[RunConfig]]
 MOST_SHOWN = 4
 _ELSEWHERE = {  # what other libraries call a setting, where no spelling would lead to ours
     "learning_rate": "optim.lr",
+    "lr_scheduler_type": "optim.schedule",
     "num_generations": "rollout.group_size",
     "batch_size": "rollout.groups",
     "max_length": "rollout.max_episode_tokens",

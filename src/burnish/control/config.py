@@ -1,5 +1,6 @@
 """This module defines every setting of a control run."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -154,7 +155,13 @@ class ControlConfig(RunConfig):
     """A ControlConfig holds every setting of a run that trains a small policy in a Gymnasium environment."""
 
     KIND = "control"
-    MAY_CHANGE: ClassVar[tuple[str, ...]] = ("eval.every",)
+    UNRECORDED: ClassVar[tuple[str, ...]] = ("eval.every",)
+    FIXED: ClassVar[Mapping[str, str]] = {
+        **dict.fromkeys(("method", "network.", "redq.critics", "odt.context"), "it decides the checkpoint's networks"),
+        "model": "the checkpoint's policy has taken its place",
+        "replay.capacity": "the checkpoint holds a buffer of that size",
+        "optim.betas": RunConfig.FIXED["optim.betas"],
+    }
 
     env: Part
     """A Gymnasium id such as CartPole-v1, or your "file.py:function" that returns an environment. --env.NAME gives
@@ -202,7 +209,7 @@ class ControlConfig(RunConfig):
     def unread(self) -> dict[str, str]:
         readers = {name: _READERS.get(name) or _READERS.get(name.partition(".")[0]) for name, _ in self.leaves()}
         others = {name: own for name, own in readers.items() if own and self.method not in own}
-        return {name: f"method is {' or '.join(own)}" for name, own in others.items()}
+        return {name: f"method is {' or '.join(own)}" for name, own in others.items()} | self.optim.unread()
 
     def check_for_training(self) -> None:
         super().check_for_training()

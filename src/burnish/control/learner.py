@@ -37,7 +37,7 @@ class ControlLearner(ABC):
     """A ControlLearner owns everything that a control run changes, so its state is a complete checkpoint."""
 
     def __init__(self, policy: Policy, config: ControlConfig, compute: Compute, **networks: nn.Module) -> None:
-        self._config, self._compute = config, compute
+        self._config, self._compute, self._schedule = config, compute, config.optim.over(config.steps)
         self._networks = nn.ModuleDict({"policy": policy, **networks})
         self._shape = asdict(policy.shape)  # stored so that a checkpoint can be exported with no environment
         self._optimisers: list[Optimiser] = []
@@ -76,7 +76,7 @@ class ControlLearner(ABC):
 
     @property
     def _lr(self) -> float:
-        return self._config.optim.rate(self._steps_taken)
+        return self._schedule.rate(self._steps_taken)
 
     def _add_optimiser(self, *names: str) -> Optimiser:
         parts = {f"{name}.": Part(self._networks[name]) for name in names}

@@ -347,11 +347,16 @@ class Order:
         self.sets, self._seed = sets, seed
         self._shares = [(shares or {}).get(tasks.domain, 1) for tasks in sets]
         self._taken = [0] * len(sets)
+        self._before = [0] * len(sets)  # how many of those were taken under other shares
         self._shuffles: dict[int, tuple[int, Shuffle]] = {}
+
+    @property
+    def drawn(self) -> int:
+        return sum(self._taken)
 
     def next(self) -> Row:
         # Sainte-Lague's rule keeps every stretch of draws close to the shares.
-        turn = max(range(len(self.sets)), key=lambda index: self._shares[index] / (self._taken[index] + 0.5))
+        turn = max(range(len(self.sets)), key=self._claim)
         tasks = self.sets[turn]
         epoch, place = divmod(self._taken[turn], len(tasks))
         if turn not in self._shuffles or self._shuffles[turn][0] != epoch:
@@ -361,7 +366,16 @@ class Order:
         return tasks[self._shuffles[turn][1][place]]
 
     def state_dict(self) -> State:
-        return {"taken": list(self._taken)}
+        return {"taken": list(self._taken)} | ({"before": self._before} if any(self._before) else {})
 
     def load_state_dict(self, state: State) -> None:
-        self._taken = list(state["taken"])
+        """Go to a stored place. If the shares have changed, they hold from there on, and no domain catches up."""
+        self._taken, self._before = list(state["taken"]), list(state.get("before", [0] * len(self.sets)))
+        indices = range(len(self.sets))
+        granted = [self._claim(index, -1) for index in indices if self._taken[index] > self._before[index]]
+        if granted and min(granted) < max(map(self._claim, indices)):  # These shares would not have drawn so.
+            self._before = list(self._taken)
+
+    def _claim(self, index: int, more: int = 0) -> float:
+        """Return the priority of a set for the next draw, had it been drawn from `more` times more."""
+        return self._shares[index] / (self._taken[index] - self._before[index] + more + 0.5)

@@ -88,7 +88,7 @@ class DiffusionConfig(RunConfig):
 
     KIND = "diffusion"
     CHOSEN: ClassVar[tuple[str, ...]] = (*RunConfig.CHOSEN, "precision")
-    MAY_CHANGE: ClassVar[tuple[str, ...]] = ("eval.every", "eval.clips", "learner.", "cluster.")
+    UNRECORDED: ClassVar[tuple[str, ...]] = ("eval.every", "eval.clips", "learner.", "cluster.")
     MODELS: ClassVar[tuple[str, ...]] = ("model",)
 
     model: PathText
@@ -136,7 +136,7 @@ class DiffusionConfig(RunConfig):
         return self.model_copy(update={"tasks": None, "eval": self.eval.model_copy(update={"tasks": None})})
 
     def unread(self) -> dict[str, str]:
-        unread = dict.fromkeys(("optim.epochs", "optim.minibatches"), "kind is language")
+        unread = dict.fromkeys(("optim.epochs", "optim.minibatches"), "kind is language") | self.optim.unread()
         if not self.lora.rank:
             unread |= dict.fromkeys(("lora.alpha", "lora.targets"), "lora.rank is set")
         if self.video.guidance == 1:

@@ -49,7 +49,8 @@ class VideoLearner:
         built_in, reward = find_reward(config.reward)
         self._reward = mesh.agreed(reward) if built_in else reward
         self.model = VideoModel(config, plan, mesh)
-        self._loss, self._optim, self._micro_batch = config.loss, config.optim, config.learner.micro_batch
+        self._loss, self._micro_batch = config.loss, config.learner.micro_batch
+        self._optim = config.optim.over(config.steps)
         self._compute, self._stop, self._mesh = compute, stop, mesh
         self._optimiser = Optimiser({"": Part(self.model.trained)} if training else {}, self._optim, mesh)
         self._rewards: list[float] = []

@@ -61,7 +61,7 @@ class VideoSource:
     async def take(self, step: int) -> Videos:
         if self._unscored >= max(MAX_UNSCORED, self._batch):
             raise BurnishError(f"The reward was NaN for the last {self._unscored} videos. {NO_SCORES}")
-        numbers = range(step * self._batch, (step + 1) * self._batch)
+        numbers = range(self._order.drawn, self._order.drawn + self._batch)
         self._current = Videos([Draw(n, self._order.next(), derive_seed(self._seed, "noise", n)) for n in numbers])
         return self._current
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -32,14 +33,15 @@ def train(config: LanguageConfig, job: Job) -> None:
     from burnish.language import rl, supervised
     from burnish.language.model import fitted_to_model, open_model
     from burnish.language.recording import identity_of
-    from burnish.loop.run import restarted
+    from burnish.loop.run import restarted, tasks_ahead
 
     model = open_model(config)
     tasks = {"tasks": fingerprint(inputs.train), "eval.tasks": fingerprint(inputs.held_out)}
     config = fitted_to_model(config, model)
     inputs = screened(config, inputs, model.files, model.renderer)
-    config = config.model_copy(update={"steps": count_steps(config, inputs), "epochs": None})
+    inputs = replace(inputs, ahead=tasks_ahead(config, config.rollout.groups, job.folder))
     identity = identity_of(config, model, inputs, tasks)
+    config = config.model_copy(update={"steps": count_steps(config, inputs), "epochs": None})
     assemble = supervised.assemble if config.supervised else rl.assemble
     for restarts_left in range(config.cluster.restarts, -1, -1):
         try:

@@ -40,10 +40,15 @@ class LanguageConfig(RunConfig):
 
     KIND = "language"
     CHOSEN = ("precision", "device", "threads", "kernels", "learner.token_budget", "sampler.cache_tokens")
-    # These change how a run is watched and laid out, not what it learns.
-    MAY_CHANGE: ClassVar[tuple[str, ...]] = ("epochs", "rollout.max_rounds", "rollout.stall_minutes", "eval.every")
-    MAY_CHANGE += ("rollout.max_seconds",)  # which is the cure for a run that a hung reward has stalled
-    MAY_CHANGE += ("cluster.", "gateway.", "learner.", "sampler.")
+    UNRECORDED: ClassVar[tuple[str, ...]] = ("epochs", "rollout.stall_minutes", "eval.every")
+    UNRECORDED += ("cluster.", "gateway.", "learner.", "sampler.")
+    FIXED: ClassVar[Mapping[str, str]] = {
+        **RunConfig.FIXED,
+        **dict.fromkeys(("data.system", "data.template", "tags"), "it decides what the tasks are"),
+        **dict.fromkeys(("chat.template", "chat.template_kwargs"), "it decides the prompt of every task"),
+        "vision.": "it decides which weights the checkpoint holds, and what they see of a picture",
+        "critic.model": "the checkpoint holds the critic's weights",
+    }
     NEEDS_INPUTS: ClassVar[bool] = True  # whether tasks, and a reward or an env, must be among the settings
     MODELS = ("model", "teacher", "critic.model", "chat.template")
     FROM_PRESET = (
@@ -237,7 +242,17 @@ class LanguageConfig(RunConfig):
             if not is_read(self):
                 prefixes = tuple(f"{name}." for name in names.split())
                 unread |= {setting: needed for setting in settings if f"{setting}.".startswith(prefixes)}
-        return unread
+        return unread | self.optim.unread()
+
+    def why_fixed(self, name: str, before: Self) -> str | None:
+        if name == "method" and (self.supervised or before.supervised):
+            return "these two methods read the rows in different ways"
+        if name in ("method", "advantage.estimator") and self.has_critic != before.has_critic:
+            return "a checkpoint can neither gain nor lose the critic that gae needs"
+        own = IN_A_DOMAIN.sub("", name)
+        if own == "share" and not all(config.domains[name.split(".")[1]].share for config in (self, before)):
+            return "a share of 0 decides which tasks are trained on"
+        return super().why_fixed(own, before)
 
     def check_for_training(self) -> None:
         trained = {name: domain for name, domain in self.whole_domains().items() if domain.share}
@@ -262,7 +277,7 @@ class LanguageConfig(RunConfig):
             raise BurnishError(
                 f"eval.{min(idle)} is set, but nothing is evaluated. Set eval.tasks or eval.hold_out, or remove it."
             )
-        optim = self.optim
+        optim = self.optim.over(self.steps)
         decayed = optim.warmup_steps + (optim.decay_steps or 0)
         if optim.decay_steps and not optim.final_lr and self.epochs is None and self.steps > decayed:
             log.warning("The rate is 0 after step %d, so later steps only cost time. Set optim.final_lr.", decayed)

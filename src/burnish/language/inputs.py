@@ -36,6 +36,7 @@ class Inputs:
     listed: dict[str, list[Any]]  # by setting, the rows that exist only in the user's process
     curriculum: Callable[..., Any] | None = None
     left_out: Counter[str] = field(default_factory=Counter)  # rows that cannot be used, by cause
+    ahead: int = 0  # how many more tasks a resumed run's earlier steps took than its rollout.groups would have
 
     @property
     def env_specs(self) -> dict[str, EnvSpec]:
@@ -96,7 +97,7 @@ def count_steps(config: LanguageConfig, inputs: Inputs) -> int:
     """Return the number of steps in a run, which may have been given in epochs."""
     if config.epochs is None:
         return config.steps
-    return math.ceil(round(config.epochs * sum(map(len, inputs.train)) / config.rollout.groups, 9))
+    return math.ceil(round((config.epochs * sum(map(len, inputs.train)) - inputs.ahead) / config.rollout.groups, 9))
 
 
 def build_order(config: LanguageConfig, inputs: Inputs) -> Order:

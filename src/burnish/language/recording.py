@@ -10,6 +10,7 @@ import torch
 from burnish.core.protocols import Credit, Source
 from burnish.core.records import Group, Metrics
 from burnish.data.held_out import count_trained_on
+from burnish.data.tasks import fingerprint
 from burnish.kernels.device import Trace, measuring
 from burnish.language.config import LanguageConfig
 from burnish.language.inputs import Inputs
@@ -48,6 +49,8 @@ def identity_of(config: LanguageConfig, model: OpenModel, inputs: Inputs, tasks:
         listed=inputs.listed,
         trained_on=count_trained_on(inputs.train, inputs.held_out),
         left_out=inputs.left_out,
+        usable=fingerprint(inputs.train),
+        epochs=config.epochs,
         models=marks,
         first_fingerprints={
             role: each.first_weights_fingerprint for role, each in companions.items() if files.first_format

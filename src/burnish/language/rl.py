@@ -12,6 +12,7 @@ from burnish.language.inputs import Inputs, build_source
 from burnish.language.recording import parts_of
 from burnish.language.trainer import Trainer
 from burnish.language.workers import scratch_folder
+from burnish.loop.changes import unproven_rewards
 from burnish.loop.recorder import Parts
 from burnish.rollout.evaluation import Evaluation, summarise_step
 from burnish.rollout.runner import Runner
@@ -22,6 +23,7 @@ def assemble(trainer: Trainer, inputs: Inputs, folder: RunFolder, stack: ExitSta
     """Load the models, and return the parts that the loop runs."""
     trainer.load_models(folder, stack)
     config, runner = trainer.config, trainer.runner(inputs.env_specs)
+    inputs.check_batch.unproven = unproven_rewards(folder)
     source = build_source(config, inputs, runner, trainer.sampler)
     credit = RewardCredit(config.advantage, config.loss, trainer.learner.score, checks_scores=config.tasks_format > 1)
     # With a lag, episodes go on while this process updates the weights, if they are sampled elsewhere.

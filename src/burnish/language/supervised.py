@@ -59,7 +59,7 @@ def assemble(trainer: Trainer, inputs: Inputs, folder: RunFolder, stack: ExitSta
     rows, size = config.rollout.groups, sum(map(len, inputs.train))
 
     def summarise(groups: list[Group], taken: int) -> Metrics:
-        return {"epoch": (taken + 1) * rows / size} | summarise_rows(groups)
+        return {"epoch": ((taken + 1) * rows + inputs.ahead) / size} | summarise_rows(groups)
 
     validate = _validation(config, inputs, read, held_credit, score) if inputs.held_out else None
     source = DataSource(read, build_order(config, inputs), rows, config.steps)
@@ -170,7 +170,7 @@ def _first_draws(config: LanguageConfig, inputs: Inputs) -> Iterator[list[Row]]:
     """Yield, for each step of the run, the rows that no earlier step has drawn."""
     order, size = build_order(config, inputs), sum(map(len, inputs.train))
     seen: set[int] = set()
-    for _ in range(config.steps):
+    for _ in range(config.steps + math.ceil(inputs.ahead / config.rollout.groups)):
         if len(seen) == size:
             return
         drawn = (order.next() for _ in range(config.rollout.groups))

@@ -86,6 +86,11 @@ class Trainer:
     def __init__(self, model: Folder, **settings: Any) -> None:
         layer = keyword_layer({"model": model, **settings})
         config = validate(TrainerConfig, layer)
+        if config.optim.needs_steps and "steps" not in layer:
+            raise BurnishError(
+                "This schedule depends on the number of updates, which a Trainer cannot know. Give it `steps`, or "
+                "count the schedule in optim.warmup_steps and optim.decay_steps."
+            )
 
         from burnish.language.calls import CallReader
         from burnish.language.model import fitted_to_model, open_model

@@ -48,7 +48,7 @@ def learner_setup(config: LanguageConfig, plan: Plan, mesh: Mesh = SINGLE_PROCES
         ModelLoader(plan, config.lora, config.seed),
         loss_maker(config),
         config.learner,
-        config.optim,
+        config.optim.over(config.steps),
         critic=config.critic if config.has_critic else None,
         distill=config.distill if config.method == "distill" else None,
         balance=config.experts.balance,

@@ -1,6 +1,7 @@
 """The settings of the optimiser, and of how the learner splits a batch."""
 
-from typing import Annotated, Self
+import math
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -16,8 +17,12 @@ class OptimSettings(Settings):
     """The learning rate. It is constant unless a warm-up or a decay is set, so that a run can be extended."""
     warmup_steps: int = Field(default=0, ge=0)
     """Steps over which the rate rises linearly to lr."""
+    warmup_ratio: float | None = Field(default=None, ge=0, lt=1)
+    """In place of warmup_steps, the fraction of the run's steps that the warm-up takes."""
+    schedule: Literal["constant", "linear", "cosine"] | None = None
+    """How the rate falls to final_lr after the warm-up. Unset, it is linear with decay_steps, and else constant."""
     decay_steps: int | None = Field(default=None, ge=1)
-    """Steps after the warm-up over which the rate falls linearly to final_lr."""
+    """Steps after the warm-up over which the rate falls. Unset, a linear or cosine schedule takes all that are left."""
     final_lr: float = Field(default=0.0, ge=0)
     """The rate after the decay."""
     betas: tuple[Beta, Beta] = (0.9, 0.999)
@@ -35,15 +40,35 @@ class OptimSettings(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if self.final_lr and self.decay_steps is None:
-            raise ValueError("final_lr is the rate after a decay. Set optim.decay_steps too")
+        if self.final_lr and self.decay_steps is None and self.schedule is None:
+            raise ValueError("final_lr is the rate after a decay. Set optim.decay_steps too, or optim.schedule")
+        if self.warmup_steps and self.warmup_ratio is not None:
+            raise ValueError("warmup_steps and warmup_ratio both say how long the warm-up is. Set only one")
         return self
 
+    @property
+    def needs_steps(self) -> bool:
+        """Return whether the schedule depends on the length of the run."""
+        return bool(self.warmup_ratio) or (self.schedule in ("linear", "cosine") and self.decay_steps is None)
+
+    def unread(self) -> dict[str, str]:
+        """Return the settings that the schedule never reads, as `RunConfig.unread` does."""
+        names = ("optim.decay_steps", "optim.final_lr") if self.schedule == "constant" else ()
+        return dict.fromkeys(names, "optim.schedule is linear or cosine")
+
+    def over(self, steps: int) -> Self:
+        """Return these settings with the warm-up and the decay counted in steps, for a run of this length."""
+        warmup = math.ceil(round(self.warmup_ratio * steps, 9)) if self.warmup_ratio else self.warmup_steps
+        rest = max(steps - warmup, 1) if self.schedule in ("linear", "cosine") else None
+        return self.model_copy(update={"warmup_steps": warmup, "decay_steps": self.decay_steps or rest})
+
     def rate(self, steps_taken: int) -> float:
-        """Return the scheduled learning rate of the step that follows `steps_taken` others."""
+        """Return the scheduled learning rate of the step that follows `steps_taken` others. Call `over` first."""
         if steps_taken < self.warmup_steps:
             return self.lr * (steps_taken + 1) / self.warmup_steps
         progress = min((steps_taken - self.warmup_steps) / self.decay_steps, 1) if self.decay_steps else 0
+        if self.schedule == "cosine":
+            progress = (1 - math.cos(math.pi * progress)) / 2
         return self.lr + (self.final_lr - self.lr) * progress
 
 

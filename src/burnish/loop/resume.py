@@ -1,4 +1,4 @@
-"""This module checks by content that a resumed run has the same tasks and models, and records what changed."""
+"""This module checks by content that a resumed run has the same tasks and models."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,8 +9,7 @@ from typing import Any
 from burnish.config.arguments import FUNCTIONS, as_tables
 from burnish.config.base import RunConfig
 from burnish.config.layers import is_among, leaves_of
-from burnish.config.stored import changed_settings
-from burnish.core.code_digest import code_digest, was_edited
+from burnish.core.code_digest import code_digest
 from burnish.core.errors import BurnishError
 from burnish.core.references import is_reference, resolve
 from burnish.store.folder import RunFolder, check_base
@@ -41,6 +40,8 @@ class Identity:
     left_out: Mapping[str, int] = field(default_factory=dict)  # rows, by cause
     models: Mapping[str, ModelMark] = field(default_factory=dict)  # by the setting that names each
     first_fingerprints: Mapping[str, Callable[[], str]] = field(default_factory=dict)  # as format 1 took them, by role
+    usable: str = ""  # a fingerprint of the training tasks that are left once they have been tried on the model
+    epochs: float | None = None  # the length of the run, if it was given so; this one may change
 
     def stored_models(self) -> dict[str, Any]:
         return {name: {"config": mark.config, "weights": mark.weights} for name, mark in self.models.items()}
@@ -49,23 +50,22 @@ class Identity:
 def require_same(identity: Identity, config: RunConfig, before: RunConfig, folder: RunFolder) -> None:
     """Refuse other tasks or other models than those with which a run began. `before` is its stored config."""
     about, since = folder.about(), f"since the run in {folder.path} began"
-    if changed := [name for name, was in about["fingerprints"].items() if was != identity.tasks[name]]:
-        raise BurnishError(
-            f"The {changed[0]} have changed {since}, so it cannot go on in their order. Put back the same tasks, or "
-            "start a new run with another `out`."
-        )
+    _require_same_split(identity, about["fingerprints"], since)
     if about["model"] != identity.model:
         name = getattr(config, "model", "the model")
         raise BurnishError(f"The tokenizer, chat template or stop tokens of {name} have changed {since}. {_PUT_BACK}")
-    if (was := sum(about.get("left_out", identity.left_out).values())) != (now := sum(identity.left_out.values())):
+    was, now = (sum(counts.values()) for counts in (about.get("left_out", identity.left_out), identity.left_out))
+    if about["usable"] != identity.usable if "usable" in about else was != now:
         raise BurnishError(
-            f"These settings leave out {now} rows, but the run in {folder.path} left out {was}, so it cannot go on in "
-            "its order. Set them back, or start a new run with another `out`."
+            f"These settings leave out {now} rows, but the run in {folder.path} left out {was}. They are not the same "
+            "rows, so it cannot go on in its order. Set them back, or start a new run with another `out`."
         )
     if identity.base is not None:
         check_base(folder, identity.base)
     for setting, mark in identity.models.items():
         old_name, name = (attrgetter(setting)(each) for each in (before, config))
+        if old_name is None:  # The run gains a teacher.
+            continue
         stored = about.get("models", {}).get(setting)
         if stored is None:  # Format 1 has fingerprints only of the weights that are in use, and only of folders.
             same = name == old_name or (Path(old_name).is_absolute() and Path(name).is_dir())
@@ -86,6 +86,25 @@ def require_same(identity: Identity, config: RunConfig, before: RunConfig, folde
             raise BurnishError(f"The weights of the {role}, {name}, have changed {since}. {_PUT_BACK}")
 
 
+def _require_same_split(identity: Identity, fingerprints: Mapping[str, str], since: str) -> None:
+    """Refuse other training tasks, and a new evaluation on tasks that the run has trained on."""
+    changed = {name for name, was in fingerprints.items() if was != identity.tasks[name]}
+    if "tasks" in changed:
+        shared = (
+            " What is evaluated on is left out of training, so new eval.tasks must share with the tasks exactly the "
+            "rows that the earlier ones did."
+        )
+        raise BurnishError(
+            f"The tasks have changed {since}, so it cannot go on in their order.{shared if len(changed) > 1 else ''} "
+            "Put back the same tasks, or start a new run with another `out`."
+        )
+    if changed and identity.trained_on:
+        raise BurnishError(
+            f"The eval.tasks have changed {since}, and {identity.trained_on} of them are trained on, so they are not "
+            "held out. Take those out, or put back the earlier ones."
+        )
+
+
 def require_same_frozen(identity: Identity, now: Mapping[str, str], folder: RunFolder) -> None:
     """Refuse a reference or a teacher whose weights, as they were loaded, are not those with which a run began."""
     for role, was in folder.about().get("frozen", {}).items():
@@ -100,18 +119,6 @@ def code_digests(config: RunConfig) -> dict[str, str]:
     parts = {name: as_tables(value) for name, _, value in leaves_of(config) if is_among(name, FUNCTIONS)}
     found = {name: _own_functions(name, part) for name, part in parts.items()}
     return {name: code_digest(functions) for name, functions in found.items() if functions}
-
-
-def changes(
-    about: Mapping[str, Any], before: RunConfig, config: RunConfig, code: Mapping[str, str], start: int
-) -> list[dict[str, Any]]:
-    """Return the run's record of changes, with those added that take effect in the step after `start`."""
-    if not start:  # Every step will be taken again.
-        return []
-    edited = [name for name, was in about.get("code", {}).items() if name not in code or was_edited(was, code[name])]
-    earlier = [(min(each["step"], start + 1), each["setting"]) for each in about.get("changes", [])]
-    new = [(start + 1, name) for name in (*changed_settings(before, config), *edited, *about.get("undone", []))]
-    return [{"step": step, "setting": name} for step, name in dict.fromkeys(earlier + new)]
 
 
 def _own_functions(setting: str, part: Any) -> list[Any]:

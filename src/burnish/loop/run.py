@@ -6,25 +6,27 @@ import tomllib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from burnish.config.base import RunConfig
 from burnish.config.stored import python_objects, stored_layer, task_sources, to_toml
 from burnish.config.validate import AnyConfig, validate
 from burnish.core.errors import BurnishError, Died, LearnerDied
-from burnish.core.plain import survives_json
+from burnish.core.plain import lookup, survives_json
 from burnish.core.records import Metrics
+from burnish.loop.changes import changes, require_effect
 from burnish.loop.disk import CheckingRoom
 from burnish.loop.job import Job
 from burnish.loop.loop import fit
 from burnish.loop.recorder import DryRunRecorder, Groups, Parts, Recorder, RunHooks, Saver
-from burnish.loop.resume import Identity, changes, code_digests, require_same, require_same_frozen
+from burnish.loop.resume import Identity, code_digests, require_same, require_same_frozen
 from burnish.report.display import Display, shown
 from burnish.report.findings import TRAINED_ON
 from burnish.report.trackers import Sinks
 from burnish.store import durable
 from burnish.store.checkpoints import Checkpoints
-from burnish.store.folder import describe_change, fingerprint_weights
+from burnish.store.folder import RunFolder, describe_change, fingerprint_weights
 from burnish.store.writer import RunWriter, check_unused
 
 log = logging.getLogger("burnish")
@@ -38,6 +40,7 @@ class _Attempt:
     found: Mapping[str, Any] = field(default_factory=dict)  # the run.json of a run that goes on
     changes: list[dict[str, Any]] = field(default_factory=list)
     under_way: bool = False  # whether it has begun to change the logs and the checkpoints
+    copies: dict[Path, str] = field(default_factory=dict)  # what the copies of tasks that it replaced had held
 
 
 def run(config: RunConfig, identity: Identity, job: Job, assemble: Callable[[ExitStack], Parts[Any, Any]]) -> None:
@@ -101,6 +104,18 @@ def restarted(config: AnyConfig, error: LearnerDied, restarts_left: int) -> AnyC
     return config.model_copy(update={"resume": True})
 
 
+def tasks_ahead(config: RunConfig, groups: int, folder: RunFolder) -> int:
+    """Return how many more tasks a resumed run's steps so far took than they would have with `groups` in each."""
+    if not (config.resume and folder.resumable):
+        return 0
+    history = [change for change in folder.about().get("changes", ()) if change["setting"] == "rollout.groups"]
+    last = history[-1]["now"] if history else lookup(stored_layer(folder), "rollout.groups")
+    if not history and last == groups:  # Then no checkpoint need be verified.
+        return 0
+    start = Checkpoints(folder.checkpoints).newest_whole()
+    return (last - groups) * start + sum((each["was"] - each["now"]) * min(each["step"] - 1, start) for each in history)
+
+
 def _begin(config: RunConfig, identity: Identity, writer: RunWriter, checkpoints: Checkpoints) -> _Attempt:
     """Check the folder now that it is locked, and make it a running run."""
     folder, attempt, code = writer.folder, _Attempt(), code_digests(config)
@@ -116,9 +131,12 @@ def _begin(config: RunConfig, identity: Identity, writer: RunWriter, checkpoints
         if config.steps < start:
             raise BurnishError(f"steps is {config.steps}, but the run has taken {start}. steps is the total: raise it.")
         found = folder.about()
-        attempt = _Attempt(start, found, changes(found, before, config, code, start))
+        attempt = _Attempt(start, found, changes(found, before, config, code, identity.tasks, start))
+        require_effect(attempt.changes, before, config, start, folder)
     else:
         check_unused(folder)
+    # A KL penalty may be turned on later, and its reference must then be the model that the run began with.
+    first = {name: mark for name, mark in attempt.found.get("models", {}).items() if name == "model"}
     base = identity.base and fingerprint_weights(identity.base)
     writer.begin(
         to_toml(config, folder),
@@ -127,19 +145,25 @@ def _begin(config: RunConfig, identity: Identity, writer: RunWriter, checkpoints
         fingerprints=dict(identity.tasks),
         tasks_format=config.tasks_format,
         left_out=identity.left_out,
-        models=identity.stored_models(),
+        usable=identity.usable,
+        length=identity.epochs and {"epochs": identity.epochs, "steps": config.steps},
+        models=identity.stored_models() | first,
         commits=config.commits,
         began=config.began and str(config.began),
         code=code,
         changes=attempt.changes,
         undone=[],
     )
+    evaluates_others = attempt.found and attempt.found["fingerprints"] != identity.tasks
     for name, source in task_sources(config).items():
         tasks, copy = identity.listed.get(name), folder.tasks_file(name)
+        if outdated := evaluates_others and tasks and copy.is_file():
+            attempt.copies[copy] = copy.read_text(encoding="utf-8")
         if tasks and survives_json(tasks):
             durable.replace_file(copy, durable.json_lines(tasks))
-        elif source != str(copy) and not attempt.found:  # an altered or outdated copy is worse than none
+        elif source != str(copy) and (outdated or not attempt.found):  # an altered or old copy is worse than none
             copy.unlink(missing_ok=True)
+    writer.forget("awaits")  # A new branch has now stored its own settings.
     return attempt
 
 
@@ -188,17 +212,24 @@ def _put_back(attempt: _Attempt, writer: RunWriter, saved: int, display: Display
         if attempt.under_way:
             writer.rewind(attempt.start)
         writer.put_back()
+        _put_back_copies(attempt)
         if ended:
             display.say(f"The run in {shown(writer.folder.path)} is {status}, as it was.")
-        return ended
+        return ended or "awaits" in attempt.found  # A branch that could not start has nothing to go on with.
     if not (ended and status == "finished"):
         return False
     writer.rewind(saved)
     # The settings that this attempt changed are put back, so the next attempt changes them again.
     writer.note(undone=[change["setting"] for change in attempt.changes if change["step"] > attempt.start])
     writer.put_back(keep_notes=True)
+    _put_back_copies(attempt)
     display.say(
         f"The run in {shown(writer.folder.path)} is finished at step {model_step}, as it was. The extension is saved "
         f"at step {saved}, and goes on from there when you extend the run again."
     )
     return True
+
+
+def _put_back_copies(attempt: _Attempt) -> None:
+    for path, text in attempt.copies.items():
+        durable.replace_file(path, text)

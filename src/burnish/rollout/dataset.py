@@ -116,9 +116,9 @@ class DataSource:
         self._prefetched: Future[list[Group]] | None = None
 
     async def take(self, step: int) -> list[Group]:
-        groups = self._prefetched or self._draw(step)
+        groups = self._prefetched or self._draw()
         self._position = self._order.state_dict()
-        self._prefetched = self._draw(step + 1) if step + 1 < self._steps else None
+        self._prefetched = self._draw() if step + 1 < self._steps else None
         return await asyncio.wrap_future(groups)
 
     async def publish(self, learner: Learner[Any], version: int) -> None:
@@ -131,8 +131,9 @@ class DataSource:
         self._order.load_state_dict(state)
         self._position = state
 
-    def _draw(self, step: int) -> Future[list[Group]]:
-        return self._read([self._order.next() for _ in range(self._rows)], step * self._rows)
+    def _draw(self) -> Future[list[Group]]:
+        first = self._order.drawn
+        return self._read([self._order.next() for _ in range(self._rows)], first)
 
 
 def summarise_rows(groups: Sequence[Group]) -> Metrics:

@@ -107,6 +107,7 @@ class BatchCheck:
 
     def __init__(self, weights: Mapping[str, Mapping[str, float]]) -> None:
         self.resumed = False  # A resumed run has been checked, and a later batch need not show every name.
+        self.unproven: set[str] = set()  # the names that a resume brought in, which are checked all the same
         self._weights = weights  # by domain
         self._domains: set[str] = set()  # the domains of the episodes that have been scored
         self._names: set[str] = set()  # the names of those episodes' rewards
@@ -136,12 +137,13 @@ class BatchCheck:
 
     def require_reward(self, setting: str, name: str) -> None:
         """Refuse a setting that names a reward which no episode so far has had."""
-        if name not in self._names and not self.resumed:
+        if name not in self._names and (not self.resumed or name in self.unproven):
             names = sorted(self._names)
             hint = " The weight of one domain's own reward goes in domains.NAME.reward_weights."
             raise BurnishError(
                 f"{setting} names {name}, but the rewards are {', '.join(names)}.{suggestion(name, names)} Correct or "
                 f"remove it. If only some episodes earn {name}, return it for the others too, as 0."
+                + (" On a resume, the value none removes it." if self.resumed else "")
                 + ("" if "" in self._weights else hint)  # A run without domains has only the one named "".
             )
 

@@ -136,6 +136,10 @@ class Checkpoints:
         for name, part in parts.items():
             part.load_state_dict(states[name] | plain[name])
 
+    def files(self, step: int) -> list[Path]:
+        """Return the files of a checkpoint, without any that a user put in it."""
+        return [self._path(step) / name for name in durable.files_in(self._path(step)) if _is_own(name)]
+
     def plain(self, step: int) -> dict[str, State]:
         """Return each part's state without its tensors."""
         return json.loads((self._path(step) / PLAIN).read_bytes())

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args
@@ -14,6 +15,11 @@ from burnish.core.errors import BurnishError
 FORMAT = 2
 Status = Literal["running", "finished", "stopped", "interrupted", "failed"]
 SAMPLES, SAMPLE_BYTES = 256, 256  # `fingerprint_weights` reads this many samples, of this size, from each file.
+_SCORED_BY = re.compile(
+    r"(domains\.[^.]+\.)?(reward|env|group_reward|tools|reward_weights)|(chat|dpo|distill|video)\..*|seed"
+    r"|eval\.(tasks|samples|temperature|shuffle_images|episodes|greedy)|odt\.target_return"
+    r"|rollout\.(max_(tokens|episode_tokens|episode_steps|turns|seconds)|top_k|top_p|stop)"
+)
 
 
 class RunFolder:
@@ -88,9 +94,14 @@ class RunFolder:
         return about.get("model_step") if about["status"] == "finished" else None
 
     def scored_alike_since(self) -> int:
-        """Return the first step since which the reward has not changed. Earlier scores are not comparable."""
-        changes = self.about().get("changes", ())
-        return max((change["step"] for change in changes if changes_scores(change["setting"])), default=0)
+        """Return the first step since which evaluations are scored alike. Earlier scores are not comparable."""
+        return max((change["step"] for change in self.changes() if changes_scores(change["setting"])), default=0)
+
+    def changes(self) -> list[dict[str, Any]]:
+        """Return the changes of settings, without those of a failed attempt to extend the run."""
+        about = self.about()
+        last = self.finished_step() if about.get("undone") else None
+        return [change for change in about.get("changes", ()) if last is None or change["step"] <= last]
 
     def status(self) -> Status:
         if self.about()["status"] == "running" and self._locked():
@@ -109,14 +120,17 @@ class RunFolder:
 
 
 def changes_scores(setting: str) -> bool:
-    return setting.rpartition(".")[2] in ("reward", "env", "group_reward")
+    """Return whether the same weights could get another score in an evaluation once this setting has changed."""
+    return _SCORED_BY.fullmatch(setting) is not None
 
 
 def describe_change(change: Mapping[str, Any]) -> str:
     """Return a sentence about one of the `changes` of a run."""
     rescored = changes_scores(str(change["setting"]))
-    scores = ", so scores from before and after it are of two rewards" if rescored else ""
-    return f"{change['setting']} changed at step {change['step']}{scores}."
+    scores = ", so scores from before and after it cannot be compared" if rescored else ""
+    was, now = ("none" if value is None else json.dumps(value) for value in map(change.get, ("was", "now")))
+    values = f" from {was} to {now}" if "was" in change else ""
+    return f"{change['setting']} changed at step {change['step']}{values}{scores}."
 
 
 def read_lines(path: Path) -> list[dict[str, Any]]:

@@ -14,8 +14,8 @@ from burnish.store import durable
 
 STAGING = f"new{durable.PARTIAL}"
 MOVES = f"moves{durable.PARTIAL}"  # lists the files of an export for as long as only some of them are in place
-# A loader takes a folder for a model if it has one of these, so they are the last to come and the first to go.
-CONFIGS = ("config.json", "adapter_config.json", "model_index.json")
+# A loader takes a folder for a model or a run by one of these, so they are the last to come and the first to go.
+CONFIGS = ("config.json", "adapter_config.json", "model_index.json", "run.json")
 _WEIGHTS = re.compile(r"model(-\d{5}(-of-\d{5})?)?\.safetensors(\.index\.json)?")
 
 

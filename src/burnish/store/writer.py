@@ -115,6 +115,11 @@ class RunWriter:
         durable.replace_file(self.folder.about_file, json.dumps(self._about | about, indent=2) + "\n")
         self._about |= about
 
+    def forget(self, field: str) -> None:
+        """Remove a field of run.json, if it is there."""
+        if self._about.pop(field, None) is not None:
+            self.note()
+
     def write_config(self, config: str) -> None:
         durable.replace_file(self.folder.config_file, config)
 
