@@ -111,7 +111,7 @@ def test_it_outlives_its_parent_and_has_its_private_arguments_its_inputs_and_its
         (["--out", "elsewhere"], "Drop `out`"),
         (["--optim.lr", 0.5], "none would use that"),
         (["--step", 3, "--steps", 2], "has taken 3"),
-        (["--step", 1, "--sampler.kind", "vllm", "--sampler.python", "no"], "vllm"),
+        (["--step", 1, "--sampler.kind", "vllm", "--sampler.python", "no"], "is not a program"),
     ],
 )
 def test_a_refused_branch_leaves_nothing(parent, out, flags, message, capsys):

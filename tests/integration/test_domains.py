@@ -68,7 +68,7 @@ def test_a_mixture_resumes_from_the_shell_as_if_unbroken(model, tmp_path):
     run = small_run(model, tasks=None, domains=domains, eval={"hold_out": 1, "every": 2})
     whole = burnish.train(**run, out=tmp_path / "whole")
     train_until(1, **run, out=tmp_path / "broken")
-    assert command("resume", tmp_path / "broken", "--domains.a-1.share", 1) == 2
+    assert command("resume", tmp_path / "broken", "--domains.a-1.share", 0) == 2
     assert command("resume", tmp_path / "broken") == 0
     assert outcome(tmp_path / "broken") == outcome(whole.folder)
     assert sum(row.get("domain/b/episodes", 0) for row in whole.metrics()) == 6
