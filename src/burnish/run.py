@@ -46,6 +46,11 @@ class Run:
         """Return running, finished, stopped (by on_step), interrupted (by a signal or a kill) or failed."""
         return self._folder.status()
 
+    @property
+    def error(self) -> dict[str, str] | None:
+        """Return the `message` and the `traceback` of the error that ended a failed run, or else None."""
+        return self._folder.about().get("error")
+
     def metrics(self) -> list[Metrics]:
         """Return a dict for each step, from step 1."""
         return self._folder.logged(self._folder.metrics_file)

@@ -32,8 +32,10 @@ def test_a_log_gets_plain_lines_and_an_ending(model, tmp_path, monkeypatch, caps
     printed = capsys.readouterr()
     assert "\x1b" not in printed.out
     assert printed.err == ""
-    lines = re.findall(r"^step (\d)/2  reward (\S+)  [\d,]+ tokens/s  \d+:\d\d left  \"", printed.out, re.MULTILINE)
-    assert lines == [(str(row["step"]), f"{row['reward']:.3f}") for row in run.metrics()]
+    lines = re.findall(
+        r"^step (\d)/2  reward (\S+)  (\S+) cut off  [\d,]+ tokens/s  \d+:\d\d left  \"", printed.out, re.MULTILINE
+    )
+    assert lines == [(str(row["step"]), f"{row['reward']:.3f}", f"{row['truncated']:.0%}") for row in run.metrics()]
     assert f"Before: {run.evals()[0]['reward']:.3f}" in printed.out
     assert f"After:  {run.evals()[-1]['reward']:.3f}" in printed.out
     assert "The model is in run/model." in printed.out

@@ -33,7 +33,7 @@ async def slow(reply, task):
 
 
 FAULTS = {
-    "no_signal": ({"reward": lambda reply, task: 0, "steps": 5}, "100% of the groups"),
+    "no_signal": ({"reward": lambda reply, task: 0, "steps": 5}, "constant within every group"),
     "cut_off": ({"optim": {"lr": 0}, "steps": 10}, "met a limit"),
     "failing_grader": ({"reward": flaky, "steps": 5}, "25% of the episodes"),
     "over_masking": ({"loss": {"kl_mask_threshold": 1e-4}, "optim": {"epochs": 3}, "steps": 5}, "mask"),

@@ -15,10 +15,11 @@ import pytest
 from tokenizers import Tokenizer, decoders, models
 
 import burnish
+from burnish.report.health import judge
 from burnish.store.episodes import VOCABULARY, StepReader, Vocabulary, write_vocabulary
 from burnish.viewer import report
 from burnish.viewer.episodes import episode, rows
-from burnish.viewer.overview import judge, names_of, overview
+from burnish.viewer.overview import names_of, overview
 from burnish.viewer.reading import Confined
 from burnish.viewer.server import listen
 from tests.support.runs import PATIENCE, command, files, small_run

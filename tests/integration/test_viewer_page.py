@@ -1,19 +1,25 @@
 """The page, in Chromium."""
 
+import contextlib
+import itertools
 import json
 import os
 import re
 
+import numpy as np
 import pytest
 import torch
 from playwright.sync_api import expect
 
+import burnish
 from burnish.cli.main import main
+from burnish.core.records import Episode, Group
 from burnish.diffusion.tasks import write_clip
 from burnish.store.episodes import encode_groups
-from burnish.viewer import episodes, server
-from tests.support.runs import PATIENCE
-from tests.support.viewed import MARKUP, chromium, figures, groups_of, serving, writing, written
+from burnish.viewer import episodes, report, server
+from tests.support.runs import PATIENCE, small_run, varied
+from tests.support.tiny import save_tiny_model
+from tests.support.viewed import MARKUP, call, chromium, figures, groups_of, said, serving, writing, written
 
 pytestmark = pytest.mark.slow
 expect.set_options(timeout=1000 * PATIENCE)
@@ -51,14 +57,31 @@ def run(tmp_path_factory):
     return written(tmp_path_factory.mktemp("viewed") / "first")
 
 
+def reported(*runs):
+    """The address of a report of some runs."""
+    file = runs[0].parent / "report.html"
+    assert main(["view", *map(str, runs), "--html", str(file)]) == 0
+    return file.as_uri()
+
+
 @pytest.fixture(params=["served", "report"])
-def address(request, run, tmp_path):
-    if request.param == "report":
-        assert main(["view", str(run), "--html", str(tmp_path / "report.html")]) == 0
-        yield (tmp_path / "report.html").as_uri()
-    else:
-        with serving(run) as url:
-            yield url
+def show(request):
+    """Gives the address of some runs, on a server and again in a report."""
+    with contextlib.ExitStack() as stack:
+        yield reported if request.param == "report" else lambda *runs: stack.enter_context(serving(*runs))
+
+
+@pytest.fixture
+def address(show, run):
+    return show(run)
+
+
+@pytest.fixture
+def phone(tab):
+    size = {"width": 380, "height": 700}
+    with tab.context.browser.new_context(viewport=size, has_touch=True, is_mobile=True) as context:
+        context.set_default_timeout(1000 * PATIENCE)
+        yield context.new_page()
 
 
 def replies(page):
@@ -77,7 +100,7 @@ def test_runs_are_overlaid_with_their_verdicts_findings_differences_and_times(pa
     )
     with serving(run, other) as url:
         page.goto(url)
-        expect(page.locator(".verdict h1")).to_have_text(["Learning"] * 2)
+        expect(page.locator(".verdict h1")).to_have_text(["Learning", "Better scores, but episodes cannot be scored"])
         expect(page.locator(".verdict").first).to_contain_text("No known fault")
         expect(page.locator(".verdict").last).to_contain_text("50% of the episodes")
         expect(page.locator(".differences tbody :is(th, td)")).to_have_text(["optim.lr", "0.00001", "0.5"])
@@ -149,7 +172,7 @@ def test_markup_stays_text_and_an_episode_shows_all_its_parts(page, address):
         picture.scroll_into_view_if_needed()
         expect(picture).to_have_js_property("naturalWidth", 24)
     page.get_by_role("link", name="Its group of 2").click()
-    stays_text("error ")
+    stays_text("error ", "traceback ")
     page.set_viewport_size({"width": 1280, "height": 720})
     parse = "() => { try { document.body.innerHTML = '<b>'; } catch (error) { return error.name; } }"
     with page.context.browser.new_page() as unwatched:  # the refusal is logged as an error
@@ -229,6 +252,210 @@ def test_other_kinds_of_run_open(page, tmp_path):
     page.goto(f"{(tmp_path / 'both.html').as_uri()}#page=task&id=eval-000005:0")
     expect(page.locator(".member h3 a")).to_have_text(["Step 0", "Step 5"])
     expect(page.locator("video").last).to_have_js_property("videoWidth", 32)
-    page.goto(f"{(tmp_path / 'both.html').as_uri()}#page=episode&run=1&id=eval-000001:0")
+    page.goto(f"{(tmp_path / 'both.html').as_uri()}#page=episode&run=control&id=eval-000001:0")
     expect(page.locator(".card h3")).to_have_text(["rewards", "actions", "observations"])
     expect(page.locator(".curve")).to_have_count(4)
+
+
+def points(curve):
+    """The x and the y of each point of a drawn line, in pixels."""
+    return [tuple(map(float, point.split())) for point in curve.get_attribute("d")[1:].split("L")]
+
+
+def test_a_dead_run_shows_its_error_first_and_a_failed_episode_its_traceback(page, model, tmp_path):
+    def reward(reply, task, token, calls=itertools.count(1)):  # noqa: B008
+        if (number := next(calls)) > 36 or number in (13, 14, 15):
+            raise ValueError(f"{token!r} {MARKUP}")
+        return varied(reply, task)
+
+    settings = small_run(model, reward={"name": reward, "token": "FAKE"}, steps=9, eval={})
+    with pytest.raises(burnish.BurnishError):
+        burnish.train(**settings, out=tmp_path / "run")
+    page.goto(reported(tmp_path / "run"))
+    title, message, traceback = (page.locator(".verdict.bad > *").nth(at) for at in range(3))
+    expect(title).to_have_text("Failed after step 6")
+    expect(message).to_contain_text(f"could be scored. Your function raised ValueError: '<private>' {MARKUP}")
+    expect(traceback).to_contain_text("in reward")
+    page.locator(".findings li", has_text="cannot be scored").get_by_role("link", name="See step 3").click()
+    expect(page.locator("td.outcome")).to_have_text(["failed: ValueError"] * 3)
+    page.locator("td.step a").first.click()
+    expect(page.locator(".traceback")).to_contain_text(re.compile("in reward.*ValueError: '<private>'", re.DOTALL))
+    assert page.evaluate("window.ran") is None
+
+
+@pytest.mark.parametrize(
+    ("changed", "title", "words"),
+    [
+        (lambda n: {"reward": 10.0 * n, "sampled_tokens": 80 * n}, "length is running away", "pay for length"),
+        ({"reward": 1.0, "reward_std": 0.0, "constant_groups": 1.0}, "no learning signal", "reward is constant"),
+        ({"truncated": 1.0}, "replies are cut off", "rollout.max_tokens to 32 (now 8)"),
+    ],
+)
+def test_a_run_with_a_serious_finding_is_not_green(page, tmp_path, changed, title, words):
+    page.goto(reported(written(tmp_path / "run", 8, changed, method="ppo", rollout={"max_tokens": 8})))
+    expect(page.locator(".verdict.doubtful h1")).to_have_text(f"Better scores, but {title}")
+    expect(page.locator(".findings .serious")).to_contain_text(words)
+    expect(page.locator(".good")).to_have_count(0)
+
+
+def test_a_sampled_report_holds_the_episodes_that_a_finding_links_to(page, tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "EPISODE_BYTES", 20_000)
+    page.goto(reported(written(tmp_path / "run", 33, lambda n: {"truncated": 1.0 if n == 30 else 0.95})))
+    page.get_by_role("link", name="See step 30").click()
+    expect(replies(page).first).to_have_text("s30 m3!!!")
+
+
+def test_a_tap_shows_the_values_of_a_curve_and_of_a_token(phone, run):
+    phone.goto(reported(run))
+    curve = phone.locator(".lead .metric svg")
+    curve.tap(position={"x": curve.bounding_box()["width"] / 2 + 19, "y": 100})
+    expect(phone.locator("#tip")).to_contain_text("Step 5training 2")
+    phone.get_by_role("link", name="Open its episodes").tap()
+    expect(phone.locator("td.step")).to_have_text(["5"] * 8)
+    replies(phone).first.tap()
+    phone.locator(".token").nth(3).tap()
+    expect(phone.locator("#tip")).to_contain_text("probability 1advantage -1.5")
+    expect(phone.locator("#tip")).to_be_visible()
+    phone.locator(".facts").tap()
+    expect(phone.locator("#tip")).to_be_hidden()
+
+
+def test_a_count_is_0_where_it_is_absent_and_a_mean_is_drawn_only_where_it_is_known(page, tmp_path):
+    run = written(tmp_path / "run", 20, lambda n: {"failed/CAUSE": 3, "log/CAUSE": 3.0} if n in (2, 12) else {})
+    page.goto(f"{reported(run)}#filter=CAUSE")
+    count, mean = (page.locator(".metric", has_text=name) for name in ("failed/CAUSE", "log/CAUSE"))
+    heights = [y for _, y in points(count.locator(".curve"))]
+    assert [step for step, y in enumerate(heights, 1) if y < max(heights)] == [2, 12] and len(heights) == 20
+    assert mean.locator(".spots").get_attribute("d").count("M") == 2 and not mean.locator(".curve").count()
+
+
+def test_a_short_run_keeps_its_rise_beside_a_long_one(page, tmp_path):
+    short, long = written(tmp_path / "short", 20), written(tmp_path / "long", 1)
+    (long / "metrics.jsonl").write_text("".join(json.dumps(figures(n) | {"reward": 2.0}) + "\n" for n in range(1, 601)))
+    page.goto(reported(short, long))
+    raw, smooth = (points(page.locator(f".lead .metric {line}").first) for line in (".raw", ".curve"))
+    assert smooth[0][1] - smooth[-1][1] > 0.9 * (raw[0][1] - raw[-1][1]) > 50
+
+
+def test_changed_settings_are_marked_on_the_curves(page, show, tmp_path):
+    changes = [{"step": 4, "setting": "optim.lr"}, {"step": 4, "setting": "seed"}, {"step": 8, "setting": MARKUP}]
+    with writing(tmp_path / "run") as writer:
+        writer.note(status="finished", changes=changes)
+    page.goto(show(tmp_path / "run"))
+    chart = page.locator(".lead .metric svg")
+    expect(chart.locator("text.change").first).to_have_text("optim.lr +1")
+    at = [x for x, _ in points(chart.locator(".curve"))]
+    marks = [float(line.get_attribute("x1")) for line in chart.locator("line.change").all()]
+    assert marks == pytest.approx([at[3], at[7]], abs=0.1)
+    expect(page.locator(".metric", has_text="tokens_per_episode").locator("line.change")).to_have_count(2)
+    chart.hover(position={"x": at[7], "y": 100})
+    expect(page.locator("#tip")).to_contain_text(f"{MARKUP} changed at step 8")
+    assert page.evaluate("window.ran") is None
+
+
+def test_a_group_shows_the_prompt_that_the_model_saw(page, model, tmp_path):
+    async def env(chat, task):
+        await chat.ask("the real prompt")
+        chat.messages[0] = said("user", "a summary")
+        return varied(await chat.ask("go on"), task)
+
+    burnish.train(**small_run(model, reward=None, env=env, steps=1, eval={}), out=tmp_path / "run")
+    page.goto(f"{reported(tmp_path / 'run')}#page=group&id=step-000001:0")
+    began = page.locator(".card", has_text="What all began with")
+    expect(began).to_contain_text("the real prompt")
+    expect(began).not_to_contain_text("a summary")
+
+
+def test_an_episode_names_its_run_and_its_address_opens_that_run_in_any_order(page, tmp_path):
+    runs = [written(tmp_path / name, steps) for name, steps in (("one", 1), ("two", 2), ("three", 3))]
+    page.goto(f"{reported(*runs)}#page=episodes")
+    page.get_by_label("Run").select_option("three")
+    expect(replies(page).first).to_have_text("s3 m0")
+    replies(page).first.click()
+    expect(page.locator("main .whose")).to_have_text("three")
+    address = page.url
+    assert "run=three" in address
+    for others, text in ((runs[::-1], "s3 m0"), (runs[:2], "is of the run three, but those open are one, two")):
+        page.goto("about:blank")
+        reported(*others)
+        page.goto(address)
+        expect(page.locator("main")).to_contain_text(text)
+
+
+def test_a_search_finds_numbers_and_only_text_that_was_said(page, show, tmp_path):
+    def group(draw, prompt, answer):
+        messages = [said("user", [{"type": "text", "text": prompt}]), said("assistant", f"reply {draw}")]
+        task = {"prompt": messages[:1], "answer": answer}
+        return Group(draw, [Episode(task, draw, draw, messages, [call(prompt, "reply")], reward=0.0)])
+
+    with writing(tmp_path / "run", steps=0) as writer:
+        writer.log(figures(1), encode_groups([group(0, "A sum?", 4713), group(1, "A user's text?", 5)]))
+    address = show(tmp_path / "run")
+    for search, found in (("4713", [0]), ("user", [1]), ("assistant", []), ("text", [1]), ("reply", [0, 1])):
+        page.goto(f"{address}#page=episodes&search={search}")
+        expect(page.get_by_role("searchbox")).to_have_value(search)
+        expect(page.locator(".summary b")).to_contain_text(f"{len(found)} episode")
+        expect(replies(page)).to_have_text([f"reply {draw}" for draw in found])
+
+
+def test_next_follows_the_table_and_back_keeps_the_place(page, address):
+    page.goto(f"{address}#page=episodes&sort=-reward&least=1")  # 62 rows, of which the last has a reward of 1
+    page.get_by_role("button", name="Next").click()
+    expect(replies(page).first).to_have_text("s5 m1!")
+    page.get_by_role("button", name="Previous").click()
+    last = replies(page).nth(49)
+    last.scroll_into_view_if_needed()
+    place = page.evaluate("scrollY")
+    last.click()
+    expect(page.locator(".pager")).to_contain_text("50 of 62")
+    page.go_back()
+    expect(last).to_be_in_viewport()
+    assert page.evaluate("scrollY") == place > 0
+    page.go_forward()
+    page.get_by_role("button", name="mask").click()
+    expect(page.locator(".pager")).to_contain_text("50 of 62")
+    page.get_by_role("button", name="Next").click()
+    expect(page.locator(".sampled")).to_have_text("s5 m1!")
+    page.reload()
+    expect(page.get_by_role("button", name="mask")).to_have_attribute("aria-pressed", "true")
+    page.get_by_role("link", name="Table").click()
+    expect(page.locator("tr.marked .gist").last).to_have_text("s5 m1!")
+    expect(page.locator(".pager")).to_contain_text("51 to 62")
+
+    page.get_by_role("link", name="Overview").click()
+    page.get_by_label("Filter metrics").fill("sampled")
+    page.reload()
+    expect(page.get_by_label("Filter metrics")).to_have_value("sampled")
+    expect(page.locator(".metric h3", has_text="sampled_tokens")).to_have_count(1)
+
+
+def test_a_narrow_screen_shows_every_runs_column_and_the_outcome(phone, tmp_path):
+    runs = [written(tmp_path / name, 1, optim={"lr": lr}) for name, lr in (("one", 0.1), ("two", 0.2), ("three", 0.3))]
+    address = reported(*runs)
+    for route, selector, texts in (
+        ("overview", ".differences td", ["0.1", "0.2", "0.3"]),
+        ("settings", ".differs td", ["0.1", "0.2", "0.3"]),
+        ("episodes&from=1&least=3", "td.outcome", ["truncated"] * 2),
+    ):
+        phone.goto(f"{address}#page={route}")
+        expect(phone.locator(selector)).to_have_text(texts)
+        boxes = [cell.bounding_box() for cell in phone.locator(selector).all()]
+        assert all(box["x"] >= 0 and 40 < box["width"] <= 380 - box["x"] for box in boxes)
+
+
+def test_demonstrations_have_a_loss_to_sort_by_and_distillation_has_no_reward(page, model, tmp_path):
+    common = {"model": model, "steps": 1, "precision": "fp32"}
+    rows = [{"prompt": "say", "completion": text} for text in ("one", "two three", "four five six")]
+    sft = burnish.train(**common, method="sft", tasks=rows, rollout={"groups": 3}, out=tmp_path / "sft")
+    common |= {"teacher": save_tiny_model(tmp_path / "teacher", seed=1), "rollout": {"groups": 1, "max_tokens": 2}}
+    burnish.train(**common, method="on_policy_distill", tasks=["one"], out=tmp_path / "taught")
+    address = reported(tmp_path / "sft", tmp_path / "taught")
+    page.goto(f"{address}#page=episodes&run=sft")
+    page.get_by_role("button", name="Loss").click()
+    losses = {episode.reply: -np.mean(episode.calls[0].learnt["logp"]) for episode in sft.episodes(1)}
+    expect(replies(page)).to_have_text(sorted(losses, key=losses.get, reverse=True))
+    expect(page.locator("td.loss")).to_have_text([f"{loss:.3g}" for loss in sorted(losses.values(), reverse=True)])
+    page.get_by_label("Run").select_option("taught")
+    expect(page.locator(".summary")).to_have_text("8 episodes")
+    page.locator("td.step a").first.click()
+    expect(page.locator(".facts dt")).to_have_text(["mean advantage", "tokens", "outcome"])

@@ -3,7 +3,6 @@
 import pytest
 
 import burnish
-from burnish.report.findings import StepWarnings
 
 
 @pytest.mark.slow
@@ -20,13 +19,6 @@ from burnish.report.findings import StepWarnings
     ],
 )
 def test_warnings(settings, caplog, change, words):
-    burnish.train(**settings | change)
+    burnish.train(**settings | change, quiet=True)
     said = [record.getMessage() for record in caplog.records if record.name == "burnish"]
     assert len(said) == bool(words) and words in "".join(said)
-
-
-def test_drift_is_named_once_and_only_on_fresh_samples(caplog):
-    watch = StepWarnings(100, most_drift=1e-3)
-    for drift, lag in ((1e-5, 0), (0.5, 1), (0.02, 0), (0.03, 0)):
-        watch({"drift": drift, "lag": lag})
-    assert ["differ by 0.02" in record.getMessage() for record in caplog.records] == [True]

@@ -65,6 +65,7 @@ def awkward_groups():
     whole.branches, whole.logs = [[prompt, said("assistant", "another way")]], {MARKUP: float("nan")}
     failed = Episode({"prompt": [prompt]}, 0, 0, [prompt], domain=MARKUP)
     failed.fail(MARKUP, f"error {MARKUP}")
+    failed.traceback = f"traceback {MARKUP}"
     return [Group(0, [whole, failed])]
 
 
@@ -76,13 +77,15 @@ def figures(step):
 
 @contextlib.contextmanager
 def writing(path, steps=10, changed=(), **settings):
-    """A run that is still going on. `changed` replaces figures of every step."""
+    """A run that is still going on. `changed` replaces figures of every step, and may be a function of the step."""
     with RunWriter(RunFolder(path)) as writer:
         layer = {"method": "grpo", "steps": 20, "model": MARKUP, "optim": {"lr": 1e-5}} | settings
         writer.begin(tomli_w.dumps(layer), fingerprints={})
         write_vocabulary(path, SimpleNamespace(backend_tokenizer=BYTES, get_vocab=BYTES.get_vocab))
         for step in range(1, steps + 1):
-            writer.log(figures(step) | dict(changed), encode_groups(groups_of(step)))
+            writer.log(
+                figures(step) | dict(changed(step) if callable(changed) else changed), encode_groups(groups_of(step))
+            )
         for step, reward in ((0, 0.2), (steps, 0.7)):
             scores = {"step": step, "reward": reward, "low": reward - 0.1, "high": reward + 0.1, "tasks": 50}
             writer.log(scores, encode_groups(awkward_groups()), evaluation=True)

@@ -24,6 +24,12 @@ class Stalled(BurnishError):
     """Stalled means that the run has made no progress for rollout.stall_minutes."""
 
 
+class NothingScored(BurnishError):
+    """NothingScored means that every episode of a batch failed. `traceback` is that of the commonest failure."""
+
+    traceback: str | None = None
+
+
 class Interrupted(BaseException):
     """Interrupted means that the current work was abandoned because a stop was requested."""
 
@@ -43,6 +49,11 @@ def first_line(error: BaseException) -> str:
     """Return the first line of an exception's message, to quote inside another message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__
+
+
+def shortened(text: str, most: int = 20_000) -> str:
+    """Return an error's text without its middle if it is very long, as one that quotes a whole response may be."""
+    return text if len(text) <= most else f"{text[: most // 2]}\n[...]\n{text[-(most // 2) :]}"
 
 
 def kind_and_place(error: BaseException) -> str:

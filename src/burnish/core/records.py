@@ -171,6 +171,7 @@ class Episode:
     counts: dict[str, int] = field(default_factory=dict)  # the numbers of tool calls, tool errors and the like
     branches: list[list[Message]] = field(default_factory=list)  # the conversations that `messages` does not hold
     tools: list[Schema] = field(default_factory=list)  # the tools that were offered for the last reply
+    traceback: str | None = None  # of the failure, if the user's code raised it
 
     @property
     def reply(self) -> str:

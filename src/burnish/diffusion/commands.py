@@ -1,7 +1,6 @@
 """This module trains, evaluates and exports a video diffusion model, and plans the machines and memory for that."""
 
 import contextlib
-import math
 import re
 import tempfile
 from collections.abc import Iterator
@@ -39,7 +38,6 @@ from burnish.loop.run import restarted, run
 from burnish.models.settings import LoraSettings
 from burnish.parallel.mesh import SINGLE_PROCESS, Mesh
 from burnish.report.display import Display, describe_scores, shown
-from burnish.report.findings import StepWarnings
 from burnish.runtime.jobs import cores
 from burnish.runtime.threads import Compute, Stop
 from burnish.store import durable
@@ -181,7 +179,6 @@ def _hooks(
         usage=USAGE.format,
         evaluate=evaluation if held_out else None,
         evaluate_every=config.eval.every,
-        watch=StepWarnings(config.steps, math.inf),
         measure=partial(measuring, torch.device("cpu" if config.cluster.layout.has_ranks else config.device)),
         trace=Trace() if config.profile else None,
     )

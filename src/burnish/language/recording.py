@@ -1,6 +1,5 @@
 """What the run folder needs to know of a language model's run: what identifies it, and how its steps are recorded."""
 
-import math
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any
@@ -18,7 +17,6 @@ from burnish.language.trainer import Trainer
 from burnish.loop.recorder import Parts, RunHooks
 from burnish.loop.resume import Identity, ModelMark
 from burnish.report.display import exact_episodes
-from burnish.report.findings import MOST_DRIFT, StepWarnings
 from burnish.store.episodes import encode_groups, write_vocabulary
 from burnish.store.folder import RunFolder, fingerprint_weights
 
@@ -75,7 +73,6 @@ def parts_of(
         usage=partial(pipeline_usage, task="image-text-to-text") if files.processor else pipeline_usage,
         evaluate=evaluate,
         evaluate_every=config.eval.every,
-        watch=StepWarnings(config.steps, MOST_DRIFT[config.precision] if config.sampler.fp8 == "off" else math.inf),
         measure=partial(measuring, trainer.policy.device if trainer.policy else torch.device("cpu")),
         trace=Trace() if config.profile else None,
         show=partial(exact_episodes, files.detokenise),

@@ -20,6 +20,7 @@ from burnish.loop.disk import DiskNeed, disk_report
 from burnish.loop.job import Job
 from burnish.report.display import clock, shown
 from burnish.report.findings import find, headline, long_wait, merit, why_idle
+from burnish.report.health import judge
 from burnish.report.trackers import Sinks
 from burnish.runtime.jobs import settle
 from burnish.runtime.threads import UNWIND_SECONDS, Compute, Stop
@@ -56,7 +57,6 @@ class RunHooks(Generic[Groups]):
     trace: Tracer | None  # of the first step
     also_save: Mapping[str, Callable[[Path], None]] = field(default_factory=dict)  # folders beside the model's
     example: Callable[[Groups], str | None] = lambda _: None
-    watch: Callable[[Metrics], None] = lambda _: None
     show: Callable[[Groups], Iterable[str]] = lambda _: ()  # paragraphs for a dry run
 
 
@@ -134,6 +134,7 @@ class Recorder(Generic[Groups]):
         self._on_step, self._compute, self._stop = job.on_step, parts.compute, parts.stop
         self._sinks, self._settings, self._found = sinks, settings, set[str]()
         self._evals = read_lines(writer.folder.evals_file)
+        self._changes = writer.folder.about().get("changes", ())
         self._last_step, self._began = 0, 0.0
         self._phases: Metrics = {}
         self._warned_of_waits = False
@@ -168,6 +169,7 @@ class Recorder(Generic[Groups]):
             self._display.phase("writing the model")
             await self._compute(self._write_model)
             self._saver.model_replaced(self._evals)
+        self._display.verdict(judge(self._display.history, self._evals, self._settings, self._writer.folder.about()))
         self._display.finish(self._evals, self._writer.folder.model, self._hooks.usage)
 
     @contextlib.contextmanager
@@ -186,7 +188,6 @@ class Recorder(Generic[Groups]):
         self._saver.mark(step)
         self._display.step(metrics, self._hooks.example(groups))
         self._sinks.write(metrics)
-        self._hooks.watch(metrics)
         if not self._warned_of_waits and (advice := long_wait(metrics["seconds"])):
             self._warned_of_waits = True
             log.warning("%s", advice)
@@ -248,10 +249,10 @@ class Recorder(Generic[Groups]):
                 self._display.say(f"The trace is in {shown(path)}")
 
     def _report_findings(self) -> None:
-        for finding in find(self._display.history, self._evals, self._settings):
-            if finding.name not in self._found:
-                self._found.add(finding.name)
-                self._display.finding(finding.title, finding.evidence, finding.advice)
+        for finding in find(self._display.history, self._evals, self._settings, self._changes):
+            if finding.title not in self._found:
+                self._found.add(finding.title)
+                self._display.finding(finding)
 
     def _evaluation_due(self) -> bool:
         every, step = self._hooks.evaluate_every, self._saver.step
@@ -284,6 +285,9 @@ class DryRunRecorder:
 
     def __init__(self, parts: Parts[Any, Any], steps: int, job: Job) -> None:
         self._hooks, self._disk, self._steps, self._job = parts.hooks, parts.disk_need(), steps, job
+        self._settings = parts.config.model_dump(
+            include={"kind", "precision", "rollout", "loss", "advantage", "sampler"}
+        )
         self._began = 0.0
         self._metrics: Metrics = {}
 
@@ -303,6 +307,8 @@ class DryRunRecorder:
         say("\nOne step: " + ", ".join(f"{name} {metrics[name]:.3g}" for name in SHOWN if name in metrics))
         if cause := why_idle(metrics):
             say(f"It taught nothing: {cause}. A step that teaches takes longer than this one.")
+        for finding in find([metrics | {"step": step}], [], self._settings | {"steps": 1}):
+            self._job.display.finding(finding)
         seconds = metrics["seconds"]
         phases = [f"{name[8:]} {value:.1f} s" for name, value in metrics.items() if name.startswith("seconds/")]
         say(f"Time: {seconds:.1f} s ({', '.join(phases)})")

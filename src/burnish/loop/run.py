@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from burnish.config.base import RunConfig
+from burnish.config.private_text import private_texts
 from burnish.config.stored import python_objects, stored_layer, task_sources, to_toml
 from burnish.config.validate import AnyConfig, validate
 from burnish.core.errors import BurnishError, Died, LearnerDied
@@ -53,7 +54,7 @@ def run(config: RunConfig, identity: Identity, job: Job, assemble: Callable[[Exi
             with stop.on_signals():
                 loop = fit(parts.source, parts.credit, parts.learner, recorder, range(1), stop)
                 return parts.compute.run(loop, stop.check)
-    with RunWriter(job.folder) as writer, ExitStack() as stack:
+    with RunWriter(job.folder, private_texts(config)) as writer, ExitStack() as stack:
         checkpoints = Checkpoints(lambda: writer.folder.checkpoints)  # The writer follows a renamed folder.
         asks_no_more = config.resume and job.folder.resumable and config.steps == job.folder.finished_step()
         if asks_no_more and any(step > config.steps and not checkpoints.damage(step) for step in checkpoints.steps()):
@@ -170,7 +171,10 @@ def _ending(
         with contextlib.suppress(BurnishError):  # the disk may be full; a run with no writer reads as interrupted
             step = max(checkpoints.steps(), default=0)
             if asked or not _put_back(attempt, writer, step, display):
-                writer.note(status="interrupted" if asked else "failed")
+                if asked:
+                    writer.note(status="interrupted")
+                else:
+                    writer.fail(error)
                 if step or asked:
                     by_script = bool(python_objects(validate(kind, stored_layer(writer.folder))))
                     display.saved(step, writer.folder.path, by_script)

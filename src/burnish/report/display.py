@@ -1,6 +1,7 @@
 """This module shows a run's progress: as plain lines in a log or a notebook, or as a live table in a terminal."""
 
 import contextlib
+import logging
 import re
 import shlex
 import sys
@@ -18,8 +19,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from burnish.core.records import Episode, Group, Metrics
-from burnish.report.findings import TRAINED_ON, headline
+from burnish.report.findings import TRAINED_ON, Finding, headline
+from burnish.report.health import Health
 
+log = logging.getLogger("burnish")
 RECENT_STEPS = 10
 THROUGHPUTS = {"sampled_tokens": "tokens", "unique_tokens": "tokens", "env_steps": "steps"}  # in order of preference
 GROUPS = 3  # the groups that `exact_episodes` shows
@@ -60,7 +63,7 @@ class Display:
     def show_step(self, example: str | None) -> None:
         metrics, name = self.history[-1], headline(self.history)
         figure = f"{name} {metrics[name]:.3f}" if name in metrics else f"no {name} yet"
-        parts = [f"step {metrics['step']:>{len(str(self.steps))}}/{self.steps}", figure, self.speed()]
+        parts = [f"step {metrics['step']:>{len(str(self.steps))}}/{self.steps}", figure, *self.mishaps(), self.speed()]
         quoted = "" if example is None else f'  "{example[:60]}"'
         self.say("  ".join([*parts, f"{self.time_left()} left"]) + quoted)
 
@@ -73,8 +76,23 @@ class Display:
             own = {name.removeprefix(prefix): value for name, value in scores.items() if name.startswith(prefix)}
             self.say(f"  {prefix.split('/')[1]}: {describe_scores(own)}")
 
-    def finding(self, title: str, evidence: str, advice: str) -> None:
-        self.say(printable(f"finding: {title}. {evidence} {advice}"))
+    def finding(self, finding: Finding) -> None:
+        """Print a finding. A quiet display shows only warnings, so there a serious finding is logged as one."""
+        text = printable(f"{finding.title}. {finding.evidence} {finding.advice}")
+        if self._quiet and finding.serious:
+            log.warning("%s", text)
+        self.say(f"finding: {text}")
+
+    def verdict(self, health: Health) -> None:
+        lines = [*health.evidence, *(f"{finding.title}. {finding.evidence}" for finding in health.findings)]
+        self.say(printable("\n  ".join([f"\nVerdict: {health.title}.", *lines])))
+
+    def mishaps(self) -> list[str]:
+        """Return phrases for the last step's episodes that were cut off or failed, if a language model had any."""
+        metrics = self.history[-1]
+        cut = metrics.get("truncated") if "trained_tokens" in metrics else None
+        failed = metrics.get("failed")
+        return ([f"{cut:.0%} cut off"] if cut else []) + ([f"{failed} failed"] if failed else [])
 
     def speed(self) -> str:
         metrics = self.history[-1]
@@ -220,6 +238,8 @@ class LiveDisplay(Display):
             line = Text.assemble((sparkline(curve, width).ljust(width), "green"), f"  {curve[-1]:.3f}")
             table.add_row(headline(history).partition("/")[0], line)
             table.add_row("speed", self.speed())
+            if mishaps := self.mishaps():
+                table.add_row("", Text(", ".join(mishaps), style="yellow"))
         if self._example is not None:
             table.add_row("reply", Text(self._example, style="italic"))
         return table

@@ -1,27 +1,21 @@
-"""This module reads a run's metrics and says what is wrong with the run: by its trend, or after a single step."""
+"""This module holds the rules that read a run's metrics, and say what is wrong with the run and what to change."""
 
-import contextlib
-import logging
-import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from statistics import fmean, variance
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from burnish.core.plain import lookup
 from burnish.core.records import Metrics
+from burnish.report.trend import FEWEST_STEPS, MOST_STEPS, Changes, Trend, mean_of, moves_with, since, values_of
 from burnish.runtime.threads import current_compute
 
-log = logging.getLogger("burnish")
 MOST_DRIFT = {"fp32": 1e-3, "bf16": 0.05}  # by precision, between a sampler and a learner with the same weights
 MOST_STALE_DRIFT = 0.3  # where the sampler's weights are older, or rounded to fp8
 TRAINED_ON = "trained_on"  # in an evaluation that is not held out: how many of its tasks are trained on
-FEWEST_STEPS, MOST_STEPS = 5, 20  # the bounds on a trend's window
 MOSTLY = 0.85  # the fraction of a step's time that counts as most of it
 BRIEF_SECONDS = 0.25  # A step this short is not worth advice on speed.
-IDLE_STEPS = 5  # steps in a row with no signal before that is worth a warning
 LONG_WAIT_SHARE, LONG_WAIT_SECONDS = 0.25, 0.5  # A wait for plain functions is long if it passes both, in one step.
-Diagnosis = tuple[str, str, str] | None  # A rule returns a title, the evidence and advice, or None if all is well.
+_CUT_AWAY, _DROPPED = "every answer was cut off", "every episode was dropped"
+_CONSTANT = "the reward is constant within every group"
 
 
 def headline(rows: Sequence[Metrics]) -> str:
@@ -34,237 +28,296 @@ def merit(evaluation: Metrics) -> float:
     return evaluation["reward"] if "reward" in evaluation else -evaluation["loss"]
 
 
-class Trend:
-    """A Trend compares the first and the last window of a run's steps, each about a quarter of the run so far."""
-
-    def __init__(self, metrics: Sequence[Metrics], evals: Sequence[Metrics], settings: Mapping[str, Any]) -> None:
-        size = min(max(len(metrics) // 4, FEWEST_STEPS), MOST_STEPS)
-        self.late = metrics[-size:] if len(metrics) >= size else []
-        self.early = metrics[:size] if len(metrics) >= 2 * size else []
-        self.evals, self._settings = evals, settings
-        self.lately = f"in the last {len(self.late)} steps"
-
-    def __call__(self, figure: str | Callable[[Metrics], float]) -> float:
-        """Return the mean of a metric over the last window."""
-        return _mean(_values(self.late, figure))
-
-    def at_first(self, figure: str | Callable[[Metrics], float]) -> float:
-        return _mean(_values(self.early, figure))
-
-    def moved(self, name: str) -> int:
-        """Return 1 if a metric has risen by more than twice the standard error, -1 if it has so fallen, or else 0."""
-        before, now = _values(self.early, name), _values(self.late, name)
-        if len(before) < 2 or len(now) < 2:
-            return 0
-        change, error = fmean(now) - fmean(before), math.sqrt(variance(before) / len(before) + variance(now) / len(now))
-        return (change > 2 * error) - (change < -2 * error)
-
-    def totals(self, prefix: str) -> dict[str, float]:
-        """Return the last window's mean of each metric under a prefix. A step that lacks one counts as 0."""
-        names = {name for row in self.late for name in row if name.startswith(prefix)}
-        return {name.removeprefix(prefix): fmean(row.get(name) or 0 for row in self.late) for name in sorted(names)}
-
-    def setting(self, name: str) -> Any:
-        value = lookup(self._settings, name)
-        return None if value == "none" else value
-
-
-def _values(rows: Sequence[Metrics], figure: str | Callable[[Metrics], float]) -> list[float]:
-    values = []
-    for row in rows:
-        with contextlib.suppress(KeyError, TypeError, ZeroDivisionError):
-            if math.isfinite(value := row[figure] if isinstance(figure, str) else figure(row)):
-                values.append(value)
-    return values
-
-
-def _mean(values: list[float]) -> float:
-    return fmean(values) if values else math.nan  # NaN fails every comparison, so a missing metric is no finding.
-
-
 @dataclass(frozen=True)
 class Finding:
-    """A Finding is one problem that a rule found, as of `step`. `name` is the name of the rule."""
+    """A Finding is one problem of a run. A serious one puts in doubt what the run learns, and not only how fast."""
 
-    name: str
     title: str
     evidence: str
     advice: str
-    step: int
+    step: int  # the step whose episodes show the problem best
+    values: Mapping[str, Any] = field(default_factory=dict)  # the new value of each setting that the advice names
+    serious: bool = True
+    view: Mapping[str, str] = field(default_factory=dict)  # the viewer's filters that pick out those episodes
+    name: str = ""  # of the rule
 
 
-def find(metrics: Sequence[Metrics], evals: Sequence[Metrics], settings: Mapping[str, Any]) -> list[Finding]:
-    """Return the findings that hold at the last step. `settings` are nested, as in a run's config.toml."""
-    run = Trend(metrics, evals, settings)
-    rules = RULES if settings.get("kind", "language") == "language" else [overfitting]
-    found = ((rule.__name__, rule(run)) for rule in rules if run.late)
-    return [Finding(name, *words, int(metrics[-1]["step"])) for name, words in found if words]
+def find(
+    metrics: Sequence[Metrics], evals: Sequence[Metrics], settings: Mapping[str, Any], changes: Changes = ()
+) -> list[Finding]:
+    """Return the findings that hold at the last step, with the serious ones first.
+
+    `settings` are nested, as in a run's config.toml, and `changes` are those of its run.json.
+    """
+    run, findings = Trend(metrics, evals, settings, changes), []
+    for rule in RULES.get(settings.get("kind", "language"), [overfitting]) if run.steps else ():
+        if found := rule(run):
+            values = run.untried(found.values)
+            advice = f"{found.advice} {run.advise(values)}".strip()
+            findings.append(replace(found, name=rule.__name__, advice=advice, values=values))
+    return sorted(findings, key=lambda finding: not finding.serious)
 
 
-def no_signal(run: Trend) -> Diagnosis:
-    compares = run.setting("advantage.mean") == "group" or run.setting("advantage.estimator") == "rloo"
-    if not (compares and run.setting("loss.adv_tau") and run("constant_groups") >= 0.9):
+def why_idle(metrics: Metrics) -> str | None:
+    """Return why a step gave no learning signal, or None if it gave one."""
+    if metrics.get("trained_tokens") == 0:
+        return _DROPPED if "sampled_tokens" in metrics else _CUT_AWAY
+    flat = metrics.get("constant_groups") == 1 and metrics.get("episodes", 0) > 1 and "kl/teacher" not in metrics
+    if flat and 0 in (metrics.get("advantage"), metrics.get("reward_std"), metrics.get("grad_norm")):
+        return _CONSTANT + (", and every reply was cut off" if metrics.get("truncated") == 1 else "")
+    return "the gradient was 0" if metrics.get("grad_norm") == 0 else None
+
+
+def failing_grader(run: Trend) -> Finding | None:
+    if not (run("episodes") > 0 and run("failed") / run("episodes") > 0.05):
         return None
-    return (
+    causes = run.totals("failed/")
+    return Finding(
+        "Episodes cannot be scored",
+        f"{run('failed') / run('episodes'):.0%} of the episodes {run.lately} failed and were left out"
+        + (f", most by {max(causes, key=causes.__getitem__)}." if causes else "."),
+        "Mend the reward or the environment; each failed episode holds its error. If a bad reply is the cause, return "
+        "a low score, or the model escapes it."
+        if _samples(run)
+        else "Mend the rows; each failed episode holds its error.",
+        run.peak("failed"),
+        view={"outcome": "failed"},
+    )
+
+
+def no_signal(run: Trend) -> Finding | None:
+    """Report steps in a row that taught nothing, or else a run in which few groups teach anything."""
+    patience, last = min(FEWEST_STEPS, run.setting("steps") or FEWEST_STEPS), run.steps[-1]
+    if len(run.steps) >= patience and all(map(why_idle, run.steps[-patience:])):
+        when = f"For {patience} steps in a row" if patience > 1 else "In this step"
+        cause = why_idle(last) or ""
+        if cause.startswith(_CONSTANT):
+            advice, values = _for_variety(run)
+        elif cause in (_DROPPED, _CUT_AWAY):
+            advice, values = "", _higher_limits(run)
+            values["advantage.overlong_filter"] = False if run.setting("advantage.overlong_filter") else None
+        else:
+            advice, values = "Check that the loss depends on the model's output.", {}
+        return Finding("No learning signal", f"{when}, {cause}.", advice, int(last["step"]), values)
+    compares = run.setting("advantage.mean") == "group" or run.setting("advantage.estimator") == "rloo"
+    # A method that compares whole batches learns from equal groups, unless the whole batch is equal too.
+    wasted = (compares and run.setting("loss.adv_tau")) or run(lambda row: bool(why_idle(row))) >= 0.8
+    if not (wasted and run("constant_groups") >= 0.9 and values_of(run.late, "reward")):
+        return None
+    advice, values = _for_variety(run)
+    return Finding(
         "Most groups give no signal",
         f"In {run('constant_groups'):.0%} of the groups {run.lately}, every episode got the same reward "
         f"(the mean is {run('reward'):.3g}).",
-        "Read some episodes. If they are good, give the model harder tasks, or stop. If not, it has found a cheap "
-        "reply that the reward overrates, such as an empty one."
-        if run.moved("reward") > 0
-        else "Use tasks that the model solves only some of the time, give partial credit, or raise rollout.group_size. "
-        "`burnish train --dry-run` shows what the reward makes of real replies.",
+        advice,
+        run.peak("constant_groups"),
+        values,
+        serious=not run.setting("rollout.dynamic"),  # Dynamic sampling replaces those groups, which only costs time.
     )
 
 
-def cut_off(run: Trend) -> Diagnosis:
+def cut_off(run: Trend) -> Finding | None:
     """Report replies that stay truncated. A model that only rambles at first soon learns better from its reward."""
-    if not (run.early and run("truncated") >= 0.5 and run.moved("truncated") >= 0 and run.moved("reward") <= 0):
+    stuck = run.early and run("truncated") >= 0.5 and run.moved("truncated") >= 0 and run.moved("reward") <= 0
+    if not (stuck or run("truncated") >= 0.9):
         return None
-    return (
+    at_first = f"; at first, {run.at_first('truncated'):.0%}" if run.early else ""
+    return Finding(
         "Replies are cut off",
-        f"{run('truncated'):.0%} of the episodes {run.lately} met a limit; at first, {run.at_first('truncated'):.0%}.",
-        "Raise rollout.max_tokens, or the limit on an episode. If replies go on after the answer, set rollout.stop or "
-        "advantage.overlong_buffer."
-        if run("sampled_tokens") > 0
-        else "Raise rollout.max_episode_tokens: a reply that is cut does not teach the model to stop.",
+        f"{run('truncated'):.0%} of the episodes {run.lately} met a limit{at_first}.",
+        "If replies go on after the answer, end them with a string in rollout.stop. If not, they need more room."
+        if _samples(run)
+        else "A reply that is cut does not teach the model to stop. Keep the rows within the model's context.",
+        run.peak("truncated"),
+        _higher_limits(run),
+        view={"outcome": "truncated"},
     )
 
 
-def entropy_collapse(run: Trend) -> Diagnosis:
-    if not (run("entropy") < min(0.05, 0.1 * run.at_first("entropy")) and run("constant_groups") >= 0.9):
+def entropy_collapse(run: Trend) -> Finding | None:
+    fell = run("entropy") < min(0.05, 0.1 * run.at_first("entropy"))
+    if not (fell and run("constant_groups") >= 0.9 and values_of(run.late, "reward")):
         return None
-    return (
+    narrow = run.setting("loss.objective") == "clip" and (run.setting("loss.eps_high") or 0) < 0.28  # DAPO's bound
+    return Finding(
         "Entropy is collapsing",
         f"It fell from {run.at_first('entropy'):.2f} to {run('entropy'):.3f} nats a token, and the episodes of "
         f"{run('constant_groups'):.0%} of the groups now score alike.",
-        "Unless the tasks are solved, lower optim.lr, raise loss.eps_high as dapo does, or set loss.entropy_coef or "
-        "loss.kl.coef, and start from an earlier checkpoint.",
+        "Unless the tasks are solved, start again from an earlier checkpoint.",
+        run.peak(lambda row: -row["entropy"]),
+        {
+            "optim.lr": run.scaled("optim.lr", 0.3),
+            "loss.entropy_coef": run.scaled("loss.entropy_coef", 3) or 0.001,
+            "loss.eps_high": 0.28 if narrow else None,
+        },
     )
 
 
-def overfitting(run: Trend) -> Diagnosis:
+def overfitting(run: Trend) -> Finding | None:
     name, sign = ("reward", 1) if run.evals and "reward" in run.evals[-1] else ("loss", -1)
-    evals = [row for row in run.evals if {name, "low", "high"} <= row.keys() and TRAINED_ON not in row]
-    if not evals or run.moved(name) != sign:
+    if run.moved(name) != sign:
+        return None
+    if not (evals := [row for row in run.evals if {name, "low", "high"} <= row.keys() and TRAINED_ON not in row]):
         return None
     best, last = max(evals, key=merit), evals[-1]
     if last["low"] <= best[name] <= last["high"] or best["low"] <= last[name] <= best["high"]:
         return None
-    return (
+    return Finding(
         "Training improves while evaluation gets worse",
         f"The training {name} went from {run.at_first(name):.3g} to {run(name):.3g}, but the held-out one from "
         f"{best[name]:.3g} at step {best['step']} to {last[name]:.3g} at step {last['step']}, beyond its interval.",
         "Read some episodes that scored well: the model may be exploiting the reward, or memorising the tasks. "
-        "Add tasks or stop earlier; burnish export --best gives the best by evaluation.",
+        "Add tasks or stop earlier; `burnish export --best` gives the best by evaluation.",
+        int(last["step"]),
+        view={"set": "eval", "sort": name if sign > 0 else f"-{name}"},
     )
 
 
-def length_runaway(run: Trend) -> Diagnosis:
-    def length(row: Metrics) -> float:
-        return row["sampled_tokens"] / row["episodes"]
-
-    if not run(length) >= max(2 * run.at_first(length), run.at_first(length) + 8):
+def length_runaway(run: Trend) -> Finding | None:
+    """Report episodes that have doubled in length, unless they are better for some other reason than their length."""
+    steps = since(run.steps, run.last_change(lambda setting: setting.startswith("rollout.max_")))
+    if len(steps) < FEWEST_STEPS or not values_of(run.late, "reward"):
         return None
-    if run.moved("reward") > 0 and run("truncated") < 0.5:  # The replies are longer, but also better.
+    first, last = steps[:MOST_STEPS], steps[MOST_STEPS:][-MOST_STEPS:]
+    paid = moves_with([*first, *last], _length, "reward") > 0.8
+    start = steps[: 1 if paid else FEWEST_STEPS]  # Length that is paid for can double within the first window.
+    before, now = mean_of(start, _length), run(_length)
+    better = run.moved("reward") > 0 and not run("truncated") >= 0.5
+    if not now >= max(2 * before, before + 8) or not (paid or (run.early and not better)):
         return None
-    return (
+    penalised = run.setting("advantage.overlong_buffer")
+    return Finding(
         "Length is running away",
-        f"An episode grew from {run.at_first(length):.0f} to {run(length):.0f} tokens, while the reward went from "
-        f"{run.at_first('reward'):.3g} to {run('reward'):.3g}. {run('truncated'):.0%} now meet a limit.",
-        "Check that the reward does not pay for length, and set advantage.overlong_buffer. Set loss.aggregation to "
-        "token_mean or constant, since sequence_mean spares long wrong replies.",
+        f"An episode grew from {before:.0f} to {now:.0f} tokens, while the reward went from "
+        f"{mean_of(start, 'reward'):.3g} to {run('reward'):.3g}."
+        + (" The two move together from step to step." if paid else "")
+        + (f" {run('truncated'):.0%} now meet a limit." if run("truncated") > 0 else ""),
+        "The reward seems to pay for length. Read the longest episodes, and mend it if they are no better."
+        if paid
+        else "Check that the reward does not pay for length.",
+        run.peak(_length),
+        {
+            "advantage.overlong_buffer": None if penalised else 0.2,
+            "advantage.overlong_factor": run.scaled("advantage.overlong_factor", 2) if penalised else None,
+            # A mean over each sequence spares long wrong replies.
+            "loss.aggregation": "token_mean" if run.setting("loss.aggregation") == "sequence_mean" else None,
+        },
+        view={"sort": "-length"},
     )
 
 
-def drift(run: Trend) -> Diagnosis:
-    stale, rounded = run("lag") > 0, run.setting("sampler.fp8") not in (None, "off")
-    most = MOST_STALE_DRIFT if stale or rounded else MOST_DRIFT.get(run.setting("precision"), MOST_STALE_DRIFT)
-    if not run("drift") > most:
+def drift(run: Trend) -> Finding | None:
+    """Report one step that drifts on the same weights, or a window that drifts on older or rounded weights."""
+
+    def fresh(row: Metrics) -> float:
+        return 0 if row.get("lag") else row["drift"]
+
+    title, precision = "The sampler and the learner disagree", run.setting("precision")
+    rounded, most = run.setting("sampler.fp8") not in (None, "off"), MOST_DRIFT.get(precision, MOST_STALE_DRIFT)
+    # A ratio against the sampler already weighs the gap, and is refused beside a correction.
+    corrected = run.setting("loss.correction.mode") or run.setting("loss.anchor") == "sampler"
+    values: dict[str, Any] = {"loss.correction.mode": None if corrected else "truncate"}
+    if not rounded and (worst := max(values_of(run.recent, fresh), default=0)) > most:
+        return Finding(
+            title,
+            f"On the same weights, their log-probabilities differed by {worst:.2g} a token at step {run.peak(fresh)}; "
+            f"up to {most:g} is usual here.",
+            "Try an engine with `burnish check-engine`."
+            if run.setting("sampler.kind") not in (None, "embedded")
+            else "This model's layers may depend on a sequence's whole length." * (precision == "fp32"),
+            run.peak(fresh),
+            {"precision": "fp32"} | values,
+        )
+    if not run("drift") > MOST_STALE_DRIFT:
         return None
-    if stale:
-        fix = "Lower rollout.max_lag or optim.lr"
-    elif rounded:
-        fix = "Turn sampler.fp8 off"
-    else:
-        fix = "Set precision to fp32, and try an engine with `burnish check-engine`"
-    return (
-        "The sampler and the learner disagree",
-        f"Their log-probabilities differed by {run('drift'):.2g} a token {run.lately}; up to {most:g} is usual here.",
-        f"{fix}. loss.correction.mode = truncate limits the harm.",
+    cures = {"sampler.fp8": "off"} if rounded else {}
+    return Finding(
+        title,
+        f"Their log-probabilities differed by {run('drift'):.2g} a token {run.lately}; up to {MOST_STALE_DRIFT:g} is "
+        "usual here.",
+        "",
+        run.peak("drift"),
+        cures | (_smaller_moves(run) if run("lag") > 0 else {}) | values,
     )
 
 
-def over_masking(run: Trend) -> Diagnosis:
-    fractions: dict[str, float] = {"clipping": run("clipped") if run("clipped") > 0 else 0}
-    for name, fraction in run.totals("masked/").items():
-        mask = f"the {name.partition('/')[0]} mask"
-        fractions[mask] = fractions.get(mask, 0) + fraction
+def over_masking(run: Trend) -> Finding | None:
+    prefixes = {"clipping": "clipped"}
+    prefixes |= {f"the {mask} mask": f"masked/{mask}/" for mask in (key.split("/")[0] for key in run.totals("masked/"))}
+    fractions = {cause: sum(run.totals(prefix).values()) for cause, prefix in prefixes.items()}
     worst = max(fractions, key=fractions.__getitem__)
-    if fractions[worst] < 0.25:
+    if not fractions[worst] >= 0.25:
         return None
-    return (
+    return Finding(
         "A trust region drops too much",
         f"{fractions[worst]:.0%} of the tokens {run.lately} lost their gradient to {worst}.",
-        "The policy moves far from its samples. Lower optim.lr, optim.epochs or rollout.max_lag, or widen the bounds.",
+        "The policy moves far from its samples, or the bounds are too narrow.",
+        run.peak(lambda row: sum(value for name, value in row.items() if name.startswith(prefixes[worst]))),
+        _smaller_moves(run) | {"optim.epochs": 1},
+        serious=False,
     )
 
 
-def failing_grader(run: Trend) -> Diagnosis:
-    if not (run("episodes") > 0 and run("failed") / run("episodes") > 0.05):
+def waiting(run: Trend) -> Finding | None:
+    if not (run("seconds") > BRIEF_SECONDS and _samples(run)):
         return None
-    causes = run.totals("failed/")
-    return (
-        "Episodes cannot be scored",
-        f"{run('failed') / run('episodes'):.0%} of the episodes {run.lately} failed and were left out, most by "
-        f"{max(causes, key=causes.__getitem__, default='an unknown cause')}.",
-        "Mend the reward or the environment; each failed episode holds its error. If a bad reply is the cause, return "
-        "a low score, or the model escapes it.",
-    )
-
-
-def waiting(run: Trend) -> Diagnosis:
-    if not (run("seconds") > BRIEF_SECONDS and run("sampled_tokens") > 0):
-        return None
-    fraction, lags = run("seconds/sampling") / run("seconds"), bool(run.setting("rollout.max_lag"))
+    fraction, lag = run("seconds/sampling") / run("seconds"), run.setting("rollout.max_lag") or 0
     evidence = f"Waiting for episodes took {fraction:.0%} of a step's {run('seconds'):.3g} s {run.lately}."
     if fraction >= MOSTLY:
-        first = "Raise rollout.max_lag" if lags else "Set rollout.max_lag, so that episodes go on during training"
-        advice = f"{first}. For slow rewards or tools, add rollout.spares or cluster.env_workers; else add samplers."
-        return "The learner mostly waits", evidence, advice
+        values = {
+            "rollout.max_lag": None if run.setting("gateway.shared_key_env") else lag + 1,
+            "rollout.spares": (run.setting("rollout.spares") or 0) + 2,
+        }
+        advice = "A lag lets episodes go on during training, and spares replace slow ones. More samplers help too."
+        return Finding("The learner mostly waits", evidence, advice, run.peak("seconds/sampling"), values, False)
     has_samplers = run.setting("cluster.samplers") or run.setting("sampler.url")
     if fraction <= 1 - MOSTLY and has_samplers and run.setting("cluster.placement") != "together":
-        advice = 'Move devices from cluster.samplers to cluster.learners, or set cluster.placement to "together".'
-        return "The samplers mostly wait", evidence, advice
+        advice = "Give the learners some of the samplers' devices, or let them share."
+        shared = {"cluster.placement": "together" if run.setting("cluster.samplers") else None}
+        return Finding("The samplers mostly wait", evidence, advice, run.peak("seconds"), shared, False)
     return None
 
 
-RULES: list[Callable[[Trend], Diagnosis]] = [failing_grader, no_signal, cut_off, entropy_collapse, overfitting]
-RULES += [length_runaway, drift, over_masking, waiting]
+# The rules of each kind of run. Any other kind has only `overfitting`.
+RULES: dict[str, list[Callable[[Trend], Finding | None]]] = {"diffusion": [no_signal, overfitting]}
+RULES["language"] = [failing_grader, no_signal, length_runaway, cut_off, entropy_collapse, overfitting]
+RULES["language"] += [drift, over_masking, waiting]
 
 
-class StepWarnings:
-    """A StepWarnings warns when steps give no learning signal, or when the sampler and the learner disagree."""
+def _samples(run: Trend) -> bool:
+    """Return whether the run samples its episodes, and does not read them from a data set."""
+    return "sampled_tokens" in run.steps[-1]
 
-    def __init__(self, steps: int, most_drift: float) -> None:
-        self._patience, self._most_drift = min(IDLE_STEPS, steps), most_drift
-        self._idle_steps = 0
-        self._warned_of_drift = False
 
-    def __call__(self, metrics: Metrics) -> None:
-        cause = why_idle(metrics)
-        self._idle_steps = self._idle_steps + 1 if cause else 0
-        if self._idle_steps == self._patience:
-            when = f"for {self._idle_steps} steps in a row" if self._idle_steps > 1 else "in this step"
-            log.warning("No learning signal %s: %s.", when, cause)
-        if metrics.get("drift", 0) > self._most_drift and not metrics.get("lag") and not self._warned_of_drift:
-            self._warned_of_drift = True
-            log.warning(
-                "The sampler and the learner differ by %.2g in mean log-probability, on the same weights. Set "
-                "precision to fp32. If it already is, this model's layers depend on a sequence's whole length, and "
-                "loss.correction.mode = truncate limits the harm.",
-                metrics["drift"],
-            )
+def _length(row: Metrics) -> float:
+    return row["sampled_tokens"] / row["episodes"]
+
+
+def _higher_limits(run: Trend) -> dict[str, Any]:
+    """Return a higher value for each limit that may have ended the episodes."""
+    limits = {"max_tokens": 4, "max_episode_tokens": 4, "max_turns": 2, "max_seconds": 2}
+    limits = limits if _samples(run) else {"max_episode_tokens": 4}
+    return {f"rollout.{name}": run.scaled(f"rollout.{name}", factor) for name, factor in limits.items()}
+
+
+def _smaller_moves(run: Trend) -> dict[str, Any]:
+    return {"rollout.max_lag": run.scaled("rollout.max_lag", 0.5), "optim.lr": run.scaled("optim.lr", 0.3)}
+
+
+def _for_variety(run: Trend) -> tuple[str, dict[str, Any]]:
+    """Return the advice and the values for a run whose episodes all score alike."""
+    if run.moved("reward") > 0:
+        return (
+            "Read some episodes. If they are good, give the model harder tasks, or stop. If not, it has found a cheap "
+            "reply that the reward overrates, such as an empty one.",
+            {},
+        )
+    if mean_of(run.recent, "truncated") >= 0.5:
+        return "Replies may end before the answer that the reward looks for.", _higher_limits(run)
+    return (
+        "Make the reward tell better replies from worse, or use tasks that the model solves only some of the time.",
+        {"rollout.group_size": run.scaled("rollout.group_size", 2)},
+    )
 
 
 def long_wait(step_seconds: float) -> str | None:
@@ -277,20 +330,3 @@ def long_wait(step_seconds: float) -> str | None:
         f"{seconds:.1f} s of a step's {step_seconds:.1f} s went on waiting for {name}, which is called one at a time. "
         "If it is safe in threads, set concurrency in its table, as in {name = ..., concurrency = 16}."
     )
-
-
-def why_idle(metrics: Metrics) -> str | None:
-    """Return why a step gave no learning signal, with advice, or None if it gave one."""
-    if metrics.get("trained_tokens") == 0 and "sampled_tokens" not in metrics:
-        return "every answer was cut off. Raise rollout.max_episode_tokens"
-    if metrics.get("trained_tokens") == 0:
-        return "every episode was dropped. Raise rollout.max_tokens, or turn advantage.overlong_filter off"
-    flat = metrics.get("constant_groups") == 1 and metrics.get("episodes", 0) > 1 and "kl/teacher" not in metrics
-    if flat and 0 in (metrics.get("advantage"), metrics.get("reward_std"), metrics.get("grad_norm")):
-        if metrics.get("truncated") == 1:
-            return "the reward is constant within every group, and every reply was cut off. Raise rollout.max_tokens"
-        return (
-            "the reward is constant within every group. Make it tell better replies from worse, use tasks that the "
-            "model solves only some of the time, or raise rollout.group_size"
-        )
-    return "the gradient was 0" if metrics.get("grad_norm") == 0 else None

@@ -8,6 +8,7 @@ import copy
 import inspect
 import logging
 import math
+import traceback
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,7 +20,7 @@ from burnish.chat.chat import Chat, context_of
 from burnish.chat.context import EpisodeContext
 from burnish.chat.renderer import NoTemplate
 from burnish.chat.tools import tool_reward
-from burnish.core.errors import BadTask, BurnishError, first_line, first_of, suggestion
+from burnish.core.errors import BadTask, BurnishError, NothingScored, first_line, first_of, shortened, suggestion
 from burnish.core.records import Episode, Group, Task
 from burnish.rewards.trl_adapter import NOT_APPLICABLE
 from burnish.runtime import threads
@@ -94,9 +95,10 @@ class Faults:
             if cause not in self._shown:
                 log.warning("An episode could not be scored, and is left out. %s", explanation)
         else:
-            explanation = f"Your function raised {cause}: {first_line(error)}. Its traceback is above."
+            explanation = f"Your function raised {cause}: {first_line(error)}."
+            trace = _user_exc_info(error)
+            episode.traceback = shortened("".join(traceback.format_exception(*trace)))
             if cause not in self._shown:
-                trace = _user_exc_info(error)
                 log.warning("An episode of task %d failed, and is left out:", episode.task_id, exc_info=trace)
         self._shown.add(cause)
         episode.fail(cause, explanation)
@@ -116,9 +118,12 @@ class BatchCheck:
         failed = [episode for episode in episodes if episode.failure]
         if len(failed) > WARN_ABOVE * len(episodes):
             commonest = Counter(episode.failure for episode in failed).most_common(1)[0][0]
-            explanation = next(episode.error for episode in reversed(failed) if episode.failure == commonest)
+            example = next(episode for episode in reversed(failed) if episode.failure == commonest)
+            explanation = example.error
             if len(failed) == len(episodes):
-                raise BurnishError(f"No episode of {batch} could be scored. {explanation}")
+                error = NothingScored(f"No episode of {batch} could be scored. {explanation}")
+                error.traceback = example.traceback
+                raise error
             counts = len(failed), len(episodes)
             log.warning("%d of %d episodes of %s could not be scored. %s", *counts, batch, explanation)
         for episode in (episode for episode in episodes if episode.rewards):

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import traceback
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -10,10 +11,11 @@ from typing import Any, Self
 import psutil
 from filelock import FileLock, Timeout
 
-from burnish.core.errors import BurnishError
+from burnish.core.errors import BurnishError, NothingScored, shortened
 from burnish.core.images import Picture
 from burnish.core.records import Metrics
 from burnish.store import durable
+from burnish.store.blanking import Blanker
 from burnish.store.episodes import STORED, StepEncoder, calls_file, file_name, forget_shared
 from burnish.store.folder import FORMAT, RunFolder, Status, read_lines
 from burnish.store.model_folder import updating_model
@@ -37,8 +39,9 @@ def check_unused(folder: RunFolder) -> None:
 class RunWriter:
     """A RunWriter writes a run folder, and locks it while entered. The lock is released if the process dies."""
 
-    def __init__(self, folder: RunFolder) -> None:
-        self._folder = folder
+    def __init__(self, folder: RunFolder, private_texts: Iterable[str] = ()) -> None:
+        """`private_texts` are blanked in every error that is written."""
+        self._folder, self._blank = folder, Blanker(private_texts)
         self._place: os.stat_result | None = None  # identifies the folder while it is locked
         self._found: tuple[dict[str, Any], str] | None = None  # the run.json and the config that a resumed run had
         self._lock = FileLock(folder.lock_file, timeout=1, thread_local=False)  # Readers hold it for an instant.
@@ -95,6 +98,7 @@ class RunWriter:
                 read_lines(path)  # A damaged log is refused before anything changes.
         elif self.folder.holds_run:  # The settings of a failed start must never pass for those of this run.
             self.write_config(config)
+        self._about.pop("error", None)
         self.note(status="running", **about)
         self.write_config(config)
 
@@ -115,12 +119,19 @@ class RunWriter:
         durable.replace_file(self.folder.about_file, json.dumps(self._about | about, indent=2) + "\n")
         self._about |= about
 
+    def fail(self, error: BaseException) -> None:
+        """Mark the run as failed, and keep the error that ended it."""
+        message = str(error) if isinstance(error, BurnishError) else f"{type(error).__name__}: {error}"
+        of_an_episode = error.traceback if isinstance(error, NothingScored) else None
+        texts = {"message": message, "traceback": of_an_episode or "".join(traceback.format_exception(error))}
+        self.note(status="failed", error={name: self._blank(shortened(text)) for name, text in texts.items()})
+
     def write_config(self, config: str) -> None:
         durable.replace_file(self.folder.config_file, config)
 
     def log(self, metrics: Metrics, episodes: Iterable[Any], evaluation: bool = False) -> None:
         """Write a step's episodes and then its metrics, so that every step in the metrics has its episodes."""
-        step = int(metrics["step"])
+        step, episodes = int(metrics["step"]), map(self._with_error_blanked, episodes)
         self._encoder = self._encoder or StepEncoder(self._keep, self.folder.shared_file)
         files, path = self._encoder.encode(step, episodes), self.folder.episodes_file(step, evaluation)
         if files.calls is not None:  # These go before the lines that refer to them.
@@ -136,6 +147,11 @@ class RunWriter:
         """Add these metrics to each evaluation that is already logged."""
         rows = (row | figures for row in read_lines(self.folder.evals_file))
         durable.replace_file(self.folder.evals_file, durable.json_lines(rows))
+
+    def _with_error_blanked(self, row: Any) -> Any:
+        if not (isinstance(row, dict) and row.get("error")):
+            return row
+        return row | {name: self._blank(row[name]) for name in ("error", "traceback") if row.get(name)}
 
     def _keep(self, picture: Picture) -> dict[str, str]:
         """Store a picture once, and return the JSON object that refers to its file."""

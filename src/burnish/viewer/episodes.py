@@ -3,34 +3,39 @@
 An episode's id is the name of its batch and the offset of its line, so no index is needed to find it.
 """
 
+import contextlib
 import json
 import re
+import tomllib
 from collections.abc import Iterator
 from functools import cache, lru_cache
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from burnish.core.errors import BurnishError
 from burnish.store.episodes import STORED, VOCABULARY, StepReader, Vocabulary, calls_file, figures_of
-from burnish.viewer.reading import MISSHAPEN, Confined, parsed, portable, stamp, whole_lines
+from burnish.viewer.reading import MISSHAPEN, Confined, is_scored, parsed, portable, stamp, whole_lines
 
 Row = dict[str, Any]
-SEARCHED = ("task", "messages", "branches", "error")
+SEARCHED = ("task", "messages", "branches", "error", "traceback")
+_STRUCTURE = ("role", "type", "id", "tool_call_id", "weight")  # These keys of a message hold no text that was said.
 _ID = re.compile(r"([\w-]+):(\d{1,15})")
 _AS_THEY_ARE = ("task_id", "draw", "domain", "reward", "outcome", "failure", "dropped", "length")
 _OF_A_CALL = ("stop_reason", "parent", "shared", "trained", "reward", "fork")
 
 
 def rows(folder: Confined, batch: str, search: str = "") -> list[Row]:
-    """Return the short rows of a batch's episodes whose task, messages or error hold `search`, ignoring case."""
+    """Return the short rows of a batch's episodes whose task, messages or error hold `search`, in any case."""
     if (path := folder.batch_file(batch)) is None:
         return []
     needle, reader, found = search.lower(), StepReader(folder, path), []
+    config = _config(folder.file(folder.config_file), stamp(folder.config_file))
     # An ASCII search rules out most whole-episode lines unparsed. JSON escapes other letters, differently by case.
     written = json.dumps(needle)[1:-1].encode() if needle.isascii() else b""
 
     def holds(value: Any) -> bool:
-        return any(needle in text.lower() for text in strings(value))
+        return any(needle in text.lower() for text in _searched(value))
 
     @cache
     def shared_holds(name: str, id_: int) -> bool:
@@ -41,8 +46,10 @@ def rows(folder: Confined, batch: str, search: str = "") -> list[Row]:
             continue
         shared = (shared_holds(name, stored[name]) for name in ("task", "opening") if name in stored)
         try:
-            if not needle or holds([stored.get(name) for name in SEARCHED]) or ("tokens" in stored and any(shared)):
-                found.append(_row(stored) | {"id": f"{batch}:{offset}"})
+            # In a line that has `tokens`, the task is only the id of a shared one.
+            own = [stored.get(name) for name in SEARCHED if name != "task" or "tokens" not in stored]
+            if not needle or holds(own) or ("tokens" in stored and any(shared)):
+                found.append(_row(stored, reader, config) | {"id": f"{batch}:{offset}"})
         except (*MISSHAPEN, BurnishError):
             continue
     return found
@@ -56,10 +63,13 @@ def episode(folder: Confined, id_: str, tokens: bool = True) -> Row | None:
     if (line := parsed(text)) is None:
         return None
     try:
-        stored = _reader(folder.path, path, stamp(path), stamp(calls_file(path))).whole(line, calls=tokens)
+        reader = _reader(folder.path, path, stamp(path), stamp(calls_file(path)))
+        config = _config(folder.file(folder.config_file), stamp(folder.config_file))
+        stored = reader.whole(line, calls=tokens) | ({} if is_scored(config) else {"reward": None, "rewards": {}})
         vocabulary = _vocabulary(folder) if tokens else None
         calls = [_call(call, vocabulary) for call in stored.get("calls", [])] if tokens else []
-        return portable(stored | _row(line) | {"id": id_, "calls": calls, "spelt": vocabulary is not None})
+        own = {"id": id_, "calls": calls, "spelt": vocabulary is not None}
+        return portable(stored | _row(line, reader, config) | own)
     except (*MISSHAPEN, BurnishError):
         return None
 
@@ -70,6 +80,29 @@ def _reader(run: Path, path: Path, *stamps: str) -> StepReader:
     return StepReader(Confined(run), path)
 
 
+@lru_cache(maxsize=8)
+def _config(file: Path | None, stamp: str) -> dict[str, Any]:
+    try:
+        return tomllib.loads(file.read_text("utf-8")) if file else {}
+    except (OSError, ValueError):  # The overview says what is wrong with it.
+        return {}
+
+
+def _searched(value: Any, in_message: bool = False) -> Iterator[str]:
+    """Yield the text and the numbers of a task or some messages, without what only gives a message its structure."""
+    # `searched` in page/data.js does the same for a report.
+    if isinstance(value, dict):
+        in_message = in_message or {"role", "content"} <= value.keys() or {"role", "tool_calls"} <= value.keys()
+        for key, item in value.items():
+            if key != STORED and not (in_message and key in _STRUCTURE):
+                yield from _searched(item, in_message and key != "arguments")
+    elif isinstance(value, list):
+        for item in value:
+            yield from _searched(item, in_message)
+    elif type(value) in (str, int, float):
+        yield str(value)
+
+
 def strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
@@ -78,10 +111,12 @@ def strings(value: Any) -> Iterator[str]:
             yield from strings(item)
 
 
-def _row(stored: Row) -> Row:
+def _row(stored: Row, reader: StepReader, config: dict[str, Any]) -> Row:
     """Return the short row for a line as it is stored."""
     row = {name: portable(stored[name]) for name in _AS_THEY_ARE if stored.get(name) not in (None, "")}
     row.setdefault("outcome", "finished" if "reward" in row else "failed")
+    if not is_scored(config):
+        row.pop("reward", None)
     if "tokens" in stored:
         row |= {name: portable(stored[name]) for name in ("turns", "advantage") if name in stored}
     elif "calls" in stored:
@@ -90,7 +125,16 @@ def _row(stored: Row) -> Row:
         return row
     if (loss := stored.get("logs", {}).get("loss")) is not None:
         row["loss"] = portable(loss)
+    elif stored.get("reward") is None and not stored.get("failure"):
+        with contextlib.suppress(BurnishError):  # The row is still listed if its tokens are damaged.
+            if logp := _taught_logp(reader.whole(stored)["calls"]):
+                row["loss" if config.get("method") == "sft" else "cross_entropy"] = portable(round(-fmean(logp), 4))
     return row
+
+
+def _taught_logp(calls: list[Row]) -> list[float]:
+    """Return the model's log-probability of each token of a demonstration. The sides of a pair have a reward."""
+    return [logp for call in calls if call.get("reward") is None for logp in (call.get("learnt") or {}).get("logp", ())]
 
 
 def _call(call: Row, vocabulary: Vocabulary | None) -> Row:

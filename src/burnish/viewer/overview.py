@@ -1,99 +1,21 @@
-"""The overview holds all that the page shows of a run but its episodes: curves, settings, verdict and findings."""
+"""The overview holds all that the page shows of a run but its episodes: curves, settings and health."""
 
 import contextlib
 import math
 import tomllib
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
-from itertools import pairwise
+from dataclasses import asdict
 from pathlib import Path
-from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.records import Metrics
 from burnish.core.references import PASSED_ON, is_placeholder, is_reference
 from burnish.data.text import read_text
-from burnish.report.findings import FEWEST_STEPS, TRAINED_ON, find, headline
+from burnish.report.findings import headline
+from burnish.report.health import judge
 from burnish.store.folder import describe_change
-from burnish.viewer.reading import MISSHAPEN, Confined, parsed, portable, stamp, whole_lines
-
-END_STEPS = 4  # the fewest steps that are averaged at each end of the training curve
-END_SHARE = 5  # In a longer run, each end is a fifth of the curve.
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """A Verdict says whether a run is learning, with the evidence."""
-
-    state: Literal["good", "bad", "unclear"]
-    title: str
-    evidence: list[str]
-
-
-@dataclass(frozen=True)
-class _Estimate:
-    value: float
-    low: float
-    high: float
-    when: str
-
-    def side_of(self, other: "_Estimate") -> int:
-        """Return 1 if this value is clearly above the other, -1 if clearly below, or else 0, by Newcombe's method."""
-        under, over = sorted((self, other), key=lambda level: level.value)
-        if over.value - under.value > math.hypot(over.value - over.low, under.high - under.value):
-            return 1 if over is self else -1
-        return 0
-
-
-def judge(metrics: Sequence[Metrics], evals: Sequence[Metrics]) -> Verdict:
-    trained, tested = headline(metrics), headline(evals)
-    whole = (row for row in evals if all(math.isfinite(row.get(key, math.nan)) for key in (tested, "low", "high")))
-    levels = [_Estimate(row[tested], row["low"], row["high"], f"step {row['step']}") for row in whole]
-    ends = _ends(metrics, trained)
-    evidence = [_change(f"Evaluation {tested}", levels[0], levels[-1])] if len(levels) > 1 else []
-    if evals and (seen := evals[-1].get(TRAINED_ON)):
-        evidence.append(f"That evaluation is a training score: {seen} of its tasks are trained on.")
-    evidence += [_change(f"Training {trained}", *ends)] if ends else []
-    training_sign, sign = (1 if name == "reward" else -1 for name in (trained, tested))  # Only a reward should rise.
-    training = training_sign * ends[1].side_of(ends[0]) if ends else 0
-    if len(levels) > 1:
-        first, *_, last = levels
-        best = max(levels, key=lambda level: sign * level.value)
-        if sign * best.side_of(first) > 0 and sign * last.side_of(best) < 0:
-            return Verdict("bad", "Learnt, then fell back", [_change(f"Evaluation {tested}", best, last), *evidence])
-        if side := sign * last.side_of(first):
-            return Verdict("good", "Learning", evidence) if side > 0 else Verdict("bad", "Getting worse", evidence)
-        if training > 0:
-            return Verdict("unclear", "Better in training, but not clearly in evaluation", evidence)
-    if training < 0:
-        return Verdict("bad", "Getting worse in training", evidence)
-    if training > 0:
-        return Verdict("good", "Learning, by its training curve", evidence)
-    if evidence:
-        return Verdict("unclear", "No clear change", evidence)
-    return Verdict("unclear", "Too early to tell", [f"That takes two evaluations, or {2 * END_STEPS} steps."])
-
-
-def _ends(metrics: Sequence[Metrics], name: str) -> tuple[_Estimate, _Estimate] | None:
-    rows = [row for row in metrics if math.isfinite(row.get(name, math.nan))]
-    if len(rows) < 2 * END_STEPS:
-        return None
-    count = max(len(rows) // END_SHARE, END_STEPS)
-    # The noise is judged from one step to the next, since the spread about a mean would count the trend itself.
-    variance = fmean((after[name] - before[name]) ** 2 for before, after in pairwise(rows)) / 2
-    margin = 2 * math.sqrt(variance / count)
-
-    def level(some: Sequence[Metrics]) -> _Estimate:
-        mean = fmean(row[name] for row in some)
-        return _Estimate(mean, mean - margin, mean + margin, f"steps {some[0]['step']} to {some[-1]['step']}")
-
-    return level(rows[:count]), level(rows[-count:])
-
-
-def _change(what: str, before: _Estimate, after: _Estimate) -> str:
-    noise = "beyond" if after.side_of(before) else "within"
-    return f"{what}: {before.value:.3g} ({before.when}) → {after.value:.3g} ({after.when}), {noise} the noise."
+from burnish.viewer.reading import MISSHAPEN, Confined, is_scored, parsed, portable, stamp, whole_lines
 
 
 def names_of(folders: Sequence[Confined]) -> list[str]:
@@ -114,21 +36,27 @@ def overview(folder: Confined, name: str) -> dict[str, Any]:
     notes: list[str] = []
     status, config = _status(folder, notes), _read_config(folder, notes)
     metrics, evals = (_read_log(folder, path, notes) for path in (folder.metrics_file, folder.evals_file))
+    about, changes = {}, []
     with contextlib.suppress(BurnishError, OSError, *MISSHAPEN):  # `_status` has said what is wrong with run.json.
-        if folder.about()["format"] == 1:
+        if (about := folder.about())["format"] == 1:
             config = _without_own_text(config)
         if (last := folder.finished_step()) is not None:
             metrics, evals = ([row for row in rows if row["step"] <= last] for rows in (metrics, evals))
-        changes = folder.about().get("changes", ())
-        notes += [describe_change(each) for each in changes if not last or each["step"] <= last]
+        made = (each for each in about.get("changes", ()) if not last or each["step"] <= last)
+        changes = [{"step": each["step"], "setting": each["setting"], "text": describe_change(each)} for each in made]
+        notes += [each["text"] for each in changes]
+    if status == "interrupted" and about.get("status") == "running":
+        notes.append("The process was killed, and left no error. A lack of memory is a common cause.")
     for path in filter(folder.escapes, (folder.metrics_file, folder.evals_file, folder.episodes, folder.images)):
         notes.append(f"{path.name} is a link out of the run, which is not followed.")
     try:
-        verdict, findings = asdict(judge(metrics, evals)), list(map(asdict, find(metrics, evals, config)))
+        health = judge(metrics, evals, config, about)
     except MISSHAPEN as error:
-        verdict, findings = asdict(judge([], [])), []
+        health = judge([], [], about=about | {"changes": ()})
         notes.append(f"The run could not be judged: {type(error).__name__}, {first_line(error)}.")
-    tested = _columns(evals)
+    trained, tested = _columns(metrics), _columns(evals)
+    if not is_scored(config):  # With no reward, every group is constant.
+        trained.pop("constant_groups", None)
     tested |= {f"{headline(evals)}_{end}": tested.pop(end) for end in ("low", "high") if end in tested}
     return {
         "name": name,
@@ -136,11 +64,13 @@ def overview(folder: Confined, name: str) -> dict[str, Any]:
         "notes": notes,
         "settings": portable(dict(_leaves(config))),
         "headlines": [headline(rows) for rows in (evals, metrics) if rows],
-        "train": _columns(metrics),
+        "train": trained,
         "evals": tested,
-        "verdict": verdict,
-        "findings": findings,
-        "findings_from": FEWEST_STEPS,
+        "counts": [name for name, column in trained.items() if _is_count(column)],
+        "from_data": "truncated_away" in trained | tested,  # Only a run that reads its replies from rows logs that.
+        "scored": is_scored(config),
+        "changes": portable(changes),
+        "health": portable(asdict(health)),
         "batches": folder.batches(),
     }
 
@@ -193,11 +123,16 @@ def _read_log(folder: Confined, path: Path, notes: list[str]) -> list[Metrics]:
 
 
 def _columns(rows: list[Metrics]) -> dict[str, list[float | str | None]]:
-    """Turn rows of metrics into a column for each metric, with None at a step that lacks it."""
+    """Turn rows of metrics into a column for each metric. At a step that lacks it, a count is 0 and a mean is None."""
     columns: dict[str, list[float | str | None]] = {"step": [None] * len(rows)}
     for index, row in enumerate(rows):
         for name, value in row.items():
             if name not in columns:
                 columns[name] = [None] * len(rows)
             columns[name][index] = value if math.isfinite(value) else portable(value)
-    return columns
+    return {name: [each or 0 for each in column] if _is_count(column) else column for name, column in columns.items()}
+
+
+def _is_count(column: list[float | str | None]) -> bool:
+    """Return whether a column holds counts. A run logs those as integers, and every mean as a float."""
+    return all(type(value) is int for value in column if value is not None)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from burnish.core.errors import BurnishError
+from burnish.core.plain import lookup
 from burnish.store.folder import RunFolder
 
 BATCH = re.compile(r"(step|eval)-(\d{6,9})")  # the episodes of one step, or of the evaluation after it
@@ -56,6 +57,14 @@ class Confined(RunFolder):
         if match and match[1] in MEDIA_TYPES and (path := self.file(self.path / name)):
             return path, MEDIA_TYPES[match[1]]
         return None
+
+
+def is_scored(config: dict[str, Any]) -> bool:
+    """Return False for a run that learns only from a teacher. Its episodes are stored with a reward of 0."""
+    domains = config.get("domains")
+    sections = [config, *(domains.values() if isinstance(domains, dict) else ())]
+    scorers = (lookup(section, name) for section in sections for name in ("reward", "env", "group_reward"))
+    return any(scorers) or not lookup(config, "loss.teacher_tau")
 
 
 def step_of(batch: str) -> int:

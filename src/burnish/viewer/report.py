@@ -37,7 +37,8 @@ def write_report(folders: Sequence[Confined], path: Path) -> tuple[int, bool]:
     """Write a report of the runs. Return the number of episodes in it, and whether those are all their episodes."""
     assets, runs = read_assets(), []
     for folder, name in zip(folders, names_of(folders), strict=True):
-        runs.append(overview(folder, name) | _sample(folder, EPISODE_BYTES // len(folders)))
+        run = overview(folder, name)
+        runs.append(run | _sample(folder, EPISODE_BYTES // len(folders), run["health"]["findings"]))
     script, style = "".join(_modules(assets, "main.js", set())), assets["style.css"]
     csp = policy(script=_digest(script), style=_digest(style), img="data:", media="data:")
     head = (
@@ -48,20 +49,30 @@ def write_report(folders: Sequence[Confined], path: Path) -> tuple[int, bool]:
     return sum(len(run["episodes"]) for run in runs), all(run["whole"] for run in runs)
 
 
-def _sample(folder: Confined, budget: int) -> dict[str, Any]:
-    """Return about `budget` bytes of episodes: the first whole groups of batches that are spread over the run."""
+def _sample(folder: Confined, budget: int, findings: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return about `budget` bytes of episodes: the first whole groups of batches that are spread over the run.
+
+    The groups that the findings link to come first.
+    """
     stamps = folder.batches()
+    linked: dict[str, set[str | None]] = {}  # the outcomes that are wanted of each batch
+    for each in findings:
+        linked.setdefault(f"{each['view'].get('set', 'step')}-{each['step']:06}", set()).add(
+            each["view"].get("outcome")
+        )
     chosen: dict[str, list[episodes.Row]] = {}
     details: dict[str, Any] = {}
     media: dict[str, str] = {}
     left, whole = budget, True
-    for number, batch in enumerate(_spread(list(stamps))):
+    for number, batch in enumerate(sorted(_spread(list(stamps)), key=lambda batch: batch not in linked)):
         if left <= 0:
             whole = False
             break
         floor = max(left - budget // min(BATCH_SHARE, len(stamps) - number), 0)
         taken = chosen[batch] = []
-        for row in episodes.rows(folder, batch):
+        rows = episodes.rows(folder, batch)
+        wanted = {row.get("draw") for row in rows if row["outcome"] in linked.get(batch, ())}
+        for row in sorted(rows, key=lambda row: row.get("draw") not in wanted):
             if left <= floor and taken and ("draw" not in row or row["draw"] != taken[-1].get("draw")):
                 whole = False
                 break

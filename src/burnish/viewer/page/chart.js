@@ -1,9 +1,11 @@
 // A chart. A series has a name, a colour, x and y, and is a line; or `marked`, with intervals from `low` to `high`;
 // or `dots`. A line is drawn faintly behind its moving average, if that has a `window` of more than one step.
+// Its `changes`, each with a `step` and a `setting`, are marked by upright lines.
 
-import { figure, fill, h, hideTip, isNumber, showTip, swatch } from "./dom.js";
+import { byTouch, figure, fill, h, hideTip, isNumber, showTip, swatch } from "./dom.js";
 
 const MARGIN = { left: 50, right: 12, top: 14, bottom: 22 };
+const LETTER_WIDTH = 6.5; // of a label, about
 const painters = new WeakMap();
 const resizing = new ResizeObserver((entries) => {
   for (const { target, contentRect } of entries) {
@@ -12,11 +14,12 @@ const resizing = new ResizeObserver((entries) => {
   }
 });
 
-export function chart(given, { height = 150, format = figure, axis = "Step", onPick, reaches = [] } = {}) {
+/** `linkOf(series, x)` gives the address that a point leads to, if there is one. */
+export function chart(given, { height = 150, format = figure, axis = "Step", linkOf, reaches = [] } = {}) {
   const series = given.map(finitePoints).filter((each) => each.x.length);
   const box = h("div.chart", { style: { height: `${height}px` } });
   if (!series.length) return fill(box, h("p.empty", "Nothing yet"));
-  painters.set(box, (width) => width > 80 && fill(box, plot(series, width, height, { format, axis, onPick, reaches })));
+  painters.set(box, (width) => width > 80 && fill(box, plot(series, width, height, { format, axis, linkOf, reaches })));
   resizing.observe(box);
   return box;
 }
@@ -24,7 +27,9 @@ export function chart(given, { height = 150, format = figure, axis = "Step", onP
 function finitePoints(series) {
   const kept = [...series.y.keys()].filter((index) => isNumber(series.y[index]));
   const [x, y, low, high] = ["x", "y", "low", "high"].map((name) => series[name] && kept.map((at) => series[name][at]));
-  return { ...series, x, y, low, high, smooth: series.window > 1 ? averaged(y, series.window) : null };
+  // Where some steps have no value, a bare line would pass for values at those steps.
+  const sparse = kept.at(-1) - kept[0] >= kept.length;
+  return { ...series, x, y, low, high, sparse, smooth: series.window > 1 ? averaged(y, series.window) : null };
 }
 
 /** The window is centred, so the curve does not lag. */
@@ -64,7 +69,7 @@ function verticalTicks([least, most], count) {
   return ticksOf(Math.floor((least - lack) / step + 1e-6) * step, Math.ceil((most + lack) / step - 1e-6) * step, step);
 }
 
-function plot(series, width, height, { format, axis, onPick, reaches }) {
+function plot(series, width, height, { format, axis, linkOf, reaches }) {
   const [first, last] = extent(series.map((each) => each.x));
   const [from, to] = first === last ? [first - 1, last + 1] : [first, last];
   const levels = verticalTicks(
@@ -83,25 +88,35 @@ function plot(series, width, height, { format, axis, onPick, reaches }) {
     const x = best.x[index];
     return [best, x, each.map(([own]) => [own, own.x.indexOf(x)]).filter(([, place]) => place >= 0)];
   };
+  const changes = [...new Map(series.flatMap(({ changes, colour }) => (changes ?? []).map((each) => [each, colour])))]
+    .map(([change, colour]) => ({ ...change, colour }))
+    .filter(({ step }) => step >= from && step <= to);
+  const show = (event, link) => {
+    const [, x, found] = pointed(event);
+    for (const [name, value] of Object.entries({ x1: X(x), x2: X(x), visibility: "visible" }))
+      cursor.setAttribute(name, value);
+    showTip(
+      event,
+      h("b", `${axis} ${x}`),
+      found.map(([own, index]) => reading(own, index, format)),
+      changes.filter(({ step }) => Math.abs(X(step) - X(x)) <= 4).map(({ text }) => h("div.muted", text)),
+      link && h("a", { href: link }, "Open its episodes"),
+    );
+  };
   const events = {
-    onpointermove(event) {
-      const [, x, found] = pointed(event);
-      for (const [name, value] of Object.entries({ x1: X(x), x2: X(x), visibility: "visible" }))
-        cursor.setAttribute(name, value);
-      showTip(
-        event,
-        h("b", `${axis} ${x}`),
-        found.map(([own, index]) => reading(own, index, format)),
-      );
-    },
+    onpointermove: (event) => show(event),
     onpointerleave() {
       cursor.setAttribute("visibility", "hidden");
-      hideTip();
+      if (!byTouch()) hideTip();
     },
-    onclick: (event) => onPick?.(...pointed(event)),
+    onclick(event) {
+      const link = linkOf?.(...pointed(event));
+      if (byTouch()) show(event, link);
+      else if (link) location.hash = link;
+    },
   };
   return h(
-    onPick ? "svg.picks" : "svg",
+    linkOf ? "svg.picks" : "svg",
     { width, height, role: "img", "aria-label": `Chart of ${series.map((each) => each.name).join(", ")}`, ...events },
     levels.map((y) => [
       h("line.grid", { x1: MARGIN.left, x2: right, y1: Y(y), y2: Y(y) }),
@@ -110,9 +125,29 @@ function plot(series, width, height, { format, axis, onPick, reaches }) {
     ticksOf(from, to, Math.max(roundStep(to - from, Math.max(width / 70, 2)), 1)).map((x) =>
       h("text", { x: X(x), y: height - 5, "text-anchor": "middle" }, figure(x)),
     ),
+    changeMarks(changes, X, bottom, height > 200 && width),
     cursor,
     series.map((each) => shapes(each, X, Y)),
   );
+}
+
+/** A line at each step at which settings changed. Given the `width`, those that have room are labelled. */
+function changeMarks(changes, X, bottom, width) {
+  const groups = [...Map.groupBy(changes, ({ step, colour }) => `${step} ${colour}`).values()];
+  let taken = 0; // where the last label ends
+  return groups
+    .sort((a, b) => a[0].step - b[0].step)
+    .map(([{ step, colour, setting }, ...others]) => {
+      const label = others.length ? `${setting} +${others.length}` : String(setting);
+      const [x, size] = [X(step), LETTER_WIDTH * label.length];
+      const start = Math.max(Math.min(x - size / 2, width - size), 0);
+      const fits = width && start >= taken;
+      if (fits) taken = start + size + 6;
+      return [
+        h("line.change", { x1: x, x2: x, y1: MARGIN.top - 2, y2: bottom, style: { "--colour": colour } }),
+        fits && h("text.change", { x: start + size / 2, y: MARGIN.top - 6, "text-anchor": "middle" }, label),
+      ];
+    });
 }
 
 function nearest(values, distance) {
@@ -127,15 +162,16 @@ function reading({ name, colour, y, low, high }, index, format) {
   return h("div", swatch(colour), name, " ", h("b", format(y[index])), interval);
 }
 
-function shapes({ x, y, low, high, smooth, colour, marked, dots }, X, Y) {
+function shapes({ x, y, low, high, smooth, colour, marked, dots, sparse }, X, Y) {
   const path = (kind, d) => h(`path.${kind}`, { d, style: { "--colour": colour } });
-  const spots = x.map((at, index) => (dots || marked || x.length === 1 ? `M${X(at)} ${Y(y[index])}h0` : "")).join("");
+  const spotted = dots || marked || sparse || x.length === 1;
+  const spots = spotted ? x.map((at, index) => `M${X(at)} ${Y(y[index])}h0`).join("") : "";
   if (dots) return path("dots", spots);
   if (!marked)
     return [
-      smooth && path("raw", traced(x, y, X, Y)),
-      path("curve", traced(x, smooth ?? y, X, Y)),
-      spots && path("marks", spots),
+      smooth && !sparse && path("raw", traced(x, y, X, Y)),
+      path(sparse ? "dashed" : "curve", traced(x, smooth ?? y, X, Y)),
+      spots && path(sparse ? "spots" : "marks", spots),
     ];
   const bar = (at, index) =>
     isNumber(low?.[index]) && isNumber(high?.[index])

@@ -72,7 +72,7 @@ export function sharedMessages(first, ...others) {
 }
 
 export function conversation(run, { messages, branches = [] }) {
-  const isPair = run.settings.method === "dpo";
+  const isPair = run.from_data; // Only a pair gives such a run a branch.
   const branch = (own, number) => {
     const shared = sharedMessages(own, messages);
     const title = isPair

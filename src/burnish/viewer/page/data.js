@@ -3,12 +3,14 @@
 const report = JSON.parse(document.getElementById("report")?.textContent ?? "null");
 const accessToken = new URLSearchParams(location.search).get("token"); // which the server wants with every request
 const AT_ONCE = 200; // names in one address
+const STRUCTURE = ["role", "type", "id", "tool_call_id", "weight"]; // keys of a message that hold no text that was said
 const loadedRows = new Map(); // by run and search, then by batch
 const seenVersions = [];
 
 export const isReport = report !== null;
 export const runs = (report ?? []).map((run, index) => ({ ...run, index }));
 export const stepOf = (batch) => Number.parseInt(batch.slice(5), 10);
+export const batchName = (set, step) => `${set}-${String(step).padStart(6, "0")}`;
 export const batchOf = (id) => id.split(":")[0];
 export const batchesOf = (run, set) => Object.keys(run.batches).filter((batch) => batch.startsWith(set));
 export const mediaUrl = (run, name) =>
@@ -36,16 +38,22 @@ export async function refresh() {
   return stale.length > 0;
 }
 
-const holds = (value, needle) =>
-  typeof value === "string"
-    ? value.toLowerCase().includes(needle)
-    : Object.values(value ?? {}).some((item) => holds(item, needle));
+/** The text and the numbers of a task or some messages, as `_searched` in episodes.py gives them to the server. */
+function searched(value, inMessage = false) {
+  if (typeof value !== "object" || !value) return ["string", "number"].includes(typeof value) ? [String(value)] : [];
+  inMessage ||= "role" in value && ("content" in value || "tool_calls" in value);
+  return Object.entries(value).flatMap(([key, item]) =>
+    key === "$image" || (inMessage && STRUCTURE.includes(key)) ? [] : searched(item, inMessage && key !== "arguments"),
+  );
+}
 
 /** The rows of the first of these batches: at least one batch, and as many as can be had quickly. */
 async function askRows(run, batches, search) {
   if (!isReport) return ask(`runs/${run.index}/rows`, { batches: batches.slice(0, AT_ONCE), search });
-  const matches = ({ task, messages, branches, error }) =>
-    holds([task, messages, branches, error], search.toLowerCase());
+  const matches = ({ task, messages, branches, error, traceback }) =>
+    searched([task, messages, branches, error, traceback]).some((text) =>
+      text.toLowerCase().includes(search.toLowerCase()),
+    );
   return batches.map((batch) => run.rows[batch].filter((row) => !search || matches(run.episodes[row.id])));
 }
 

@@ -61,7 +61,23 @@ export const facts = (pairs) =>
     "dl.facts",
     pairs.map(([name, value]) => h("div", h("dt", name), h("dd", value))),
   );
+export const whose = (run) => h("p.whose", swatch(colourOf(run.index)), run.name);
+export const traceback = (text) => text && h("div.text.context.traceback", asText(text).trimEnd());
 export const folded = (title, ...body) => h("details", h("summary", title), body);
+
+let pointer = "mouse";
+/** A finger cannot hover, so a tap shows what pointing would, and that stays until the next tap or scroll. */
+export const byTouch = () => pointer !== "mouse";
+addEventListener("pointermove", (event) => (pointer = event.pointerType), true);
+addEventListener(
+  "pointerdown",
+  (event) => {
+    pointer = event.pointerType;
+    if (byTouch() && !event.target.closest("#tip")) hideTip();
+  },
+  true,
+);
+addEventListener("scroll", () => byTouch() && hideTip());
 
 export function showTip(event, ...lines) {
   const tip = fill(document.getElementById("tip"), lines);
@@ -80,3 +96,16 @@ export function hideTip() {
 export const readRoute = () => Object.fromEntries(new URLSearchParams(location.hash.slice(1)));
 export const linkTo = (route) =>
   `#${new URLSearchParams(Object.entries(route).filter(([, v]) => v != null && v !== ""))}`;
+
+/** Writes some of what is shown into the address, with no new entry in the history. */
+export function amendRoute(changes) {
+  const address = linkTo({ ...readRoute(), ...changes });
+  if (address !== (location.hash || "#")) history.replaceState(history.state, "", address);
+}
+
+/** A choice of how things are drawn. It is in the address, and is kept for a later page whose address lacks it. */
+export function choice(name, usual) {
+  let kept = usual;
+  const set = (value) => (amendRoute({ [name]: value === usual ? "" : value }), (kept = value));
+  return { set, get: () => kept, open: () => set(readRoute()[name] ?? kept) };
+}

@@ -3,25 +3,69 @@
 import { chart } from "./chart.js";
 import { clip, conversation, gist, messagesOf, picture, picturesIn, sharedMessages } from "./conversation.js";
 import { batchOf, batchesOf, readEpisodes, readRows, stepOf } from "./data.js";
-import { asText, colourOf, counted, facts, figure, fill, folded, h, isNumber, linkTo, mean, signed } from "./dom.js";
-import { outcomeTag } from "./list.js";
-import { colouredTokens } from "./tokens.js";
+import {
+  asText,
+  colourOf,
+  counted,
+  facts,
+  figure,
+  fill,
+  folded,
+  h,
+  isNumber,
+  linkTo,
+  mean,
+  signed,
+  traceback,
+  whose,
+} from "./dom.js";
+import { linkToRow, outcomeTag, tableOf, tableRows } from "./list.js";
+import { colouredTokens, contextText } from "./tokens.js";
 
 const MOST_VISITS = 24; // of a task, spread over all
 const MOST_DIMENSIONS = 8; // of an observation or an action
 const EPISODE_TOKENS = 20000; // shown until more are asked for
 const MEMBER_TOKENS = 1500;
 
+/** An address that came from the table has its `sort` and its filters, and then Previous and Next follow the table. */
 export function episodePage(route, run) {
-  const [top, body] = [h("div"), h("div")];
+  const [top, body, pager] = [h("div"), h("div"), h("div.pager")];
+  const table = route.sort && tableOf(route);
+  const linkFor = (page, id) => linkTo({ page, run: run.name, id, ...table });
   const [id = "", batch] = [route.id, batchOf(route.id ?? "")];
   const [set, step] = [batch.slice(0, 4), stepOf(batch)];
   let [seen, turn] = [null, 0];
 
   async function update() {
     const stamp = JSON.stringify(route.page === "task" ? run.batches : [run.batches[batch]]);
-    if (stamp === seen) return; // what is open or selected stays so while the run goes on
     const mine = ++turn;
+    if (stamp !== seen) await draw(stamp, mine); // what is open or selected stays so while the run goes on
+    if (!table) return;
+    for await (const [rows, , share] of tableRows(run, table)) {
+      if (mine !== turn || !body.isConnected) return;
+      const place = rows.findIndex((row) => row.id === id);
+      if (share === 1 && place >= 0) drawPager(rows, h("a", { href: linkToRow(run, table, place, id) }, "Table"));
+    }
+  }
+
+  /** Previous and Next go through these rows: one at a time, or on the other pages to another group or task. */
+  function drawPager(rows, ...links) {
+    const own = rows.find((row) => row.id === id);
+    const byTask = route.page === "task" && own?.task_id != null;
+    const keyOf = (row) =>
+      byTask
+        ? `${row.domain} ${row.task_id}`
+        : route.page === "episode" || row.draw == null
+          ? row.id
+          : `${row.step} ${row.draw}`;
+    const stops = [...Map.groupBy(rows, keyOf).values()];
+    const place = stops.findIndex((stop) => stop.includes(own));
+    const open = ([first]) => (location.hash = linkFor(route.page, first.id));
+    const move = (label, to) => h("button", { disabled: !stops[to], onclick: () => open(stops[to]) }, label);
+    fill(pager, links, move("Previous", place - 1), `${place + 1} of ${figure(stops.length)}`, move("Next", place + 1));
+  }
+
+  async function draw(stamp, mine) {
     const [episode] = await readEpisodes(run, [id], true);
     if (!episode)
       return (
@@ -32,7 +76,8 @@ export function episodePage(route, run) {
     const group = rows.filter(
       (row) => row.draw != null && row.draw === episode.draw && row.task_id === episode.task_id,
     );
-    fill(top, episodeHeading(route, run, episode, rows, group));
+    fill(top, episodeHeading(episode, group));
+    if (!table) drawPager(rows);
     if (route.page === "group")
       fill(
         body,
@@ -63,29 +108,16 @@ export function episodePage(route, run) {
     seen = stamp;
   }
 
-  function episodeHeading(route, run, episode, rows, group) {
+  function episodeHeading(episode, group) {
     const tab = (page, label) =>
-      h("a", { href: linkTo({ ...route, page }), "aria-current": route.page === page && "page" }, label);
-    const stops =
-      route.page === "episode"
-        ? rows
-        : rows.filter(
-            (row, at) =>
-              row.id === id || (!group.includes(row) && (row.draw == null || row.draw !== rows[at - 1]?.draw)),
-          );
-    const place = stops.findIndex((row) => row.id === id);
-    const move = (label, to) =>
-      h(
-        "button",
-        { disabled: !stops[to], onclick: () => (location.hash = linkTo({ ...route, id: stops[to].id })) },
-        label,
-      );
+      h("a", { href: linkFor(page, id), "aria-current": route.page === page && "page" }, label);
     const where = h(
       "a",
-      { href: linkTo({ page: "episodes", run: run.index, set, from: step, to: step }) },
+      { href: linkTo({ page: "episodes", run: run.name, set, from: step, to: step }) },
       set === "eval" ? `Evaluation at step ${step}` : `Step ${step}`,
     );
     return [
+      whose(run),
       h(
         "div.heading",
         h(
@@ -94,7 +126,7 @@ export function episodePage(route, run) {
           episode.task_id != null && ` · task ${episode.task_id}`,
           episode.domain && ` · ${episode.domain}`,
         ),
-        h("div.pager", move("Previous", place - 1), move("Next", place + 1)),
+        pager,
       ),
       h(
         "nav.tabs",
@@ -108,7 +140,7 @@ export function episodePage(route, run) {
   return { element: [top, body], update };
 }
 
-const episodeLink = (run, id, ...label) => h("a", { href: linkTo({ page: "episode", run: run.index, id }) }, label);
+const episodeLink = (run, id, ...label) => h("a", { href: linkTo({ page: "episode", run: run.name, id }) }, label);
 const titled = (title, ...body) => h("section.card", h("h3", title), body);
 const asJson = (value) => h("div.text.context", asText(value, 2));
 
@@ -120,6 +152,8 @@ function factsOf(episode) {
     ...(Array.isArray(episode.rewards)
       ? []
       : named(episode.rewards, "reward/").filter(([name]) => name !== "reward/reward")),
+    !episode.logs?.loss && episode.loss != null && ["loss", figure(episode.loss)],
+    episode.cross_entropy != null && ["cross-entropy", figure(episode.cross_entropy)],
     episode.advantage != null && ["mean advantage", signed(episode.advantage)],
     episode.length != null && [episode.turns == null ? "steps" : "tokens", figure(episode.length)],
     episode.seed != null && ["seed", String(episode.seed)],
@@ -127,7 +161,8 @@ function factsOf(episode) {
     ...named(episode.logs, "log/"),
     ["outcome", outcomeTag(episode)],
   ];
-  return h("section.card", facts(pairs.filter(Boolean)), episode.error && h("div.text.alarm", asText(episode.error)));
+  const error = episode.error && h("div.text.alarm", asText(episode.error));
+  return h("section.card", facts(pairs.filter(Boolean)), error, traceback(episode.traceback));
 }
 
 function episodeView(run, episode) {
@@ -201,17 +236,31 @@ function groupView(run, members) {
     0,
     Array.isArray(members[0].task?.prompt) ? Math.min(shared, members[0].task.prompt.length) : shared,
   );
-  const tokens = members[0].spelt && colouredTokens(run, members, { limit: MEMBER_TOKENS, withPrompt: false });
+  // An environment may edit its messages, but the first call holds the prompt that the model really saw.
+  const { spelt } = members[0];
+  const firsts = members.flatMap(({ calls }) => calls.slice(0, 1));
+  const alike = new Set(firsts.map(({ context }) => JSON.stringify(context))).size <= 1;
+  const conversations = members.flatMap(({ messages, branches = [] }) => [messages, ...branches]);
+  const opening = members[0].messages.findIndex((said) => said?.role === "assistant");
+  const edited = firsts.length > 0 && sharedMessages(...conversations) < Math.max(prompt.length, opening, 1);
+  const tokens = spelt && colouredTokens(run, members, { limit: MEMBER_TOKENS, withPrompt: !alike });
   const card = ([number, episode]) =>
     h(
       "section.card.member",
       memberHeading(run, episode, `Episode ${number + 1}`),
       episode.error && h("div.text.alarm", asText(episode.error)),
-      tokens ? tokens.show(episode) : messagesOf(run, episode.messages.slice(prompt.length)),
+      episode.traceback && folded("Traceback", traceback(episode.traceback)),
+      tokens
+        ? tokens.show(episode)
+        : edited
+          ? conversation(run, episode)
+          : messagesOf(run, episode.messages.slice(prompt.length)),
     );
   const rank = ([, { reward }]) => (isNumber(reward) ? reward : -Number.MAX_VALUE);
   return [
-    prompt.length > 0 &&
+    edited && spelt && alike && titled("What all began with", contextText(run, firsts[0])),
+    !edited &&
+      prompt.length > 0 &&
       titled(
         "What all began with",
         prompt.length > 2 &&
@@ -224,7 +273,7 @@ function groupView(run, members) {
 }
 
 async function taskView(run, rows, episode, share) {
-  const name = rows.some((row) => row.reward != null) ? "reward" : "loss";
+  const name = ["reward", "loss", "cross_entropy"].find((name) => rows.some((row) => row[name] != null)) ?? "reward";
   const score = (row) => (isNumber(row[name]) ? row[name] : -Infinity);
   const visits = [...Map.groupBy(rows, (row) => row.step)].map(([step, own]) => ({
     step,
@@ -247,19 +296,20 @@ async function taskView(run, rows, episode, share) {
       name: `mean ${name}`,
       colour,
       marked: true,
+      changes: run.changes,
       x: visits.map((visit) => visit.step),
       y: visits.map((visit) => visit.mean),
     },
   ];
-  const onPick = (_, step) => {
+  const linkOf = (_, step) => {
     const { best, count } = visits.find((visit) => visit.step === step);
-    location.hash = linkTo({ page: count > 1 ? "group" : "episode", run: run.index, id: best.id });
+    return linkTo({ page: count > 1 ? "group" : "episode", run: run.name, id: best.id });
   };
   const card = ({ step, count, mean }, best) =>
     h(
       "section.card.member",
       memberHeading(run, best, `Step ${step}`),
-      count > 1 && h("p.hint", `The best of ${count}, whose mean ${name} was ${figure(isNumber(mean) ? mean : null)}`),
+      count > 1 && isNumber(mean) && h("p.hint", `The best of ${count}, whose mean ${name} was ${figure(mean)}`),
       best.clip ? clip(run, best.clip) : h("div.text", gist(best)[1]),
     );
   return [
@@ -272,7 +322,7 @@ async function taskView(run, rows, episode, share) {
         share < 1 && h("span.muted.reading", "so far ", h("progress", { value: share })),
       ),
       h("div.text.asked", gist(episode)[0]),
-      visits.some((visit) => isNumber(visit.mean)) && chart(series, { height: 200, onPick }),
+      visits.some((visit) => isNumber(visit.mean)) && chart(series, { height: 200, linkOf }),
     ),
     visits.length > MOST_VISITS && h("p.hint", `${MOST_VISITS} of them are below. Click the chart for any other.`),
     h(

@@ -2,7 +2,7 @@
 
 import { clip, gist } from "./conversation.js";
 import { batchOf, batchesOf, readEpisodes, readRows, runs, stepOf } from "./data.js";
-import { asText, counted, figure, fill, h, isNumber, linkTo, mean, signed } from "./dom.js";
+import { amendRoute, asText, counted, figure, fill, h, isNumber, linkTo, mean, signed } from "./dom.js";
 
 const PAGE_ROWS = 50;
 const GIST_LENGTH = 300;
@@ -11,6 +11,7 @@ const COLUMNS = {
   task_id: "Task",
   reward: "Reward",
   loss: "Loss",
+  cross_entropy: "Cross-entropy",
   advantage: "Advantage",
   length: "Length",
   turns: "Turns",
@@ -23,33 +24,46 @@ export function outcomeTag({ outcome, failure, dropped }) {
   return h(`span.tag.${kind}`, dropped ? `dropped: ${dropped}` : failure ? `failed: ${failure}` : String(outcome));
 }
 
+/** The part of an address that says which episodes the table holds, and in what order. */
+export function tableOf({ set, search, from, to, least, most, outcome, domain, sort }) {
+  return { set: set || "step", search, from, to, least, most, outcome, domain, sort: sort || "-step" };
+}
+
+/** Yields the table's rows so far, all the rows that were read, and the share of the batches that has been read. */
+export async function* tableRows(run, table) {
+  const batches = batchesOf(run, table.set).filter((batch) => within(stepOf(batch), table.from, table.to));
+  for await (const [rows, share] of readRows(run, batches, table.search)) {
+    const passed = rows.filter((row) => passes(row, table));
+    yield [ordered(passed, table.sort), rows, share];
+  }
+}
+
+/** The address of the table's page that holds the row at some place, with that row marked. */
+export const linkToRow = (run, table, place, id) =>
+  linkTo({ page: "episodes", run: run.name, ...table, skip: place - (place % PAGE_ROWS) || "", at: id });
+
 export function listPage(route, run, attempt) {
+  route.run = run.name;
   const [summary, table, pager, domains] = [h("p.summary"), h("div.scrolls"), h("div.pager"), h("span")];
   const gists = new Map();
   // Only evaluations have clips.
   route.set ||= run.settings.kind === "diffusion" && batchesOf(run, "eval").length ? "eval" : "step";
-  let [turn, drawn, typing, inTable] = [0, 0];
+  let [turn, drawn, toMarked, typing, inTable] = [0, 0, true];
 
   function change(changes) {
-    Object.assign(route, { skip: "" }, changes);
-    history.replaceState(null, "", linkTo(route));
+    amendRoute(Object.assign(route, { skip: "", at: "" }, changes));
     attempt(update());
   }
 
   async function update() {
     const mine = ++turn;
-    const batches = batchesOf(run, route.set).filter((batch) => within(stepOf(batch), route.from, route.to));
-    for await (const [rows, share] of readRows(run, batches, route.search)) {
+    for await (const [rows, all, share] of tableRows(run, tableOf(route))) {
       if (mine !== turn || !table.isConnected) return;
-      drawDomains(rows);
-      await draw(
-        ordered(
-          rows.filter((row) => passes(row, route)),
-          route.sort || "-step",
-        ),
-        share,
-      );
+      drawDomains(all);
+      await draw(rows, share);
     }
+    if (toMarked) table.querySelector("tr.marked")?.scrollIntoView({ block: "center" });
+    toMarked = false;
   }
 
   function drawDomains(rows) {
@@ -74,14 +88,14 @@ export function listPage(route, run, attempt) {
     }
     if (mine !== drawn) return;
     fill(summary, summaryOf(run, rows, share));
-    const wanted = JSON.stringify([route.sort, shown.map((row) => keyOf(row.id)), !rows.length && share]);
+    const wanted = JSON.stringify([tableOf(route), route.at, shown.map((row) => keyOf(row.id)), !rows.length && share]);
     if (wanted !== inTable) {
       // rows that are replaced would lose a click, or the text that is selected
       const texts = shown.map((row) => gists.get(keyOf(row.id)));
       fill(
         table,
         rows.length
-          ? episodeTable(run, shown, texts, route.sort || "-step", change)
+          ? episodeTable(run, shown, texts, route, change)
           : share === 1 && h("p.empty", "No episode matches."),
       );
       inTable = wanted;
@@ -128,8 +142,8 @@ export function listPage(route, run, attempt) {
       select(
         "run",
         "Run",
-        runs.map((each) => [each.index, each.name]),
-        ({ target }) => (location.hash = linkTo({ ...route, run: target.value, skip: "" })),
+        runs.map((each) => [each.name, each.name]),
+        ({ target }) => (location.hash = linkTo({ ...route, run: target.value, skip: "", at: "" })),
       ),
     select("set", "Training or evaluation", [
       ["step", "Training"],
@@ -137,12 +151,14 @@ export function listPage(route, run, attempt) {
     ]),
     input("search", "search", "Search tasks, replies and errors"),
     h("span.range", "Steps", input("from", "number", "from", "From step"), input("to", "number", "to", "To step")),
-    h(
-      "span.range",
-      "Reward",
-      input("least", "number", "min", "Least reward"),
-      input("most", "number", "max", "Most reward"),
-    ),
+    run.scored &&
+      !run.from_data &&
+      h(
+        "span.range",
+        "Reward",
+        input("least", "number", "min", "Least reward"),
+        input("most", "number", "max", "Most reward"),
+      ),
     select("outcome", "Outcome", [["", "Any outcome"], ...OUTCOMES.map((name) => [name, name])]),
     domains,
   );
@@ -172,7 +188,9 @@ function summaryOf(run, rows, share) {
   ];
 }
 
-function episodeTable(run, rows, gists, sort, change) {
+function episodeTable(run, rows, gists, route, change) {
+  const table = tableOf(route);
+  const { sort } = table;
   const names = Object.keys(COLUMNS).filter((name) => sort.endsWith(name) || rows.some((row) => row[name] != null));
   const texts = ["Asked", "Last reply"]
     .map((title, at) => [title, at])
@@ -182,16 +200,17 @@ function episodeTable(run, rows, gists, sort, change) {
   const rewards = rows.map((row) => row.reward).filter(isNumber);
   const [least, most] = [Math.min(...rewards, 0), Math.max(...rewards, 0)];
   const meter = (reward) => h("i.meter", { style: { "--share": (reward - least) / (most - least) || 0 } });
+  const classesOf = (name) => (sort.endsWith(name) ? `${name}.sorted` : name);
   const heading = (name) => {
     const order = sort === name ? "ascending" : sort === `-${name}` && "descending";
     return h(
-      `th.${name}`,
+      `th.${classesOf(name)}`,
       { "aria-sort": order },
       h("button", { onclick: () => change({ sort: order === "descending" ? name : `-${name}` }) }, COLUMNS[name]),
     );
   };
   const line = (row, at) => {
-    const href = linkTo({ page: "episode", run: run.index, id: row.id });
+    const href = linkTo({ page: "episode", run: run.name, id: row.id, ...table });
     const cells = {
       step: () => h("a", { href }, row.step),
       task_id: () => asText(row.task_id),
@@ -201,9 +220,9 @@ function episodeTable(run, rows, gists, sort, change) {
     };
     const startsGroup = grouped && row.draw !== rows[at - 1]?.draw;
     return h(
-      startsGroup ? "tr.first" : "tr",
+      `tr${startsGroup ? ".first" : ""}${row.id === route.at ? ".marked" : ""}`,
       { onclick: ({ target }) => target.closest("a, video") || String(getSelection()) || (location.hash = href) },
-      names.map((name) => h(`td.${name}`, cells[name] ? cells[name]() : figure(row[name]))),
+      names.map((name) => h(`td.${classesOf(name)}`, cells[name] ? cells[name]() : figure(row[name]))),
       hasClips && h("td.film", gists[at]?.film && clip(run, gists[at].film)),
       texts.map(([, which]) => h("td.gist", gists[at]?.texts[which])),
     );

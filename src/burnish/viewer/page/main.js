@@ -17,6 +17,7 @@ const PAGES = new Map([
   ["settings", settingsPage],
 ]);
 const trouble = h("p.trouble", { role: "alert", hidden: true });
+const scrolled = new Map(); // how far down each address was when it was left
 let shownPage;
 
 /** Say why, where some work fails. */
@@ -51,24 +52,37 @@ function runChip(run) {
 }
 
 function drawHeader() {
-  const { page, run } = readRoute();
+  const { page, run: named } = readRoute();
+  const run = runs.find(({ name }) => name === named)?.name;
   const current = !PAGES.has(page) ? "" : page === "settings" ? page : "episodes";
   const tab = (name, label) =>
-    h("a", { href: linkTo({ page: name, run }), "aria-current": name === current && "page" }, label);
+    h("a", { href: linkTo({ page: name || "overview", run }), "aria-current": name === current && "page" }, label);
   const tabs = h("nav.tabs", tab("", "Overview"), tab("episodes", "Episodes"), tab("settings", "Settings"));
   fill(document.querySelector("header"), h("span.brand", "burnish"), tabs, h("div.chips", runs.map(runChip)), trouble);
   document.title = `${runs.map((each) => each.name).join(", ")} · burnish`;
 }
 
+/** An address names its run, so that it opens the same one whichever others are open, and in whatever order. */
+function pageOf(route) {
+  const run = route.run == null ? runs[0] : runs.find(({ name }) => name === route.run);
+  const make = PAGES.get(route.page) ?? overviewPage;
+  if (run || make === overviewPage || make === settingsPage) return make(route, run, attempt);
+  const open = runs.map(({ name }) => name).join(", ");
+  return { element: h("p.empty", `This address is of the run ${route.run}, but those open are ${open}.`), update() {} };
+}
+
 async function openPage() {
   const route = readRoute();
+  const place = history.state?.visited && scrolled.get(location.hash); // Back and Forward return to where it was.
+  history.replaceState({ visited: true }, "");
   hideTip();
   trouble.hidden = true;
   drawHeader();
-  shownPage = (PAGES.get(route.page) ?? overviewPage)(route, runs[Number(route.run)] ?? runs[0], attempt);
+  const page = (shownPage = pageOf(route));
   fill(document.querySelector("main"), shownPage.element);
   scrollTo(0, 0);
-  await shownPage.update();
+  await page.update();
+  if (place && page === shownPage) scrollTo(0, place);
 }
 
 async function poll() {
@@ -79,7 +93,11 @@ async function poll() {
   else if (changed || recovered) attempt((async () => (drawHeader(), shownPage.update()))());
 }
 
-addEventListener("hashchange", () => shownPage && attempt(openPage()));
+history.scrollRestoration = "manual"; // The browser would scroll before the page is drawn.
+addEventListener("hashchange", ({ oldURL }) => {
+  scrolled.set(new URL(oldURL).hash, scrollY);
+  if (shownPage) attempt(openPage());
+});
 fill(document.querySelector("header"), trouble);
 if (isReport) attempt(openPage());
 while (!isReport) {

@@ -1,8 +1,10 @@
 // The first page: the verdict, the findings, the curves, and where the time goes.
 
 import { chart } from "./chart.js";
-import { runs } from "./data.js";
+import { batchName, runs } from "./data.js";
 import {
+  asText,
+  choice,
   colourOf,
   counted,
   duration,
@@ -15,6 +17,8 @@ import {
   mean,
   sum,
   swatch,
+  traceback,
+  whose,
   withCode,
 } from "./dom.js";
 import { differences } from "./settings.js";
@@ -37,23 +41,23 @@ const HEALTH = new Map([
 const COMPARABLE =
   /(^|\/)(reward|reward_std|loss|accuracy|margin|divergence|truncated|turns|length|tokens_per_episode)$|(^|\/)(reward|log)\//;
 const PHASES = ["sampling", "credit", "learning", "publishing"];
-const chosen = { filter: "", smoothing: 4 }; // kept while other pages are looked at
+const chosen = { filter: choice("filter", ""), smoothing: choice("smoothing", "4") };
 
 export function overviewPage() {
   const [top, health, rest] = [h("div"), h("div.cards"), h("div")];
   const control = (name, attributes, then) =>
     h("input", {
       ...attributes,
-      value: chosen[name],
-      oninput: ({ target }) => ((chosen[name] = target.value), then()),
+      value: chosen[name].open(),
+      oninput: ({ target }) => (chosen[name].set(target.value), then()),
     });
 
   function drawRest() {
     const shown = new Set([...headlines(), ...HEALTH.keys()]);
-    const wanted = (name) =>
-      chosen.filter ? name.toLowerCase().includes(chosen.filter.toLowerCase()) : !shown.has(name);
+    const part = chosen.filter.get().toLowerCase();
+    const wanted = (name) => (part ? name.toLowerCase().includes(part) : !shown.has(name));
     const names = metricNames().filter(wanted);
-    const flat = chosen.filter ? [] : names.filter((name) => constantOf(name) !== undefined);
+    const flat = part ? [] : names.filter((name) => constantOf(name) !== undefined);
     fill(
       rest,
       h(
@@ -66,7 +70,7 @@ export function overviewPage() {
           h("h3", "The same at every step"),
           facts(flat.map((name) => [name, figure(constantOf(name))])),
         ),
-      !names.length && h("p.empty", chosen.filter ? "No metric has that in its name." : "None yet."),
+      !names.length && h("p.empty", part ? "No metric has that in its name." : "None yet."),
     );
   }
 
@@ -121,10 +125,12 @@ function metricNames() {
 
 function seriesOf(run, name) {
   const { train, evals } = run;
-  const own = { run, colour: colourOf(run.index) };
+  const own = { run, colour: colourOf(run.index), changes: run.changes };
   const named = (what) => (runs.length > 1 ? `${run.name}, ${what}` : what);
-  const window = 1 + 2 * Math.round((Math.max(...runs.map((each) => each.train.step.length)) * chosen.smoothing) / 120);
   const [trained, tested] = [column(train, name), column(evals, name)];
+  // Each run is smoothed by its own length. A count of rare events is not, since its spikes are what it has to show.
+  const spiky = run.counts.includes(name) && trained.includes(0);
+  const window = spiky ? 1 : 1 + 2 * Math.round((train.step.length * chosen.smoothing.get()) / 120);
   const [low, high] = [evals[`${name}_low`], evals[`${name}_high`]];
   return [
     trained && { ...own, set: "step", name: named("training"), x: train.step, y: trained, window },
@@ -153,12 +159,12 @@ function constantOf(name) {
 function metricCard(name, height) {
   const series = runs.flatMap((run) => seriesOf(run, name));
   const format = name.startsWith("memory/") ? (bytes) => `${figure(bytes / 1e9)} GB` : figure;
-  const onPick = ({ run, set }, step) =>
-    (location.hash = linkTo({ page: "episodes", run: run.index, set, from: step, to: step }));
+  const linkOf = ({ run, set }, step) => linkTo({ page: "episodes", run: run.name, set, from: step, to: step });
   const broken = series.flatMap(({ x, y }) => x.filter((_, at) => typeof y[at] === "string"));
   const key = [
     series.some(({ marked }) => !marked) && h("span", h("i.key-line"), "training"),
     series.some(({ marked }) => marked) && h("span", h("i.key-mark"), "evaluation, with its 95% interval"),
+    series.some(({ changes }) => changes.length) && h("span", h("i.key-change"), "a setting changed"),
     runs.length > 1 && runs.map((run) => h("span", swatch(colourOf(run.index)), run.name)),
   ];
   return h(
@@ -171,39 +177,34 @@ function metricCard(name, height) {
     height ? h("p.key", key) : HEALTH.has(name) && h("p.hint", HEALTH.get(name)),
     broken.length > 0 &&
       h("p.alarm", `Not a finite number at ${counted(broken.length, "step")}, first step ${broken[0]}`),
-    chart(series, { height, format, onPick }),
+    chart(series, { height, format, linkOf }),
   );
 }
 
 function verdictCard(run) {
-  const finding = ({ title, evidence, advice, step }) =>
-    h(
-      "li",
+  const { state, title, evidence, findings, error, findings_from: from } = run.health;
+  const finding = ({ title, evidence, advice, step, serious, view }) => {
+    const route = { page: "episodes", run: run.name, set: "step", from: step, to: step, ...view };
+    const label = `See ${route.set === "eval" ? "the evaluation at " : ""}step ${step}`;
+    const link = batchName(route.set, step) in run.batches && h("a", { href: linkTo(route) }, label);
+    return h(
+      serious ? "li.serious" : "li",
       h("b", title),
-      h(
-        "p",
-        withCode(evidence),
-        " ",
-        step != null &&
-          h(
-            "a",
-            { href: linkTo({ page: "episodes", run: run.index, set: "step", from: step, to: step }) },
-            `See step ${step}`,
-          ),
-      ),
-      h("p.advice", withCode(advice)),
+      h("p", evidence, " ", link),
+      advice && h("p.advice", withCode(advice)),
     );
+  };
+  const isChange = (note) => run.changes.some(({ text }) => text === note);
   return h(
-    `section.card.verdict.${run.verdict.state}`,
-    runs.length > 1 && h("p.whose", swatch(colourOf(run.index)), run.name),
-    h("h1", run.verdict.title),
-    run.verdict.evidence.map((line) => h("p", line)),
-    run.findings.length
-      ? h("ul.findings", run.findings.map(finding))
-      : run.train.step.length < run.findings_from
-        ? h("p.muted", `Faults are looked for from step ${run.findings_from}.`)
-        : h("p.muted", "No known fault has shown."),
-    run.notes.map((note) => h("p.alarm", withCode(note))),
+    `section.card.verdict.${state}`,
+    runs.length > 1 && whose(run),
+    h("h1", title),
+    error && [h("div.text.error", asText(error.message)), traceback(error.traceback)],
+    evidence.map((line) => h("p", line)),
+    findings.length
+      ? h("ul.findings", findings.map(finding))
+      : !error && h("p.muted", from ? `Faults are looked for from step ${from}.` : "No known fault has shown."),
+    run.notes.map((note) => h(isChange(note) ? "p.muted" : "p.alarm", withCode(note))),
   );
 }
 
@@ -213,6 +214,7 @@ function timeCard() {
     phasesOf(run).map(([name, , colour]) => ({
       name,
       colour,
+      changes: run.changes,
       x: run.train.step,
       y: run.train[`seconds/${name}`] ?? [],
     }));
@@ -248,7 +250,7 @@ function timeBar(run) {
   ];
   return h(
     "div.phases",
-    runs.length > 1 && h("p.whose", swatch(colourOf(run.index)), run.name),
+    runs.length > 1 && whose(run),
     h("p.hint", totals.filter(Boolean).join(", ")),
     h(
       "div.bar",

@@ -14,14 +14,13 @@ function settingsTable(names) {
     "div.scrolls",
     h(
       "table.settings",
+      { style: { "--runs": runs.length } },
       h(
         "thead",
         h(
           "tr",
           h("th", "Setting"),
-          runs.map((run) =>
-            h("th", { style: { width: `${100 / runs.length}%` } }, swatch(colourOf(run.index)), run.name),
-          ),
+          runs.map((run) => h("th", swatch(colourOf(run.index)), run.name)),
         ),
       ),
       h(

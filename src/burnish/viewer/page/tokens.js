@@ -1,7 +1,7 @@
 // The tokens that were sampled, coloured by one of the things that are known of each.
 
 import { picture } from "./conversation.js";
-import { counted, figure, fill, folded, h, hideTip, showTip, signed, swatch } from "./dom.js";
+import { byTouch, choice, counted, figure, fill, folded, h, hideTip, showTip, signed, swatch } from "./dom.js";
 
 const LONG_CONTEXT = 400; // characters
 const LEAST_DRIFT = 1e-4; // below which it is rounding
@@ -13,7 +13,7 @@ const FATES = {
   "not trained": "var(--violet)",
 };
 const STOPS = { token: "", string: "ended by a stop string", length: "cut off at its limit" };
-let colouring = "probability"; // kept from one episode to the next
+const colouring = choice("colour", "probability");
 
 const advantageAt = ({ advantage }, at) => advantage?.[advantage.length > 1 ? at : 0];
 const largest = (calls, name) =>
@@ -73,7 +73,9 @@ function colourings(calls) {
 export function colouredTokens(run, episodes, { limit, withPrompt }) {
   const options = colourings(episodes.flatMap((episode) => episode.calls));
   const [controls, painted] = [h("div.colourings"), []];
-  const current = () => (options[colouring] ? colouring : Object.keys(options).find((name) => options[name]));
+  const offered = Object.keys(options).filter((name) => options[name]);
+  const current = () => (offered.includes(colouring.get()) ? colouring.get() : offered[0]);
+  colouring.open();
   const paint = ([span, ...token]) => {
     const [colour, strength] = options[current()].paint(...token);
     span.style.setProperty("--colour", colour);
@@ -84,7 +86,7 @@ export function colouredTokens(run, episodes, { limit, withPrompt }) {
   function drawControls() {
     const button = (name) => {
       const onclick = () => (
-        (colouring = name),
+        colouring.set(name),
         drawControls(),
         painted.forEach(paint),
         controls.querySelector("[aria-pressed=true]").focus()
@@ -126,7 +128,7 @@ export function colouredTokens(run, episodes, { limit, withPrompt }) {
     );
     const block = h(
       "div.text.sampled",
-      { onpointermove, onpointerleave: hideTip },
+      { onpointermove, onclick: onpointermove, onpointerleave: () => byTouch() || hideTip() },
       call.pieces.slice(0, count).map(token),
       count < call.ids.length && more,
     );
@@ -146,11 +148,14 @@ export function colouredTokens(run, episodes, { limit, withPrompt }) {
   return { controls, show };
 }
 
-function contextOf(run, call) {
-  const body = h(
+export const contextText = (run, call) =>
+  h(
     "div.text.context",
     call.context.map((part) => (typeof part === "string" ? part.replace(/^\n/, "↵") : picture(run, part.$image))),
   );
+
+function contextOf(run, call) {
+  const body = contextText(run, call);
   const title =
     call.parent == null
       ? `Context, ${counted(call.new_tokens, "token")}`
@@ -159,7 +164,8 @@ function contextOf(run, call) {
 }
 
 function callTitle(run, episode, call, number) {
-  const side = run.settings.method === "dpo" && (call.reward > 0 ? "chosen" : "rejected");
+  const sides = episode.branches?.length ? ["chosen", "rejected"] : ["desirable", "undesirable"];
+  const side = run.from_data && call.reward != null && sides[call.reward > 0 ? 0 : 1];
   const forked =
     call.fork &&
     `forks${call.parent == null ? "" : ` from reply ${call.parent + 1}`} after ${counted(call.shared, "token")} (${call.fork})`;
