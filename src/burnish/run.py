@@ -49,7 +49,7 @@ class Run:
     @property
     def error(self) -> dict[str, str] | None:
         """Return the `message` and the `traceback` of the error that ended a failed run, or else None."""
-        return self._folder.about().get("error")
+        return self._folder.about().get("error") if self.status == "failed" else None
 
     def metrics(self) -> list[Metrics]:
         """Return a dict for each step, from step 1."""

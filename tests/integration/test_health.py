@@ -133,6 +133,9 @@ def test_a_reward_that_pays_for_length_is_not_called_healthy_but_longer_and_bett
     (finding,) = gamed.findings
     assert finding.values == {"advantage.overlong_buffer": 0.2} and "aggregation" not in finding.advice
 
+    full = steps(count, reward=lambda n: lengths[n], sampled_tokens=lambda n: 8 * lengths[n], truncated=lambda n: n > 7)
+    assert not any("max_tokens" in finding.advice for finding in find(full, [], stored()))
+
     def noisy(first, last, noise):
         return lambda n: first + (last - first) * n / 200 + random.normal(0, noise)
 

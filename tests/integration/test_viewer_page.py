@@ -271,8 +271,8 @@ def test_a_dead_run_shows_its_error_first_and_a_failed_episode_its_traceback(pag
     settings = small_run(model, reward={"name": reward, "token": "FAKE"}, steps=9, eval={})
     with pytest.raises(burnish.BurnishError):
         burnish.train(**settings, out=tmp_path / "run")
-    page.goto(reported(tmp_path / "run"))
-    title, message, traceback = (page.locator(".verdict.bad > *").nth(at) for at in range(3))
+    page.goto(reported(written(tmp_path / "healthy", 1), tmp_path / "run"))
+    title, message, traceback = (page.locator(".verdict.bad:first-child > :not(.whose)").nth(at) for at in range(3))
     expect(title).to_have_text("Failed after step 6")
     expect(message).to_contain_text(f"could be scored. Your function raised ValueError: '<private>' {MARKUP}")
     expect(traceback).to_contain_text("in reward")

@@ -15,6 +15,7 @@ MOSTLY = 0.85  # the fraction of a step's time that counts as most of it
 BRIEF_SECONDS = 0.25  # A step this short is not worth advice on speed.
 LONG_WAIT_SHARE, LONG_WAIT_SECONDS = 0.25, 0.5  # A wait for plain functions is long if it passes both, in one step.
 _CUT_AWAY, _DROPPED = "every answer was cut off", "every episode was dropped"
+_ROOM = {"max_tokens": 4, "max_episode_tokens": 4, "max_turns": 2, "max_seconds": 2}  # a factor to raise each by
 _CONSTANT = "the reward is constant within every group"
 
 
@@ -121,6 +122,8 @@ def cut_off(run: Trend) -> Finding | None:
     stuck = run.early and run("truncated") >= 0.5 and run.moved("truncated") >= 0 and run.moved("reward") <= 0
     if not (stuck or run("truncated") >= 0.9):
         return None
+    if run.moved("truncated") > 0 and _pays_for_length(run.steps) and length_runaway(run):
+        return None  # More room would only be filled.
     at_first = f"; at first, {run.at_first('truncated'):.0%}" if run.early else ""
     return Finding(
         "Replies are cut off",
@@ -175,11 +178,10 @@ def overfitting(run: Trend) -> Finding | None:
 
 def length_runaway(run: Trend) -> Finding | None:
     """Report episodes that have doubled in length, unless they are better for some other reason than their length."""
-    steps = since(run.steps, run.last_change(lambda setting: setting.startswith("rollout.max_")))
+    steps = since(run.steps, run.last_change(lambda setting: setting.removeprefix("rollout.") in _ROOM))
     if len(steps) < FEWEST_STEPS or not values_of(run.late, "reward"):
         return None
-    first, last = steps[:MOST_STEPS], steps[MOST_STEPS:][-MOST_STEPS:]
-    paid = moves_with([*first, *last], _length, "reward") > 0.8
+    paid = _pays_for_length(steps)
     start = steps[: 1 if paid else FEWEST_STEPS]  # Length that is paid for can double within the first window.
     before, now = mean_of(start, _length), run(_length)
     better = run.moved("reward") > 0 and not run("truncated") >= 0.5
@@ -278,9 +280,9 @@ def waiting(run: Trend) -> Finding | None:
     return None
 
 
-# The rules of each kind of run. Any other kind has only `overfitting`.
+# The rules of each kind of run, with causes before their effects. Any other kind has only `overfitting`.
 RULES: dict[str, list[Callable[[Trend], Finding | None]]] = {"diffusion": [no_signal, overfitting]}
-RULES["language"] = [failing_grader, no_signal, length_runaway, cut_off, entropy_collapse, overfitting]
+RULES["language"] = [failing_grader, length_runaway, no_signal, cut_off, entropy_collapse, overfitting]
 RULES["language"] += [drift, over_masking, waiting]
 
 
@@ -293,11 +295,15 @@ def _length(row: Metrics) -> float:
     return row["sampled_tokens"] / row["episodes"]
 
 
+def _pays_for_length(steps: Sequence[Metrics]) -> bool:
+    ends = [*steps[:MOST_STEPS], *steps[max(MOST_STEPS, len(steps) - MOST_STEPS) :]]
+    return moves_with(ends, _length, "reward") > 0.8
+
+
 def _higher_limits(run: Trend) -> dict[str, Any]:
     """Return a higher value for each limit that may have ended the episodes."""
-    limits = {"max_tokens": 4, "max_episode_tokens": 4, "max_turns": 2, "max_seconds": 2}
-    limits = limits if _samples(run) else {"max_episode_tokens": 4}
-    return {f"rollout.{name}": run.scaled(f"rollout.{name}", factor) for name, factor in limits.items()}
+    limits = _ROOM if _samples(run) else ["max_episode_tokens"]
+    return {f"rollout.{name}": run.scaled(f"rollout.{name}", _ROOM[name]) for name in limits}
 
 
 def _smaller_moves(run: Trend) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from burnish.core.records import Metrics
 from burnish.report.findings import TRAINED_ON, Finding, find, headline
-from burnish.report.trend import FEWEST_STEPS, Trend
+from burnish.report.trend import FEWEST_STEPS, Trend, values_of
 
 END_STEPS = 4  # the fewest steps that are averaged at each end of the training curve
 END_SHARE = 5  # In a longer run, each end is a fifth of the curve.
@@ -44,8 +44,8 @@ def judge(
     changes = [change for change in about.get("changes", ()) if change["step"] <= last]
     run, findings = Trend(metrics, evals, settings, changes), find(metrics, evals, settings, changes)
     progress = _progress(run.steps, run.evals)
-    since = [f"The scores changed their meaning at step {run.start}, so earlier ones are left out."] * bool(run.start)
-    first = None if run.late else max(run.start, 1) + FEWEST_STEPS - 1
+    since = [f"Scores from before step {run.start} are left out, as they cannot be compared."] * bool(run.start)
+    first = None if run.late else max(run.first_step, 1) + FEWEST_STEPS - 1
     health = replace(progress, evidence=progress.evidence + since, findings=findings, findings_from=first)
     if about.get("status") == "failed":
         title = f"Failed after step {last}" if last else "Failed before its first step"
@@ -76,7 +76,7 @@ class _Estimate:
 def _progress(metrics: Sequence[Metrics], evals: Sequence[Metrics]) -> Health:
     """Judge only whether the scores have moved."""
     trained, tested = headline(metrics), headline(evals)
-    whole = (row for row in evals if all(math.isfinite(row.get(key, math.nan)) for key in (tested, "low", "high")))
+    whole = (row for row in evals if all(values_of([row], key) for key in (tested, "low", "high")))
     levels = [_Estimate(row[tested], row["low"], row["high"], f"step {row['step']}") for row in whole]
     ends = _ends(metrics, trained)
     evidence = [_change(f"Evaluation {tested}", levels[0], levels[-1])] if len(levels) > 1 else []
@@ -104,7 +104,7 @@ def _progress(metrics: Sequence[Metrics], evals: Sequence[Metrics]) -> Health:
 
 
 def _ends(metrics: Sequence[Metrics], name: str) -> tuple[_Estimate, _Estimate] | None:
-    rows = [row for row in metrics if math.isfinite(row.get(name, math.nan))]
+    rows = [row for row in metrics if values_of([row], name)]
     if len(rows) < 2 * END_STEPS:
         return None
     count = max(len(rows) // END_SHARE, END_STEPS)

@@ -21,7 +21,7 @@ Changes = Sequence[Mapping[str, Any]]  # as in run.json, each with a `setting` a
 class Trend:
     """A Trend compares the first and the last window of a run's steps, each about a quarter of the run so far.
 
-    Scores from before a change of the reward are of another reward, so the run counts as beginning at that change.
+    Scores from before a change such as a new reward are not comparable, so the run counts as beginning at that change.
     """
 
     def __init__(
@@ -29,7 +29,8 @@ class Trend:
     ) -> None:
         self._settings, self._changes = settings, changes
         self.start = self.last_change(changes_scores)
-        self.steps, self.evals = since(metrics, self.start), since(evals, self.start)
+        self.first_step = self.last_change(lambda name: changes_scores(name) and not name.startswith("eval."))
+        self.steps, self.evals = since(metrics, self.first_step), since(evals, self.start)
         size = min(max(len(self.steps) // 4, FEWEST_STEPS), MOST_STEPS)
         self.recent = self.steps[-size:]  # the last window, even if it is not yet full
         self.late = self.recent if len(self.steps) >= size else []

@@ -1,8 +1,8 @@
 // A chart. A series has a name, a colour, x and y, and is a line; or `marked`, with intervals from `low` to `high`;
 // or `dots`. A line is drawn faintly behind its moving average, if that has a `window` of more than one step.
-// Its `changes`, each with a `step` and a `setting`, are marked by upright lines.
+// If it has a `run`, upright lines mark the steps at which that run's settings changed.
 
-import { byTouch, figure, fill, h, hideTip, isNumber, showTip, swatch } from "./dom.js";
+import { byTouch, colourOf, figure, fill, h, hideTip, isNumber, showTip, swatch } from "./dom.js";
 
 const MARGIN = { left: 50, right: 12, top: 14, bottom: 22 };
 const LETTER_WIDTH = 6.5; // of a label, about
@@ -88,8 +88,8 @@ function plot(series, width, height, { format, axis, linkOf, reaches }) {
     const x = best.x[index];
     return [best, x, each.map(([own]) => [own, own.x.indexOf(x)]).filter(([, place]) => place >= 0)];
   };
-  const changes = [...new Map(series.flatMap(({ changes, colour }) => (changes ?? []).map((each) => [each, colour])))]
-    .map(([change, colour]) => ({ ...change, colour }))
+  const changes = [...new Set(series.map(({ run }) => run).filter(Boolean))]
+    .flatMap((run) => run.changes.map((change) => ({ ...change, colour: colourOf(run.index) })))
     .filter(({ step }) => step >= from && step <= to);
   const show = (event, link) => {
     const [, x, found] = pointed(event);

@@ -296,7 +296,7 @@ async function taskView(run, rows, episode, share) {
       name: `mean ${name}`,
       colour,
       marked: true,
-      changes: run.changes,
+      run,
       x: visits.map((visit) => visit.step),
       y: visits.map((visit) => visit.mean),
     },

@@ -79,7 +79,7 @@ export function overviewPage() {
     const [names, main] = [metricNames(), headlines()];
     fill(
       top,
-      h("div.verdicts", runs.map(verdictCard)),
+      h("div.verdicts", runs.toSorted((a, b) => !a.health.error - !b.health.error).map(verdictCard)),
       h(
         "div.lead",
         h(
@@ -125,7 +125,7 @@ function metricNames() {
 
 function seriesOf(run, name) {
   const { train, evals } = run;
-  const own = { run, colour: colourOf(run.index), changes: run.changes };
+  const own = { run, colour: colourOf(run.index) };
   const named = (what) => (runs.length > 1 ? `${run.name}, ${what}` : what);
   const [trained, tested] = [column(train, name), column(evals, name)];
   // Each run is smoothed by its own length. A count of rare events is not, since its spikes are what it has to show.
@@ -164,7 +164,7 @@ function metricCard(name, height) {
   const key = [
     series.some(({ marked }) => !marked) && h("span", h("i.key-line"), "training"),
     series.some(({ marked }) => marked) && h("span", h("i.key-mark"), "evaluation, with its 95% interval"),
-    series.some(({ changes }) => changes.length) && h("span", h("i.key-change"), "a setting changed"),
+    series.some(({ run }) => run.changes.length) && h("span", h("i.key-change"), "a setting changed"),
     runs.length > 1 && runs.map((run) => h("span", swatch(colourOf(run.index)), run.name)),
   ];
   return h(
@@ -214,7 +214,7 @@ function timeCard() {
     phasesOf(run).map(([name, , colour]) => ({
       name,
       colour,
-      changes: run.changes,
+      run,
       x: run.train.step,
       y: run.train[`seconds/${name}`] ?? [],
     }));
