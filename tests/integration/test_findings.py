@@ -77,7 +77,7 @@ def test_a_slow_reward_makes_the_learner_wait(settings):
     rows = [row | {"seconds": row["seconds/sampling"] + 0.01} for row in run.metrics()]  # on any machine
     (finding,) = (each for each in find(rows, [], {}) if each.name == "waiting")
     assert finding.title == "The learner mostly waits" and "max_lag" in finding.advice
-    idle = [row | {"seconds": 10 * row["seconds"]} for row in rows]
+    idle = [row | {"seconds": 10 * row["seconds"], "truncated": 0.0} for row in rows]  # A random model never stops.
     assert [each.title for each in find(idle, [], {"cluster": {"samplers": 2}})] == ["The samplers mostly wait"]
     assert not find(idle, [], {})
 

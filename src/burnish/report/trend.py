@@ -87,7 +87,7 @@ class Trend:
 
 def since(rows: Sequence[Metrics], step: int) -> Sequence[Metrics]:
     """Return the rows of a log from a step on."""
-    return rows[bisect_left(rows, step, key=lambda row: row["step"]) :] if step else rows
+    return rows[bisect_left(rows, step, key=lambda row: int(row["step"])) :] if step else rows
 
 
 def values_of(rows: Sequence[Metrics], figure: Figure) -> list[float]:

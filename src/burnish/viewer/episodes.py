@@ -65,7 +65,9 @@ def episode(folder: Confined, id_: str, tokens: bool = True) -> Row | None:
     try:
         reader = _reader(folder.path, path, stamp(path), stamp(calls_file(path)))
         config = _config(folder.file(folder.config_file), stamp(folder.config_file))
-        stored = reader.whole(line, calls=tokens) | ({} if is_scored(config) else {"reward": None, "rewards": {}})
+        stored = reader.whole(line, calls=tokens)
+        if not is_scored(config):
+            stored = stored | {"reward": None, "rewards": {}}
         vocabulary = _vocabulary(folder) if tokens else None
         calls = [_call(call, vocabulary) for call in stored.get("calls", [])] if tokens else []
         own = {"id": id_, "calls": calls, "spelt": vocabulary is not None}
