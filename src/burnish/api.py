@@ -6,6 +6,8 @@ import os
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,8 +22,9 @@ from burnish.config.stored import overlay, require_supplied, stored_layer
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
 from burnish.core.records import Metrics
-from burnish.core.references import check_signature
+from burnish.core.references import check_signature, is_placeholder
 from burnish.kinds import KINDS, commands_of, kind_of, validate
+from burnish.language.loaded import taking_loaded_models
 from burnish.language.presets import SUPERVISED, adapted
 from burnish.loop.job import Job
 from burnish.recipes import recipes
@@ -34,6 +37,7 @@ from burnish.store.writer import check_unused
 _PROMPTING = ("model", "vision", "chat", "data.system", "data.template", "tasks_format", "began")
 
 
+@taking_loaded_models
 def train(
     source: str | os.PathLike[str] | None = None, /, *, on_step: Callable[[Metrics], Any] | None = None, **settings: Any
 ) -> Run:
@@ -44,12 +48,13 @@ def train(
         on_step: Called with each step's metrics, and `eval_reward` or `eval_loss` after an evaluation. Return True
             to end the run.
         **settings: At least `model`, `tasks`, and `reward` or `env`. A section, such as `rollout`, is a dict or its
-            settings class. `burnish train --help` lists them all.
+            settings class. `burnish train --help` lists them all. `model` may also be a loaded `(model, tokenizer)`.
 
     Raises:
         BurnishError: For a fault that you can mend; the message says how.
     """
-    layer = _layer_to_train(source, settings)
+    settings = keyword_layer(settings)
+    layer, with_lora = _layer_to_train(source, settings), partial(_with_lora, source, settings)
     folder = RunFolder(Path(layer["out"])) if isinstance(layer.get("out"), str) else None
     going_on = folder is not None and _asks_to_resume(layer) and folder.resumable
     if folder is not None and going_on:
@@ -64,14 +69,16 @@ def train(
         check_signature("on_step", on_step, "metrics")
     with contextlib.ExitStack() as stack:
         name = Path(source or getattr(config, "model", None) or config.kind).name.removesuffix(".toml")
+        name = "loaded" if is_placeholder(name) else name
         folder = folder or RunFolder(stack.enter_context(_new_folder(name)))
         if not going_on:
             check_unused(folder)
-        job = Job(folder, _display(config), on_step)
+        job = Job(folder, _display(config), on_step, with_lora=None if going_on else with_lora)
         commands_of(config).train(config.model_copy(update={"out": str(folder.path)}), job)
     return Run(folder.path)
 
 
+@taking_loaded_models
 def dry_run(source: str | os.PathLike[str] | None = None, /, **settings: Any) -> Metrics:
     """Take one real step of a run and keep nothing: print a few episodes, and the time and memory to expect.
 
@@ -83,16 +90,19 @@ def dry_run(source: str | os.PathLike[str] | None = None, /, **settings: Any) ->
         The step's metrics.
     """
     settings.pop("on_step", None)
+    settings = keyword_layer(settings)
     config, metrics = validate(_layer_to_train(source, settings) | {"resume": False}), Metrics()
     require_supplied(config)
     config.check_for_training()
     # Other machines are likelier to see this folder than the system's own temporary one.
     with tempfile.TemporaryDirectory(prefix=".dry-run", dir=Path.cwd() if os.access(".", os.W_OK) else None) as out:
         job = Job(RunFolder(Path(out)), Display(config.quiet), metrics.update, dry=True, out=Path(config.out or "."))
+        job = replace(job, with_lora=partial(_with_lora, source, settings))
         commands_of(config).train(config.model_copy(update={"out": out}), job)
     return metrics
 
 
+@taking_loaded_models
 def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: Any) -> Metrics:
     """Score a model with no training, on `eval.tasks`, the `eval.hold_out` split, or else all of `tasks`.
 
@@ -134,6 +144,10 @@ def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: 
 def _layer_to_train(source: str | os.PathLike[str] | None, settings: dict[str, Any]) -> Layer:
     below, given = {} if source is None else read_back(read_layer(source)), keyword_layer(settings)
     return overlay(kind_of(below), adapted(below, given) if source in recipes() else below, given)
+
+
+def _with_lora(source: str | os.PathLike[str] | None, settings: Layer, lora: Layer) -> RunConfig:
+    return validate(_layer_to_train(source, settings | {"lora": lora}))
 
 
 def _asks_to_resume(layer: Layer) -> bool:

@@ -10,6 +10,7 @@ from burnish.report.findings import merit
 from burnish.store import durable
 from burnish.store.checkpoints import Checkpoints
 from burnish.store.folder import RunFolder
+from burnish.store.kept import point_at_base
 from burnish.store.model_folder import exporting_to
 
 
@@ -25,8 +26,9 @@ def export(folder: RunFolder, destination: Path, step: int | None, best: bool, d
     # In a run of format 1 that did not end, the adapter may be of a later step than the model.
     current = step == folder.model_step() and (not adapter or folder.status() in ("finished", "stopped"))
     with exporting_to(destination) as partial:
-        if current and dtype == "fp32" and written.is_dir():
+        if current and dtype == "fp32" and written.is_dir() and (adapter or not folder.unmerged):
             shutil.copytree(written, partial, ignore=shutil.ignore_patterns(f"*{durable.PARTIAL}"))
+            point_at_base(partial, folder)
         else:
             commands_of(config).write_checkpoint(config, folder, step, partial, adapter, dtype)
     return step

@@ -1,16 +1,21 @@
 """This module defines Run, through which users read a run folder."""
 
+import contextlib
 import os
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock, Timeout
 
 from burnish.config.stored import stored_layer
 from burnish.core.errors import BurnishError
 from burnish.core.records import LEFT_OUT, Episode, Metrics
 from burnish.core.targets import Array
-from burnish.kinds import validate
+from burnish.kinds import commands_of, validate
+from burnish.store import durable
 from burnish.store.episodes import StepReader, decode_episode, token_table
 from burnish.store.folder import RunFolder, Status, read_lines
+from burnish.store.model_folder import updating_model
 
 
 class Run:
@@ -33,8 +38,21 @@ class Run:
 
     @property
     def model(self) -> Path:
-        """Return the folder of the model and its tokenizer, written when the run ends. Plain transformers loads it."""
-        return self._folder.model
+        """Return the folder of the model and its tokenizer, which plain transformers loads once the run has ended.
+
+        A LoRA run's adapter is merged into its base when you first ask for this.
+        """
+        folder = self._folder
+        while self._can_merge():
+            with durable.writing(folder.model), contextlib.suppress(Timeout), FileLock(folder.lock_file, timeout=1):
+                if step := self._can_merge():  # Another process may have had the lock, to merge or to train on.
+                    with updating_model(folder.model, only_missing=False) as staged:
+                        commands_of(self.config).write_checkpoint(self.config, folder, step, staged, False, "fp32")
+        return folder.model
+
+    def _can_merge(self) -> int | None:
+        """Return the step of an adapter that has not been merged, unless the run is being trained further."""
+        return self._folder.model_step() if self._folder.unmerged and self.status != "running" else None
 
     @property
     def config(self) -> Any:

@@ -22,6 +22,7 @@ from burnish.language.model import open_model
 from burnish.language.plan import memory_needs
 from burnish.language.trainer import Trainer
 from burnish.models.files import ModelFiles
+from burnish.models.lora import cannot_go_on, settings_of
 from burnish.models.parity import choose_tier
 from burnish.report.display import Display, printable
 
@@ -39,7 +40,8 @@ def _report(trainer: Trainer, display: Display) -> None:
     vision = "; it sees pictures" if trainer.model.sees() else ""
     context = f", a context of {files.context_length:,} tokens" if files.context_length else ""
     display.say(f"{config.model}: {files.config.model_type}, {files.count_parameters():,} parameters{context}{vision}")
-    sections = {
+    sections = {"Adapter": _adapter(files)} if files.adapter else {}
+    sections |= {
         "Tier": _tier(files, plan),
         "Stop tokens": _stops(files, renderer),
         "Chat template": _template(files, renderer),
@@ -53,6 +55,16 @@ def _report(trainer: Trainer, display: Display) -> None:
                 display.say(f"  {printable(line)}")
         except BurnishError as error:
             display.say(f"  Refused: {printable(str(error))}")
+
+
+def _adapter(files: ModelFiles) -> Iterator[str]:
+    yield f"Its base is {files.source.path}" + (f", at {files.source.revision}." if files.source.revision else ".")
+    if obstacle := cannot_go_on(files):
+        yield f"It {obstacle}, so it can only be merged into that base."
+    else:
+        own = settings_of(files)
+        layers = ", ".join(own.targets) or "every linear layer"
+        yield f"It can go on training: rank {own.rank}, alpha {own.alpha:g}, on {layers}."
 
 
 def _tier(files: ModelFiles, plan: Plan) -> Iterator[str]:
@@ -132,7 +144,7 @@ async def _converse(rollout_context: RolloutContext, reply: Call) -> list[Call]:
 def _memory(files: ModelFiles, config: LanguageConfig, plan: Plan) -> Iterator[str]:
     free = free_memory(plan.device)
     yield f"{free / 1e9:.1f} GB are free on {config.device}. In {config.precision}, before activations and the cache:"
-    rank = config.lora.rank or RANK
+    rank = config.lora.rank or (files.adapter.rank if files.adapter and not cannot_go_on(files) else RANK)
     for name, adapters in {"Sampling": None, "Training every weight": None, f"LoRA of rank {rank}": rank}.items():
         if adapters and not config.lora.rank and not find_spec("peft"):
             yield "LoRA takes less. Its figure needs the extra lora."

@@ -51,10 +51,11 @@ class RunConfig(Settings):
     """Go on with the run in out, or start it if there is none. Otherwise a used folder is refused."""
     quiet: bool = False
     """Show only warnings."""
-    # The next three are not settings. They are facts about one run, which its run.json keeps.
+    # The next four are not settings. They are facts about one run, which its folder keeps.
     tasks_format: int = Field(default=TASKS_FORMAT, ge=1, le=TASKS_FORMAT, exclude=True)  # how rows are read
     began: date | None = Field(default=None, exclude=True)  # the date that chat templates are given
     commits: dict[str, str] = Field(default={}, exclude=True)  # the commit of each hub model, by its name
+    kept: dict[str, str] = Field(default={}, exclude=True)  # the folder that is read in place of a model, by its name
     checkpoint: CheckpointSettings = CheckpointSettings()
     sinks: SinkSettings = SinkSettings()
 

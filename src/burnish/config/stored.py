@@ -2,10 +2,12 @@
 
 import contextlib
 import math
+import os
 import tomllib
 from collections.abc import Callable
 from datetime import date
 from operator import attrgetter
+from pathlib import Path
 from typing import Any
 
 import tomli_w
@@ -21,6 +23,7 @@ from burnish.core.references import is_placeholder, is_reference, placeholder
 from burnish.core.settings import NONE
 from burnish.data.text import read_text
 from burnish.store.folder import RunFolder
+from burnish.store.kept import kept_model
 
 _NOT_STORED = ("resume", "quiet", "profile")
 _MAY_CHANGE = (*_NOT_STORED, "steps", "out", "checkpoint.", "sinks.")  # tasks are compared by their contents
@@ -42,6 +45,8 @@ def to_toml(config: RunConfig, folder: RunFolder | None = None) -> str:
         if folder and is_among(name, SOURCES) and isinstance(value, str) and value == str(folder.tasks_file(name)):
             value = []  # The tasks were a list, and are stored as one, so that the folder with its copy can move.
         stays_unset = value is None and field.default is None and not name.startswith(config.FROM_PRESET)
+        if name == "lora.rank" and "rank" in attrgetter("lora.model_fields_set")(config):
+            stays_unset = False  # Unset, it would be taken from the model's adapter.
         if name not in left_out and not stays_unset:
             layers.append(nest(name, NONE if value is None else _storable(name, value, config.kind)))
     return config.heading() + tomli_w.dumps(merge(*layers))
@@ -78,6 +83,8 @@ def stored_layer(folder: RunFolder) -> Layer:
         if is_placeholder(lookup(layer, copy.stem)):
             layer = merge(layer, nest(copy.stem, str(copy)), displace=False)
     own = {"tasks_format": about.get("tasks_format", 1), "commits": about.get("commits", {})}
+    if isinstance(layer.get("model"), str) and (place := kept_model(folder)):
+        own["kept"] = {layer["model"]: str(place)}
     return layer | own | {"out": str(folder.path), "began": about.get("began") or _began_in_format_1(folder)}
 
 
@@ -140,6 +147,9 @@ def continued(kind: type[AnyConfig], folder: RunFolder, given: Layer, others: Ki
     """Return the config with which a run is resumed. Whatever was chosen automatically stays as it was chosen."""
     stored = stored_layer(folder)
     before = validate(kind, stored)
+    for name in kind.MODELS:
+        if _names_the_same(lookup(given, name), lookup(stored, name), is_kept=name == "model" and bool(before.kept)):
+            given = without(given, name)
     if given.get("kind", before.kind) != before.kind:
         raise BurnishError(f"The run in {folder.path} is a {before.kind} run. Start a new one with another `out`.")
     config = validate(kind, merge(stored, given), others)
@@ -178,6 +188,17 @@ def changed_settings(before: RunConfig, config: RunConfig) -> dict[str, tuple[An
         if differs:
             changed[name] = was, now
     return changed
+
+
+def _names_the_same(given: Any, stored: Any, is_kept: bool) -> bool:
+    """Return whether a script names a model as it did when its run began, whatever has become of that model since."""
+    if not (isinstance(given, str | os.PathLike) and isinstance(stored, str) and Path(stored).is_absolute()):
+        return False
+    path, was = Path(os.path.normpath(given)), Path(stored)
+    names = [was, was.parent] if was.name in ("model", "adapter") else [was]  # A run stands for one of its folders.
+    if os.path.exists(path):  # noqa: PTH110 (a Path may be too long)
+        return path.absolute() in names
+    return is_kept and any(path.absolute() == name or name.parts[-len(path.parts) :] == path.parts for name in names)
 
 
 def _goes_further(before: RunConfig, config: RunConfig, folder: RunFolder) -> bool:

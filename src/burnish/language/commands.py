@@ -2,8 +2,11 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
+from typing import Any
 
 from burnish.config.stored import stored_layer
 from burnish.config.validate import validate
@@ -16,6 +19,7 @@ from burnish.language.inputs import count_steps, load_inputs, read_inputs
 from burnish.language.screening import screened, with_room_to_think
 from burnish.language.trainer import Trainer
 from burnish.loop.job import Job
+from burnish.loop.recorder import Parts
 from burnish.loop.run import run
 from burnish.models.settings import LoraSettings
 from burnish.report.display import Display, describe_scores
@@ -32,20 +36,35 @@ def train(config: LanguageConfig, job: Job) -> None:
     from burnish.language import rl, supervised
     from burnish.language.model import fitted_to_model, open_model
     from burnish.language.recording import identity_of
+    from burnish.language.start import bytes_to_keep, check_same_loaded, keep_start, taking_over_adapter
     from burnish.loop.run import restarted
 
     model = open_model(config)
+    if job.with_lora is None:
+        check_same_loaded(model.files, job.folder)
+    elif model.files.adapter is not None:
+        model = open_model(config := taking_over_adapter(config, model.files, job.with_lora))
     tasks = {"tasks": fingerprint(inputs.train), "eval.tasks": fingerprint(inputs.held_out)}
     config = fitted_to_model(config, model)
     inputs = screened(config, inputs, model.files, model.renderer)
     config = config.model_copy(update={"steps": count_steps(config, inputs), "epochs": None})
     identity = identity_of(config, model, inputs, tasks)
     assemble = supervised.assemble if config.supervised else rl.assemble
+
+    def load(trainer: Trainer, stack: ExitStack) -> Parts[Any, Any]:
+        nonlocal config, model
+        if job.dry:
+            base_bytes = bytes_to_keep(config, model.files, job.out)
+            return replace(assemble(trainer, inputs, job.folder, stack), base_bytes=base_bytes)
+        keep_start(trainer, job.folder, is_new=job.with_lora is not None)
+        config, model = trainer.config, trainer.model  # A restart reads the kept model too.
+        return assemble(trainer, inputs, job.folder, stack)
+
     for restarts_left in range(config.cluster.restarts, -1, -1):
         try:
             with Trainer.from_config(config, model, job.display) as trainer:
                 config = trainer.config
-                return run(config, identity, job, partial(assemble, trainer, inputs, job.folder))
+                return run(config, identity, job, partial(load, trainer))
         except LearnerDied as error:
             config = restarted(config, error, restarts_left)
 
@@ -54,11 +73,12 @@ def evaluate(config: LanguageConfig, display: Display) -> Metrics:
     """Score a model with no training, print the scores, and return them."""
     if not (config.supervised or all(domain.scored for domain in config.whole_domains().values())):
         raise BurnishError('Nothing scores the replies. Set reward, such as math or "file.py:function", or set env.')
-    config = config.model_copy(update={"lora": LoraSettings()})  # A run's model has its adapters merged.
+    config = config.model_copy(update={"lora": LoraSettings()})  # An adapter is merged as the model loads.
     sees = cache(partial(_sees, config))
     inputs = load_inputs(config, training=False, sees=sees)
     run = RunFolder(Path(config.model).parent)
-    trained = _trained_tasks(config, run, sees) if run.model == Path(config.model) and run.holds_run else None
+    is_of_a_run = Path(config.model) in (run.model, run.adapter) and run.holds_run
+    trained = _trained_tasks(config, run, sees) if is_of_a_run else None
     trained_on = count_trained_on(trained or (), inputs.held_out)
 
     from burnish.language import rl, supervised

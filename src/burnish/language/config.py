@@ -57,7 +57,7 @@ class LanguageConfig(RunConfig):
     ALIASES: ClassVar[Mapping[str, str]] = {f"loss.delta_{side}": f"loss.dppo_mask_{side}" for side in ("low", "high")}
 
     model: PathText
-    """A Hugging Face hub name, a model's folder, or an earlier run's."""
+    """A model or a peft adapter, as a Hugging Face hub name or a folder; or an earlier run's folder."""
     tasks: TaskSource = None
     """Files (JSONL, JSON, CSV, TSV, Parquet, Arrow, XLSX, text), a folder, or OWNER/NAME:CONFIG@SPLIT on the hub."""
     reward: Parts = None

@@ -22,6 +22,7 @@ from burnish.models.writing import write_trained
 from burnish.store import durable
 from burnish.store.checkpoints import MANIFEST, Checkpoints
 from burnish.store.folder import RunFolder, check_base, fingerprint_weights
+from burnish.store.weights import ADAPTER_PREFIX, Stored
 
 
 def write_model(model: OpenModel, lora: LoraSettings, weights: Weights, policy: Policy | None, folder: Path) -> None:
@@ -98,7 +99,7 @@ def load_checkpoint(
 def _must_be_same(config: LanguageConfig, model: OpenModel) -> dict[str, str]:
     """Return a digest of each thing that a checkpoint's tensors only make sense with."""
     files, critic = model.files, (model.companions or {}).get("critic")
-    base = (files.source.revision or model.weights_fingerprint) if trains_a_part(config, files) else None
+    base = _frozen_weights(model) if trains_a_part(config, files) else None
     same = {
         "architecture": _shapes(files),
         "tokenizer, chat template or stop tokens": files.fingerprint(),
@@ -109,6 +110,12 @@ def _must_be_same(config: LanguageConfig, model: OpenModel) -> dict[str, str]:
     return {what: digest(value) for what, value in same.items()}
 
 
+def _frozen_weights(model: OpenModel) -> Any:
+    """Return what identifies the weights as they were loaded. An adapter may have changed more than is trained."""
+    own, adapter = model.files.source.revision or model.weights_fingerprint, model.files.adapter
+    return own if adapter is None or adapter.beside_weights else [own, adapter.fingerprint]
+
+
 def _shapes(files: ModelFiles) -> list[tuple[str, list[int], bool]]:
     return [(name, list(weight.shape), weight.requires_grad) for name, weight in files.skeleton.named_parameters()]
 
@@ -116,14 +123,14 @@ def _shapes(files: ModelFiles) -> list[tuple[str, list[int], bool]]:
 def _export_model(folder: RunFolder, config: LanguageConfig, step: int, to: Path, dtype: torch.dtype) -> None:
     """Write a whole model. What the checkpoint lacks is taken from model/ if it can be, since the base may be gone."""
     model_step = folder.model_step()
-    if config.lora.rank is not None and step != model_step:
-        check_base(folder, config.model)
+    if config.lora.rank is not None and (step != model_step or folder.unmerged):
         files, adapters, trained = _read_adapter(folder, config, step)
+        check_base(folder, files.source.path)
         return write_trained(files, {}, to, dtype, lambda name, base: adapters.merged(name, base, trained))
-    if not model_step:
-        check_base(folder, config.model)
     own = config.model_copy(update={"model": str(folder.model), "chat": ChatSettings()})  # It has the run's template.
     files = open_files(own, learns=False) if model_step else open_files(config)
+    if not model_step:
+        check_base(folder, files.source.path)
     if step == model_step:
         return write_trained(files, {}, to, dtype)
     shapes = {name: weight.shape for name, weight in files.skeleton.named_parameters(remove_duplicate=False)}
@@ -136,4 +143,7 @@ def _read_adapter(
 ) -> tuple[ModelFiles, Adapters, dict[str, Tensor]]:
     files = open_files(config)
     adapters = Adapters(files, config.lora)
+    if step == folder.model_step() and folder.holds_adapter:  # Its checkpoint may have been deleted.
+        stored = Stored(folder.adapter)
+        return files, adapters, {name: stored[ADAPTER_PREFIX + name] for name in adapters.shapes}
     return files, adapters, dict(Checkpoints(folder.checkpoints).weights(step, adapters.shapes, adapters.shapes))

@@ -10,11 +10,13 @@ from burnish.chat.settings import TEMPLATE_ARGUMENT, ChatSettings
 from burnish.chat.template import variables_of
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Role
+from burnish.core.references import is_placeholder
 from burnish.language.config import LanguageConfig
 from burnish.language.screening import with_room_to_think
 from burnish.learner.setup import vocab_size
 from burnish.models.experts import Routers
 from burnish.models.files import ModelFiles
+from burnish.models.lora import goes_on
 from burnish.store.folder import fingerprint_weights
 
 
@@ -42,7 +44,7 @@ def open_model(config: LanguageConfig, learns: bool = True) -> OpenModel:
 def fitted_to_model(config: LanguageConfig, model: OpenModel) -> LanguageConfig:
     """Return the config with what must stay fixed while training: the hub models' commits, the date and the length."""
     opened = (model.files, *(model.companions or {}).values())
-    commits = {each.name: each.source.revision for each in opened if not each.source.is_folder}
+    commits = {name: commit for each in opened for name, commit in each.commits.items()}
     fixed = config.model_copy(update={"commits": commits, "began": config.began or date.today()})
     return with_room_to_think(fixed, model.renderer)
 
@@ -55,8 +57,15 @@ def trains_a_part(config: LanguageConfig, files: ModelFiles) -> bool:
 def open_files(config: LanguageConfig, learns: bool = True) -> ModelFiles:
     """Open the run's model. Every process of a run does so here, so that all have the same prompts and weights."""
     first_format = config.tasks_format == 1
-    template, commit = config.chat.given_template, config.commits.get(config.model)
-    files = ModelFiles.open(config.model, config.vision, template, first_format, commit)
+    template, kept = config.chat.given_template, config.kept.get(config.model)
+    if kept is None and is_placeholder(config.model):
+        raise BurnishError(
+            "This run's model was loaded by a Python script, and no copy of it is at hand. Give model=(model, "
+            "tokenizer) again, or name another model."
+        )
+    files = ModelFiles.open(config.model, config.vision, template, first_format, config.commits, kept)
+    if learns and goes_on(files, config.lora):
+        files = replace(files, trains_adapter=True)
     return replace(files, must_learn=_stops_to_learn(config, files)) if learns and not first_format else files
 
 
@@ -101,7 +110,7 @@ def open_companions(config: LanguageConfig, files: ModelFiles) -> dict[Role, Mod
     vision = config.vision if files.processor else None
     for role, name in named.items():
         if name is not None:
-            companions[role] = ModelFiles.open(name, vision, None, files.first_format, config.commits.get(name))
+            companions[role] = ModelFiles.open(name, vision, None, files.first_format, config.commits)
             _check_companion(role, companions[role], files, config)
     return companions
 

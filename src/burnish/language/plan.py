@@ -191,6 +191,8 @@ def _adapted_models(
     }
     count = sum(Adapters(models[role], config.lora).count_parameters() for role in models.keys() & {"policy", "critic"})
     own = {"the adapters, their gradient and Adam's moments": 16 * count} if trains else {"the adapters": 4 * count}
+    if "reference" in models and models["policy"].trains_adapter:
+        own["the reference's adapters"] = 4 * Adapters(models["policy"], config.lora).count_parameters()
     turns = {"the logits kept for the backward pass": 4 * KEPT_LOGITS * network.get_output_embeddings().weight.numel()}
     turns = turns if trains else {}
     if not (config.supervised or plan.cluster.samplers) and config.sampler.kind == "embedded":

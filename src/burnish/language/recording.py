@@ -3,6 +3,7 @@
 import math
 from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,13 +15,15 @@ from burnish.kernels.device import Trace, measuring
 from burnish.language.config import LanguageConfig
 from burnish.language.inputs import Inputs
 from burnish.language.model import OpenModel, trains_a_part
+from burnish.language.start import follow_kept
 from burnish.language.trainer import Trainer
 from burnish.loop.recorder import Parts, RunHooks
 from burnish.loop.resume import Identity, ModelMark
+from burnish.models.lora import Adapters
 from burnish.report.display import exact_episodes
 from burnish.report.findings import MOST_DRIFT, StepWarnings
 from burnish.store.episodes import encode_groups, write_vocabulary
-from burnish.store.folder import RunFolder, fingerprint_weights
+from burnish.store.folder import RunFolder
 
 Groups = list[Group]
 
@@ -35,16 +38,14 @@ def identity_of(config: LanguageConfig, model: OpenModel, inputs: Inputs, tasks:
         "critic.model": (companions.get("critic"), adapted),
     }
     marks = {
-        setting: ModelMark(
-            each.source.read_config(), each.source.revision or fingerprint_weights(each.source.path), in_use
-        )
+        setting: ModelMark(each.source.read_config(), each.weights_fingerprint(), in_use)
         for setting, (each, in_use) in named.items()
         if each is not None
     }
     return Identity(
         tasks,
         files.fingerprint(),
-        base=config.model if trains_a_part(config, files) else None,
+        base=files.source.path if trains_a_part(config, files) else None,
         listed=inputs.listed,
         trained_on=count_trained_on(inputs.train, inputs.held_out),
         left_out=inputs.left_out,
@@ -67,23 +68,37 @@ def parts_of(
     config, files = trainer.config, trainer.model.files
     write_vocabulary(folder.path, files.tokenizer)
 
+    def saving(write: Callable[[Path], None], to: Path) -> None:
+        follow_kept(trainer, folder)
+        write(to)
+
+    usage = adapter_usage if config.lora.rank else pipeline_usage
     hooks = RunHooks[Groups](
         summarise=summarise,
         encode=encode_groups,
         example=lambda groups: groups[0].episodes[0].reply,
-        save_model=trainer.write_model,
-        usage=partial(pipeline_usage, task="image-text-to-text") if files.processor else pipeline_usage,
+        save_model=partial(saving, trainer.write_model),
+        usage=partial(usage, task="image-text-to-text") if files.processor else usage,
         evaluate=evaluate,
         evaluate_every=config.eval.every,
         watch=StepWarnings(config.steps, MOST_DRIFT[config.precision] if config.sampler.fp8 == "off" else math.inf),
         measure=partial(measuring, trainer.policy.device if trainer.policy else torch.device("cpu")),
         trace=Trace() if config.profile else None,
         show=partial(exact_episodes, files.detokenise),
-        also_save={"adapter": trainer.write_adapter} if config.lora.rank else {},
+        also_save={"adapter": partial(saving, trainer.write_adapter)} if config.lora.rank else {},
+        merges_later=bool(config.lora.rank),
     )
     model_bytes = 4 * files.count_parameters()  # model/ is written in fp32.
+    if config.lora.rank:
+        wholes = files.merges_adapter + folder.model.is_dir()  # adapter/base, and a model/ that was asked for
+        model_bytes = wholes * model_bytes + 4 * Adapters(files, config.lora).count_parameters()
     compute, stop = trainer.compute, trainer.stop
     return Parts(config, source, credit, trainer.learner, hooks, compute, stop, trainer.fingerprints, model_bytes)
+
+
+def adapter_usage(adapter: str, task: str = "text-generation") -> str:
+    merged = f"model = burnish.Run({str(Path(adapter).parent)!r}).model  # merges the adapter into its base, once"
+    return f"import burnish\nfrom transformers import pipeline\n{merged}\ngenerate = pipeline({task!r}, model=model)"
 
 
 def pipeline_usage(model: str, task: str = "text-generation") -> str:

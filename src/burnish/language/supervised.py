@@ -34,7 +34,7 @@ from burnish.loop.recorder import Parts
 from burnish.losses.supervised import ImitationLoss, PreferenceLoss
 from burnish.models.files import ModelFiles
 from burnish.rollout.dataset import DataSource, Reader, Validation, batches, summarise_rows
-from burnish.store.folder import RunFolder, fingerprint_weights
+from burnish.store.folder import RunFolder
 
 PROGRESS_SECONDS = 60
 
@@ -48,7 +48,7 @@ def assemble(trainer: Trainer, inputs: Inputs, folder: RunFolder, stack: ExitSta
     config, score, read = trainer.config, trainer.learner.score, _open_reader(trainer, stack)
     credit = held_credit = ImitationCredit()
     if config.method == "dpo":
-        trainer.fingerprints["reference"] = fingerprint_weights(config.model) or ""
+        trainer.fingerprints["reference"] = _reference_fingerprint(trainer.model.files)
         shapes = config.model_dump(include={"model", "chat", "vision", "precision"}), config.rollout.max_episode_tokens
         stamp = digest(shapes, config.began, trainer.model.files.fingerprint())
         refer = partial(refer_to_policy, trainer, read, score, stamp)
@@ -73,9 +73,8 @@ def evaluate(trainer: Trainer, inputs: Inputs) -> Metrics:
     with ExitStack() as stack:
         read = _open_reader(trainer, stack)
         if config.method == "dpo":
-            name = _reference_of(config)
+            name = (reference := _reference_of(config)).name
             trainer.display.say(f"The reference is {name}{', the model itself' if name == config.model else ''}")
-            reference = ModelFiles.open(name, config.vision, None, config.tasks_format == 1, config.commits.get(name))
             score = _scorer(trainer, Models(setup.loader.load(reference)))
             credit = refer_to_policy(trainer, read, score, "", "pairs", inputs.held_out, batches(inputs.held_out))
             del score
@@ -149,21 +148,27 @@ def _scorer(trainer: Trainer, models: Models) -> Score:
     return lambda role, targets: trainer.compute(microbatches.within_memory, partial(microbatches.score, role, targets))
 
 
-def _reference_of(config: LanguageConfig) -> str:
-    """Return the model that a DPO run began with. The run is the one that made this model, or else these settings."""
-    own = [Path(config.model).parent] if Path(config.model).name == "model" else []
+def _reference_of(config: LanguageConfig) -> ModelFiles:
+    """Open the model that a DPO run began with. The run is the one that made this model, or else these settings."""
+
+    def opened(name: str, commits: dict[str, str], kept: dict[str, str]) -> ModelFiles:
+        return ModelFiles.open(name, config.vision, None, config.tasks_format == 1, commits, kept.get(name))
+
+    own = [Path(config.model).parent] if Path(config.model).name in ("model", "adapter") else []
     for folder in (RunFolder(Path(path)) for path in filter(None, [*own, config.out])):
         if folder.holds_run and (stored := stored_layer(folder)).get("method") == "dpo":
-            if folder.about().get("frozen", {}).get("reference") not in (
-                None,
-                fingerprint_weights(stored["model"]) or "",
-            ):
+            reference = opened(stored["model"], stored["commits"], stored.get("kept", {}))
+            if folder.about().get("frozen", {}).get("reference") not in (None, _reference_fingerprint(reference)):
                 raise BurnishError(
                     f"The weights of the reference, {stored['model']}, have changed since the run in {folder.path} "
                     "began, so its loss cannot be compared. Put back the same model."
                 )
-            return stored["model"]
-    return config.model
+            return reference
+    return opened(config.model, config.commits, config.kept)
+
+
+def _reference_fingerprint(files: ModelFiles) -> str:
+    return (files.weights_fingerprint() or "").removeprefix(files.source.revision or "")  # A commit is pinned anyway.
 
 
 def _first_draws(config: LanguageConfig, inputs: Inputs) -> Iterator[list[Row]]:

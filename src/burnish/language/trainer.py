@@ -26,6 +26,7 @@ from burnish.core.records import Episode, Group, Metrics, Task
 from burnish.core.seeds import derive_seed
 from burnish.language.config import LanguageConfig, TrainerConfig
 from burnish.language.functions import env_specs_of
+from burnish.language.loaded import with_model_on_disk
 from burnish.report.display import Display
 from burnish.rollout.runner import Draw, RolloutRunner, Runner, roll_out_all
 from burnish.rollout.source import training_draw
@@ -72,7 +73,8 @@ class Trainer:
     """A language model to train in a loop of your own. Use it in a `with` block, or call `close` when you are done.
 
     Args:
-        model: A Hugging Face hub name, a model's folder, or an earlier run.
+        model: A Hugging Face hub name, a model's or an adapter's folder, an earlier run, or a loaded
+            `(model, tokenizer)`.
         **settings: As for `train`, but tasks and a reward may be left for each call to give.
     """
 
@@ -83,17 +85,22 @@ class Trainer:
     _spawn: Spawn | None
     _env_workers: Workers | None = None
 
-    def __init__(self, model: Folder, **settings: Any) -> None:
-        layer = keyword_layer({"model": model, **settings})
-        config = validate(TrainerConfig, layer)
-
-        from burnish.language.calls import CallReader
-        from burnish.language.model import fitted_to_model, open_model
-        from burnish.language.workers import scratch_folder
-
-        opened = open_model(config)
-        self._open(fitted_to_model(config, opened), opened, Display(config.quiet))
+    def __init__(self, model: Folder | tuple[Any, Any], **settings: Any) -> None:
         with ExitStack() as on_failure:
+            layer = keyword_layer(on_failure.enter_context(with_model_on_disk({"model": model, **settings})))
+            config = validate(TrainerConfig, layer)
+
+            from burnish.language.calls import CallReader
+            from burnish.language.model import fitted_to_model, open_model
+            from burnish.language.start import adapter_settings
+            from burnish.language.workers import scratch_folder
+
+            opened = open_model(config)
+            if lora := adapter_settings(config, opened.files):
+                config = validate(TrainerConfig, layer := layer | {"lora": lora})
+                opened = open_model(config)
+            self._open(fitted_to_model(config, opened), opened, Display(config.quiet))
+            self._stack.enter_context(on_failure.pop_all())
             on_failure.push(self)
             self.load_models(self._stack.enter_context(scratch_folder(config, config.out)), self._stack)
             self._stack.enter_context(self.compute.keeping_the_loop())

@@ -137,8 +137,10 @@ def describe(config: LanguageConfig, plan: Plan, files: ModelFiles, policy: Poli
     """Return the line that tells the user how the model is run."""
     count = files.count_parameters()
     parts = [f"{count / 1e6:,.{0 if count > 1e7 else 2}f}M parameters"]
+    if files.merges_adapter:
+        parts.append("its adapter merged in")
     if config.lora.rank:
-        parts.append(f"LoRA of rank {config.lora.rank}")
+        parts.append(f"LoRA of rank {config.lora.rank}{', going on from its adapter' if files.trains_adapter else ''}")
     parts.append(f"{plan.precision} on {plan.device}")
     if policy is not None:
         parts.append(f"{policy.tier.name} tier" + (f" ({policy.tier_reason})" if policy.tier_reason else ""))

@@ -19,7 +19,7 @@ from burnish.losses.settings import CriticSettings, DistillSettings
 from burnish.losses.supervised import Divergence
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import activation_bytes_per_token
-from burnish.models.lora import without_adapters
+from burnish.models.lora import as_it_began
 from burnish.models.policy import Critic, Policy
 from burnish.models.setup import UNFIT_MODEL_ERRORS, ModelLoader
 from burnish.models.tier import decoder_layers
@@ -51,7 +51,7 @@ class LearnerSetup:
 
         def load(role: Role) -> Policy:
             if role == "reference" and self.loader.lora.rank:
-                return without_adapters(policy)
+                return as_it_began(policy, files)
             if role == "reference" and fingerprint_weights(files.source.path) != fingerprint:
                 raise BurnishError(f"The reference's weights, in {files.name}, have changed. Put back the same model.")
             return self._load(others.get(role, files), role)

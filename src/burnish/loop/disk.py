@@ -32,6 +32,7 @@ class DiskNeed:
     present: int = 0  # in the checkpoints that are there already, whose place the new ones take
     step_episodes: int = 0
     step_tasks: int = 0  # with their pictures. A task that comes again takes nothing
+    base: int = 0  # the starting model, where it is kept by a copy and not by links
 
     @classmethod
     def of(cls, config: RunConfig, state: State, model: int | None, evaluates: bool, start: int = 0) -> "DiskNeed":
@@ -51,7 +52,7 @@ class DiskNeed:
 
     @property
     def weights(self) -> int:
-        return max(self.held * self.checkpoint, self.kept * self.checkpoint + self.model) - self.present
+        return max(self.held * self.checkpoint, self.kept * self.checkpoint + self.model) + self.base - self.present
 
     @property
     def total(self) -> int:
@@ -68,6 +69,8 @@ class DiskNeed:
 
     def described(self) -> str:
         parts = [f"checkpoints ({self.held} of {_size(self.checkpoint)})", f"the model ({_size(self.model)})"]
+        if self.base:
+            parts.append(f"a copy of the starting model ({_size(self.base)})")
         if self.step_episodes:
             parts.append(f"episodes ({self.steps} steps of {_size(self.step_episodes)})")
         return f"{_size(self.total)} at the peak, for {', '.join(parts)}"

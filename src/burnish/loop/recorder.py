@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Generic, Protocol, TypeVar
@@ -55,6 +55,7 @@ class RunHooks(Generic[Groups]):
     measure: Callable[[str, Metrics], contextlib.AbstractContextManager[None]]  # puts a phase's figures in the dict
     trace: Tracer | None  # of the first step
     also_save: Mapping[str, Callable[[Path], None]] = field(default_factory=dict)  # folders beside the model's
+    merges_later: bool = False  # whether the result is adapter/, and model/ is written only if it is there already
     example: Callable[[Groups], str | None] = lambda _: None
     watch: Callable[[Metrics], None] = lambda _: None
     show: Callable[[Groups], Iterable[str]] = lambda _: ()  # paragraphs for a dry run
@@ -73,10 +74,12 @@ class Parts(Generic[Groups, Samples]):
     stop: Stop
     frozen: Mapping[str, str] = field(default_factory=dict)  # a fingerprint of each model that is in no checkpoint
     model_bytes: int | None = None  # of `model/`, if that may hold more than the trained weights
+    base_bytes: int = 0  # of a copy of the starting model that is yet to be made
 
     def disk_need(self, start: int = 0) -> DiskNeed:
         evaluates = self.hooks.evaluate is not None
-        return DiskNeed.of(self.config, self.learner.state_dict(), self.model_bytes, evaluates, start)
+        need = DiskNeed.of(self.config, self.learner.state_dict(), self.model_bytes, evaluates, start)
+        return replace(need, base=self.base_bytes)
 
 
 class Saver:
@@ -168,7 +171,8 @@ class Recorder(Generic[Groups]):
             self._display.phase("writing the model")
             await self._compute(self._write_model)
             self._saver.model_replaced(self._evals)
-        self._display.finish(self._evals, self._writer.folder.model, self._hooks.usage)
+        result = self._writer.folder.adapter if self._hooks.merges_later else self._writer.folder.model
+        self._display.finish(self._evals, result, self._hooks.usage)
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -276,6 +280,8 @@ class Recorder(Generic[Groups]):
 
     def _write_model(self) -> None:
         step, saves = self._saver.step, {"model": self._hooks.save_model, **self._hooks.also_save}
+        if self._hooks.merges_later and not self._writer.folder.model.is_dir():
+            del saves["model"]
         self._writer.write_model(saves, step, "finished" if step == self._last_step else "stopped")
 
 

@@ -109,9 +109,10 @@ def _begin(config: RunConfig, identity: Identity, writer: RunWriter, checkpoints
         require_same(identity, config, before, folder)
         start = checkpoints.newest_whole()
         if not start and folder.about().get("model_step"):
+            result = folder.adapter if folder.unmerged else folder.model
             raise BurnishError(
                 f"The checkpoints of the run in {folder.path} were deleted, so it cannot go on. Restore them, "
-                f"or start a new run with another `out` and model = {str(folder.model)!r}."
+                f"or start a new run with another `out` and model = {str(result)!r}."
             )
         if config.steps < start:
             raise BurnishError(f"steps is {config.steps}, but the run has taken {start}. steps is the total: raise it.")

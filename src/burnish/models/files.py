@@ -4,11 +4,10 @@ import contextlib
 import copy
 import hashlib
 import itertools
-import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
@@ -19,17 +18,19 @@ from huggingface_hub.errors import RevisionNotFoundError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.pytorch_utils import Conv1D
 
-from burnish.core.errors import BurnishError, first_line, need
+from burnish.core.errors import BurnishError, first_line
 from burnish.kernels.device import device_of, is_out_of_memory
 from burnish.models import loading
 from burnish.models import tokenizer as tokenization
+from burnish.models.adapter import StoredAdapter, with_lora
 from burnish.models.settings import VisionSettings
-from burnish.models.source import Source
-from burnish.models.tokenizer import TEKKEN, load_corrected
+from burnish.models.source import TEKKEN, Source
+from burnish.models.tokenizer import TOKENIZER_CONFIG, load_corrected
 from burnish.models.vision import PictureProcessor, encoder_parameters, has_encoder, processor_files
-
-ADAPTER_CONFIG = "adapter_config.json"
+from burnish.store.folder import ADAPTER_CONFIG, fingerprint_weights
+from burnish.store.kept import check_kept
 
 
 class _StopLoading(BaseException):
@@ -45,7 +46,7 @@ class ModelFiles:
     tokenizer: Any
     stop_ids: frozenset[int]
     generation: Any  # its eos_token_id holds all of the stop tokens
-    source: Source
+    source: Source  # of the weights, which for an adapter are its base's
     processor: PictureProcessor | None = None  # None for a model that reads only text
     train_encoder: bool = False
     unread: Mapping[str, str] = field(default_factory=dict)  # the files of an unused processor, copied on saving
@@ -54,6 +55,9 @@ class ModelFiles:
     end_of_turn: int | None = None  # the stop token with which the template ends a reply
     must_learn: tuple[frozenset[int], ...] = ()  # Training must be able to teach one stop token of each of these sets.
     first_format: bool = False  # whether to read the model as stored runs of format 1 did
+    adapter: StoredAdapter | None = None
+    trains_adapter: bool = False  # whether that adapter goes on training. Otherwise it is merged as the weights load
+    commits: Mapping[str, str] = field(default_factory=dict)  # of the model and of its base on the hub, by name
 
     @classmethod
     def open(
@@ -62,32 +66,43 @@ class ModelFiles:
         vision: VisionSettings | None = None,
         template: str | None = None,
         first_format: bool = False,
-        commit: str | None = None,
+        commits: Mapping[str, str] | None = None,
+        kept: str | None = None,
     ) -> "ModelFiles":
         """Read all but the weights. A `template`, as chat.template gives it, takes the place of the model's own.
 
-        A model on the hub is read at `commit`, or else at the one that its name stands for now.
+        What is on the hub is read at its commit among `commits`, or else at the one that its name stands for now. A
+        model that is `kept` in a folder is read from there.
         """
-        source, vision = Source.named(name).at(commit), vision or VisionSettings()
-        _check_folder(source)
-        with reading_model(name):
-            config = _read_config(name, source)
+        adapter, base, source = _locate(name, kept or name, commits or {})
+        vision = vision or VisionSettings()
+        with reading_model(base):
+            config = _read_config(base, source)
             source, processor = source.pinned(), None
+        with reading_model(name):
+            text = _with_file(TOKENIZER_CONFIG, adapter, source)
+            if adapter and vision.enabled is None and any("language_model." in key for key in adapter.tensors):
+                vision = vision.model_copy(update={"enabled": True})  # Its layers have other names in a text-only form.
             if _uses_vision(name, config, vision):
-                processor = PictureProcessor(source, config, vision.processor, fix_pattern=not first_format)
+                described = text if processor_files(text) else source
+                processor = PictureProcessor(described, config, vision.processor, fix_pattern=not first_format)
                 tokenizer = processor.tokenizer
+                if described != text:
+                    tokenization.take_template(name, tokenizer, text)
             else:
-                tokenizer = load_corrected(partial(source.load, AutoTokenizer), fix_pattern=not first_format)
+                options = {} if text == source else {"config": config}
+                tokenizer = load_corrected(partial(text.load, AutoTokenizer, **options), fix_pattern=not first_format)
             unread = processor_files(source) if processor is None and has_encoder(config) else {}
-            originals, own_template = tokenization.original_files(source), tokenizer.chat_template
+            originals, own_template = tokenization.original_files(text), tokenizer.chat_template
             if not tokenizer.encode("a 1", add_special_tokens=False):
                 raise BurnishError(f"The model {name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
             if not first_format:
                 _forget_default_eos(source, config, tokenizer.eos_token_id)
-            if source.find("generation_config.json") is None:
+            stopping = _with_file("generation_config.json", adapter, source)
+            if stopping.find("generation_config.json") is None:
                 generation: Any = GenerationConfig.from_model_config(config)
             else:
-                generation = GenerationConfig.from_pretrained(source.path, revision=source.revision or "main")
+                generation = GenerationConfig.from_pretrained(stopping.path, revision=stopping.revision or "main")
             stops = _declared_stops(generation, config, config.get_text_config(), tokenizer)
             if template is not None:
                 tokenizer.chat_template = tokenization.find_template(template)
@@ -98,6 +113,7 @@ class ModelFiles:
         if end is not None and end not in stops:
             stops.append(end)
         generation.eos_token_id = stops if len(stops) > 1 else next(iter(stops), None)
+        pinned = {name: adapter.source if adapter else None, base: source}
         files = cls(
             *(name, config, tokenizer, frozenset(stops), generation, source),
             processor=processor,
@@ -107,7 +123,12 @@ class ModelFiles:
             own_template=own_template,
             end_of_turn=end,
             first_format=first_format,
+            adapter=adapter,
+            commits={key: each.revision for key, each in pinned.items() if each is not None and each.revision},
         )
+        if adapter is not None:
+            adapter.fit(config := copy.deepcopy(config), files.skeleton)
+            files = replace(files, config=config)
         if not first_format and len(tokenizer) > getattr(config.get_text_config(), "vocab_size", 0):
             tokenization.require_embeddings(name, tokenizer, len(files.skeleton.get_input_embeddings().weight), stops)
         return files
@@ -132,6 +153,16 @@ class ModelFiles:
         template = self.own_template if self.first_format else self.tokenizer.chat_template
         parts = sorted(self.tokenizer.get_vocab().items()), template, sorted(self.stop_ids)
         return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    @property
+    def sources(self) -> list[Source]:
+        """Return where the model's files are: its adapter's, if it has one, and then those of its weights."""
+        return [self.source] if self.adapter is None else [self.adapter.source, self.source]
+
+    def weights_fingerprint(self) -> str | None:
+        """Return what identifies the weights, wherever they lie: a commit or a digest, and a digest of any adapter."""
+        own = self.source.revision or fingerprint_weights(self.source.path)
+        return own if self.adapter is None or self.adapter.beside_weights else f"{own}+{self.adapter.fingerprint}"
 
     def first_weights_fingerprint(self) -> str:
         """Return the fingerprint that format 1 took of a model that it held in fp32. The weights are read for it."""
@@ -166,9 +197,10 @@ class ModelFiles:
         """
 
         def place(name: str, parameter: nn.Parameter) -> None:
-            parameter.data = parameter.data.to(device, torch.bfloat16 if name in narrow else parameter.dtype)
+            weight = self._with_adapter(name, parameter.data)
+            parameter.data = weight.to(device, torch.bfloat16 if name in narrow else parameter.dtype)
 
-        as_read = device_of(device).in_host_memory and not narrow
+        as_read = device_of(device).in_host_memory and not narrow and not self._merged_layers
         placing = contextlib.nullcontext() if as_read else loading.intercepting(type(self.skeleton), place)
         rows, network = self.new_rows, self._read(placing)
         for id_, row in rows.items():
@@ -181,19 +213,22 @@ class ModelFiles:
 
         def take_with_rows(name: str, weight: Tensor) -> None:
             if rows and self._is_head(name):
-                weight = weight.index_copy(0, torch.tensor(list(rows)), torch.stack(list(rows.values())))
-            take(name, weight)
+                weight = _with_rows(weight, rows)
+            take(name, self._with_adapter(name, weight))
 
         return self._read(loading.diverting(type(self.skeleton), take_with_rows))
 
     @cached_property
     def new_rows(self) -> dict[int, Tensor]:
-        """Return the output head's rows, by id, that are replaced on loading so that `must_learn` can be learnt."""
-        rows: dict[int, Tensor] = {}
+        """Return the output head's rows, by id, that are replaced on loading.
+
+        They are those of the model's adapter, and those without which `must_learn` could not be learnt.
+        """
+        rows = self.adapter.rows(self.skeleton) if self.adapter and self._is_plain_lora else {}
 
         def look(name: str, weight: Tensor) -> None:
             if self._is_head(name):
-                rows.update(loading.distinct_rows(weight, self.must_learn))
+                rows.update(loading.distinct_rows(_with_rows(weight, rows), self.must_learn))
                 raise _StopLoading
 
         if self.must_learn:
@@ -201,49 +236,53 @@ class ModelFiles:
                 self._read(loading.diverting(type(self.skeleton), look))
         return rows
 
+    @property
+    def merges_adapter(self) -> bool:
+        """Return whether an adapter is merged into the weights as they load, so that no files hold those weights."""
+        return self.adapter is not None and not self.trains_adapter
+
     @cached_property
-    def has_adapter(self) -> bool:
-        """Return whether an adapter lies beside the weights. transformers applies it, so it is part of the model."""
-        with reading_model(self.name):
-            return self.source.find(ADAPTER_CONFIG) is not None
+    def _is_plain_lora(self) -> bool:
+        return self.adapter is not None and self.adapter.beyond_lora(self.skeleton) is None
+
+    @cached_property
+    def _merged_layers(self) -> set[str]:
+        """Name the layers whose adapter is added as each one loads. Only peft can merge more than plain LoRA."""
+        return self.adapter.layers if self.adapter and self.merges_adapter and self._is_plain_lora else set()
+
+    def _with_adapter(self, name: str, weight: Tensor) -> Tensor:
+        if self.adapter is None or (layer := name.removesuffix(".weight")) not in self._merged_layers:
+            return weight
+        transposed = isinstance(self.skeleton.get_submodule(layer), Conv1D)
+        return with_lora(layer, weight, self.adapter.tensors, self.adapter.alpha / self.adapter.rank, transposed)
 
     def _is_head(self, name: str) -> bool:
         return self.skeleton.get_parameter(name) is self.skeleton.get_output_embeddings().weight
 
     def _read(self, hook: AbstractContextManager[None]) -> Any:
         """Return the network with its weights, each of which is loaded within `hook`."""
-        if not self.has_adapter:
-            return self._read_from(self.source, hook)
-        merged = self._merged_with_adapter()
+        if self.adapter is None or self._is_plain_lora:
+            return self._read_from(self.config, hook)
+        with reading_model(self.name):
+            # transformers has no switch for leaving an adapter out, so it is told to look where there is none.
+            own, nowhere = _read_config(self.name, self.source), {"subfolder": "no-adapter"}
+            options = {"adapter_kwargs": nowhere} if self.adapter.beside_weights else {}
+            merged = self.adapter.merged_by_peft(self._read_from(own, contextlib.nullcontext(), **options), self.config)
         config, weights = merged.config, merged.state_dict()
         with reading_model(self.name), hook:
             return type(merged).from_pretrained(None, config=config, state_dict=weights, **self._as_trained)
 
-    def _read_from(self, source: Source, hook: AbstractContextManager[None], **options: Any) -> Any:
+    def _read_from(self, config: Any, hook: AbstractContextManager[None], **options: Any) -> Any:
         options["use_kernels"] = False  # Otherwise transformers would fetch kernels from the hub for a model on a GPU.
         options["ignore_mismatched_sizes"] = True  # Mismatches then go into the report, which is checked below.
-        options |= {"config": copy.deepcopy(self.config), **self._as_trained}
+        options |= {"config": copy.deepcopy(config), **self._as_trained}
         with reading_model(self.name), hook:
-            network, report = source.load(self._loader, output_loading_info=True, **options)
+            network, report = self.source.load(self._loader, output_loading_info=True, **options)
         loading.require_every_weight(self.name, report)
         if not self.first_format:
             without_encoder = has_encoder(self.config) and not has_encoder(network.config)
             loading.require_no_spare_tensor(self.name, report, without_encoder)
         return network
-
-    def _merged_with_adapter(self) -> Any:
-        """Return the whole model in host memory, with the adapter of its folder merged into it."""
-        peft, source = need("peft", "lora", f"The adapter in {self.name}"), self.source
-        with reading_model(self.name):
-            if source.is_folder:
-                # transformers has no switch for leaving the adapter out, so it is told to look where there is none.
-                base = self._read_from(source, contextlib.nullcontext(), adapter_kwargs={"subfolder": "no-adapter"})
-            else:
-                # A repository's own weights are often merged already, so transformers too takes the adapter's base.
-                named = json.loads(source.require(ADAPTER_CONFIG).read_text())["base_model_name_or_path"]
-                base = ModelFiles.open(named).load_network(torch.device("cpu"))
-            adapted = peft.PeftModel.from_pretrained(base, source.path, revision=source.revision, torch_device="cpu")
-            return adapted.merge_and_unload()
 
     @property
     def _loader(self) -> Any:
@@ -300,6 +339,34 @@ class ModelFiles:
         if self.unread and has_encoder(self.skeleton.config):
             for name, text in self.unread.items():
                 (folder / name).write_text(text, encoding="utf-8")
+
+
+def _locate(name: str, place: str, commits: Mapping[str, str]) -> tuple[StoredAdapter | None, str, Source]:
+    """Return the adapter of a model that is read from `place`, if it has one, and its weights' name and source."""
+    source = Source.named(place).at(commits.get(name))
+    _check_folder(source)
+    with reading_model(name):
+        if (adapter := StoredAdapter.find(name, source)) is None or adapter.beside_weights:
+            return adapter, name, source
+    base = adapter.base()
+    source = Source.named(base).at(commits.get(base))
+    _check_folder(source)
+    with reading_model(base):
+        if source.find(ADAPTER_CONFIG):
+            raise BurnishError(
+                f"The base of the adapter in {name} is {base}, which has an adapter too. Load the model as you mean it "
+                "in peft, and give model=(model, tokenizer)."
+            )
+    return adapter, base, source
+
+
+def _with_file(file: str, adapter: StoredAdapter | None, base: Source) -> Source:
+    """Return the source from which a file is read. An adapter's own tokenizer takes the place of its base's."""
+    return adapter.source if adapter is not None and adapter.source.find(file) else base
+
+
+def _with_rows(head: Tensor, rows: Mapping[int, Tensor]) -> Tensor:
+    return head.index_copy(0, torch.tensor(list(rows)), torch.stack(list(rows.values()))) if rows else head
 
 
 def _read_config(name: str, source: Source) -> Any:
@@ -372,11 +439,12 @@ def quiet_transformers() -> Iterator[None]:
 
 def _check_folder(source: Source) -> None:
     name, path = source.path, Path(source.path)
-    if path.is_dir() and not (path / "config.json").is_file():
-        if (path / ADAPTER_CONFIG).is_file() or (path / "manifest.json").is_file():
+    check_kept(path)
+    if path.is_dir() and not any((path / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
+        if (path / "manifest.json").is_file():
             raise BurnishError(
-                f"{name} holds an adapter or a checkpoint, which is not a whole model. Name the run's own folder, or "
-                "one that `burnish export RUN DEST` wrote. peft's merge_and_unload merges an adapter from elsewhere."
+                f"{name} holds a checkpoint, which is not a whole model. Name the run's own folder, or one that "
+                "`burnish export RUN DEST` wrote."
             )
         inner = f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
         raise BurnishError(f"The model folder {name} has no config.json. Name one that save_pretrained wrote.{inner}")

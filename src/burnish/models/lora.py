@@ -16,15 +16,17 @@ from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.core.protocols import Weights
 from burnish.core.seeds import derive_seed
 from burnish.kernels.linear import DOWN, UP, LinearState, adapt, state_of
+from burnish.models.adapter import TOKEN_ROWS, head_names, with_lora
 from burnish.models.files import ModelFiles, quiet_transformers
 from burnish.models.frozen import projections
 from burnish.models.policy import ParamScope, Policy
 from burnish.models.settings import LoraSettings
 from burnish.models.writing import write_trained
+from burnish.store.kept import is_temporary, public_path
 from burnish.store.weights import ADAPTER, ADAPTER_PREFIX
 
 T = TypeVar("T")
-TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # peft's name for rows that take the place of a layer's own
+_BESIDE_AN_ADAPTER = ("tokenizer_config.json", "generation_config.json")  # These take the place of the base's.
 
 
 class Adapters:
@@ -47,7 +49,7 @@ class Adapters:
             target_modules=self.targets,
             fan_in_fan_out=self._transposed,
             task_type="CAUSAL_LM" if causal else None,
-            base_model_name_or_path=str(Path(source.path).absolute()) if source.is_folder else source.path,
+            base_model_name_or_path=public_path(Path(source.path)) if source.is_folder else source.path,
             revision=source.revision,
             inference_mode=True,
         )
@@ -65,10 +67,13 @@ class Adapters:
         return sum(shape.numel() for shape in self.shapes.values())
 
     def attach(self, network: Any, seed: int, device: torch.device) -> None:
-        """Add adapters to a frozen network. They start as peft's do, but seeded by name, and so alike on any rank."""
-        mode = state_of(network)
+        """Add adapters to a frozen network. New ones start as peft's do, but seeded by name, so ranks agree."""
+        mode, given = state_of(network), starting_adapter(self._files, device)
         for name in (name.removesuffix(DOWN) for name in self.shapes if name.endswith(DOWN)):
             layer, down = network.get_submodule(name), torch.empty(self.shapes[name + DOWN])
+            if given:
+                adapt(layer, given[name + DOWN], given[name + UP], self.scale, lambda: mode.adapted)
+                continue
             bound, generator = down.shape[1] ** -0.5, torch.Generator().manual_seed(derive_seed(seed, "lora", name))
             down.uniform_(-bound, bound, generator=generator)
             up = torch.zeros(self.shapes[name + UP], device=device)
@@ -79,8 +84,7 @@ class Adapters:
         layer = name.removesuffix(".weight")
         if layer == name or layer + DOWN not in self.shapes:
             return base
-        change = self.scale * adapter[layer + UP].to(base.device) @ adapter[layer + DOWN].to(base.device)
-        return base.float() + (change.T if self._transposed else change)
+        return with_lora(layer, base, adapter, self.scale, self._transposed)
 
     def write(self, adapter: Weights, folder: Path) -> None:
         """Write a folder that vLLM and SGLang load, on top of the base as `ModelFiles` loads it."""
@@ -90,18 +94,16 @@ class Adapters:
         """Write a folder that peft loads on top of the model's own files, with whatever the run changed in those."""
         files, config, tensors = self._files, copy.copy(self._config), dict(adapter)
         if rows := files.new_rows:
-            network = files.skeleton
-            head = network.get_output_embeddings().weight
-            # The first of its names is the embedding's if the two are tied, and that is where peft wants the rows.
-            layer = next(name for name, weight in network.named_parameters() if weight is head).removesuffix(".weight")
+            layer = head_names(files.skeleton)[0]  # peft wants the rows of a tied head under the embedding's name.
             config.trainable_token_indices = {layer: list(rows)}
             tensors[layer + TOKEN_ROWS] = torch.stack(list(rows.values()))
-        if files.has_adapter:  # Given the model's own folder, peft would put this adapter in the place of that one.
+        if needs_own_base := brings_base(files):
             config.base_model_name_or_path = config.revision = None
         self._write(tensors, config, folder)
-        if files.has_adapter:
+        if needs_own_base:
             write_trained(files, {}, folder / "base")
-        if files.tokenizer.chat_template != files.own_template:
+        own_files = files.adapter is not None and any(map(files.adapter.source.find, _BESIDE_AN_ADAPTER))
+        if files.tokenizer.chat_template != files.own_template or own_files or files.processor is not None:
             with quiet_transformers():
                 files.save_tokenizer(folder)
 
@@ -145,6 +147,68 @@ def without_adapters(policy: Policy) -> Policy:
     view = copy.copy(policy)
     view.scope = _Unadapted(policy.scope, state_of(policy.network))
     return view
+
+
+class _AsItBegan(ParamScope):
+    def __init__(self, scope: ParamScope, start: dict[nn.Parameter, Tensor]) -> None:
+        self._scope, self._start = scope, start
+
+    def __call__(self, work: Callable[[], T]) -> T:
+        trained = {weight: weight.data for weight in self._start}
+        try:
+            for weight, first in self._start.items():
+                weight.data = first
+            return self._scope(work)
+        finally:
+            for weight, now in trained.items():
+                weight.data = now
+
+    def release(self) -> None:
+        self._scope.release()
+
+
+def as_it_began(policy: Policy, files: ModelFiles) -> Policy:
+    """Return a view of a policy with the adapters that it was loaded with, for scoring. It shares the base."""
+    if not (start := starting_adapter(files, policy.device)):
+        return without_adapters(policy)
+    view = copy.copy(policy)
+    view.scope = _AsItBegan(policy.scope, {policy.network.get_parameter(name): start[name] for name in start})
+    return view
+
+
+def starting_adapter(files: ModelFiles, device: torch.device) -> dict[str, Tensor]:
+    """Return a copy of the factors of a model's adapter if that goes on training, and otherwise nothing."""
+    stored = files.adapter.tensors if files.adapter and files.trains_adapter else {}
+    return {name: each.to(device, copy=True).contiguous() for name, each in stored.items() if name.endswith((DOWN, UP))}
+
+
+def brings_base(files: ModelFiles) -> bool:
+    """Return whether an adapter of this model is saved with its base, since no lasting folder has those weights."""
+    return files.merges_adapter or is_temporary(Path(files.source.path))
+
+
+def cannot_go_on(files: ModelFiles) -> str | None:
+    """Return why a model's adapter cannot go on training, as the rest of a sentence about it, or None if it can."""
+    assert files.adapter is not None
+    others = files.adapter.layers - projections(files.skeleton).keys()
+    return files.adapter.beyond_lora(files.skeleton) or (f"adapts {min(others)}" if others else None)
+
+
+def settings_of(files: ModelFiles) -> LoraSettings:
+    """Return the settings that describe a model's adapter, which must be able to go on training."""
+    assert files.adapter is not None
+    adapter, every = files.adapter, projections(files.skeleton)
+    own = [name for name in every if name in adapter.layers]
+    targets = () if len(own) == len(every) else tuple(_target_names(files.skeleton, own))
+    return LoraSettings(rank=adapter.rank, alpha=adapter.alpha, targets=targets)
+
+
+def goes_on(files: ModelFiles, settings: LoraSettings) -> bool:
+    """Return whether a model has an adapter that these settings describe, and which therefore goes on training."""
+    if files.adapter is None or settings.rank is None or cannot_go_on(files):
+        return False
+    layers = _target_layers(files, projections(files.skeleton), settings.targets).keys()
+    return (settings.rank, settings.alpha, layers) == (files.adapter.rank, files.adapter.alpha, files.adapter.layers)
 
 
 def _target_layers(files: ModelFiles, layers: dict[str, Any], targets: tuple[str, ...]) -> dict[str, Any]:

@@ -11,7 +11,8 @@ class LoraSettings(Settings):
     """These settings train low-rank adapters (LoRA) on a frozen base model."""
 
     rank: int | None = Field(default=None, ge=1)
-    """Train adapters of this rank, and not the whole model. optim.lr then defaults to ten times the method's."""
+    """Train adapters of this rank, and not the whole model. optim.lr then defaults to ten times the method's.
+    If the model is an adapter, these three settings default to its own."""
     alpha: float = Field(default=32.0, gt=0)
     """An adapter's output is scaled by alpha / rank."""
     targets: tuple[str, ...] = ()

@@ -8,6 +8,19 @@ from typing import Any
 from transformers.utils import cached_file
 
 from burnish.core.errors import BurnishError
+from burnish.store.folder import ADAPTER_CONFIG
+
+TEKKEN = "tekken.json"
+# Converters, such as llama.cpp's, read these files of a tokenizer.
+ORIGINAL_FILES = [
+    *("tokenizer.model*", "spiece.model", "sentencepiece*.model", "*.tiktoken", TEKKEN),
+    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
+]
+# A model's folder may also hold a user's own files, or a trainer's checkpoints. Only these belong to the model.
+_OWN_FILES = [
+    *("*model*.safetensors", "*model*.bin", "*model*.index.json", "config.json", "*_config.json", "tokenizer.*"),
+    *("chat_template.*", "additional_chat_templates/*", "bpe.codes", *ORIGINAL_FILES),
+]
 
 
 @dataclass(frozen=True)
@@ -40,6 +53,19 @@ class Source:
     def pinned(self) -> "Source":
         """Return a model on the hub at the commit that its revision stands for now. A folder stays as it is."""
         return self.at(self.require("config.json").parent.name)  # The hub's cache names a snapshot by its commit.
+
+    def folder(self) -> Path:
+        """Return the folder that has the files of this model or adapter. For the hub, that is one in its cache."""
+        return (self.find("config.json") or self.require(ADAPTER_CONFIG)).parent.absolute()
+
+    def files(self) -> tuple[Path, list[Path]]:
+        """Return the folder, and the names in it of the files that belong to this model or adapter."""
+        folder = self.folder()
+        found = {file for pattern in _OWN_FILES for file in folder.glob(pattern) if file.is_file()}
+        for index in [file for file in found if file.name.endswith(".index.json")]:
+            shards = (folder / Path(name).name for name in json.loads(index.read_bytes())["weight_map"].values())
+            found.update(filter(Path.is_file, shards))
+        return folder, sorted(file.relative_to(folder) for file in found)
 
     def read_config(self) -> dict[str, Any]:
         """Return the model's config.json as it was written."""

@@ -18,17 +18,13 @@ from burnish.chat.messages import END_THINK, THINK
 from burnish.chat.settings import is_jinja
 from burnish.chat.template import ASKED, MARK, Writer
 from burnish.core.errors import BurnishError, first_line
-from burnish.models.source import Source
+from burnish.models.adapter import StoredAdapter
+from burnish.models.source import ORIGINAL_FILES, Source
 from burnish.store.folder import trained_model
 
 log = logging.getLogger("burnish")
 T = TypeVar("T")
-TEKKEN = "tekken.json"
-# Converters, such as llama.cpp's, read these.
-ORIGINAL_FILES = [
-    *("tokenizer.model*", "spiece.model", "sentencepiece*.model", "*.tiktoken", TEKKEN),
-    *("vocab.json", "vocab.txt", "merges.txt", "added_tokens.json", "special_tokens_map.json"),
-]
+TOKENIZER_CONFIG = "tokenizer_config.json"
 _MARKER = re.compile(r"<\S+?>|\[[/A-Z_]+\]")
 
 
@@ -66,7 +62,7 @@ def original_files(source: Source) -> dict[str, bytes]:
     if not source.is_folder:
         with contextlib.suppress(LocalEntryNotFoundError):  # With no network, the model is what the cache holds of it.
             snapshot_download(source.path, revision=source.revision, allow_patterns=ORIGINAL_FILES)
-    folder = source.require("config.json").parent
+    folder = source.folder()
     found = (file for pattern in ORIGINAL_FILES for file in folder.glob(pattern) if file.is_file())
     return {file.name: file.read_bytes() for file in found}
 
@@ -95,7 +91,10 @@ def find_template(given: str) -> Any:
     if is_jinja(given):
         return given
     try:
-        template = Source.named(trained_model(given)).load(AutoTokenizer, mistral_format=False).chat_template
+        source = Source.named(trained_model(given))
+        if not source.find(TOKENIZER_CONFIG) and (adapter := StoredAdapter.find(given, source)):
+            source = Source.named(adapter.base())
+        template = source.load(AutoTokenizer, mistral_format=False).chat_template
     except (BurnishError, OSError, ValueError) as error:
         raise BurnishError(
             f"chat.template is {given!r:.80}, which is not Jinja text, a file, or a model whose tokenizer loads "
@@ -104,6 +103,14 @@ def find_template(given: str) -> Any:
     if not template:
         raise BurnishError(f"chat.template names {given}, which has no template. Name an instruction-tuned model.")
     return template
+
+
+def take_template(name: str, tokenizer: Any, adapter: Source) -> None:
+    """Give a processor's tokenizer the template of an adapter that was saved with a tokenizer but no processor."""
+    own = adapter.load(AutoTokenizer, mistral_format=False)
+    if own.get_vocab() != tokenizer.get_vocab():
+        raise BurnishError(f"{name} has other tokens than its base's processor. Save its own processor there too.")
+    tokenizer.chat_template = own.chat_template or tokenizer.chat_template
 
 
 def check_template(tokenizer: Any, stop_ids: Collection[int]) -> None:

@@ -13,6 +13,7 @@ from burnish.models.files import ModelFiles, reading_model
 from burnish.models.loading import require_no_spare_tensor
 from burnish.models.source import Source
 from burnish.models.tokenizer import load_corrected
+from burnish.store.folder import trained_model
 
 LEAST_ROOM = 16  # A prompt must leave this many tokens for the reply, in a reward model's context.
 
@@ -21,7 +22,7 @@ class LocalJudge:
     """A LocalJudge is a chat model that weighs a fixed set of replies by their probabilities, without sampling."""
 
     def __init__(self, name: str, device: str) -> None:
-        self._files = ModelFiles.open(name)
+        self._files = ModelFiles.open(trained_model(name))
         if not self._files.tokenizer.chat_template:
             raise BurnishError(f"The judge {name} has no chat template. Choose an instruction-tuned model.")
         self._network = self._files.load_network(torch.device(device))

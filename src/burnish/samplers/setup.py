@@ -109,7 +109,7 @@ class SamplerSetup:
         def write_base(path: Path) -> None:
             write(dict(load_frozen(files, torch.device("cpu"), dtype).named_parameters()), path)
 
-        as_stored = self.settings.fp8 == "off" and not (files.new_rows or files.has_adapter)
+        as_stored = self.settings.fp8 == "off" and not (files.new_rows or files.merges_adapter)
         return WeightStore(folder, Adapters(files, lora).write, None if as_stored else write_base)
 
     def open_engines(self, compute: Compute, weight_store: WeightStore, stack: ExitStack) -> list[RemoteSampler]:

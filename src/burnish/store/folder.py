@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from burnish.core.errors import BurnishError
 
 FORMAT = 2
+ADAPTER_CONFIG = "adapter_config.json"
 Status = Literal["running", "finished", "stopped", "interrupted", "failed"]
 SAMPLES, SAMPLE_BYTES = 256, 256  # `fingerprint_weights` reads this many samples, of this size, from each file.
 
@@ -33,6 +34,9 @@ class RunFolder:
         self.tasks = path / "tasks"
         self.trace_file = path / "trace.json"
         self.model = path / "model"
+        self.adapter = path / "adapter"
+        self.base = path / "base"  # the starting model's weights, if the run keeps them
+        self.start = path / "start"  # the adapter that the run began with, if it began with one
         self.handover = path / "handover.partial"  # Weights pass to samplers here. A resume deletes any that are left.
 
     @property
@@ -79,8 +83,18 @@ class RunFolder:
         return [row for row in read_lines(path) if last is None or row["step"] <= last]
 
     def model_step(self) -> int | None:
-        """Return the step of the weights in model/, or None if that folder is not there."""
-        return self.about().get("model_step") if self.model.is_dir() else None
+        """Return the step of the weights in model/ and adapter/, or None if neither has them."""
+        return self.about().get("model_step") if self.model.is_dir() or self.holds_adapter else None
+
+    @property
+    def holds_adapter(self) -> bool:
+        """Return whether adapter/ has a language model's trained weights. In format 1 it may be of another step."""
+        return (self.adapter / ADAPTER_CONFIG).is_file() and self.about()["format"] > 1
+
+    @property
+    def unmerged(self) -> bool:
+        """Return whether the trained weights are only in adapter/, since nobody has asked for a merged model."""
+        return self.holds_adapter and not (self.model / "config.json").is_file()
 
     def finished_step(self) -> int | None:
         """Return the last step of a finished run, or None. A failed attempt to extend it may have saved later steps."""
@@ -134,7 +148,7 @@ def read_lines(path: Path) -> list[dict[str, Any]]:
 
 
 def trained_model(name: str | os.PathLike[str]) -> str:
-    """Return the path of a run's trained model, given the run's folder. Any other name is returned as it is."""
+    """Return the path of a run's adapter or else its model, given its folder. Any other name is returned as it is."""
     folder = RunFolder(Path(name))
     # Path.is_file raises for a name that is too long.
     if not (name and os.path.isdir(name) and folder.holds_run):  # noqa: PTH112
@@ -145,6 +159,9 @@ def trained_model(name: str | os.PathLike[str]) -> str:
             f"The run in {folder.path} is {status}, so its newest model is not written yet. {going_on}, "
             f"or write its last checkpoint with `burnish export {folder.path} DEST` and name DEST."
         )
+    has_its_base = folder.base.is_dir() or not folder.about().get("base")  # One on the hub has no fingerprint.
+    if folder.unmerged or (folder.holds_adapter and has_its_base):
+        return str(folder.adapter)
     if not folder.model.is_dir():
         raise BurnishError(
             f"{folder.model} was deleted. Write it again with `burnish export {folder.path} DEST`, and name DEST."
@@ -152,7 +169,7 @@ def trained_model(name: str | os.PathLike[str]) -> str:
     return str(folder.model)
 
 
-def fingerprint_weights(model: str) -> str | None:
+def fingerprint_weights(model: str | Path) -> str | None:
     """Return a digest of samples from all over a model folder's weights, or None for a name on the hub."""
     names = "*/*model*" if Path(model, "model_index.json").is_file() else "*model*"  # A pipeline has subfolders.
     files = [file for suffix in ("safetensors", "bin") for file in sorted(Path(model).glob(f"{names}.{suffix}"))]

@@ -1,0 +1,189 @@
+"""This module reads an adapter that peft saved, finds its base, and says how it can be applied."""
+
+import hashlib
+import json
+import re
+from collections import Counter
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from burnish.core.errors import BurnishError, need
+from burnish.core.protocols import Weights
+from burnish.kernels.linear import DOWN, UP
+from burnish.models.source import Source
+from burnish.store.folder import ADAPTER_CONFIG, RunFolder, check_base
+from burnish.store.kept import is_kept
+from burnish.store.weights import ADAPTER, ADAPTER_PREFIX
+
+PEFT_DEFAULT = 8  # of the rank and of alpha
+PICKLED = "adapter_model.bin"  # as peft saved adapters before it used safetensors
+TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # peft's name for rows that take the place of a layer's own
+# Whatever their values, these keys of a config leave an adapter plain LoRA, provided that its tensors are.
+_PLAIN = {"peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "base_model_name_or_path"}
+_PLAIN |= {"revision", "r", "lora_alpha", "use_rslora", "lora_dropout", "fan_in_fan_out", "trainable_token_indices"}
+_PLAIN |= {"target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"}
+_PLAIN |= {"megatron_core", "qalora_group_size", "eva_config"}
+_PLAIN_VALUES = {"bias": ("none",), "init_lora_weights": (True, "gaussian", "eva", "orthogonal")}
+_NOT_MERGEABLE = (
+    "num_virtual_tokens",
+    "adapter_len",
+    "alora_invocation_tokens",
+    "layer_replication",
+    "megatron_config",
+)
+
+
+@dataclass(frozen=True, eq=False)
+class StoredAdapter:
+    """A StoredAdapter is a peft adapter in a folder or on the hub."""
+
+    name: str
+    source: Source
+    config: dict[str, Any]
+    file: Path  # of its tensors
+    tensors: dict[str, Tensor]  # by the names that they have in the stock model
+    beside_weights: bool  # whether its folder also holds a whole model, which is then its base
+
+    @classmethod
+    def find(cls, name: str, source: Source) -> "StoredAdapter | None":
+        """Return the adapter that a source holds, or None if it holds none."""
+        if (config_file := source.find(ADAPTER_CONFIG)) is None:
+            return None
+        source, config = source.at(config_file.parent.name), json.loads(config_file.read_bytes())
+        if feature := next(filter(config.get, _NOT_MERGEABLE), None):
+            raise BurnishError(
+                f"The adapter in {name} has {feature}, so it is no change of its base's weights, and can be neither "
+                "trained nor merged. Choose a LoRA adapter without it, or the base model."
+            )
+        if (file := source.find(ADAPTER) or source.find(PICKLED)) is None:
+            raise BurnishError(f"The adapter in {name} has no {ADAPTER}. Save it again with peft's save_pretrained.")
+        stored = load_file(file) if file.name == ADAPTER else torch.load(file, "cpu", weights_only=True)
+        # The tensors are copied, since they would otherwise change with the file that they are mapped from.
+        tensors = {key.removeprefix(ADAPTER_PREFIX): each.to(torch.float32, copy=True) for key, each in stored.items()}
+        weights = (Path(source.path).glob(pattern) for pattern in ("model*.safetensors", "pytorch_model*.bin"))
+        return cls(name, source, config, file, tensors, source.is_folder and any(map(any, weights)))
+
+    def base(self) -> str:
+        """Return the name of the model that this adapter is applied to. One that was kept with it comes first."""
+        folder, named = Path(self.source.path).absolute(), self.config.get("base_model_name_or_path")
+        if self.beside_weights:
+            return self.source.path
+        if self.source.is_folder:
+            run = RunFolder(folder.parent)
+            if not named and (folder / "base").is_dir():
+                return str(folder / "base")
+            if run.holds_run and folder in (run.adapter, run.start):
+                if is_kept(run.base):
+                    return str(run.base)
+                check_base(run, named or "")
+        if named and Path(named).is_dir():
+            return str(Path(named).absolute())
+        if not named or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", named):
+            problem = f"has the base {named}, which does not exist" if named else "does not name its base"
+            raise BurnishError(
+                f"The adapter in {self.name} {problem}. Set base_model_name_or_path in its {ADAPTER_CONFIG} to the "
+                "folder or the hub name of the model that it was trained on."
+            )
+        return f"{named}@{revision}" if (revision := self.config.get("revision")) else named
+
+    @property
+    def rank(self) -> int:
+        return int(self.config.get("r", PEFT_DEFAULT))
+
+    @property
+    def alpha(self) -> float:
+        """Return the alpha for which the adapter's scale is alpha / rank. rsLoRA divides by the rank's root."""
+        alpha = float(self.config.get("lora_alpha", PEFT_DEFAULT))
+        return alpha * self.rank**0.5 if self.config.get("use_rslora") else alpha
+
+    @property
+    def layers(self) -> set[str]:
+        return {name.removesuffix(DOWN) for name in self.tensors if name.endswith(DOWN)}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Return a digest of what the adapter does. A layer whose B is still zero does nothing, whatever its A is."""
+        digest = hashlib.sha256(repr([self.config.get(key) for key in ("r", "lora_alpha", "use_rslora")]).encode())
+        for name, tensor in sorted(self.tensors.items()):
+            if self.tensors.get(name.replace(DOWN, UP), tensor).any():
+                digest.update(name.encode() + tensor.numpy().tobytes())
+        return digest.hexdigest()
+
+    def beyond_lora(self, network: Any) -> str | None:
+        """Return what makes this more than plain LoRA on a network's linear layers and rows of its head, or None."""
+        if self.beside_weights:
+            return "lies beside its base's weights"
+        if (kind := self.config.get("peft_type")) != "LORA":
+            return f"is of the type {kind}"
+        for key, value in self.config.items():
+            if value and key not in _PLAIN and value not in _PLAIN_VALUES.get(key, ()):
+                return f"has {key} = {json.dumps(value):.60}"
+        uses = Counter(weight for _, weight in network.named_parameters(remove_duplicate=False))
+        shapes, head = {}, network.get_output_embeddings()
+        for name, layer in network.named_modules():
+            if isinstance(layer, nn.Linear | Conv1D) and layer is not head and uses[layer.weight] == 1:
+                outputs, inputs = layer.weight.shape if isinstance(layer, nn.Linear) else layer.weight.T.shape
+                shapes |= {name + DOWN: (self.rank, inputs), name + UP: (outputs, self.rank)}
+        rows = {name + TOKEN_ROWS for name in head_names(network)} if self.rows(network) else set()
+        for name, tensor in self.tensors.items():
+            paired = {name.replace(DOWN, UP), name.replace(UP, DOWN)} <= self.tensors.keys()
+            if name not in rows and not (paired and shapes.get(name) == tensor.shape):
+                return f"has the tensor {name}"
+        return None if self.layers else "adapts no layer"
+
+    def rows(self, network: Any) -> dict[int, Tensor]:
+        """Return the rows of the output head that the adapter replaces, by id, such as that of a stop token."""
+        layer, indices = head_names(network)[0], self.config.get("trainable_token_indices") or []
+        if isinstance(indices, dict):
+            indices = next((ids for key, ids in indices.items() if f".{layer}".endswith(f".{key}")), [])
+        rows = self.tensors.get(layer + TOKEN_ROWS)
+        return {} if rows is None else dict(zip(indices, rows, strict=True))
+
+    def fit(self, config: Any, network: Any) -> None:
+        """Change a copy of the base's config to describe the merged model, whose head may be larger, or untied."""
+        names = {module: name for name, module in network.named_modules()}
+        ends = tuple(f"{names[each]}." for each in (network.get_input_embeddings(), network.get_output_embeddings()))
+        for name, tensor in self.tensors.items():
+            if name.startswith(ends) and not name.endswith(TOKEN_ROWS):
+                config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
+                if name.endswith(".weight") and ".lora_" not in name:
+                    config.get_text_config().vocab_size = len(tensor)
+
+    @torch.no_grad()
+    def merged_by_peft(self, base: Any, config: Any) -> Any:
+        """Return a whole network with the adapter merged into it. `config` is the one that `fit` has changed."""
+        peft, ids = need("peft", "lora", f"The adapter in {self.name}"), torch.tensor([[1, 2, 3, 4]])
+        if (size := config.get_text_config().vocab_size) != base.config.get_text_config().vocab_size:
+            base.resize_token_embeddings(size, mean_resizing=False)
+        head, options = base.get_output_embeddings(), {"torch_device": "cpu", "strict_adapter_check": "error"}
+        adapted = peft.PeftModel.from_pretrained(base, self.source.path, revision=self.source.revision, **options)
+        expected = adapted.eval()(input_ids=ids, use_cache=False).logits
+        if not getattr(config, "tie_word_embeddings", True):  # A change to one of the two must not reach the other.
+            head.weight = nn.Parameter(head.weight.clone())
+            base.config.tie_word_embeddings = base.config.get_text_config().tie_word_embeddings = False
+        merged = adapted.merge_and_unload()
+        if not (merged(input_ids=ids, use_cache=False).logits - expected).abs().max() <= 1e-2 * expected.abs().max():
+            raise BurnishError(
+                f"The adapter in {self.name} gives other outputs once peft has merged it, so it cannot be trained "
+                "exactly. Choose another adapter, or its base model."
+            )
+        return merged
+
+
+def head_names(network: Any) -> list[str]:
+    """Name the layers that hold the output head's weight. The embedding comes first if the two are tied."""
+    head, named = network.get_output_embeddings().weight, network.named_parameters(remove_duplicate=False)
+    return [name.removesuffix(".weight") for name, weight in named if weight is head]
+
+
+def with_lora(name: str, base: Tensor, factors: Weights, scale: float, transposed: bool) -> Tensor:
+    """Return the weight of a linear layer with its adapter added, in fp32. GPT-2 stores its weights `transposed`."""
+    change = scale * factors[name + UP].to(base.device) @ factors[name + DOWN].to(base.device)
+    return base.float() + (change.T if transposed else change)
