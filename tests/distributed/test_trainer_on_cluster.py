@@ -8,8 +8,10 @@ import torch
 
 import burnish
 from burnish import Trainer
+from tests.support.adapters import with_adapter
 from tests.support.clusters import cluster  # noqa: F401
 from tests.support.runs import varied
+from tests.support.tiny import tiny_network, tiny_tokenizer
 from tests.support.trainers import PAIRS, ROWS, TASKS, assert_identical, quick, take_steps, weights_in
 
 pytestmark = pytest.mark.usefixtures("cluster")
@@ -62,3 +64,14 @@ def test_replicas_and_workers_give_the_weights_of_train_and_take_each_calls_rewa
         assert group.episodes[0].reward not in (None, os.getpid()) and group.episodes[0].reward > 1
         assert trainer.sample(["a"], max_tokens=2)[0].tokens in (1, 2)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["export", "run"]
+
+
+def test_ranks_go_on_from_a_loaded_adapter_which_stays_their_reference(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    pair = with_adapter(tiny_network()), tiny_tokenizer()
+    with Trainer(pair, **quick()) as alone, Trainer(pair, **quick(), cluster={"learners": 2}) as ranks:
+        (first,) = alone.score(ROWS[:1])
+        ranks.forward_backward(ROWS)
+        ranks.optim_step(lr=1e-2)
+        (reference,), (trained,) = (ranks.score(ROWS[:1], model=role) for role in ("reference", "policy"))
+    assert abs(reference - first).max() < 1e-4 < 1e-2 < abs(trained - first).max()

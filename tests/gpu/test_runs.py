@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import burnish
 from burnish.cli.main import main
+from tests.support.adapters import with_adapter
 from tests.support.gpu import ROWS, STRICT, hashed, quick, saved_model
 from tests.support.runs import saved_state
 from tests.support.tiny_vision import picture, save_tiny_vision_model
@@ -36,6 +38,14 @@ def test_reinforcement_learning(tmp_path, case):
     family, settings = SAMPLED[case]
     metrics = assert_trained(burnish.train(**quick(saved_model(tmp_path / "model", family), tmp_path, **settings)))
     assert all(row["decode_batch_max"] >= 2 for row in metrics)
+
+
+def test_an_adapter_that_goes_on_training_is_its_own_reference(tmp_path):
+    model = saved_model(tmp_path / "model")
+    with_adapter(AutoModelForCausalLM.from_pretrained(model)).save_pretrained(tmp_path / "adapter")
+    settings = quick(str(tmp_path / "adapter"), tmp_path, loss={"kl": {"coef": 0.1}}, optim={"lr": 3e-2})
+    first, second = (row["kl/reference"] for row in assert_trained(burnish.train(**settings)))
+    assert abs(first) < 1e-4 < second
 
 
 def test_a_sampler_with_rounded_weights_of_its_own(tmp_path):

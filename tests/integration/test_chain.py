@@ -10,7 +10,7 @@ import burnish
 from burnish import BurnishError
 from burnish.models.files import ModelFiles
 from tests.support.numeric import disagreement
-from tests.support.runs import command, files, small_run, train_until
+from tests.support.runs import command, files, outcome, small_run, train_until
 from tests.support.supervised import ROWS, small, tokenizer_of
 from tests.support.tiny import TEMPLATE, save_tiny_model
 from tests.support.tiny_vision import save_tiny_vision_model
@@ -49,20 +49,19 @@ def test_replacing_the_earlier_model_is_noticed_where_it_matters(first, tmp_path
     settings = small_run(earlier, steps=2, eval={})
     train_until(1, **settings, out=tmp_path / "adapted", lora={"rank": 2})
     train_until(1, **settings, out=tmp_path / "anchored", loss={"kl": {"coef": 0.1}})
+    whole = burnish.train(**settings, out=tmp_path / "whole", lora={"rank": 2})
     assert command("resume", earlier, "--steps", 2) == 0
     capsys.readouterr()
-    for words in (["resume", tmp_path / "adapted"], ["export", tmp_path / "adapted", tmp_path / "merged"]):
-        assert command(*words) == 2
-        assert f"The weights in {earlier / 'model'} have changed" in capsys.readouterr().err
+    assert command("resume", tmp_path / "adapted") == 0  # It has kept its base.
+    assert outcome(tmp_path / "adapted") == outcome(whole.folder)
     assert command("resume", tmp_path / "anchored") == 2
     assert f"The weights of the reference, {earlier / 'model'}, have changed" in capsys.readouterr().err
 
 
-def test_a_part_of_a_run_is_not_taken_for_a_model(model, tmp_path):
+def test_a_checkpoint_is_not_taken_for_a_model(model, tmp_path):
     run = burnish.train(**small(model, "sft", tmp_path / "run", lora={"rank": 2}))
-    for part in ("adapter", "checkpoints/step-000001"):
-        with pytest.raises(BurnishError, match="Name the run's own folder"):
-            burnish.train(**small(run.folder / part, "sft", tmp_path / "next"))
+    with pytest.raises(BurnishError, match="Name the run's own folder"):
+        burnish.train(**small(run.folder / "checkpoints/step-000001", "sft", tmp_path / "next"))
 
 
 @pytest.mark.slow

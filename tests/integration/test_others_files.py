@@ -22,7 +22,7 @@ def settings(model):
 
 @pytest.fixture(scope="module")
 def finished(settings, tmp_path_factory):
-    return burnish.train(**settings, out=tmp_path_factory.mktemp("finished")).folder
+    return burnish.train(**settings, out=tmp_path_factory.mktemp("finished")).model.parent
 
 
 def put(folder, contents):
@@ -54,7 +54,7 @@ def test_a_users_files_in_a_run_survive_a_resume_and_an_extension(settings, fini
     assert files(out).items() >= own.items()
     assert saved_steps(out) == [3]
     assert set(files(out / "checkpoints/step-000001")) == {"notes", "tensors/notes"}
-    unbroken = burnish.train(**settings | {"steps": 3}, out=tmp_path / "unbroken").folder
+    unbroken = burnish.train(**settings | {"steps": 3}, out=tmp_path / "unbroken").model.parent
     for part in ("model", "adapter"):
         written = {name: content for name, content in files(out / part).items() if f"{part}/{name}" not in own}
         assert written == files(unbroken / part)

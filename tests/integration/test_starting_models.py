@@ -17,24 +17,14 @@ from burnish import BurnishError, Trainer
 from burnish.models.files import ModelFiles
 from burnish.store import kept
 from tests.support import supervised
+from tests.support.adapters import with_adapter
 from tests.support.base_models import GIVEN, save_base, sft
 from tests.support.runs import command, files, outcome, small_run, train_until
 from tests.support.tiny import EOT, save_tiny_model, tiny_network, tiny_tokenizer
+from tests.support.tiny_vision import save_tiny_vision_model
 
 IDS = torch.tensor([[0, 40, 41, EOT, 99, 7]])
 QUICK = {"precision": "fp32", "device": "cpu", "threads": 1, "quiet": True}
-
-
-def with_adapter(network, **options):
-    """The network with an adapter that changes its outputs."""
-    settings = {"r": 3, "lora_alpha": 5, "target_modules": ["q_proj", "up_proj"], "task_type": "CAUSAL_LM"} | options
-    with torch.random.fork_rng():
-        torch.manual_seed(0)
-        adapted = peft.get_peft_model(network, peft.LoraConfig(**settings))
-        for weight in adapted.parameters():
-            if weight.requires_grad:
-                weight.data += 0.1 * torch.randn_like(weight)
-    return adapted.eval()
 
 
 def save_adapter(base, folder, **options):
@@ -68,6 +58,7 @@ def adapter(model, tmp_path_factory):
     return folder, save_adapter(model, folder)
 
 
+@pytest.mark.slow
 def test_an_adapter_goes_on_training_and_is_its_own_reference(adapter, tmp_path):
     (folder, start), settings = adapter, small_run(adapter[0], steps=3, loss={"kl": {"coef": 0.1}}, eval={})
     run = burnish.train(**settings, out=tmp_path / "run")
@@ -180,6 +171,40 @@ def test_other_lora_settings_train_on_the_merged_model(adapter, tmp_path, lora, 
     assert files(again.model) == files(run.model)
     assert_sampled_by(trained, burnish.train(**small_run(run, steps=1, eval={}), out=tmp_path / "next").episodes(1))
     assert_sampled_by(trained, burnish.train(out=run.folder, resume=True, steps=2).episodes(2))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_adapter_that_brings_new_tokens_is_merged_with_them(model, tmp_path):
+    network, tokenizer = AutoModelForCausalLM.from_pretrained(model), tiny_tokenizer()
+    tokenizer.add_tokens([f"<{number}>" for number in range(70)])
+    network.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    (expected := with_adapter(network)).save_pretrained(tmp_path / "adapter")
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    with Trainer(tmp_path / "adapter", lora={"rank": None}, **QUICK) as trainer:
+        assert_alike(AutoModelForCausalLM.from_pretrained(trainer.export(tmp_path / "merged")), expected)
+    assert "<69>" in AutoTokenizer.from_pretrained(tmp_path / "merged").get_vocab()
+
+
+@pytest.mark.slow
+def test_a_vision_models_adapter_goes_on_training(tmp_path):
+    base = save_tiny_vision_model(tmp_path / "base")
+    first = burnish.train(**small_run(base, steps=1, lora={"rank": 2}), out=tmp_path / "first")
+    second = burnish.train(**small_run(first, steps=1), out=tmp_path / "second")
+    ended, began = first.episodes(1, evaluation=True), second.episodes(0, evaluation=True)
+    assert [each.calls[0].sampler_logp for each in ended] == [each.calls[0].sampler_logp for each in began]
+    assert second.config.lora.rank == 2 and files(second.model).keys() > {"processor_config.json"}
+
+
+@pytest.mark.slow
+def test_a_lora_run_is_a_teacher_and_a_template_with_no_merged_model(model, tmp_path):
+    first = burnish.train(**small_run(model, steps=1, eval={}, lora={"rank": 2}), out=tmp_path / "first")
+    rows = supervised.ROWS["sft"][:1]
+    with Trainer(model, teacher=first, chat={"template": str(first.folder)}, **QUICK) as trainer:
+        (taught,), (own,) = trainer.score(rows, model="teacher"), trainer.score(rows)
+    assert not (first.folder / "model").exists()
+    with Trainer(first.model, **QUICK) as trainer:
+        assert abs(trainer.score(rows)[0] - taught).max() < 1e-5 < 1e-2 < abs(own - taught).max()
 
 
 def test_an_adapter_with_no_base_or_no_weights_to_change_is_refused(model, adapter, tmp_path):
@@ -348,6 +373,7 @@ def test_a_base_that_is_overwritten_in_place_is_noticed(model, tmp_path, capsys)
     assert_loaded_by_both(run)
 
 
+@pytest.mark.slow
 def test_a_base_is_copied_where_links_fail_and_the_estimate_counts_it(model, tmp_path, monkeypatch, capsys):
     def refuse(*_):
         raise OSError("Invalid cross-device link")

@@ -1,6 +1,7 @@
 """Runs that a release wrote open, show, resume and export. `tests/stored/write.py` made them."""
 
 import json
+import shutil
 import tarfile
 import tomllib
 
@@ -14,7 +15,7 @@ from burnish.viewer.reading import Confined
 from tests.stored import ARCHIVE
 from tests.stored.write import ALL_STEPS, ROOT, RUNS, STORED_STEPS, summary
 from tests.support.marks import slow_except
-from tests.support.runs import command
+from tests.support.runs import command, files
 
 LEAKS = {"leaking": 2, "merged": 1}  # of the tasks that they evaluate on, so many were trained on
 
@@ -63,6 +64,18 @@ def test_a_run_is_evaluated_on_its_own_split_and_a_split_that_leaked_is_not_call
     scores = burnish.evaluate(run, quiet=False)
     assert (scores["reward"], scores.get("trained_on")) == (run.evals()[-1]["reward"], LEAKS.get(name))
     assert ("It is a training score" in capsys.readouterr().out) == (name in LEAKS)
+
+
+@pytest.mark.slow
+def test_an_old_lora_run_keeps_its_base_once_it_is_resumed(project):
+    run = burnish.Run(project / "runs/ppo-lora")
+    assert command("export", run.folder, project / "first", "--adapter") == 0
+    assert files(project / "first") == files(run.folder / "adapter")
+    assert command("resume", run.folder, "--steps", ALL_STEPS) == 0
+    merged = files(run.model)
+    for folder in (run.config.model, run.model):
+        shutil.rmtree(folder)
+    assert files(run.model)["model.safetensors"] == merged["model.safetensors"]
 
 
 def test_a_report_hides_the_text_that_an_old_run_gave_its_functions(project):

@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 
 from burnish.kernels.linear import adapter_weights
 
@@ -14,6 +14,18 @@ def shake(network, seed=0):
     for name, weight in adapter_weights(network).items():
         if "lora_B" in name:
             weight.copy_(0.03 * torch.randn(weight.shape, generator=generator))
+
+
+def with_adapter(network, **options):
+    """The network with an adapter that changes its outputs."""
+    settings = {"r": 3, "lora_alpha": 5, "target_modules": ["q_proj", "up_proj"], "task_type": "CAUSAL_LM"} | options
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        adapted = get_peft_model(network, LoraConfig(**settings))
+        for weight in adapted.parameters():
+            if weight.requires_grad:
+                weight.data += 0.1 * torch.randn_like(weight)
+    return adapted.eval()
 
 
 def by_peft(stock, folder):

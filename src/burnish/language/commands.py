@@ -19,7 +19,6 @@ from burnish.language.inputs import count_steps, load_inputs, read_inputs
 from burnish.language.screening import screened, with_room_to_think
 from burnish.language.trainer import Trainer
 from burnish.loop.job import Job
-from burnish.loop.recorder import Parts
 from burnish.loop.run import run
 from burnish.models.settings import LoraSettings
 from burnish.report.display import Display, describe_scores
@@ -37,6 +36,7 @@ def train(config: LanguageConfig, job: Job) -> None:
     from burnish.language.model import fitted_to_model, open_model
     from burnish.language.recording import identity_of
     from burnish.language.start import bytes_to_keep, check_same_loaded, keep_start, taking_over_adapter
+    from burnish.loop.recorder import Parts
     from burnish.loop.run import restarted
 
     model = open_model(config)

@@ -8,6 +8,7 @@ from datetime import date
 from burnish.chat.renderer import Renderer
 from burnish.chat.settings import TEMPLATE_ARGUMENT, ChatSettings
 from burnish.chat.template import variables_of
+from burnish.config.base import Layer
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Role
 from burnish.core.references import is_placeholder
@@ -16,7 +17,7 @@ from burnish.language.screening import with_room_to_think
 from burnish.learner.setup import vocab_size
 from burnish.models.experts import Routers
 from burnish.models.files import ModelFiles
-from burnish.models.lora import goes_on
+from burnish.models.lora import cannot_go_on, goes_on, settings_of
 from burnish.store.folder import fingerprint_weights
 
 
@@ -67,6 +68,25 @@ def open_files(config: LanguageConfig, learns: bool = True) -> ModelFiles:
     if learns and goes_on(files, config.lora):
         files = replace(files, trains_adapter=True)
     return replace(files, must_learn=_stops_to_learn(config, files)) if learns and not first_format else files
+
+
+def adapter_settings(config: LanguageConfig, files: ModelFiles) -> Layer | None:
+    """Return the `lora` settings with which a model's adapter goes on training, or None if it has none that does.
+
+    It is merged into its base instead only if the user has given other `lora` settings, which say what to train.
+    """
+    adapter, given = files.adapter, config.lora.model_fields_set
+    if adapter is None or adapter.beside_weights:
+        return None
+    if not (obstacle := cannot_go_on(files)):
+        own = settings_of(files).model_copy(update=config.lora.model_dump(include=given))
+        return own.model_dump() if goes_on(files, own) else None
+    if "rank" not in given:
+        raise BurnishError(
+            f"The adapter in {files.name} {obstacle}, so it cannot go on training as plain LoRA. To merge it into its "
+            "base, set lora.rank: to a number to train a new adapter on the result, or to none to train every weight."
+        )
+    return None
 
 
 def _stops_to_learn(config: LanguageConfig, files: ModelFiles) -> tuple[frozenset[int], ...]:

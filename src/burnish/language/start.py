@@ -6,33 +6,13 @@ from pathlib import Path
 from burnish.config.base import Layer
 from burnish.core.errors import BurnishError
 from burnish.language.config import LanguageConfig
-from burnish.language.model import open_model
+from burnish.language.model import adapter_settings, open_model
 from burnish.language.trainer import Trainer
 from burnish.models.adapter import StoredAdapter
 from burnish.models.files import ModelFiles
-from burnish.models.lora import cannot_go_on, goes_on, settings_of
 from burnish.models.source import Source
 from burnish.store import durable, kept
 from burnish.store.folder import RunFolder
-
-
-def adapter_settings(config: LanguageConfig, files: ModelFiles) -> Layer | None:
-    """Return the `lora` settings with which a model's adapter goes on training, or None if it has none that does.
-
-    It is merged into its base instead only if the user has given other `lora` settings, which say what to train.
-    """
-    adapter, given = files.adapter, config.lora.model_fields_set
-    if adapter is None or adapter.beside_weights:
-        return None
-    if not (obstacle := cannot_go_on(files)):
-        own = settings_of(files).model_copy(update=config.lora.model_dump(include=given))
-        return own.model_dump() if goes_on(files, own) else None
-    if "rank" not in given:
-        raise BurnishError(
-            f"The adapter in {files.name} {obstacle}, so it cannot go on training as plain LoRA. To merge it into its "
-            "base, set lora.rank: to a number to train a new adapter on the result, or to none to train every weight."
-        )
-    return None
 
 
 def taking_over_adapter(

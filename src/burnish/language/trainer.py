@@ -91,8 +91,7 @@ class Trainer:
             config = validate(TrainerConfig, layer)
 
             from burnish.language.calls import CallReader
-            from burnish.language.model import fitted_to_model, open_model
-            from burnish.language.start import adapter_settings
+            from burnish.language.model import adapter_settings, fitted_to_model, open_model
             from burnish.language.workers import scratch_folder
 
             opened = open_model(config)

@@ -68,7 +68,7 @@ def _weights(network: Any, stock: Any) -> dict[str, Tensor]:
     modules: dict[str, Any] = {}
     for name, expected in stock.named_modules(remove_duplicate=False):
         parent, _, last = name.rpartition(".")
-        wrapped = getattr(modules[parent], last, None) if name else network
+        wrapped: Any = getattr(modules[parent], last, None) if name else network
         modules[name] = module = _unwrapped(wrapped)
         if type(module) is not type(expected):
             raise _unsaveable(f"{name} is a {type(module).__name__}, where its config has a {type(expected).__name__}")

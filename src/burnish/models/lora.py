@@ -207,7 +207,7 @@ def goes_on(files: ModelFiles, settings: LoraSettings) -> bool:
     """Return whether a model has an adapter that these settings describe, and which therefore goes on training."""
     if files.adapter is None or settings.rank is None or cannot_go_on(files):
         return False
-    layers = _target_layers(files, projections(files.skeleton), settings.targets).keys()
+    layers = set(_target_layers(files, projections(files.skeleton), settings.targets))
     return (settings.rank, settings.alpha, layers) == (files.adapter.rank, files.adapter.alpha, files.adapter.layers)
 
 
