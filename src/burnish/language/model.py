@@ -8,13 +8,16 @@ from datetime import date
 from burnish.chat.renderer import Renderer
 from burnish.chat.settings import TEMPLATE_ARGUMENT, ChatSettings
 from burnish.chat.template import variables_of
+from burnish.config.base import Layer
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Role
+from burnish.core.references import is_placeholder
 from burnish.language.config import LanguageConfig
 from burnish.language.screening import with_room_to_think
 from burnish.learner.setup import vocab_size
 from burnish.models.experts import Routers
 from burnish.models.files import ModelFiles
+from burnish.models.lora import cannot_go_on, goes_on, settings_of
 from burnish.store.folder import fingerprint_weights
 
 
@@ -42,7 +45,7 @@ def open_model(config: LanguageConfig, learns: bool = True) -> OpenModel:
 def fitted_to_model(config: LanguageConfig, model: OpenModel) -> LanguageConfig:
     """Return the config with what must stay fixed while training: the hub models' commits, the date and the length."""
     opened = (model.files, *(model.companions or {}).values())
-    commits = {each.name: each.source.revision for each in opened if not each.source.is_folder}
+    commits = {name: commit for each in opened for name, commit in each.commits.items()}
     fixed = config.model_copy(update={"commits": commits, "began": config.began or date.today()})
     return with_room_to_think(fixed, model.renderer)
 
@@ -55,9 +58,35 @@ def trains_a_part(config: LanguageConfig, files: ModelFiles) -> bool:
 def open_files(config: LanguageConfig, learns: bool = True) -> ModelFiles:
     """Open the run's model. Every process of a run does so here, so that all have the same prompts and weights."""
     first_format = config.tasks_format == 1
-    template, commit = config.chat.given_template, config.commits.get(config.model)
-    files = ModelFiles.open(config.model, config.vision, template, first_format, commit)
+    template, kept = config.chat.given_template, config.kept.get(config.model)
+    if kept is None and is_placeholder(config.model):
+        raise BurnishError(
+            "This run's model was loaded by a Python script, and no copy of it is at hand. Give model=(model, "
+            "tokenizer) again, or name another model."
+        )
+    files = ModelFiles.open(config.model, config.vision, template, first_format, config.commits, kept)
+    if learns and goes_on(files, config.lora):
+        files = replace(files, trains_adapter=True)
     return replace(files, must_learn=_stops_to_learn(config, files)) if learns and not first_format else files
+
+
+def adapter_settings(config: LanguageConfig, files: ModelFiles) -> Layer | None:
+    """Return the `lora` settings with which a model's adapter goes on training, or None if it has none that does.
+
+    It is merged into its base instead only if the user has given other `lora` settings, which say what to train.
+    """
+    adapter, given = files.adapter, config.lora.model_fields_set
+    if adapter is None or adapter.beside_weights:
+        return None
+    if not (obstacle := cannot_go_on(files)):
+        own = settings_of(files).model_copy(update=config.lora.model_dump(include=given))
+        return own.model_dump() if goes_on(files, own) else None
+    if "rank" not in given:
+        raise BurnishError(
+            f"The adapter in {files.name} {obstacle}, so it cannot go on training as plain LoRA. To merge it into its "
+            "base, set lora.rank: to a number to train a new adapter on the result, or to none to train every weight."
+        )
+    return None
 
 
 def _stops_to_learn(config: LanguageConfig, files: ModelFiles) -> tuple[frozenset[int], ...]:
@@ -101,7 +130,7 @@ def open_companions(config: LanguageConfig, files: ModelFiles) -> dict[Role, Mod
     vision = config.vision if files.processor else None
     for role, name in named.items():
         if name is not None:
-            companions[role] = ModelFiles.open(name, vision, None, files.first_format, config.commits.get(name))
+            companions[role] = ModelFiles.open(name, vision, None, files.first_format, config.commits)
             _check_companion(role, companions[role], files, config)
     return companions
 

@@ -26,7 +26,7 @@ from burnish.store.model_folder import MOVES, exporting_to
 from burnish.store.writer import RunWriter
 
 _OF_A_STEP = re.compile(r"(?:episodes|clips)/(?:step|eval)-(\d{6,})(?:\.jsonl|\.npz|/task-\d+\.mp4)")
-_LINKED = ("base", "images")  # Their files never change, so two runs can share them.
+_LINKED = ("base", "start", "images")  # Their files never change, so two runs can share them.
 _COPIED = ("tasks", "episodes/tasks.jsonl", "reference.jsonl", "eval-reference.jsonl", "began.txt", VOCABULARY)
 _WRITTEN_ANEW = ("model", "adapter", "checkpoints", "episodes")
 
