@@ -167,7 +167,7 @@ def test_the_teachers_logits_on_the_prompt_matter_only_if_asked_for(on_prompt, k
             patch.setattr(FastTier, "hidden", spoil_the_prompt)
             return distill(*arguments)
 
-    monkeypatch.setattr(Policy, "study", studying)
+    monkeypatch.setattr(Policy, "distill", studying)
     assert (first_step("after") != before) == on_prompt
 
 

@@ -235,7 +235,7 @@ from burnish.gateway.server import Gateway, GatewaySettings
 resource.setrlimit(resource.RLIMIT_NOFILE, (256, 2048))
 with Gateway(GatewaySettings(), "m") as gateway:
     assert "aiohttp" not in sys.modules and threading.active_count() == 1
-    gateway.admit(None, asyncio.new_event_loop())
+    gateway.issue_key(None, asyncio.new_event_loop())
 assert resource.getrlimit(resource.RLIMIT_NOFILE)[0] == 2048 and threading.active_count() == 1
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 from burnish.kernels.plan import choose_plan
 from burnish.language import plan, workers
 from burnish.models import setup
@@ -11,7 +13,9 @@ from burnish.models.lora import Adapters
 def plan_of(config):
     """Return a config's plan, with nothing compiled. Unless it is given, the precision is fp32 on any machine."""
     precision = "fp32" if config.precision == "auto" else config.precision
-    chosen = choose_plan(config.device, precision, config.threads, "torch")
+    chosen = choose_plan("cpu" if config.device == "cuda" else config.device, precision, config.threads, "torch")
+    if config.device == "cuda":  # Its memory can be calculated on a machine that has none.
+        chosen = replace(chosen, device=torch.device("cuda", 0))
     return replace(chosen, kernels="native" if config.kernels == "native" else "torch", cluster=config.cluster)
 
 
@@ -35,8 +39,8 @@ def memory_needs(config, *arguments):
     return plan.memory_needs(config, plan_of(config), *arguments)
 
 
-def check_memory(config, *arguments):
-    return plan.check_memory(config, plan_of(config), *arguments)
+def check_memory(config, *arguments, **keywords):
+    return plan.check_memory(config, plan_of(config), *arguments, **keywords)
 
 
 def write_adapter(files, config, adapter, folder):
