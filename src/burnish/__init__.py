@@ -11,6 +11,7 @@ from burnish.chat.chat import Chat
 from burnish.chat.messages import Reply
 from burnish.chat.settings import ChatSettings
 from burnish.chat.tools import ToolError
+from burnish.comparison import Comparison, Pair, compare
 from burnish.core.errors import BurnishError
 from burnish.core.images import Picture
 from burnish.core.records import Episode, Group
@@ -43,6 +44,7 @@ __all__ = [
     "ChatSettings",
     "CheckpointSettings",
     "ClusterSettings",
+    "Comparison",
     "CorrectionSettings",
     "CriticSettings",
     "DPOSettings",
@@ -59,6 +61,7 @@ __all__ = [
     "LoraSettings",
     "LossSettings",
     "OptimSettings",
+    "Pair",
     "Picture",
     "Progress",
     "Reply",
@@ -70,6 +73,7 @@ __all__ = [
     "ToolError",
     "Trainer",
     "VisionSettings",
+    "compare",
     "dry_run",
     "envs",
     "evaluate",

@@ -15,14 +15,16 @@ from rich.console import Console
 from burnish.config import stored
 from burnish.config.arguments import read_back
 from burnish.config.base import Layer, RunConfig
-from burnish.config.layers import keyword_layer, merge, nest, read_layer
+from burnish.config.layers import keyword_layer, merge, nest, read_layer, without
 from burnish.config.stored import overlay, require_supplied, stored_layer
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
 from burnish.core.records import Metrics
 from burnish.core.references import check_signature
+from burnish.evaluation import check_step, model_at
 from burnish.kinds import KINDS, commands_of, kind_of, validate
 from burnish.language.presets import SUPERVISED, adapted
+from burnish.language.rows import check_new
 from burnish.loop.job import Job
 from burnish.recipes import recipes
 from burnish.report.display import Display, LiveDisplay
@@ -31,7 +33,7 @@ from burnish.store import durable
 from burnish.store.folder import RunFolder, trained_model
 from burnish.store.writer import check_unused
 
-_PROMPTING = ("model", "vision", "chat", "data.system", "data.template", "tasks_format", "began")
+_PROMPTING = ("model", "vision", "chat", "data.system", "data.template", "tasks_format", "began", "commits")
 
 
 def train(
@@ -93,18 +95,30 @@ def dry_run(source: str | os.PathLike[str] | None = None, /, **settings: Any) ->
     return metrics
 
 
-def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: Any) -> Metrics:
+def evaluate(
+    source: Run | str | os.PathLike[str] | None = None,
+    /,
+    *,
+    step: int | None = None,
+    rows: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> Metrics:
     """Score a model with no training, on `eval.tasks`, the `eval.hold_out` split, or else all of `tasks`.
 
     Args:
         source: A recipe's name, a TOML file, or a run, whose trained model and settings are then used.
+        step: The run's kept checkpoint to score in place of its trained model, or 0 for the model that it began with.
+        rows: A new .jsonl file that gets a row for each episode. `compare` takes two such files.
         **settings: As for `train`.
 
     Returns:
         The mean `reward`, its 95% interval from `low` to `high`, and the other figures of `Run.evals`.
     """
     settings.pop("on_step", None)
-    below, given = _layer_to_evaluate(source), keyword_layer(settings)
+    run = RunFolder(Path(source).expanduser().absolute()) if source is not None and _is_run(source) else None
+    if step is not None:
+        check_step(step, run, "model" in settings)
+    below, given = _layer_to_evaluate(source, step), keyword_layer(settings)
     if "tasks" in given and isinstance(below.get("eval"), dict):  # tasks named for an evaluation are what it is on
         below["eval"] = {name: value for name, value in below["eval"].items() if name not in ("tasks", "hold_out")}
     if below.get("method") in SUPERVISED and {"reward", "env"} & given.keys():  # then its model is to be sampled from
@@ -128,7 +142,22 @@ def evaluate(source: Run | str | os.PathLike[str] | None = None, /, **settings: 
     stored.require_arguments(
         {name: value for name, value in stored.missing_values(config).items() if name not in unused}
     )
-    return commands_of(config).evaluate(config, _display(config))
+    file = None if rows is None else _file_of_rows(rows, config)
+    with contextlib.ExitStack() as stack:
+        if run is not None and step is not None:
+            config = config.model_copy(update={"model": stack.enter_context(model_at(run, step))})
+        return commands_of(config).evaluate(config, _display(config), run if step else None, file)
+
+
+def _file_of_rows(rows: str | os.PathLike[str], config: RunConfig) -> Path:
+    if not isinstance(rows, str | os.PathLike):
+        raise BurnishError(f'rows is {rows!r:.60}. Name a file to write, such as "scores.jsonl". Tasks go in tasks.')
+    if config.kind != "language":
+        raise BurnishError(
+            f"rows are a language model's prompts and replies, and this is a {config.kind} run. Drop it."
+        )
+    check_new(file := Path(rows).expanduser().absolute())
+    return file
 
 
 def _layer_to_train(source: str | os.PathLike[str] | None, settings: dict[str, Any]) -> Layer:
@@ -147,7 +176,7 @@ def _is_run(source: Run | str | os.PathLike[str] | None) -> bool:
     return isinstance(source, Run) or (source is not None and RunFolder(Path(source).expanduser()).holds_run)
 
 
-def _layer_to_evaluate(source: Run | str | os.PathLike[str] | None) -> Layer:
+def _layer_to_evaluate(source: Run | str | os.PathLike[str] | None, step: int | None) -> Layer:
     if source is None:
         return {}
     folder = RunFolder(source.folder if isinstance(source, Run) else Path(source).expanduser().absolute())
@@ -155,10 +184,14 @@ def _layer_to_evaluate(source: Run | str | os.PathLike[str] | None) -> Layer:
         if (folder.path / "config.json").is_file():
             raise BurnishError(f"{source} is a model. Name it by the setting: --model {source}")
         return read_back(read_layer(source, "a recipe, a .toml file or a run folder"))
+    if step is not None:
+        layer = stored_layer(folder)
+        # A diffusion run's `out` would get this step's clips, in place of those of the trained model.
+        return without(layer, "out") if layer.get("kind") == "diffusion" else layer
     if folder.status() not in ("finished", "stopped"):
         raise BurnishError(
             f"The run in {folder.path} is {folder.status()}, so its newest model is not written yet. Resume it, or "
-            f"`burnish export` it and evaluate that: burnish eval {folder.config_file} --model DEST"
+            f"evaluate one of its checkpoints: burnish eval {folder.path} --step N"
         )
     return stored_layer(folder) | {"model": trained_model(folder.path)}
 

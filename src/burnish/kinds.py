@@ -27,7 +27,8 @@ class Commands(Protocol):
 
     def train(self, config: Any, job: Job) -> None: ...
 
-    def evaluate(self, config: Any, display: Display) -> Metrics: ...
+    def evaluate(self, config: Any, display: Display, checkpoint_of: RunFolder | None, rows: Path | None) -> Metrics:
+        """Score `config.model`, which may be a checkpoint of a run. Only a language model is given `rows`."""
 
     def write_checkpoint(self, config: Any, folder: RunFolder, step: int, to: Path, adapter: bool, dtype: str) -> None:
         """Write a checkpoint of a run in the form of its model/, or with `adapter` in that of its adapter/."""

@@ -182,6 +182,15 @@ def test_a_saved_policy_acts_as_it_did_in_its_evaluation(tmp_path, method):
         agent.act(7)
 
 
+def test_a_checkpoint_is_evaluated_as_it_was_in_the_run(tmp_path):
+    run = burnish.train(**small("bc", tmp_path / "run", eval={"every": 1}, checkpoint={"every": 1, "keep": 4}))
+    assert burnish.evaluate(run, step=1)["reward"] == run.evals()[1]["reward"] != run.evals()[-1]["reward"]
+    with pytest.raises(BurnishError, match="began with random weights"):
+        burnish.evaluate(run, step=0)
+    with pytest.raises(BurnishError, match="this is a control run"):
+        burnish.evaluate(run, rows=tmp_path / "rows.jsonl")
+
+
 def test_one_run_leads_to_another(tmp_path):
     first = burnish.train(**small("bc", tmp_path / "first"))
     sizeless = small("ppo", tmp_path / "second", model=first.model, steps=1) | {"network": {}}

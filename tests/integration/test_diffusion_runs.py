@@ -24,6 +24,15 @@ def wan(tmp_path_factory):
     return save_pipeline(tmp_path_factory.mktemp("wan"))
 
 
+@pytest.mark.slow
+def test_a_checkpoint_is_evaluated_as_it_was_in_the_run_and_no_clip_is_written(wan, tmp_path):
+    kept = {"eval": {"tasks": ["d"], "every": 1}, "checkpoint": {"every": 1}, "lora": {"rank": 2}}
+    run = burnish.train(**video_run(wan, out=tmp_path / "run", **kept))
+    before, own = files(run.folder), [row["reward"] for row in run.evals()]
+    assert [burnish.evaluate(run, step=step)["reward"] for step in (0, 1)] == pytest.approx(own[:2], abs=1e-5)
+    assert min(abs(own[1] - own[0]), abs(own[1] - own[2])) > 1e-4 and files(run.folder) == before
+
+
 def test_the_tiny_recipe_learns_at_fixed_noise(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     evals = burnish.train("wan-tiny", steps=4, out=tmp_path / "run").evals()

@@ -300,7 +300,7 @@ def test_a_run_keeps_each_picture_once_and_notices_a_change(opened, tmp_path, ca
         burnish.train(**settings | {"steps": 3}, out=run.folder, resume=True)
 
 
-def test_shuffled_images_take_away_what_looking_earns(opened, monkeypatch):
+def test_shuffled_images_take_away_what_looking_earns(opened, monkeypatch, tmp_path):
     class Looking(Scripted):
         async def sample(self, request):
             return await Scripted(request.media[0].picture.digest[:4] if request.media else "none").sample(request)
@@ -308,8 +308,11 @@ def test_shuffled_images_take_away_what_looking_earns(opened, monkeypatch):
     Looking().install(monkeypatch)
     tasks = [{"prompt": "?", "image": picture(seed), "answer": picture(seed).digest[:4]} for seed in range(7)]
     settings = {"model": opened().name, "reward": "exact", "tasks": [*tasks, {"prompt": "?", "answer": "none"}]}
-    scores = [burnish.evaluate(**settings, eval={"shuffle_images": each})["reward"] for each in (False, True)]
+    rows = {each: tmp_path / f"{each}.jsonl" for each in (False, True)}
+    scores = [burnish.evaluate(**settings, eval={"shuffle_images": each}, rows=rows[each])["reward"] for each in rows]
     assert scores == [1, 1 / 8]
+    assert [pair.change for pair in burnish.compare(*rows.values()).pairs] == [-1] * 7 + [0]
+    assert f"sha256:{picture(0).digest}" in rows[False].read_text().splitlines()[0]
     with pytest.raises(burnish.BurnishError, match="at least two"):
         burnish.evaluate(**settings | {"tasks": tasks[:1]}, eval={"shuffle_images": True})
 

@@ -64,5 +64,7 @@ def check_examples(page, run_python):
             check(tomllib.loads(text))
         for name, *words in commands(text):
             assert name in USAGE
+            if name == "eval":  # These two flags are not settings.
+                words = shlex.split(re.sub(r"--(step|rows) \S+", "", shlex.join(words)))
             if name in ("train", "eval", "resume", "serve", "check", "check-engine"):
                 flags_of([word for word in words if word not in ("--dry-run", "--help")])

@@ -9,8 +9,10 @@ import sys
 from collections.abc import Sequence
 from importlib.metadata import version
 from pathlib import Path
+from typing import Any
 
 from burnish.api import dry_run, evaluate, train
+from burnish.cli import compare
 from burnish.cli.check import ABOUT_A_MODEL, ABOUT_AN_ENGINE, check, check_engine
 from burnish.cli.flags import describe_flags, parse_flags
 from burnish.cli.serve import describe_served, serve
@@ -29,7 +31,14 @@ USAGE = {
         "[RECIPE | FILE.toml] [--dry-run] [--section.key VALUE ...]",
         "Train a model. A dry run shows real episodes, and the time and memory to expect, and keeps nothing.",
     ),
-    "eval": ("[RECIPE | FILE.toml | RUN] [--section.key VALUE ...]", "Score a model, with no training."),
+    "eval": (
+        "[RECIPE | FILE.toml | RUN] [--step N] [--rows FILE] [--section.key VALUE ...]",
+        "Score a model or a run's checkpoint, with no training.",
+    ),
+    "compare": (
+        "A B [--metric NAME] [--by COLUMN] [--shared] [--all]",
+        "Compare two evaluations' rows, task by task: the difference, its interval, and the tasks that flipped.",
+    ),
     "resume": ("RUN [--steps N]", "Go on with a run, or extend a finished one to N steps in all."),
     "export": (
         "RUN DEST [--step N | --best] [--dtype TYPE] [--adapter]",
@@ -43,7 +52,7 @@ USAGE = {
     "check": ("MODEL", "Show a model's tier, stop tokens, template, the cost of each history mode, and its memory."),
     "check-engine": ("MODEL --sampler.kind KIND [--sampler.url URL]", "Check that a vLLM or SGLang engine can train."),
 }
-_OWN_FLAGS = ("export", "view")  # The flags of the other commands are settings.
+_OWN_FLAGS = ("compare", "export", "view")  # The flags of the other commands are settings.
 LOOPBACK = "127.0.0.1"
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 # A user who ends DEST like this expects one file of that format. Any other dot, as in qwen2.5-0.5b, is part of a name.
@@ -107,6 +116,8 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, usage=f"%(prog)s {usage}", description=about, add_help=name in _OWN_FLAGS)
         command.set_defaults(handler=_with_settings, parser=command)
 
+    compare.add_arguments(commands.choices["eval"], commands.choices["compare"])
+
     export = commands.choices["export"]
     export.set_defaults(handler=_export)
     export.add_argument("run", metavar="RUN", type=Path)
@@ -136,6 +147,8 @@ def _with_settings(given: argparse.Namespace, words: list[str]) -> None:
         print(given.parser.format_help(), _settings_help(given.command, words), sep="", flush=True)
     elif given.command in of_a_model:
         of_a_model[given.command](*parse_flags(words))
+    elif given.command == "eval":
+        _run("eval", words, step=given.step, rows=given.rows)
     else:
         _run(given.command, words)
 
@@ -148,8 +161,8 @@ def _settings_help(command: str, words: list[str]) -> str:
     return {"check": ABOUT_A_MODEL, "check-engine": ABOUT_AN_ENGINE}.get(command, "")
 
 
-def _run(command: str, words: list[str]) -> None:
-    """Run `burnish train`, `burnish eval` or `burnish resume`."""
+def _run(command: str, words: list[str], **options: Any) -> None:
+    """Run `burnish train`, `burnish eval` or `burnish resume`. `options` are eval's flags that are not settings."""
     dry = command == "train" and "--dry-run" in words
     words = [word for word in words if not (dry and word == "--dry-run")]
     sources, settings = flags_of(words)
@@ -158,9 +171,11 @@ def _run(command: str, words: list[str]) -> None:
         raise BurnishError(f"{extra}Usage: burnish {command} {USAGE[command][0]}")
     if command == "eval" and "out" in settings and _kind(words) is not kind_of({"kind": "diffusion"}):
         raise BurnishError(
-            "burnish eval prints its scores and writes no files, so nothing would be in --out. Drop it. "
-            "To keep the scores, send them to a file: burnish eval ... > scores.txt"
+            "burnish eval prints its scores and writes no files in a folder, so nothing would be in --out. Drop it. "
+            "To keep each episode's score, add --rows scores.jsonl"
         )
+    if command == "eval" and "steps" in settings and sources and RunFolder(Path(sources[0]).expanduser()).holds_run:
+        raise BurnishError(f"An evaluation takes no steps. To score a checkpoint, write --step {settings['steps']}")
     if command == "resume":
         if "out" in settings:
             raise BurnishError("--out cannot move a run. Copy its folder, and resume the copy.")
@@ -173,7 +188,7 @@ def _run(command: str, words: list[str]) -> None:
             require_supplied(validate(settings), folder)
         train(**settings)
     elif command == "eval":
-        evaluate(*sources, **settings)
+        evaluate(*sources, **options, **settings)
     elif dry:
         dry_run(*sources, **settings)
     else:

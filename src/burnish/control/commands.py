@@ -55,7 +55,7 @@ def train(config: ControlConfig, job: Job) -> None:
         run(config, identity, job, lambda _: _assemble(config, policy, collector, evaluator, demos))
 
 
-def evaluate(config: ControlConfig, display: Display) -> Metrics:
+def evaluate(config: ControlConfig, display: Display, checkpoint_of: RunFolder | None, rows: Path | None) -> Metrics:
     """Score the saved policy in `config.model`, with no training."""
     if config.model is None:
         raise BurnishError("There is no policy to evaluate. Name a run, or a saved policy by --model FOLDER.")

@@ -86,7 +86,7 @@ def train(config: DiffusionConfig, job: Job) -> None:
         job.display.say(f"\nEach evaluation's clips, from the same noise, are in {shown(job.folder.path / CLIPS)}.")
 
 
-def evaluate(config: DiffusionConfig, display: Display) -> Metrics:
+def evaluate(config: DiffusionConfig, display: Display, checkpoint_of: RunFolder | None, rows: Path | None) -> Metrics:
     """Score a model with no training. Clips are written only if `out` names a folder for them, as it does for a run."""
     files = PipelineFiles.open(config.model, config.video, config.commits)
     config = config.model_copy(update={"lora": LoraSettings(), "loss": BackpropSettings()})  # Only training uses these.

@@ -13,12 +13,13 @@ from burnish.data.held_out import count_trained_on
 from burnish.data.tasks import Tasks, fingerprint
 from burnish.language.config import LanguageConfig
 from burnish.language.inputs import count_steps, load_inputs, read_inputs
+from burnish.language.rows import write_rows
 from burnish.language.screening import screened, with_room_to_think
 from burnish.language.trainer import Trainer
 from burnish.loop.job import Job
 from burnish.loop.run import run
 from burnish.models.settings import LoraSettings
-from burnish.report.display import Display, describe_scores
+from burnish.report.display import Display, describe_scores, shown
 from burnish.report.findings import TRAINED_ON
 from burnish.store.folder import RunFolder
 
@@ -50,7 +51,7 @@ def train(config: LanguageConfig, job: Job) -> None:
             config = restarted(config, error, restarts_left)
 
 
-def evaluate(config: LanguageConfig, display: Display) -> Metrics:
+def evaluate(config: LanguageConfig, display: Display, checkpoint_of: RunFolder | None, rows: Path | None) -> Metrics:
     """Score a model with no training, print the scores, and return them."""
     if not (config.supervised or all(domain.scored for domain in config.whole_domains().values())):
         raise BurnishError('Nothing scores the replies. Set reward, such as math or "file.py:function", or set env.')
@@ -59,6 +60,8 @@ def evaluate(config: LanguageConfig, display: Display) -> Metrics:
     inputs = load_inputs(config, training=False, sees=sees)
     run = RunFolder(Path(config.model).parent)
     trained = _trained_tasks(config, run, sees) if run.model == Path(config.model) and run.holds_run else None
+    if checkpoint_of is not None:
+        trained = _trained_tasks(config, checkpoint_of, sees)
     trained_on = count_trained_on(trained or (), inputs.held_out)
 
     from burnish.language import rl, supervised
@@ -68,7 +71,7 @@ def evaluate(config: LanguageConfig, display: Display) -> Metrics:
     config = with_room_to_think(config, model.renderer)
     inputs = screened(config, inputs, model.files, model.renderer)
     with Trainer.from_config(config, model, display) as trainer:
-        scores = (supervised if config.supervised else rl).evaluate(trainer, inputs)
+        scores, groups = (supervised if config.supervised else rl).evaluate(trainer, inputs)
     if trained_on:
         scores[TRAINED_ON] = trained_on
     display.say(("reward " if "reward" in scores else "") + describe_scores(scores))
@@ -76,6 +79,8 @@ def evaluate(config: LanguageConfig, display: Display) -> Metrics:
     for name, value in scores.items():
         if value and (name in ("margin", "truncated", "failed") or "/" in name) and not name.startswith("domain/"):
             display.say(f"{name} {value:.3g}")
+    if rows is not None:
+        display.say(f"Wrote {write_rows(rows, groups, inputs, config.supervised):,} rows to {shown(rows)}")
     return scores
 
 

@@ -16,6 +16,7 @@ from burnish.rewards import BUILT_IN as REWARDS
 from burnish.rewards import trl
 from burnish.rewards.base import Reward
 from burnish.rewards.trl_adapter import NOT_APPLICABLE, TRL, is_for_trl
+from burnish.rewards.verl_adapter import from_verl, is_for_verl
 from burnish.rollout.episode import EnvSpec
 from burnish.rollout.settings import DomainSettings
 from burnish.runtime.threads import Threads, call_user, is_async, name_of
@@ -49,7 +50,7 @@ def build_scoring(name: str, domain: DomainSettings) -> Scoring:
     reward, group_reward = domain.reward, domain.group_reward
     parts: dict[str, Callable[..., Any]] = {}
     for part in _listed(reward):
-        function = _reward(f"{prefix}reward", part, "reply, task")
+        function = _reward(f"{prefix}reward", part, "reply, task", bool(domain.data.columns.get("answer")))
         if (label := _label(part, function)) in parts:
             raise BurnishError(
                 f'{prefix}reward has two parts called {label}. Give one a label: {{name = ..., label = "x"}}'
@@ -105,7 +106,7 @@ def _find(setting: str, part: Any, offered: Mapping[str, BuiltIn], kind: type[Bu
     return (function.given(arguments), {}) if isinstance(function, BuiltIn) else (function, arguments)
 
 
-def _reward(setting: str, part: Any, parameters: str) -> Callable[..., Any]:
+def _reward(setting: str, part: Any, parameters: str, answer_is_named: bool = False) -> Callable[..., Any]:
     function, arguments = _find(setting, part, REWARDS, Reward)
     if isinstance(function, Reward):
         return function
@@ -113,6 +114,10 @@ def _reward(setting: str, part: Any, parameters: str) -> Callable[..., Any]:
     if is_for_trl(function):
         adapted = trl(partial(function, **arguments) if arguments else function)
         return adapted if count is None else adapted(concurrency=count)
+    if is_for_verl(function):
+        if setting.endswith("group_reward"):
+            raise BurnishError(f"{setting}: {name_of(function)} scores one reply at a time. Set it as the reward.")
+        return from_verl(setting, function, arguments, None if count is None else Threads(count), answer_is_named)
     bound = bind(setting, {"name": function, **arguments}, parameters)
     return bound if count is None else _in_threads(bound, Threads(count))
 

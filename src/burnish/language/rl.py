@@ -37,18 +37,18 @@ def assemble(trainer: Trainer, inputs: Inputs, folder: RunFolder, stack: ExitSta
     return parts_of(trainer, folder, source, credit, summarise, evaluation)
 
 
-def evaluate(trainer: Trainer, inputs: Inputs) -> Metrics:
+def evaluate(trainer: Trainer, inputs: Inputs) -> tuple[Metrics, list[Group]]:
     """Load only the sampler, and score its replies to the held-out tasks."""
     config, compute, stop = trainer.config, trainer.compute, trainer.stop
 
-    async def score() -> Metrics:
+    async def score() -> tuple[Metrics, list[Group]]:
         if (
             config.sampler.kind != "embedded" or config.sampler.fp8 != "off"
         ):  # Such a sampler must be given its weights.
             network = await compute(trainer.model.files.load_network, torch.device("cpu"))
             await trainer.sampler.update_weights({name: x.detach() for name, x in network.named_parameters()}, 0)
             del network
-        return (await evaluation())[0]
+        return await evaluation()
 
     with scratch_folder(config) as folder, ExitStack() as stack:
         trainer.load_models(folder, stack)

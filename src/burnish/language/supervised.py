@@ -66,7 +66,7 @@ def assemble(trainer: Trainer, inputs: Inputs, folder: RunFolder, stack: ExitSta
     return parts_of(trainer, folder, source, credit, summarise, validate)
 
 
-def evaluate(trainer: Trainer, inputs: Inputs) -> Metrics:
+def evaluate(trainer: Trainer, inputs: Inputs) -> tuple[Metrics, list[Group]]:
     """Return the loss on the held-out rows. No optimiser is made, and DPO's two models are loaded in turn."""
     config, files, credit = trainer.config, trainer.model.files, ImitationCredit()
     setup = learner_setup(config, trainer.plan)
@@ -83,7 +83,7 @@ def evaluate(trainer: Trainer, inputs: Inputs) -> Metrics:
         trainer.display.say(describe(config, trainer.plan, files, models.policy))
         validate = _validation(config, inputs, read, credit, _scorer(trainer, models))
         with trainer.stop.on_signals():
-            return trainer.compute.run(trainer.stop.race(validate()))[0]
+            return trainer.compute.run(trainer.stop.race(validate()))
 
 
 def _open_reader(trainer: Trainer, stack: ExitStack) -> Reader:
@@ -152,6 +152,8 @@ def _scorer(trainer: Trainer, models: Models) -> Score:
 def _reference_of(config: LanguageConfig) -> str:
     """Return the model that a DPO run began with. The run is the one that made this model, or else these settings."""
     own = [Path(config.model).parent] if Path(config.model).name == "model" else []
+    if config.out and (run := RunFolder(Path(config.out))).holds_run and stored_layer(run).get("model") == config.model:
+        own = []  # This is the run's step 0, so an earlier run that made the model has no bearing.
     for folder in (RunFolder(Path(path)) for path in filter(None, [*own, config.out])):
         if folder.holds_run and (stored := stored_layer(folder)).get("method") == "dpo":
             if folder.about().get("frozen", {}).get("reference") not in (
