@@ -21,7 +21,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
 from burnish.core.records import Metrics
 from burnish.core.references import check_signature
-from burnish.evaluation import check_step, model_at
+from burnish.evaluation import at_step, check_step
 from burnish.kinds import KINDS, commands_of, kind_of, validate
 from burnish.language.presets import SUPERVISED, adapted
 from burnish.language.rows import check_new
@@ -123,6 +123,8 @@ def evaluate(
         below["eval"] = {name: value for name, value in below["eval"].items() if name not in ("tasks", "hold_out")}
     if below.get("method") in SUPERVISED and {"reward", "env"} & given.keys():  # then its model is to be sampled from
         below = merge(*(nest(name, value) for name in _PROMPTING if (value := lookup(below, name)) is not None))
+    if run is not None and lookup(given, "sampler.kind") not in (None, "embedded"):
+        below = without(below, "sampler.cache_tokens")  # The run chose that for its own sampler.
     config = validate(overlay(kind_of(below), below, given))
     was_held = lookup(below, "eval.hold_out") or 0
     evaluation = getattr(config, "eval", None)
@@ -144,9 +146,10 @@ def evaluate(
     )
     file = None if rows is None else _file_of_rows(rows, config)
     with contextlib.ExitStack() as stack:
-        if run is not None and step is not None:
-            config = config.model_copy(update={"model": stack.enter_context(model_at(run, step))})
-        return commands_of(config).evaluate(config, _display(config), run if step else None, file)
+        at = None
+        if run is not None and "model" not in given:
+            config, at = stack.enter_context(at_step(config, run, step, given))
+        return commands_of(config).evaluate(config, _display(config), at, file)
 
 
 def _file_of_rows(rows: str | os.PathLike[str], config: RunConfig) -> Path:

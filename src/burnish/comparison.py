@@ -93,7 +93,7 @@ class Comparison:
             moved = [pair for pair in self.flipped if pair.change * sign > 0]
             more = f" (the {shown} largest)" if shown is not None and len(moved) > shown else ""
             lines.append(f"{heading}: {len(moved)} of {self.tasks}{more}")
-            lines += [f"  {pair.a:.3g} -> {pair.b:.3g}  {_excerpt(pair.prompt)}" for pair in moved[:shown]]
+            lines += [f"  {pair.a:.5g} -> {pair.b:.5g}  {_excerpt(pair.prompt)}" for pair in moved[:shown]]
         return printable("\n".join(lines))
 
     def __str__(self) -> str:

@@ -8,13 +8,17 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
+from burnish.config.base import Layer
 from burnish.config.stored import stored_layer
 from burnish.core.errors import BurnishError
-from burnish.core.plain import lookup
+from burnish.kinds import validate
+from burnish.loop.job import RunStep
 from burnish.store import durable
-from burnish.store.folder import RunFolder, check_base, fingerprint_weights
+from burnish.store.folder import RunFolder, check_base
 
 
 def check_step(step: object, run: RunFolder | None, names_model: bool) -> None:
@@ -28,39 +32,72 @@ def check_step(step: object, run: RunFolder | None, names_model: bool) -> None:
 
 
 @contextlib.contextmanager
-def model_at(run: RunFolder, step: int) -> Iterator[str]:
-    """Yield the name of a run's model after a step. A checkpoint is exported to a folder that is deleted afterwards."""
+def at_step(config: Any, run: RunFolder, step: int | None, given: Layer) -> Iterator[tuple[Any, RunStep]]:
+    """Yield the config that evaluates a run after a step, or with None its trained model, and that step.
+
+    A LoRA adapter is kept apart from its base, as it was in training. Merged in bf16, part of it would be rounded away.
+    """
+    own = validate(stored_layer(run))
+    has_lora = own.kind == "language" and own.lora.rank is not None
+    at = RunStep(run, run.about().get("model_step") or own.steps if step is None else int(step))
     if step == 0:
-        yield _starting_model(run)
-    elif step == run.model_step() and run.model.is_dir():
-        yield str(run.model)
-    else:
-        from burnish.export import export
-
-        # The run's own disk has room for a model and is seen by a cluster, whereas /tmp may be memory.
-        place = run.path if os.access(run.path, os.W_OK) else Path(tempfile.gettempdir())
-        with durable.writing(place):
-            scratch = tempfile.TemporaryDirectory(durable.PARTIAL, "eval-", place)
-        with _unwinding_on_sigterm(), scratch as path:
-            export(run, model := Path(path, f"step-{step}"), step, best=False, dtype="fp32", adapter=False)
-            yield str(model)
+        _check_start(own, run)
+    if has_lora and _can_stay_unmerged(config, at):
+        yield config.model_copy(update={"model": own.model, "lora": own.lora}), replace(at, unmerged=True)
+        return
+    if has_lora and at.step and "precision" not in given:
+        config = config.model_copy(update={"precision": "fp32"})
+    with contextlib.nullcontext(config.model) if not step else _model_of(at) as model:
+        yield config.model_copy(update={"model": model}), at
 
 
-def _starting_model(run: RunFolder) -> str:
-    """Return the model that a run began with, unless its weights have changed since."""
-    if (model := stored_layer(run).get("model")) is None:
+@contextlib.contextmanager
+def _model_of(at: RunStep) -> Iterator[str]:
+    """Yield the folder of a trained step's model. A checkpoint is exported to one that is deleted afterwards."""
+    if at.step == at.run.model_step() and (at.run.model / "config.json").is_file():
+        yield str(at.run.model)
+        return
+
+    from burnish.export import export
+
+    # The run's own disk has room for a model and is seen by a cluster, whereas /tmp may be memory.
+    place = at.run.path if os.access(at.run.path, os.W_OK) else Path(tempfile.gettempdir())
+    with durable.writing(place):
+        scratch = tempfile.TemporaryDirectory(durable.PARTIAL, "eval-", place)
+    with _unwinding_on_sigterm(), scratch as path:
+        export(at.run, model := Path(path, f"step-{at.step}"), at.step, best=False, dtype="fp32", adapter=False)
+        yield str(model)
+
+
+def _check_start(own: Any, run: RunFolder) -> None:
+    """Refuse a run whose starting model can no longer be had. `own` is the run's config."""
+    if own.model is None:
         raise BurnishError(
             f"The run in {run.path} began with random weights, which were not kept. Their score is the first line of "
             f"{run.evals_file}."
         )
-    was, now = lookup(run.about(), "models.model.weights"), fingerprint_weights(model)
-    if was and now and was != now:
-        raise BurnishError(
-            f"The weights in {model} have changed since the run in {run.path} began, so they are not its step 0. Put "
-            "back the same model."
-        )
-    check_base(run, model)  # A run of format 1 has only this fingerprint.
-    return model
+    if own.kind == "language":
+        from burnish.language.steps import check_start
+
+        check_start(run)
+    else:
+        check_base(run, own.model)
+
+
+def _can_stay_unmerged(config: Any, at: RunStep) -> bool:
+    """Return whether a LoRA run still has both the adapter of a step and the base that it was trained on."""
+    if not at.step:  # No file has this adapter, so it cannot be sent to a sampler that must be given its weights.
+        return config.sampler.kind == "embedded" and config.sampler.fp8 == "off"
+
+    from burnish.language.steps import check_start
+    from burnish.store.checkpoints import Checkpoints
+
+    checkpoints = Checkpoints(at.run.checkpoints)
+    try:
+        check_start(at.run)
+    except BurnishError:  # A merged model may be left. If none is, exporting one says what is wrong.
+        return False
+    return at.step in checkpoints.steps() and not checkpoints.damage(at.step)
 
 
 @contextlib.contextmanager

@@ -15,7 +15,7 @@ from burnish.core.errors import BurnishError, suggestion
 from burnish.core.records import Metrics
 from burnish.diffusion.config import DiffusionConfig
 from burnish.language.config import LanguageConfig
-from burnish.loop.job import Job
+from burnish.loop.job import Job, RunStep
 from burnish.report.display import Display
 from burnish.store.folder import RunFolder
 
@@ -27,8 +27,8 @@ class Commands(Protocol):
 
     def train(self, config: Any, job: Job) -> None: ...
 
-    def evaluate(self, config: Any, display: Display, checkpoint_of: RunFolder | None, rows: Path | None) -> Metrics:
-        """Score `config.model`, which may be a checkpoint of a run. Only a language model is given `rows`."""
+    def evaluate(self, config: Any, display: Display, at: RunStep | None, rows: Path | None) -> Metrics:
+        """Score `config.model`, which is a run's step if `at` is given. Only a language model is given `rows`."""
 
     def write_checkpoint(self, config: Any, folder: RunFolder, step: int, to: Path, adapter: bool, dtype: str) -> None:
         """Write a checkpoint of a run in the form of its model/, or with `adapter` in that of its adapter/."""

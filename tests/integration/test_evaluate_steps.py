@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import burnish
 from burnish import BurnishError
+from tests.support.engines import Vllm
 from tests.support.runs import command, files, in_process, small_run, train_until, varied
 from tests.support.scripted import Scripted, in_turn
 from tests.support.supervised import ROWS, small
@@ -32,9 +33,9 @@ def run(model, tmp_path_factory):
     return burnish.train(**kept_run(model), out=tmp_path_factory.mktemp("run"))
 
 
-@pytest.mark.parametrize("lora", [{}, {"rank": 2}])
-def test_each_step_repeats_the_runs_own_evaluation_and_leaves_nothing(model, tmp_path, lora):
-    run = burnish.train(**kept_run(model), lora=lora, out=tmp_path / "run")
+@pytest.mark.parametrize(("lora", "precision"), [({}, "fp32"), ({"rank": 2}, "fp32"), ({"rank": 2}, "bf16")])
+def test_each_step_repeats_the_runs_own_evaluation_and_leaves_nothing(model, tmp_path, lora, precision):
+    run = burnish.train(**kept_run(model, precision=precision), lora=lora, out=tmp_path / "run")
     before, listed = files(run.folder), sorted(run.folder.iterdir())
     assert len({row["reward"] for row in run.evals()}) == 3
     for own in run.evals():
@@ -47,6 +48,34 @@ def test_each_step_repeats_the_runs_own_evaluation_and_leaves_nothing(model, tmp
     assert (files(run.folder), sorted(run.folder.iterdir())) == (before, listed)
     difference = burnish.compare(tmp_path / "0.jsonl", tmp_path / "2.jsonl").difference
     assert difference == pytest.approx(run.evals()[2]["reward"] - run.evals()[0]["reward"])
+
+
+@pytest.mark.slow
+def test_an_adapter_too_small_to_survive_a_merge_in_bf16_is_still_evaluated(model, tmp_path, capsys):
+    base, held = shutil.copytree(model, tmp_path / "base"), {"tasks": ROWS["sft"][:2], "every": 1}
+    settings = {"lora": {"rank": 2}, "optim": {"lr": 1e-5}, "precision": "bf16", "eval": held, "checkpoint": KEPT}
+    run = burnish.train(**small(str(base), "sft", tmp_path / "run", steps=2, tasks=ROWS["sft"][2:], **settings))
+    own = [row["loss"] for row in run.evals()]
+    assert [burnish.evaluate(run, step=step)["loss"] for step in (0, 1, None)] == pytest.approx(own, abs=1e-7)
+    merged = burnish.evaluate(run, model=str(run.model))["loss"]
+    assert abs(merged - own[2]) > 1e-6
+    capsys.readouterr()
+    burnish.evaluate(run, tasks=["a"], reward=varied, rollout={"max_tokens": 2})
+    assert "LoRA of rank 2" in capsys.readouterr().out
+
+    shutil.rmtree(run.folder / "checkpoints")  # Only the merged model is left, so that is evaluated in fp32.
+    exact = burnish.evaluate(run, model=str(run.model), precision="fp32")["loss"]
+    assert burnish.evaluate(run)["loss"] == burnish.evaluate(run, step=2)["loss"] == exact != merged
+
+
+@pytest.mark.slow
+def test_an_engine_is_given_the_adapter_of_a_step(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    greedy = HELD_OUT | {"temperature": 0, "samples": 1}
+    run = burnish.train(**kept_run(model, eval=greedy), lora={"rank": 2}, out="run")
+    with Vllm(model, lora=True) as engine:
+        scores = burnish.evaluate(run, step=1, sampler={"kind": "vllm", "url": engine.url})
+    assert [scores["reward"] == own["reward"] for own in run.evals()] == [False, True, False]
 
 
 def test_the_commands_score_and_compare_the_steps_of_a_run_that_did_not_end(run, model, tmp_path, capsys):
@@ -107,12 +136,12 @@ def test_an_evaluation_that_fails_or_is_terminated_leaves_nothing(run, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("method", ["sft", "dpo"])
-def test_the_rows_of_a_supervised_run_have_its_losses(model, tmp_path, method):
+@pytest.mark.parametrize(("method", "lora"), [("sft", {}), ("dpo", {}), ("dpo", {"rank": 2})])
+def test_the_rows_of_a_supervised_run_have_its_losses(model, tmp_path, method, lora):
     """The run follows another, whose reference it must not take for its own."""
     evaluated = {"tasks": ROWS[method][2:], "eval": {"tasks": ROWS[method][:2], "every": 1}, "checkpoint": KEPT}
     first = burnish.train(**small(model, method, tmp_path / "first", steps=1))
-    run = burnish.train(**small(first, method, tmp_path / "run", steps=2, **evaluated))
+    run = burnish.train(**small(first, method, tmp_path / "run", steps=2, lora=lora, **evaluated))
     for step in (0, 1):
         scores = burnish.evaluate(run, step=step, rows=tmp_path / f"{step}.jsonl")
         assert scores["loss"] == pytest.approx(run.evals()[step]["loss"], abs=1e-5)

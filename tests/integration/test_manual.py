@@ -12,6 +12,7 @@ from tests.support.manual import check_examples, walk_through
 from tests.support.marks import slow_except
 
 WALKS = ["docs/trainer.md", "README.md", "docs/tutorial.md", "docs/how-to.md"]
+WALKS += ["docs/coming-from.md", "docs/comparing.md"]
 PAGES = ["README.md", *sorted(f"docs/{path.name}" for path in (REPOSITORY / "docs").glob("*.md"))]
 
 

@@ -48,10 +48,33 @@ _ELSEWHERE = {  # what other libraries call a setting, where no spelling would l
     "peft_config": "lora.rank",
     "use_vllm": "sampler.kind",
     "device_mapping": "cluster.learners",
+    "max_seq_length": "rollout.max_episode_tokens",
+    "random_state": "seed",
+    "lr_scheduler_type": "optim.schedule",
+    "loss_type": "loss.objective",
+    "adv_estimator": "advantage.estimator",
+    "custom_reward_function": "reward",
+    "total_epochs": "epochs",
+    "total_training_steps": "steps",
+    **dict.fromkeys(("adam_beta1", "adam_beta2"), "optim.betas"),
+    **dict.fromkeys(("save_steps", "save_freq"), "checkpoint.every"),
+    **dict.fromkeys(("eval_steps", "test_freq"), "eval.every"),
     **dict.fromkeys(("val_files", "validation"), "eval.tasks"),
     **dict.fromkeys(("rollout_batch_size", "train_batch_size"), "rollout.groups"),
     **dict.fromkeys(("n", "num_return_sequences_in_group"), "rollout.group_size"),
     **dict.fromkeys(("response_length", "max_response_length"), "rollout.max_tokens"),
+}
+_SPLIT = (
+    "A step has rollout.groups tasks with rollout.group_size replies each, and burnish splits it to fit the memory. "
+    "Set those two."
+)
+_NO_EQUAL = {  # other libraries' settings whose value must not be copied to any of ours
+    **dict.fromkeys(("per_device_train_batch_size", "gradient_accumulation_steps"), _SPLIT),
+    **dict.fromkeys(("ppo_micro_batch_size", "ppo_micro_batch_size_per_gpu"), _SPLIT),
+    "ppo_mini_batch_size": "Set optim.minibatches to the number of updates in a step, which is rollout.groups over it.",
+    "max_prompt_length": "No prompt is ever cut. Remove it, or bound prompt and reply by rollout.max_episode_tokens.",
+    "logging_steps": "Every step is logged. Remove it.",
+    "report_to": "Set sinks.wandb or sinks.tensorboard, or remove it.",
 }
 _IPO = (
     "Elsewhere that name has stood for two masks. DPPO's follows the sign of the advantage, and keeps the updates that "
@@ -100,6 +123,8 @@ def unknown_setting(name: str, kind: type[RunConfig], others: Kinds = ()) -> str
         return f"{name} is written as one name, but {last} goes inside the section {section}."
     if last in ("ipo_mask_low", "ipo_mask_high", "ipo_threshold"):
         return f"There is no setting {name}. {_IPO}"
+    if last in _NO_EQUAL and "rollout.groups" in known:
+        return f"There is no setting {name}. {_NO_EQUAL[last]}"
     namesakes = [setting for setting in known if setting.rpartition(".")[2] == last or setting == _ELSEWHERE.get(last)]
     flag = "" if own == RunConfig.model_fields["kind"].default else f" --kind {own}"
     by_last = {setting.rpartition(".")[2]: setting for setting in reversed(known)}

@@ -24,7 +24,7 @@ from burnish.core.seeds import derive_seed
 from burnish.data.sources import rows_from_function
 from burnish.kernels.device import Trace, measuring, seeded
 from burnish.kernels.plan import using_threads
-from burnish.loop.job import Job
+from burnish.loop.job import Job, RunStep
 from burnish.loop.recorder import Parts, RunHooks
 from burnish.loop.resume import Identity
 from burnish.loop.run import run
@@ -55,7 +55,7 @@ def train(config: ControlConfig, job: Job) -> None:
         run(config, identity, job, lambda _: _assemble(config, policy, collector, evaluator, demos))
 
 
-def evaluate(config: ControlConfig, display: Display, checkpoint_of: RunFolder | None, rows: Path | None) -> Metrics:
+def evaluate(config: ControlConfig, display: Display, at: RunStep | None, rows: Path | None) -> Metrics:
     """Score the saved policy in `config.model`, with no training."""
     if config.model is None:
         raise BurnishError("There is no policy to evaluate. Name a run, or a saved policy by --model FOLDER.")

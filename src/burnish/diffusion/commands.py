@@ -32,7 +32,7 @@ from burnish.diffusion.rewards import find_reward
 from burnish.diffusion.tasks import make_tasks, wanted
 from burnish.kernels.device import Trace, free_memory, measuring
 from burnish.kernels.plan import Plan, choose_plan, using_threads
-from burnish.loop.job import Job
+from burnish.loop.job import Job, RunStep
 from burnish.loop.recorder import Parts, RunHooks
 from burnish.loop.resume import Identity, ModelMark
 from burnish.loop.run import restarted, run
@@ -86,7 +86,7 @@ def train(config: DiffusionConfig, job: Job) -> None:
         job.display.say(f"\nEach evaluation's clips, from the same noise, are in {shown(job.folder.path / CLIPS)}.")
 
 
-def evaluate(config: DiffusionConfig, display: Display, checkpoint_of: RunFolder | None, rows: Path | None) -> Metrics:
+def evaluate(config: DiffusionConfig, display: Display, at: RunStep | None, rows: Path | None) -> Metrics:
     """Score a model with no training. Clips are written only if `out` names a folder for them, as it does for a run."""
     files = PipelineFiles.open(config.model, config.video, config.commits)
     config = config.model_copy(update={"lora": LoraSettings(), "loss": BackpropSettings()})  # Only training uses these.

@@ -16,7 +16,7 @@ from burnish.language.inputs import count_steps, load_inputs, read_inputs
 from burnish.language.rows import write_rows
 from burnish.language.screening import screened, with_room_to_think
 from burnish.language.trainer import Trainer
-from burnish.loop.job import Job
+from burnish.loop.job import Job, RunStep
 from burnish.loop.run import run
 from burnish.models.settings import LoraSettings
 from burnish.report.display import Display, describe_scores, shown
@@ -51,27 +51,30 @@ def train(config: LanguageConfig, job: Job) -> None:
             config = restarted(config, error, restarts_left)
 
 
-def evaluate(config: LanguageConfig, display: Display, checkpoint_of: RunFolder | None, rows: Path | None) -> Metrics:
+def evaluate(config: LanguageConfig, display: Display, at: RunStep | None, rows: Path | None) -> Metrics:
     """Score a model with no training, print the scores, and return them."""
     if not (config.supervised or all(domain.scored for domain in config.whole_domains().values())):
         raise BurnishError('Nothing scores the replies. Set reward, such as math or "file.py:function", or set env.')
-    config = config.model_copy(update={"lora": LoraSettings()})  # A run's model has its adapters merged.
+    if at is None or not at.unmerged:
+        config = config.model_copy(update={"lora": LoraSettings()})  # A run's model has its adapters merged.
     sees = cache(partial(_sees, config))
     inputs = load_inputs(config, training=False, sees=sees)
     run = RunFolder(Path(config.model).parent)
-    trained = _trained_tasks(config, run, sees) if run.model == Path(config.model) and run.holds_run else None
-    if checkpoint_of is not None:
-        trained = _trained_tasks(config, checkpoint_of, sees)
+    run, is_its_model = (at.run, True) if at and at.step else (run, run.model == Path(config.model) and run.holds_run)
+    trained = _trained_tasks(config, run, sees) if is_its_model else None
     trained_on = count_trained_on(trained or (), inputs.held_out)
 
     from burnish.language import rl, supervised
     from burnish.language.model import open_model
+    from burnish.language.steps import open_unmerged
 
-    model = open_model(config, learns=False)
+    if at is not None:
+        display.say(f"Step {at.step} of {shown(at.run.path)}")
+    model, adapter = open_unmerged(config, at) if at and at.unmerged else (open_model(config, learns=False), {})
     config = with_room_to_think(config, model.renderer)
     inputs = screened(config, inputs, model.files, model.renderer)
     with Trainer.from_config(config, model, display) as trainer:
-        scores, groups = (supervised if config.supervised else rl).evaluate(trainer, inputs)
+        scores, groups = (supervised if config.supervised else rl).evaluate(trainer, inputs, adapter)
     if trained_on:
         scores[TRAINED_ON] = trained_on
     display.say(("reward " if "reward" in scores else "") + describe_scores(scores))

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from burnish.core.protocols import Weights
 from burnish.core.records import Group, Metrics
 from burnish.credit.rewards import RewardCredit
 from burnish.language.inputs import Inputs, build_source
@@ -37,12 +38,14 @@ def assemble(trainer: Trainer, inputs: Inputs, folder: RunFolder, stack: ExitSta
     return parts_of(trainer, folder, source, credit, summarise, evaluation)
 
 
-def evaluate(trainer: Trainer, inputs: Inputs) -> tuple[Metrics, list[Group]]:
-    """Load only the sampler, and score its replies to the held-out tasks."""
+def evaluate(trainer: Trainer, inputs: Inputs, adapter: Weights) -> tuple[Metrics, list[Group]]:
+    """Load only the sampler, and score its replies to the held-out tasks. `adapter` may be empty."""
     config, compute, stop = trainer.config, trainer.compute, trainer.stop
 
     async def score() -> tuple[Metrics, list[Group]]:
-        if (
+        if adapter:
+            await trainer.sampler.update_weights(adapter, 0)
+        elif (
             config.sampler.kind != "embedded" or config.sampler.fp8 != "off"
         ):  # Such a sampler must be given its weights.
             network = await compute(trainer.model.files.load_network, torch.device("cpu"))

@@ -17,7 +17,7 @@ import torch
 from burnish.chat.messages import digest
 from burnish.config.stored import stored_layer
 from burnish.core.errors import BurnishError
-from burnish.core.protocols import Score
+from burnish.core.protocols import Score, Weights
 from burnish.core.records import Group, Metrics
 from burnish.core.targets import Array
 from burnish.credit.imitation import ImitationCredit, PreferenceCredit
@@ -66,7 +66,7 @@ def assemble(trainer: Trainer, inputs: Inputs, folder: RunFolder, stack: ExitSta
     return parts_of(trainer, folder, source, credit, summarise, validate)
 
 
-def evaluate(trainer: Trainer, inputs: Inputs) -> tuple[Metrics, list[Group]]:
+def evaluate(trainer: Trainer, inputs: Inputs, adapter: Weights) -> tuple[Metrics, list[Group]]:
     """Return the loss on the held-out rows. No optimiser is made, and DPO's two models are loaded in turn."""
     config, files, credit = trainer.config, trainer.model.files, ImitationCredit()
     setup = learner_setup(config, trainer.plan)
@@ -74,12 +74,16 @@ def evaluate(trainer: Trainer, inputs: Inputs) -> tuple[Metrics, list[Group]]:
         read = _open_reader(trainer, stack)
         if config.method == "dpo":
             name = _reference_of(config)
-            trainer.display.say(f"The reference is {name}{', the model itself' if name == config.model else ''}")
+            trainer.display.say(
+                f"The reference is {name}{', the model itself' if name == config.model and not adapter else ''}"
+            )
             reference = ModelFiles.open(name, config.vision, None, config.tasks_format == 1, config.commits.get(name))
             score = _scorer(trainer, Models(setup.loader.load(reference)))
             credit = refer_to_policy(trainer, read, score, "", "pairs", inputs.held_out, batches(inputs.held_out))
             del score
         models = setup.load_models(files, open_companions(config, files))
+        for name, weight in adapter.items():
+            models.policy.network.get_parameter(name).data.copy_(weight)
         trainer.display.say(describe(config, trainer.plan, files, models.policy))
         validate = _validation(config, inputs, read, credit, _scorer(trainer, models))
         with trainer.stop.on_signals():

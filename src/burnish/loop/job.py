@@ -19,3 +19,12 @@ class Job:
     on_step: Callable[[Metrics], Any] | None = None
     dry: bool = False  # whether to take one step and keep nothing
     out: Path = Path()  # where the real run would be written, if this is a dry run
+
+
+@dataclass(frozen=True)
+class RunStep:
+    """A RunStep names the step of a run whose model is evaluated. Step 0 is the model that the run began with."""
+
+    run: RunFolder
+    step: int
+    unmerged: bool = False  # whether `model` is the run's starting model, to which the step's adapter is to be added
