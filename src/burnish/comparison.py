@@ -93,7 +93,8 @@ class Comparison:
             moved = [pair for pair in self.flipped if pair.change * sign > 0]
             more = f" (the {shown} largest)" if shown is not None and len(moved) > shown else ""
             lines.append(f"{heading}: {len(moved)} of {self.tasks}{more}")
-            lines += [f"  {pair.a:.5g} -> {pair.b:.5g}  {_excerpt(pair.prompt)}" for pair in moved[:shown]]
+            for pair in moved[:shown]:
+                lines.append(f"  {pair.a:.5g} -> {pair.b:.5g}  {_excerpt(pair.prompt or pair.replies_a[0])}")
         return printable("\n".join(lines))
 
     def __str__(self) -> str:
