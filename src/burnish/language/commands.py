@@ -16,10 +16,11 @@ from burnish.data.held_out import count_trained_on
 from burnish.data.tasks import Tasks, fingerprint
 from burnish.language.config import LanguageConfig
 from burnish.language.inputs import count_steps, load_inputs, read_inputs
+from burnish.language.rows import write_rows
 from burnish.language.trainer import Trainer
-from burnish.loop.job import Job
+from burnish.loop.job import Job, RunStep
 from burnish.models.settings import LoraSettings
-from burnish.report.display import Display, describe_scores
+from burnish.report.display import Display, describe_scores, shown
 from burnish.report.findings import TRAINED_ON
 from burnish.store.folder import RunFolder
 
@@ -69,27 +70,30 @@ def train(config: LanguageConfig, job: Job) -> None:
             config = restarted(config, error, restarts_left)
 
 
-def evaluate(config: LanguageConfig, display: Display) -> Metrics:
+def evaluate(config: LanguageConfig, display: Display, at: RunStep | None, rows: Path | None) -> Metrics:
     """Score a model with no training, print the scores, and return them."""
     if not (config.supervised or all(domain.scored for domain in config.whole_domains().values())):
         raise BurnishError('Nothing scores the replies. Set reward, such as math or "file.py:function", or set env.')
-    config = config.model_copy(update={"lora": LoraSettings()})  # An adapter is merged as the model loads.
+    if at is None or not at.unmerged:
+        config = config.model_copy(update={"lora": LoraSettings()})  # Those of the model's own adapter come below.
     sees = cache(partial(_sees, config))
     inputs = load_inputs(config, training=False, sees=sees)
-    run = RunFolder(Path(config.model).parent)
-    is_of_a_run = Path(config.model) in (run.model, run.adapter) and run.holds_run
-    trained = _trained_tasks(config, run, sees) if is_of_a_run else None
+    run = at.run if at and at.step else RunFolder(Path(config.model).parent)
+    is_its_model = bool(at and at.step) or (Path(config.model) in (run.model, run.adapter) and run.holds_run)
+    trained = _trained_tasks(config, run, sees) if is_its_model else None
     trained_on = count_trained_on(trained or (), inputs.held_out)
 
     from burnish.language import rl, supervised
-    from burnish.language.model import open_model
     from burnish.language.screening import screened, with_room_to_think
+    from burnish.language.steps import open_to_evaluate
 
-    model = open_model(config, learns=False)
+    if at is not None:
+        display.say(f"Step {at.step} of {shown(at.run.path)}")
+    config, model, adapter = open_to_evaluate(config, at)
     config = with_room_to_think(config, model.renderer)
     inputs = screened(config, inputs, model.files, model.renderer)
     with Trainer.from_config(config, model, display) as trainer:
-        scores = (supervised if config.supervised else rl).evaluate(trainer, inputs)
+        scores, groups = (supervised if config.supervised else rl).evaluate(trainer, inputs, adapter)
     if trained_on:
         scores[TRAINED_ON] = trained_on
     display.say(("reward " if "reward" in scores else "") + describe_scores(scores))
@@ -97,6 +101,8 @@ def evaluate(config: LanguageConfig, display: Display) -> Metrics:
     for name, value in scores.items():
         if value and (name in ("margin", "truncated", "failed") or "/" in name) and not name.startswith("domain/"):
             display.say(f"{name} {value:.3g}")
+    if rows is not None:
+        display.say(f"Wrote {write_rows(rows, groups, inputs, config.supervised):,} rows to {shown(rows)}")
     return scores
 
 

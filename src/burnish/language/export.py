@@ -46,7 +46,7 @@ def export_checkpoint(
 ) -> None:
     """Write a checkpoint of a run as a model, or as an adapter."""
     if adapter:
-        _, adapters, trained = _read_adapter(folder, config, step)
+        _, adapters, trained = read_adapter(folder, config, step)
         adapters.export({name: weight.to(DTYPES[dtype]) for name, weight in trained.items()}, to)
     else:
         _export_model(folder, config, step, to, DTYPES[dtype])
@@ -124,7 +124,7 @@ def _export_model(folder: RunFolder, config: LanguageConfig, step: int, to: Path
     """Write a whole model. What the checkpoint lacks is taken from model/ if it can be, since the base may be gone."""
     model_step = folder.model_step()
     if config.lora.rank is not None and (step != model_step or folder.unmerged):
-        files, adapters, trained = _read_adapter(folder, config, step)
+        files, adapters, trained = read_adapter(folder, config, step)
         check_base(folder, files.source.path)
         return write_trained(files, {}, to, dtype, lambda name, base: adapters.merged(name, base, trained))
     own = config.model_copy(update={"model": str(folder.model), "chat": ChatSettings()})  # It has the run's template.
@@ -138,7 +138,7 @@ def _export_model(folder: RunFolder, config: LanguageConfig, step: int, to: Path
     return write_trained(files, Checkpoints(folder.checkpoints).weights(step, shapes, needed), to, dtype)
 
 
-def _read_adapter(
+def read_adapter(
     folder: RunFolder, config: LanguageConfig, step: int
 ) -> tuple[ModelFiles, Adapters, dict[str, Tensor]]:
     files = open_files(config)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from burnish.core.protocols import Weights
 from burnish.core.records import Group, Metrics
 from burnish.credit.rewards import RewardCredit
 from burnish.language.inputs import Inputs, build_source
@@ -39,18 +40,20 @@ def assemble(trainer: Trainer, inputs: Inputs, folder: RunFolder, stack: ExitSta
     return parts_of(trainer, folder, source, credit, summarise, evaluation)
 
 
-def evaluate(trainer: Trainer, inputs: Inputs) -> Metrics:
-    """Load only the sampler, and score its replies to the held-out tasks."""
+def evaluate(trainer: Trainer, inputs: Inputs, adapter: Weights) -> tuple[Metrics, list[Group]]:
+    """Load only the sampler, and score its replies to the held-out tasks. `adapter` may be empty."""
     config, compute, stop = trainer.config, trainer.compute, trainer.stop
 
-    async def score() -> Metrics:
-        if (
+    async def score() -> tuple[Metrics, list[Group]]:
+        if adapter:
+            await trainer.sampler.update_weights(adapter, 0)
+        elif (
             config.sampler.kind != "embedded" or config.sampler.fp8 != "off"
         ):  # Such a sampler must be given its weights.
             network = await compute(trainer.model.files.load_network, torch.device("cpu"))
             await trainer.sampler.update_weights({name: x.detach() for name, x in network.named_parameters()}, 0)
             del network
-        return (await evaluation())[0]
+        return await evaluation()
 
     with scratch_folder(config) as folder, ExitStack() as stack:
         trainer.load_models(folder, stack)

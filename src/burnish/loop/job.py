@@ -21,3 +21,12 @@ class Job:
     dry: bool = False  # whether to take one step and keep nothing
     out: Path = Path()  # where the real run would be written, if this is a dry run
     with_lora: Callable[[Layer], Any] | None = None  # gives the config with other `lora` settings; None on a resume
+
+
+@dataclass(frozen=True)
+class RunStep:
+    """A RunStep names the step of a run whose model is evaluated. Step 0 is the model that the run began with."""
+
+    run: RunFolder
+    step: int
+    unmerged: bool = False  # whether `model` is the run's starting model, to which the step's adapter is to be added

@@ -1,0 +1,49 @@
+"""This module opens the model of one step of a run, for an evaluation."""
+
+from dataclasses import replace
+
+from torch import Tensor
+
+from burnish.config.stored import stored_layer
+from burnish.config.validate import validate
+from burnish.core.errors import BurnishError
+from burnish.core.plain import lookup
+from burnish.language.config import LanguageConfig
+from burnish.language.export import read_adapter
+from burnish.language.inputs import Inputs
+from burnish.language.model import OpenModel, open_files, open_model, open_renderer
+from burnish.language.recording import identity_of
+from burnish.loop.job import RunStep
+from burnish.models.lora import cannot_go_on, settings_of
+from burnish.store.folder import RunFolder, check_base
+
+
+def check_start(run: RunFolder) -> None:
+    """Refuse a run whose starting model is gone, or has other weights than when the run began."""
+    config = validate(LanguageConfig, stored_layer(run))
+    identity = identity_of(config, open_model(config, learns=False), Inputs({}, [], [], {}), {})
+    if lookup(run.about(), "models.model.weights") not in (None, identity.models["model"].weights):
+        raise BurnishError(
+            f"The weights in {config.model} have changed since the run in {run.path} began, so they are not its step "
+            "0. Put back the same model."
+        )
+    if identity.base is not None:  # A run of format 1 has only this fingerprint.
+        check_base(run, identity.base)
+
+
+def open_to_evaluate(config: LanguageConfig, at: RunStep | None) -> tuple[LanguageConfig, OpenModel, dict[str, Tensor]]:
+    """Return the config and the model to evaluate, and the tensors that are to replace those of its adapter.
+
+    An adapter is kept apart from its base where it can be. Merged in bf16, part of it would be rounded away.
+    """
+    if at is not None and at.unmerged:  # The base is opened as the run opened it. Step 0's adapter is as it loads.
+        own = validate(LanguageConfig, stored_layer(at.run))
+        own = own.model_copy(update={"chat": config.chat, "vision": config.vision})
+        files, _, adapter = read_adapter(at.run, own, at.step) if at.step else (open_files(own), None, {})
+        return config, OpenModel(files, open_renderer(files, config.chat), None), adapter
+    model = open_model(config, learns=False)
+    stored, is_embedded = model.files.adapter, config.sampler.kind == "embedded" and config.sampler.fp8 == "off"
+    if stored is None or stored.beside_weights or cannot_go_on(model.files) or not is_embedded:
+        return config, model, {}
+    config = config.model_copy(update={"lora": settings_of(model.files)})
+    return config, replace(model, files=replace(model.files, trains_adapter=True)), {}
