@@ -51,7 +51,6 @@ _ELSEWHERE = {  # what other libraries call a setting, where no spelling would l
     "device_mapping": "cluster.learners",
     "max_seq_length": "rollout.max_episode_tokens",
     "random_state": "seed",
-    "lr_scheduler_type": "optim.schedule",
     "loss_type": "loss.objective",
     "adv_estimator": "advantage.estimator",
     "custom_reward_function": "reward",
