@@ -1,20 +1,30 @@
-"""This module copies a model out of a run of any kind."""
+"""This module copies a model out of a run of any kind, and uploads it if asked."""
 
 import shutil
+import tempfile
+from contextlib import AbstractContextManager
 from pathlib import Path
+from typing import Any
 
 from burnish.config.stored import stored_layer
 from burnish.core.errors import BurnishError
 from burnish.kinds import commands_of, validate
+from burnish.language.card import run_card
+from burnish.language.shipping import exporting_with_card, form_of
 from burnish.report.findings import merit
 from burnish.store import durable
 from burnish.store.checkpoints import Checkpoints
 from burnish.store.folder import RunFolder
-from burnish.store.model_folder import exporting_to
+from burnish.store.model_folder import exporting_to, names_gguf
 
 
-def export(folder: RunFolder, destination: Path, step: int | None, best: bool, dtype: str, adapter: bool) -> int:
-    """Write the newest weights, or those of a chosen checkpoint, as a Hugging Face folder. Return their step."""
+def export(
+    folder: RunFolder, destination: Path, step: int | None, best: bool, dtype: str, adapter: bool, afresh: bool = False
+) -> int:
+    """Write the newest weights, or a chosen checkpoint's, as a Hugging Face folder or a GGUF file. Return their step.
+
+    With `afresh` the run's own folder of that step is not copied, so no file that a user put there comes along.
+    """
     config = validate(stored_layer(folder))
     if config.kind != "language" and dtype != "fp32":
         raise BurnishError(f"--dtype is for language models, and this is a {config.kind} run. Drop it.")
@@ -24,12 +34,53 @@ def export(folder: RunFolder, destination: Path, step: int | None, best: bool, d
     written = folder.path / "adapter" if adapter else folder.model
     # In a run of format 1 that did not end, the adapter may be of a later step than the model.
     current = step == folder.model_step() and (not adapter or folder.status() in ("finished", "stopped"))
-    with exporting_to(destination) as partial:
-        if current and dtype == "fp32" and written.is_dir():
+    with _exporting(config, folder, step, destination, dtype, adapter) as partial:
+        if current and not afresh and dtype == "fp32" and written.is_dir():
             shutil.copytree(written, partial, ignore=shutil.ignore_patterns(f"*{durable.PARTIAL}"))
         else:
             commands_of(config).write_checkpoint(config, folder, step, partial, adapter, dtype)
     return step
+
+
+def push(
+    folder: RunFolder,
+    destination: Path | None,
+    step: int | None,
+    best: bool,
+    dtype: str,
+    adapter: bool,
+    name: str,
+    public: bool,
+) -> tuple[int, str]:
+    """Export a language model, and upload it to the hub. Return its step and its address."""
+    from burnish.store.hub import Repository
+
+    config = validate(stored_layer(folder))
+    if config.kind != "language":
+        raise BurnishError(f"--push is for language models, and this is a {config.kind} run. Drop it.")
+    repository = Repository(name, public)
+    with tempfile.TemporaryDirectory() as scratch:
+        written = destination or Path(scratch, "export")
+        step = export(folder, written, step, best, dtype, adapter, afresh=True)
+        card = run_card(config, folder, step, form_of(written, adapter))
+        try:
+            return step, repository.push(written, card, f"Upload step {step} from burnish")
+        except BurnishError as error:
+            if destination is None:
+                raise
+            again = "delete it first" if names_gguf(destination) else "leave out DEST"
+            raise BurnishError(f"{error} The export is in {destination}. To push again, {again}.") from error
+
+
+def _exporting(
+    config: Any, folder: RunFolder, step: int, destination: Path, dtype: str, adapter: bool
+) -> AbstractContextManager[Path]:
+    if config.kind == "language":
+        card = run_card(config, folder, step, form_of(destination, adapter))
+        return exporting_with_card(config, destination, dtype, card)
+    if names_gguf(destination):
+        raise BurnishError(f"GGUF is for language models, and this is a {config.kind} run. Name a folder as DEST.")
+    return exporting_to(destination)
 
 
 def _choose_step(folder: RunFolder, step: int | None, best: bool) -> int:

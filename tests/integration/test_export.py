@@ -30,6 +30,12 @@ def run(model, tmp_path_factory):
     return burnish.train(**small_run(model, steps=2), out=tmp_path_factory.mktemp("run"), checkpoint={"every": 1})
 
 
+def without_card(folder):
+    exported = files(folder)
+    assert b"# Model card" in exported.pop("README.md")
+    return exported
+
+
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt2", "lfm2"])
 def test_an_export_is_the_trained_policy(tmp_path, family):
     base, out = save_tiny_model(tmp_path / "base", family), tmp_path / "run"
@@ -59,14 +65,14 @@ def test_an_empty_folder_is_filled_in_place(run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     inode = tmp_path.stat().st_ino
     assert command("export", run.folder, ".") == 0
-    assert (files(tmp_path), tmp_path.stat().st_ino) == (files(run.model), inode)
+    assert (without_card(tmp_path), tmp_path.stat().st_ino) == (files(run.model), inode)
 
 
 def test_the_newest_whole_weights_are_exported(run, tmp_path, capsys):
     out = shutil.copytree(run.folder, tmp_path / "run")
     (out / "checkpoints/step-000002/state.json").unlink()
     assert command("export", out, tmp_path / "a") == 0
-    assert files(tmp_path / "a") == files(run.model)
+    assert without_card(tmp_path / "a") == files(run.model)
     shutil.rmtree(out / "model")
     assert command("export", out, tmp_path / "b", "--step", 2) == 2
     assert command("export", out, tmp_path / "b") == 0
@@ -82,8 +88,7 @@ def test_the_newest_whole_weights_are_exported(run, tmp_path, capsys):
         (["mine"], "already in use"),
         (["mine/dest"], "could not be written"),
         (["dest", "--step", 7], "Choose from [1, 2]"),
-        (["m.gguf"], "convert_hf_to_gguf.py"),
-        (["m.Q4_K_M.GGUF"], "cannot write a .GGUF file"),
+        (["m.Q4_K_M.GGML"], "cannot write a .GGML file"),
         (["model.safetensors"], "name a folder such as model-model"),
         (["m.tar.gz"], "cannot write a .gz file"),
         (["best.parquet"], "episodes to a .jsonl file"),
@@ -102,7 +107,7 @@ def test_an_export_that_cannot_be_made_says_why(run, tmp_path, monkeypatch, caps
 def test_a_narrower_export_is_the_rounded_fp32_one(run, tmp_path, step, word, dtype):
     assert command("export", run.folder, tmp_path / "wide", "--step", step) == 0
     assert command("export", run.folder, tmp_path / "narrow", "--step", step, "--dtype", word) == 0
-    assert files(tmp_path / "narrow").keys() == files(run.model).keys()
+    assert without_card(tmp_path / "narrow").keys() == files(run.model).keys()
     wide, narrow = (load_file(tmp_path / name / "model.safetensors") for name in ("wide", "narrow"))
     torch.testing.assert_close(narrow, {name: tensor.to(dtype) for name, tensor in wide.items()}, rtol=0, atol=0)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "narrow").dtype == dtype
@@ -165,7 +170,11 @@ def test_a_vision_model_keeps_its_encoder_and_processor(tmp_path, train_encoder)
     assert command("export", run.folder, tmp_path / "dest") == 0
     ours, theirs = (AutoModelForImageTextToText.from_pretrained(each) for each in (tmp_path / "dest", written))
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
-    assert files(tmp_path / "dest").keys() == files(written).keys() > {"processor_config.json", "chat_template.jinja"}
+    assert (
+        without_card(tmp_path / "dest").keys()
+        == files(written).keys()
+        > {"processor_config.json", "chat_template.jinja"}
+    )
 
 
 WITHOUT_BURNISH = """

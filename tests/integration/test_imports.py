@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-OPTIONAL = """av datasets diffusers ftfy gem gymnasium langdetect mcp numba openai openpyxl peft pyarrow ray
+OPTIONAL = """av datasets diffusers ftfy gem gguf gymnasium langdetect mcp numba openai openpyxl peft pyarrow ray
 reasoning_gym sglang tensorboard vllm wandb"""
 PROGRAM = """
 import sys

@@ -64,5 +64,5 @@ def check_examples(page, run_python):
             check(tomllib.loads(text))
         for name, *words in commands(text):
             assert name in USAGE
-            if name in ("train", "eval", "resume", "serve", "check", "check-engine"):
-                flags_of([word for word in words if word not in ("--dry-run", "--help")])
+            if name in ("train", "eval", "resume", "serve", "chat", "check", "check-engine"):
+                flags_of([word for word in words if word not in ("--dry-run", "--compare", "--help")])

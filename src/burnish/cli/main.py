@@ -11,6 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from burnish.api import dry_run, evaluate, train
+from burnish.cli.chat import chat, describe_chat
 from burnish.cli.check import ABOUT_A_MODEL, ABOUT_AN_ENGINE, check, check_engine
 from burnish.cli.flags import describe_flags, parse_flags
 from burnish.cli.serve import describe_served, serve
@@ -32,8 +33,12 @@ USAGE = {
     "eval": ("[RECIPE | FILE.toml | RUN] [--section.key VALUE ...]", "Score a model, with no training."),
     "resume": ("RUN [--steps N]", "Go on with a run, or extend a finished one to N steps in all."),
     "export": (
-        "RUN DEST [--step N | --best] [--dtype TYPE] [--adapter]",
-        "Copy a run's model to a folder that transformers loads, or its best episodes to a .jsonl file for SFT.",
+        "RUN [DEST] [--step N | --best] [--dtype TYPE] [--adapter] [--push OWNER/NAME [--public]]",
+        "Copy a run's model to a folder, a .gguf file or the hub, or its best episodes to a .jsonl file for SFT.",
+    ),
+    "chat": (
+        "MODEL | RUN [--compare] [--section.key VALUE ...]",
+        "Talk to a model in the terminal. Each line of the input is a message, and /new starts again.",
     ),
     "view": (
         "RUN... [--port N] [--host ADDRESS] [--html FILE]",
@@ -48,7 +53,7 @@ LOOPBACK = "127.0.0.1"
 _DTYPES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 # A user who ends DEST like this expects one file of that format. Any other dot, as in qwen2.5-0.5b, is part of a name.
 _FILE_ENDINGS = re.compile(
-    r"\.(gguf|ggml|safetensors|bin|pt|pth|ckpt|pkl|onnx|npz|h5|keras|tflite|mlpackage|engine|llamafile|nemo"
+    r"\.(ggml|safetensors|bin|pt|pth|ckpt|pkl|onnx|npz|h5|keras|tflite|mlpackage|engine|llamafile|nemo"
     r"|zip|tar|tgz|gz|bz2|xz|zst|7z|json|ndjson|csv|tsv|parquet|arrow|xlsx|txt|html)",
     re.IGNORECASE,
 )
@@ -110,7 +115,7 @@ def _parser() -> argparse.ArgumentParser:
     export = commands.choices["export"]
     export.set_defaults(handler=_export)
     export.add_argument("run", metavar="RUN", type=Path)
-    export.add_argument("destination", metavar="DEST", type=Path)
+    export.add_argument("destination", metavar="DEST", type=Path, nargs="?", help="with --push, it may be left out")
     which = export.add_mutually_exclusive_group()
     which.add_argument("--step", metavar="N", type=int, help="the checkpoint of this step, in place of the newest")
     which.add_argument("--best", action="store_true", help="the checkpoint with the best evaluation")
@@ -118,6 +123,8 @@ def _parser() -> argparse.ArgumentParser:
         "--dtype", type=lambda word: _DTYPES.get(word, word), choices=_DTYPES.values(), help="of the weights [fp32]"
     )
     export.add_argument("--adapter", action="store_true", help="of a LoRA run: the adapter alone, not merged")
+    export.add_argument("--push", metavar="OWNER/NAME", help="upload the model to a private repository on the hub")
+    export.add_argument("--public", action="store_true", help="with --push: let anyone download it")
     export.add_argument("--min-reward", metavar="R", type=float, help="of a .jsonl: the least reward [above 0]")
 
     view = commands.choices["view"]
@@ -134,6 +141,8 @@ def _with_settings(given: argparse.Namespace, words: list[str]) -> None:
     of_a_model = {"serve": serve, "check": check, "check-engine": check_engine}
     if {"-h", "--help"} & set(words):
         print(given.parser.format_help(), _settings_help(given.command, words), sep="", flush=True)
+    elif given.command == "chat":
+        chat(words)
     elif given.command in of_a_model:
         of_a_model[given.command](*parse_flags(words))
     else:
@@ -143,6 +152,8 @@ def _with_settings(given: argparse.Namespace, words: list[str]) -> None:
 def _settings_help(command: str, words: list[str]) -> str:
     if command in ("train", "eval"):
         return f"Recipes: {', '.join(recipes())}. The value `none` turns a setting off.\n{describe_flags(_kind(words))}"
+    if command == "chat":
+        return describe_chat()
     if command == "serve":
         return describe_served()
     return {"check": ABOUT_A_MODEL, "check-engine": ABOUT_AN_ENGINE}.get(command, "")
@@ -197,29 +208,42 @@ def _kind(words: list[str]) -> type[RunConfig]:
 
 
 def _export(given: argparse.Namespace, others: list[str]) -> None:
+    if given.destination is None and others and not others[0].startswith("-"):  # argparse misses it after a flag.
+        given.destination = Path(others.pop(0))
     if others:
         given.parser.error(f"unrecognized arguments: {' '.join(others)}")
-    folder, destination = RunFolder(given.run.expanduser()), given.destination.expanduser().resolve()
+    if given.push is None and given.public:
+        raise BurnishError("--public is for --push. Drop it, or add --push OWNER/NAME.")
+    if given.push is None and given.destination is None:
+        raise BurnishError(f"Name DEST, or add --push. Usage: burnish export {USAGE['export'][0]}")
+    folder = RunFolder(given.run.expanduser())
     folder.about()
-    if given.destination.suffix.lower() == ".jsonl":
-        if given.step is not None or given.best or given.dtype or given.adapter:
-            raise BurnishError("A .jsonl file gets episodes, not a model. Drop --step, --best, --dtype and --adapter.")
+    destination = given.destination and given.destination.expanduser().resolve()
+    ending = given.destination.suffix if destination else ""
+    if ending.lower() == ".jsonl":
+        if given.step is not None or given.best or given.dtype or given.adapter or given.push is not None:
+            raise BurnishError(
+                "A .jsonl file gets episodes, not a model. Drop --step, --best, --dtype, --adapter and --push."
+            )
         rows, tasks = export_best(folder, destination, given.min_reward)
         print(f"Exported the best episode of {rows} of {tasks} tasks to {given.destination}")
         return
     if given.min_reward is not None:
         raise BurnishError("--min-reward chooses episodes. Drop it, or name a .jsonl file as DEST.")
-    if _FILE_ENDINGS.fullmatch(ending := given.destination.suffix) and not destination.is_dir():
-        convert = " llama.cpp's convert_hf_to_gguf.py turns that folder into GGUF." if ending.lower() == ".gguf" else ""
+    if _FILE_ENDINGS.fullmatch(ending) and not destination.is_dir():
         raise BurnishError(
-            f"burnish cannot write a {ending} file. It exports episodes to a .jsonl file, and a model to a folder of "
-            f"safetensors, so name a folder such as {str(given.destination).removesuffix(ending)}-model.{convert}"
+            f"burnish cannot write a {ending} file. It exports episodes to a .jsonl file, and a model to a .gguf file "
+            f"or a folder of safetensors, so name a folder such as {str(given.destination).removesuffix(ending)}-model."
         )
 
-    from burnish.export import export
+    from burnish.export import export, push
 
-    step = export(folder, destination, given.step, given.best, given.dtype or "fp32", given.adapter)
-    print(f"Exported step {step} to {given.destination}")
+    chosen = (folder, destination, given.step, given.best, given.dtype or "fp32", given.adapter)
+    step, address = (export(*chosen), None) if given.push is None else push(*chosen, given.push, given.public)
+    if destination:
+        print(f"Exported step {step} to {given.destination}")
+    if address:
+        print(f"Pushed step {step} to {address}, which is {'public' if given.public else 'private'}")
     evals = {row["step"]: merit(row) for row in read_lines(folder.evals_file)} if given.best else {}
     if 0 in evals and evals[0] > evals[step]:
         print("It is the best of the trained steps, but the model that the run started from scored better.")

@@ -35,10 +35,10 @@ _TAKEN = (*_FROM_A_RUN, *_OTHERS, "sampler.max_batch", "sampler.cache_tokens")
 SERVED = tuple(name for name, _ in TrainerConfig.leaves() if name in _TAKEN or name.startswith("gateway."))
 
 
-def describe_served() -> str:
+def describe_served(taken: tuple[str, ...] = SERVED) -> str:
     """Return the help of `burnish train`, less what a server does not take."""
     entries = re.split(r"\n(?=  --|\n)", describe_flags())
-    flags = {"--" + name.replace("_", "-") for name in SERVED}
+    flags = {"--" + name.replace("_", "-") for name in taken}
     kept = "\n".join(entry for entry in entries if entry.split()[0].removesuffix(".NAME") in flags)
     return kept.replace(f"[{RolloutSettings().max_tokens}]", f"[{MAX_TOKENS}]", 1)
 

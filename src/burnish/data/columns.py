@@ -374,6 +374,11 @@ def fields_of(template: str | None) -> list[str]:
     return [match["name"] for match in _FIELD.finditer(template or "") if match["name"]]
 
 
+def template_columns(template: str) -> list[str]:
+    """Return the columns that a template names, each once."""
+    return list(dict.fromkeys(match["name"] for match in _FIELD.finditer(template) if match["name"]))
+
+
 def templated(template: str, prompt: Any, row: Mapping[str, Any]) -> Any:
     """Return a prompt as the template writes it. Of a conversation, only the user's last message is rewritten."""
     messages = prompt if isinstance(prompt, list | tuple) else []

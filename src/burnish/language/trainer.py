@@ -24,15 +24,16 @@ from burnish.core.errors import BurnishError
 from burnish.core.protocols import Sampler
 from burnish.core.records import Episode, Group, Metrics, Task
 from burnish.core.seeds import derive_seed
+from burnish.language.card import Learnt, trainer_card
 from burnish.language.config import LanguageConfig, TrainerConfig
 from burnish.language.functions import env_specs_of
+from burnish.language.shipping import exporting_with_card, form_of
 from burnish.report.display import Display
 from burnish.rollout.runner import Draw, RolloutRunner, Runner, roll_out_all
 from burnish.rollout.source import training_draw
 from burnish.runtime import threads
 from burnish.runtime.threads import Compute, Stop
 from burnish.store.folder import RunFolder
-from burnish.store.model_folder import exporting_to
 
 if TYPE_CHECKING:
     from burnish.cluster.learners import LearnerProxy
@@ -102,6 +103,7 @@ class Trainer:
         atexit.register(self._stack.close)
         self._drawn = {"rollout": 0, "sample": 0}  # The number of a task's draw fixes its random numbers.
         self._added = 0  # the calls of `forward_backward` that have returned since the last update
+        self._learnt = Learnt()  # for the model card
         self._sampler_is_ready = False
         self._version = -1  # under which the sampler last got weights
         self._fresh: WeakSet[Episode] = WeakSet()  # those that the current weights sampled
@@ -214,7 +216,9 @@ class Trainer:
         async def add_gradient() -> Metrics:
             batch = await self._reader.to_learn(data, objective, advantage, settings, self._fresh, self.step)
             await self.learner.keep_first(self._added)  # Ctrl-C may have come as an earlier call was ending.
-            return batch.summary | await self.learner.forward_backward(batch.targets, loss_maker(batch.config), weight)
+            metrics = await self.learner.forward_backward(batch.targets, loss_maker(batch.config), weight)
+            self._learnt.add(batch.config, batch.summary | metrics)
+            return batch.summary | metrics
 
         metrics = self._run(self._as_learner(add_gradient))
         self._added += 1
@@ -237,22 +241,24 @@ class Trainer:
             await self.learner.keep_first(self._added)
             self._added, self._fresh = 0, WeakSet()
             metrics = await self.learner.optim_step(rate)
+            self._learnt.update()
             return {"step": self.step} | metrics
 
         return self._run(self._as_learner(update))
 
     @_one_at_a_time
     def export(self, folder: Folder, *, adapter: bool = False) -> Path:
-        """Write the model and its tokenizer to a new or empty folder, which plain transformers loads. Return its path.
+        """Write the model, its tokenizer and a model card to a folder that plain transformers loads. Return its path.
 
         Args:
-            folder: Where to write.
+            folder: A new or empty folder. A name that ends in .gguf gets one file for llama.cpp instead.
             adapter: With LoRA, write only the adapter, for peft. By default it is merged into the base.
         """
         if adapter and not self.config.lora.rank:
             raise BurnishError("This Trainer trains the whole model, so it has no adapter. Drop adapter=True.")
         path = Path(folder).expanduser().absolute()
-        with exporting_to(path) as staged:
+        card = trainer_card(self.config, self.step, form_of(path, adapter), self._learnt)
+        with exporting_with_card(self.config, path, "fp32", card) as staged:
             (self.write_adapter if adapter else self.write_model)(staged)
         return path
 
@@ -267,7 +273,7 @@ class Trainer:
         if self._added:
             raise BurnishError("A checkpoint holds no gradient, and one is waiting. Call optim_step, and then save.")
         path = Path(folder).expanduser().absolute()
-        own = {"drawn": self._drawn, "credit": self._reader.credit.state_dict()}
+        own = {"drawn": self._drawn, "credit": self._reader.credit.state_dict(), "learnt": vars(self._learnt)}
         save_checkpoint(path, self.config, self.model, self.learner, own)
         return path
 
@@ -286,6 +292,7 @@ class Trainer:
             own = await self.compute(load_checkpoint, path, step, self.config, self.model, self.learner)
             self._drawn, self._added, self._fresh = own["drawn"], 0, WeakSet()
             self._reader.credit.load_state_dict(own["credit"])
+            self._learnt = Learnt(**own.get("learnt", {}))
 
         self._run(self._as_learner(restore))
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from burnish.core.errors import BurnishError
 from burnish.store import durable
 
+CARD = "README.md"  # The hub shows this file as the model card.
 STAGING = f"new{durable.PARTIAL}"
 MOVES = f"moves{durable.PARTIAL}"  # lists the files of an export for as long as only some of them are in place
 # A loader takes a folder for a model if it has one of these, so they are the last to come and the first to go.
@@ -63,6 +64,10 @@ def exporting_to(folder: Path) -> Iterator[Path]:
             _undo_export(folder)
             raise
     durable.delete(folder / MOVES)
+
+
+def names_gguf(path: Path) -> bool:
+    return path.suffix.lower() == ".gguf" and not path.is_dir()
 
 
 def _undo_export(folder: Path) -> None:
