@@ -65,8 +65,17 @@ def test_a_later_change_is_not_passed_off_as_that_of_an_earlier_step(run, tmp_pa
     later = burnish.train(out=out, resume=True, steps=4, optim={"lr": 3e-3}, eval={"every": 0}, checkpoint={"keep": 4})
     before, after = (card_of(later, tmp_path / str(step), "--step", step) for step in (2, 3))
     assert "0.003" not in before and "at step 3" not in before
-    assert "- `optim.lr`: `0.003`" in after and "optim.lr changed at step 3" in after
+    assert "- `optim.lr`: `0.003`" in after and re.search(r"`optim.lr` changed.* at step 3", after)
     assert "of step 3, were not evaluated" in after and "were not evaluated" not in before
+
+
+def test_a_change_that_recorded_its_values_gives_each_step_its_own(run, tmp_path):
+    copy = burnish.Run(shutil.copytree(run.folder, tmp_path / "run"))
+    file, changes = copy.folder / "run.json", [{"step": 2, "setting": "optim.lr", "was": 0.5, "now": 0.01}]
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"changes": changes}))
+    first, second = (card_of(copy, tmp_path / str(step), "--step", step) for step in (1, 2))
+    assert "- `optim.lr`: `0.5`" in first and "changed" not in first
+    assert "- `optim.lr`: `0.01`" in second and "`optim.lr` changed from `0.5` at step 2." in second
 
 
 def test_a_trainers_card_names_what_it_learnt_by_even_after_a_load(model, tmp_path):

@@ -40,11 +40,14 @@ GEMMA3 = {
 }
 GEMMA = {"intermediate_size": 48, "num_key_value_heads": 1, "head_dim": 16}
 NO_START = TEMPLATE.removeprefix("{{ bos_token }}")
+DATED = (
+    TEMPLATE + "{% if not date_string is defined %}{% set date_string = '26 Jul 2024' %}{% endif %}{{ date_string }}"
+)
 CASES = {  # the family, the kind of tokenizer, its template, and changes to the config
     "smollm": ("llama", "smollm", NO_START, {}),
     "llama with biases": ("llama", "gpt-2", TEMPLATE, {"attention_bias": True, "mlp_bias": True, "head_dim": 16}),
     "llama 2": ("llama", "legacy", TEMPLATE, {"tie_word_embeddings": False}),
-    "llama 3": ("llama", "llama-bpe", TEMPLATE, {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}}),
+    "llama 3": ("llama", "llama-bpe", DATED, {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}}),
     "mistral": ("mistral", "llama", TEMPLATE, {"sliding_window": 256}),
     "mistral nemo": ("mistral", "tekken", TEMPLATE, {"sliding_window": None, "head_dim": 16}),
     "qwen 2": ("qwen2", "qwen2", NO_START, FULL),

@@ -147,13 +147,14 @@ def _models_of(folder: RunFolder, compare: bool, stack: ExitStack) -> dict[str, 
 def _starting_model(folder: RunFolder, stored: Layer) -> Layer:
     """Return the settings of the model that a run began with, at its commit and with the run's chat template."""
     model, was = stored["model"], lookup(folder.about(), "models.model.weights") or folder.about().get("base")
-    now = fingerprint_weights(model) if Path(model, "config.json").is_file() else None
+    now = fingerprint_weights(model) if "kept" not in stored and Path(model, "config.json").is_file() else None
     if was and now and was != now:
         raise BurnishError(
             f"The weights in {model} have changed since the run in {folder.path} began, so they are not its starting "
             f"model. Put back the same model, or drop {COMPARE}."
         )
-    return {"model": model, "commits": stored["commits"], "chat": {"template": lookup(stored, "chat.template")}}
+    where = {name: stored[name] for name in ("model", "commits", "kept") if name in stored}
+    return where | nest("chat.template", lookup(stored, "chat.template"))
 
 
 def _system_of_episodes(run: Run) -> str | None:

@@ -13,15 +13,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from burnish.config.arguments import ARGUMENT_TABLES, ENGINE_ARGUMENTS, FUNCTIONS, as_tables, written
 from burnish.config.layers import SOURCES, is_among, leaves_of
 from burnish.core.records import Metrics
 from burnish.core.references import is_built_in, is_placeholder, is_reference, may_be_file
 from burnish.language.config import LanguageConfig
 from burnish.report.display import describe_scores, printable
-from burnish.store.folder import RunFolder, describe_change
+from burnish.store.folder import RunFolder, changes_scores
 
 WITHHELD = "(left out, as it may be private)"
 # These say where and how fast a run went, or have a place of their own in the card.
@@ -91,13 +89,14 @@ def trainer_card(config: LanguageConfig, step: int, form: str, learnt: Learnt) -
 
 def _card(config: LanguageConfig, step: int, form: str, history: History) -> str:
     unread, screen = config.unread(), _Screen(config)
-    later = {change["setting"] for change in history.changes if change["step"] > step}
-    data, settings, prompts, data_sets = [], [], [], []
+    later = {change["setting"]: change for change in reversed(history.changes) if change["step"] > step}
+    data, settings, prompts, data_sets = [], [], [], list[str]()
     for name, declared, value in leaves_of(config):
         shown = screen.code(name) if name.startswith("domains.") else _code(name)
         if name.partition(".")[0] in _NOT_LISTED or name in (*ARGUMENT_TABLES, *unread):
             continue
-        if name in later:
+        value = later.get(name, {}).get("was", value)
+        if name in later and "was" not in later[name]:
             settings.append(f"- {shown}: changed after this step, so the run no longer has the value that was used")
         elif value is None or _is_default(name, declared.default, value):
             continue
@@ -110,7 +109,7 @@ def _card(config: LanguageConfig, step: int, form: str, history: History) -> str
             settings.append(f"- {shown}: {screen.setting(name, value)}")
     if history.own_loop:
         data.append(f"{'- ' if data else ''}The loop gave its data call by call, and burnish kept no record of it.")
-    changes = [screen.code(describe_change(change)) for change in history.changes if change["step"] <= step]
+    changes = [screen.change(change) for change in history.changes if change["step"] <= step]
     base = None if screen.objects_to(str(config.model)) else _hub_name(config.model)
     about = {
         "library_name": {"model": "transformers", "adapter": "peft"}.get(form),
@@ -119,13 +118,13 @@ def _card(config: LanguageConfig, step: int, form: str, history: History) -> str
         "tags": ["burnish", *([] if history.own_loop else [config.method]), *(["gguf"] if form == "gguf" else [])],
     }
     commit = f" at the commit {_code(config.commits[config.model])}" if base and config.model in config.commits else ""
-    kind = "a LoRA adapter for" if form == "adapter" else "a fine-tuned"
+    kind = "This LoRA adapter" if form == "adapter" else "This model"
     merged = " Its LoRA adapter is merged in." if config.lora.rank and form != "adapter" else ""
     whose = "the Trainer's, which a call may have replaced" if history.own_loop else "the run's"
     paragraphs = [
-        f"---\n{yaml.safe_dump({key: value for key, value in about.items() if value}, sort_keys=False)}---",
+        "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in about.items() if value), "---"]),  # YAML
         "# Model card",
-        f"This is {kind} {screen.model(config.model)}{commit}.{merged}",
+        f"{kind} was trained from {screen.model(config.model)}{commit}.{merged}",
         *("## Method", history.method, *changes),
         *("## Data", "\n".join(data) or "The environment made its own tasks.", *prompts),
         *("## Scores", *history.scores),
@@ -160,6 +159,8 @@ class _Screen:
         return WITHHELD if self.objects_to(text) else f"{fence}text\n{printable(text)}\n{fence}"
 
     def setting(self, name: str, value: Any) -> str:
+        if value is None:
+            return "none"
         if is_among(name, FUNCTIONS):
             return ", ".join(map(self._function, value if isinstance(value, list) else [value]))
         if name == "chat.template":
@@ -172,15 +173,23 @@ class _Screen:
             value = {key: item for key, item in value.items() if key != "chat_template"}
         return self.code(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=_name))
 
+    def change(self, change: Mapping[str, Any]) -> str:
+        name = change["setting"]
+        was = f" from {self.setting(name, change['was'])}" if "was" in change else ""
+        scores = ", so scores from before and after it cannot be compared" if changes_scores(name) else ""
+        return f"{self.code(name)} changed{was} at step {change['step']:d}{scores}."
+
     def model(self, model: Any) -> str:
         """Return a model's name on the hub, or the last name of its folder. A run's model is named after the run."""
         if _hub_name(model):
             return self.code(model)
+        if is_placeholder(model):
+            return f"a {self.code(_name(model))} that was loaded in Python"
         path = Path(str(model))
-        return f"local model, {self.code((path.parent if path.name in ('model', 'adapter') else path).name)}"
+        return f"the local model {self.code((path.parent if path.name in ('model', 'adapter') else path).name)}"
 
     def source(self, tasks: Any) -> str:
-        if isinstance(tasks, tuple) and all(map(may_be_file, tasks)):
+        if isinstance(tasks, tuple) and tasks and all(map(may_be_file, tasks)):
             return ", ".join(map(self.source, tasks))
         if callable(tasks) or (isinstance(tasks, str) and is_reference(tasks)):
             return f"made by the function {self.code(_name(tasks))}"

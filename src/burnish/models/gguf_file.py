@@ -177,7 +177,8 @@ def _add_rope(gguf: Any, writer: Any, name: str, config: Any) -> Tensor | None:
 
 def _add_lengths_and_sampling(writer: Any, name: str, files: ModelFiles) -> None:
     """Give the context's length, and those settings of generation_config.json that llama.cpp takes as its defaults."""
-    config, generation, length = files.config.get_text_config(), files.generation, files.context_length
+    config, generation = files.config.get_text_config(), files.generation
+    length = files.context_length or config.max_position_embeddings
     slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
     if name not in _GEMMA_PERIOD_AND_DEPTH and slides and getattr(config, "sliding_window", None):
         length = min(length, config.sliding_window)  # llama.cpp has no window here, so it is right only that far.

@@ -32,6 +32,10 @@ SPLITTERS: dict[tuple[tuple[str, ...], bool], str] = {
 }
 # llama.cpp stops at a token with one of these names, whether or not the file says so.
 _STOPS_BY_NAME = ("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<end_of_turn>", "<|endoftext|>")
+_UNSET_DATE = (
+    "{% if date_string is defined and date_string == strftime_now('%d %b %Y') %}"
+    "{% set date_string = not_defined %}{% endif %}{{ '' }}"
+)
 _SAMPLE = "Hello, it's 12 to 345.\n\ndef f(x):\n    return [x,  'caf\u00e9 \u4e16\u754c']"
 
 
@@ -90,9 +94,9 @@ def _sample_prompt(tokenizer: Any) -> str:
 def _add_template(writer: Any, tokenizer: Any, prompt: str) -> None:
     template, start = tokenizer.chat_template, tokenizer.bos_token
     if isinstance(template, dict):
-        writer.add_chat_template([{"name": name, "template": text} for name, text in template.items()])
+        writer.add_chat_template([{"name": name, "template": _undated(text)} for name, text in template.items()])
     elif template:
-        writer.add_chat_template(template)
+        writer.add_chat_template(_undated(template))
     if start is not None:
         writer.add_bos_token_id(tokenizer.bos_token_id)
     elif template and "bos_token" in variables_of(template):
@@ -101,6 +105,11 @@ def _add_template(writer: Any, tokenizer: Any, prompt: str) -> None:
     adds_start = tokenizer.encode("a")[0] == tokenizer.bos_token_id
     writer.add_add_bos_token(adds_start and (not template or prompt.startswith(start)))
     writer.add_add_eos_token(False)
+
+
+def _undated(template: str) -> str:
+    """Return a template that ignores the date_string that llama.cpp gives it. Llama 3.1's has a default of its own."""
+    return _UNSET_DATE + template if "date_string" in variables_of(template) else template
 
 
 def _add_stops(writer: Any, files: ModelFiles) -> None:
