@@ -97,6 +97,8 @@ def _can_stay_unmerged(config: Any, at: RunStep) -> bool:
         check_start(at.run)
     except BurnishError:  # A merged model may be left. If none is, exporting one says what is wrong.
         return False
+    if at.step == at.run.model_step() and at.run.holds_adapter:
+        return True
     return at.step in checkpoints.steps() and not checkpoints.damage(at.step)
 
 

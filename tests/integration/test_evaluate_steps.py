@@ -63,7 +63,10 @@ def test_an_adapter_too_small_to_survive_a_merge_in_bf16_is_still_evaluated(mode
     burnish.evaluate(run, tasks=["a"], reward=varied, rollout={"max_tokens": 2})
     assert "LoRA of rank 2" in capsys.readouterr().out
 
-    shutil.rmtree(run.folder / "checkpoints")  # Only the merged model is left, so that is evaluated in fp32.
+    shutil.rmtree(run.folder / "checkpoints")
+    assert burnish.evaluate(run)["loss"] == pytest.approx(own[2], abs=1e-7)
+    assert burnish.evaluate(run, model=str(run.folder / "adapter"))["loss"] == pytest.approx(own[2], abs=1e-7)
+    shutil.rmtree(run.folder / "adapter")  # Only the merged model is left, so that is evaluated in fp32.
     exact = burnish.evaluate(run, model=str(run.model), precision="fp32")["loss"]
     assert burnish.evaluate(run)["loss"] == burnish.evaluate(run, step=2)["loss"] == exact != merged
 
