@@ -33,7 +33,7 @@ from burnish.language.config import TrainerConfig
 from burnish.language.trainer import Trainer
 from burnish.report.display import Display
 from burnish.run import Run
-from burnish.store.folder import RunFolder, fingerprint_weights
+from burnish.store.folder import RunFolder, fingerprint_weights, trained_model
 
 COMPARE, NEW = "--compare", "/new"
 _TAKEN = (*(name for name in SERVED if not name.startswith("gateway.")), "data.system", "data.template", "chat.history")
@@ -85,11 +85,11 @@ class _Speaker:
     """A _Speaker is one loaded model, with its own history of the conversation."""
 
     def __init__(self, config: TrainerConfig, stack: ExitStack) -> None:
-        from burnish.language.model import open_model
+        from burnish.language.steps import open_to_evaluate
         from burnish.language.workers import scratch_folder
         from burnish.models.gguf_file import scores_text
 
-        model = open_model(config, learns=False)
+        config, model, _ = open_to_evaluate(config)
         if scores_text(model.files.config.architectures):
             raise BurnishError(f"{config.model} {_CANNOT_CHAT}")
         if config.data.system:
@@ -134,7 +134,9 @@ def _models_of(folder: RunFolder, compare: bool, stack: ExitStack) -> dict[str, 
     if stored.get("tools"):
         _note("The run's tools are not offered here, because a chat runs none of its code.")
     start = _starting_model(folder, stored) if compare else None
-    if not (run.status in ("finished", "stopped") and (model := run.model).is_dir()):
+    if run.status in ("finished", "stopped") and (folder.unmerged or folder.model.is_dir()):
+        model = Path(trained_model(folder.path))
+    else:
         from burnish.export import export
 
         model = Path(stack.enter_context(tempfile.TemporaryDirectory()), "model")

@@ -71,10 +71,11 @@ class Forgetful:
 
 def _run_server(config: LanguageConfig, display: Display) -> None:
     """Serve until a signal comes."""
-    from burnish.language.model import open_model
+    from burnish.language.steps import open_to_evaluate
     from burnish.language.workers import scratch_folder
 
-    with Trainer.from_config(config, open_model(config, learns=False), display) as trainer, ExitStack() as stack:
+    config, model, _ = open_to_evaluate(config)
+    with Trainer.from_config(config, model, display) as trainer, ExitStack() as stack:
         trainer.load_models(stack.enter_context(scratch_folder(config)), stack)
         gateway, stop = trainer.context.gateway, trainer.stop
         assert gateway is not None

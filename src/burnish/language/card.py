@@ -76,7 +76,7 @@ def run_card(config: LanguageConfig, folder: RunFolder, step: int, form: str) ->
         scores.append(f"These weights, of step {step}, were not evaluated.")
     scores += _training_score(next((row for row in metrics if row["step"] == step), {}))
     method = f"It was trained by {_code(config.method)} for {_steps(step)}."
-    return _card(config, step, form, History(method, scores, folder.about().get("changes", ())))
+    return _card(config, step, form, History(method, scores, folder.changes()))
 
 
 def trainer_card(config: LanguageConfig, step: int, form: str, learnt: Learnt) -> str:

@@ -31,7 +31,9 @@ def check_start(run: RunFolder) -> None:
         check_base(run, identity.base)
 
 
-def open_to_evaluate(config: LanguageConfig, at: RunStep | None) -> tuple[LanguageConfig, OpenModel, dict[str, Tensor]]:
+def open_to_evaluate(
+    config: LanguageConfig, at: RunStep | None = None
+) -> tuple[LanguageConfig, OpenModel, dict[str, Tensor]]:
     """Return the config and the model to evaluate, and the tensors that are to replace those of its adapter.
 
     An adapter is kept apart from its base where it can be. Merged in bf16, part of it would be rounded away.
