@@ -26,7 +26,10 @@ from burnish.losses.settings import (
     DistillSettings,
     DPOSettings,
     KLSettings,
+    KTOSettings,
     LossSettings,
+    ORPOSettings,
+    SimPOSettings,
 )
 from burnish.losses.tokens import Tokens
 from burnish.models.settings import ExpertSettings, LoraSettings, VisionSettings
@@ -55,9 +58,11 @@ __all__ = [
     "GatewaySettings",
     "Group",
     "KLSettings",
+    "KTOSettings",
     "LearnerSettings",
     "LoraSettings",
     "LossSettings",
+    "ORPOSettings",
     "OptimSettings",
     "Picture",
     "Progress",
@@ -65,6 +70,7 @@ __all__ = [
     "RolloutSettings",
     "Run",
     "SamplerSettings",
+    "SimPOSettings",
     "SinkSettings",
     "Tokens",
     "ToolError",

@@ -206,6 +206,8 @@ ELSEWHERE = {  # these need a policy that calls tools, a clock, a client or a cl
     "cluster.address": "cluster",
     **{f"sampler.{name}": "engines" for name in ("kind", "url", "python", "args", "api_key_env", "transfer")},
     **dict.fromkeys(["epochs", "dpo.beta", "dpo.label_smoothing", "dpo.loss"], "supervised"),
+    **dict.fromkeys(["kto.beta", "kto.desirable_weight", "kto.undesirable_weight"], "preferences"),
+    **dict.fromkeys(["orpo.beta", "simpo.beta", "simpo.gamma"], "preferences"),
     **{f"distill.{name}": "distill" for name in burnish.DistillSettings.model_fields},
     **{f"lora.{name}": "lora" for name in burnish.LoraSettings.model_fields},
     **{f"vision.{name}": "vision" for name in burnish.VisionSettings.model_fields},

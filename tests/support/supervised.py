@@ -1,4 +1,4 @@
-"""Rows, settings and targets for small SFT and DPO runs."""
+"""Rows, settings and targets for small runs that learn from a data set."""
 
 import asyncio
 from functools import cache
@@ -22,6 +22,13 @@ ROWS = {
         for at, messages in enumerate(TALKS)
     ],
 }
+ROWS |= dict.fromkeys(("orpo", "simpo"), ROWS["dpo"])
+ROWS["reward_model"] = [row | {"margin": at / 4} for at, row in enumerate(ROWS["dpo"])]
+# The replies begin alike and most are desirable, so a step makes them likelier after any prompt, and the KL is above 0.
+ROWS["kto"] = [
+    {"prompt": row["prompt"], "completion": [said(f"well then, {WORDS[at]}")], "label": at % 3 > 0}
+    for at, row in enumerate(ROWS["dpo"])
+]
 
 
 def small(model, method, out, **changes):

@@ -121,7 +121,7 @@ def test_tool_calls_read_alike_from_sharegpt_jsonl_csv_and_parquet(tmp_path):
         ("sft", {"messages": [user("Hi"), said(" ")]}, "no assistant turn"),
         ("sft", {"prompt": "Hi", "completion": ""}, "no assistant turn"),
         ("sft", {"completion": "Hello"}, "has no prompt"),
-        ("sft", {"text": "Hi"}, "has no prompt"),
+        ("sft", {"text": "Hi", "completion": "Hello"}, "has no prompt"),
         ("sft", {"prompt": "Hi", "completion": TALK}, "data.columns.messages"),
         ("sft", "Hi", "Make each row an object"),
         ("sft", {"messages": "Hi"}, "not valid JSON"),

@@ -356,7 +356,7 @@ def test_the_object_that_holds_the_rows_may_be_larger_than_a_row(tmp_path, monke
         ("sft", {"messages": [user("Q?"), said("A", mask=True)]}, "has a mask"),
         ("sft", {"prompt": "Q?", "completion": "A", "loss_mask": [0, 1]}, "a mask of tokens"),
         ("sft", {"messages": [user("Q?"), said("Draft")], "response": "Final"}, "a column has another"),
-        ("sft", {"text": "Once upon a time."}, "only plain text"),
+        ("sft", {"text": "Once upon a time.", "system": "Be brief."}, "no place for its system"),
         ("dpo", {"asking": "Capital of Peru?", "chosen": "It is Lima", "rejected": "It is Quito"}, "has no prompt"),
         ("rl", {"prompt": "Q?", "image": "cat.png"}, "the model reads only text"),
         ("sft", {"prompt": "Q?", "completion": "A", "image_1": "cat.png"}, "the model reads only text"),

@@ -52,6 +52,21 @@ class Labeller:
         context = self.renderer.start_ids + special_tokens.encode(special_tokens.escaped(prompt))
         return written_call(context, special_tokens.encode(special_tokens.escaped(reply) + self._end, continuing=True))
 
+    def plain_text(self, text: str) -> Call:
+        """Return the call that has all but the first token of a text as its reply. Special tokens are read as such."""
+        renderer = self.renderer
+        ending = "" if text.rstrip().endswith(tuple(self._stops)) else self._end
+        ids = renderer.special_tokens.encode(text + ending)
+        ids = ids if ids[:1] == renderer.start_ids else renderer.start_ids + ids
+        if not ids[1:]:
+            raise Refused("The text is a single token, so nothing in it can be predicted. Remove the row.")
+        return written_call(ids[:1], ids[1:])
+
+    def scored_ids(self, messages: Sequence[Message], frame: Frame) -> list[int]:
+        """Return a whole conversation as a reward model reads it, both in its training and as a reward."""
+        text = self.renderer.render(messages, frame, header=False)
+        return self.renderer.encode(text if self.renderer.has_template else text + self._end)
+
     def _reply(self, prompt: str, messages: list[Message], frame: Frame) -> str:
         said, whole = messages[-1], self.renderer.render(messages, frame, header=False)
         if whole.startswith(prompt):
@@ -149,6 +164,11 @@ def _after(opening: str, said: str, reply: str) -> str:
         fix = "Move that beginning into the completion"
         raise Refused(f"The model's chat template rewrites the beginning of the reply that the prompt holds. {fix}.")
     return rest.removeprefix(opening[len(opening.rstrip()) :])
+
+
+def only_answer(said: Message) -> Message:
+    """Return an assistant's message without its reasoning."""
+    return without_reasoning(said) | {"content": _parts(said)[1]}
 
 
 def _parts(said: Message) -> tuple[str, str]:

@@ -18,6 +18,7 @@ Task = dict[str, Any]
 Metrics = dict[str, float]
 Outcome = Literal["finished", "truncated", "failed"]
 StopReason = Literal["token", "string", "length"]
+RowKind = Literal["task", "demonstration", "pair", "labelled"]  # what the rows of a data set are read as
 _BLOCK = 256  # items that `shared_length` compares at once
 LEFT_OUT = ("straggler", "unclaimed")  # the reasons why a sampled episode may be no member of its group
 TEXT_TYPES = ("text", "input_text", "output_text")  # the types of a message part that holds text
@@ -27,7 +28,7 @@ TEXT_KEYS = ("text", "value", "content")  # the keys under which such a part may
 class Origin(NamedTuple):
     """An Origin marks a task that a Trainer has read, so that the task is not read again when it is handed back."""
 
-    reading: str  # "task", "demonstration" or "pair"
+    reading: RowKind
     id: int
     domain: str
     data: str  # the `data` settings that it was read with

@@ -38,6 +38,7 @@ class Targets(Generic[Column]):
     teacher_logp: Column | None = None
     value: Column | None = None  # the critic's estimate before this step's first update
     returns: Column | None = None  # what the critic is trained to predict
+    baseline: Column | None = None  # what a preference is measured from; it is the same in all of an episode's rows
 
     @property
     def eligible(self) -> Column:
@@ -70,7 +71,7 @@ class Scores(Generic[Column]):
 
     logp: Column
     entropy: Column | None = None
-    value: Column | None = None
+    value: Column | None = None  # from a critic or a reward model
     divergence: Column | None = None  # between the teacher's distribution and the policy's
 
 

@@ -1,5 +1,6 @@
-"""Credit for what a data set holds: every token of a demonstration counts alike, and a pair's sides have a sign."""
+"""Credit for what a data set holds: every token of a demonstration counts alike, and a preference has a sign."""
 
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from burnish.chat.labelling import within, written_call
 from burnish.core.protocols import Role, Score, Stateless
 from burnish.core.records import Episode, Group
 from burnish.core.targets import Array, Targets, sampled_targets
@@ -15,7 +17,7 @@ from burnish.store.folder import read_lines
 
 
 class ImitationCredit(Stateless):
-    """An ImitationCredit makes a target of every token of the demonstrations."""
+    """An ImitationCredit makes a target of every token of the rows' replies. A loss with no reference needs no more."""
 
     async def __call__(self, groups: Sequence[Group]) -> Targets[Array]:
         return written_targets(_episodes(groups))
@@ -58,8 +60,47 @@ class PreferenceCredit(ImitationCredit):
         return replace(targets, reference_logp=sums[sides] / np.bincount(sides)[sides])
 
 
+class KTOCredit(ImitationCredit):
+    """A KTOCredit adds the reference's log-probabilities to labelled replies, and an estimate of the KL divergence.
+
+    The estimate gives each row's prompt the reply of the row before it, and takes the mean log-ratio of the policy to
+    the reference on those, or 0 if that is negative. It is made here, over a whole batch, before the learner splits it.
+    """
+
+    def __init__(self, score: Score, limit: float = math.inf) -> None:
+        """Take `limit` as the most tokens in a prompt and a reply together."""
+        self._score, self._limit = score, limit
+
+    async def __call__(self, groups: Sequence[Group]) -> Targets[Array]:
+        episodes = _episodes(groups)
+        targets = written_targets(episodes)
+        reference, kl = await self._score("reference", targets), await self._estimate_kl(episodes)
+        return replace(targets, reference_logp=reference.logp, baseline=np.full(len(targets.call), kl))
+
+    async def _estimate_kl(self, episodes: Sequence[Episode]) -> float:
+        calls = [episode.calls[0] for episode in episodes if episode.calls]
+        if not calls[1:]:  # A lone row has no other reply to be given.
+            return 0.0
+        swapped = (
+            written_call(call.context_ids, calls[at - 1].sampled_ids, call.media) for at, call in enumerate(calls)
+        )
+        cut = filter(None, (within(call, self._limit) for call in swapped))
+        targets = written_targets([Episode({}, 0, calls=[call]) for call in cut])
+        policy, reference = await self._score("policy", targets), await self._score("reference", targets)
+        return max(float((policy.logp - reference.logp).sum()) / len(calls), 0.0)
+
+
+class MarginCredit(ImitationCredit):
+    """A MarginCredit adds to each pair the margin by which its row says that the chosen reply should win."""
+
+    async def __call__(self, groups: Sequence[Group]) -> Targets[Array]:
+        episodes = _episodes(groups)
+        targets, margins = written_targets(episodes), np.array([episode.task["margin"] for episode in episodes])
+        return replace(targets, baseline=margins[targets.episode])
+
+
 def written_targets(episodes: Sequence[Episode]) -> Targets[Array]:
-    """Return targets for replies that were given. The advantage is -1 on a pair's rejected side, and otherwise 1."""
+    """Return targets for replies that were given. The advantage is -1 on a rejected reply, and otherwise 1."""
     targets = sampled_targets(episodes)
     signs = np.array([call.reward or 1.0 for call in targets.calls])
     return replace(targets, advantage=signs[targets.call], sampler_logp=np.zeros(len(targets.call)))

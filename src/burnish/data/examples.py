@@ -1,24 +1,38 @@
 """This module turns a row into a supervised example: a `prompt`, and a `completion` or a `chosen` and `rejected` one.
 
 The prompt is the one that reinforcement learning would make of the row. What follows it is always a list of messages,
-and only those messages are trained on.
+and only those messages are trained on. A row of plain text has no messages in its prompt, and one in its completion.
 """
 
+import math
 import re
 from collections.abc import Mapping
+from numbers import Real
 from os.path import commonprefix
 from typing import Any
 
 from burnish.core.errors import BadTask, UnwantedRow
-from burnish.core.records import Message, ReadTask, Task, is_begun, shared_length, text_of
+from burnish.core.records import Message, ReadTask, RowKind, Task, is_begun, shared_length, text_of
 from burnish.data.columns import SWITCHES, Prompt, Shaper, with_begun_reply
 from burnish.data.dialogue import as_messages, is_taught, says_something
-from burnish.data.images import IMAGES, Sees, shown
-from burnish.data.names import USUAL, PaddedRow, as_flag, column, has_column, is_blank, plain_name, to_ignore
+from burnish.data.images import IMAGES, Sees, image_keys, shown
+from burnish.data.names import (
+    USUAL,
+    PaddedRow,
+    as_data,
+    as_flag,
+    column,
+    has_column,
+    is_blank,
+    named_cell,
+    plain_name,
+    to_ignore,
+)
 from burnish.data.settings import DataSettings
 
 REPLIES = ("response", "output", "answer", "solution")
 _READ = ("messages", "completion", "chosen", "rejected", "system", "history", "tools", "template_kwargs", *SWITCHES)
+_OF_A_CONVERSATION = ("system", "history", "tools", "reasoning", "chosen", "rejected", "audio", "video")
 _KNOWN = {source for name in _READ for source in USUAL[name]}
 # Other trainers have their users write an end token after each reply. It is removed, since the model's own is added.
 _END_OF_REPLY = re.compile(
@@ -26,26 +40,82 @@ _END_OF_REPLY = re.compile(
 )
 
 
-class ExampleShaper:
-    """An ExampleShaper turns rows into demonstrations, or with `pairs` into preference pairs."""
+def reply_fields(rows: RowKind) -> tuple[str, ...]:
+    """Return the fields of an example that follow its prompt."""
+    return ("chosen", "rejected") if rows == "pair" else ("completion",)
 
-    def __init__(self, settings: DataSettings, pairs: bool, sees: Sees = lambda: True) -> None:
-        self._columns, self._pairs = settings.columns, pairs
+
+class ExampleShaper:
+    """An ExampleShaper turns rows into demonstrations, preference pairs or labelled replies.
+
+    With `margins`, a pair also gets the `margin` by which its chosen reply should win.
+    """
+
+    def __init__(self, settings: DataSettings, rows: RowKind, sees: Sees = lambda: True, margins: bool = False) -> None:
+        self._columns, self._rows, self._margins = settings.columns, rows, margins
         self._framed = bool(settings.system or settings.template)
         self._shaper = Shaper(settings, needs_prompt=True, sees=sees)
         self._cell = self._shaper.cells.get
         self._taken = {*_KNOWN, *IMAGES, "transcript", *map(plain_name, settings.columns.values())}
-        self.wanted = self._shaper.wanted | {*_KNOWN, *REPLIES}
+        self.wanted = self._shaper.wanted | {*_KNOWN, *REPLIES, *(["text"] if rows == "demonstration" else [])}
 
     def __call__(self, row: Any, place: str = "") -> Task:
         if not isinstance(row, Mapping):
-            fields = '"chosen": "...", "rejected": "..."' if self._pairs else '"completion": "..."'
+            fields = '"chosen": "...", "rejected": "..."' if self._rows == "pair" else '"completion": "..."'
             raise BadTask(f'this is {row!r:.60}. Make each row an object such as {{"prompt": "...", {fields}}}.')
-        example = self._pair(row, place) if self._pairs else self._demonstration(row, place)
+        if self._rows == "demonstration" and self._is_plain_text(row):
+            return self._plain_text(row)
+        example = self._pair(row, place) if self._rows == "pair" else self._demonstration(row, place)
         self._check_flags(row, example)
+        if self._rows == "labelled":
+            example["label"] = self._label(row)
+        if self._margins:
+            example["margin"] = self._margin(row)
         example["prompt"] = self._shaper.with_history(row, example["prompt"])
         others = {key: value for key, value in row.items() if plain_name(key) not in self._taken}
         return ReadTask(others | example | self._shaper.frame(row))
+
+    def _is_plain_text(self, row: Mapping[str, Any]) -> bool:
+        """Return whether data.columns names a text, or else whether the row has one, and no prompt or reply."""
+        if "text" in self._columns:
+            return bool(self._columns["text"])
+        if self._framed or not has_column(row, "text"):
+            return False
+        return self._shaper.asked(row)[0] is None and is_blank(self._completion(row))
+
+    def _plain_text(self, row: Mapping[str, Any]) -> Task:
+        source = self._columns.get("text", "text")
+        if is_blank(text := named_cell(row, "text", source)):
+            raise UnwantedRow("its text is blank.")
+        if not isinstance(text, str | int | float):
+            raise BadTask(f"its text is {text!r:.60}. Make it a string, or name its column in data.columns.messages.")
+        if self._framed:
+            raise BadTask("it is plain text, which has no prompt for data.system or data.template. Remove those.")
+        unused = [name for name in _OF_A_CONVERSATION if self._cell(row, name) is not None]
+        if self._columns.get("images") != "" and any(not is_blank(row[key]) for key in image_keys(tuple(row))):
+            unused.append("images")
+        if unused and "text" not in self._columns:  # Naming the column says that the text is all there is to learn.
+            fix = 'Give it a "prompt" and a "completion", or to train on the text alone set data.columns.text = "text"'
+            raise BadTask(f"it is plain text, which has no place for its {unused[0]}. {fix}.")
+        example = {"prompt": [], "completion": [{"role": "assistant", "content": str(text)}]}
+        self._check_flags(row, example)
+        others = {key: value for key, value in row.items() if plain_name(key) not in {*self._taken, "text"}}
+        return ReadTask(others | example)
+
+    def _label(self, row: Mapping[str, Any]) -> bool:
+        cell = self._cell(row, "label")
+        if (label := False if str(cell) in ("-1", "-1.0") else as_flag(cell)) is None:
+            cause = "this row has no label" if cell is None else f"its label is {cell!r:.20}"
+            fix = "Make it true for a desirable reply and false for an undesirable one"
+            raise BadTask(f"{cause}. {fix}, or name the column in data.columns.label.")
+        return label
+
+    def _margin(self, row: Mapping[str, Any]) -> float:
+        source = self._columns.get("margin", "margin" if has_column(row, "margin") else "")
+        margin = as_data(named_cell(row, "margin", source), scalars=True) if source else None
+        if margin is not None and not (isinstance(margin, Real) and math.isfinite(margin)):
+            raise BadTask(f"its margin is {margin!r:.20}. Make it a number. {to_ignore('margin')}")
+        return float(margin or 0)
 
     def _demonstration(self, row: Mapping[str, Any], place: str) -> Task:
         only_prompt = self._columns.get("prompt") and "messages" not in self._columns
@@ -59,9 +129,11 @@ class ExampleShaper:
             given = self._cell(row, "completion")
         else:
             given = self._completion(row)
-        if asked is None and not self._framed and column(row, "text") is not None and is_blank(given):
-            cause = "this row has no prompt and no reply, only plain text, which cannot be trained on yet"
-            raise BadTask(f'{cause}. Split it into a "prompt" and a "completion".')
+        if self._rows == "labelled" and is_blank(given) and self._cell(row, "rejected") is not None:
+            fix = (
+                'Make a row of each reply, with a "completion" and a "label", or choose a method for pairs, such as dpo'
+            )
+            raise BadTask(f"this row is a pair. {fix}.")
         if replied and whole and (other := self._other_reply(row)) is not None:
             last, other = ("".join(str(each).split()) for each in (text_of(whole[-1]), other))
             if other not in last and last not in other:
@@ -71,7 +143,8 @@ class ExampleShaper:
                 )
         prompt = self._completed(row, asked, place)
         if isinstance(asked, list) and is_blank(given) and isinstance(prompt, list):
-            first = next((at for at, message in enumerate(prompt) if at and is_taught(message)), len(prompt))
+            taught = [at for at, message in enumerate(prompt) if at and is_taught(message)] or [len(prompt)]
+            first = taught[-1 if self._rows == "labelled" else 0]  # A label judges only the last reply.
             prompt, completion = prompt[:first], prompt[first:]
         else:
             completion = self._written_reply(row, given, prompt, place)
@@ -181,7 +254,9 @@ class ExampleShaper:
             raise UnwantedRow("it is marked as not to be trained.")
         if self._cell(row, "loss_mask") is not None:
             raise BadTask(f"it has a mask of tokens, but only whole turns can be marked. {to_ignore('loss_mask')}")
-        if not self._pairs and (as_flag(label := self._cell(row, "label")) is False or str(label) == "-1"):
+        if self._rows == "demonstration" and (
+            as_flag(label := self._cell(row, "label")) is False or str(label) == "-1"
+        ):
             reply = text_of(example["completion"][-1]).strip(" .\n").lower()
             if "label" not in self._columns and (str(label).strip().lower() != "false" or reply in ("no", "false")):
                 raise BadTask(

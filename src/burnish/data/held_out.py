@@ -41,7 +41,8 @@ def shown_by_example(task: Task, reply: str) -> list[Hashable]:
     The question is those turns up to the first trained reply that answers more than a greeting. `reply` names the
     field that follows the prompt.
     """
-    prompt = as_conversation(task["prompt"])
+    if not (prompt := as_conversation(task["prompt"])):  # Plain text has no question, so all of it identifies it.
+        return [_shown(task[reply][0])]
     said, question, asked = list(map(_in_order, task.get("tools", ()))), None, False
     for at, message in enumerate(prompt + task[reply]):
         if message["role"] != "assistant" or is_begun(message):

@@ -36,7 +36,7 @@ from burnish.core.records import (
 )
 from burnish.core.settings import RolloutSettings
 from burnish.core.targets import Array, Targets
-from burnish.credit.imitation import PreferenceCredit, written_targets
+from burnish.credit.imitation import ImitationCredit, KTOCredit, PreferenceCredit, written_targets
 from burnish.credit.rewards import RewardCredit
 from burnish.data.names import USUAL, has_column
 from burnish.data.sources import TRAINING, placed_rows, rows_from_function
@@ -44,10 +44,10 @@ from burnish.data.tasks import Row
 from burnish.envs.base import one_turn
 from burnish.language.config import LanguageConfig, TrainerConfig
 from burnish.language.functions import Scoring, build_scoring, env_specs_of, prepare
-from burnish.language.inputs import build_order, check_own_functions, count_steps, read_given, read_inputs, reading_of
+from burnish.language.inputs import build_order, check_own_functions, count_steps, read_given, read_inputs
 from burnish.language.model import OpenModel, check_stops_are_learnable, fitted_to_model
-from burnish.language.presets import SUPERVISED
-from burnish.language.screening import open_transcriber, screened
+from burnish.language.presets import SUPERVISED, TRAITS, WITH_SETTINGS
+from burnish.language.screening import length_limit, open_transcriber, screened
 from burnish.rewards import BUILT_IN as REWARDS
 from burnish.rollout.dataset import summarise_rows
 from burnish.rollout.episode import BatchCheck, EnvSpec
@@ -175,17 +175,22 @@ class CallReader:
         if advantage is not None or "loss" in settings or not (objective is None or objective in SUPERVISED):
             raise BurnishError(
                 "objective, advantage and loss are for groups from rollout, but this call was given demonstrations or "
-                'pairs. Give it the groups, or leave those out. The objective of rows can only be "sft" or "dpo".'
+                'pairs. Give it the groups, or leave those out. The objective of rows can only be "sft", "dpo", "kto", '
+                '"orpo" or "simpo".'
             )
         config, episodes = self._examples(data, objective, settings)
         groups = [Group(episode.task_id, [episode]) for episode in episodes]
-        if config.method != "dpo":
-            if not (self._can_teach_stops or _were_sampled(data)):
-                check_stops_are_learnable(self._model.files)
-                self._can_teach_stops = True
-            return LearningCall(config, written_targets(episodes), summarise_rows(groups))
-        credit = PreferenceCredit(len(episodes))
-        await credit.score_reference(groups, self._score, "reference")
+        if config.traits.imitates and not (self._can_teach_stops or _were_sampled(data)):
+            check_stops_are_learnable(self._model.files)
+            self._can_teach_stops = True
+        credit = ImitationCredit()
+        if config.traits.rows == "labelled":
+            if not groups[1:]:
+                raise BurnishError(f"{config.method} gives each row the reply of another. Give it two rows or more.")
+            credit = KTOCredit(self._score, length_limit(config, self._model.files))
+        elif config.traits.reference:
+            credit = PreferenceCredit(len(episodes))
+            await credit.score_reference(groups, self._score, "reference")
         return LearningCall(config, await credit(groups), summarise_rows(groups))
 
     async def log_probabilities(self, data: Any, replies: Any, role: Role) -> list[Any]:
@@ -209,7 +214,7 @@ class CallReader:
         targets = written_targets(episodes)
         logp = (await self._score(role, targets)).logp
         owned = [targets.episode == number for number in range(len(episodes))]
-        if config.method != "dpo":
+        if config.traits.rows != "pair":
             return [logp[rows] for rows in owned]
         return [(logp[rows & (targets.advantage > 0)], logp[rows & (targets.advantage < 0)]) for rows in owned]
 
@@ -283,18 +288,24 @@ class CallReader:
         were_sampled = _were_sampled(data)
         if _all_are(data, Group):
             data = [episode for group in data for episode in group.episodes]
-        if were_sampled and method == "dpo":
-            raise BurnishError("dpo needs rows that have a prompt, and a chosen and a rejected reply. Make those.")
+        if method is not None and TRAITS[method].classifier:
+            raise BurnishError(
+                f'A Trainer trains a model that writes replies. Use burnish.train(method="{method}") for one that '
+                "scores them."
+            )
+        if were_sampled and method is not None and (kind := TRAITS[method].rows) != "demonstration":
+            fields = "and a chosen and a rejected reply" if kind == "pair" else "a completion and a label"
+            raise BurnishError(f"{method} needs rows that have a prompt, {fields}. Make those.")
         if method is None:
             data = data if were_sampled else rows_from_function("data", keyword_layer({"tasks": data})["tasks"])
-            method = "dpo" if not were_sampled and self._holds_pairs(data, settings) else "sft"
+            method = "sft" if were_sampled else self._method_of_rows(data, settings)
         if self._own.method == "distill" and method == "sft":
             method = "distill"
         if (method == "distill") != (self._own.method == "distill"):
             raise BurnishError('Only a Trainer whose method is "distill" distils, and it cannot learn from pairs.')
         inputs = {"tasks": None if were_sampled else data, "method": method, "domains": None}
         inputs |= dict.fromkeys(("reward", "env", "tools", "group_reward"))
-        config = self._config(settings | inputs, ("tasks", "method", "data", *(["dpo"] if method == "dpo" else [])))
+        config = self._config(settings | inputs, ("tasks", "method", "data", *{method}.intersection(WITH_SETTINGS)))
         if were_sampled:
             return config, list(map(_as_demonstration, data))
         transcribe = open_transcriber(config, self._model.files, self._model.renderer)
@@ -305,13 +316,16 @@ class CallReader:
                 raise BurnishError(episode.error)
         return config, episodes
 
-    def _holds_pairs(self, source: Any, settings: Layer) -> bool:
-        """Return whether some rows are pairs. The first row says so, unless the Trainer's method is dpo."""
+    def _method_of_rows(self, source: Any, settings: Layer) -> str:
+        """Return the Trainer's method if it learns from preferences, or else dpo or sft, as the first row says."""
         config = self._config({"tasks": source, "data": settings.get("data")}, ("tasks", "data"))
-        if config.method == "dpo" or "rejected" in config.data.columns:
-            return True
+        if config.traits.rows in ("pair", "labelled"):
+            return config.method
+        if "rejected" in config.data.columns:
+            return "dpo"
         _, first = next(iter(placed_rows(config.tasks, "data", TRAINING, {"prompt", *USUAL["rejected"]})), ("", None))
-        return isinstance(first, Mapping) and any(has_column(first, name) for name in USUAL["rejected"])
+        is_pair = isinstance(first, Mapping) and any(has_column(first, name) for name in USUAL["rejected"])
+        return "dpo" if is_pair else "sft"
 
     def _scoring(self, config: LanguageConfig) -> CallScoring:
         """Return the loaded functions of a config. They are those of an earlier call if that named the same ones."""
@@ -370,8 +384,8 @@ def _marked(row: Row, config: LanguageConfig, notes: Mapping[str, Any]) -> Row:
     """Return a row with a copy of its task that is marked as read. A task that was marked before keeps its id."""
     task = copy.copy(row.task)
     assert isinstance(task, ReadTask)
-    if task.origin is None or task.origin.reading != reading_of(config):
-        task.origin = Origin(reading_of(config), row.id, row.domain, _data_of(config))
+    if task.origin is None or task.origin.reading != config.traits.rows:
+        task.origin = Origin(config.traits.rows, row.id, row.domain, _data_of(config))
         task.notes = {**notes, **task.notes}
     if isinstance(prompt := task.get("prompt"), str | list):
         task["prompt"] = ReadText(prompt) if isinstance(prompt, str) else ReadMessages(map(copy.copy, prompt))

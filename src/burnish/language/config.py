@@ -16,9 +16,17 @@ from burnish.core.settings import ClusterSettings, PathText, RolloutSettings
 from burnish.credit.settings import BY_EPISODE, BY_STEP, BY_TOKEN, AdvantageSettings
 from burnish.data.settings import DataSettings
 from burnish.gateway.settings import GatewaySettings
-from burnish.language.presets import METHODS, PAPERS, SUPERVISED, expand
+from burnish.language.presets import METHODS, PAPERS, SUPERVISED, TRAITS, WITH_SETTINGS, Traits, expand
 from burnish.learner.settings import LearnerSettings, OptimSettings
-from burnish.losses.settings import CriticSettings, DistillSettings, DPOSettings, LossSettings
+from burnish.losses.settings import (
+    CriticSettings,
+    DistillSettings,
+    DPOSettings,
+    KTOSettings,
+    LossSettings,
+    ORPOSettings,
+    SimPOSettings,
+)
 from burnish.models.settings import ExpertSettings, LoraSettings, VisionSettings
 from burnish.rollout.settings import DomainSettings, EvalSettings
 from burnish.samplers.settings import SamplerSettings
@@ -81,7 +89,7 @@ class LanguageConfig(RunConfig):
     teacher: PathText | None = None
     """A frozen model with the same tokenizer, for distill, on_policy_distill and loss.teacher_tau."""
     epochs: float | None = Field(default=None, gt=0)
-    """In place of steps, passes over the tasks. With neither, sft, dpo and distill make one."""
+    """In place of steps, passes over the tasks. With neither, a method that samples nothing makes one."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The type of matrix products; master weights are always fp32. auto is bf16 where the hardware has it."""
     kernels: Literal["auto", "native", "torch"] = "auto"
@@ -94,6 +102,9 @@ class LanguageConfig(RunConfig):
     advantage: AdvantageSettings = AdvantageSettings()
     critic: CriticSettings = CriticSettings()
     dpo: DPOSettings = DPOSettings()
+    kto: KTOSettings = KTOSettings()
+    orpo: ORPOSettings = ORPOSettings()
+    simpo: SimPOSettings = SimPOSettings()
     distill: DistillSettings = DistillSettings()
     lora: LoraSettings = LoraSettings()
     vision: VisionSettings = VisionSettings()
@@ -194,6 +205,11 @@ class LanguageConfig(RunConfig):
         return self.method in SUPERVISED
 
     @property
+    def traits(self) -> Traits:
+        """Return what the method reads, what it compares with, and what kind of model it trains."""
+        return TRAITS[self.method]
+
+    @property
     def has_critic(self) -> bool:
         return self.advantage.estimator == "gae"
 
@@ -255,6 +271,11 @@ class LanguageConfig(RunConfig):
             )
         if not self.supervised:
             self.check_for_a_signal()
+        if self.traits.rows == "labelled" and self.rollout.groups == 1:
+            raise BurnishError(
+                f"rollout.groups is 1, but {self.method} estimates its KL divergence by giving each row of a step the "
+                "reply of another. Set it to 2 or more."
+            )
         if self.checkpoint.best and not self.evaluates:
             raise BurnishError("checkpoint.best needs an evaluation. Set eval.tasks or eval.hold_out.")
         idle = self.eval.model_dump(exclude_defaults=True)
@@ -351,8 +372,12 @@ _USED_ONLY_IF: dict[str, Condition] = {
     "dpo.label_smoothing": _one_of("dpo.loss", "sigmoid"),
     "distill.skew": _one_of("distill.divergence", "skewed_forward_kl", "skewed_reverse_kl"),
     "distill.tail_mass": _one_of("distill.divergence", "adaptive_kl"),
+    "chat.template_kwargs chat.tool_format": (
+        lambda config: not config.traits.classifier,
+        "the model writes replies (a reward model is saved with its chat template, but with no options for it)",
+    ),
     # Whole sections come last, so that theirs is the reason given.
-    "dpo": _one_of("method", "dpo"),
+    **{method: _one_of("method", method) for method in WITH_SETTINGS},
     "distill": _one_of("method", "distill"),
     _SAMPLING_ONLY: (lambda config: not config.supervised, "the method samples replies, as grpo does"),
 }
@@ -365,11 +390,13 @@ class TrainerConfig(LanguageConfig):
 
     def unread(self) -> dict[str, str]:
         # Any Trainer can sample, and learn from groups, demonstrations and pairs. Its method only sets the defaults.
-        as_rl = self.model_copy(update={"method": "grpo"}) if self.method in ("sft", "dpo") else self
-        as_dpo = LanguageConfig.unread(self.model_copy(update={"method": "dpo"}))
-        unread = {name: why for name, why in LanguageConfig.unread(as_rl).items() if not name.startswith("dpo.")}
+        as_rl = self if self.method == "distill" or not self.supervised else self.model_copy(update={"method": "grpo"})
+        unread = LanguageConfig.unread(as_rl)
         unread.pop("teacher", None)  # `Trainer.score` can use one.
-        unread |= {name: why for name, why in as_dpo.items() if name.startswith("dpo.")}
+        for method in WITH_SETTINGS:
+            as_own = LanguageConfig.unread(self.model_copy(update={"method": method}))
+            unread = {name: why for name, why in unread.items() if not name.startswith(f"{method}.")}
+            unread |= {name: why for name, why in as_own.items() if name.startswith(f"{method}.")}
         own_loop = [name for name, _ in self.leaves() if name.startswith(_OF_THE_LOOP) and name not in _FOR_ANY_LOOP]
         changed = [name for name in own_loop if attrgetter(name)(self) != dict(self.leaves())[name].default]
         return unread | dict.fromkeys(changed, "burnish.train runs the loop, and with a Trainer the loop is yours")

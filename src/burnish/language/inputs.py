@@ -14,7 +14,7 @@ from burnish.core.records import ReadPrompt, ReadTask, Task
 from burnish.core.references import BuiltIn, bind, check_signature, is_built_in, resolve
 from burnish.data import format1, held_out
 from burnish.data.columns import Shaper
-from burnish.data.examples import ExampleShaper
+from burnish.data.examples import ExampleShaper, reply_fields
 from burnish.data.names import DOMAINS, column
 from burnish.data.sources import EVALUATION, TRAINING, placed_rows, rows_from_function
 from burnish.data.tasks import BadRows, Order, Tasks
@@ -83,13 +83,6 @@ def read_given(config: LanguageConfig, scoring: dict[str, Scoring], setting: str
     source, tags = rows_from_function(setting, config.tasks), _domain_tags(config)
     sets = [reader.read_source(name, setting, source, tags, evaluation=False, may_be_empty=True) for name in scoring]
     return Inputs(scoring, [tasks for tasks in sets if tasks], [], {}, left_out=reader.left_out)
-
-
-def reading_of(config: LanguageConfig) -> str:
-    """Return what a config's rows are read as: "task", "demonstration" or "pair"."""
-    if not config.supervised:
-        return "task"
-    return "pair" if config.method == "dpo" else "demonstration"
 
 
 def count_steps(config: LanguageConfig, inputs: Inputs) -> int:
@@ -165,7 +158,7 @@ class _Reader:
         rows = placed_rows(source, setting, EVALUATION if evaluation else TRAINING, wanted, tasks_format)
         shape = _of_domain(shaper, name, tags, domain.data.columns.get("domain")) if tags else shaper
         if isinstance(source, list):
-            shape = partial(_unless_read, shape, reading_of(self._config), name if tags else None)
+            shape = partial(_unless_read, shape, self._config.traits.rows, name if tags else None)
         bad, first_id = BadRows(where, domain.data.skip_bad_rows), self._next_id[evaluation]
         in_memory, identify = isinstance(source, list), self._identify(name)
         tasks = Tasks(rows, shape, bad, in_memory=in_memory, identify=identify, first_id=first_id, domain=name)
@@ -182,8 +175,9 @@ class _Reader:
     def _shaper(self, name: str) -> Any:
         config, domain, asks_prompt = self._config, self._domains[name], self._scoring[name].asks_prompt
         if config.supervised:
-            kind = format1.ExampleShaper if config.tasks_format == 1 else ExampleShaper
-            return kind(domain.data, config.method == "dpo", self._sees)
+            if config.tasks_format == 1 and config.traits.rows != "labelled":
+                return format1.ExampleShaper(domain.data, config.traits.rows == "pair", self._sees)
+            return ExampleShaper(domain.data, config.traits.rows, self._sees, margins=config.traits.classifier)
         if config.tasks_format == 1:
             return format1.Shaper(domain.data, asks_prompt, self._sees)
         return Shaper(domain.data, asks_prompt, self._sees, has_tools=bool(self._scoring[name].env_spec.tools))
@@ -191,7 +185,7 @@ class _Reader:
     def _identify(self, name: str) -> Callable[[Task], list[Hashable]]:
         """Return the function whose keys tell whether two of a domain's tasks show the model the same thing."""
         if self._config.supervised:
-            return partial(held_out.shown_by_example, reply="chosen" if self._config.method == "dpo" else "completion")
+            return partial(held_out.shown_by_example, reply=reply_fields(self._config.traits.rows)[0])
         if self._scoring[name].asks_prompt:
             return held_out.shown_by_prompt
         env = repr(self._domains[name].env)  # Equal rows are other tasks in another environment.

@@ -15,6 +15,7 @@ from burnish.language.screening import with_room_to_think
 from burnish.learner.setup import vocab_size
 from burnish.models.experts import Routers
 from burnish.models.files import ModelFiles
+from burnish.models.reward_model import RewardModelFiles
 from burnish.store.folder import fingerprint_weights
 
 
@@ -56,13 +57,16 @@ def open_files(config: LanguageConfig, learns: bool = True) -> ModelFiles:
     """Open the run's model. Every process of a run does so here, so that all have the same prompts and weights."""
     first_format = config.tasks_format == 1
     template, commit = config.chat.given_template, config.commits.get(config.model)
-    files = ModelFiles.open(config.model, config.vision, template, first_format, commit)
+    kind = RewardModelFiles if config.traits.classifier else ModelFiles
+    files = kind.open(config.model, config.vision, template, first_format, commit)
+    if isinstance(files, RewardModelFiles):
+        return files.for_training(config.began or date.today())
     return replace(files, must_learn=_stops_to_learn(config, files)) if learns and not first_format else files
 
 
 def _stops_to_learn(config: LanguageConfig, files: ModelFiles) -> tuple[frozenset[int], ...]:
     """Return sets of stop tokens. In each set, at least one token must be one that the model can learn to write."""
-    if config.method in ("sft", "distill"):
+    if config.traits.imitates:
         return _taught_stops(files)
     # Here any stop token will do, and the starting policy is changed only if it could never learn one.
     return (files.stop_ids,) if config.lora.rank else ()
@@ -96,7 +100,8 @@ def open_companions(config: LanguageConfig, files: ModelFiles) -> dict[Role, Mod
     if config.experts.balance:
         Routers(files.skeleton)  # This refuses a model that has no experts.
     kl = config.loss.kl
-    companions: dict[Role, ModelFiles] = {"reference": files} if kl.coef and kl.target == "reference" else {}
+    needs_reference = config.traits.reference == "loaded" or (kl.coef and kl.target == "reference")
+    companions: dict[Role, ModelFiles] = {"reference": files} if needs_reference else {}
     named: dict[Role, str | None] = {"teacher": config.teacher, "critic": config.critic.model}
     vision = config.vision if files.processor else None
     for role, name in named.items():

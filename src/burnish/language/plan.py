@@ -26,6 +26,7 @@ from burnish.models.footprint import packed_bytes
 from burnish.models.frozen import copy_bytes, frozen_bytes
 from burnish.models.lora import Adapters
 from burnish.models.setup import ModelLoader
+from burnish.models.tier import head_of
 from burnish.parallel.tensor import count_repeated
 from burnish.report.display import Display
 from burnish.runtime.jobs import cores
@@ -191,7 +192,7 @@ def _adapted_models(
     }
     count = sum(Adapters(models[role], config.lora).count_parameters() for role in models.keys() & {"policy", "critic"})
     own = {"the adapters, their gradient and Adam's moments": 16 * count} if trains else {"the adapters": 4 * count}
-    turns = {"the logits kept for the backward pass": 4 * KEPT_LOGITS * network.get_output_embeddings().weight.numel()}
+    turns = {"the logits kept for the backward pass": 4 * KEPT_LOGITS * head_of(network).weight.numel()}
     turns = turns if trains else {}
     if not (config.supervised or plan.cluster.samplers) and config.sampler.kind == "embedded":
         turns["the sampler's packed copy"] = packed_bytes(network, dtype, device, plan.kernels == "native")

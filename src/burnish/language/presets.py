@@ -2,18 +2,35 @@
 
 import tomllib
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from burnish.config.base import Layer
 from burnish.config.layers import is_off, merge, nest
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
+from burnish.core.records import RowKind
 from burnish.learner.settings import OptimSettings
+
+
+@dataclass(frozen=True)
+class Traits:
+    """Traits are what the rest of a run needs to know of its method. The defaults are those of one that samples."""
+
+    rows: RowKind = "task"
+    # If the loss compares with the starting model: whether that scores all rows before the first step, or stays loaded.
+    reference: Literal["scored_first", "loaded"] | None = None
+    imitates: bool = False  # whether the loss has a cross-entropy, and so must be able to teach the end of a reply
+    classifier: bool = False  # whether the model learns to score replies, and not to write them
+
 
 _DATA = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="utf-8"))
 PAPERS = {name: preset.pop("paper") for name, preset in _DATA["methods"].items()}
 METHODS, PARTS, SHORTHANDS = _DATA["methods"], _DATA["parts"], _DATA["shorthands"]
-SUPERVISED = ("sft", "dpo", "distill")
+TRAITS = {name: Traits(**preset.pop("traits", {})) for name, preset in METHODS.items()}
+SUPERVISED = tuple(name for name, traits in TRAITS.items() if traits.rows != "task")
+WITH_SETTINGS = ("dpo", "kto", "orpo", "simpo")  # Each has a section of its name, which any Trainer may be given.
 # With a lag, unless the user chooses a method or one of these: clipping learnt least on stale samples.
 STALE_OBJECTIVE = "dppo_tv"
 LORA_RATE = 10  # times that of full weights

@@ -30,7 +30,7 @@ def identity_of(config: LanguageConfig, model: OpenModel, inputs: Inputs, tasks:
     files, companions, adapted = model.files, model.companions or {}, config.lora.rank is not None
     # Each model stands under the setting that names it, with whether a resumed run still reads its weights.
     named = {
-        "model": (files, adapted or "reference" in companions or config.method == "dpo"),
+        "model": (files, adapted or "reference" in companions or config.traits.reference is not None),
         "teacher": (companions.get("teacher"), True),
         "critic.model": (companions.get("critic"), adapted),
     }
@@ -66,13 +66,14 @@ def parts_of(
     """Return a source, a credit and a loaded Trainer's learner, with the hooks by which the loop records them."""
     config, files = trainer.config, trainer.model.files
     write_vocabulary(folder.path, files.tokenizer)
+    usage = partial(pipeline_usage, task="image-text-to-text" if files.processor else "text-generation")
 
     hooks = RunHooks[Groups](
         summarise=summarise,
         encode=encode_groups,
         example=lambda groups: groups[0].episodes[0].reply,
         save_model=trainer.write_model,
-        usage=partial(pipeline_usage, task="image-text-to-text") if files.processor else pipeline_usage,
+        usage=reward_model_usage if config.traits.classifier else usage,
         evaluate=evaluate,
         evaluate_every=config.eval.every,
         watch=StepWarnings(config.steps, MOST_DRIFT[config.precision] if config.sampler.fp8 == "off" else math.inf),
@@ -88,3 +89,7 @@ def parts_of(
 
 def pipeline_usage(model: str, task: str = "text-generation") -> str:
     return f"from transformers import pipeline\ngenerate = pipeline({task!r}, model={model!r})"
+
+
+def reward_model_usage(model: str) -> str:
+    return f"import burnish\nreward = burnish.rewards.reward_model(model={model!r})"

@@ -13,12 +13,14 @@ from burnish.core.errors import BadTask, BurnishError
 from burnish.core.messages import pictures_in
 from burnish.core.records import Message, as_conversation, is_begun, text_of
 from burnish.data.columns import SWITCHES
+from burnish.data.examples import reply_fields
 from burnish.data.names import to_ignore
 from burnish.data.tasks import BadRows, Row, Tasks
 from burnish.language.config import LanguageConfig
 from burnish.language.inputs import Inputs
 from burnish.models.files import ModelFiles
-from burnish.rollout.dataset import Transcriber
+from burnish.models.reward_model import RewardModelFiles
+from burnish.rollout.dataset import ScoringTranscriber, Transcriber
 
 TRIED_TOKENS = 2**21  # After this much work, which takes some seconds, no more rows are tried.
 PICTURE_TOKENS = 2**16  # These take as long to encode as a picture takes to prepare.
@@ -68,10 +70,16 @@ def with_room_to_think(config: LanguageConfig, renderer: Renderer) -> LanguageCo
     return config.model_copy(update={"rollout": config.rollout.model_copy(update={"max_tokens": REASONING_TOKENS})})
 
 
+def length_limit(config: LanguageConfig, files: ModelFiles) -> float:
+    """Return the most tokens that a row's context and reply may have together."""
+    return min(files.context_length or math.inf, config.rollout.max_episode_tokens or math.inf)
+
+
 def open_transcriber(config: LanguageConfig, files: ModelFiles, renderer: Renderer) -> Transcriber:
-    limit = min(files.context_length or math.inf, config.rollout.max_episode_tokens or math.inf)
-    labeller = Labeller(renderer, files.tokenizer.eos_token_id)
-    return Transcriber(labeller, pairs=config.method == "dpo", limit=limit, on_prompt=config.distill.on_prompt)
+    labeller, limit = Labeller(renderer, files.tokenizer.eos_token_id), length_limit(config, files)
+    if isinstance(files, RewardModelFiles):
+        return ScoringTranscriber(labeller, config.traits.rows, limit, pad_id=files.pad_id)
+    return Transcriber(labeller, config.traits.rows, limit, on_prompt=config.distill.on_prompt)
 
 
 def _refused(
@@ -128,7 +136,7 @@ class _Trial:
     def example(self, row: Row) -> int:
         assert self._transcribe is not None
         task, limit = row.task, self._transcribe.limit
-        names = ("prompt", *(("chosen", "rejected") if self._transcribe.pairs else ("completion",)))
+        names = ("prompt", *reply_fields(self._transcribe.rows))
         messages = [message for name in names for message in as_conversation(task[name])]
         if not self._may_cut:
             self._check_not_vast(max(map(text_of, messages), key=len), "a message")
@@ -138,15 +146,16 @@ class _Trial:
         self._check_used(messages, task.get("template_kwargs") or {})
         if episode.outcome == "truncated" and not self._may_cut:
             raise BadTask(
-                f"the conversation is longer than the model's context of {limit} tokens. To cut it there, set "
-                f"rollout.max_episode_tokens = {limit}."
+                f"the {'conversation' if task['prompt'] else 'text'} is longer than the model's context of {limit} "
+                f"tokens. To cut it there, set rollout.max_episode_tokens = {limit}."
             )
         if episode.dropped:
             raise _CutAway(
                 f"nothing to learn is left within {limit} tokens. Raise rollout.max_episode_tokens, or choose a model "
                 "with a longer context."
             )
-        return sum(len(call.context_ids) for call in episode.calls) + PICTURE_TOKENS * len(pictures_in(messages))
+        tokens = sum(len(call.context_ids) for call in episode.calls) if task["prompt"] else episode.sampled_tokens
+        return tokens + PICTURE_TOKENS * len(pictures_in(messages))
 
     def _check_used(self, messages: list[Message], variables: Mapping[str, Any]) -> None:
         """Refuse a field or a variable that the template does not know, since it would be left out in silence."""

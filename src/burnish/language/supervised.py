@@ -1,4 +1,4 @@
-"""The parts of a run that learns from a data set: SFT, DPO and distillation."""
+"""The parts of a run that learns from a data set: SFT, distillation, and the methods on preferences."""
 
 import asyncio
 import math
@@ -19,20 +19,22 @@ from burnish.config.stored import stored_layer
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Score
 from burnish.core.records import Group, Metrics
-from burnish.core.targets import Array
-from burnish.credit.imitation import ImitationCredit, PreferenceCredit
+from burnish.core.targets import Array, Scores
+from burnish.credit.imitation import ImitationCredit, KTOCredit, MarginCredit, PreferenceCredit
 from burnish.data.tasks import Row, Tasks, fingerprint
 from burnish.language.config import LanguageConfig
 from burnish.language.inputs import Inputs, build_order
 from burnish.language.model import open_companions
 from burnish.language.recording import parts_of
-from burnish.language.screening import open_transcriber
+from burnish.language.screening import length_limit, open_transcriber
 from burnish.language.trainer import Trainer
 from burnish.language.workers import describe, learner_setup, loss_maker
 from burnish.learner.microbatch import Budget, MicrobatchRunner, Models
 from burnish.loop.recorder import Parts
-from burnish.losses.supervised import ImitationLoss, PreferenceLoss
+from burnish.losses.preference import PreferenceLoss
+from burnish.losses.supervised import ImitationLoss
 from burnish.models.files import ModelFiles
+from burnish.models.reward_model import RewardModelFiles
 from burnish.rollout.dataset import DataSource, Reader, Validation, batches, summarise_rows
 from burnish.store.folder import RunFolder, fingerprint_weights
 
@@ -46,8 +48,8 @@ def assemble(trainer: Trainer, inputs: Inputs, folder: RunFolder, stack: ExitSta
     """
     trainer.load_models(folder, stack, samples=False)
     config, score, read = trainer.config, trainer.learner.score, _open_reader(trainer, stack)
-    credit = held_credit = ImitationCredit()
-    if config.method == "dpo":
+    credit = held_credit = _credit(trainer, score)
+    if config.traits.reference == "scored_first":
         trainer.fingerprints["reference"] = fingerprint_weights(config.model) or ""
         shapes = config.model_dump(include={"model", "chat", "vision", "precision"}), config.rollout.max_episode_tokens
         stamp = digest(shapes, config.began, trainer.model.files.fingerprint())
@@ -68,22 +70,38 @@ def assemble(trainer: Trainer, inputs: Inputs, folder: RunFolder, stack: ExitSta
 
 def evaluate(trainer: Trainer, inputs: Inputs) -> Metrics:
     """Return the loss on the held-out rows. No optimiser is made, and DPO's two models are loaded in turn."""
-    config, files, credit = trainer.config, trainer.model.files, ImitationCredit()
-    setup = learner_setup(config, trainer.plan)
+    config, files, credit = trainer.config, trainer.model.files, None
+    if isinstance(files, RewardModelFiles) and not files.has_trained_head:
+        raise BurnishError(
+            f"{files.name} is a language model, so its scores would be random. Name a trained reward model."
+        )
+    setup, companions = learner_setup(config, trainer.plan), open_companions(config, files)
     with ExitStack() as stack:
         read = _open_reader(trainer, stack)
-        if config.method == "dpo":
+        if config.traits.reference:
             name = _reference_of(config)
             trainer.display.say(f"The reference is {name}{', the model itself' if name == config.model else ''}")
             reference = ModelFiles.open(name, config.vision, None, config.tasks_format == 1, config.commits.get(name))
+        if config.traits.reference == "loaded":
+            companions["reference"] = reference
+        elif config.traits.reference:
             score = _scorer(trainer, Models(setup.loader.load(reference)))
             credit = refer_to_policy(trainer, read, score, "", "pairs", inputs.held_out, batches(inputs.held_out))
             del score
-        models = setup.load_models(files, open_companions(config, files))
+        models = setup.load_models(files, companions)
         trainer.display.say(describe(config, trainer.plan, files, models.policy))
-        validate = _validation(config, inputs, read, credit, _scorer(trainer, models))
+        score = _scorer(trainer, models)
+        validate = _validation(config, inputs, read, credit or _credit(trainer, score), score)
         with trainer.stop.on_signals():
             return trainer.compute.run(trainer.stop.race(validate()))[0]
+
+
+def _credit(trainer: Trainer, score: Score) -> ImitationCredit:
+    """Return the credit of a method that scores nothing before its first step."""
+    config = trainer.config
+    if config.traits.rows == "labelled":
+        return KTOCredit(score, length_limit(config, trainer.model.files))
+    return MarginCredit() if config.traits.classifier else ImitationCredit()
 
 
 def _open_reader(trainer: Trainer, stack: ExitStack) -> Reader:
@@ -95,13 +113,15 @@ def _validation(
     config: LanguageConfig, inputs: Inputs, read: Reader, credit: ImitationCredit, score: Score
 ) -> Validation:
     loss = loss_maker(config)()
-    assert isinstance(loss, ImitationLoss)
+    assert isinstance(loss, ImitationLoss | PreferenceLoss)
 
     async def measure(groups: Sequence[Group]) -> dict[str, Array]:
         targets = await credit(groups)
         scores = await score("student" if config.method == "distill" else "policy", targets)
         if isinstance(loss, PreferenceLoss):
-            figures = loss.by_pair(torch.tensor(scores.logp), targets.map(torch.tensor))
+            tensors, value = targets.map(torch.tensor), None if scores.value is None else torch.tensor(scores.value)
+            outputs = Scores(torch.tensor(scores.logp), value=value)
+            figures = loss.by_episode(outputs, tensors, loss.divisors(tensors, None))
             return {name: values.numpy() for name, values in figures.items()}
         columns, episodes = loss.by_token(scores), targets.episode_rows()
         means = {name: np.array([values[rows].mean() for rows in episodes]) for name, values in columns.items()}
@@ -150,20 +170,26 @@ def _scorer(trainer: Trainer, models: Models) -> Score:
 
 
 def _reference_of(config: LanguageConfig) -> str:
-    """Return the model that a DPO run began with. The run is the one that made this model, or else these settings."""
+    """Return the model that a run began with. The run is the one that made this model, or else these settings."""
     own = [Path(config.model).parent] if Path(config.model).name == "model" else []
     for folder in (RunFolder(Path(path)) for path in filter(None, [*own, config.out])):
-        if folder.holds_run and (stored := stored_layer(folder)).get("method") == "dpo":
-            if folder.about().get("frozen", {}).get("reference") not in (
-                None,
-                fingerprint_weights(stored["model"]) or "",
-            ):
+        if folder.holds_run and (stored := stored_layer(folder)).get("method") == config.method:
+            if _first_weights(folder, config) not in (None, fingerprint_weights(stored["model"]) or ""):
                 raise BurnishError(
                     f"The weights of the reference, {stored['model']}, have changed since the run in {folder.path} "
                     "began, so its loss cannot be compared. Put back the same model."
                 )
             return stored["model"]
     return config.model
+
+
+def _first_weights(folder: RunFolder, config: LanguageConfig) -> str | None:
+    """Return the fingerprint that a run took of its reference's files. A model on the hub needs none."""
+    about = folder.about()
+    if config.traits.reference == "scored_first":
+        return about.get("frozen", {}).get("reference")
+    weights = about["models"]["model"]["weights"]
+    return None if weights in about["commits"].values() else weights
 
 
 def _first_draws(config: LanguageConfig, inputs: Inputs) -> Iterator[list[Row]]:

@@ -201,10 +201,10 @@ class Trainer:
 
         Args:
             data: Groups from `rollout`; or demonstrations, as rows, episodes or replies; or rows of pairs.
-            objective: For groups, whatever `loss.objective` takes. For rows, "sft" or "dpo", which is seldom needed.
+            objective: For groups, whatever `loss.objective` takes. For rows, "sft", "dpo", "kto", "orpo" or "simpo".
             advantage: For groups, whatever `advantage.estimator` takes, or a dict of `advantage` settings.
             weight: The factor of this loss in the update. The loss is normalised over this call's data alone.
-            **settings: `loss`, `dpo` or `data`, for this call alone.
+            **settings: `loss`, `data`, or the objective's own section, such as `dpo`, for this call alone.
         """
         from burnish.language.calls import finite
         from burnish.language.workers import loss_maker
@@ -325,6 +325,11 @@ class Trainer:
 
         config, plan, spawn, files = self.config, self.plan, self._spawn, self.model.files
         learns = self.model.companions is not None
+        if samples and config.traits.classifier:
+            raise BurnishError(
+                "A reward model scores replies and cannot write them, so it cannot be sampled from or opened as a "
+                'Trainer. Train one with burnish.train(method="reward_model"), and use it as the reward of that name.'
+            )
         # The gateway and the other processes start first, so that a port in use is reported before weights load.
         self.context = workers.rollout_context(config, self.model, stack)
         replicas = workers.spawn_replicas(config, plan, spawn, folder.handover) if spawn else []

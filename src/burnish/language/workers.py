@@ -24,8 +24,9 @@ from burnish.language.plan import check_memory, reporting_out_of_memory
 from burnish.learner.learner import TreeLearner
 from burnish.learner.setup import LearnerSetup
 from burnish.losses.policy import PolicyLoss
+from burnish.losses.preference import DPOLoss, KTOLoss, ORPOLoss, RewardModelLoss, SimPOLoss
 from burnish.losses.reduce import Loss
-from burnish.losses.supervised import ImitationLoss, PreferenceLoss
+from burnish.losses.supervised import ImitationLoss
 from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
 from burnish.models.setup import ModelLoader
@@ -58,10 +59,17 @@ def learner_setup(config: LanguageConfig, plan: Plan, mesh: Mesh = SINGLE_PROCES
 
 def loss_maker(config: LanguageConfig) -> Callable[[], Loss]:
     """Return the function that makes a method's loss. Each rank calls it, and so loads a user's objective itself."""
-    if config.method == "dpo":
-        return partial(PreferenceLoss, config.dpo)
+    on_rows: dict[str, Callable[[], Loss]] = {
+        "sft": ImitationLoss,
+        "distill": partial(ImitationLoss, config.distill.weight),
+        "dpo": partial(DPOLoss, config.dpo),
+        "kto": partial(KTOLoss, config.kto),
+        "orpo": partial(ORPOLoss, config.orpo),
+        "simpo": partial(SimPOLoss, config.simpo),
+        "reward_model": RewardModelLoss,
+    }
     if config.supervised:
-        return partial(ImitationLoss, config.distill.weight if config.method == "distill" else 0.0)
+        return on_rows[config.method]
     return partial(PolicyLoss, config.loss, config.critic if config.has_critic else None)
 
 

@@ -197,7 +197,7 @@ class MicrobatchRunner:
 
     @torch.no_grad()
     def score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
-        """Return the critic's values, or a model's log-probabilities. A student's come with its divergences."""
+        """Return a critic's or a reward model's values, or else log-probabilities, with a student's divergences."""
         if role == "reference" and role not in self._models.frozen and self._models.load_reference:
             self._models.frozen[role] = self._models.load_reference()
         critic = self._models.critic if role == "critic" else None
@@ -212,12 +212,14 @@ class MicrobatchRunner:
                     continue
                 scores = self._forward(batch, False)[1] if models[1:] else model(batch)
                 logp[rows] = scores.logp.cpu().numpy()
-                other[rows] = 0 if scores.divergence is None else scores.divergence.cpu().numpy()
+                second = scores.divergence if scores.value is None else scores.value
+                other[rows] = 0 if second is None else second.cpu().numpy()
         finally:
             for each in models:
                 each.scope.release()
         logp, other = np.sum(self._mesh.all_gather_dp(vectors), 0)
-        return Scores(logp, value=other if critic else None, divergence=other if models[1:] else None)
+        has_values = critic or model.is_reward_model
+        return Scores(logp, value=other if has_values else None, divergence=other if models[1:] else None)
 
     def _forward(self, batch: Batch, recompute: bool) -> tuple[Tensor | None, Scores[Tensor]]:
         policy, divergence = self._models.policy, self._models.divergence

@@ -22,7 +22,7 @@ from burnish.models.footprint import activation_bytes_per_token
 from burnish.models.lora import without_adapters
 from burnish.models.policy import Critic, Policy
 from burnish.models.setup import UNFIT_MODEL_ERRORS, ModelLoader
-from burnish.models.tier import decoder_layers
+from burnish.models.tier import decoder_layers, head_of
 from burnish.parallel.fsdp import Sharded
 from burnish.parallel.mesh import SINGLE_PROCESS, DistributedMesh, Mesh, is_cut_off
 from burnish.runtime.threads import Compute, Stop
@@ -118,7 +118,7 @@ def _fitting_tokens(models: Models, mesh: Mesh) -> float:
     device, networks = models.policy.device, [model.network for model in models.trained]
     weights = [weight for network in networks for weight in network.parameters() if local(weight).device == device]
     fixed = 3 * sum(local(weight).numel() for weight in weights if weight.requires_grad)
-    fixed += KEPT_LOGITS * networks[0].get_output_embeddings().weight.numel()
+    fixed += KEPT_LOGITS * head_of(networks[0]).weight.numel()
     if mesh.sharded:
         for network in networks:
             layers = [sum(weight.numel() for weight in layer.parameters()) for layer in decoder_layers(network)]

@@ -6,6 +6,7 @@ passes such a function as the setting `loss.objective`. To extend burnish itself
   settings.py. Each parameter after `tokens` is given the field of `LossSettings` that has the same name.
 - Add a trust-region mask or a regulariser to `trust_masks` or `PolicyLoss._penalty` in policy.py. Name the setting of a
   mask in `LossSettings.masks` too, and that of a regulariser in `PolicyLoss.active`.
-- Add another kind of loss as a class that follows the `Loss` protocol of reduce.py, as those in supervised.py do.
+- Add another kind of loss as a class that follows the `Loss` protocol of reduce.py, as that in supervised.py does.
+  One on pairs or labelled replies need only subclass `PreferenceLoss`, in preference.py.
   Construct it in `loss_maker`, in language/workers.py, when a run's learner is set up.
 """

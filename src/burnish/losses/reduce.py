@@ -72,7 +72,7 @@ class Divisors:
 
     tokens: int  # eligible tokens
     episodes: int  # episodes with an eligible token
-    kept_tokens: int  # eligible tokens that no mask drops, if the loss divides by them; otherwise equal to `tokens`
+    kept_tokens: int  # the part of those tokens that the loss divides by, such as those that no mask drops
 
     @classmethod
     def of(cls, targets: Targets[Tensor], kept: Tensor | None = None) -> "Divisors":

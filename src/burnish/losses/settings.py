@@ -1,4 +1,4 @@
-"""These are the settings of the policy loss, the critic, DPO and distillation."""
+"""These are the settings of the policy loss, the critic, the preference losses and distillation."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -145,6 +145,33 @@ class DPOSettings(Settings):
     """The chance that a pair is the wrong way round."""
     loss: Literal["sigmoid", "ipo"] = "sigmoid"
     """sigmoid is the original DPO loss. ipo (not the objective of that name) draws the margin to 1 / (2 beta)."""
+
+
+class KTOSettings(Settings):
+    """These settings control learning from single replies that are labelled as desirable or undesirable."""
+
+    beta: float = Field(default=0.1, gt=0)
+    """A higher beta keeps the model closer to the starting model."""
+    desirable_weight: float = Field(default=1.0, gt=0)
+    """The weight of a row whose label is true. Raise it if such rows are the fewer."""
+    undesirable_weight: float = Field(default=1.0, gt=0)
+    """The weight of a row whose label is false. Raise it if such rows are the fewer."""
+
+
+class ORPOSettings(Settings):
+    """These settings control ORPO, which is SFT on each pair's chosen reply with a penalty on the rejected one."""
+
+    beta: float = Field(default=0.1, gt=0)
+    """The weight of the odds-ratio term beside the cross-entropy."""
+
+
+class SimPOSettings(Settings):
+    """These settings control SimPO, which learns from pairs with no reference model."""
+
+    beta: float = Field(default=2.0, gt=0)
+    """A reply's reward is beta times its mean log-probability."""
+    gamma: float = Field(default=0.5, ge=0)
+    """How far the chosen reply's reward should be above the rejected one's."""
 
 
 class DistillSettings(Settings):

@@ -1,4 +1,4 @@
-"""This module holds the losses that learn from a data set: SFT, distillation, DPO and IPO."""
+"""This module holds the losses that learn from demonstrations: those of SFT and distillation."""
 
 import math
 from collections.abc import Mapping
@@ -6,13 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from burnish.core.records import Metrics
 from burnish.core.targets import Array, Scores, Targets
 from burnish.losses.reduce import Divisors, Terms, masked_reduce
-from burnish.losses.settings import DistillSettings, DPOSettings
+from burnish.losses.settings import DistillSettings
 
 
 class ImitationLoss:
@@ -44,50 +43,6 @@ class ImitationLoss:
 
     def report(self, sums: Mapping[str, float], passed: int, skipped: Targets[Array]) -> Metrics:
         return {name: total / passed for name, total in sums.items()}
-
-
-class PreferenceLoss(ImitationLoss):
-    """PreferenceLoss is the DPO or IPO loss, averaged over an update's pairs.
-
-    Each episode is a pair. The tokens of its chosen reply have an advantage of 1, and those of its rejected reply -1.
-    """
-
-    def __init__(self, settings: DPOSettings) -> None:
-        super().__init__()
-        self._settings = settings
-
-    def __call__(self, scores: Scores[Tensor], targets: Targets[Tensor], divisors: Divisors) -> Terms:
-        figures = self.by_pair(scores.logp, targets)
-        loss = figures.pop("loss")
-        _, pair, lengths = targets.episode.unique_consecutive(return_inverse=True, return_counts=True)
-        spread = {name: (each / lengths)[pair] for name, each in (figures | {"pairs": torch.ones_like(loss)}).items()}
-        return Terms(loss.sum() / divisors.episodes, spread)
-
-    def by_pair(self, logp: Tensor, targets: Targets[Tensor]) -> dict[str, Tensor]:
-        """Return the loss and its statistics, each [pairs]."""
-        assert targets.reference_logp is not None
-        beta, smoothing = self._settings.beta, self._settings.label_smoothing
-        _, lengths = targets.episode.unique_consecutive(return_counts=True)
-        sides = torch.stack([targets.advantage > 0, targets.advantage < 0], 1)
-        columns = torch.stack([logp - targets.reference_logp, logp, torch.ones_like(logp)])[:, :, None] * sides
-        # These sums over a reply are each [pairs, 2], with the chosen reply first.
-        log_ratio, reply_logp, tokens = torch.stack([part.sum(1) for part in columns.split(lengths.tolist(), 1)], 1)
-        margin = beta * (log_ratio[:, 0] - log_ratio[:, 1])
-        if self._settings.loss == "ipo":  # IPO averages over tokens, as in its authors' experiments.
-            loss = (log_ratio[:, 0] / tokens[:, 0] - log_ratio[:, 1] / tokens[:, 1] - 1 / (2 * beta)).square()
-        else:
-            loss = -(1 - smoothing) * F.logsigmoid(margin) - smoothing * F.logsigmoid(-margin)
-        return {
-            "loss": loss,
-            "accuracy": (margin.detach().round(decimals=4).sign() + 1) / 2,  # A tie, up to rounding, is half right.
-            "margin": margin,
-            "logp/chosen": reply_logp[:, 0],
-            "logp/rejected": reply_logp[:, 1],
-        }
-
-    def report(self, sums: Mapping[str, float], passed: int, skipped: Targets[Array]) -> Metrics:
-        pairs = round(sums.get("pairs", 0))
-        return {name: round(total / pairs, 6) for name, total in sums.items() if name != "pairs"}
 
 
 @dataclass(frozen=True)

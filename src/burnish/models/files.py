@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import transformers
@@ -40,6 +40,7 @@ class _StopLoading(BaseException):
 class ModelFiles:
     """ModelFiles holds a model's config, tokenizer and stop tokens, and loads its weights when asked."""
 
+    CLASSIFIES: ClassVar[bool] = False  # whether the model is loaded as a sequence classifier
     name: str
     config: Any
     tokenizer: Any
@@ -72,6 +73,8 @@ class ModelFiles:
         _check_folder(source)
         with reading_model(name):
             config = _read_config(name, source)
+            if is_classifier(config) and not (cls.CLASSIFIES or first_format):
+                raise not_a_language_model(name)
             source, processor = source.pinned(), None
             if _uses_vision(name, config, vision):
                 processor = PictureProcessor(source, config, vision.processor, fix_pattern=not first_format)
@@ -334,6 +337,17 @@ def _declared_stops(*sources: Any) -> list[int]:
     declared = [getattr(holder, "eos_token_id", None) for holder in sources]
     ids = (id_ for each in declared for id_ in (each if isinstance(each, list) else [each]) if id_ is not None)
     return list(dict.fromkeys(ids))
+
+
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def not_a_language_model(name: str) -> BurnishError:
+    return BurnishError(
+        f"{name} is a reward model, which scores replies and cannot write them. Choose a language model, and to train "
+        'that against this one, set reward = {name = "reward_model", model = ...}.'
+    )
 
 
 def _is_causal(config: Any) -> bool:

@@ -20,6 +20,7 @@ from burnish.models.files import ModelFiles, quiet_transformers
 from burnish.models.frozen import projections
 from burnish.models.policy import ParamScope, Policy
 from burnish.models.settings import LoraSettings
+from burnish.models.tier import SCORE
 from burnish.models.writing import write_trained
 from burnish.store.weights import ADAPTER, ADAPTER_PREFIX
 
@@ -51,6 +52,9 @@ class Adapters:
             revision=source.revision,
             inference_mode=True,
         )
+        head = {SCORE: network.get_parameter(SCORE).shape} if files.CLASSIFIES else {}
+        if head:  # A reward model's head is new, so it is trained and saved whole.
+            self._class, self._config.task_type, self._config.modules_to_save = None, "SEQ_CLS", ["score"]
         try:
             with warnings.catch_warnings(action="ignore"), quiet_transformers(), torch.device("meta"):
                 peft.inject_adapter_in_model(copy.deepcopy(self._config), network)
@@ -60,6 +64,7 @@ class Adapters:
         self.shapes: dict[str, torch.Size] = {name: shape for name, shape in named if name.endswith((DOWN, UP))}
         if odd := self.shapes.keys() ^ {name + factor for name in layers for factor in (DOWN, UP)}:
             raise BurnishError(f"peft would not load {min(odd)} as it is trained. Leave it out of lora.targets.")
+        self.shapes |= head
 
     def count_parameters(self) -> int:
         return sum(shape.numel() for shape in self.shapes.values())
@@ -67,6 +72,8 @@ class Adapters:
     def attach(self, network: Any, seed: int, device: torch.device) -> None:
         """Add adapters to a frozen network. They start as peft's do, but seeded by name, and so alike on any rank."""
         mode = state_of(network)
+        if SCORE in self.shapes:
+            network.get_parameter(SCORE).requires_grad_()
         for name in (name.removesuffix(DOWN) for name in self.shapes if name.endswith(DOWN)):
             layer, down = network.get_submodule(name), torch.empty(self.shapes[name + DOWN])
             bound, generator = down.shape[1] ** -0.5, torch.Generator().manual_seed(derive_seed(seed, "lora", name))
@@ -76,6 +83,8 @@ class Adapters:
 
     def merged(self, name: str, base: Tensor, adapter: Weights) -> Tensor:
         """Return the stock model's tensor `base`, with its adapter added in fp32 if it has one."""
+        if name in self.shapes:
+            return adapter[name]
         layer = name.removesuffix(".weight")
         if layer == name or layer + DOWN not in self.shapes:
             return base

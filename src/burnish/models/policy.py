@@ -30,7 +30,7 @@ from burnish.models.fast import adopt_products
 from burnish.models.files import quiet_transformers
 from burnish.models.general import GeneralTier
 from burnish.models.parity import agree, choose_tier
-from burnish.models.tier import decoder_layers
+from burnish.models.tier import SCORE, decoder_layers
 
 T = TypeVar("T")
 
@@ -60,7 +60,8 @@ class Policy(nn.Module):
 
     def _prepare(self, network: Any, dtype: torch.dtype) -> None:
         self.network, self.dtype, self.device = network.eval(), dtype, network.device
-        self._logit_transform = _find_logit_transform(network)
+        self.is_reward_model = SCORE in dict(network.named_parameters())
+        self._logit_transform = LogitTransform() if self.is_reward_model else _find_logit_transform(network)
         self.tier, self.tier_reason = choose_tier(network, dtype)  # The reason says why a faster tier was not used.
         self._mode = adopt_products(network, dtype, device_of(self.device))
 
@@ -68,8 +69,11 @@ class Policy(nn.Module):
         """Return each target's log-probability and entropy, both [targets]."""
         return self.hidden_and_scores(batch, recompute)[1]
 
-    def hidden_and_scores(self, batch: Batch, recompute: bool = False) -> tuple[Tensor, Scores[Tensor]]:
+    def hidden_and_scores(self, batch: Batch, recompute: bool = False) -> tuple[Tensor | None, Scores[Tensor]]:
         """Return the hidden states [targets, width] that predict the targets, and the scores that `forward` gives."""
+        if self.is_reward_model:  # It predicts no token, so it gives a value and a log-probability of 0.
+            value = self.scope(lambda: self._hidden(batch, recompute).float() @ self.network.score.weight[0])
+            return None, Scores(0 * value, value=value)
 
         def body_and_head() -> tuple[Tensor, Tensor, Tensor]:
             hidden = self._hidden(batch, recompute)
@@ -140,9 +144,10 @@ class Policy(nn.Module):
             self.network.zero_grad()
 
     def weights(self) -> dict[str, Tensor]:
-        """Return the parameters, uncopied, or only the adapters if there are any. A tied weight appears once."""
-        parameters = self.network.named_parameters()
-        return adapter_weights(self.network) or {name: parameter.detach() for name, parameter in parameters}
+        """Return the parameters, uncopied, or with adapters only those that learn. A tied weight appears once."""
+        weights = {name: parameter.detach() for name, parameter in self.network.named_parameters()}
+        adapters = adapter_weights(self.network)
+        return adapters | ({SCORE: weights[SCORE]} if self.is_reward_model else {}) if adapters else weights
 
     def fingerprint(self) -> str:
         """Return a digest of a sample of each base weight, rounded to bf16 because some devices hold it in bf16."""

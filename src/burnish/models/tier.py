@@ -11,6 +11,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from burnish.core.records import Call
 from burnish.core.tree import Tree
 
+SCORE = "score.weight"  # the head of a reward model, which is trained whole even beside adapters
+
 
 class Decoder(Protocol):
     """A Decoder holds the KV cache of the replies in flight and, if it can reuse them, of finished ones."""
@@ -63,6 +65,11 @@ def body_of(network: Any) -> Any:
     """Return the model without its output head."""
     inner = (child for child in network.children() if isinstance(child, PreTrainedModel))
     return network.base_model if network.base_model is not network else next(inner, network)
+
+
+def head_of(network: Any) -> Any:
+    """Return a model's last layer: its output head, or the score layer of a reward model."""
+    return network.get_output_embeddings() or network.score
 
 
 def decoder_layers(network: Any) -> list[GradientCheckpointingLayer]:

@@ -10,9 +10,11 @@ from typing import Any, Self
 from pydantic import Field, field_validator, model_validator
 
 from burnish.chat.messages import Reply, as_reply
+from burnish.chat.renderer import Frame
 from burnish.core.errors import BurnishError
 from burnish.core.records import Episode, Task, text_of
 from burnish.core.seeds import derive_seed
+from burnish.core.settings import PathText
 from burnish.data.names import ANSWERS, column
 from burnish.rewards.base import Reward, messages_of
 from burnish.runtime import threads
@@ -179,22 +181,25 @@ class Judge(Reward, Service):
 
 
 class RewardModel(Reward):
-    """Give a sequence classifier's output, or the probability of its class `positive`."""
+    """Give a sequence classifier's output, or the probability of its class `positive`. `model` may be a run."""
 
     name = "reward_model"
-    model: str | None = None
+    model: PathText | None = None
     positive: str | None = None
     device: str = "cpu"
 
     def prepare(self) -> None:
+        if self._classifier().is_outdated():
+            _local_models().load_classifier.cache_clear()
         self._classifier().class_index(self.positive)
 
     def check(self, task: Task) -> None:
-        self._classifier().check_room(messages_of(task))
+        self._classifier().check_room(messages_of(task), _frame_of(task))
 
     async def score(self, reply: Reply, task: Task) -> float:
         """Return the reply's score. A reply that does not fit is read in pieces, and earns the lowest score."""
-        scores = await on_main_thread(lambda: self._classifier().scores(messages_of(task), reply.text, self.positive))
+        messages, frame = messages_of(task), _frame_of(task)
+        scores = await on_main_thread(lambda: self._classifier().scores(messages, reply.text, self.positive, frame))
         threads.logs.get({})["reward_model_overlong"] = float(len(scores) > 1)
         return min(scores)
 
@@ -202,6 +207,10 @@ class RewardModel(Reward):
         if self.model is None:
             raise BurnishError("reward_model has no model. Set its model to a sequence-classification one.")
         return _local_models().load_classifier(self.model, self.device)
+
+
+def _frame_of(task: Task) -> Frame:
+    return Frame(getattr(task, "tools", ()), getattr(task, "template_kwargs", {}))
 
 
 def _fill_in(rubric: str, task: Task) -> str:

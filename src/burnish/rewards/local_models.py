@@ -2,19 +2,26 @@
 
 import copy
 import functools
+from dataclasses import replace
+from datetime import date
 from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Cache
 
+from burnish.chat.labelling import Labeller
+from burnish.chat.renderer import Frame, Renderer
 from burnish.core.errors import BadTask, BurnishError, suggestion
-from burnish.core.records import Message, text_of
+from burnish.core.records import Message, is_begun, text_of
 from burnish.models.files import ModelFiles, reading_model
 from burnish.models.loading import require_no_spare_tensor
+from burnish.models.reward_model import TEMPLATE_DATE, RewardModelFiles
 from burnish.models.source import Source
 from burnish.models.tokenizer import load_corrected
+from burnish.store.folder import fingerprint_weights, trained_model
 
 LEAST_ROOM = 16  # A prompt must leave this many tokens for the reply, in a reward model's context.
+PLAIN = Frame()  # of a conversation with no tools and no template variables
 
 
 class LocalJudge:
@@ -50,11 +57,16 @@ class LocalJudge:
 
 
 class Classifier:
-    """A Classifier is a sequence-classification model that scores a reply to a conversation."""
+    """A Classifier is a sequence-classification model that scores a reply to a conversation.
+
+    One that burnish trained is given each conversation by the code that gave it those of its training.
+    """
 
     def __init__(self, name: str, device: str) -> None:
+        self._path = trained_model(name)
+        self._fingerprint = fingerprint_weights(self._path)
         with reading_model(name):
-            source = Source.named(name)
+            source = Source.named(self._path)
             self._tokenizer = load_corrected(functools.partial(source.load, AutoTokenizer))
             loaded = source.load(AutoModelForSequenceClassification, dtype=torch.float32, output_loading_info=True)
         self._network, self._name = loaded[0].to(device).eval(), name
@@ -68,6 +80,15 @@ class Classifier:
         require_no_spare_tensor(name, {"unexpected_keys": spare}, without_encoder=False)
         positions = getattr(self._network.config.get_text_config(), "max_position_embeddings", 2**31)
         self._longest = min(self._tokenizer.model_max_length, positions)
+        self._labeller: Labeller | None = None
+        if began := getattr(self._network.config, TEMPLATE_DATE, None):
+            files, self._today = RewardModelFiles.open(self._path), date.fromisoformat(began)
+            self._labeller = Labeller(Renderer(files.tokenizer, files.stop_ids, {}), files.tokenizer.eos_token_id)
+            self._longest = files.context_length or positions
+
+    def is_outdated(self) -> bool:
+        """Return whether the model's folder has had other weights since these were loaded, as an extended run has."""
+        return fingerprint_weights(trained_model(self._name)) != self._fingerprint
 
     def class_index(self, positive: str | None) -> int | None:
         """Return the index of the class whose probability is the score, or None if the only output is the score."""
@@ -81,30 +102,35 @@ class Classifier:
             )
         return labels[positive]
 
-    def check_room(self, messages: list[Message]) -> None:
+    def check_room(self, messages: list[Message], frame: Frame = PLAIN) -> None:
         """Refuse a prompt that leaves no room for a reply. A short prompt passes without being tokenised."""
-        if 2 * len(str(messages).encode(errors="replace")) < self._longest - LEAST_ROOM - 256:
+        if 2 * len(f"{messages}{frame.tools or ''}".encode(errors="replace")) < self._longest - LEAST_ROOM - 256:
             return
-        if (length := self._encode(messages, "")["input_ids"].shape[1]) > self._longest - LEAST_ROOM:
+        if (length := self._encode(messages, "", frame)["input_ids"].shape[1]) > self._longest - LEAST_ROOM:
             raise BadTask(
                 f"its prompt is {length} tokens long to the reward model {self._name}, which reads {self._longest}. "
                 "Shorten it, or choose a reward model with a longer context."
             )
 
     @torch.no_grad()
-    def scores(self, messages: list[Message], reply: str, positive: str | None) -> list[float]:
+    def scores(self, messages: list[Message], reply: str, positive: str | None, frame: Frame = PLAIN) -> list[float]:
         """Return the reply's score; or, if it does not fit, those of overlapping pieces that cover all of it."""
-        inputs = self._encode(messages, reply)
+        inputs = self._encode(messages, reply, frame)
         if inputs["input_ids"].shape[1] > self._longest:
-            self.check_room(messages)
+            self.check_room(messages, frame)
             middle, overlap = len(reply) // 2, len(reply) // 20
             halves = reply[: middle + overlap], reply[middle - overlap :]
-            return [score for half in halves for score in self.scores(messages, half, positive)]
+            return [score for half in halves for score in self.scores(messages, half, positive, frame)]
         logits = self._network(**{name: ids.to(self._network.device) for name, ids in inputs.items()}).logits[0]
         index = self.class_index(positive)
         return [float(logits[0] if index is None else logits.softmax(0)[index])]
 
-    def _encode(self, messages: list[Message], reply: str) -> dict[str, torch.Tensor]:
+    def _encode(self, messages: list[Message], reply: str, frame: Frame) -> dict[str, torch.Tensor]:
+        if self._labeller is not None:
+            # A reply that the prompt begins holds that beginning already, and pictures cannot be read.
+            before = [each | {"content": text_of(each)} for each in messages if not is_begun(each)]
+            whole = [*before, {"role": "assistant", "content": reply}]
+            return {"input_ids": torch.tensor([self._labeller.scored_ids(whole, replace(frame, today=self._today))])}
         tokenizer, reply = self._tokenizer, _escape_special_tokens(reply, self._tokenizer)
         if not tokenizer.chat_template:
             question = "\n\n".join(map(text_of, messages))

@@ -14,15 +14,28 @@ from typing import Any
 
 import numpy as np
 
-from burnish.chat.labelling import Labeller, with_prompts, within
+from burnish.chat.labelling import Labeller, only_answer, with_prompts, within, written_call
 from burnish.chat.messages import Refused
 from burnish.chat.renderer import Frame
 from burnish.core.errors import BurnishError
 from burnish.core.messages import pictures_in
 from burnish.core.protocols import Learner, State
-from burnish.core.records import Call, Episode, Group, Message, Metrics, Task, as_conversation, is_begun, text_of
+from burnish.core.records import (
+    Call,
+    Episode,
+    Group,
+    Message,
+    Metrics,
+    RowKind,
+    Task,
+    as_conversation,
+    is_begun,
+    shared_length,
+    text_of,
+)
 from burnish.core.targets import Array
 from burnish.data.dialogue import is_taught
+from burnish.data.examples import reply_fields
 from burnish.data.tasks import Order, Row, Tasks
 from burnish.rollout.evaluation import by_domain, half_width, interval
 
@@ -35,10 +48,13 @@ Measure = Callable[[Sequence[Group]], Awaitable[dict[str, Array]]]  # returns a 
 
 @dataclass(frozen=True)
 class Transcriber:
-    """A Transcriber tokenises a row into an episode. A pair's chosen calls get a reward of 1, its rejected ones -1."""
+    """A Transcriber tokenises a row into an episode.
+
+    The calls of a chosen or desirable reply get a reward of 1, and those of a rejected or undesirable one -1.
+    """
 
     labeller: Labeller
-    pairs: bool
+    rows: RowKind
     limit: float = math.inf  # the most tokens in a context and its reply together
     on_prompt: bool = False  # whether the prompt's tokens are trained too
     today: date | None = None
@@ -46,44 +62,87 @@ class Transcriber:
     def __call__(self, row: Row, draw: int = 0) -> Episode:
         """Return the row's episode, which is marked as failed if the chat template refuses the row."""
         task, prompt = row.task, as_conversation(row.task["prompt"])
-        sides = [task[name] for name in (("chosen", "rejected") if self.pairs else ("completion",))]
+        sides, is_pair = [task[name] for name in reply_fields(self.rows)], self.rows == "pair"
         episode = Episode(task, row.id, draw, _conversation(prompt, sides[0]), domain=row.domain)
         episode.branches = [_conversation(prompt, side) for side in sides[1:]]
         try:
             whole = [self._calls(task, prompt, side) for side in sides]
-            if self.pairs and _tokens(whole[0]) == _tokens(whole[1]):
+            if is_pair and _tokens(whole[0]) == _tokens(whole[1]):
                 raise Refused("its chosen and rejected replies are equal as the template writes them. Remove the row.")
         except BurnishError as error:
             episode.fail("refused", f"{row.place}: {error}")
             return episode
         kept = [list(filter(None, (within(call, self.limit) for call in calls))) for calls in whole]
-        if not all(kept) or (self.pairs and _tokens(kept[0]) == _tokens(kept[1])):
+        if not all(kept) or (is_pair and _tokens(kept[0]) == _tokens(kept[1])):
             episode.dropped = "truncated"
-        elif self.pairs:
-            episode.calls = [replace(call, reward=1.0 - 2 * side) for side in (0, 1) for call in kept[side]]
         else:
-            episode.calls = list(with_prompts(kept[0])) if self.on_prompt else kept[0]
+            episode.calls = self._trained(task, kept)
         if lost := _length(whole) - (0 if episode.dropped else _length(kept)):
             episode.outcome, episode.counts = "truncated", {"truncated_tokens": lost}
         for earlier, call in zip(episode.calls, episode.calls[1:], strict=False):
             call.follow(earlier)
         return episode
 
+    def _trained(self, task: Task, sides: list[list[Call]]) -> list[Call]:
+        """Return an episode's calls, given what the limit has left of each side."""
+        if self.rows == "demonstration":
+            return list(with_prompts(sides[0])) if self.on_prompt else sides[0]
+        signs = (1.0, -1.0) if self.rows == "pair" else (1.0 if task["label"] else -1.0,)
+        return [replace(call, reward=sign) for sign, calls in zip(signs, sides, strict=True) for call in calls]
+
+    def _frame(self, task: Task) -> Frame:
+        return Frame(task.get("tools") or (), task.get("template_kwargs") or {}, self.today)
+
     def _calls(self, task: Task, prompt: list[Message], side: list[Message]) -> list[Call]:
         """Return one call for each message of a completion that is to be trained."""
+        if not prompt:
+            return [self.labeller.plain_text(text_of(side[0]))]
         if task.get("transcript") is True:
             return [self.labeller.continuation(task["prompt"], text_of(side[0]))]
         if len(side) > 1 or not (isinstance(task["prompt"], str) or pictures_in(prompt)):
             self.labeller.renderer.require_template()
-        frame = Frame(task.get("tools") or (), task.get("template_kwargs") or {}, self.today)
-        prefix = text_of(prompt[-1]) if is_begun(prompt[-1]) else ""
+        frame, prefix = self._frame(task), text_of(prompt[-1]) if is_begun(prompt[-1]) else ""
         taught = (at for at, message in enumerate(side) if is_taught(message))
         return [self.labeller.call(_conversation(prompt, side[: at + 1]), frame, "" if at else prefix) for at in taught]
 
 
+@dataclass(frozen=True)
+class ScoringTranscriber(Transcriber):
+    """A ScoringTranscriber tokenises a pair for a reward model. Each side is one call, with one target.
+
+    The call's context is the whole conversation. Its one token is never read: it stands where the score is taken.
+    """
+
+    pad_id: int | None = None  # transformers takes the score at the last token that is not this one
+
+    def _calls(self, task: Task, prompt: list[Message], side: list[Message]) -> list[Call]:
+        """Return a side as a call whose reply is all that follows the prompt, so that the limit can cut it."""
+        if task.get("transcript") is True:
+            return super()._calls(task, prompt, side)
+        renderer, frame = self.labeller.renderer, self._frame(task)
+        if side[1:] or not isinstance(task["prompt"], str):
+            renderer.require_template()
+        *before, last = _conversation(prompt, side)
+        if last["role"] != "assistant" or last.get("tool_calls"):
+            raise Refused("a reward model scores the text of a last reply. End each side with one that calls no tool.")
+        ids = self.labeller.scored_ids([*before, only_answer(last)], frame)
+        asked = renderer.encode(renderer.render(prompt[:-1] if is_begun(prompt[-1]) else prompt, frame))
+        start = max(min(shared_length(asked, ids), len(ids) - 1), 1)
+        return [written_call(ids[:start], ids[start:])]
+
+    def _trained(self, task: Task, sides: list[list[Call]]) -> list[Call]:
+        scored = []
+        for (call,) in sides:
+            ids = call.context_ids + call.sampled_ids
+            while ids[1:] and ids[-1] == self.pad_id:
+                ids.pop()
+            scored.append([written_call(ids, [min(self.labeller.renderer.stop_ids)])])
+        return super()._trained(task, scored)
+
+
 def _conversation(prompt: list[Message], side: list[Message]) -> list[Message]:
     """Return a prompt and what follows it as one conversation. A reply that the prompt begins is one message."""
-    if not is_begun(prompt[-1]) or side[0]["role"] != "assistant":
+    if not (prompt and is_begun(prompt[-1])) or side[0]["role"] != "assistant":
         return prompt + side
     return [*prompt[:-1], side[0] | {"content": text_of(prompt[-1]) + text_of(side[0])}, *side[1:]]
 

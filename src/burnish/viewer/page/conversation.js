@@ -71,8 +71,11 @@ export function sharedMessages(first, ...others) {
   return differing < 0 ? first.length : differing;
 }
 
+/** Whether each of a run's episodes is a pair of a chosen and a rejected reply. */
+export const hasPairs = (run) => ["dpo", "orpo", "simpo", "reward_model"].includes(run.settings.method);
+
 export function conversation(run, { messages, branches = [] }) {
-  const isPair = run.settings.method === "dpo";
+  const isPair = hasPairs(run);
   const branch = (own, number) => {
     const shared = sharedMessages(own, messages);
     const title = isPair

@@ -1,6 +1,6 @@
 // The tokens that were sampled, coloured by one of the things that are known of each.
 
-import { picture } from "./conversation.js";
+import { hasPairs, picture } from "./conversation.js";
 import { counted, figure, fill, folded, h, hideTip, showTip, signed, swatch } from "./dom.js";
 
 const LONG_CONTEXT = 400; // characters
@@ -159,7 +159,7 @@ function contextOf(run, call) {
 }
 
 function callTitle(run, episode, call, number) {
-  const side = run.settings.method === "dpo" && (call.reward > 0 ? "chosen" : "rejected");
+  const side = hasPairs(run) && (call.reward > 0 ? "chosen" : "rejected");
   const forked =
     call.fork &&
     `forks${call.parent == null ? "" : ` from reply ${call.parent + 1}`} after ${counted(call.shared, "token")} (${call.fork})`;
