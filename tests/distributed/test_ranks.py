@@ -19,11 +19,17 @@ from burnish import BurnishError
 from burnish.cluster import learners
 from burnish.cluster.ray import Cluster
 from burnish.core.errors import Interrupted, LearnerDied
+from burnish.core.records import Group
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
+from burnish.data.examples import ExampleShaper
+from burnish.data.tasks import Row
 from burnish.kernels import cpu
 from burnish.kernels.device import bytes_in_use
 from burnish.language import plan
+from burnish.language.model import open_files, open_renderer
+from burnish.language.screening import open_transcriber
+from burnish.language.supervised import credit_of
 from burnish.learner.microbatch import deal
 from burnish.models.files import ModelFiles
 from burnish.parallel.fsdp import Sharded
@@ -129,6 +135,30 @@ def test_every_gradient_matches_one_process(spawn, tmp_path, case):
 @pytest.mark.parametrize("lora", [{}, {"rank": 2}])
 def test_a_video_model_has_the_same_gradient_on_one_rank_and_two(spawn, tmp_path, lora):
     assert_same_on_two_ranks(spawn, tmp_path, lora)
+
+
+def steps_on_rows(config, learner, run, rows):
+    """Take two steps on some rows, with the credit of a run, and return their metrics and the weights."""
+    files = open_files(config)
+    transcribe = open_transcriber(config, files, open_renderer(files, config.chat))
+    shape = ExampleShaper(config.data, config.traits.rows, margins=config.traits.classifier)
+    groups = [Group(at, [transcribe(Row(at, shape(row), ""))]) for at, row in enumerate(rows)]
+    credit = credit_of(config, files, learner.score)
+    metrics = [run(learner.step(run(credit(groups)))) for _ in range(2)]
+    return metrics, {name: weight.clone() for name, weight in learner.weights().items()}
+
+
+def test_plain_text_and_each_preference_method_learn_alike_on_one_rank_and_two(spawn, model, tmp_path):
+    rows = supervised.ROWS | {"sft": [{"text": f"It was {word}."} for word in supervised.WORDS]}
+    cases = [(method, TWO) for method in ("sft", "kto", "orpo", "simpo", "reward_model")]
+    for method, settings in [*cases, ("reward_model", TWO | {"lora": {"rank": 2}})]:
+        config = config_of(model, tmp_path, method=method, optim=STEADY, **settings)
+        metrics, weights = steps_on_rows(config, *alone(config), rows[method])
+        their_metrics, theirs = steps_on_rows(config, on_ranks(config, spawn), asyncio.run, rows[method])
+        assert their_metrics == [pytest.approx(each, rel=1e-4, abs=1e-5) for each in metrics], method
+        torch.testing.assert_close(theirs, weights, rtol=0, atol=1e-5)
+        assert metrics[1]["loss"] != metrics[0]["loss"]
+        assert metrics[1].get("kl", 1) > 0
 
 
 def use_loss(rank, config):

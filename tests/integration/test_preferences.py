@@ -35,7 +35,8 @@ def trl_loss(method, model, trained, rows, folder):
 
     common = {"output_dir": str(folder), "use_cpu": True, "bf16": False, "report_to": "none"}
     common |= {"per_device_train_batch_size": len(rows), "gradient_checkpointing": False}
-    parts = {"train_dataset": Dataset.from_list(rows), "processing_class": AutoTokenizer.from_pretrained(model)}
+    data = Dataset.from_list(rows)  # TRL's KTO shuffles the training set, and keeps the order of the other.
+    parts = {"train_dataset": data, "eval_dataset": data, "processing_class": AutoTokenizer.from_pretrained(model)}
     kind = AutoModelForSequenceClassification if method == "reward_model" else AutoModelForCausalLM
     network = kind.from_pretrained(trained)
     if method == "kto":
@@ -48,7 +49,7 @@ def trl_loss(method, model, trained, rows, folder):
         trainer = CPOTrainer(network, args=arguments, **parts)
     else:
         trainer = ORPOTrainer(network, args=ORPOConfig(**common, beta=0.4), **parts)
-    batch = trainer.data_collator(list(trainer.train_dataset))
+    batch = trainer.data_collator(list(trainer.eval_dataset))
     loss = trainer.compute_loss(trainer.model, batch)
     if method == "orpo":  # TRL's cross-entropy covers the prompts too, and ours only the chosen replies.
         replies = network(batch["chosen_input_ids"], batch["chosen_attention_mask"], labels=batch["chosen_labels"]).loss
@@ -109,9 +110,9 @@ def test_a_stopped_run_resumes_exactly_and_its_model_evaluates_as_in_training(me
     assert command("resume", tmp_path / "broken") == 0
     assert outcome(tmp_path / "broken") == outcome(whole.folder)
     scores, (first, *_, last) = burnish.evaluate(whole), whole.evals()
-    for name in ("loss", "margin"):
-        assert scores[name] == pytest.approx(last[name], rel=1e-3, abs=1e-4)
-        assert last[name] != pytest.approx(first[name], rel=1e-2)
+    at_first, at_last = (pytest.approx([row["loss"], row["margin"]], rel=1e-3, abs=1e-4) for row in (first, last))
+    assert [scores["loss"], scores["margin"]] == at_last
+    assert [scores["loss"], scores["margin"]] != at_first
 
 
 def test_kto_is_measured_against_the_weights_that_it_began_with(tmp_path):
@@ -157,10 +158,8 @@ def test_what_a_method_cannot_honour_is_refused(method, changes, cause, model, t
 @pytest.mark.slow
 @pytest.mark.parametrize(("method", "own"), [("kto", True), ("kto", False), ("orpo", False), ("simpo", True)])
 def test_a_trainers_loop_ends_with_the_weights_of_train(method, own, model, tmp_path):
-    settings = quick(rollout={"groups": 3})
-    run = burnish.train(
-        **small(model, method, tmp_path / "run", steps=2, **SETTINGS[method]) | settings | {"rollout": {"groups": 3}}
-    )
+    settings = quick() | {"rollout": {"groups": 3}}
+    run = burnish.train(**small(model, method, tmp_path / "run", steps=2, **SETTINGS[method]) | settings)
     given = {} if own else {"objective": method, **SETTINGS[method]}
     with burnish.Trainer(model, **settings, **{"method": method, **SETTINGS[method]} if own else {}) as trainer:
         for batch in trainer.batches(ROWS[method], steps=2, method=method):

@@ -48,7 +48,7 @@ def assemble(trainer: Trainer, inputs: Inputs, folder: RunFolder, stack: ExitSta
     """
     trainer.load_models(folder, stack, samples=False)
     config, score, read = trainer.config, trainer.learner.score, _open_reader(trainer, stack)
-    credit = held_credit = _credit(trainer, score)
+    credit = held_credit = credit_of(config, trainer.model.files, score)
     if config.traits.reference == "scored_first":
         trainer.fingerprints["reference"] = fingerprint_weights(config.model) or ""
         shapes = config.model_dump(include={"model", "chat", "vision", "precision"}), config.rollout.max_episode_tokens
@@ -91,16 +91,15 @@ def evaluate(trainer: Trainer, inputs: Inputs) -> Metrics:
         models = setup.load_models(files, companions)
         trainer.display.say(describe(config, trainer.plan, files, models.policy))
         score = _scorer(trainer, models)
-        validate = _validation(config, inputs, read, credit or _credit(trainer, score), score)
+        validate = _validation(config, inputs, read, credit or credit_of(config, files, score), score)
         with trainer.stop.on_signals():
             return trainer.compute.run(trainer.stop.race(validate()))[0]
 
 
-def _credit(trainer: Trainer, score: Score) -> ImitationCredit:
+def credit_of(config: LanguageConfig, files: ModelFiles, score: Score) -> ImitationCredit:
     """Return the credit of a method that scores nothing before its first step."""
-    config = trainer.config
     if config.traits.rows == "labelled":
-        return KTOCredit(score, length_limit(config, trainer.model.files))
+        return KTOCredit(score, length_limit(config, files))
     return MarginCredit() if config.traits.classifier else ImitationCredit()
 
 

@@ -15,6 +15,19 @@ def test_rows() -> list[dict[str, Any]]:
     return _answered(arithmetic.test_tasks())
 
 
+def labelled_rows() -> list[dict[str, Any]]:
+    """Return the training sums for KTO. Every other one has its right reply, and the rest have their slip."""
+    return [
+        {"prompt": row["prompt"], "completion": row["rejected" if number % 2 else "chosen"], "label": not number % 2}
+        for number, row in enumerate(train_rows())
+    ]
+
+
+def text_rows() -> list[dict[str, Any]]:
+    """Return the training sums as plain text."""
+    return [{"text": f"{row['prompt']} {row['completion']}"} for row in train_rows()]
+
+
 def _answered(tasks: list[dict[str, Any]]) -> list[dict[str, Any]]:
     rows = []
     for number, task in enumerate(tasks):
