@@ -23,6 +23,16 @@ def labelled_rows() -> list[dict[str, Any]]:
     ]
 
 
+def mismatched_rows() -> list[dict[str, Any]]:
+    """Return the training sums as pairs whose rejected reply is the right one to another sum."""
+    rows = train_rows()
+    others = rows[len(rows) // 3 :] + rows[: len(rows) // 3]
+    return [
+        {"prompt": row["prompt"], "chosen": row["chosen"], "rejected": other["chosen"]}
+        for row, other in zip(rows, others, strict=True)
+    ]
+
+
 def text_rows() -> list[dict[str, Any]]:
     """Return the training sums as plain text."""
     return [{"text": f"{row['prompt']} {row['completion']}"} for row in train_rows()]
