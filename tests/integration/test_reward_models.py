@@ -79,10 +79,11 @@ AWKWARD = [
 ]
 
 
-def test_the_reward_reads_special_tokens_reasoning_tools_and_the_date_as_training_did(tmp_path):
+@pytest.mark.parametrize("rank", [None, 2])
+def test_the_reward_reads_special_tokens_reasoning_tools_and_the_date_as_training_did(rank, tmp_path):
     template = "{{ greeting }}{{ strftime_now('%Y') }}" + TEMPLATE
     model = save_tiny_model(tmp_path / "model", template=template, max_position_embeddings=1024)
-    run = train(model, tmp_path / "run", AWKWARD, began=date(1999, 1, 1))
+    run = train(model, tmp_path / "run", AWKWARD, began=date(1999, 1, 1), lora={"rank": rank})
     sampled = [row | {side: f"It is{row[side]}" for side in SIDES if row is AWKWARD[1]} for row in AWKWARD]
     given = scores_as_a_reward(rewards.reward_model(model=run), sampled)
     assert given == pytest.approx(scores_in_training(run), abs=1e-4)
@@ -118,6 +119,19 @@ def test_a_run_is_a_reward_at_once_and_can_train_on_but_is_no_policy(rank, model
     assert scores_as_a_reward(rewards.reward_model(model=further)) == pytest.approx(
         scores_in_training(further), abs=1e-4
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("first", "rank"), [("sft", 2), ("sft", 3), ("reward_model", 3), ("reward_model", None)])
+def test_a_reward_model_starts_from_an_adapter_that_goes_on_or_is_merged(first, rank, model, tmp_path):
+    start = burnish.train(**small(model, first, tmp_path / "start", lora={"rank": 2}))
+    run = train(start, tmp_path / "run", lora={"rank": rank or "none"})
+    from_merged = train(start.model, tmp_path / "other", lora={"rank": 2})
+    assert scores_in_training(run, 0) == pytest.approx(scores_in_training(from_merged, 0), abs=2e-4)
+    for each in (run, from_merged):
+        expected = pytest.approx(scores_in_training(each), abs=2e-4)
+        assert scores_as_a_reward(rewards.reward_model(model=each)) == expected
+        assert scores_by(AutoModelForSequenceClassification.from_pretrained(each.model), each.model) == expected
 
 
 def test_a_run_that_was_extended_is_loaded_again(model, tmp_path):

@@ -19,7 +19,7 @@ from burnish.core.errors import BurnishError
 from burnish.models.files import ModelFiles, is_classifier, reading_model
 from burnish.models.tier import SCORE
 
-# Under this key, config.json has the date that the chat template was given. It also marks the model as burnish's own.
+# Under this key, config.json or an adapter's header has the date that the chat template was given.
 TEMPLATE_DATE = "burnish_template_date"
 
 
@@ -32,13 +32,19 @@ class RewardModelFiles(ModelFiles):
 
     @property
     def has_trained_head(self) -> bool:
-        return is_classifier(self.config)
+        return is_classifier(self.config) or self._adapters_head is not None
+
+    @property
+    def trained_on(self) -> date | None:
+        """Return the date that the chat template was given, or None if burnish did not train this model."""
+        written = self.adapter.metadata() if self.adapter else vars(self.config)
+        return date.fromisoformat(written[TEMPLATE_DATE]) if TEMPLATE_DATE in written else None
 
     @property
     def pad_id(self) -> int | None:
         """Return the token that transformers passes over when it seeks a conversation's last token."""
         own, of_tokenizer = getattr(self.config.get_text_config(), "pad_token_id", None), self.tokenizer.pad_token_id
-        return own if self.has_trained_head or of_tokenizer is None else of_tokenizer
+        return own if is_classifier(self.config) or of_tokenizer is None else of_tokenizer
 
     def for_training(self, today: date) -> Self:
         """Return these files with the date of a run. Refuse a model that cannot be trained as a reward model."""
@@ -60,15 +66,20 @@ class RewardModelFiles(ModelFiles):
         return self.empty_network()
 
     def empty_network(self) -> Any:
-        return self._classifier(super().empty_network() if self.has_trained_head else self._base.empty_network())
+        return self._classifier((super() if is_classifier(self.config) else self._base).empty_network())
 
     def load_network(self, device: torch.device, narrow: Collection[str] = ()) -> Any:
-        load = super().load_network if self.has_trained_head else self._base.load_network
+        load = super().load_network if is_classifier(self.config) else self._base.load_network
         return self._classifier(load(device, narrow))
 
     def divert_weights(self, take: Callable[[str, Tensor], None]) -> Any:
-        if self.has_trained_head:
-            return self._classifier(super().divert_weights(take))
+        if is_classifier(self.config):
+            head = self._adapters_head
+
+            def take_newest(name: str, weight: Tensor) -> None:
+                take(name, head if name == SCORE and head is not None else weight)
+
+            return self._classifier(super().divert_weights(take_newest))
         base, given = self._base.skeleton, set[str]()
         ours = {base.get_parameter(name): name for name, _ in self.skeleton.named_parameters() if name != SCORE}
 
@@ -87,6 +98,10 @@ class RewardModelFiles(ModelFiles):
     def _loader(self) -> Any:
         return AutoModelForSequenceClassification
 
+    @property
+    def _adapters_head(self) -> Tensor | None:
+        return None if self.adapter is None else self.adapter.score
+
     @cached_property
     def _base(self) -> ModelFiles:
         """Return the same files as those of a language model."""
@@ -94,7 +109,9 @@ class RewardModelFiles(ModelFiles):
 
     def _classifier(self, network: Any) -> Any:
         """Return a network as a classifier, with a config that says how its conversations are read."""
-        network = network if self.has_trained_head else self._with_new_head(network)
+        network = network if is_classifier(self.config) else self._with_new_head(network)
+        if self._adapters_head is not None:
+            network.score.weight = nn.Parameter(self._adapters_head.to(network.device, copy=True))
         network.generation_config, network.config.get_text_config().pad_token_id = None, self.pad_id
         if self.today is not None:
             setattr(network.config, TEMPLATE_DATE, str(self.today))

@@ -3,7 +3,6 @@
 import copy
 import functools
 from dataclasses import replace
-from datetime import date
 from typing import Any
 
 import torch
@@ -17,8 +16,9 @@ from burnish.models.files import ModelFiles, reading_model
 from burnish.models.loading import require_no_spare_tensor
 from burnish.models.reward_model import TEMPLATE_DATE, RewardModelFiles
 from burnish.models.source import Source
+from burnish.models.tier import SCORE
 from burnish.models.tokenizer import load_corrected
-from burnish.store.folder import fingerprint_weights, trained_model
+from burnish.store.folder import ADAPTER_CONFIG, fingerprint_weights, trained_model
 
 LEAST_ROOM = 16  # A prompt must leave this many tokens for the reply, in a reward model's context.
 PLAIN = Frame()  # of a conversation with no tools and no template variables
@@ -28,7 +28,7 @@ class LocalJudge:
     """A LocalJudge is a chat model that weighs a fixed set of replies by their probabilities, without sampling."""
 
     def __init__(self, name: str, device: str) -> None:
-        self._files = ModelFiles.open(name)
+        self._files = ModelFiles.open(trained_model(name))
         if not self._files.tokenizer.chat_template:
             raise BurnishError(f"The judge {name} has no chat template. Choose an instruction-tuned model.")
         self._network = self._files.load_network(torch.device(device))
@@ -63,26 +63,22 @@ class Classifier:
     """
 
     def __init__(self, name: str, device: str) -> None:
-        self._path = trained_model(name)
-        self._fingerprint = fingerprint_weights(self._path)
+        self._name, source = name, Source.named(trained_model(name))
+        self._fingerprint = fingerprint_weights(source.path)
+        self._labeller: Labeller | None = None
         with reading_model(name):
-            source = Source.named(self._path)
-            self._tokenizer = load_corrected(functools.partial(source.load, AutoTokenizer))
-            loaded = source.load(AutoModelForSequenceClassification, dtype=torch.float32, output_loading_info=True)
-        self._network, self._name = loaded[0].to(device).eval(), name
-        if missing := sorted(loaded[1]["missing_keys"]):
-            raise BurnishError(
-                f"{name} has no trained {missing[0]}, so its scores would be random. "
-                "Choose a sequence-classification model."
-            )
-        # Many reward models still hold the language model's head, or the pooler, which no score goes through.
-        spare = [key for key in loaded[1]["unexpected_keys"] if not {"lm_head", "pooler"} & {*key.split(".")}]
-        require_no_spare_tensor(name, {"unexpected_keys": spare}, without_encoder=False)
+            is_stock = not source.find(ADAPTER_CONFIG) and TEMPLATE_DATE not in source.read_config()
+        files = None if is_stock else RewardModelFiles.open(trained_model(name))
+        if files is None:
+            self._tokenizer, self._network = _load_stock(name, source, device)
+        elif files.has_trained_head:
+            self._tokenizer, self._network = files.tokenizer, files.load_network(torch.device(device))
+        else:
+            raise _untrained(name, SCORE)
         positions = getattr(self._network.config.get_text_config(), "max_position_embeddings", 2**31)
         self._longest = min(self._tokenizer.model_max_length, positions)
-        self._labeller: Labeller | None = None
-        if began := getattr(self._network.config, TEMPLATE_DATE, None):
-            files, self._today = RewardModelFiles.open(self._path), date.fromisoformat(began)
+        self._today = None if files is None else files.trained_on
+        if files is not None and self._today:
             self._labeller = Labeller(Renderer(files.tokenizer, files.stop_ids, {}), files.tokenizer.eos_token_id)
             self._longest = files.context_length or positions
 
@@ -140,6 +136,24 @@ class Classifier:
 
 
 load_judge, load_classifier = functools.lru_cache(2)(LocalJudge), functools.lru_cache(2)(Classifier)
+
+
+def _load_stock(name: str, source: Source, device: str) -> tuple[Any, Any]:
+    """Return the tokenizer and the network of a sequence classifier of any family."""
+    with reading_model(name):
+        tokenizer = load_corrected(functools.partial(source.load, AutoTokenizer))
+        network, report = source.load(AutoModelForSequenceClassification, dtype=torch.float32, output_loading_info=True)
+    if missing := sorted(report["missing_keys"]):
+        raise _untrained(name, missing[0])
+    # Many reward models still hold the language model's head, or the pooler, which no score goes through.
+    spare = [key for key in report["unexpected_keys"] if not {"lm_head", "pooler"} & {*key.split(".")}]
+    require_no_spare_tensor(name, {"unexpected_keys": spare}, without_encoder=False)
+    return tokenizer, network.to(device).eval()
+
+
+def _untrained(name: str, weight: str) -> BurnishError:
+    fix = "Choose a sequence-classification model"
+    return BurnishError(f"{name} has no trained {weight}, so its scores would be random. {fix}.")
 
 
 def _escape_special_tokens(text: str, tokenizer: Any) -> str:
