@@ -140,7 +140,7 @@ class StoredAdapter:
             if value and key not in _PLAIN and value not in _PLAIN_VALUES.get(key, ()):
                 return f"has {key} = {json.dumps(value):.60}"
         uses = Counter(weight for _, weight in network.named_parameters(remove_duplicate=False))
-        shapes, head = {}, head_of(network)
+        shapes, head = dict[str, tuple[int, int]](), head_of(network)
         for name, layer in network.named_modules():
             if isinstance(layer, nn.Linear | Conv1D) and layer is not head and uses[layer.weight] == 1:
                 outputs, inputs = layer.weight.shape if isinstance(layer, nn.Linear) else layer.weight.T.shape

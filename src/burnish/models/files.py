@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import torch
 import transformers
@@ -69,7 +69,7 @@ class ModelFiles:
         first_format: bool = False,
         commits: Mapping[str, str] | None = None,
         kept: str | None = None,
-    ) -> "ModelFiles":
+    ) -> Self:
         """Read all but the weights. A `template`, as chat.template gives it, takes the place of the model's own.
 
         What is on the hub is read at its commit among `commits`, or else at the one that its name stands for now. A

@@ -66,7 +66,7 @@ class RewardModelFiles(ModelFiles):
         return self.empty_network()
 
     def empty_network(self) -> Any:
-        return self._classifier((super() if is_classifier(self.config) else self._base).empty_network())
+        return self._classifier(super().empty_network() if is_classifier(self.config) else self._base.empty_network())
 
     def load_network(self, device: torch.device, narrow: Collection[str] = ()) -> Any:
         load = super().load_network if is_classifier(self.config) else self._base.load_network
