@@ -27,7 +27,10 @@ from burnish.losses.settings import (
     DistillSettings,
     DPOSettings,
     KLSettings,
+    KTOSettings,
     LossSettings,
+    ORPOSettings,
+    SimPOSettings,
 )
 from burnish.losses.tokens import Tokens
 from burnish.models.settings import ExpertSettings, LoraSettings, VisionSettings
@@ -57,9 +60,11 @@ __all__ = [
     "GatewaySettings",
     "Group",
     "KLSettings",
+    "KTOSettings",
     "LearnerSettings",
     "LoraSettings",
     "LossSettings",
+    "ORPOSettings",
     "OptimSettings",
     "Pair",
     "Picture",
@@ -68,6 +73,7 @@ __all__ = [
     "RolloutSettings",
     "Run",
     "SamplerSettings",
+    "SimPOSettings",
     "SinkSettings",
     "Tokens",
     "ToolError",

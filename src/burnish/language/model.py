@@ -18,6 +18,7 @@ from burnish.learner.setup import vocab_size
 from burnish.models.experts import Routers
 from burnish.models.files import ModelFiles
 from burnish.models.lora import cannot_go_on, goes_on, settings_of
+from burnish.models.reward_model import RewardModelFiles
 from burnish.store.folder import fingerprint_weights
 
 
@@ -64,9 +65,12 @@ def open_files(config: LanguageConfig, learns: bool = True) -> ModelFiles:
             "This run's model was loaded by a Python script, and no copy of it is at hand. Give model=(model, "
             "tokenizer) again, or name another model."
         )
-    files = ModelFiles.open(config.model, config.vision, template, first_format, config.commits, kept)
+    kind = RewardModelFiles if config.traits.classifier else ModelFiles
+    files = kind.open(config.model, config.vision, template, first_format, config.commits, kept)
     if learns and goes_on(files, config.lora):
         files = replace(files, trains_adapter=True)
+    if isinstance(files, RewardModelFiles):
+        return files.for_training(config.began or date.today())
     return replace(files, must_learn=_stops_to_learn(config, files)) if learns and not first_format else files
 
 
@@ -91,7 +95,7 @@ def adapter_settings(config: LanguageConfig, files: ModelFiles) -> Layer | None:
 
 def _stops_to_learn(config: LanguageConfig, files: ModelFiles) -> tuple[frozenset[int], ...]:
     """Return sets of stop tokens. In each set, at least one token must be one that the model can learn to write."""
-    if config.method in ("sft", "distill"):
+    if config.traits.imitates:
         return _taught_stops(files)
     # Here any stop token will do, and the starting policy is changed only if it could never learn one.
     return (files.stop_ids,) if config.lora.rank else ()
@@ -125,7 +129,8 @@ def open_companions(config: LanguageConfig, files: ModelFiles) -> dict[Role, Mod
     if config.experts.balance:
         Routers(files.skeleton)  # This refuses a model that has no experts.
     kl = config.loss.kl
-    companions: dict[Role, ModelFiles] = {"reference": files} if kl.coef and kl.target == "reference" else {}
+    needs_reference = config.traits.reference == "loaded" or (kl.coef and kl.target == "reference")
+    companions: dict[Role, ModelFiles] = {"reference": files} if needs_reference else {}
     named: dict[Role, str | None] = {"teacher": config.teacher, "critic": config.critic.model}
     vision = config.vision if files.processor else None
     for role, name in named.items():

@@ -32,7 +32,7 @@ def identity_of(config: LanguageConfig, model: OpenModel, inputs: Inputs, tasks:
     files, companions, adapted = model.files, model.companions or {}, config.lora.rank is not None
     # Each model stands under the setting that names it, with whether a resumed run still reads its weights.
     named = {
-        "model": (files, adapted or "reference" in companions or config.method == "dpo"),
+        "model": (files, adapted or "reference" in companions or config.traits.reference is not None),
         "teacher": (companions.get("teacher"), True),
         "critic.model": (companions.get("critic"), adapted),
     }
@@ -73,13 +73,14 @@ def parts_of(
         follow_kept(trainer, folder)
         write(to)
 
-    usage = adapter_usage if config.lora.rank else pipeline_usage
+    task = "image-text-to-text" if files.processor else "text-generation"
+    usage = partial(adapter_usage if config.lora.rank else pipeline_usage, task=task)
     hooks = RunHooks[Groups](
         summarise=summarise,
         encode=encode_groups,
         example=lambda groups: groups[0].episodes[0].reply,
         save_model=partial(saving, trainer.write_model),
-        usage=partial(usage, task="image-text-to-text") if files.processor else usage,
+        usage=reward_model_usage if config.traits.classifier else usage,
         evaluate=evaluate,
         evaluate_every=config.eval.every,
         measure=partial(measuring, trainer.policy.device if trainer.policy else torch.device("cpu")),
@@ -103,3 +104,7 @@ def adapter_usage(adapter: str, task: str = "text-generation") -> str:
 
 def pipeline_usage(model: str, task: str = "text-generation") -> str:
     return f"from transformers import pipeline\ngenerate = pipeline({task!r}, model={model!r})"
+
+
+def reward_model_usage(model: str) -> str:
+    return f"import burnish\nreward = burnish.rewards.reward_model(model={model!r})"

@@ -1,4 +1,4 @@
-"""The parts of a run that learns from a data set: SFT, DPO and distillation."""
+"""The parts of a run that learns from a data set: SFT, distillation, and the methods on preferences."""
 
 import asyncio
 import math
@@ -19,20 +19,22 @@ from burnish.config.stored import stored_layer
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Score, Weights
 from burnish.core.records import Group, Metrics
-from burnish.core.targets import Array
-from burnish.credit.imitation import ImitationCredit, PreferenceCredit
+from burnish.core.targets import Array, Scores
+from burnish.credit.imitation import ImitationCredit, KTOCredit, MarginCredit, PreferenceCredit
 from burnish.data.tasks import Row, Tasks, fingerprint
 from burnish.language.config import LanguageConfig
 from burnish.language.inputs import Inputs, build_order
 from burnish.language.model import open_companions
 from burnish.language.recording import parts_of
-from burnish.language.screening import open_transcriber
+from burnish.language.screening import length_limit, open_transcriber
 from burnish.language.trainer import Trainer
 from burnish.language.workers import describe, learner_setup, loss_maker
 from burnish.learner.microbatch import Budget, MicrobatchRunner, Models
 from burnish.loop.recorder import Parts
-from burnish.losses.supervised import ImitationLoss, PreferenceLoss
+from burnish.losses.preference import PreferenceLoss
+from burnish.losses.supervised import ImitationLoss
 from burnish.models.files import ModelFiles
+from burnish.models.reward_model import RewardModelFiles
 from burnish.rollout.dataset import DataSource, Reader, Validation, batches, summarise_rows
 from burnish.store.folder import RunFolder
 
@@ -46,8 +48,8 @@ def assemble(trainer: Trainer, inputs: Inputs, folder: RunFolder, stack: ExitSta
     """
     trainer.load_models(folder, stack, samples=False)
     config, score, read = trainer.config, trainer.learner.score, _open_reader(trainer, stack)
-    credit = held_credit = ImitationCredit()
-    if config.method == "dpo":
+    credit = held_credit = credit_of(config, trainer.model.files, score)
+    if config.traits.reference == "scored_first":
         trainer.fingerprints["reference"] = _reference_fingerprint(trainer.model.files)
         shapes = config.model_dump(include={"model", "chat", "vision", "precision"}), config.rollout.max_episode_tokens
         stamp = digest(shapes, config.began, trainer.model.files.fingerprint())
@@ -68,24 +70,39 @@ def assemble(trainer: Trainer, inputs: Inputs, folder: RunFolder, stack: ExitSta
 
 def evaluate(trainer: Trainer, inputs: Inputs, adapter: Weights) -> tuple[Metrics, list[Group]]:
     """Return the loss on the held-out rows. No optimiser is made, and DPO's two models are loaded in turn."""
-    config, files, credit = trainer.config, trainer.model.files, ImitationCredit()
-    setup = learner_setup(config, trainer.plan)
+    config, files, credit = trainer.config, trainer.model.files, None
+    if isinstance(files, RewardModelFiles) and not files.has_trained_head:
+        raise BurnishError(
+            f"{files.name} is a language model, so its scores would be random. Name a trained reward model."
+        )
+    setup, companions = learner_setup(config, trainer.plan), open_companions(config, files)
     with ExitStack() as stack:
         read = _open_reader(trainer, stack)
-        if config.method == "dpo":
+        if config.traits.reference:
             name = (reference := _reference_of(config)).name
             is_itself = name == config.model and not adapter
             trainer.display.say(f"The reference is {name}{', the model itself' if is_itself else ''}")
+        if config.traits.reference == "loaded":
+            companions["reference"] = reference
+        elif config.traits.reference:
             score = _scorer(trainer, Models(setup.loader.load(reference)))
             credit = refer_to_policy(trainer, read, score, "", "pairs", inputs.held_out, batches(inputs.held_out))
             del score
-        models = setup.load_models(files, open_companions(config, files))
+        models = setup.load_models(files, companions)
         for name, weight in adapter.items():
             models.policy.network.get_parameter(name).data.copy_(weight)
         trainer.display.say(describe(config, trainer.plan, files, models.policy))
-        validate = _validation(config, inputs, read, credit, _scorer(trainer, models))
+        score = _scorer(trainer, models)
+        validate = _validation(config, inputs, read, credit or credit_of(config, files, score), score)
         with trainer.stop.on_signals():
             return trainer.compute.run(trainer.stop.race(validate()))
+
+
+def credit_of(config: LanguageConfig, files: ModelFiles, score: Score) -> ImitationCredit:
+    """Return the credit of a method that scores nothing before its first step."""
+    if config.traits.rows == "labelled":
+        return KTOCredit(score, length_limit(config, files))
+    return MarginCredit() if config.traits.classifier else ImitationCredit()
 
 
 def _open_reader(trainer: Trainer, stack: ExitStack) -> Reader:
@@ -97,13 +114,15 @@ def _validation(
     config: LanguageConfig, inputs: Inputs, read: Reader, credit: ImitationCredit, score: Score
 ) -> Validation:
     loss = loss_maker(config)()
-    assert isinstance(loss, ImitationLoss)
+    assert isinstance(loss, ImitationLoss | PreferenceLoss)
 
     async def measure(groups: Sequence[Group]) -> dict[str, Array]:
         targets = await credit(groups)
         scores = await score("student" if config.method == "distill" else "policy", targets)
         if isinstance(loss, PreferenceLoss):
-            figures = loss.by_pair(torch.tensor(scores.logp), targets.map(torch.tensor))
+            tensors, value = targets.map(torch.tensor), None if scores.value is None else torch.tensor(scores.value)
+            outputs = Scores(torch.tensor(scores.logp), value=value)
+            figures = loss.by_episode(outputs, tensors, loss.divisors(tensors, None))
             return {name: values.numpy() for name, values in figures.items()}
         columns, episodes = loss.by_token(scores), targets.episode_rows()
         means = {name: np.array([values[rows].mean() for rows in episodes]) for name, values in columns.items()}
@@ -152,7 +171,7 @@ def _scorer(trainer: Trainer, models: Models) -> Score:
 
 
 def _reference_of(config: LanguageConfig) -> ModelFiles:
-    """Open the model that a DPO run began with. The run is the one that made this model, or else these settings."""
+    """Open the model that a run began with. The run is the one that made this model, or else these settings."""
 
     def opened(name: str, commits: dict[str, str], kept: dict[str, str]) -> ModelFiles:
         return ModelFiles.open(name, config.vision, None, config.tasks_format == 1, commits, kept.get(name))
@@ -161,9 +180,9 @@ def _reference_of(config: LanguageConfig) -> ModelFiles:
     if config.out and (run := RunFolder(Path(config.out))).holds_run and stored_layer(run).get("model") == config.model:
         own = []  # This is the run's step 0, so an earlier run that made the model has no bearing.
     for folder in (RunFolder(Path(path)) for path in filter(None, [*own, config.out])):
-        if folder.holds_run and (stored := stored_layer(folder)).get("method") == "dpo":
+        if folder.holds_run and (stored := stored_layer(folder)).get("method") == config.method:
             reference = opened(stored["model"], stored["commits"], stored.get("kept", {}))
-            if folder.about().get("frozen", {}).get("reference") not in (None, _reference_fingerprint(reference)):
+            if _has_changed(reference, folder, config):
                 raise BurnishError(
                     f"The weights of the reference, {stored['model']}, have changed since the run in {folder.path} "
                     "began, so its loss cannot be compared. Put back the same model."
@@ -174,6 +193,14 @@ def _reference_of(config: LanguageConfig) -> ModelFiles:
 
 def _reference_fingerprint(files: ModelFiles) -> str:
     return (files.weights_fingerprint() or "").removeprefix(files.source.revision or "")  # A commit is pinned anyway.
+
+
+def _has_changed(reference: ModelFiles, folder: RunFolder, config: LanguageConfig) -> bool:
+    """Return whether a reference has other weights than when the run in a folder began."""
+    about = folder.about()
+    if config.traits.reference == "scored_first":
+        return about.get("frozen", {}).get("reference") not in (None, _reference_fingerprint(reference))
+    return about["models"]["model"]["weights"] != reference.weights_fingerprint()
 
 
 def _first_draws(config: LanguageConfig, inputs: Inputs) -> Iterator[list[Row]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -18,6 +19,7 @@ from burnish.core.errors import BurnishError, need
 from burnish.core.protocols import Weights
 from burnish.kernels.linear import DOWN, UP
 from burnish.models.source import Source
+from burnish.models.tier import SCORE, head_of
 from burnish.store.folder import ADAPTER_CONFIG, RunFolder, check_base
 from burnish.store.kept import is_kept
 from burnish.store.weights import ADAPTER, ADAPTER_PREFIX
@@ -50,6 +52,7 @@ class StoredAdapter:
     file: Path  # of its tensors
     tensors: dict[str, Tensor]  # by the names that they have in the stock model
     beside_weights: bool  # whether its folder also holds a whole model, which is then its base
+    score: Tensor | None = None  # a reward model's head, which is not among the `tensors`
 
     @classmethod
     def find(cls, name: str, source: Source) -> "StoredAdapter | None":
@@ -68,7 +71,16 @@ class StoredAdapter:
         # The tensors are copied, since they would otherwise change with the file that they are mapped from.
         tensors = {key.removeprefix(ADAPTER_PREFIX): each.to(torch.float32, copy=True) for key, each in stored.items()}
         weights = (Path(source.path).glob(pattern) for pattern in ("model*.safetensors", "pytorch_model*.bin"))
-        return cls(name, source, config, file, tensors, source.is_folder and any(map(any, weights)))
+        if (score := tensors.pop(SCORE, None)) is not None:
+            config["modules_to_save"] = sorted({*config.get("modules_to_save", ())} - {"score", "classifier"})
+        return cls(name, source, config, file, tensors, source.is_folder and any(map(any, weights)), score)
+
+    def metadata(self) -> dict[str, str]:
+        """Return the notes in the header of the tensors' file."""
+        if self.file.name != ADAPTER:
+            return {}
+        with safe_open(self.file, "pt") as file:
+            return file.metadata() or {}
 
     def base(self) -> str:
         """Return the name of the model that this adapter is applied to. One that was kept with it comes first."""
@@ -114,6 +126,8 @@ class StoredAdapter:
         for name, tensor in sorted(self.tensors.items()):
             if self.tensors.get(name.replace(DOWN, UP), tensor).any():
                 digest.update(name.encode() + tensor.numpy().tobytes())
+        if self.score is not None:
+            digest.update(self.score.numpy().tobytes())
         return digest.hexdigest()
 
     def beyond_lora(self, network: Any) -> str | None:
@@ -126,7 +140,7 @@ class StoredAdapter:
             if value and key not in _PLAIN and value not in _PLAIN_VALUES.get(key, ()):
                 return f"has {key} = {json.dumps(value):.60}"
         uses = Counter(weight for _, weight in network.named_parameters(remove_duplicate=False))
-        shapes, head = dict[str, tuple[int, int]](), network.get_output_embeddings()
+        shapes, head = dict[str, tuple[int, int]](), head_of(network)
         for name, layer in network.named_modules():
             if isinstance(layer, nn.Linear | Conv1D) and layer is not head and uses[layer.weight] == 1:
                 outputs, inputs = layer.weight.shape if isinstance(layer, nn.Linear) else layer.weight.T.shape
@@ -149,7 +163,7 @@ class StoredAdapter:
     def fit(self, config: Any, network: Any) -> None:
         """Change a copy of the base's config to describe the merged model, whose head may be larger, or untied."""
         names = {module: name for name, module in network.named_modules()}
-        ends = tuple(f"{names[each]}." for each in (network.get_input_embeddings(), network.get_output_embeddings()))
+        ends = tuple(f"{names[each]}." for each in (network.get_input_embeddings(), head_of(network)))
         for name, tensor in self.tensors.items():
             if name.startswith(ends) and not name.endswith(TOKEN_ROWS):
                 config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
@@ -179,7 +193,7 @@ class StoredAdapter:
 
 def head_names(network: Any) -> list[str]:
     """Name the layers that hold the output head's weight. The embedding comes first if the two are tied."""
-    head, named = network.get_output_embeddings().weight, network.named_parameters(remove_duplicate=False)
+    head, named = head_of(network).weight, network.named_parameters(remove_duplicate=False)
     return [name.removesuffix(".weight") for name, weight in named if weight is head]
 
 

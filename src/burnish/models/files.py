@@ -10,7 +10,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import torch
 import transformers
@@ -41,6 +41,7 @@ class _StopLoading(BaseException):
 class ModelFiles:
     """ModelFiles holds a model's config, tokenizer and stop tokens, and loads its weights when asked."""
 
+    CLASSIFIES: ClassVar[bool] = False  # whether the model is loaded as a sequence classifier
     name: str
     config: Any
     tokenizer: Any
@@ -68,7 +69,7 @@ class ModelFiles:
         first_format: bool = False,
         commits: Mapping[str, str] | None = None,
         kept: str | None = None,
-    ) -> "ModelFiles":
+    ) -> Self:
         """Read all but the weights. A `template`, as chat.template gives it, takes the place of the model's own.
 
         What is on the hub is read at its commit among `commits`, or else at the one that its name stands for now. A
@@ -78,6 +79,9 @@ class ModelFiles:
         vision = vision or VisionSettings()
         with reading_model(base):
             config = _read_config(base, source)
+            scores = is_classifier(config) or (adapter is not None and adapter.config.get("task_type") == "SEQ_CLS")
+            if scores and not (cls.CLASSIFIES or first_format):
+                raise not_a_language_model(name)
             source, processor = source.pinned(), None
         with reading_model(name):
             text = _with_file(TOKENIZER_CONFIG, adapter, source)
@@ -401,6 +405,17 @@ def _declared_stops(*sources: Any) -> list[int]:
     declared = [getattr(holder, "eos_token_id", None) for holder in sources]
     ids = (id_ for each in declared for id_ in (each if isinstance(each, list) else [each]) if id_ is not None)
     return list(dict.fromkeys(ids))
+
+
+def is_classifier(config: Any) -> bool:
+    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
+
+
+def not_a_language_model(name: str) -> BurnishError:
+    return BurnishError(
+        f"{name} is a reward model, which scores replies and cannot write them. Choose a language model, and to train "
+        'that against this one, set reward = {name = "reward_model", model = ...}.'
+    )
 
 
 def _is_causal(config: Any) -> bool:

@@ -20,7 +20,9 @@ from burnish.models.adapter import TOKEN_ROWS, head_names, with_lora
 from burnish.models.files import ModelFiles, quiet_transformers
 from burnish.models.frozen import projections
 from burnish.models.policy import ParamScope, Policy
+from burnish.models.reward_model import TEMPLATE_DATE, RewardModelFiles
 from burnish.models.settings import LoraSettings
+from burnish.models.tier import SCORE
 from burnish.models.writing import write_trained
 from burnish.store.kept import is_temporary, public_path
 from burnish.store.weights import ADAPTER, ADAPTER_PREFIX
@@ -53,6 +55,9 @@ class Adapters:
             revision=source.revision,
             inference_mode=True,
         )
+        head = {SCORE: network.get_parameter(SCORE).shape} if files.CLASSIFIES else {}
+        if head:  # A reward model's head is new, so it is trained and saved whole.
+            self._class, self._config.task_type, self._config.modules_to_save = None, "SEQ_CLS", ["score"]
         try:
             with warnings.catch_warnings(action="ignore"), quiet_transformers(), torch.device("meta"):
                 peft.inject_adapter_in_model(copy.deepcopy(self._config), network)
@@ -62,6 +67,7 @@ class Adapters:
         self.shapes: dict[str, torch.Size] = {name: shape for name, shape in named if name.endswith((DOWN, UP))}
         if odd := self.shapes.keys() ^ {name + factor for name in layers for factor in (DOWN, UP)}:
             raise BurnishError(f"peft would not load {min(odd)} as it is trained. Leave it out of lora.targets.")
+        self.shapes |= head
 
     def count_parameters(self) -> int:
         return sum(shape.numel() for shape in self.shapes.values())
@@ -69,6 +75,8 @@ class Adapters:
     def attach(self, network: Any, seed: int, device: torch.device) -> None:
         """Add adapters to a frozen network. New ones start as peft's do, but seeded by name, so ranks agree."""
         mode, given = state_of(network), starting_adapter(self._files, device)
+        if SCORE in self.shapes:
+            network.get_parameter(SCORE).requires_grad_()
         for name in (name.removesuffix(DOWN) for name in self.shapes if name.endswith(DOWN)):
             layer, down = network.get_submodule(name), torch.empty(self.shapes[name + DOWN])
             if given:
@@ -81,6 +89,8 @@ class Adapters:
 
     def merged(self, name: str, base: Tensor, adapter: Weights) -> Tensor:
         """Return the stock model's tensor `base`, with its adapter added in fp32 if it has one."""
+        if name in self.shapes:
+            return adapter[name]
         layer = name.removesuffix(".weight")
         if layer == name or layer + DOWN not in self.shapes:
             return base
@@ -110,7 +120,9 @@ class Adapters:
     def _write(self, adapter: Weights, config: Any, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
         tensors = {ADAPTER_PREFIX + name: weight.cpu().contiguous() for name, weight in adapter.items()}
-        save_file(tensors, folder / ADAPTER, {"format": "pt"})
+        notes = {TEMPLATE_DATE: str(self._files.today)} if isinstance(self._files, RewardModelFiles) else {}
+        # With two keys, the order of the header would differ from process to process.
+        save_file(tensors, folder / ADAPTER, notes or {"format": "pt"})
         config.target_modules = self.targets  # peft's own set has another order in each process.
         config.save_pretrained(folder, auto_mapping_dict=self._class)
 
