@@ -47,5 +47,7 @@ def open_to_evaluate(
     stored, is_embedded = model.files.adapter, config.sampler.kind == "embedded" and config.sampler.fp8 == "off"
     if stored is None or stored.beside_weights or cannot_go_on(model.files) or not is_embedded:
         return config, model, {}
+    if config.traits.reference == "loaded":  # With LoRA, the reference would be this very adapter.
+        return config, model, {}
     config = config.model_copy(update={"lora": settings_of(model.files)})
     return config, replace(model, files=replace(model.files, trains_adapter=True)), {}

@@ -17,7 +17,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 Status = Literal["running", "finished", "stopped", "interrupted", "failed"]
 SAMPLES, SAMPLE_BYTES = 256, 256  # `fingerprint_weights` reads this many samples, of this size, from each file.
 _SCORED_BY = re.compile(
-    r"(domains\.[^.]+\.)?(reward|env|group_reward|tools|reward_weights)|(chat|dpo|distill|video)\..*|seed"
+    r"(domains\.[^.]+\.)?(reward|env|group_reward|tools|reward_weights)|(chat|dpo|kto|orpo|simpo|distill|video)\..*|seed"
     r"|eval\.(tasks|samples|temperature|shuffle_images|episodes|greedy)|odt\.target_return"
     r"|rollout\.(max_(tokens|episode_tokens|episode_steps|turns|seconds)|top_k|top_p|stop)"
 )
