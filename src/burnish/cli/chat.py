@@ -89,12 +89,12 @@ class _Speaker:
         from burnish.language.workers import scratch_folder
         from burnish.models.gguf_file import scores_text
 
-        config, model, _ = open_to_evaluate(config)
+        opened, model, _ = open_to_evaluate(config)
         if scores_text(model.files.config.architectures):
             raise BurnishError(f"{config.model} {_CANNOT_CHAT}")
         if config.data.system:
             model.renderer.require_template()
-        self._trainer = trainer = stack.enter_context(Trainer.from_config(config, model, Display(quiet=True)))
+        self._trainer = trainer = stack.enter_context(Trainer.from_config(opened, model, Display(quiet=True)))
         trainer.load_models(stack.enter_context(scratch_folder(config)), stack)
         stack.enter_context(trainer.compute.keeping_the_loop())
         self._numbers = itertools.count()
