@@ -11,7 +11,7 @@ from burnish.kernels.cuda.catalogue import compiled_kernels, library_kernels
 from burnish.kernels.cuda.checked import Checked
 from burnish.kernels.cuda.graphs import Graphs
 from burnish.kernels.device import bytes_in_use
-from burnish.models import files as model_files
+from burnish.models import loading
 from burnish.models.files import ModelFiles
 from tests.support.gpu import (
     FP32,
@@ -179,9 +179,7 @@ def out_of_memory(*_, **__):
 def test_running_out_of_memory_is_reported_as_that(tmp_path, monkeypatch, caplog, where):
     settings = quick(saved_model(tmp_path / "model"), tmp_path)
     if where == "loading":
-        monkeypatch.setattr(
-            model_files, "intercepting", lambda kind, _, own=model_files.intercepting: own(kind, out_of_memory)
-        )
+        monkeypatch.setattr(loading, "intercepting", lambda kind, _, own=loading.intercepting: own(kind, out_of_memory))
     else:
         broken(monkeypatch, ["the fused softmax's gradient"], out_of_memory)
     with pytest.raises(burnish.BurnishError, match=r"ran out of memory on cuda \(CUDA out of memory\).*lora.rank"):
@@ -210,13 +208,13 @@ def test_weights_reach_the_card_with_no_whole_copy_on_the_host(tmp_path, monkeyp
     )
     network_of(num_hidden_layers=12, hidden_size=512, intermediate_size=2048).bfloat16().save_pretrained(files.name)
     files.load_network(GPU)  # CUDA's context and modules take host memory once.
-    held, own = [], model_files.intercepting
+    held, own = [], loading.intercepting
 
     def on_host():
         return bytes_in_use() - torch.cuda.memory_allocated() * STRICT  # The strict device's memory is the host's.
 
     monkeypatch.setattr(
-        model_files, "intercepting", lambda kind, place: own(kind, lambda *x: held.append(on_host()) or place(*x))
+        loading, "intercepting", lambda kind, place: own(kind, lambda *x: held.append(on_host()) or place(*x))
     )
     before, network = on_host(), files.load_network(GPU)
     assert all(tensor.is_cuda for tensor in (*network.parameters(), *network.buffers()))
