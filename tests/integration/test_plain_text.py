@@ -77,3 +77,12 @@ def test_a_held_out_text_is_never_trained_on_and_a_run_resumes_exactly(model, tm
     train_until(1, **small(model, "sft", tmp_path / "broken", **changes))
     assert command("resume", tmp_path / "broken") == 0
     assert outcome(tmp_path / "broken") == outcome(whole.folder)
+
+
+def test_the_lines_of_a_text_file_are_learnt_once_the_user_says_that_they_are_no_prompts(model, tmp_path):
+    (file := tmp_path / "book.txt").write_text("one\n\ntwo\n")
+    settings = small(model, "sft", tmp_path / "run", tasks=str(file), rollout={"groups": 2})
+    with pytest.raises(BurnishError, match=r'set data\.columns\.text = "text"'):
+        burnish.train(**settings)
+    run = burnish.train(**settings, data={"columns": {"text": "text"}})
+    assert trained_texts(run, model) == {("<s>", "one<|end|>"), ("<s>", "two<|end|>")}

@@ -8,8 +8,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import burnish
 from burnish import BurnishError
+from burnish.core.errors import BadTask
 from burnish.core.targets import Scores
 from burnish.credit.imitation import written_targets
+from burnish.data.examples import ExampleShaper
 from tests.support.conversations import said, user
 from tests.support.methods import call, configure, evaluate_loss, loss_of, scored
 from tests.support.runs import command, outcome, train_until
@@ -122,6 +124,14 @@ def test_kto_is_measured_against_the_weights_that_it_began_with(tmp_path):
     save_tiny_model(tmp_path / "model", seed=1)
     with pytest.raises(BurnishError, match=r"The weights of the reference, .*, have changed"):
         burnish.evaluate(run, quiet=True)
+
+
+@pytest.mark.parametrize("labels", ["yes no", "Good BAD", "T F", "+1 -1", "1.0 0.0", "desirable undesirable"])
+def test_labels_are_read_as_people_write_them(labels):
+    rows = [{"prompt": "a", "completion": "b", "label": label} for label in labels.split()]
+    assert [ExampleShaper(burnish.DataSettings(), "labelled")(row)["label"] for row in rows] == [True, False]
+    with pytest.raises(BadTask, match="may be a class"):
+        ExampleShaper(burnish.DataSettings(), "demonstration")(rows[1])
 
 
 def test_a_label_has_many_spellings_and_judges_only_the_last_reply(model, tmp_path):

@@ -34,6 +34,8 @@ REPLIES = ("response", "output", "answer", "solution")
 _READ = ("messages", "completion", "chosen", "rejected", "system", "history", "tools", "template_kwargs", *SWITCHES)
 _OF_A_CONVERSATION = ("system", "history", "tools", "reasoning", "chosen", "rejected", "audio", "video")
 _KNOWN = {source for name in _READ for source in USUAL[name]}
+_LABELS = dict.fromkeys(("+1", "yes", "y", "t", "good", "desirable"), True)
+_LABELS |= dict.fromkeys(("-1", "-1.0", "no", "n", "f", "bad", "undesirable"), False)
 # Other trainers have their users write an end token after each reply. It is removed, since the model's own is added.
 _END_OF_REPLY = re.compile(
     r"(?:<\|(?:im_end|endoftext|eot_id|end|end_of_text)\|>|<eos>|<end_of_turn>|<\uff5cend\u2581of\u2581sentence\uff5c>)\s*\Z"
@@ -60,6 +62,11 @@ class ExampleShaper:
         self.wanted = self._shaper.wanted | {*_KNOWN, *REPLIES, *(["text"] if rows == "demonstration" else [])}
 
     def __call__(self, row: Any, place: str = "") -> Task:
+        if isinstance(row, str) and self._rows == "demonstration":
+            if not self._columns.get("text"):
+                fix = 'To learn the text itself, set data.columns.text = "text". Or else give each row a "completion"'
+                raise BadTask(f"this is {row!r:.60}, which may be a prompt that has no reply. {fix}.")
+            row = {self._columns["text"]: row}
         if not isinstance(row, Mapping):
             fields = '"chosen": "...", "rejected": "..."' if self._rows == "pair" else '"completion": "..."'
             raise BadTask(f'this is {row!r:.60}. Make each row an object such as {{"prompt": "...", {fields}}}.')
@@ -104,7 +111,7 @@ class ExampleShaper:
 
     def _label(self, row: Mapping[str, Any]) -> bool:
         cell = self._cell(row, "label")
-        if (label := False if str(cell) in ("-1", "-1.0") else as_flag(cell)) is None:
+        if (label := _as_label(cell)) is None:
             cause = "this row has no label" if cell is None else f"its label is {cell!r:.20}"
             fix = "Make it true for a desirable reply and false for an undesirable one"
             raise BadTask(f"{cause}. {fix}, or name the column in data.columns.label.")
@@ -254,9 +261,7 @@ class ExampleShaper:
             raise UnwantedRow("it is marked as not to be trained.")
         if self._cell(row, "loss_mask") is not None:
             raise BadTask(f"it has a mask of tokens, but only whole turns can be marked. {to_ignore('loss_mask')}")
-        if self._rows == "demonstration" and (
-            as_flag(label := self._cell(row, "label")) is False or str(label) == "-1"
-        ):
+        if self._rows == "demonstration" and _as_label(label := self._cell(row, "label")) is False:
             reply = text_of(example["completion"][-1]).strip(" .\n").lower()
             if "label" not in self._columns and (str(label).strip().lower() != "false" or reply in ("no", "false")):
                 raise BadTask(
@@ -264,6 +269,11 @@ class ExampleShaper:
                     'set data.columns.label to that column\'s name. To train on them, set it to "".'
                 )
             raise UnwantedRow("its label marks the reply as bad.")
+
+
+def _as_label(cell: Any) -> bool | None:
+    """Return whether a label calls a reply desirable, or None if it says neither."""
+    return _LABELS.get(str(cell).strip().lower(), as_flag(cell))
 
 
 def _side(row: Mapping[str, Any], value: Any, what: str) -> list[Message]:
