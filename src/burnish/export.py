@@ -10,7 +10,7 @@ from burnish.config.stored import stored_layer
 from burnish.core.errors import BurnishError
 from burnish.kinds import commands_of, validate
 from burnish.language.card import run_card
-from burnish.language.shipping import exporting_with_card, form_of
+from burnish.language.shipping import exporting_with_card, form_of, require_base_on_hub
 from burnish.report.findings import merit
 from burnish.store import durable
 from burnish.store.checkpoints import Checkpoints
@@ -61,6 +61,8 @@ def push(
     if config.kind != "language":
         raise BurnishError(f"--push is for language models, and this is a {config.kind} run. Drop it.")
     repository = Repository(name, public)
+    if adapter and config.lora.rank:
+        require_base_on_hub(config)
     with tempfile.TemporaryDirectory() as scratch:
         written = destination or Path(scratch, "export")
         step = export(folder, written, step, best, dtype, adapter, afresh=True)
@@ -78,8 +80,8 @@ def _exporting(
     config: Any, folder: RunFolder, step: int, destination: Path, dtype: str, adapter: bool
 ) -> AbstractContextManager[Path]:
     if config.kind == "language":
-        card = run_card(config, folder, step, form_of(destination, adapter))
-        return exporting_with_card(config, destination, dtype, card)
+        form = form_of(destination, adapter)
+        return exporting_with_card(config, destination, dtype, run_card(config, folder, step, form), form)
     if names_gguf(destination):
         raise BurnishError(f"GGUF is for language models, and this is a {config.kind} run. Name a folder as DEST.")
     return exporting_to(destination)

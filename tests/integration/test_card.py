@@ -78,6 +78,22 @@ def test_a_change_that_recorded_its_values_gives_each_step_its_own(run, tmp_path
     assert "- `optim.lr`: `0.01`" in second and "`optim.lr` changed from `0.5` at step 2." in second
 
 
+@pytest.mark.slow
+def test_each_step_is_credited_to_the_method_that_took_it(run, tmp_path):
+    flags = ["--steps", 3, "--method", "rloo", "--checkpoint.keep", 4]
+    assert command("branch", run.folder, tmp_path / "run", "--step", 1, *flags) == 0
+    later = burnish.train(out=tmp_path / "run", resume=True, steps=4, method="grpo")
+    first, both = "`grpo` for 1 step", ["grpo", "rloo"]
+    for step, sentence, tags in [
+        (1, first, ["grpo"]),
+        (2, f"{first}, and then by `rloo` for 1 step", both),
+        (4, f"{first}, and then by `rloo` for 2 steps, and then by {first}", both),
+    ]:
+        card = card_of(later, tmp_path / str(step), "--step", step, "--adapter")
+        assert f"It was trained by {sentence}.\n" in card and ModelCard(card).data.tags == ["burnish", *tags]
+        assert ("rloo" in card, "The method changed later" in card) == (step > 1, step < 4)
+
+
 def test_a_trainers_card_names_what_it_learnt_by_even_after_a_load(model, tmp_path):
     rows = [{"prompt": "a", "completion": "b"}]
     with burnish.Trainer(model, precision="fp32", quiet=True) as trainer:

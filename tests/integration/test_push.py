@@ -1,5 +1,6 @@
 """`burnish export --push`, against a stand-in hub on loopback."""
 
+import functools
 import json
 import shutil
 
@@ -7,6 +8,7 @@ import pytest
 from huggingface_hub import HfApi, constants
 
 import burnish
+from burnish.store.hub import Repository
 from tests.support.hub import TOKEN, repository, stand_in_hub
 from tests.support.runs import command, files, small_run
 
@@ -31,6 +33,23 @@ def run(model, tmp_path_factory):
     return burnish.train(**settings, out=tmp_path_factory.mktemp("run"))
 
 
+@pytest.fixture
+def run_on_hub(model, tmp_path, monkeypatch):
+    """Return a run whose base is on the hub. The stand-in serves no files, so only a push leaves the hub's cache."""
+
+    def online(self, method, *args):
+        with monkeypatch.context() as patch:
+            patch.setattr(constants, "HF_HUB_OFFLINE", False)
+            return method(self, *args)
+
+    for name in ("__init__", "push"):
+        monkeypatch.setattr(Repository, name, functools.partialmethod(online, getattr(Repository, name)))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    shutil.copytree(model, tmp_path / "models--org--base/snapshots" / ("a" * 40))
+    return burnish.train(**small_run(f"org/base@{'a' * 40}", steps=1, eval={}, lora={"rank": 2}), out="run")
+
+
 def test_a_push_is_the_export_in_one_private_commit(hub, run, tmp_path, capsys):
     assert command("export", run.folder, "--step", 1, "m", "--push", "me/model") == 0
     pushed = hub.repositories["me/model"]
@@ -46,15 +65,27 @@ def test_a_push_is_the_export_in_one_private_commit(hub, run, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("flags", [[], ["--adapter"]])
-def test_no_local_path_and_no_file_of_the_users_is_uploaded(hub, run, tmp_path, flags):
-    copy = burnish.Run(shutil.copytree(run.folder, tmp_path / "run"))
+def test_no_local_path_and_no_file_of_the_users_is_uploaded(hub, run, tmp_path, request, flags):
+    copy = request.getfixturevalue("run_on_hub") if flags else burnish.Run(shutil.copytree(run.folder, "run"))
     for folder in (copy.model, copy.folder / "adapter"):
         (folder / "notes.txt").write_text("mine")
     assert command("export", copy.folder, "--push", "me/model", *flags) == 0
     pushed = hub.repositories["me/model"].files
     assert "notes.txt" not in pushed
     assert [name for name, content in pushed.items() if bytes(tmp_path.parent) in content] == []
-    assert not flags or json.loads(pushed["adapter_config.json"])["r"] == 2
+    assert not flags or json.loads(pushed["adapter_config.json"])["base_model_name_or_path"] == "org/base"
+
+
+def test_an_adapter_of_a_local_base_is_not_pushed(hub, run, tmp_path, capsys):
+    assert command("export", run.folder, "m", "--adapter", "--push", "me/model") == 2
+    assert "base is a local model" in capsys.readouterr().err
+    assert (hub.repositories, files(tmp_path)) == ({}, {})
+
+
+def test_an_adapter_of_a_base_that_another_was_merged_into_is_not_pushed(hub, run_on_hub, capsys):
+    burnish.train(**small_run(run_on_hub, steps=1, eval={}, lora={"rank": 3}), out="next")
+    assert command("export", "next", "--adapter", "--push", "me/model") == 2
+    assert "has another adapter merged into it" in capsys.readouterr().err and not hub.repositories
 
 
 @pytest.mark.parametrize(("private", "refused", "allowed"), [(False, [], ["--public"]), (True, ["--public"], [])])
@@ -72,9 +103,9 @@ def test_a_new_repository_is_public_only_if_asked(hub, run):
     assert hub.repositories["me/model"].private is False
 
 
-def test_a_model_is_not_mixed_with_the_files_of_another(hub, run, capsys):
-    assert command("export", run.folder, "--push", "me/model", "--adapter") == 0
-    assert command("export", run.folder, "--push", "me/model") == 2
+def test_a_model_is_not_mixed_with_the_files_of_another(hub, run_on_hub, capsys):
+    assert command("export", run_on_hub.folder, "--push", "me/model", "--adapter") == 0
+    assert command("export", run_on_hub.folder, "--push", "me/model") == 2
     assert "holds adapter_config.json of another model" in capsys.readouterr().err
     assert len(hub.repositories["me/model"].commits) == 1
 

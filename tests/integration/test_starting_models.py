@@ -356,7 +356,9 @@ def test_a_run_outlives_its_base(model, tmp_path, monkeypatch, fate):
     run = burnish.train(**settings, out=(tmp_path / "run").rename(tmp_path / "moved"), resume=True)
     assert outcome(run.folder) == outcome(whole.folder)
     assert command("export", whole.folder, "adapter", "--adapter") == 0
-    assert_alike(peft.AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"), assert_loaded_by_both(run))
+    shutil.rmtree(whole.folder)
+    exported = peft.PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("adapter/base"), "adapter")
+    assert_alike(exported, assert_loaded_by_both(run))
 
 
 def test_a_base_that_is_overwritten_in_place_is_noticed(model, tmp_path, capsys):

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from burnish.config.arguments import ARGUMENT_TABLES, ENGINE_ARGUMENTS, FUNCTIONS, as_tables, written
 from burnish.config.layers import SOURCES, is_among, leaves_of
@@ -19,7 +19,11 @@ from burnish.core.records import Metrics
 from burnish.core.references import is_built_in, is_placeholder, is_reference, may_be_file
 from burnish.language.config import LanguageConfig
 from burnish.report.display import describe_scores, printable
-from burnish.store.folder import RunFolder, changes_scores
+from burnish.store.folder import ADAPTER_CONFIG, RunFolder, changes_scores
+from burnish.store.kept import is_kept, origin_of
+
+if TYPE_CHECKING:
+    from burnish.models.files import ModelFiles
 
 WITHHELD = "(left out, as it may be private)"
 # These say where and how fast a run went, or have a place of their own in the card.
@@ -41,11 +45,21 @@ SHORTEST_SECRET = 6  # characters. Shorter text would be found in others by chan
 
 
 @dataclass(frozen=True)
+class Base:
+    """A Base is the model under a starting adapter."""
+
+    name: str | None  # on the hub, or its folder. It is None if only a run has these weights
+    commit: str | None = None
+
+
+@dataclass(frozen=True)
 class History:
     """A History says how some weights were trained, up to the step that is exported."""
 
     method: str  # a sentence, in Markdown
     scores: Sequence[str]  # paragraphs, in Markdown
+    base: Base | None  # None unless the starting model was an adapter
+    tags: Sequence[str] = ()  # the methods of a run, up to this step
     changes: Sequence[Mapping[str, Any]] = ()  # all those of the run, as its run.json lists them
     own_loop: bool = False  # whether a Trainer was given its data call by call
 
@@ -75,16 +89,57 @@ def run_card(config: LanguageConfig, folder: RunFolder, step: int, form: str) ->
     if not any(row["step"] == step for row in evals):
         scores.append(f"These weights, of step {step}, were not evaluated.")
     scores += _training_score(next((row for row in metrics if row["step"] == step), {}))
-    method = f"It was trained by {_code(config.method)} for {_steps(step)}."
-    return _card(config, step, form, History(method, scores, folder.changes()))
+    stages = _stages(config.method, changes := folder.changes(), step)
+    parts = (f"by {_code(name) if name else 'an unrecorded method'} for {_steps(count)}" for name, count in stages)
+    method, tags = f"It was trained {', and then '.join(parts)}.", [name for name, _ in stages if name]
+    return _card(config, step, form, History(method, scores, _base_of_run(config, folder), tags, changes))
 
 
-def trainer_card(config: LanguageConfig, step: int, form: str, learnt: Learnt) -> str:
+def trainer_card(
+    config: LanguageConfig, step: int, form: str, learnt: Learnt, files: "ModelFiles | None" = None
+) -> str:
     """Return the card of a Trainer's current weights."""
     by = f", by {' and '.join(map(_code, learnt.methods))}" if learnt.methods else ""
     method = f"It was trained for {_steps(step)} in its author's own loop{by}."
     scores = ["burnish made no evaluation of these weights.", *_training_score(learnt.score)]
-    return _card(config, step, form, History(method, scores, own_loop=True))
+    base = None
+    if files is not None and files.adapter is not None and not files.adapter.beside_weights:
+        source = files.source
+        base = Base(origin_of(Path(source.path)) if source.is_folder else source.path, source.revision)
+    return _card(config, step, form, History(method, scores, base, own_loop=True))
+
+
+def how_to_load(named: str | None) -> str:
+    """Return a last section for the card of an adapter that names this base, or nothing if that is on the hub."""
+    if named is None:
+        where = "This adapter fits only the weights in `base/`, in this folder. Load those"
+    elif Path(named).is_absolute():
+        where = (
+            f"The base is not in this folder, and `{ADAPTER_CONFIG}` has its path on the author's machine. Load a copy"
+        )
+    else:
+        return ""
+    return f"\n## Loading\n\n{where} as `base`, and then call `PeftModel.from_pretrained(base, folder)`.\n"
+
+
+def _stages(last: str, changes: Sequence[Mapping[str, Any]], step: int) -> list[tuple[str | None, int]]:
+    """Return each method that a run used up to a step, in order, with the number of steps that it took."""
+    stages, first, method = [], 1, None
+    for change in (each for each in changes if each["setting"] == "method"):
+        stages.append((change.get("was", method), min(change["step"], step + 1) - first))
+        first, method = change["step"], change.get("now")
+    return [(name, count) for name, count in (*stages, (method or last, step + 1 - first)) if count > 0]
+
+
+def _base_of_run(config: LanguageConfig, folder: RunFolder) -> Base | None:
+    """Return the base of the adapter that a run began with, if any. Only the run's own files are read for it."""
+    if not is_kept(folder.start):
+        return None
+    if is_kept(folder.base):
+        return Base(origin_of(folder.base))
+    adapter = json.loads((folder.start / ADAPTER_CONFIG).read_bytes())
+    name, revision = adapter["base_model_name_or_path"], adapter.get("revision")
+    return Base(name, config.commits.get(f"{name}@{revision}" if revision else name))
 
 
 def _card(config: LanguageConfig, step: int, form: str, history: History) -> str:
@@ -110,26 +165,29 @@ def _card(config: LanguageConfig, step: int, form: str, history: History) -> str
     if history.own_loop:
         data.append(f"{'- ' if data else ''}The loop gave its data call by call, and burnish kept no record of it.")
     changes = [screen.change(change) for change in history.changes if change["step"] <= step]
-    base = None if screen.objects_to(str(config.model)) else _hub_name(config.model)
+    base = config.model if history.base is None else history.base.name
     about = {
         "library_name": {"model": "transformers", "adapter": "peft"}.get(form),
-        "base_model": base,
+        "base_model": None if screen.objects_to(str(base)) else _hub_name(base),
         "datasets": sorted(set(data_sets)),
-        "tags": ["burnish", *([] if history.own_loop else [config.method]), *(["gguf"] if form == "gguf" else [])],
+        "tags": ["burnish", *dict.fromkeys(history.tags), *(["gguf"] if form == "gguf" else [])],
     }
-    commit = f" at the commit {_code(config.commits[config.model])}" if base and config.model in config.commits else ""
+    start = screen.model(config.model, config.commits.get(config.model))
+    if history.base is not None and not is_placeholder(config.model):
+        start += f", which is an adapter of {screen.model(base, history.base.commit) if base else 'a local model'}"
     kind = "This LoRA adapter" if form == "adapter" else "This model"
     merged = " Its LoRA adapter is merged in." if config.lora.rank and form != "adapter" else ""
     whose = "the Trainer's, which a call may have replaced" if history.own_loop else "the run's"
+    lost = " The method changed later, so any that only an earlier method read are lost." if "method" in later else ""
     paragraphs = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in about.items() if value), "---"]),  # YAML
         "# Model card",
-        f"{kind} was trained from {screen.model(config.model)}{commit}.{merged}",
+        f"{kind} was trained from {start}.{merged}",
         *("## Method", history.method, *changes),
         *("## Data", "\n".join(data) or "The environment made its own tasks.", *prompts),
         *("## Scores", *history.scores),
         "## Settings",
-        f"These are {whose}. Others that bear on learning had their defaults in burnish {version('burnish')}.",
+        f"These are {whose}. Others that bear on learning had their defaults in burnish {version('burnish')}.{lost}",
         "\n".join(settings),
     ]
     return "\n\n".join(paragraphs) + "\n"
@@ -179,10 +237,10 @@ class _Screen:
         scores = ", so scores from before and after it cannot be compared" if changes_scores(name) else ""
         return f"{self.code(name)} changed{was} at step {change['step']:d}{scores}."
 
-    def model(self, model: Any) -> str:
+    def model(self, model: Any, commit: str | None = None) -> str:
         """Return a model's name on the hub, or the last name of its folder. A run's model is named after the run."""
         if _hub_name(model):
-            return self.code(model)
+            return self.code(model) + (f" at the commit {_code(commit)}" if commit else "")
         if is_placeholder(model):
             return f"a {self.code(_name(model))} that was loaded in Python"
         path = Path(str(model))

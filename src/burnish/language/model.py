@@ -46,7 +46,8 @@ def open_model(config: LanguageConfig, learns: bool = True) -> OpenModel:
 def fitted_to_model(config: LanguageConfig, model: OpenModel) -> LanguageConfig:
     """Return the config with what must stay fixed while training: the hub models' commits, the date and the length."""
     opened = (model.files, *(model.companions or {}).values())
-    commits = {name: commit for each in opened for name, commit in each.commits.items()}
+    # A resume reads the kept copy of an adapter, which has no commit. The earlier one must stay on record.
+    commits = config.commits | {name: commit for each in opened for name, commit in each.commits.items()}
     fixed = config.model_copy(update={"commits": commits, "began": config.began or date.today()})
     return with_room_to_think(fixed, model.renderer)
 

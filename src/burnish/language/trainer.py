@@ -268,8 +268,8 @@ class Trainer:
         if adapter and not self.config.lora.rank:
             raise BurnishError("This Trainer trains the whole model, so it has no adapter. Drop adapter=True.")
         path = Path(folder).expanduser().absolute()
-        card = trainer_card(self.config, self.step, form_of(path, adapter), self._learnt)
-        with exporting_with_card(self.config, path, "fp32", card) as staged:
+        card = trainer_card(self.config, self.step, form := form_of(path, adapter), self._learnt, self.model.files)
+        with exporting_with_card(self.config, path, "fp32", card, form) as staged:
             (self.write_adapter if adapter else self.write_model)(staged)
         return path
 

@@ -1,7 +1,6 @@
 """This module uploads an export to the Hugging Face hub. It never changes a repository's visibility, or deletes."""
 
 import contextlib
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,7 +38,8 @@ class Repository:
         """Upload a model's folder or a GGUF file, with its card, as one commit. Return the repository's address."""
         is_folder = export.is_dir()
         paths = [export / name for name in durable.files_in(export)] if is_folder else [export]
-        new = {path.relative_to(export if is_folder else export.parent).as_posix(): _shared(path) for path in paths}
+        root = export if is_folder else export.parent
+        new: dict[str, Path | bytes] = {path.relative_to(root).as_posix(): path for path in paths}
         with self._reporting():
             address = self._api.create_repo(self._name, private=not self._public, exist_ok=True)
             old = self._checked_files()  # The repository may have been made since the first check.
@@ -83,12 +83,3 @@ class Repository:
                 f"The model could not be pushed to {self._name}: {reason.rstrip('.')}. Check your connection, and that "
                 "your token may write there."
             ) from error
-
-
-def _shared(path: Path) -> Path | bytes:
-    """Return what to upload for a file. An adapter's config loses the name of its base, if that is a local folder."""
-    if path.name == "adapter_config.json":
-        config = json.loads(path.read_bytes())
-        if Path(config.get("base_model_name_or_path") or "").is_absolute():
-            return json.dumps(config | {"base_model_name_or_path": None}, indent=2).encode()
-    return path

@@ -94,6 +94,11 @@ def has_same_weights(folder: Path, source: Path, names: Collection[Path]) -> boo
     return kept == {name.as_posix(): _checksum(source / name) for name in names if name.suffix in WEIGHTS}
 
 
+def origin_of(folder: Path) -> str | None:
+    """Return the folder that a kept model came from, or None if it had no lasting one. Any other is its own."""
+    return _manifest(folder)["origin"] if is_kept(folder) else str(folder)
+
+
 def public_path(folder: Path) -> str:
     """Return where peft should look for a base. For a kept one that is its origin, if that has the same weights."""
     origin = _manifest(folder)["origin"] if is_kept(folder) else None
@@ -106,6 +111,17 @@ def point_at_base(adapter: Path, run: RunFolder) -> None:
         config, path = json.loads(file.read_bytes()), public_path(run.base)
         if config["base_model_name_or_path"] not in (None, path):
             file.write_text(json.dumps(config | {"base_model_name_or_path": path}, indent=2, sort_keys=True))
+
+
+def bring_base(adapter: Path) -> None:
+    """Copy an exported adapter's base into its `base/`, if only a run has those weights. It then outlives that run."""
+    config = json.loads((file := adapter / ADAPTER_CONFIG).read_bytes())
+    if (base := Path(config["base_model_name_or_path"] or "")).is_absolute() and is_kept(base):
+        check_kept(base)
+        for name in _manifest(base)["files"]:
+            (copy := adapter / "base" / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(base / name, copy)
+        file.write_text(json.dumps(config | {"base_model_name_or_path": None}, indent=2, sort_keys=True))
 
 
 def _linked(original: Path, path: Path) -> bool:
