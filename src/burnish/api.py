@@ -18,6 +18,7 @@ from burnish.config import stored
 from burnish.config.arguments import read_back
 from burnish.config.base import Layer, RunConfig
 from burnish.config.layers import keyword_layer, merge, nest, read_layer, without
+from burnish.config.private_text import private_texts
 from burnish.config.stored import overlay, require_supplied, stored_layer
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
@@ -33,6 +34,7 @@ from burnish.recipes import recipes
 from burnish.report.display import Display, LiveDisplay
 from burnish.run import Run
 from burnish.store import durable
+from burnish.store.blanking import blanking
 from burnish.store.folder import RunFolder, trained_model
 from burnish.store.writer import check_unused
 
@@ -76,7 +78,8 @@ def train(
         if not going_on:
             check_unused(folder)
         job = Job(folder, _display(config), on_step, with_lora=None if going_on else with_lora)
-        commands_of(config).train(config.model_copy(update={"out": str(folder.path)}), job)
+        with blanking(private_texts(config)):
+            commands_of(config).train(config.model_copy(update={"out": str(folder.path)}), job)
     return Run(folder.path)
 
 
@@ -132,7 +135,8 @@ def dry_run(source: str | os.PathLike[str] | None = None, /, **settings: Any) ->
     with tempfile.TemporaryDirectory(prefix=".dry-run", dir=Path.cwd() if os.access(".", os.W_OK) else None) as out:
         job = Job(RunFolder(Path(out)), Display(config.quiet), metrics.update, dry=True, out=Path(config.out or "."))
         job = replace(job, with_lora=partial(_with_lora, source, settings))
-        commands_of(config).train(config.model_copy(update={"out": out}), job)
+        with blanking(private_texts(config)):
+            commands_of(config).train(config.model_copy(update={"out": out}), job)
     return metrics
 
 
@@ -191,7 +195,8 @@ def evaluate(
         at = None
         if run is not None and "model" not in given:
             config, at = stack.enter_context(at_step(config, run, step, given))
-        return commands_of(config).evaluate(config, _display(config), at, file)
+        with blanking(private_texts(config)):
+            return commands_of(config).evaluate(config, _display(config), at, file)
 
 
 def _file_of_rows(rows: str | os.PathLike[str], config: RunConfig) -> Path:

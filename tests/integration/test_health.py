@@ -17,12 +17,15 @@ from burnish.config.stored import to_toml
 from burnish.core.plain import lookup
 from burnish.kinds import validate
 from burnish.language.presets import METHODS, SUPERVISED
+from burnish.report.display import Display
 from burnish.report.findings import find
 from burnish.report.health import judge
-from burnish.store.blanking import Blanker
+from burnish.store.blanking import Blanker, blanking
+from burnish.viewer import episodes
 from burnish.viewer.overview import overview
 from burnish.viewer.reading import Confined
 from tests.support.runs import command, files, small_run, varied
+from tests.support.supervised import ROWS, small
 from tests.support.viewed import figures
 
 KEY = 'FAKE-it\'s "é"\\9/+&\nsecond-FAKE-line'
@@ -215,3 +218,102 @@ def test_a_run_on_rows_of_any_method_gets_advice_for_rows():
     rows = [{"step": n, "loss": 1 / n, "episodes": 8, "truncated": 1.0, "failed": 2} for n in range(1, 9)]
     failing, cut = find(rows, [], {"method": "any", "rollout": {"max_episode_tokens": 64}})
     assert "Mend the rows" in failing.advice and cut.values == {"rollout.max_episode_tokens": 256}
+
+
+def test_failed_episodes_and_cut_replies_are_found_from_the_first_step(capsys):
+    health = judge(steps(4, episodes=100, failed=44), RISING, stored())
+    assert health.title == "Better scores, but episodes cannot be scored"
+    assert health.findings[0].evidence.startswith("44% of the episodes in the last 4 steps failed")
+    (cut,) = find(steps(1, truncated=1.0), [], stored())
+    assert cut.evidence == "100% of the episodes in the last step met a limit."
+    for count, is_early in ((4, True), (5, False)):
+        Display().verdict(judge(steps(count), RISING, stored()))
+        assert ("too early for most findings, which are looked for from step 5" in capsys.readouterr().out) == is_early
+
+
+@pytest.mark.parametrize(("limit", "advised"), [(32, 128), (100, 256), (256, None), (1024, None)])
+def test_no_limit_is_advised_beyond_the_models_context(limit, advised):
+    rows = [{"step": 1, "loss": 1, "episodes": 8, "truncated": 1.0}]
+    for metrics, name, fix in ((rows, "max_episode_tokens", "Split"), (steps(1, truncated=1), "max_tokens", "Shorten")):
+        (cut,) = judge(metrics, [], {"rollout": {name: limit}}, {"context_length": 256}).findings
+        assert cut.values == ({f"rollout.{name}": advised} if advised else {})
+        assert (f"holds only 256 tokens. {fix}" in cut.advice) == (advised is None)
+
+
+def test_rows_that_fill_the_context_are_to_be_split(model, tmp_path, capsys):
+    given = {"tasks": [{"text": "long " * 400}], "rollout": {"groups": 1, "max_episode_tokens": 256}, "quiet": False}
+    run = burnish.train(**small(model, "sft", tmp_path, steps=1, **given))
+    (cut,) = health_of(run.folder)["findings"]
+    assert "Split the rows" in cut["advice"] and cut["advice"] in capsys.readouterr().out and not cut["values"]
+
+
+@pytest.mark.parametrize(
+    ("evaluated", "changed", "wanted"),
+    [
+        ((0, 2, 4), "optim.lr", "Before: 0.000 (95% interval 0.000 to 9.000, 1 tasks)\nAfter:  4.000"),
+        ((0, 2, 4), "reward", ".\nAfter:  4.000"),
+        ((0, 3, 4), "reward", ".\nStep 3: 3.000 (95% interval 0.000 to 9.000, 1 tasks)\nAfter:  4.000"),
+        ((), "reward", "Training reward: 3.000 at step 3, 4.000 after."),
+    ],
+)
+def test_the_ending_compares_only_like_scores(evaluated, changed, wanted, tmp_path, capsys):
+    evals, display = [{"step": n, "reward": n, "low": 0, "high": 9, "tasks": 1} for n in evaluated], Display()
+    with display.following(steps(4, reward=lambda n: n), 4):
+        display.finish(evals, tmp_path, str, [{"step": 3, "setting": changed}])
+    assert wanted in capsys.readouterr().out
+
+
+def test_a_branch_names_its_parent_and_compares_no_scores_of_two_rewards(model, tmp_path, capsys):
+    burnish.train(**small_run(model, steps=1, quiet=True), out=tmp_path / "first")
+    burnish.branch(tmp_path / "first", tmp_path / "next", steps=2, reward="tests.support.runs:letters", quiet=False)
+    assert re.findall("^(Before|After):", capsys.readouterr().out, re.MULTILINE) == ["After"]
+    parents = [overview(Confined(tmp_path / name), name)["parent"] for name in ("first", "next")]
+    assert parents == [None, "This is a branch of the run first, from its step 1."]
+
+
+def refuses(reply, task, key):
+    raise ValueError(f"refused {key}")
+
+
+def refuses_one_task(reply, task, key):
+    return refuses(reply, task, key) if task["prompt"] == "task 0" else varied(reply, task)
+
+
+def test_private_text_is_blanked_in_the_terminal_and_the_log(model, tmp_path, capsys, caplog):
+    flags = ["--model", model, "--tasks", tasks := tmp_path / "tasks.jsonl", "--reward.key", "FAKE-secret"]
+    flags += ["--rollout.groups", 2, "--rollout.group-size", 2, "--rollout.max-tokens", 2, "--device", "cpu"]
+    tasks.write_text('{"prompt": "task 0"}\n{"prompt": "task 1"}\n')
+    for words, reward, status in (
+        (["train", "--out", tmp_path / "run"], "refuses", 2),
+        (["train", "--dry-run"], "refuses_one_task", 0),
+        (["eval"], "refuses", 2),
+    ):
+        assert command(*words, "--reward", f"{__name__}:{reward}", *flags) == status
+        out, err = capsys.readouterr()
+        assert "\nValueError: refused <private>\n" in err and "FAKE" not in out + err + caplog.text
+        assert re.search(r"(error: No episode|failed \().*refused <private>", out + err)
+    with burnish.Trainer(model, device="cpu") as trainer, pytest.raises(burnish.BurnishError, match="refused <priv"):
+        trainer.rollout(["a"], reward=partial(refuses, key="FAKE-secret"), max_tokens=2)
+    assert "FAKE" not in caplog.text
+
+
+def test_the_cause_of_an_error_and_a_crash_of_the_command_are_blanked(monkeypatch, capsys):
+    key = "FAKE-secret"
+    with pytest.raises(burnish.BurnishError) as raised, blanking([key]):
+        raise burnish.BurnishError("It failed.") from KeyError(key)
+    assert raised.value.__cause__ is None and "KeyError: '<private>'" in raised.value.__notes__[0]
+    monkeypatch.setattr("burnish.cli.main.train", blanking([key])(lambda: refuses("", {}, key)))
+    assert command("train") == 1 and capsys.readouterr().err.endswith("ValueError: refused <private>\n")
+
+
+@pytest.mark.parametrize("method", ["dpo", "kto", "orpo", "simpo", "reward_model"])
+def test_each_row_of_training_on_preferences_has_its_margin(method, model, tmp_path):
+    run = burnish.train(**small(model, method, tmp_path, steps=2))
+    rows, metrics = episodes.rows(Confined(tmp_path), "step-000002"), run.metrics()[1]
+    assert len({row["margin"] for row in rows}) == len(ROWS[method])
+    assert np.mean([row["margin"] for row in rows]) == pytest.approx(metrics["margin"], abs=2e-3)
+    for row in rows:
+        label = {True: "desirable", False: "undesirable"}.get(ROWS[method][row["task_id"]].get("label"))
+        assert row.get("label") == label
+        if method == "reward_model":
+            assert row["chosen_score"] - row["rejected_score"] == pytest.approx(row["margin"], abs=2e-3)

@@ -270,9 +270,9 @@ def test_a_kl_penalty_in_the_reward_of_a_filtered_episode_is_its_real_one(settin
 
 
 @pytest.mark.parametrize("method", ["dppo", "ppo", "rloo"])
-def test_a_constant_reward_is_named_under_any_method(settings, caplog, method):
+def test_a_constant_reward_is_named_under_any_method(settings, capsys, method):
     burnish.train(**settings | {"reward": lambda reply, task: 1}, method=method)
-    assert "reward is constant" in caplog.text
+    assert re.search("finding: No learning signal.*reward is constant", capsys.readouterr().out)
 
 
 def test_a_run_that_dynamic_sampling_stopped_can_go_on_with_more_rounds(settings):

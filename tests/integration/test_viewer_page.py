@@ -18,6 +18,7 @@ from burnish.diffusion.tasks import write_clip
 from burnish.store.episodes import encode_groups
 from burnish.viewer import episodes, report, server
 from tests.support.runs import PATIENCE, small_run, varied
+from tests.support.supervised import small
 from tests.support.tiny import save_tiny_model
 from tests.support.viewed import MARKUP, call, chromium, figures, groups_of, said, serving, writing, written
 
@@ -207,7 +208,7 @@ def test_a_run_that_has_logged_nothing_opens(page, tmp_path):
         writer.rewind(0)
         for route, text in (
             ("", "Too early to tell"),
-            ("", "Faults are looked for from step 5"),
+            ("", "too early for most findings, which are looked for from step 5"),
             ("episodes", "No episode matches"),
             ("group", "no such episode"),
         ):
@@ -343,7 +344,7 @@ def test_changed_settings_are_marked_on_the_curves(page, show, tmp_path):
         writer.note(status="finished", changes=changes)
     page.goto(show(tmp_path / "run"))
     chart = page.locator(".lead .metric svg")
-    expect(chart.locator("text.change").first).to_have_text("optim.lr +1")
+    expect(chart.locator("text.change").first).to_have_text("optim.lr and 1 more")
     at = [x for x, _ in points(chart.locator(".curve"))]
     marks = [float(line.get_attribute("x1")) for line in chart.locator("line.change").all()]
     assert marks == pytest.approx([at[3], at[7]], abs=0.1)
@@ -459,3 +460,16 @@ def test_demonstrations_have_a_loss_to_sort_by_and_distillation_has_no_reward(pa
     expect(page.locator(".summary")).to_have_text("8 episodes")
     page.locator("td.step a").first.click()
     expect(page.locator(".facts dt")).to_have_text(["mean advantage", "tokens", "outcome"])
+
+
+def test_preferences_show_their_labels_margins_and_scores_and_a_branch_its_parent(page, model, tmp_path):
+    for method in ("kto", "reward_model"):
+        burnish.train(**small(model, method, tmp_path / method, steps=1))
+    burnish.branch(tmp_path / "kto", tmp_path / "branch", steps=2)
+    page.goto(address := reported(tmp_path / "branch", tmp_path / "reward_model"))
+    expect(page.locator(".verdict").first).to_contain_text("a branch of the run kto, from its step 1")
+    page.goto(f"{address}#page=episodes&run=branch&from=2&sort=label")
+    expect(page.locator("td.label")).to_have_text(["desirable"] * 4 + ["undesirable"] * 2)
+    expect(page.locator("td.margin")).to_have_text([re.compile(r"\d")] * 6)
+    page.goto(f"{address}#page=episode&run=reward_model&id=step-000001:0")
+    expect(page.locator("main")).to_contain_text(re.compile("margin.*score/chosen.*score/rejected"))

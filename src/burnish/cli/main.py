@@ -25,6 +25,7 @@ from burnish.kinds import kind_of, validate
 from burnish.recipes import recipes
 from burnish.report.findings import merit
 from burnish.store.best import export_best
+from burnish.store.blanking import blanked_traceback
 from burnish.store.folder import RunFolder, read_lines
 
 USAGE = {
@@ -91,6 +92,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader has left, as `head` does. Python would complain again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except Exception as error:
+        if (blanked := blanked_traceback(error)) is None:
+            raise
+        print(blanked, end="", file=sys.stderr)
+        return 1
     finally:
         log.removeHandler(handler)
     return 0

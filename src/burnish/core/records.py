@@ -85,6 +85,8 @@ class Learnt(TypedDict, total=False):
     advantage: list[float]  # a value for each token, or a single value for all of them
     drift: list[float]  # the learner's log-probability less the sampler's; absent if the learner skipped the call
     logp: list[float]  # the learner's log-probabilities, for a reply that came from a data set
+    margin: list[float]  # one value: that of the call's pair or labelled reply, under a preference loss
+    score: list[float]  # one value: what a reward model in training gave the call's conversation
     masked: list[int]  # the positions that a trust region or correction removed, in any update
     clipped: list[int]  # the positions to which the objective gave no gradient
 

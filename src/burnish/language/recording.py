@@ -1,12 +1,14 @@
 """What the run folder needs to know of a language model's run: what identifies it, and how its steps are recorded."""
 
 from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from burnish.config.private_text import private_texts
 from burnish.core.protocols import Credit, Source
 from burnish.core.records import Group, Metrics
 from burnish.data.held_out import count_trained_on
@@ -21,6 +23,7 @@ from burnish.loop.recorder import Parts, RunHooks
 from burnish.loop.resume import Identity, ModelMark
 from burnish.models.lora import Adapters
 from burnish.report.display import exact_episodes
+from burnish.store.blanking import Blanker
 from burnish.store.episodes import encode_groups, write_vocabulary
 from burnish.store.folder import RunFolder
 
@@ -85,7 +88,7 @@ def parts_of(
         evaluate_every=config.eval.every,
         measure=partial(measuring, trainer.policy.device if trainer.policy else torch.device("cpu")),
         trace=Trace() if config.profile else None,
-        show=partial(exact_episodes, files.detokenise),
+        show=partial(exact_episodes, files.detokenise, blank=Blanker(private_texts(config))),
         also_save={"adapter": partial(saving, trainer.write_adapter)} if config.lora.rank else {},
         merges_later=bool(config.lora.rank),
     )
@@ -94,7 +97,8 @@ def parts_of(
         wholes = files.merges_adapter + folder.model.is_dir()  # adapter/base, and a model/ that was asked for
         model_bytes = wholes * model_bytes + 4 * Adapters(files, config.lora).count_parameters()
     compute, stop = trainer.compute, trainer.stop
-    return Parts(config, source, credit, trainer.learner, hooks, compute, stop, trainer.fingerprints, model_bytes)
+    parts = Parts(config, source, credit, trainer.learner, hooks, compute, stop, trainer.fingerprints, model_bytes)
+    return replace(parts, context_length=files.context_length)
 
 
 def adapter_usage(adapter: str, task: str = "text-generation") -> str:

@@ -19,6 +19,7 @@ from weakref import WeakSet
 
 from burnish.chat.messages import Reply
 from burnish.config.layers import keyword_layer
+from burnish.config.private_text import private_texts
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Sampler
@@ -34,6 +35,7 @@ from burnish.rollout.runner import Draw, RolloutRunner, Runner, roll_out_all
 from burnish.rollout.source import training_draw
 from burnish.runtime import threads
 from burnish.runtime.threads import Compute, Stop
+from burnish.store.blanking import blanking
 from burnish.store.folder import RunFolder
 
 if TYPE_CHECKING:
@@ -155,8 +157,9 @@ class Trainer:
         runner = self.runner(env_specs_of(call.scoring.by_domain))
         if self._env_workers is not None:
             runner = self._env_workers.with_domains(call.scoring.number, call.scoring.domains)
-        groups = self._run(self._run_episodes(runner, draws, config))
-        call.scoring.check_batch(groups, "this rollout")
+        with blanking(private_texts(config)):
+            groups = self._run(self._run_episodes(runner, draws, config))
+            call.scoring.check_batch(groups, "this rollout")
         self._drawn["rollout"] += len(draws)
         for group in groups:
             self._fresh.update(group.episodes)

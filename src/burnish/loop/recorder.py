@@ -75,6 +75,7 @@ class Parts(Generic[Groups, Samples]):
     frozen: Mapping[str, str] = field(default_factory=dict)  # a fingerprint of each model that is in no checkpoint
     model_bytes: int | None = None  # of `model/`, if that may hold more than the trained weights
     base_bytes: int = 0  # of a copy of the starting model that is yet to be made
+    context_length: int | None = None  # of a language model, so that no finding advises a limit beyond it
 
     def disk_need(self, start: int = 0) -> DiskNeed:
         evaluates = self.hooks.evaluate is not None
@@ -138,6 +139,7 @@ class Recorder(Generic[Groups]):
         self._sinks, self._settings, self._found = sinks, settings, set[str]()
         self._evals = read_lines(writer.folder.evals_file)
         self._changes = writer.folder.about().get("changes", ())
+        self._context_length = parts.context_length
         self._last_step, self._began = 0, 0.0
         self._phases: Metrics = {}
         self._warned_of_waits = False
@@ -174,7 +176,7 @@ class Recorder(Generic[Groups]):
             self._saver.model_replaced(self._evals)
         self._display.verdict(judge(self._display.history, self._evals, self._settings, self._writer.folder.about()))
         result = self._writer.folder.adapter if self._hooks.merges_later else self._writer.folder.model
-        self._display.finish(self._evals, result, self._hooks.usage)
+        self._display.finish(self._evals, result, self._hooks.usage, self._changes)
 
     @contextlib.contextmanager
     def phase(self, name: str) -> Iterator[None]:
@@ -253,7 +255,7 @@ class Recorder(Generic[Groups]):
                 self._display.say(f"The trace is in {shown(path)}")
 
     def _report_findings(self) -> None:
-        for finding in find(self._display.history, self._evals, self._settings, self._changes):
+        for finding in find(self._display.history, self._evals, self._settings, self._changes, self._context_length):
             if finding.title not in self._found:
                 self._found.add(finding.title)
                 self._display.finding(finding)
@@ -294,6 +296,7 @@ class DryRunRecorder:
         self._settings = parts.config.model_dump(
             include={"kind", "precision", "rollout", "loss", "advantage", "sampler"}
         )
+        self._context_length = parts.context_length
         self._began = 0.0
         self._metrics: Metrics = {}
 
@@ -313,7 +316,7 @@ class DryRunRecorder:
         say("\nOne step: " + ", ".join(f"{name} {metrics[name]:.3g}" for name in SHOWN if name in metrics))
         if cause := why_idle(metrics):
             say(f"It taught nothing: {cause}. A step that teaches takes longer than this one.")
-        for finding in find([metrics | {"step": step}], [], self._settings | {"steps": 1}):
+        for finding in find([metrics | {"step": step}], [], self._settings | {"steps": 1}, (), self._context_length):
             self._job.display.finding(finding)
         seconds = metrics["seconds"]
         phases = [f"{name[8:]} {value:.1f} s" for name, value in metrics.items() if name.startswith("seconds/")]

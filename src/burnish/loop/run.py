@@ -72,7 +72,7 @@ def run(config: RunConfig, identity: Identity, job: Job, assemble: Callable[[Exi
             parts = assemble(stack)
             compute, stop = parts.compute, parts.stop
             require_same_frozen(identity, parts.frozen, job.folder)
-            writer.note(frozen=parts.frozen)
+            writer.note(frozen=parts.frozen, context_length=parts.context_length)
             for change in attempt.changes:
                 if change["step"] > start:
                     display.say(describe_change(change))
@@ -93,7 +93,7 @@ def run(config: RunConfig, identity: Identity, job: Job, assemble: Callable[[Exi
                 except Died:
                     stop.check()  # the signal may be what ended it, and must not lead to a restart
                     raise
-    for change in attempt.changes:  # The summary compares the first evaluation with the last.
+    for change in attempt.changes:  # They bear on the summary's scores.
         display.say(describe_change(change))
 
 

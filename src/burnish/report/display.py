@@ -21,6 +21,7 @@ from rich.text import Text
 from burnish.core.records import Episode, Group, Metrics
 from burnish.report.findings import TRAINED_ON, Finding, headline
 from burnish.report.health import Health
+from burnish.report.trend import Changes, Trend
 
 log = logging.getLogger("burnish")
 RECENT_STEPS = 10
@@ -85,6 +86,8 @@ class Display:
 
     def verdict(self, health: Health) -> None:
         lines = [*health.evidence, *(f"{finding.title}. {finding.evidence}" for finding in health.findings)]
+        if health.findings_from and not health.findings:
+            lines.append(f"It is too early for most findings, which are looked for from step {health.findings_from}.")
         self.say(printable("\n  ".join([f"\nVerdict: {health.title}.", *lines])))
 
     def mishaps(self) -> list[str]:
@@ -105,26 +108,37 @@ class Display:
         pace = fmean(metrics["seconds"] for metrics in self.history[-RECENT_STEPS:])
         return clock(pace * (self.steps - self.history[-1]["step"]))
 
-    def finish(self, evals: Sequence[Metrics], model: Path, usage: Callable[[str], str]) -> None:
+    def finish(self, evals: Sequence[Metrics], model: Path, usage: Callable[[str], str], changes: Changes = ()) -> None:
+        """Print the scores before and after. Those from before one of the `changes` are left out if they are unlike."""
+        run = Trend(self.history, evals, {}, [each for each in changes if each["step"] <= self.last_step()])
         seconds = sum(row["seconds"] for row in self.history)
         self.say(f"\nTrained {len(self.history)} step{'' if len(self.history) == 1 else 's'} in {clock(seconds)}.")
-        if evals:
-            self.say(f"Before: {describe_scores(evals[0])}\nAfter:  {describe_scores(evals[-1])}")
-        elif curve := self.curve():
+        if run.evals:
+            first, last = run.evals[0], run.evals[-1]
+            if not run.start or first is not last:
+                when = f"Step {first['step']}" if run.start else "Before"
+                self.say(f"{when}: {describe_scores(first)}")
+            self.say(f"After:  {describe_scores(last)}")
+        elif curve := _curve(run.steps):
+            when = f"at step {run.first_step}" if run.first_step else "before"
+            before = f"{curve[0]:.3f} {when}, " if curve[1:] or not run.first_step else ""
             self.say(
-                f"Training {headline(self.history)}: {curve[0]:.3f} before, {curve[-1]:.3f} after. "
+                f"Training {headline(run.steps)}: {before}{curve[-1]:.3f} after. "
                 "Set eval.tasks or eval.hold_out for a held-out score."
             )
         self.say(f"The model is in {shown(model)}. Load it with:\n\n{textwrap.indent(usage(shown(model)), ' ' * 4)}")
 
-    def curve(self) -> list[float]:
-        history = self.history[:]
-        name = headline(history)
-        return [metrics[name] for metrics in history if name in metrics]
+    def last_step(self) -> int:
+        return int(self.history[-1]["step"]) if self.history else 0
 
     def saved(self, step: int, folder: Path, by_script: bool) -> None:
         how = "run the script again with resume=True" if by_script else f"burnish resume {shlex.quote(shown(folder))}"
         self.say(f"Saved at step {step}. To go on: {how}" if step else f"No step was taken. To start again: {how}")
+
+
+def _curve(history: Sequence[Metrics]) -> list[float]:
+    name = headline(history)
+    return [metrics[name] for metrics in history if name in metrics]
 
 
 def describe_scores(scores: Metrics) -> str:
@@ -157,14 +171,19 @@ def one_line(text: str) -> str:
     return " ".join("".join(" " if unicodedata.category(char)[0] == "C" else char for char in text[:400]).split())
 
 
-def exact_episodes(detokenise: Callable[[list[int]], str], groups: list[Group]) -> Iterator[str]:
-    """Yield the text of the best and worst episode of the first groups, without repeating context already shown."""
+def exact_episodes(
+    detokenise: Callable[[list[int]], str], groups: list[Group], blank: Callable[[str], str] = str
+) -> Iterator[str]:
+    """Yield the text of the best and worst episode of the first groups, without repeating context already shown.
+
+    `blank` takes private text out of an episode's error.
+    """
     for group in groups[:GROUPS]:
         ranked = sorted(group.episodes, key=lambda each: float("-inf") if each.reward is None else each.reward)
         shown: list[list[int]] = []
         for episode in dict.fromkeys([ranked[-1], ranked[0]]):
             answer = f" (its answer is {episode.task['answer']!r:.80})" if "answer" in episode.task else ""
-            lines = [f"Task {episode.task_id}{answer}: {_describe_outcome(episode)}"]
+            lines = [f"Task {episode.task_id}{answer}: {_describe_outcome(episode, blank)}"]
             for call in episode.calls:
                 context = call.context_ids
                 known = max((len(ids) for ids in shown if context[: len(ids)] == ids), default=0)
@@ -175,9 +194,9 @@ def exact_episodes(detokenise: Callable[[list[int]], str], groups: list[Group]) 
             yield "\n".join(lines)
 
 
-def _describe_outcome(episode: Episode) -> str:
+def _describe_outcome(episode: Episode, blank: Callable[[str], str]) -> str:
     if episode.failure:
-        return printable(f"failed ({episode.error or episode.failure})")
+        return printable(f"failed ({blank(episode.error or episode.failure)})")
     if episode.reward is None:
         return episode.outcome
     parts = ", ".join(f"{name} {value:.3g}" for name, value in episode.rewards.items())
@@ -234,7 +253,7 @@ class LiveDisplay(Display):
         table.add_column(style="bold", width=6)
         table.add_column(no_wrap=True, overflow="ellipsis", ratio=1)
         table.add_row("step", progress)
-        if curve := self.curve():
+        if curve := _curve(history):
             line = Text.assemble((sparkline(curve, width).ljust(width), "green"), f"  {curve[-1]:.3f}")
             table.add_row(headline(history).partition("/")[0], line)
             table.add_row("speed", self.speed())

@@ -44,13 +44,17 @@ class Finding:
 
 
 def find(
-    metrics: Sequence[Metrics], evals: Sequence[Metrics], settings: Mapping[str, Any], changes: Changes = ()
+    metrics: Sequence[Metrics],
+    evals: Sequence[Metrics],
+    settings: Mapping[str, Any],
+    changes: Changes = (),
+    context_length: int | None = None,
 ) -> list[Finding]:
     """Return the findings that hold at the last step, with the serious ones first.
 
-    `settings` are nested, as in a run's config.toml, and `changes` are those of its run.json.
+    `settings` are nested, as in a run's config.toml, and `changes` and `context_length` are as in its run.json.
     """
-    run, findings = Trend(metrics, evals, settings, changes), []
+    run, findings = Trend(metrics, evals, settings, changes, context_length), []
     for rule in RULES.get(settings.get("kind", "language"), [overfitting]) if run.steps else ():
         if found := rule(run):
             values = run.untried(found.values)
@@ -70,12 +74,13 @@ def why_idle(metrics: Metrics) -> str | None:
 
 
 def failing_grader(run: Trend) -> Finding | None:
-    if not (run("episodes") > 0 and run("failed") / run("episodes") > 0.05):
+    failed, episodes = run.so_far("failed"), run.so_far("episodes")
+    if not (episodes > 0 and failed / episodes > 0.05):
         return None
     causes = run.totals("failed/")
     return Finding(
         "Episodes cannot be scored",
-        f"{run('failed') / run('episodes'):.0%} of the episodes {run.lately} failed and were left out"
+        f"{failed / episodes:.0%} of the episodes {run.lately} failed and were left out"
         + (f", most by {max(causes, key=causes.__getitem__)}." if causes else "."),
         "Mend the reward or the environment; each failed episode holds its error. If a bad reply is the cause, return "
         "a low score, or the model escapes it."
@@ -95,7 +100,7 @@ def no_signal(run: Trend) -> Finding | None:
         if cause.startswith(_CONSTANT):
             advice, values = _for_variety(run)
         elif cause in (_DROPPED, _CUT_AWAY):
-            advice, values = "", _higher_limits(run)
+            advice, values = _for_room(run, "")
             values["advantage.overlong_filter"] = False if run.setting("advantage.overlong_filter") else None
         else:
             advice, values = "Check that the loss depends on the model's output.", {}
@@ -120,19 +125,23 @@ def no_signal(run: Trend) -> Finding | None:
 def cut_off(run: Trend) -> Finding | None:
     """Report replies that stay truncated. A model that only rambles at first soon learns better from its reward."""
     stuck = run.early and run("truncated") >= 0.5 and run.moved("truncated") >= 0 and run.moved("reward") <= 0
-    if not (stuck or run("truncated") >= 0.9):
+    if not (stuck or run.so_far("truncated") >= 0.9):
         return None
     if run.moved("truncated") > 0 and _pays_for_length(run.steps) and length_runaway(run):
         return None  # More room would only be filled.
     at_first = f"; at first, {run.at_first('truncated'):.0%}" if run.early else ""
-    return Finding(
-        "Replies are cut off",
-        f"{run('truncated'):.0%} of the episodes {run.lately} met a limit{at_first}.",
+    advice, values = _for_room(
+        run,
         "If replies go on after the answer, end them with a string in rollout.stop. If not, they need more room."
         if _samples(run)
-        else "A reply that is cut does not teach the model to stop. Keep the rows within the model's context.",
+        else "A reply that is cut does not teach the model to stop.",
+    )
+    return Finding(
+        "Replies are cut off",
+        f"{run.so_far('truncated'):.0%} of the episodes {run.lately} met a limit{at_first}.",
+        advice,
         run.peak("truncated"),
-        _higher_limits(run),
+        values,
         view={"outcome": "truncated"},
     )
 
@@ -248,7 +257,7 @@ def over_masking(run: Trend) -> Finding | None:
     prefixes |= {f"the {mask} mask": f"masked/{mask}/" for mask in (key.split("/")[0] for key in run.totals("masked/"))}
     fractions = {cause: sum(run.totals(prefix).values()) for cause, prefix in prefixes.items()}
     worst = max(fractions, key=fractions.__getitem__)
-    if not fractions[worst] >= 0.25:
+    if not (run.late and fractions[worst] >= 0.25):
         return None
     return Finding(
         "A trust region drops too much",
@@ -300,10 +309,22 @@ def _pays_for_length(steps: Sequence[Metrics]) -> bool:
     return moves_with(ends, _length, "reward") > 0.8
 
 
-def _higher_limits(run: Trend) -> dict[str, Any]:
-    """Return a higher value for each limit that may have ended the episodes."""
-    limits = _ROOM if _samples(run) else ["max_episode_tokens"]
-    return {f"rollout.{name}": run.scaled(f"rollout.{name}", _ROOM[name]) for name in limits}
+def _for_room(run: Trend, advice: str) -> tuple[str, dict[str, Any]]:
+    """Return the advice, and a higher value for each limit that may have ended the episodes.
+
+    No limit on tokens is raised beyond the model's context. Once they have all reached it, the advice says so.
+    """
+    limits, context = _ROOM if _samples(run) else ["max_episode_tokens"], run.context_length
+    values: dict[str, Any] = {f"rollout.{name}": run.scaled(f"rollout.{name}", _ROOM[name]) for name in limits}
+    if not context:
+        return advice, values
+    on_tokens = [name for name, value in values.items() if name.endswith("_tokens") and value]
+    values |= {name: min(values[name], context) if run.setting(name) < context else None for name in on_tokens}
+    if any(values[name] for name in on_tokens):
+        return advice, values
+    fix = "Shorten the prompts or the replies" if _samples(run) else "Split the rows into shorter ones"
+    full = f"The model's context holds only {context} tokens. {fix}, or choose a model with a longer context."
+    return f"{advice} {full}".strip(), values
 
 
 def _smaller_moves(run: Trend) -> dict[str, Any]:
@@ -318,8 +339,8 @@ def _for_variety(run: Trend) -> tuple[str, dict[str, Any]]:
             "reply that the reward overrates, such as an empty one.",
             {},
         )
-    if mean_of(run.recent, "truncated") >= 0.5:
-        return "Replies may end before the answer that the reward looks for.", _higher_limits(run)
+    if run.so_far("truncated") >= 0.5:
+        return _for_room(run, "Replies may end before the answer that the reward looks for.")
     return (
         "Make the reward tell better replies from worse, or use tasks that the model solves only some of the time.",
         {"rollout.group_size": run.scaled("rollout.group_size", 2)},

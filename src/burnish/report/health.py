@@ -42,7 +42,8 @@ def judge(
     settings, about = settings or {}, about or {}
     last = metrics[-1]["step"] if metrics else 0
     changes = [change for change in about.get("changes", ()) if change["step"] <= last]
-    run, findings = Trend(metrics, evals, settings, changes), find(metrics, evals, settings, changes)
+    run = Trend(metrics, evals, settings, changes)
+    findings = find(metrics, evals, settings, changes, about.get("context_length"))
     progress = _progress(run.steps, run.evals)
     since = [f"Scores from before step {run.start} are left out, as they cannot be compared."] * bool(run.start)
     first = None if run.late else max(run.first_step, 1) + FEWEST_STEPS - 1

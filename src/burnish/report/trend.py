@@ -25,8 +25,14 @@ class Trend:
     """
 
     def __init__(
-        self, metrics: Sequence[Metrics], evals: Sequence[Metrics], settings: Mapping[str, Any], changes: Changes = ()
+        self,
+        metrics: Sequence[Metrics],
+        evals: Sequence[Metrics],
+        settings: Mapping[str, Any],
+        changes: Changes = (),
+        context_length: int | None = None,
     ) -> None:
+        self.context_length = context_length  # of the model, if it is known
         self._settings, self._changes = settings, changes
         self.start = self.last_change(changes_scores)
         self.first_step = self.last_change(lambda name: changes_scores(name) and not name.startswith("eval."))
@@ -35,11 +41,15 @@ class Trend:
         self.recent = self.steps[-size:]  # the last window, even if it is not yet full
         self.late = self.recent if len(self.steps) >= size else []
         self.early = self.steps[:size] if len(self.steps) >= 2 * size else []
-        self.lately = f"in the last {len(self.recent)} steps"
+        self.lately = f"in the last {len(self.recent)} steps" if self.recent[1:] else "in the last step"
 
     def __call__(self, figure: Figure) -> float:
-        """Return the mean of a metric over the last window."""
+        """Return the mean of a metric over the last window, or NaN until that is full."""
         return mean_of(self.late, figure)
+
+    def so_far(self, figure: Figure) -> float:
+        """Return the mean of a metric over the last window, however few steps that has."""
+        return mean_of(self.recent, figure)
 
     def at_first(self, figure: Figure) -> float:
         return mean_of(self.early, figure)
@@ -54,8 +64,8 @@ class Trend:
 
     def totals(self, prefix: str) -> dict[str, float]:
         """Return the last window's mean of each metric under a prefix. A step that lacks one counts as 0."""
-        names = {name for row in self.late for name in row if name.startswith(prefix)}
-        return {name.removeprefix(prefix): fmean(row.get(name) or 0 for row in self.late) for name in sorted(names)}
+        names = {name for row in self.recent for name in row if name.startswith(prefix)}
+        return {name.removeprefix(prefix): fmean(row.get(name) or 0 for row in self.recent) for name in sorted(names)}
 
     def peak(self, figure: Figure) -> int:
         """Return the step of the last window at which a metric is highest. Of equal steps, it is the latest."""

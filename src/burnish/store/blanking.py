@@ -1,15 +1,21 @@
-"""This module blanks private text in an error's message or traceback, before a run's folder keeps it."""
+"""This module blanks private text in an error's message or traceback, before it is stored, logged or printed."""
 
 import base64
+import contextlib
 import html
 import json
+import logging
 import re
 import shlex
-from collections.abc import Callable, Iterable
+import traceback
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property, lru_cache
 from itertools import accumulate, groupby
 from urllib.parse import quote, quote_plus, unquote
 
+from burnish.core.errors import BurnishError
+
+log = logging.getLogger("burnish")
 BLANK = "<private>"
 FRAGMENT = 12  # Any run of this many characters of a text is blanked, since a message may quote only a part of it.
 SHORTEST = 4  # A shorter text is blanked only where it is a whole word.
@@ -72,6 +78,52 @@ class Blanker:
             hidden[start:stop] = [True] * (stop - start)
         runs = groupby(zip(message, hidden, strict=True), key=lambda pair: pair[1])
         return "".join(BLANK if is_hidden else "".join(char for char, _ in run) for is_hidden, run in runs)
+
+
+@contextlib.contextmanager
+def blanking(texts: Iterable[str]) -> Iterator[None]:
+    """Blank the texts in all that burnish logs during the block, and in a BurnishError that ends it.
+
+    Any other exception is the user's own, and its message is left as it is. See `blanked_traceback`.
+    """
+    blank = Blanker(texts)
+
+    def blank_record(record: logging.LogRecord) -> bool:
+        if (blanked := blank(message := record.getMessage())) != message:
+            record.msg, record.args = blanked, ()
+        if record.exc_info:
+            record.exc_text = logging.Formatter().formatException(record.exc_info)
+        if record.exc_text and (blanked := blank(record.exc_text)) != record.exc_text:
+            record.exc_info, record.exc_text = None, blanked
+        return True
+
+    log.addFilter(blank_record)
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, BurnishError):
+            _blank_error(error, blank)
+        elif (blanked := blank(text := "".join(traceback.format_exception(error)))) != text:
+            vars(error)["_blanked_traceback"] = blanked
+        raise
+    finally:
+        log.removeFilter(blank_record)
+
+
+def blanked_traceback(error: BaseException) -> str | None:
+    """Return what to print in place of the traceback of an exception that left `blanking` with private text in it."""
+    return vars(error).get("_blanked_traceback")
+
+
+def _blank_error(error: BurnishError, blank: Blanker) -> None:
+    """Blank all that Python prints of an error. A cause that holds private text is replaced by a note."""
+    error.args = tuple(blank(each) if isinstance(each, str) else each for each in error.args)
+    if hasattr(error, "__notes__"):
+        error.__notes__ = list(map(blank, error.__notes__))
+    cause = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    if cause is not None and (blanked := blank(text := "".join(traceback.format_exception(cause)))) != text:
+        error.__cause__, error.__suppress_context__ = None, True
+        error.add_note(f"It was caused by this:\n{blanked}")
 
 
 def _parts(text: str) -> set[str]:

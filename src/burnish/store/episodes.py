@@ -51,7 +51,7 @@ _MOST_PENDING = 8  # tokens that may pass before one ends on a whole character
 
 StoredCall = dict[str, Any]
 _OF_A_CALL = {"new_ids": "q", "sampled_ids": "q", "sampler_logp": "d", "versions": "q"}  # with struct's type codes
-_LEARNT = {"advantage": "d", "drift": "d", "logp": "d", "masked": "q", "clipped": "q"}
+_LEARNT = {"advantage": "d", "drift": "d", "logp": "d", "margin": "d", "score": "d", "masked": "q", "clipped": "q"}
 _KEPT = {"kept_ids": "q", "kept_counts": "q"}  # the ids of all tokens in a row, and how many each token has
 _CODES, _WIDTH = _OF_A_CALL | _LEARNT | _KEPT, 8
 Row = dict[str, Any]

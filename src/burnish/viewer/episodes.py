@@ -22,6 +22,7 @@ SEARCHED = ("task", "messages", "branches", "error", "traceback")
 _STRUCTURE = ("role", "type", "id", "tool_call_id", "weight")  # These keys of a message hold no text that was said.
 _ID = re.compile(r"([\w-]+):(\d{1,15})")
 _AS_THEY_ARE = ("task_id", "draw", "domain", "reward", "outcome", "failure", "dropped", "length")
+_OF_A_ROW = ("loss", "margin")  # An evaluation on a data set logs these.
 _OF_A_CALL = ("stop_reason", "parent", "shared", "trained", "reward", "fork")
 
 
@@ -125,13 +126,31 @@ def _row(stored: Row, reader: StepReader, config: dict[str, Any]) -> Row:
         row |= portable(figures_of(stored["calls"]))
     else:
         return row
-    if (loss := stored.get("logs", {}).get("loss")) is not None:
-        row["loss"] = portable(loss)
+    if config.get("method") == "kto":
+        with contextlib.suppress(BurnishError, *MISSHAPEN):
+            task = reader.shared("task", stored["task"]) if "tokens" in stored else stored["task"]
+            row["label"] = "desirable" if task["label"] else "undesirable"
+    if (logs := stored.get("logs", {})).get("loss") is not None:
+        row |= {name: portable(logs[name]) for name in _OF_A_ROW if name in logs}
     elif stored.get("reward") is None and not stored.get("failure"):
         with contextlib.suppress(BurnishError):  # The row is still listed if its tokens are damaged.
-            if logp := _taught_logp(reader.whole(stored)["calls"]):
+            calls = reader.whole(stored)["calls"]
+            row |= portable(_preference_figures(calls))
+            if logp := _taught_logp(calls):
                 row["loss" if config.get("method") == "sft" else "cross_entropy"] = portable(round(-fmean(logp), 4))
     return row
+
+
+def _preference_figures(calls: list[Row]) -> Row:
+    """Return the margin that a pair or a labelled reply had in training, and a reward model's score of each side."""
+    figures = {}
+    for call in calls:
+        learnt = call.get("learnt") or {}
+        if "margin" in learnt:
+            figures["margin"] = learnt["margin"][0]
+        if "score" in learnt:
+            figures["chosen_score" if call["reward"] > 0 else "rejected_score"] = learnt["score"][0]
+    return figures
 
 
 def _taught_logp(calls: list[Row]) -> list[float]:

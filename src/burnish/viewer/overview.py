@@ -36,7 +36,7 @@ def overview(folder: Confined, name: str) -> dict[str, Any]:
     notes: list[str] = []
     status, config = _status(folder, notes), _read_config(folder, notes)
     metrics, evals = (_read_log(folder, path, notes) for path in (folder.metrics_file, folder.evals_file))
-    about, changes = {}, []
+    about, changes, parent = {}, [], None
     with contextlib.suppress(BurnishError, OSError, *MISSHAPEN):  # `_status` has said what is wrong with run.json.
         if (about := folder.about())["format"] == 1:
             config = _without_own_text(config)
@@ -45,6 +45,8 @@ def overview(folder: Confined, name: str) -> dict[str, Any]:
         made = (each for each in about.get("changes", ()) if not last or each["step"] <= last)
         changes = [{"step": each["step"], "setting": each["setting"], "text": describe_change(each)} for each in made]
         notes += [each["text"] for each in changes]
+        if "parent" in about:
+            parent = "This is a branch of the run {run}, from its step {step}.".format_map(about["parent"])
     if status == "interrupted" and about.get("status") == "running":
         notes.append("The process was killed, and left no error. A lack of memory is a common cause.")
     for path in filter(folder.escapes, (folder.metrics_file, folder.evals_file, folder.episodes, folder.images)):
@@ -62,6 +64,7 @@ def overview(folder: Confined, name: str) -> dict[str, Any]:
         "name": name,
         "status": status,
         "notes": notes,
+        "parent": parent,
         "settings": portable(dict(_leaves(config))),
         "headlines": [headline(rows) for rows in (evals, metrics) if rows],
         "train": trained,

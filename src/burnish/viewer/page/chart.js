@@ -138,7 +138,7 @@ function changeMarks(changes, X, bottom, width) {
   return groups
     .sort((a, b) => a[0].step - b[0].step)
     .map(([{ step, colour, setting }, ...others]) => {
-      const label = others.length ? `${setting} +${others.length}` : String(setting);
+      const label = others.length ? `${setting} and ${others.length} more` : String(setting);
       const [x, size] = [X(step), LETTER_WIDTH * label.length];
       const start = Math.max(Math.min(x - size / 2, width - size), 0);
       const fits = width && start >= taken;

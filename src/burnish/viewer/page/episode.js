@@ -153,6 +153,10 @@ function factsOf(episode) {
       ? []
       : named(episode.rewards, "reward/").filter(([name]) => name !== "reward/reward")),
     !episode.logs?.loss && episode.loss != null && ["loss", figure(episode.loss)],
+    episode.label != null && ["label", asText(episode.label)],
+    episode.logs?.margin == null && episode.margin != null && ["margin", signed(episode.margin)],
+    episode.chosen_score != null && ["score/chosen", figure(episode.chosen_score)],
+    episode.rejected_score != null && ["score/rejected", figure(episode.rejected_score)],
     episode.cross_entropy != null && ["cross-entropy", figure(episode.cross_entropy)],
     episode.advantage != null && ["mean advantage", signed(episode.advantage)],
     episode.length != null && [episode.turns == null ? "steps" : "tokens", figure(episode.length)],
@@ -273,7 +277,8 @@ function groupView(run, members) {
 }
 
 async function taskView(run, rows, episode, share) {
-  const name = ["reward", "loss", "cross_entropy"].find((name) => rows.some((row) => row[name] != null)) ?? "reward";
+  const figures = ["reward", "loss", "cross_entropy", "margin"];
+  const name = figures.find((name) => rows.some((row) => row[name] != null)) ?? "reward";
   const score = (row) => (isNumber(row[name]) ? row[name] : -Infinity);
   const visits = [...Map.groupBy(rows, (row) => row.step)].map(([step, own]) => ({
     step,

@@ -9,8 +9,10 @@ const GIST_LENGTH = 300;
 const COLUMNS = {
   step: "Step",
   task_id: "Task",
+  label: "Label",
   reward: "Reward",
   loss: "Loss",
+  margin: "Margin",
   cross_entropy: "Cross-entropy",
   advantage: "Advantage",
   length: "Length",
@@ -215,6 +217,8 @@ function episodeTable(run, rows, gists, route, change) {
       step: () => h("a", { href }, row.step),
       task_id: () => asText(row.task_id),
       reward: () => [figure(row.reward), meter(row.reward)],
+      label: () => asText(row.label ?? ""),
+      margin: () => signed(row.margin),
       advantage: () => signed(row.advantage),
       outcome: () => outcomeTag(row),
     };

@@ -194,6 +194,7 @@ function verdictCard(run) {
       advice && h("p.advice", withCode(advice)),
     );
   };
+  const tooEarly = `It is too early for most findings, which are looked for from step ${from}.`;
   const isChange = (note) => run.changes.some(({ text }) => text === note);
   return h(
     `section.card.verdict.${state}`,
@@ -203,7 +204,8 @@ function verdictCard(run) {
     evidence.map((line) => h("p", line)),
     findings.length
       ? h("ul.findings", findings.map(finding))
-      : !error && h("p.muted", from ? `Faults are looked for from step ${from}.` : "No known fault has shown."),
+      : !error && h("p.muted", from ? tooEarly : "No known fault has shown."),
+    run.parent && h("p.muted", run.parent),
     run.notes.map((note) => h(isChange(note) ? "p.muted" : "p.alarm", withCode(note))),
   );
 }
