@@ -142,7 +142,8 @@ def die_leaving_a_worker(settings, out):
 
 
 def test_a_worker_that_outlives_a_killed_run_does_not_hold_its_lock(model, tmp_path, out):
-    worker = psutil.Process(int(in_process(tmp_path / "log", die_leaving_a_worker, small_run(model), out).output))
+    ended = in_process(tmp_path / "log", die_leaving_a_worker, small_run(model), out)
+    worker = psutil.Process(int(ended.output.splitlines()[-1]))  # A finding is logged before it.
     try:
         assert burnish.Run(out).status == "interrupted"
     finally:
