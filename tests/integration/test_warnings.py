@@ -21,4 +21,6 @@ import burnish
 def test_warnings(settings, caplog, change, words):
     burnish.train(**settings | change, quiet=True)
     said = [record.getMessage() for record in caplog.records if record.name == "burnish"]
+    (cut,) = (each for each in said if each.startswith("Replies are cut off."))  # A random model never stops.
+    said.remove(cut)
     assert len(said) == bool(words) and words in "".join(said)
