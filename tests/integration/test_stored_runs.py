@@ -70,7 +70,8 @@ def test_a_run_is_evaluated_on_its_own_split_and_a_split_that_leaked_is_not_call
 def test_an_old_lora_run_keeps_its_base_once_it_is_resumed(project):
     run = burnish.Run(project / "runs/ppo-lora")
     assert command("export", run.folder, project / "first", "--adapter") == 0
-    assert files(project / "first") == files(run.folder / "adapter")
+    exported = files(project / "first")
+    assert exported.pop("README.md") and exported == files(run.folder / "adapter")  # The model card is added.
     assert command("resume", run.folder, "--steps", ALL_STEPS) == 0
     merged = files(run.model)
     for folder in (run.config.model, run.model):
