@@ -80,6 +80,7 @@ def train(
     return Run(folder.path)
 
 
+@taking_loaded_models
 def branch(
     run: Run | str | os.PathLike[str],
     destination: str | os.PathLike[str],
@@ -104,7 +105,8 @@ def branch(
     if {"out", "resume"} & settings.keys():
         raise BurnishError("A branch is written to its destination, and always goes on. Drop `out` and `resume`.")
     kind, given = kind_of(stored_layer(parent)), keyword_layer(settings)
-    stored.continued(kind, parent, given, KINDS.values(), branching=True)  # A mistake shows before anything is copied.
+    below = stored.layer_after(kind, parent, step, given) if type(step) is int else stored_layer(parent)
+    stored.continued(kind, parent, given, KINDS.values(), below)  # A mistake shows before anything is copied.
 
     from burnish.loop.branch import branched
 
@@ -167,7 +169,8 @@ def evaluate(
         below = merge(*(nest(name, value) for name in _PROMPTING if (value := lookup(below, name)) is not None))
     if run is not None and lookup(given, "sampler.kind") not in (None, "embedded"):
         below = without(below, "sampler.cache_tokens")  # The run chose that for its own sampler.
-    config = validate(overlay(kind_of(below), below, given))
+    layer = overlay(kind_of(below), below, given)
+    config = validate(layer if run is None else stored.without_unread(kind_of(layer), layer, given, KINDS.values()))
     was_held = lookup(below, "eval.hold_out") or 0
     evaluation = getattr(config, "eval", None)
     if _is_run(source) and "tasks" not in given and (getattr(evaluation, "hold_out", None) or 0) > was_held:

@@ -42,6 +42,12 @@ def at_step(config: Any, run: RunFolder, step: int | None, given: Layer) -> Iter
     at = RunStep(run, run.about().get("model_step") or own.steps if step is None else int(step))
     if step == 0:
         _check_start(own, run)
+    if own.kind == "language" and own.traits.classifier != config.traits.classifier:
+        from burnish.language.steps import of_another_kind
+
+        if at.step:
+            raise of_another_kind(str(run.path), own.traits.classifier)
+        has_lora = False  # The starting model may be of the kind that is wanted, but the run's adapter is not.
     if has_lora and _can_stay_unmerged(config, at):
         yield config.model_copy(update={"model": own.model, "lora": own.lora}), replace(at, unmerged=True)
         return

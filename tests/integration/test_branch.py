@@ -8,13 +8,15 @@ import signal
 import tarfile
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 import burnish
 from burnish import BurnishError
+from burnish.store.folder import RunFolder
 from tests.integration.test_control_runs import small as control_run
 from tests.stored import ARCHIVE
 from tests.stored.write import ALL_STEPS, STORED_STEPS
-from tests.support import supervised
+from tests.support import base_models, supervised
 from tests.support.marks import slow_except
 from tests.support.runs import before_each_change, command, files, in_process, outcome, saved_steps, small_run, varied
 
@@ -74,13 +76,68 @@ def test_a_changed_rate_shows_from_the_step_of_the_branch_on(parent, out):
 
 
 @pytest.mark.slow
-def test_it_has_the_parents_present_settings_and_records_them_from_its_own_first_step(parent, out, tmp_path):
+def test_it_has_the_settings_with_which_the_parent_took_the_next_step(parent, out, tmp_path):
     steered = burnish.branch(parent, tmp_path / "steered", step=2, optim={"lr": 1e-3}, on_step=lambda _: True)
-    burnish.train(out=steered.folder, resume=True, optim={"lr": 1e-4})
+    later = {"optim": {"lr": 1e-4}, "rollout": {"groups": 3, "temperature": 0.5}, "reward_weights": {"reward": 2}}
+    burnish.train(out=steered.folder, resume=True, method="cispo", **later)
     burnish.branch(steered, out, step=2)
-    assert about(out)["changes"] == [{"step": 3, "setting": "optim.lr", "was": 1e-2, "now": 1e-4}]
-    back = burnish.branch(steered, tmp_path / "back", step=2, optim={"lr": 1e-2}).folder
+    assert (
+        rates(out) == [1e-2, 1e-2, 1e-3, 1e-3] and outcome(out)["metrics"][2] == outcome(steered.folder)["metrics"][2]
+    )
+    assert about(out)["changes"] == [{"step": 3, "setting": "optim.lr", "was": 1e-2, "now": 1e-3}]
+    back = burnish.branch(steered, tmp_path / "back", step=1).folder
     assert outcome(back) == outcome(parent) and about(back)["changes"] == []
+    assert outcome(burnish.branch(steered, tmp_path / "last", step=3).folder) == outcome(steered.folder)
+
+
+@pytest.mark.slow
+def test_a_schedule_is_as_it_was_before_the_parent_was_extended_unless_steps_are_given(model, tmp_path, out):
+    optim = {"lr": 1e-2, "schedule": "cosine", "warmup_ratio": 0.3}
+    run = burnish.train(**supervised.small(model, "sft", tmp_path / "parent", steps=3, optim=optim, **KEEP_ALL))
+    burnish.train(out=run.folder, resume=True, steps=5)
+    assert rates(burnish.branch(run, out, step=1).folder) == pytest.approx([1e-2, 1e-2, 5e-3, 0, 0])
+    longer = burnish.branch(run, tmp_path / "longer", step=1, steps=4).folder
+    assert rates(longer) == pytest.approx([1e-2, 1e-2, 1e-2, 5e-3])
+    assert about(longer)["changes"] == [{"step": 2, "setting": "optim.warmup_steps", "was": 1, "now": 2}]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("first", "second"), [("dpo", "simpo"), ("simpo", "orpo"), ("orpo", "dpo"), ("sft", "distill"), ("distill", "sft")]
+)
+def test_a_method_may_give_way_to_another_on_the_same_rows(model, tmp_path, out, first, second):
+    own = {"dpo": {"dpo": {"beta": 0.5}}, "simpo": {"simpo": {"beta": 1.0}}, "distill": {"teacher": model}}
+    settings = supervised.small(model, first.replace("distill", "sft"), tmp_path / "parent", steps=2, **KEEP_ALL)
+    settings |= {"method": first, "eval": {"hold_out": 2}, "rollout": {"groups": 2}} | own.get(first, {})
+    run = burnish.train(**settings)
+    before = outcome(run.folder)
+    burnish.train(out=run.folder, resume=True, steps=3, method=second, **own.get(second, {}))
+    assert about(run.folder)["changes"][0] == {"step": 3, "setting": "method", "was": first, "now": second}
+    assert RunFolder(run.folder).scored_alike_since() == 3
+    # An evaluation loads DPO's reference afresh, so this shows that the run's was the starting model too.
+    assert burnish.evaluate(run)["loss"] == pytest.approx(run.evals()[-1]["loss"], abs=1e-5)
+    assert outcome(burnish.branch(run, out, step=1, steps=2).folder) == before and about(out)["changes"] == []
+
+
+@pytest.mark.slow
+def test_a_method_that_the_checkpoint_would_not_fit_is_refused_with_its_reason(tmp_path, out):
+    base_models.save_base(base := tmp_path / "base")
+    chat = {"template": base_models.GIVEN}
+    run = burnish.train(**supervised.small(str(base), "simpo", tmp_path / "parent", steps=1, chat=chat))
+    for method, reason in [("orpo", "repairs that token"), ("reward_model", "score layer"), ("kto", "read the rows")]:
+        with pytest.raises(BurnishError, match=reason):
+            burnish.branch(run, out, steps=2, method=method)
+    assert not out.exists()
+
+
+@pytest.mark.slow
+def test_its_model_may_be_given_again_by_name_or_loaded(parent, model, out, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert command("branch", parent, out, "--step", 3, "--model", model) == 0
+    assert outcome(out) == outcome(parent)
+    loaded = AutoModelForCausalLM.from_pretrained(model), supervised.tokenizer_of(model)
+    run = burnish.train(**supervised.small(loaded, "sft", "loaded", steps=2, **KEEP_ALL))
+    assert outcome(burnish.branch(run, "again", step=1, model=loaded).folder) == outcome(run.folder)
 
 
 def with_a_secret(reply, task, token):

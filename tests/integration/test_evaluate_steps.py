@@ -160,6 +160,60 @@ def test_the_rows_of_a_supervised_run_have_its_losses(model, tmp_path, method, l
     assert comparison.difference == pytest.approx(sum(changes) / 2, abs=1e-5)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [{}, {"rank": 2}])
+def test_each_step_of_a_reward_model_is_evaluated_as_one_and_never_as_a_language_model(model, tmp_path, lora):
+    held = {"hold_out": 2, "every": 1}
+    run = burnish.train(
+        **small(model, "reward_model", tmp_path / "run", steps=2, lora=lora, eval=held, checkpoint=KEPT)
+    )
+    own = [row["loss"] for row in run.evals()]
+    assert [burnish.evaluate(run, step=step)["loss"] for step in (0, 1, None)] == pytest.approx(own, abs=1e-5)
+    named = {"method": "reward_model", "tasks": ROWS["reward_model"], "eval": held, "precision": "fp32"}
+    assert burnish.evaluate(model=run.folder, **named)["loss"] == pytest.approx(own[2], abs=1e-5)
+    sampling = {"tasks": ["a"], "reward": varied, "rollout": {"max_tokens": 2}}
+    for step in (1, None):
+        with pytest.raises(BurnishError, match="run is a reward model"):
+            burnish.evaluate(run, step=step, **sampling)
+    assert burnish.evaluate(run, step=0, **sampling)["tasks"] == 1
+
+
+@pytest.mark.slow
+def test_a_run_is_evaluated_by_another_method_without_the_settings_of_its_own(run, model, tmp_path):
+    kto = burnish.train(**small(model, "kto", tmp_path / "kto", steps=1, lora={"rank": 2}))
+    rows = {"method": "sft", "tasks": ROWS["sft"]}
+    for each in (kto, run):
+        expected = burnish.evaluate(model=each.folder, precision="fp32", **rows)["loss"]
+        assert burnish.evaluate(each, **rows)["loss"] == pytest.approx(expected, abs=1e-6)
+    with pytest.raises(BurnishError, match=r"kto\.beta is set"):
+        burnish.evaluate(kto, **rows, kto={"beta": 0.5})
+    for step in (0, None):
+        with pytest.raises(BurnishError, match="would be random"):
+            burnish.evaluate(kto, step=step, method="reward_model", tasks=ROWS["dpo"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kept_digests", [True, False])
+def test_what_earlier_runs_of_a_chain_trained_on_is_never_called_held_out(model, tmp_path, kept_digests):
+    rows = [{"prompt": f"q{number}", "completion": "a"} for number in range(3)]
+    first = burnish.train(**small(model, "sft", tmp_path / "first", steps=1, tasks=rows[:2]))
+    if not kept_digests:
+        (first.folder / "trained-on.npz").unlink()
+    second = burnish.train(**small(first, "sft", tmp_path / "second", steps=1, tasks=rows[1:], lora={"rank": 2}))
+    shutil.rmtree(first.folder)
+    held = {"tasks": ["q0", "q1", "q2", "new"]}
+    run = burnish.train(**kept_run(second, eval=held, steps=1), out=tmp_path / "run")
+    shutil.rmtree(second.folder)
+    run = burnish.branch(run, tmp_path / "branch", steps=2)
+    assert [row["trained_on"] for row in run.evals()] == [3, 3, 3]
+    assert [burnish.evaluate(run, step=step)["trained_on"] for step in (0, None)] == [3, 3]
+    assert burnish.evaluate(run, tasks=["q0", "task 0", "new"])["trained_on"] == 2
+    pairs = [{"prompt": prompt, "chosen": "a", "rejected": "b"} for prompt in ("q0", "task 0", "new")]
+    assert burnish.evaluate(model=run.folder, method="simpo", tasks=pairs)["trained_on"] == 2
+    assert command("export", run.folder, tmp_path / "shipped") == 0
+    assert "3 of the tasks are trained on" in (tmp_path / "shipped/README.md").read_text()
+
+
 @pytest.fixture
 def rows_of(model, tmp_path, monkeypatch):
     """A function that evaluates scripted replies, and returns the rows."""

@@ -28,7 +28,7 @@ def out(tmp_path):
 def test_the_layout_and_the_resolved_config(run):
     assert sorted(path.name for path in run.folder.glob("[!.]*")) == [
         *("checkpoints", "config.toml", "episodes", "evals.jsonl", "metrics.jsonl", "model", "run.json", "tasks"),
-        "vocabulary.json",
+        *("trained-on.npz", "vocabulary.json"),
     ]
     assert json.loads((run.folder / "run.json").read_text())["format"] == 2
     stored = tomllib.loads((run.folder / "config.toml").read_text())

@@ -4,7 +4,7 @@ import contextlib
 import os
 import tomllib
 from datetime import date
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from pathlib import Path
 from typing import Any
 
@@ -139,20 +139,20 @@ def require_supplied(config: RunConfig, folder: RunFolder | None = None) -> None
 
 
 def continued(
-    kind: type[AnyConfig], folder: RunFolder, given: Layer, others: Kinds = (), branching: bool = False
+    kind: type[AnyConfig], folder: RunFolder, given: Layer, others: Kinds = (), of_branch: Layer | None = None
 ) -> AnyConfig:
-    """Return the config with which a run, or with `branching` a branch of it, goes on.
+    """Return the config with which a run goes on, or a branch of it that begins with the settings `of_branch`.
 
     What was chosen for the machine stays as it was chosen. A value that follows from other settings follows them again.
     """
-    stored, given, about = stored_layer(folder), canonical(given, kind.ALIASES), folder.about()
-    before = validate(kind, stored)
+    stored, given, about = of_branch or stored_layer(folder), canonical(given, kind.ALIASES), folder.about()
+    before, named = validate(kind, stored), named_in(given)
     for name in kind.MODELS:
         if _names_the_same(lookup(given, name), lookup(stored, name), is_kept=name == "model" and bool(before.kept)):
             given = without(given, name)
     if given.get("kind", before.kind) != before.kind:
         raise BurnishError(f"The run in {folder.path} is a {before.kind} run. Start a new one with another `out`.")
-    if awaited := [name for name in about.get("awaits", ()) if name not in named_in(given)]:
+    if awaited := [name for name in about.get("awaits", ()) if name not in named]:
         raise BurnishError(
             f"The branch in {folder.path} was cut off before it had stored its {' and '.join(awaited)}. Repeat the "
             "command that made it, or give those settings to `burnish resume`."
@@ -161,7 +161,7 @@ def continued(
     if length.get("steps") == before.steps and not {"steps", "epochs"} & given.keys():
         given = given | {"epochs": length["epochs"]}  # So `steps` follows the number of tasks in a step.
     config = _steered(before, stored, given, others)
-    require_supplied(config, None if branching else folder)
+    require_supplied(config, None if of_branch else folder)
     if list(getattr(before, "domains", ())) != list(getattr(config, "domains", ())):
         raise BurnishError(f"The run in {folder.path} has other domains. Set them back, or choose another `out`.")
     for name, values in changed_settings(before, config).items():
@@ -172,6 +172,47 @@ def continued(
                 "Set it back, or start a new run with another `out`."
             )
     return config
+
+
+def layer_after(kind: type[RunConfig], folder: RunFolder, step: int, given: Layer) -> Layer:
+    """Return the settings with which a run took the step after `step`, for a branch that is also `given` some.
+
+    A setting that was changed later has its present value if the earlier one is not recorded, as with a function.
+    """
+    layer, were = stored_layer(folder), {}
+    for change in sorted([*folder.changes(), *folder.about().get("dropped", ())], key=itemgetter("step")):
+        if change["step"] > step + 1:
+            were.setdefault(change["setting"], change)
+    values = {name: change["was"] for name, change in were.items() if "was" in change}
+    if not values:
+        return layer
+    # The record has the values that were in effect, even where those followed from other settings.
+    has_length = bool({"steps", "epochs"} & given.keys())
+    if has_length and values.get("optim.warmup_ratio", lookup(layer, "optim.warmup_ratio")):
+        values.pop("optim.warmup_steps", None)
+    else:
+        values.pop("optim.warmup_ratio", None)
+    if has_length and lookup(layer, "optim.decay_steps") is None and "optim.schedule" not in were:
+        values.pop("optim.decay_steps", None)
+    temperature = values.get("rollout.temperature", lookup(layer, "rollout.temperature"))
+    if "eval.temperature" in values and values["eval.temperature"] == temperature:
+        values["eval.temperature"] = None
+    evaluates = getattr(validate(kind, layer), "evaluates", True)
+    for name, value in values.items():
+        if evaluates or not name.startswith("eval."):
+            layer = merge(without(layer, name), nest(name, NONE if value is None else value))
+    return without_unread(kind, layer, {})
+
+
+def without_unread(kind: type[RunConfig], layer: Layer, given: Layer, others: Kinds = ()) -> Layer:
+    """Return a layer without the stored settings that nothing reads. Any such setting that is `given` is refused."""
+    given = canonical(given, kind.ALIASES)
+    while True:  # One setting may be read only because of another that is dropped.
+        unread = validate(kind, layer, others, chosen=given).unread()
+        if not (names := [name for name in unread if lookup(layer, name) is not None and lookup(given, name) is None]):
+            return layer
+        for name in names:
+            layer = without(layer, name)
 
 
 def named_in(layer: Layer, prefix: str = "") -> list[str]:

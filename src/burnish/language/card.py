@@ -176,7 +176,8 @@ class _Screen:
     def change(self, change: Mapping[str, Any]) -> str:
         name = change["setting"]
         was = f" from {self.setting(name, change['was'])}" if "was" in change else ""
-        scores = ", so scores from before and after it cannot be compared" if changes_scores(name) else ""
+        rescored = changes_scores(name, change.get("now"))
+        scores = ", so scores from before and after it cannot be compared" if rescored else ""
         return f"{self.code(name)} changed{was} at step {change['step']:d}{scores}."
 
     def model(self, model: Any) -> str:

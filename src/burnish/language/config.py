@@ -261,7 +261,9 @@ class LanguageConfig(RunConfig):
         return unread | self.optim.unread()
 
     def why_fixed(self, name: str, before: Self) -> str | None:
-        if name == "method" and (self.supervised or before.supervised):
+        if name == "method" and self.traits.classifier != before.traits.classifier:
+            return "a reward model has a score layer where a language model has its output head"
+        if name == "method" and self.traits.rows != before.traits.rows:
             return "these two methods read the rows in different ways"
         if name in ("method", "advantage.estimator") and self.has_critic != before.has_critic:
             return "a checkpoint can neither gain nor lose the critic that gae needs"

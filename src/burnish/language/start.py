@@ -4,9 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 
 from burnish.config.base import Layer
+from burnish.config.stored import stored_layer
 from burnish.core.errors import BurnishError
 from burnish.language.config import LanguageConfig
-from burnish.language.model import adapter_settings, open_model
+from burnish.language.model import adapter_settings, open_files, open_model
 from burnish.language.trainer import Trainer
 from burnish.models.adapter import StoredAdapter
 from burnish.models.files import ModelFiles
@@ -35,6 +36,20 @@ def check_same_loaded(files: ModelFiles, folder: RunFolder) -> None:
                 f"The loaded model has other weights than the one with which the run in {folder.path} began. Leave "
                 "model out to go on with that one, or start a new run with another `out`."
             )
+
+
+def check_same_stops(config: LanguageConfig, files: ModelFiles, folder: RunFolder) -> None:
+    """Refuse to go on by another method if that would not load the model with the same stop tokens repaired."""
+    before = config.model_copy(update={"method": stored_layer(folder).get("method", config.method)})
+    if before.traits.imitates == config.traits.imitates:
+        return
+    was, now = open_files(before).new_rows, files.new_rows
+    if differing := was.keys() ^ now.keys():
+        raise BurnishError(
+            f"method is {config.method!r}, but the run has {before.method!r}. That cannot change, because {files.name} "
+            f"was never trained to write {files.tokenizer.decode(min(differing))}, and only one of the two methods "
+            "repairs that token. Set it back, or start a new run with this run as its model."
+        )
 
 
 def keep_start(trainer: Trainer, folder: RunFolder, is_new: bool) -> None:

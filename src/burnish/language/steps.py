@@ -14,7 +14,9 @@ from burnish.language.inputs import Inputs
 from burnish.language.model import OpenModel, open_files, open_model, open_renderer
 from burnish.language.recording import identity_of
 from burnish.loop.job import RunStep
+from burnish.models.files import not_a_language_model
 from burnish.models.lora import cannot_go_on, settings_of
+from burnish.models.reward_model import RewardModelFiles
 from burnish.store.folder import RunFolder, check_base
 
 
@@ -31,6 +33,13 @@ def check_start(run: RunFolder) -> None:
         check_base(run, identity.base)
 
 
+def of_another_kind(name: str, is_reward_model: bool) -> BurnishError:
+    """Return the error for a reward model that is to be evaluated as a language model, or for the reverse."""
+    if is_reward_model:
+        return not_a_language_model(name)
+    return BurnishError(f"{name} is a language model, so its scores would be random. Name a trained reward model.")
+
+
 def open_to_evaluate(
     config: LanguageConfig, at: RunStep | None = None
 ) -> tuple[LanguageConfig, OpenModel, dict[str, Tensor]]:
@@ -44,6 +53,9 @@ def open_to_evaluate(
         files, _, adapter = read_adapter(at.run, own, at.step) if at.step else (open_files(own), None, {})
         return config, OpenModel(files, open_renderer(files, config.chat), None), adapter
     model = open_model(config, learns=False)
+    is_as_trained = at is not None and stored_layer(at.run).get("method") == config.method  # A new head is seeded.
+    if isinstance(model.files, RewardModelFiles) and not (model.files.has_trained_head or is_as_trained):
+        raise of_another_kind(model.files.name, is_reward_model=False)
     stored, is_embedded = model.files.adapter, config.sampler.kind == "embedded" and config.sampler.fp8 == "off"
     if stored is None or stored.beside_weights or cannot_go_on(model.files) or not is_embedded:
         return config, model, {}

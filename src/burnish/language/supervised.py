@@ -34,7 +34,6 @@ from burnish.loop.recorder import Parts
 from burnish.losses.preference import PreferenceLoss
 from burnish.losses.supervised import ImitationLoss
 from burnish.models.files import ModelFiles
-from burnish.models.reward_model import RewardModelFiles
 from burnish.rollout.dataset import DataSource, Reader, Validation, batches, summarise_rows
 from burnish.store.folder import RunFolder
 
@@ -71,10 +70,6 @@ def assemble(trainer: Trainer, inputs: Inputs, folder: RunFolder, stack: ExitSta
 def evaluate(trainer: Trainer, inputs: Inputs, adapter: Weights) -> tuple[Metrics, list[Group]]:
     """Return the loss on the held-out rows. No optimiser is made, and DPO's two models are loaded in turn."""
     config, files, credit = trainer.config, trainer.model.files, None
-    if isinstance(files, RewardModelFiles) and not files.has_trained_head:
-        raise BurnishError(
-            f"{files.name} is a language model, so its scores would be random. Name a trained reward model."
-        )
     setup, companions = learner_setup(config, trainer.plan), open_companions(config, files)
     with ExitStack() as stack:
         read = _open_reader(trainer, stack)

@@ -12,9 +12,9 @@ import shutil
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from burnish.config.base import Layer, RunConfig
+from burnish.config.base import Layer, RunConfig, is_under
 from burnish.config.layers import canonical, with_paths
-from burnish.config.stored import named_in, stored_layer, to_toml
+from burnish.config.stored import layer_after, named_in, to_toml
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.report.findings import merit
@@ -37,7 +37,8 @@ def branched(
 ) -> Iterator[None]:
     """Make a branch's folder, for the block to resume with the `given` settings. If they are refused, it is removed."""
     step, is_new = _choose_step(parent, step), not folder.path.exists()
-    awaits = [name for name in named_in(canonical(given, kind.ALIASES)) if name not in ("quiet", "profile")]
+    named = named_in(canonical(given, kind.ALIASES))
+    awaits = [name for name in named if not is_under(name, "quiet", "profile", "kept.")]
     if folder.path.resolve().is_relative_to(parent.path.resolve()):
         raise BurnishError(f"{folder.path} is inside the run {parent.path}. Name a folder outside it.")
     if _is_waiting(folder) and _manifest(folder, step) == _manifest(parent, step):  # It was cut off, and is repeated.
@@ -48,7 +49,7 @@ def branched(
         _require_unused(folder)
         with exporting_to(folder.path) as partial:
             notes = {"parent": {"run": parent.path.name, "step": step}, "awaits": awaits}
-            _copy_run(kind, parent, RunFolder(partial), folder, step, notes)
+            _copy_run(kind, parent, RunFolder(partial), folder, step, layer_after(kind, parent, step, given), notes)
     try:
         yield
     except Exception:
@@ -84,14 +85,23 @@ def _choose_step(parent: RunFolder, step: int | None) -> int:
 
 
 def _copy_run(
-    kind: type[RunConfig], parent: RunFolder, copy: RunFolder, final: RunFolder, step: int, notes: Layer
+    kind: type[RunConfig],
+    parent: RunFolder,
+    copy: RunFolder,
+    final: RunFolder,
+    step: int,
+    layer: Layer,
+    notes: Layer,
 ) -> None:
-    """Fill `copy`, which is to become the folder `final`, with the parent as it stood after a step."""
+    """Fill `copy`, which is to become the folder `final`, with the parent as it stood after a step.
+
+    `layer` has the branch's settings, and `notes` are added to its run.json.
+    """
     checkpoints, changes = Checkpoints(parent.checkpoints), parent.changes()
     evals, metrics = (
         [row for row in read_lines(path) if row["step"] <= step] for path in (parent.evals_file, parent.metrics_file)
     )
-    rescored = [change["step"] for change in changes if change["step"] <= step and changes_scores(change["setting"])]
+    rescored = [x["step"] for x in changes if x["step"] <= step and changes_scores(x["setting"], x.get("now"))]
     scored = [row for row in evals if row["step"] >= max(rescored, default=0) and row["step"] in checkpoints.steps()]
     for kept in {step, max(scored, key=merit)["step"] if scored else step}:  # The best so far is the branch's too.
         _carry(checkpoints.files(kept), parent, copy, link=True)
@@ -101,7 +111,7 @@ def _copy_run(
         if (match := _OF_A_STEP.fullmatch(file.relative_to(parent.path).as_posix())) and int(match[1]) <= step:
             _carry([file], parent, copy, link=True)
     _carry(_files(parent, _LINKED), parent, copy, link=True)
-    _carry(_files(parent, _COPIED), parent, copy, link=False)
+    _carry(_files(parent, (*_COPIED, parent.seen_file.name)), parent, copy, link=False)
     forget_shared(copy.shared_file, step)
     durable.replace_file(copy.metrics_file, durable.json_lines(metrics))
     durable.replace_file(copy.evals_file, durable.json_lines(evals))
@@ -115,9 +125,11 @@ def _copy_run(
         _carry(_files(parent, names), parent, copy, link=False)
         return f"{final.path}/{inside}" if names else text
 
-    config = validate(kind, with_paths(stored_layer(parent), moved) | {"out": str(final.path)})
+    config = validate(kind, with_paths(layer, moved) | {"out": str(final.path)})
     durable.replace_file(copy.config_file, to_toml(config, final))
     about = parent.about() | {"format": FORMAT, "tasks_format": config.tasks_format, "status": "interrupted"}
+    unread = config.unread()
+    changes = [change for change in changes if change["step"] <= step + 1 or change["setting"] not in unread]
     about |= {"model_step": None, "changes": changes, "undone": []}
     durable.replace_file(copy.about_file, json.dumps(about | notes, indent=2) + "\n")
 

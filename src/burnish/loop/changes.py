@@ -55,6 +55,22 @@ def changes(
     return kept
 
 
+def dropped(about: Mapping[str, Any], before: RunConfig, config: RunConfig, start: int) -> list[Change]:
+    """Return the record of the settings that a change left unread, with those added that step `start` still read.
+
+    The run's config no longer has their values, which a branch from an earlier step needs.
+    """
+    if not start:
+        return []
+    unread, was_unread = config.unread(), before.unread()
+    kept = [each for each in about.get("dropped", ()) if each["step"] <= start or each["setting"] in unread]
+    for name, _, value in leaves_of(_in_effect(before, False)):
+        if name in unread and name not in was_unread:
+            values = [value] if name in config.MODELS else _shown(_in_effect(before, False), name)
+            kept += [{"step": start + 1, "setting": name, "was": was} for was in values]
+    return [each | {"step": min(each["step"], start + 1)} for each in kept]
+
+
 def require_effect(record: Sequence[Change], before: Any, config: Any, start: int, folder: RunFolder) -> None:
     """Refuse a change that the steps after `start` would not follow."""
     about = folder.about()

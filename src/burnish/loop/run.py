@@ -16,7 +16,7 @@ from burnish.config.validate import AnyConfig, validate
 from burnish.core.errors import BurnishError, Died, LearnerDied
 from burnish.core.plain import lookup, survives_json
 from burnish.core.records import Metrics
-from burnish.loop.changes import changes, require_effect
+from burnish.loop.changes import changes, dropped, require_effect
 from burnish.loop.disk import CheckingRoom
 from burnish.loop.job import Job
 from burnish.loop.loop import fit
@@ -40,6 +40,7 @@ class _Attempt:
     start: int = 0  # the step that it goes on from
     found: Mapping[str, Any] = field(default_factory=dict)  # the run.json of a run that goes on
     changes: list[dict[str, Any]] = field(default_factory=list)
+    dropped: list[dict[str, Any]] = field(default_factory=list)
     under_way: bool = False  # whether it has begun to change the logs and the checkpoints
     copies: dict[Path, str] = field(default_factory=dict)  # what the copies of tasks that it replaced had held
 
@@ -134,6 +135,7 @@ def _begin(config: RunConfig, identity: Identity, writer: RunWriter, checkpoints
             raise BurnishError(f"steps is {config.steps}, but the run has taken {start}. steps is the total: raise it.")
         found = folder.about()
         attempt = _Attempt(start, found, changes(found, before, config, code, identity.tasks, start))
+        attempt.dropped = dropped(found, before, config, start)
         require_effect(attempt.changes, before, config, start, folder)
     else:
         check_unused(folder)
@@ -154,6 +156,7 @@ def _begin(config: RunConfig, identity: Identity, writer: RunWriter, checkpoints
         began=config.began and str(config.began),
         code=code,
         changes=attempt.changes,
+        dropped=attempt.dropped,
         undone=[],
     )
     evaluates_others = attempt.found and attempt.found["fingerprints"] != identity.tasks

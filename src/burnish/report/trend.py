@@ -28,8 +28,9 @@ class Trend:
         self, metrics: Sequence[Metrics], evals: Sequence[Metrics], settings: Mapping[str, Any], changes: Changes = ()
     ) -> None:
         self._settings, self._changes = settings, changes
-        self.start = self.last_change(changes_scores)
-        self.first_step = self.last_change(lambda name: changes_scores(name) and not name.startswith("eval."))
+        rescored = [change for change in changes if changes_scores(change["setting"], change.get("now"))]
+        self.start = max((each["step"] for each in rescored), default=0)
+        self.first_step = max((each["step"] for each in rescored if not each["setting"].startswith("eval.")), default=0)
         self.steps, self.evals = since(metrics, self.first_step), since(evals, self.start)
         size = min(max(len(self.steps) // 4, FEWEST_STEPS), MOST_STEPS)
         self.recent = self.steps[-size:]  # the last window, even if it is not yet full

@@ -38,6 +38,7 @@ class RunFolder:
         self.images = path / "images"
         self.checkpoints = path / "checkpoints"
         self.tasks = path / "tasks"
+        self.seen_file = path / "trained-on.npz"  # digests of the tasks of this run, and of the runs before it
         self.trace_file = path / "trace.json"
         self.model = path / "model"
         self.adapter = path / "adapter"
@@ -109,7 +110,8 @@ class RunFolder:
 
     def scored_alike_since(self) -> int:
         """Return the first step since which evaluations are scored alike. Earlier scores are not comparable."""
-        return max((change["step"] for change in self.changes() if changes_scores(change["setting"])), default=0)
+        rescored = (change for change in self.changes() if changes_scores(change["setting"], change.get("now")))
+        return max((change["step"] for change in rescored), default=0)
 
     def changes(self) -> list[dict[str, Any]]:
         """Return the changes of settings, without those of a failed attempt to extend the run."""
@@ -133,14 +135,16 @@ class RunFolder:
             return False
 
 
-def changes_scores(setting: str) -> bool:
-    """Return whether the same weights could get another score in an evaluation once this setting has changed."""
+def changes_scores(setting: str, now: object = None) -> bool:
+    """Return whether the same weights could get another score in an evaluation once a setting has changed to `now`."""
+    if setting == "method":  # These are scored by their own loss, and all others by a reward.
+        return now in ("sft", "distill", "dpo", "orpo", "simpo")
     return _SCORED_BY.fullmatch(setting) is not None
 
 
 def describe_change(change: Mapping[str, Any]) -> str:
     """Return a sentence about one of the `changes` of a run."""
-    rescored = changes_scores(str(change["setting"]))
+    rescored = changes_scores(str(change["setting"]), change.get("now"))
     scores = ", so scores from before and after it cannot be compared" if rescored else ""
     was, now = ("none" if value is None else json.dumps(value) for value in map(change.get, ("was", "now")))
     values = f" from {was} to {now}" if "was" in change else ""
