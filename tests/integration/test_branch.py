@@ -114,6 +114,8 @@ def test_a_method_may_give_way_to_another_on_the_same_rows(model, tmp_path, out,
     burnish.train(out=run.folder, resume=True, steps=3, method=second, **own.get(second, {}))
     assert about(run.folder)["changes"][0] == {"step": 3, "setting": "method", "was": first, "now": second}
     assert RunFolder(run.folder).scored_alike_since() == 3
+    assert command("export", run.folder, tmp_path / "early", "--step", 2) == 0
+    assert f"trained by `{first}` for 2 steps" in (tmp_path / "early/README.md").read_text()
     # An evaluation loads DPO's reference afresh, so this shows that the run's was the starting model too.
     assert burnish.evaluate(run)["loss"] == pytest.approx(run.evals()[-1]["loss"], abs=1e-5)
     assert outcome(burnish.branch(run, out, step=1, steps=2).folder) == before and about(out)["changes"] == []

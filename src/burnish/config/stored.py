@@ -179,7 +179,7 @@ def layer_after(kind: type[RunConfig], folder: RunFolder, step: int, given: Laye
 
     A setting that was changed later has its present value if the earlier one is not recorded, as with a function.
     """
-    layer, were = stored_layer(folder), {}
+    layer, were = stored_layer(folder), dict[str, Any]()
     for change in sorted([*folder.changes(), *folder.about().get("dropped", ())], key=itemgetter("step")):
         if change["step"] > step + 1:
             were.setdefault(change["setting"], change)

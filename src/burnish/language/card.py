@@ -75,7 +75,8 @@ def run_card(config: LanguageConfig, folder: RunFolder, step: int, form: str) ->
     if not any(row["step"] == step for row in evals):
         scores.append(f"These weights, of step {step}, were not evaluated.")
     scores += _training_score(next((row for row in metrics if row["step"] == step), {}))
-    method = f"It was trained by {_code(config.method)} for {_steps(step)}."
+    later = (each["was"] for each in folder.changes() if each["setting"] == "method" and each["step"] > step)
+    method = f"It was trained by {_code(next(later, config.method))} for {_steps(step)}."
     return _card(config, step, form, History(method, scores, folder.changes()))
 
 
