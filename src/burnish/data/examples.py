@@ -64,8 +64,10 @@ class ExampleShaper:
     def __call__(self, row: Any, place: str = "") -> Task:
         if isinstance(row, str) and self._rows == "demonstration":
             if not self._columns.get("text"):
-                fix = 'To learn the text itself, set data.columns.text = "text". Or else give each row a "completion"'
-                raise BadTask(f"this is {row!r:.60}, which may be a prompt that has no reply. {fix}.")
+                raise BadTask(
+                    f'this is {row!r:.60}. Make each row an object such as {{"prompt": "...", "completion": "..."}}, '
+                    'or to learn the text itself set data.columns.text = "text".'
+                )
             row = {self._columns["text"]: row}
         if not isinstance(row, Mapping):
             fields = '"chosen": "...", "rejected": "..."' if self._rows == "pair" else '"completion": "..."'
