@@ -4,6 +4,7 @@ import time
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pytest
 import torch
@@ -108,7 +109,7 @@ def test_the_best_checkpoint_is_kept_across_a_restart_and_exported(model, tmp_pa
     assert saved_steps(out) == [2, 4]
     assert command("export", out, tmp_path / "best", "--best") == 0
     two_steps = burnish.train(**settings | {"steps": 2}, out=tmp_path / "two")
-    assert files(tmp_path / "best") == files(two_steps.model)
+    assert files(tmp_path / "best") == files(two_steps.model) | {"README.md": ANY}  # An export also has a model card.
 
 
 @pytest.mark.slow

@@ -4,6 +4,7 @@ import copy
 import json
 import os
 import shutil
+from unittest.mock import ANY
 
 import numpy as np
 import peft
@@ -114,7 +115,7 @@ def test_sft_then_rl_then_evaluation_and_export_need_no_step_between(tmp_path, t
     assert command("export", run.folder, tmp_path / "merged") == 0
     assert not (run.folder / "model").exists()
     adapted = assert_loaded_by_both(run)
-    assert files(tmp_path / "merged") == files(run.model)
+    assert files(tmp_path / "merged") == files(run.model) | {"README.md": ANY}  # An export also has a model card.
     assert (
         adapted.peft_config["default"].trainable_token_indices == start.peft_config["default"].trainable_token_indices
     )
