@@ -93,7 +93,7 @@ def _check_start(own: Any, run: RunFolder) -> None:
 def _can_stay_unmerged(config: Any, at: RunStep) -> bool:
     """Return whether a LoRA run still has both the adapter of a step and the base that it was trained on."""
     if not at.step:  # No file has this adapter, so it cannot be sent to a sampler that must be given its weights.
-        return config.sampler.kind == "embedded" and config.sampler.fp8 == "off"
+        return config.sampler.uses_weights_as_loaded
 
     from burnish.language.steps import check_start
     from burnish.store.checkpoints import Checkpoints

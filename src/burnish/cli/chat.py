@@ -19,7 +19,7 @@ from burnish.chat.chat import Chat
 from burnish.chat.context import EpisodeContext
 from burnish.chat.messages import Reply
 from burnish.cli.flags import parse_flags
-from burnish.cli.serve import MAX_TOKENS, SERVED, describe_served
+from burnish.cli.serve import MAX_TOKENS, SERVED, describe_served, named_model
 from burnish.config.base import Layer
 from burnish.config.layers import keyword_layer, merge, nest
 from burnish.config.stored import stored_layer
@@ -52,18 +52,12 @@ def describe_chat() -> str:
 def chat(words: list[str]) -> None:
     """Answer each message on standard input, until that ends."""
     sources, settings = parse_flags([word for word in words if word != COMPARE])
-    named = sources + ([settings.pop("model")] if "model" in settings else [])
-    if len(named) != 1:
-        raise BurnishError("Name one model: a hub name, a model's folder or a run's. Usage: burnish chat MODEL")
-    for name, _ in TrainerConfig.leaves():
-        if name not in _TAKEN and lookup(settings, name) is not None:
-            flag = name.replace("_", "-")
-            raise BurnishError(f"--{flag} has no effect on a chat. `burnish chat --help` lists those that do.")
-    folder = RunFolder(Path(named[0]).expanduser().absolute())
+    name = named_model("chat", "a chat", sources, settings, _TAKEN)
+    folder = RunFolder(Path(name).expanduser().absolute())
     if COMPARE in words and not folder.holds_run:
-        raise BurnishError(f"{named[0]} is not a run, so it has no starting model. Drop {COMPARE}, or name a run.")
+        raise BurnishError(f"{name} is not a run, so it has no starting model. Drop {COMPARE}, or name a run.")
     with ExitStack() as stack:
-        models = {"": keyword_layer({"model": named[0]})}
+        models = {"": keyword_layer({"model": name})}
         if folder.holds_run:
             models = _models_of(folder, COMPARE in words, stack)
         layers = {label: merge(nest("rollout.max_tokens", MAX_TOKENS), own, settings) for label, own in models.items()}

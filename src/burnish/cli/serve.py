@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import re
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -43,16 +44,22 @@ def describe_served(taken: tuple[str, ...] = SERVED) -> str:
     return kept.replace(f"[{RolloutSettings().max_tokens}]", f"[{MAX_TOKENS}]", 1)
 
 
-def serve(sources: list[str], settings: Layer) -> None:
+def named_model(command: str, what: str, sources: list[str], settings: Layer, taken: Collection[str]) -> str:
+    """Take the one model out of a command's arguments, and refuse each setting that `what` it starts would ignore."""
     named = sources + ([settings.pop("model")] if "model" in settings else [])
     if len(named) != 1:
-        raise BurnishError("Name one model: a hub name, a model's folder or a run's. Usage: burnish serve MODEL")
+        raise BurnishError(f"Name one model: a hub name, a model's folder or a run's. Usage: burnish {command} MODEL")
     for name, _ in TrainerConfig.leaves():
-        if name not in SERVED and lookup(settings, name) is not None:
+        if name not in taken and lookup(settings, name) is not None:
             flag = name.replace("_", "-")
-            raise BurnishError(f"--{flag} has no effect on a server. `burnish serve --help` lists those that do.")
-    folder = RunFolder(Path(named[0]).expanduser().absolute())
-    model = _trained(folder) if folder.holds_run else keyword_layer({"model": named[0]})
+            raise BurnishError(f"--{flag} has no effect on {what}. `burnish {command} --help` lists those that do.")
+    return named[0]
+
+
+def serve(sources: list[str], settings: Layer) -> None:
+    name = named_model("serve", "a server", sources, settings, SERVED)
+    folder = RunFolder(Path(name).expanduser().absolute())
+    model = _trained(folder) if folder.holds_run else keyword_layer({"model": name})
     _run_server(validate(TrainerConfig, merge({"rollout": {"max_tokens": MAX_TOKENS}}, model, settings)), Display())
 
 

@@ -168,7 +168,7 @@ class CallReader:
         if _all_are(data, Group) and objective not in SUPERVISED:
             config = self._config_for_groups(data, objective, advantage, settings, fresh)
             for group in data:
-                judge(group, config.rollout)
+                mark_if_discarded(group, config.rollout)
             self.credit.configure(config.advantage, config.loss)
             targets = await self.credit(data)
             return LearningCall(config, targets, summarise_step(data, step))
@@ -369,7 +369,7 @@ def finite(name: str, value: Any, least: float = -math.inf) -> float:
     return float(number)
 
 
-def judge(group: Group, settings: RolloutSettings) -> None:
+def mark_if_discarded(group: Group, settings: RolloutSettings) -> None:
     """Discard a group if `rollout.dynamic` would. What earlier calls left out is restored, as rewards may be new."""
     for episode in group.episodes:
         if episode.dropped in ("constant", "mean"):

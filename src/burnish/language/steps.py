@@ -56,8 +56,8 @@ def open_to_evaluate(
     is_as_trained = at is not None and stored_layer(at.run).get("method") == config.method  # A new head is seeded.
     if isinstance(model.files, RewardModelFiles) and not (model.files.has_trained_head or is_as_trained):
         raise of_another_kind(model.files.name, is_reward_model=False)
-    stored, is_embedded = model.files.adapter, config.sampler.kind == "embedded" and config.sampler.fp8 == "off"
-    if stored is None or stored.beside_weights or cannot_go_on(model.files) or not is_embedded:
+    stored, as_loaded = model.files.adapter, config.sampler.uses_weights_as_loaded
+    if stored is None or stored.beside_weights or cannot_go_on(model.files) or not as_loaded:
         return config, model, {}
     if config.traits.reference == "loaded":  # With LoRA, the reference would be this very adapter.
         return config, model, {}

@@ -149,7 +149,7 @@ class Trainer:
             **settings: `tools`, `group_reward`, `reward_weights`, `data`, or a setting of `rollout`, such as
                 `temperature`, for this call alone.
         """
-        from burnish.language.calls import judge
+        from burnish.language.calls import mark_if_discarded
 
         call = self._reader.rollout(tasks, settings | {"reward": reward, "env": env})
         config, first = call.config, self._drawn["rollout"]
@@ -164,7 +164,7 @@ class Trainer:
         for group in groups:
             self._fresh.update(group.episodes)
             if call.gives_rewards:
-                judge(group, config.rollout)
+                mark_if_discarded(group, config.rollout)
             else:
                 for episode in group.episodes:
                     episode.reward, episode.rewards = None, {}

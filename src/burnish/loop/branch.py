@@ -6,7 +6,6 @@ names under `awaits`, so that a kill in between cannot lead to a run that silent
 
 import contextlib
 import json
-import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator
@@ -149,7 +148,6 @@ def _carry(files: Iterable[Path], parent: RunFolder, copy: RunFolder, link: bool
         target = copy.path / file.relative_to(parent.path)
         target.parent.mkdir(parents=True, exist_ok=True)
         if link:
-            with contextlib.suppress(OSError):
-                os.link(file.resolve(), target)
+            durable.try_link(file.resolve(), target)
         if not target.exists():
             shutil.copyfile(file, target)

@@ -33,6 +33,11 @@ class SamplerSettings(Settings):
     transfer: Literal["disk", "broadcast"] = "disk"
     """Weights reach an engine through the run folder, which it must see at the same path, or by a collective."""
 
+    @property
+    def uses_weights_as_loaded(self) -> bool:
+        """Return whether the sampler runs the model as it loads, and so need not be sent any weights."""
+        return self.kind == "embedded" and self.fp8 == "off"
+
     @field_validator("url", mode="before")
     @classmethod
     def _one_url(cls, url: Any) -> Any:

@@ -1,6 +1,5 @@
 """A checkpoint holds the state of each part of a run, such as its learner, under a manifest of checksums."""
 
-import hashlib
 import itertools
 import json
 import logging
@@ -59,7 +58,7 @@ class Checkpoints:
             files = sorted(path for path in partial.rglob("*") if path.is_file())
             with ThreadPoolExecutor() as pool:
                 names = (path.relative_to(partial).as_posix() for path in files)
-                checksums = dict(zip(names, pool.map(_checksum, files), strict=True))
+                checksums = dict(zip(names, pool.map(durable.checksum, files), strict=True))
             (partial / MANIFEST).write_text(json.dumps({"step": step, "sha256": checksums}, indent=2))
             earlier = self._set_aside(step, "earlier") if self._path(step).exists() else None
         if earlier and _only_repeats(earlier, checksums):
@@ -118,7 +117,7 @@ class Checkpoints:
             if manifest["step"] != step or PLAIN not in names or not all(_is_own(Path(name)) for name in names):
                 return f"{MANIFEST} is not its own"
             for name, checksum in manifest["sha256"].items():
-                if _checksum(path / name) != checksum:
+                if durable.checksum(path / name) != checksum:
                     return f"{name} does not match its checksum"
         except OSError as error:
             return f"{Path(error.filename or path).name}: {error.strerror}"
@@ -162,7 +161,7 @@ def _is_own(name: Path) -> bool:
 def _only_repeats(folder: Path, checksums: Mapping[str, str]) -> bool:
     """Return whether a folder holds nothing but a checkpoint whose tensors have these checksums."""
     names = {name.as_posix() for name in durable.files_in(folder)} - {MANIFEST, PLAIN}
-    return not folder.is_symlink() and all(_checksum(folder / name) == checksums.get(name) for name in names)
+    return not folder.is_symlink() and all(durable.checksum(folder / name) == checksums.get(name) for name in names)
 
 
 def _shards(states: Mapping[str, State]) -> list[tuple[str, Shards]]:
@@ -171,8 +170,3 @@ def _shards(states: Mapping[str, State]) -> list[tuple[str, Shards]]:
 
 def _tensors_by_part(states: Mapping[str, State]) -> dict[str, State]:
     return {part: {k: v for k, v in state.items() if torch.is_tensor(v)} for part, state in states.items()}
-
-
-def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -4,6 +4,7 @@ An unfinished file or folder has a name that ends in PARTIAL. Nobody else would 
 """
 
 import contextlib
+import hashlib
 import json
 import os
 import shutil
@@ -71,6 +72,21 @@ def sweep(folder: Path) -> None:
     """Delete what a killed writer left half done."""
     for partial in folder.glob(f"*{PARTIAL}"):
         delete(partial)
+
+
+def checksum(path: Path) -> str:
+    """Return the SHA-256 digest of a file."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def try_link(original: Path, path: Path) -> bool:
+    """Make a hard link to a file, and return whether that worked."""
+    try:
+        os.link(original, path)
+    except OSError:  # It is on another disk, or belongs to another user, or the file system has no links.
+        return False
+    return True
 
 
 def files_in(folder: Path) -> list[Path]:

@@ -5,7 +5,6 @@ write to it, so a manifest of checksums tells whether the files are still the sa
 """
 
 import errno
-import hashlib
 import json
 import os
 import shutil
@@ -55,7 +54,7 @@ def keep(source: Path, names: Iterable[Path], folder: Path, origin: str | None, 
         for name in names:
             original, path = (source / name).resolve(), partial / name
             path.parent.mkdir(parents=True, exist_ok=True)
-            if not (name.suffix in WEIGHTS and _linked(original, path)):
+            if not (name.suffix in WEIGHTS and durable.try_link(original, path)):
                 if (size := original.stat().st_size) > (usage := shutil.disk_usage(partial)).free and usage.total:
                     raise OSError(errno.ENOSPC, f"a copy of {original} needs {size / 1e9:.1f} GB, which are not free")
                 shutil.copyfile(original, path)
@@ -69,7 +68,7 @@ def bytes_to_copy(source: Path, names: Iterable[Path], place: Path) -> int:
     near = next(each for each in (place.absolute(), *place.absolute().parents) if each.is_dir())
     total, trial = 0, near / f"link-{os.getpid()}{durable.PARTIAL}"
     for name in names:
-        if name.suffix in WEIGHTS and _linked((source / name).resolve(), trial):
+        if name.suffix in WEIGHTS and durable.try_link((source / name).resolve(), trial):
             trial.unlink()
         else:
             total += (source / name).stat().st_size
@@ -124,14 +123,6 @@ def bring_base(adapter: Path) -> None:
         file.write_text(json.dumps(config | {"base_model_name_or_path": None}, indent=2, sort_keys=True))
 
 
-def _linked(original: Path, path: Path) -> bool:
-    try:
-        os.link(original, path)
-    except OSError:  # It is on another disk, or belongs to another user, or the file system has no links.
-        return False
-    return True
-
-
 def _manifest(folder: Path) -> dict[str, Any]:
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -151,5 +142,4 @@ def _checksum(path: Path) -> str:
 
 @cache
 def _checksum_as_of(path: Path, _changed: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return durable.checksum(path)
