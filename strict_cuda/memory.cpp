@@ -7,12 +7,14 @@
 #include <sys/mman.h>
 #include <torch/library.h>
 
+#include <bit>
 #include <cstring>
 #include <map>
 #include <mutex>
 
 extern "C" {
 int64_t strict_used = 0, strict_peak = 0, strict_capacity = 0, strict_allocations = 0, strict_hollow = 0;
+int64_t strict_pinned = 0, strict_pinned_peak = 0;
 }
 
 namespace {
@@ -25,6 +27,7 @@ struct Block {
   int64_t size, number;
 };
 auto& blocks = *new std::map<uint64_t, Block>;  // never destroyed, since tensors outlive this library's statics
+auto& pinned_blocks = *new std::map<uint64_t, int64_t>;
 auto& lock = *new std::mutex;
 
 struct Guard : impl::NoOpDeviceGuardImpl<kCUDA> {
@@ -66,6 +69,28 @@ struct Memory : Allocator {
   void copy_data(void* to, const void* from, size_t size) const override { memcpy(to, from, size); }
 } memory;
 REGISTER_ALLOCATOR(kCUDA, &memory)
+
+// Pinned host memory is counted as torch's own allocator takes it, with each block rounded up to a power of two.
+struct Pinned : Allocator {
+  static void release(void* start) {
+    std::lock_guard held(lock);
+    int64_t size = pinned_blocks.extract(uint64_t(start)).mapped();
+    strict_pinned -= size;
+    munmap(start, size);
+  }
+
+  DataPtr allocate(size_t wanted) override {
+    std::lock_guard held(lock);
+    if (!wanted) return {nullptr, Device(kCPU)};
+    int64_t size = std::bit_ceil(wanted);
+    void* start = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    pinned_blocks[uint64_t(start)] = size;
+    strict_pinned_peak = std::max(strict_pinned_peak, strict_pinned += size);
+    return {start, start, release, Device(kCPU)};
+  }
+
+  void copy_data(void* to, const void* from, size_t size) const override { memcpy(to, from, size); }
+} pinned;
 
 at::Tensor empty(IntArrayRef size, std::optional<ScalarType> type, std::optional<Layout>, std::optional<Device>,
                  std::optional<bool>, std::optional<MemoryFormat> format) {
@@ -120,7 +145,11 @@ struct CUDAHooks : CUDAHooksInterface {  // Autograd asks these which accelerato
   bool hasPrimaryContext(DeviceIndex) const override { return true; }
   DeviceIndex deviceCount() const override { return 1; }
   DeviceIndex getCurrentDevice() const override { return 0; }
-  Allocator* getPinnedMemoryAllocator() const override { return c10::GetCPUAllocator(); }
+  Allocator* getPinnedMemoryAllocator() const override { return &pinned; }
+  bool isPinnedPtr(const void* start) const override {
+    std::lock_guard held(lock);
+    return pinned_blocks.contains(uint64_t(start));
+  }
 };
 REGISTER_CUDA_HOOKS(CUDAHooks);
 }  // namespace at

@@ -29,6 +29,7 @@ library = _load()
 used, peak, capacity, allocations, hollow = (
     ctypes.c_int64.in_dll(library, f"strict_{name}") for name in ("used", "peak", "capacity", "allocations", "hollow")
 )
+pinned, pinned_peak = (ctypes.c_int64.in_dll(library, f"strict_{name}") for name in ("pinned", "pinned_peak"))
 library.strict_number.argtypes, library.strict_number.restype = [ctypes.c_uint64], ctypes.c_int64
 library.strict_allocated.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64]
 library.strict_allocated.restype = ctypes.c_bool

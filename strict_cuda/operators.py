@@ -99,6 +99,9 @@ def _check(facts: Facts, args: tuple[Any, ...], tensors: list[Tensor]) -> bool:
     """Raise where CUDA would, and count what stalls the host. Return whether the host reads a result."""
     name, hosts = facts.name, [each for each in tensors if not each.is_cuda]
     if name == "copy_":
+        if hosts and args[2:] == (True,) and hosts[0].is_pinned():  # The host does not wait for such a copy.
+            card.counts["overlapped copies"] += 1
+            return False
         if hosts:
             card.stall("uploads" if args[0].is_cuda else "waits", name)
         return not args[0].is_cuda

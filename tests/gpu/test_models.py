@@ -7,12 +7,26 @@ import torch
 from burnish.core.records import Episode
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
+from burnish.kernels import offload
 from burnish.kernels.linear import adapter_weights
 from burnish.models.experts import GroupedExperts
 from burnish.models.files import ModelFiles
+from burnish.models.footprint import Footprint
 from burnish.models.lora import without_adapters
+from burnish.models.rungs import Rung
 from tests.support.adapters import by_peft, shake
-from tests.support.gpu import BF16, FP32, GPU, PROMPT, TARGETS, error_of, network_of, policy_of, saved_model
+from tests.support.gpu import (
+    BF16,
+    FP32,
+    GPU,
+    PROMPT,
+    TARGETS,
+    error_of,
+    network_of,
+    policy_of,
+    saved_model,
+    strict_only,
+)
 from tests.support.methods import configure
 from tests.support.numeric import engine, gradient, requests, sample, stock_logp
 from tests.support.sampling import following
@@ -95,6 +109,26 @@ def test_recomputation_gives_the_same_bits():
     for recompute in (False, True):
         policy(pack(TARGETS), recompute=recompute).logp.sum().backward()
         gradients.append(gradient(policy.network))
+    assert torch.equal(*gradients)
+
+
+@strict_only
+def test_offloading_gives_the_same_bits_and_leaves_nothing_on_the_host(monkeypatch):
+    from strict_cuda import card, memory
+
+    monkeypatch.setattr(offload, "BLOCK_BYTES", 4096)  # A layer's input takes several blocks, and a part of one.
+    policy, batch, gradients, held = policy_of(), pack(TARGETS), [], []
+    for rung in (Rung.RECOMPUTE, Rung.OFFLOAD):
+        card.counts.clear()
+        before, scores = memory.used.value, policy.hidden_and_scores(batch, rung)[1]
+        held.append((memory.used.value - before, memory.pinned.value))
+        scores.logp.sum().backward()
+        assert memory.pinned.value == 0
+        gradients.append(gradient(policy.network).cpu())
+        del scores
+    inputs, host = 2 * 4 * 32 * len(batch.tree.ids), Footprint.measured(policy).bytes(len(batch.tree.ids), rung).host
+    assert held[0][0] - held[1][0] >= inputs and held[0][1] == 0 and inputs <= held[1][1] <= host
+    assert card.counts["overlapped copies"] == 2 * host // 4096
     assert torch.equal(*gradients)
 
 

@@ -48,7 +48,7 @@ def test_the_learner_shrinks_its_budget_and_makes_the_same_update(caplog):
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-6)
 
 
-def test_the_last_resort_is_activation_checkpointing_and_then_a_clear_error(caplog):
+def test_the_last_resort_is_the_ladder_and_then_a_clear_error(caplog):
     models, targets = prepare(configure())
     run_out_of_memory(models.policy, lambda _: True)
     learner, run = learner_of(configure(), models)

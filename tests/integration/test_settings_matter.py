@@ -177,6 +177,7 @@ CHANGES = {
     "sampler.fp8": Change("block", "weights", {"loss.anchor": "sampler"}),
     "sampler.max_batch": Change(1, "decoding_steps"),
     "sampler.cache_tokens": Change(1, "decoding_steps"),
+    "yarn_factor": Change(4.0, "weights"),
     "learner.token_budget": Change(1, "passes"),
     "learner.recompute": Change(True, "passes"),
 }

@@ -6,8 +6,10 @@ from burnish.core.records import Call, Episode, Group, Sampling
 from burnish.credit.rewards import RewardCredit
 from burnish.kinds import validate
 from burnish.language.presets import METHODS, SUPERVISED
+from burnish.learner.ladder import Ladder
 from burnish.learner.learner import TreeLearner
 from burnish.learner.microbatch import Budget
+from burnish.models.rungs import Rung
 from burnish.runtime.threads import Compute, Stop
 from tests.support.wiring import build_loss
 
@@ -32,9 +34,9 @@ def credit(config, groups, score=None):
     return asyncio.run(RewardCredit(config.advantage, config.loss, score)(groups))
 
 
-def learner_of(config, models, tokens=10**6, recompute_above=float("inf")):
+def learner_of(config, models, tokens=10**6, recompute_above=float("inf"), ladder=None):
     """The learner, and the function that runs one of its coroutines."""
-    compute, budget = Compute(), Budget(tokens, recompute_above)
+    compute, budget = Compute(), Budget(tokens, ladder or Ladder({Rung.RECOMPUTE: recompute_above}))
     arguments = {"budget": budget, "seed": 0, "compute": compute, "stop": Stop()}
     return TreeLearner(models, loss_of(config), config.optim, config.critic, **arguments), compute.run
 

@@ -1,6 +1,6 @@
 """This module defines the Layout protocol, and attends over a token tree in memory that is linear in its size."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
@@ -15,6 +15,7 @@ from burnish.kernels.seam import Kernel
 PAGE = 32  # how many keys are stored, and skipped, together; vLLM calls this the block size
 NO_WINDOW = 2**30
 BLOCK_ROWS = 96
+MOST_LISTED_ROWS = 2**14  # The blocks' lists of keys grow as the square of the rows, so a larger tree keeps none.
 
 
 @dataclass(frozen=True)
@@ -81,12 +82,20 @@ class TreeLayout:
         self._end = torch.as_tensor(tree.end, device=device)
         self.prepared: dict[Hashable, Any] = {}  # what a tuned kernel derives from the tree, once for all layers
 
+    @property
+    def blocks(self) -> Iterable[tuple[slice, Tensor]]:
+        """Return each block's rows, and the rows of the keys that it may see."""
+        return self._listed_blocks if len(self.tree.end) <= MOST_LISTED_ROWS else self._find_blocks()
+
     @cached_property
-    def blocks(self) -> list[tuple[slice, Tensor]]:
+    def _listed_blocks(self) -> list[tuple[slice, Tensor]]:
+        return list(self._find_blocks())
+
+    def _find_blocks(self) -> Iterator[tuple[slice, Tensor]]:
         end = self.tree.end
-        blocks = [slice(start, min(start + BLOCK_ROWS, len(end))) for start in range(0, len(end), BLOCK_ROWS)]
-        keys = (np.flatnonzero(end[: rows.stop] > rows.start) for rows in blocks)
-        return [(rows, torch.as_tensor(seen, device=self._device)) for rows, seen in zip(blocks, keys, strict=True)]
+        for start in range(0, len(end), BLOCK_ROWS):
+            rows = slice(start, min(start + BLOCK_ROWS, len(end)))
+            yield rows, torch.as_tensor(np.flatnonzero(end[: rows.stop] > start), device=self._device)
 
     def attend(self, layer: object, query: Tensor, key: Tensor, value: Tensor, rule: AttentionParams) -> Tensor:
         return tree_attention(query, key, value, rule, self)

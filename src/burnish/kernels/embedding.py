@@ -39,13 +39,15 @@ class _LookUp(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, ids: Tensor, padding: int | None) -> Tensor:
-        ctx.ids, ctx.table, ctx.padding = ids.flatten(), table, padding
+        ctx.ids, ctx.shape, ctx.padding = ids.flatten(), table.shape, padding
+        ctx.table = table if table.is_leaf else None  # An activation would be held for as long as the graph is.
         return F.embedding(ids, table)
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, None, None]:
-        (total, started), rows = gradient_of(ctx.table), output_grad.reshape(len(ctx.ids), -1)
+        total, started = (output_grad.new_empty(ctx.shape), False) if ctx.table is None else gradient_of(ctx.table)
+        rows = output_grad.reshape(len(ctx.ids), -1)
         if ctx.padding is not None:
             rows = rows * (ctx.ids != ctx.padding)[:, None]
         add_rows_(total if started else total.zero_(), ctx.ids, rows)
-        return None if ctx.table.is_leaf else total, None, None
+        return total if ctx.table is None else None, None, None

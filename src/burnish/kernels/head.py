@@ -13,6 +13,7 @@ from burnish.kernels.pointwise import EXCLUDED, softmax_gradient, softmax_sums
 from burnish.kernels.seam import Kernel
 
 KEPT_LOGITS = 2  # how many logits may be saved for the backward pass, for each element of the head's weight
+SMALL_CHUNKS = 8  # how many times fewer logits a student and a teacher compare at once, when memory is short
 Compare = Callable[[Tensor, Tensor], Tensor]  # the student's and the teacher's logits [rows, ids] -> [rows]
 
 
@@ -55,10 +56,23 @@ class HeadInputs:
     temperature: Tensor | None = None  # [targets]; None is 1
     kept_ids: Tensor | None = None  # [targets, k]: renormalise over these ids; -1 keeps everything
 
+    def select(self, rows: slice) -> "HeadInputs":
+        optional = (None if column is None else column[rows] for column in (self.temperature, self.kept_ids))
+        return HeadInputs(self.labels[rows], *optional)
 
-def chunked_head(hidden: Tensor, head: Head, inputs: HeadInputs) -> tuple[Tensor, Tensor]:
-    """Turn hidden [targets, width] into each label's log-probability and the entropy. Both are differentiable."""
-    keep = KEPT_LOGITS * head.weight.numel() if torch.is_grad_enabled() else 0
+
+def chunked_head(
+    hidden: Tensor, head: Head, inputs: HeadInputs, keeps_logits: bool = True, rows: int | None = None
+) -> tuple[Tensor, Tensor]:
+    """Turn hidden [targets, width] into each label's log-probability and the entropy. Both are differentiable.
+
+    With `rows`, a tile has at most that many targets, and no logits are kept for the backward pass.
+    """
+    if rows is not None and len(hidden) > rows:
+        slices = enumerate(hidden.split(rows))
+        parts = [chunked_head(own, head, inputs.select(slice(n * rows, (n + 1) * rows)), False) for n, own in slices]
+        return torch.cat([logp for logp, _ in parts]), torch.cat([entropy for _, entropy in parts])
+    keep = KEPT_LOGITS * head.weight.numel() if keeps_logits and torch.is_grad_enabled() else 0
     return _ChunkedHead.apply(hidden, head.weight, head.bias, head, inputs, keep)
 
 
@@ -151,6 +165,7 @@ class TeacherInputs:
     head: Head  # the teacher's
     labels: Tensor
     compare: Compare
+    small_chunks: bool = False
 
 
 def distillation_head(hidden: Tensor, student: Head, inputs: TeacherInputs) -> tuple[Tensor, Tensor]:
@@ -158,8 +173,9 @@ def distillation_head(hidden: Tensor, student: Head, inputs: TeacherInputs) -> t
     return _DistillationHead.apply(hidden, student.weight, student.bias, student, inputs)
 
 
-def _chunks(hidden: Tensor, *heads: Head) -> list[slice]:
-    rows = max(device_of(hidden.device).compared_logits // max(len(head.weight) for head in heads), 1)
+def _chunks(hidden: Tensor, student: Head, inputs: TeacherInputs) -> list[slice]:
+    logits = device_of(hidden.device).compared_logits // (SMALL_CHUNKS if inputs.small_chunks else 1)
+    rows = max(logits // max(len(student.weight), len(inputs.head.weight)), 1)
     return [slice(start, start + rows) for start in range(0, len(hidden), rows)]
 
 
@@ -176,7 +192,7 @@ class _DistillationHead(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, _: Tensor, __: Tensor | None, student: Head, inputs: TeacherInputs) -> Any:
-        ctx.inputs, chunks = (hidden.detach(), student, inputs), _chunks(hidden, student, inputs.head)
+        ctx.inputs, chunks = (hidden.detach(), student, inputs), _chunks(hidden, student, inputs)
         parts = [_logp_and_divergence(student.project(hidden[rows]), student, inputs, rows) for rows in chunks]
         return tuple(torch.cat(column) for column in zip(*parts, strict=True))
 
@@ -184,7 +200,7 @@ class _DistillationHead(torch.autograd.Function):
     def backward(ctx: Any, logp_grad: Tensor, divergence_grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, student, inputs = ctx.inputs
         hidden_grad, bias_grad = torch.empty_like(hidden), None
-        for rows in _chunks(hidden, student, inputs.head):
+        for rows in _chunks(hidden, student, inputs):
             projected = student.project(hidden[rows]).requires_grad_()
             with torch.enable_grad():
                 outputs = _logp_and_divergence(projected, student, inputs, rows)

@@ -55,6 +55,7 @@ class LanguageConfig(RunConfig):
         **dict.fromkeys(("data.system", "data.template", "tags"), "it decides what the tasks are"),
         **dict.fromkeys(("chat.template", "chat.template_kwargs"), "it decides the prompt of every task"),
         "vision.": "it decides which weights the checkpoint holds, and what they see of a picture",
+        "yarn_factor": "it decides the positions with which the weights were trained",
         "critic.model": "the checkpoint holds the critic's weights",
     }
     NEEDS_INPUTS: ClassVar[bool] = True  # whether tasks, and a reward or an env, must be among the settings
@@ -95,6 +96,8 @@ class LanguageConfig(RunConfig):
     """A frozen model with the same tokenizer, for distill, on_policy_distill and loss.teacher_tau."""
     epochs: float | None = Field(default=None, gt=0)
     """In place of steps, passes over the tasks. With neither, a method that samples nothing makes one."""
+    yarn_factor: float | None = Field(default=None, gt=1)
+    """Stretch the model's context by this factor with YaRN: 4 gives Qwen3 131,072 tokens. The saved model keeps it."""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """The type of matrix products; master weights are always fp32. auto is bf16 where the hardware has it."""
     kernels: Literal["auto", "native", "torch"] = "auto"

@@ -19,6 +19,7 @@ from burnish.models.experts import Routers
 from burnish.models.files import ModelFiles
 from burnish.models.lora import cannot_go_on, goes_on, settings_of
 from burnish.models.reward_model import RewardModelFiles
+from burnish.models.yarn import with_yarn
 from burnish.store.folder import fingerprint_weights
 
 
@@ -68,6 +69,12 @@ def open_files(config: LanguageConfig, learns: bool = True) -> ModelFiles:
         )
     kind = RewardModelFiles if config.traits.classifier else ModelFiles
     files = kind.open(config.model, config.vision, template, first_format, config.commits, kept)
+    files = with_yarn(files, config.yarn_factor)
+    if files.yarn_factor and config.sampler.kind != "embedded":
+        raise BurnishError(
+            f"{files.name} is run with a yarn_factor of {files.yarn_factor:g}, which an engine would not know of. Use "
+            "the embedded sampler, or a copy of the model that has YaRN in its config.json."
+        )
     if learns and goes_on(files, config.lora):
         files = replace(files, trains_adapter=True)
     if isinstance(files, RewardModelFiles):
@@ -136,7 +143,7 @@ def open_companions(config: LanguageConfig, files: ModelFiles) -> dict[Role, Mod
     vision = config.vision if files.processor else None
     for role, name in named.items():
         if name is not None:
-            companions[role] = ModelFiles.open(name, vision, None, files.first_format, config.commits)
+            companions[role] = with_yarn(ModelFiles.open(name, vision, None, files.first_format, config.commits), None)
             _check_companion(role, companions[role], files, config)
     return companions
 

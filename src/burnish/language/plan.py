@@ -17,7 +17,6 @@ from burnish.kernels.device import (
     free_memory,
     is_out_of_memory,
 )
-from burnish.kernels.head import KEPT_LOGITS
 from burnish.kernels.plan import Plan, choose_plan, using_plan
 from burnish.language.config import LanguageConfig
 from burnish.language.model import OpenModel
@@ -26,7 +25,6 @@ from burnish.models.footprint import packed_bytes
 from burnish.models.frozen import copy_bytes, frozen_bytes
 from burnish.models.lora import Adapters
 from burnish.models.setup import ModelLoader
-from burnish.models.tier import head_of
 from burnish.parallel.tensor import count_repeated
 from burnish.report.display import Display
 from burnish.runtime.jobs import cores
@@ -194,14 +192,11 @@ def _adapted_models(
     own = {"the adapters, their gradient and Adam's moments": 16 * count} if trains else {"the adapters": 4 * count}
     if "reference" in models and models["policy"].trains_adapter:
         own["the reference's adapters"] = 4 * Adapters(models["policy"], config.lora).count_parameters()
-    turns = {"the logits kept for the backward pass": 4 * KEPT_LOGITS * head_of(network).weight.numel()}
-    turns = turns if trains else {}
     if not (config.supervised or plan.cluster.samplers) and config.sampler.kind == "embedded":
-        turns["the sampler's packed copy"] = packed_bytes(network, dtype, device, plan.kernels == "native")
+        own["the sampler's packed copy"] = packed_bytes(network, dtype, device, plan.kernels == "native")
         if trains and config.sampler.fp8 != "off":
             bases["the sampler's rounded base"] = bases["its frozen weights"]
-    largest = sorted(turns.items(), key=lambda each: each[1])[-1:]  # These never exist at the same time.
-    return bases, own | dict(largest)
+    return bases, {what: size for what, size in own.items() if size}  # A GPU packs nothing.
 
 
 def _ways_to_fit(

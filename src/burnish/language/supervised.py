@@ -34,6 +34,7 @@ from burnish.loop.recorder import Parts
 from burnish.losses.preference import PreferenceLoss
 from burnish.losses.supervised import ImitationLoss
 from burnish.models.files import ModelFiles
+from burnish.models.yarn import with_yarn
 from burnish.rollout.dataset import DataSource, Reader, Validation, batches, summarise_rows
 from burnish.store.folder import RunFolder
 
@@ -168,22 +169,23 @@ def _scorer(trainer: Trainer, models: Models) -> Score:
 def _reference_of(config: LanguageConfig) -> ModelFiles:
     """Open the model that a run began with. The run is the one that made this model, or else these settings."""
 
-    def opened(name: str, commits: dict[str, str], kept: dict[str, str]) -> ModelFiles:
-        return ModelFiles.open(name, config.vision, None, config.tasks_format == 1, commits, kept.get(name))
+    def opened(name: str, commits: dict[str, str], kept: dict[str, str], yarn: float | None) -> ModelFiles:
+        files = ModelFiles.open(name, config.vision, None, config.tasks_format == 1, commits, kept.get(name))
+        return with_yarn(files, yarn)
 
     own = [Path(config.model).parent] if Path(config.model).name in ("model", "adapter") else []
     if config.out and (run := RunFolder(Path(config.out))).holds_run and stored_layer(run).get("model") == config.model:
         own = []  # This is the run's step 0, so an earlier run that made the model has no bearing.
     for folder in (RunFolder(Path(path)) for path in filter(None, [*own, config.out])):
         if folder.holds_run and (stored := stored_layer(folder)).get("method") == config.method:
-            reference = opened(stored["model"], stored["commits"], stored.get("kept", {}))
+            reference = opened(stored["model"], stored["commits"], stored.get("kept", {}), stored.get("yarn_factor"))
             if _has_changed(reference, folder, config):
                 raise BurnishError(
                     f"The weights of the reference, {stored['model']}, have changed since the run in {folder.path} "
                     "began, so its loss cannot be compared. Put back the same model."
                 )
             return reference
-    return opened(config.model, config.commits, config.kept)
+    return opened(config.model, config.commits, config.kept, config.yarn_factor)
 
 
 def _reference_fingerprint(files: ModelFiles) -> str:

@@ -12,15 +12,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from burnish.core.errors import BurnishError
 from burnish.core.protocols import Role
 from burnish.core.records import shared_length
 from burnish.core.targets import Array, Scores, Targets, distinct
 from burnish.core.tree import Batch, Tree, build_tree, covering, input_length, pack
 from burnish.kernels.device import is_out_of_memory
 from burnish.kernels.head import Compare
+from burnish.learner.ladder import REMEDIES, Ladder
 from burnish.models.experts import Routers
 from burnish.models.policy import Critic, Policy
+from burnish.models.rungs import Rung
 from burnish.parallel.mesh import SINGLE_PROCESS, Mesh, Stranded
 
 READ_AGAIN = 0.05  # the share of a micro-batch's tokens that may be computed a second time, if it is ended early
@@ -124,10 +125,10 @@ class Models:
 
 @dataclass(frozen=True)
 class Budget:
-    """A Budget bounds a micro-batch, in tokens. Above `recompute_above`, activations are checkpointed."""
+    """A Budget bounds a micro-batch, in tokens. The `ladder` says how one of any size saves memory."""
 
     tokens: int
-    recompute_above: float = math.inf
+    ladder: Ladder = field(default_factory=Ladder)
     saturating: float = math.inf  # a larger micro-batch is no faster
 
 
@@ -138,11 +139,11 @@ class MicrobatchRunner:
         self, models: Models, budget: Budget, between: Callable[[], None], mesh: Mesh = SINGLE_PROCESS
     ) -> None:
         self._models, self._budget, self._between, self._mesh = models, budget, between, mesh
-        self._current = 0, False, False  # the last micro-batch: its tokens, and whether it could be split or recomputed
+        self._current = 0, False, False  # the last micro-batch: its tokens, and whether it could be split, and learnt
         self._routers = Routers(models.policy.network) if models.balance else None
 
     def within_memory(self, work: Callable[[], T]) -> T:
-        """Do some passes; if memory runs out, do them all again on a smaller budget, which then stays."""
+        """Do some passes; if memory runs out, do them all again on a smaller budget or a higher rung, which stays."""
         while True:
             self._current = 0, False, False
             try:
@@ -150,22 +151,17 @@ class MicrobatchRunner:
             except Exception as error:
                 if not is_out_of_memory(error):
                     raise
-            tokens, divisible, recomputable = self._current  # out here, the failed attempt's tensors are gone
+            tokens, divisible, learns = self._current  # out here, the failed attempt's tensors are gone
             if self._mesh.sharded:
                 raise Stranded(
                     f"A learner ran out of memory on a micro-batch of {tokens} tokens. Lower learner.token_budget or "
                     "rollout.max_episode_tokens, set learner.recompute or cluster.offload, or add learners."
                 )
             if divisible:
-                self._budget = replace(self._budget, tokens=tokens // 2)
-            elif recomputable:
-                self._budget = replace(self._budget, recompute_above=tokens // 2)
+                self._budget, remedy = replace(self._budget, tokens=tokens // 2), "split further"
             else:
-                raise BurnishError(
-                    f"There is not enough memory to train on one episode of {tokens} tokens, even with activation "
-                    "checkpointing. Lower rollout.max_episode_tokens, choose a smaller model, or free some memory."
-                )
-            remedy = "split further" if divisible else "computed again in the backward pass"
+                ladder = self._budget.ladder.climbed(tokens, learns)
+                self._budget, remedy = replace(self._budget, ladder=ladder), REMEDIES[ladder.rung(tokens)]
             log.warning("A micro-batch of %d tokens ran out of memory. From now on, such are %s.", tokens, remedy)
 
     def training(self, targets: Targets[Array]) -> Iterator[tuple[Array, Scores[Tensor], Tensor | None]]:
@@ -175,17 +171,17 @@ class MicrobatchRunner:
         """
         critic = None if targets.value is None else self._models.critic  # Not every loss trains the critic.
         routers = self._routers
-        for rows, tokens, batch in self._split(targets, self._models.trained + self._models.teachers):
-            recompute = tokens > self._budget.recompute_above
+        for rows, rung, batch in self._split(targets, self._models.trained + self._models.teachers):
             with contextlib.ExitStack() as stack:
                 router_logits = stack.enter_context(routers.recording()) if routers else []
-                hidden, scores = self._forward(batch, recompute)
+                hidden, scores = self._forward(batch, rung)
             if critic is not None:
-                value = critic.head(hidden if critic.shared else critic.body.hidden(batch, recompute))
+                value = critic.head(hidden if critic.shared else critic.body.hidden(batch, rung))
                 scores = replace(scores, value=value)
             balance = (
                 routers.balance(router_logits, batch.tree, targets.select(rows)) if routers and len(rows) else None
             )
+            del hidden  # The backward pass has no use for it.
             yield rows, scores, balance
 
     def sum_gradients(self) -> None:
@@ -206,11 +202,11 @@ class MicrobatchRunner:
         models = [model, *(self._models.teachers if role == "student" else [])]
         logp, other = vectors = np.zeros((2, len(targets.call)))
         try:
-            for rows, _, batch in self._split(targets, models):
+            for rows, rung, batch in self._split(targets, models):
                 if critic:
-                    other[rows] = critic.head(model.hidden(batch)).cpu().numpy()
+                    other[rows] = critic.head(model.hidden(batch, rung)).cpu().numpy()
                     continue
-                scores = self._forward(batch, False)[1] if models[1:] else model(batch)
+                scores = (self._forward if models[1:] else model.hidden_and_scores)(batch, rung)[1]
                 logp[rows] = scores.logp.cpu().numpy()
                 second = scores.divergence if scores.value is None else scores.value
                 other[rows] = 0 if second is None else second.cpu().numpy()
@@ -221,24 +217,26 @@ class MicrobatchRunner:
         has_values = critic or model.is_reward_model
         return Scores(logp, value=other if has_values else None, divergence=other if models[1:] else None)
 
-    def _forward(self, batch: Batch, recompute: bool) -> tuple[Tensor | None, Scores[Tensor]]:
+    def _forward(self, batch: Batch, rung: Rung) -> tuple[Tensor | None, Scores[Tensor]]:
         policy, divergence = self._models.policy, self._models.divergence
         if divergence is None:
-            return policy.hidden_and_scores(batch, recompute)
-        return None, policy.distill(batch, recompute, self._models.frozen["teacher"], divergence)
+            return policy.hidden_and_scores(batch, rung)
+        return None, policy.distill(batch, rung, self._models.frozen["teacher"], divergence)
 
-    def _split(self, targets: Targets[Array], models: list[Policy]) -> Iterator[tuple[Array, int, Batch]]:
+    def _split(self, targets: Targets[Array], models: list[Policy]) -> Iterator[tuple[Array, Rung, Batch]]:
         by_path = not all(model.tier.shares_prefixes for model in models)  # a pass for each sequence
         for microbatches in self._rounds(targets, models[0].tier.shares_prefixes, by_path):
             self._between()
             rows, tokens = microbatches[self._mesh.dp_rank]
             divisible = len(rows) > 0 and bool(targets.episode[rows[0]] != targets.episode[rows[-1]])
-            self._current = tokens, divisible, torch.is_grad_enabled() and tokens <= self._budget.recompute_above
+            self._current = tokens, divisible, torch.is_grad_enabled()
+            if torch.is_grad_enabled():  # Every rank checks the round's largest, so that all refuse it together.
+                self._budget.ladder.check(max(size for _, size in microbatches))
             batch = pack(targets.select(rows)) if len(rows) else _filler()
             if by_path and self._mesh.sharded:
                 paths = len(batch.tree.leaf_paths())
                 batch = replace(batch, tree=_padded(batch.tree, max(self._mesh.all_gather(paths)) - paths))
-            yield rows, tokens, batch
+            yield rows, self._budget.ladder.rung(tokens), batch
 
     def _rounds(self, targets: Targets[Array], shares_prefixes: bool, by_path: bool) -> Iterable[list[Microbatch]]:
         budget = self._budget

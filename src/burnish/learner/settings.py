@@ -78,4 +78,5 @@ class LearnerSettings(Settings):
     token_budget: int | None = Field(default=None, ge=1)
     """The most tokens in a micro-batch; a longer episode gets one to itself. Unset, it is what the memory allows."""
     recompute: bool | None = None
-    """Activation checkpointing. Unset, it is used for the micro-batches that would not fit without it."""
+    """Activation checkpointing. Unset, it is used for the micro-batches that would not fit without it. If false,
+    neither it nor the further ways of saving memory are used until memory runs out."""

@@ -1,16 +1,17 @@
 """Building a learner from its settings: loading its models, and fitting its micro-batches to the memory."""
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
+import torch
+
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.protocols import Role
 from burnish.kernels.device import device_of, free_memory, is_out_of_memory
-from burnish.kernels.head import KEPT_LOGITS
 from burnish.kernels.plan import round_budget
 from burnish.kernels.shards import local
+from burnish.learner.ladder import Ladder
 from burnish.learner.learner import TreeLearner
 from burnish.learner.microbatch import Budget, Models
 from burnish.learner.settings import LearnerSettings, OptimSettings
@@ -18,17 +19,19 @@ from burnish.losses.reduce import Loss
 from burnish.losses.settings import CriticSettings, DistillSettings
 from burnish.losses.supervised import Divergence
 from burnish.models.files import ModelFiles
-from burnish.models.footprint import activation_bytes_per_token
+from burnish.models.footprint import Footprint, most_tokens
 from burnish.models.lora import as_it_began
 from burnish.models.policy import Critic, Policy
+from burnish.models.rungs import Rung, rungs_of
 from burnish.models.setup import UNFIT_MODEL_ERRORS, ModelLoader
-from burnish.models.tier import decoder_layers, head_of
+from burnish.models.tier import decoder_layers
 from burnish.parallel.fsdp import Sharded
 from burnish.parallel.mesh import SINGLE_PROCESS, DistributedMesh, Mesh, is_cut_off
 from burnish.runtime.threads import Compute, Stop
 from burnish.store.folder import fingerprint_weights
 
 ACTIVATION_SHARE = 0.7  # of the memory left beside the weights, their gradient and Adam's moments
+HOST_SHARE = 0.85  # of the host's free memory, for the layers' inputs
 GATHERED_COPIES = 4  # of a rank's weights that are in use: the weights, their gradient, and a buffer for each
 
 
@@ -73,17 +76,19 @@ class LearnerSetup:
         if traits.warms_up:
             for model in (*models.trained, *models.frozen.values()):
                 model.warm_up(learns=model in models.trained)
-        fitting = min(self.mesh.all_gather(_fitting_tokens(models, self.mesh)))
+        ladder = _fitting_ladder(models, self.mesh)
+        fitting = ladder.above[Rung.DROP_LOGITS]
+        if fitting < traits.saturating_tokens:  # A larger micro-batch then gains more than kept logits do.
+            fitting = ladder.above[Rung.RECOMPUTE]
         tokens = self.settings.token_budget or round_budget(max(fitting, 256), traits.most_tokens)
-        recompute_above = fitting
         if self.settings.recompute is not None:
-            recompute_above = 0 if self.settings.recompute else math.inf
+            ladder = ladder.with_recompute(self.settings.recompute)
         return TreeLearner(
             models,
             self.make_loss(),
             self.optim,
             self.critic or CriticSettings(),
-            budget=Budget(tokens, recompute_above, traits.saturating_tokens),
+            budget=Budget(tokens, ladder, traits.saturating_tokens),
             seed=self.loader.seed,
             compute=compute,
             stop=stop,
@@ -113,19 +118,25 @@ def vocab_size(files: ModelFiles) -> int:
     return min(max(files.tokenizer.get_vocab().values()) + 1, files.config.get_text_config().vocab_size)
 
 
-def _fitting_tokens(models: Models, mesh: Mesh) -> float:
-    """Return how many tokens' activations fit beside all else that training will allocate."""
+def _fitting_ladder(models: Models, mesh: Mesh) -> Ladder:
+    """Return the ladder that fits the free memory. Ranks agree on it, since some must make the same passes."""
+    rungs, room = rungs_of(device_of(models.policy.device)), ACTIVATION_SHARE * _room_for_passes(models, mesh)
+    host = HOST_SHARE * free_memory(torch.device("cpu")) / mesh.neighbours
+    footprints = [Footprint.measured(model) for model in models.trained]
+    own = [host, *(most_tokens(footprints, rung, room) for rung in rungs[:-1])]
+    host, *fitting = map(min, zip(*mesh.all_gather(own), strict=True))
+    inputs = sum(footprint.layers * footprint.residual for footprint in footprints)
+    return Ladder(dict(zip(rungs[1:], fitting, strict=True)), rungs[-1], host, inputs)
+
+
+def _room_for_passes(models: Models, mesh: Mesh) -> int:
+    """Return the device's bytes that are free for activations, beside all else that training will allocate."""
     device, networks = models.policy.device, [model.network for model in models.trained]
     weights = [weight for network in networks for weight in network.parameters() if local(weight).device == device]
     fixed = 3 * sum(local(weight).numel() for weight in weights if weight.requires_grad)
-    fixed += KEPT_LOGITS * head_of(networks[0]).weight.numel()
     if mesh.sharded:
         for network in networks:
             layers = [sum(weight.numel() for weight in layer.parameters()) for layer in decoder_layers(network)]
             fixed += GATHERED_COPIES * (network.num_parameters() - sum(layers) + max(layers, default=0))
     free = free_memory(device) // (mesh.neighbours if device_of(device).in_host_memory else 1)
-    per_token = 0
-    for model in models.trained:
-        per_token += model.scope(partial(activation_bytes_per_token, model))
-        model.scope.release()
-    return ACTIVATION_SHARE * (free - 4 * fixed) / per_token
+    return free - 4 * fixed

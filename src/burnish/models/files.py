@@ -59,6 +59,7 @@ class ModelFiles:
     adapter: StoredAdapter | None = None
     trains_adapter: bool = False  # whether that adapter goes on training. Otherwise it is merged as the weights load
     commits: Mapping[str, str] = field(default_factory=dict)  # of the model and of its base on the hub, by name
+    yarn_factor: float | None = None  # if `config` has YaRN that the model's own files do not
 
     @classmethod
     def open(

@@ -1,14 +1,146 @@
 """This module estimates the memory that a model takes besides its weights."""
 
-from typing import Any
+import bisect
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from burnish.core.tree import build_tree
-from burnish.kernels.device import Device
+from burnish.kernels.device import Device, device_of
+from burnish.kernels.head import KEPT_LOGITS
+from burnish.kernels.linear import adapted_layers
+from burnish.kernels.offload import pinned_bytes
 from burnish.models.frozen import projections
 from burnish.models.policy import Policy
+from burnish.models.rungs import Rung, feed_forwards, slice_tokens
+from burnish.models.tier import decoder_layers, head_of
+
+MOST_TOKENS = 2**26  # more than any micro-batch has
+
+
+class PassBytes(NamedTuple):
+    """PassBytes is the peak of a forward and backward pass, without the weights and their gradient."""
+
+    device: int
+    host: int  # what a GPU keeps in host memory; on a CPU, all is counted under `device`
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A Footprint gives the memory of a micro-batch on each rung. Its sizes are bytes for a token, unless they say not.
+
+    `calculated` follows what fused layers save on the native kernels. Others save more, which `measured` sees.
+    """
+
+    device: Device
+    layers: int
+    residual: int  # the residual stream at one layer
+    narrow: int  # a copy of that in the type that passes between products
+    attention: float  # what the rest of a layer saves for the backward pass: all but its feed-forward part
+    feed_forward: float  # what that part saves
+    attention_work: float  # what each of the two holds besides, at the peak of its own passes
+    feed_forward_work: float
+    vocabulary: int  # the number of the head's logits
+    fixed: int  # the bytes of a pass that do not depend on its tokens
+
+    @classmethod
+    def calculated(cls, network: Any, device: Device, dtype: torch.dtype, lora_rank: int | None = None) -> Self:
+        """Calculate a model's footprint from its shapes alone. The network may be on the meta device."""
+        text, layers = network.config.get_text_config(), decoder_layers(network)
+        vocabulary, width = head_of(network).weight.shape
+        heads = _size(text, "num_attention_heads") or 1
+        head_dim = _size(text, "head_dim") or width // heads
+        query, key = heads * head_dim, (_size(text, "num_key_value_heads") or heads) * head_dim
+        joined, (inner, routed) = query + 2 * key, max(map(_feed_forward_widths, layers), default=(0, 0))
+        if routed:
+            chosen = _size(text, "num_experts_per_tok") or 1
+            inner, routed = inner + chosen * routed, chosen * width
+        operand, passed = dtype.itemsize, device.activation_dtype(dtype).itemsize
+        attention = (8 + operand) * width  # the inputs of the two norms, and of the first product
+        if device.copies_weights:
+            attention += passed * (2 * joined + query)
+            feed_forward = passed * (width + 3 * inner + 2 * routed)
+            attention_work, feed_forward_work = 2 * passed * joined, passed * 2 * inner + 8 * routed
+        else:
+            has_norms = any(hasattr(module, "q_norm") for module in network.modules())
+            attention += 4 * (joined + query + has_norms * (query + key)) + (operand < 4) * operand * query
+            feed_forward = operand * (width + 2 * inner) + 8 * routed
+            attention_work, feed_forward_work = 4 * (2 * joined + 3 * key), 12 * inner + 8 * routed
+        # Each pass joins the adapters of the layers that share an input, and holds them to its end.
+        adapters = (lora_rank or 0) * (3 * (joined + width) + query + width + 5 * inner + 3 * width)
+        sizes = attention, feed_forward, attention_work, feed_forward_work
+        return cls(device, len(layers) or 1, 4 * width, passed * width, *sizes, vocabulary, 4 * len(layers) * adapters)
+
+    @classmethod
+    def measured(cls, policy: Policy) -> Self:
+        """Return a loaded model's footprint, with its layers' sizes scaled to what they are seen to save."""
+        rank = max((len(layer.lora_A.weight) for layer in adapted_layers(policy.network).values()), default=None)
+        own = cls.calculated(policy.network, device_of(policy.device), policy.dtype, rank)
+        seen = policy.scope(partial(activation_bytes_per_token, policy))
+        policy.scope.release()
+        scale = max(seen - own.residual, own.residual) / (own.layers * (own.attention + own.feed_forward))
+        scaled = ("attention", "feed_forward", "attention_work", "feed_forward_work")
+        return replace(own, **{name: scale * getattr(own, name) for name in scaled})
+
+    def bytes(self, tokens: int, rung: Rung, targets: int | None = None) -> PassBytes:
+        """Return the peak of a micro-batch of `tokens` on a rung. Unless `targets` is given, every token is one."""
+        targets, rows = tokens if targets is None else targets, slice_tokens(self.device)
+        layer, offloads = self.attention + self.feed_forward, rung >= Rung.OFFLOAD
+        in_feed_forward = tokens * (self.feed_forward + self.feed_forward_work)
+        if rung >= Rung.SLICE and tokens > rows:  # Its input and the gradients at both of its ends are still whole.
+            in_feed_forward = in_feed_forward * rows / tokens + 3 * tokens * self.narrow
+        in_layer = tokens * (self.attention + self.residual) + max(in_feed_forward, tokens * self.attention_work)
+        # A token's bytes for all of the layers while the head runs, and for the others while the last one does.
+        if rung < Rung.RECOMPUTE:
+            stored, others = self.layers * layer, (self.layers - 1) * layer
+        elif offloads:  # Of the other layers' inputs, only the one that is being copied is on the device.
+            stored, others = 0, self.residual
+        else:
+            stored, others = self.layers * self.residual, (self.layers - 1) * self.residual
+        in_head = tokens * self.residual + self._head_bytes(tokens, targets, rung)
+        peak = self.fixed + max(tokens * stored + in_head, tokens * others + in_layer)
+        return PassBytes(int(peak), offloads * self.layers * pinned_bytes(tokens * self.residual))
+
+    def _head_bytes(self, tokens: int, targets: int, rung: Rung) -> int:
+        rows = min(targets, slice_tokens(self.device)) if rung >= Rung.SLICE else targets
+        tile = min(max(self.device.head_logits, rows * self.device.narrowest_head_tile), rows * self.vocabulary)
+        kept = min(targets, KEPT_LOGITS * self.residual // 4) * self.vocabulary if rung == Rung.KEEP else 0
+        in_tiles = targets * (self.residual + self.narrow) + 4 * (kept + 2 * tile)
+        return max(in_tiles, (tokens + targets) * self.residual)
+
+
+def most_tokens(footprints: Sequence[Footprint], rung: Rung, room: float) -> int:
+    """Return the largest micro-batch that some models can be trained on together, on a rung, in `room` bytes."""
+
+    def needed(tokens: int) -> int:
+        return sum(footprint.bytes(tokens, rung).device for footprint in footprints)
+
+    return bisect.bisect_right(range(1, MOST_TOKENS), room, key=needed)
+
+
+def _size(text: Any, name: str) -> int | None:
+    """Return one of a config's sizes, or None if the family has no such size, or its layers differ in it."""
+    try:
+        size = getattr(text, name)
+    except Exception:
+        return None
+    return size if isinstance(size, int) else None
+
+
+def _feed_forward_widths(layer: Any) -> tuple[int, int]:
+    """Return the inner width of a layer's dense MLPs together, and that of one of its experts."""
+    dense = routed = 0
+    for part in feed_forwards(layer):
+        if isinstance(stack := getattr(part, "down_proj", None), Tensor):
+            routed = stack.shape[1 if part.is_transposed else 2]
+        else:
+            last = [child.weight for child in part.children() if hasattr(child, "weight")][-1:]
+            dense += sum(getattr(part, "intermediate_size", None) or max(weight.shape) for weight in last)
+    return dense, routed
 
 
 def cache_bytes_per_token(policy: Policy) -> int:

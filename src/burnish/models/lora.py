@@ -24,6 +24,7 @@ from burnish.models.reward_model import TEMPLATE_DATE, RewardModelFiles
 from burnish.models.settings import LoraSettings
 from burnish.models.tier import SCORE
 from burnish.models.writing import write_trained
+from burnish.models.yarn import YARN_FACTOR
 from burnish.store.kept import is_temporary, public_path
 from burnish.store.weights import ADAPTER, ADAPTER_PREFIX
 
@@ -121,6 +122,7 @@ class Adapters:
         folder.mkdir(exist_ok=True)
         tensors = {ADAPTER_PREFIX + name: weight.cpu().contiguous() for name, weight in adapter.items()}
         notes = {TEMPLATE_DATE: str(self._files.today)} if isinstance(self._files, RewardModelFiles) else {}
+        notes |= {YARN_FACTOR: str(self._files.yarn_factor)} if self._files.yarn_factor else {}
         # With two keys, the order of the header would differ from process to process.
         save_file(tensors, folder / ADAPTER, notes or {"format": "pt"})
         config.target_modules = self.targets  # peft's own set has another order in each process.

@@ -6,7 +6,7 @@ hidden states from `policy.tier.decoder()`, and turns them into `logits`. The bo
 
 import contextlib
 import hashlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
@@ -15,7 +15,6 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from burnish.core.errors import BurnishError
 from burnish.core.targets import Array, Scores
@@ -30,7 +29,8 @@ from burnish.models.fast import adopt_products
 from burnish.models.files import quiet_transformers
 from burnish.models.general import GeneralTier
 from burnish.models.parity import agree, choose_tier
-from burnish.models.tier import SCORE, decoder_layers
+from burnish.models.rungs import Rung, on_rung, slice_tokens
+from burnish.models.tier import SCORE
 
 T = TypeVar("T")
 
@@ -66,44 +66,47 @@ class Policy(nn.Module):
         self._mode = adopt_products(network, dtype, device_of(self.device))
 
     def forward(self, batch: Batch, *, recompute: bool = False) -> Scores[Tensor]:
-        """Return each target's log-probability and entropy, both [targets]."""
-        return self.hidden_and_scores(batch, recompute)[1]
+        """Return each target's log-probability and entropy, both [targets]. `recompute` checkpoints the layers."""
+        return self.hidden_and_scores(batch, Rung.RECOMPUTE if recompute else Rung.KEEP)[1]
 
-    def hidden_and_scores(self, batch: Batch, recompute: bool = False) -> tuple[Tensor | None, Scores[Tensor]]:
+    def hidden_and_scores(self, batch: Batch, rung: Rung = Rung.KEEP) -> tuple[Tensor | None, Scores[Tensor]]:
         """Return the hidden states [targets, width] that predict the targets, and the scores that `forward` gives."""
         if self.is_reward_model:  # It predicts no token, so it gives a value and a log-probability of 0.
-            value = self.scope(lambda: self._hidden(batch, recompute).float() @ self.network.score.weight[0])
+            value = self.scope(lambda: self._hidden(batch, rung).float() @ self.network.score.weight[0])
             return None, Scores(0 * value, value=value)
 
         def body_and_head() -> tuple[Tensor, Tensor, Tensor]:
-            hidden = self._hidden(batch, recompute)
-            return hidden, *head_kernels.chunked_head(hidden, self._head(), self._head_inputs(batch))
+            hidden = self._hidden(batch, rung)
+            rows = slice_tokens(device_of(self.device)) if rung >= Rung.SLICE else None
+            inputs, keeps = self._head_inputs(batch), rung < Rung.DROP_LOGITS
+            return hidden, *head_kernels.chunked_head(hidden, self._head(), inputs, keeps, rows)
 
         hidden, logp, entropy = self.scope(body_and_head)
         return hidden, Scores(logp, entropy)
 
-    def distill(self, batch: Batch, recompute: bool, teacher: "Policy", compare: Compare) -> Scores[Tensor]:
+    def distill(self, batch: Batch, rung: Rung, teacher: "Policy", compare: Compare) -> Scores[Tensor]:
         """Return each target's log-probability and its divergence from `teacher`, as `compare` measures that.
 
         The teacher's scope must not be released before the backward pass, which reads the teacher's head again.
         """
 
         def run_teacher() -> TeacherInputs:
-            return TeacherInputs(teacher._hidden(batch, False), teacher._head(), self._tensor(batch.labels), compare)
+            hidden, labels = teacher._hidden(batch, rung), self._tensor(batch.labels)
+            return TeacherInputs(hidden, teacher._head(), labels, compare, small_chunks=rung >= Rung.SLICE)
 
         with torch.no_grad():
             inputs = teacher.scope(run_teacher)
         logp, divergence = self.scope(
-            lambda: head_kernels.distillation_head(self._hidden(batch, recompute), self._head(), inputs)
+            lambda: head_kernels.distillation_head(self._hidden(batch, rung), self._head(), inputs)
         )
         return Scores(logp, divergence=divergence)
 
-    def hidden(self, batch: Batch, recompute: bool = False) -> Tensor:
-        """Return the state that predicts each target, [targets, width]. `recompute` checkpoints the activations."""
-        return self.scope(partial(self._hidden, batch, recompute))
+    def hidden(self, batch: Batch, rung: Rung = Rung.KEEP) -> Tensor:
+        """Return the state that predicts each target, [targets, width]."""
+        return self.scope(partial(self._hidden, batch, rung))
 
-    def _hidden(self, batch: Batch, recompute: bool) -> Tensor:
-        with self._recomputing() if recompute else contextlib.nullcontext():
+    def _hidden(self, batch: Batch, rung: Rung) -> Tensor:
+        with on_rung(self.network, rung):
             tree = replace(batch.tree, ids=self._clamp_ids(batch.tree.ids))
             return look_up(self.tier.hidden(tree), self._tensor(batch.rows))
 
@@ -162,6 +165,11 @@ class Policy(nn.Module):
         """Return a context in which layers on a CPU may pack their weights, which last until `drop_packed_weights`."""
         return self._mode.while_decoding()
 
+    def prefilling(self, tokens: int) -> contextlib.AbstractContextManager[None]:
+        """Return a context for reading a prompt, which is done in slices if it is longer than a prefill pass."""
+        is_long = tokens > device_of(self.device).prefill_tokens
+        return on_rung(self.network, Rung.SLICE) if is_long else contextlib.nullcontext()
+
     def drop_packed_weights(self) -> None:
         self._mode.packed.clear()
 
@@ -171,19 +179,6 @@ class Policy(nn.Module):
 
     def _tensor(self, column: Any) -> Tensor:
         return torch.as_tensor(column, device=self.device)
-
-    @contextlib.contextmanager
-    def _recomputing(self) -> Iterator[None]:
-        """Checkpoint the activations of each decoder layer, for as long as the block lasts."""
-        # The gradient checkpointing of transformers acts only in training mode, which would turn dropout on.
-        layers = decoder_layers(self.network)
-        for layer in layers:
-            layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
-        try:
-            yield
-        finally:
-            for layer in layers:
-                del layer.forward
 
 
 @torch.no_grad()

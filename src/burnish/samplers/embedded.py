@@ -165,7 +165,9 @@ class EmbeddedEngine:
         draws: list[list[Drawn]] = [[] for _ in members]
         ids = uniform.new_zeros(len(states), dtype=torch.int64)
         decoder.limit(self.scheduler.limits[1], expects_returns=self._multi_turn and not self.scheduler.lowered)
-        hidden = decoder.step([state.piece for state in states], length)
+        unread = (state.piece.context_length for state in states if not state.piece.sampled_ids)
+        with self.policy.prefilling(max(unread, default=0)):
+            hidden = decoder.step([state.piece for state in states], length)
         for position in range(length):
             if position and isinstance(decoder, BurstDecoder):
                 hidden = decoder.advance(ids)
