@@ -28,7 +28,7 @@ from tests.support.gpu import (
     strict_only,
 )
 from tests.support.methods import configure
-from tests.support.numeric import engine, gradient, requests, sample, stock_logp
+from tests.support.numeric import change_device, engine, gradient, requests, sample, stock_logp
 from tests.support.sampling import following
 from tests.support.wiring import load_policy, write_adapter
 
@@ -117,8 +117,9 @@ def test_offloading_gives_the_same_bits_and_leaves_nothing_on_the_host(monkeypat
     from strict_cuda import card, memory
 
     monkeypatch.setattr(offload, "BLOCK_BYTES", 4096)  # A layer's input takes several blocks, and a part of one.
+    change_device(monkeypatch, "cuda", saturating_tokens=80)
     policy, batch, gradients, held = policy_of(), pack(TARGETS), [], []
-    for rung in (Rung.RECOMPUTE, Rung.OFFLOAD):
+    for rung in (Rung.SLICE, Rung.OFFLOAD):
         card.counts.clear()
         before, scores = memory.used.value, policy.hidden_and_scores(batch, rung)[1]
         held.append((memory.used.value - before, memory.pinned.value))
@@ -129,7 +130,8 @@ def test_offloading_gives_the_same_bits_and_leaves_nothing_on_the_host(monkeypat
     inputs, host = 2 * 4 * 32 * len(batch.tree.ids), Footprint.measured(policy).bytes(len(batch.tree.ids), rung).host
     assert held[0][0] - held[1][0] >= inputs and held[0][1] == 0 and inputs <= held[1][1] <= host
     assert card.counts["overlapped copies"] == 2 * host // 4096
-    assert torch.equal(*gradients)
+    policy(batch).logp.sum().backward()
+    assert torch.equal(*gradients) and error_of(gradients[0], gradient(policy.network)) < 1e-2
 
 
 def test_a_temperature_and_a_truncation_are_the_learners_too():

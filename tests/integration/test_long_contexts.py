@@ -37,6 +37,7 @@ from tests.support.numeric import (
     sample,
     stock_logp,
 )
+from tests.support.runs import command
 from tests.support.sampling import run_out_of_memory
 from tests.support.tiny import save_tiny_model, tiny_network
 
@@ -162,7 +163,7 @@ def test_yarn_trains_beyond_the_native_context_and_stays_with_the_model(settings
     stock, call = AutoModelForCausalLM.from_pretrained(model, rope_parameters=rope), run.episodes(1)[0].calls[0]
     assert call.context_length > 32 and run.metrics()[0]["drift"] < 1e-5
     np.testing.assert_allclose(call.sampler_logp, stock_logp(stock, call).detach(), atol=1e-4)
-    run.export(tmp_path / "merged")
+    assert command("export", run.folder, tmp_path / "merged") == 0
     saved = json.loads((tmp_path / "merged" / "config.json").read_text())
     assert (saved["rope_parameters"], saved["max_position_embeddings"]) == (rope, 128)
     assert with_yarn(ModelFiles.open(str(run.folder / "adapter")), None).config.rope_parameters == rope

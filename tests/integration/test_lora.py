@@ -220,7 +220,7 @@ def test_what_cannot_be_adapted_is_refused_before_the_weights_load(settings, mon
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("device", "precision", "gigabytes"), [("cuda", "bf16", 11.95), ("cpu", "bf16", 17.7), ("cuda", "fp32", 20.0)]
+    ("device", "precision", "gigabytes"), [("cuda", "bf16", 8.84), ("cpu", "bf16", 17.7), ("cuda", "fp32", 16.89)]
 )
 def test_rl_on_a_4b_model_fits_in_24_gb(tmp_path, monkeypatch, device, precision, gigabytes):
     shape = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}

@@ -69,7 +69,8 @@ class Footprint:
             has_norms = any(hasattr(module, "q_norm") for module in network.modules())
             attention += 4 * (joined + query + has_norms * (query + key)) + (operand < 4) * operand * query
             feed_forward = operand * (width + 2 * inner) + 8 * routed
-            attention_work, feed_forward_work = 4 * (2 * joined + 3 * key), 12 * inner + 8 * routed
+            attention_work, feed_forward_work = 4 * (2 * joined + 3 * key + width), 12 * inner + 8 * routed
+            feed_forward_work += operand * (inner + width)  # the packed operands of a weight's gradient
         # Each pass joins the adapters of the layers that share an input, and holds them to its end.
         adapters = (lora_rank or 0) * (3 * (joined + width) + query + width + 5 * inner + 3 * width)
         sizes = attention, feed_forward, attention_work, feed_forward_work

@@ -9,6 +9,7 @@ from torch import Tensor
 
 T = TypeVar("T")
 USUAL_ROWS = 8192  # the number of rows that kernels are tuned for, although their first call has few
+HUGE = 2**30  # A tensor this large may need 64-bit indices, which a kernel built for the usual rows would lack.
 MOST_COMPILES = 256  # for one function, over all the models of a process; torch's default limit is 8
 # Without these, the order of a sum would depend on timings taken at the first call, or on the number of rows.
 OPTIONS: dict[str, Any] = {"deterministic": True, "triton.mix_order_reduction": False}
@@ -21,8 +22,9 @@ def compiled_by_rows(function: Callable[..., T], by_row: Sequence[Tensor], *othe
     with torch.no_grad():
         if len(rows[0]) < 2:  # Torch would build another kernel for these sizes.
             return function(*rows, *others)
+        hint = USUAL_ROWS if max(map(Tensor.numel, rows)) < HUGE else None
         for each in rows:
-            torch._dynamo.mark_dynamic(each, 0, hint_override=USUAL_ROWS)
+            torch._dynamo.mark_dynamic(each, 0, hint_override=hint)
         return compiled(function)(*rows, *others)
 
 
