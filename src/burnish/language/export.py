@@ -101,7 +101,7 @@ def _must_be_same(config: LanguageConfig, model: OpenModel) -> dict[str, str]:
     files, critic = model.files, (model.companions or {}).get("critic")
     base = _frozen_weights(model) if trains_a_part(config, files) else None
     same = {
-        "architecture": _shapes(files),
+        "architecture": [_shapes(files), files.yarn_factor] if files.yarn_factor else _shapes(files),
         "tokenizer, chat template or stop tokens": files.fingerprint(),
         "lora settings": config.lora.model_dump(),
         "frozen weights": base,

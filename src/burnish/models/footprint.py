@@ -139,7 +139,7 @@ def _feed_forward_widths(layer: Any) -> tuple[int, int]:
         if isinstance(stack := getattr(part, "down_proj", None), Tensor):
             routed = stack.shape[1 if part.is_transposed else 2]
         else:
-            last = [child.weight for child in part.children() if hasattr(child, "weight")][-1:]
+            last: list[Any] = [child.weight for child in part.children() if hasattr(child, "weight")][-1:]
             dense += sum(getattr(part, "intermediate_size", None) or max(weight.shape) for weight in last)
     return dense, routed
 
