@@ -36,7 +36,7 @@ from burnish.parallel.fsdp import Sharded
 from burnish.runtime.threads import Stop
 from burnish.store.checkpoints import Checkpoints
 from tests.support import base_models, supervised
-from tests.support.adapters import shake
+from tests.support.adapters import EVERYWHERE, shake
 from tests.support.clusters import cluster  # noqa: F401
 from tests.support.methods import FROM_REWARDS
 from tests.support.ranks import Reused, alone, config_of, gradients, on_ranks, rank_gradients, targets_of, uneven_groups
@@ -79,6 +79,10 @@ LORA_CASES = {
     "two: a bf16 base, a critic": ("qwen3", TWO | {"precision": "bf16", "method": "ppo", "critic": "gpt2"}),
     "both: split and whole layers, recomputed": ("qwen3_5_text", BOTH | RECOMPUTE),
     "split: tuned layers with biases": ("qwen2", SPLIT | KL),
+    "both: experts, embedding and head": (
+        "qwen3_moe",
+        BOTH | KL | {"lora": {"rank": 3, "targets": EVERYWHERE}},
+    ),
 }
 
 
@@ -187,8 +191,8 @@ def shake_adapters(rank):
 @pytest.mark.parametrize("case", LORA_CASES)
 def test_adapters_start_alike_and_get_the_gradient_of_one_process(spawn, tmp_path, case):
     family, settings = LORA_CASES[case]
-    settings = with_companions(settings, tmp_path)
-    config = config_of(save_tiny_model(tmp_path / "model", family), tmp_path / "run", lora={"rank": 3}, **settings)
+    settings = {"lora": {"rank": 3}} | with_companions(settings, tmp_path)
+    config = config_of(save_tiny_model(tmp_path / "model", family), tmp_path / "run", **settings)
     proxy, (learner, run) = on_ranks(config, spawn), alone(config)
     assert all(".lora_" in name for name in proxy.weights())
     torch.testing.assert_close(dict(proxy.weights()), learner.weights(), rtol=0, atol=0)

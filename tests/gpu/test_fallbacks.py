@@ -85,7 +85,7 @@ def test_no_kernel_is_first_checked_during_a_step(experts, tmp_path, monkeypatch
 
     monkeypatch.setattr(burnish.samplers.embedded.EmbeddedSampler, "sample", noting)
     burnish.train(**settings, learner={"recompute": True})
-    assert at_first_reward[0] == len(checks) and set(checks) == set(NAMES) - {"the experts' grouped gradient"}
+    assert at_first_reward[0] == len(checks) and set(checks) == set(NAMES)
 
 
 def off_by_a_little(form):

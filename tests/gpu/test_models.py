@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from burnish.core.records import Episode
 from burnish.core.targets import sampled_targets
@@ -88,6 +89,29 @@ def test_adapters_match_peft_and_the_frozen_base_is_held_once(tmp_path, family):
         copies = [copy.tensor for key, copy in policy._mode.copies._copies.items() if key[-1] not in ("down", "up")]
         assert {weight.dtype for weight in frozen} == {BF16}
         assert len(copies) == 4 and all(copy.untyped_storage().data_ptr() in held for copy in copies)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_adapters_of_experts_the_embedding_and_the_head_match_peft_after_an_update(tmp_path):
+    # With every expert chosen, no rounding flips one.
+    shape = {"num_experts": 2, "moe_intermediate_size": 24, "num_hidden_layers": 1}
+    folder = saved_model(tmp_path / "model", "qwen3_moe", **shape)
+    lora = {"rank": 8, "alpha": 12, "targets": ["experts.gate_up_proj", "down_proj", "embed_tokens", "lm_head"]}
+    config, files = configure(model=folder, device="cuda", precision="bf16", lora=lora), ModelFiles.open(folder)
+    sampler = engine(policy := load_policy(files, config))
+    sample(sampler, requests([[8]], max_tokens=3))  # Its graph is captured while the adapters change nothing.
+    shake(policy.network)
+    sampler.update_weights(policy.weights(), 1)
+    write_adapter(files, config, policy.weights(), tmp_path / "adapter")
+    theirs = by_peft(network_of("qwen3_moe", **shape), tmp_path / "adapter").cpu()
+    (call,) = sample(sampler, requests([[8]], max_tokens=3))
+    ours, expected = policy(pack(sampled_targets([Episode({}, 0, calls=[call])]))).logp, stock_logp(theirs, call)
+    assert max(error_of(each, expected) for each in (ours, np.array(call.sampler_logp))) < TOLERANCE[BF16] / 4
+    (ours.sum() + expected.sum().to(GPU)).backward()
+    write_adapter(files, config, {x: policy.network.get_parameter(x).grad for x in policy.weights()}, tmp_path / "grad")
+    learnt = load_file(tmp_path / "grad" / "adapter_model.safetensors")
+    wanted = {name.replace(".default", ""): x.grad for name, x in theirs.named_parameters() if x.requires_grad}
+    assert len(wanted) == 8 and max(error_of(learnt[name], wanted[name]) for name in wanted) < 2 * TOLERANCE[BF16]
 
 
 def test_recomputation_gives_the_same_bits():

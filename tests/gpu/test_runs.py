@@ -27,7 +27,7 @@ SAMPLED = {
     "ppo": ("qwen3", {"method": "ppo", "eval": {"hold_out": 1}}),
     "lag": ("qwen3", {"rollout": {"max_lag": 1}, "optim": {"lr": 1e-6}, "learner": {"recompute": True}}),
     "experts": ("qwen3_moe", {"experts": {"balance": 0.01}}),
-    "frozen experts": ("gpt_oss", {"lora": {"rank": 4}}),
+    "frozen experts": ("gpt_oss", {"lora": {"rank": 4, "experts": False}}),
     "gpt2": ("gpt2", {"lora": {"rank": 4}}),
     "hybrid": ("qwen3_next", {}),
 }

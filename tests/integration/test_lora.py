@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from peft import AutoPeftModel, AutoPeftModelForCausalLM
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, Qwen3Config
 
 import burnish
@@ -14,7 +15,7 @@ from burnish import BurnishError
 from burnish.cli.check_engine import plain_logp
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
-from burnish.kernels import cpu
+from burnish.kernels import cpu, head
 from burnish.kernels.linear import Linear, adapter_weights, side_by_side
 from burnish.kernels.pointwise import swiglu
 from burnish.language import plan
@@ -23,10 +24,10 @@ from burnish.models.files import ModelFiles
 from burnish.models.lora import Adapters, without_adapters
 from burnish.models.policy import Policy
 from tests.support import supervised, vision_calls
-from tests.support.adapters import by_peft, shake
+from tests.support.adapters import EVERYWHERE, by_peft, shake
 from tests.support.ranks import alone, config_of, gradients, targets_of, uneven_groups
 from tests.support.runs import outcome, saved_state, small_run, train_until
-from tests.support.tiny import save_tiny_model, tiny_network, tiny_tokenizer
+from tests.support.tiny import VOCABULARY, save_tiny_model, tiny_network, tiny_tokenizer
 from tests.support.tiny_vision import save_tiny_vision_model
 from tests.support.wiring import check_memory, load_policy, memory_needs, write_adapter, write_merged
 
@@ -50,20 +51,21 @@ def stock_logp(network):
     return torch.cat(pieces)
 
 
-def assert_like_peft(family, folder, **lora):
-    files, config, policy = adapted(save_tiny_model(folder / "model", family), folder, lora=LORA | lora)
+def assert_like_peft(family, folder, shape=None, **lora):
+    shape = shape or {}
+    files, config, policy = adapted(save_tiny_model(folder / "model", family, **shape), folder, lora=LORA | lora)
     write_adapter(files, config, policy.weights(), folder / "adapter")
-    stock, weights = tiny_network(family), torch.linspace(-1, 2, len(TARGETS.call))
+    stock, weights = tiny_network(family, **shape), torch.linspace(-1, 2, len(TARGETS.call))
     theirs = by_peft(stock, folder / "adapter")
     ours, expected = policy(pack(TARGETS)).logp, stock_logp(theirs)
     torch.testing.assert_close(ours, expected, rtol=0, atol=1e-4)
     (ours @ weights + expected @ weights).backward()
     learnt = {name: weight.grad for name, weight in policy.network.named_parameters() if weight.grad is not None}
-    named = (
-        (name.removeprefix("base_model.model.").replace(".default", ""), x) for name, x in theirs.named_parameters()
-    )
-    wanted = {name: weight.grad for name, weight in named if weight.requires_grad}
-    assert learnt.keys() == wanted.keys() == policy.weights().keys()
+    assert learnt.keys() == policy.weights().keys()
+    write_adapter(files, config, learnt, folder / "gradient")  # This lays it out as peft's own is.
+    learnt = load_file(folder / "gradient" / "adapter_model.safetensors")
+    wanted = {name.replace(".default", ""): x.grad for name, x in theirs.named_parameters() if x.requires_grad}
+    assert learnt.keys() == wanted.keys()
     for name, grad in wanted.items():
         assert (learnt[name] - grad).norm() < 2e-4 * grad.norm(), name
     with torch.no_grad():
@@ -86,14 +88,25 @@ def test_the_fused_layers_give_the_values_and_gradients_of_peft(kernels, tmp_pat
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize(
-    ("family", "layer", "left"),
-    [("gpt2", "c_fc", "lm_head"), ("qwen3_moe", "o_proj", "mlp"), ("qwen3_next", "shared_expert.down", "expert_gate")],
+    ("family", "lora", "layer", "left"),
+    [
+        ("gpt2", {"targets": EVERYWHERE}, "wte", "wpe"),
+        ("qwen3_moe", {}, "experts.gate_up_proj", "mlp.gate."),
+        ("qwen3_next", {"experts": False}, "shared_expert.down", "experts"),
+        ("qwen3_next", {"targets": ["gate_proj", "up_proj"]}, "experts.gate_up_proj", "down_proj"),
+        ("gpt_oss", {"targets": ["gate_up_proj", "1.mlp.experts.down_proj"]}, "down_proj", "0.mlp.experts.down"),
+        ("gemma2", {"targets": ["embed_tokens", "lm_head"]}, "embed_tokens", "layers"),
+        ("phi", {"targets": ["lm_head"]}, "lm_head", "model"),
+    ],
 )
-def test_other_families_do_too(library, tmp_path, family, layer, left):
+def test_other_families_and_targets_do_too(library, tmp_path, monkeypatch, family, lora, layer, left):
+    monkeypatch.setattr(head, "_tiles", lambda *_: [slice(0, 100), slice(100, VOCABULARY)])
+    shape = {"moe_intermediate_size": 12} if family.startswith("qwen") else {}  # No stack is square.
     with cpu.using(library):
-        names = " ".join(assert_like_peft(family, tmp_path).weights())
-    assert layer in names and left not in names
+        names = " ".join(assert_like_peft(family, tmp_path, shape, **lora).weights())
+    assert layer in names and left not in names and "expert_gate" not in names
 
 
 def test_a_vision_model_has_adapters_in_its_language_layers_only(library, tmp_path):
@@ -212,10 +225,10 @@ def test_other_methods_train_adapters_alone(model, tmp_path, method):
 
 def test_what_cannot_be_adapted_is_refused_before_the_weights_load(settings, monkeypatch):
     monkeypatch.delattr(ModelFiles, "load_network")
-    with pytest.raises(BurnishError, match=r"'qproj'.*Did you mean q_proj\? Choose from down_proj, gate_proj"):
+    with pytest.raises(BurnishError, match=r"'qproj'.*Did you mean q_proj\? Choose from down_proj, embed_tokens"):
         burnish.train(**settings, lora={"rank": 2, "targets": ["qproj"]})
-    with pytest.raises(BurnishError, match="'lm_head', which is no layer"):
-        burnish.train(**settings, lora={"rank": 2, "targets": ["lm_head"]})
+    with pytest.raises(BurnishError, match="'norm', which is no layer"):
+        burnish.train(**settings, lora={"rank": 2, "targets": ["norm"]})
 
 
 @pytest.mark.slow

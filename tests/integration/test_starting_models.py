@@ -149,7 +149,7 @@ def test_plain_lora_in_its_other_forms_is_merged_or_taken_over_as_peft_applies_i
         {"use_dora": True},
         {"rank_pattern": {"q_proj": 2}},
         {"modules_to_save": ["lm_head"]},
-        {"target_modules": ["q_proj", "lm_head"]},
+        {"target_modules": ["q_proj", "embed_tokens"], "ensure_weight_tying": True},
     ],
 )
 def test_an_adapter_that_is_more_than_plain_lora_is_merged_only_when_asked(model, tmp_path, options):

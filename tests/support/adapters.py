@@ -7,6 +7,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 
 from burnish.kernels.linear import adapter_weights
 
+EVERYWHERE = ("all-linear", "embed_tokens", "lm_head")
+
 
 def shake(network, seed=0):
     """A new adapter adds nothing, and gives its first factor no gradient."""
@@ -14,6 +16,8 @@ def shake(network, seed=0):
     for name, weight in adapter_weights(network).items():
         if "lora_B" in name:
             weight.copy_(0.03 * torch.randn(weight.shape, generator=generator))
+        elif not weight.any():  # An embedding's adapter starts the other way round.
+            weight.copy_(torch.randn(weight.shape, generator=generator))
 
 
 def with_adapter(network, **options):

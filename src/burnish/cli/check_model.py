@@ -63,7 +63,7 @@ def _adapter(files: ModelFiles) -> Iterator[str]:
         yield f"It {obstacle}, so it can only be merged into that base."
     else:
         own = settings_of(files)
-        layers = ", ".join(own.targets) or "every linear layer"
+        layers = ", ".join(own.targets) or "every linear layer" + ("" if own.experts else ", but no routed expert")
         yield f"It can go on training: rank {own.rank}, alpha {own.alpha:g}, on {layers}."
 
 

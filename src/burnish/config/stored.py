@@ -77,6 +77,8 @@ def stored_layer(folder: RunFolder) -> Layer:
     for copy in folder.tasks.glob("*.jsonl"):
         if is_placeholder(lookup(layer, copy.stem)):
             layer = merge(layer, nest(copy.stem, str(copy)), displace=False)
+    if layer.get("kind", "language") == "language" and not is_off(lookup(layer, "lora.rank")):
+        layer = merge(nest("lora.experts", False), layer)  # A run from before this setting adapted no routed experts.
     own = {"tasks_format": about.get("tasks_format", 1), "commits": about.get("commits", {})}
     if isinstance(layer.get("model"), str) and (place := kept_model(folder)):
         own["kept"] = {layer["model"]: str(place)}

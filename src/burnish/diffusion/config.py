@@ -137,6 +137,7 @@ class DiffusionConfig(RunConfig):
 
     def unread(self) -> dict[str, str]:
         unread = dict.fromkeys(("optim.epochs", "optim.minibatches"), "kind is language") | self.optim.unread()
+        unread["lora.experts"] = "kind is language"
         if not self.lora.rank:
             unread |= dict.fromkeys(("lora.alpha", "lora.targets"), "lora.rank is set")
         if self.video.guidance == 1:

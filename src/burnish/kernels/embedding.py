@@ -1,5 +1,6 @@
 """This module looks up rows of a table without making a gradient of the whole table's size for each micro-batch."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,6 +22,19 @@ class Embedding(nn.Embedding):
     def forward(self, input: Tensor) -> Tensor:
         rows = look_up(self.weight, input, self.padding_idx) if torch.is_grad_enabled() else super().forward(input)
         return rows.float()
+
+
+def adapt_embedding(layer: Any, down: Tensor, up: Tensor, scale: float, on: Callable[[], bool]) -> None:
+    """Make an embedding act, while `on()`, as if scale * down [ids, rank] @ up.T [rank, width] were added to it."""
+
+    def add(layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
+        if not on():
+            return output
+        change = F.linear(look_up(layer.lora_A.weight, inputs[0], layer.padding_idx), layer.lora_B.weight)
+        return output.add(change * layer.embed_scale if hasattr(layer, "embed_scale") else change, alpha=scale)
+
+    layer.lora_A, layer.lora_B = nn.ParameterDict({"weight": down}), nn.ParameterDict({"weight": up})
+    layer.register_forward_hook(add)
 
 
 def look_up(table: Tensor, ids: Tensor, padding: int | None = None) -> Tensor:

@@ -34,16 +34,48 @@ class LogitTransform:
 
 
 @dataclass(frozen=True)
+class HeadAdapter:
+    """A HeadAdapter is a LoRA adapter of the output head. It adds scale * hidden @ down.T @ up.T to the logits."""
+
+    weights: tuple[Tensor, Tensor]  # down [rank, width] and up [vocabulary, rank], which get the gradients
+    down: Tensor  # These two are what is multiplied: the weights themselves, or their copies in `dtype`.
+    up: Tensor
+    scale: float
+    dtype: torch.dtype
+
+    def add_(self, logits: Tensor, hidden: Tensor, ids: slice) -> None:
+        """Add the adapter's part to the logits of a slice of the vocabulary."""
+        logits.add_(logits_of(logits_of(hidden, self.down, self.dtype), self.up[ids], self.dtype), alpha=self.scale)
+
+    def backward_(self, grad: Tensor, hidden: Tensor, hidden_grad: Tensor, ids: slice = slice(None)) -> None:
+        """Given the gradient of a slice of the logits, add to `hidden_grad` and to the `.grad` of both weights."""
+        down_grad, up_grad = (total if started else total.zero_() for total, started in map(gradient_of, self.weights))
+        low = logits_of(hidden, self.down, self.dtype).mul_(self.scale)
+        low_grad = multiply(grad, self.up[ids], torch.empty_like(low), False, self.dtype).mul_(self.scale)
+        multiply(grad.T, low, up_grad[ids], True, self.dtype)
+        multiply(low_grad.T, hidden, down_grad, True, self.dtype)
+        multiply(low_grad, self.down, hidden_grad, True, self.dtype)
+
+
+@dataclass(frozen=True)
 class Head:
     weight: Tensor  # [vocabulary, width], which gets the gradient
     matrix: Tensor  # what is multiplied: the weight itself, or its copy in `dtype`
     bias: Tensor | None = None
     transform: LogitTransform = LogitTransform()
     dtype: torch.dtype = torch.float32  # the dtype of the matrix products
+    adapter: HeadAdapter | None = None
+
+    @property
+    def trained(self) -> Tensor:
+        """Return a weight that learns if the head does, so that autograd comes back even if nothing else learns."""
+        return self.weight if self.adapter is None else self.adapter.weights[1]
 
     def project(self, hidden: Tensor, ids: slice = slice(None)) -> Tensor:
         """Return the logits of a slice of the vocabulary, before the transform."""
         logits = logits_of(hidden, self.matrix[ids], self.dtype)
+        if self.adapter is not None:
+            self.adapter.add_(logits, hidden, ids)
         return logits if self.bias is None else logits.add_(self.bias[ids])
 
 
@@ -59,7 +91,7 @@ class HeadInputs:
 def chunked_head(hidden: Tensor, head: Head, inputs: HeadInputs) -> tuple[Tensor, Tensor]:
     """Turn hidden [targets, width] into each label's log-probability and the entropy. Both are differentiable."""
     keep = KEPT_LOGITS * head.weight.numel() if torch.is_grad_enabled() else 0
-    return _ChunkedHead.apply(hidden, head.weight, head.bias, head, inputs, keep)
+    return _ChunkedHead.apply(hidden, head.trained, head.bias, head, inputs, keep)
 
 
 @Kernel
@@ -138,6 +170,8 @@ class _ChunkedHead(torch.autograd.Function):
             if bias_grad is not None:
                 bias_grad[ids] = grad.sum(0, dtype=torch.float32)
             multiply(grad, head.matrix[ids], hidden_grad, True, dtype)
+            if head.adapter is not None:
+                head.adapter.backward_(grad, hidden, hidden_grad, ids)
             if weight_grad is not None:
                 multiply(grad.T, hidden, weight_grad[ids], add, dtype)
         return hidden_grad, None, bias_grad, None, None, None
@@ -155,7 +189,7 @@ class TeacherInputs:
 
 def distillation_head(hidden: Tensor, student: Head, inputs: TeacherInputs) -> tuple[Tensor, Tensor]:
     """Return the student's log-probability of each label and its divergence from the teacher, both [targets]."""
-    return _DistillationHead.apply(hidden, student.weight, student.bias, student, inputs)
+    return _DistillationHead.apply(hidden, student.trained, student.bias, student, inputs)
 
 
 def _chunks(hidden: Tensor, *heads: Head) -> list[slice]:
@@ -190,7 +224,9 @@ class _DistillationHead(torch.autograd.Function):
                 outputs = _logp_and_divergence(projected, student, inputs, rows)
             (grad,) = torch.autograd.grad(outputs, projected, (logp_grad[rows], divergence_grad[rows]))
             multiply(grad, student.matrix, hidden_grad[rows], False, student.dtype)
-            if ctx.needs_input_grad[1]:
+            if student.adapter is not None:
+                student.adapter.backward_(grad, hidden[rows], hidden_grad[rows])
+            elif ctx.needs_input_grad[1]:
                 multiply(grad.T, hidden[rows], *gradient_of(student.weight), student.dtype)
             if ctx.needs_input_grad[2]:
                 bias_grad = grad.sum(0) + (0 if bias_grad is None else bias_grad)

@@ -14,7 +14,7 @@ from burnish.kernels.plan import DTYPES
 from burnish.language.config import LanguageConfig
 from burnish.language.model import OpenModel, open_files, trains_a_part
 from burnish.models.files import ModelFiles
-from burnish.models.lora import Adapters
+from burnish.models.lora import Adapters, adapts_experts
 from burnish.models.policy import Policy
 from burnish.models.settings import LoraSettings
 from burnish.models.setup import write_merged
@@ -22,7 +22,6 @@ from burnish.models.writing import write_trained
 from burnish.store import durable
 from burnish.store.checkpoints import MANIFEST, Checkpoints
 from burnish.store.folder import RunFolder, check_base, fingerprint_weights
-from burnish.store.weights import ADAPTER_PREFIX, Stored
 
 
 def write_model(model: OpenModel, lora: LoraSettings, weights: Weights, policy: Policy | None, folder: Path) -> None:
@@ -100,10 +99,11 @@ def _must_be_same(config: LanguageConfig, model: OpenModel) -> dict[str, str]:
     """Return a digest of each thing that a checkpoint's tensors only make sense with."""
     files, critic = model.files, (model.companions or {}).get("critic")
     base = _frozen_weights(model) if trains_a_part(config, files) else None
+    has_experts = any(adapts_experts(each, config.lora) for each in (files, critic) if each is not None)
     same = {
         "architecture": _shapes(files),
         "tokenizer, chat template or stop tokens": files.fingerprint(),
-        "lora settings": config.lora.model_dump(),
+        "lora settings": config.lora.model_dump(exclude=set() if has_experts else {"experts"}),
         "frozen weights": base,
         "critic": [config.has_critic, critic and _shapes(critic)],
     }
@@ -126,7 +126,7 @@ def _export_model(folder: RunFolder, config: LanguageConfig, step: int, to: Path
     if config.lora.rank is not None and (step != model_step or folder.unmerged):
         files, adapters, trained = read_adapter(folder, config, step)
         check_base(folder, files.source.path)
-        return write_trained(files, {}, to, dtype, lambda name, base: adapters.merged(name, base, trained))
+        return adapters.write_merged(trained, to, dtype)
     own = config.model_copy(update={"model": str(folder.model), "chat": ChatSettings()})  # It has the run's template.
     files = open_files(own, learns=False) if model_step else open_files(config)
     if not model_step:
@@ -144,6 +144,5 @@ def read_adapter(
     files = open_files(config)
     adapters = Adapters(files, config.lora)
     if step == folder.model_step() and folder.holds_adapter:  # Its checkpoint may have been deleted.
-        stored = Stored(folder.adapter)
-        return files, adapters, {name: stored[ADAPTER_PREFIX + name] for name in adapters.shapes}
+        return files, adapters, adapters.read(folder.adapter)
     return files, adapters, dict(Checkpoints(folder.checkpoints).weights(step, adapters.shapes, adapters.shapes))

@@ -17,7 +17,7 @@ from burnish.language.screening import with_room_to_think
 from burnish.learner.setup import vocab_size
 from burnish.models.experts import Routers
 from burnish.models.files import ModelFiles
-from burnish.models.lora import cannot_go_on, goes_on, settings_of
+from burnish.models.lora import cannot_go_on, goes_on, going_on, settings_of
 from burnish.models.reward_model import RewardModelFiles
 from burnish.store.folder import fingerprint_weights
 
@@ -69,7 +69,7 @@ def open_files(config: LanguageConfig, learns: bool = True) -> ModelFiles:
     kind = RewardModelFiles if config.traits.classifier else ModelFiles
     files = kind.open(config.model, config.vision, template, first_format, config.commits, kept)
     if learns and goes_on(files, config.lora):
-        files = replace(files, trains_adapter=True)
+        files = going_on(files)
     if isinstance(files, RewardModelFiles):
         return files.for_training(config.began or date.today())
     return replace(files, must_learn=_stops_to_learn(config, files)) if learns and not first_format else files

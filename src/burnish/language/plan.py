@@ -24,7 +24,7 @@ from burnish.language.model import OpenModel
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import packed_bytes
 from burnish.models.frozen import copy_bytes, frozen_bytes
-from burnish.models.lora import Adapters
+from burnish.models.lora import Adapters, adapts_experts
 from burnish.models.setup import ModelLoader
 from burnish.models.tier import head_of
 from burnish.parallel.tensor import count_repeated
@@ -128,6 +128,8 @@ def check_memory(
         return
     if sum(needs.values()) > (free := free_memory(device)):
         terms = " + ".join(f"{size / 1e9:.1f} for {what}" for what, size in needs.items())
+        if companions is not None and adapts_experts(files, config.lora):
+            terms += "; with lora.experts set to false, the adapters would be far smaller"
         raise BurnishError(
             f"{config.model} needs {sum(needs.values()) / 1e9:.1f} GB ({terms}), but {free / 1e9:.1f} GB are free on "
             f"{device}. Free some memory, use a larger machine, or {_ways_to_fit(config, plan, companions, device)}."

@@ -15,7 +15,7 @@ from burnish.language.model import OpenModel, open_files, open_model, open_rende
 from burnish.language.recording import identity_of
 from burnish.loop.job import RunStep
 from burnish.models.files import not_a_language_model
-from burnish.models.lora import cannot_go_on, settings_of
+from burnish.models.lora import cannot_go_on, going_on, settings_of
 from burnish.models.reward_model import RewardModelFiles
 from burnish.store.folder import RunFolder, check_base
 
@@ -62,4 +62,4 @@ def open_to_evaluate(
     if config.traits.reference == "loaded":  # With LoRA, the reference would be this very adapter.
         return config, model, {}
     config = config.model_copy(update={"lora": settings_of(model.files)})
-    return config, replace(model, files=replace(model.files, trains_adapter=True)), {}
+    return config, replace(model, files=going_on(model.files)), {}

@@ -7,6 +7,7 @@ means, it would then change with the micro-batch split, the sharing of prefixes 
 import contextlib
 import inspect
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,23 @@ from burnish.kernels.linear import LinearState
 from burnish.kernels.matmul import grouped_linear
 
 RouterLogits = list[tuple[Tensor, ...]]  # for each pass through the decoder, every router's logits, [rows, experts]
+STACK_ADAPTER = "_adapter"  # A stack's adapter lies beside it, under its name with this ending.
+
+
+class StackAdapter(nn.Module):
+    """A StackAdapter is a LoRA adapter for each expert of a stack, and runs as two more grouped products."""
+
+    def __init__(self, down: Tensor, up: Tensor, scale: float) -> None:
+        """Hold `down` [experts, rank, inputs] and `up` [experts, outputs, rank] as parameters."""
+        super().__init__()
+        self.lora_A, self.lora_B = nn.ParameterDict({"weight": down}), nn.ParameterDict({"weight": up})
+        self.lora_scale = scale
+
+    def forward(self, output: Tensor, rows: Tensor, ends: Tensor, mode: LinearState) -> Tensor:
+        """Add the adapter's part to the stack's `output`. The sum is in fp32, since bf16 would lose a small change."""
+        for factor in (self.lora_A["weight"], self.lora_B["weight"]):
+            rows = grouped_linear(rows, factor, partial(mode.copy_of, [factor], rows.dtype), ends, False)
+        return output.float().add(rows, alpha=self.lora_scale)
 
 
 class GroupedExperts(nn.Module):
@@ -39,11 +57,15 @@ class GroupedExperts(nn.Module):
         experts, order = top_k_index.flatten().sort(stable=True)
         ends = torch.searchsorted(experts, torch.arange(len(self.down_proj), device=device), right=True, out_int32=True)
         rows = look_up(hidden_states.float(), order // chosen).to(self.compute_dtype)
-        rows = self._project(rows, _first_stack(self), experts, ends)
+        rows = self._adapted(rows, _first_stack(self), experts, ends)
         rows = self._apply_gate(rows) if self.has_gate else self.act_fn(rows)
-        rows = self._project(rows, "down_proj", experts, ends)
+        rows = self._adapted(rows.to(self.compute_dtype), "down_proj", experts, ends)
         by_token = torch.empty_like(rows).index_copy(0, order, rows).view(tokens, chosen, -1)
         return (by_token * top_k_weights.float()[..., None]).sum(1).to(hidden_states.dtype)
+
+    def _adapted(self: Any, rows: Tensor, name: str, experts: Tensor, ends: Tensor) -> Tensor:
+        output, adapter = self._project(rows, name, experts, ends), getattr(self, name + STACK_ADAPTER, None)
+        return output if adapter is None or not self.mode.adapted else adapter(output, rows, ends, self.mode)
 
     def _project(self: Any, rows: Tensor, name: str, experts: Tensor, ends: Tensor) -> Tensor:
         stack, mode, dtype = getattr(self, name), self.mode, self.compute_dtype
@@ -55,6 +77,10 @@ def expert_stacks(network: Any) -> set[str]:
     """Return the names of the stacked weights that `GroupedExperts` multiplies by."""
     modules = {name: module for name, module in network.named_modules() if GroupedExperts.suits(module)}
     return {f"{name}.{stack}" for name, module in modules.items() for stack in (_first_stack(module), "down_proj")}
+
+
+def has_stack_adapter(module: nn.Module) -> bool:
+    return any(isinstance(child, StackAdapter) for child in module.children())
 
 
 def _first_stack(module: Any) -> str:

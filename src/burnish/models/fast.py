@@ -15,7 +15,7 @@ from burnish.kernels.embedding import Embedding
 from burnish.kernels.linear import Linear, LinearState, after_swiglu, side_by_side
 from burnish.kernels.pointwise import HeadNorms, rms_norm, split_heads
 from burnish.models.decoder import PagedDecoder
-from burnish.models.experts import GroupedExperts
+from burnish.models.experts import GroupedExperts, has_stack_adapter
 from burnish.models.vision import Rows, VisionInputs, has_encoder
 
 # These families get fused layers. They go by name, since a look-alike may differ only where no short probe reaches.
@@ -26,9 +26,10 @@ def adopt_products(network: Any, dtype: torch.dtype, device: Device) -> LinearSt
     """Have the linear layers of any family, and its experts where the device groups them, multiply in `dtype`."""
     mode = Linear.adopt(network, dtype)
     for module in network.modules():
-        if device.groups_experts and GroupedExperts.suits(module):
+        # transformers' own code for experts would skip their adapters.
+        if (device.groups_experts or has_stack_adapter(module)) and GroupedExperts.suits(module):
             _mix_in(GroupedExperts, module)
-            module.compute_dtype, module.mode = dtype, mode
+            module.compute_dtype, module.mode = device.activation_dtype(dtype), mode
     return mode
 
 

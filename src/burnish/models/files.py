@@ -18,15 +18,15 @@ from huggingface_hub.errors import RevisionNotFoundError
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.pytorch_utils import Conv1D
 
 from burnish.core.errors import BurnishError, first_line
 from burnish.kernels.device import device_of, is_out_of_memory
 from burnish.models import loading
 from burnish.models import tokenizer as tokenization
-from burnish.models.adapter import StoredAdapter, with_lora
+from burnish.models.adapter import PlainLora, StoredAdapter, head_names, is_tied
 from burnish.models.settings import VisionSettings
 from burnish.models.source import TEKKEN, Source
+from burnish.models.tier import head_of
 from burnish.models.tokenizer import TOKENIZER_CONFIG, load_corrected
 from burnish.models.vision import PictureProcessor, encoder_parameters, has_encoder, processor_files
 from burnish.store.folder import ADAPTER_CONFIG, fingerprint_weights
@@ -58,6 +58,7 @@ class ModelFiles:
     first_format: bool = False  # whether to read the model as stored runs of format 1 did
     adapter: StoredAdapter | None = None
     trains_adapter: bool = False  # whether that adapter goes on training. Otherwise it is merged as the weights load
+    base_config: Any = None  # of an adapter's base. While the adapter is merged, `config` describes the result
     commits: Mapping[str, str] = field(default_factory=dict)  # of the model and of its base on the hub, by name
 
     @classmethod
@@ -131,8 +132,8 @@ class ModelFiles:
             commits={key: each.revision for key, each in pinned.items() if each is not None and each.revision},
         )
         if adapter is not None:
-            adapter.fit(config := copy.deepcopy(config), files.skeleton)
-            files = replace(files, config=config)
+            config = adapter.fit(config, files.skeleton)
+            files = replace(files, config=config, base_config=files.config)
         if not first_format and len(tokenizer) > getattr(config.get_text_config(), "vocab_size", 0):
             tokenization.require_embeddings(name, tokenizer, len(files.skeleton.get_input_embeddings().weight), stops)
         return files
@@ -204,7 +205,7 @@ class ModelFiles:
             weight = self._with_adapter(name, parameter.data)
             parameter.data = weight.to(device, torch.bfloat16 if name in narrow else parameter.dtype)
 
-        as_read = device_of(device).in_host_memory and not narrow and not self._merged_layers
+        as_read = device_of(device).in_host_memory and not narrow and self.plain_lora is None
         placing = contextlib.nullcontext() if as_read else loading.intercepting(type(self.skeleton), place)
         rows, network = self.new_rows, self._read(placing)
         for id_, row in rows.items():
@@ -216,9 +217,11 @@ class ModelFiles:
         rows = self.new_rows
 
         def take_with_rows(name: str, weight: Tensor) -> None:
-            if rows and self._is_head(name):
-                weight = _with_rows(weight, rows)
-            take(name, self._with_adapter(name, weight))
+            if (rows or self.plain_lora) and self._is_head(name):  # A tied weight may be read under either name.
+                weight = with_rows(self._with_adapter(f"{head_names(self.skeleton)[0]}.weight", weight), rows)
+            else:
+                weight = self._with_adapter(name, weight)
+            take(name, weight)
 
         return self._read(loading.diverting(type(self.skeleton), take_with_rows))
 
@@ -228,17 +231,24 @@ class ModelFiles:
 
         They are those of the model's adapter, and those without which `must_learn` could not be learnt.
         """
-        rows = self.adapter.rows(self.skeleton) if self.adapter and self._is_plain_lora else {}
+        rows = dict(self.plain_lora.rows) if self.plain_lora else {}
+        if self.must_learn:
+            head = self.plain_lora.adapted_head(self.read_head()) if self.plain_lora else self.read_head()
+            rows |= loading.distinct_rows(with_rows(head, rows), self.must_learn)
+        return rows
+
+    def read_head(self) -> Tensor:
+        """Return the output head's weight, without the new rows and without the factors of a plain adapter."""
+        found = []
 
         def look(name: str, weight: Tensor) -> None:
             if self._is_head(name):
-                rows.update(loading.distinct_rows(_with_rows(weight, rows), self.must_learn))
+                found.append(self.plain_lora.base(name, weight) if self.plain_lora else weight)
                 raise _StopLoading
 
-        if self.must_learn:
-            with contextlib.suppress(_StopLoading):
-                self._read(loading.diverting(type(self.skeleton), look))
-        return rows
+        with contextlib.suppress(_StopLoading):
+            self._read(loading.diverting(type(self.skeleton), look))
+        return found[0]
 
     @property
     def merges_adapter(self) -> bool:
@@ -246,26 +256,23 @@ class ModelFiles:
         return self.adapter is not None and not self.trains_adapter
 
     @cached_property
-    def _is_plain_lora(self) -> bool:
-        return self.adapter is not None and self.adapter.beyond_lora(self.skeleton) is None
-
-    @cached_property
-    def _merged_layers(self) -> set[str]:
-        """Name the layers whose adapter is added as each one loads. Only peft can merge more than plain LoRA."""
-        return self.adapter.layers if self.adapter and self.merges_adapter and self._is_plain_lora else set()
+    def plain_lora(self) -> PlainLora | None:
+        """Return the model's adapter, unless only peft can merge it: it is more than plain LoRA, or unties the head."""
+        if self.adapter is None or is_tied(self.config) != is_tied(self.base_config):
+            return None
+        return None if self.adapter.beyond_lora(self.skeleton) else PlainLora(self.adapter, self.skeleton)
 
     def _with_adapter(self, name: str, weight: Tensor) -> Tensor:
-        if self.adapter is None or (layer := name.removesuffix(".weight")) not in self._merged_layers:
+        if (plain := self.plain_lora) is None:
             return weight
-        transposed = isinstance(self.skeleton.get_submodule(layer), Conv1D)
-        return with_lora(layer, weight, self.adapter.tensors, self.adapter.alpha / self.adapter.rank, transposed)
+        return plain.merged(name, weight) if self.merges_adapter else plain.base(name, weight)
 
     def _is_head(self, name: str) -> bool:
-        return self.skeleton.get_parameter(name) is self.skeleton.get_output_embeddings().weight
+        return self.skeleton.get_parameter(name) is head_of(self.skeleton).weight
 
     def _read(self, hook: AbstractContextManager[None]) -> Any:
         """Return the network with its weights, each of which is loaded within `hook`."""
-        if self.adapter is None or self._is_plain_lora:
+        if self.adapter is None or self.plain_lora:
             return self._read_from(self.config, hook)
         with reading_model(self.name):
             # transformers has no switch for leaving an adapter out, so it is told to look where there is none.
@@ -369,7 +376,7 @@ def _with_file(file: str, adapter: StoredAdapter | None, base: Source) -> Source
     return adapter.source if adapter is not None and adapter.source.find(file) else base
 
 
-def _with_rows(head: Tensor, rows: Mapping[int, Tensor]) -> Tensor:
+def with_rows(head: Tensor, rows: Mapping[int, Tensor]) -> Tensor:
     return head.index_copy(0, torch.tensor(list(rows)), torch.stack(list(rows.values()))) if rows else head
 
 

@@ -32,12 +32,12 @@ def projections(network: Any) -> dict[str, Any]:
         for name, layer in owner.named_children()
         if isinstance(layer, nn.Linear | Conv1D)
         and not _ROUTER.search(f"{path}.{name}")
-        and name not in _read_directly(owner.__class__)
+        and name not in read_directly(owner.__class__)
     }
 
 
 @cache
-def _read_directly(kind: type) -> set[str]:
+def read_directly(kind: type) -> set[str]:
     """Name the layers whose weight a class reads itself, as Mamba's mixer does. It would skip their adapters."""
     with contextlib.suppress(OSError, TypeError):
         source = re.sub(r"def __init__.*?(?=\n    def |$)", "", inspect.getsource(kind), flags=re.DOTALL)

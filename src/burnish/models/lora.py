@@ -2,8 +2,9 @@
 
 import copy
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,33 +16,53 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.core.protocols import Weights
 from burnish.core.seeds import derive_seed
-from burnish.kernels.linear import DOWN, UP, LinearState, adapt, state_of
-from burnish.models.adapter import TOKEN_ROWS, head_names, with_lora
-from burnish.models.files import ModelFiles, quiet_transformers
-from burnish.models.frozen import projections
+from burnish.kernels.linear import LinearState, state_of
+from burnish.models.adapter import FUSED, TOKEN_ROWS, WHOLE, ends_among, head_names
+from burnish.models.files import ModelFiles, quiet_transformers, with_rows
+from burnish.models.frozen import projections, read_directly
 from burnish.models.policy import ParamScope, Policy
 from burnish.models.reward_model import TEMPLATE_DATE, RewardModelFiles
 from burnish.models.settings import LoraSettings
+from burnish.models.targets import (
+    EmbeddingTarget,
+    HeadTarget,
+    StackTarget,
+    Target,
+    every_target,
+    from_peft,
+    is_named,
+    linear_target,
+    peft_shapes,
+    to_peft,
+)
 from burnish.models.tier import SCORE
 from burnish.models.writing import write_trained
 from burnish.store.kept import is_temporary, public_path
-from burnish.store.weights import ADAPTER, ADAPTER_PREFIX
+from burnish.store.weights import ADAPTER, ADAPTER_PREFIX, Stored
 
 T = TypeVar("T")
+ALL_LINEAR = "all-linear"  # peft's name for every target but the embedding and the head
 _BESIDE_AN_ADAPTER = ("tokenizer_config.json", "generation_config.json")  # These take the place of the base's.
 
 
 class Adapters:
     """Adapters describes one model's adapters. It reads no weights, so what cannot be adapted is refused early."""
 
-    def __init__(self, files: ModelFiles, settings: LoraSettings) -> None:
+    def __init__(self, files: ModelFiles, settings: LoraSettings, with_head: bool = True) -> None:
+        """Choose the targets that the settings name. A critic has no use for its head, and so is not `with_head`."""
         assert settings.rank is not None
         if files.train_encoder:
             raise BurnishError("With lora.rank only adapters are trained, so unset it or vision.train_encoder.")
         peft, network = need("peft", "lora", "lora.rank"), files.empty_network()
-        layers = _target_layers(files, projections(network), settings.targets)
-        self._transposed = not any(isinstance(layer, nn.Linear) for layer in layers.values())  # as GPT-2's are
-        self.scale, self.targets = settings.alpha / settings.rank, _target_names(network, list(layers))
+        chosen = _chosen(files, network, settings)
+        if files.plain_lora and files.trains_adapter:
+            chosen |= files.plain_lora.targets  # They are the same ones, but a stack may have twice the rank.
+        self._chosen = {name: each for name, each in chosen.items() if with_head or not isinstance(each, HeadTarget)}
+        if not self._chosen:
+            raise BurnishError("lora.targets names only the output head, which a critic does not use. Add a layer.")
+        self._by_weight = {each.weight: each for each in self._chosen.values()}
+        self._rank, self.scale = settings.rank, settings.alpha / settings.rank
+        self.targets, stacks = _peft_targets(network, self._chosen)
         self._files, source, kind = files, files.source, type(network)
         causal = kind.__name__ in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
         self._class = None if causal else {"base_model_class": kind.__name__, "parent_library": kind.__module__}
@@ -49,12 +70,16 @@ class Adapters:
             r=settings.rank,
             lora_alpha=int(settings.alpha) if settings.alpha.is_integer() else settings.alpha,
             target_modules=self.targets,
-            fan_in_fan_out=self._transposed,
+            target_parameters=stacks or None,
+            fan_in_fan_out=not stacks and any(each.transposed for each in self._chosen.values()),
             task_type="CAUSAL_LM" if causal else None,
             base_model_name_or_path=public_path(Path(source.path)) if source.is_folder else source.path,
             revision=source.revision,
             inference_mode=True,
         )
+        if any(isinstance(each, StackTarget) and each.doubled for each in self._chosen.values()):
+            self._config.rank_pattern = {FUSED: 2 * self._config.r}
+            self._config.alpha_pattern = {FUSED: 2 * self._config.lora_alpha}
         head = {SCORE: network.get_parameter(SCORE).shape} if files.CLASSIFIES else {}
         if head:  # A reward model's head is new, so it is trained and saved whole.
             self._class, self._config.task_type, self._config.modules_to_save = None, "SEQ_CLS", ["score"]
@@ -63,50 +88,76 @@ class Adapters:
                 peft.inject_adapter_in_model(copy.deepcopy(self._config), network)
         except (ValueError, TypeError) as error:
             raise BurnishError(f"peft cannot adapt {files.name}: {first_line(error)}. Set lora.targets.") from error
-        named = ((name.replace(".default.", "."), weight.shape) for name, weight in network.named_parameters())
-        self.shapes: dict[str, torch.Size] = {name: shape for name, shape in named if name.endswith((DOWN, UP))}
-        if odd := self.shapes.keys() ^ {name + factor for name in layers for factor in (DOWN, UP)}:
-            raise BurnishError(f"peft would not load {min(odd)} as it is trained. Leave it out of lora.targets.")
-        self.shapes |= head
+        theirs = {(x.replace(".default", ""), each.shape) for x, each in network.named_parameters() if ".lora_" in x}
+        if odd := theirs ^ peft_shapes(self._chosen, self._rank).items():
+            raise BurnishError(f"peft would not load {min(odd)[0]} as it is trained. Leave it out of lora.targets.")
+        pairs = (zip(each.factors, each.shapes(self._rank), strict=True) for each in self._chosen.values())
+        self.shapes: dict[str, torch.Size] = {name: torch.Size(shape) for pair in pairs for name, shape in pair} | head
 
     def count_parameters(self) -> int:
         return sum(shape.numel() for shape in self.shapes.values())
 
     def attach(self, network: Any, seed: int, device: torch.device) -> None:
         """Add adapters to a frozen network. New ones start as peft's do, but seeded by name, so ranks agree."""
-        mode, given = state_of(network), starting_adapter(self._files, device)
+        given = starting_adapter(self._files, device)
         if SCORE in self.shapes:
             network.get_parameter(SCORE).requires_grad_()
-        for name in (name.removesuffix(DOWN) for name in self.shapes if name.endswith(DOWN)):
-            layer, down = network.get_submodule(name), torch.empty(self.shapes[name + DOWN])
-            if given:
-                adapt(layer, given[name + DOWN], given[name + UP], self.scale, lambda: mode.adapted)
-                continue
-            bound, generator = down.shape[1] ** -0.5, torch.Generator().manual_seed(derive_seed(seed, "lora", name))
-            down.uniform_(-bound, bound, generator=generator)
-            up = torch.zeros(self.shapes[name + UP], device=device)
-            adapt(layer, down.to(device), up, self.scale, lambda: mode.adapted)
+        for name, target in self._chosen.items():
+            generator = torch.Generator().manual_seed(derive_seed(seed, "lora", name))
+            down, up = [given[each] for each in target.factors] if given else target.start(self._rank, generator)
+            target.attach(network, down.to(device), up.to(device), self.scale)
+
+    def require_only_linear(self, engine: str) -> None:
+        """Refuse to send an engine adapters of anything but linear layers, which it may skip or lay out otherwise."""
+        ends, fixes = ends_among(self._chosen), []
+        if _has_stacks(self._chosen.values()):
+            fixes.append("set lora.experts to false")
+        if ends:
+            fixes.append(f"leave {' and '.join(sorted(name.rpartition('.')[2] for name in ends))} out of lora.targets")
+        if fixes:
+            raise BurnishError(
+                f"{engine} is sent only the adapters of linear layers, and not those of routed experts, the embedding "
+                f"or the output head. Use the embedded sampler, or in a new run, {' and '.join(fixes)}."
+            )
 
     def merged(self, name: str, base: Tensor, adapter: Weights) -> Tensor:
         """Return the stock model's tensor `base`, with its adapter added in fp32 if it has one."""
         if name in self.shapes:
             return adapter[name]
-        layer = name.removesuffix(".weight")
-        if layer == name or layer + DOWN not in self.shapes:
-            return base
-        return with_lora(layer, base, adapter, self.scale, self._transposed)
+        return self._by_weight[name].merged(base, adapter, self.scale) if name in self._by_weight else base
+
+    def write_merged(self, adapter: Weights, folder: Path, dtype: torch.dtype = torch.float32) -> None:
+        """Write the base with an adapter merged in. An adapter of a tied embedding or head unties the two."""
+        heads = head_names(self._files.skeleton)
+        untie = len(heads) > 1 and not self._chosen.keys().isdisjoint(heads)
+        write_trained(self._files, {}, folder, dtype, partial(self.merged, adapter=adapter), untie)
+
+    def read(self, folder: Path) -> dict[str, Tensor]:
+        """Return the trained tensors of an adapter that `export` wrote."""
+        stored = Stored(folder)
+        head = {SCORE: stored[ADAPTER_PREFIX + SCORE]} if SCORE in self.shapes else {}
+        return from_peft(self._chosen, stored, ADAPTER_PREFIX) | head
 
     def write(self, adapter: Weights, folder: Path) -> None:
         """Write a folder that vLLM and SGLang load, on top of the base as `ModelFiles` loads it."""
-        self._write(adapter, copy.copy(self._config), folder)
+        self._write(to_peft(self._chosen, adapter), copy.copy(self._config), folder)
 
     def export(self, adapter: Weights, folder: Path) -> None:
         """Write a folder that peft loads on top of the model's own files, with whatever the run changed in those."""
-        files, config, tensors = self._files, copy.copy(self._config), dict(adapter)
-        if rows := files.new_rows:
-            layer = head_names(files.skeleton)[0]  # peft wants the rows of a tied head under the embedding's name.
-            config.trainable_token_indices = {layer: list(rows)}
-            tensors[layer + TOKEN_ROWS] = torch.stack(list(rows.values()))
+        files, config, tensors = self._files, copy.copy(self._config), to_peft(self._chosen, adapter)
+        if SCORE in self.shapes:
+            tensors[SCORE] = adapter[SCORE]
+        whole = files.plain_lora.whole if files.plain_lora and files.trains_adapter else {}
+        tensors |= {name + WHOLE: whole[x.weight].clone() for name, x in self._chosen.items() if x.weight in whole}
+        heads = head_names(files.skeleton)
+        if (rows := files.new_rows) and self._chosen.keys().isdisjoint(heads):
+            # peft wants the rows of a tied head under the embedding's name.
+            config.trainable_token_indices = {heads[0]: list(rows)}
+            tensors[heads[0] + TOKEN_ROWS] = torch.stack(list(rows.values()))
+        elif rows and not files.merges_adapter:  # peft cannot give one weight both new rows and an adapter.
+            names = [name + WHOLE for name in heads if name in self._chosen]
+            tensors = {name: tensor for name, tensor in tensors.items() if name not in names}
+            tensors[names[0]] = with_rows(files.read_head(), rows)
         if needs_own_base := brings_base(files):
             config.base_model_name_or_path = config.revision = None
         self._write(tensors, config, folder)
@@ -190,8 +241,8 @@ def as_it_began(policy: Policy, files: ModelFiles) -> Policy:
 
 def starting_adapter(files: ModelFiles, device: torch.device) -> dict[str, Tensor]:
     """Return a copy of the factors of a model's adapter if that goes on training, and otherwise nothing."""
-    stored = files.adapter.tensors if files.adapter and files.trains_adapter else {}
-    return {name: each.to(device, copy=True).contiguous() for name, each in stored.items() if name.endswith((DOWN, UP))}
+    stored = files.plain_lora.factors if files.plain_lora and files.trains_adapter else {}
+    return {name: each.to(device, copy=True).contiguous() for name, each in stored.items()}
 
 
 def brings_base(files: ModelFiles) -> bool:
@@ -199,47 +250,107 @@ def brings_base(files: ModelFiles) -> bool:
     return files.merges_adapter or is_temporary(Path(files.source.path))
 
 
+def going_on(files: ModelFiles) -> ModelFiles:
+    """Return a model's files for training its adapter further. The base is then loaded as it is, tied or not."""
+    return files if files.trains_adapter else replace(files, trains_adapter=True, config=files.base_config)
+
+
 def cannot_go_on(files: ModelFiles) -> str | None:
     """Return why a model's adapter cannot go on training, as the rest of a sentence about it, or None if it can."""
     assert files.adapter is not None
-    others = files.adapter.layers - projections(files.skeleton).keys()
-    return files.adapter.beyond_lora(files.skeleton) or (f"adapts {min(others)}" if others else None)
+    network = going_on(files).skeleton
+    others = files.adapter.targets(network).keys() - _adaptable(network).keys()
+    return files.adapter.beyond_lora(network) or (f"adapts {min(others)}" if others else None)
 
 
 def settings_of(files: ModelFiles) -> LoraSettings:
     """Return the settings that describe a model's adapter, which must be able to go on training."""
     assert files.adapter is not None
-    adapter, every = files.adapter, projections(files.skeleton)
-    own = [name for name in every if name in adapter.layers]
-    targets = () if len(own) == len(every) else tuple(_target_names(files.skeleton, own))
-    return LoraSettings(rank=adapter.rank, alpha=adapter.alpha, targets=targets)
+    adapter, network = files.adapter, files.skeleton
+    own = adapter.targets(network)
+    experts = _has_stacks(own.values()) or not _has_stacks(_adaptable(network).values())
+    usual = LoraSettings(rank=adapter.rank, alpha=adapter.alpha, experts=experts)
+    if _chosen(files, network, usual).keys() == own.keys():
+        return usual
+    layers, stacks = _peft_targets(network, own)
+    return usual.model_copy(update={"targets": (*layers, *stacks)})
 
 
 def goes_on(files: ModelFiles, settings: LoraSettings) -> bool:
     """Return whether a model has an adapter that these settings describe, and which therefore goes on training."""
-    if files.adapter is None or settings.rank is None or cannot_go_on(files):
+    if (adapter := files.adapter) is None or settings.rank is None or cannot_go_on(files):
         return False
-    layers = set(_target_layers(files, projections(files.skeleton), settings.targets))
-    return (settings.rank, settings.alpha, layers) == (files.adapter.rank, files.adapter.alpha, files.adapter.layers)
+    chosen, own = _chosen(files, files.skeleton, settings).keys(), adapter.targets(files.skeleton).keys()
+    return (settings.rank, settings.alpha, chosen) == (adapter.rank, adapter.alpha, own)
 
 
-def _target_layers(files: ModelFiles, layers: dict[str, Any], targets: tuple[str, ...]) -> dict[str, Any]:
-    names = sorted({name.rpartition(".")[2] for name in layers})
-    if not names:
+def adapts_experts(files: ModelFiles, settings: LoraSettings) -> bool:
+    return settings.rank is not None and _has_stacks(_chosen(files, files.skeleton, settings).values())
+
+
+def _has_stacks(targets: Iterable[Target]) -> bool:
+    return any(isinstance(each, StackTarget) for each in targets)
+
+
+def _adaptable(network: Any) -> dict[str, Target]:
+    """Return, by name, the targets whose adapters can be trained."""
+    found = {name: linear_target(name, layer) for name, layer in projections(network).items()}
+    for name, target in every_target(network).items():
+        owner, _, last = name.rpartition(".")
+        if type(target) is not Target and last not in read_directly(type(network.get_submodule(owner))):
+            found[name] = target
+    return found
+
+
+def _chosen(files: ModelFiles, network: Any, settings: LoraSettings) -> dict[str, Target]:
+    """Return, by name, the targets that the settings choose. A name that chooses nothing is refused."""
+    every, given = _adaptable(network).values(), settings.targets or (ALL_LINEAR,)
+    allowed = [each for each in every if settings.experts or not isinstance(each, StackTarget)]
+    if all(isinstance(each, EmbeddingTarget | HeadTarget) for each in allowed) and not settings.targets:
         raise BurnishError(f"{files.name} has no linear layer that an adapter can be added to. Unset lora.rank.")
-    for target in targets:
-        if not any(f".{name}".endswith(f".{target}") for name in layers):
+    for ending in given:
+        if not any(is_named(name, [ending]) for each in allowed for name in (*_names(each), *_halves(each))):
+            names = sorted({each.name.rpartition(".")[2] for each in allowed})
+            unless = "" if len(allowed) == len(every) else " while lora.experts is false"
             raise BurnishError(
-                f"lora.targets has {target!r}, which is no layer of {files.name} that can be adapted."
-                f"{suggestion(target, names)} Choose from {', '.join(names)}."
+                f"lora.targets has {ending!r}, which is no layer of {files.name} that can be adapted{unless}."
+                f"{suggestion(ending, names)} Choose from {', '.join(names)}."
             )
-    endings = tuple(f".{target}" for target in targets)
-    return {name: layer for name, layer in layers.items() if not targets or f".{name}".endswith(endings)}
+    chosen = {}
+    for target in allowed:
+        halves = sum(is_named(name, given) for name in _halves(target))
+        if halves == 2 or any(is_named(name, given) for name in _names(target)):
+            chosen[target.name] = target
+        elif halves:
+            raise BurnishError(
+                f"The routed experts of {files.name} hold gate_proj and up_proj as one weight, and lora.targets has "
+                "only one of the two. Name both, or set lora.experts to false."
+            )
+    return chosen
 
 
-def _target_names(network: Any, layers: list[str]) -> list[str]:
-    """Return the layers' last names, or their full names if peft would match more, such as a stack of experts."""
-    last = {name.rpartition(".")[2] for name in layers}
-    reached = {name for name, _ in network.named_modules() if name.rpartition(".")[2] in last}
-    stacks = any(name.rpartition(".")[2] in last for name, _ in network.named_parameters())
-    return sorted(last) if reached == set(layers) and not stacks else layers
+def _names(target: Target) -> tuple[str, str]:
+    """Return a target's own name, and the one that stands for its kind in any family."""
+    return target.name, {EmbeddingTarget: "embed_tokens", HeadTarget: "lm_head"}.get(type(target), ALL_LINEAR)
+
+
+def _halves(target: Target) -> list[str]:
+    """Return the names that checkpoints give to the two halves of a stack which transformers has fused."""
+    owner, _, last = target.name.rpartition(".")
+    is_fused = isinstance(target, StackTarget) and last == "gate_up_proj"
+    return [f"{owner}.gate_proj", f"{owner}.up_proj"] if is_fused else []
+
+
+def _peft_targets(network: Any, chosen: dict[str, Target]) -> tuple[list[str], list[str]]:
+    """Return peft's target_modules and target_parameters. They are short names, unless those would match more."""
+    stacks = [name for name, each in chosen.items() if isinstance(each, StackTarget)]
+    layers = [name for name in chosen if name not in stacks]
+    modules, weights = [name for name, _ in network.named_modules()], [name for name, _ in network.named_parameters()]
+    halves = [name for each in every_target(network).values() for name in _halves(each)]
+    return _shortened(layers, 1, modules + weights + halves), _shortened(stacks, 2, weights)
+
+
+def _shortened(names: list[str], parts: int, among: list[str]) -> list[str]:
+    """Return the last `parts` of some dotted names if those match no other name `among` some, or else the names."""
+    short = sorted({".".join(name.split(".")[-parts:]) for name in names})
+    return short if {name for name in among if is_named(name, short)} == set(names) else names

@@ -23,7 +23,7 @@ from burnish.core.tree import Batch, build_tree
 from burnish.kernels import head as head_kernels
 from burnish.kernels.device import device_of
 from burnish.kernels.embedding import look_up
-from burnish.kernels.head import Compare, Head, HeadInputs, LogitTransform, TeacherInputs
+from burnish.kernels.head import Compare, Head, HeadAdapter, HeadInputs, LogitTransform, TeacherInputs
 from burnish.kernels.linear import WeightCopies, adapter_weights
 from burnish.kernels.shards import whole
 from burnish.models.fast import adopt_products
@@ -111,7 +111,14 @@ class Policy(nn.Module):
         layer = self.network.get_output_embeddings()
         copied = device_of(self.device).copies_weights
         matrix = self._mode.copy_of([layer.weight], self.dtype) if copied else layer.weight
-        return Head(layer.weight, matrix, layer.bias, self._logit_transform, self.dtype)
+        return Head(layer.weight, matrix, layer.bias, self._logit_transform, self.dtype, self._head_adapter(layer))
+
+    def _head_adapter(self, layer: Any) -> HeadAdapter | None:
+        if not (hasattr(layer, "lora_A") and self._mode.adapted):
+            return None
+        weights, held = (layer.lora_A.weight, layer.lora_B.weight), device_of(self.device).activation_dtype(self.dtype)
+        down, up = (self._mode.copy_of([weight], held) for weight in weights)
+        return HeadAdapter(weights, down, up, layer.lora_scale, self.dtype)
 
     def _clamp_ids(self, ids: Array, layer: Any = None) -> Array:
         """Clamp ids to the rows of `layer`, or of the embedding. A model with more padding may have sampled them."""

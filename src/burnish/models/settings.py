@@ -12,11 +12,14 @@ class LoraSettings(Settings):
 
     rank: int | None = Field(default=None, ge=1)
     """Train adapters of this rank, and not the whole model. optim.lr then defaults to ten times the method's.
-    If the model is an adapter, these three settings default to its own."""
+    If the model is an adapter, these settings default to its own."""
     alpha: float = Field(default=32.0, gt=0)
     """An adapter's output is scaled by alpha / rank."""
     targets: tuple[str, ...] = ()
-    """The names of the layers to adapt, such as q_proj. Unset, every linear layer but the output head is adapted."""
+    """The names of the layers to adapt, such as q_proj, lm_head or embed_tokens. Unset, it is all-linear, which is
+    every linear layer but the output head, and the routed experts of a mixture."""
+    experts: bool = True
+    """Adapt the routed experts of a mixture, where lora.targets covers them. vLLM and SGLang need false."""
 
 
 class VisionSettings(Settings):

@@ -1,7 +1,6 @@
 """Loading a model for one of its roles in a run, and writing it out in the forms that other programs read."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,7 +15,6 @@ from burnish.models.frozen import load_frozen
 from burnish.models.lora import Adapters, FrozenBase
 from burnish.models.policy import Policy
 from burnish.models.settings import LoraSettings
-from burnish.models.writing import write_trained
 from burnish.store.weights import write_weights
 
 UNFIT_MODEL_ERRORS = (AttributeError, TypeError, ValueError, RuntimeError, LookupError)
@@ -39,7 +37,7 @@ class ModelLoader:
         """Return how a frozen model is held and adapted, or None if the model keeps fp32 weights that can learn."""
         if not self.is_frozen(role):
             return None
-        adapters = Adapters(files, self.lora) if role in ("policy", "critic") else None
+        adapters = Adapters(files, self.lora, with_head=role == "policy") if role in ("policy", "critic") else None
         return FrozenBase(adapters, self.seed)
 
     def load(self, files: ModelFiles, role: Role = "policy") -> Policy:
@@ -61,7 +59,7 @@ class ModelLoader:
 
 def write_merged(files: ModelFiles, lora: LoraSettings, adapter: Weights, folder: Path) -> None:
     """Write the base with an adapter merged in. The base is read again from its files, a tensor at a time."""
-    write_trained(files, {}, folder, change=partial(Adapters(files, lora).merged, adapter=dict(adapter)))
+    Adapters(files, lora).write_merged(dict(adapter), folder)
 
 
 def write_model(

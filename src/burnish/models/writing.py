@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import OnDemand
+from burnish.models.adapter import head_names, untied
 from burnish.models.files import ModelFiles
 from burnish.store import durable
 from burnish.store.weights import INDEX, write_weights
@@ -22,9 +24,14 @@ def write_trained(
     folder: Path,
     dtype: torch.dtype = torch.float32,
     change: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor,
+    untie: bool = False,
 ) -> None:
-    """Write a model with the `trained` weights. Every other tensor is the original's, put through `change` in fp32."""
+    """Write a model with the `trained` weights. Every other tensor is the original's, put through `change` in fp32.
+
+    With `untie`, the weight that the embedding and the head share is changed and written once for each of them.
+    """
     skeleton = files.skeleton
+    shared = {f"{name}.weight" for name in head_names(skeleton)} if untie else set()
     tensors = skeleton.state_dict(keep_vars=True)
     given = set(trained)  # Asking a lazy mapping whether it has a name would read the tensor.
     filled = {tensors[name] for name in given}  # A tied weight has two names.
@@ -39,6 +46,8 @@ def write_trained(
                 changed = _cast(skeleton, name, change(name, tensor), dtype).contiguous()
                 with durable.writing(durable.final_path(folder)):  # A failure must not blame the source model.
                     save_file({name: changed}, kept[name])
+                for other in shared - kept.keys() if name in shared else ():
+                    keep(other, tensor)
 
         def read(name: str) -> Tensor:
             if name in given:
@@ -56,7 +65,7 @@ def write_trained(
     if len(shards := list(folder.glob("*.safetensors"))) == 1:
         shards[0].rename(folder / "model.safetensors")
         (folder / INDEX).unlink()
-    files.describe(folder, dtype)
+    (replace(files, config=untied(files.config)) if untie else files).describe(folder, dtype)
 
 
 def _cast(skeleton: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

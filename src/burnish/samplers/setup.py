@@ -106,6 +106,8 @@ class SamplerSetup:
         if lora.rank is None:
             return WeightStore(folder, write)
 
+        Adapters(files, lora).require_only_linear(SERVERS[self.settings.kind].name)
+
         def write_base(path: Path) -> None:
             write(dict(load_frozen(files, torch.device("cpu"), dtype).named_parameters()), path)
 

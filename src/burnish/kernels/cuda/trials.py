@@ -121,6 +121,8 @@ def _ends(groups: int, device: torch.device) -> tuple[int, Tensor]:
 def grouped_product(form: Form, rows: Tensor, matrices: Tensor, ends: Tensor) -> Results:
     """Run a grouped product on the call's own matrices, since another stack of experts could take gigabytes."""
     count, ends = _ends(len(ends), ends.device)
+    if not matrices[0].any():  # A new adapter's are zero, and would hide any fault.
+        matrices = torch.empty_like(matrices).copy_(Random(rows)(*matrices.shape))
     return [form(Random(rows)(count, rows.shape[1]), matrices, ends)]
 
 
