@@ -164,15 +164,16 @@ def test_a_frozen_layer_keeps_nothing_for_the_backward_pass(library):
 
 
 @pytest.mark.parametrize("kernels", ["native"], indirect=True)
-def test_any_split_gives_one_gradient_and_the_reference_is_the_base(kernels, model, tmp_path):
-    found = []
+@pytest.mark.parametrize(("family", "targets"), [("llama", ()), ("qwen3_moe", EVERYWHERE)])
+def test_any_split_gives_one_gradient_and_the_reference_is_the_base(kernels, tmp_path, family, targets):
+    found, model, lora = [], save_tiny_model(tmp_path / "model", family), LORA | {"targets": targets}
     for learner in ({"token_budget": 10_000}, {"token_budget": 1, "recompute": True}):
-        config = config_of(model, tmp_path, lora=LORA, loss={"kl": {"coef": 0.1}}, learner=learner)
+        config = config_of(model, tmp_path, lora=lora, loss={"kl": {"coef": 0.1}}, learner=learner)
         learner, run = alone(config)
         shake(learner._policy.network)
         found.append(gradients(learner, targets := targets_of(config, learner, run))[1])
     torch.testing.assert_close(*found, rtol=0, atol=1e-5)
-    np.testing.assert_allclose(targets.reference_logp, plain_logp(tiny_network(), targets), atol=1e-4)
+    np.testing.assert_allclose(targets.reference_logp, plain_logp(tiny_network(family), targets), atol=1e-4)
     assert learner._models.frozen["reference"].network is learner._policy.network
 
 

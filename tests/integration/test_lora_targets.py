@@ -97,6 +97,14 @@ def test_the_distillation_head_has_the_gradient_of_the_chunked_one(kernels, mode
     assert found[0]["lm_head.lora_A.weight"].norm() > 0.1
 
 
+@pytest.mark.parametrize("kernels", ["native"], indirect=True)
+def test_the_samplers_head_rounds_as_the_learners_does(kernels, model, tmp_path):
+    policy = adapted(model, tmp_path, lora={"rank": 3, "alpha": 50, "targets": ["lm_head"]}, precision="bf16")[2]
+    with torch.no_grad(), policy.decoding():
+        hidden = policy.hidden(pack(TARGETS))
+        torch.testing.assert_close(policy.logits(hidden), policy._head().project(hidden), rtol=0, atol=1e-5)
+
+
 @pytest.mark.slow
 def test_a_reward_model_adapts_its_tied_embedding(model, tmp_path):
     settings = supervised.small(model, "reward_model", tmp_path, steps=2, optim={"lr": 1e-2})

@@ -45,7 +45,8 @@ class HeadAdapter:
 
     def add_(self, logits: Tensor, hidden: Tensor, ids: slice) -> None:
         """Add the adapter's part to the logits of a slice of the vocabulary."""
-        logits.add_(logits_of(logits_of(hidden, self.down, self.dtype), self.up[ids], self.dtype), alpha=self.scale)
+        up = self.up[ids] * self.scale  # A CPU's sampler scales before it rounds, and the two must agree.
+        logits.add_(logits_of(logits_of(hidden, self.down, self.dtype), up, self.dtype))
 
     def backward_(self, grad: Tensor, hidden: Tensor, hidden_grad: Tensor, ids: slice = slice(None)) -> None:
         """Given the gradient of a slice of the logits, add to `hidden_grad` and to the `.grad` of both weights."""
