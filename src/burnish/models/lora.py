@@ -297,7 +297,7 @@ def _adaptable(network: Any) -> dict[str, Target]:
     found = {name: linear_target(name, layer) for name, layer in projections(network).items()}
     for name, target in every_target(network).items():
         owner, _, last = name.rpartition(".")
-        if type(target) is not Target and last not in read_directly(type(network.get_submodule(owner))):
+        if type(target) is not Target and last not in read_directly(network.get_submodule(owner).__class__):
             found[name] = target
     return found
 
