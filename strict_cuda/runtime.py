@@ -140,6 +140,7 @@ def register() -> None:
         get_device_properties=lambda *_, **__: _properties(),
         is_bf16_supported=lambda including_emulation=True: including_emulation or card.capability >= 80,
         mem_get_info=lambda *_: (capacity.value - used.value, capacity.value),
+        cudart=lambda: types.SimpleNamespace(cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda _: 0),
         memory_allocated=lambda *_: used.value,
         memory_reserved=lambda *_: used.value,
         max_memory_allocated=lambda *_: peak.value,

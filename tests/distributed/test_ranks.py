@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers import AutoModelForCausalLM
 
 import burnish
@@ -25,6 +26,7 @@ from burnish.core.tree import pack
 from burnish.data.examples import ExampleShaper
 from burnish.data.tasks import Row
 from burnish.kernels import cpu
+from burnish.kernels.cpu import native
 from burnish.kernels.device import bytes_in_use
 from burnish.language import plan
 from burnish.language.model import open_files, open_renderer
@@ -337,6 +339,36 @@ def test_a_checkpoint_goes_on_in_any_layout(spawn, tmp_path, monkeypatch):
         checkpoints.save(step + 1, {"learner": learner.state_dict()})
     torch.testing.assert_close(dict(learner.weights()), unbroken.weights(), rtol=0, atol=1e-5)
     assert len(list((tmp_path / "checkpoints" / "step-000003").rglob("rank*.safetensors"))) == 4
+
+
+def update_by_a_fixed_gradient(rank, seed):
+    (optimiser,) = getattr(rank, "_learner", rank)._optimisers.values()
+    for slot in optimiser._slots.values():
+        weight, grad = slot.weight, torch.randn(slot.weight.shape, generator=torch.Generator().manual_seed(seed))
+        if isinstance(weight, DTensor):
+            grad = distribute_tensor(grad, weight.device_mesh, weight.placements, src_data_rank=None)
+        weight.grad = grad
+    with cpu.using(native.build()):
+        optimiser.update(0.01)
+
+
+def test_packed_moments_have_the_same_bits_in_any_layout(spawn, tmp_path):
+    model, optim = save_tiny_model(tmp_path / "model", "qwen3", **ODD), {"moments": "8bit"}
+    (unbroken, _), checkpoints = alone(config_of(model, tmp_path, optim=optim)), Checkpoints(tmp_path / "checkpoints")
+    for step, layout in enumerate([BOTH, TWO | {"offload": True}], 1):
+        proxy = on_ranks(config_of(model, tmp_path, **layout, optim=optim), spawn)
+        if step > 1:
+            checkpoints.restore(step - 1, {"learner": proxy})
+        spawn.on_each(update_by_a_fixed_gradient, step)
+        checkpoints.save(step, {"learner": proxy.state_dict()})
+        update_by_a_fixed_gradient(unbroken, step)
+    checkpoints.save(99, {"learner": unbroken.state_dict()})
+    ours, expected = saved_state(tmp_path, 2), saved_state(tmp_path, 99)
+    matrices = [name for name in ours if name.endswith(("proj.weight", "embed_tokens.weight", "lm_head.weight"))]
+    assert "learner/moments/model.layers.0.mlp.down_proj.weight" in matrices
+    assert [name for name in matrices if ours[name] != expected[name]] == []
+    with pytest.raises(BurnishError, match=r"optim\.offload.*cluster\.offload"):
+        check_memory(config := config_of(model, tmp_path, **TWO, optim={"offload": True}), open_files(config), {})
 
 
 def test_a_run_moves_between_ranks_and_one_process_and_is_exported(spawn, model, tmp_path, monkeypatch):

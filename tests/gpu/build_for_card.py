@@ -17,7 +17,7 @@ from benchmarks import qwen3
 from benchmarks.roofline.job import HollowFiles
 from burnish.kernels import cuda
 from burnish.kernels.attention import AttentionParams
-from burnish.kernels.cuda import products, trials
+from burnish.kernels.cuda import adam, products, trials
 from burnish.kernels.device import has_native_bf16
 from burnish.kernels.paged import decode_attention, extend_attention
 from burnish.models.policy import Policy
@@ -34,6 +34,7 @@ def build(kernels, dtype):
     engine(policy).warm_up()
     policy.warm_up(learns=True)
     sinks = torch.zeros(64, device=GPU)
+    adam.trial(adam.packed_adamw_, sinks)
     # gpt-oss, Gemma 2, and Qwen3 in the other type.
     other = torch.float32 if dtype == torch.bfloat16 else torch.bfloat16
     for heads, dim, kind, rule in (

@@ -31,6 +31,7 @@ from tests.support.sampling import PROMPTS, assert_sampled_from
 
 pytestmark = pytest.mark.falls_back
 NAMES = [each.name for each in library_kernels() + compiled_kernels()]
+NAMES.remove("the fused 8-bit Adam")  # A default run never calls it. test_moments.py has it fall back.
 
 
 def too_large(*_, **__):
@@ -70,7 +71,8 @@ def test_one_that_does_not_build_falls_back_alone_before_the_first_step(experts,
     also = ["CUDA graphs"] * (name == "the experts' grouped products")
     assert expected in early[0][0] and len(early[0]) == 1 + len(also) and warnings_of(caplog) == early[0]
     assert [each.name for each in kernels.tuned.values() if each.fell_back] == [name]
-    assert all(each.chosen for each in kernels.tuned.values()) and row["drift"] < 0.05 and row["grad_norm"] > 0
+    assert all(each.chosen for each in kernels.tuned.values() if each.name in NAMES)
+    assert row["drift"] < 0.05 and row["grad_norm"] > 0
 
 
 def test_no_kernel_is_first_checked_during_a_step(experts, tmp_path, monkeypatch):

@@ -24,7 +24,7 @@ from burnish.store.folder import RunFolder
 from burnish.store.kept import kept_model
 
 _NOT_STORED = ("resume", "quiet", "profile")
-_UNRECORDED = (*_NOT_STORED, "steps", "out", "checkpoint.", "sinks.")
+_UNRECORDED = (*_NOT_STORED, "steps", "out", "checkpoint.", "sinks.", "optim.offload")
 
 
 def to_toml(config: RunConfig, folder: RunFolder | None = None) -> str:

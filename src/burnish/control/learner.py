@@ -80,7 +80,7 @@ class ControlLearner(ABC):
 
     def _add_optimiser(self, *names: str) -> Optimiser:
         parts = {f"{name}.": Part(self._networks[name]) for name in names}
-        self._optimisers.append(Optimiser(parts, self._config.optim))
+        self._optimisers.append(Optimiser(parts, self._config.optim, seed=self._config.seed))
         return self._optimisers[-1]
 
     def _update(self, loss: Loss, *optimisers: Optimiser) -> None:

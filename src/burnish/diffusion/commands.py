@@ -31,6 +31,7 @@ from burnish.diffusion.rewards import find_reward
 from burnish.diffusion.tasks import make_tasks, wanted
 from burnish.kernels.device import Trace, free_memory, measuring
 from burnish.kernels.plan import Plan, choose_plan, using_threads
+from burnish.learner.moments import moment_bytes
 from burnish.loop.job import Job, RunStep
 from burnish.loop.recorder import Parts, RunHooks
 from burnish.loop.resume import Identity, ModelMark
@@ -238,7 +239,8 @@ def _bytes_needed(
         sharded["the adapters and their optimiser"] = 16 * (networks[files.trained].num_parameters() - trained)
     else:
         sharded[files.trained] = 4 * trained
-        sharded |= {"its gradient and Adam's moments": 12 * trained} if training else {}
+        moments = moment_bytes(networks[files.trained].requires_grad_().parameters(), config.optim).device
+        sharded |= {"its gradient and Adam's moments": 4 * trained + moments} if training else {}
         sharded |= {"the anchor's copy": 4 * trained} if config.loss.anchor else {}
     return sharded, {name: dtype.itemsize * count for name, count in counts.items()}
 

@@ -52,7 +52,7 @@ class VideoLearner:
         self._loss, self._micro_batch = config.loss, config.learner.micro_batch
         self._optim = config.optim.over(config.steps)
         self._compute, self._stop, self._mesh = compute, stop, mesh
-        self._optimiser = Optimiser({"": Part(self.model.trained)} if training else {}, self._optim, mesh)
+        self._optimiser = Optimiser({"": Part(self.model.trained)} if training else {}, self._optim, mesh, config.seed)
         self._rewards: list[float] = []
         self.steps = self.updates = 0
 

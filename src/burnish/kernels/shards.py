@@ -14,6 +14,14 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def first_index(tensor: Tensor) -> int:
+    """Return the index that the first element of this rank's shard has in the whole tensor, flattened."""
+    if not isinstance(tensor, DTensor):
+        return 0
+    (chunk,) = tensor.__create_chunk_list__()  # type: ignore[no-untyped-call]  # A checkpoint places it by this too.
+    return sum(offset * tensor.shape[axis + 1 :].numel() for axis, offset in enumerate(chunk.offsets))
+
+
 def whole(tensor: Tensor) -> Tensor:
     """Gather a sharded tensor from all ranks. This is a collective, so every rank must call it."""
     if not isinstance(tensor, DTensor):

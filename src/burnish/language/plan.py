@@ -21,6 +21,7 @@ from burnish.kernels.head import KEPT_LOGITS
 from burnish.kernels.plan import Plan, choose_plan, using_plan
 from burnish.language.config import LanguageConfig
 from burnish.language.model import OpenModel
+from burnish.learner.moments import check_offload, moment_bytes
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import packed_bytes
 from burnish.models.frozen import copy_bytes, frozen_bytes
@@ -120,6 +121,8 @@ def check_memory(
     """
     device, ranks, here = plan.device, 1, 1
     on_ranks = companions is not None and plan.cluster.has_ranks
+    if companions is not None:
+        check_offload(config.optim, [], device, plan.has_ranks)
     if on_ranks:
         ranks, device = plan.cluster.world_size, torch.device("cpu") if plan.offloads else device
         here = (neighbours or ranks) if device_of(device).in_host_memory else 1
@@ -163,15 +166,21 @@ def _whole_models(
     counts = {role: each.count_parameters() + repeated[role] for role, each in models.items()}
     keeps_copies = not (trains and plan.cluster.has_ranks)  # Ranks gather a layer at a time instead.
     copies = {role: copy_bytes(each.skeleton, dtype, device) * keeps_copies for role, each in models.items()}
+
+    def moments(role: Role, count: int) -> int:
+        """Return the size of the moments of `count` trained weights, among which are any that ranks repeat."""
+        trained = [weight for weight in models[role].skeleton.parameters() if weight.requires_grad]
+        return moment_bytes(trained, config.optim).device * count // sum(weight.numel() for weight in trained)
+
     needs = {"its fp32 weights": 4 * counts.pop("policy")}
     if copies["policy"]:
         needs["their bf16 copy"] = copies["policy"]
     if trains:
         gradient = needs["its fp32 weights"] - sum(4 * x.numel() for x in network.parameters() if not x.requires_grad)
-        needs |= {"their gradient": gradient, "Adam's moments": 2 * gradient}
+        needs |= {"their gradient": gradient, "Adam's moments": moments("policy", gradient // 4)}
     for role, count in counts.items():
         if role == "critic":
-            needs["the critic"] = 16 * count + copies[role]
+            needs["the critic"] = 8 * count + moments(role, count) + copies[role]
         elif ModelLoader(plan, config.lora).is_frozen(role):
             needs[f"the {role}"] = frozen_bytes(models[role].skeleton, dtype, device) + dtype.itemsize * repeated[role]
         else:

@@ -61,7 +61,7 @@ class TreeLearner:
         self._policy, self._loss, self._optim, self._seed = models.policy, loss, optim, seed
         self._compute, self._stop, self._mesh, self._models = compute, stop, mesh, models
         self._microbatches = MicrobatchRunner(models, budget, self._check_for_stop, mesh)
-        self._optimisers = {metric: Optimiser(parts, optim, mesh) for metric, parts in _parts(models, critic).items()}
+        self._optimisers = {name: Optimiser(parts, optim, mesh, seed) for name, parts in _parts(models, critic).items()}
         self.token_budget = budget.tokens  # as it was at the start
         self.steps = self.updates = 0
         self._moved = False  # whether this step has made an update

@@ -9,8 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from burnish.core.errors import BurnishError
+from burnish.core.seeds import derive_seed
 from burnish.kernels.adam import AdamState, Update, adamw_
+from burnish.kernels.device import synchronize
 from burnish.kernels.shards import local
+from burnish.learner.moments import PackedState, Slot, check_offload, new_slot, update_in_pieces_, warm_up
 from burnish.learner.settings import OptimSettings
 from burnish.parallel.mesh import SINGLE_PROCESS, Mesh
 
@@ -26,17 +29,23 @@ class Part:
 class Optimiser:
     """An Optimiser updates some modules, which are clipped together. Each is given under a prefix for its names."""
 
-    def __init__(self, parts: Mapping[str, Part], settings: OptimSettings, mesh: Mesh = SINGLE_PROCESS) -> None:
-        self._settings, self._mesh, self._grad_scale = settings, mesh, 1.0
-        self._slots: dict[str, AdamState] = {}
-        self._groups: dict[tuple[float | None, float], list[AdamState]] = defaultdict(list)  # by rate and decay
+    def __init__(
+        self, parts: Mapping[str, Part], settings: OptimSettings, mesh: Mesh = SINGLE_PROCESS, seed: int = 0
+    ) -> None:
+        self._settings, self._mesh, self._seed, self._grad_scale = settings, mesh, seed, 1.0
+        self._slots: dict[str, Slot] = {}
+        self._groups: dict[tuple[float | None, float], list[str]] = defaultdict(list)  # names, by rate and decay
+        trained = [weight for part in parts.values() for weight in part.module.parameters() if weight.requires_grad]
+        self._devices = {local(weight).device for weight in trained}
+        for device in self._devices:
+            check_offload(settings, trained, device, mesh.sharded)
+            if settings.moments == "8bit":
+                warm_up(device)
         for prefix, part in parts.items():
             for name, weight in part.module.named_parameters():
                 if weight.requires_grad:
-                    moments = torch.zeros_like(weight), torch.zeros_like(weight)
-                    steps = torch.zeros((), device=local(weight).device)
-                    self._slots[prefix + name] = slot = AdamState(weight, *moments, steps)
-                    self._groups[part.constant_rate, settings.weight_decay * (weight.ndim > 1)].append(slot)
+                    self._slots[prefix + name] = new_slot(weight, settings)
+                    self._groups[part.constant_rate, settings.weight_decay * (weight.ndim > 1)].append(prefix + name)
 
     def clip(self) -> float:
         """Have the next update clip the gradient, and return its norm from before."""
@@ -57,9 +66,20 @@ class Optimiser:
 
     def update(self, rate: float) -> None:
         betas, eps = self._settings.betas, self._settings.eps
-        for (constant_rate, decay), slots in self._groups.items():
-            slots = list(map(_own_part, slots)) if self._mesh.sharded else slots
-            adamw_(slots, Update(self._grad_scale, rate if constant_rate is None else constant_rate, betas, eps, decay))
+        for (constant_rate, decay), names in self._groups.items():
+            update = Update(self._grad_scale, rate if constant_rate is None else constant_rate, betas, eps, decay)
+            together = []
+            for name in names:
+                slot = self._slots[name]
+                if isinstance(slot, PackedState) or (self._settings.offload and slot.weight.ndim > 1):
+                    update_in_pieces_(slot, update, derive_seed(self._seed, "moments", name))
+                else:
+                    together.append(_own_part(slot) if self._mesh.sharded else slot)
+            if together:
+                adamw_(together, update)
+        if self._settings.offload:  # A checkpoint reads the host's moments without waiting for the device.
+            for device in self._devices:
+                synchronize(device)
 
     def drop_gradient(self) -> None:
         for slot in self._slots.values():

@@ -8,6 +8,7 @@ from pydantic import Field, model_validator
 from burnish.core.settings import Settings
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
+MOST_8BIT_BETA1 = 0.95
 
 
 class OptimSettings(Settings):
@@ -37,6 +38,10 @@ class OptimSettings(Settings):
     """Passes over each batch."""
     minibatches: int = Field(default=1, ge=1)
     """Updates in each pass."""
+    moments: Literal["fp32", "8bit"] | None = None
+    """How Adam's two moments are stored: 8 bytes for a weight, or 2 with random rounding. Unset, it is fp32."""
+    offload: bool | None = None
+    """On one GPU, keep Adam's moments in host memory. That changes no result. Unset, they stay on the GPU."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -44,6 +49,11 @@ class OptimSettings(Settings):
             raise ValueError("final_lr is the rate after a decay. Set optim.decay_steps too, or optim.schedule")
         if self.warmup_steps and self.warmup_ratio is not None:
             raise ValueError("warmup_steps and warmup_ratio both say how long the warm-up is. Set only one")
+        if self.moments == "8bit" and self.betas[0] > MOST_8BIT_BETA1:
+            raise ValueError(
+                f"8bit moments are too coarse for a first beta above {MOST_8BIT_BETA1}, at which their rounding errors "
+                'pile up. Lower it in optim.betas, or set optim.moments to "fp32"'
+            )
         return self
 
     @property

@@ -138,9 +138,20 @@ def read_tensors(folder: Path, states: Mapping[str, State], whole: bool = False)
     """Fill the tensors of these states in place. With `whole`, they must be all that the checkpoint holds."""
     with _reading(folder):
         reader, tensors = _Reader(folder / TENSORS), _tensors(states)
+        _require_same_moments(folder, reader.index, tensors)
         if whole and (unused := reader.index.keys() - tensors.keys()):
             raise ValueError(f"there is no place for {min(unused)}")
         dcp.load(tensors, storage_reader=reader, no_dist=True)
+
+
+def _require_same_moments(folder: Path, saved: Collection[str], wanted: Collection[str]) -> None:
+    """Refuse to read a weight's packed moments as fp32 ones, or the other way round."""
+    for stored, kind, other in (("8bit", "moments", "exp_avg"), ("fp32", "exp_avg", "moments")):
+        if any(name.replace(f"/{other}/", f"/{kind}/", 1) in saved for name in wanted if name not in saved):
+            raise BurnishError(
+                f"The checkpoint {folder} holds Adam's moments in {stored}, and they cannot change their form. Set "
+                f'optim.moments to "{stored}", or start anew with its exported weights as the model.'
+            )
 
 
 def read_policy(folder: Path, shapes: Mapping[str, torch.Size], needed: Collection[str]) -> Weights:

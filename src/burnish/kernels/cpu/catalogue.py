@@ -7,6 +7,7 @@ from burnish.kernels import adam, attention, head, linear, matmul, paged, pointw
 from burnish.kernels.cpu import attention as c_attention
 from burnish.kernels.cpu import pointwise as c_pointwise
 from burnish.kernels.cpu import products as c_products
+from burnish.kernels.packed_adam import packed_adamw_
 
 TUNED: dict[seam.Kernel[..., Any], Callable[..., Any]] = {
     matmul.project: c_products.project,
@@ -21,6 +22,7 @@ TUNED: dict[seam.Kernel[..., Any], Callable[..., Any]] = {
     pointwise.softmax_sums: c_pointwise.softmax_sums,
     pointwise.softmax_gradient: c_pointwise.softmax_gradient,
     adam.apply_adamw_: c_pointwise.apply_adamw_,
+    packed_adamw_: c_pointwise.packed_adamw_,
     attention.tree_attention: c_attention.tree_attention,
     paged.decode_attention: c_attention.decode_attention,
     paged.extend_attention: c_attention.extend_attention,

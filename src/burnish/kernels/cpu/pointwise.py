@@ -8,6 +8,7 @@ from torch.autograd.function import FunctionCtx
 
 from burnish.kernels import adam, pointwise
 from burnish.kernels.cpu import native
+from burnish.kernels.packed_adam import Coefficients, Key
 from burnish.kernels.pointwise import HeadNorms
 
 
@@ -58,6 +59,10 @@ def apply_adamw_(first_weight: Tensor, states: list[adam.AdamState], update: ada
         scales = update.grad_scale, 1 - update.rate * update.decay, update.rate / first
         native.call("adamw", *buffers, *scales, *update.betas, second**-0.5, update.eps)
         state.step.add_(1)
+
+
+def packed_adamw_(weight: Tensor, grad: Tensor, moments: Tensor, by: Coefficients, key: Key) -> None:
+    native.call("packed_adamw", weight, grad, moments, *weight.shape, *key, *by)
 
 
 def _apply(function: Any, *arguments: Any) -> Tensor:

@@ -8,11 +8,12 @@ import torch
 from torch import Tensor
 
 from burnish.kernels.attention import AttentionParams, tree_attention
-from burnish.kernels.cuda import flex, paged, pointwise, products, trials
+from burnish.kernels.cuda import adam, flex, paged, pointwise, products, trials
 from burnish.kernels.cuda.checked import Checked, Form
 from burnish.kernels.embedding import add_rows_
 from burnish.kernels.linear import Linear, is_adapted, project_layers
 from burnish.kernels.matmul import grouped_gradient_, grouped_product, logits_of, multiply
+from burnish.kernels.packed_adam import packed_adamw_
 from burnish.kernels.paged import decode_attention, extend_attention
 from burnish.kernels.pointwise import rms_norm, softmax_gradient, softmax_sums, split_heads, swiglu
 
@@ -39,6 +40,7 @@ def compiled_kernels() -> list[Checked]:
         Checked("the fused SwiGLU", swiglu, [pointwise.swiglu], trials.swiglu, _widths),
         Checked("the fused softmax", softmax_sums, [pointwise.softmax_sums], trials.softmax_sums, _widths),
         Checked("the fused softmax's gradient", softmax_gradient, gradient, trials.softmax_gradient, _widths),
+        Checked("the fused 8-bit Adam", packed_adamw_, [adam.packed_adamw_], adam.trial, _types),
         Checked("FlexAttention", tree_attention, trees, trials.tree_attention, _heads),
         Checked("paged attention for decoding", decode_attention, decoding, trials.decode_attention, _heads),
         Checked("paged attention for prefixes", extend_attention, extending, trials.extend_attention, _heads),
