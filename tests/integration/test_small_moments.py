@@ -16,7 +16,8 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_a_run_with_a_critic_resumes_branches_and_exports_exactly(model, tmp_path):
+def test_a_run_with_a_critic_resumes_branches_and_exports_exactly(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("burnish.store.tensors.MAPPED_BYTES", 1000)  # so that matrices are read in parts
     settings = small_run(model, method="ppo", optim=SMALL, eval={}, steps=2, checkpoint={"every": 1}, quiet=True)
     whole, half = tmp_path / "whole", tmp_path / "half"
     burnish.train(**settings, out=whole)

@@ -14,7 +14,7 @@ def pinned_zeros(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     """Return zeros in page-locked memory of their own size. Torch's `pin_memory` would round up to a power of two."""
     pages = mmap.mmap(-1, shape.numel() * dtype.itemsize, access=mmap.ACCESS_COPY)
     tensor = torch.frombuffer(pages, dtype=dtype).view(shape)
-    runtime: Any = torch.cuda.cudart()  # type: ignore[no-untyped-call]
+    runtime: Any = torch.cuda.cudart()
     if code := int(runtime.cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
         raise BurnishError(
             f"CUDA could not lock host memory for Adam's moments (error {code}). Free some host memory, or set "

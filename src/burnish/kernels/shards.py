@@ -18,7 +18,7 @@ def first_index(tensor: Tensor) -> int:
     """Return the index that the first element of this rank's shard has in the whole tensor, flattened."""
     if not isinstance(tensor, DTensor):
         return 0
-    (chunk,) = tensor.__create_chunk_list__()  # type: ignore[no-untyped-call]  # A checkpoint places it by this too.
+    (chunk,) = tensor.__create_chunk_list__()  # A checkpoint places it by this too.
     return sum(offset * tensor.shape[axis + 1 :].numel() for axis, offset in enumerate(chunk.offsets))
 
 

@@ -34,6 +34,7 @@ PICKLED_INDEX = ".metadata"  # Runs of format 1 have this one, which torch.distr
 DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _CLASSES = ("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata")
 TENSORS = "tensors"
+MAPPED_BYTES = 2**26  # how much of a large tensor is read at once
 TENSOR_FILES = re.compile(r"index\.json|rank\d+-\d+\.safetensors|\.metadata|__\d+_\d+\.distcp")  # of either format
 
 
@@ -240,11 +241,15 @@ class _Reader(dcp.FileSystemReader):
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
         for item in plan.items:
-            part = self._read_chunk(self.storage_data[item.storage_index])
-            for axis, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
-                part = part.narrow(axis, start, length)
-            target = planner.resolve_tensor(item).detach()
-            planner.commit_tensor(item, target.copy_(part))
+            chunk, target = self.storage_data[item.storage_index], planner.resolve_tensor(item).detach()
+            within = tuple(slice(at, at + size) for at, size in zip(item.storage_offsets, item.lengths, strict=True))
+            if chunk.span is not None or target.nbytes <= MAPPED_BYTES:
+                target.copy_(self._read_chunk(chunk)[within])
+            else:  # The file is mapped anew for each run of rows, since what was read stays resident until then.
+                rows = max(MAPPED_BYTES // target[0].nbytes, 1)
+                for row in range(0, len(target), rows):
+                    target[row : row + rows].copy_(self._read_chunk(chunk)[within][row : row + rows])
+            planner.commit_tensor(item, target)
         return _done(None)
 
     def _read_chunk(self, chunk: Chunk) -> torch.Tensor:
