@@ -70,12 +70,14 @@ def test_replicas_and_workers_play_the_episodes_of_one_process(model, tmp_path, 
     ],
     ids=["sampler and worker", "learner"],
 )
-def test_a_run_survives_a_death_and_loses_no_task(layout, victims, model, tmp_path, processes, caplog):
+def test_a_run_survives_a_death_and_loses_no_task(layout, victims, model, tmp_path, processes, caplog, monkeypatch):
     def on_step(metrics):
         if metrics["step"] >= 3 and victims:
             (process,) = processes[victims.pop()]._processes
             os.kill(process, signal.SIGKILL)
 
+    # Neither for a replica nor for the run's model is any weight brought from the ranks to this process.
+    monkeypatch.setattr("burnish.cluster.learners._RankWeights.__getitem__", None)
     victims, killed = list(victims), sorted(victims)
     rollout = {"groups": 2, "group_size": 3, "max_tokens": 6, "max_lag": 2}
     settings = small_run(model, reward="tests.support.runs:uneven", steps=7, rollout=rollout, eval={}, cluster=layout)

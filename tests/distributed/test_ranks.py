@@ -3,23 +3,30 @@
 import asyncio
 import gc
 import os
+import re
 import signal
 import threading
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from transformers import AutoModelForCausalLM
 
 import burnish
 from burnish import BurnishError
 from burnish.cluster import learners
+from burnish.cluster import transfer as cluster_transfer
 from burnish.cluster.ray import Cluster
+from burnish.cluster.relay import Relay
+from burnish.cluster.rollouts import Replica
 from burnish.core.errors import Interrupted, LearnerDied
-from burnish.core.records import Group
+from burnish.core.records import Group, Request, Sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.data.examples import ExampleShaper
@@ -30,21 +37,30 @@ from burnish.language import plan
 from burnish.language.model import open_files, open_renderer
 from burnish.language.screening import open_transcriber
 from burnish.language.supervised import credit_of
+from burnish.language.workers import open_pool
 from burnish.learner.microbatch import deal
 from burnish.models.files import ModelFiles
+from burnish.models.settings import LoraSettings
+from burnish.models.setup import ModelLoader
 from burnish.parallel.fsdp import Sharded
-from burnish.runtime.threads import Stop
+from burnish.runtime.threads import Compute, Stop
+from burnish.samplers import sending
+from burnish.samplers.pool import Pool
 from burnish.store.checkpoints import Checkpoints
 from tests.support import base_models, supervised
 from tests.support.adapters import shake
 from tests.support.clusters import cluster  # noqa: F401
+from tests.support.engine_rigs import assert_exact
+from tests.support.engines import Sglang
 from tests.support.methods import FROM_REWARDS
 from tests.support.ranks import Reused, alone, config_of, gradients, on_ranks, rank_gradients, targets_of, uneven_groups
+from tests.support.replicas import Pretended, as_in_bf16, embedded_replicas, meeting_in
 from tests.support.runs import command, saved_state, small_run
 from tests.support.tiny import save_tiny_model, tiny_network, tiny_tokenizer
 from tests.support.tiny_vision import context, picture, save_tiny_vision_model
+from tests.support.trainers import assert_identical
 from tests.support.videos import assert_same_on_two_ranks
-from tests.support.wiring import build_loss, check_memory
+from tests.support.wiring import build_loss, check_memory, samplers_of
 
 TWO, SPLIT, BOTH = {"learners": 2}, {"tensor_parallel": 2}, {"learners": 2, "tensor_parallel": 2}
 RECOMPUTE = {"learner": {"token_budget": 40, "recompute": True}}
@@ -337,6 +353,107 @@ def test_a_checkpoint_goes_on_in_any_layout(spawn, tmp_path, monkeypatch):
         checkpoints.save(step + 1, {"learner": learner.state_dict()})
     torch.testing.assert_close(dict(learner.weights()), unbroken.weights(), rtol=0, atol=1e-5)
     assert len(list((tmp_path / "checkpoints" / "step-000003").rglob("rank*.safetensors"))) == 4
+
+
+def patch_rank(rank, values):
+    """Replace some modules' attributes until the next rank moves in."""
+    patch = rank._stack.enter_context(pytest.MonkeyPatch.context())
+    for name, value in values.items():
+        patch.setattr(name, value)
+
+
+def patch_all(spawn, monkeypatch, values):
+    spawn.on_each(patch_rank, values)
+    for name, value in values.items():
+        monkeypatch.setattr(name, value)
+
+
+def test_each_rank_sends_its_own_pieces_to_replicas_and_little_is_held_on_the_way(spawn, tmp_path, monkeypatch):
+    shape = ODD | {"hidden_size": 256, "intermediate_size": 1022, "num_hidden_layers": 4}
+    models = [save_tiny_model(tmp_path / str(seed), "qwen3", seed=seed, **shape) for seed in (0, 1)]
+    proxy = on_ranks(config_of(models[1], tmp_path, **BOTH, precision="bf16"), spawn)
+    expected = as_in_bf16(tiny_network("qwen3", 1, **shape).state_dict())
+    patch_all(spawn, monkeypatch, {"burnish.parallel.pieces.MESSAGE_BYTES": 2**17})
+    monkeypatch.setattr(learners._RankWeights, "__getitem__", None)
+    for transfer in ("broadcast", "disk"):
+        layout = {"cluster": BOTH | {"samplers": 2}, "sampler": {"transfer": transfer}}
+        setup = samplers_of(config_of(models[0], tmp_path, precision="bf16", **layout), ModelFiles.open(models[0]))
+        with ExitStack() as stack, monkeypatch.context() as patch:
+            pool, remotes = embedded_replicas(setup, 2, tmp_path / "handover", compute := Compute(), stack)
+            gc.collect()
+            held, copy = [bytes_in_use()], cluster_transfer._copy
+            patch.setattr(
+                cluster_transfer,
+                "_copy",
+                lambda *both, held=held, copy=copy: (copy(*both), held.append(bytes_in_use())),
+            )
+            compute.run(asyncio.wait_for(pool.update_weights(proxy.weights(), 1), 120))
+            files = {path.name[:5] for path in tmp_path.glob("handover/pieces-*/*")}
+        assert files == ({f"rank{rank}" for rank in range(4)} if transfer == "disk" else set())
+        assert max(held) - held[0] < 4 * setup.files.count_parameters() / 4  # although both replicas are in here
+        for remote in remotes:
+            assert_identical(remote.weights(), expected)
+
+
+def write_as_stages(rank, folder):
+    """Write a model as if a pair of ranks held each layer, with its experts split between them by another mesh."""
+    stage = dist.get_rank() // 2
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "experts"))["experts"]
+    weights = {
+        name: distribute_tensor(weight, mesh, [Shard(0 if "gate_up" in name else 2)], src_data_rank=None)
+        if ".experts." in name
+        else weight
+        for name, weight in tiny_network("qwen3_moe").state_dict().items()
+        if bool(re.search(r"layers\.1|model\.norm|lm_head", name)) == stage
+    }
+    written, write = [], sending.write_shard
+    patch_rank(rank, {"burnish.samplers.sending.write_shard": lambda *given: written.append(1) or write(*given)})
+    sender = sending.Sender(rank._sender._files, ModelLoader(rank._sender._plan, LoraSettings()), rank._sender._mesh)
+    sender.export(weights, folder)
+    return len(written)
+
+
+def test_all_ranks_write_an_engines_folder_whichever_pieces_they_hold(spawn, tmp_path, monkeypatch):
+    model = save_tiny_model(tmp_path / "model", "qwen3_moe")
+    files, weights = ModelFiles.open(model), tiny_network("qwen3_moe").state_dict()
+    proxy = on_ranks(config_of(model, tmp_path, **BOTH), spawn)
+    spawn.on_each(patch_rank, {"burnish.samplers.sending.BUCKET_BYTES": 1})
+    monkeypatch.setattr(learners._RankWeights, "__getitem__", None)
+    for mode in ("off", "tensor"):
+        config = config_of(model, tmp_path, precision="bf16", sampler={"kind": "vllm", "fp8": mode})
+        store = samplers_of(config, files).open_weight_store(tmp_path / mode)
+        theirs, ours = store.put(proxy.weights(), 0), store.put(weights, 1)
+        assert_identical(dict(theirs), dict(ours))
+        assert (theirs.folder / "config.json").read_text() == (ours.folder / "config.json").read_text()
+    (tmp_path / "stages").mkdir()
+    assert spawn.on_each(write_as_stages, tmp_path / "stages") == [2, 1, 1, 1]
+    assert_identical(AutoModelForCausalLM.from_pretrained(tmp_path / "stages").state_dict(), weights)
+
+
+def test_ranks_broadcast_to_an_engine_behind_a_replica_and_again_if_either_restarts(
+    spawn, model, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setattr(learners._RankWeights, "__getitem__", None)
+    proxy = on_ranks(config_of(save_tiny_model(tmp_path / "trained", seed=1), tmp_path, **TWO), spawn)
+    values = {"torch.distributed.TCPStore": meeting_in(tmp_path), "burnish.samplers.sending.BUCKET_BYTES": 2**15}
+    patch_all(spawn, monkeypatch, values)
+    with Sglang(model) as engine, ExitStack() as stack:
+        sampler = {"kind": "sglang", "url": engine.url, "transfer": "broadcast"}
+        config, compute = config_of(model, tmp_path, cluster={"samplers": 1}, sampler=sampler), Compute()
+        setup = samplers_of(config, ModelFiles.open(model))
+        store = setup.open_weight_store(tmp_path / "handover")
+        remote = Pretended(lambda: Relay(lambda relay: Pool(setup.open_engines(compute, store, stack, relay))))
+        pool = open_pool(setup, [Replica(remote)], tmp_path / "handover", compute, stack)
+
+        async def main():
+            await pool.update_weights(proxy.weights(), 0)
+            for trouble in (lambda: None, lambda: (engine.stop(), engine.start()), remote.die):
+                trouble()
+                assert_exact(await pool.sample(Request([0, 40], Sampling(3), 0)))
+
+        compute.run(asyncio.wait_for(main(), 120))
+    assert engine.routes().count("/init_weights_update_group") == 3 and not (tmp_path / "handover").exists()
 
 
 def test_a_run_moves_between_ranks_and_one_process_and_is_exported(spawn, model, tmp_path, monkeypatch):

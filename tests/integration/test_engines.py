@@ -4,18 +4,16 @@ import asyncio
 import contextlib
 import itertools
 import logging
-import os
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
 
 from burnish.core.errors import BurnishError
-from burnish.samplers import broadcast
-from burnish.store.weights import buckets
+from burnish.samplers import sending
 from tests.support.engine_rigs import CONTEXT, NETWORKS, assert_exact, configured, once, rigged, until
 from tests.support.engines import Sglang, Vllm
+from tests.support.replicas import meeting_in
 from tests.support.tiny import END, EOT
 
 both = pytest.mark.parametrize("kind", [Vllm, Sglang])
@@ -279,19 +277,14 @@ def test_two_thousand_requests_are_in_flight_at_once(attach):
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "old"), [(Sglang, False), (Sglang, True), (Vllm, False)])
 def test_broadcast(attach, kind, old, monkeypatch, tmp_path):
-    def file_store(host, port, *_, master_listen_fd=None):  # a TCPStore asks the name server about its address
-        if master_listen_fd is not None:
-            os.close(master_listen_fd)
-        return torch.distributed.FileStore(str(tmp_path / f"{host}-{port}"))
-
-    monkeypatch.setattr(torch.distributed, "TCPStore", file_store)
-    monkeypatch.setattr(broadcast, "buckets", partial(buckets, size=2**15))
+    monkeypatch.setattr(torch.distributed, "TCPStore", meeting_in(tmp_path))
+    monkeypatch.setattr(sending, "BUCKET_BYTES", 2**15)
     if kind is Vllm:  # its own group needs a GPU, so only the requests round that are tried
         monkeypatch.setattr("burnish.samplers.setup._check_broadcast", lambda *_: None)
         monkeypatch.setattr(
-            broadcast,
+            sending,
             "vllm_group",
-            lambda *given: broadcast.broadcaster(*given, f"vllm-{engine.port}", broadcast.PATIENCE),
+            lambda *given: sending.broadcaster(*given, f"vllm-{engine.port}", sending.PATIENCE),
         )
     engine, rig = attach(kind, transfer="broadcast", old=old)
 

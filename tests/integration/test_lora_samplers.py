@@ -26,7 +26,7 @@ LORA = {"rank": 3}
 
 
 def assert_follows_each_version(config, folder, before=lambda version: None):
-    """Through the shelf, as a replica in another process is given them."""
+    """Give a sampler several versions of an adapter. An engine gets them through a folder."""
     files, compute, stock = ModelFiles.open(config.model), Compute(), tiny_network().requires_grad_(False)
     for name, weight in stock.named_parameters():
         weight.copy_(
@@ -38,7 +38,7 @@ def assert_follows_each_version(config, folder, before=lambda version: None):
         for version in range(3):
             shake(policy.network, version)
             before(version)
-            handed = weight_store.put(policy.weights(), version)
+            handed = policy.weights() if embedded else weight_store.put(policy.weights(), version)
             assert len(handed) == 28 and all(".lora_" in name for name in handed)
             await sampler.update_weights(handed, version)
             before(version + 0.5)
@@ -49,9 +49,9 @@ def assert_follows_each_version(config, folder, before=lambda version: None):
             np.testing.assert_allclose(call.sampler_logp, expected, atol=1e-4)
 
     with contextlib.ExitStack() as stack:
-        sampler, weight_store = samplers_of(config, ModelFiles.open(config.model)).open_replica(
-            folder / "shelf", compute, stack
-        )
+        setup, embedded = samplers_of(config, ModelFiles.open(config.model)), config.sampler.kind == "embedded"
+        weight_store = setup.open_weight_store(folder / "shelf")
+        sampler = setup.open_replica(compute) if embedded else setup.open_engines(compute, weight_store, stack)[0]
         compute.run(play())
 
 

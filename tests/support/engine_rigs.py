@@ -34,7 +34,7 @@ def rigged(config, folder, stack):
         weights = dict(NETWORKS[version % 2].named_parameters())
         weights = {name: tensor.detach() for name, tensor in weights.items()}
         await sampler.update_weights(
-            weight_store.put(weights, version) if config.sampler.transfer == "disk" else weights, version
+            weight_store.put(weights, version) if config.sampler.transfer != "broadcast" else weights, version
         )
 
     def ask(max_tokens=8, seed=0, **sampling):

@@ -165,7 +165,7 @@ class _Examination:
             raise BurnishError(f"{self.sampler.server} {fault}. Check that it was started for this model; see its log.")
 
     async def _handed(self, weights: Weights, version: int) -> Weights:
-        by_disk = self.config.sampler.transfer == "disk"
+        by_disk = self.config.sampler.transfer != "broadcast"
         return await self.compute(self.weight_store.put, weights, version) if by_disk else weights
 
     async def _load(self, weights: Weights, version: int) -> None:

@@ -5,6 +5,7 @@ answered, one has failed, or none has moved for too long. After either of the la
 """
 
 import contextlib
+import itertools
 import math
 import os
 import threading
@@ -28,21 +29,23 @@ from burnish.core.records import Metrics
 from burnish.core.settings import ClusterSettings
 from burnish.core.targets import Array, Scores, Targets
 from burnish.kernels.device import release_cached_memory
-from burnish.kernels.shards import whole
 from burnish.learner.token_stats import note_on_calls
 from burnish.parallel.mesh import DistributedMesh, Stranded, is_cut_off, join
+from burnish.parallel.pieces import Ownership, Piece, outline_of
 from burnish.runtime.jobs import in_thread, settle
 from burnish.runtime.threads import POLL_SECONDS, Compute, Stop
+from burnish.samplers.holders import OnRanks
 from burnish.store.checkpoints import Shards
 from burnish.store.tensors import read_tensors, write_tensors
 from burnish.store.weights import BUCKET_BYTES, buckets
 
-# A Build joins the other ranks and loads a learner, calling its last argument to show progress. It returns the
-# learner, which must count its `steps`, and a result that the main process gets as `load_result`.
-Build = Callable[[Compute, Stop, Callable[[], None]], tuple[Any, Any]]
+# A Load loads a rank's learner, which must count its `steps`. It returns that, a result that the main process gets as
+# `load_result`, and the `Sender` of the learner's weights if samplers are to get them.
+Load = Callable[[DistributedMesh, Compute, Stop, ExitStack], tuple[Any, Any, Any]]
+Join = Callable[[Callable[[], None]], DistributedMesh]  # joins the other ranks. Its argument shows progress
 LOOKS = 10  # at the ranks' progress, within the time that makes a stall
 OBITUARY_SECONDS = 2.0  # a peer's broken connection is usually heard of before the death that broke it
-Load = Callable[[DistributedMesh, Compute, Stop, ExitStack], tuple[Any, Any]]  # the part of that after joining
+FROM_EVERY_RANK = ("gather", "call_sender")  # Any other call gives the same result on every rank.
 
 
 @dataclass(frozen=True)
@@ -59,27 +62,38 @@ class Rank:
     """A Rank holds one learner of several. It works on the compute thread, so that its event loop can still answer."""
 
     _learner: Any
+    _sender: Any
+    _ownership: Ownership
 
-    def __init__(self, index: int, build: Build, compute: Compute) -> None:
-        self._index, self._build, self._compute = index, build, compute
+    def __init__(self, index: int, join: Join, load: Load, compute: Compute, stack: ExitStack) -> None:
+        self._index, self._join, self._load, self._compute, self._stack = index, join, load, compute, stack
         self._stop, self._ticks = Stop(), 0
 
     async def start(self) -> Answer:
+        def build() -> tuple[Any, list[Piece]]:
+            mesh = self._join(self._tick)
+            self._learner, result, self._sender = self._load(mesh, self._compute, self._stop, self._stack)
+            self._ownership = Ownership(self._learner.weights(), mesh)
+            return result, self._ownership.held
+
         self._tick()
-        self._learner, result = await self._compute(self._build, self._compute, self._stop, self._tick)
-        shapes = {name: tuple(weight.shape) for name, weight in self._learner.weights().items()}
-        return await self._answer((result, shapes), None)
+        return await self._answer(await self._compute(build), None)
 
     async def do(self, method: str, *args: Any) -> Answer:
         self._tick()
         try:
-            return await self._answer(await getattr(self, f"_{method}")(*args), None)
+            value = await getattr(self, f"_{method}")(*args)
+            return await self._answer(value if method in FROM_EVERY_RANK or not self._index else None, None)
         except Stranded:
             raise
         except (BurnishError, Interrupted) as error:
             if error.__cause__ is not None and is_cut_off(error):
                 raise error.__cause__ from None
             return await self._answer(None, error)
+
+    async def send(self, method: str, *args: Any) -> Any:
+        """Call an async method of the sender. No other rank takes part, so the ranks go on even if it fails."""
+        return await getattr(self._sender, method)(*args)
 
     async def progress(self) -> int:
         """Return the number of ticks so far. All ranks tick at the same points, so the others wait for the lowest."""
@@ -98,11 +112,14 @@ class Rank:
     async def _call(self, method: str, *args: Any) -> Any:
         return await self._compute(getattr(self._learner, method), *args)
 
-    async def _gather(self, names: list[str]) -> dict[str, Array]:
-        def gather() -> dict[str, Array]:
+    async def _call_sender(self, method: str, *args: Any) -> Any:
+        return await self._compute(lambda: getattr(self._sender, method)(self._learner.weights(), *args))
+
+    async def _gather(self, names: list[str]) -> dict[Piece, Array]:
+        def gather() -> dict[Piece, Array]:
             weights = self._learner.weights()
-            gathered = ((name, whole(weights[name])) for name in names)
-            return {name: weight.cpu().numpy() for name, weight in gathered if not self._index}
+            own = self._ownership.own({name: weights[name] for name in names if name in weights})
+            return {piece: tensor.cpu().numpy() for piece, tensor in own.items()}
 
         return await self._compute(gather)
 
@@ -118,7 +135,7 @@ class Rank:
     async def _answer(self, value: Any, error: BaseException | None) -> Answer:
         self._tick()
         await self._compute(release_cached_memory)  # A sampler may be waiting for this device.
-        return Answer(None if self._index else value, error, self._learner.updates, self._learner.steps)
+        return Answer(value, error, self._learner.updates, self._learner.steps)
 
     def _tick(self) -> None:
         self._ticks += 1
@@ -132,7 +149,8 @@ class LearnerProxy:
         self._lock = threading.Lock()
         self._failure: BaseException | None = None
         self.steps = self.updates = 0
-        self.load_result, self._shapes = self._ask("start")
+        results, held = zip(*self._ask_each("start"), strict=True)
+        self.load_result, self._outline = results[0], outline_of(itertools.chain(*held))
 
     async def forward_backward(self, targets: Targets[Array], make_loss: Callable[[], Any], weight: float) -> Metrics:
         metrics = await self._await("forward_backward", targets, make_loss, weight)
@@ -161,7 +179,7 @@ class LearnerProxy:
         return await in_thread(self._ask, "do", "call", method, *args)
 
     def weights(self) -> Weights:
-        return _Gathered(self._shapes, partial(self._ask, "do", "gather"))
+        return _RankWeights(self._outline, self._ranks, partial(self._ask_each, "do"))
 
     def state_dict(self) -> State:
         shards = Shards(partial(self._ask, "do", "write"), partial(self._ask, "do", "read"))
@@ -174,6 +192,9 @@ class LearnerProxy:
         return await in_thread(self._ask, "do", "await", method, *args)
 
     def _ask(self, method: str, *args: Any) -> Any:
+        return self._ask_each(method, *args)[0]
+
+    def _ask_each(self, method: str, *args: Any) -> list[Any]:
         with self._lock:
             if self._failure is not None:
                 raise self._failure
@@ -190,7 +211,7 @@ class LearnerProxy:
         for answer in answers:
             if answer.error is not None:
                 raise answer.error
-        return answers[0].value
+        return [answer.value for answer in answers]
 
     def _wait(self, calls: list[Future[Any]]) -> list[Any]:
         watch, told = _Watch(self._ranks, self._patience), False
@@ -252,26 +273,38 @@ class _Watch:
         return f"{', '.join(ahead) or 'the run'} {'wait' if ahead[1:] else 'waits'} for {behind} ({why})"
 
 
-class _Gathered(Mapping[str, Tensor]):
-    """These are the ranks' weights, gathered as they are read. Only the bucket that was last read is held."""
+class _RankWeights(OnRanks):
+    """These are the ranks' weights. Of those that are read here, only the last bucket is held."""
 
-    def __init__(self, shapes: Mapping[str, tuple[int, ...]], gather: Callable[[list[str]], dict[str, Array]]) -> None:
-        hollow = ((name, torch.empty(shape, device="meta")) for name, shape in shapes.items())
-        self._bucket_of = {name: list(bucket) for bucket in buckets(hollow, BUCKET_BYTES) for name in bucket}
-        self._gather, self._held = gather, dict[str, Array]()
+    def __init__(self, outline: Mapping[str, Tensor], ranks: Sequence[Remote], ask: Callable[..., list[Any]]) -> None:
+        self._bucket_of = {name: list(bucket) for bucket in buckets(outline.items(), BUCKET_BYTES) for name in bucket}
+        self._outline, self._ranks, self._ask, self._held = outline, ranks, ask, list[tuple[Piece, Array]]()
+
+    def call_each(self, method: str, *args: Any) -> list[Any]:
+        return self._ask("call_sender", method, *args)
+
+    async def one(self, rank: int, method: str, *args: Any) -> Any:
+        try:
+            return await self._ranks[rank].call("send", method, *args)
+        except Died as error:
+            raise LearnerDied(str(error)) from error
 
     def __getitem__(self, name: str) -> Tensor:
-        if name not in self._held:
-            self._held = {}
-            self._held = self._gather(self._bucket_of[name])
-        return torch.tensor(self._held[name])
+        if not any(piece.name == name for piece, _ in self._held):
+            self._held = []
+            self._held = [each for own in self._ask("gather", self._bucket_of[name]) for each in own.items()]
+        whole = torch.empty_like(self._outline[name], device="cpu")
+        for piece, array in self._held:
+            if piece.name == name:
+                piece.of(whole).numpy()[...] = array
+        return whole
 
     def __contains__(self, name: object) -> bool:
         return name in self._bucket_of
 
     def __iter__(self) -> Iterator[str]:
         yield from self._bucket_of
-        self._held = {}
+        self._held = []
 
     def __len__(self) -> int:
         return len(self._bucket_of)
@@ -295,9 +328,9 @@ def spawn_ranks(spawn: Spawn, settings: ClusterSettings, device: str, folder: Pa
 def _make_rank(
     settings: ClusterSettings, device: str, rendezvous: Path, load: Load, index: int, compute: Compute, stack: ExitStack
 ) -> Rank:
-    def build(compute: Compute, stop: Stop, tick: Callable[[], None]) -> tuple[Any, Any]:
+    def join_mesh(tick: Callable[[], None]) -> DistributedMesh:
         stack.callback(rendezvous.unlink, missing_ok=True)  # not sooner, since NCCL connects a group at its first use
         join(rendezvous, index, settings.world_size, device)
-        return load(DistributedMesh(device, settings.mesh_shape, tick), compute, stop, stack)
+        return DistributedMesh(device, settings.mesh_shape, tick)
 
-    return Rank(index, build, compute)
+    return Rank(index, join_mesh, load, compute, stack)

@@ -17,23 +17,23 @@ Domains = tuple[int, Any] | None
 
 
 class Replica:
-    """A Replica calls a sampler in another process. Its weights must be stored in a folder, whose path is sent."""
+    """A Replica calls a sampler in another process. An engine's weights are in a folder, whose path is sent."""
 
     def __init__(self, remote: Remote) -> None:
-        self._remote = remote
+        self.remote = remote
 
     async def sample(self, request: Request) -> Call:
-        return await self._remote.call("sample", request)
+        return await self.remote.call("sample", request)
 
     async def update_weights(self, weights: Weights, version: int) -> None:
-        await self._remote.call("update_weights", weights, version)
+        await self.remote.call("update_weights", weights, version)
 
     async def sleep(self) -> None:
-        await self._remote.call("sleep")
+        await self.remote.call("sleep")
 
 
 class ReplicaSampler:
-    """This sampler lives in a replica's process. After a restart, it loads the newest weights before it samples."""
+    """This sampler drives engines in a replica's process. After a restart, it first loads the newest weights."""
 
     def __init__(self, sampler: Sampler, newest: tuple[Weights, int] | None) -> None:
         self._sampler, self._newest, self._lock = sampler, newest, asyncio.Lock()

@@ -210,9 +210,9 @@ def load_learner(
 
 def _load(
     config: DiffusionConfig, plan: Plan, training: bool, mesh: Mesh, compute: Compute, stop: Stop, stack: ExitStack
-) -> tuple[VideoLearner, None]:
+) -> tuple[VideoLearner, None, None]:
     stack.enter_context(using_threads(plan.threads))
-    return VideoLearner(config, plan, training, mesh, compute, stop), None
+    return VideoLearner(config, plan, training, mesh, compute, stop), None, None
 
 
 def _plan(config: DiffusionConfig, training: bool, layout: ClusterSettings) -> Plan:

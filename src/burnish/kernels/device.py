@@ -296,6 +296,19 @@ def broadcaster(
     return lambda tensor: group.broadcast([tensor]).wait()
 
 
+def pair_group(store: dist.Store, rank: int, device: torch.device, loopback: bool, timeout: timedelta) -> Any:
+    """Return a process group of two, apart from torch's default one. Without `loopback` it listens as the ranks do."""
+    if device.type == "cuda":
+        nccl: Any = dist.ProcessGroupNCCL.Options()
+        nccl._timeout = timeout
+        return dist.ProcessGroupNCCL(store, rank, 2, nccl)
+    if not loopback:
+        return dist.ProcessGroupGloo(store, rank, 2, timeout)
+    options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]  # no other way to name our address
+    options._devices, options._timeout = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")], timeout
+    return dist.ProcessGroupGloo(store, rank, 2, options)
+
+
 def nccl_stream(device: torch.device) -> Any:
     """Return the stream on which a communicator that is not torch's must send."""
     return torch.cuda.current_stream(device)

@@ -198,11 +198,9 @@ class LanguageConfig(RunConfig):
             raise ValueError("Each environment worker has a gateway, and they cannot share gateway.port. Set it to 0")
         if sampler.url and cluster.samplers > 1:
             raise ValueError("The engines at sampler.url are the replicas. Unset cluster.samplers")
-        if sampler.transfer == "broadcast" and (cluster.samplers or cluster.env_workers):
-            raise ValueError(
-                "A broadcast leaves from the main process. Unset sampler.transfer, or else cluster.samplers and "
-                "cluster.env_workers"
-            )
+        has_replicas = bool(cluster.samplers or cluster.env_workers)
+        if sampler.transfer == "broadcast" and sampler.kind == "embedded" and not has_replicas:
+            raise ValueError("sampler.transfer is for an engine or for replicas. Unset it, or set cluster.samplers")
 
     @property
     def supervised(self) -> bool:

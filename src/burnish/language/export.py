@@ -1,5 +1,6 @@
 """Writing a language model's weights out, from a live learner or from a checkpoint, and a Trainer's checkpoints."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,11 @@ from burnish.models.policy import Policy
 from burnish.models.settings import LoraSettings
 from burnish.models.setup import write_merged
 from burnish.models.writing import write_trained
+from burnish.samplers.holders import OnRanks
 from burnish.store import durable
 from burnish.store.checkpoints import MANIFEST, Checkpoints
 from burnish.store.folder import RunFolder, check_base, fingerprint_weights
-from burnish.store.weights import ADAPTER_PREFIX, Stored
+from burnish.store.weights import ADAPTER_PREFIX, Stored, drop_needless_index
 
 
 def write_model(model: OpenModel, lora: LoraSettings, weights: Weights, policy: Policy | None, folder: Path) -> None:
@@ -35,10 +37,20 @@ def write_model(model: OpenModel, lora: LoraSettings, weights: Weights, policy: 
                 "into them. Put back the same model."
             )
         write_merged(files, lora, weights, folder)
-    elif policy is None:
-        write_trained(files, weights, folder)
-    else:
+    elif policy is not None:
         files.save(policy.network, folder)
+    elif isinstance(weights, OnRanks) and _all_see(weights, folder):
+        weights.call_each("export", folder.absolute())
+        drop_needless_index(folder)
+    else:
+        write_trained(files, weights, folder)
+
+
+def _all_see(ranks: OnRanks, folder: Path) -> bool:
+    """Return whether every rank sees a folder. A Trainer may be told to export to a disk of its own machine."""
+    folder.mkdir(exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder) as probe:
+        return all(ranks.call_each("sees", Path(probe.name).absolute()))
 
 
 def export_checkpoint(

@@ -74,15 +74,12 @@ def _plan_cluster(config: LanguageConfig, check: Callable[[Plan], None], learns:
     plan, cluster = plan_one_process(config, Display(quiet=True)), asked
     on_gpu = plan.traits.takes_gpu
     if not asked.samplers and (asked.env_workers or (not config.sampler.url and (on_gpu or not learns))):
-        if config.sampler.transfer == "broadcast":
-            raise BurnishError(
-                "A broadcast leaves from the main process, to engines at sampler.url. "
-                "Set that, or unset sampler.transfer."
-            )
         if learns and on_gpu and not config.sampler.url:
             cluster = asked.model_copy(update={"placement": "together", "samplers": asked.world_size})
         else:
             cluster = asked.model_copy(update={"samplers": 1})
+    if config.sampler.transfer == "broadcast" and config.sampler.kind != "embedded":
+        _check_broadcast(config, cluster, on_gpu, learns)
     if config.threads is None and cluster.address is None:  # The processes share this machine's cores.
         learners, samplers = cluster.world_size if learns else 0, max(cluster.samplers, 1)
         at_once = config.rollout.max_lag and cluster.placement == "apart"
@@ -90,6 +87,19 @@ def _plan_cluster(config: LanguageConfig, check: Callable[[Plan], None], learns:
         plan = replace(plan, threads=max(min(cores(), plan.threads) // busy, 1))
     check(plan := replace(plan, cluster=cluster))
     return plan
+
+
+def _check_broadcast(config: LanguageConfig, cluster: ClusterSettings, on_gpu: bool, learns: bool) -> None:
+    if on_gpu and (cluster.takes_turns or not learns):
+        raise BurnishError(
+            "A broadcast leaves from a learner, on a GPU that is not the engine's. Unset sampler.transfer or, in "
+            'training, set cluster.samplers or sampler.url with cluster.placement at "apart".'
+        )
+    if cluster.address and cluster.samplers and not config.sampler.url:
+        raise BurnishError(
+            "An engine that burnish starts listens only on loopback, where a learner on another node cannot reach it. "
+            "Start the engines yourself and set sampler.url, or unset sampler.transfer."
+        )
 
 
 @contextlib.contextmanager

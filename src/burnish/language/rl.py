@@ -15,6 +15,7 @@ from burnish.language.trainer import Trainer
 from burnish.language.workers import scratch_folder
 from burnish.loop.changes import unproven_rewards
 from burnish.loop.recorder import Parts
+from burnish.models.writing import mapped_weights
 from burnish.rollout.evaluation import Evaluation, summarise_step
 from burnish.rollout.runner import Runner
 from burnish.store.folder import RunFolder
@@ -47,9 +48,10 @@ def evaluate(trainer: Trainer, inputs: Inputs, adapter: Weights) -> tuple[Metric
     async def score() -> tuple[Metrics, list[Group]]:
         if adapter:
             await trainer.sampler.update_weights(adapter, 0)
-        elif (
-            config.sampler.kind != "embedded" or config.sampler.fp8 != "off"
-        ):  # Such a sampler must be given its weights.
+        elif trainer.plan.cluster.samplers and not config.sampler.uses_weights_as_loaded:
+            weights = await compute(mapped_weights, trainer.model.files, folder.path / "weights")
+            await trainer.sampler.update_weights(weights, 0)
+        elif not config.sampler.uses_weights_as_loaded:
             network = await compute(trainer.model.files.load_network, torch.device("cpu"))
             await trainer.sampler.update_weights({name: x.detach() for name, x in network.named_parameters()}, 0)
             del network

@@ -5,6 +5,7 @@ whose names end in `_process` run in the other processes.
 """
 
 import contextlib
+import shutil
 import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -13,8 +14,10 @@ from pathlib import Path
 
 from burnish.chat.context import RolloutContext
 from burnish.cluster.learners import LearnerProxy, spawn_ranks
+from burnish.cluster.relay import EngineFeed, Relay
 from burnish.cluster.remote import Spawn
 from burnish.cluster.rollouts import Replica, ReplicaSampler, Worker, Workers
+from burnish.cluster.transfer import Dispatcher, PieceFeed, Receiver
 from burnish.gateway.server import Gateway
 from burnish.kernels.plan import Plan, using_plan
 from burnish.language.config import LanguageConfig
@@ -35,6 +38,7 @@ from burnish.rollout.runner import RolloutRunner
 from burnish.rollout.settings import DomainSettings
 from burnish.runtime.threads import Compute, Stop
 from burnish.samplers.pool import Pool
+from burnish.samplers.sending import Sender
 from burnish.samplers.setup import SamplerSetup
 from burnish.store import durable
 from burnish.store.folder import RunFolder
@@ -115,12 +119,19 @@ def load_learner(
 def open_pool(
     setup: SamplerSetup, replicas: Sequence[Replica], folder: Path, compute: Compute, stack: ExitStack
 ) -> Pool:
-    """Return the replicas, or else the engines, as one sampler. New weights reach them through `folder`."""
+    """Return the replicas, or else the engines, as one sampler. They meet the learners, or get files, in `folder`."""
+    shutil.rmtree(folder, ignore_errors=True)
+    stack.callback(shutil.rmtree, folder, ignore_errors=True)
+    if setup.settings.kind == "embedded":
+        dispatcher = Dispatcher(setup, compute, folder)
+        feeds = [PieceFeed(replica.remote, number, dispatcher) for number, replica in enumerate(replicas)]
+        return Pool(feeds, dispatcher, setup.rollout.stall_minutes)
+    if replicas and setup.settings.transfer == "broadcast":
+        holders_of = setup.holders_of(compute)
+        return Pool([EngineFeed(replica.remote, holders_of) for replica in replicas], None, setup.rollout.stall_minutes)
     weight_store = setup.open_weight_store(folder)
-    weight_store.clear()
-    stack.callback(weight_store.clear)
     members = replicas or setup.open_engines(compute, weight_store, stack)
-    hand_over = partial(compute, weight_store.put) if setup.settings.transfer == "disk" else None
+    hand_over = None if setup.settings.transfer == "broadcast" else partial(compute, weight_store.put)
     return Pool(members, hand_over, setup.rollout.stall_minutes)
 
 
@@ -163,24 +174,31 @@ def describe(config: LanguageConfig, plan: Plan, files: ModelFiles, policy: Poli
 
 def _rank_process(
     config: LanguageConfig, plan: Plan, mesh: DistributedMesh, compute: Compute, stop: Stop, stack: ExitStack
-) -> tuple[TreeLearner, tuple[int, dict[str, str]]]:
+) -> tuple[TreeLearner, tuple[int, dict[str, str]], Sender]:
     stack.enter_context(using_plan(plan))
     files = open_files(config)
     companions = open_companions(config, files)
     mesh.agreed(partial(check_memory, config, plan, files, companions, mesh.neighbours))
     setup = learner_setup(config, plan, mesh)
     with reporting_out_of_memory(config, plan):
-        learner = setup.build(setup.load_models(files, companions), compute, stop)
-    return learner, (learner.token_budget, learner.fingerprints())
+        models = setup.load_models(files, companions)
+        learner = setup.build(models, compute, stop)
+    sender = Sender(files, setup.loader, mesh, dict(models.policy.network.named_buffers()))
+    return learner, (learner.token_budget, learner.fingerprints()), sender
 
 
 def _sampler_process(
     config: LanguageConfig, plan: Plan, folder: Path, compute: Compute, stack: ExitStack
-) -> ReplicaSampler:
+) -> Receiver | Relay | ReplicaSampler:
     stack.enter_context(using_plan(plan))
+    setup = sampler_setup(config, plan, open_files(config))
     with reporting_out_of_memory(config, plan):
-        sampler, weight_store = sampler_setup(config, plan, open_files(config)).open_replica(folder, compute, stack)
-    return ReplicaSampler(sampler, weight_store.newest())
+        if config.sampler.kind == "embedded":
+            return Receiver(setup.open_replica(compute), compute, folder, plan.cluster.takes_turns)
+        weight_store = setup.open_weight_store(folder)
+        if config.sampler.transfer == "broadcast":
+            return Relay(lambda relay: Pool(setup.open_engines(compute, weight_store, stack, relay)))
+        return ReplicaSampler(Pool(setup.open_engines(compute, weight_store, stack)), weight_store.newest())
 
 
 def _worker_process(config: LanguageConfig, replicas: list[Replica], _: Compute, stack: ExitStack) -> Worker:

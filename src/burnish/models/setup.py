@@ -71,4 +71,9 @@ def write_model(
     whole: list[str] = []
     folder.mkdir(exist_ok=True)
     write_weights(fp8.as_checkpoint(files.as_published(weights), mode, dtype, whole), folder)
+    describe_model(files, folder, dtype, mode, whole)
+
+
+def describe_model(files: ModelFiles, folder: Path, dtype: torch.dtype, mode: str, whole: list[str]) -> None:
+    """Write all of such a folder but its weights. `whole` names the modules that are not in fp8."""
     files.describe(folder, dtype, **{} if mode == "off" else {"quantization_config": fp8.description(mode, whole)})

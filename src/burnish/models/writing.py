@@ -13,7 +13,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.protocols import OnDemand
 from burnish.models.files import ModelFiles
 from burnish.store import durable
-from burnish.store.weights import INDEX, write_weights
+from burnish.store.weights import drop_needless_index, write_weights
 
 
 def write_trained(
@@ -53,10 +53,21 @@ def write_trained(
                     keep(name, tensor)
         names = [name for name in tensors if name in kept or name in given]
         write_weights(files.as_published(OnDemand(names, read)), folder)
-    if len(shards := list(folder.glob("*.safetensors"))) == 1:
-        shards[0].rename(folder / "model.safetensors")
-        (folder / INDEX).unlink()
+    drop_needless_index(folder)
     files.describe(folder, dtype)
+
+
+def mapped_weights(files: ModelFiles, folder: Path) -> dict[str, Tensor]:
+    """Return a model's weights in fp32, as maps of files that are written in `folder`, and so not held in memory."""
+    names = {weight: name for name, weight in files.skeleton.named_parameters()}  # A tied weight has one name here.
+
+    def keep(name: str, tensor: Tensor) -> None:
+        with durable.writing(folder):
+            folder.mkdir(exist_ok=True)
+            save_file({"weight": tensor.contiguous()}, folder / names[files.skeleton.get_parameter(name)])
+
+    files.divert_weights(keep)
+    return {name: load_file(folder / name)["weight"] for name in names.values()}
 
 
 def _cast(skeleton: Any, name: str, tensor: Tensor, dtype: torch.dtype) -> Tensor:

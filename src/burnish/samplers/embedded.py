@@ -10,11 +10,12 @@ import asyncio
 import logging
 import math
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from burnish.core.errors import BurnishError
 from burnish.core.images import keyed
@@ -127,6 +128,17 @@ class EmbeddedEngine:
                 self._copied = True
         self._version = version
 
+    def open_weights(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+        """Return the weights, to be overwritten in place and then given to `update_weights`. They must fit `shapes`."""
+        self.sleep()
+        if wrong := {name for name in (*shapes, *self._shapes) if shapes.get(name) != self._shapes.get(name)}:
+            raise _misfit(min(wrong))
+        own = {name: self.policy.network.get_parameter(name) for name in self._shapes}
+        for name, parameter in own.items():
+            parameter.data = parameter.data if parameter.numel() else parameter.new_empty(shapes[name])
+        self._copied = True
+        return {name: parameter.detach() for name, parameter in own.items()}
+
     def _receive(self, arrived: list[Request]) -> None:
         """Queue new requests, and note whether they look multi-turn. The cache does not grow for single turns."""
         scheduler = self.scheduler
@@ -237,6 +249,11 @@ class EmbeddedSampler:
         rounded = weights if self._fp8 == "off" else Rounded(weights, self._fp8)
         await self._compute(self.engine.update_weights, rounded, version)
         self._awake.set()
+
+    async def open_weights(self, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+        """Stop sampling until `update_weights`, and return the weights so that they can be overwritten in place."""
+        self._awake.clear()
+        return await self._compute(self.engine.open_weights, shapes)
 
     async def sleep(self) -> None:
         if self._takes_turns:

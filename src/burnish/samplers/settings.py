@@ -30,8 +30,8 @@ class SamplerSettings(Settings):
     """More arguments for the engine that is started, as on a command line."""
     api_key_env: str | None = Field(default=None, pattern=r"^[A-Z_][A-Z0-9_]*$")
     """The environment variable that holds the key of the engines at url. For SGLang, that is its admin key."""
-    transfer: Literal["disk", "broadcast"] = "disk"
-    """Weights reach an engine through the run folder, which it must see at the same path, or by a collective."""
+    transfer: Literal["auto", "disk", "broadcast"] = "auto"
+    """How weights reach a replica or an engine. auto is broadcast for the embedded sampler, and disk for an engine."""
 
     @property
     def uses_weights_as_loaded(self) -> bool:
@@ -55,7 +55,7 @@ class SamplerSettings(Settings):
         if self.max_batch == STORED_MAX_BATCH:
             changed.remove("max_batch")
         if self.kind == "embedded":
-            if idle := changed & {"url", "python", "args", "api_key_env", "transfer"}:
+            if idle := changed & {"url", "python", "args", "api_key_env"}:
                 raise ValueError(f"{min(idle)} is for an engine. Set sampler.kind to vllm or sglang")
         elif idle := changed & {"max_batch", "cache_tokens"}:
             raise ValueError(f"{min(idle)} is for the embedded sampler. Give the engine its own limits in sampler.args")
@@ -65,6 +65,6 @@ class SamplerSettings(Settings):
             raise ValueError("api_key_env is for the engines at url. One that is started gets a key of its own")
         if len({url.rstrip("/") for url in self.url}) < len(self.url):
             raise ValueError("url names an engine twice. Give each once")
-        if self.transfer == "broadcast" and self.fp8 != "off":
+        if self.transfer == "broadcast" and self.kind != "embedded" and self.fp8 != "off":
             raise ValueError("fp8 weights travel with their scales, by disk only. Unset sampler.transfer")
         return self

@@ -6,6 +6,7 @@ A new engine is a `Server` with an entry in SERVERS, and its name in `SamplerSet
 import math
 import os
 import shlex
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +16,7 @@ from typing import Any
 import torch
 
 from burnish.core.errors import BurnishError
-from burnish.core.protocols import Sampler, Score
+from burnish.core.protocols import Sampler, Score, Weights
 from burnish.core.settings import RolloutSettings
 from burnish.core.targets import Array, Targets
 from burnish.kernels import fp8
@@ -32,15 +33,17 @@ from burnish.runtime.threads import Compute
 from burnish.samplers.broadcast import Broadcast, vllm_collectives
 from burnish.samplers.check import FP8_TOLERANCE, TOLERANCE, check_against, probe
 from burnish.samplers.embedded import EmbeddedEngine, EmbeddedSampler
+from burnish.samplers.holders import Holders, OnRanks, holders_of
 from burnish.samplers.launch import Launcher
 from burnish.samplers.pool import Pool
 from burnish.samplers.remote import Limits, RemoteSampler
+from burnish.samplers.sending import Sender
 from burnish.samplers.server import USUAL_SHARE, EngineNeeds, Server, allow_connections
 from burnish.samplers.settings import SamplerSettings
 from burnish.samplers.sglang import Sglang
 from burnish.samplers.stops import Stops
 from burnish.samplers.vllm import Vllm
-from burnish.store.weights import WeightStore, write_weights
+from burnish.store.weights import WeightStore
 
 SERVERS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
 PROMPT = "Here is a list of unusual things:"  # on which an engine is compared with the learner
@@ -88,32 +91,37 @@ class SamplerSetup:
         sampler.engine.scheduler.most_tokens = tokens = self.settings.cache_tokens or fitting
         return tokens
 
-    def open_replica(self, folder: Path, compute: Compute, stack: ExitStack) -> tuple[Sampler, WeightStore]:
-        """Return a sampler with its own copy of the weights, and the store from which it gets new ones."""
-        weight_store = self.open_weight_store(folder)
-        if self.settings.kind != "embedded":
-            return Pool(self.open_engines(compute, weight_store, stack)), weight_store
+    def open_replica(self, compute: Compute) -> EmbeddedSampler:
+        """Return an embedded sampler with its own copy of the weights."""
         sampler = self.embed(self.loader.load(self.files), compute, self.plan.cluster.placement == "together")
         self.bound_cache(sampler)
-        return sampler, weight_store
+        return sampler
 
     def open_weight_store(self, folder: Path) -> WeightStore:
-        """Return the store through which weights reach samplers in other processes, in the form that those read."""
+        """Return the store through which weights reach engines. Ranks write their weights there themselves."""
         files, lora, dtype = self.files, self.loader.lora, self.plan.dtype
-        if self.settings.kind == "embedded":
-            return WeightStore(folder, lambda weights, path: write_weights(weights.items(), path))
         write = partial(write_model, files, dtype=dtype, mode=self.settings.fp8)
         if lora.rank is None:
-            return WeightStore(folder, write)
+            return WeightStore(folder, _where_held(write, "write_model", dtype, self.settings.fp8))
 
         def write_base(path: Path) -> None:
             write(dict(load_frozen(files, torch.device("cpu"), dtype).named_parameters()), path)
 
         as_stored = self.settings.fp8 == "off" and not (files.new_rows or files.merges_adapter)
-        return WeightStore(folder, Adapters(files, lora).write, None if as_stored else write_base)
+        write_adapter = _where_held(Adapters(files, lora).write, "write_adapter")
+        return WeightStore(folder, write_adapter, None if as_stored else write_base)
 
-    def open_engines(self, compute: Compute, weight_store: WeightStore, stack: ExitStack) -> list[RemoteSampler]:
-        """Return a sampler for each URL. With none, return one that starts an engine, which ends with the stack."""
+    def holders_of(self, compute: Compute) -> Callable[[Weights], Holders]:
+        """Return a function that gives the processes which hold some weights: the ranks, or else this one."""
+        return partial(holders_of, sender=Sender(self.files, self.loader), compute=compute)
+
+    def open_engines(
+        self, compute: Compute, weight_store: WeightStore, stack: ExitStack, relay: Holders | None = None
+    ) -> list[RemoteSampler]:
+        """Return a sampler for each URL. With none, return one that starts an engine, which ends with the stack.
+
+        In a replica, a broadcast calls on the holders of the weights through `relay`.
+        """
         files, settings, lora = self.files, self.settings, self.loader.lora
         device, cluster = self.plan.device, self.plan.cluster
         sleeps = cluster.placement == "together" or not (settings.url or cluster.samplers)
@@ -134,6 +142,8 @@ class SamplerSetup:
         if revision := files.source.revision:  # vLLM and SGLang have the same flag for it.
             settings = settings.model_copy(update={"args": f"--revision {shlex.quote(revision)} {settings.args}"})
 
+        holders = self.holders_of(compute) if relay is None else lambda _: relay
+
         def open_one(server: Server) -> RemoteSampler:
             launcher = None
             if not settings.url:
@@ -142,7 +152,7 @@ class SamplerSetup:
                 launcher = Launcher(server, settings, needs, model, gpu, share if needs.shares_gpu else None)
                 stack.callback(launcher.close)
             dtype = getattr(torch, needs.dtype)
-            broadcast = Broadcast(server, compute, device, dtype, files.as_published) if needs.broadcast else None
+            broadcast = Broadcast(server, holders, device, dtype) if needs.broadcast else None
             stops = Stops(files.stop_ids, files.detokenise)
             return RemoteSampler(
                 server, stops, compute, weight_store, limits, launcher=launcher, broadcast=broadcast, sleeps=sleeps
@@ -169,6 +179,18 @@ class SamplerSetup:
         for group in range(self.plan.cluster.samplers or len(settings.url) or 1):
             calls = await probe(sampler, prompt_ids(self.files), self.rollout.sampling, group)
             await check_against(calls, logp_of, SERVERS[settings.kind], tolerance(settings))
+
+
+def _where_held(write: Callable[[Weights, Path], None], method: str, *args: Any) -> Callable[[Weights, Path], None]:
+    """Return a function that writes weights with `write`, or with a method of the senders if ranks hold them."""
+
+    def write_anywhere(weights: Weights, folder: Path) -> None:
+        if isinstance(weights, OnRanks):
+            weights.call_each(method, folder.absolute(), *args)
+        else:
+            write(weights, folder)
+
+    return write_anywhere
 
 
 def prompt_ids(files: ModelFiles) -> list[int]:

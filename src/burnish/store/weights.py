@@ -33,14 +33,35 @@ def buckets(tensors: Named, size: int = BUCKET_BYTES) -> Iterator[dict[str, Tens
 
 def write_weights(tensors: Named, folder: Path) -> None:
     """Write tensors as the shards and the index that transformers and the engines load."""
-    places, total = dict[str, str](), 0
+    shards = {}
     for number, bucket in enumerate(buckets(tensors), 1):
-        file = f"model-{number:05}.safetensors"
-        save_file({name: tensor.cpu().contiguous() for name, tensor in bucket.items()}, folder / file, {"format": "pt"})
-        places |= dict.fromkeys(bucket, file)
-        total += sum(tensor.nbytes for tensor in bucket.values())
+        shards[shard_name(number)] = write_shard(bucket, folder / shard_name(number))
         bucket.clear()  # Otherwise this bucket would stay in memory while the next is filled.
+    write_index(shards, folder)
+
+
+def shard_name(number: int) -> str:
+    return f"model-{number:05}.safetensors"
+
+
+def write_shard(tensors: Mapping[str, Tensor], path: Path) -> dict[str, int]:
+    """Write one file of a model's weights, and return the bytes of each tensor in it."""
+    save_file({name: tensor.cpu().contiguous() for name, tensor in tensors.items()}, path, {"format": "pt"})
+    return {name: tensor.nbytes for name, tensor in tensors.items()}
+
+
+def write_index(shards: Mapping[str, Mapping[str, int]], folder: Path) -> None:
+    """Write the index of a model's files, given what `write_shard` returned for each."""
+    places = {name: file for file in sorted(shards) for name in shards[file]}
+    total = sum(sum(sizes.values()) for sizes in shards.values())
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total}, "weight_map": places}))
+
+
+def drop_needless_index(folder: Path) -> None:
+    """If a model has only one shard, give that the name under which transformers saves it, with no index."""
+    if len(shards := list(folder.glob("*.safetensors"))) == 1:
+        shards[0].rename(folder / "model.safetensors")
+        (folder / INDEX).unlink()
 
 
 class Stored(OnDemand):
@@ -62,7 +83,7 @@ def _read(folder: Path, places: Mapping[str, str], name: str) -> Tensor:
 
 
 class WeightStore:
-    """A WeightStore hands each version of the weights to samplers on disk. A restarted sampler finds the newest."""
+    """A WeightStore hands each version of the weights to engines on disk. A restarted replica finds the newest."""
 
     def __init__(
         self, folder: Path, write: Callable[[Weights, Path], None], write_base: Callable[[Path], None] | None = None
@@ -89,6 +110,3 @@ class WeightStore:
     def newest(self) -> tuple[Stored, int] | None:
         versions = [int(path.name) for path in self._folder.glob("*") if path.name.isdigit()]
         return (Stored(self._folder / str(max(versions))), max(versions)) if versions else None
-
-    def clear(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
