@@ -434,12 +434,13 @@ def test_ranks_broadcast_to_an_engine_behind_a_replica_and_again_if_either_resta
     spawn, model, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("ENGINE_KEY", "sesame")
     monkeypatch.setattr(learners._RankWeights, "__getitem__", None)
     proxy = on_ranks(config_of(save_tiny_model(tmp_path / "trained", seed=1), tmp_path, **TWO), spawn)
     values = {"torch.distributed.TCPStore": meeting_in(tmp_path), "burnish.samplers.sending.BUCKET_BYTES": 2**15}
     patch_all(spawn, monkeypatch, values)
-    with Sglang(model) as engine, ExitStack() as stack:
-        sampler = {"kind": "sglang", "url": engine.url, "transfer": "broadcast"}
+    with Sglang(model, key="sesame") as engine, ExitStack() as stack:
+        sampler = {"kind": "sglang", "url": engine.url, "api_key_env": "ENGINE_KEY", "transfer": "broadcast"}
         config, compute = config_of(model, tmp_path, cluster={"samplers": 1}, sampler=sampler), Compute()
         setup = samplers_of(config, ModelFiles.open(model))
         store = setup.open_weight_store(tmp_path / "handover")
