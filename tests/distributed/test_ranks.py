@@ -44,7 +44,7 @@ from burnish.models.settings import LoraSettings
 from burnish.models.setup import ModelLoader
 from burnish.parallel.fsdp import Sharded
 from burnish.runtime.threads import Compute, Stop
-from burnish.samplers import sending
+from burnish.samplers import links, sending
 from burnish.samplers.pool import Pool
 from burnish.store.checkpoints import Checkpoints
 from tests.support import base_models, supervised
@@ -581,6 +581,22 @@ def wait_in_a_layer_for_a_stop(rank, begun):
             time.sleep(0.01)
 
     rank._learner._policy.network.model.layers[0].register_forward_hook(wait)
+
+
+def die_in_the_middle_of_sending(rank):
+    if dist.get_rank() == 1:
+        send = links.Link.send
+        links.Link.send = lambda *given: (send(*given), os.kill(os.getpid(), signal.SIGKILL))
+
+
+def test_a_rank_that_dies_while_it_sends_weights_hangs_no_replica(spawn, model, tmp_path):
+    config = config_of(model, tmp_path, cluster=TWO | {"samplers": 1}, precision="bf16")  # so it has two messages
+    proxy, setup, compute = on_ranks(config, spawn), samplers_of(config, ModelFiles.open(model)), Compute()
+    spawn.on_each(die_in_the_middle_of_sending)
+    spawn.forget()
+    with ExitStack() as stack, pytest.raises(LearnerDied, match="learner 1 died"):
+        pool, _ = embedded_replicas(setup, 1, tmp_path / "handover", compute, stack)
+        compute.run(asyncio.wait_for(pool.update_weights(proxy.weights(), 0), 120))
 
 
 def run_out_of_memory(rank):

@@ -136,7 +136,7 @@ class Dispatcher:
         self.sending = self.sending or [asyncio.Lock() for _ in offer.pieces]
         if self.writes_deltas:
             await self.files(offer, as_delta=True)
-            offer.follows = before and before.name
+            offer.follows = None if before is None else before.name
         self.offer = offer
         return weights
 
