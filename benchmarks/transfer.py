@@ -5,6 +5,7 @@ import hashlib
 import resource
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from burnish.language import workers
 TASKS = [{"prompt": f"Name {count} animals."} for count in range(2, 4)]
 
 
-def digests(weights: Any, rounds: bool = False) -> dict[str, str]:
-    rounded = ((name, x.bfloat16().float() if rounds and x.ndim > 1 else x) for name, x in weights.items())
+def digests(weights: Any, rounds: Callable[[str], bool] = lambda _: False) -> dict[str, str]:
+    rounded = ((name, x.bfloat16().float() if rounds(name) and x.ndim > 1 else x) for name, x in weights.items())
     return {name: hashlib.sha256(weight.cpu().numpy().data).hexdigest() for name, weight in rounded}
 
 
@@ -41,7 +42,9 @@ def measure(trainer: burnish.Trainer, out: Path, steps: int) -> None:
             drift = trainer.forward_backward(groups)["drift"]
             print(f"  drift {drift:.2g}, gradient norm {trainer.optim_step()['grad_norm']:.2g}", flush=True)
     (feed,) = trainer.sampler.members
-    exact = feed.remote.submit("digests")() == digests(trainer.learner.weights(), rounds=True)
+    by_disk = trainer.config.sampler.transfer == "disk"
+    expected = digests(trainer.learner.weights(), lambda name: by_disk or "embed" not in name)
+    exact = feed.remote.submit("digests")() == expected
     print(f"The replica's weights {'equal' if exact else 'DIFFER FROM'} the learner's, with matrices rounded to bf16.")
 
 

@@ -372,7 +372,7 @@ def test_each_rank_sends_its_own_pieces_to_replicas_and_little_is_held_on_the_wa
     shape = ODD | {"hidden_size": 256, "intermediate_size": 1022, "num_hidden_layers": 4}
     models = [save_tiny_model(tmp_path / str(seed), "qwen3", seed=seed, **shape) for seed in (0, 1)]
     proxy = on_ranks(config_of(models[1], tmp_path, **BOTH, precision="bf16"), spawn)
-    expected = as_in_bf16(tiny_network("qwen3", 1, **shape).state_dict())
+    weights = tiny_network("qwen3", 1, **shape).state_dict()
     patch_all(spawn, monkeypatch, {"burnish.parallel.pieces.MESSAGE_BYTES": 2**17})
     monkeypatch.setattr(learners._RankWeights, "__getitem__", None)
     for transfer in ("broadcast", "disk"):
@@ -390,9 +390,9 @@ def test_each_rank_sends_its_own_pieces_to_replicas_and_little_is_held_on_the_wa
             compute.run(asyncio.wait_for(pool.update_weights(proxy.weights(), 1), 120))
             files = {path.name[:5] for path in tmp_path.glob("handover/pieces-*/*")}
         assert files == ({f"rank{rank}" for rank in range(4)} if transfer == "disk" else set())
-        assert max(held) - held[0] < 4 * setup.files.count_parameters() / 4  # although both replicas are in here
+        assert max(held) - held[0] < setup.files.count_parameters()  # half the model, with both replicas in here
         for remote in remotes:
-            assert_identical(remote.weights(), expected)
+            assert_identical(remote.weights(), as_in_bf16(weights, transfer))
 
 
 def write_as_stages(rank, folder):

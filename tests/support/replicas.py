@@ -52,9 +52,10 @@ def embedded_replicas(setup, count, folder, compute, stack):
     return open_pool(setup, list(map(Replica, remotes)), folder, compute, stack), remotes
 
 
-def as_in_bf16(weights):
-    """What a bf16 sampler of a tiny dense model should hold: its matrices rounded, and its norms as they are."""
-    return {name: weight.bfloat16().float() if weight.ndim > 1 else weight for name, weight in weights.items()}
+def as_in_bf16(weights, transfer):
+    """What a bf16 replica of a tiny dense model should hold. Only by disk is the embedding rounded too."""
+    rounded = {name for name, x in weights.items() if x.ndim > 1 and (transfer == "disk" or "embed" not in name)}
+    return {name: weight.bfloat16().float() if name in rounded else weight for name, weight in weights.items()}
 
 
 def meeting_in(folder):

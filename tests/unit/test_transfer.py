@@ -75,7 +75,7 @@ def test_a_delta_is_a_tenth_and_exact_and_the_whole_weights_follow_a_gap_or_dama
         before = {name: weight.clone() for name, weight in first.weights().items()}
         await pool.update_weights(weights, version)
         for remote in (first, second):
-            assert_identical(remote.weights(), as_in_bf16(weights))
+            assert_identical(remote.weights(), as_in_bf16(weights, "disk"))
         assert not any(before[name].equal(weight) for name, weight in first.weights().items() if "mlp" in name)
         return written("delta"), written("whole")
 
@@ -102,7 +102,7 @@ def test_a_replica_that_dies_at_any_point_samples_only_from_the_newest_weights(r
 
     async def assert_samples_from(version, sampling=None):
         assert set((await (sampling or pool.sample(REQUEST))).versions) == {version}
-        assert_identical(remote.weights(), as_in_bf16(versions[version]))
+        assert_identical(remote.weights(), as_in_bf16(versions[version], "broadcast"))
 
     async def main():
         await pool.update_weights(versions[0], 0)
@@ -122,6 +122,20 @@ def test_a_replica_that_dies_at_any_point_samples_only_from_the_newest_weights(r
         remote.die()
         with pytest.raises(BurnishError, match="The weights did not reach sampler 0"):
             await pool.sample(REQUEST)
+
+    run(main())
+
+
+def test_rounding_the_matrices_on_the_way_changes_no_bit_of_a_bf16_reply(rig, tmp_path):
+    pool, (remote,), run = rig(save_tiny_model(tmp_path / "model", "qwen3"), precision="bf16")
+    weights = weights_of(tiny_network("qwen3", 1))
+
+    async def main():
+        await remote.held._sampler.update_weights(weights, 0)
+        unrounded = await pool.sample(REQUEST)
+        await pool.update_weights(weights, 1)
+        assert not remote.weights()["lm_head.weight"].equal(weights["lm_head.weight"])
+        assert (await pool.sample(REQUEST)).sampler_logp == unrounded.sampler_logp
 
     run(main())
 
