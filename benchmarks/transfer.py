@@ -43,7 +43,7 @@ def measure(trainer: burnish.Trainer, out: Path, steps: int) -> None:
             print(f"  drift {drift:.2g}, gradient norm {trainer.optim_step()['grad_norm']:.2g}", flush=True)
     (feed,) = trainer.sampler.members
     by_disk = trainer.config.sampler.transfer == "disk"
-    expected = digests(trainer.learner.weights(), lambda name: by_disk or "embed" not in name)
+    expected = digests(trainer.learner.weights(), lambda name: by_disk or ".layers." in name)
     exact = feed.remote.submit("digests")() == expected
     print(f"The replica's weights {'equal' if exact else 'DIFFER FROM'} the learner's, with matrices rounded to bf16.")
 

@@ -53,8 +53,8 @@ def embedded_replicas(setup, count, folder, compute, stack):
 
 
 def as_in_bf16(weights, transfer):
-    """What a bf16 replica of a tiny dense model should hold. Only by disk is the embedding rounded too."""
-    rounded = {name for name, x in weights.items() if x.ndim > 1 and (transfer == "disk" or "embed" not in name)}
+    """What a bf16 replica of a tiny dense model should hold. Only by disk are the embedding and head rounded."""
+    rounded = {name for name, x in weights.items() if x.ndim > 1 and (transfer == "disk" or ".layers." in name)}
     return {name: weight.bfloat16().float() if name in rounded else weight for name, weight in weights.items()}
 
 

@@ -30,8 +30,8 @@ def rig(tmp_path, monkeypatch):
     monkeypatch.setattr(pieces, "MESSAGE_BYTES", 40_000)
     with ExitStack() as stack:
 
-        def rig(model, count=1, placement="apart", **settings):
-            cluster = {"samplers": count, "placement": placement}
+        def rig(model, count=1, placement="apart", address=None, **settings):
+            cluster = {"samplers": count, "placement": placement, "address": address}
             config, compute = config_of(model, tmp_path, cluster=cluster, kernels="torch", **settings), Compute()
             setup = samplers_of(config, ModelFiles.open(model))
             pool, remotes = embedded_replicas(setup, count, tmp_path / "handover", compute, stack)
@@ -126,15 +126,16 @@ def test_a_replica_that_dies_at_any_point_samples_only_from_the_newest_weights(r
     run(main())
 
 
-def test_rounding_the_matrices_on_the_way_changes_no_bit_of_a_bf16_reply(rig, tmp_path):
-    pool, (remote,), run = rig(save_tiny_model(tmp_path / "model", "qwen3"), precision="bf16")
+def test_rounding_the_matrices_on_the_way_changes_no_bit_of_a_bf16_reply(rig, tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")  # With an address, a link listens where this says, as the ranks do.
+    pool, (remote,), run = rig(save_tiny_model(tmp_path / "model", "qwen3"), address="auto", precision="bf16")
     weights = weights_of(tiny_network("qwen3", 1))
 
     async def main():
         await remote.held._sampler.update_weights(weights, 0)
         unrounded = await pool.sample(REQUEST)
         await pool.update_weights(weights, 1)
-        assert not remote.weights()["lm_head.weight"].equal(weights["lm_head.weight"])
+        assert not all(weight.equal(weights[name]) for name, weight in remote.weights().items())
         assert (await pool.sample(REQUEST)).sampler_logp == unrounded.sampler_logp
 
     run(main())

@@ -132,7 +132,7 @@ class Dispatcher:
             shutil.rmtree(stale, ignore_errors=True)
         # NCCL cannot join two processes on one GPU. Learners that share theirs keep their weights on the host anyway.
         apart = isinstance(weights, OnRanks) and not self.cluster.takes_turns
-        # A sampler reads its embedding in fp32, but in that type nearly all of it would be in every delta.
+        # A sampler may read its embedding and head in fp32, but then nearly all of them would be in every delta.
         pieces = await holders.each("offer", self._rounds, self.writes_deltas)
         offer = Offer(holders, pieces, self._plan.device if apart else HOST)
         self.sending = self.sending or [asyncio.Lock() for _ in offer.pieces]

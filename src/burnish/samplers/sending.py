@@ -12,7 +12,7 @@ from functools import cached_property, partial
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from burnish.core.protocols import Weights
 from burnish.kernels import fp8
@@ -52,10 +52,10 @@ class Sender:
 
     # To burnish's own replicas.
 
-    def offer(self, weights: Weights, rounds_matrices: bool, rounds_embedding: bool) -> list[Piece]:
+    def offer(self, weights: Weights, rounds_matrices: bool, rounds_ends: bool) -> list[Piece]:
         """Return the pieces that this process will send. Those that it rounds go in the plan's precision."""
         own = self._owners(weights).own(weights)
-        narrow = (self._matrices if rounds_matrices else set()) | (self._embedding if rounds_embedding else set())
+        narrow = (self._matrices if rounds_matrices else set()) | (self._ends if rounds_ends else set())
         typed = [(replace(at, dtype=self._plan.dtype) if at.name in narrow else at, own[at]) for at in own]
         self._offered = dict(sorted(typed, key=lambda each: each[0].dtype.itemsize))
         return list(self._offered)
@@ -161,13 +161,14 @@ class Sender:
     @cached_property
     def _matrices(self) -> set[str]:
         """Name the weights that a sampler rounds before any use, so that sending them rounded changes nothing."""
-        network = self._files.skeleton
-        head = _names_of(network, network.get_output_embeddings()) - self._embedding
-        return head | narrow_weights(network, self._plan.dtype, self._plan.traits)
+        return narrow_weights(self._files.skeleton, self._plan.dtype, self._plan.traits)
 
     @cached_property
-    def _embedding(self) -> set[str]:
-        return _names_of(self._files.skeleton, self._files.skeleton.get_input_embeddings())
+    def _ends(self) -> set[str]:
+        """Name the embedding and the output head."""
+        network = self._files.skeleton
+        ends = {network.get_input_embeddings().weight, network.get_output_embeddings().weight}
+        return {name for name, weight in network.named_parameters() if weight in ends}
 
     def _write_model(
         self, owners: Ownership, weights: Weights, folder: Path, dtype: torch.dtype, mode: str, sync: bool
@@ -204,10 +205,6 @@ class Sender:
 
 def message_file(folder: Path, rank: int, number: int) -> Path:
     return folder / f"rank{rank}-{number:05}.safetensors"
-
-
-def _names_of(network: nn.Module, layer: nn.Module) -> set[str]:
-    return {name for name, weight in network.named_parameters() if weight is layer.weight}
 
 
 def _floats_as(dtype: torch.dtype) -> Callable[[torch.dtype], torch.dtype]:
