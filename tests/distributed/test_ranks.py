@@ -3,48 +3,65 @@
 import asyncio
 import gc
 import os
+import re
 import signal
 import threading
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from transformers import AutoModelForCausalLM
 
 import burnish
 from burnish import BurnishError
 from burnish.cluster import learners
+from burnish.cluster import transfer as cluster_transfer
 from burnish.cluster.ray import Cluster
+from burnish.cluster.relay import Relay
+from burnish.cluster.rollouts import Replica
 from burnish.core.errors import Interrupted, LearnerDied
-from burnish.core.records import Group
+from burnish.core.records import Group, Request, Sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.data.examples import ExampleShaper
 from burnish.data.tasks import Row
 from burnish.kernels import cpu
+from burnish.kernels.cpu import native
 from burnish.kernels.device import bytes_in_use
 from burnish.language import plan
 from burnish.language.model import open_files, open_renderer
 from burnish.language.screening import open_transcriber
 from burnish.language.supervised import credit_of
+from burnish.language.workers import open_pool
 from burnish.learner.microbatch import deal
 from burnish.models.files import ModelFiles
+from burnish.models.settings import LoraSettings
+from burnish.models.setup import ModelLoader
 from burnish.parallel.fsdp import Sharded
-from burnish.runtime.threads import Stop
+from burnish.runtime.threads import Compute, Stop
+from burnish.samplers import links, sending
+from burnish.samplers.pool import Pool
 from burnish.store.checkpoints import Checkpoints
 from tests.support import base_models, supervised
 from tests.support.adapters import EVERYWHERE, shake
 from tests.support.clusters import cluster  # noqa: F401
+from tests.support.engine_rigs import assert_exact
+from tests.support.engines import Sglang
 from tests.support.methods import FROM_REWARDS
 from tests.support.ranks import Reused, alone, config_of, gradients, on_ranks, rank_gradients, targets_of, uneven_groups
+from tests.support.replicas import Pretended, as_in_bf16, embedded_replicas, meeting_in
 from tests.support.runs import command, saved_state, small_run
 from tests.support.tiny import save_tiny_model, tiny_network, tiny_tokenizer
 from tests.support.tiny_vision import context, picture, save_tiny_vision_model
+from tests.support.trainers import assert_identical
 from tests.support.videos import assert_same_on_two_ranks
-from tests.support.wiring import build_loss, check_memory
+from tests.support.wiring import build_loss, check_memory, samplers_of
 
 TWO, SPLIT, BOTH = {"learners": 2}, {"tensor_parallel": 2}, {"learners": 2, "tensor_parallel": 2}
 RECOMPUTE = {"learner": {"token_budget": 40, "recompute": True}}
@@ -343,6 +360,138 @@ def test_a_checkpoint_goes_on_in_any_layout(spawn, tmp_path, monkeypatch):
     assert len(list((tmp_path / "checkpoints" / "step-000003").rglob("rank*.safetensors"))) == 4
 
 
+def update_by_a_fixed_gradient(rank, seed):
+    (optimiser,) = getattr(rank, "_learner", rank)._optimisers.values()
+    for slot in optimiser._slots.values():
+        weight, grad = slot.weight, torch.randn(slot.weight.shape, generator=torch.Generator().manual_seed(seed))
+        if isinstance(weight, DTensor):
+            grad = distribute_tensor(grad, weight.device_mesh, weight.placements, src_data_rank=None)
+        weight.grad = grad
+    with cpu.using(native.build()):
+        optimiser.update(0.01)
+
+
+def test_packed_moments_have_the_same_bits_in_any_layout(spawn, tmp_path):
+    model, optim = save_tiny_model(tmp_path / "model", "qwen3", **ODD), {"moments": "8bit"}
+    (unbroken, _), checkpoints = alone(config_of(model, tmp_path, optim=optim)), Checkpoints(tmp_path / "checkpoints")
+    for step, layout in enumerate([BOTH, TWO | {"offload": True}], 1):
+        proxy = on_ranks(config_of(model, tmp_path, **layout, optim=optim), spawn)
+        if step > 1:
+            checkpoints.restore(step - 1, {"learner": proxy})
+        spawn.on_each(update_by_a_fixed_gradient, step)
+        checkpoints.save(step, {"learner": proxy.state_dict()})
+        update_by_a_fixed_gradient(unbroken, step)
+    checkpoints.save(99, {"learner": unbroken.state_dict()})
+    ours, expected = saved_state(tmp_path, 2), saved_state(tmp_path, 99)
+    matrices = [name for name in ours if name.endswith(("proj.weight", "embed_tokens.weight", "lm_head.weight"))]
+    assert "learner/moments/model.layers.0.mlp.down_proj.weight" in matrices
+    assert [name for name in matrices if ours[name] != expected[name]] == []
+    with pytest.raises(BurnishError, match=r"optim\.offload.*cluster\.offload"):
+        check_memory(config := config_of(model, tmp_path, **TWO, optim={"offload": True}), open_files(config), {})
+
+
+def patch_rank(rank, values):
+    """Replace some modules' attributes until the next rank moves in."""
+    patch = rank._stack.enter_context(pytest.MonkeyPatch.context())
+    for name, value in values.items():
+        patch.setattr(name, value)
+
+
+def patch_all(spawn, monkeypatch, values):
+    spawn.on_each(patch_rank, values)
+    for name, value in values.items():
+        monkeypatch.setattr(name, value)
+
+
+def test_each_rank_sends_its_own_pieces_to_replicas_and_little_is_held_on_the_way(spawn, tmp_path, monkeypatch):
+    shape = ODD | {"hidden_size": 256, "intermediate_size": 1022, "num_hidden_layers": 4}
+    models = [save_tiny_model(tmp_path / str(seed), "qwen3", seed=seed, **shape) for seed in (0, 1)]
+    proxy = on_ranks(config_of(models[1], tmp_path, **BOTH, precision="bf16"), spawn)
+    weights = tiny_network("qwen3", 1, **shape).state_dict()
+    patch_all(spawn, monkeypatch, {"burnish.parallel.pieces.MESSAGE_BYTES": 2**17})
+    monkeypatch.setattr(learners._RankWeights, "__getitem__", None)
+    for transfer in ("broadcast", "disk"):
+        layout = {"cluster": BOTH | {"samplers": 2}, "sampler": {"transfer": transfer}}
+        setup = samplers_of(config_of(models[0], tmp_path, precision="bf16", **layout), ModelFiles.open(models[0]))
+        with ExitStack() as stack, monkeypatch.context() as patch:
+            pool, remotes = embedded_replicas(setup, 2, tmp_path / "handover", compute := Compute(), stack)
+            gc.collect()
+            held, copy = [bytes_in_use()], cluster_transfer._copy
+            patch.setattr(
+                cluster_transfer,
+                "_copy",
+                lambda *both, held=held, copy=copy: (copy(*both), held.append(bytes_in_use())),
+            )
+            compute.run(asyncio.wait_for(pool.update_weights(proxy.weights(), 1), 120))
+            files = {path.name[:5] for path in tmp_path.glob("handover/pieces-*/*")}
+        assert files == ({f"rank{rank}" for rank in range(4)} if transfer == "disk" else set())
+        assert max(held) - held[0] < setup.files.count_parameters()  # half the model, with both replicas in here
+        for remote in remotes:
+            assert_identical(remote.weights(), as_in_bf16(weights, transfer))
+
+
+def write_as_stages(rank, folder):
+    """Write a model as if a pair of ranks held each layer, with its experts split between them by another mesh."""
+    stage = dist.get_rank() // 2
+    mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "experts"))["experts"]
+    weights = {
+        name: distribute_tensor(weight, mesh, [Shard(0 if "gate_up" in name else 2)], src_data_rank=None)
+        if ".experts." in name
+        else weight
+        for name, weight in tiny_network("qwen3_moe").state_dict().items()
+        if bool(re.search(r"layers\.1|model\.norm|lm_head", name)) == stage
+    }
+    written, write = [], sending.write_shard
+    patch_rank(rank, {"burnish.samplers.sending.write_shard": lambda *given: written.append(1) or write(*given)})
+    sender = sending.Sender(rank._sender._files, ModelLoader(rank._sender._plan, LoraSettings()), rank._sender._mesh)
+    sender.export(weights, folder)
+    return len(written)
+
+
+def test_all_ranks_write_an_engines_folder_whichever_pieces_they_hold(spawn, tmp_path, monkeypatch):
+    model = save_tiny_model(tmp_path / "model", "qwen3_moe")
+    files, weights = ModelFiles.open(model), tiny_network("qwen3_moe").state_dict()
+    proxy = on_ranks(config_of(model, tmp_path, **BOTH), spawn)
+    spawn.on_each(patch_rank, {"burnish.samplers.sending.BUCKET_BYTES": 1})
+    monkeypatch.setattr(learners._RankWeights, "__getitem__", None)
+    for mode in ("off", "tensor"):
+        config = config_of(model, tmp_path, precision="bf16", sampler={"kind": "vllm", "fp8": mode})
+        store = samplers_of(config, files).open_weight_store(tmp_path / mode)
+        theirs, ours = store.put(proxy.weights(), 0), store.put(weights, 1)
+        assert_identical(dict(theirs), dict(ours))
+        assert (theirs.folder / "config.json").read_text() == (ours.folder / "config.json").read_text()
+    (tmp_path / "stages").mkdir()
+    assert spawn.on_each(write_as_stages, tmp_path / "stages") == [2, 1, 1, 1]
+    assert_identical(AutoModelForCausalLM.from_pretrained(tmp_path / "stages").state_dict(), weights)
+
+
+def test_ranks_broadcast_to_an_engine_behind_a_replica_and_again_if_either_restarts(
+    spawn, model, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("ENGINE_KEY", "sesame")
+    monkeypatch.setattr(learners._RankWeights, "__getitem__", None)
+    proxy = on_ranks(config_of(save_tiny_model(tmp_path / "trained", seed=1), tmp_path, **TWO), spawn)
+    values = {"torch.distributed.TCPStore": meeting_in(tmp_path), "burnish.samplers.sending.BUCKET_BYTES": 2**15}
+    patch_all(spawn, monkeypatch, values)
+    with Sglang(model, key="sesame") as engine, ExitStack() as stack:
+        sampler = {"kind": "sglang", "url": engine.url, "api_key_env": "ENGINE_KEY", "transfer": "broadcast"}
+        config, compute = config_of(model, tmp_path, cluster={"samplers": 1}, sampler=sampler), Compute()
+        setup = samplers_of(config, ModelFiles.open(model))
+        store = setup.open_weight_store(tmp_path / "handover")
+        remote = Pretended(lambda: Relay(lambda relay: Pool(setup.open_engines(compute, store, stack, relay))))
+        pool = open_pool(setup, [Replica(remote)], tmp_path / "handover", compute, stack)
+
+        async def main():
+            await pool.update_weights(proxy.weights(), 0)
+            for trouble in (lambda: None, lambda: (engine.stop(), engine.start()), remote.die):
+                trouble()
+                assert_exact(await pool.sample(Request([0, 40], Sampling(3), 0)))
+
+        compute.run(asyncio.wait_for(main(), 120))
+    assert engine.routes().count("/init_weights_update_group") == 3 and not (tmp_path / "handover").exists()
+
+
 def test_a_run_moves_between_ranks_and_one_process_and_is_exported(spawn, model, tmp_path, monkeypatch):
     monkeypatch.setattr(Cluster, "spawn", lambda _, *place: spawn(*place))
     settings = small_run(model, optim=STEADY, checkpoint={"keep": 3})
@@ -467,6 +616,22 @@ def wait_in_a_layer_for_a_stop(rank, begun):
             time.sleep(0.01)
 
     rank._learner._policy.network.model.layers[0].register_forward_hook(wait)
+
+
+def die_in_the_middle_of_sending(rank):
+    if dist.get_rank() == 1:
+        send = links.Link.send
+        links.Link.send = lambda *given: (send(*given), os.kill(os.getpid(), signal.SIGKILL))
+
+
+def test_a_rank_that_dies_while_it_sends_weights_hangs_no_replica(spawn, model, tmp_path):
+    config = config_of(model, tmp_path, cluster=TWO | {"samplers": 1}, precision="bf16")  # so it has two messages
+    proxy, setup, compute = on_ranks(config, spawn), samplers_of(config, ModelFiles.open(model)), Compute()
+    spawn.on_each(die_in_the_middle_of_sending)
+    spawn.forget()
+    with ExitStack() as stack, pytest.raises(LearnerDied, match="learner 1 died"):
+        pool, _ = embedded_replicas(setup, 1, tmp_path / "handover", compute, stack)
+        compute.run(asyncio.wait_for(pool.update_weights(proxy.weights(), 0), 120))
 
 
 def run_out_of_memory(rank):

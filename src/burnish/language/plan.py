@@ -20,6 +20,7 @@ from burnish.kernels.device import (
 from burnish.kernels.plan import Plan, choose_plan, using_plan
 from burnish.language.config import LanguageConfig
 from burnish.language.model import OpenModel
+from burnish.learner.moments import check_offload, moment_bytes
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import packed_bytes
 from burnish.models.frozen import copy_bytes, frozen_bytes
@@ -72,15 +73,12 @@ def _plan_cluster(config: LanguageConfig, check: Callable[[Plan], None], learns:
     plan, cluster = plan_one_process(config, Display(quiet=True)), asked
     on_gpu = plan.traits.takes_gpu
     if not asked.samplers and (asked.env_workers or (not config.sampler.url and (on_gpu or not learns))):
-        if config.sampler.transfer == "broadcast":
-            raise BurnishError(
-                "A broadcast leaves from the main process, to engines at sampler.url. "
-                "Set that, or unset sampler.transfer."
-            )
         if learns and on_gpu and not config.sampler.url:
             cluster = asked.model_copy(update={"placement": "together", "samplers": asked.world_size})
         else:
             cluster = asked.model_copy(update={"samplers": 1})
+    if config.sampler.transfer == "broadcast" and config.sampler.kind != "embedded":
+        _check_broadcast(config, cluster, on_gpu, learns)
     if config.threads is None and cluster.address is None:  # The processes share this machine's cores.
         learners, samplers = cluster.world_size if learns else 0, max(cluster.samplers, 1)
         at_once = config.rollout.max_lag and cluster.placement == "apart"
@@ -88,6 +86,19 @@ def _plan_cluster(config: LanguageConfig, check: Callable[[Plan], None], learns:
         plan = replace(plan, threads=max(min(cores(), plan.threads) // busy, 1))
     check(plan := replace(plan, cluster=cluster))
     return plan
+
+
+def _check_broadcast(config: LanguageConfig, cluster: ClusterSettings, on_gpu: bool, learns: bool) -> None:
+    if on_gpu and (cluster.takes_turns or not learns):
+        raise BurnishError(
+            "A broadcast leaves from a learner, on a GPU that is not the engine's. Unset sampler.transfer or, in "
+            'training, set cluster.samplers or sampler.url with cluster.placement at "apart".'
+        )
+    if cluster.address and cluster.samplers and not config.sampler.url:
+        raise BurnishError(
+            "An engine that burnish starts listens only on loopback, where a learner on another node cannot reach it. "
+            "Start the engines yourself and set sampler.url, or unset sampler.transfer."
+        )
 
 
 @contextlib.contextmanager
@@ -118,6 +129,8 @@ def check_memory(
     """
     device, ranks, here = plan.device, 1, 1
     on_ranks = companions is not None and plan.cluster.has_ranks
+    if companions is not None:
+        check_offload(config.optim, [], device, plan.has_ranks)
     if on_ranks:
         ranks, device = plan.cluster.world_size, torch.device("cpu") if plan.offloads else device
         here = (neighbours or ranks) if device_of(device).in_host_memory else 1
@@ -163,15 +176,21 @@ def _whole_models(
     counts = {role: each.count_parameters() + repeated[role] for role, each in models.items()}
     keeps_copies = not (trains and plan.cluster.has_ranks)  # Ranks gather a layer at a time instead.
     copies = {role: copy_bytes(each.skeleton, dtype, device) * keeps_copies for role, each in models.items()}
+
+    def moments(role: Role, count: int) -> int:
+        """Return the size of the moments of `count` trained weights, among which are any that ranks repeat."""
+        trained = [weight for weight in models[role].skeleton.parameters() if weight.requires_grad]
+        return moment_bytes(trained, config.optim).device * count // sum(weight.numel() for weight in trained)
+
     needs = {"its fp32 weights": 4 * counts.pop("policy")}
     if copies["policy"]:
         needs["their bf16 copy"] = copies["policy"]
     if trains:
         gradient = needs["its fp32 weights"] - sum(4 * x.numel() for x in network.parameters() if not x.requires_grad)
-        needs |= {"their gradient": gradient, "Adam's moments": 2 * gradient}
+        needs |= {"their gradient": gradient, "Adam's moments": moments("policy", gradient // 4)}
     for role, count in counts.items():
         if role == "critic":
-            needs["the critic"] = 16 * count + copies[role]
+            needs["the critic"] = 8 * count + moments(role, count) + copies[role]
         elif ModelLoader(plan, config.lora).is_frozen(role):
             needs[f"the {role}"] = frozen_bytes(models[role].skeleton, dtype, device) + dtype.itemsize * repeated[role]
         else:

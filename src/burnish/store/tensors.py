@@ -34,6 +34,7 @@ PICKLED_INDEX = ".metadata"  # Runs of format 1 have this one, which torch.distr
 DTYPES = {str(each).removeprefix("torch."): each for each in vars(torch).values() if isinstance(each, torch.dtype)}
 _CLASSES = ("Metadata", "MetadataIndex", "StorageMeta", "TensorStorageMetadata", "ChunkStorageMetadata")
 TENSORS = "tensors"
+MAPPED_BYTES = 2**26  # how much of a large tensor is read at once
 TENSOR_FILES = re.compile(r"index\.json|rank\d+-\d+\.safetensors|\.metadata|__\d+_\d+\.distcp")  # of either format
 
 
@@ -138,9 +139,20 @@ def read_tensors(folder: Path, states: Mapping[str, State], whole: bool = False)
     """Fill the tensors of these states in place. With `whole`, they must be all that the checkpoint holds."""
     with _reading(folder):
         reader, tensors = _Reader(folder / TENSORS), _tensors(states)
+        _require_same_moments(folder, reader.index, tensors)
         if whole and (unused := reader.index.keys() - tensors.keys()):
             raise ValueError(f"there is no place for {min(unused)}")
         dcp.load(tensors, storage_reader=reader, no_dist=True)
+
+
+def _require_same_moments(folder: Path, saved: Collection[str], wanted: Collection[str]) -> None:
+    """Refuse to read a weight's packed moments as fp32 ones, or the other way round."""
+    for stored, kind, other in (("8bit", "moments", "exp_avg"), ("fp32", "exp_avg", "moments")):
+        if any(name.replace(f"/{other}/", f"/{kind}/", 1) in saved for name in wanted if name not in saved):
+            raise BurnishError(
+                f"The checkpoint {folder} holds Adam's moments in {stored}, and they cannot change their form. Set "
+                f'optim.moments to "{stored}", or start anew with its exported weights as the model.'
+            )
 
 
 def read_policy(folder: Path, shapes: Mapping[str, torch.Size], needed: Collection[str]) -> Weights:
@@ -229,11 +241,15 @@ class _Reader(dcp.FileSystemReader):
 
     def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
         for item in plan.items:
-            part = self._read_chunk(self.storage_data[item.storage_index])
-            for axis, (start, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
-                part = part.narrow(axis, start, length)
-            target = planner.resolve_tensor(item).detach()
-            planner.commit_tensor(item, target.copy_(part))
+            chunk, target = self.storage_data[item.storage_index], planner.resolve_tensor(item).detach()
+            within = tuple(slice(at, at + size) for at, size in zip(item.storage_offsets, item.lengths, strict=True))
+            if chunk.span is not None or target.nbytes <= MAPPED_BYTES:
+                target.copy_(self._read_chunk(chunk)[within])
+            else:  # The file is mapped anew for each run of rows, since what was read stays resident until then.
+                rows = max(MAPPED_BYTES // target[0].nbytes, 1)
+                for row in range(0, len(target), rows):
+                    target[row : row + rows].copy_(self._read_chunk(chunk)[within][row : row + rows])
+            planner.commit_tensor(item, target)
         return _done(None)
 
     def _read_chunk(self, chunk: Chunk) -> torch.Tensor:
