@@ -208,6 +208,8 @@ ELSEWHERE = {  # these need a policy that calls tools, a clock, a client or a cl
     "rollout.stall_minutes": "lag",
     **dict.fromkeys(["cluster.samplers", "cluster.env_workers", "cluster.placement", "cluster.restarts"], "cluster"),
     **dict.fromkeys(["cluster.learners", "cluster.tensor_parallel", "cluster.offload"], "ranks"),
+    **dict.fromkeys([f"cluster.{axis}_parallel" for axis in ("expert", "context", "pipeline")], "axes"),
+    "cluster.pipeline_chunks": "axes",
     "cluster.address": "cluster",
     **{f"sampler.{name}": "engines" for name in ("kind", "url", "python", "args", "api_key_env", "transfer")},
     **dict.fromkeys(["epochs", "dpo.beta", "dpo.label_smoothing", "dpo.loss"], "supervised"),

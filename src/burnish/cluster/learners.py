@@ -64,6 +64,7 @@ class Rank:
     _learner: Any
     _sender: Any
     _ownership: Ownership
+    _mesh: DistributedMesh
 
     def __init__(self, index: int, join: Join, load: Load, compute: Compute, stack: ExitStack) -> None:
         self._index, self._join, self._load, self._compute, self._stack = index, join, load, compute, stack
@@ -71,7 +72,7 @@ class Rank:
 
     async def start(self) -> Answer:
         def build() -> tuple[Any, list[Piece]]:
-            mesh = self._join(self._tick)
+            self._mesh = mesh = self._join(self._tick)
             self._learner, result, self._sender = self._load(mesh, self._compute, self._stop, self._stack)
             self._ownership = Ownership(self._learner.weights(), mesh)
             return result, self._ownership.held
@@ -127,7 +128,12 @@ class Rank:
         await self._compute(write_tensors, folder, {**others, seam: self._learner.state_dict()}, True)
 
     async def _read(self, folder: Path, seam: str, others: Mapping[str, State]) -> None:
-        await self._compute(read_tensors, folder, {**others, seam: self._learner.state_dict()}, True)
+        def read() -> None:
+            state = self._learner.state_dict()
+            everywhere = {f"{seam}/{name}" for names in self._mesh.all_gather(list(state)) for name in names}
+            read_tensors(folder, {**others, seam: state}, True, elsewhere=everywhere)
+
+        await self._compute(read)
 
     async def _restore(self, steps: int) -> None:
         await self._compute(self._learner.load_state_dict, self._learner.state_dict() | {"steps": steps})
@@ -331,6 +337,6 @@ def _make_rank(
     def join_mesh(tick: Callable[[], None]) -> DistributedMesh:
         stack.callback(rendezvous.unlink, missing_ok=True)  # not sooner, since NCCL connects a group at its first use
         join(rendezvous, index, settings.world_size, device)
-        return DistributedMesh(device, settings.mesh_shape, tick)
+        return DistributedMesh(device, settings, tick)
 
     return Rank(index, join_mesh, load, compute, stack)

@@ -11,6 +11,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationIn
 from burnish.core.records import Sampling
 
 NONE = "none"  # how TOML and flags, which have no null, turn a setting off
+AXES = ("pipeline", "data", "context", "tensor")  # of the mesh of ranks
 PathText = Annotated[
     str,
     BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
@@ -122,8 +123,8 @@ class RolloutSettings(Settings):
 class RankSettings(Settings):
     """These settings give the learner processes of its own, on Ray. By default it has none, and Ray is not needed."""
 
-    learners: int = Field(default=1, ge=1)
-    """Ranks that each hold a shard of the model and train on a share of each batch."""
+    learners: int | None = Field(default=None, ge=1)
+    """Ranks that each hold a shard of the model and train on a share of each batch. Unset, there is one."""
     offload: bool = False
     """Keep the learners' weights, gradients and optimiser in host memory."""
     address: str | None = Field(default=None, min_length=1)
@@ -135,8 +136,16 @@ class RankSettings(Settings):
 class ClusterSettings(RankSettings):
     """These settings give roles processes of their own, on Ray. By default none has any, and Ray is not needed."""
 
-    tensor_parallel: int = Field(default=1, ge=1)
+    tensor_parallel: int | None = Field(default=None, ge=1)
     """Processes among which each of the learners splits every layer."""
+    context_parallel: int | None = Field(default=None, ge=1)
+    """Processes among which each of the learners deals the tokens of a micro-batch."""
+    pipeline_parallel: int | None = Field(default=None, ge=1)
+    """Stages, which each have processes of their own and hold only some of the layers."""
+    pipeline_chunks: int = Field(default=1, ge=1)
+    """Runs of layers that each stage holds. With more than one, the stages are interleaved, and wait less."""
+    expert_parallel: int | None = Field(default=None, ge=1)
+    """Deal each layer's experts among this many of a stage's processes. It adds no process."""
     samplers: int = Field(default=0, ge=0)
     """Replicas of the sampler. With 0 it runs in the main process."""
     env_workers: int = Field(default=0, ge=0)
@@ -144,14 +153,30 @@ class ClusterSettings(RankSettings):
     placement: Literal["apart", "together"] = "apart"
     """Samplers get devices of their own, or share the learners' and take turns with them."""
 
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.pipeline_chunks > 1 and self.mesh_shape["pipeline"] == 1:
+            raise ValueError("pipeline_chunks is for a pipeline. Unset it, or set cluster.pipeline_parallel")
+        if (stage := self.world_size // self.mesh_shape["pipeline"]) % (self.expert_parallel or 1):
+            raise ValueError(
+                f"expert_parallel is {self.expert_parallel}, which does not divide the {stage} processes that learners, "
+                "context_parallel and tensor_parallel make together. Raise cluster.learners until it does"
+            )
+        return self
+
     @property
     def mesh_shape(self) -> dict[str, int]:
         """Return the length of each axis of the learner's mesh of ranks, with the outermost first."""
-        return {"data": self.learners, "tensor": self.tensor_parallel}
+        lengths = self.pipeline_parallel, self.learners, self.context_parallel, self.tensor_parallel
+        return {axis: length or 1 for axis, length in zip(AXES, lengths, strict=True)}
 
     @property
     def world_size(self) -> int:
         return math.prod(self.mesh_shape.values())
+
+    @property
+    def deals_experts(self) -> bool:
+        return (self.expert_parallel or 1) > 1
 
     @property
     def used(self) -> bool:

@@ -192,7 +192,7 @@ def machines(config: DiffusionConfig, training: bool) -> Iterator[tuple[Plan, Sp
     if not layout.has_ranks:
         yield choose(layout), None
         return
-    devices = layout.learners, 0  # A diffusion run has no samplers.
+    devices = layout.world_size, 0  # A diffusion run has no samplers.
     with open_cluster(layout, config.device, choose, config.cluster.stall_minutes, lambda _: devices) as found:
         yield found
 
@@ -220,7 +220,7 @@ def _plan(config: DiffusionConfig, training: bool, layout: ClusterSettings) -> P
     """Return a plan for this machine, after checking that the model fits. Diffusion uses none of burnish's kernels."""
     plan = replace(choose_plan(config.device, config.precision, config.threads, "torch"), cluster=layout)
     if config.threads is None and layout.address is None:  # The ranks share this machine's cores.
-        plan = replace(plan, threads=max(min(cores(), plan.threads) // layout.learners, 1))
+        plan = replace(plan, threads=max(min(cores(), plan.threads) // layout.world_size, 1))
     files = PipelineFiles.open(config.model, config.video, config.commits)
     _check_memory(files.name, *_bytes_needed(files, config, plan.dtype, training), plan)
     return plan
@@ -247,7 +247,7 @@ def _bytes_needed(
 
 def _check_memory(name: str, sharded: dict[str, int], copied: dict[str, int], plan: Plan) -> None:
     """Refuse a run that cannot fit in this machine's host memory, if all is kept there, or else in one GPU's."""
-    on_host, ranks = plan.traits.in_host_memory or plan.cluster.offload, plan.cluster.learners
+    on_host, ranks = plan.traits.in_host_memory or plan.cluster.offload, plan.cluster.world_size
     if on_host and plan.cluster.address:  # On a running cluster, it is not yet known how many ranks share a host.
         return
     sizes = {what: size / (1 if on_host else ranks) for what, size in sharded.items()}

@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -20,6 +20,13 @@ def first_index(tensor: Tensor) -> int:
         return 0
     (chunk,) = tensor.__create_chunk_list__()  # A checkpoint places it by this too.
     return sum(offset * tensor.shape[axis + 1 :].numel() for axis, offset in enumerate(chunk.offsets))
+
+
+def shard_like(sharded: Tensor, full: Tensor) -> Tensor:
+    """Return the part of a whole tensor that this rank holds of another, of the same shape."""
+    if not isinstance(sharded, DTensor):
+        return full
+    return distribute_tensor(full, sharded.device_mesh, sharded.placements, src_data_rank=None).to_local()
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -26,6 +26,7 @@ from burnish.models.footprint import packed_bytes
 from burnish.models.frozen import copy_bytes, frozen_bytes
 from burnish.models.lora import Adapters, adapts_experts
 from burnish.models.setup import ModelLoader
+from burnish.parallel.layout import adapters_of_a_rank, check_layout
 from burnish.parallel.tensor import count_repeated
 from burnish.report.display import Display
 from burnish.runtime.jobs import cores
@@ -125,13 +126,15 @@ def check_memory(
     """Refuse a run that cannot fit, before any weights load. With `companions` None, the model is only sampled from.
 
     A rank gives the number of `neighbours` on its machine, itself included. Only ranks can check a running cluster.
-    A model that tensor parallelism cannot split, or that cannot take the adapters, is refused here too.
+    A model that the cluster's axes cannot split, or that cannot take the adapters, is refused here too.
     """
     device, ranks, here = plan.device, 1, 1
     on_ranks = companions is not None and plan.cluster.has_ranks
     if companions is not None:
         check_offload(config.optim, [], device, plan.has_ranks)
     if on_ranks:
+        if not neighbours:
+            check_layout([each.skeleton for each in (files, *(companions or {}).values())], plan.cluster)
         ranks, device = plan.cluster.world_size, torch.device("cpu") if plan.offloads else device
         here = (neighbours or ranks) if device_of(device).in_host_memory else 1
     needs = memory_needs(config, plan, files, companions, here, ranks)
@@ -156,9 +159,9 @@ def memory_needs(
     ranks: int = 1,
 ) -> dict[str, int]:
     """Return the bytes needed, by what they are for, on a device that `here` of the ranks use."""
-    peers = 1 if companions is None else plan.cluster.tensor_parallel
+    peers, dealt = 1 if companions is None else plan.cluster.mesh_shape["tensor"], plan.cluster.deals_experts
     models: dict[Role, ModelFiles] = {"policy": files, **(companions or {})}
-    repeated = {role: count_repeated(each.skeleton, peers) for role, each in models.items()}
+    repeated = {role: count_repeated(each.skeleton, peers, dealt) for role, each in models.items()}
     if config.lora.rank is None:
         shared, own = _whole_models(config, plan, models, repeated, trains=companions is not None), dict[str, int]()
     else:
@@ -209,7 +212,8 @@ def _adapted_models(
         for role, each in models.items()
         if role != "reference"  # That is the policy's own base.
     }
-    count = sum(Adapters(models[role], config.lora).count_parameters() for role in models.keys() & {"policy", "critic"})
+    adapters = [Adapters(models[role], config.lora) for role in models.keys() & {"policy", "critic"}]
+    count = sum(adapters_of_a_rank(each.shapes, plan.cluster if trains else ClusterSettings()) for each in adapters)
     own = {"the adapters, their gradient and Adam's moments": 16 * count} if trains else {"the adapters": 4 * count}
     if "reference" in models and models["policy"].trains_adapter:
         own["the reference's adapters"] = 4 * Adapters(models["policy"], config.lora).count_parameters()

@@ -19,6 +19,7 @@ from burnish.core.tree import tree_sizes
 from burnish.kernels.shards import local
 from burnish.learner.microbatch import Budget, MicrobatchRunner, Models, mini_batches
 from burnish.learner.optimiser import Optimiser, Part
+from burnish.learner.pipeline import PipelineRunner
 from burnish.learner.settings import OptimSettings
 from burnish.learner.token_stats import LOGP, accumulated, empty_token_stats, note_on_calls, token_stats_of
 from burnish.losses.reduce import Loss, masked_reduce
@@ -60,7 +61,8 @@ class TreeLearner:
     ) -> None:
         self._policy, self._loss, self._optim, self._seed = models.policy, loss, optim, seed
         self._compute, self._stop, self._mesh, self._models = compute, stop, mesh, models
-        self._microbatches = MicrobatchRunner(models, budget, self._check_for_stop, mesh)
+        runner = PipelineRunner if mesh.splits_passes else MicrobatchRunner
+        self._microbatches = runner(models, budget, self._check_for_stop, mesh)
         self._optimisers = {name: Optimiser(parts, optim, mesh, seed) for name, parts in _parts(models, critic).items()}
         self.token_budget = budget.tokens  # as it was at the start
         self.steps = self.updates = 0
@@ -165,12 +167,11 @@ class TreeLearner:
         figures: list[tuple[str, Tensor]] = []
         stats_by_rows: list[tuple[Array, Tensor]] = []
         for rows, scores, balance in self._microbatches.training(targets.select(computed)):
-            if not len(rows):  # This rank has only filler, but must make the same collective calls as the others.
-                self._mesh.agreed(lambda: None)
+            columns = targets.select(computed[rows]).map(self._tensor)
+            terms = self._microbatches.agreed(partial(loss, scores, columns, divisors) if len(rows) else lambda: None)
+            if terms is None:  # This rank has no loss, but must make the same collective calls as the others.
                 (0 * (scores.logp if scores.value is None else scores.logp + scores.value)).sum().backward()
                 continue
-            columns = targets.select(computed[rows]).map(self._tensor)
-            terms = self._mesh.agreed(partial(loss, scores, columns, divisors))
             total = terms.loss.sum()
             if balance is not None:
                 total = total + self._models.balance * balance.sum() / episodes

@@ -26,7 +26,10 @@ from burnish.parallel.mesh import SINGLE_PROCESS, Mesh, Stranded
 
 READ_AGAIN = 0.05  # the share of a micro-batch's tokens that may be computed a second time, if it is ended early
 EVEN_ENOUGH = 0.02  # the relative precision to which `deal` seeks the smallest budget
+ROUNDS_FOR_A_STAGE = 4  # With this many, a pipeline's stages are idle for under a fifth of the time.
 Microbatch = tuple[Array, int]  # a micro-batch's rows, and its tokens
+Scored = tuple[Array, Scores[Tensor], Tensor | None]  # its rows, its scores, and its episodes' balancing losses
+Forward = Callable[[Batch, Rung], Scores[Tensor]]
 log = logging.getLogger("burnish")
 T = TypeVar("T")
 FILLER = [1, 2]  # what a rank reads to keep in step with the others
@@ -68,13 +71,14 @@ def micro_batches(
         yield np.concatenate(rows), tokens
 
 
-def deal(targets: Targets[Array], budget: int, shares_prefixes: bool, ranks: int) -> list[list[Microbatch]]:
+def deal(targets: Targets[Array], budget: int, shares_prefixes: bool, ranks: int, least: int = 1) -> list[list[Microbatch]]:
     """Deal the micro-batches out in rounds, with one for each rank, which may be empty.
 
     The ranks wait for each other in every round, so the micro-batches of a round are made about equal in size.
+    There are `least` rounds or more, as far as the episodes go.
     """
     microbatches = list(micro_batches(targets, budget, shares_prefixes))
-    wanted = len(microbatches) + -len(microbatches) % ranks
+    wanted = max(len(microbatches) + -len(microbatches) % ranks, least * ranks)
     low, high = 0, min(budget, max((tokens for _, tokens in microbatches), default=0))
     while high - low > max(1, EVEN_ENOUGH * high):  # the smallest budget that needs no more rounds
         middle = (low + high) // 2
@@ -164,25 +168,25 @@ class MicrobatchRunner:
                 self._budget, remedy = replace(self._budget, ladder=ladder), REMEDIES[ladder.rung(tokens)]
             log.warning("A micro-batch of %d tokens ran out of memory. From now on, such are %s.", tokens, remedy)
 
-    def training(self, targets: Targets[Array]) -> Iterator[tuple[Array, Scores[Tensor], Tensor | None]]:
+    def training(self, targets: Targets[Array]) -> Iterator[Scored]:
         """Yield, for each of this rank's micro-batches, its rows in `targets`, its scores and its balancing losses.
 
         A micro-batch with no rows is filler, which needs a backward pass all the same.
         """
         critic = None if targets.value is None else self._models.critic  # Not every loss trains the critic.
-        routers = self._routers
-        for rows, rung, batch in self._split(targets, self._models.trained + self._models.teachers):
-            with contextlib.ExitStack() as stack:
-                router_logits = stack.enter_context(routers.recording()) if routers else []
-                hidden, scores = self._forward(batch, rung)
-            if critic is not None:
-                value = critic.head(hidden if critic.shared else critic.body.hidden(batch, rung))
-                scores = replace(scores, value=value)
-            balance = (
-                routers.balance(router_logits, batch.tree, targets.select(rows)) if routers and len(rows) else None
-            )
-            del hidden  # The backward pass has no use for it.
-            yield rows, scores, balance
+
+        def forward(batch: Batch, rung: Rung) -> Scores[Tensor]:
+            hidden, scores = self._forward(batch, rung)
+            if critic is None:
+                return scores
+            return replace(scores, value=critic.head(hidden if critic.shared else critic.body.hidden(batch, rung)))
+
+        trained = self._models.trained if critic else [self._models.policy]
+        return self._passes(targets, trained + self._models.teachers, forward, self._routers)
+
+    def agreed(self, work: Callable[[], T]) -> T | None:
+        """Compute a micro-batch's loss. If that raises a BurnishError on one rank, it is raised on all."""
+        return self._mesh.agreed(work)
 
     def sum_gradients(self) -> None:
         """Finish summing the gradients over the ranks. This is done once, after an update's last backward pass."""
@@ -201,12 +205,15 @@ class MicrobatchRunner:
         assert critic or role in (*self._models.frozen, "policy", "student"), f"there is no {role}"
         models = [model, *(self._models.teachers if role == "student" else [])]
         logp, other = vectors = np.zeros((2, len(targets.call)))
+
+        def forward(batch: Batch, rung: Rung) -> Scores[Tensor]:
+            if critic:
+                value = critic.head(model.hidden(batch, rung))
+                return Scores(torch.zeros_like(value), value=value)
+            return (self._forward if models[1:] else model.hidden_and_scores)(batch, rung)[1]
+
         try:
-            for rows, rung, batch in self._split(targets, models):
-                if critic:
-                    other[rows] = critic.head(model.hidden(batch, rung)).cpu().numpy()
-                    continue
-                scores = (self._forward if models[1:] else model.hidden_and_scores)(batch, rung)[1]
+            for rows, scores, _ in self._passes(targets, models, forward):
                 logp[rows] = scores.logp.cpu().numpy()
                 second = scores.divergence if scores.value is None else scores.value
                 other[rows] = 0 if second is None else second.cpu().numpy()
@@ -216,6 +223,16 @@ class MicrobatchRunner:
         logp, other = np.sum(self._mesh.all_gather_dp(vectors), 0)
         has_values = critic or model.is_reward_model
         return Scores(logp, value=other if has_values else None, divergence=other if models[1:] else None)
+
+    def _passes(
+        self, targets: Targets[Array], models: list[Policy], forward: Forward, routers: Routers | None = None
+    ) -> Iterator[Scored]:
+        """Call `forward`, which runs the `models`, on each of this rank's micro-batches."""
+        for rows, rung, batch in self._split(targets, models):
+            with routers.recording() if routers else contextlib.nullcontext([]) as logits:
+                scores = forward(batch, rung)
+            balance = routers.balance(logits, batch.tree, targets.select(rows)) if routers and len(rows) else None
+            yield rows, scores, balance
 
     def _forward(self, batch: Batch, rung: Rung) -> tuple[Tensor | None, Scores[Tensor]]:
         policy, divergence = self._models.policy, self._models.divergence
@@ -230,13 +247,15 @@ class MicrobatchRunner:
             rows, tokens = microbatches[self._mesh.dp_rank]
             divisible = len(rows) > 0 and bool(targets.episode[rows[0]] != targets.episode[rows[-1]])
             self._current = tokens, divisible, torch.is_grad_enabled()
+            largest = max(size for _, size in microbatches)
             if torch.is_grad_enabled():  # Every rank checks the round's largest, so that all refuse it together.
-                self._budget.ladder.check(max(size for _, size in microbatches))
+                self._budget.ladder.check(largest)
             batch = pack(targets.select(rows)) if len(rows) else _filler()
             if by_path and self._mesh.sharded:
                 paths = len(batch.tree.leaf_paths())
                 batch = replace(batch, tree=_padded(batch.tree, max(self._mesh.all_gather(paths)) - paths))
-            yield rows, self._budget.ladder.rung(tokens), batch
+            # Ranks that share experts must all recompute a layer, or none.
+            yield rows, self._budget.ladder.rung(largest if self._mesh.deals_experts else tokens), batch
 
     def _rounds(self, targets: Targets[Array], shares_prefixes: bool, by_path: bool) -> Iterable[list[Microbatch]]:
         budget = self._budget
@@ -244,7 +263,8 @@ class MicrobatchRunner:
             microbatches = micro_batches(targets, budget.tokens, shares_prefixes, budget.saturating)
             return ([microbatch] for microbatch in microbatches)
         # A layer's whole gradient is held until its last pass is done, so there should be as few as an episode allows.
-        return deal(targets, 1 if by_path else budget.tokens, shares_prefixes, self._mesh.dp_size)
+        least = 1 if self._mesh.cut.stages == 1 else ROUNDS_FOR_A_STAGE * self._mesh.cut.stages
+        return deal(targets, 1 if by_path else budget.tokens, shares_prefixes, self._mesh.dp_size, least)
 
 
 def _filler() -> Batch:

@@ -1,7 +1,8 @@
 """Building a learner from its settings: loading its models, and fitting its micro-batches to the memory."""
 
+import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -27,6 +28,9 @@ from burnish.models.setup import UNFIT_MODEL_ERRORS, ModelLoader
 from burnish.models.tier import decoder_layers
 from burnish.parallel.fsdp import Sharded
 from burnish.parallel.mesh import SINGLE_PROCESS, DistributedMesh, Mesh, is_cut_off
+from burnish.parallel.policy import PartialPolicy
+from burnish.parallel.schedule import most_in_flight
+from burnish.parallel.stages import UNCUT, Cut
 from burnish.runtime.threads import Compute, Stop
 from burnish.store.folder import fingerprint_weights
 
@@ -78,9 +82,10 @@ class LearnerSetup:
                 model.warm_up(learns=model in models.trained)
         ladder = _fitting_ladder(models, self.mesh)
         fitting = ladder.above[Rung.DROP_LOGITS]
-        if fitting < traits.saturating_tokens:  # A larger micro-batch then gains more than kept logits do.
+        # A larger micro-batch then gains more than kept logits do.
+        if fitting < traits.saturating_tokens * self.mesh.context_size:
             fitting = ladder.above[Rung.RECOMPUTE]
-        tokens = self.settings.token_budget or round_budget(max(fitting, 256), traits.most_tokens)
+        tokens = self.settings.token_budget or round_budget(max(fitting, 256), traits.most_tokens * self.mesh.context_size)
         if self.settings.recompute is not None:
             ladder = ladder.with_recompute(self.settings.recompute)
         return TreeLearner(
@@ -102,14 +107,17 @@ class LearnerSetup:
             return self.loader.load(files, role)
         try:
             tuning = self.loader.tuning(files, role)
-            scope = Sharded(files, mesh.device_mesh, mesh.world, plan.offloads, mesh.tick, plan.dtype, tuning)
+            ranks = mesh.device_mesh, mesh.world, plan.offloads, mesh.tick
+            scope = Sharded(files, *ranks, plan.dtype, tuning, cut=mesh.cut, experts=mesh.experts)
+            if mesh.splits_passes or mesh.deals_experts:
+                return PartialPolicy(files.skeleton, scope.network, plan.dtype, scope, mesh, frozen=tuning is not None)
             return Policy(scope.network, plan.dtype, scope=scope)
         except UNFIT_MODEL_ERRORS as error:
             if is_cut_off(error) or is_out_of_memory(error):
                 raise
             raise BurnishError(
                 f"{files.name} ({files.config.model_type}) cannot be run in shards: {first_line(error)}. "
-                "Train it in one process, or without cluster.tensor_parallel, or choose another model."
+                "Train it in one process, or with no axis but cluster.learners, or choose another model."
             ) from error
 
 
@@ -122,11 +130,20 @@ def _fitting_ladder(models: Models, mesh: Mesh) -> Ladder:
     """Return the ladder that fits the free memory. Ranks agree on it, since some must make the same passes."""
     rungs, room = rungs_of(device_of(models.policy.device)), ACTIVATION_SHARE * _room_for_passes(models, mesh)
     host = HOST_SHARE * free_memory(torch.device("cpu")) / mesh.neighbours
-    footprints = [Footprint.measured(model) for model in models.trained]
-    own = [host, *(most_tokens(footprints, rung, room) for rung in rungs[:-1])]
+    footprints = [_footprint(model, mesh.cut) for model in models.trained]
+    own = [host, *(mesh.context_size * most_tokens(footprints, rung, room) for rung in rungs[:-1])]
     host, *fitting = map(min, zip(*mesh.all_gather(own), strict=True))
-    inputs = sum(footprint.layers * footprint.residual for footprint in footprints)
+    inputs = sum(footprint.layers * footprint.residual for footprint in footprints) // mesh.context_size
     return Ladder(dict(zip(rungs[1:], fitting, strict=True)), rungs[-1], host, inputs)
+
+
+def _footprint(model: Policy, cut: Cut) -> Footprint:
+    """Return a model's footprint. In a pipeline it has the layers of all the passes that the first stage has open."""
+    if cut == UNCUT:
+        return Footprint.measured(model)
+    depth = len(decoder_layers(model.network))
+    own = Footprint.measured(model, layers=len(cut.layers(cut.own[-1], depth)))
+    return replace(own, layers=most_in_flight(cut) * math.ceil(depth / (cut.last + 1)))
 
 
 def _room_for_passes(models: Models, mesh: Mesh) -> int:

@@ -20,6 +20,7 @@ from burnish.core.tree import Tree
 from burnish.kernels.embedding import look_up
 from burnish.kernels.linear import LinearState
 from burnish.kernels.matmul import grouped_linear
+from burnish.kernels.shards import local
 
 RouterLogits = list[tuple[Tensor, ...]]  # for each pass through the decoder, every router's logits, [rows, experts]
 STACK_ADAPTER = "_adapter"  # A stack's adapter lies beside it, under its name with this ending.
@@ -53,15 +54,19 @@ class GroupedExperts(nn.Module):
         return described and not getattr(module, "has_post_expert_norm", False)
 
     def forward(self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        (tokens, chosen), device = top_k_index.shape, hidden_states.device
+        tokens, chosen = top_k_index.shape
         experts, order = top_k_index.flatten().sort(stable=True)
-        ends = torch.searchsorted(experts, torch.arange(len(self.down_proj), device=device), right=True, out_int32=True)
-        rows = look_up(hidden_states.float(), order // chosen).to(self.compute_dtype)
-        rows = self._adapted(rows, _first_stack(self), experts, ends)
-        rows = self._apply_gate(rows) if self.has_gate else self.act_fn(rows)
-        rows = self._adapted(rows.to(self.compute_dtype), "down_proj", experts, ends)
+        rows = self.apply_experts(look_up(hidden_states.float(), order // chosen).to(self.compute_dtype), experts)
         by_token = torch.empty_like(rows).index_copy(0, order, rows).view(tokens, chosen, -1)
         return (by_token * top_k_weights.float()[..., None]).sum(1).to(hidden_states.dtype)
+
+    def apply_experts(self: Any, rows: Tensor, experts: Tensor) -> Tensor:
+        """Pass each of the rows through its one of `experts` [rows], by which they are sorted."""
+        held = torch.arange(len(local(self.down_proj.detach())), device=rows.device)
+        ends = torch.searchsorted(experts, held, right=True, out_int32=True)
+        rows = self._adapted(rows, _first_stack(self), experts, ends)
+        rows = self._apply_gate(rows) if self.has_gate else self.act_fn(rows)
+        return self._adapted(rows.to(self.compute_dtype), "down_proj", experts, ends)
 
     def _adapted(self: Any, rows: Tensor, name: str, experts: Tensor, ends: Tensor) -> Tensor:
         output, adapter = self._project(rows, name, experts, ends), getattr(self, name + STACK_ADAPTER, None)
@@ -70,7 +75,7 @@ class GroupedExperts(nn.Module):
     def _project(self: Any, rows: Tensor, name: str, experts: Tensor, ends: Tensor) -> Tensor:
         stack, mode, dtype = getattr(self, name), self.mode, self.compute_dtype
         output = grouped_linear(rows, stack, lambda: mode.copy_of([stack], dtype), ends, self.is_transposed)
-        return (output + getattr(self, f"{name}_bias")[experts]).to(dtype) if self.has_bias else output
+        return (output + local(getattr(self, f"{name}_bias"))[experts]).to(dtype) if self.has_bias else output
 
 
 def expert_stacks(network: Any) -> set[str]:
@@ -85,6 +90,11 @@ def has_stack_adapter(module: nn.Module) -> bool:
 
 def _first_stack(module: Any) -> str:
     return "gate_up_proj" if module.has_gate else "up_proj"
+
+
+def _matrices(module: nn.Module) -> list[Tensor]:
+    """Return the weights of a module and its children, which a pipeline's stage may keep only as shapes."""
+    return [each.weight for each in module.modules() if isinstance(getattr(each, "weight", None), Tensor)]
 
 
 class Routers:
@@ -103,6 +113,7 @@ class Routers:
         if not (self._chosen and hasattr(inspect.getmodule(kind), "load_balancing_loss_func")):
             raise BurnishError(f"{refusal} has no balancing loss in transformers. Set it to 0.")
         self._count, self._refusal = len(routers), refusal
+        self.experts: int = len(_matrices(routers[0])[-1])  # of a layer
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[RouterLogits]:
@@ -124,25 +135,39 @@ class Routers:
         """
         # A tier makes one pass over the whole tree, or else one over each leaf's path.
         passes = [np.arange(len(tree.ids))] if len(recorded) == 1 else tree.leaf_paths()
-        routing = torch.cat([self._routing(logits, len(rows)) for logits, rows in zip(recorded, passes, strict=True)])
+        if any(len(layers) != self._count for layers in recorded):
+            raise self._not_one_logit()
+        by_pass = zip(recorded, passes, strict=True)
+        routing = torch.cat([self.routing(layers, len(rows), layers[0].device) for layers, rows in by_pass])
         place = np.unique(np.concatenate(passes), return_index=True)[1]  # where each row was first computed
+        return self.balance_of(routing, tree, targets, place)
+
+    def balance_of(self, routing: Tensor, tree: Tree, targets: Targets[Array], place: Array | None = None) -> Tensor:
+        """Return the same losses from the `routing` of all layers. `place` says where in it each row is, if not in order."""
         path_of = dict(zip(np.unique(targets.call).tolist(), tree.paths, strict=False))  # Filler paths come last.
         own = [
             np.unique(np.concatenate([path_of[call] for call in np.unique(targets.call[rows]).tolist()]))
             for rows in targets.episode_rows()
         ]
-        gathered = routing.index_select(0, torch.as_tensor(place[np.concatenate(own)], device=routing.device))
+        index = np.concatenate(own) if place is None else place[np.concatenate(own)]
+        gathered = routing.index_select(0, torch.as_tensor(index, device=routing.device))
         means = torch.stack([part.mean(0) for part in gathered.split(list(map(len, own)))])
         return means.shape[-1] * (means[:, 0] * means[:, 1]).sum(-1)
 
-    def _routing(self, layers: tuple[Tensor, ...], rows: int) -> Tensor:
-        """Return [rows, 2, experts]: whether each expert was chosen, and its probability, as means over the layers."""
-        if len(layers) != self._count or any(logits.shape != (rows, layers[0].shape[-1]) for logits in layers):
-            raise BurnishError(f"{self._refusal} does not give each token one logit for each expert. Set it to 0.")
-        chosen = probability = torch.zeros(layers[0].shape, device=layers[0].device)
+    def _not_one_logit(self) -> BurnishError:
+        return BurnishError(f"{self._refusal} does not give each token one logit for each expert. Set it to 0.")
+
+    def routing(self, layers: tuple[Tensor, ...], rows: int, device: torch.device) -> Tensor:
+        """Return [rows, 2, experts]: whether each expert was chosen, and its probability, as means over the layers.
+
+        Given only some of the model's layers, this is their part of those means.
+        """
+        if any(logits.shape != (rows, self.experts) for logits in layers):
+            raise self._not_one_logit()
+        chosen = probability = torch.zeros(rows, self.experts, device=device)
         for logits in layers:
             probabilities = logits.float().softmax(-1)
             top = probabilities.detach().topk(self._chosen).indices
             chosen = chosen.scatter_add(1, top, torch.ones_like(top, dtype=chosen.dtype))
             probability = probability + probabilities
-        return torch.stack([chosen, probability], 1) / len(layers)
+        return torch.stack([chosen, probability], 1) / self._count

@@ -120,7 +120,11 @@ class FastTier:
             tune(network, self.cache_dtype)
 
     def hidden(self, tree: Tree) -> Tensor:
-        return self._run(self._vision_inputs.rows(tree), TreeLayout(tree, self._device))
+        return self.read(tree, self._vision_inputs.rows(tree), TreeLayout(tree, self._device))
+
+    def read(self, tree: Tree, rows: Rows, layout: Layout) -> Tensor:
+        """Return the last hidden states of a tree's rows, or of those of them that `layout` is made for."""
+        return self._run(rows, layout)
 
     def decoder(self) -> PagedDecoder:
         return PagedDecoder(self._run, self._vision_inputs)

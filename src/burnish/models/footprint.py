@@ -77,13 +77,16 @@ class Footprint:
         return cls(device, len(layers) or 1, 4 * width, passed * width, *sizes, vocabulary, 4 * len(layers) * adapters)
 
     @classmethod
-    def measured(cls, policy: Policy) -> Self:
-        """Return a loaded model's footprint, with its layers' sizes scaled to what they are seen to save."""
+    def measured(cls, policy: Policy, layers: int | None = None) -> Self:
+        """Return a loaded model's footprint, with its layers' sizes scaled to what they are seen to save.
+
+        On a pipeline's stage, `layers` is the number that one pass runs.
+        """
         rank = max((len(layer.lora_A.weight) for layer in adapted_layers(policy.network).values()), default=None)
         own = cls.calculated(policy.network, device_of(policy.device), policy.dtype, rank)
         seen = policy.scope(partial(activation_bytes_per_token, policy))
         policy.scope.release()
-        scale = max(seen - own.residual, own.residual) / (own.layers * (own.attention + own.feed_forward))
+        scale = max(seen - own.residual, own.residual) / ((layers or own.layers) * (own.attention + own.feed_forward))
         scaled = ("attention", "feed_forward", "attention_work", "feed_forward_work")
         return replace(own, **{name: scale * getattr(own, name) for name in scaled})
 

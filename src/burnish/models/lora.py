@@ -17,6 +17,7 @@ from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.core.protocols import Weights
 from burnish.core.seeds import derive_seed
 from burnish.kernels.linear import LinearState, state_of
+from burnish.kernels.shards import local, shard_like
 from burnish.models.adapter import FUSED, TOKEN_ROWS, WHOLE, ends_among, head_names
 from burnish.models.files import ModelFiles, quiet_transformers, with_rows
 from burnish.models.frozen import projections, read_directly
@@ -44,6 +45,18 @@ from burnish.store.weights import ADAPTER, ADAPTER_PREFIX, Stored
 T = TypeVar("T")
 ALL_LINEAR = "all-linear"  # peft's name for every target but the embedding and the head
 _BESIDE_AN_ADAPTER = ("tokenizer_config.json", "generation_config.json")  # These take the place of the base's.
+
+
+class Share:
+    """A Share says which adapters a process holds. This one has them all, whole."""
+
+    def holds(self, weight: str) -> bool:
+        """Return whether the process has the adapter of the weight of this name."""
+        return True
+
+    def of(self, weight: str, factor: Tensor) -> Tensor:
+        """Return one factor of that weight's adapter as the process holds it."""
+        return factor
 
 
 class Adapters:
@@ -98,15 +111,18 @@ class Adapters:
     def count_parameters(self) -> int:
         return sum(shape.numel() for shape in self.shapes.values())
 
-    def attach(self, network: Any, seed: int, device: torch.device) -> None:
+    def attach(self, network: Any, seed: int, device: torch.device, share: Share | None = None) -> None:
         """Add adapters to a frozen network. New ones start as peft's do, but seeded by name, so ranks agree."""
-        given = starting_adapter(self._files, device)
-        if SCORE in self.shapes:
+        given, share = starting_adapter(self._files, torch.device("cpu")), share or Share()
+        if SCORE in self.shapes and share.holds(SCORE):
             network.get_parameter(SCORE).requires_grad_()
         for name, target in self._chosen.items():
+            if not share.holds(target.weight):
+                continue
             generator = torch.Generator().manual_seed(derive_seed(seed, "lora", name))
             down, up = [given[each] for each in target.factors] if given else target.start(self._rank, generator)
-            target.attach(network, down.to(device), up.to(device), self.scale)
+            down, up = (share.of(target.weight, each.to(device)) for each in (down, up))
+            target.attach(network, down, up, self.scale)
 
     def require_only_linear(self, engine: str) -> None:
         """Refuse to send an engine adapters of anything but linear layers, which it may skip or lay out otherwise."""
@@ -187,9 +203,9 @@ class FrozenBase:
     adapters: Adapters | None
     seed: int
 
-    def attach(self, network: Any, device: torch.device) -> None:
+    def attach(self, network: Any, device: torch.device, share: Share | None = None) -> None:
         if self.adapters is not None:
-            self.adapters.attach(network, self.seed, device)
+            self.adapters.attach(network, self.seed, device, share)
 
 
 class _Unadapted(ParamScope):
@@ -215,7 +231,7 @@ def without_adapters(policy: Policy) -> Policy:
 
 
 class _AsItBegan(ParamScope):
-    def __init__(self, scope: ParamScope, start: dict[nn.Parameter, Tensor]) -> None:
+    def __init__(self, scope: ParamScope, start: dict[Tensor, Tensor]) -> None:
         self._scope, self._start = scope, start
 
     def __call__(self, work: Callable[[], T]) -> T:
@@ -232,12 +248,14 @@ class _AsItBegan(ParamScope):
         self._scope.release()
 
 
+@torch.no_grad()
 def as_it_began(policy: Policy, files: ModelFiles) -> Policy:
     """Return a view of a policy with the adapters that it was loaded with, for scoring. It shares the base."""
-    if not (start := starting_adapter(files, policy.device)):
+    if not (start := starting_adapter(files, torch.device("cpu"))):
         return without_adapters(policy)
-    view = copy.copy(policy)
-    view.scope = _AsItBegan(policy.scope, {policy.network.get_parameter(name): start[name] for name in start})
+    view, held = copy.copy(policy), {x: start[name] for name, x in policy.network.named_parameters() if name in start}
+    own = {local(weight): shard_like(weight, first).to(policy.device, copy=True) for weight, first in held.items()}
+    view.scope = _AsItBegan(policy.scope, own)
     return view
 
 

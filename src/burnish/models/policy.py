@@ -33,6 +33,7 @@ from burnish.models.rungs import Rung, on_rung, slice_tokens
 from burnish.models.tier import SCORE
 
 T = TypeVar("T")
+FINGERPRINTED = 256  # how many numbers of each weight a fingerprint reads
 
 
 class ParamScope:
@@ -61,9 +62,12 @@ class Policy(nn.Module):
     def _prepare(self, network: Any, dtype: torch.dtype) -> None:
         self.network, self.dtype, self.device = network.eval(), dtype, network.device
         self.is_reward_model = SCORE in dict(network.named_parameters())
-        self._logit_transform = LogitTransform() if self.is_reward_model else _find_logit_transform(network)
+        self._logit_transform = self._find_transform()
         self.tier, self.tier_reason = choose_tier(network, dtype)  # The reason says why a faster tier was not used.
         self._mode = adopt_products(network, dtype, device_of(self.device))
+
+    def _find_transform(self) -> LogitTransform:
+        return LogitTransform() if self.is_reward_model else _find_logit_transform(self.network)
 
     def forward(self, batch: Batch, *, recompute: bool = False) -> Scores[Tensor]:
         """Return each target's log-probability and entropy, both [targets]. `recompute` checkpoints the layers."""
@@ -142,8 +146,7 @@ class Policy(nn.Module):
 
     def warm_up(self, learns: bool) -> None:
         """Score a few tokens, so that each kernel is built and checked now. If `learns`, run a backward pass too."""
-        rows = np.arange(3)
-        batch = Batch(build_tree([[1, 2, 3]]), rows, labels=rows, temperature=np.ones(len(rows)), kept_ids=None)
+        batch = short_batch()
         with torch.no_grad():
             self(batch)
         self.scope.release()
@@ -164,7 +167,7 @@ class Policy(nn.Module):
         adapters, digest = adapter_weights(self.network), hashlib.sha256()
         for name, weight in self.network.named_parameters():
             if name not in adapters:
-                sample = whole(weight.detach()).flatten()[:256]
+                sample = whole(weight.detach()).flatten()[:FINGERPRINTED]
                 digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
         return digest.hexdigest()
 
@@ -186,6 +189,11 @@ class Policy(nn.Module):
 
     def _tensor(self, column: Any) -> Tensor:
         return torch.as_tensor(column, device=self.device)
+
+
+def short_batch() -> Batch:
+    rows = np.arange(3)
+    return Batch(build_tree([[1, 2, 3]]), rows, labels=rows, temperature=np.ones(len(rows)), kept_ids=None)
 
 
 @torch.no_grad()

@@ -57,7 +57,7 @@ def on_rung(network: Any, rung: Rung) -> Iterator[None]:
                 forward = partial(_with_slices, forward, feed_forwards(layer), rows)
             if torch.is_grad_enabled():
                 forward = partial(_checkpointed, forward, stack)
-            undo.enter_context(_replacing_forward(layer, forward))
+            undo.enter_context(replacing_forward(layer, forward))
         yield
     if stack is not None:
         stack.finish()
@@ -78,7 +78,8 @@ def _is_dense_mlp(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def _replacing_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+def replacing_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+    """Give a module another `forward` for as long as the block lasts."""
     own = vars(module).get("forward")
     module.forward = forward
     try:
@@ -108,21 +109,19 @@ def _checkpointed(forward: Callable[..., Any], stack: HostStack | None, *args: A
 def _with_slices(forward: Callable[..., Any], parts: Sequence[nn.Module], rows: int, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as undo:
         for part in parts:
-            undo.enter_context(_replacing_forward(part, partial(_in_slices, part.forward, rows)))
+            most = getattr(part, "most_tokens", int)  # Ranks that share experts must make as many calls of them.
+            undo.enter_context(replacing_forward(part, partial(_in_slices, part.forward, rows, most)))
         return forward(*args, **kwargs)
 
 
-def _in_slices(forward: Callable[..., Tensor], rows: int, *args: Any, **kwargs: Any) -> Tensor:
+def _in_slices(forward: Callable[..., Any], rows: int, most: Callable[[int], int], *args: Any, **kwargs: Any) -> Any:
     """Call a feed-forward layer on `rows` tokens at a time. The backward pass computes each slice again in its turn."""
     tokens = {each.shape[-2] if isinstance(each, Tensor) and each.ndim > 1 else 0 for each in args}
-    if kwargs or len(tokens) != 1 or max(tokens) <= rows:
+    if kwargs or len(tokens) != 1 or (longest := most(max(tokens))) <= rows:
         return forward(*args, **kwargs)
     saved = _Saved.apply(torch.empty(0, device=args[0].device, requires_grad=True), *map(Tensor.detach, args))
-    return _Sliced.apply(forward, rows, saved, *args)
-
-
-def _slices(tensor: Tensor, rows: int) -> list[tuple[Any, ...]]:
-    return [(..., slice(start, start + rows), slice(None)) for start in range(0, tensor.shape[-2], rows)]
+    slices = [(..., slice(start, start + rows), slice(None)) for start in range(0, longest, rows)]
+    return _Sliced.apply(forward, slices, saved, *args)
 
 
 class _Saved(torch.autograd.Function):
@@ -145,9 +144,9 @@ class _Sliced(torch.autograd.Function):
     """_Sliced keeps no graph of its slices. Each has a backward pass of its own, which adds to the weights' `.grad`."""
 
     @staticmethod
-    def forward(ctx: Any, forward: Callable[..., Tensor], rows: int, saved: Tensor, *args: Tensor) -> Tensor | None:
-        ctx.forward, ctx.rows, ctx.saved, output = forward, rows, saved.grad_fn, None
-        for own in _slices(args[0], rows):
+    def forward(ctx: Any, forward: Callable[..., Tensor], slices: Any, saved: Tensor, *args: Tensor) -> Tensor | None:
+        ctx.forward, ctx.slices, ctx.saved, output = forward, slices, saved.grad_fn, None
+        for own in slices:
             part = forward(*(each[own] for each in args))
             if output is None:
                 output = part.new_empty(*args[0].shape[:-1], part.shape[-1])
@@ -158,7 +157,7 @@ class _Sliced(torch.autograd.Function):
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         args, needed = ctx.saved.saved_tensors, ctx.needs_input_grad[3:]
         grads = [torch.zeros_like(each) if needs else None for each, needs in zip(args, needed, strict=True)]
-        for own in _slices(output_grad, ctx.rows):
+        for own in ctx.slices:
             parts = [each[own].detach().requires_grad_(needs) for each, needs in zip(args, needed, strict=True)]
             with torch.enable_grad():
                 output = ctx.forward(*parts)

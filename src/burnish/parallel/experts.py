@@ -3,6 +3,7 @@
 A stack of experts becomes a DTensor that is split on its first axis, so it keeps its name and its whole shape.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,12 +67,7 @@ def routed_experts(network: Any) -> list[Any]:
     return [module for module in network.modules() if GroupedExperts.suits(module)]
 
 
-def count_routed(network: Any) -> int:
-    """Count the parameters of a network's routed experts."""
-    return sum(weight.numel() for module in routed_experts(network) for weight in module.parameters())
-
-
-def check_experts_can_be_dealt(networks: list[Any], ways: int) -> None:
+def check_experts_can_be_dealt(networks: Sequence[Any], ways: int) -> None:
     """Refuse a run unless one of its models has experts, and all that have can deal them among `ways` ranks."""
     if not (modules := [module for network in networks for module in routed_experts(network)]):
         raise BurnishError(

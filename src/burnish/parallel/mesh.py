@@ -12,6 +12,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -19,8 +20,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from burnish.core.errors import BurnishError
+from burnish.core.settings import ClusterSettings
 from burnish.kernels.device import join_ranks
 from burnish.kernels.shards import local
+from burnish.parallel.stages import UNCUT, Cut
 
 T = TypeVar("T")
 NEVER = timedelta(days=7)  # The ranks' caller watches for a stall instead, and can say who waits for whom.
@@ -35,6 +38,10 @@ class Mesh:
 
     sharded = False
     dp_size, dp_rank = 1, 0  # the length of the "data" axis, along which a batch is dealt, and this rank's place on it
+    context_size = 1  # the number of ranks among which a micro-batch's rows are dealt
+    cut = UNCUT  # the part of each model that this rank holds
+    splits_passes = False  # whether a rank runs only some of a pass's layers, or some of its rows
+    deals_experts = False
     neighbours = 1  # the number of ranks on this machine
 
     def all_gather(self, value: T) -> list[T]:
@@ -42,7 +49,7 @@ class Mesh:
         return [value]
 
     def all_gather_dp(self, value: T) -> list[T]:
-        """Return one value for each place on the "data" axis. Ranks at the same place must give the same value."""
+        """Return one value for each place on the "data" axis. The last stage's ranks at a place must give the same."""
         return [value]
 
     def agreed(self, work: Callable[[], T]) -> T:
@@ -50,7 +57,7 @@ class Mesh:
         return work()
 
     def sum_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
-        """Sum, along the "data" axis, the gradients of parameters that every rank holds whole."""
+        """Sum the gradients of parameters that every rank holds whole. Tensor-parallel ranks have the same ones."""
 
     def norm(self, grads: Sequence[Tensor]) -> float:
         """Return the norm of a whole gradient, given this rank's parts of it."""
@@ -61,24 +68,45 @@ SINGLE_PROCESS = Mesh()
 
 
 class DistributedMesh(Mesh):
-    """A DistributedMesh lays out all ranks of the default process group as a grid.
+    """A DistributedMesh lays out all ranks of the default process group as a grid, by the settings' `mesh_shape`.
 
-    `shape` gives the length of each axis by its name, and must have one called "data". Ranks are neighbours along the
-    last axis, so that should be the one that communicates most. `tick` is called to show that this rank is alive.
+    Ranks are neighbours along the last axis, which communicates most. `tick` is called to show that this rank is alive.
+    Each of these holds the ranks of this rank's own stage, in another arrangement:
+
+    Attributes:
+        device_mesh: By "data", over which a layer is sharded and which includes the context axis, and by "tensor".
+        world: All in a row.
+        experts: By "rest", over which a rank's experts are sharded, and by "experts". It is None if none are dealt.
     """
 
     sharded = True
 
-    def __init__(self, device: str, shape: Mapping[str, int], tick: Callable[[], None]) -> None:
-        self.size, self.tick = dist.get_world_size(), tick
-        grid = torch.arange(self.size).view(*shape.values())
-        # A DeviceMesh that made its own groups would give them torch's time limits.
-        groups = [dist.new_subgroups_by_enumeration(axis_groups(shape, axis), timeout=NEVER)[0] for axis in shape]
-        self.device_mesh = DeviceMesh.from_group(groups, device, grid, mesh_dim_names=tuple(shape))
-        self.world = DeviceMesh.from_group(dist.new_group(timeout=NEVER), device, mesh_dim_names=("world",))
-        self.dp_size, self.dp_rank = shape["data"], self.device_mesh.get_local_rank("data")
-        self._one_for_each_dp_rank = axis_groups(shape, "data")[0]
+    def __init__(self, device: str, settings: ClusterSettings, tick: Callable[[], None]) -> None:
+        self.size, self.tick, self._device, shape = dist.get_world_size(), tick, device, settings.mesh_shape
+        stages, self.dp_size, self.context_size, tensor = shape.values()
+        stage, self.dp_rank, *_ = map(int, np.unravel_index(dist.get_rank(), tuple(shape.values())))
+        self.cut, ways = Cut(stages, settings.pipeline_chunks, stage), settings.expert_parallel or 1
+        self.splits_passes, self.deals_experts = stages * self.context_size > 1, ways > 1
+        self._stage_size = self.size // stages
+        self.device_mesh = self._of_stage({"data": self._stage_size // tensor, "tensor": tensor})
+        self.world = self._of_stage({"world": self._stage_size})
+        self.experts = self._of_stage({"rest": self._stage_size // ways, "experts": ways}) if ways > 1 else None
+        self.context = _own_group(axis_groups(shape, "context")) if self.context_size > 1 else None
+        self.pipeline = self._ends = None
+        self._unlike = self.device_mesh.get_group("data")  # the ranks that compute different parts of a gradient
+        if stages > 1:
+            self.pipeline = _own_group(axis_groups(shape, "pipeline"))
+            self._ends = _own_group([[ranks[0], ranks[-1]] for ranks in axis_groups(shape, "pipeline")])
+            self._unlike = _own_group(axis_groups({"unlike": self.size // tensor, "tensor": tensor}, "unlike"))
+        self._one_for_each_dp_rank = axis_groups(shape, "data")[-1]  # These are on the last stage, which has the scores.
+        self._stages_holding: dict[Tensor, int] = {}  # for each parameter that more than one stage holds
         self.neighbours = self.all_gather(socket.gethostname()).count(socket.gethostname())
+
+    def _of_stage(self, shape: Mapping[str, int]) -> DeviceMesh:
+        """Arrange the ranks of this rank's stage along some axes. Every rank must call this."""
+        grid = torch.arange(self.size).view(self.cut.stages, *shape.values())[self.cut.stage]
+        groups = [_own_group(axis_groups({"pipeline": self.cut.stages, **shape}, axis)) for axis in shape]
+        return DeviceMesh.from_group(groups if groups[1:] else groups[0], self._device, grid, mesh_dim_names=tuple(shape))
 
     def all_gather(self, value: T) -> list[T]:
         self.tick()
@@ -103,14 +131,29 @@ class DistributedMesh(Mesh):
     def sum_gradients(self, parameters: Iterable[nn.Parameter]) -> None:
         for parameter in parameters:
             parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-            dist.all_reduce(parameter.grad, group=self.device_mesh.get_group("data"))
+            dist.all_reduce(parameter.grad, group=self._unlike)
+            self._stages_holding[parameter] = self.cut.stages
+
+    def sum_tied(self, parameters: Iterable[nn.Parameter]) -> None:
+        """Sum the gradients of parameters that the first and the last stage both hold. Only those two may have any."""
+        for parameter in parameters:
+            parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+            dist.all_reduce(local(parameter.grad), group=self._ends)
+            self._stages_holding[parameter] = 2
 
     def norm(self, grads: Sequence[Tensor]) -> float:
-        by_holders: dict[int, list[Tensor]] = {}  # by the number of ranks that together hold one copy
+        stages = {id(parameter.grad): count for parameter, count in self._stages_holding.items()}
+        by_copies: dict[int, list[Tensor]] = {}  # by the number of copies that all ranks together hold
         for grad in grads:
-            by_holders.setdefault(grad.device_mesh.size() if isinstance(grad, DTensor) else 1, []).append(local(grad))
-        squares = sum(SINGLE_PROCESS.norm(parts) ** 2 * holders / self.size for holders, parts in by_holders.items())
+            holders = grad.device_mesh.size() if isinstance(grad, DTensor) else 1
+            by_copies.setdefault(stages.get(id(grad), 1) * self._stage_size // holders, []).append(local(grad))
+        squares = sum(SINGLE_PROCESS.norm(parts) ** 2 / copies for copies, parts in by_copies.items())
         return sum(self.all_gather(squares)) ** 0.5
+
+
+def _own_group(groups: list[list[int]]) -> Any:
+    """Make process groups, and return this rank's. A DeviceMesh that made its own would give them torch's time limits."""
+    return dist.new_subgroups_by_enumeration(groups, timeout=NEVER)[0]
 
 
 def axis_groups(shape: Mapping[str, int], axis: str) -> list[list[int]]:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from burnish.models.files import ModelFiles
 from burnish.models.source import Source
+from burnish.models.tier import head_of
 from burnish.parallel.experts import routed_experts
 from burnish.parallel.stages import UNCUT, Cut, hollow
 
@@ -34,7 +35,9 @@ def own_share(files: ModelFiles, cut: Cut, ways: int, place: int) -> ModelFiles:
     if (cut == UNCUT and ways == 1) or by_peft or files.published_nf4 or not (source.find(_INDEX) or source.find(_WHOLE)):
         return files
     share = (1, 0) if files.merges_adapter or files.quantises else (ways, place)
-    return replace(files, source=_Share(source.path, source.revision, cut, *share))
+    is_tied = head_of(files.skeleton).weight is files.skeleton.get_input_embeddings().weight
+    must_learn = files.must_learn if cut.last in cut.own or (is_tied and 0 in cut.own) else ()  # It reads the head.
+    return replace(files, source=_Share(source.path, source.revision, cut, *share), must_learn=must_learn)
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from torch.distributed.tensor import Shard, distribute_tensor
 from burnish.core.errors import BurnishError
 from burnish.kernels.shards import Split
 from burnish.models.tier import decoder_layers
+from burnish.parallel.experts import routed_experts
 
 BY_OUTPUTS, BY_INPUTS, ON_EACH_HEAD = "colwise", "rowwise", "replicated_with_grad_allreduce"
 
@@ -44,11 +45,12 @@ def plan_split(network: Any, ways: int) -> dict[nn.Module, str]:
     return plan
 
 
-def count_repeated(network: Any, ways: int) -> int:
+def count_repeated(network: Any, ways: int, deals_experts: bool = False) -> int:
     """Count the parameters that ranks hold beyond one copy: what is not split in a layer is held `ways` times."""
     if ways == 1:
         return 0
     split = {weight for module in plan_split(network, ways) for weight in module.parameters() if weight.ndim > 1}
+    split |= {weight for module in routed_experts(network) if deals_experts for weight in module.parameters()}
     unsplit = {weight for layer in decoder_layers(network) for weight in layer.parameters()} - split
     return (ways - 1) * sum(weight.numel() for weight in unsplit)
 

@@ -135,12 +135,12 @@ def write_tensors(folder: Path, states: Mapping[str, State], together: bool = Fa
         dcp.save(_tensors(states), storage_writer=_Writer(folder), no_dist=not together)
 
 
-def read_tensors(folder: Path, states: Mapping[str, State], whole: bool = False) -> None:
-    """Fill the tensors of these states in place. With `whole`, they must be all that the checkpoint holds."""
+def read_tensors(folder: Path, states: Mapping[str, State], whole: bool = False, elsewhere: Collection[str] = ()) -> None:
+    """Fill these states' tensors in place. With `whole`, the checkpoint may hold no more, but what is read `elsewhere`."""
     with _reading(folder):
         reader, tensors = _Reader(folder / TENSORS), _tensors(states)
         _require_same_moments(folder, reader.index, tensors)
-        if whole and (unused := reader.index.keys() - tensors.keys()):
+        if whole and (unused := reader.index.keys() - tensors.keys() - set(elsewhere)):
             raise ValueError(f"there is no place for {min(unused)}")
         dcp.load(tensors, storage_reader=reader, no_dist=True)
 
