@@ -24,7 +24,7 @@ from burnish.samplers.holders import OnRanks
 from burnish.store import durable
 from burnish.store.checkpoints import MANIFEST, Checkpoints
 from burnish.store.folder import RunFolder, check_base, fingerprint_weights
-from burnish.store.weights import Stored, drop_needless_index
+from burnish.store.weights import drop_needless_index
 
 
 def write_model(model: OpenModel, lora: LoraSettings, weights: Weights, policy: Policy | None, folder: Path) -> None:
