@@ -1,6 +1,7 @@
 """Train with burnish and with tuned TRL, one after the other, and compare their speed.
 
-`turns` compares burnish with itself: eight turns as a tree, and as one row for each call.
+`turns` compares burnish with itself: eight turns as a tree, and as one row for each call. So does `--against general`,
+which runs the same job in the fast tier and in the general one.
 """
 
 import argparse
@@ -12,7 +13,7 @@ from pathlib import Path
 from benchmarks import launch, report, workloads
 from benchmarks.records import BenchmarkError, Job, Result
 
-SIDES = {"ours": launch.run_ours, "trl": launch.run_trl}
+SIDES = {"ours": launch.run_ours, "trl": launch.run_trl, "general": launch.run_general}
 SUPERVISED = {"sft": workloads.sft, "dpo": workloads.dpo}
 
 
@@ -33,6 +34,7 @@ def parse_arguments() -> argparse.Namespace:
         "--questions", type=Path, metavar="FILE", help="GSM8K's JSONL: for math-step and sft train, for dpo solutions"
     )
     parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="for sft and dpo: TRL's settings")
+    parser.add_argument("--against", choices=["trl", "general"], default="trl", help="TRL, or our own general tier")
     parser.add_argument("--only", choices=list(SIDES), help="run one side alone")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
     arguments = parser.parse_args()
@@ -44,6 +46,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("--trl is a JSON object, for sft and dpo only")
     if arguments.workload == "turns" and (arguments.steps or arguments.seeds or arguments.only):
         parser.error("turns is one step on both of its sides: size it with --groups")
+    if "general" in (arguments.against, arguments.only) and arguments.workload not in ("math-step", "long-prompt"):
+        parser.error("the general tier is a side of math-step and long-prompt only")
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         parser.error("--json must name a file in a folder that exists")
     return arguments
@@ -79,7 +83,8 @@ def main() -> None:
     job = build_job(arguments.workload, arguments.model, arguments.steps, arguments.groups, arguments.questions)
     if arguments.workload == "turns":
         return compare_turns(job, arguments.json)
-    results: dict[str, list[Result]] = {side: [] for side in SIDES if arguments.only in (None, side)}
+    sides = [arguments.only] if arguments.only else ["ours", arguments.against]
+    results: dict[str, list[Result]] = {side: [] for side in sides}
     if "trl" in results:
         launch.install_trl()
     setting = launch.probe(job)

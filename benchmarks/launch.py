@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +27,10 @@ def probe(job: Job) -> Setting:
 
 def run_ours(job: Job) -> Result:
     return Result(**_run_child(sys.executable, "train_ours" if job.method == "grpo" else "supervised_ours", job, {}))
+
+
+def run_general(job: Job) -> Result:
+    return run_ours(replace(job, general=True))
 
 
 def run_turns(job: Job) -> Turns:

@@ -32,6 +32,7 @@ class Job:
     trl: dict[str, Any] = field(default_factory=dict)  # TRL's settings, over the tuned ones
     lora_rank: int | None = None  # This and the next are for `benchmarks.gpu`, on our side.
     profiled: bool = False
+    general: bool = False  # whether our side is held to the general tier
 
 
 @dataclass(frozen=True)

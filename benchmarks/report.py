@@ -52,7 +52,9 @@ def throughput(results: dict[str, list[Result]], setting: Setting, method: str =
     if limit:
         yield f"{'ceiling':30}{limit:10,.1f}"
     if len(results) == 2:
-        yield f"Ratio: {tokens_per_second(results['ours']) / tokens_per_second(results['trl']):.2f}x TRL's tokens/s"
+        ours, other = map(tokens_per_second, results.values())
+        whose = "TRL's" if "trl" in results else "the general tier's"
+        yield f"Ratio: {ours / other:.2f}x {whose} tokens/s"
 
 
 def turns(measured: Turns) -> Iterator[str]:

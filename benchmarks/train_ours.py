@@ -7,11 +7,20 @@ import burnish
 from benchmarks import child
 from benchmarks.records import Job, Result
 from benchmarks.rewards import load_function
+from burnish.models import policy
+from burnish.models.general import GeneralTier
 
 PHASES = ("sampling", "credit", "learning")  # each restarts the GPU's own count
 
 
+def general_tier(network: Any, dtype: Any) -> tuple[GeneralTier, str]:
+    """Stand in for the parity check, with what it chooses for a hybrid that the fast tier does not know."""
+    return GeneralTier(network), "the benchmark asks for it"
+
+
 def measure(job: Job, folder: Path) -> Result:
+    if job.general:
+        policy.choose_tier = general_tier
     evaluation: dict[str, Any] = {"eval": {"tasks": job.held_out, "every": job.eval_every}} if job.held_out else {}
     run = burnish.train(
         model=job.model,

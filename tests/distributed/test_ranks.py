@@ -58,10 +58,10 @@ CASES = {
     "two: untied, recomputed, a shared critic": ("qwen3", TWO | RECOMPUTE | {"method": "ppo"}),
     "two: experts, offloaded": ("qwen3_moe", TWO | KEPT | {"offload": True}),
     "two: sinks, a constant divisor": ("gpt_oss", TWO | {"loss": {"aggregation": "constant"}}),
-    "two: general tier": ("qwen3_next", TWO | KL),
+    "two: a hybrid": ("qwen3_next", TWO | KL),
     "two: general critic, recomputed": ("gpt2", TWO | RECOMPUTE | {"method": "ppo", "critic": "lfm2"}),
     "two: balanced experts, recomputed": ("qwen3_moe", TWO | RECOMPUTE | {"experts": {"balance": 1.0}}),
-    "two: balanced experts, general tier": ("qwen3_next", TWO | {"experts": {"balance": 1.0}}),
+    "two: balanced experts, general tier": ("jamba", TWO | {"experts": {"balance": 1.0}}),
     "two: distilled, recomputed, from a general teacher": (
         "llama",
         TWO | RECOMPUTE | {"method": "distill", "teacher": "lfm2"},
@@ -72,7 +72,7 @@ CASES = {
     "both: norms on heads, with a reference": ("qwen3", BOTH | KL | RECOMPUTE),
     "both: biases, a critic, offloaded": ("qwen2", BOTH | {"method": "ppo", "offload": True}),
     "both: soft caps": ("gemma2", BOTH),
-    "both: general tier": ("qwen3_5_text", BOTH),
+    "both: general tier": ("olmo_hybrid", BOTH),
 }
 LORA_CASES = {
     "two: with a reference, offloaded": ("llama", TWO | KL | {"offload": True}),

@@ -1,4 +1,4 @@
-"""Models that mix attention with recurrent layers and experts, on transformers' reference operators."""
+"""Models that mix attention with recurrent layers and experts."""
 
 import pytest
 import torch
@@ -24,6 +24,7 @@ def test_the_gradient_is_the_stock_one_with_activation_checkpointing(family):
         count = len(call.sampled_ids)
         logits[-count:].log_softmax(-1)[range(count), call.sampled_ids].sum().backward()
     assert (flat_gradient(policy.network) - flat_gradient(stock)).norm() < 1e-4 * flat_gradient(stock).norm()
+    assert (policy.tier.name == "fast") == (family == "qwen3_5_moe_text"), policy.tier_reason
     assert family == "zamba2" or "without a cache" not in policy.tier_reason  # its stock decoding skips a clamp
 
 

@@ -54,16 +54,18 @@ FAST = {
     "gpt2": {},
     "granite": {**_LLAMA, "logits_scaling": 4.0},
     "phi": _LLAMA,  # its head has a bias
-}
-GENERAL = {
     "qwen3_5_text": _DELTA,
     "qwen3_next": {**_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 16},
+}
+GENERAL = {
     "llama4_text": {**_LLAMA, "intermediate_size_mlp": 48, "num_local_experts": 2, "attention_chunk_size": 5},
     "lfm2": {"intermediate_size": 48, "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
 }
 FAMILIES = FAST | GENERAL
-# With Mamba layers. The tests that go through every family leave these out.
+# Most have Mamba layers. The tests that go through every family leave these out.
 HYBRIDS = {
+    "qwen3_5_moe_text": {**_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 16},
+    "olmo_hybrid": _DELTA,
     "jamba": {**_LLAMA, **_EXPERTS, "attn_layer_period": 2, "attn_layer_offset": 1},
     "bamba": {**_LLAMA, "mamba_n_heads": 8, "mamba_chunk_size": 4, "attn_layer_indices": [1]},
     "zamba2": {

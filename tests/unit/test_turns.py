@@ -7,7 +7,7 @@ import random
 import numpy as np
 import pytest
 
-from burnish.core.records import Call, Episode, Request, Sampling
+from burnish.core.records import Call, Episode, Sampling
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import build_tree, input_ids
 from burnish.kernels import paged
@@ -22,7 +22,9 @@ from tests.support.numeric import change_device, engine, requests, sample
 from tests.support.sampling import (
     OFTEN,
     assert_sampled_from,
+    converse,
     count_rows,
+    flat,
     following,
     grouped_prompts,
     pool_of,
@@ -30,35 +32,6 @@ from tests.support.sampling import (
     text,
 )
 from tests.support.tiny import FAST, tiny_network
-
-
-def converse(sampler, prompts, turns, *, forks=0.0, longest=12, delay=6, seed=0, watch=lambda: None):
-    """Each episode's calls. A turn comes up to `delay` steps after the last, and `forks` of them cut it anywhere."""
-    rngs, episodes = [random.Random(f"{seed} {number}") for number in range(len(prompts))], [[] for _ in prompts]
-    due, owners, step = {number: (0, prompt) for number, prompt in enumerate(prompts)}, {}, 0
-    while due or owners:
-        asked = {
-            Request(due.pop(number)[1], Sampling(longest), rngs[number].getrandbits(32)): number
-            for number in [number for number, (at, _) in due.items() if at <= step]
-        }
-        owners |= asked
-        step += 1
-        for request, call in sampler.step(list(asked)).items():
-            number = owners.pop(request)
-            episodes[number].append(call)
-            rng, history = rngs[number], call.context_ids + call.sampled_ids
-            if rng.random() < forks:
-                history = history[: rng.randint(1, len(history))] + text(rng, rng.choice([0, 9]))
-            else:
-                history += text(rng, rng.randint(1, 15))
-            if len(episodes[number]) < turns:
-                due[number] = step + rng.randint(0, delay), history
-        watch()
-    return episodes
-
-
-def flat(episodes):
-    return [call for calls in episodes for call in calls]
 
 
 @pytest.mark.usefixtures("kernels")

@@ -31,7 +31,7 @@ from tests.support.tiny_vision import (
 from tests.support.vision_calls import TALL, A, B, call_of, forking_calls, processor_of, stock_logp, targets_of
 
 CPU = torch.device("cpu")
-TIERS = dict.fromkeys(FAMILIES, "fast") | {"qwen3_5": "general", "gemma3": "general"}
+TIERS = dict.fromkeys(FAMILIES, "fast") | {"gemma3": "general"}
 
 
 @pytest.fixture(scope="module")
@@ -217,7 +217,7 @@ def test_a_model_with_a_form_for_text_keeps_it_unless_asked(folder_of, policy_of
     policy, stock = Policy(files.load_network(CPU)), AutoModelForCausalLM.from_pretrained(folder_of(family))
     assert files.processor is None and list(policy.weights()) == list(dict(stock.named_parameters()))
     assert all(each.requires_grad for each in policy.parameters())
-    assert policy.tier.name == {"gemma3": "fast", "qwen3_5": "general"}[family]
+    assert policy.tier.name == "fast"
     files.describe(tmp_path, torch.float32)
     assert (tmp_path / "processor_config.json").exists() == (family == "gemma3")  # only that keeps its encoder
     with pytest.raises(BurnishError, match=r"vision\.enabled = true"):

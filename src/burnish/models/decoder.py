@@ -77,12 +77,14 @@ class PrefixCache:
         waiting: dict[int, int] = {}  # made once their sources are computed; a copy of a copy reads the original
         for call, ids in sorted(contexts.items(), key=lambda pair: pair[1]):
             source, shared = self._longest_match(ids)
-            if source and shared == len(ids) == source.prompt.length:
+            if not (source and source.prompt.length == len(ids)):  # Only a prompt has the hidden state of its end.
+                shared = min(shared, len(ids) - 1)
+            start = self._reusable(ids, shared)
+            if source and start == len(ids):
                 prompt = source.prompt
                 self._pool.share(prompt.pages)
             else:
-                start = min(shared, len(ids) - 1)
-                prompt, sources = self._branch(ids, source, start)
+                prompt, sources = self._branch(ids, source, shared, start)
                 if source and source.prompt in extensions:
                     sources = {slot: waiting.get(origin, origin) for slot, origin in sources.items()}
                     waiting |= sources
@@ -114,6 +116,10 @@ class PrefixCache:
         bisect.insort(self._sorted, entry, key=_IDS)
         self._finished[entry] = None
 
+    def _reusable(self, ids: tuple[int, ...], most: int) -> int:
+        """Return how many tokens of a new context need not be read again, given that `most` have keys and values."""
+        return most
+
     def _pages_to_come(self) -> int:
         """Return how many more pages the replies in flight may take. Growing the pool copies it, so it grows seldom."""
         most = sum(pages_for(call.sampling.max_tokens) - len(entry.pages) for call, entry in self.live.items())
@@ -130,12 +136,17 @@ class PrefixCache:
         best = max(shared, key=lambda entry: (shared[entry], entry.prompt.length), default=None)
         return best, shared[best] if best else 0
 
-    def _branch(self, ids: tuple[int, ...], source: Entry | None, start: int) -> tuple[Prompt, dict[int, int]]:
-        """Return a prompt that shares the source's full pages, and the source of each other slot before `start`."""
+    def _branch(
+        self, ids: tuple[int, ...], source: Entry | None, shared: int, start: int
+    ) -> tuple[Prompt, dict[int, int]]:
+        """Return a prompt that shares the source's full pages, and the source of each other slot before `start`.
+
+        A hybrid may start before the end of the `shared` tokens, and then writes their keys and values again.
+        """
         pages, copied = [], []
         if source:
             length = source.prompt.length
-            pages = self._pool.share(source.prompt.pages[: min(start, length) // PAGE])
+            pages = self._pool.share(source.prompt.pages[: min(shared, length) // PAGE])
             slots = np.concatenate([slots_of(source.prompt.pages)[:length], slots_of(source.pages)])
             copied = slots[PAGE * len(pages) : start].tolist()
         for entry in self._neighbours(ids):

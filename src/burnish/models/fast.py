@@ -1,4 +1,7 @@
-"""The fast tier gives a model one attention function, which defers to a Layout that is passed to every layer."""
+"""The fast tier gives a model one attention function, which defers to a Layout that is passed to every layer.
+
+A hybrid's recurrent layers defer to a StateLayout in the same way.
+"""
 
 import itertools
 from collections.abc import Sequence
@@ -14,8 +17,12 @@ from burnish.kernels.device import Device, device_of
 from burnish.kernels.embedding import Embedding
 from burnish.kernels.linear import Linear, LinearState, after_swiglu, side_by_side
 from burnish.kernels.pointwise import HeadNorms, rms_norm, split_heads
+from burnish.kernels.recurrent import ScanLayout, StateLayout
+from burnish.kernels.segments import Segments
 from burnish.models.decoder import PagedDecoder
 from burnish.models.experts import GroupedExperts
+from burnish.models.hybrid import HYBRIDS, CentredRMSNorm, GatedDeltaNet, delta_shape, state_tokens
+from burnish.models.hybrid_decoder import HybridDecoder
 from burnish.models.vision import Rows, VisionInputs, has_encoder
 
 # These families get fused layers. They go by name, since a look-alike may differ only where no short probe reaches.
@@ -36,13 +43,19 @@ def tune(network: Any, activation_dtype: torch.dtype) -> None:
     """Fuse the network's layers in place. A norm outputs `activation_dtype` if only fused layers read it."""
     Embedding.adopt(network.get_input_embeddings())
     mixins = {family + mixin.__name__: mixin for family in FAMILIES for mixin in (RMSNorm, MLP, Attention)}
+    for family in HYBRIDS.values():
+        mixins |= {f"{family}RMSNorm": CentredRMSNorm, f"{family}MLP": MLP, f"{family}GatedDeltaNet": GatedDeltaNet}
+    is_silu = getattr(network.config.get_text_config(), "hidden_act", None) == "silu"
     for module in network.modules():
         mixin = mixins.get(type(module).__name__)
-        if mixin and (mixin is not MLP or module.config.hidden_act == "silu"):
+        if mixin and (is_silu or mixin not in (MLP, GatedDeltaNet)):
             _mix_in(mixin, module)
+    for index, module in enumerate(each for each in network.modules() if isinstance(each, GatedDeltaNet)):
+        module.state_index = index
+    readers = {"self_attn": "input_layernorm", "linear_attn": "input_layernorm", "mlp": "post_attention_layernorm"}
     for layer in network.modules():
-        for norm, reader in (("input_layernorm", "self_attn"), ("post_attention_layernorm", "mlp")):
-            if isinstance(getattr(layer, reader, None), Attention | MLP) and hasattr(layer, norm):
+        for reader, norm in readers.items():
+            if isinstance(getattr(layer, reader, None), Attention | MLP | GatedDeltaNet) and hasattr(layer, norm):
                 getattr(layer, norm).output_dtype = activation_dtype
 
 
@@ -114,21 +127,31 @@ class FastTier:
         (network.get_decoder() if has_encoder(network.config) else network).set_attn_implementation("burnish")
         self._device, self._vision_inputs = network.device, VisionInputs(network)
         self.cache_dtype = device_of(network.device).activation_dtype(dtype)
+        self._text = network.config.get_text_config()
+        self.state_tokens = state_tokens(self._text, self.cache_dtype) if tuned else 0
         if tuned:
             Linear.adopt(network, dtype)
             tune(network, self.cache_dtype)
 
     def hidden(self, tree: Tree) -> Tensor:
-        return self._run(self._vision_inputs.rows(tree), TreeLayout(tree, self._device))
+        rows, layout = self._vision_inputs.rows(tree), TreeLayout(tree, self._device)
+        if not self.state_tokens:
+            return self._run(rows, layout)
+        shape = delta_shape(self._text)
+        return self._run(rows, layout, state_layout=ScanLayout(shape, Segments.of_tree(tree, shape.taps, self._device)))
 
     def decoder(self) -> PagedDecoder:
+        if self.state_tokens:
+            return HybridDecoder(self._run, self._vision_inputs, self._text, self.state_tokens)
         return PagedDecoder(self._run, self._vision_inputs)
 
     def cache_needed(self, context: Sequence[int]) -> tuple[set[int], int]:
         pages = (hash(tuple(context[start : start + PAGE])) for start in range(0, len(context), PAGE))
         return set(itertools.accumulate(pages, lambda before, page: hash((before, page)))), 0
 
-    def _run(self, rows: Rows, layout: Layout) -> Tensor:
+    def _run(self, rows: Rows, layout: Layout, **others: StateLayout) -> Tensor:
         if self.cache_dtype != torch.float32:
             layout = RoundedLayout(layout, self.cache_dtype)
-        return self._vision_inputs.read(rows, use_cache=False, token_layout=layout).last_hidden_state.squeeze(0)
+        return self._vision_inputs.read(rows, use_cache=False, token_layout=layout, **others).last_hidden_state.squeeze(
+            0
+        )

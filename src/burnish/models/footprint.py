@@ -8,6 +8,7 @@ from torch import Tensor
 from burnish.core.tree import build_tree
 from burnish.kernels.device import Device
 from burnish.models.frozen import projections
+from burnish.models.hybrid import recurrent_layers
 from burnish.models.policy import Policy
 
 
@@ -18,7 +19,8 @@ def cache_bytes_per_token(policy: Policy) -> int:
         width = text.num_key_value_heads * head_dim
     except Exception:  # The family has no grouped heads, or its layers differ.
         width = text.hidden_size
-    return 2 * policy.tier.cache_dtype.itemsize * text.num_hidden_layers * width
+    layers = text.num_hidden_layers - (recurrent_layers(text) if policy.tier.state_tokens else 0)
+    return 2 * policy.tier.cache_dtype.itemsize * layers * width
 
 
 def packed_bytes(network: Any, dtype: torch.dtype, device: Device, native: bool) -> int:

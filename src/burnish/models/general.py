@@ -21,6 +21,7 @@ class GeneralTier:
     name = "general"
     shares_prefixes = False
     cache_dtype = torch.float32
+    state_tokens = 0
 
     def __init__(self, network: Any, *, cached: bool = True, positioned: bool = False) -> None:
         """Wrap a network. With `positioned`, pass position ids, for a body that does not infer them from its cache."""

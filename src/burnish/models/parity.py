@@ -34,6 +34,7 @@ _WIDTHS = {
     **dict.fromkeys(("intermediate_size_mlp", "n_inner", "ffn_dim"), 64),
     **dict.fromkeys(("num_experts", "num_local_experts", "n_routed_experts"), 8),
     **{"num_experts_per_tok": 2, "n_group": 1, "topk_group": 1},
+    **{"linear_num_key_heads": 2, "linear_num_value_heads": 4},
 }
 TOLERANCE = 1e-3  # relative to the largest value; rounding stays below 1e-5, and a wrong layer is above 1e-2
 _BY_ITS_OWN_RULE = "it places a picture's tokens, or lets them attend, by a rule of its own"

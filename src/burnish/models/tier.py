@@ -51,6 +51,7 @@ class Tier(Protocol):
     name: str
     shares_prefixes: bool  # whether a common prefix is computed once
     cache_dtype: torch.dtype
+    state_tokens: int  # the size of a cached recurrent state, in tokens of the KV cache; 0 if it caches none
 
     def hidden(self, tree: Tree) -> Tensor:
         """Return the last hidden state of every row of the tree, [rows, width]."""

@@ -41,7 +41,7 @@ class EmbeddedEngine:
 
     def __init__(self, policy: Policy, stops: Stops, max_batch: int, cache_tokens: int = sys.maxsize) -> None:
         self.policy, self.stops = policy, stops
-        self.scheduler = Scheduler(policy.tier.cache_needed, max_batch, cache_tokens)
+        self.scheduler = Scheduler(policy.tier.cache_needed, max_batch, cache_tokens, policy.tier.state_tokens)
         self._decoder = policy.tier.decoder()
         self.burst = device_of(policy.device).burst if isinstance(self._decoder, BurstDecoder) else 1
         self._version = 0

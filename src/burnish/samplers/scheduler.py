@@ -2,6 +2,9 @@
 
 A reply takes room in the key-value cache only as it grows. When the cache is full, the youngest reply is preempted: it
 keeps its tokens, and is prefilled again once there is room. The oldest reply always goes on, so every reply ends.
+
+A hybrid's recurrent states get half of the cache, and its pages the other half, since pages that have been allocated
+are never given back. Half of the states are those of the replies in flight, which bounds the batch.
 """
 
 from collections import Counter, deque
@@ -18,6 +21,11 @@ from burnish.kernels.attention import PAGE, pages_for
 # be preempted again: in a simulation, twice as many tokens were prefilled again.
 SPARE_TOKENS = 2 * PAGE
 CacheNeeded = Callable[[Sequence[int]], tuple[set[int], int]]  # gives a context's shared pages and unshared tokens
+
+
+def tokens_for_states(rows: int, state_tokens: int) -> int:
+    """Return the smallest cache, in tokens, whose states let a hybrid decode this many replies together."""
+    return 4 * rows * state_tokens
 
 
 @dataclass(frozen=True)
@@ -38,8 +46,8 @@ class Running:
 class Scheduler:
     """A Scheduler admits requests in order of arrival. Finished calls can be evicted, so they count as no cache."""
 
-    def __init__(self, cache_needed: CacheNeeded, max_batch: int, cache_tokens: int) -> None:
-        self._cache_needed = cache_needed
+    def __init__(self, cache_needed: CacheNeeded, max_batch: int, cache_tokens: int, state_tokens: int = 0) -> None:
+        self._cache_needed, self._state_tokens = cache_needed, state_tokens
         self.most_rows, self.most_tokens = max_batch, cache_tokens  # the limits as configured
         self.running: dict[Request, Running] = {}  # oldest first
         self.waiting: deque[Request] = deque()
@@ -50,8 +58,15 @@ class Scheduler:
 
     @property
     def limits(self) -> tuple[int, int]:
-        """Return the current limits: the most replies in the batch, and the most tokens in the cache."""
-        return self.lowered or (self.most_rows, self.most_tokens)
+        """Return the current limits: the most replies in the batch, and the most tokens in the cache's pages."""
+        return self.lowered or self._full_limits
+
+    @property
+    def _full_limits(self) -> tuple[int, int]:
+        if not self._state_tokens:
+            return self.most_rows, self.most_tokens
+        rows = max(self.most_tokens // tokens_for_states(1, self._state_tokens), 1)
+        return min(rows, self.most_rows), self.most_tokens // 2
 
     def schedule(self, burst: int) -> list[Running]:
         """Fit the batch to the cache for the next `burst` tokens, and return the replies that had to leave it."""
@@ -77,8 +92,9 @@ class Scheduler:
         """Take a reply that has ended out of the batch. Lowered limits double once a batch of replies has ended."""
         self._finished += 1
         if self.lowered is not None and self._finished >= self.lowered[0]:
-            doubled = min(2 * self.lowered[0], self.most_rows), min(2 * self.lowered[1], self.most_tokens)
-            self.lowered = None if doubled == (self.most_rows, self.most_tokens) else doubled
+            rows, tokens = self._full_limits
+            doubled = min(2 * self.lowered[0], rows), min(2 * self.lowered[1], tokens)
+            self.lowered = None if doubled == (rows, tokens) else doubled
             self._finished = 0
         return self._remove(request)
 

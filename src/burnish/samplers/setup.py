@@ -35,6 +35,7 @@ from burnish.samplers.embedded import EmbeddedEngine, EmbeddedSampler
 from burnish.samplers.launch import Launcher
 from burnish.samplers.pool import Pool
 from burnish.samplers.remote import Limits, RemoteSampler
+from burnish.samplers.scheduler import tokens_for_states
 from burnish.samplers.server import USUAL_SHARE, EngineNeeds, Server, allow_connections
 from burnish.samplers.settings import SamplerSettings
 from burnish.samplers.sglang import Sglang
@@ -84,7 +85,8 @@ class SamplerSetup:
         working = LOGIT_COPIES * self.settings.max_batch * head.out_features
         working += PREFILL_WIDTHS * traits.prefill_tokens * head.in_features
         room = min(traits.cache_share * free, max(free - 4 * working, free / 2))
-        fitting = round_budget(room / cache_bytes_per_token(policy), traits.most_cache_tokens, digits=4)
+        most = traits.most_cache_tokens + tokens_for_states(self.settings.max_batch, policy.tier.state_tokens)
+        fitting = round_budget(room / cache_bytes_per_token(policy), most, digits=4)
         sampler.engine.scheduler.most_tokens = tokens = self.settings.cache_tokens or fitting
         return tokens
 

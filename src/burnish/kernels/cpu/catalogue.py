@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from burnish.kernels import adam, attention, head, linear, matmul, paged, pointwise, seam
+from burnish.kernels import adam, attention, head, linear, matmul, paged, pointwise, recurrent, seam
 from burnish.kernels.cpu import attention as c_attention
 from burnish.kernels.cpu import pointwise as c_pointwise
 from burnish.kernels.cpu import products as c_products
+from burnish.kernels.cpu import recurrent as c_recurrent
 
 TUNED: dict[seam.Kernel[..., Any], Callable[..., Any]] = {
     matmul.project: c_products.project,
@@ -24,4 +25,7 @@ TUNED: dict[seam.Kernel[..., Any], Callable[..., Any]] = {
     attention.tree_attention: c_attention.tree_attention,
     paged.decode_attention: c_attention.decode_attention,
     paged.extend_attention: c_attention.extend_attention,
+    recurrent.segment_conv: c_recurrent.segment_conv,
+    recurrent.delta_scan: c_recurrent.delta_scan,
+    recurrent.delta_step: c_recurrent.delta_step,
 }

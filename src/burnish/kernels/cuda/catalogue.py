@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from burnish.kernels.attention import AttentionParams, tree_attention
-from burnish.kernels.cuda import flex, paged, pointwise, products, trials
+from burnish.kernels.cuda import flex, paged, pointwise, products, recurrent, recurrent_trials, trials
 from burnish.kernels.cuda.checked import Checked, Form
 from burnish.kernels.embedding import add_rows_
 from burnish.kernels.linear import Linear, is_adapted, project_layers
 from burnish.kernels.matmul import grouped_gradient_, grouped_product, logits_of, multiply
 from burnish.kernels.paged import decode_attention, extend_attention
 from burnish.kernels.pointwise import rms_norm, softmax_gradient, softmax_sums, split_heads, swiglu
+from burnish.kernels.recurrent import delta_scan, delta_step, segment_conv
 
 
 def library_kernels() -> list[Checked]:
@@ -44,6 +45,20 @@ def compiled_kernels() -> list[Checked]:
         Checked("paged attention for prefixes", extend_attention, extending, trials.extend_attention, _heads),
         Checked("the experts' grouped products", grouped_product, experts, trials.grouped_product, _stack),
         Checked("the experts' grouped gradient", grouped_gradient_, experts_gradient, trials.grouped_gradient_, _stack),
+        *_recurrent_kernels(),
+    ]
+
+
+def _recurrent_kernels() -> list[Checked]:
+    def layer_shape(inputs: Tensor, *others: Any) -> Hashable:
+        return inputs.dtype, others[3].shape
+
+    return [
+        Checked(
+            "the fused convolution", segment_conv, [recurrent.segment_conv], recurrent_trials.segment_conv, _widths
+        ),
+        Checked("flash-linear-attention", delta_scan, [recurrent.delta_scan], recurrent_trials.delta_scan, _widths),
+        Checked("the recurrent decoding", delta_step, [recurrent.delta_step], recurrent_trials.delta_step, layer_shape),
     ]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from burnish.kernels import pointwise
+from burnish.kernels import pointwise, recurrent
 from burnish.kernels.cuda.compiling import compiled_by_rows
 from burnish.kernels.pointwise import EXCLUDED, HeadNorms
 
@@ -31,6 +31,10 @@ def split_heads(
 
 def swiglu(x: Tensor) -> Tensor:
     return _fused(pointwise.swiglu.twin, [x.flatten(0, -2)], []).view(*x.shape[:-1], -1)
+
+
+def sliding_conv(x: Tensor, weight: Tensor) -> Tensor:
+    return _fused(recurrent.sliding_conv, [x], [weight])
 
 
 def softmax_sums(logits: Tensor) -> Tensor:

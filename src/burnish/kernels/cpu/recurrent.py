@@ -1,0 +1,116 @@
+"""These are the C forms of Gated DeltaNet's convolution and recurrence, which carry a state from token to token."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from burnish.kernels import recurrent
+from burnish.kernels.cpu import native
+from burnish.kernels.recurrent import EPS, DeltaShape, StepLayout
+from burnish.kernels.segments import Segments
+
+
+def segment_conv(inputs: Tensor, weight: Tensor, earlier: Tensor, segments: Segments) -> Tensor:
+    return _Conv.apply(native.packed_rows(inputs), weight.T.contiguous(), earlier.contiguous(), segments)
+
+
+def delta_scan(
+    qkv: Tensor, log_decay: Tensor, beta: Tensor, given: Tensor, shape: DeltaShape, segments: Segments
+) -> tuple[Tensor, Tensor]:
+    by_head = log_decay.T.contiguous(), beta.T.contiguous()
+    return _Scan.apply(qkv.contiguous(), *by_head, given.contiguous(), shape, segments.chunked)
+
+
+def delta_step(
+    inputs: Tensor, weight: Tensor, log_decay: Tensor, beta: Tensor, layout: StepLayout, layer: int
+) -> Tensor:
+    if len(layout.targets) < len(inputs):  # Only CUDA graphs need rows that write nothing.
+        return recurrent.delta_step.twin(inputs, weight, log_decay, beta, layout, layer)
+    inputs, shape = native.packed_rows(inputs), layout.shape
+    qkv, output = inputs.new_empty(inputs.shape), inputs.new_empty(len(inputs), shape.value_heads, shape.value_dim)
+    native.call(
+        "delta_step",
+        *(inputs, inputs.stride(0), weight.T.contiguous(), shape.taps, log_decay.exp().contiguous(), beta.contiguous()),
+        *(layout.addresses, layer * shape.size, len(inputs), *shape[:4], EPS, qkv, output),
+    )
+    return output
+
+
+class _Conv(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, earlier: Tensor, segments: Segments) -> Tensor:
+        output = inputs.new_empty(inputs.shape)
+        native.call("segment_conv", *_conv_arguments(inputs, weight, earlier, segments), output)
+        ctx.save_for_backward(inputs, weight)
+        ctx.earlier, ctx.segments = earlier.clone(), segments  # A view would keep the given matrices too.
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        inputs, grads = native.packed_rows(inputs), (inputs.new_empty(inputs.shape), torch.zeros_like(weight))
+        arguments = _conv_arguments(inputs, weight, ctx.earlier, ctx.segments)
+        native.call("segment_conv_backward", *arguments, output_grad.contiguous(), *grads)
+        return *grads, None, None
+
+
+def _conv_arguments(inputs: Tensor, weight: Tensor, earlier: Tensor, segments: Segments) -> tuple[Tensor | int, ...]:
+    windows = segments.windows.rows, segments.windows.first
+    return inputs, inputs.stride(0), earlier, len(earlier), weight, len(weight), *windows, *inputs.shape
+
+
+class _Scan(torch.autograd.Function):
+    """_Scan takes its gates as [heads, rows]. It saves no segment's matrices, and finds them again going backward."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, qkv: Tensor, log_decay: Tensor, beta: Tensor, given: Tensor, shape: DeltaShape, segments: Segments
+    ) -> tuple[Tensor, Tensor]:
+        (heads, rows), kept = beta.shape, segments.table[2]
+        units, scales = (
+            qkv.new_empty(2 * shape.key_heads, rows, shape.key_dim),
+            qkv.new_empty(2 * shape.key_heads, rows),
+        )
+        saved = given, log_decay.exp(), beta, units, scales, qkv.new_empty(heads, rows, shape.value_dim)
+        output, finals = qkv.new_empty(rows, heads, shape.value_dim), qkv.new_empty(len(kept), *given.shape[1:])
+        native.call(
+            "delta_scan", *_scan_arguments(shape, segments, 1, *saved), qkv, EPS, kept, len(kept), output, finals
+        )
+        ctx.save_for_backward(*saved)
+        ctx.mark_non_differentiable(finals)
+        ctx.shape, ctx.segments = shape, segments
+        return output, finals
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor, finals_grad: Tensor) -> tuple[Tensor | None, ...]:
+        *_, beta, units, _, errors = saved = ctx.saved_tensors
+        qkv_grad, beta_grad = beta.new_empty(len(output_grad), ctx.shape.channels), torch.empty_like(beta)
+        by_strip = beta.new_empty(-(-ctx.shape.key_dim // _strip_columns()), *beta.shape)
+        native.call(
+            "delta_scan_backward",
+            *_scan_arguments(ctx.shape, ctx.segments, 2, *saved),
+            *(
+                output_grad.contiguous(),
+                torch.zeros_like(units),
+                torch.empty_like(errors),
+                qkv_grad,
+                by_strip,
+                beta_grad,
+            ),
+        )
+        return qkv_grad, by_strip.sum(0), beta_grad, None, None, None
+
+
+def _scan_arguments(
+    shape: DeltaShape, segments: Segments, strips: int, given: Tensor, *others: Tensor
+) -> tuple[Tensor | int, ...]:
+    """Return the arguments that the forward and backward kernels share, with `strips` for each thread and segment."""
+    (starts, parents, _), depth = segments.table, max(shape.key_dim, shape.value_dim)
+    scratch = given.new_empty(torch.get_num_threads(), strips * len(parents), depth, _strip_columns())
+    return starts, parents, len(parents), given, len(given), *shape[:4], *others, scratch
+
+
+def _strip_columns() -> int:
+    native.call("strip_columns", columns := torch.empty((), dtype=torch.int64))
+    return int(columns)
