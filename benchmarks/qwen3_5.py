@@ -21,7 +21,7 @@ def write(folder: Path, width: int, layers: int) -> None:
         intermediate_size=7 * width // 2,
         num_hidden_layers=layers,
         num_attention_heads=width // 128,
-        num_key_value_heads=width // 512,
+        num_key_value_heads=max(width // 512, 1),
         linear_num_key_heads=width // 64,
         linear_num_value_heads=width // 64,
         tie_word_embeddings=True,
@@ -36,6 +36,6 @@ def write(folder: Path, width: int, layers: int) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="python -m benchmarks.qwen3_5", description=__doc__)
     parser.add_argument("folder", type=Path)
-    parser.add_argument("--width", type=int, choices=[512, 1024], default=1024)
-    parser.add_argument("--layers", type=int, choices=range(4, 25, 4), default=8)
+    parser.add_argument("--width", type=int, choices=[256, 512, 1024], default=512)
+    parser.add_argument("--layers", type=int, choices=range(4, 25, 4), default=24)
     write(**vars(parser.parse_args()))

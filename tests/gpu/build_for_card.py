@@ -20,6 +20,7 @@ from burnish.kernels.attention import AttentionParams
 from burnish.kernels.cuda import products, trials
 from burnish.kernels.device import has_native_bf16
 from burnish.kernels.paged import decode_attention, extend_attention
+from burnish.kernels.recurrent import DeltaShape, StepLayout, delta_step
 from burnish.models.policy import Policy
 from strict_cuda import card
 from tests.support.numeric import engine
@@ -45,6 +46,10 @@ def build(kernels, dtype):
         for kernel in (decode_attention, extend_attention):
             with torch.no_grad():
                 kernels.tuned[kernel].check(*parts, rule, None, 0)
+    layout, gates = StepLayout(DeltaShape(16, 32, 128, 128, 4), (), (), sinks), torch.zeros(2, 32, device=GPU)
+    inputs, weight = torch.zeros(2, 8192, device=GPU, dtype=dtype), torch.zeros(8192, 4, device=GPU)
+    with torch.no_grad():
+        kernels.tuned[delta_step].check(inputs, weight, gates, gates, layout, 0)
     stack, ends = torch.zeros(128, 1536, 2048, device=GPU, dtype=dtype), torch.zeros(128, device=GPU)
     trials.grouped_product(products.triton_product, stack[0], stack.mT, ends)
     trials.grouped_product(products.triton_product, stack[0].T, stack, ends)

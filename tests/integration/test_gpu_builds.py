@@ -15,6 +15,7 @@ from strict_cuda.state import SHARED_BYTES
 pytestmark = pytest.mark.slow
 SOURCE = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
 OURS = set(re.findall(r"@triton\.jit.*\ndef ([a-z]\w+)", SOURCE))
+LIGHT = {"paged_finish", "step_conv", "step_delta"}  # These multiply no matrices, and read one token in bf16.
 
 
 @pytest.mark.parametrize("capability", [75, 80, 89, 90])
@@ -30,7 +31,7 @@ def test_every_kernel_builds_at_the_first_attempt_within_the_cards_shared_memory
     built = json.loads(done.stdout.splitlines()[-1])
     kernels, names = built["kernels"], " ".join(kernel["name"] for kernel in built["kernels"])
     assert not built["retried"], done.stderr
-    assert len(OURS) == 5 and set(names.split()) > OURS
+    assert len(OURS) == 7 and set(names.split()) > OURS
     assert all(part in names for part in ("flex_attention_backward", "rsqrt", "roll", "silu", "exp"))
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_BYTES[capability]
     ours = [kernel for kernel in kernels if kernel["name"] in OURS]
@@ -38,6 +39,6 @@ def test_every_kernel_builds_at_the_first_attempt_within_the_cards_shared_memory
     # FlexAttention's backward kernel spills a little. Were its rows not whole blocks, that would be 1,120 bytes.
     assert capability != 90 or max(kernel["spilled"] for kernel in kernels) <= 400
     # These read the cache and the experts, so a load of two bytes would cost most of the card's bandwidth.
-    heavy = [kernel for kernel in ours if kernel["name"] != "paged_finish"]
+    heavy = [kernel for kernel in ours if kernel["name"] not in LIGHT]
     assert not [kernel for kernel in heavy if kernel["narrow_loads"]]
-    assert capability < 80 or {each["name"] for each in heavy if each["bf16_cores"]} == OURS - {"paged_finish"}
+    assert capability < 80 or {each["name"] for each in heavy if each["bf16_cores"]} == OURS - LIGHT

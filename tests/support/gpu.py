@@ -1,6 +1,7 @@
 """What the GPU's tests share. Models have one shape wherever they can, since each other one is more to compile."""
 
 import functools
+import importlib.util
 import sys
 import zlib
 
@@ -9,6 +10,7 @@ import torch
 
 from burnish.core.targets import sampled_targets
 from burnish.kernels.cuda import kernel_set as fresh_kernel_set
+from burnish.kernels.recurrent import delta_scan
 from burnish.models.policy import Policy
 from tests.support.numeric import episode
 from tests.support.tiny import FAST, save_tiny_model, tiny_network
@@ -19,13 +21,21 @@ GPU = torch.device("cuda")
 BF16, FP32 = torch.bfloat16, torch.float32
 STRICT = "strict_cuda.runtime" in sys.modules
 strict_only = pytest.mark.skipif(not STRICT, reason="needs the strict device's counts or its limit on memory")
-shared_kernel_set = functools.cache(fresh_kernel_set)  # so that a process checks each kernel once, and not in each test
 PROMPT = list(range(40, 140))
 # More rows than one of FlexAttention's blocks, with a fork inside a reply.
 TARGETS = sampled_targets([episode(PROMPT, reply) for reply in (range(9, 39), [9, 10, 200, 201], range(150, 160))])
 ROWS = [
     {"prompt": f"task {number}", "completion": "an answer", "chosen": "yes", "rejected": "no"} for number in range(4)
 ]
+
+
+@functools.cache
+def shared_kernel_set(native):
+    """A process checks each kernel once, and not in each test. Without its extra, a hybrid's scan is the twin."""
+    kernels = fresh_kernel_set(native)
+    if not importlib.util.find_spec("fla"):
+        kernels.tuned.pop(delta_scan, None)
+    return kernels
 
 
 def shape_of(family):

@@ -92,6 +92,16 @@ def tiny_network(family="llama", seed=0, **overrides):
         return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
+def slow_hybrid():
+    """A Qwen3.5 whose states decay slowly. With the stock weights they would forget a wrong prefix in a few tokens."""
+    layers = ["linear_attention", "full_attention", "linear_attention"]
+    network = tiny_network("qwen3_5_text", num_hidden_layers=3, layer_types=layers)
+    for name, weight in network.named_parameters():
+        if name.endswith("A_log"):
+            weight.data = torch.linspace(-6, -1, len(weight))
+    return network
+
+
 def tiny_tokenizer(template=TEMPLATE):
     """Bytes and a few merges, so that "hello" has more than one spelling in ids. It adds a start token by itself."""
     tokens = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, MERGES)]

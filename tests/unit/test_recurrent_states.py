@@ -29,28 +29,17 @@ from tests.support.sampling import (
     pool_of,
     text,
 )
-from tests.support.tiny import tiny_network
-
-LAYERS = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
-
-
-def network():
-    """Its states decay slowly. With the stock weights they would forget a wrong prefix within a few tokens."""
-    made = tiny_network("qwen3_5_text", **LAYERS)
-    for name, weight in made.named_parameters():
-        if name.endswith("A_log"):
-            weight.data = torch.linspace(-6, -1, len(weight))
-    return made
+from tests.support.tiny import slow_hybrid, tiny_network
 
 
 @pytest.fixture(scope="module")
 def stock():
-    return network()
+    return slow_hybrid()
 
 
 @pytest.fixture(scope="module")
 def policy():
-    return Policy(network())
+    return Policy(slow_hybrid())
 
 
 @pytest.fixture(scope="module")
@@ -182,5 +171,5 @@ def test_the_config_gives_the_size_of_a_state_and_of_a_token(policy):
 def test_a_recurrent_layer_that_is_wrong_costs_the_model_its_tier(monkeypatch):
     monkeypatch.setattr(StepLayout, "mix", lambda self, layer, *rest: delta_step(*rest, self.read_only(), layer))
     monkeypatch.setattr(State.values, "func", lambda state: state.make().zero_())
-    policy = Policy(network())
+    policy = Policy(slow_hybrid())
     assert policy.tier.name == "general" and policy.tier.state_tokens == 0

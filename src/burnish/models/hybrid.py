@@ -65,8 +65,9 @@ class GatedDeltaNet(nn.Module):
     def _projections(self: Any, x: Tensor) -> list[Tensor]:
         """Return the convolution's inputs, the output's gate, and the logits of beta and of the rate of decay."""
         if hasattr(self, "in_proj_qkv"):
-            wide = side_by_side(x, [self.in_proj_qkv, self.in_proj_z]).split([self.conv_dim, self.value_dim], 1)
-            return [*wide, *side_by_side(x, [self.in_proj_b, self.in_proj_a]).chunk(2, 1)]
+            # The widest has a product of its own, so that its gradient is not copied to lie beside the others'.
+            gates = side_by_side(x, [self.in_proj_z, self.in_proj_b, self.in_proj_a])
+            return [self.in_proj_qkv(x), *gates.split([self.value_dim, self.num_v_heads, self.num_v_heads], 1)]
         # Qwen3-Next stores them for one key head after another.
         values, by_head = self.value_dim // self.num_k_heads, (self.num_k_heads, -1)
         wide = self.in_proj_qkvz(x).unflatten(1, by_head).split([self.head_k_dim] * 2 + [values] * 2, 2)

@@ -46,7 +46,7 @@ INLINE float dot(Strip a, Strip b) {
 
 // Rows of activations lie too far apart for the processor to foresee them.
 INLINE void fetch(const float *from, long count) {
-    for (long j = 0; j < count; j += 16) __builtin_prefetch(from + j);
+    for (long j = 0; j < count; j += 16) __builtin_prefetch(from + j, 0, 2);
 }
 
 // Makes one pass down a strip [depth, columns]. With any terms, it writes to = decay from + terms. For each reader, a
