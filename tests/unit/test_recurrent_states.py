@@ -12,7 +12,8 @@ from burnish.core.tree import build_tree, input_ids, pack
 from burnish.kernels import cpu
 from burnish.kernels.attention import PAGE
 from burnish.kernels.cuda import recurrent_trials as trials
-from burnish.kernels.recurrent import DeltaShape, StepLayout, delta_scan, delta_step, segment_conv
+from burnish.kernels.plan import using_threads
+from burnish.kernels.recurrent import DeltaShape, StepLayout, delta_scan, delta_step, gated_norm, segment_conv
 from burnish.models import hybrid
 from burnish.models.footprint import cache_bytes_per_token
 from burnish.models.hybrid_decoder import MARGIN, State
@@ -69,10 +70,13 @@ def test_the_c_kernels_match_their_twins(library, shape):
     def results():
         found = trials.segment_conv(segment_conv, x, weight)
         found += trials.delta_scan(delta_scan, x, x, x, shape.parts(given)[0], shape)
+        draw = trials.Random(x)
+        parts = [draw.like(x, *size) for size in ((99, 3, shape.key_dim), (99, 3 * shape.key_dim), (shape.key_dim,))]
+        found += draw.with_gradients([gated_norm(*parts, 0.1)], parts)
         with torch.no_grad():
             return found + trials.delta_step(step, x, weight, x, x, StepLayout(shape, (), (), x))
 
-    with cpu.using(library):
+    with cpu.using(library), using_threads(3):
         ours = results()
     with cpu.using(None):
         assert max(relative_error(a.detach(), b.detach()) for a, b in zip(ours, results(), strict=True)) < 1e-5

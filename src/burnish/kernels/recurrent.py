@@ -16,6 +16,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from burnish.kernels.pointwise import rms_norm, swiglu
 from burnish.kernels.seam import Kernel
 from burnish.kernels.segments import Level, Segments
 
@@ -131,6 +132,12 @@ class JoinedStateLayout:
     def mix(self, layer: int, inputs: Tensor, weight: Tensor, log_decay: Tensor, beta: Tensor) -> Tensor:
         parts = (self.first, slice(self.rows)), (self.second, slice(self.rows, None))
         return torch.cat([each.mix(layer, inputs[rows], weight, log_decay[rows], beta[rows]) for each, rows in parts])
+
+
+@Kernel
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Normalise each head of x [rows, heads, dim], and multiply by the SiLU of gate [rows, heads * dim]."""
+    return swiglu(torch.cat([gate, rms_norm(x, weight, eps, x.dtype).flatten(1)], 1))
 
 
 def _write(states: Sequence[Tensor], layer: int, matrices: Tensor, last_inputs: Tensor) -> None:

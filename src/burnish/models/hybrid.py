@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from burnish.kernels.linear import after_swiglu, side_by_side
+from burnish.kernels.linear import side_by_side
 from burnish.kernels.pointwise import rms_norm
-from burnish.kernels.recurrent import DeltaShape, StateLayout
+from burnish.kernels.recurrent import DeltaShape, StateLayout, gated_norm
 
 # These map each family's `model_type` to the prefix of its classes' names.
 HYBRIDS = {"qwen3_5_text": "Qwen3_5", "qwen3_5_moe_text": "Qwen3_5Moe", "qwen3_next": "Qwen3Next"}
@@ -59,8 +59,7 @@ class GatedDeltaNet(nn.Module):
         log_decay = -self.A_log.exp() * F.softplus(rate.float() + self.dt_bias)
         weight = self.conv1d.weight.squeeze(1)
         mixed = state_layout.mix(self.state_index, inputs, weight, log_decay, beta.float().sigmoid())
-        normed = rms_norm(mixed, self.norm.weight, self.norm.variance_epsilon, mixed.dtype)
-        return after_swiglu(torch.cat([gate, normed.flatten(1)], 1), self.out_proj)[None]
+        return self.out_proj(gated_norm(mixed, gate, self.norm.weight, self.norm.variance_epsilon))[None]
 
     def _projections(self: Any, x: Tensor) -> list[Tensor]:
         """Return the convolution's inputs, the output's gate, and the logits of beta and of the rate of decay."""

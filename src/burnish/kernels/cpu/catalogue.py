@@ -28,4 +28,5 @@ TUNED: dict[seam.Kernel[..., Any], Callable[..., Any]] = {
     recurrent.segment_conv: c_recurrent.segment_conv,
     recurrent.delta_scan: c_recurrent.delta_scan,
     recurrent.delta_step: c_recurrent.delta_step,
+    recurrent.gated_norm: c_recurrent.gated_norm,
 }

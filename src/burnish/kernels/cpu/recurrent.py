@@ -37,6 +37,31 @@ def delta_step(
     return output
 
 
+def gated_norm(x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _GatedNorm.apply(x.contiguous(), native.packed_rows(gate), weight, eps)
+
+
+class _GatedNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gate: Tensor, weight: Tensor, eps: float) -> Tensor:
+        output = x.new_empty(gate.shape)
+        native.call("gated_norm", x, gate, gate.stride(0), weight, *x.shape, eps, output)
+        ctx.save_for_backward(x, gate, weight)
+        ctx.eps = eps
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, gate, weight = ctx.saved_tensors
+        grads, by_thread = (
+            (torch.empty_like(x), x.new_empty(gate.shape)),
+            x.new_zeros(torch.get_num_threads(), len(weight)),
+        )
+        arguments = x, gate, gate.stride(0), weight, *x.shape, ctx.eps
+        native.call("gated_norm_backward", *arguments, output_grad.contiguous(), *grads, by_thread)
+        return *grads, by_thread.sum(0), None
+
+
 class _Conv(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, earlier: Tensor, segments: Segments) -> Tensor:

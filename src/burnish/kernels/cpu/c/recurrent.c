@@ -1,4 +1,4 @@
-// These kernels run Gated DeltaNet's convolution and recurrence, which kernels/recurrent.py defines.
+// These kernels run Gated DeltaNet's convolution, recurrence and gated norm, which kernels/recurrent.py defines.
 // The columns of a head's matrix do not depend on each other, so a task takes a strip of them through every token, and
 // the strip stays in the first-level cache. Each sum is made by one thread in one order.
 #include "vector.h"
@@ -263,7 +263,8 @@ static void find_key_grads(Head h, long left, const float *matrices, long matric
     memset(grads, 0, 4 * h.segments * size);
     for (long s = h.segments - 1; s >= 0; s--) {
         float *strip = grads + s * size, decay = 1, later = 0;
-        for (long i = 0; i < size; i += STRIP) later += dot(get(strip + i, STRIP, 1), get(ends + s * size + i, STRIP, 1));
+        for (long i = 0; i < size; i += STRIP)
+            later += dot(get(strip + i, STRIP, 1), get(ends + s * size + i, STRIP, 1));
         Term recalled = {h.correction_grad};
         for (long t = h.starts[s + 1] - 1, at = t * h.key_dim + left; t >= h.starts[s]; t--, at -= h.key_dim) {
             fetch(h.output_grad + (t - 1) * h.grad_row, depth);
@@ -297,7 +298,8 @@ void delta_scan_backward(long threads, const long *starts, const long *parents, 
     }
 #pragma omp parallel num_threads(threads)
     {
-        float *own = scratch + omp_get_thread_num() * 2 * segments * STRIP * (key_dim > value_dim ? key_dim : value_dim);
+        long depth = key_dim > value_dim ? key_dim : value_dim;
+        float *own = scratch + omp_get_thread_num() * 2 * segments * depth * STRIP;
 #pragma omp for schedule(static)
         for (long task = 0; task < heads * value_strips; task++)
             find_correction_grads(each[task / value_strips], task % value_strips * STRIP, own);
@@ -367,8 +369,8 @@ void delta_step(long threads, const float *x, long x_row, const float *weight, l
                 }
                 PUT(own, sum / (1 + exp_of(-sum)));
             }
-            for (long head = 0; head < 2 * key_heads; head++)
-                normalise(own + head * key_dim, key_dim, length_of(head, key_heads, key_dim), eps, own + head * key_dim);
+            for (long head = 0; head < 2 * key_heads; head++, own += key_dim)
+                normalise(own, key_dim, length_of(head, key_heads, key_dim), eps, own);
         }
 #pragma omp for schedule(static)
         for (long task = 0; task < rows * heads; task++) {
@@ -378,12 +380,47 @@ void delta_step(long threads, const float *x, long x_row, const float *weight, l
             const float *from = states[2 * i] + offset + head * matrix;
             const float *ahead = states[next / heads * 2] + offset + next % heads * matrix;
             float *to = states[2 * i + 1] + offset + head * matrix, *own = output + task * value_dim;
-#define STEP(columns)                                                                                               \
-    step_strip(key_dim, columns, from + left, to + left, value_dim, decay[task], beta[task], q, q + keys, value + left, \
-               own + left, ahead + left * key_dim)
+#define STEP(columns)                                                                                     \
+    step_strip(key_dim, columns, from + left, to + left, value_dim, decay[task], beta[task], q, q + keys, \
+               value + left, own + left, ahead + left * key_dim)
             for (long left = 0; left < value_dim; left += STRIP)
                 if (left + STRIP <= value_dim) STEP(STRIP);
                 else STEP(value_dim - left);
         }
+    }
+}
+
+// Normalises each head of x [rows, heads, dim], and multiplies it by the weight and by the SiLU of its gate.
+void gated_norm(long threads, const float *x, const float *gates, long gate_row, const float *weight, long rows,
+                long heads, long dim, double eps, float *y) {
+#pragma omp parallel for schedule(static) num_threads(threads) if (rows * heads * dim > 16384)
+    for (long line = 0; line < rows * heads; line++) {
+        const float *gate = gates + line / heads * gate_row + line % heads * dim;
+        float *to = y + line * dim;
+        normalise(x + line * dim, dim, sqrtf(dim), eps * dim, to);
+        ALONG(dim) PUT(to, GET(to) * GET(weight) * GET(gate) / (1 + exp_of(-GET(gate))));
+    }
+}
+
+// `weight_grads` is [threads, dim] of zeros, to be summed by the caller.
+void gated_norm_backward(long threads, const float *x, const float *gates, long gate_row, const float *weight,
+                         long rows, long heads, long dim, double eps, const float *y_grad, float *x_grad,
+                         float *gate_grad, float *weight_grads) {
+#pragma omp parallel for schedule(static) num_threads(threads) if (rows * heads * dim > 16384)
+    for (long line = 0; line < rows * heads; line++) {
+        const float *gate = gates + line / heads * gate_row + line % heads * dim;
+        float normed[dim], *to = x_grad + line * dim, *own = weight_grads + omp_get_thread_num() * dim;
+        float scale = sqrtf(dim) * normalise(x + line * dim, dim, sqrtf(dim), eps * dim, normed);
+        vec along = {0};
+        ALONG(dim) {
+            vec open = 1 / (1 + exp_of(-GET(gate))), grad = GET(y_grad + line * dim) * open;
+            PUT(gate_grad + line * dim, grad * GET(normed) * GET(weight) * (1 + GET(gate) * (1 - open)));
+            PUT(own, GET(own) + grad * GET(gate) * GET(normed));
+            grad *= GET(gate) * GET(weight);
+            along += grad * GET(normed);
+            PUT(to, grad);
+        }
+        float pull = sum_of(along) / dim;
+        ALONG(dim) PUT(to, (GET(to) - GET(normed) * pull) * scale);
     }
 }
