@@ -12,7 +12,6 @@ from torch._inductor.runtime import triton_helpers, triton_heuristics
 from torch._inductor.runtime.hints import TRITON_MAX_BLOCK
 from triton.backends.compiler import GPUTarget
 from triton.backends.nvidia import compiler
-from triton.runtime.autotuner import Autotuner
 from triton.runtime.interpreter import InterpretedFunction
 
 from burnish.runtime.system import cache_folder
@@ -28,7 +27,7 @@ def _interpret(kernel: InterpretedFunction, *args: Any, grid: Any, warmup: bool,
     tensors = [value for value in named.values() if isinstance(value, torch.Tensor)]
     if not all(tensor.is_cuda for tensor in tensors):
         raise ValueError(f"A pointer argument of {kernel.__name__} cannot be accessed from Triton (cpu tensor?)")
-    work = None if card.hollow else interpreter.prepared(kernel, grid(named) if callable(grid) else grid, named)
+    work = None if card.hollow else interpreter.prepared(kernel, grid, named)
     card.submit(Launch(kernel.__name__, tensors, [], named), work)
 
 
@@ -101,8 +100,6 @@ def register() -> None:
         triton_heuristics.CachingAutotuner.run = _in_few_programs(triton_heuristics.CachingAutotuner.run)
     triton_helpers.set_driver_to_gpu = lambda: None
     triton_heuristics.CachingAutotuner.bench = lambda *_, **__: 1.0
-    Autotuner._bench = lambda *_, **__: [1.0] * 3  # A library's kernels take their first tiling.
-    Autotuner.check_disk_cache = lambda _, key, configs, choose: bool(choose())
     torch._C._cuda_getCurrentRawStream = lambda _: 0
     torch._C._dynamo.guards._empty_strided_cuda = lambda size, stride, dtype: torch.empty_strided(
         size, stride, dtype=dtype, device="cuda"

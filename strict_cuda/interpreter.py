@@ -106,8 +106,6 @@ def _patch_language() -> None:
         interpreter.interpreter_builder
     )  # These checks of overflow never raise, and take most of an integer's time.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
-    precisions = *builder.options.allowed_dot_input_precisions, "bf16x3"  # which it computes in fp32, like the others
-    builder.options = dataclasses.replace(builder.options, allowed_dot_input_precisions=precisions)
     interpreter._get_np_dtype = _remembering_types(interpreter._get_np_dtype)
     _patch_builder()
     _patch_libraries()

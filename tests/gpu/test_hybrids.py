@@ -10,7 +10,7 @@ from burnish.kernels.cuda.graphs import _refusing_waits
 from burnish.kernels.recurrent import DeltaShape, delta_scan
 from burnish.models import hybrid_decoder
 from burnish.models.policy import Policy
-from tests.support.gpu import BF16, GPU, PROMPT, error_of, fresh_kernel_set
+from tests.support.gpu import BF16, GPU, HAS_FLA, PROMPT, error_of, fresh_kernel_set
 from tests.support.numeric import change_device, engine, requests, sample, stock_logp
 from tests.support.sampling import count_rows, following
 from tests.support.tiny import slow_hybrid
@@ -44,8 +44,8 @@ def scan_call():
     return qkv, gates, gates, torch.zeros(1, 2, 32, 32, device=GPU), shape, None
 
 
+@pytest.mark.skipif(not HAS_FLA, reason="needs a real card and the extra hybrid")
 def test_flash_linear_attention_passes_its_trial(tuned):
-    pytest.importorskip("fla")
     assert tuned.tuned[delta_scan].check(*scan_call()) is not delta_scan.twin
 
 

@@ -20,6 +20,7 @@ __all__ = ["fresh_kernel_set"]
 GPU = torch.device("cuda")
 BF16, FP32 = torch.bfloat16, torch.float32
 STRICT = "strict_cuda.runtime" in sys.modules
+HAS_FLA = not STRICT and bool(importlib.util.find_spec("fla"))  # The strict device cannot run its kernels.
 strict_only = pytest.mark.skipif(not STRICT, reason="needs the strict device's counts or its limit on memory")
 PROMPT = list(range(40, 140))
 # More rows than one of FlexAttention's blocks, with a fork inside a reply.
@@ -33,7 +34,7 @@ ROWS = [
 def shared_kernel_set(native):
     """A process checks each kernel once, and not in each test. Without its extra, a hybrid's scan is the twin."""
     kernels = fresh_kernel_set(native)
-    if not importlib.util.find_spec("fla"):
+    if not HAS_FLA:
         kernels.tuned.pop(delta_scan, None)
     return kernels
 

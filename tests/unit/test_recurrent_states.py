@@ -1,6 +1,7 @@
 """A hybrid's recurrent states are cached, forked and bounded, and its C kernels give what their twins give."""
 
 import gc
+import math
 import random
 import weakref
 
@@ -14,6 +15,7 @@ from burnish.kernels.attention import PAGE
 from burnish.kernels.cuda import recurrent_trials as trials
 from burnish.kernels.plan import using_threads
 from burnish.kernels.recurrent import DeltaShape, StepLayout, delta_scan, delta_step, gated_norm, segment_conv
+from burnish.kernels.segments import Segments
 from burnish.models import hybrid
 from burnish.models.footprint import cache_bytes_per_token
 from burnish.models.hybrid_decoder import MARGIN, State
@@ -80,6 +82,17 @@ def test_the_c_kernels_match_their_twins(library, shape):
         ours = results()
     with cpu.using(None):
         assert max(relative_error(a.detach(), b.detach()) for a, b in zip(ours, results(), strict=True)) < 1e-5
+
+
+@pytest.mark.usefixtures("kernels")
+def test_the_gradient_of_a_fast_decay_is_not_lost_in_rounding():
+    draw, shape = trials.Random(torch.empty(0)), DeltaShape(1, 1, 8, 8, 4)
+    qkv, weights, grads = draw(40, shape.channels), draw(40, 1, 8), []
+    for rate in (12.0, 14.0):  # So little is remembered that the gradient is proportional to the decay.
+        log_decay, segments = torch.full((40, 1), -rate, requires_grad=True), Segments([40], [0], 4, qkv.device)
+        output, _ = delta_scan(qkv, log_decay, torch.full((40, 1), 0.5), torch.zeros(1, 1, 8, 8), shape, segments)
+        grads.append(torch.autograd.grad(output, log_decay, weights)[0] * math.exp(rate))
+    assert relative_error(*grads) < 1e-3
 
 
 @pytest.mark.usefixtures("kernels")

@@ -216,7 +216,7 @@ def over_levels(
     sizes = [sum(level.lengths) for level in segments.levels]
 
     def run(*by_row: Tensor) -> tuple[Tensor, Tensor]:
-        matrices, outputs, kept = given, [], {}
+        matrices, outputs, kept = given, [], dict[int, Tensor]()
         by_level = [x.index_select(0, order).split(sizes) for x in by_row]
         for level, qkv, *gates in zip(segments.levels, *by_level, strict=True):
             forked = F.embedding(level.parents, matrices.flatten(1)).view(-1, *given.shape[1:])
@@ -245,7 +245,7 @@ def _chunk(
         for x in by_row
     )
     since_start = log_decay.cumsum(2)
-    between = (since_start - since_start.mT).tril().exp().tril()  # the decay from each token to each later one
+    between = (since_start - since_start.mT).tril(-1).exp().tril()  # the decay from each token to each later one
     errors = beta * (value - since_start.exp() * (key @ matrices))
     corrections = torch.linalg.solve_triangular(
         beta * (key @ key.mT) * between, errors, upper=False, unitriangular=True

@@ -17,7 +17,7 @@ from burnish.kernels.device import Device, device_of
 from burnish.kernels.embedding import Embedding
 from burnish.kernels.linear import Linear, LinearState, after_swiglu, side_by_side
 from burnish.kernels.pointwise import HeadNorms, rms_norm, split_heads
-from burnish.kernels.recurrent import ScanLayout, StateLayout
+from burnish.kernels.recurrent import ScanLayout
 from burnish.kernels.segments import Segments
 from burnish.models.decoder import PagedDecoder
 from burnish.models.experts import GroupedExperts
@@ -42,7 +42,7 @@ def adopt_products(network: Any, dtype: torch.dtype, device: Device) -> LinearSt
 def tune(network: Any, activation_dtype: torch.dtype) -> None:
     """Fuse the network's layers in place. A norm outputs `activation_dtype` if only fused layers read it."""
     Embedding.adopt(network.get_input_embeddings())
-    mixins = {family + mixin.__name__: mixin for family in FAMILIES for mixin in (RMSNorm, MLP, Attention)}
+    mixins: dict[str, type] = {name + each.__name__: each for name in FAMILIES for each in (RMSNorm, MLP, Attention)}
     for family in HYBRIDS.values():
         mixins |= {f"{family}RMSNorm": CentredRMSNorm, f"{family}MLP": MLP, f"{family}GatedDeltaNet": GatedDeltaNet}
     is_silu = getattr(network.config.get_text_config(), "hidden_act", None) == "silu"
@@ -149,7 +149,7 @@ class FastTier:
         pages = (hash(tuple(context[start : start + PAGE])) for start in range(0, len(context), PAGE))
         return set(itertools.accumulate(pages, lambda before, page: hash((before, page)))), 0
 
-    def _run(self, rows: Rows, layout: Layout, **others: StateLayout) -> Tensor:
+    def _run(self, rows: Rows, layout: Layout, **others: Any) -> Tensor:
         if self.cache_dtype != torch.float32:
             layout = RoundedLayout(layout, self.cache_dtype)
         return self._vision_inputs.read(rows, use_cache=False, token_layout=layout, **others).last_hidden_state.squeeze(

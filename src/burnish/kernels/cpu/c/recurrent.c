@@ -44,13 +44,20 @@ INLINE float dot(Strip a, Strip b) {
     return sum_of(sum);
 }
 
+INLINE float inner(const float *a, const float *b, long count) {
+    vec sum = {0};
+    ALONG(count) sum += GET(a) * GET(b);
+    return sum_of(sum);
+}
+
 // Rows of activations lie too far apart for the processor to foresee them.
 INLINE void fetch(const float *from, long count) {
     for (long j = 0; j < count; j += 16) __builtin_prefetch(from + j, 0, 2);
 }
 
 // Makes one pass down a strip [depth, columns]. With any terms, it writes to = decay from + terms. For each reader, a
-// column of numbers, it gives that column times the new strip. With `ahead`, it fetches as much memory as it passes.
+// column of numbers, it gives that column times the strip as it is after the first term.
+// With `ahead`, it fetches as much memory as it passes.
 INLINE void sweep(long depth, long columns, const float *from, float *to, long row, float decay, const int terms,
                   const Term *term, const int readers, const float *const *reader, Strip *read, const float *ahead) {
     Term first = terms > 0 ? term[0] : (Term){0}, second = terms > 1 ? term[1] : (Term){0};
@@ -60,9 +67,9 @@ INLINE void sweep(long depth, long columns, const float *from, float *to, long r
         Strip x = get(from + i * row, columns, decay);
         if (ahead) fetch(ahead + i * STRIP, STRIP);
         if (terms > 0) x = plus(x, first.down[i], first.across);
-        if (terms > 1) x = plus(x, second.down[i], second.across);
         if (readers > 0) by_one = plus(by_one, one[i], x);
         if (readers > 1) by_other = plus(by_other, other[i], x);
+        if (terms > 1) x = plus(x, second.down[i], second.across);
         if (terms > 0) put(to + i * row, columns, x);
     }
     if (readers > 0) read[0] = by_one;
@@ -70,10 +77,8 @@ INLINE void sweep(long depth, long columns, const float *from, float *to, long r
 }
 
 // These three sweep a strip that is stored on its own, as [depth, STRIP].
-static Strip recall(long depth, const float *strip, const float *reader) {
-    Strip read;
-    sweep(depth, STRIP, strip, 0, STRIP, 1, 0, 0, 1, &reader, &read, 0);
-    return read;
+static void recall(long depth, const float *strip, const float *one, const float *other, Strip *read) {
+    sweep(depth, STRIP, strip, 0, STRIP, 1, 0, 0, 2, (const float *[]){one, other}, read, 0);
 }
 
 static void forward(long depth, float *strip, float decay, Term term, const float *one, const float *other,
@@ -97,9 +102,7 @@ static void hand_back(long depth, const float *strip, float decay, Term term, fl
 
 // Writes x, scaled to a length of `length`, and returns the factor that would make that length 1.
 INLINE float normalise(const float *x, long dim, float length, float eps, float *to) {
-    vec squares = {0};
-    ALONG(dim) squares += GET(x) * GET(x);
-    float scale = 1 / sqrtf(sum_of(squares) + eps);
+    float scale = 1 / sqrtf(inner(x, x, dim) + eps);
     ALONG(dim) PUT(to, GET(x) * (scale * length));
     return scale;
 }
@@ -185,7 +188,8 @@ void delta_scan(long threads, const long *starts, const long *parents, long segm
                     for (long i = 0; i < key_dim; i++)
                         put(strip + i * STRIP, STRIP,
                             get(matrices + (parents[s] * heads + head) * matrix + i * value_dim + left, columns, 1));
-                Strip read[2] = {recall(key_dim, strip, k + starts[s] * key_dim)};
+                Strip read[2];
+                recall(key_dim, strip, k + starts[s] * key_dim, q, read);
                 for (long t = starts[s], at = head * rows + t; t < starts[s + 1]; t++, at++) {
                     float *to = output + (t * heads + head) * value_dim + left;
                     fetch(values + (t + 1) * width, STRIP), fetch(to, STRIP);
@@ -224,7 +228,8 @@ static void find_correction_grads(Head h, long left, float *grads) {
             const float *output_grad = h.output_grad + t * h.grad_row + left, *k = h.k + t * h.key_dim;
             fetch(output_grad - h.grad_row, STRIP);
             Term read = {h.q + t * h.key_dim, get(output_grad, columns, 1)};
-            Strip grad = backward(h.key_dim, grads + s * size, decay, read, recalled, k);
+            Strip grad = backward(h.key_dim, grads + s * size, decay, recalled, read, k);
+            grad = plus(grad, inner(read.down, k, h.key_dim), read.across);
             put(h.correction_grad + t * h.value_dim + left, columns, grad);
             decay = h.decay[t], recalled = (Term){k, times(-decay * h.beta[t], grad)};
         }
@@ -236,6 +241,7 @@ static void find_correction_grads(Head h, long left, float *grads) {
 // The gradients of queries and keys are sums along the matrix's rows, so this takes a strip of the transposed matrix
 // forward, and then one of its gradient back. No token's matrix is stored: the gradient of a log decay is the next
 // token's plus a few dot products, and it is found afresh at the end of each segment, so rounding does not build up.
+// Those products leave out what a token reads of its own correction, which cancels, and would drown a small decay.
 static void find_key_grads(Head h, long left, const float *matrices, long matrices_step, float *ends, float *q_grad,
                            float *k_grad, float *decay_grad) {
     long depth = h.value_dim, size = depth * STRIP, columns = h.key_dim - left, last = h.starts[h.segments] - 1;
@@ -248,16 +254,19 @@ static void find_key_grads(Head h, long left, const float *matrices, long matric
             transpose(matrices + h.parents[s] * matrices_step + left * depth, depth, least(columns, STRIP), depth,
                       strip, STRIP);
         }
-        Strip read[2] = {recall(depth, strip, h.correction_grad + h.starts[s] * depth)};
+        Strip read[2];
+        recall(depth, strip, h.correction_grad + h.starts[s] * depth, h.output_grad + h.starts[s] * h.grad_row, read);
         for (long t = h.starts[s], at = t * h.key_dim + left; t < h.starts[s + 1]; t++, at += h.key_dim) {
-            fetch(h.output_grad + (t + 1) * h.grad_row, depth);
+            fetch(h.output_grad + (t + 2) * h.grad_row, depth);
             Strip k = get(h.k + at, columns, 1), by_recalling = times(-h.decay[t] * h.beta[t], read[0]);
-            Term correction = {h.errors + t * depth, times(h.beta[t], k)};
-            const float *next = h.correction_grad + least(t + 1, last) * depth;
-            forward(depth, strip, h.decay[t], correction, next, h.output_grad + t * h.grad_row, read);
-            put(q_grad + at, columns, plus(get(q_grad + at, columns, 1), 1, read[1]));
-            put(k_grad + at, columns, plus(get(k_grad + at, columns, 1), 1, by_recalling));
-            decay_grad[t] = dot(get(h.q + at, columns, 1), read[1]) + dot(k, by_recalling);
+            Strip q = get(h.q + at, columns, 1), by_reading = times(h.decay[t], read[1]);
+            float own = h.beta[t] * inner(h.errors + t * depth, h.output_grad + t * h.grad_row, depth);
+            put(q_grad + at, columns, plus(plus(get(q_grad + at, columns, 1), 1, by_reading), own, k));
+            put(k_grad + at, columns, plus(plus(get(k_grad + at, columns, 1), 1, by_recalling), own, q));
+            decay_grad[t] = dot(q, by_reading) + dot(k, by_recalling);
+            long next = least(t + 1, last);
+            forward(depth, strip, h.decay[t], (Term){h.errors + t * depth, times(h.beta[t], k)},
+                    h.correction_grad + next * depth, h.output_grad + next * h.grad_row, read);
         }
     }
     memset(grads, 0, 4 * h.segments * size);
@@ -270,7 +279,7 @@ static void find_key_grads(Head h, long left, const float *matrices, long matric
             fetch(h.output_grad + (t - 1) * h.grad_row, depth);
             Term read = {h.output_grad + t * h.grad_row, get(h.q + at, columns, 1)};
             Strip k = get(h.k + at, columns, 1);
-            Strip by_writing = times(h.beta[t], backward(depth, strip, decay, read, recalled, h.errors + t * depth));
+            Strip by_writing = times(h.beta[t], backward(depth, strip, decay, recalled, read, h.errors + t * depth));
             put(k_grad + at, columns, plus(get(k_grad + at, columns, 1), 1, by_writing));
             later = decay_grad[t] += later - dot(k, by_writing);
             decay = h.decay[t], recalled = (Term){h.correction_grad + t * depth, times(-decay * h.beta[t], k)};
@@ -317,19 +326,13 @@ void delta_scan_backward(long threads, const long *starts, const long *parents, 
             for (long head = 0, at = t; head < 2 * key_heads; head++, at += rows, to += key_dim) {
                 const float *unit = units + at * key_dim, *grad = unit_grads + at * key_dim;
                 float length = length_of(head, key_heads, key_dim);
-                vec along = {0};
-                ALONG(key_dim) along += GET(unit) * GET(grad);
-                float pull = sum_of(along) / length;
+                float pull = inner(unit, grad, key_dim) / length;
                 ALONG(key_dim) PUT(to, (GET(grad) * length - GET(unit) * pull) * scales[at]);
             }
             for (long at = t; at < heads * rows; at += rows, to += value_dim) {
                 const float *grad = correction_grads + at * value_dim;
-                vec along = {0};
-                ALONG(value_dim) {
-                    along += GET(grad) * GET(errors + at * value_dim);
-                    PUT(to, GET(grad) * beta[at]);
-                }
-                beta_grad[at] = sum_of(along);
+                ALONG(value_dim) PUT(to, GET(grad) * beta[at]);
+                beta_grad[at] = inner(grad, errors + at * value_dim, value_dim);
             }
         }
     }
