@@ -54,16 +54,18 @@ FAST = {
     "gpt2": {},
     "granite": {**_LLAMA, "logits_scaling": 4.0},
     "phi": _LLAMA,  # its head has a bias
-}
-GENERAL = {
     "qwen3_5_text": _DELTA,
     "qwen3_next": {**_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 16},
+}
+GENERAL = {
     "llama4_text": {**_LLAMA, "intermediate_size_mlp": 48, "num_local_experts": 2, "attention_chunk_size": 5},
     "lfm2": {"intermediate_size": 48, "num_key_value_heads": 2, "layer_types": ["conv", "full_attention"]},
 }
 FAMILIES = FAST | GENERAL
-# With Mamba layers. The tests that go through every family leave these out.
+# Most have Mamba layers. The tests that go through every family leave these out.
 HYBRIDS = {
+    "qwen3_5_moe_text": {**_DELTA, **_EXPERTS, "shared_expert_intermediate_size": 16},
+    "olmo_hybrid": _DELTA,
     "jamba": {**_LLAMA, **_EXPERTS, "attn_layer_period": 2, "attn_layer_offset": 1},
     "bamba": {**_LLAMA, "mamba_n_heads": 8, "mamba_chunk_size": 4, "attn_layer_indices": [1]},
     "zamba2": {
@@ -88,6 +90,16 @@ def tiny_network(family="llama", seed=0, **overrides):
     with torch.random.fork_rng():
         torch.manual_seed(seed)
         return AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+
+
+def slow_hybrid():
+    """A Qwen3.5 whose states decay slowly. With the stock weights they would forget a wrong prefix in a few tokens."""
+    layers = ["linear_attention", "full_attention", "linear_attention"]
+    network = tiny_network("qwen3_5_text", num_hidden_layers=3, layer_types=layers)
+    for name, weight in network.named_parameters():
+        if name.endswith("A_log"):
+            weight.data = torch.linspace(-6, -1, len(weight))
+    return network
 
 
 def tiny_tokenizer(template=TEMPLATE):

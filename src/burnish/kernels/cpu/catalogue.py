@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from burnish.kernels import adam, attention, head, linear, matmul, paged, pointwise, seam
+from burnish.kernels import adam, attention, head, linear, matmul, paged, pointwise, recurrent, seam
 from burnish.kernels.cpu import attention as c_attention
 from burnish.kernels.cpu import pointwise as c_pointwise
 from burnish.kernels.cpu import products as c_products
+from burnish.kernels.cpu import recurrent as c_recurrent
 from burnish.kernels.packed_adam import packed_adamw_
 
 TUNED: dict[seam.Kernel[..., Any], Callable[..., Any]] = {
@@ -26,4 +27,8 @@ TUNED: dict[seam.Kernel[..., Any], Callable[..., Any]] = {
     attention.tree_attention: c_attention.tree_attention,
     paged.decode_attention: c_attention.decode_attention,
     paged.extend_attention: c_attention.extend_attention,
+    recurrent.segment_conv: c_recurrent.segment_conv,
+    recurrent.delta_scan: c_recurrent.delta_scan,
+    recurrent.delta_step: c_recurrent.delta_step,
+    recurrent.gated_norm: c_recurrent.gated_norm,
 }
