@@ -3,8 +3,6 @@
 import asyncio
 import contextlib
 import itertools
-import os
-import signal
 from dataclasses import replace
 
 import numpy as np
@@ -30,7 +28,7 @@ from tests.support import base_models, supervised
 from tests.support.adapters import EVERYWHERE
 from tests.support.forked import forking
 from tests.support.ranks import Reused, alone, config_of, gradients, on_ranks, rank_gradients, targets_of, uneven_groups
-from tests.support.runs import audit, saved_state, small_run
+from tests.support.runs import saved_state
 from tests.support.tiny import save_tiny_model
 from tests.support.tiny_vision import context, picture, save_tiny_vision_model
 from tests.support.wiring import check_memory
@@ -61,7 +59,11 @@ CASES = {
     "pipeline: learnt positions, a critic": ("gpt2", PIPELINE | TWO, {"method": "ppo", "critic": "llama"}),
     "pipeline: three stages, offloaded": ("granite", {"pipeline_parallel": 3, "offload": True}, KL),
     "interleaved: distilled": ("llama", INTERLEAVED | CONTEXT, {"method": "distill", "teacher": "gemma"} | RECOMPUTE),
-    "interleaved: balanced, a teacher": ("sparse", INTERLEAVED, BALANCED | {"teacher": "llama", "loss": {"teacher_tau": 1}}),
+    "interleaved: balanced, a teacher": (
+        "sparse",
+        INTERLEAVED,
+        BALANCED | {"teacher": "llama", "loss": {"teacher_tau": 1}},
+    ),
     "all three, and tensor": ("moe", ALL_THREE | SPLIT, KL | BALANCED),
     "all three, adapters": ("moe", ALL_THREE | TWO, KL | {"lora": {"rank": 3, "targets": EVERYWHERE}}),
     "all three, bf16": ("moe", ALL_THREE, {"precision": "bf16", "loss": {"objective": "logp"}}),
@@ -171,7 +173,9 @@ def test_a_run_on_rows_learns_and_is_saved_as_in_one_process(spawn, models, tmp_
     one, split = train("one", {}), train("split", PIPELINE | CONTEXT if method == "sft" else ALL_THREE)
     for ours, expected in zip(split.metrics(), one.metrics(), strict=True):
         assert (ours["loss"], ours["grad_norm"]) == pytest.approx((expected["loss"], expected["grad_norm"]), rel=1e-4)
-    saved = ({k: v for file in run.model.glob("*.safetensors") for k, v in load_file(file).items()} for run in (split, one))
+    saved = (
+        {k: v for file in run.model.glob("*.safetensors") for k, v in load_file(file).items()} for run in (split, one)
+    )
     torch.testing.assert_close(*saved, rtol=0, atol=1e-5)
 
 
@@ -230,7 +234,9 @@ def test_no_schedule_deadlocks_even_if_every_transfer_blocks(learns):
         passes = [[step for kind, step in own if kind == RUN] for own in todo]
         assert len({step for own in passes for step in own}) == stages * chunks * count * (1 + learns)
         if learns:
-            assert max(max(np.cumsum([1 - 2 * step.backward for step in own])) for own in passes) <= most_in_flight(cuts[0])
+            assert max(max(np.cumsum([1 - 2 * step.backward for step in own])) for own in passes) <= most_in_flight(
+                cuts[0]
+            )
         while any(todo):
             todo = [list(itertools.dropwhile(lambda step: step[0] == RUN, own)) for own in todo]
             nexts = [own[0] if own else (None, None) for own in todo]
@@ -255,4 +261,8 @@ def test_what_cannot_work_is_refused_before_any_process_starts(models, tmp_path)
             check_memory(config_of(models[name], tmp_path, cluster=cluster), ModelFiles.open(models[name]), {})
     shared = ModelFiles.open(save_tiny_model(tmp_path / "zamba", "zamba2"))
     with pytest.raises(BurnishError, match="zamba2 model cannot be cut into stages"):
-        check_memory(config_of(models["llama"], tmp_path, cluster=PIPELINE), ModelFiles.open(models["llama"]), {"teacher": shared})
+        check_memory(
+            config_of(models["llama"], tmp_path, cluster=PIPELINE),
+            ModelFiles.open(models["llama"]),
+            {"teacher": shared},
+        )

@@ -71,7 +71,9 @@ def micro_batches(
         yield np.concatenate(rows), tokens
 
 
-def deal(targets: Targets[Array], budget: int, shares_prefixes: bool, ranks: int, least: int = 1) -> list[list[Microbatch]]:
+def deal(
+    targets: Targets[Array], budget: int, shares_prefixes: bool, ranks: int, least: int = 1
+) -> list[list[Microbatch]]:
     """Deal the micro-batches out in rounds, with one for each rank, which may be empty.
 
     The ranks wait for each other in every round, so the micro-batches of a round are made about equal in size.

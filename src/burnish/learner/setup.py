@@ -85,7 +85,9 @@ class LearnerSetup:
         # A larger micro-batch then gains more than kept logits do.
         if fitting < traits.saturating_tokens * self.mesh.context_size:
             fitting = ladder.above[Rung.RECOMPUTE]
-        tokens = self.settings.token_budget or round_budget(max(fitting, 256), traits.most_tokens * self.mesh.context_size)
+        tokens = self.settings.token_budget or round_budget(
+            max(fitting, 256), traits.most_tokens * self.mesh.context_size
+        )
         if self.settings.recompute is not None:
             ladder = ladder.with_recompute(self.settings.recompute)
         return TreeLearner(

@@ -44,7 +44,9 @@ class DealtBatch(Batch):
         own = np.pad(by_rank[rank], (0, max(map(len, by_rank)) - len(by_rank[rank])))
         columns = batch.rows[own] // ways, batch.labels[own], batch.temperature[own]
         own_rows = np.minimum(np.arange(0, count, ways) + rank, count - 1)
-        return cls(batch.tree, *columns, None if batch.kept_ids is None else batch.kept_ids[own], group, own_rows, places)
+        return cls(
+            batch.tree, *columns, None if batch.kept_ids is None else batch.kept_ids[own], group, own_rows, places
+        )
 
     def all_scores(self, own: Scores[Tensor]) -> Scores[Tensor]:
         """Return the scores of the whole batch's targets."""

@@ -98,7 +98,9 @@ class DistributedMesh(Mesh):
             self.pipeline = _own_group(axis_groups(shape, "pipeline"))
             self._ends = _own_group([[ranks[0], ranks[-1]] for ranks in axis_groups(shape, "pipeline")])
             self._unlike = _own_group(axis_groups({"unlike": self.size // tensor, "tensor": tensor}, "unlike"))
-        self._one_for_each_dp_rank = axis_groups(shape, "data")[-1]  # These are on the last stage, which has the scores.
+        self._one_for_each_dp_rank = axis_groups(shape, "data")[
+            -1
+        ]  # These are on the last stage, which has the scores.
         self._stages_holding: dict[Tensor, int] = {}  # for each parameter that more than one stage holds
         self.neighbours = self.all_gather(socket.gethostname()).count(socket.gethostname())
 
@@ -106,7 +108,9 @@ class DistributedMesh(Mesh):
         """Arrange the ranks of this rank's stage along some axes. Every rank must call this."""
         grid = torch.arange(self.size).view(self.cut.stages, *shape.values())[self.cut.stage]
         groups = [_own_group(axis_groups({"pipeline": self.cut.stages, **shape}, axis)) for axis in shape]
-        return DeviceMesh.from_group(groups if groups[1:] else groups[0], self._device, grid, mesh_dim_names=tuple(shape))
+        return DeviceMesh.from_group(
+            groups if groups[1:] else groups[0], self._device, grid, mesh_dim_names=tuple(shape)
+        )
 
     def all_gather(self, value: T) -> list[T]:
         self.tick()

@@ -86,7 +86,9 @@ class PartialPolicy(Policy):
 
     def weights(self) -> dict[str, Tensor]:
         held = {name: weight.detach() for name, weight in self.network.named_parameters() if weight.numel()}
-        return adapter_weights(self.network) | {name: held[name] for name in {SCORE} & {*held}} if self._frozen else held
+        return (
+            adapter_weights(self.network) | {name: held[name] for name in {SCORE} & {*held}} if self._frozen else held
+        )
 
     def fingerprint(self) -> str:
         """Return the digest that one process would, from the first few numbers of each weight, wherever those lie."""
@@ -108,5 +110,7 @@ def _first_numbers(weight: Tensor) -> Any:
     places -= column(np.array(weight.__create_chunk_list__()[0].offsets))
     inside = ((places >= 0) & (places < column(np.array(part.shape)))).all(0)
     sample = np.full(count, np.nan, np.float32)
-    sample[inside] = part[tuple(torch.as_tensor(places[:, inside], device=part.device))].bfloat16().float().cpu().numpy()
+    sample[inside] = (
+        part[tuple(torch.as_tensor(places[:, inside], device=part.device))].bfloat16().float().cpu().numpy()
+    )
     return sample

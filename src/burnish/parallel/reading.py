@@ -32,9 +32,9 @@ def own_share(files: ModelFiles, cut: Cut, ways: int, place: int) -> ModelFiles:
     It gives more where it cannot tell: everything from pickles or through peft, and whole stacks to merge an adapter.
     """
     source, by_peft = files.source, files.adapter is not None and files.plain_lora is None
-    if (cut == UNCUT and ways == 1) or by_peft or files.published_nf4 or not (source.find(_INDEX) or source.find(_WHOLE)):
+    if (cut == UNCUT and ways == 1) or by_peft or not (source.find(_INDEX) or source.find(_WHOLE)):
         return files
-    share = (1, 0) if files.merges_adapter or files.quantises else (ways, place)
+    share = (1, 0) if files.merges_adapter else (ways, place)
     is_tied = head_of(files.skeleton).weight is files.skeleton.get_input_embeddings().weight
     must_learn = files.must_learn if cut.last in cut.own or (is_tied and 0 in cut.own) else ()  # It reads the head.
     return replace(files, source=_Share(source.path, source.revision, cut, *share), must_learn=must_learn)

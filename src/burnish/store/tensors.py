@@ -135,7 +135,9 @@ def write_tensors(folder: Path, states: Mapping[str, State], together: bool = Fa
         dcp.save(_tensors(states), storage_writer=_Writer(folder), no_dist=not together)
 
 
-def read_tensors(folder: Path, states: Mapping[str, State], whole: bool = False, elsewhere: Collection[str] = ()) -> None:
+def read_tensors(
+    folder: Path, states: Mapping[str, State], whole: bool = False, elsewhere: Collection[str] = ()
+) -> None:
     """Fill these states' tensors in place. With `whole`, the checkpoint may hold no more, but what is read `elsewhere`."""
     with _reading(folder):
         reader, tensors = _Reader(folder / TENSORS), _tensors(states)
