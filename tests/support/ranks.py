@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import torch.distributed as dist
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 
 from burnish.core.records import Call, Episode, Group, Sampling
 from burnish.credit.rewards import RewardCredit
@@ -26,6 +27,7 @@ class RankHolder:
     def move_in(self, factory):
         if dist.is_initialized():
             dist.destroy_process_group()
+            _clear_sharding_prop_cache()  # It holds meshes, whose groups' names the next layout gives to others.
         self._stack.close()
         self._rank = factory(self._compute, self._stack)
 

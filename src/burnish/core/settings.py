@@ -159,8 +159,8 @@ class ClusterSettings(RankSettings):
             raise ValueError("pipeline_chunks is for a pipeline. Unset it, or set cluster.pipeline_parallel")
         if (stage := self.world_size // self.mesh_shape["pipeline"]) % (self.expert_parallel or 1):
             raise ValueError(
-                f"expert_parallel is {self.expert_parallel}, which does not divide the {stage} processes that learners, "
-                "context_parallel and tensor_parallel make together. Raise cluster.learners until it does"
+                f"expert_parallel is {self.expert_parallel}, which does not divide the {stage} processes that "
+                "learners, context_parallel and tensor_parallel make together. Raise cluster.learners until it does"
             )
         return self
 

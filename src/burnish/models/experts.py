@@ -143,7 +143,7 @@ class Routers:
         return self.balance_of(routing, tree, targets, place)
 
     def balance_of(self, routing: Tensor, tree: Tree, targets: Targets[Array], place: Array | None = None) -> Tensor:
-        """Return the same losses from the `routing` of all layers. `place` says where in it each row is, if not in order."""
+        """Return the same losses from the `routing` of all layers, whose rows are the tree's, or lie at `place`."""
         path_of = dict(zip(np.unique(targets.call).tolist(), tree.paths, strict=False))  # Filler paths come last.
         own = [
             np.unique(np.concatenate([path_of[call] for call in np.unique(targets.call[rows]).tolist()]))

@@ -1,4 +1,4 @@
-"""Context parallelism deals the rows of a token tree among ranks, as cards are dealt, so that each gets as many replies.
+"""Context parallelism deals the rows of a token tree among ranks in turn, so that each gets about as many targets.
 
 Around attention the ranks exchange rows for heads, and each attends over the whole tree with its share of the heads
 (Jacobs et al. 2023, DeepSpeed Ulysses). A target belongs to the rank that has its row. The targets' scores are then

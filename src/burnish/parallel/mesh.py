@@ -156,7 +156,7 @@ class DistributedMesh(Mesh):
 
 
 def _own_group(groups: list[list[int]]) -> Any:
-    """Make process groups, and return this rank's. A DeviceMesh that made its own would give them torch's time limits."""
+    """Make process groups, and return this rank's. A DeviceMesh would give its own ones torch's time limits."""
     return dist.new_subgroups_by_enumeration(groups, timeout=NEVER)[0]
 
 

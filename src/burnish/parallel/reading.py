@@ -20,14 +20,14 @@ from burnish.models.files import ModelFiles
 from burnish.models.source import Source
 from burnish.models.tier import head_of
 from burnish.parallel.experts import routed_experts
-from burnish.parallel.stages import UNCUT, Cut, hollow
+from burnish.parallel.stages import UNCUT, Cut, held_elsewhere, hollow
 
 _EXPERTS = re.compile(r"\.experts\.(?:(\d+)\.|[^.]+$)")  # a tensor of one expert, with its number, or of all of them
 _INDEX, _WHOLE = "model.safetensors.index.json", "model.safetensors"
 
 
 def own_share(files: ModelFiles, cut: Cut, ways: int, place: int) -> ModelFiles:
-    """Return files whose `divert_weights` gives only a stage's weights, with the share `place` of `ways` of the experts.
+    """Return files whose `divert_weights` gives only a stage's weights, and only share `place` of `ways` of experts.
 
     It gives more where it cannot tell: everything from pickles or through peft, and whole stacks to merge an adapter.
     """
@@ -48,20 +48,21 @@ class _Share(Source):
 
     def load(self, kind: Any, **options: Any) -> Any:
         """Return the network, with stand-ins for other stages' weights, and the report of its loading."""
-        config, taken = options.pop("config"), dict[str, nn.Parameter]()
+        config = options.pop("config")
         with torch.device("meta"):
             empty = kind.from_config(copy.deepcopy(config))
         empty.config._attn_implementation = empty.config._experts_implementation = None
         if described := getattr(config, "quantization_config", None):
             empty.config.quantization_config = described
         stock, counts = type(empty), {len(module.down_proj) for module in routed_experts(empty)}
+        taken = {} if self.cut == UNCUT else held_elsewhere(empty, self.cut)
 
         def build(network: Any, *args: Any, **kwargs: Any) -> None:
             stock.__init__(network, *args, **kwargs)
             for module in routed_experts(network) if deals else ():
                 for name, stack in list(module.named_parameters(recurse=False)):
                     setattr(module, name, nn.Parameter(stack.detach()[: len(stack) // self.ways]))
-            taken.update(hollow(network, self.cut) if self.cut != UNCUT else {})
+            hollow(network, taken)
             for name in taken:  # Or transformers would give it random numbers.
                 network.get_submodule(name.rpartition(".")[0])._is_hf_initialized = True
             ties = network.all_tied_weights_keys
@@ -72,8 +73,9 @@ class _Share(Source):
             deals = self.ways > 1 and len(counts) == 1 and any(map(_EXPERTS.search, stored))
             given = dict(self._without_other_experts(stored, *counts)) if deals else stored
             network, report = part.from_pretrained(None, config=empty.config, state_dict=given, **options)
-        stand_ins = {weight: nn.Parameter(torch.zeros(()).expand(weight.shape)) for weight in taken.values()}
-        for name, weight in taken.items():
+        weights = {name: weight for name, weight in taken.items() if isinstance(weight, nn.Parameter)}
+        stand_ins = {weight: nn.Parameter(torch.zeros(()).expand(weight.shape)) for weight in weights.values()}
+        for name, weight in weights.items():
             owner, _, own_name = name.rpartition(".")
             delattr(module := network.get_submodule(owner), own_name)
             module._parameters[own_name] = stand_ins[weight]  # Registering it would hand it over as if it were read.

@@ -43,7 +43,7 @@ def most_in_flight(cut: Cut) -> int:
 
 
 def passes_of(cut: Cut, count: int, learns: bool) -> list[Pass]:
-    """Return a stage's passes over `count` micro-batches. The last chunk's backward pass follows its forward at once."""
+    """Return a stage's passes over `count` micro-batches. The last chunk goes backward as soon as it can."""
     # Micro-batches go through the chunks in groups of one for each stage. What the last group lacks is left out.
     groups = [range(first, first + cut.stages) for first in range(0, count, cut.stages)]
     order = forward = [Pass(number, chunk) for group in groups for chunk in cut.own for number in group]
@@ -56,7 +56,7 @@ def passes_of(cut: Cut, count: int, learns: bool) -> list[Pass]:
 
 
 def steps_of(cut: Cut, count: int, learns: bool) -> list[Step]:
-    """Return all that a stage does, in order. The timetable takes a backward pass to last twice as long as a forward."""
+    """Return all that a stage does, in order. In the timetable, a backward pass takes twice as long."""
     queues = [deque(passes_of(Cut(cut.stages, cut.chunks, stage), count, learns)) for stage in range(cut.stages)]
     ready = {Pass(number, 0): 0 for number in range(count)}  # when each pass has its input
     clocks, timed = [0] * cut.stages, list[tuple[int, int, Step]]()

@@ -7,7 +7,7 @@ model's own `forward` over one chunk, with stand-ins for all else, so masks and 
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -67,7 +67,7 @@ class Stage:
         self.tied = list(names.values()) if {0, cut.last} & set(cut.own) else []  # Both ends hold these.
         self._sharing = [end for end in self._before + self._after if names.keys() & set(end.parameters(False))]
         self._own = _own_modules(network, cut)
-        hollow(network, cut)
+        hollow(network, held_elsewhere(network, cut))
 
     def holds(self, name: str) -> bool:
         """Return whether this stage runs the module that has the parameter or buffer of this name."""
@@ -165,18 +165,20 @@ def _own_modules(network: Any, cut: Cut) -> set[nn.Module]:
     return set(network.modules()).difference(others, before * (0 not in cut.own), after * (cut.last not in cut.own))
 
 
-def hollow(network: Any, cut: Cut) -> dict[str, nn.Parameter]:
-    """Take other stages' parameters and buffers out of a network on the meta device, and return those parameters."""
-    own, taken = _own_modules(network, cut), {}
-    kept = {weight for module in own for weight in module.parameters(False)}
-    for path, module in network.named_modules():
-        if module not in own:
-            weights = {name: weight for name, weight in module.named_parameters(recurse=False) if weight not in kept}
-            taken |= {f"{path}.{name}": weight for name, weight in weights.items()}
-            for name, tensor in (weights | dict(module.named_buffers(recurse=False))).items():
-                delattr(module, name)
-                setattr(module, name, torch.empty_like(tensor, device="meta"))
-    return taken
+def held_elsewhere(network: Any, cut: Cut) -> dict[str, Tensor]:
+    """Return, by name, the parameters and buffers that a stage has no use for. It keeps a tied weight's every name."""
+    own = _own_modules(network, cut)
+    kept = {tensor for module in own for tensor in (*module.parameters(False), *module.buffers(False))}
+    named = (*network.named_parameters(remove_duplicate=False), *network.named_buffers(remove_duplicate=False))
+    return {name: tensor for name, tensor in named if tensor not in kept}
+
+
+def hollow(network: Any, tensors: Mapping[str, Tensor]) -> None:
+    """Replace some parameters and buffers of a network by plain tensors of their shapes, on the meta device."""
+    for name, tensor in tensors.items():
+        owner, _, own_name = name.rpartition(".")
+        delattr(module := network.get_submodule(owner), own_name)
+        setattr(module, own_name, torch.empty_like(tensor, device="meta"))
 
 
 def check_cut(network: Any, cut: Cut) -> None:

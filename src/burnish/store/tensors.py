@@ -138,7 +138,7 @@ def write_tensors(folder: Path, states: Mapping[str, State], together: bool = Fa
 def read_tensors(
     folder: Path, states: Mapping[str, State], whole: bool = False, elsewhere: Collection[str] = ()
 ) -> None:
-    """Fill these states' tensors in place. With `whole`, the checkpoint may hold no more, but what is read `elsewhere`."""
+    """Fill these states' tensors in place. With `whole`, the checkpoint may hold only them and those `elsewhere`."""
     with _reading(folder):
         reader, tensors = _Reader(folder / TENSORS), _tensors(states)
         _require_same_moments(folder, reader.index, tensors)
