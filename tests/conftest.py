@@ -13,6 +13,7 @@ from hypothesis import settings as hypothesis_settings
 
 pytest.register_assert_rewrite("tests.support")
 
+from burnish.core.hub_kernels import import_bitsandbytes
 from burnish.kernels import cpu
 from burnish.kernels.cpu import native
 from tests.support.runs import letters
@@ -21,6 +22,7 @@ from tests.support.tiny import save_tiny_model
 hypothesis_settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 hypothesis_settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models gain nothing from more
+import_bitsandbytes()  # before a test imports peft
 DISTRIBUTED = Path(__file__).with_name("distributed")
 LONGEST_FILES = ["roofline", "gpu_builds", "ranks", "cluster", "two_nodes", "settings_matter", "pages", "manual"]
 

@@ -16,6 +16,7 @@ from burnish.config.validate import validate
 from burnish.core.records import Call, Episode, Group, Request, StopReason
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import build_tree, input_ids
+from burnish.kernels import nf4
 from burnish.kernels.plan import choose_plan, using_plan
 from burnish.language.config import TrainerConfig
 from burnish.language.plan import check_memory
@@ -64,9 +65,15 @@ class HollowFiles(ModelFiles):
 
     def load_network(self, device: torch.device, narrow: Collection[str] = ()) -> Any:
         network = self.empty_network()
+        quantised = {name: network.get_parameter(name).shape for name in self.nf4_weights.intersection(narrow)}
+        for name in quantised:  # These must never take their room in a wider type.
+            network.get_parameter(name).data = torch.empty(0, device="meta")
         for name in narrow:
             network.get_parameter(name).data = network.get_parameter(name).data.bfloat16()
         network.to_empty(device=device).tie_weights()
+        for name, shape in quantised.items():
+            owner, _, own = name.rpartition(".")
+            setattr(network.get_submodule(owner), own, torch.nn.Parameter(nf4.empty(shape, device), False))
         return network
 
 
@@ -87,15 +94,16 @@ class Refusal(logging.Handler):
         raise RuntimeError(record.getMessage())
 
 
-def trace(name: str, learned_groups: int = PROMPTS) -> Figures:
+def trace(name: str, learned_groups: int = PROMPTS, base: str | None = None) -> Figures:
     size, compute = qwen3.SIZES[name], Compute()
     logging.getLogger("burnish").handlers = [Refusal(logging.WARNING)]
     card.meter = meter = card.meter or Meter()
     with tempfile.TemporaryDirectory() as folder:
         qwen3.describe(size, Path(folder))
-        files = HollowFiles.open(folder)
+        base = base if size.lora_rank else None
+        files = replace(HollowFiles.open(folder), quantises=base == "nf4")
         settings = {"model": folder, "rollout": {"max_tokens": MAX_TOKENS}}
-        config = validate(TrainerConfig, settings | {"lora": {"rank": size.lora_rank}})
+        config = validate(TrainerConfig, settings | {"lora": {"rank": size.lora_rank, "base": base}})
     plan = choose_plan()
     check_memory(config, plan, files, {})
     with using_plan(plan):

@@ -66,6 +66,10 @@ def _cost(launch: Launch) -> Cost:
         return Cost("products", _size([left, right, *total]), operations, PRODUCT_RATES[str(left.dtype)])
     if name.startswith("triton_tem_") and "arg_Q" in launch.named:
         return _flex(launch)
+    if name == "nf4_product":
+        return _nf4_product(launch)
+    if name == "nf4_decode":
+        return Cost("products", _size([launch.named[each] for each in ("codes", "scales", "output")]))
     if name == "paged_extend":
         return _extending(launch)
     if name in GATHERS:
@@ -76,6 +80,14 @@ def _cost(launch: Launch) -> Cost:
         return Cost("other", _size(read))
     kind = "attention" if name.startswith("paged_") else "fused" if name.startswith("triton_") else "other"
     return Cost(kind, _size(read + written))
+
+
+def _nf4_product(launch: Launch) -> Cost:
+    """The codes are charged once, and a stack's as if no two rows chose one expert. Decoding them is not charged."""
+    sizes, rows, output = launch.named, launch.named["rows"], launch.named["output"]
+    share = min(len(rows) / sizes["count"], 1) if sizes["GROUPS_BLOCK"] else 1
+    moved = share * _size([sizes["codes"], sizes["scales"]]) + _size([rows, *[output] * (1 + sizes["ADD"])])
+    return Cost("products", moved, 2 * rows.numel() * sizes["OUTPUTS"], PRODUCT_RATES[str(rows.dtype)])
 
 
 def _bytes_for_a_key(launch: Launch) -> int:

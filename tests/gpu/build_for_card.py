@@ -15,8 +15,9 @@ import triton
 
 from benchmarks import qwen3
 from benchmarks.roofline.job import HollowFiles
-from burnish.kernels import cuda
+from burnish.kernels import cuda, nf4
 from burnish.kernels.attention import AttentionParams
+from burnish.kernels.cuda import nf4 as nf4_forms
 from burnish.kernels.cuda import products, trials
 from burnish.kernels.device import has_native_bf16
 from burnish.kernels.paged import decode_attention, extend_attention
@@ -49,6 +50,10 @@ def build(kernels, dtype):
     trials.grouped_product(products.triton_product, stack[0], stack.mT, ends)
     trials.grouped_product(products.triton_product, stack[0].T, stack, ends)
     trials.grouped_gradient_(products.grouped_gradient_, stack[0].T, stack[0], ends, stack[:3].float(), True)
+    codes = nf4.empty(stack.shape, GPU)
+    nf4_forms.decode(codes.matrix(0), dtype)
+    nf4_forms.product(stack[0], codes.matrix(0), stack[0].new_zeros(1536, 1536), dtype)
+    nf4_forms.grouped_product(stack[0], codes, ends.int())
 
 
 def resources(kernel):

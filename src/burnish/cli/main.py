@@ -21,6 +21,7 @@ from burnish.config.base import Layer, RunConfig
 from burnish.config.layers import merge, read_layer
 from burnish.config.stored import require_supplied, stored_layer
 from burnish.core.errors import BurnishError, suggestion
+from burnish.core.plain import lookup
 from burnish.kinds import kind_of, validate
 from burnish.recipes import recipes
 from burnish.report.findings import merit
@@ -280,6 +281,7 @@ def _export(given: argparse.Namespace, others: list[str]) -> None:
         )
 
     from burnish.export import export, push
+    from burnish.language.card import ON_NF4
 
     chosen = (folder, destination, given.step, given.best, given.dtype or "fp32", given.adapter)
     step, address = (export(*chosen), None) if given.push is None else push(*chosen, given.push, given.public)
@@ -287,6 +289,8 @@ def _export(given: argparse.Namespace, others: list[str]) -> None:
         print(f"Exported step {step} to {given.destination}")
     if address:
         print(f"Pushed step {step} to {address}, which is {'public' if given.public else 'private'}")
+    if lookup(stored_layer(folder), "lora.base") == "nf4":
+        print(ON_NF4[given.adapter])
     evals = {row["step"]: merit(row) for row in read_lines(folder.evals_file)} if given.best else {}
     if 0 in evals and not folder.scored_alike_since() and evals[0] > evals[step]:
         print("It is the best of the trained steps, but the model that the run started from scored better.")

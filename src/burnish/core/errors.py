@@ -7,6 +7,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from burnish.core.hub_kernels import import_bitsandbytes
+
 
 class BurnishError(Exception):
     """A BurnishError is a fault that the user can fix. Its message names the cause and the fix, with no traceback."""
@@ -71,6 +73,8 @@ def _is_a_library(file: Path) -> bool:
 
 def need(module: str, extra: str, purpose: str) -> Any:
     """Import an optional module, or raise an error that names the extra which installs it."""
+    if module in ("peft", "diffusers"):
+        import_bitsandbytes()
     try:
         return importlib.import_module(module)
     except Exception as error:

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from burnish.kernels.matmul import gradient_of, multiply, project
+from burnish.kernels.nf4 import has_nf4
 from burnish.kernels.pointwise import swiglu
 from burnish.kernels.seam import Kernel
 from burnish.kernels.shards import Split, local
@@ -191,8 +192,8 @@ def _product(rows: Tensor, weights: list[Tensor], first: Linear, part: str) -> T
     dtype, packed = first.compute_dtype, first.mode.packed
     if torch.is_grad_enabled():
         return Project.apply(rows, dtype, *weights)
-    # A frozen bf16 base is never packed, since the copy would double the memory that LoRA was chosen to save.
-    if not (first.mode.decoding and rows.is_cpu) or weights[0].dtype == torch.bfloat16:
+    # A bf16 or nf4 base is never packed, since the copy would take the memory that LoRA was chosen to save.
+    if not (first.mode.decoding and rows.is_cpu) or weights[0].dtype == torch.bfloat16 or has_nf4(weights):
         return project(rows, list(map(local, weights)), dtype)
     if (first, part) not in packed:
         fused = torch.cat([weight.to(dtype) for weight in weights])

@@ -385,7 +385,7 @@ _USED_ONLY_IF: dict[str, Condition] = {
         "advantage.estimator is gae and critic.model is set (a value head's rate is critic.head_lr)",
     ),
     "rollout.max_rounds rollout.keep_mean_between": (lambda config: config.rollout.dynamic, "rollout.dynamic is on"),
-    "lora.alpha lora.targets": (lambda config: config.lora.rank, "lora.rank is set"),
+    "lora.alpha lora.targets lora.base": (lambda config: config.lora.rank, "lora.rank is set"),
     "dpo.label_smoothing": _one_of("dpo.loss", "sigmoid"),
     "distill.skew": _one_of("distill.divergence", "skewed_forward_kl", "skewed_reverse_kl"),
     "distill.tail_mass": _one_of("distill.divergence", "adaptive_kl"),

@@ -103,7 +103,7 @@ def _must_be_same(config: LanguageConfig, model: OpenModel) -> dict[str, str]:
     same = {
         "architecture": _shapes(files),
         "tokenizer, chat template or stop tokens": files.fingerprint(),
-        "lora settings": config.lora.model_dump(),
+        "lora settings": config.lora.model_dump(exclude=None if config.lora.base else {"base"}),
         "frozen weights": base,
         "critic": [config.has_critic, critic and _shapes(critic)],
     }

@@ -70,9 +70,31 @@ def open_files(config: LanguageConfig, learns: bool = True) -> ModelFiles:
     files = kind.open(config.model, config.vision, template, first_format, config.commits, kept)
     if learns and goes_on(files, config.lora):
         files = replace(files, trains_adapter=True)
+    if learns and config.lora.rank:
+        files = with_base(config, files)
     if isinstance(files, RewardModelFiles):
         return files.for_training(config.began or date.today())
     return replace(files, must_learn=_stops_to_learn(config, files)) if learns and not first_format else files
+
+
+def with_base(config: LanguageConfig, files: ModelFiles) -> ModelFiles:
+    """Return a model's files as `lora.base` has them load. Refuse what cannot be done with a base in nf4."""
+    files = replace(files, quantises=config.lora.base == "nf4")
+    if not files.nf4_weights:
+        return files
+    if files.adapter and files.merges_adapter and (files.adapter.on_nf4 or files.published_nf4):
+        raise BurnishError(
+            f"The adapter in {files.name} was trained on an nf4 base. Merged and quantised again, most of it would be "
+            "rounded away. Unset lora.base, or give it the adapter's own rank, alpha and targets so that it goes on."
+        )
+    conflicts = {
+        "sampler.fp8 would round it again": config.sampler.fp8 != "off",
+        "cluster.tensor_parallel cannot split it": config.cluster.tensor_parallel > 1,
+        "cluster.offload cannot move it": config.cluster.offload,
+    }
+    if conflict := next(filter(conflicts.get, conflicts), None):
+        raise BurnishError(f"The base is held in nf4, and {conflict}. Unset {conflict.split()[0]}.")
+    return files
 
 
 def adapter_settings(config: LanguageConfig, files: ModelFiles) -> Layer | None:

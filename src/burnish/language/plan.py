@@ -173,7 +173,7 @@ def _whole_models(
         if role == "critic":
             needs["the critic"] = 16 * count + copies[role]
         elif ModelLoader(plan, config.lora).is_frozen(role):
-            needs[f"the {role}"] = frozen_bytes(models[role].skeleton, dtype, device) + dtype.itemsize * repeated[role]
+            needs[f"the {role}"] = _frozen_bytes(models[role], plan) + dtype.itemsize * repeated[role]
         else:
             needs[f"the {role}"] = 4 * count
     return needs
@@ -185,7 +185,7 @@ def _adapted_models(
     """Return the needs of a LoRA run: those that the ranks share out, and those that each has in full."""
     dtype, device, network = plan.dtype, plan.traits, models["policy"].skeleton
     bases = {
-        "its frozen weights" if role == "policy" else f"the {role}": frozen_bytes(each.skeleton, dtype, device)
+        "its frozen weights" if role == "policy" else f"the {role}": _frozen_bytes(each, plan)
         + dtype.itemsize * repeated[role]
         for role, each in models.items()
         if role != "reference"  # That is the policy's own base.
@@ -197,11 +197,18 @@ def _adapted_models(
     turns = {"the logits kept for the backward pass": 4 * KEPT_LOGITS * head_of(network).weight.numel()}
     turns = turns if trains else {}
     if not (config.supervised or plan.cluster.samplers) and config.sampler.kind == "embedded":
-        turns["the sampler's packed copy"] = packed_bytes(network, dtype, device, plan.kernels == "native")
+        native, nf4 = plan.kernels == "native", models["policy"].nf4_weights
+        turns["the sampler's packed copy"] = packed_bytes(network, dtype, device, native, nf4)
         if trains and config.sampler.fp8 != "off":
             bases["the sampler's rounded base"] = bases["its frozen weights"]
     largest = sorted(turns.items(), key=lambda each: each[1])[-1:]  # These never exist at the same time.
+    if models["policy"].nf4_weights:  # Each rank holds such a base whole.
+        own = {"its frozen weights": bases.pop("its frozen weights")} | own
     return bases, own | dict(largest)
+
+
+def _frozen_bytes(files: ModelFiles, plan: Plan) -> int:
+    return frozen_bytes(files.skeleton, plan.dtype, plan.traits, files.nf4_weights)
 
 
 def _ways_to_fit(
@@ -213,6 +220,7 @@ def _ways_to_fit(
         "choose a smaller model": True,
         "set lora.rank": learns and not has_lora,
         "set precision to bf16": learns and has_lora and plan.precision != "bf16",
+        "set lora.base to nf4": learns and has_lora and not config.lora.base,
         "set loss.kl.coef to 0": "reference" in roles and not has_lora and not config.supervised,
         "unset critic.model": "critic" in roles,
         "choose a smaller teacher": "teacher" in roles,

@@ -11,7 +11,7 @@ from burnish.core.plain import lookup
 from burnish.language.config import LanguageConfig
 from burnish.language.export import read_adapter
 from burnish.language.inputs import Inputs
-from burnish.language.model import OpenModel, open_files, open_model, open_renderer
+from burnish.language.model import OpenModel, open_files, open_model, open_renderer, with_base
 from burnish.language.recording import identity_of
 from burnish.loop.job import RunStep
 from burnish.models.files import not_a_language_model
@@ -53,6 +53,8 @@ def open_to_evaluate(
         files, _, adapter = read_adapter(at.run, own, at.step) if at.step else (open_files(own), None, {})
         return config, OpenModel(files, open_renderer(files, config.chat), None), adapter
     model = open_model(config, learns=False)
+    if at is not None and not at.step and lookup(stored_layer(at.run), "lora.base") == "nf4":
+        model = replace(model, files=replace(model.files, quantises=True))
     is_as_trained = at is not None and stored_layer(at.run).get("method") == config.method  # A new head is seeded.
     if isinstance(model.files, RewardModelFiles) and not (model.files.has_trained_head or is_as_trained):
         raise of_another_kind(model.files.name, is_reward_model=False)
@@ -62,4 +64,4 @@ def open_to_evaluate(
     if config.traits.reference == "loaded":  # With LoRA, the reference would be this very adapter.
         return config, model, {}
     config = config.model_copy(update={"lora": settings_of(model.files)})
-    return config, replace(model, files=replace(model.files, trains_adapter=True)), {}
+    return config, replace(model, files=with_base(config, replace(model.files, trains_adapter=True))), {}

@@ -177,6 +177,8 @@ def _reference_of(config: LanguageConfig) -> ModelFiles:
     for folder in (RunFolder(Path(path)) for path in filter(None, [*own, config.out])):
         if folder.holds_run and (stored := stored_layer(folder)).get("method") == config.method:
             reference = opened(stored["model"], stored["commits"], stored.get("kept", {}))
+            if stored.get("lora", {}).get("base") == "nf4" and reference.adapter is None:
+                reference = replace(reference, quantises=True)
             if _has_changed(reference, folder, config):
                 raise BurnishError(
                     f"The weights of the reference, {stored['model']}, have changed since the run in {folder.path} "

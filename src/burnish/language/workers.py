@@ -149,6 +149,10 @@ def describe(config: LanguageConfig, plan: Plan, files: ModelFiles, policy: Poli
         parts.append("its adapter merged in")
     if config.lora.rank:
         parts.append(f"LoRA of rank {config.lora.rank}{', going on from its adapter' if files.trains_adapter else ''}")
+    if config.lora.rank and files.nf4_weights:
+        parts.append("its base in nf4")
+    elif files.published_nf4:
+        parts.append("widened from nf4")
     parts.append(f"{plan.precision} on {plan.device}")
     if policy is not None:
         parts.append(f"{policy.tier.name} tier" + (f" ({policy.tier_reason})" if policy.tier_reason else ""))

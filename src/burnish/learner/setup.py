@@ -25,6 +25,7 @@ from burnish.models.setup import UNFIT_MODEL_ERRORS, ModelLoader
 from burnish.models.tier import decoder_layers, head_of
 from burnish.parallel.fsdp import Sharded
 from burnish.parallel.mesh import SINGLE_PROCESS, DistributedMesh, Mesh, is_cut_off
+from burnish.parallel.replicated import Replicated
 from burnish.runtime.threads import Compute, Stop
 from burnish.store.folder import fingerprint_weights
 
@@ -95,6 +96,10 @@ class LearnerSetup:
         mesh, plan = self.mesh, self.loader.plan
         if not isinstance(mesh, DistributedMesh):
             return self.loader.load(files, role)
+        if self.loader.is_frozen(role) and files.nf4_weights:
+            policy = self.loader.load(files, role)
+            policy.scope = Replicated(policy.network, mesh.world, mesh.tick)
+            return policy
         try:
             tuning = self.loader.tuning(files, role)
             scope = Sharded(files, mesh.device_mesh, mesh.world, plan.offloads, mesh.tick, plan.dtype, tuning)

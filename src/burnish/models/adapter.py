@@ -26,6 +26,7 @@ from burnish.store.weights import ADAPTER, ADAPTER_PREFIX
 
 PEFT_DEFAULT = 8  # of the rank and of alpha
 PICKLED = "adapter_model.bin"  # as peft saved adapters before it used safetensors
+ON_NF4 = "base_quantization_config.json"  # An adapter has this file if it was trained on its base in nf4.
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # peft's name for rows that take the place of a layer's own
 # Whatever their values, these keys of a config leave an adapter plain LoRA, provided that its tensors are.
 _PLAIN = {"peft_type", "peft_version", "task_type", "auto_mapping", "inference_mode", "base_model_name_or_path"}
@@ -114,6 +115,11 @@ class StoredAdapter:
         """Return the alpha for which the adapter's scale is alpha / rank. rsLoRA divides by the rank's root."""
         alpha = float(self.config.get("lora_alpha", PEFT_DEFAULT))
         return alpha * self.rank**0.5 if self.config.get("use_rslora") else alpha
+
+    @cached_property
+    def on_nf4(self) -> bool:
+        """Return whether this adapter was trained on its base's weights as nf4 rounds them."""
+        return self.source.find(ON_NF4) is not None
 
     @property
     def layers(self) -> set[str]:

@@ -19,6 +19,7 @@ from burnish.core.tree import Tree
 from burnish.kernels.embedding import look_up
 from burnish.kernels.linear import LinearState
 from burnish.kernels.matmul import grouped_linear
+from burnish.kernels.nf4 import NF4, grouped_nf4_linear
 
 RouterLogits = list[tuple[Tensor, ...]]  # for each pass through the decoder, every router's logits, [rows, experts]
 
@@ -47,7 +48,10 @@ class GroupedExperts(nn.Module):
 
     def _project(self: Any, rows: Tensor, name: str, experts: Tensor, ends: Tensor) -> Tensor:
         stack, mode, dtype = getattr(self, name), self.mode, self.compute_dtype
-        output = grouped_linear(rows, stack, lambda: mode.copy_of([stack], dtype), ends, self.is_transposed)
+        if isinstance(stack, NF4):
+            output = grouped_nf4_linear(rows, stack, ends)
+        else:
+            output = grouped_linear(rows, stack, lambda: mode.copy_of([stack], dtype), ends, self.is_transposed)
         return (output + getattr(self, f"{name}_bias")[experts]).to(dtype) if self.has_bias else output
 
 

@@ -13,6 +13,7 @@ from burnish.kernels.attention import PAGE, AttentionParams, Layout, RoundedLayo
 from burnish.kernels.device import Device, device_of
 from burnish.kernels.embedding import Embedding
 from burnish.kernels.linear import Linear, LinearState, after_swiglu, side_by_side
+from burnish.kernels.nf4 import has_nf4
 from burnish.kernels.pointwise import HeadNorms, rms_norm, split_heads
 from burnish.models.decoder import PagedDecoder
 from burnish.models.experts import GroupedExperts
@@ -26,7 +27,7 @@ def adopt_products(network: Any, dtype: torch.dtype, device: Device) -> LinearSt
     """Have the linear layers of any family, and its experts where the device groups them, multiply in `dtype`."""
     mode = Linear.adopt(network, dtype)
     for module in network.modules():
-        if device.groups_experts and GroupedExperts.suits(module):
+        if GroupedExperts.suits(module) and (device.groups_experts or has_nf4(module.parameters())):
             _mix_in(GroupedExperts, module)
             module.compute_dtype, module.mode = dtype, mode
     return mode

@@ -13,24 +13,23 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import torch
-import transformers
-from huggingface_hub.errors import RevisionNotFoundError
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
-from burnish.core.errors import BurnishError, first_line
-from burnish.kernels.device import device_of, is_out_of_memory
-from burnish.models import loading
+from burnish.core.errors import BurnishError
+from burnish.kernels.device import device_of
+from burnish.kernels.nf4 import NF4, widened
+from burnish.models import loading, opening, quantised
 from burnish.models import tokenizer as tokenization
 from burnish.models.adapter import StoredAdapter, with_lora
+from burnish.models.opening import is_classifier, not_a_language_model, quiet_transformers, reading_model
 from burnish.models.settings import VisionSettings
 from burnish.models.source import TEKKEN, Source
 from burnish.models.tokenizer import TOKENIZER_CONFIG, load_corrected
 from burnish.models.vision import PictureProcessor, encoder_parameters, has_encoder, processor_files
-from burnish.store.folder import ADAPTER_CONFIG, fingerprint_weights
-from burnish.store.kept import check_kept
+from burnish.store.folder import fingerprint_weights
 
 
 class _StopLoading(BaseException):
@@ -59,6 +58,8 @@ class ModelFiles:
     adapter: StoredAdapter | None = None
     trains_adapter: bool = False  # whether that adapter goes on training. Otherwise it is merged as the weights load
     commits: Mapping[str, str] = field(default_factory=dict)  # of the model and of its base on the hub, by name
+    published_nf4: Mapping[str, Any] | None = None  # the quantization_config of files that are in nf4 themselves
+    quantises: bool = False  # whether the weights are rounded to nf4 as they load, as lora.base asks
 
     @classmethod
     def open(
@@ -75,19 +76,20 @@ class ModelFiles:
         What is on the hub is read at its commit among `commits`, or else at the one that its name stands for now. A
         model that is `kept` in a folder is read from there.
         """
-        adapter, base, source = _locate(name, kept or name, commits or {})
+        adapter, base, source = opening.locate(name, kept or name, commits or {})
         vision = vision or VisionSettings()
         with reading_model(base):
-            config = _read_config(base, source)
+            config = opening.read_config(base, source)
             scores = is_classifier(config) or (adapter is not None and adapter.config.get("task_type") == "SEQ_CLS")
             if scores and not (cls.CLASSIFIES or first_format):
                 raise not_a_language_model(name)
             source, processor = source.pinned(), None
+            described_weights = source.read_config().get("quantization_config")
         with reading_model(name):
-            text = _with_file(TOKENIZER_CONFIG, adapter, source)
+            text = opening.with_file(TOKENIZER_CONFIG, adapter, source)
             if adapter and vision.enabled is None and any("language_model." in key for key in adapter.tensors):
                 vision = vision.model_copy(update={"enabled": True})  # Its layers have other names in a text-only form.
-            if _uses_vision(name, config, vision):
+            if opening.uses_vision(name, config, vision):
                 described = text if processor_files(text) else source
                 processor = PictureProcessor(described, config, vision.processor, fix_pattern=not first_format)
                 tokenizer = processor.tokenizer
@@ -101,13 +103,13 @@ class ModelFiles:
             if not tokenizer.encode("a 1", add_special_tokens=False):
                 raise BurnishError(f"The model {name} has no tokenizer. Save one there with tokenizer.save_pretrained.")
             if not first_format:
-                _forget_default_eos(source, config, tokenizer.eos_token_id)
-            stopping = _with_file("generation_config.json", adapter, source)
+                opening.forget_default_eos(source, config, tokenizer.eos_token_id)
+            stopping = opening.with_file("generation_config.json", adapter, source)
             if stopping.find("generation_config.json") is None:
                 generation: Any = GenerationConfig.from_model_config(config)
             else:
                 generation = GenerationConfig.from_pretrained(stopping.path, revision=stopping.revision or "main")
-            stops = _declared_stops(generation, config, config.get_text_config(), tokenizer)
+            stops = opening.declared_stops(generation, config, config.get_text_config(), tokenizer)
             if template is not None:
                 tokenizer.chat_template = tokenization.find_template(template)
                 originals.pop(TEKKEN, None)  # Where transformers can read that file, it ignores any template.
@@ -129,6 +131,7 @@ class ModelFiles:
             first_format=first_format,
             adapter=adapter,
             commits={key: each.revision for key, each in pinned.items() if each is not None and each.revision},
+            published_nf4=described_weights if loading.is_nf4(described_weights) else None,
         )
         if adapter is not None:
             adapter.fit(config := copy.deepcopy(config), files.skeleton)
@@ -197,14 +200,18 @@ class ModelFiles:
     def load_network(self, device: torch.device, narrow: Collection[str] = ()) -> Any:
         """Return the stock model, with dropout off for good. It is in fp32, but for the weights named `narrow`.
 
-        Each weight takes its type and goes to its device as it is read, so the host never holds a whole copy.
+        Those are in nf4 if they are among `nf4_weights`, and otherwise in bf16. Each weight takes its type and goes to
+        its device as it is read, so the host never holds a whole copy.
         """
 
-        def place(name: str, parameter: nn.Parameter) -> None:
-            weight = self._with_adapter(name, parameter.data)
-            parameter.data = weight.to(device, torch.bfloat16 if name in narrow else parameter.dtype)
+        def place(name: str, parameter: nn.Parameter) -> nn.Parameter:
+            weight = self._as_run(name, parameter.data, device)
+            if name not in narrow or name not in self.nf4_weights:
+                weight = widened(weight).to(device, torch.bfloat16 if name in narrow else parameter.dtype)
+            return loading.holding(parameter, weight.on(device) if isinstance(weight, NF4) else weight.to(device))
 
-        as_read = device_of(device).in_host_memory and not narrow and not self._merged_layers
+        is_changed = narrow or self._merged_layers or self.quantises or self.published_nf4
+        as_read = device_of(device).in_host_memory and not is_changed
         placing = contextlib.nullcontext() if as_read else loading.intercepting(type(self.skeleton), place)
         rows, network = self.new_rows, self._read(placing)
         for id_, row in rows.items():
@@ -218,7 +225,7 @@ class ModelFiles:
         def take_with_rows(name: str, weight: Tensor) -> None:
             if rows and self._is_head(name):
                 weight = _with_rows(weight, rows)
-            take(name, self._with_adapter(name, weight))
+            take(name, widened(self._as_run(name, weight, weight.device)))
 
         return self._read(loading.diverting(type(self.skeleton), take_with_rows))
 
@@ -245,6 +252,31 @@ class ModelFiles:
         """Return whether an adapter is merged into the weights as they load, so that no files hold those weights."""
         return self.adapter is not None and not self.trains_adapter
 
+    @property
+    def nf4_weights(self) -> set[str]:
+        """Name the weights that are held in nf4 when the model is frozen."""
+        return self._quantisable if self.quantises or (self.published_nf4 and not self.merges_adapter) else set()
+
+    @cached_property
+    def _quantisable(self) -> set[str]:
+        return quantised.nf4_weights(self.name, self.skeleton, self.published_nf4)
+
+    def _as_run(self, name: str, weight: Tensor, device: torch.device) -> Tensor:
+        """Return a stored weight as the run has it: with any adapter merged in, and then in nf4 if that is asked."""
+        if self._merged_layers:
+            weight = self._with_adapter(name, self._under_adapter(name, weight))
+        return self._in_nf4(name, weight, device) if self.quantises else weight
+
+    def _under_adapter(self, name: str, weight: Tensor) -> Tensor:
+        """Return, in fp32, the numbers that the model's adapter was trained on."""
+        return widened(self._in_nf4(name, weight, weight.device) if self.adapter and self.adapter.on_nf4 else weight)
+
+    def _in_nf4(self, name: str, weight: Tensor, device: torch.device) -> Tensor:
+        # A published checkpoint has chosen its own linear layers, but transformers cannot quantise a stack of experts.
+        if isinstance(weight, NF4) or name not in self._quantisable or (self.published_nf4 and weight.ndim == 2):
+            return weight
+        return quantised.quantised(self.skeleton, name, weight, device)
+
     @cached_property
     def _is_plain_lora(self) -> bool:
         return self.adapter is not None and self.adapter.beyond_lora(self.skeleton) is None
@@ -267,11 +299,16 @@ class ModelFiles:
         """Return the network with its weights, each of which is loaded within `hook`."""
         if self.adapter is None or self._is_plain_lora:
             return self._read_from(self.config, hook)
+
+        def restore(name: str, parameter: nn.Parameter) -> nn.Parameter:
+            return loading.holding(parameter, self._under_adapter(name, parameter.data))
+
         with reading_model(self.name):
             # transformers has no switch for leaving an adapter out, so it is told to look where there is none.
-            own, nowhere = _read_config(self.name, self.source), {"subfolder": "no-adapter"}
+            own, nowhere = opening.read_config(self.name, self.source), {"subfolder": "no-adapter"}
             options = {"adapter_kwargs": nowhere} if self.adapter.beside_weights else {}
-            merged = self.adapter.merged_by_peft(self._read_from(own, contextlib.nullcontext(), **options), self.config)
+            as_trained = loading.intercepting(type(self.skeleton), restore)
+            merged = self.adapter.merged_by_peft(self._read_from(own, as_trained, **options), self.config)
         config, weights = merged.config, merged.state_dict()
         with reading_model(self.name), hook:
             return type(merged).from_pretrained(None, config=config, state_dict=weights, **self._as_trained)
@@ -280,8 +317,17 @@ class ModelFiles:
         options["use_kernels"] = False  # Otherwise transformers would fetch kernels from the hub for a model on a GPU.
         options["ignore_mismatched_sizes"] = True  # Mismatches then go into the report, which is checked below.
         options |= {"config": copy.deepcopy(config), **self._as_trained}
-        with reading_model(self.name), hook:
-            network, report = self.source.load(self._loader, output_loading_info=True, **options)
+        with reading_model(self.name):
+            if self.published_nf4:
+                with torch.device("meta"):
+                    empty = self._loader.from_config(options.pop("config"))
+                empty.config._attn_implementation = empty.config._experts_implementation = None
+                with quantised.published_weights(self.name, self.source) as weights, hook:
+                    given = {"config": empty.config, "state_dict": weights, "output_loading_info": True}
+                    network, report = type(empty).from_pretrained(None, **given, **options)
+            else:
+                with hook:
+                    network, report = self.source.load(self._loader, output_loading_info=True, **options)
         loading.require_every_weight(self.name, report)
         if not self.first_format:
             without_encoder = has_encoder(self.config) and not has_encoder(network.config)
@@ -290,7 +336,7 @@ class ModelFiles:
 
     @property
     def _loader(self) -> Any:
-        text_only = self.processor is None and _is_causal(self.config)
+        text_only = self.processor is None and opening.is_causal(self.config)
         return AutoModelForCausalLM if text_only else AutoModelForImageTextToText
 
     @property
@@ -345,146 +391,5 @@ class ModelFiles:
                 (folder / name).write_text(text, encoding="utf-8")
 
 
-def _locate(name: str, place: str, commits: Mapping[str, str]) -> tuple[StoredAdapter | None, str, Source]:
-    """Return the adapter of a model that is read from `place`, if it has one, and its weights' name and source."""
-    source = Source.named(place).at(commits.get(name))
-    _check_folder(source)
-    with reading_model(name):
-        if (adapter := StoredAdapter.find(name, source)) is None or adapter.beside_weights:
-            return adapter, name, source
-    base = adapter.base()
-    source = Source.named(base).at(commits.get(base))
-    _check_folder(source)
-    with reading_model(base):
-        if source.find(ADAPTER_CONFIG):
-            raise BurnishError(
-                f"The base of the adapter in {name} is {base}, which has an adapter too. Load the model as you mean it "
-                "in peft, and give model=(model, tokenizer)."
-            )
-    return adapter, base, source
-
-
-def _with_file(file: str, adapter: StoredAdapter | None, base: Source) -> Source:
-    """Return the source from which a file is read. An adapter's own tokenizer takes the place of its base's."""
-    return adapter.source if adapter is not None and adapter.source.find(file) else base
-
-
 def _with_rows(head: Tensor, rows: Mapping[int, Tensor]) -> Tensor:
     return head.index_copy(0, torch.tensor(list(rows)), torch.stack(list(rows.values()))) if rows else head
-
-
-def _read_config(name: str, source: Source) -> Any:
-    try:
-        config = source.load(AutoConfig)
-    except ValueError as error:
-        if "trust_remote_code" in str(error):
-            raise BurnishError(
-                f"The model {name} needs Python code that comes with it, and burnish never runs such code. Choose a "
-                "model that transformers itself implements; a newer release of transformers may have this one."
-            ) from error
-        raise
-    # A config may name kernels on the hub, which transformers would fetch and run.
-    config._attn_implementation = config._experts_implementation = None
-    loading.ask_for_plain_weights(name, config)
-    return config
-
-
-def _forget_default_eos(source: Source, config: Any, eos_id: int | None) -> None:
-    """Put the tokenizer's EOS where config.json names none. The class's default is an id of some other tokenizer."""
-    written = source.read_config()
-    text = config.get_text_config()
-    parts = [(config, written)]
-    if text is not config:
-        parts.append((text, written.get("text_config") or written))
-    for part, own in parts:
-        if "eos_token_id" not in own and getattr(part, "eos_token_id", None) is not None:
-            part.eos_token_id = eos_id
-
-
-def _declared_stops(*sources: Any) -> list[int]:
-    declared = [getattr(holder, "eos_token_id", None) for holder in sources]
-    ids = (id_ for each in declared for id_ in (each if isinstance(each, list) else [each]) if id_ is not None)
-    return list(dict.fromkeys(ids))
-
-
-def is_classifier(config: Any) -> bool:
-    return any(name.endswith("ForSequenceClassification") for name in config.architectures or ())
-
-
-def not_a_language_model(name: str) -> BurnishError:
-    return BurnishError(
-        f"{name} is a reward model, which scores replies and cannot write them. Choose a language model, and to train "
-        'that against this one, set reward = {name = "reward_model", model = ...}.'
-    )
-
-
-def _is_causal(config: Any) -> bool:
-    return type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-
-
-def _uses_vision(name: str, config: Any, vision: VisionSettings) -> bool:
-    """Return whether to load the vision encoder. By default a text-only form is preferred, if the model has one."""
-    # The two forms of a model may have different names for their parameters.
-    can_see = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    about = f"{name} is a {config.model_type} model"
-    if not (can_see or _is_causal(config)) or config.is_encoder_decoder:
-        raise BurnishError(f"{about}. Choose a causal language model, or a vision-language one.")
-    asked = bool(vision.enabled or vision.processor or vision.train_encoder)
-    if asked and vision.enabled is False:
-        raise BurnishError("vision.enabled is false, so the other [vision] settings would be ignored. Remove them.")
-    if asked and not can_see:
-        fix = "Remove the [vision] settings, or choose a vision-language model"
-        raise BurnishError(f"{about}, which reads only text. {fix}.")
-    return asked or (vision.enabled is None and not _is_causal(config))
-
-
-@contextlib.contextmanager
-def quiet_transformers() -> Iterator[None]:
-    logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
-
-
-def _check_folder(source: Source) -> None:
-    name, path = source.path, Path(source.path)
-    check_kept(path)
-    if path.is_dir() and not any((path / file).is_file() for file in ("config.json", ADAPTER_CONFIG)):
-        if (path / "manifest.json").is_file():
-            raise BurnishError(
-                f"{name} holds a checkpoint, which is not a whole model. Name the run's own folder, or one that "
-                "`burnish export RUN DEST` wrote."
-            )
-        inner = f" Did you mean {path / 'model'}?" if (path / "model").is_dir() else ""
-        raise BurnishError(f"The model folder {name} has no config.json. Name one that save_pretrained wrote.{inner}")
-
-
-@contextlib.contextmanager
-def reading_model(name: str) -> Iterator[None]:
-    """Silence transformers, and turn an error in loading the model `name` into one that says what to do."""
-    try:
-        with quiet_transformers(), loading.variable("USE_HUB_KERNELS", "NO"):
-            yield
-    except BurnishError:
-        raise
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        if isinstance(error.__cause__, RevisionNotFoundError):
-            repository, _, revision = name.partition("@")
-            raise BurnishError(
-                f"The model {repository} has no revision {revision}. Name one of its branches, tags or commits."
-            ) from error
-        if isinstance(error, OSError) and not Path(name).is_dir():
-            raise BurnishError(
-                f"The model {name} is not a folder, and could not be fetched from the Hugging Face hub. "
-                "Check its spelling and your connection; a private or gated model needs `hf auth login`."
-            ) from error
-        fix = "Check that transformers itself loads it"
-        raise BurnishError(f"The model {name} cannot be loaded: {first_line(error)}. {fix}.") from error

@@ -1,5 +1,6 @@
 """This module estimates the memory that a model takes besides its weights."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -21,10 +22,15 @@ def cache_bytes_per_token(policy: Policy) -> int:
     return 2 * policy.tier.cache_dtype.itemsize * text.num_hidden_layers * width
 
 
-def packed_bytes(network: Any, dtype: torch.dtype, device: Device, native: bool) -> int:
-    """Return the size of the weights that the embedded sampler packs, which it does only where that is faster."""
+def packed_bytes(network: Any, dtype: torch.dtype, device: Device, native: bool, nf4: Collection[str] = ()) -> int:
+    """Return the size of the weights that the embedded sampler packs, which it does only where that is faster.
+
+    The weights named in `nf4` are never packed.
+    """
     head = network.get_output_embeddings().weight.numel()
-    matrices = head + sum(layer.weight.numel() for layer in projections(network).values())
+    matrices = head + sum(
+        layer.weight.numel() for name, layer in projections(network).items() if f"{name}.weight" not in nf4
+    )
     packs = not device.copies_weights and native == (dtype == torch.bfloat16)
     return dtype.itemsize * matrices if packs else 0
 

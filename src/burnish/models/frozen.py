@@ -1,11 +1,11 @@
-"""This module finds the weights that are only ever multiplied in bf16, and holds a frozen model's in that type."""
+"""This module finds the weights that are only ever multiplied in bf16, and holds a frozen model's in bf16 or nf4."""
 
 import contextlib
 import inspect
 import re
 from collections.abc import Collection
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -14,10 +14,13 @@ from transformers.pytorch_utils import Conv1D
 from burnish.kernels.device import Device, device_of
 from burnish.kernels.embedding import Embedding
 from burnish.kernels.linear import Linear
+from burnish.kernels.nf4 import NF4, nf4_bytes
 from burnish.models.experts import expert_stacks
 from burnish.models.fast import FAMILIES, adopt_products
-from burnish.models.files import ModelFiles
 from burnish.models.tier import decoder_layers
+
+if TYPE_CHECKING:
+    from burnish.models.files import ModelFiles
 
 _ROUTER = re.compile(r"\.(gate|shared_expert_gate)$|\.router\b")
 
@@ -52,23 +55,25 @@ def narrow_weights(network: Any, dtype: torch.dtype, device: Device) -> set[str]
     return plain | experts if dtype == torch.bfloat16 else set()
 
 
-def frozen_narrow_weights(network: Any, dtype: torch.dtype, device: Device) -> set[str]:
-    """Name the weights that a frozen model holds in bf16.
+def frozen_narrow_weights(network: Any, dtype: torch.dtype, device: Device, nf4: Collection[str] = ()) -> set[str]:
+    """Name the weights that a frozen model holds in bf16, beside those that it holds in `nf4`.
 
-    They include the head and the embedding where the head would otherwise need a bf16 copy, but only in the families
-    whose code is known never to take a dtype from those two.
+    They include the head and the embedding where the head would otherwise need a bf16 copy, or the rest is in nf4, but
+    only in the families whose code is known never to take a dtype from those two.
     """
     narrow = narrow_weights(network, dtype, device)
     known = type(network).__name__.removesuffix("ForCausalLM") in FAMILIES
-    if narrow and known and device.copies_weights:
-        return narrow | {"model.embed_tokens.weight", "lm_head.weight"}
-    return narrow
+    if narrow and known and (device.copies_weights or nf4):
+        narrow |= {"model.embed_tokens.weight", "lm_head.weight"}
+    return narrow.difference(nf4)
 
 
-def frozen_bytes(network: Any, dtype: torch.dtype, device: Device) -> int:
-    narrow = frozen_narrow_weights(network, dtype, device)
-    held = sum((2 if name in narrow else 4) * weight.numel() for name, weight in network.named_parameters())
-    return held + copy_bytes(network, dtype, device, narrow)
+def frozen_bytes(network: Any, dtype: torch.dtype, device: Device, nf4: Collection[str] = ()) -> int:
+    """Return the size of a frozen model's weights, of which those named in `nf4` are held in four bits."""
+    narrow, weights = frozen_narrow_weights(network, dtype, device, nf4), dict(network.named_parameters())
+    plain = sum((2 if name in narrow else 4) * weight.numel() for name, weight in weights.items() if name not in nf4)
+    quantised = sum(nf4_bytes(weights[name].numel()) for name in nf4)
+    return plain + quantised + copy_bytes(network, dtype, device, narrow.union(nf4))
 
 
 def copy_bytes(network: Any, dtype: torch.dtype, device: Device, narrow: Collection[str] = ()) -> int:
@@ -81,7 +86,8 @@ def copy_bytes(network: Any, dtype: torch.dtype, device: Device, narrow: Collect
 
 def freeze(network: Any, dtype: torch.dtype, device: Device) -> Any:
     """Freeze a network in place, with its narrow weights in `dtype`, and return it. It may be on the meta device."""
-    for name in frozen_narrow_weights(network, dtype, device):
+    nf4 = [name for name, weight in network.named_parameters() if isinstance(weight, NF4)]
+    for name in frozen_narrow_weights(network, dtype, device, nf4):
         weight = network.get_parameter(name)
         weight.data = weight.data.to(dtype)
     adopt_products(network, dtype, device)
@@ -90,7 +96,8 @@ def freeze(network: Any, dtype: torch.dtype, device: Device) -> Any:
     return network.requires_grad_(False)
 
 
-def load_frozen(files: ModelFiles, place: torch.device, dtype: torch.dtype) -> Any:
+def load_frozen(files: "ModelFiles", place: torch.device, dtype: torch.dtype) -> Any:
     """Load a frozen model, without ever holding the whole of it in fp32."""
-    device = device_of(place)
-    return freeze(files.load_network(place, frozen_narrow_weights(files.skeleton, dtype, device)), dtype, device)
+    device, nf4 = device_of(place), files.nf4_weights
+    narrow = frozen_narrow_weights(files.skeleton, dtype, device, nf4)
+    return freeze(files.load_network(place, narrow | nf4), dtype, device)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from burnish.core.errors import BurnishError
+from burnish.kernels.nf4 import has_nf4
 
 ONE_AT_A_TIME = "HF_DEACTIVATE_ASYNC_LOAD"  # Without it, transformers' threads read the whole model ahead.
 DEQUANTISED = ("fp8", "mxfp8", "mxfp4", "compressed-tensors")  # transformers turns these into plain weights
@@ -52,6 +53,16 @@ def intercepting(kind: type, replace: Callable[[str, nn.Parameter], nn.Parameter
         yield
 
 
+def holding(parameter: nn.Parameter, weight: Tensor) -> nn.Parameter:
+    """Return a loaded parameter with other numbers. It is a new one only if either of the two is in nf4."""
+    if not has_nf4([parameter, weight]):
+        parameter.data = weight
+        return parameter
+    replacement = nn.Parameter(weight, requires_grad=not has_nf4([weight]))
+    replacement._is_hf_initialized = True  # type: ignore[attr-defined]
+    return replacement
+
+
 @contextlib.contextmanager
 def variable(name: str, value: str) -> Iterator[None]:
     """Set an environment variable that transformers reads, for as long as the block lasts."""
@@ -80,11 +91,24 @@ def diverting(kind: type, take: Callable[[str, Tensor], None]) -> contextlib.Abs
     return intercepting(kind, divert)
 
 
+def is_nf4(described: Mapping[str, Any] | None) -> bool:
+    """Return whether a `quantization_config` is that of bitsandbytes' nf4."""
+    return bool(described and described.get("load_in_4bit") and described.get("bnb_4bit_quant_type") == "nf4")
+
+
 def ask_for_plain_weights(name: str, config: Any) -> None:
     """Change a quantised model's config so that it loads as plain weights on any device, or refuse the model."""
     for part in (config, config.get_text_config()):
-        if described := getattr(part, "quantization_config", None):
+        if is_nf4(described := getattr(part, "quantization_config", None)):
+            del part.quantization_config  # `quantised` reads these weights, and transformers must not.
+        elif described:
             method = described.get("quant_method") or described.get("quant_algo") or "an unnamed method"
+            if described.get("load_in_4bit") or described.get("load_in_8bit"):
+                kind = "fp4" if described.get("load_in_4bit") else "int8"
+                raise BurnishError(
+                    f"The model {name} is quantised by bitsandbytes to {kind}, and only its nf4 can be read. Choose "
+                    "the model that it was quantised from, and set lora.rank, and lora.base to nf4."
+                )
             if method not in DEQUANTISED:
                 raise BurnishError(
                     f"The model {name} is quantised by {method}, which transformers cannot turn back into plain "

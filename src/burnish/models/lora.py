@@ -16,10 +16,11 @@ from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.core.protocols import Weights
 from burnish.core.seeds import derive_seed
 from burnish.kernels.linear import DOWN, UP, LinearState, adapt, state_of
-from burnish.models.adapter import TOKEN_ROWS, head_names, with_lora
+from burnish.models.adapter import ON_NF4, TOKEN_ROWS, head_names, with_lora
 from burnish.models.files import ModelFiles, quiet_transformers
 from burnish.models.frozen import projections
 from burnish.models.policy import ParamScope, Policy
+from burnish.models.quantised import write_description
 from burnish.models.reward_model import TEMPLATE_DATE, RewardModelFiles
 from burnish.models.settings import LoraSettings
 from burnish.models.tier import SCORE
@@ -110,6 +111,8 @@ class Adapters:
         if needs_own_base := brings_base(files):
             config.base_model_name_or_path = config.revision = None
         self._write(tensors, config, folder)
+        if files.quantises:
+            write_description(files.skeleton, files.nf4_weights, folder / ON_NF4)
         if needs_own_base:
             write_trained(files, {}, folder / "base")
         own_files = files.adapter is not None and any(map(files.adapter.source.find, _BESIDE_AN_ADAPTER))
@@ -212,7 +215,7 @@ def settings_of(files: ModelFiles) -> LoraSettings:
     adapter, every = files.adapter, projections(files.skeleton)
     own = [name for name in every if name in adapter.layers]
     targets = () if len(own) == len(every) else tuple(_target_names(files.skeleton, own))
-    return LoraSettings(rank=adapter.rank, alpha=adapter.alpha, targets=targets)
+    return LoraSettings(rank=adapter.rank, alpha=adapter.alpha, targets=targets, base="nf4" if adapter.on_nf4 else None)
 
 
 def goes_on(files: ModelFiles, settings: LoraSettings) -> bool:

@@ -1,6 +1,6 @@
 """These are the settings of adapters, vision and mixtures of experts."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -12,11 +12,13 @@ class LoraSettings(Settings):
 
     rank: int | None = Field(default=None, ge=1)
     """Train adapters of this rank, and not the whole model. optim.lr then defaults to ten times the method's.
-    If the model is an adapter, these three settings default to its own."""
+    If the model is an adapter, the lora settings default to its own."""
     alpha: float = Field(default=32.0, gt=0)
     """An adapter's output is scaled by alpha / rank."""
     targets: tuple[str, ...] = ()
     """The names of the layers to adapt, such as q_proj. Unset, every linear layer but the output head is adapted."""
+    base: Literal["nf4"] | None = None
+    """Hold the frozen base in four bits (QLoRA), for the sampler and the learner alike."""
 
 
 class VisionSettings(Settings):

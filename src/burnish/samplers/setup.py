@@ -15,12 +15,13 @@ from typing import Any
 import torch
 
 from burnish.core.errors import BurnishError
-from burnish.core.protocols import Sampler, Score
+from burnish.core.protocols import OnDemand, Sampler, Score
 from burnish.core.settings import RolloutSettings
 from burnish.core.targets import Array, Targets
 from burnish.kernels import fp8
 from burnish.kernels.device import device_of, free_memory
 from burnish.kernels.linear import adapter_weights
+from burnish.kernels.nf4 import widened
 from burnish.kernels.plan import Plan, round_budget
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import cache_bytes_per_token, packed_bytes
@@ -79,7 +80,9 @@ class SamplerSetup:
         """Bound a sampler's cache by the free memory, and return its size in tokens. Load everything else first."""
         policy, traits = sampler.engine.policy, self.plan.traits
         head = policy.network.get_output_embeddings()
-        packed = packed_bytes(policy.network, policy.dtype, traits, self.plan.kernels == "native")
+        packed = packed_bytes(
+            policy.network, policy.dtype, traits, self.plan.kernels == "native", self.files.nf4_weights
+        )
         free = free_memory(policy.device) - packed
         working = LOGIT_COPIES * self.settings.max_batch * head.out_features
         working += PREFILL_WIDTHS * traits.prefill_tokens * head.in_features
@@ -107,14 +110,20 @@ class SamplerSetup:
             return WeightStore(folder, write)
 
         def write_base(path: Path) -> None:
-            write(dict(load_frozen(files, torch.device("cpu"), dtype).named_parameters()), path)
+            weights = dict(load_frozen(files, torch.device("cpu"), dtype).named_parameters())
+            write(OnDemand(weights, lambda name: widened(weights[name], dtype)), path)
 
-        as_stored = self.settings.fp8 == "off" and not (files.new_rows or files.merges_adapter)
+        as_stored = self.settings.fp8 == "off" and not (files.new_rows or files.merges_adapter or files.quantises)
         return WeightStore(folder, Adapters(files, lora).write, None if as_stored else write_base)
 
     def open_engines(self, compute: Compute, weight_store: WeightStore, stack: ExitStack) -> list[RemoteSampler]:
         """Return a sampler for each URL. With none, return one that starts an engine, which ends with the stack."""
         files, settings, lora = self.files, self.settings, self.loader.lora
+        if files.published_nf4:
+            raise BurnishError(
+                f"{files.name} is a bitsandbytes checkpoint, which an engine cannot be sent weights for. Use "
+                "the embedded sampler, or choose the model that it was quantised from and set lora.base to nf4."
+            )
         device, cluster = self.plan.device, self.plan.cluster
         sleeps = cluster.placement == "together" or not (settings.url or cluster.samplers)
         targets = Adapters(files, lora).targets if lora.rank else []

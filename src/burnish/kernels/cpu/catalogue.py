@@ -3,8 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-from burnish.kernels import adam, attention, head, linear, matmul, paged, pointwise, seam
+from burnish.kernels import adam, attention, head, linear, matmul, nf4, paged, pointwise, seam
 from burnish.kernels.cpu import attention as c_attention
+from burnish.kernels.cpu import nf4 as c_nf4
 from burnish.kernels.cpu import pointwise as c_pointwise
 from burnish.kernels.cpu import products as c_products
 
@@ -12,6 +13,8 @@ TUNED: dict[seam.Kernel[..., Any], Callable[..., Any]] = {
     matmul.project: c_products.project,
     matmul.logits_of: c_products.logits_of,
     matmul.multiply: c_products.multiply,
+    nf4.encode_: c_nf4.encode_,
+    nf4.decode: c_nf4.decode,
     linear.project_layers: c_products.project_layers,
     linear.after_swiglu: c_products.after_swiglu,
     head.sampler_logits: c_products.sampler_logits,

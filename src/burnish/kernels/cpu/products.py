@@ -11,15 +11,17 @@ import torch
 from torch import Tensor, nn
 
 from burnish.kernels import linear, matmul
-from burnish.kernels.cpu import native
+from burnish.kernels.cpu import native, nf4
 from burnish.kernels.cpu.pointwise import swiglu
 from burnish.kernels.head import Head
 from burnish.kernels.linear import Linear, rows_gradient, split_by_weight, weight_gradients, with_adapters
+from burnish.kernels.nf4 import NF4, has_nf4, widened
 from burnish.kernels.shards import local
 
 SIDE = 32  # the side of a packed block
 SPARE = 32  # Panels are padded by at most this many columns.
 DEEPEST = 1536  # A longer sum is made in parts, whose panels stay in the processor's cache.
+MOST_ROWS_BY_CODES = 512  # More rows are multiplied by a widened nf4 weight, which gives the same bits.
 
 
 class Packed(NamedTuple):
@@ -89,6 +91,9 @@ def _blocks(lines: int, depth: int) -> Tensor:
 
 
 def project(rows: Tensor, weights: Sequence[Tensor], dtype: torch.dtype = torch.float32) -> Tensor:
+    if has_nf4(weights):
+        parts = [_project_one(rows, weight, dtype) for weight in weights]
+        return torch.cat(parts, 1) if len(parts) > 1 else parts[0]
     if dtype == torch.bfloat16:
         return project_packed(rows, pack_weights(weights))
     (count, inputs), rows = rows.shape, native.packed_rows(rows)
@@ -103,11 +108,18 @@ def project(rows: Tensor, weights: Sequence[Tensor], dtype: torch.dtype = torch.
     return output
 
 
+def _project_one(rows: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    if isinstance(weight, NF4) and nf4.can_project(weight) and len(rows) <= MOST_ROWS_BY_CODES:
+        return nf4.project(rows, weight, dtype)
+    return project(rows, [widened(weight, dtype)], dtype)
+
+
 def logits_of(hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return project(hidden, [weight], dtype)
 
 
 def multiply(left: Tensor, right: Tensor, total: Tensor, add: bool, dtype: torch.dtype = torch.float32) -> Tensor:
+    right = widened(right, dtype)
     if total.stride(1) != 1:
         return matmul.multiply.twin(left, right, total, add, dtype)
     if dtype == torch.bfloat16:
@@ -144,7 +156,7 @@ def _product(rows: Tensor, weights: list[Tensor], first: Linear, part: str) -> T
     dtype, packed = first.compute_dtype, first.mode.packed
     if torch.is_grad_enabled():
         return linear.Project.apply(rows, dtype, *weights) if dtype == torch.float32 else _Packed.apply(rows, *weights)
-    if dtype == torch.float32 or not first.mode.decoding:
+    if dtype == torch.float32 or not first.mode.decoding or has_nf4(weights):
         return project(rows, list(map(local, weights)), dtype)
     if (first, part) not in packed:
         packed[first, part] = pack_weights(weights)

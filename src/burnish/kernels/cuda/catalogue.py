@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from burnish.kernels.attention import AttentionParams, tree_attention
-from burnish.kernels.cuda import flex, paged, pointwise, products, trials
+from burnish.kernels.cuda import flex, nf4, paged, pointwise, products, trials
 from burnish.kernels.cuda.checked import Checked, Form
 from burnish.kernels.embedding import add_rows_
 from burnish.kernels.linear import Linear, is_adapted, project_layers
@@ -44,6 +44,7 @@ def compiled_kernels() -> list[Checked]:
         Checked("paged attention for prefixes", extend_attention, extending, trials.extend_attention, _heads),
         Checked("the experts' grouped products", grouped_product, experts, trials.grouped_product, _stack),
         Checked("the experts' grouped gradient", grouped_gradient_, experts_gradient, trials.grouped_gradient_, _stack),
+        *nf4.checked_kernels(),
     ]
 
 
@@ -76,7 +77,7 @@ def _heads(*arguments: Any) -> Hashable:
 
 
 def _layers(rows: Tensor, layers: Sequence[Linear]) -> Hashable:
-    return rows.dtype, layers[0].compute_dtype, layers[0].weight.dtype, is_adapted(layers)
+    return rows.dtype, layers[0].compute_dtype, layers[0].weight.dtype, type(layers[0].weight), is_adapted(layers)
 
 
 def _stack(rows: Tensor, *others: Any) -> Hashable:

@@ -10,11 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from burnish.kernels import linear, matmul
+from burnish.kernels import linear, matmul, nf4
 from burnish.kernels.linear import Linear, is_adapted, joined, split_by_weight, weight_gradients
+from burnish.kernels.nf4 import NF4, has_nf4, widened
 
 Matrix = Callable[[], Tensor]  # returns the matrix to multiply by; a sharded model rebuilds it for the backward pass
 ALIGNMENT = 8  # Torch's bf16 kernel takes only widths that are multiples of this.
+MOST_ROWS_BY_CODES = 1024  # For more rows, an nf4 weight is widened for cuBLAS, and then dropped.
 
 
 def multiply(left: Tensor, right: Tensor, total: Tensor, add: bool, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -37,11 +39,21 @@ def add_rows_(total: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
 def project_layers(rows: Tensor, layers: Sequence[Linear]) -> Tensor:
     # The adapters' output is computed first, so that the base's product is added to it before any rounding.
     mode, dtype, weights = layers[0].mode, layers[0].compute_dtype, [layer.weight for layer in layers]
+    if has_nf4(weights):
+        return _project_nf4(rows, layers)
     if dtype == torch.float32:
         return linear.project_layers.twin(rows, layers)
     narrow = rows.to(dtype)
     start = _adapted(narrow, layers, rows.dtype) if is_adapted(layers) else None
     return _Product.apply(narrow, start, lambda: mode.copy_of(weights, dtype), rows.dtype, *weights)
+
+
+def _project_nf4(rows: Tensor, layers: Sequence[Linear]) -> Tensor:
+    weights, narrow = [layer.weight for layer in layers], rows.to(layers[0].compute_dtype)
+    if len(layers) > 1 and not all(isinstance(each, NF4) and each.has_whole_blocks for each in weights):
+        return torch.cat([project_layers(rows, [layer]) for layer in layers], 1)  # These cannot be joined.
+    start = _adapted(narrow, layers, rows.dtype) if is_adapted(layers) else None
+    return _Product.apply(narrow, start, lambda: nf4.joined(weights), rows.dtype, *weights)
 
 
 def _adapted(rows: Tensor, layers: Sequence[Linear], dtype: torch.dtype) -> Tensor:
@@ -59,6 +71,9 @@ def _adapted(rows: Tensor, layers: Sequence[Linear], dtype: torch.dtype) -> Tens
 
 def _times(rows: Tensor, matrix: Tensor, start: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Return rows @ matrix.T in `dtype`, added to `start` in place if there is one."""
+    if isinstance(matrix, NF4) and matrix.has_whole_blocks and len(rows) <= MOST_ROWS_BY_CODES:
+        return nf4.nf4_product(rows, matrix, start, dtype)
+    matrix = widened(matrix, rows.dtype)
     if dtype == rows.dtype:
         return rows @ matrix.T if start is None else start.addmm_(rows, matrix.T)
     total = rows.new_empty(len(rows), len(matrix), dtype=dtype) if start is None else start
@@ -80,7 +95,7 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor | None, ...]:
         (rows,), grad = ctx.saved_tensors, output_grad.to(ctx.narrow)
         grads = weight_gradients(split_by_weight(grad, ctx.weights), rows, ctx.narrow)
-        rows_grad = grad @ ctx.matrix() if ctx.needs_input_grad[0] else None
+        rows_grad = grad @ widened(ctx.matrix(), ctx.narrow) if ctx.needs_input_grad[0] else None
         return rows_grad, output_grad if ctx.needs_input_grad[1] else None, None, None, *grads
 
 

@@ -16,6 +16,7 @@ from burnish.kernels.attention import AttentionParams, TreeLayout
 from burnish.kernels.cache import Pool, Prompt, places, slots_of
 from burnish.kernels.cuda.checked import Form
 from burnish.kernels.linear import Linear, adapt, is_adapted
+from burnish.kernels.nf4 import NF4, quantise
 from burnish.kernels.paged import BlockTable, CachedReply, DecodeLayout, ExtendLayout, Extension
 from burnish.kernels.pointwise import HeadNorms
 
@@ -105,7 +106,8 @@ def project_layers(form: Form, rows: Tensor, real: Sequence[Linear]) -> Results:
     layers = nn.ModuleList(nn.Linear(64, outputs, bias=False, device="meta") for outputs in (48, 16))
     Linear.adopt(layers, real[0].compute_dtype)
     for layer, outputs in zip(layers, (48, 16), strict=True):
-        layer.weight = nn.Parameter(random(outputs, 64, dtype=like.dtype), like.requires_grad)
+        weight = random(outputs, 64, dtype=like.dtype)
+        layer.weight = nn.Parameter(quantise(weight) if isinstance(like, NF4) else weight, like.requires_grad)
     if is_adapted(real):
         adapt(layers[1], random(8, 64, dtype=torch.float32), random(16, 8, dtype=torch.float32), 0.5)
     rows = random.like(rows, ROWS, 64)
