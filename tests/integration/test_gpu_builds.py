@@ -30,7 +30,7 @@ def test_every_kernel_builds_at_the_first_attempt_within_the_cards_shared_memory
     built = json.loads(done.stdout.splitlines()[-1])
     kernels, names = built["kernels"], " ".join(kernel["name"] for kernel in built["kernels"])
     assert not built["retried"], done.stderr
-    assert len(OURS) == 5 and set(names.split()) > OURS
+    assert len(OURS) == 7 and set(names.split()) > OURS
     assert all(part in names for part in ("flex_attention_backward", "rsqrt", "roll", "silu", "exp"))
     assert max(kernel["shared"] for kernel in kernels) <= SHARED_BYTES[capability]
     ours = [kernel for kernel in kernels if kernel["name"] in OURS]
@@ -40,4 +40,5 @@ def test_every_kernel_builds_at_the_first_attempt_within_the_cards_shared_memory
     # These read the cache and the experts, so a load of two bytes would cost most of the card's bandwidth.
     heavy = [kernel for kernel in ours if kernel["name"] != "paged_finish"]
     assert not [kernel for kernel in heavy if kernel["narrow_loads"]]
-    assert capability < 80 or {each["name"] for each in heavy if each["bf16_cores"]} == OURS - {"paged_finish"}
+    products = OURS - {"paged_finish", "nf4_decode"}
+    assert capability < 80 or {each["name"] for each in heavy if each["bf16_cores"]} == products

@@ -40,7 +40,8 @@ def test_codes_scales_and_numbers_are_those_of_bitsandbytes(monkeypatch, shape):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_product_by_codes_has_the_bits_of_the_widened_one_in_any_batch_and_widens_no_weight(dtype):
+def test_a_product_by_codes_has_the_bits_of_the_widened_one_in_any_batch_and_widens_no_weight(monkeypatch, dtype):
+    monkeypatch.setattr("burnish.kernels.cpu.nf4.CACHED", 0)
     with cpu.using(native.build()), using_threads(2):
         weights, rows = [quantise(random(1056, 320)), random(5, 320), quantise(random(40, 320))], random(600, 320)
         expected = project(rows, [widened(each) for each in weights], dtype)

@@ -8,6 +8,7 @@ from burnish.kernels.cpu import native
 from burnish.kernels.nf4 import BLOCK, NF4, levels_on
 
 SIDE = 32  # A thread decodes at most this many rows of a weight at once, and a batch is padded by at most as many.
+CACHED = 2**19  # the numbers in the rows of one call, so that they stay in the processor's cache
 
 
 def encode_(blocks: Tensor, codes: Tensor, scales: Tensor) -> None:
@@ -32,7 +33,10 @@ def project(rows: Tensor, weight: NF4, dtype: torch.dtype) -> Tensor:
     if weight.shape[1] != inputs:
         raise ValueError(f"A weight of shape {tuple(weight.shape)} cannot take {inputs} inputs")
     output, levels = rows.new_empty(count, len(weight)), levels_on(weight.device)
-    scratch = [torch.empty(lines * inputs, dtype=dtype) for lines in (count + SIDE, torch.get_num_threads() * SIDE)]
-    operands = rows, rows.stride(0), count, inputs, weight.codes, weight.scales, levels, len(weight)
-    native.call("project_nf4_bf16" if dtype == torch.bfloat16 else "project_nf4", *operands, output, *scratch)
+    name = "project_nf4_bf16" if dtype == torch.bfloat16 else "project_nf4"
+    most = min(count, max(CACHED // inputs // SIDE, 4) * SIDE)
+    scratch = [torch.empty(lines * inputs, dtype=dtype) for lines in (most + SIDE, torch.get_num_threads() * SIDE)]
+    for own, result in zip(rows.split(most), output.split(most), strict=True):
+        operands = own, own.stride(0), len(own), inputs, weight.codes, weight.scales, levels, len(weight)
+        native.call(name, *operands, result, *scratch)
     return output

@@ -21,7 +21,6 @@ from burnish.kernels.shards import local
 SIDE = 32  # the side of a packed block
 SPARE = 32  # Panels are padded by at most this many columns.
 DEEPEST = 1536  # A longer sum is made in parts, whose panels stay in the processor's cache.
-MOST_ROWS_BY_CODES = 512  # More rows are multiplied by a widened nf4 weight, which gives the same bits.
 
 
 class Packed(NamedTuple):
@@ -109,7 +108,7 @@ def project(rows: Tensor, weights: Sequence[Tensor], dtype: torch.dtype = torch.
 
 
 def _project_one(rows: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
-    if isinstance(weight, NF4) and nf4.can_project(weight) and len(rows) <= MOST_ROWS_BY_CODES:
+    if isinstance(weight, NF4) and nf4.can_project(weight):
         return nf4.project(rows, weight, dtype)
     return project(rows, [widened(weight, dtype)], dtype)
 

@@ -64,7 +64,7 @@ def _has_few_for_each(rows: Tensor, stack: NF4) -> bool:
 
 def _tiling(rows: Tensor, few: bool) -> dict[str, int]:
     """Return a tile's sizes. Few rows get a narrow and deep one, so that every multiprocessor has codes to read."""
-    if rows.dtype == torch.float32:
+    if rows.dtype == torch.float32 or torch.cuda.get_device_capability(rows.device) < (8, 0):  # with no tensor cores
         return {"HEIGHT": 16, "WIDTH": 32, "DEPTH": 64, "num_warps": 4, "num_stages": 2}
     if few:
         return {"HEIGHT": 16, "WIDTH": 32, "DEPTH": 256, "num_warps": 4, "num_stages": 2}
