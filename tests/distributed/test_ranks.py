@@ -77,6 +77,7 @@ CASES = {
 LORA_CASES = {
     "two: with a reference, offloaded": ("llama", TWO | KL | {"offload": True}),
     "two: a bf16 base, a critic": ("qwen3", TWO | {"precision": "bf16", "method": "ppo", "critic": "gpt2"}),
+    "two: an nf4 base, with a reference": ("qwen3_moe", TWO | KL | {"lora": {"rank": 3, "base": "nf4"}}),
     "both: split and whole layers, recomputed": ("qwen3_5_text", BOTH | RECOMPUTE),
     "split: tuned layers with biases": ("qwen2", SPLIT | KL),
 }
@@ -188,7 +189,8 @@ def shake_adapters(rank):
 def test_adapters_start_alike_and_get_the_gradient_of_one_process(spawn, tmp_path, case):
     family, settings = LORA_CASES[case]
     settings = with_companions(settings, tmp_path)
-    config = config_of(save_tiny_model(tmp_path / "model", family), tmp_path / "run", lora={"rank": 3}, **settings)
+    settings = {"lora": {"rank": 3}} | settings
+    config = config_of(save_tiny_model(tmp_path / "model", family), tmp_path / "run", **settings)
     proxy, (learner, run) = on_ranks(config, spawn), alone(config)
     assert all(".lora_" in name for name in proxy.weights())
     torch.testing.assert_close(dict(proxy.weights()), learner.weights(), rtol=0, atol=0)
