@@ -214,6 +214,12 @@ def keeping_freed_memory() -> Iterator[None]:
         libc.malloc_trim(0)
 
 
+def release_heap_gaps() -> None:
+    """Hand the kernel the pages that lie free between the heap's blocks. The room at the heap's end stays."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(sys.maxsize))
+
+
 def _ask_for_huge_pages(libc: ctypes.CDLL, size: int) -> None:
     """Grow the heap by untouched addresses and mark them for huge pages, so that one fault brings 512 small pages."""
     libc.malloc.restype = ctypes.c_void_p

@@ -19,7 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.pytorch_utils import Conv1D
 
 from burnish.core.errors import BurnishError
-from burnish.kernels.device import device_of
+from burnish.kernels.device import device_of, release_heap_gaps
 from burnish.kernels.nf4 import NF4, widened
 from burnish.models import loading, opening, quantised
 from burnish.models import tokenizer as tokenization
@@ -205,6 +205,7 @@ class ModelFiles:
         """
 
         def place(name: str, parameter: nn.Parameter) -> nn.Parameter:
+            release_heap_gaps()  # Each weight is read in fp32, and the next seldom fits the gap that this leaves.
             weight = self._as_run(name, parameter.data, device)
             if name not in narrow or name not in self.nf4_weights:
                 weight = widened(weight).to(device, torch.bfloat16 if name in narrow else parameter.dtype)
