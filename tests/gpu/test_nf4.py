@@ -11,10 +11,10 @@ from burnish.kernels.cuda import nf4 as forms
 from burnish.kernels.cuda import products
 from burnish.kernels.nf4 import quantise
 from burnish.models.files import ModelFiles
-from burnish.models.frozen import load_frozen
 from burnish.models.lora import Adapters
 from burnish.models.policy import Policy
 from burnish.models.settings import LoraSettings
+from burnish.models.setup import load_frozen
 from tests.support.adapters import shake
 from tests.support.gpu import BF16, FP32, GPU, TARGETS, error_of, saved_model
 from tests.support.numeric import engine, requests, sample

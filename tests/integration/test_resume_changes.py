@@ -16,8 +16,8 @@ import burnish
 from burnish import BurnishError, api
 from burnish.core.code_digest import code_digest, was_edited
 from burnish.models.files import ModelFiles
-from burnish.models.frozen import load_frozen
 from burnish.models.policy import Policy
+from burnish.models.setup import load_frozen
 from burnish.viewer.overview import overview
 from burnish.viewer.reading import Confined
 from tests.support import supervised

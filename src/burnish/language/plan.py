@@ -216,11 +216,12 @@ def _ways_to_fit(
 ) -> str:
     """Return the changes of settings that would make a run need less memory, as a list in words."""
     learns, roles, has_lora = companions is not None, companions or {}, config.lora.rank is not None
+    bars_nf4 = config.sampler.fp8 != "off" or config.cluster.tensor_parallel > 1 or config.cluster.offload
     ways = {
         "choose a smaller model": True,
         "set lora.rank": learns and not has_lora,
         "set precision to bf16": learns and has_lora and plan.precision != "bf16",
-        "set lora.base to nf4": learns and has_lora and not config.lora.base,
+        "set lora.base to nf4": learns and has_lora and not config.lora.base and not bars_nf4,
         "set loss.kl.coef to 0": "reference" in roles and not has_lora and not config.supervised,
         "unset critic.model": "critic" in roles,
         "choose a smaller teacher": "teacher" in roles,

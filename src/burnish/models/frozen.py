@@ -5,22 +5,19 @@ import inspect
 import re
 from collections.abc import Collection
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from burnish.kernels.device import Device, device_of
+from burnish.kernels.device import Device
 from burnish.kernels.embedding import Embedding
 from burnish.kernels.linear import Linear
 from burnish.kernels.nf4 import NF4, nf4_bytes
 from burnish.models.experts import expert_stacks
 from burnish.models.fast import FAMILIES, adopt_products
 from burnish.models.tier import decoder_layers
-
-if TYPE_CHECKING:
-    from burnish.models.files import ModelFiles
 
 _ROUTER = re.compile(r"\.(gate|shared_expert_gate)$|\.router\b")
 
@@ -94,10 +91,3 @@ def freeze(network: Any, dtype: torch.dtype, device: Device) -> Any:
     if network.get_input_embeddings().weight.dtype != torch.float32:
         Embedding.adopt(network.get_input_embeddings())
     return network.requires_grad_(False)
-
-
-def load_frozen(files: "ModelFiles", place: torch.device, dtype: torch.dtype) -> Any:
-    """Load a frozen model, without ever holding the whole of it in fp32."""
-    device, nf4 = device_of(place), files.nf4_weights
-    narrow = frozen_narrow_weights(files.skeleton, dtype, device, nf4)
-    return freeze(files.load_network(place, narrow | nf4), dtype, device)

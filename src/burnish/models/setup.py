@@ -3,16 +3,17 @@
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.protocols import Role, Weights
 from burnish.kernels import fp8
-from burnish.kernels.device import is_out_of_memory
+from burnish.kernels.device import device_of, is_out_of_memory
 from burnish.kernels.plan import Plan
 from burnish.models.files import ModelFiles
-from burnish.models.frozen import load_frozen
+from burnish.models.frozen import freeze, frozen_narrow_weights
 from burnish.models.lora import Adapters, FrozenBase
 from burnish.models.policy import Policy
 from burnish.models.settings import LoraSettings
@@ -57,6 +58,13 @@ class ModelLoader:
                 f"{files.name} ({files.config.model_type}) cannot be run as a body and an output head: "
                 f"{first_line(error)}. Choose another model."
             ) from error
+
+
+def load_frozen(files: ModelFiles, place: torch.device, dtype: torch.dtype) -> Any:
+    """Load a frozen model, without ever holding the whole of it in fp32."""
+    device, nf4 = device_of(place), files.nf4_weights
+    narrow = frozen_narrow_weights(files.skeleton, dtype, device, nf4)
+    return freeze(files.load_network(place, narrow | nf4), dtype, device)
 
 
 def write_merged(files: ModelFiles, lora: LoraSettings, adapter: Weights, folder: Path) -> None:

@@ -25,10 +25,9 @@ from burnish.kernels.nf4 import widened
 from burnish.kernels.plan import Plan, round_budget
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import cache_bytes_per_token, packed_bytes
-from burnish.models.frozen import load_frozen
 from burnish.models.lora import Adapters
 from burnish.models.policy import Policy
-from burnish.models.setup import ModelLoader, write_model
+from burnish.models.setup import ModelLoader, load_frozen, write_model
 from burnish.runtime.threads import Compute
 from burnish.samplers.broadcast import Broadcast, vllm_collectives
 from burnish.samplers.check import FP8_TOLERANCE, TOLERANCE, check_against, probe
