@@ -7,7 +7,7 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from burnish.kernels import cpu, nf4
 from burnish.kernels.cpu import native
 from burnish.kernels.linear import Linear, side_by_side
-from burnish.kernels.matmul import project
+from burnish.kernels.matmul import multiply, project
 from burnish.kernels.nf4 import quantise, widened
 from burnish.kernels.plan import using_threads
 from tests.support.numeric import peak_bytes
@@ -47,6 +47,9 @@ def test_a_product_by_codes_has_the_bits_of_the_widened_one_in_any_batch_and_wid
         expected = project(rows, [widened(each) for each in weights], dtype)
         for count in (1, 8, 37, 600):
             assert torch.equal(project(rows[:count], weights, dtype), expected[:count])
+        left = random(9, 1056)
+        totals = [multiply(left, each, random(9, 320), False, dtype) for each in (weights[0], widened(weights[0]))]
+        torch.testing.assert_close(*totals, rtol=0, atol=1e-3)
         assert peak_bytes(project, rows[:8], weights[:1], dtype) < weights[0].numel()
 
 

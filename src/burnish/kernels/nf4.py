@@ -71,11 +71,16 @@ class NF4(Tensor):
         *outer, rows, columns = self.shape
         return NF4(self.codes, self.scales, (*outer, columns, rows), not self.transposed)
 
+    def rows(self, start: int, stop: int) -> "NF4":
+        """Return a slice of the first axis of a weight that has whole blocks."""
+        each, stop = len(self.scales) // len(self), min(stop, len(self))
+        blocks = slice(start * each, stop * each)
+        return NF4(self.codes[blocks], self.scales[blocks], (stop - start, *self.shape[1:]))
+
     def matrix(self, index: int) -> "NF4":
         """Return one matrix of a stack that has whole blocks."""
-        count = len(self.scales) // len(self)
-        blocks = slice(index * count, (index + 1) * count)
-        return NF4(self.codes[blocks], self.scales[blocks], self.shape[1:])
+        own = self.rows(index, index + 1)
+        return NF4(own.codes, own.scales, self.shape[1:])
 
 
 def _concatenated(operator: Any, weights: Sequence[Tensor], dim: int = 0) -> NF4 | None:

@@ -21,6 +21,7 @@ from burnish.kernels.shards import local
 SIDE = 32  # the side of a packed block
 SPARE = 32  # Panels are padded by at most this many columns.
 DEEPEST = 1536  # A longer sum is made in parts, whose panels stay in the processor's cache.
+WIDENED_ROWS = 512  # An nf4 weight is widened in slices, since whole ones would leave large gaps in the heap.
 
 
 class Packed(NamedTuple):
@@ -118,6 +119,11 @@ def logits_of(hidden: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def multiply(left: Tensor, right: Tensor, total: Tensor, add: bool, dtype: torch.dtype = torch.float32) -> Tensor:
+    if isinstance(right, NF4) and right.has_whole_blocks and len(right) > WIDENED_ROWS:
+        for start in range(0, len(right), WIDENED_ROWS):
+            stop = start + WIDENED_ROWS
+            multiply(left[:, start:stop], right.rows(start, stop), total, add or start > 0, dtype)
+        return total
     right = widened(right, dtype)
     if total.stride(1) != 1:
         return matmul.multiply.twin(left, right, total, add, dtype)
