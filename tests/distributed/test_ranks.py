@@ -94,6 +94,7 @@ CASES = {
 LORA_CASES = {
     "two: with a reference, offloaded": ("llama", TWO | KL | {"offload": True}),
     "two: a bf16 base, a critic": ("qwen3", TWO | {"precision": "bf16", "method": "ppo", "critic": "gpt2"}),
+    "two: an nf4 base, with a reference": ("qwen3_moe", TWO | KL | {"lora": {"rank": 3, "base": "nf4"}}),
     "both: split and whole layers, recomputed": ("qwen3_5_text", BOTH | RECOMPUTE),
     "split: tuned layers with biases": ("qwen2", SPLIT | KL),
     "both: experts, embedding and head": (

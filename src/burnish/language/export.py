@@ -113,10 +113,11 @@ def _must_be_same(config: LanguageConfig, model: OpenModel) -> dict[str, str]:
     files, critic = model.files, (model.companions or {}).get("critic")
     base = _frozen_weights(model) if trains_a_part(config, files) else None
     has_experts = any(adapts_experts(each, config.lora) for each in (files, critic) if each is not None)
+    optional = {"experts": has_experts, "base": config.lora.base}  # Stored digests have these only where they apply.
     same = {
         "architecture": [_shapes(files), files.yarn_factor] if files.yarn_factor else _shapes(files),
         "tokenizer, chat template or stop tokens": files.fingerprint(),
-        "lora settings": config.lora.model_dump(exclude=set() if has_experts else {"experts"}),
+        "lora settings": config.lora.model_dump(exclude={name for name, counts in optional.items() if not counts}),
         "frozen weights": base,
         "critic": [config.has_critic, critic and _shapes(critic)],
     }

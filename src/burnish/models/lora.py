@@ -17,10 +17,11 @@ from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.core.protocols import Weights
 from burnish.core.seeds import derive_seed
 from burnish.kernels.linear import LinearState, state_of
-from burnish.models.adapter import FUSED, TOKEN_ROWS, WHOLE, ends_among, head_names
+from burnish.models.adapter import FUSED, ON_NF4, TOKEN_ROWS, WHOLE, ends_among, head_names
 from burnish.models.files import ModelFiles, quiet_transformers, with_rows
 from burnish.models.frozen import projections, read_directly
 from burnish.models.policy import ParamScope, Policy
+from burnish.models.quantised import write_description
 from burnish.models.reward_model import TEMPLATE_DATE, RewardModelFiles
 from burnish.models.settings import LoraSettings
 from burnish.models.targets import (
@@ -162,6 +163,8 @@ class Adapters:
         if needs_own_base := brings_base(files):
             config.base_model_name_or_path = config.revision = None
         self._write(tensors, config, folder)
+        if files.quantises:
+            write_description(files.skeleton, files.nf4_weights, folder / ON_NF4)
         if needs_own_base:
             write_trained(files, {}, folder / "base")
         own_files = files.adapter is not None and any(map(files.adapter.source.find, _BESIDE_AN_ADAPTER))
@@ -271,7 +274,9 @@ def settings_of(files: ModelFiles) -> LoraSettings:
     adapter, network = files.adapter, files.skeleton
     own = adapter.targets(network)
     experts = _has_stacks(own.values()) or not _has_stacks(_adaptable(network).values())
-    usual = LoraSettings(rank=adapter.rank, alpha=adapter.alpha, experts=experts)
+    usual = LoraSettings(
+        rank=adapter.rank, alpha=adapter.alpha, experts=experts, base="nf4" if adapter.on_nf4 else None
+    )
     if _chosen(files, network, usual).keys() == own.keys():
         return usual
     layers, stacks = _peft_targets(network, own)
