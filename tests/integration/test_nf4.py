@@ -63,7 +63,7 @@ def logp_of(network):
     [
         ("qwen3_moe", WIDE | {"moe_intermediate_size": 64}, "native", "fp32"),
         ("gpt_oss", WIDE, "torch", "fp32"),  # Its stacks are transposed, and have biases.
-        ("qwen3_next", {}, "native", "fp32"),  # Its blocks cross its rows, and it runs in the general tier.
+        ("qwen3_next", {}, "native", "fp32"),  # Its blocks cross its rows, and it has recurrent layers.
         ("llama", WIDE, "native", "bf16"),
     ],
 )
@@ -88,8 +88,12 @@ def test_sampler_and_learner_are_the_stock_model_with_rounded_weights(tmp_path, 
         expected = by_peft(stock, tmp_path / "adapter")
         ours, theirs = policy(pack(TARGETS)).logp, logp_of(expected)
         (ours.sum() + theirs.sum()).backward()
-        grads = [[each.grad.flatten() for each in x.parameters() if each.requires_grad] for x in (policy, expected)]
-        assert relative_error(*map(torch.cat, grads)) < tolerance
+        grads = {name: each.grad for name, each in policy.network.named_parameters() if each.requires_grad}
+        write_adapter(files, config, grads, tmp_path / "grads")  # This gives the experts' factors peft's layout.
+        as_peft = by_peft(stock, tmp_path / "grads")
+        got = [each.detach().flatten() for each in as_peft.parameters() if each.requires_grad]
+        wanted = [each.grad.flatten() for each in expected.parameters() if each.requires_grad]
+        assert relative_error(torch.cat(got), torch.cat(wanted)) < tolerance
         (call,) = sample(engine(policy), requests([range(20, 30)], max_tokens=4))
         assert relative_error(torch.tensor(call.sampler_logp), stock_logp(expected, call).detach()) < tolerance / 5
 
