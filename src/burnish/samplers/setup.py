@@ -6,6 +6,7 @@ A new engine is a `Server` with an entry in SERVERS, and its name in `SamplerSet
 import math
 import os
 import shlex
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -16,19 +17,19 @@ from typing import Any
 import torch
 
 from burnish.core.errors import BurnishError
-from burnish.core.protocols import OnDemand, Sampler, Score, Weights
+from burnish.core.protocols import Sampler, Score, Weights
 from burnish.core.settings import RolloutSettings
 from burnish.core.targets import Array, Targets
 from burnish.kernels import fp8
 from burnish.kernels.device import device_of, free_memory
 from burnish.kernels.linear import adapter_weights
-from burnish.kernels.nf4 import widened
 from burnish.kernels.plan import Plan, round_budget
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import cache_bytes_per_token, packed_bytes
 from burnish.models.lora import Adapters
 from burnish.models.policy import Policy
-from burnish.models.setup import ModelLoader, load_frozen, write_model
+from burnish.models.setup import ModelLoader, write_model
+from burnish.models.writing import mapped_weights
 from burnish.runtime.threads import Compute
 from burnish.samplers.broadcast import Broadcast, vllm_collectives
 from burnish.samplers.check import FP8_TOLERANCE, TOLERANCE, check_against, probe
@@ -111,8 +112,8 @@ class SamplerSetup:
         Adapters(files, lora).require_only_linear(SERVERS[self.settings.kind].name)
 
         def write_base(path: Path) -> None:
-            weights = dict(load_frozen(files, torch.device("cpu"), dtype).named_parameters())
-            write(OnDemand(weights, lambda name: widened(weights[name], dtype)), path)
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                write(mapped_weights(files, Path(scratch)), path)
 
         as_stored = self.settings.fp8 == "off" and not (files.new_rows or files.merges_adapter or files.quantises)
         write_adapter = _where_held(Adapters(files, lora).write, "write_adapter")
