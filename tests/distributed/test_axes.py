@@ -30,7 +30,7 @@ from tests.support.forked import forking
 from tests.support.ranks import Reused, alone, config_of, gradients, on_ranks, rank_gradients, targets_of, uneven_groups
 from tests.support.runs import saved_state
 from tests.support.tiny import save_tiny_model
-from tests.support.tiny_vision import context, picture, save_tiny_vision_model
+from tests.support.tiny_vision import FAMILIES, context, picture, save_tiny_vision_model
 from tests.support.wiring import check_memory
 
 PIPELINE, CONTEXT, EXPERTS = {"pipeline_parallel": 2}, {"context_parallel": 2}, {"expert_parallel": 2}
@@ -67,6 +67,7 @@ CASES = {
     "all three, and tensor": ("moe", ALL_THREE | SPLIT, KL | BALANCED),
     "all three, adapters": ("moe", ALL_THREE | TWO, KL | {"lora": {"rank": 3, "targets": EVERYWHERE}}),
     "all three, bf16": ("moe", ALL_THREE, {"precision": "bf16", "loss": {"objective": "logp"}}),
+    "context: a base in nf4": ("llama", CONTEXT, {"lora": {"rank": 2, "base": "nf4"}}),
     "adapters on one stage only": ("llama", PIPELINE, {"lora": {"rank": 2, "targets": ["lm_head"]}}),
 }
 
@@ -149,7 +150,11 @@ def test_ranks_that_share_experts_slice_them_together(spawn, models, tmp_path):
     spawn.on_each(stop_slicing, rungs.MOST_SLICE_TOKENS)
 
 
-def test_pictures_are_encoded_on_the_first_stage(spawn, tmp_path):
+def test_pictures_are_encoded_on_the_first_stage(spawn, tmp_path, monkeypatch):
+    shallow = ModelFiles.open(model := save_tiny_vision_model(tmp_path / "shallow", "qwen3_vl"))
+    with pytest.raises(BurnishError, match="features after each of its first 2 layers"):
+        check_memory(config_of(model, tmp_path, cluster=PIPELINE), shallow, {})
+    monkeypatch.setitem(FAMILIES["qwen3_vl"]["config"]["text_config"], "num_hidden_layers", 4)
     model = save_tiny_vision_model(tmp_path / "model", "qwen3_vl")
     config = config_of(model, tmp_path / "run", cluster=PIPELINE | CONTEXT, vision={"train_encoder": True})
     _, (learner, run), groups = on_ranks(config, spawn), alone(config), uneven_groups()

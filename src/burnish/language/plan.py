@@ -133,8 +133,7 @@ def check_memory(
     if companions is not None:
         check_offload(config.optim, [], device, plan.has_ranks)
     if on_ranks:
-        if not neighbours:
-            check_layout([each.skeleton for each in (files, *(companions or {}).values())], plan.cluster)
+        check_layout([each.skeleton for each in (files, *(companions or {}).values())], plan.cluster)
         ranks, device = plan.cluster.world_size, torch.device("cpu") if plan.offloads else device
         here = (neighbours or ranks) if device_of(device).in_host_memory else 1
     needs = memory_needs(config, plan, files, companions, here, ranks)
@@ -195,7 +194,7 @@ def _whole_models(
         if role == "critic":
             needs["the critic"] = 8 * count + moments(role, count) + copies[role]
         elif ModelLoader(plan, config.lora).is_frozen(role):
-            needs[f"the {role}"] = frozen_bytes(models[role].skeleton, dtype, device) + dtype.itemsize * repeated[role]
+            needs[f"the {role}"] = _frozen_bytes(models[role], plan) + dtype.itemsize * repeated[role]
         else:
             needs[f"the {role}"] = 4 * count
     return needs
@@ -207,7 +206,7 @@ def _adapted_models(
     """Return the needs of a LoRA run: those that the ranks share out, and those that each has in full."""
     dtype, device, network = plan.dtype, plan.traits, models["policy"].skeleton
     bases = {
-        "its frozen weights" if role == "policy" else f"the {role}": frozen_bytes(each.skeleton, dtype, device)
+        "its frozen weights" if role == "policy" else f"the {role}": _frozen_bytes(each, plan)
         + dtype.itemsize * repeated[role]
         for role, each in models.items()
         if role != "reference"  # That is the policy's own base.
@@ -218,10 +217,17 @@ def _adapted_models(
     if "reference" in models and models["policy"].trains_adapter:
         own["the reference's adapters"] = 4 * Adapters(models["policy"], config.lora).count_parameters()
     if not (config.supervised or plan.cluster.samplers) and config.sampler.kind == "embedded":
-        own["the sampler's packed copy"] = packed_bytes(network, dtype, device, plan.kernels == "native")
+        native, nf4 = plan.kernels == "native", models["policy"].nf4_weights
+        own["the sampler's packed copy"] = packed_bytes(network, dtype, device, native, nf4)
         if trains and config.sampler.fp8 != "off":
             bases["the sampler's rounded base"] = bases["its frozen weights"]
+    if models["policy"].nf4_weights:  # Each rank holds such a base whole.
+        own = {"its frozen weights": bases.pop("its frozen weights")} | own
     return bases, {what: size for what, size in own.items() if size}  # A GPU packs nothing.
+
+
+def _frozen_bytes(files: ModelFiles, plan: Plan) -> int:
+    return frozen_bytes(files.skeleton, plan.dtype, plan.traits, files.nf4_weights)
 
 
 def _ways_to_fit(
@@ -229,10 +235,14 @@ def _ways_to_fit(
 ) -> str:
     """Return the changes of settings that would make a run need less memory, as a list in words."""
     learns, roles, has_lora = companions is not None, companions or {}, config.lora.rank is not None
+    cluster = config.cluster
+    splits_weights = cluster.mesh_shape["tensor"] * cluster.mesh_shape["pipeline"] > 1 or cluster.deals_experts
+    bars_nf4 = config.sampler.fp8 != "off" or splits_weights or cluster.offload
     ways = {
         "choose a smaller model": True,
         "set lora.rank": learns and not has_lora,
         "set precision to bf16": learns and has_lora and plan.precision != "bf16",
+        "set lora.base to nf4": learns and has_lora and not config.lora.base and not bars_nf4,
         "set loss.kl.coef to 0": "reference" in roles and not has_lora and not config.supervised,
         "unset critic.model": "critic" in roles,
         "choose a smaller teacher": "teacher" in roles,

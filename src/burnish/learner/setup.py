@@ -29,6 +29,7 @@ from burnish.models.tier import decoder_layers
 from burnish.parallel.fsdp import Sharded
 from burnish.parallel.mesh import SINGLE_PROCESS, DistributedMesh, Mesh, is_cut_off
 from burnish.parallel.policy import PartialPolicy
+from burnish.parallel.replicated import Replicated
 from burnish.parallel.schedule import most_in_flight
 from burnish.parallel.stages import UNCUT, Cut
 from burnish.runtime.threads import Compute, Stop
@@ -107,10 +108,18 @@ class LearnerSetup:
         mesh, plan = self.mesh, self.loader.plan
         if not isinstance(mesh, DistributedMesh):
             return self.loader.load(files, role)
+        scope: Sharded | Replicated
         try:
-            tuning = self.loader.tuning(files, role)
-            ranks = mesh.device_mesh, mesh.world, plan.offloads, mesh.tick
-            scope = Sharded(files, *ranks, plan.dtype, tuning, cut=mesh.cut, experts=mesh.experts)
+            tuning, ranks = self.loader.tuning(files, role), (mesh.device_mesh, mesh.world, plan.offloads, mesh.tick)
+            if tuning is None or not files.nf4_weights:
+                scope = Sharded(files, *ranks, plan.dtype, tuning, cut=mesh.cut, experts=mesh.experts)
+            elif mesh.cut == UNCUT:
+                scope = Replicated(self.loader.load_network(files, role), mesh.world, mesh.tick)
+            else:
+                raise BurnishError(
+                    f"The {role}, {files.name}, is held in nf4, and cluster.pipeline_parallel cannot cut that. Unset "
+                    "it, or choose the model that this one was quantised from."
+                )
             if mesh.splits_passes or mesh.deals_experts:
                 return PartialPolicy(files.skeleton, scope.network, plan.dtype, scope, mesh, frozen=tuning is not None)
             return Policy(scope.network, plan.dtype, scope=scope)

@@ -34,6 +34,7 @@ from burnish.store.weights import ADAPTER, ADAPTER_PREFIX
 
 PEFT_DEFAULT = 8  # of the rank and of alpha
 PICKLED = "adapter_model.bin"  # as peft saved adapters before it used safetensors
+ON_NF4 = "base_quantization_config.json"  # An adapter has this file if it was trained on its base in nf4.
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # peft's name for rows that take the place of a layer's own
 WHOLE = ".base_layer.weight"  # peft's name for the weight of an adapted embedding or head, which it saves whole
 FUSED = r".*\.gate_up_proj"  # the pattern whose rank and alpha peft doubles, if told to adapt both halves of it
@@ -134,6 +135,11 @@ class StoredAdapter:
             elif is_named(name, stacks):
                 found[name] = replace(target, doubled=self._doubles and bool(re.fullmatch(FUSED, name)))
         return found
+
+    @cached_property
+    def on_nf4(self) -> bool:
+        """Return whether this adapter was trained on its base's weights as nf4 rounds them."""
+        return self.source.find(ON_NF4) is not None
 
     @property
     def _doubles(self) -> bool:

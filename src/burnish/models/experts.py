@@ -20,6 +20,7 @@ from burnish.core.tree import Tree
 from burnish.kernels.embedding import look_up
 from burnish.kernels.linear import LinearState
 from burnish.kernels.matmul import grouped_linear
+from burnish.kernels.nf4 import NF4, grouped_nf4_linear
 from burnish.kernels.shards import local
 
 RouterLogits = list[tuple[Tensor, ...]]  # for each pass through the decoder, every router's logits, [rows, experts]
@@ -62,7 +63,7 @@ class GroupedExperts(nn.Module):
 
     def apply_experts(self: Any, rows: Tensor, experts: Tensor) -> Tensor:
         """Pass each of the rows through its one of `experts` [rows], by which they are sorted."""
-        held = torch.arange(len(local(self.down_proj.detach())), device=rows.device)
+        held = torch.arange(len(local(self.down_proj)), device=rows.device)
         ends = torch.searchsorted(experts, held, right=True, out_int32=True)
         rows = self._adapted(rows, _first_stack(self), experts, ends)
         rows = self._apply_gate(rows) if self.has_gate else self.act_fn(rows)
@@ -74,7 +75,10 @@ class GroupedExperts(nn.Module):
 
     def _project(self: Any, rows: Tensor, name: str, experts: Tensor, ends: Tensor) -> Tensor:
         stack, mode, dtype = getattr(self, name), self.mode, self.compute_dtype
-        output = grouped_linear(rows, stack, lambda: mode.copy_of([stack], dtype), ends, self.is_transposed)
+        if isinstance(stack, NF4):
+            output = grouped_nf4_linear(rows, stack, ends)
+        else:
+            output = grouped_linear(rows, stack, lambda: mode.copy_of([stack], dtype), ends, self.is_transposed)
         return (output + local(getattr(self, f"{name}_bias"))[experts]).to(dtype) if self.has_bias else output
 
 

@@ -16,6 +16,7 @@ from burnish.kernels.attention import PAGE, AttentionParams, Layout, RoundedLayo
 from burnish.kernels.device import Device, device_of
 from burnish.kernels.embedding import Embedding
 from burnish.kernels.linear import Linear, LinearState, after_swiglu, side_by_side
+from burnish.kernels.nf4 import has_nf4
 from burnish.kernels.pointwise import HeadNorms, rms_norm, split_heads
 from burnish.kernels.recurrent import ScanLayout
 from burnish.kernels.segments import Segments
@@ -33,8 +34,10 @@ def adopt_products(network: Any, dtype: torch.dtype, device: Device) -> LinearSt
     """Have the linear layers of any family, and its experts where the device groups them, multiply in `dtype`."""
     mode = Linear.adopt(network, dtype)
     for module in network.modules():
-        # transformers' own code for experts would skip their adapters.
-        if (device.groups_experts or has_stack_adapter(module)) and GroupedExperts.suits(module):
+        # transformers' own code for experts would skip their adapters, and would widen a whole stack in nf4.
+        if GroupedExperts.suits(module) and (
+            device.groups_experts or has_stack_adapter(module) or has_nf4(module.parameters())
+        ):
             _mix_in(GroupedExperts, module)
             module.compute_dtype, module.mode = device.activation_dtype(dtype), mode
     return mode

@@ -1,6 +1,6 @@
 """These are the settings of adapters, vision and mixtures of experts."""
 
-from typing import Any
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -20,6 +20,8 @@ class LoraSettings(Settings):
     every linear layer but the output head, and the routed experts of a mixture."""
     experts: bool = True
     """Adapt the routed experts of a mixture, where lora.targets covers them. vLLM and SGLang need false."""
+    base: Literal["nf4"] | None = None
+    """Hold the frozen base in four bits (QLoRA), for the sampler and the learner alike."""
 
 
 class VisionSettings(Settings):

@@ -23,7 +23,7 @@ from burnish.models.tier import decoder_layers
 from burnish.parallel.exchange import all_to_all, gather_rows
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class DealtBatch(Batch):
     """A DealtBatch has the whole tree but one rank's targets, whose `rows` index `own_rows`.
 
@@ -42,11 +42,11 @@ class DealtBatch(Batch):
         for each, targets in enumerate(by_rank):
             places[targets] = ways * np.arange(len(targets)) + each
         own = np.pad(by_rank[rank], (0, max(map(len, by_rank)) - len(by_rank[rank])))
-        columns = batch.rows[own] // ways, batch.labels[own], batch.temperature[own]
+        kept_ids = None if batch.kept_ids is None else batch.kept_ids[own]
+        columns = {"labels": batch.labels[own], "temperature": batch.temperature[own], "kept_ids": kept_ids}
+        fields: dict[str, Any] = vars(batch) | columns | {"rows": batch.rows[own] // ways}
         own_rows = np.minimum(np.arange(0, count, ways) + rank, count - 1)
-        return cls(
-            batch.tree, *columns, None if batch.kept_ids is None else batch.kept_ids[own], group, own_rows, places
-        )
+        return cls(**fields, group=group, own_rows=own_rows, places=places)
 
     def all_scores(self, own: Scores[Tensor]) -> Scores[Tensor]:
         """Return the scores of the whole batch's targets."""

@@ -29,10 +29,15 @@ _INDEX, _WHOLE = "model.safetensors.index.json", "model.safetensors"
 def own_share(files: ModelFiles, cut: Cut, ways: int, place: int) -> ModelFiles:
     """Return files whose `divert_weights` gives only a stage's weights, and only share `place` of `ways` of experts.
 
-    It gives more where it cannot tell: everything from pickles or through peft, and whole stacks to merge an adapter.
+    It gives more where it cannot tell: everything from pickles, nf4 or peft, and whole stacks to merge an adapter.
     """
     source, by_peft = files.source, files.adapter is not None and files.plain_lora is None
-    if (cut == UNCUT and ways == 1) or by_peft or not (source.find(_INDEX) or source.find(_WHOLE)):
+    if (
+        (cut == UNCUT and ways == 1)
+        or by_peft
+        or files.published_nf4
+        or not (source.find(_INDEX) or source.find(_WHOLE))
+    ):
         return files
     share = (1, 0) if files.merges_adapter else (ways, place)
     is_tied = head_of(files.skeleton).weight is files.skeleton.get_input_embeddings().weight

@@ -6,6 +6,7 @@ A new engine is a `Server` with an entry in SERVERS, and its name in `SamplerSet
 import math
 import os
 import shlex
+import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -25,10 +26,10 @@ from burnish.kernels.linear import adapter_weights
 from burnish.kernels.plan import Plan, round_budget
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import cache_bytes_per_token, packed_bytes
-from burnish.models.frozen import load_frozen
 from burnish.models.lora import Adapters
 from burnish.models.policy import Policy
 from burnish.models.setup import ModelLoader, write_model
+from burnish.models.writing import mapped_weights
 from burnish.runtime.threads import Compute
 from burnish.samplers.broadcast import Broadcast, vllm_collectives
 from burnish.samplers.check import FP8_TOLERANCE, TOLERANCE, check_against, probe
@@ -83,7 +84,9 @@ class SamplerSetup:
         """Bound a sampler's cache by the free memory, and return its size in tokens. Load everything else first."""
         policy, traits = sampler.engine.policy, self.plan.traits
         head = policy.network.get_output_embeddings()
-        packed = packed_bytes(policy.network, policy.dtype, traits, self.plan.kernels == "native")
+        packed = packed_bytes(
+            policy.network, policy.dtype, traits, self.plan.kernels == "native", self.files.nf4_weights
+        )
         free = free_memory(policy.device) - packed
         working = LOGIT_COPIES * self.settings.max_batch * head.out_features
         working += PREFILL_WIDTHS * traits.prefill_tokens * head.in_features
@@ -109,9 +112,10 @@ class SamplerSetup:
         Adapters(files, lora).require_only_linear(SERVERS[self.settings.kind].name)
 
         def write_base(path: Path) -> None:
-            write(dict(load_frozen(files, torch.device("cpu"), dtype).named_parameters()), path)
+            with tempfile.TemporaryDirectory(dir=folder) as scratch:
+                write(mapped_weights(files, Path(scratch)), path)
 
-        as_stored = self.settings.fp8 == "off" and not (files.new_rows or files.merges_adapter)
+        as_stored = self.settings.fp8 == "off" and not (files.new_rows or files.merges_adapter or files.quantises)
         write_adapter = _where_held(Adapters(files, lora).write, "write_adapter")
         return WeightStore(folder, write_adapter, None if as_stored else write_base)
 
@@ -127,6 +131,11 @@ class SamplerSetup:
         In a replica, a broadcast calls on the holders of the weights through `relay`.
         """
         files, settings, lora = self.files, self.settings, self.loader.lora
+        if files.published_nf4:
+            raise BurnishError(
+                f"{files.name} is a bitsandbytes checkpoint, which an engine cannot be sent weights for. Use "
+                "the embedded sampler, or choose the model that it was quantised from and set lora.base to nf4."
+            )
         device, cluster = self.plan.device, self.plan.cluster
         sleeps = cluster.placement == "together" or not (settings.url or cluster.samplers)
         targets = Adapters(files, lora).targets if lora.rank else []
