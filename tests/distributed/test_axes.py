@@ -22,7 +22,7 @@ from burnish.models import rungs
 from burnish.models.files import ModelFiles
 from burnish.parallel.reading import own_share
 from burnish.parallel.schedule import RECEIVE, RUN, SEND, most_in_flight, steps_of
-from burnish.parallel.stages import Cut
+from burnish.parallel.cut import Cut
 from burnish.store.checkpoints import Checkpoints
 from tests.support import base_models, supervised
 from tests.support.adapters import EVERYWHERE

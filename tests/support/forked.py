@@ -7,6 +7,7 @@ import pickle
 import traceback
 from datetime import timedelta
 
+from burnish.core.errors import Died
 from burnish.parallel import mesh
 from burnish.runtime.threads import Compute
 
@@ -30,7 +31,10 @@ class Forked:
         return self._result
 
     def _result(self):
-        value, error = pickle.loads(self._pipe.recv_bytes())
+        try:
+            value, error = pickle.loads(self._pipe.recv_bytes())
+        except (EOFError, OSError):
+            raise Died(f"The process of {self.name} died.") from None
         if error is not None:
             raise error
         return value

@@ -20,7 +20,7 @@ from burnish.learner.microbatch import Forward, MicrobatchRunner, Scored
 from burnish.models.experts import Routers
 from burnish.models.rungs import Rung
 from burnish.parallel.context import DealtBatch
-from burnish.parallel.mesh import DistributedMesh
+from burnish.parallel.mesh import DistributedMesh, Stranded
 from burnish.parallel.schedule import RECEIVE, SEND, Pass, Transfers, steps_of
 
 T = TypeVar("T")
@@ -74,8 +74,11 @@ class PipelineRunner(MicrobatchRunner):
         if self._mesh.pipeline is None:
             yield from (self._last_chunk(job, *microbatch, None) for microbatch in microbatches)
             return
-        self._error = None
-        yield from self._pipelined(job, list(microbatches), Transfers(self._mesh.pipeline))
+        self._error, packed = None, list(microbatches)
+        try:
+            yield from self._pipelined(job, packed, Transfers(self._mesh.pipeline))
+        except BurnishError as error:  # A model has refused its input, and the other stages are waiting for this one.
+            raise Stranded(str(error)) from error
         self._mesh.agreed(self._raise_any_error)
         self._between()
 

@@ -26,12 +26,13 @@ from burnish.models.policy import Critic, Policy
 from burnish.models.rungs import Rung, rungs_of
 from burnish.models.setup import UNFIT_MODEL_ERRORS, ModelLoader
 from burnish.models.tier import decoder_layers
+from burnish.parallel.experts import DealtExperts
 from burnish.parallel.fsdp import Sharded
 from burnish.parallel.mesh import SINGLE_PROCESS, DistributedMesh, Mesh, is_cut_off
 from burnish.parallel.policy import PartialPolicy
 from burnish.parallel.replicated import Replicated
 from burnish.parallel.schedule import most_in_flight
-from burnish.parallel.stages import UNCUT, Cut
+from burnish.parallel.cut import UNCUT, Cut
 from burnish.runtime.threads import Compute, Stop
 from burnish.store.folder import fingerprint_weights
 

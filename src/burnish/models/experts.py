@@ -96,11 +96,6 @@ def _first_stack(module: Any) -> str:
     return "gate_up_proj" if module.has_gate else "up_proj"
 
 
-def _matrices(module: nn.Module) -> list[Tensor]:
-    """Return the weights of a module and its children, which a pipeline's stage may keep only as shapes."""
-    return [each.weight for each in module.modules() if isinstance(getattr(each, "weight", None), Tensor)]
-
-
 class Routers:
     """Routers records a network's router logits for the balancing loss. The network may be on the meta device."""
 
@@ -116,8 +111,13 @@ class Routers:
         # Families with no such loss choose by sigmoids, biases or groups, and not by the largest logits.
         if not (self._chosen and hasattr(inspect.getmodule(kind), "load_balancing_loss_func")):
             raise BurnishError(f"{refusal} has no balancing loss in transformers. Set it to 0.")
-        self._count, self._refusal = len(routers), refusal
-        self.experts: int = len(_matrices(routers[0])[-1])  # of a layer
+        self._count, self._refusal, self._first = len(routers), refusal, routers[0]
+
+    @property
+    def experts(self) -> int:
+        """Return the number of a layer's experts, which is that of the rows of a router's last matrix."""
+        weights: list[Any] = [getattr(module, "weight", None) for module in self._first.modules()]
+        return [len(weight) for weight in weights if isinstance(weight, Tensor) and weight.ndim == 2][-1]
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[RouterLogits]:
@@ -166,9 +166,10 @@ class Routers:
 
         Given only some of the model's layers, this is their part of those means.
         """
-        if any(logits.shape != (rows, self.experts) for logits in layers):
+        shape = rows, layers[0].shape[-1] if layers else self.experts
+        if any(logits.shape != shape for logits in layers):
             raise self._not_one_logit()
-        chosen = probability = torch.zeros(rows, self.experts, device=device)
+        chosen = probability = torch.zeros(shape, device=device)
         for logits in layers:
             probabilities = logits.float().softmax(-1)
             top = probabilities.detach().topk(self._chosen).indices

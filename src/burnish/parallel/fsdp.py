@@ -24,7 +24,8 @@ from burnish.models.policy import ParamScope
 from burnish.models.tier import decoder_layers
 from burnish.parallel.experts import deal_experts, dealt, sharding_axis
 from burnish.parallel.reading import own_share
-from burnish.parallel.stages import UNCUT, Cut, Stage
+from burnish.parallel.cut import UNCUT, Cut
+from burnish.parallel.stages import Stage
 from burnish.parallel.tensor import split_layers
 
 T = TypeVar("T")

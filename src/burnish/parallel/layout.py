@@ -8,7 +8,8 @@ import torch
 from burnish.core.settings import ClusterSettings
 from burnish.parallel.context import check_rows_can_be_dealt
 from burnish.parallel.experts import check_experts_can_be_dealt
-from burnish.parallel.stages import Cut, check_cut
+from burnish.parallel.cut import Cut
+from burnish.parallel.stages import check_cut
 
 
 def check_layout(networks: Sequence[Any], settings: ClusterSettings) -> None:

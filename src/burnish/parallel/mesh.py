@@ -23,7 +23,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.settings import ClusterSettings
 from burnish.kernels.device import join_ranks
 from burnish.kernels.shards import local
-from burnish.parallel.stages import UNCUT, Cut
+from burnish.parallel.cut import UNCUT, Cut
 
 T = TypeVar("T")
 NEVER = timedelta(days=7)  # The ranks' caller watches for a stall instead, and can say who waits for whom.

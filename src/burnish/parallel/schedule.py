@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
-from burnish.parallel.stages import Cut
+from burnish.parallel.cut import Cut
 
 
 class Pass(NamedTuple):

@@ -1,8 +1,8 @@
 """This module cuts a stock model into the stages of a pipeline.
 
-The layers are cut into chunks, which are dealt to the stages in turn. A stage keeps every module, so that names stay as
-they are, but the parameters and buffers of other stages become plain tensors on the meta device. A pass runs the
-model's own `forward` over one chunk, with stand-ins for all else, so masks and positions are made as they always are.
+A stage keeps every module, so that names stay as they are, but the parameters and buffers of other stages become plain
+tensors on the meta device. A pass runs the model's own `forward` over one chunk, with stand-ins for all else, so masks
+and positions are made as they always are.
 """
 
 import contextlib
@@ -21,35 +21,7 @@ from burnish.models.parity import agree, shrunken_copy
 from burnish.models.rungs import replacing_forward
 from burnish.models.tier import body_of, decoder_layers, head_of
 from burnish.models.vision import processor_of
-
-
-@dataclass(frozen=True)
-class Cut:
-    """A Cut says which part of a model a rank holds: that of one of some `stages`, each of which has `chunks`."""
-
-    stages: int = 1
-    chunks: int = 1
-    stage: int = 0
-
-    @property
-    def last(self) -> int:
-        """Return the number of the model's last chunk."""
-        return self.stages * self.chunks - 1
-
-    @property
-    def own(self) -> range:
-        """Return the numbers of this stage's chunks."""
-        return range(self.stage, self.last + 1, self.stages)
-
-    def layers(self, chunk: int, depth: int) -> range:
-        """Return a chunk's layers. The two ends also hold the embedding and the head, so they get extra layers last."""
-        each, spare = divmod(depth, self.last + 1)
-        longer = [*range(1, self.last), 0][:spare]
-        starts = [0, *itertools.accumulate(each + (number in longer) for number in range(self.last + 1))]
-        return range(starts[chunk], starts[chunk + 1])
-
-
-UNCUT = Cut()
+from burnish.parallel.cut import Cut
 
 
 class Stage:
