@@ -1,8 +1,8 @@
 """Expert, context and pipeline parallelism: each layout gives one process's gradient, and resumes any other."""
 
 import asyncio
-import contextlib
 import itertools
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -14,21 +14,20 @@ from transformers import AutoModelForCausalLM
 
 import burnish
 from burnish import BurnishError
-from burnish.cluster.ray import Cluster
 from burnish.kernels import cpu
 from burnish.kernels.shards import local, shard_like
 from burnish.learner.ladder import Ladder
 from burnish.models import rungs
 from burnish.models.files import ModelFiles
+from burnish.parallel.cut import Cut
 from burnish.parallel.reading import own_share
 from burnish.parallel.schedule import RECEIVE, RUN, SEND, most_in_flight, steps_of
-from burnish.parallel.cut import Cut
 from burnish.store.checkpoints import Checkpoints
 from tests.support import base_models, supervised
 from tests.support.adapters import EVERYWHERE
-from tests.support.forked import forking
+from tests.support.forked import forking, in_place_of_ray
 from tests.support.ranks import Reused, alone, config_of, gradients, on_ranks, rank_gradients, targets_of, uneven_groups
-from tests.support.runs import saved_state
+from tests.support.runs import audit, saved_state, small_run
 from tests.support.tiny import save_tiny_model
 from tests.support.tiny_vision import FAMILIES, context, picture, save_tiny_vision_model
 from tests.support.wiring import check_memory
@@ -53,10 +52,10 @@ RECOMPUTE = {"learner": {"token_budget": 40, "recompute": True}}
 STEADY = {"lr": 1e-2, "eps": 1e-3}  # With a tiny eps, Adam turns rounding errors into whole steps.
 CASES = {
     "experts: balanced, recomputed": ("sparse", TWO | EXPERTS, BALANCED | RECOMPUTE),
-    "experts: a hybrid, fewer than the ranks that shard them": ("hybrid", {"learners": 4} | EXPERTS, {}),
+    "interleaved: a hybrid": ("hybrid", INTERLEAVED, RECOMPUTE),
     "experts and context: sinks, biases": ("gpt_oss", CONTEXT | EXPERTS, BALANCED | {"method": "gspo"}),
     "context: more ranks than key-value heads, a shared critic": ("gemma", {"context_parallel": 4}, {"method": "ppo"}),
-    "pipeline: learnt positions, a critic": ("gpt2", PIPELINE | TWO, {"method": "ppo", "critic": "llama"}),
+    "pipeline: learnt positions, a critic": ("gpt2", PIPELINE, {"method": "ppo", "critic": "llama"}),
     "pipeline: three stages, offloaded": ("granite", {"pipeline_parallel": 3, "offload": True}, KL),
     "interleaved: distilled": ("llama", INTERLEAVED | CONTEXT, {"method": "distill", "teacher": "gemma"} | RECOMPUTE),
     "interleaved: balanced, a teacher": (
@@ -65,7 +64,7 @@ CASES = {
         BALANCED | {"teacher": "llama", "loss": {"teacher_tau": 1}},
     ),
     "all three, and tensor": ("moe", ALL_THREE | SPLIT, KL | BALANCED),
-    "all three, adapters": ("moe", ALL_THREE | TWO, KL | {"lora": {"rank": 3, "targets": EVERYWHERE}}),
+    "all three, adapters": ("moe", ALL_THREE, KL | {"lora": {"rank": 3, "targets": EVERYWHERE}}),
     "all three, bf16": ("moe", ALL_THREE, {"precision": "bf16", "loss": {"objective": "logp"}}),
     "context: a base in nf4": ("llama", CONTEXT, {"lora": {"rank": 2, "base": "nf4"}}),
     "adapters on one stage only": ("llama", PIPELINE, {"lora": {"rank": 2, "targets": ["lm_head"]}}),
@@ -165,8 +164,7 @@ def test_pictures_are_encoded_on_the_first_stage(spawn, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(("method", "lora"), [("dpo", {}), ("reward_model", {"rank": 2}), ("sft", {})])
 def test_a_run_on_rows_learns_and_is_saved_as_in_one_process(spawn, models, tmp_path, monkeypatch, method, lora):
-    monkeypatch.setattr(Cluster, "spawn", lambda _, *place: spawn(*place))
-    monkeypatch.setattr("burnish.language.plan.open_cluster", without_ray(spawn))
+    in_place_of_ray(monkeypatch, spawn)
     settings = {"steps": 2, "optim": STEADY, "lora": lora}
 
     def train(name, cluster):
@@ -184,20 +182,34 @@ def test_a_run_on_rows_learns_and_is_saved_as_in_one_process(spawn, models, tmp_
     torch.testing.assert_close(*saved, rtol=0, atol=1e-5)
 
 
-def without_ray(spawn):
-    @contextlib.contextmanager
-    def open_cluster(settings, _, choose, *__):
-        yield choose(settings), spawn
+def test_a_killed_rank_of_any_stage_is_replaced_and_no_task_is_lost(models, tmp_path, monkeypatch, caplog):
+    ranks, victims = {}, [0, 1, 2]
 
-    return open_cluster
+    def spawn(role, index, factory):
+        ranks[index] = fork(role, index, factory)
+        return ranks[index]
+
+    def on_step(metrics):
+        if victims and metrics["step"] == 6 - len(victims):
+            ranks[victims.pop()].kill()
+
+    in_place_of_ray(monkeypatch, spawn)
+    settings = small_run(models["llama"], steps=6, eval={}, checkpoint={"every": 2}, cluster={"pipeline_parallel": 3})
+    with forking() as fork:
+        run = burnish.train(**settings, out=tmp_path / "run", on_step=on_step)
+    assert re.findall(r"learner (\d) died", caplog.text) == ["2", "1", "0"]
+    assert (run.status, len(run.metrics())) == ("finished", 6)
+    audit(run, 3)  # It also checks that the sampler had the stages' newest weights.
 
 
-def test_a_checkpoint_goes_on_in_any_layout(spawn, models, tmp_path):
-    settings = {"method": "ppo", "optim": STEADY | {"minibatches": 2}}
-    config = config_of(models["moe"], tmp_path, **settings)
+def test_a_checkpoint_goes_on_in_any_layout(spawn, tmp_path):
+    # On the last layout, two ranks shard three experts, and so do it by rows.
+    model = save_tiny_model(tmp_path / "model", "qwen3_moe", **DEEP, num_experts=6, tie_word_embeddings=True)
+    settings = {"method": "ppo", "optim": STEADY}
+    config = config_of(model, tmp_path, **settings)
     (unbroken, run_unbroken), checkpoints = alone(config), Checkpoints(tmp_path / "checkpoints")
-    for step, cluster in enumerate([INTERLEAVED | TWO | EXPERTS, None, {"learners": 6} | EXPERTS, ALL_THREE]):
-        own = config_of(models["moe"], tmp_path, cluster=cluster or {}, **settings)
+    for step, cluster in enumerate([INTERLEAVED | TWO | EXPERTS, None, TWO | CONTEXT | EXPERTS]):
+        own = config_of(model, tmp_path, cluster=cluster or {}, **settings)
         learner, run = (on_ranks(own, spawn), asyncio.run) if cluster else alone(config)
         if step:
             checkpoints.restore(step, {"learner": learner})

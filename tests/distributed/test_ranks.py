@@ -516,6 +516,20 @@ def test_a_run_moves_between_ranks_and_one_process_and_is_exported(spawn, model,
         torch.testing.assert_close(*states, rtol=0, atol=1e-5)
 
 
+def test_a_run_under_all_three_axes_gets_the_gradient_of_one_process(spawn, tmp_path, monkeypatch):
+    monkeypatch.setattr(Cluster, "spawn", lambda _, *place: spawn(*place))
+    shape = {"tie_word_embeddings": True, "use_sliding_window": True, "sliding_window": 5, "initializer_range": 0.1}
+    settings = small_run(save_tiny_model(tmp_path / "model", "qwen3_moe", **shape), steps=1, eval={})
+    axes = {"pipeline_parallel": 2, "context_parallel": 2, "expert_parallel": 2}
+    for name, layout in (("one", {}), ("all", axes)):
+        burnish.train(**settings, out=tmp_path / name, cluster=layout)
+    one, split = (saved_state(tmp_path / name, 1) for name in ("one", "all"))
+    assert one.keys() == split.keys()
+    for name in (name for name in one if "/exp_avg/" in name):  # After one step, this is a multiple of the gradient.
+        expected, ours = (np.frombuffer(state[name], np.float32) for state in (one, split))
+        assert np.linalg.norm(ours - expected) < 1e-5 * np.linalg.norm(expected), name
+
+
 def test_two_ranks_teach_a_base_model_its_stop_token_as_one_process_does(spawn, tmp_path, monkeypatch):
     monkeypatch.setattr(Cluster, "spawn", lambda _, *place: spawn(*place))
     base, settings = base_models.save_base(tmp_path / "base"), {"steps": 2, "optim": STEADY, "lora": {"rank": 2}}

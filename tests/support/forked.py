@@ -39,13 +39,13 @@ class Forked:
             raise error
         return value
 
-    def end(self):
+    def kill(self):
         self._process.kill()
 
 
 def _serve(pipe, factory):
     mesh.NEVER, compute = PATIENCE, Compute()
-    served = factory(compute, None)
+    served = factory(compute, contextlib.ExitStack())
     while True:
         method, args = pickle.loads(pipe.recv_bytes())
         try:
@@ -70,4 +70,14 @@ def forking():
         yield spawn
     finally:
         for remote in started:
-            remote.end()
+            remote.kill()
+
+
+def in_place_of_ray(monkeypatch, spawn):
+    """Have runs start their processes with this Spawn, and start no Ray."""
+
+    @contextlib.contextmanager
+    def open_cluster(settings, _, choose, *__):
+        yield choose(settings), spawn
+
+    monkeypatch.setattr("burnish.language.plan.open_cluster", open_cluster)

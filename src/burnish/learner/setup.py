@@ -26,13 +26,13 @@ from burnish.models.policy import Critic, Policy
 from burnish.models.rungs import Rung, rungs_of
 from burnish.models.setup import UNFIT_MODEL_ERRORS, ModelLoader
 from burnish.models.tier import decoder_layers
-from burnish.parallel.experts import DealtExperts
+from burnish.parallel.cut import UNCUT, Cut
+from burnish.parallel.experts import count_other_experts
 from burnish.parallel.fsdp import Sharded
 from burnish.parallel.mesh import SINGLE_PROCESS, DistributedMesh, Mesh, is_cut_off
 from burnish.parallel.policy import PartialPolicy
 from burnish.parallel.replicated import Replicated
 from burnish.parallel.schedule import most_in_flight
-from burnish.parallel.cut import UNCUT, Cut
 from burnish.runtime.threads import Compute, Stop
 from burnish.store.folder import fingerprint_weights
 
@@ -166,6 +166,7 @@ def _room_for_passes(models: Models, mesh: Mesh) -> int:
     if mesh.sharded:
         for network in networks:
             layers = [sum(weight.numel() for weight in layer.parameters()) for layer in decoder_layers(network)]
-            fixed += GATHERED_COPIES * (network.num_parameters() - sum(layers) + max(layers, default=0))
+            gathered = (size - count_other_experts(x) for size, x in zip(layers, decoder_layers(network), strict=True))
+            fixed += GATHERED_COPIES * (network.num_parameters() - sum(layers) + max(gathered, default=0))
     free = free_memory(device) // (mesh.neighbours if device_of(device).in_host_memory else 1)
     return free - 4 * fixed

@@ -67,6 +67,13 @@ def routed_experts(network: Any) -> list[Any]:
     return [module for module in network.modules() if GroupedExperts.suits(module)]
 
 
+def count_other_experts(layer: nn.Module) -> int:
+    """Count the parameters of a layer's experts that were dealt to other ranks, and which this one never gathers."""
+    modules = [module for module in layer.modules() if isinstance(module, DealtExperts)]
+    sizes = [(sum(map(Tensor.numel, module.parameters())), module.peers.experts.size()) for module in modules]
+    return sum(size - size // ways for size, ways in sizes)
+
+
 def check_experts_can_be_dealt(networks: Sequence[Any], ways: int) -> None:
     """Refuse a run unless one of its models has experts, and all that have can deal them among `ways` ranks."""
     if not (modules := [module for network in networks for module in routed_experts(network)]):

@@ -22,9 +22,9 @@ from burnish.models.frozen import freeze, narrow_weights
 from burnish.models.lora import FrozenBase, Share
 from burnish.models.policy import ParamScope
 from burnish.models.tier import decoder_layers
+from burnish.parallel.cut import UNCUT, Cut
 from burnish.parallel.experts import deal_experts, dealt, sharding_axis
 from burnish.parallel.reading import own_share
-from burnish.parallel.cut import UNCUT, Cut
 from burnish.parallel.stages import Stage
 from burnish.parallel.tensor import split_layers
 

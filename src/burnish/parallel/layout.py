@@ -7,8 +7,8 @@ import torch
 
 from burnish.core.settings import ClusterSettings
 from burnish.parallel.context import check_rows_can_be_dealt
-from burnish.parallel.experts import check_experts_can_be_dealt
 from burnish.parallel.cut import Cut
+from burnish.parallel.experts import check_experts_can_be_dealt
 from burnish.parallel.stages import check_cut
 
 

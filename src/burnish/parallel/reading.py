@@ -19,8 +19,8 @@ from torch import Tensor, nn
 from burnish.models.files import ModelFiles
 from burnish.models.source import Source
 from burnish.models.tier import head_of
-from burnish.parallel.experts import routed_experts
 from burnish.parallel.cut import UNCUT, Cut
+from burnish.parallel.experts import routed_experts
 from burnish.parallel.stages import held_elsewhere, hollow
 
 _EXPERTS = re.compile(r"\.experts\.(?:(\d+)\.|[^.]+$)")  # a tensor of one expert, with its number, or of all of them

@@ -6,9 +6,7 @@ and positions are made as they always are.
 """
 
 import contextlib
-import itertools
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
