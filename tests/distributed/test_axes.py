@@ -19,12 +19,13 @@ from burnish.kernels.shards import local, shard_like
 from burnish.learner.ladder import Ladder
 from burnish.models import rungs
 from burnish.models.files import ModelFiles
+from burnish.models.lora import settings_of
 from burnish.parallel.cut import Cut
 from burnish.parallel.reading import own_share
 from burnish.parallel.schedule import RECEIVE, RUN, SEND, most_in_flight, steps_of
 from burnish.store.checkpoints import Checkpoints
 from tests.support import base_models, supervised
-from tests.support.adapters import EVERYWHERE
+from tests.support.adapters import EVERYWHERE, with_adapter
 from tests.support.forked import forking, in_place_of_ray
 from tests.support.ranks import Reused, alone, config_of, gradients, on_ranks, rank_gradients, targets_of, uneven_groups
 from tests.support.runs import audit, saved_state, small_run
@@ -127,6 +128,19 @@ def test_every_gradient_matches_one_process(spawn, models, tmp_path, case):
     tolerance = 0.02 if "precision" in settings else 1e-5
     assert_same_gradient(spawn, learner, targets, tolerance)
     assert_same_gradient(spawn, learner, targets.select(targets.episode_rows()[2]), tolerance)  # one micro-batch
+
+
+def test_the_reference_is_the_dealt_adapter_that_training_started_from(spawn, models, tmp_path):
+    stock = AutoModelForCausalLM.from_pretrained(models["moe"])
+    stacks = ["experts.gate_up_proj", "experts.down_proj"]
+    with_adapter(stock, target_modules=["q_proj"], target_parameters=stacks).save_pretrained(tmp_path / "adapter")
+    config = config_of(str(tmp_path / "adapter"), tmp_path / "run", cluster=TWO | EXPERTS, **KL)
+    config = config.model_copy(update={"lora": settings_of(ModelFiles.open(config.model))})
+    proxy, (learner, run) = on_ranks(config, spawn), alone(config)
+    start = run(learner.score("policy", targets := targets_of(config, learner, run))).logp
+    spawn.on_each(shake_adapters)
+    assert np.abs(asyncio.run(proxy.score("policy", targets)).logp - start).max() > 0.01
+    np.testing.assert_allclose(asyncio.run(proxy.score("reference", targets)).logp, start, atol=1e-5)
 
 
 def slice_by_three(rank):
