@@ -220,6 +220,7 @@ ELSEWHERE = {  # these need a policy that calls tools, a clock, a client or a cl
     "data.skip_bad_rows": "rows",
     "eval.shuffle_images": "images",
     "experts.balance": "experts",
+    "experts.replay": "replay",
 }
 
 

@@ -1,19 +1,23 @@
 """Stand-ins for vLLM and SGLang: their routes and their traps, over a real tiny model."""
 
 import asyncio
+import base64
 import copy
 import functools
+import io
 import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from aiohttp import web
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from burnish.store.weights import Stored
+from tests.support.routes import stock_routes
 
 
 @functools.cache
@@ -24,8 +28,8 @@ def _read(model):
 class StandIn:
     """`old` is the earlier of the two releases whose contracts are known. `raw` leaves out the temperature."""
 
-    def __init__(self, model, *, old=False, raw=False, masks=False, key="", port=0, lora=False):
-        self.lora = lora
+    def __init__(self, model, *, old=False, raw=False, masks=False, key="", port=0, lora=False, routes=False):
+        self.lora, self.reports_routes, self.routes_are_zero = lora, routes, False
         self.model, self.old, self.raw, self.masks, self.key, self.port = model, old, raw, masks, key, port
         self.tokenizer = _read(model)[0]
         self.asked, self.aborted, self.running = [], [], {}
@@ -119,6 +123,16 @@ class StandIn:
         reply.logp.append(float(raw.log_softmax(0)[token] if self.raw else top[column]))
         reply.untruncated.append(float((raw if self.raw else logits).log_softmax(0)[token]))
 
+    def routed_experts(self, context, reply, start):
+        """Return [tokens, every layer, chosen] from `start` on, which an old release ignores. Dense layers are 0."""
+        if not (self.reports_routes and reply.ids):
+            return None
+        routed = stock_routes(self.network, context + reply.ids[:-1])[0 if self.old else start :]
+        layers = self.network.model.layers
+        routes = np.zeros((len(routed), len(layers), routed.shape[-1]), np.int32)
+        routes[:, [hasattr(layer.mlp, "experts") for layer in layers]] = 0 if self.routes_are_zero else routed
+        return routes
+
     def abort(self, chosen):
         for name, reply in self.running.items():
             if chosen(name):
@@ -201,6 +215,9 @@ class Vllm(StandIn):
         if self.old and reply.end == "stop" and reply.ids[-1] not in stop_ids:  # tokens past a stop string
             reply.ids, reply.logp = [*reply.ids, 9], [*reply.logp, -1.0]
         choice = {"token_ids": reply.ids, "finish_reason": reply.end}
+        if (routes := self.routed_experts(context, reply, fields.get("routed_experts_prompt_start", 0))) is not None:
+            np.save(file := io.BytesIO(), routes.astype(np.uint8))
+            choice["routed_experts"] = base64.b64encode(file.getvalue()).decode()
         if body.get("return_weight_versions") and not self.old:
             choice["weight_versions"] = [{"version": reply.label, "start": 0, "end": len(reply.ids)}]
         return reply, choice
@@ -294,6 +311,9 @@ class Sglang(StandIn):
             meta["output_token_logprobs"] = [[*pair, None] for pair in zip(reply.untruncated, reply.ids, strict=False)]
         if body.get("return_sampling_mask") and not self.old:
             meta |= {"output_token_sampling_mask": reply.kept, "output_token_sampling_logprobs": reply.logp}
+        routes = self.routed_experts(body["input_ids"], reply, body.get("routed_experts_start_len", 0))
+        if body.get("return_routed_experts") and routes is not None:
+            meta["routed_experts"] = base64.b64encode(routes.tobytes()).decode()
         return {"output_ids": reply.ids, "meta_info": meta}
 
     async def _model_info(self, body):

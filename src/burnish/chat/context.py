@@ -253,7 +253,9 @@ class EpisodeContext:
         if context.error is not None:
             raise self._fail(context.error)
         sampling = replace(sampling, max_tokens=allowed, stop=sampling.stop + turn.stop)
-        call = await self._call(Request(ids, sampling, seed, media=media))
+        known = context.parent.call.routes if self._own and context.parent else None  # `follow` will add those.
+        routes_from = min(known.stop, context.shared or 0, len(ids) - 1) if known else 0
+        call = await self._call(Request(ids, sampling, seed, media=media, routes_from=routes_from))
         call.trained, call.fork, call.media = trained, context.fork, media
         reading = renderer.read(call, prompt, prefill, turn.tools if turn.may_call else ())
         exchange = Exchange(asked, call, reading, _as_message(reading, seed), Counter(context.notes))

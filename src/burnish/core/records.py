@@ -8,9 +8,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Literal, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypedDict
 
 from burnish.core.images import Placed, keyed
+
+if TYPE_CHECKING:
+    from burnish.core.routes import Routes
 
 Message = dict[str, Any]
 Schema = dict[str, Any]  # describes a tool: {"type": "function", "function": {"name", "description", "parameters"}}
@@ -77,6 +80,7 @@ class Request:
     seed: int
     group: int = 0  # Requests with the same number share a prefix, so they go to the same replica.
     media: tuple[Placed, ...] = ()  # the pictures of the context, in order
+    routes_from: int = 0  # the first position whose routes the caller does not have from an earlier call
 
 
 class Learnt(TypedDict, total=False):
@@ -123,6 +127,7 @@ class Call:
     media: tuple[Placed, ...] = ()  # the pictures of the whole context, in order
     learnt: Learnt | None = None
     decode_stats: DecodeStats = field(default_factory=DecodeStats, repr=False)
+    routes: Routes | None = field(default=None, repr=False)  # of the context and the reply; they are not stored
 
     @property
     def context_ids(self) -> list[int]:
@@ -152,6 +157,8 @@ class Call:
             shared = shared_length(self.context_keys, parent.context_keys + parent.sampled_ids)
         context = self.new_ids if self.parent is None else self.context_ids
         self.parent, self.shared, self.new_ids = parent, shared, context[shared:]
+        if self.routes is not None and parent.routes is not None:
+            self.routes = parent.routes.cut(0, min(shared, len(context) - 1)).then(self.routes)
 
 
 @dataclass(eq=False)

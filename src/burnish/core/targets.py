@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from burnish.core.records import Call, Episode
+from burnish.core.routes import BatchRoutes
 
 Array = NDArray[Any]
 Column = TypeVar("Column")
@@ -39,6 +40,7 @@ class Targets(Generic[Column]):
     value: Column | None = None  # the critic's estimate before this step's first update
     returns: Column | None = None  # what the critic is trained to predict
     baseline: Column | None = None  # what a preference is measured from; it is the same in all of an episode's rows
+    routes: BatchRoutes | None = None  # Like `calls`, this is no column. `tree.with_routes` adds it.
 
     @property
     def eligible(self) -> Column:
@@ -47,7 +49,7 @@ class Targets(Generic[Column]):
 
     def map(self, change: Callable[[Column], Other]) -> Targets[Other]:
         """Apply a function to every column that is present."""
-        columns = {field.name: getattr(self, field.name) for field in fields(self) if field.name != "calls"}
+        columns = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in ("calls", "routes")}
         changed: dict[str, Any] = {name: change(column) for name, column in columns.items() if column is not None}
         return replace(self, **changed)  # type: ignore[return-value]
 

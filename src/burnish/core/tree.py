@@ -14,6 +14,7 @@ import numpy as np
 
 from burnish.core.images import Placed, unkeyed
 from burnish.core.records import Call, Metrics, shared_length
+from burnish.core.routes import BatchRoutes, Routes, TreeRoutes
 from burnish.core.targets import Array, Targets, distinct
 
 
@@ -42,6 +43,7 @@ class Batch:
     labels: Array  # [targets], the ids that were sampled
     temperature: Array  # [targets]
     kept_ids: Array | None  # [targets, most kept] after top-k and top-p; a short row repeats its first id; -1 keeps all
+    routes: TreeRoutes | None = None  # the experts that the sampler chose, if the policy is to replay them
 
 
 def build_tree(sequences: Sequence[list[int]]) -> Tree:
@@ -101,6 +103,15 @@ def tree_sizes(calls: Sequence[Call]) -> Metrics:
     return {"unique_tokens": unique, "total_tokens": total, "unique_share": unique / max(total, 1)}
 
 
+def with_routes(targets: Targets[Array]) -> Targets[Array]:
+    """Return a whole batch's targets with the routes that its calls reported, if any did, for the policy to replay."""
+    if not any(call.routes for call in targets.calls):
+        return targets
+    sequences, numbers = covering(targets.calls)
+    reports = [(call.routes or Routes(), call.context_length) for call in targets.calls]
+    return replace(targets, routes=BatchRoutes(build_tree(sequences).paths, numbers, reports))
+
+
 def pack(targets: Targets[Array]) -> Batch:
     """Build the tree of the calls that the targets belong to, and find the row that predicts each target."""
     numbers = distinct(targets.call)
@@ -115,7 +126,8 @@ def pack(targets: Targets[Array]) -> Batch:
     rows = np.concatenate([path[len(path) - length :] for path, length in zip(tree.paths, lengths, strict=True)])
     labels = np.fromiter(chain.from_iterable(call.sampled_ids for call in calls), np.int64, sum(lengths))
     temperature = np.array([call.sampling.temperature for call in calls])
-    return Batch(tree, rows[place], labels[place], temperature[own_call], _kept_ids(calls, place))
+    routes = targets.routes.of_tree(len(tree.ids), paths, numbers.tolist()) if targets.routes else None
+    return Batch(tree, rows[place], labels[place], temperature[own_call], _kept_ids(calls, place), routes)
 
 
 def _kept_ids(calls: list[Call], place: Array) -> Array | None:

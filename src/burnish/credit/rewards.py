@@ -12,6 +12,7 @@ from burnish.core.protocols import Score, State
 from burnish.core.records import Call, Episode, Group
 from burnish.core.references import resolve
 from burnish.core.targets import Array, Targets, sampled_targets
+from burnish.core.tree import with_routes
 from burnish.credit.estimators import Moments, by_episode, by_function, by_step, discounted, whitened
 from burnish.credit.settings import BY_EPISODE, BY_STEP, BY_TOKEN, AdvantageSettings
 from burnish.losses.policy import kl_estimate
@@ -44,7 +45,7 @@ class RewardCredit:
         for episode in episodes:
             if settings.overlong_filter and episode.outcome == "truncated":
                 episode.dropped = "overlong"
-        targets = sampled_targets(episodes, group)
+        targets = with_routes(sampled_targets(episodes, group))
         if not len(targets.call):
             return targets
         targets = await self._with_model_scores(targets)

@@ -39,7 +39,7 @@ _SAMPLING_ONLY = (
     "cluster.samplers cluster.env_workers "
     "cluster.placement rollout.group_size rollout.max_tokens rollout.max_turns rollout.max_seconds rollout.spares "
     "rollout.temperature rollout.top_k rollout.top_p rollout.stop rollout.max_lag rollout.dynamic rollout.max_rounds "
-    "rollout.keep_mean_between"
+    "rollout.keep_mean_between experts.replay"
 )
 
 
@@ -214,6 +214,11 @@ class LanguageConfig(RunConfig):
     def traits(self) -> Traits:
         """Return what the method reads, what it compares with, and what kind of model it trains."""
         return TRAITS[self.method]
+
+    @property
+    def replay(self) -> bool | None:
+        """Return experts.replay, or false for a run that samples nothing. Any Trainer may sample."""
+        return False if self.supervised and self.NEEDS_INPUTS else self.experts.replay
 
     @property
     def has_critic(self) -> bool:

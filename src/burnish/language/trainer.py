@@ -346,6 +346,8 @@ class Trainer:
 
         config, plan, spawn, files = self.config, self.plan, self._spawn, self.model.files
         learns = self.model.companions is not None
+        if not learns:  # Only a learner has a use for routes.
+            config = config.model_copy(update={"experts": config.experts.model_copy(update={"replay": False})})
         if samples and config.traits.classifier:
             raise BurnishError(
                 "A reward model scores replies and cannot write them, so it cannot be sampled from or opened as a "

@@ -38,6 +38,7 @@ from burnish.rollout.runner import RolloutRunner
 from burnish.rollout.settings import DomainSettings
 from burnish.runtime.threads import Compute, Stop
 from burnish.samplers.pool import Pool
+from burnish.samplers.routes import routing_to_report
 from burnish.samplers.sending import Sender
 from burnish.samplers.setup import SamplerSetup
 from burnish.store import durable
@@ -45,7 +46,8 @@ from burnish.store.folder import RunFolder
 
 
 def sampler_setup(config: LanguageConfig, plan: Plan, files: ModelFiles) -> SamplerSetup:
-    return SamplerSetup(files, config.sampler, config.rollout, ModelLoader(plan, config.lora, config.seed))
+    loader = ModelLoader(plan, config.lora, config.seed)
+    return SamplerSetup(files, config.sampler, config.rollout, loader, config.replay)
 
 
 def learner_setup(config: LanguageConfig, plan: Plan, mesh: Mesh = SINGLE_PROCESS) -> LearnerSetup:
@@ -58,6 +60,7 @@ def learner_setup(config: LanguageConfig, plan: Plan, mesh: Mesh = SINGLE_PROCES
         distill=config.distill if config.method == "distill" else None,
         balance=config.experts.balance,
         mesh=mesh,
+        replays=config.replay is not False,
     )
 
 
@@ -167,6 +170,7 @@ def describe(config: LanguageConfig, plan: Plan, files: ModelFiles, policy: Poli
     parts.append(f"{plan.precision} on {plan.device}")
     if policy is not None:
         parts.append(f"{policy.tier.name} tier" + (f" ({policy.tier_reason})" if policy.tier_reason else ""))
+    parts += filter(None, [routing_to_report(files, config.replay, config.sampler.kind)[1]])
     processes = {
         "learner": plan.cluster.world_size if plan.has_ranks else 0,
         "sampler": plan.cluster.samplers,

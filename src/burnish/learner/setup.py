@@ -22,6 +22,7 @@ from burnish.models.files import ModelFiles
 from burnish.models.footprint import Footprint, most_tokens
 from burnish.models.lora import as_it_began
 from burnish.models.policy import Critic, Policy
+from burnish.models.replay import RouterReplay, find_routing
 from burnish.models.rungs import Rung, rungs_of
 from burnish.models.setup import UNFIT_MODEL_ERRORS, ModelLoader
 from burnish.models.tier import decoder_layers
@@ -48,10 +49,13 @@ class LearnerSetup:
     distill: DistillSettings | None = None  # if the loss compares the policy's logits with the teacher's
     balance: float = 0.0  # the weight of the loss that balances the policy's experts
     mesh: Mesh = SINGLE_PROCESS
+    replays: bool = False  # whether the policy follows the routes that a sampler reports
 
     def load_models(self, files: ModelFiles, others: Mapping[Role, ModelFiles], policy: Policy | None = None) -> Models:
         """Load the policy, unless it is given, and the model of each other role."""
         policy, fingerprint = policy or self._load(files, "policy"), fingerprint_weights(files.source.path)
+        if self.replays and (routing := find_routing(files.skeleton)[0]):
+            policy.replay = RouterReplay(routing, policy.network)
 
         def load(role: Role) -> Policy:
             if role == "reference" and self.loader.lora.rank:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
+from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -33,6 +34,9 @@ from burnish.kernels.paged import (
 )
 from burnish.models.vision import Rows, VisionInputs
 
+if TYPE_CHECKING:
+    from burnish.models.route_log import RouteLog
+
 _IDS = attrgetter("ids")
 
 
@@ -54,6 +58,7 @@ class PrefixCache:
         self.live: dict[Call, Entry] = {}
         self._finished: dict[Entry, None] = {}  # least recently used first
         self._sorted: list[Entry] = []  # reusable entries by ids, so a context's longest match is next to its place
+        self.sources: dict[Prompt, Entry] = {}  # what each prompt of the last allocation has its first tokens from
         self.grows = False  # whether the pool may grow in order to keep finished calls
 
     def continues(self, ids: tuple[int, ...]) -> bool:
@@ -72,6 +77,7 @@ class PrefixCache:
             if source in self._finished:
                 self._finished[source] = self._finished.pop(source)
         extensions: dict[Prompt, Extension] = {}
+        self.sources = {}
         # Both of these map a cache slot to the slot that it is copied from.
         copied: dict[int, int] = {}  # made all at once, so a source can be evicted for the very prompt that reads it
         waiting: dict[int, int] = {}  # made once their sources are computed; a copy of a copy reads the original
@@ -92,6 +98,7 @@ class PrefixCache:
                     copied |= sources
                     sources = {}
                 extensions[prompt] = Extension(ids, prompt, start, sources)
+                self.sources |= {prompt: source} if source else {}
             self.live[call] = Entry(ids, prompt)
             bisect.insort(self._sorted, self.live[call], key=_IDS)
         for call in calls:
@@ -178,6 +185,8 @@ def graph_size(size: int) -> int:
 class PagedDecoder:
     """A PagedDecoder is the fast tier's BurstDecoder. On a GPU it keeps a CUDA graph for each rounded batch size."""
 
+    route_log: "RouteLog | None" = None
+
     def __init__(self, run: Callable[[Rows, Layout], Tensor], vision_inputs: VisionInputs) -> None:
         self._run, self._vision_inputs, self._device = run, vision_inputs, vision_inputs.device
         self._pool = pool = Pool()
@@ -223,12 +232,16 @@ class PagedDecoder:
         for call in arrivals:
             if live[call].prompt not in self._shifts:
                 self._shifts[live[call].prompt] = self._vision_inputs.shift(call.media)
+            if self.route_log:
+                self.route_log.fork(live[call], live[call].prompt)
+                self.route_log.share(call, live[call])
         hidden: dict[Call, Tensor] = {}
         if running and prefills and not self._graphs:  # One forward pass both decodes and prefills.
             hidden.update(zip(running, self._prefill(prefills.pop(0), running), strict=True))
         elif running:
             decoded = self._decode(self._last_sampled_ids(running), *self._block_table(running, back=1))
             hidden.update(zip(running, decoded, strict=True))
+            self._log_routes(running)
         for extensions in prefills:
             self._prefill(extensions, [])
         hidden.update((call, self._last_hidden[live[call].prompt]) for call in arrivals)
@@ -237,7 +250,18 @@ class PagedDecoder:
     def advance(self, ids: Tensor) -> Tensor:
         block_table, shifts = self._next or self._block_table(self._calls, back=0)
         self._next = block_table._replace(written=block_table.written + 1), shifts
-        return self._decode(ids, block_table, shifts)
+        hidden = self._decode(ids, block_table, shifts)
+        self._log_routes(self._calls)
+        return hidden
+
+    def _log_routes(self, decoded: Sequence[Call], extensions: Sequence[Extension] = ()) -> None:
+        """Tell the route log that the last pass had a row for each of these calls, and then the extensions' rows."""
+        if self.route_log:
+            for each in extensions:
+                if source := self._prefix_cache.sources.get(each.prompt):
+                    self.route_log.fork(each.prompt, source, each.start)
+            prompts = [(each.prompt, len(each.ids) - each.start) for each in extensions]
+            self.route_log.note([*((call, 1) for call in decoded), *prompts])
 
     def _last_sampled_ids(self, calls: Sequence[Call]) -> Tensor:
         return torch.tensor([call.sampled_ids[-1] for call in calls], device=self._device)
@@ -286,6 +310,7 @@ class PagedDecoder:
             parts.insert(0, Rows(tokens, (decoding.positions + shifts).expand(self._vision_inputs.axes, -1)))
             layout = JoinedLayout(decoding, rows, layout)
         hidden = self._run(Rows.join(parts), layout)
+        self._log_routes(running, extensions)
         last = hidden[(rows - 1 + np.cumsum(lengths)).tolist()]
         self._last_hidden.update((each.prompt, state.clone()) for each, state in zip(extensions, last, strict=True))
         return hidden[:rows]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -13,6 +13,9 @@ from burnish.core.records import Call
 from burnish.core.tree import Tree, build_tree
 from burnish.models.tier import body_of
 from burnish.models.vision import VisionInputs
+
+if TYPE_CHECKING:
+    from burnish.models.route_log import RouteLog
 
 
 class GeneralTier:
@@ -52,7 +55,7 @@ class GeneralTier:
         return set(), len(context)
 
 
-@dataclass
+@dataclass(eq=False)
 class _PromptBatch:
     """A _PromptBatch holds calls that began together on one prompt. They stay equally long, so need no padding."""
 
@@ -63,6 +66,8 @@ class _PromptBatch:
 
 class GeneralDecoder:
     """A GeneralDecoder is the general tier's Decoder. It has no prefix cache, so it reads every context whole."""
+
+    route_log: "RouteLog | None" = None
 
     def __init__(self, tier: GeneralTier, cached: bool) -> None:
         self._tier, self._cached = tier, cached
@@ -100,20 +105,31 @@ class GeneralDecoder:
             start = len(keys) + self._tier.vision_inputs.shift(members[0].media)
             self._batches.append(_PromptBatch(members, cache, start))
             _keep_rows(self._batches[-1], [0] * len(members))
+            if self.route_log:
+                self.route_log.note([(self._batches[-1], len(keys))])
+                for call in members:
+                    self.route_log.fork(call, self._batches[-1])
             hidden.update(dict.fromkeys(members, output.last_hidden_state[0, -1]))
         return torch.stack([hidden[call] for call in calls])
 
     def _decode(self, batch: _PromptBatch) -> Tensor:
         calls, vision_inputs, arguments = batch.calls, self._tier.vision_inputs, dict[str, Any](batch.cache)
         if calls[0].media and not batch.cache:
-            outputs = (self._tier.read(call.context_keys + call.sampled_ids, False) for call in calls)
-            return torch.stack([output.last_hidden_state[0, -1] for output in outputs])
+            outputs = ((self._tier.read(call.context_keys + call.sampled_ids, False), [call]) for call in calls)
+            return torch.cat([self._last_rows(*pair) for pair in outputs])
         if self._tier.positioned and batch.cache:
             position = batch.start + len(calls[0].sampled_ids) - 1
             shape = vision_inputs.axes, len(calls), 1
             arguments["position_ids"] = torch.full(shape, position, device=vision_inputs.device).squeeze(0)
         ids = [call.sampled_ids[-1:] if batch.cache else call.context_ids + call.sampled_ids for call in calls]
-        return self._tier.run(ids, use_cache=bool(batch.cache), **arguments).last_hidden_state[:, -1]
+        return self._last_rows(self._tier.run(ids, use_cache=bool(batch.cache), **arguments), calls)
+
+    def _last_rows(self, output: Any, calls: list[Call]) -> Tensor:
+        """Return each call's last hidden state from the pass that has just run, and log that token's routes."""
+        if self.route_log:
+            earlier = output.last_hidden_state.shape[1] - 1
+            self.route_log.note(part for call in calls for part in ((None, earlier), (call, 1)))
+        return output.last_hidden_state[:, -1]
 
 
 def _keep_rows(batch: _PromptBatch, rows: list[int]) -> None:

@@ -213,7 +213,7 @@ class _Unadapted(ParamScope):
 def without_adapters(policy: Policy) -> Policy:
     """Return a view of a policy with its adapters switched off. It is the base model, in the same memory."""
     view = copy.copy(policy)
-    view.scope = _Unadapted(policy.scope, state_of(policy.network))
+    view.scope, view.replay = _Unadapted(policy.scope, state_of(policy.network)), None
     return view
 
 
@@ -241,6 +241,7 @@ def as_it_began(policy: Policy, files: ModelFiles) -> Policy:
         return without_adapters(policy)
     view = copy.copy(policy)
     view.scope = _AsItBegan(policy.scope, {policy.network.get_parameter(name): start[name] for name in start})
+    view.replay = None
     return view
 
 

@@ -29,6 +29,7 @@ from burnish.models.fast import adopt_products
 from burnish.models.files import quiet_transformers
 from burnish.models.general import GeneralTier
 from burnish.models.parity import agree, choose_tier
+from burnish.models.replay import RouterReplay
 from burnish.models.rungs import Rung, on_rung, slice_tokens
 from burnish.models.tier import SCORE
 
@@ -51,6 +52,8 @@ class ParamScope:
 
 class Policy(nn.Module):
     """A Policy adapts an fp32 network in place to multiply in `dtype`. Parameters keep their names and shapes."""
+
+    replay: RouterReplay | None = None  # Only the policy that is trained has one. Other models route for themselves.
 
     def __init__(self, network: Any, dtype: torch.dtype = torch.float32, *, scope: ParamScope | None = None) -> None:
         super().__init__()
@@ -106,9 +109,17 @@ class Policy(nn.Module):
         return self.scope(partial(self._hidden, batch, rung))
 
     def _hidden(self, batch: Batch, rung: Rung) -> Tensor:
-        with on_rung(self.network, rung):
+        with self._replaying(batch), on_rung(self.network, rung):
             tree = replace(batch.tree, ids=self._clamp_ids(batch.tree.ids))
             return look_up(self.tier.hidden(tree), self._tensor(batch.rows))
+
+    def _replaying(self, batch: Batch, rows: Array | None = None) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which the routers follow a batch's routes, for all of its tree or only these `rows`."""
+        if self.replay is None or batch.routes is None:
+            return contextlib.nullcontext()
+        if rows is not None:
+            return self.replay(batch.routes, [rows])
+        return self.replay(batch.routes, None if self.tier.shares_prefixes else batch.tree.leaf_paths())
 
     def _head(self) -> Head:
         layer = self.network.get_output_embeddings()

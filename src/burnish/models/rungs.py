@@ -57,7 +57,7 @@ def on_rung(network: Any, rung: Rung) -> Iterator[None]:
                 forward = partial(_with_slices, forward, feed_forwards(layer), rows)
             if torch.is_grad_enabled():
                 forward = partial(_checkpointed, forward, stack)
-            undo.enter_context(_replacing_forward(layer, forward))
+            undo.enter_context(replacing_forward(layer, forward))
         yield
     if stack is not None:
         stack.finish()
@@ -78,7 +78,8 @@ def _is_dense_mlp(module: nn.Module) -> bool:
 
 
 @contextlib.contextmanager
-def _replacing_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+def replacing_forward(module: Any, forward: Callable[..., Any]) -> Iterator[None]:
+    """Give a module another `forward` for as long as the block lasts."""
     own = vars(module).get("forward")
     module.forward = forward
     try:
@@ -108,7 +109,7 @@ def _checkpointed(forward: Callable[..., Any], stack: HostStack | None, *args: A
 def _with_slices(forward: Callable[..., Any], parts: Sequence[nn.Module], rows: int, *args: Any, **kwargs: Any) -> Any:
     with contextlib.ExitStack() as undo:
         for part in parts:
-            undo.enter_context(_replacing_forward(part, partial(_in_slices, part.forward, rows)))
+            undo.enter_context(replacing_forward(part, partial(_in_slices, part.forward, rows)))
         return forward(*args, **kwargs)
 
 

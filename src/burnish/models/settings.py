@@ -40,3 +40,6 @@ class ExpertSettings(Settings):
 
     balance: float = Field(default=0.0, ge=0)
     """The weight of the load-balancing loss, which is computed for each episode over its own tokens."""
+    replay: bool | None = None
+    """Have the learner send each token to the experts that the sampler chose. Unset, it does wherever the sampler can
+    report them; true refuses a run in which it cannot."""

@@ -1,7 +1,7 @@
 """A tier is a way to run a model's body: `fast` with a paged KV cache, or `general` with the stock attention."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol, runtime_checkable
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -11,11 +11,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from burnish.core.records import Call
 from burnish.core.tree import Tree
 
+if TYPE_CHECKING:
+    from burnish.models.route_log import RouteLog
+
 SCORE = "score.weight"  # the head of a reward model, which is trained whole even beside adapters
 
 
 class Decoder(Protocol):
     """A Decoder holds the KV cache of the replies in flight and, if it can reuse them, of finished ones."""
+
+    route_log: "RouteLog | None"  # If it is given one, the decoder tells it whose rows each pass had.
 
     def step(self, calls: Sequence[Call], burst: int = 1) -> Tensor:
         """Return the hidden state that predicts each call's next token, [calls, width].

@@ -191,6 +191,7 @@ class RolloutRunner:
 
     async def _sample(self, draw: Draw, request: Request) -> Call:
         call = await self._sampler.sample(replace(request, group=draw.number))
+        call.routes = call.routes and call.routes.deduplicated()
         self._events += 1
         return call
 

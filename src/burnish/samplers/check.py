@@ -10,6 +10,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.protocols import Sampler
 from burnish.core.records import Call, Episode, Request, Sampling
 from burnish.core.targets import Array, Targets, sampled_targets
+from burnish.core.tree import with_routes
 from burnish.samplers.server import Server
 
 LogpOf = Callable[[Targets[Array]], Awaitable[Array]]
@@ -25,7 +26,7 @@ async def probe(sampler: Sampler, context_ids: list[int], sampling: Sampling, gr
 
 
 async def difference(calls: Sequence[Call], logp_of: LogpOf) -> float:
-    targets = sampled_targets([Episode({}, 0, calls=[call]) for call in calls])
+    targets = with_routes(sampled_targets([Episode({}, 0, calls=[call]) for call in calls]))
     return float(np.abs(await logp_of(targets) - targets.sampler_logp).mean())
 
 

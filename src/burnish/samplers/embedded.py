@@ -7,6 +7,7 @@ from weights that are between two versions.
 """
 
 import asyncio
+import contextlib
 import logging
 import math
 import sys
@@ -25,6 +26,8 @@ from burnish.kernels.device import device_of, is_out_of_memory, release_cached_m
 from burnish.kernels.draw import Drawn, draw
 from burnish.kernels.fp8 import Rounded
 from burnish.models.policy import Policy
+from burnish.models.replay import Routing
+from burnish.models.route_log import RouteLog
 from burnish.models.tier import BurstDecoder
 from burnish.runtime.threads import Compute
 from burnish.samplers.scheduler import Running, Scheduler
@@ -40,10 +43,19 @@ Burst = tuple[list[int], list[float], list[list[int]]]  # one reply's ids, their
 class EmbeddedEngine:
     """This engine batches continuously, on one thread: requests join when there is room, and leave as they end."""
 
-    def __init__(self, policy: Policy, stops: Stops, max_batch: int, cache_tokens: int = sys.maxsize) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        stops: Stops,
+        max_batch: int,
+        cache_tokens: int = sys.maxsize,
+        routing: Routing | None = None,
+    ) -> None:
+        """With a `routing`, each call that ends has the experts that those routers chose."""
         self.policy, self.stops = policy, stops
         self.scheduler = Scheduler(policy.tier.cache_needed, max_batch, cache_tokens, policy.tier.state_tokens)
         self._decoder = policy.tier.decoder()
+        self._route_log = self._decoder.route_log = RouteLog(routing, policy.network) if routing else None
         self.burst = device_of(policy.device).burst if isinstance(self._decoder, BurstDecoder) else 1
         self._version = 0
         self._shapes = {name: tensor.shape for name, tensor in policy.weights().items()}
@@ -108,6 +120,7 @@ class EmbeddedEngine:
                 parameter.data = parameter.new_empty(0)
             self.policy.drop_weight_copies()
             self._decoder = self.policy.tier.decoder()
+            self._decoder.route_log = self._route_log
             release_cached_memory()
 
     @torch.no_grad()
@@ -149,10 +162,15 @@ class EmbeddedEngine:
 
     def _sample(self) -> dict[Request, Call]:
         running, ended, counts = self.scheduler.running, {}, []
-        for (request, state), burst in zip(running.items(), self._draw_burst(list(running.values())), strict=True):
+        with self._route_log.recording() if self._route_log else contextlib.nullcontext():
+            bursts = self._draw_burst(list(running.values()))
+        if self._route_log:
+            self._route_log.end_burst((state.call, state.piece) for state in running.values())
+        for (request, state), burst in zip(running.items(), bursts, strict=True):
             call, piece, before = state.call, state.piece, len(state.call.sampled_ids)
             if self._extend(call, *burst):
                 ended[request] = call
+                call.routes = self._route_log.of_reply(call, request.routes_from) if self._route_log else None
             if piece is not call:
                 piece.sampled_ids += call.sampled_ids[before:]
             counts.append(len(call.sampled_ids) - before)

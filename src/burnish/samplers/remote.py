@@ -19,10 +19,12 @@ from burnish.core.errors import BurnishError
 from burnish.core.protocols import Weights
 from burnish.core.records import Call, Request
 from burnish.core.seeds import derive_seed
+from burnish.core.tree import input_length
 from burnish.kernels.device import release_cached_memory
 from burnish.runtime.threads import Compute
 from burnish.samplers.broadcast import Broadcast
 from burnish.samplers.launch import Launcher
+from burnish.samplers.routes import reported_routes
 from burnish.samplers.server import EngineLost, Generation, Refused, Server, truncates
 from burnish.samplers.stops import Stops
 from burnish.store.weights import Stored, WeightStore
@@ -91,6 +93,7 @@ class RemoteSampler:
                     await asyncio.shield(self._recover(interruptions, error))
                     continue
                 if self._extend(call, piece, version, truncates(request)):
+                    call.routes = call.routes and call.routes.cut(0, input_length(call))
                     return call
                 empty = 0 if piece.ids or interruptions != self._interruptions else empty + 1
                 if empty == MOST_EMPTY:
@@ -124,6 +127,7 @@ class RemoteSampler:
             request.context_ids + call.sampled_ids,
             replace(request.sampling, max_tokens=request.sampling.max_tokens - done),
             derive_seed(request.seed, done) if done else request.seed % 2**63,
+            routes_from=call.routes.stop if call.routes else request.routes_from,
         )
         name = secrets.token_hex(16)  # All names have one length, since SGLang aborts by prefix.
         task = asyncio.create_task(self.server.generate(name, remainder, self.stops.ids))
@@ -139,7 +143,10 @@ class RemoteSampler:
         if self.server.adapts and not task.cancelled() and isinstance(task.exception(), Refused):
             await self.server.require_same()  # A restarted engine does not know the adapter's name.
         with _reporting_bad_answers(self.server):
-            return Generation() if task.cancelled() else task.result()
+            answer = Generation() if task.cancelled() else task.result()
+        if self.server.routing and (routes := reported_routes(self.server, self.server.routing, remainder, answer)):
+            call.routes = call.routes.then(routes) if call.routes else routes
+        return answer
 
     async def _abort(self, name: str) -> None:
         with contextlib.suppress(EngineLost, Refused):  # Closing the request's connection aborts it too.

@@ -13,6 +13,8 @@ from typing import Any, ClassVar
 
 from burnish.core.errors import BurnishError
 from burnish.core.records import Request
+from burnish.core.targets import Array
+from burnish.models.replay import Routing
 from burnish.runtime.http import ServiceFailed, send
 
 CONTROL_SECONDS = 1800.0  # enough to read a large model from a slow disk
@@ -41,6 +43,7 @@ class Generation:
     ids: list[int] = field(default_factory=list)
     logp: list[float] = field(default_factory=list)
     kept_ids: list[list[int]] | None = None
+    routes: Array | None = None  # [tokens read, layers, chosen], or the same numbers in one row
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,7 @@ class Server(ABC):
     logp_fix: ClassVar[str]  # if its log-probabilities ignore the temperature
     mask_fix: ClassVar[str]  # if it does not say which ids top-k kept
     lora_fix: ClassVar[str]  # if it does not take an adapter
+    plain_routing_flag: ClassVar[str]  # the arguments that choose a kernel for experts whose routing can be reported
     lora_routes: ClassVar[str] = ""  # the prefix of the routes for adapters
     share_flag: ClassVar[str]  # the argument that sets the engine's fraction of a GPU's memory
     share_is_of_total: ClassVar[bool]  # whether that is a fraction of all the memory, or of what is free at the start
@@ -72,6 +76,7 @@ class Server(ABC):
         self.url, self.key, self.adapts = url.rstrip("/").removesuffix("/v1"), key, adapts
         self.adapter = ""  # the name of the adapter that the engine was last given
         self.label = ""  # the version label of the weights that the engine was last given
+        self.routing: Routing | None = None  # the routers whose choices the engine is asked to report
 
     def __str__(self) -> str:
         return f"{self.name} at {self.url}"

@@ -3,6 +3,7 @@
 A new engine is a `Server` with an entry in SERVERS, and its name in `SamplerSettings.kind`.
 """
 
+import logging
 import math
 import os
 import shlex
@@ -28,6 +29,7 @@ from burnish.models.files import ModelFiles
 from burnish.models.footprint import cache_bytes_per_token, packed_bytes
 from burnish.models.lora import Adapters
 from burnish.models.policy import Policy
+from burnish.models.replay import Routing
 from burnish.models.setup import ModelLoader, load_frozen, write_model
 from burnish.runtime.threads import Compute
 from burnish.samplers.broadcast import Broadcast, vllm_collectives
@@ -37,6 +39,7 @@ from burnish.samplers.holders import Holders, OnRanks, holders_of
 from burnish.samplers.launch import Launcher
 from burnish.samplers.pool import Pool
 from burnish.samplers.remote import Limits, RemoteSampler
+from burnish.samplers.routes import ROUTES_FIX, routing_to_report
 from burnish.samplers.scheduler import tokens_for_states
 from burnish.samplers.sending import Sender
 from burnish.samplers.server import USUAL_SHARE, EngineNeeds, Server, allow_connections
@@ -46,6 +49,7 @@ from burnish.samplers.stops import Stops
 from burnish.samplers.vllm import Vllm
 from burnish.store.weights import WeightStore
 
+log = logging.getLogger("burnish")
 SERVERS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
 PROMPT = "Here is a list of unusual things:"  # on which an engine is compared with the learner
 LOGIT_COPIES = 3  # that drawing a token holds at once
@@ -61,10 +65,16 @@ class SamplerSetup:
     settings: SamplerSettings
     rollout: RolloutSettings
     loader: ModelLoader
+    replay: bool | None = False  # as experts.replay
 
     @property
     def plan(self) -> Plan:
         return self.loader.plan
+
+    @property
+    def routing(self) -> Routing | None:
+        """Return the routers whose choices the samplers report, if they report any."""
+        return routing_to_report(self.files, self.replay, self.settings.kind)[0]
 
     def embed(self, policy: Policy, compute: Compute, takes_turns: bool) -> EmbeddedSampler:
         """Return a sampler of a policy in this process. Its cache has no bound until `bound_cache` is called."""
@@ -74,7 +84,8 @@ class SamplerSetup:
                 if name not in adapter and fp8.applies(name, weight):  # As in an engine, only the base is rounded.
                     weight.copy_(fp8.rounded(weight.float(), mode))
             mode = "off"
-        engine = EmbeddedEngine(policy, Stops(self.files.stop_ids, self.files.detokenise), self.settings.max_batch)
+        stops = Stops(self.files.stop_ids, self.files.detokenise)
+        engine = EmbeddedEngine(policy, stops, self.settings.max_batch, routing=self.routing)
         if self.plan.traits.warms_up:
             engine.warm_up()
         return EmbeddedSampler(engine, compute, takes_turns, mode)
@@ -157,7 +168,7 @@ class SamplerSetup:
         holders = self.holders_of(compute) if relay is None else lambda _: relay
 
         def open_one(server: Server) -> RemoteSampler:
-            launcher = None
+            launcher, server.routing = None, self.routing
             if not settings.url:
                 share = partial(memory_share, server, files, needs, settings.fp8 != "off", device)
                 model, gpu = files.source.path, device.index or 0
@@ -190,6 +201,11 @@ class SamplerSetup:
         settings = self.settings
         for group in range(self.plan.cluster.samplers or len(settings.url) or 1):
             calls = await probe(sampler, prompt_ids(self.files), self.rollout.sampling, group)
+            if self.routing and not all(call.routes for call in calls):
+                silent = f"{SERVERS[settings.kind].name} does not report the experts that it chose"
+                if self.replay:
+                    raise BurnishError(f"experts.replay is true, but {silent}. {ROUTES_FIX}")
+                log.warning("There is no router replay, because %s. %s", silent, ROUTES_FIX)
             await check_against(calls, logp_of, SERVERS[settings.kind], tolerance(settings))
 
 

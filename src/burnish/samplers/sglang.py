@@ -1,7 +1,10 @@
 """This module implements `Server` for SGLang. The routes that control SGLang need its admin key."""
 
+import base64
 from collections.abc import Collection
 from pathlib import Path
+
+import numpy as np
 
 from burnish.core.records import Request
 from burnish.samplers.server import PROBE_SECONDS, EngineNeeds, Generation, Server, truncates
@@ -24,6 +27,7 @@ class Sglang(Server):
     logp_fix = "Start it without SGLANG_RETURN_ORIGINAL_LOGPROB."
     mask_fix = "Use a release that has return_sampling_mask"
     lora_fix = "Start it with --enable-lora, --max-lora-rank at least lora.rank, and --lora-target-modules all."
+    plain_routing_flag = "--moe-runner-backend triton"
     share_flag, share_is_of_total = "--mem-fraction-static", False
     _drops_weights = True
     _asleep = False  # SGLang has no route that tells this, and crashes if it is woken twice.
@@ -33,6 +37,8 @@ class Sglang(Server):
         arguments += ["--sampling-defaults", "openai", "--skip-server-warmup", "--log-level-http", "warning"]
         if needs.context_length:
             arguments += ["--context-length", str(needs.context_length + HELD_BACK)]
+        if self.routing:
+            arguments.append("--enable-return-routed-experts")
         if needs.shares_gpu:
             arguments += ["--enable-memory-saver", self.share_flag, str(needs.memory_share)]
         if needs.lora_rank:
@@ -70,6 +76,8 @@ class Sglang(Server):
         }
         body = {"rid": name, "input_ids": request.context_ids, "sampling_params": fields, "return_logprob": True}
         body |= {"lora_path": self.adapter} if self.adapts else {}
+        body |= {"return_routed_experts": True} if self.routing else {}
+        body |= {"routed_experts_start_len": request.routes_from} if self.routing and request.routes_from else {}
         answer = await self.ask("/generate", body | ({"return_sampling_mask": True} if masked else {}), None)
         ids, meta = answer.get("output_ids") or [], answer["meta_info"]
         if ids:
@@ -78,7 +86,8 @@ class Sglang(Server):
             logp = meta.get("output_token_sampling_logprobs") or []
         else:
             logp = [entry[0] for entry in meta.get("output_token_logprobs") or []]
-        return Generation(meta["finish_reason"]["type"], ids, logp, meta.get("output_token_sampling_mask"))
+        routes = np.frombuffer(base64.b64decode(flat), "<i4") if (flat := meta.get("routed_experts")) else None
+        return Generation(meta["finish_reason"]["type"], ids, logp, meta.get("output_token_sampling_mask"), routes)
 
     async def abort(self, name: str | None = None) -> None:
         await self.ask("/abort_request", {"rid": name} if name else {"abort_all": True}, PROBE_SECONDS)

@@ -1,12 +1,16 @@
 """This module implements `Server` for vLLM. The routes that control vLLM exist only in its development mode."""
 
 import asyncio
+import base64
+import io
 import os
 import re
 import shutil
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from burnish.core.errors import BurnishError
 from burnish.core.records import Request
@@ -27,6 +31,7 @@ class Vllm(Server):
     mask_fix = "Start a release that has --return-sampling-mask with that flag"
     lora_fix = "Start it with --enable-lora, --max-lora-rank at least lora.rank and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1."
     lora_routes = "/v1"
+    plain_routing_flag = "--moe-backend triton"
     share_flag, share_is_of_total = "--gpu-memory-utilization", True
     _has_labels = False
     _start_time = ""
@@ -40,6 +45,8 @@ class Vllm(Server):
             arguments += ["--max-model-len", str(needs.context_length)]
         if needs.truncates:
             arguments.append("--return-sampling-mask")
+        if self.routing:
+            arguments.append("--enable-return-routed-experts")
         if needs.broadcast:
             arguments += ["--weight-transfer-config", '{"backend": "nccl"}']
         if needs.shares_gpu:
@@ -79,6 +86,8 @@ class Vllm(Server):
             **{"stop": list(sampling.stop), "stop_token_ids": sorted(stop_ids), "ignore_eos": True},
             "skip_special_tokens": False,
         }
+        if self.routing and request.routes_from:
+            fields["routed_experts_prompt_start"] = request.routes_from
         body: dict[str, Any] = {"request_id": name} | ({"return_weight_versions": True} if self._has_labels else {})
         body |= {"model": self.adapter} if self.adapts else {}
         if truncates(request):  # Only this route returns the ids that top-k kept.
@@ -95,7 +104,9 @@ class Vllm(Server):
             self.require_label([span["version"] for span in choice["weight_versions"] or []])
         elif choice["token_ids"]:
             await self.require_same()
-        return Generation(choice["finish_reason"], choice["token_ids"] or [], logp, choice.get("sampling_mask"))
+        npy = choice.get("routed_experts") if self.routing else None
+        routes = np.load(io.BytesIO(base64.b64decode(npy)), allow_pickle=False) if npy else None
+        return Generation(choice["finish_reason"], choice["token_ids"] or [], logp, choice.get("sampling_mask"), routes)
 
     async def _read_start_time(self) -> str:
         found = re.search(r"^process_start_time_seconds (\S+)", await self.ask("/metrics"), re.MULTILINE)
