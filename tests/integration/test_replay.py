@@ -5,6 +5,7 @@ import contextlib
 import copy
 import pickle
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -22,6 +23,7 @@ from burnish.models import rungs
 from burnish.models.policy import Policy
 from burnish.models.replay import RouterReplay, find_routing
 from burnish.models.rungs import Rung
+from burnish.samplers.routes import routing_to_report
 from tests.support.engine_rigs import CONTEXT, configured, rigged, until
 from tests.support.engines import Sglang, Vllm
 from tests.support.methods import configure, learner_of
@@ -52,10 +54,12 @@ def random_routes(tokens, seed, routers=2, experts=4):
     return np.random.default_rng(seed).random((tokens, routers, experts)).argsort()[..., :2]
 
 
+@pytest.mark.slow
 def test_no_token_of_a_bf16_mixture_is_routed_differently():
-    stock = tiny_network("qwen3_moe", num_experts=128, num_experts_per_tok=8, num_hidden_layers=4, hidden_size=64)
+    shape = {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}  # as Qwen3-30B-A3B routes
+    stock = tiny_network("qwen3_moe", num_hidden_layers=8, hidden_size=128, **shape)
     policy = replaying(stock, torch.bfloat16)
-    calls = sample(reporting_engine(policy, stock), requests([PROMPT[:9], PROMPT[9:]], members=6, max_tokens=40))
+    calls = sample(reporting_engine(policy, stock), requests([PROMPT[:9], PROMPT[9:]], members=8, max_tokens=24))
     on, off = (compare(policy, [Episode({}, 0, calls=[call]) for call in calls], replays) for replays in (True, False))
     assert on["tokens_rerouted"] == 0 < off["tokens_rerouted"]
     assert on["drift"] < off["drift"]
@@ -183,6 +187,20 @@ def test_a_trainer_replays_turns_for_the_policy_alone_unless_that_is_turned_off(
         assert trainer.rollout(TASKS[:1])[0].episodes[0].calls[0].routes is None
     with pytest.raises(BurnishError, match="it is dense"):
         burnish.Trainer(model, **quick(experts={"replay": True}))
+
+
+def test_a_router_that_ignores_its_ranking_is_found_out(monkeypatch):
+    network = tiny_network("qwen3_moe")
+    kind = type(network.model.layers[0].mlp.gate)
+    stock = kind.forward
+
+    def by_sorting(self, hidden):
+        logits, weights, _ = stock(self, hidden)
+        return logits, weights, logits.argsort(descending=True)[:, :2]
+
+    monkeypatch.setattr(kind, "forward", by_sorting)
+    routing, note = routing_to_report(SimpleNamespace(skeleton=network), None, "embedded")
+    assert routing is None and note.startswith("no router replay (a small copy of the model did not follow")
 
 
 @pytest.mark.parametrize(("kind", "old"), [(Vllm, False), (Sglang, False), (Sglang, True)])

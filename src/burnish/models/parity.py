@@ -70,6 +70,14 @@ def shrunken_copy(network: Any, pictured: Mapping[str, Any] | None = None) -> An
     return None
 
 
+def with_small_experts(network: Any) -> Any:
+    """Return a model on the meta device with few and narrow experts. It may shrink where its heads cannot be cut."""
+    config = copy.deepcopy(network.config)
+    _lower(config.get_text_config(), _WIDTHS)
+    with torch.device("meta"):
+        return type(network)._from_config(config)
+
+
 def _shrunken_config(network: Any, narrow: bool, shallow: bool) -> Any:
     config = copy.deepcopy(network.config)
     text = config.get_text_config()

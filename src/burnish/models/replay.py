@@ -20,7 +20,7 @@ from burnish.core.errors import BurnishError, first_line
 from burnish.core.routes import TreeRoutes
 from burnish.core.targets import Array
 from burnish.models.files import quiet_transformers
-from burnish.models.parity import agree, shrunken_copy
+from burnish.models.parity import agree, shrunken_copy, with_small_experts
 from burnish.models.rungs import replacing_forward
 from burnish.models.tier import body_of, decoder_layers
 
@@ -169,7 +169,7 @@ def _is_experts(module: nn.Module) -> bool:
 
 
 def _checked_routing(skeleton: Any) -> Routing:
-    if (small := shrunken_copy(skeleton)) is None:
+    if (small := shrunken_copy(skeleton) or shrunken_copy(with_small_experts(skeleton))) is None:
         raise BurnishError("no small copy of the model could be made to check it")
 
     def run() -> Tensor:
