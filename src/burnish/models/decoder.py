@@ -8,7 +8,6 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import TYPE_CHECKING
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -32,10 +31,8 @@ from burnish.kernels.paged import (
     JoinedLayout,
     decode_attention,
 )
+from burnish.models.tier import RouteRecorder
 from burnish.models.vision import Rows, VisionInputs
-
-if TYPE_CHECKING:
-    from burnish.models.route_log import RouteLog
 
 _IDS = attrgetter("ids")
 
@@ -185,7 +182,7 @@ def graph_size(size: int) -> int:
 class PagedDecoder:
     """A PagedDecoder is the fast tier's BurstDecoder. On a GPU it keeps a CUDA graph for each rounded batch size."""
 
-    route_log: "RouteLog | None" = None
+    route_log: RouteRecorder | None = None
 
     def __init__(self, run: Callable[[Rows, Layout], Tensor], vision_inputs: VisionInputs) -> None:
         self._run, self._vision_inputs, self._device = run, vision_inputs, vision_inputs.device

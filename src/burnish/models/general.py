@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,11 +11,8 @@ from transformers import Cache
 
 from burnish.core.records import Call
 from burnish.core.tree import Tree, build_tree
-from burnish.models.tier import body_of
+from burnish.models.tier import RouteRecorder, body_of
 from burnish.models.vision import VisionInputs
-
-if TYPE_CHECKING:
-    from burnish.models.route_log import RouteLog
 
 
 class GeneralTier:
@@ -67,7 +64,7 @@ class _PromptBatch:
 class GeneralDecoder:
     """A GeneralDecoder is the general tier's Decoder. It has no prefix cache, so it reads every context whole."""
 
-    route_log: "RouteLog | None" = None
+    route_log: RouteRecorder | None = None
 
     def __init__(self, tier: GeneralTier, cached: bool) -> None:
         self._tier, self._cached = tier, cached

@@ -34,7 +34,7 @@ class _Sequence:
 
 
 class RouteLog:
-    """A RouteLog holds routes for each `owner` that a decoder names, such as a prompt, for as long as that lives."""
+    """A RouteLog is the embedded engine's RouteRecorder. It holds an owner's routes for as long as the owner lives."""
 
     def __init__(self, routing: Routing, network: Any) -> None:
         self._routing, self._routers = routing, list(map(network.get_submodule, routing.names))
@@ -51,15 +51,12 @@ class RouteLog:
         return recording(self._routing, self._routers, self._write)
 
     def fork(self, owner: Any, source: Any, length: int = sys.maxsize) -> None:
-        """Begin an owner's routes with those of the first `length` tokens of another."""
         self._sequence(owner).source = self._sequence(source), length
 
     def share(self, owner: Any, other: Any) -> None:
-        """Give an owner the very routes of another, including those that are still to come."""
         self._sequences[owner] = self._sequence(other)
 
     def note(self, parts: Iterable[tuple[Any, int]]) -> None:
-        """Give the rows of the pass that has just run to their owners, each with its count. None is no owner."""
         owned = [(None if owner is None else self._sequence(owner), count) for owner, count in parts]
         rows = sum(count for _, count in owned)
         self._on_device.append((self._buffers[_size_for(rows)][:rows].clone(), owned))

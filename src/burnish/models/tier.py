@@ -1,7 +1,7 @@
 """A tier is a way to run a model's body: `fast` with a paged KV cache, or `general` with the stock attention."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -11,16 +11,26 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from burnish.core.records import Call
 from burnish.core.tree import Tree
 
-if TYPE_CHECKING:
-    from burnish.models.route_log import RouteLog
-
 SCORE = "score.weight"  # the head of a reward model, which is trained whole even beside adapters
+
+
+class RouteRecorder(Protocol):
+    """A RouteRecorder keeps a mixture's routes for each owner that a decoder names, such as a prompt or a call."""
+
+    def fork(self, owner: Any, source: Any, length: int = ...) -> None:
+        """Begin an owner's routes with those of another, or of its first `length` tokens."""
+
+    def share(self, owner: Any, other: Any) -> None:
+        """Give an owner the very routes of another, including those that are still to come."""
+
+    def note(self, parts: Iterable[tuple[Any, int]]) -> None:
+        """Give the rows of the pass that has just run to their owners, each with its count. None is no owner."""
 
 
 class Decoder(Protocol):
     """A Decoder holds the KV cache of the replies in flight and, if it can reuse them, of finished ones."""
 
-    route_log: "RouteLog | None"  # If it is given one, the decoder tells it whose rows each pass had.
+    route_log: RouteRecorder | None  # If it is given one, the decoder tells it whose rows each pass had.
 
     def step(self, calls: Sequence[Call], burst: int = 1) -> Tensor:
         """Return the hidden state that predicts each call's next token, [calls, width].
