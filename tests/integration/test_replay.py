@@ -24,6 +24,7 @@ from burnish.models.policy import Policy
 from burnish.models.replay import RouterReplay, find_routing
 from burnish.models.rungs import Rung
 from burnish.samplers.routes import routing_to_report
+from burnish.samplers.server import EngineNeeds
 from tests.support.engine_rigs import CONTEXT, configured, rigged, until
 from tests.support.engines import Sglang, Vllm
 from tests.support.methods import configure, learner_of
@@ -32,6 +33,7 @@ from tests.support.routes import assert_stock_routes, reported, reporting_engine
 from tests.support.runs import varied
 from tests.support.tiny import save_tiny_model, tiny_network
 from tests.support.trainers import TASKS, quick
+from tests.support.wiring import samplers_of
 
 PROMPT = list(range(40, 75))
 GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
@@ -125,7 +127,7 @@ def test_a_reply_that_spans_two_versions_keeps_the_routes_that_each_token_was_dr
     np.testing.assert_array_equal(reported(call), np.concatenate([before[:cut], after[cut:]]))
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "jamba"])
+@pytest.mark.parametrize("family", ["qwen3_moe", pytest.param("jamba", marks=pytest.mark.slow)])
 def test_calls_that_disagree_give_one_gradient_under_any_split_or_rung(family, monkeypatch):
     stock, prompt = tiny_network(family), PROMPT[:5]
     routers = len(find_routing(stock)[0].names)
@@ -228,5 +230,10 @@ def test_an_engine_reports_routes_across_an_abort(kind, old, mixture, tmp_path, 
                 await rig.ask(2)
             engine.reports_routes = False
             assert (await rig.ask(2)).routes is None
+            insisting = samplers_of(configured(mixture, sampler=settings, experts={"replay": True}), rig.files)
+            with pytest.raises(BurnishError, match="Start it with --enable-return-routed-experts"):
+                await insisting.check_engines(rig.sampler, None)
+            needs = EngineNeeds("bfloat16", None, truncates=False, broadcast=False, shares_gpu=False)
+            assert "--enable-return-routed-experts" in rig.sampler.server.arguments(mixture, needs)
 
         rig.run(main())
