@@ -14,6 +14,8 @@ from transformers import AutoModelForCausalLM
 
 import burnish
 from burnish import BurnishError
+from burnish.core.routes import Routes
+from burnish.core.tree import input_length
 from burnish.kernels import cpu
 from burnish.kernels.shards import local, shard_like
 from burnish.learner.ladder import Ladder
@@ -141,6 +143,17 @@ def test_the_reference_is_the_dealt_adapter_that_training_started_from(spawn, mo
     spawn.on_each(shake_adapters)
     assert np.abs(asyncio.run(proxy.score("policy", targets)).logp - start).max() > 0.01
     np.testing.assert_allclose(asyncio.run(proxy.score("reference", targets)).logp, start, atol=1e-5)
+
+
+def test_routes_are_replayed_under_every_axis(spawn, models, tmp_path):
+    config = config_of(models["moe"], tmp_path, cluster=ALL_THREE, **RECOMPUTE)
+    _, (learner, run), groups = on_ranks(config, spawn), alone(config), uneven_groups()
+    free, random = gradients(learner, targets_of(config, learner, run))[0], np.random.default_rng(0)
+    for call in (call for group in groups for episode in group.episodes for call in episode.calls):
+        call.routes = Routes((random.random((input_length(call), 4, 4)).argsort()[..., :2].astype(np.uint8),))
+    targets = targets_of(config, learner, run, groups)
+    assert gradients(learner, targets)[0]["grad_norm"] != pytest.approx(free["grad_norm"], rel=1e-3)
+    assert_same_gradient(spawn, learner, targets)
 
 
 def slice_by_three(rank):

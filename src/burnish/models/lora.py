@@ -229,7 +229,7 @@ class _Unadapted(ParamScope):
 def without_adapters(policy: Policy) -> Policy:
     """Return a view of a policy with its adapters switched off. It is the base model, in the same memory."""
     view = copy.copy(policy)
-    view.scope = _Unadapted(policy.scope, state_of(policy.network))
+    view.scope, view.replay = _Unadapted(policy.scope, state_of(policy.network)), None
     return view
 
 
@@ -259,6 +259,7 @@ def as_it_began(policy: Policy, files: ModelFiles) -> Policy:
     view, held = copy.copy(policy), {x: start[name] for name, x in policy.network.named_parameters() if name in start}
     own = {local(weight): shard_like(weight, first).to(policy.device, copy=True) for weight, first in held.items()}
     view.scope = _AsItBegan(policy.scope, own)
+    view.replay = None
     return view
 
 

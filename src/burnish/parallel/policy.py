@@ -69,9 +69,10 @@ class PartialPolicy(Policy):
         is_first = self.stage is None or not self.stage.chunk
         rows = inputs.rows(tree) if is_first else Rows(self._tensor(tree.ids), self._tensor(inputs.positions(tree)))
         layout: Layout = TreeLayout(tree, self.device)
+        own = batch.own_rows if isinstance(batch, DealtBatch) else None
         if isinstance(batch, DealtBatch):
             rows, layout = rows.select(batch.own_rows), DealtLayout(layout, len(tree.ids), batch.group)
-        with on_rung(self.network, rung):
+        with self._replaying(batch, own), on_rung(self.network, rung):
             return self.tier.read(tree, rows, layout)
 
     def warm_up(self, learns: bool) -> None:
