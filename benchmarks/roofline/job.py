@@ -63,13 +63,15 @@ class Figures(Learned, Sampled):
 class HollowFiles(ModelFiles):
     """A model whose weights have their types and sizes, and no values."""
 
-    def load_network(self, device: torch.device, narrow: Collection[str] = ()) -> Any:
+    def load_network(
+        self, device: torch.device, narrow: Collection[str] = (), dtype: torch.dtype = torch.bfloat16
+    ) -> Any:
         network = self.empty_network()
         quantised = {name: network.get_parameter(name).shape for name in self.nf4_weights.intersection(narrow)}
         for name in quantised:  # These must never take their room in a wider type.
             network.get_parameter(name).data = torch.empty(0, device="meta")
         for name in narrow:
-            network.get_parameter(name).data = network.get_parameter(name).data.bfloat16()
+            network.get_parameter(name).data = network.get_parameter(name).data.to(dtype)
         network.to_empty(device=device).tie_weights()
         for name, shape in quantised.items():
             owner, _, own = name.rpartition(".")

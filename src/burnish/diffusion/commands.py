@@ -218,7 +218,8 @@ def _load(
 
 def _plan(config: DiffusionConfig, training: bool, layout: ClusterSettings) -> Plan:
     """Return a plan for this machine, after checking that the model fits. Diffusion uses none of burnish's kernels."""
-    plan = replace(choose_plan(config.device, config.precision, config.threads, "torch"), cluster=layout)
+    plan = choose_plan(config.device, config.precision, config.threads, "torch", scales_loss=False)
+    plan = replace(plan, cluster=layout)
     if config.threads is None and layout.address is None:  # The ranks share this machine's cores.
         plan = replace(plan, threads=max(min(cores(), plan.threads) // layout.learners, 1))
     files = PipelineFiles.open(config.model, config.video, config.commits)

@@ -26,7 +26,7 @@ class Plan:
     """A Plan says how a run uses its machines. Nothing in it is left as "auto"."""
 
     device: torch.device
-    precision: str  # "fp32" or "bf16"
+    precision: str  # "fp32", "bf16" or "fp16"
     threads: int
     kernels: str  # "native" or "torch"
     cluster: ClusterSettings = field(default_factory=ClusterSettings)  # with any processes that the layout needs added
@@ -66,11 +66,18 @@ def choose_plan(
     threads: int | None = None,
     kernels: str = "auto",
     say: Callable[[str], None] = lambda _: None,
+    scales_loss: bool = True,
 ) -> Plan:
-    """Return a plan for this machine, with a choice made for each setting that is "auto" or None."""
+    """Return a plan for this machine, with a choice made for each setting that is "auto" or None.
+
+    A GPU that lacks bf16 gets fp16, but only for a learner that `scales_loss`.
+    """
     chosen = torch.device(choose_device(device))
+    has_fp16 = chosen.type == "cuda"
     if precision == "auto":
-        precision = "bf16" if has_native_bf16(chosen) else "fp32"
+        precision = "bf16" if has_native_bf16(chosen) else "fp16" if has_fp16 and scales_loss else "fp32"
+    if precision == "fp16" and not has_fp16:
+        raise BurnishError(f"precision is fp16, which is for a GPU, but the device is {chosen}. Set precision to fp32.")
     return Plan(chosen, precision, threads or torch.get_num_threads(), _choose_kernels(kernels, chosen, say))
 
 

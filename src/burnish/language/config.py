@@ -98,8 +98,9 @@ class LanguageConfig(RunConfig):
     """In place of steps, passes over the tasks. With neither, a method that samples nothing makes one."""
     yarn_factor: float | None = Field(default=None, gt=1)
     """Stretch the model's context by this factor with YaRN: 4 gives Qwen3 131,072 tokens. The saved model keeps it."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """The type of matrix products; master weights are always fp32. auto is bf16 where the hardware has it."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The type of matrix products; master weights are always fp32. auto is bf16 where the hardware has it, fp16
+    with loss scaling on an older GPU, and otherwise fp32."""
     kernels: Literal["auto", "native", "torch"] = "auto"
     """native (C on a CPU; Triton and graphs on a GPU) or plain torch. auto is native where it can be built."""
     data: DataSettings = DataSettings()

@@ -184,7 +184,7 @@ def _whole_models(
 
     needs = {"its fp32 weights": 4 * counts.pop("policy")}
     if copies["policy"]:
-        needs["their bf16 copy"] = copies["policy"]
+        needs[f"their {plan.precision} copy"] = copies["policy"]
     if trains:
         gradient = needs["its fp32 weights"] - sum(4 * x.numel() for x in network.parameters() if not x.requires_grad)
         needs |= {"their gradient": gradient, "Adam's moments": moments("policy", gradient // 4)}
@@ -236,7 +236,7 @@ def _ways_to_fit(
     ways = {
         "choose a smaller model": True,
         "set lora.rank": learns and not has_lora,
-        "set precision to bf16": learns and has_lora and plan.precision != "bf16",
+        "set precision to bf16": learns and has_lora and plan.precision == "fp32",
         "set lora.base to nf4": learns and has_lora and not config.lora.base and not bars_nf4,
         "set loss.kl.coef to 0": "reference" in roles and not has_lora and not config.supervised,
         "unset critic.model": "critic" in roles,

@@ -8,10 +8,12 @@ stays quick.
 from __future__ import annotations
 
 import atexit
+import gc
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from burnish.kernels.plan import Plan
     from burnish.language.model import OpenModel
     from burnish.learner.learner import TreeLearner
+    from burnish.models.policy import Policy
     from burnish.rollout.episode import EnvSpec
 
 T = TypeVar("T")
@@ -356,10 +359,11 @@ class Trainer:
         replicas = workers.spawn_replicas(config, plan, spawn, folder.handover) if spawn else []
         if spawn and config.cluster.env_workers:
             self._env_workers = workers.spawn_workers(config, spawn, replicas)
-        setup = workers.sampler_setup(config, plan, files)
         learns_here = learns and not plan.has_ranks
         samples_here = samples and config.sampler.kind == "embedded" and not replicas
-        policy = setup.loader.load(files) if learns_here or samples_here else None
+        policy = self._load_policy() if learns_here or samples_here else None
+        config, plan = self.config, self.plan
+        setup = workers.sampler_setup(config, plan, files)
         self.display.say(workers.describe(config, plan, files, policy))
 
         embedded = None
@@ -407,6 +411,23 @@ class Trainer:
         self._stack, self._is_closed, self._busy = ExitStack(), False, threading.Lock()
         self.plan, self._spawn = self._stack.enter_context(machines(config, model, display, must_fit))
         self.config = config.model_copy(update=self.plan.as_settings())
+        self._may_change_precision = config.precision == "auto" and self._spawn is None
+
+    def _load_policy(self) -> Policy:
+        """Load the policy here. If fp16 was chosen for it and it overflows that, change the plan to fp32."""
+        from burnish.models.overflow import Overflow
+        from burnish.models.setup import ModelLoader
+
+        try:
+            return ModelLoader(self.plan, self.config.lora, self.config.seed).load(self.model.files)
+        except Overflow:
+            if not self._may_change_precision:
+                raise
+        gc.collect()  # The first copy's modules refer to each other.
+        self.display.say("This model's activations are too large for fp16, so it runs in fp32, which is slower.")
+        self.plan = replace(self.plan, precision="fp32")
+        self.config = self.config.model_copy(update=self.plan.as_settings())
+        return self._load_policy()
 
     def _store_choice(self, section: str, **chosen: int) -> None:
         settings = getattr(self.config, section).model_copy(update=chosen)

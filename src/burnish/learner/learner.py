@@ -17,12 +17,14 @@ from burnish.core.seeds import derive_seed
 from burnish.core.targets import Array, Scores, Targets, distinct
 from burnish.core.tree import tree_sizes
 from burnish.kernels.shards import local
+from burnish.learner.loss_scale import DynamicLossScale, LossScale
 from burnish.learner.microbatch import Budget, MicrobatchRunner, Models, mini_batches
 from burnish.learner.optimiser import Optimiser, Part
 from burnish.learner.settings import OptimSettings
 from burnish.learner.token_stats import LOGP, accumulated, empty_token_stats, note_on_calls, token_stats_of
 from burnish.losses.reduce import Loss, masked_reduce
 from burnish.losses.settings import CriticSettings
+from burnish.models.overflow import require_in_range
 from burnish.parallel.mesh import SINGLE_PROCESS, Mesh
 from burnish.runtime.threads import Compute, Stop
 
@@ -62,6 +64,8 @@ class TreeLearner:
         self._compute, self._stop, self._mesh, self._models = compute, stop, mesh, models
         self._microbatches = MicrobatchRunner(models, budget, self._check_for_stop, mesh)
         self._optimisers = {name: Optimiser(parts, optim, mesh, seed) for name, parts in _parts(models, critic).items()}
+        self._in_fp16 = models.policy.dtype == torch.float16
+        self._scale = DynamicLossScale() if self._in_fp16 else LossScale()
         self.token_budget = budget.tokens  # as it was at the start
         self.steps = self.updates = 0
         self._moved = False  # whether this step has made an update
@@ -107,7 +111,8 @@ class TreeLearner:
 
     def fingerprints(self) -> dict[str, str]:
         """Return a digest of each frozen model, by its role. No checkpoint holds those, so a resume compares these."""
-        return {role: model.fingerprint() for role, model in self._models.frozen.items()}
+        kind = "fp16 " if self._in_fp16 else ""  # It rounds the smallest weights, so its digests match only its own.
+        return {kind + role: model.fingerprint() for role, model in self._models.frozen.items()}
 
     def token_stats(self) -> tuple[Array, bool]:
         """Return the statistics of each token that was last trained on, and whether those tokens were sampled."""
@@ -117,10 +122,15 @@ class TreeLearner:
         return self._policy.weights()
 
     def state_dict(self) -> State:
-        return {"steps": self.steps, **self._tensors()}
+        return {**self.plain_state(), **self._tensors()}
+
+    def plain_state(self) -> State:
+        """Return the part of the state that is not tensors. Every rank has the same."""
+        return {"steps": self.steps, **self._scale.state_dict()}
 
     def load_state_dict(self, state: State) -> None:
         self.steps, self._added = state["steps"], []
+        self._scale.load_state_dict(state)
         self._drop_gradient()
         for name, tensor in self._tensors().items():
             local(tensor).copy_(local(state[name]))
@@ -143,7 +153,17 @@ class TreeLearner:
     def clip(self) -> Metrics:
         """Sum the gradient over the ranks, have the next update clip it, and return its norms from before clipping."""
         self._microbatches.sum_gradients()
-        return {metric: optimiser.clip() for metric, optimiser in self._optimisers.items()}
+        tokens = sum(int(batch.targets.eligible.sum()) for batch in self._added)
+        scale = self._scale.settle(lambda: [each.norm() for each in self._optimisers.values()], self._redo, tokens)
+        norms = {metric: optimiser.clip(scale) for metric, optimiser in self._optimisers.items()}
+        return norms | ({"loss_scale": scale} if self._in_fp16 else {})
+
+    def _redo(self) -> None:
+        """Compute the summed gradient of this update's batches again, at the loss scale as it now is."""
+        self._gradient_is_whole = False
+        self._microbatches.within_memory(self._restore_gradient)
+        self._release_parameters()
+        self._microbatches.sum_gradients()
 
     def _restore_gradient(self) -> None:
         """Compute the gradient of the batches so far again, if a pass that failed has left a part of its own in it."""
@@ -155,7 +175,7 @@ class TreeLearner:
 
     @torch.enable_grad()
     def _backward(self, batch: LossBatch) -> tuple[Metrics, Array]:
-        targets, loss = batch.targets, batch.loss
+        targets, loss, factor = batch.targets, batch.loss, batch.weight * self._scale.value
         preview = self._tensor(self._microbatches.score("policy", targets).logp) if loss.needs_preview else None
         # The divisors are counted over the whole batch, which is why no split of it changes the gradient.
         divisors = loss.divisors(targets.map(self._tensor), preview)
@@ -180,9 +200,10 @@ class TreeLearner:
                 figures.append((name, masked_reduce(values.detach().double(), columns.eligible, reduction="sum")))
             figures.append(("_loss", total.detach()))
             stats_by_rows.append((computed[rows], token_stats_of(scores.logp, columns, terms)))
-            (total if batch.weight == 1 else batch.weight * total).backward()
+            (total if factor == 1 else factor * total).backward()
         tallies = self._mesh.all_gather_dp(_tally(figures, stats_by_rows, len(eligible)))
         total_loss, sums, token_stats = reduce(_joined, tallies)
+        require_in_range(self._policy.dtype, total_loss, sums.get("drift"))
         skipped = targets.select(np.setdiff1d(np.flatnonzero(eligible), computed, assume_unique=True))
         own = {"loss": total_loss} | ({"balance": sums.pop("_balance")} if "_balance" in sums else {})
         return own | loss.report(sums, int(eligible[computed].sum()), skipped), token_stats
@@ -236,7 +257,9 @@ class TreeLearner:
         return start
 
     def _score(self, role: Role, targets: Targets[Array]) -> Scores[Array]:
-        return self._microbatches.within_memory(partial(self._microbatches.score, role, targets))
+        scores = self._microbatches.within_memory(partial(self._microbatches.score, role, targets))
+        require_in_range(self._policy.dtype, scores.logp, scores.value, scores.divergence)
+        return scores
 
     def _release_parameters(self) -> None:
         for model in self._models.trained + self._models.teachers:

@@ -47,21 +47,25 @@ class Optimiser:
                     self._slots[prefix + name] = new_slot(weight, settings)
                     self._groups[part.constant_rate, settings.weight_decay * (weight.ndim > 1)].append(prefix + name)
 
-    def clip(self) -> float:
-        """Have the next update clip the gradient, and return its norm from before."""
+    def norm(self) -> float:
+        """Return the norm of the gradient as it is held, with any loss scale."""
         grads = []
         for slot in self._slots.values():
             if slot.weight.grad is None:  # Adam steps every weight, so that skipping a pass changes no update.
                 slot.weight.grad = torch.zeros_like(slot.weight)
             grads.append(slot.weight.grad)
-        norm = self._mesh.norm(grads)
+        return self._mesh.norm(grads)
+
+    def clip(self, loss_scale: float = 1.0) -> float:
+        """Have the next update divide the gradient by its `loss_scale` and clip it. Return its norm between the two."""
+        norm = self.norm() / loss_scale
         if not math.isfinite(norm):
             raise BurnishError(
                 "The gradient is not finite, so it was not applied. Train again with a lower optim.lr, "
                 "or with rewards of a smaller scale."
             )
         limit = self._settings.max_grad_norm
-        self._grad_scale = limit / norm if limit is not None and norm > limit else 1.0
+        self._grad_scale = (limit / norm if limit is not None and norm > limit else 1.0) / loss_scale
         return norm
 
     def update(self, rate: float) -> None:

@@ -199,18 +199,20 @@ class ModelFiles:
         with reading_model(self.name), torch.device("meta"):
             return self._prepared(self._loader.from_config(copy.deepcopy(self.config), **self._as_trained))
 
-    def load_network(self, device: torch.device, narrow: Collection[str] = ()) -> Any:
+    def load_network(
+        self, device: torch.device, narrow: Collection[str] = (), dtype: torch.dtype = torch.bfloat16
+    ) -> Any:
         """Return the stock model, with dropout off for good. It is in fp32, but for the weights named `narrow`.
 
-        Those are in nf4 if they are among `nf4_weights`, and otherwise in bf16. Each weight takes its type and goes to
-        its device as it is read, so the host never holds a whole copy.
+        Those are in nf4 if they are among `nf4_weights`, and otherwise in `dtype`. Each weight takes its type and goes
+        to its device as it is read, so the host never holds a whole copy.
         """
 
         def place(name: str, parameter: nn.Parameter) -> nn.Parameter:
             release_heap_gaps()  # Each weight is read in fp32, and the next seldom fits the gap that this leaves.
             weight = self._as_run(name, parameter.data, device)
             if name not in narrow or name not in self.nf4_weights:
-                weight = widened(weight).to(device, torch.bfloat16 if name in narrow else parameter.dtype)
+                weight = widened(weight).to(device, dtype if name in narrow else parameter.dtype)
             return loading.holding(parameter, weight.on(device) if isinstance(weight, NF4) else weight.to(device))
 
         is_changed = narrow or self.plain_lora or self.quantises or self.published_nf4

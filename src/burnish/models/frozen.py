@@ -1,4 +1,4 @@
-"""This module finds the weights that are only ever multiplied in bf16, and holds a frozen model's in bf16 or nf4."""
+"""This module finds the weights that are only ever multiplied in 16 bits, and holds a frozen model's so, or in nf4."""
 
 import contextlib
 import inspect
@@ -46,17 +46,17 @@ def read_directly(kind: type) -> set[str]:
 
 
 def narrow_weights(network: Any, dtype: torch.dtype, device: Device) -> set[str]:
-    """Name the decoder layers' weights that are only multiplied in bf16, so that storing them in bf16 is exact."""
+    """Name the decoder layers' weights that are only multiplied in a 16-bit `dtype`, so storing them so is exact."""
     plain = {f"{name}.weight" for name, layer in projections(network).items() if type(layer) in (nn.Linear, Linear)}
     experts = expert_stacks(network) if device.groups_experts else set()
-    return plain | experts if dtype == torch.bfloat16 else set()
+    return plain | experts if dtype != torch.float32 else set()
 
 
 def frozen_narrow_weights(network: Any, dtype: torch.dtype, device: Device, nf4: Collection[str] = ()) -> set[str]:
-    """Name the weights that a frozen model holds in bf16, beside those that it holds in `nf4`.
+    """Name the weights that a frozen model holds in 16 bits, beside those that it holds in `nf4`.
 
-    They include the head and the embedding where the head would otherwise need a bf16 copy, or the rest is in nf4, but
-    only in the families whose code is known never to take a dtype from those two.
+    They include the head and the embedding where the head would otherwise need a 16-bit copy, or the rest is in nf4,
+    but only in the families whose code is known never to take a dtype from those two.
     """
     narrow = narrow_weights(network, dtype, device)
     known = type(network).__name__.removesuffix("ForCausalLM") in FAMILIES
@@ -74,8 +74,8 @@ def frozen_bytes(network: Any, dtype: torch.dtype, device: Device, nf4: Collecti
 
 
 def copy_bytes(network: Any, dtype: torch.dtype, device: Device, narrow: Collection[str] = ()) -> int:
-    """Return the size of the bf16 copy of a model's weights. The weights named in `narrow` need no copy."""
-    if dtype != torch.bfloat16 or not device.copies_weights:
+    """Return the size of the 16-bit copy of a model's weights. The weights named in `narrow` need no copy."""
+    if dtype == torch.float32 or not device.copies_weights:
         return 0
     linear = {f"{name}.weight" for name, layer in network.named_modules() if type(layer) in (nn.Linear, Linear)}
     return sum(2 * network.get_parameter(name).numel() for name in (linear | expert_stacks(network)) - set(narrow))

@@ -28,6 +28,7 @@ from burnish.kernels.shards import whole
 from burnish.models.fast import adopt_products
 from burnish.models.files import quiet_transformers
 from burnish.models.general import GeneralTier
+from burnish.models.overflow import require_in_range
 from burnish.models.parity import agree, choose_tier
 from burnish.models.rungs import Rung, on_rung, slice_tokens
 from burnish.models.tier import SCORE
@@ -61,7 +62,7 @@ class Policy(nn.Module):
     def _prepare(self, network: Any, dtype: torch.dtype) -> None:
         self.network, self.dtype, self.device = network.eval(), dtype, network.device
         self.is_reward_model = SCORE in dict(network.named_parameters())
-        self._logit_transform = LogitTransform() if self.is_reward_model else _find_logit_transform(network)
+        self._logit_transform = LogitTransform() if self.is_reward_model else _find_logit_transform(network, dtype)
         self.tier, self.tier_reason = choose_tier(network, dtype)  # The reason says why a faster tier was not used.
         self._mode = adopt_products(network, dtype, device_of(self.device))
 
@@ -153,6 +154,13 @@ class Policy(nn.Module):
             self.scope.release()
             self.network.zero_grad()
 
+    @torch.no_grad()
+    def check_range(self, ids: list[int]) -> None:
+        """Raise Overflow if the model's activations on these tokens are too large for its type."""
+        rows = np.arange(len(ids))
+        batch = Batch(build_tree([ids]), rows, labels=rows, temperature=np.ones(len(rows)), kept_ids=None)
+        require_in_range(self.dtype, self(batch).logp.cpu().numpy())
+
     def weights(self) -> dict[str, Tensor]:
         """Return the parameters, uncopied, or with adapters only those that learn. A tied weight appears once."""
         weights = {name: parameter.detach() for name, parameter in self.network.named_parameters()}
@@ -189,7 +197,7 @@ class Policy(nn.Module):
 
 
 @torch.no_grad()
-def _find_logit_transform(network: Any) -> LogitTransform:
+def _find_logit_transform(network: Any, dtype: torch.dtype) -> LogitTransform:
     """Find what follows the output projection, by trying what the config suggests against the model's own logits."""
     text, head = network.config.get_text_config(), network.get_output_embeddings()
     if isinstance(head, nn.Linear):
@@ -197,6 +205,7 @@ def _find_logit_transform(network: Any) -> LogitTransform:
         with quiet_transformers():
             stock = network(input_ids=torch.tensor(ids, device=network.device), use_cache=False).logits[0]
             projected = head(GeneralTier(network).run(ids, use_cache=False).last_hidden_state[0])
+        require_in_range(dtype, float(stock.abs().max()))  # A frozen network multiplies in `dtype` already.
         factors = [getattr(text, name, None) for name in ("logit_scale", "logits_scaling", "lm_head_multiplier")]
         caps = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
         softcap = next(filter(None, (getattr(text, name, None) for name in caps)), None)

@@ -68,9 +68,11 @@ class RewardModelFiles(ModelFiles):
     def empty_network(self) -> Any:
         return self._classifier(super().empty_network() if is_classifier(self.config) else self._base.empty_network())
 
-    def load_network(self, device: torch.device, narrow: Collection[str] = ()) -> Any:
+    def load_network(
+        self, device: torch.device, narrow: Collection[str] = (), dtype: torch.dtype = torch.bfloat16
+    ) -> Any:
         load = super().load_network if is_classifier(self.config) else self._base.load_network
-        return self._classifier(load(device, narrow))
+        return self._classifier(load(device, narrow, dtype))
 
     def divert_weights(self, take: Callable[[str, Tensor], None]) -> Any:
         if is_classifier(self.config):

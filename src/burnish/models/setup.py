@@ -14,6 +14,7 @@ from burnish.kernels.plan import Plan
 from burnish.models.files import ModelFiles
 from burnish.models.frozen import freeze, frozen_narrow_weights
 from burnish.models.lora import Adapters, FrozenBase
+from burnish.models.overflow import PROBE
 from burnish.models.policy import Policy
 from burnish.models.settings import LoraSettings
 from burnish.store.weights import write_weights
@@ -48,7 +49,7 @@ class ModelLoader:
         if tuning:
             tuning.attach(network, device)
         try:
-            return Policy(network, self.plan.dtype)
+            policy = Policy(network, self.plan.dtype)
         except UNFIT_MODEL_ERRORS as error:
             if is_out_of_memory(error):
                 raise
@@ -56,13 +57,16 @@ class ModelLoader:
                 f"{files.name} ({files.config.model_type}) cannot be run as a body and an output head: "
                 f"{first_line(error)}. Choose another model."
             ) from error
+        if policy.dtype == torch.float16:
+            policy.check_range(files.tokenizer.encode(PROBE))
+        return policy
 
 
 def load_frozen(files: ModelFiles, place: torch.device, dtype: torch.dtype) -> Any:
     """Load a frozen model, without ever holding the whole of it in fp32."""
     device, nf4 = device_of(place), files.nf4_weights
     narrow = frozen_narrow_weights(files.skeleton, dtype, device, nf4)
-    return freeze(files.load_network(place, narrow | nf4), dtype, device)
+    return freeze(files.load_network(place, narrow | nf4, dtype), dtype, device)
 
 
 def write_merged(files: ModelFiles, lora: LoraSettings, adapter: Weights, folder: Path) -> None:

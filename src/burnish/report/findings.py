@@ -8,7 +8,7 @@ from burnish.core.records import Metrics
 from burnish.report.trend import FEWEST_STEPS, MOST_STEPS, Changes, Trend, mean_of, moves_with, since, values_of
 from burnish.runtime.threads import current_compute
 
-MOST_DRIFT = {"fp32": 1e-3, "bf16": 0.05}  # by precision, between a sampler and a learner with the same weights
+MOST_DRIFT = {"fp32": 1e-3, "bf16": 0.05, "fp16": 0.02}  # between a sampler and a learner with the same weights
 MOST_STALE_DRIFT = 0.3  # where the sampler's weights are older, or rounded to fp8
 TRAINED_ON = "trained_on"  # in an evaluation that is not held out: how many of its tasks are trained on
 MOSTLY = 0.85  # the fraction of a step's time that counts as most of it

@@ -24,6 +24,7 @@ from burnish.core.records import Call, Request, Sampling
 from burnish.kernels.device import device_of, is_out_of_memory, release_cached_memory
 from burnish.kernels.draw import Drawn, draw
 from burnish.kernels.fp8 import Rounded
+from burnish.models.overflow import require_in_range
 from burnish.models.policy import Policy
 from burnish.models.tier import BurstDecoder
 from burnish.runtime.threads import Compute
@@ -196,6 +197,7 @@ class EmbeddedEngine:
         """Add a burst to a reply, up to the reply's end. Return whether the reply ended."""
         for position, token in enumerate(ids):
             if not math.isfinite(logp[position]):
+                require_in_range(self.policy.dtype, logp[position])
                 raise BurnishError(
                     "The model's logits are not finite. Train again with a lower optim.lr, or a higher temperature."
                 )

@@ -158,7 +158,10 @@ class RemoteSampler:
         for position, token in enumerate(piece.ids):
             logp = piece.logp[position]
             if logp is None or not FLOOR < logp < math.inf:
-                raise BurnishError(f"{server} has logits that are not finite. Train again with a lower optim.lr.")
+                raise BurnishError(
+                    f"{server} has logits that are not finite. Train again with a lower optim.lr. If precision is "
+                    "fp16, the model may have overflowed it, so set it to fp32."
+                )
             call.sampled_ids.append(token)
             call.sampler_logp.append(logp if call.sampling.temperature else 0.0)
             call.versions.append(version)

@@ -43,7 +43,7 @@ class Sender:
         self._buffers = buffers or {}
         self._ownership: Ownership | None = None
         self._offered: dict[Piece, Tensor] = {}  # views of the live weights, under the types in which they are sent
-        self._written: dict[Piece, Tensor] = {}  # the bf16 pieces, as the last delta left them
+        self._written: dict[Piece, Tensor] = {}  # the 16-bit pieces, as the last delta left them
         self._links = Links(sends=True)
         # These are kept for each engine, by the key that its `Broadcast` gives.
         self._listeners: dict[str, socket.socket] = {}
@@ -82,7 +82,7 @@ class Sender:
                 tensors = {piece: flat_copy(self._offered[piece], piece.dtype) for piece in pieces}
                 with durable.writing(folder):
                     write_pieces(message_file(folder, rank, number), tensors, self._written if as_delta else {})
-                if as_delta and pieces[0].dtype == torch.bfloat16:  # In fp32, an update changes nearly every number.
+                if as_delta and pieces[0].dtype.itemsize == 2:  # In fp32, an update changes nearly every number.
                     self._written |= tensors
 
         self._mesh.agreed(write)

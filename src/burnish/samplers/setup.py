@@ -139,7 +139,7 @@ class SamplerSetup:
         sleeps = cluster.placement == "together" or not (settings.url or cluster.samplers)
         targets = Adapters(files, lora).targets if lora.rank else []
         needs = EngineNeeds(
-            dtype="bfloat16" if self.plan.precision == "bf16" else "float32",
+            dtype=str(self.plan.dtype).removeprefix("torch."),
             context_length=min(filter(None, (files.context_length, self.rollout.max_episode_tokens)), default=None),
             truncates=self.rollout.top_k is not None,
             broadcast=settings.transfer == "broadcast",

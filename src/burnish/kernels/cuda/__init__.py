@@ -21,10 +21,11 @@ def kernel_set(native: bool) -> seam.KernelSet:
 @contextlib.contextmanager
 def using(device: torch.device, kernels: seam.KernelSet) -> Iterator[None]:
     """Compute on a GPU, with a set of kernels."""
-    # cuBLAS may otherwise sum in bf16, or multiply fp32 in fewer bits, for some batch sizes and not for others.
+    # cuBLAS may otherwise sum in 16 bits, or multiply fp32 in fewer bits, for some batch sizes and not for others.
     matmuls = torch.backends.cuda.matmul
     before = matmuls.allow_bf16_reduced_precision_reduction, matmuls.fp32_precision
     matmuls.allow_bf16_reduced_precision_reduction, matmuls.fp32_precision = False, "ieee"
+    before_fp16, matmuls.allow_fp16_reduced_precision_reduction = matmuls.allow_fp16_reduced_precision_reduction, False
     try:
         with (
             torch.cuda.device(device),
@@ -34,3 +35,4 @@ def using(device: torch.device, kernels: seam.KernelSet) -> Iterator[None]:
             yield
     finally:
         matmuls.allow_bf16_reduced_precision_reduction, matmuls.fp32_precision = before
+        matmuls.allow_fp16_reduced_precision_reduction = before_fp16

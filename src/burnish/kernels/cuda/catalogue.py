@@ -22,9 +22,9 @@ from burnish.kernels.recurrent import delta_scan, delta_step, segment_conv
 def library_kernels() -> list[Checked]:
     """Return the kernels that are made of torch's own operators."""
     return [
-        Checked("fp32 sums of bf16 products", multiply, [products.multiply], trials.multiply, _types),
-        Checked("the output head's bf16 product", logits_of, [products.logits_of], trials.logits_of, _types),
-        Checked("the fused bf16 weights", project_layers, [products.project_layers], trials.project_layers, _layers),
+        Checked("fp32 sums of 16-bit products", multiply, [products.multiply], trials.multiply, _types),
+        Checked("the output head's 16-bit product", logits_of, [products.logits_of], trials.logits_of, _types),
+        Checked("the fused 16-bit weights", project_layers, [products.project_layers], trials.project_layers, _layers),
         Checked("ordered sums of embeddings", add_rows_, [products.add_rows_], trials.add_rows_, _types),
     ]
 

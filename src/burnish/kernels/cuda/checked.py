@@ -15,7 +15,8 @@ from burnish.kernels.seam import Kernel
 
 log = logging.getLogger("burnish")
 Form = Callable[..., Any]
-TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 1.5e-2}  # relative to the norm; rounding is under a third of this
+# These are relative to the norm, and rounding is under a third of each.
+TOLERANCE = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 1.5e-2}
 
 
 class Disagreement(Exception):
@@ -86,7 +87,7 @@ def _precision(arguments: Sequence[Any]) -> torch.dtype:
     types = [getattr(each, "dtype", each) for each in arguments]
     layers = [layer for each in arguments if isinstance(each, list) for layer in each]
     types += [getattr(layer, "compute_dtype", None) for layer in layers]
-    return torch.bfloat16 if any(each is torch.bfloat16 for each in types) else torch.float32
+    return next((each for each in types if each is torch.bfloat16 or each is torch.float16), torch.float32)
 
 
 def disagreement(results: Sequence[Tensor], expected: Sequence[Tensor], dtype: torch.dtype) -> str:

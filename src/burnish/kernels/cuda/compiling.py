@@ -15,6 +15,11 @@ MOST_COMPILES = 256  # for one function, over all the models of a process; torch
 OPTIONS: dict[str, Any] = {"deterministic": True, "triton.mix_order_reduction": False}
 
 
+def has_tensor_cores(operand: Tensor) -> bool:
+    """Return whether Triton multiplies this type on tensor cores. Unlike cuBLAS, it uses none before Ampere."""
+    return operand.element_size() == 2 and torch.cuda.get_device_capability(operand.device) >= (8, 0)
+
+
 def compiled_by_rows(function: Callable[..., T], by_row: Sequence[Tensor], *others: Any) -> T:
     """Call function(*by_row, *others), compiled, with no gradient. The first axis of each of `by_row` may vary."""
     rows = [each.contiguous().detach() for each in by_row]

@@ -11,7 +11,7 @@ from burnish.core.targets import Array
 from burnish.core.tree import Tree
 from burnish.kernels import attention
 from burnish.kernels.attention import AttentionParams, TreeLayout
-from burnish.kernels.cuda.compiling import compiled
+from burnish.kernels.cuda.compiling import compiled, has_tensor_cores
 
 BLOCK = 128
 NARROWEST_HEAD = 16  # the smallest head dimension that FlexAttention's kernels take
@@ -52,13 +52,13 @@ def _tiling(query: Tensor, attempt: int) -> dict[str, int]:
     """Choose the kernels' tiles. A failed build is slow, so torch's own are passed over where they would not fit."""
     major, minor = torch.cuda.get_device_capability(query.device)
     roomy = major in (9, 10) or (major, minor) == (8, 0)  # A data centre's cards have more shared memory.
-    too_large = not roomy and query.shape[2] * query.element_size() > 256
+    too_large = not roomy and query.shape[2] * (2 if has_tensor_cores(query) else 4) > 256
     step = attempt + 1 if too_large else attempt
     if step == 0:
         return {}
     queries, keys, stages = (64, 32, 2) if step == 1 else (16, 16, 1)
     forward = {"fwd_BLOCK_M": queries, "fwd_BLOCK_N": keys, "fwd_num_stages": stages, "fwd_num_warps": 4}
-    side = keys if query.dtype == torch.bfloat16 else 16
+    side = keys if has_tensor_cores(query) else 16
     backward = {f"bwd_BLOCK_{name}": side for name in ("M1", "N1", "M2", "N2")}
     return forward | backward | {"bwd_num_stages": 1, "bwd_num_warps": 4}
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from burnish.kernels import nf4
 from burnish.kernels.cuda.checked import Checked, Form
+from burnish.kernels.cuda.compiling import has_tensor_cores
 from burnish.kernels.cuda.trials import Random, Results
 from burnish.kernels.nf4 import BLOCK, NF4, levels_on, quantise
 
@@ -64,7 +65,7 @@ def _has_few_for_each(rows: Tensor, stack: NF4) -> bool:
 
 def _tiling(rows: Tensor, few: bool) -> dict[str, int]:
     """Return a tile's sizes. Few rows get a narrow and deep one, so that every multiprocessor has codes to read."""
-    if rows.dtype == torch.float32 or torch.cuda.get_device_capability(rows.device) < (8, 0):  # with no tensor cores
+    if not has_tensor_cores(rows):
         return {"HEIGHT": 16, "WIDTH": 32, "DEPTH": 64, "num_warps": 4, "num_stages": 2}
     if few:
         return {"HEIGHT": 16, "WIDTH": 32, "DEPTH": 256, "num_warps": 4, "num_stages": 2}

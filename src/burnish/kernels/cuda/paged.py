@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from burnish.kernels.attention import AttentionParams
+from burnish.kernels.cuda.compiling import has_tensor_cores
 from burnish.kernels.paged import DecodeLayout, ExtendLayout
 
 SMALLEST_BLOCK = 16  # the smallest side that a tensor core multiplies
@@ -81,8 +82,7 @@ def _sizes(query: Tensor, value: Tensor, stored_values: Tensor, rule: AttentionP
 
 def _tiling(query: Tensor, small: bool) -> dict[str, int]:
     """Choose how many keys are read at once. Without tensor cores, any but the smallest tile spills registers."""
-    tensor_cores = query.dtype == torch.bfloat16 and torch.cuda.get_device_capability(query.device) >= (8, 0)
-    if small or not tensor_cores:
+    if small or not has_tensor_cores(query):
         return {"TILE": SMALLEST_BLOCK, "num_warps": 8, "num_stages": 1}
     # A key's address is itself loaded, so it takes three stages for the next tile to arrive while this one is used.
     return {"TILE": 64 if query.shape[2] <= 128 else 32, "num_warps": 4, "num_stages": 3}

@@ -1,4 +1,4 @@
-"""These are the GPU's matrix products, by the bf16 copy of the weights. Sums and gradients are in fp32.
+"""These are the GPU's matrix products, by the 16-bit copy of the weights. Sums and gradients are in fp32.
 
 Plain products are cuBLAS's. Grouped ones never wait for the host, and are torch's if it has a kernel, or else Triton's.
 """
@@ -11,12 +11,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from burnish.kernels import linear, matmul, nf4
+from burnish.kernels.cuda.compiling import has_tensor_cores
 from burnish.kernels.linear import Linear, is_adapted, joined, split_by_weight, weight_gradients
 from burnish.kernels.nf4 import NF4, has_nf4, widened
 
 Matrix = Callable[[], Tensor]  # returns the matrix to multiply by; a sharded model rebuilds it for the backward pass
 ALIGNMENT = 8  # Torch's bf16 kernel takes only widths that are multiples of this.
 MOST_ROWS_BY_CODES = 1024  # For more rows, an nf4 weight is widened for cuBLAS, and then dropped.
+MOST_ROWS_BY_CODES_ON_TURING = 32  # There cuBLAS has tensor cores for fp16 and Triton has none, so that pays sooner.
 
 
 def multiply(left: Tensor, right: Tensor, total: Tensor, add: bool, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -71,13 +73,18 @@ def _adapted(rows: Tensor, layers: Sequence[Linear], dtype: torch.dtype) -> Tens
 
 def _times(rows: Tensor, matrix: Tensor, start: Tensor | None, dtype: torch.dtype) -> Tensor:
     """Return rows @ matrix.T in `dtype`, added to `start` in place if there is one."""
-    if isinstance(matrix, NF4) and matrix.has_whole_blocks and len(rows) <= MOST_ROWS_BY_CODES:
+    if isinstance(matrix, NF4) and matrix.has_whole_blocks and len(rows) <= _most_rows_by_codes(rows):
         return nf4.nf4_product(rows, matrix, start, dtype)
     matrix = widened(matrix, rows.dtype)
     if dtype == rows.dtype:
         return rows @ matrix.T if start is None else start.addmm_(rows, matrix.T)
     total = rows.new_empty(len(rows), len(matrix), dtype=dtype) if start is None else start
     return matmul.multiply(rows, matrix.T, total, start is not None, rows.dtype)
+
+
+def _most_rows_by_codes(rows: Tensor) -> int:
+    only_cublas = rows.dtype == torch.float16 and not has_tensor_cores(rows)
+    return MOST_ROWS_BY_CODES_ON_TURING if only_cublas else MOST_ROWS_BY_CODES
 
 
 class _Product(torch.autograd.Function):
@@ -100,7 +107,7 @@ class _Product(torch.autograd.Function):
 
 
 def grouped_product(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
-    # In fp32, and on any GPU but a data centre's Hopper or Blackwell, torch would loop over the groups.
+    # In fp32 or fp16, and on any GPU but a data centre's Hopper or Blackwell, torch would loop over the groups.
     native = rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability(rows.device)[0] in (9, 10)
     if native and not any(width % ALIGNMENT for width in matrices.shape[1:]):
         return F.grouped_mm(rows, matrices, offs=ends)
@@ -134,6 +141,6 @@ def grouped_gradient_(left: Tensor, right: Tensor, ends: Tensor, total: Tensor, 
 
 
 def _tiling(rows: Tensor) -> dict[str, int]:
-    if rows.dtype == torch.bfloat16 and torch.cuda.get_device_capability(rows.device) >= (8, 0):
+    if has_tensor_cores(rows):
         return {"HEIGHT": 64, "WIDTH": 128, "DEPTH": 64, "num_warps": 4, "num_stages": 3}
-    return {"HEIGHT": 64, "WIDTH": 64, "DEPTH": 16, "num_warps": 8, "num_stages": 2}  # with no tensor cores
+    return {"HEIGHT": 64, "WIDTH": 64, "DEPTH": 16, "num_warps": 8, "num_stages": 2}
