@@ -19,8 +19,8 @@ from burnish.kernels import cuda, nf4
 from burnish.kernels.attention import AttentionParams
 from burnish.kernels.cuda import adam, products, trials
 from burnish.kernels.cuda import nf4 as nf4_forms
-from burnish.kernels.device import has_native_bf16
 from burnish.kernels.paged import decode_attention, extend_attention
+from burnish.kernels.plan import choose_plan
 from burnish.kernels.recurrent import DeltaShape, StepLayout, delta_step
 from burnish.models.policy import Policy
 from strict_cuda import card
@@ -37,12 +37,11 @@ def build(kernels, dtype):
     policy.warm_up(learns=True)
     sinks = torch.zeros(64, device=GPU)
     adam.trial(adam.packed_adamw_, sinks)
-    # gpt-oss, Gemma 2, and Qwen3 in the other type.
-    other = torch.float32 if dtype == torch.bfloat16 else torch.bfloat16
+    # gpt-oss, Gemma 2, and Qwen3 in fp32.
     for heads, dim, kind, rule in (
         (64, 64, dtype, AttentionParams(0.1, 128, sinks=sinks)),
         (16, 256, dtype, AttentionParams(0.1, 4096, 50.0)),
-        (16, 128, other, AttentionParams(0.1)),
+        (16, 128, torch.float32, AttentionParams(0.1)),
     ):
         parts = [torch.zeros(2, count, dim, device=GPU, dtype=kind) for count in (heads, 8, 8)]
         for kernel in (decode_attention, extend_attention):
@@ -72,13 +71,13 @@ def resources(kernel):
     ptx = kernel.asm["ptx"]
     return figures | {
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "bf16_cores": bool(re.search(r"mma\S*bf16", ptx)),
+        "tensor_cores": bool(re.search(r"mma\S*f16", ptx)),
         "narrow_loads": bool(re.search(r"ld\.global\S*\.b16", ptx)),
     }
 
 
 if __name__ == "__main__":
     with cuda.using(GPU, kernels := cuda.kernel_set(True)):
-        build(kernels, torch.bfloat16 if has_native_bf16(GPU) else torch.float32)
+        build(kernels, choose_plan().dtype)
     retried = [each.name for each in kernels.tuned.values() if set(each.chosen.values()) - {each.forms[0]}]
     print(json.dumps({"retried": retried, "kernels": list(map(resources, card.built))}))

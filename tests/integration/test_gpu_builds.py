@@ -15,7 +15,7 @@ from strict_cuda.state import SHARED_BYTES
 pytestmark = pytest.mark.slow
 SOURCE = "".join(path.read_text() for path in Path(cuda.__file__).parent.glob("*.py"))
 OURS = set(re.findall(r"@triton\.jit.*\ndef ([a-z]\w+)", SOURCE))
-LIGHT = {"paged_finish", "step_conv", "step_delta"}  # These multiply no matrices, and read one token in bf16.
+LIGHT = {"paged_finish", "step_conv", "step_delta"}  # These multiply no matrices, and read one token in 16 bits.
 
 
 @pytest.mark.parametrize("capability", [75, 80, 89, 90])
@@ -42,4 +42,5 @@ def test_every_kernel_builds_at_the_first_attempt_within_the_cards_shared_memory
     heavy = [kernel for kernel in ours if kernel["name"] not in LIGHT]
     assert not [kernel for kernel in heavy if kernel["narrow_loads"]]
     products = OURS - LIGHT - {"packed_adamw", "nf4_decode"}
-    assert capability < 80 or {each["name"] for each in heavy if each["bf16_cores"]} == products
+    # Triton has no tensor cores for a T4, where the kernels are built in fp16. Their tiles are chosen for that.
+    assert {each["name"] for each in heavy if each["tensor_cores"]} == (products if capability >= 80 else set())

@@ -18,7 +18,7 @@ from tests.support.tiny import FAST, save_tiny_model, tiny_network
 __all__ = ["fresh_kernel_set"]
 
 GPU = torch.device("cuda")
-BF16, FP32 = torch.bfloat16, torch.float32
+BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 STRICT = "strict_cuda.runtime" in sys.modules
 HAS_FLA = not STRICT and bool(importlib.util.find_spec("fla"))  # The strict device cannot run its kernels.
 strict_only = pytest.mark.skipif(not STRICT, reason="needs the strict device's counts or its limit on memory")

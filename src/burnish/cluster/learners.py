@@ -39,8 +39,8 @@ from burnish.store.checkpoints import Shards
 from burnish.store.tensors import read_tensors, write_tensors
 from burnish.store.weights import BUCKET_BYTES, buckets
 
-# A Load loads a rank's learner, which must count its `steps`. It returns that, a result that the main process gets as
-# `load_result`, and the `Sender` of the learner's weights if samplers are to get them.
+# A Load loads a rank's learner, whose `plain_state` must have its `steps`. It returns that, a result that the main
+# process gets as `load_result`, and the `Sender` of the learner's weights if samplers are to get them.
 Load = Callable[[DistributedMesh, Compute, Stop, ExitStack], tuple[Any, Any, Any]]
 Join = Callable[[Callable[[], None]], DistributedMesh]  # joins the other ranks. Its argument shows progress
 LOOKS = 10  # at the ranks' progress, within the time that makes a stall
@@ -55,7 +55,7 @@ class Answer:
     value: Any
     error: BaseException | None
     updates: int
-    steps: int
+    plain_state: State
 
 
 class Rank:
@@ -129,13 +129,13 @@ class Rank:
     async def _read(self, folder: Path, seam: str, others: Mapping[str, State]) -> None:
         await self._compute(read_tensors, folder, {**others, seam: self._learner.state_dict()}, True)
 
-    async def _restore(self, steps: int) -> None:
-        await self._compute(self._learner.load_state_dict, self._learner.state_dict() | {"steps": steps})
+    async def _restore(self, plain_state: State) -> None:
+        await self._compute(self._learner.load_state_dict, self._learner.state_dict() | plain_state)
 
     async def _answer(self, value: Any, error: BaseException | None) -> Answer:
         self._tick()
         await self._compute(release_cached_memory)  # A sampler may be waiting for this device.
-        return Answer(value, error, self._learner.updates, self._learner.steps)
+        return Answer(value, error, self._learner.updates, self._learner.plain_state())
 
     def _tick(self) -> None:
         self._ticks += 1
@@ -149,6 +149,7 @@ class LearnerProxy:
         self._lock = threading.Lock()
         self._failure: BaseException | None = None
         self.steps = self.updates = 0
+        self._plain_state: State = {}
         results, held = zip(*self._ask_each("start"), strict=True)
         self.load_result, self._outline = results[0], outline_of(itertools.chain(*held))
 
@@ -183,10 +184,10 @@ class LearnerProxy:
 
     def state_dict(self) -> State:
         shards = Shards(partial(self._ask, "do", "write"), partial(self._ask, "do", "read"))
-        return {"steps": self.steps, "shards": shards}
+        return {**self._plain_state, "shards": shards}
 
     def load_state_dict(self, state: State) -> None:
-        self._ask("do", "restore", state["steps"])
+        self._ask("do", "restore", {name: state[name] for name in self._plain_state})
 
     async def _await(self, method: str, *args: Any) -> Any:
         return await in_thread(self._ask, "do", "await", method, *args)
@@ -207,7 +208,8 @@ class LearnerProxy:
                     with contextlib.suppress(Died):
                         rank.submit("end")
                 raise
-            self.updates, self.steps = answers[0].updates, answers[0].steps
+            self.updates, self._plain_state = answers[0].updates, answers[0].plain_state
+            self.steps = self._plain_state["steps"]
         for answer in answers:
             if answer.error is not None:
                 raise answer.error

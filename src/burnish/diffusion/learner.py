@@ -67,7 +67,10 @@ class VideoLearner:
         return {name: weight.detach() for name, weight in self.model.weights.items()}
 
     def state_dict(self) -> State:
-        return {"steps": self.steps, **self._optimiser.tensors()}
+        return {**self.plain_state(), **self._optimiser.tensors()}
+
+    def plain_state(self) -> State:
+        return {"steps": self.steps}
 
     def load_state_dict(self, state: State) -> None:
         self.steps = state["steps"]

@@ -12,7 +12,8 @@ from burnish.core.protocols import State
 
 # These are exponents of two. A gradient's size is its scaled norm over the root of its tokens: about one token's part.
 FIRST = 16  # the scale of a run's first pass
-BEST_SIZE = 11.0  # the size that is aimed at, unless that has overflowed lately
+BEST_SIZE = 12.0  # the size that is aimed at, unless that has overflowed lately
+LOWEST_AIM = 8.0  # A batch whose tokens' gradients cancel overflows at any size, and must not cost later ones digits.
 SLACK = 6  # A gradient this far below the aim has lost its small numbers, and is computed again.
 BACK_OFF = 4  # how far the scale falls after an overflow
 RECOVERY = 1 / 32  # how far a lowered aim rises at each update
@@ -68,8 +69,8 @@ class DynamicLossScale(LossScale):
             used = self.value
         finally:
             self.value = before  # An update that is interrupted must leave the scale as a checkpoint needs it.
-        self._aim = min(self._aim, size) if overflows and size > -math.inf else min(self._aim + RECOVERY, BEST_SIZE)
-        self.value = used * (2 if size < self._aim - 1 else 0.5 if size > self._aim + 1 else 1)
+        self._aim = max(min(self._aim, size), LOWEST_AIM) if overflows else min(self._aim + RECOVERY, BEST_SIZE)
+        self.value = used * (2 if size < self._aim - 1 else 0.5 if size > BEST_SIZE + 1 else 1)
         return used
 
     def state_dict(self) -> State:

@@ -16,14 +16,11 @@ PROBE = "Tom has 12 apples.\n\nHe gives away 5, so 12 - 5 = 7 are left. Is that 
 class Overflow(BurnishError):
     """A model's forward pass left the range of fp16, which no loss scale can mend."""
 
-    def __init__(self) -> None:
-        super().__init__(
-            "The model's outputs are not finite in fp16, whose largest number is 65,504. Set precision to fp32, with "
-            "which a run can also be resumed. If they are not finite there either, train again with a lower optim.lr."
-        )
-
 
 def require_in_range(dtype: torch.dtype, *outputs: ArrayLike | None) -> None:
     """Raise Overflow if a model that computes in fp16 gave a number that is not finite."""
     if dtype == torch.float16 and not all(each is None or np.isfinite(each).all() for each in outputs):
-        raise Overflow
+        raise Overflow(
+            "The model's outputs are not finite in fp16, whose largest number is 65,504. Set precision to fp32, with "
+            "which a run can also be resumed. If they are not finite there either, train again with a lower optim.lr."
+        )

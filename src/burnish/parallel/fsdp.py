@@ -1,6 +1,7 @@
 """This module shards a network's parameters over ranks with FSDP2, and loads them a tensor at a time."""
 
 from collections.abc import Callable, Collection
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -24,7 +25,7 @@ from burnish.models.tier import decoder_layers
 from burnish.parallel.tensor import split_layers
 
 T = TypeVar("T")
-IN_BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+gathering_in = partial(MixedPrecisionPolicy, reduce_dtype=torch.float32, cast_forward_inputs=False)
 MOST_REPLICATED = 0.05  # the largest fraction of a layer that is replicated so that the rest is gathered in bf16
 
 
@@ -71,7 +72,7 @@ class Sharded(ParamScope):
         self._replicated = [name for name, weight in network.named_parameters() if weight in whole]
         for layer in decoder_layers(network):
             if matrices and matrices.union(whole).issuperset(layer.parameters()):
-                shard(layer, mesh["data"], policy, copies=1, mp_policy=IN_BF16, ignored_params=whole)
+                shard(layer, mesh["data"], policy, copies=1, mp_policy=gathering_in(dtype), ignored_params=whole)
                 layer.register_forward_pre_hook(_fill_unused_gradients)
             else:
                 shard(layer, mesh["data"], policy, copies=1)
@@ -124,7 +125,7 @@ def _gradient(weight: Tensor) -> Tensor:
 
 def _fill_unused_gradients(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     """Give a matrix that a pass did not use an fp32 gradient too. FSDP's own would be bf16, and it cannot mix them."""
-    matrices = [weight for weight in layer.parameters() if weight.dtype == torch.bfloat16]
+    matrices = [weight for weight in layer.parameters() if weight.dtype.itemsize == 2]
 
     def fill(_: Tensor) -> None:
         for weight in matrices:
