@@ -38,7 +38,7 @@ from burnish.language import plan
 from burnish.language.model import open_files, open_renderer
 from burnish.language.screening import open_transcriber
 from burnish.language.supervised import credit_of
-from burnish.language.workers import open_pool
+from burnish.language.workers import open_pool, spawn_learner
 from burnish.learner.microbatch import deal
 from burnish.models.files import ModelFiles
 from burnish.models.settings import LoraSettings
@@ -61,7 +61,7 @@ from tests.support.tiny import save_tiny_model, tiny_network, tiny_tokenizer
 from tests.support.tiny_vision import context, picture, save_tiny_vision_model
 from tests.support.trainers import assert_identical
 from tests.support.videos import assert_same_on_two_ranks
-from tests.support.wiring import build_loss, check_memory, samplers_of
+from tests.support.wiring import build_loss, check_memory, plan_of, samplers_of
 
 TWO, SPLIT, BOTH = {"learners": 2}, {"tensor_parallel": 2}, {"learners": 2, "tensor_parallel": 2}
 RECOMPUTE = {"learner": {"token_budget": 40, "recompute": True}}
@@ -276,6 +276,23 @@ def test_ranks_gather_matrices_in_bf16_and_sum_in_fp32(spawn, tmp_path, family, 
 def leave_a_matrix_unused(rank):
     layer = getattr(rank, "_learner", rank)._policy.network.model.layers[1]
     layer.mlp.forward = lambda hidden: 0 * hidden
+
+
+def test_ranks_agree_on_a_loss_scale_after_an_overflow_and_keep_it_in_their_state(spawn, model, tmp_path):
+    """No plan gives a CPU fp16, but its plain kernels can multiply in it."""
+    config = config_of(model, tmp_path, kernels="torch", **TWO)
+    learner, run = alone(config)
+    targets = targets_of(config, learner, run)
+    wanted, expected = gradients(learner, targets)
+    ranks = spawn_learner(config, replace(plan_of(config), precision="fp16"), spawn, tmp_path, Stop())
+    ranks.load_state_dict({"steps": 0, "loss_scale": [2.0**32, 12.0]})
+    (first, ours), (second, _) = spawn.on_each(rank_gradients, targets)
+    assert first == second and first["loss_scale"] < 2**24
+    assert first["grad_norm"] == pytest.approx(wanted["grad_norm"], rel=2e-3)
+    for name, tensor in expected.items():  # Gathered in bf16, the weights would put this ten times as far off.
+        assert (ours[name] / first["loss_scale"] - tensor).norm() <= 5e-3 * tensor.norm(), name
+    used = asyncio.run(ranks.step(targets))["loss_scale"]
+    assert ranks.state_dict()["loss_scale"][0] / used in (0.5, 1, 2)
 
 
 def test_a_matrix_that_no_pass_uses_gets_a_zero_gradient_in_bf16(spawn, model, tmp_path):

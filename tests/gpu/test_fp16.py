@@ -27,7 +27,7 @@ def _a_card_without_bf16(monkeypatch):
 
 def test_only_a_gpu_that_scales_its_loss_gets_fp16():
     assert [choose_plan(scales_loss=scales).precision for scales in (True, False)] == ["fp16", "fp32"]
-    with pytest.raises(BurnishError, match="is for a GPU, but the device is cpu. Set precision to fp32"):
+    with pytest.raises(BurnishError, match=r"is for a GPU, but the device is cpu\. Set precision to fp32"):
         choose_plan("cpu", "fp16")
 
 
@@ -62,7 +62,7 @@ def test_a_run_resumes_with_its_scale_and_goes_on_in_fp32_if_asked(tmp_path, lor
     burnish.train(**settings | {"steps": 1})
     resumed = burnish.train(**settings, resume=True)
     assert resumed.config.precision == "fp16" and saved_state(resumed.folder, 2) == saved_state(unbroken.folder, 2)
-    assert all(0 < row["grad_norm"] and row["drift"] < 0.003 and row["loss_scale"] < 2**16 for row in resumed.metrics())
+    assert all(row["grad_norm"] > 0 and row["drift"] < 0.003 and row["loss_scale"] < 2**16 for row in resumed.metrics())
     wider = burnish.train(**settings | {"steps": 3, "precision": "fp32"}, resume=True).metrics()[-1]
     assert wider["step"] == 3 and "loss_scale" not in wider
 
