@@ -231,7 +231,8 @@ class MicrobatchRunner:
     ) -> Iterator[Scored]:
         """Call `forward`, which runs the `models`, on each of this rank's micro-batches."""
         for rows, rung, batch in self._split(targets, models):
-            with routers.recording() if routers else contextlib.nullcontext([]) as logits:
+            with contextlib.ExitStack() as stack:
+                logits = stack.enter_context(routers.recording()) if routers else []
                 scores = forward(batch, rung)
             balance = routers.balance(logits, batch.tree, targets.select(rows)) if routers and len(rows) else None
             yield rows, scores, balance

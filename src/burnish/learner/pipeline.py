@@ -59,7 +59,8 @@ class PipelineRunner(MicrobatchRunner):
 
     def sum_gradients(self) -> None:
         super().sum_gradients()
-        for model in self._models.trained:
+        trained: list[Any] = self._models.trained
+        for model in trained:
             names = model.stage.tied if model.stage else ()
             self._mesh.sum_tied([weight for weight in map(model.network.get_parameter, names) if weight.requires_grad])
 

@@ -60,7 +60,7 @@ class LearnerSetup:
         """Load the policy, unless it is given, and the model of each other role."""
         policy, fingerprint = policy or self._load(files, "policy"), fingerprint_weights(files.source.path)
         if self.replays and (routing := find_routing(files.skeleton)[0]):
-            policy.replay = RouterReplay(routing, policy.network)
+            policy.replay = RouterReplay(routing, policy.network, policy.device)
 
         def load(role: Role) -> Policy:
             if role == "reference" and self.loader.lora.rank:

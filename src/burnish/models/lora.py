@@ -17,7 +17,7 @@ from burnish.core.errors import BurnishError, first_line, need, suggestion
 from burnish.core.protocols import Weights
 from burnish.core.seeds import derive_seed
 from burnish.kernels.linear import LinearState, state_of
-from burnish.kernels.shards import local, shard_like
+from burnish.kernels.shards import shard_like
 from burnish.models.adapter import FUSED, ON_NF4, TOKEN_ROWS, WHOLE, ends_among, head_names
 from burnish.models.files import ModelFiles, quiet_transformers, with_rows
 from burnish.models.frozen import projections, read_directly
@@ -251,13 +251,13 @@ class _AsItBegan(ParamScope):
         self._scope.release()
 
 
-@torch.no_grad()
 def as_it_began(policy: Policy, files: ModelFiles) -> Policy:
     """Return a view of a policy with the adapters that it was loaded with, for scoring. It shares the base."""
     if not (start := starting_adapter(files, torch.device("cpu"))):
         return without_adapters(policy)
     view, held = copy.copy(policy), {x: start[name] for name, x in policy.network.named_parameters() if name in start}
-    own = {local(weight): shard_like(weight, first).to(policy.device, copy=True) for weight, first in held.items()}
+    # The adapter of dealt experts is a DTensor, whose `to_local` gives only a view of the tensor that must be swapped.
+    own = {getattr(x, "_local_tensor", x): shard_like(x, held[x]).to(policy.device, copy=True) for x in held}
     view.scope = _AsItBegan(policy.scope, own)
     view.replay = None
     return view

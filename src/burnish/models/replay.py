@@ -98,8 +98,9 @@ def recording(routing: Routing, routers: Sequence[nn.Module], note: Callable[[in
 class RouterReplay:
     """A RouterReplay gives routes to a network's routers. The network may hold only some of the model's layers."""
 
-    def __init__(self, routing: Routing, network: Any) -> None:
-        self._routing, self._device = routing, network.device
+    def __init__(self, routing: Routing, network: Any, device: torch.device | None = None) -> None:
+        """Wrap a network. It needs the `device` on which it runs if its weights are offloaded."""
+        self._routing, self._device = routing, device or network.device
         numbers = {name: number for number, name in enumerate(routing.names)}
         routers = {module: numbers[name] for name, module in network.named_modules() if name in numbers}
         found = {

@@ -71,7 +71,8 @@ class DealtLayout:
         ways = self.group.size()
         if rule.sinks is not None:
             rule = replace(rule, sinks=rule.sinks.chunk(ways)[self.group.rank()])
-        output = self.inner.attend(layer, *map(self._rows_for_heads, (query, key, value)), rule)
+        query, key, value = map(self._rows_for_heads, (query, key, value))
+        output = self.inner.attend(layer, query, key, value, rule)
         by_rank = F.pad(output, (0, 0, 0, 0, 0, -self.rows % ways)).unflatten(0, (-1, ways)).transpose(0, 1)
         return all_to_all(by_rank, self.group).transpose(0, 1).flatten(1, 2)
 

@@ -29,7 +29,7 @@ from burnish.parallel.stages import Stage
 from burnish.parallel.tensor import split_layers
 
 T = TypeVar("T")
-IN_BF16 = MixedPrecisionPolicy(param_dtype=torch.bfloat16, reduce_dtype=torch.float32, cast_forward_inputs=False)
+gathering_in = partial(MixedPrecisionPolicy, reduce_dtype=torch.float32, cast_forward_inputs=False)
 MOST_REPLICATED = 0.05  # the largest fraction of a layer that is replicated so that the rest is gathered in bf16
 
 
@@ -78,7 +78,8 @@ class Sharded(ParamScope, Share):
         self._dealt: list[nn.Module] = []
         if experts is not None:
             self._dealt = deal_experts(network, experts, tp_mesh, world, mode, device.activation_dtype(dtype))
-        self._shard_layers({weight for name, weight in network.named_parameters() if name in narrow}, policy, tick)
+        matrices = {weight for name, weight in network.named_parameters() if name in narrow}
+        self._shard_layers(matrices, gathering_in(dtype), policy, tick)
         # Each chunk has a root of its own, or its backward pass would end by summing the others' gradients too.
         parts = {chunk: nn.ModuleList(self.stage.modules(chunk)) for chunk in cut.own} if self.stage else {0: network}
         self._roots: dict[int, Any] = {chunk: _Root(part) for chunk, part in parts.items()}
@@ -97,20 +98,22 @@ class Sharded(ParamScope, Share):
         if tuning is not None:
             tuning.attach(network, torch.device(mesh.device_type), self)
 
-    def _shard_layers(self, matrices: set[Tensor], policy: OffloadPolicy, tick: Callable[[], None]) -> None:
-        """Shard each layer that this rank holds, and before it any dealt experts. The `matrices` travel in bf16."""
+    def _shard_layers(
+        self, matrices: set[Tensor], narrow: MixedPrecisionPolicy, policy: OffloadPolicy, tick: Callable[[], None]
+    ) -> None:
+        """Shard each layer that this rank holds, and before it any dealt experts. The `matrices` travel in 16 bits."""
         layers = [layer for layer in decoder_layers(self.network) if list(layer.parameters())]
         apart = {weight for module in self._dealt for weight in module.parameters()}
         whole = {weight for layer in layers for weight in _replicated_parameters(layer, matrices)} - apart
         self._replicated = [name for name, weight in self.network.named_parameters() if weight in whole]
-        in_bf16 = [layer for layer in layers if matrices and (matrices | whole | apart).issuperset(layer.parameters())]
+        in_16 = [layer for layer in layers if matrices and (matrices | whole | apart).issuperset(layer.parameters())]
         for module in self._dealt:
             assert self._experts is not None
-            rest, types = self._experts["rest"], {"mp_policy": IN_BF16} if matrices >= {*module.parameters()} else {}
+            rest, types = self._experts["rest"], {"mp_policy": narrow} if matrices >= {*module.parameters()} else {}
             shard(module, rest, policy, copies=1, shard_placement_fn=partial(sharding_axis, ways=rest.size()), **types)
         for layer in layers:
-            if layer in in_bf16:
-                shard(layer, self._mesh["data"], policy, copies=1, mp_policy=IN_BF16, ignored_params=whole)
+            if layer in in_16:
+                shard(layer, self._mesh["data"], policy, copies=1, mp_policy=narrow, ignored_params=whole)
                 layer.register_forward_pre_hook(_fill_unused_gradients)
             else:
                 shard(layer, self._mesh["data"], policy, copies=1)
@@ -201,7 +204,7 @@ def _gradient(weight: Tensor) -> Tensor:
 
 def _fill_unused_gradients(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
     """Give a matrix that a pass did not use an fp32 gradient too. FSDP's own would be bf16, and it cannot mix them."""
-    matrices = [weight for weight in layer.parameters() if weight.dtype == torch.bfloat16]
+    matrices = [weight for weight in layer.parameters() if weight.dtype.itemsize == 2]
 
     def fill(_: Tensor) -> None:
         for weight in matrices:

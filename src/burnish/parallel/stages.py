@@ -27,7 +27,8 @@ class Stage:
 
     def __init__(self, network: Any, cut: Cut) -> None:
         self.cut, self.chunk = cut, cut.own[-1]
-        self._network, self._received = network, None
+        self._network = network
+        self._received: Tensor | None = None
         self._layers: Any = _layer_list(network)
         self._layers.__class__ = _ChunkOfLayers
         self._before, self._after = _ends(network)
@@ -65,8 +66,7 @@ class Stage:
         others = self._before * (self.chunk != 0) + self._after * (self.chunk != self.cut.last)
         with contextlib.ExitStack() as undo:
             for module in filter(inside.__contains__, others):
-                is_table = isinstance(module, nn.Embedding)
-                stand_in = partial(_pattern, module.embedding_dim) if is_table else _unchanged
+                stand_in = partial(_pattern, module.embedding_dim) if isinstance(module, nn.Embedding) else _unchanged
                 undo.enter_context(replacing_forward(module, stand_in))
             undo.callback(setattr, self._layers, "received", None)
             self._layers.running = self.cut.layers(self.chunk, len(self._layers))
@@ -176,7 +176,7 @@ def check_cut(network: Any, cut: Cut) -> None:
 def _fault_of_cutting(network: Any) -> str:
     """Say how a small random copy of a model differs when it is run in two chunks, or return "" if it does not."""
     weights = [weight for layer in decoder_layers(network) for weight in layer.parameters()]
-    if len(set(weights)) < len(weights) or getattr(network.config.get_text_config(), "num_kv_shared_layers", 0):
+    if len(set(weights)) < len(weights) or getattr(network.config.get_text_config(), "num_kv_shared_layers", None):
         return "its layers share weights, or keys and values"
     with quiet_transformers():
         if (small := shrunken_copy(network)) is None:
