@@ -16,7 +16,7 @@ import burnish
 import burnish.language.rl
 from burnish.kernels.device import measuring
 from burnish.kernels.plan import choose_plan, using_plan
-from burnish.language.plan import WORKING_BYTES, memory_needs
+from burnish.language.memory import WORKING_BYTES, memory_needs
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import activation_bytes_per_token, cache_bytes_per_token
 from burnish.models.setup import ModelLoader
@@ -66,7 +66,7 @@ def main() -> None:
     with using_plan(plan):
         policy = ModelLoader(plan, config.lora).load(files)
         budgets = max(TOKEN_BUDGET * activation_bytes_per_token(policy), CACHE_TOKENS * cache_bytes_per_token(policy))
-    needs = memory_needs(config, plan, files, {"reference": files})
+    needs = memory_needs(config, plan, files, {"reference": files}).least
     in_steps = max(value for row in metrics for name, value in row.items() if name.startswith("memory/"))
     for what, size in {
         **needs,

@@ -30,12 +30,12 @@ SIZES = {
 }
 
 
-def describe(size: Size, folder: Path, vocabulary: int = VOCABULARY) -> Any:
+def describe(size: Size, folder: Path, vocabulary: int = VOCABULARY, tokenizer_size: int | None = None) -> Any:
     """Write all of a model's folder but its weights, and return its config. A token's text is `w` and its id."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast, Qwen3Config
 
-    words = [*SPECIAL, *(f"w{id_}" for id_ in range(len(SPECIAL), vocabulary))]
+    words = [*SPECIAL, *(f"w{id_}" for id_ in range(len(SPECIAL), tokenizer_size or vocabulary))]
     backend = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(words)}, unk_token=words[-1]))
     backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     backend.add_special_tokens(SPECIAL)

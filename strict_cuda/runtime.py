@@ -141,6 +141,8 @@ def register() -> None:
         is_bf16_supported=lambda including_emulation=True: including_emulation or card.capability >= 80,
         mem_get_info=lambda *_: (capacity.value - used.value, capacity.value),
         cudart=lambda: types.SimpleNamespace(cudaHostRegister=lambda *_: 0, cudaHostUnregister=lambda _: 0),
+        get_per_process_memory_fraction=lambda *_: 1.0,
+        set_per_process_memory_fraction=lambda *_: None,
         memory_allocated=lambda *_: used.value,
         memory_reserved=lambda *_: used.value,
         max_memory_allocated=lambda *_: peak.value,

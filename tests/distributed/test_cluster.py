@@ -150,7 +150,7 @@ def test_a_cluster_that_cannot_be_reached_is_explained(model, tmp_path, monkeypa
 
 def test_on_gpus_the_samplers_that_learners_bring_need_no_devices_of_their_own(monkeypatch):
     monkeypatch.setattr(plan, "plan_one_process", lambda *_: Plan(torch.device("cuda"), "fp32", 1, "torch"))
-    monkeypatch.setattr(plan, "check_memory", lambda *_, **__: None)
+    monkeypatch.setattr(plan, "fit_to_memory", lambda _, chosen, **__: chosen)
     monkeypatch.setattr(Cluster, "gpus", 0)
     config = validate({"model": "unused", "tasks": ["a"], "reward": "exact", "cluster": {"learners": 8}})
     with pytest.raises(burnish.BurnishError, match="8 learners and 8 samplers need 8 GPUs"):

@@ -35,6 +35,7 @@ from burnish.kernels import cpu
 from burnish.kernels.cpu import native
 from burnish.kernels.device import bytes_in_use
 from burnish.language import plan
+from burnish.language.memory import WORKING_BYTES
 from burnish.language.model import open_files, open_renderer
 from burnish.language.screening import open_transcriber
 from burnish.language.supervised import credit_of
@@ -309,7 +310,7 @@ def test_what_cannot_be_split_is_refused_before_any_process_starts(model, tmp_pa
 
 def test_the_memory_check_counts_the_ranks_on_one_machine(model, tmp_path, monkeypatch):
     files, config = ModelFiles.open(model), config_of(model, tmp_path, learners=4)
-    monkeypatch.setattr(plan, "free_memory", lambda _: plan.WORKING_BYTES + 5 * files.count_parameters())
+    monkeypatch.setattr(plan, "free_memory", lambda _: WORKING_BYTES + 5 * files.count_parameters())
     check_memory(config, files, {}, neighbours=1)
     with pytest.raises(BurnishError, match="50% of its fp32 weights"):
         check_memory(config, files, {}, neighbours=2)

@@ -105,7 +105,7 @@ def test_a_micro_batch_takes_the_cheapest_rung_that_fits(monkeypatch):
     models = Models(Policy(tiny_network(num_hidden_layers=4, intermediate_size=128)))
     monkeypatch.setattr(learner_setup, "free_memory", lambda _: 10**8)
     ladder, footprint = (
-        learner_setup._fitting_ladder(models, learner_setup.SINGLE_PROCESS),
+        learner_setup._fitting_ladder(models, learner_setup.SINGLE_PROCESS, learner_setup.OptimSettings()),
         Footprint.measured(models.policy),
     )
     room = 0.7 * (10**8 - 12 * models.policy.network.num_parameters())

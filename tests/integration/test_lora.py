@@ -234,7 +234,7 @@ def test_what_cannot_be_adapted_is_refused_before_the_weights_load(settings, mon
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("device", "precision", "gigabytes"), [("cuda", "bf16", 8.84), ("cpu", "bf16", 17.7), ("cuda", "fp32", 16.89)]
+    ("device", "precision", "gigabytes"), [("cuda", "bf16", 8.91), ("cpu", "bf16", 17.55), ("cuda", "fp32", 16.89)]
 )
 def test_rl_on_a_4b_model_fits_in_24_gb(tmp_path, monkeypatch, device, precision, gigabytes):
     shape = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
@@ -244,7 +244,7 @@ def test_rl_on_a_4b_model_fits_in_24_gb(tmp_path, monkeypatch, device, precision
     config = config_of(str(tmp_path), tmp_path / "run", lora={"rank": 16}, **settings)
     needs = memory_needs(config, files, {"reference": files})
     assert files.count_parameters() == 4_022_468_096
-    assert needs["the adapters, their gradient and Adam's moments"] == 16 * 33_030_144
+    assert needs["the adapters"] + needs["Adam's moments"] == 12 * 33_030_144
     assert sum(needs.values()) / 1e9 == pytest.approx(gigabytes, abs=0.05)
     monkeypatch.setattr(plan, "free_memory", lambda _: 24 * 10**9)
     whole = 72.7 if (device, precision) == ("cuda", "bf16") else 64.6  # There the weights have a bf16 copy.

@@ -189,6 +189,7 @@ REFUSED = {  # a value that is read, since it stops a run that would otherwise s
     "out": __file__,
     "resume": True,
     "optim.offload": True,
+    "max_memory_gb": 0.01,
     "teacher": "./nothing",
     "critic.model": "./nothing",
     "gateway.shared_key_env": "BURNISH_NOT_SET",

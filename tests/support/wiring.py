@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 
 from burnish.kernels.plan import choose_plan
-from burnish.language import plan, workers
+from burnish.language import memory, plan, workers
 from burnish.models import setup
 from burnish.models.lora import Adapters
 
@@ -36,7 +36,7 @@ def build_loss(config):
 
 
 def memory_needs(config, *arguments):
-    return plan.memory_needs(config, plan_of(config), *arguments)
+    return memory.memory_needs(config, plan_of(config), *arguments).least
 
 
 def check_memory(config, *arguments, **keywords):

@@ -8,12 +8,19 @@ from burnish.core.plain import lookup
 from burnish.language.config import LanguageConfig, TrainerConfig
 from burnish.report.display import Display
 
-FOR_A_MODEL = ("precision", "device", "chat.template", "chat.template_kwargs", "chat.tool_format", "lora.", "vision.")
+FOR_A_MODEL: tuple[str, ...] = ("precision", "device", "chat.template", "chat.tool_format", "lora.", "vision.")
+FOR_A_MODEL += ("method", "teacher", "critic.model", "loss.kl.", "yarn_factor", "max_memory_gb", "learner.")
+FOR_A_MODEL += ("optim.moments", "optim.offload", "optim.betas", "optim.epochs", "optim.minibatches")
+FOR_A_MODEL += ("rollout.group", "rollout.max_tokens", "rollout.max_episode_tokens", "rollout.max_turns")
+FOR_A_MODEL += ("sampler.max_batch", "sampler.cache_tokens")
 FOR_AN_ENGINE: tuple[str, ...] = ("out", "precision", "device", "sampler.", "lora.")
 FOR_AN_ENGINE += ("rollout.top_k", "rollout.top_p", "rollout.max_episode_tokens")
 ABOUT_A_MODEL = """\
-It reads no weights. It takes --precision, --device, --chat.template, --chat.template-kwargs, --chat.tool-format and the
---lora and --vision settings, as `burnish train --help` lists them."""
+It reads no weights, and with --gpu it needs only the model's config.json. It takes the settings that bear on memory, as
+`burnish train --help` lists them: --method, --precision, --max-memory-gb, --yarn-factor, --teacher, --critic.model,
+--loss.kl.coef, --optim.moments, --optim.offload, --rollout.groups, --rollout.group-size, --rollout.max-tokens,
+--rollout.max-episode-tokens, --rollout.max-turns, --sampler.max-batch, --sampler.cache-tokens, and the --lora and
+--learner settings. It also takes --device, --chat.template, --chat.template-kwargs, --chat.tool-format and --vision."""
 ABOUT_AN_ENGINE = """\
 It compares ids and log-probabilities with plain transformers, tries stops and an abort, and changes the weights and
 puts them back. An engine at --sampler.url is left with the weights of MODEL, so do not check one that a run is using.
@@ -23,8 +30,14 @@ It takes the --sampler settings, --precision, --device, --rollout.top-k, --rollo
 --out (by default, here), which the engine must see at the same path. With --lora.rank it is given adapters instead."""
 
 
-def check(sources: list[str], settings: Layer) -> None:
+def check(sources: list[str], settings: Layer, gpu: str | None = None, host_memory: str | None = None) -> None:
     config = _config("check", sources, settings, FOR_A_MODEL)
+    if gpu is not None:
+        from burnish.cli.check_memory import check_gpu
+
+        return check_gpu(config, gpu, host_memory, Display())
+    if host_memory is not None:
+        raise BurnishError("--host-memory describes the machine of --gpu. Add that, or leave it out.")
 
     from burnish.cli.check_model import check_model
 

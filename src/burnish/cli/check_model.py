@@ -12,14 +12,15 @@ from burnish.chat.labelling import Labeller
 from burnish.chat.messages import END_THINK, Turn
 from burnish.chat.renderer import Frame, Renderer
 from burnish.chat.special_tokens import BREAK
+from burnish.cli.check_memory import memory_lines, plan_lines
 from burnish.core.errors import BurnishError
 from burnish.core.records import Call, Episode, Message, Request
 from burnish.core.tree import build_tree, input_ids
-from burnish.kernels.device import free_memory
 from burnish.kernels.plan import Plan
 from burnish.language.config import LanguageConfig
-from burnish.language.model import open_model
-from burnish.language.plan import memory_needs
+from burnish.language.memory import Estimate, memory_needs
+from burnish.language.model import fitted_to_model, open_model
+from burnish.language.plan import estimate_here, refusal, with_savings
 from burnish.language.trainer import Trainer
 from burnish.models.files import ModelFiles
 from burnish.models.lora import cannot_go_on, settings_of
@@ -31,7 +32,8 @@ RANK = 16  # of the adapters whose memory is given, unless another is asked for
 
 
 def check_model(config: LanguageConfig, display: Display) -> None:
-    with Trainer.from_config(config, open_model(config), Display(quiet=True), must_fit=False) as trainer:
+    model = open_model(config)
+    with Trainer.from_config(fitted_to_model(config, model), model, Display(quiet=True), must_fit=False) as trainer:
         _report(trainer, display)
 
 
@@ -40,13 +42,16 @@ def _report(trainer: Trainer, display: Display) -> None:
     vision = "; it sees pictures" if trainer.model.sees() else ""
     context = f", a context of {files.context_length:,} tokens" if files.context_length else ""
     display.say(f"{config.model}: {files.config.model_type}, {files.count_parameters():,} parameters{context}{vision}")
+    estimate = estimate_here(config, plan, files, trainer.model.companions)
+    assert estimate is not None, "a check has no cluster"
     sections = {"Adapter": _adapter(files)} if files.adapter else {}
     sections |= {
         "Tier": _tier(files, plan),
         "Stop tokens": _stops(files, renderer),
         "Chat template": _template(files, renderer),
         "History modes": _histories(files, renderer, config),
-        "Memory": _memory(files, config, plan),
+        "Memory": _memory(files, config, plan, estimate.memory.device),
+        "With these settings": _planned(estimate),
     }
     for title, lines in sections.items():
         display.say(f"\n{title}")
@@ -141,8 +146,7 @@ async def _converse(rollout_context: RolloutContext, reply: Call) -> list[Call]:
     return context.episode.calls
 
 
-def _memory(files: ModelFiles, config: LanguageConfig, plan: Plan) -> Iterator[str]:
-    free = free_memory(plan.device)
+def _memory(files: ModelFiles, config: LanguageConfig, plan: Plan, free: int) -> Iterator[str]:
     yield f"{free / 1e9:.1f} GB are free on {config.device}. In {config.precision}, before activations and the cache:"
     rank = config.lora.rank or (files.adapter.rank if files.adapter and not cannot_go_on(files) else RANK)
     for name, adapters in {"Sampling": None, "Training every weight": None, f"LoRA of rank {rank}": rank}.items():
@@ -150,8 +154,15 @@ def _memory(files: ModelFiles, config: LanguageConfig, plan: Plan) -> Iterator[s
             yield "LoRA takes less. Its figure needs the extra lora."
             return
         own = config.model_copy(update={"lora": config.lora.model_copy(update={"rank": adapters})})
-        needed = sum(memory_needs(own, plan, files, None if name == "Sampling" else {}).values())
-        yield f"{name}: {needed / 1e9:.1f} GB" + (", which does not fit" if needed > free else "")
+        needed = sum(memory_needs(own, plan, files, None if name == "Sampling" else {}).least.values())
+        yield f"{name}: {needed / 1e9:.1f} GB" + (", which is more than that" if needed > free else "")
+
+
+def _planned(estimate: Estimate) -> Iterator[str]:
+    if not (estimate := with_savings(estimate)).fits:
+        raise refusal(estimate)
+    yield from plan_lines(estimate)
+    yield from memory_lines(estimate)
 
 
 def _reasons(files: ModelFiles, renderer: Renderer) -> bool:

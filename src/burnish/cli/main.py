@@ -63,7 +63,10 @@ USAGE = {
         "Show runs in a browser, live while they train, or write them to one page that needs nothing else.",
     ),
     "serve": ("MODEL | RUN [--section.key VALUE ...]", "Serve a model over the OpenAI and Anthropic APIs."),
-    "check": ("MODEL", "Show a model's tier, stop tokens, template, the cost of each history mode, and its memory."),
+    "check": (
+        "MODEL [--gpu SIZE | NAME [--host-memory SIZE]] [--section.key VALUE ...]",
+        "Show a model's tier, stop tokens, template, history modes and memory, or how a run would fit on some GPU.",
+    ),
     "check-engine": ("MODEL --sampler.kind KIND [--sampler.url URL]", "Check that a vLLM or SGLang engine can train."),
 }
 _OWN_FLAGS = ("compare", "export", "view")  # The flags of the other commands are settings.
@@ -141,6 +144,11 @@ def _parser() -> argparse.ArgumentParser:
     branching.add_argument("--step", metavar="N", type=int, help="the checkpoint of this step, in place of the newest")
     compare.add_arguments(commands.choices["eval"], commands.choices["compare"])
 
+    checking = commands.choices["check"]
+    checking.allow_abbrev = False
+    checking.add_argument("--gpu", metavar="SIZE | NAME", help="plan for this card, such as 24GB, 4090 or H100")
+    checking.add_argument("--host-memory", metavar="SIZE", help="with --gpu: the memory of its machine [32GB]")
+
     export = commands.choices["export"]
     export.set_defaults(handler=_export)
     export.add_argument("run", metavar="RUN", type=Path)
@@ -167,11 +175,13 @@ def _parser() -> argparse.ArgumentParser:
 
 def _with_settings(given: argparse.Namespace, words: list[str]) -> None:
     """Run a command whose flags are settings, or print its help, which depends on the kind of run."""
-    of_a_model = {"serve": serve, "check": check, "check-engine": check_engine}
+    of_a_model = {"serve": serve, "check-engine": check_engine}
     if {"-h", "--help"} & set(words):
         print(given.parser.format_help(), _settings_help(given.command, words), sep="", flush=True)
     elif given.command == "chat":
         chat(words)
+    elif given.command == "check":
+        check(*parse_flags(words), given.gpu, given.host_memory)
     elif given.command in of_a_model:
         of_a_model[given.command](*parse_flags(words))
     elif given.command == "eval":

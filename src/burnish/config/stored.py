@@ -231,6 +231,8 @@ def _steered(before: AnyConfig, stored: Layer, given: Layer, others: Kinds) -> A
     kind, kept = type(before), _without_automatic(before, stored)
     if lookup(given, "sampler.kind") not in (None, lookup(stored, "sampler.kind")):  # The rest was for that kind.
         kept = kept | {"sampler": {"fp8": lookup(stored, "sampler.fp8") or "off"}}
+    if given.get("max_memory_gb") not in (None, stored.get("max_memory_gb"), str(stored.get("max_memory_gb"))):
+        kept = without(without(kept, "learner.token_budget"), "sampler.cache_tokens")  # They were for other memory.
     layer = merge(kept, given)
     for name in named_in(given):  # Tables are merged, so this is the only way to take a name out of one.
         if is_among(name.rpartition(".")[0], ("reward_weights",)) and is_off(lookup(given, name)):

@@ -30,6 +30,8 @@ _OUT_OF_MEMORY = ("DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED", "CUDA err
 _TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4  # from glibc's malloc.h
 _MADV_HUGEPAGE = 14
 SAMPLE_SECONDS = 0.05
+CONTEXT_BYTES = 750 * 10**6  # an allowance for what CUDA and its libraries hold on a GPU, outside torch's allocator
+_caps: list[tuple[str, int]] = []  # the limits that `capped` has set, each with its type of device
 
 
 def has_native_bf16(device: torch.device) -> bool:
@@ -40,7 +42,44 @@ def has_native_bf16(device: torch.device) -> bool:
 
 
 def free_memory(device: torch.device) -> int:
-    """Return how many bytes can still be allocated on a device, within a container's limit if there is one."""
+    """Return how many bytes can still be allocated on a device, within any container's limit and any cap."""
+    caps = [cap - held_memory(device) for kind, cap in _caps if kind == device.type]
+    return min([_unused_memory(device), *caps])
+
+
+def held_memory(device: torch.device) -> int:
+    """Return the bytes of a device that this process holds, which are those that count against a cap."""
+    if device.type == "cuda":
+        return CONTEXT_BYTES + torch.cuda.memory_allocated(device)
+    return psutil.Process().memory_info().rss
+
+
+@contextlib.contextmanager
+def capped(device: torch.device, most_bytes: int | None) -> Iterator[None]:
+    """Have `free_memory`, and so every budget, keep this process within a limit. A GPU's allocator enforces it too."""
+    with contextlib.ExitStack() as undo:
+        if most_bytes is not None:
+            _caps.append((device.type, most_bytes))
+            undo.callback(_caps.remove, _caps[-1])
+        if most_bytes is not None and device.type == "cuda":
+            share = max(most_bytes - CONTEXT_BYTES, 0) / torch.cuda.mem_get_info(device)[1]
+            before = torch.cuda.get_per_process_memory_fraction(device.index)
+            undo.callback(torch.cuda.set_per_process_memory_fraction, before, device.index)
+            torch.cuda.set_per_process_memory_fraction(min(share, before), device.index)
+        yield
+
+
+def trim_heap_if_short() -> None:
+    """Hand the kernel all of the heap's free pages, if there is a cap on host memory or little of it is left.
+
+    One phase's blocks seldom fit the gaps that another's have left, so the resident size would exceed either's need.
+    """
+    is_capped, host = any(kind == "cpu" for kind, _ in _caps), torch.device("cpu")
+    if platform.libc_ver()[0] == "glibc" and (is_capped or _unused_memory(host) < held_memory(host) / 2):
+        ctypes.CDLL(None).malloc_trim(0)
+
+
+def _unused_memory(device: torch.device) -> int:
     if device.type == "cuda":
         unreserved = torch.cuda.mem_get_info(device)[0]
         return unreserved + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)

@@ -90,6 +90,7 @@ class LinearState:
     """A LinearState is the state that all the linear layers of one model share."""
 
     decoding: bool = False  # whether layers may use `packed`, which holds the weights as they were at first use
+    packs: bool = True  # whether they do so while decoding, which takes memory and saves time
     packed: dict[Any, Any] = field(default_factory=dict)  # on a CPU, fused weights, keyed by their first layer
     copies: WeightCopies = field(default_factory=WeightCopies)  # on a GPU
     sharded: bool = False  # whether weights are gathered only while they are used, so no copy may outlast that
@@ -98,7 +99,7 @@ class LinearState:
     @contextlib.contextmanager
     def while_decoding(self) -> Iterator[None]:
         self.copies.refresh()
-        self.decoding = True
+        self.decoding = self.packs
         try:
             yield
         finally:

@@ -13,7 +13,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.settings import ClusterSettings
 from burnish.kernels import cpu
 from burnish.kernels.cpu import native
-from burnish.kernels.device import Device, choose_device, device_of, has_native_bf16, keeping_freed_memory
+from burnish.kernels.device import Device, capped, choose_device, device_of, has_native_bf16, keeping_freed_memory
 from burnish.runtime.threads import on_each_tensor_thread
 
 log = logging.getLogger("burnish")
@@ -30,6 +30,17 @@ class Plan:
     threads: int
     kernels: str  # "native" or "torch"
     cluster: ClusterSettings = field(default_factory=ClusterSettings)  # with any processes that the layout needs added
+    max_memory: int | None = None  # the most bytes that a process may hold on the device
+    # These are the savings that a planner makes when memory is short, beyond what the settings ask for.
+    offloads_moments: bool = False
+    rounds_moments: bool = False
+    packs_weights: bool = True  # whether a CPU's sampler keeps a packed copy of the weights
+
+    @property
+    def savings(self) -> dict[str, object]:
+        """Return the savings that are stored, as settings of the optimiser."""
+        rounded: dict[str, object] = {"moments": "8bit"} if self.rounds_moments else {}
+        return rounded | ({"offload": True} if self.offloads_moments else {})
 
     @property
     def dtype(self) -> torch.dtype:
@@ -111,6 +122,7 @@ def using_plan(plan: Plan) -> Iterator[None]:
             from burnish.kernels import cuda  # It brings torch's compiler with it, which is slow to import.
 
             stack.enter_context(cuda.using(plan.device, cuda.kernel_set(plan.kernels == "native")))
+        stack.enter_context(capped(plan.device, plan.max_memory))
         yield
     finally:
         _in_use[stack] = False

@@ -50,6 +50,8 @@ def train(config: LanguageConfig, job: Job) -> None:
     from burnish.loop.recorder import Parts
     from burnish.loop.run import restarted, run, tasks_ahead
 
+    if config.resume and job.folder.resumable:
+        config = config.with_settled_moments()
     model = open_model(config)
     if job.with_lora is None:
         check_same_loaded(model.files, job.folder)

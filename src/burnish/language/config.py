@@ -47,8 +47,9 @@ class LanguageConfig(RunConfig):
     """What to train, on what, and how."""
 
     KIND = "language"
-    CHOSEN = ("precision", "device", "threads", "kernels", "learner.token_budget", "sampler.cache_tokens")
-    UNRECORDED: ClassVar[tuple[str, ...]] = ("epochs", "rollout.stall_minutes", "eval.every")
+    CHOSEN: ClassVar[tuple[str, ...]] = ("precision", "device", "threads", "kernels", "optim.moments", "optim.offload")
+    CHOSEN += ("learner.token_budget", "sampler.cache_tokens")
+    UNRECORDED: ClassVar[tuple[str, ...]] = ("epochs", "rollout.stall_minutes", "eval.every", "max_memory_gb")
     UNRECORDED += ("cluster.", "gateway.", "learner.", "sampler.")
     FIXED: ClassVar[Mapping[str, str]] = {
         **RunConfig.FIXED,
@@ -102,6 +103,8 @@ class LanguageConfig(RunConfig):
     """The type of matrix products; master weights are always fp32. auto is bf16 where the hardware has it."""
     kernels: Literal["auto", "native", "torch"] = "auto"
     """native (C on a CPU; Triton and graphs on a GPU) or plain torch. auto is native where it can be built."""
+    max_memory_gb: float | None = Field(default=None, gt=0)
+    """The most memory that the run may hold on its device, as on a shared card. Unset, it is all that is free."""
     data: DataSettings = DataSettings()
     rollout: RolloutSettings = RolloutSettings()
     eval: EvalSettings = EvalSettings()
@@ -201,6 +204,11 @@ class LanguageConfig(RunConfig):
             raise ValueError("Each environment worker has a gateway, and they cannot share gateway.port. Set it to 0")
         if sampler.url and cluster.samplers > 1:
             raise ValueError("The engines at sampler.url are the replicas. Unset cluster.samplers")
+        if self.max_memory_gb and (cluster.used or (sampler.kind != "embedded" and not sampler.url)):
+            raise ValueError(
+                "max_memory_gb limits one process, and this run starts others. Unset it, and set learner.token_budget "
+                "and sampler.cache_tokens, or an engine's own limits in sampler.args"
+            )
         has_replicas = bool(cluster.samplers or cluster.env_workers)
         if sampler.transfer == "broadcast" and sampler.kind == "embedded" and not has_replicas:
             raise ValueError("sampler.transfer is for an engine or for replicas. Unset it, or set cluster.samplers")
@@ -240,6 +248,11 @@ class LanguageConfig(RunConfig):
             }
             whole[name] = own.model_copy(update=inherited)
         return whole
+
+    def with_settled_moments(self) -> Self:
+        """Return the config with moments that the planner cannot make smaller, since a checkpoint may hold them."""
+        optim = self.optim.model_copy(update={"moments": self.optim.moments or "fp32"})
+        return self.model_copy(update={"optim": optim})
 
     def without_tasks(self) -> Self:
         """Return the config for an environment worker, which is handed its tasks one at a time."""

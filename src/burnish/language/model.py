@@ -154,13 +154,17 @@ def open_renderer(files: ModelFiles, settings: ChatSettings) -> Renderer:
     return Renderer(files.tokenizer, files.stop_ids, variables, settings.tool_format == "text", files.processor)
 
 
+def needs_reference(config: LanguageConfig) -> bool:
+    """Return whether a run keeps the model that it began with, to compare the policy with."""
+    kl = config.loss.kl
+    return config.traits.reference == "loaded" or bool(kl.coef and kl.target == "reference")
+
+
 def open_companions(config: LanguageConfig, files: ModelFiles) -> dict[Role, ModelFiles]:
     """Open and check the files of each model besides the policy, by its role."""
     if config.experts.balance:
         Routers(files.skeleton)  # This refuses a model that has no experts.
-    kl = config.loss.kl
-    needs_reference = config.traits.reference == "loaded" or (kl.coef and kl.target == "reference")
-    companions: dict[Role, ModelFiles] = {"reference": files} if needs_reference else {}
+    companions: dict[Role, ModelFiles] = {"reference": files} if needs_reference(config) else {}
     named: dict[Role, str | None] = {"teacher": config.teacher, "critic": config.critic.model}
     vision = config.vision if files.processor else None
     for role, name in named.items():

@@ -1,36 +1,32 @@
-"""Planning how a language model's run uses its machines, and refusing a run that cannot fit in their memory."""
+"""Planning how a language model's run uses its machines and saves their memory, and refusing one that cannot fit."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import product
 
 import torch
 
 from burnish.cluster.remote import Spawn
 from burnish.cluster.setup import open_cluster
 from burnish.core.errors import BurnishError, first_line
-from burnish.core.protocols import Role
 from burnish.core.settings import ClusterSettings
-from burnish.kernels.device import (
-    device_of,
-    free_memory,
-    is_out_of_memory,
-)
+from burnish.kernels.device import capped, device_of, free_memory, held_memory, is_out_of_memory
 from burnish.kernels.plan import Plan, choose_plan, using_plan
 from burnish.language.config import LanguageConfig
+from burnish.language.memory import MOMENTS, PACKED, Companions, Estimate, Memory
 from burnish.language.model import OpenModel
-from burnish.learner.moments import check_offload, moment_bytes
+from burnish.learner.moments import check_offload
+from burnish.learner.settings import MOST_8BIT_BETA1
 from burnish.models.files import ModelFiles
-from burnish.models.footprint import packed_bytes
-from burnish.models.frozen import copy_bytes, frozen_bytes
-from burnish.models.lora import Adapters, adapts_experts
-from burnish.models.setup import ModelLoader
-from burnish.parallel.tensor import count_repeated
+from burnish.models.lora import adapts_experts
 from burnish.report.display import Display
 from burnish.runtime.jobs import cores
 
-WORKING_BYTES = 2**28  # the least for a cache and activations
+NEARLY = 0.8  # A dearer saving is passed over if a cheaper one leaves this share of the room that it would.
+SUGGESTED_RANK = 16
+OFFLOAD_SHARE = 0.7  # the most of the host's free memory that the planner gives to Adam's moments
 
 
 @contextlib.contextmanager
@@ -39,11 +35,10 @@ def machines(
 ) -> Iterator[tuple[Plan, Spawn | None]]:
     """Choose a plan and put it to use. Yield it, with the function that starts its processes if it has any."""
     asked, learns = config.cluster, model.companions is not None
-    check = partial(check_memory, config.without_inputs(), files=model.files, companions=model.companions)
+    check = partial(fit_to_memory, config.without_inputs(), files=model.files, companions=model.companions)
     if not (asked.used if learns else asked.samplers or asked.env_workers or asked.address):
         plan = plan_one_process(config, display)
-        if must_fit:
-            check(plan)
+        plan = check(plan) if must_fit else plan
         with reporting_out_of_memory(config, plan), using_plan(plan):
             yield plan, None
         return
@@ -65,10 +60,11 @@ def plan_one_process(config: LanguageConfig, display: Display) -> Plan:
     """Return the plan of a run that stays in this process."""
     # A resumed run's kernels were chosen on some machine, and must not strand it on one that cannot build them.
     kernels = "auto" if config.resume and config.kernels == "native" else config.kernels
-    return choose_plan(config.device, config.precision, config.threads, kernels, display.say)
+    plan = choose_plan(config.device, config.precision, config.threads, kernels, display.say)
+    return replace(plan, max_memory=int(1e9 * config.max_memory_gb)) if config.max_memory_gb else plan
 
 
-def _plan_cluster(config: LanguageConfig, check: Callable[[Plan], None], learns: bool, asked: ClusterSettings) -> Plan:
+def _plan_cluster(config: LanguageConfig, check: Callable[[Plan], Plan], learns: bool, asked: ClusterSettings) -> Plan:
     """Return a checked plan for a cluster. It has sampler replicas wherever the main process could not sample."""
     plan, cluster = plan_one_process(config, Display(quiet=True)), asked
     on_gpu = plan.traits.takes_gpu
@@ -84,8 +80,7 @@ def _plan_cluster(config: LanguageConfig, check: Callable[[Plan], None], learns:
         at_once = config.rollout.max_lag and cluster.placement == "apart"
         busy = learners + samplers if at_once else max(learners, samplers)
         plan = replace(plan, threads=max(min(cores(), plan.threads) // busy, 1))
-    check(plan := replace(plan, cluster=cluster))
-    return plan
+    return check(replace(plan, cluster=cluster))
 
 
 def _check_broadcast(config: LanguageConfig, cluster: ClusterSettings, on_gpu: bool, learns: bool) -> None:
@@ -111,137 +106,156 @@ def reporting_out_of_memory(config: LanguageConfig, plan: Plan) -> Iterator[None
             raise
         raise BurnishError(
             f"{config.model} ran out of memory on {plan.device} ({first_line(error).partition('. ')[0]}). See "
-            f"whether another program holds some, or {_ways_to_fit(config, plan, {}, plan.device)}."
+            f"whether another program holds some, or {', or '.join(_ways_to_fit(config, plan, {}))}."
         ) from error
 
 
-def check_memory(
-    config: LanguageConfig,
-    plan: Plan,
-    files: ModelFiles,
-    companions: Mapping[Role, ModelFiles] | None = None,
-    neighbours: int = 0,
-) -> None:
-    """Refuse a run that cannot fit, before any weights load. With `companions` None, the model is only sampled from.
+def fit_to_memory(config: LanguageConfig, plan: Plan, files: ModelFiles, companions: Companions) -> Plan:
+    """Return a plan with the savings that this machine's memory calls for, or refuse a run that none makes fit."""
+    if (estimate := estimate_here(config, plan, files, companions)) is None:
+        return plan
+    if not (estimate := with_savings(estimate)).fits:
+        raise refusal(estimate)
+    return estimate.plan
 
-    A rank gives the number of `neighbours` on its machine, itself included. Only ranks can check a running cluster.
-    A model that tensor parallelism cannot split, or that cannot take the adapters, is refused here too.
+
+def check_memory(
+    config: LanguageConfig, plan: Plan, files: ModelFiles, companions: Companions = None, neighbours: int = 0
+) -> None:
+    """Refuse a run that cannot fit as it is planned, before any weights load."""
+    estimate = estimate_here(config, plan, files, companions, neighbours)
+    if estimate is not None and not estimate.fits:
+        raise refusal(estimate)
+
+
+def estimate_here(
+    config: LanguageConfig, plan: Plan, files: ModelFiles, companions: Companions, neighbours: int = 0
+) -> Estimate | None:
+    """Return the estimate of a run in this machine's free memory, or None for a running cluster, which ranks check.
+
+    A rank gives the number of `neighbours` on its machine, itself included. A model that tensor parallelism cannot
+    split, or that cannot take the adapters, is refused here.
     """
     device, ranks, here = plan.device, 1, 1
     on_ranks = companions is not None and plan.cluster.has_ranks
     if companions is not None:
         check_offload(config.optim, [], device, plan.has_ranks)
     if on_ranks:
-        ranks, device = plan.cluster.world_size, torch.device("cpu") if plan.offloads else device
+        ranks, device = plan.cluster.world_size, _home(plan, companions)
         here = (neighbours or ranks) if device_of(device).in_host_memory else 1
-    needs = memory_needs(config, plan, files, companions, here, ranks)
+    estimate = Estimate(config, plan, files, companions, Memory(0, 0), here, ranks)
     if on_ranks and plan.cluster.address is not None and not neighbours:
-        return
-    if sum(needs.values()) > (free := free_memory(device)):
-        terms = " + ".join(f"{size / 1e9:.1f} for {what}" for what, size in needs.items())
-        if companions is not None and adapts_experts(files, config.lora):
-            terms += "; with lora.experts set to false, the adapters would be far smaller"
-        raise BurnishError(
-            f"{config.model} needs {sum(needs.values()) / 1e9:.1f} GB ({terms}), but {free / 1e9:.1f} GB are free on "
-            f"{device}. Free some memory, use a larger machine, or {_ways_to_fit(config, plan, companions, device)}."
+        _ = estimate.needs
+        return None
+    with capped(plan.device, plan.max_memory):
+        memory = Memory(max(free_memory(device), 0), max(free_memory(torch.device("cpu")), 0), held_memory(device))
+    return replace(estimate, memory=memory)
+
+
+def with_savings(estimate: Estimate) -> Estimate:
+    """Return the estimate of the cheapest plan that leaves room for a useful cache and micro-batch.
+
+    If none does, it is the cheapest that leaves nearly as much room as any. If none fits at all, it is the smallest.
+    """
+    if estimate.fits and (estimate.companions is None or estimate.comfort >= 1):
+        return estimate
+    others = [replace(estimate, plan=plan) for plan in _saving_plans(estimate)[1:]]
+    spare = OFFLOAD_SHARE * estimate.memory.host
+    options = [estimate, *(x for x in others if not x.plan.offloads_moments or x.needs.host[MOMENTS] <= spare)]
+    if not (fitting := [each for each in options if each.fits]):
+        return min(options, key=lambda each: sum(each.needs.least.values()))
+    enough = min(1, NEARLY * max(each.comfort for each in fitting))
+    return next(each for each in fitting if each.comfort >= enough)
+
+
+def _saving_plans(estimate: Estimate) -> list[Plan]:
+    """Return the plans that the settings leave open, the cheapest first. The first saves nothing.
+
+    Offloading changes no result, so it comes before 8 bits. Sampling with no packed copy is far slower, so it is last.
+    """
+    plan, optim, learns = estimate.plan, estimate.config.optim, estimate.companions is not None
+    may_offload = learns and optim.offload is None and not (plan.traits.in_host_memory or plan.has_ranks)
+    may_round = learns and optim.moments is None and optim.betas[0] <= MOST_8BIT_BETA1
+    # Only the C kernels give the same bits with and without the copy.
+    may_unpack = estimate.samples and plan.kernels == "native" and bool(estimate.needs.sampling.get(PACKED))
+    return [
+        replace(plan, packs_weights=not unpacks, rounds_moments=rounds, offloads_moments=offloads)
+        for unpacks, rounds, offloads in product(
+            *(sorted({False, may}) for may in (may_unpack, may_round, may_offload))
         )
+    ]
 
 
-def memory_needs(
-    config: LanguageConfig,
-    plan: Plan,
-    files: ModelFiles,
-    companions: Mapping[Role, ModelFiles] | None,
-    here: int = 1,
-    ranks: int = 1,
-) -> dict[str, int]:
-    """Return the bytes needed, by what they are for, on a device that `here` of the ranks use."""
-    peers = 1 if companions is None else plan.cluster.tensor_parallel
-    models: dict[Role, ModelFiles] = {"policy": files, **(companions or {})}
-    repeated = {role: count_repeated(each.skeleton, peers) for role, each in models.items()}
-    if config.lora.rank is None:
-        shared, own = _whole_models(config, plan, models, repeated, trains=companions is not None), dict[str, int]()
-    else:
-        shared, own = _adapted_models(config, plan, models, repeated, trains=companions is not None)
-    if here < ranks:
-        shared = {f"{here / ranks:.0%} of {what}": size * here // ranks for what, size in shared.items()}
-    return shared | {what: here * size for what, size in own.items()} | {"the least working memory": WORKING_BYTES}
-
-
-def _whole_models(
-    config: LanguageConfig, plan: Plan, models: Mapping[Role, ModelFiles], repeated: Mapping[Role, int], trains: bool
-) -> dict[str, int]:
-    """Return the needs of a run with no adapters. A CPU sampler's packed weights never exist beside the gradient."""
-    dtype, device, network = plan.dtype, plan.traits, models["policy"].skeleton
-    counts = {role: each.count_parameters() + repeated[role] for role, each in models.items()}
-    keeps_copies = not (trains and plan.cluster.has_ranks)  # Ranks gather a layer at a time instead.
-    copies = {role: copy_bytes(each.skeleton, dtype, device) * keeps_copies for role, each in models.items()}
-
-    def moments(role: Role, count: int) -> int:
-        """Return the size of the moments of `count` trained weights, among which are any that ranks repeat."""
-        trained = [weight for weight in models[role].skeleton.parameters() if weight.requires_grad]
-        return moment_bytes(trained, config.optim).device * count // sum(weight.numel() for weight in trained)
-
-    needs = {"its fp32 weights": 4 * counts.pop("policy")}
-    if copies["policy"]:
-        needs["their bf16 copy"] = copies["policy"]
-    if trains:
-        gradient = needs["its fp32 weights"] - sum(4 * x.numel() for x in network.parameters() if not x.requires_grad)
-        needs |= {"their gradient": gradient, "Adam's moments": moments("policy", gradient // 4)}
-    for role, count in counts.items():
-        if role == "critic":
-            needs["the critic"] = 8 * count + moments(role, count) + copies[role]
-        elif ModelLoader(plan, config.lora).is_frozen(role):
-            needs[f"the {role}"] = _frozen_bytes(models[role], plan) + dtype.itemsize * repeated[role]
-        else:
-            needs[f"the {role}"] = 4 * count
-    return needs
-
-
-def _adapted_models(
-    config: LanguageConfig, plan: Plan, models: Mapping[Role, ModelFiles], repeated: Mapping[Role, int], trains: bool
-) -> tuple[dict[str, int], dict[str, int]]:
-    """Return the needs of a LoRA run: those that the ranks share out, and those that each has in full."""
-    dtype, device, network = plan.dtype, plan.traits, models["policy"].skeleton
-    bases = {
-        "its frozen weights" if role == "policy" else f"the {role}": _frozen_bytes(each, plan)
-        + dtype.itemsize * repeated[role]
-        for role, each in models.items()
-        if role != "reference"  # That is the policy's own base.
+def describe_savings(plan: Plan) -> str:
+    """Return the sentence that says which savings the planner has chosen. It is empty if there are none."""
+    savings = {
+        "Adam's moments are kept in 8 bits (optim.moments)": plan.rounds_moments,
+        f"{'they' if plan.rounds_moments else MOMENTS} are kept in host memory (optim.offload)": plan.offloads_moments,
+        "the sampler keeps no packed copy of the weights, which is slower": not plan.packs_weights,
     }
-    count = sum(Adapters(models[role], config.lora).count_parameters() for role in models.keys() & {"policy", "critic"})
-    own = {"the adapters, their gradient and Adam's moments": 16 * count} if trains else {"the adapters": 4 * count}
-    if "reference" in models and models["policy"].trains_adapter:
-        own["the reference's adapters"] = 4 * Adapters(models["policy"], config.lora).count_parameters()
-    if not (config.supervised or plan.cluster.samplers) and config.sampler.kind == "embedded":
-        native, nf4 = plan.kernels == "native", models["policy"].nf4_weights
-        own["the sampler's packed copy"] = packed_bytes(network, dtype, device, native, nf4)
-        if trains and config.sampler.fp8 != "off":
-            bases["the sampler's rounded base"] = bases["its frozen weights"]
-    if models["policy"].nf4_weights:  # Each rank holds such a base whole.
-        own = {"its frozen weights": bases.pop("its frozen weights")} | own
-    return bases, {what: size for what, size in own.items() if size}  # A GPU packs nothing.
+    taken = [saving for saving, is_taken in savings.items() if is_taken]
+    return f"To fit in memory, {', and '.join(taken)}." if taken else ""
 
 
-def _frozen_bytes(files: ModelFiles, plan: Plan) -> int:
-    return frozen_bytes(files.skeleton, plan.dtype, plan.traits, files.nf4_weights)
+def refusal(estimate: Estimate) -> BurnishError:
+    """Return the error for a run that does not fit, with its parts and the changes that would help."""
+    config, plan, memory, needs = estimate.config, estimate.plan, estimate.memory, estimate.needs.least
+    if sum(needs.values()) <= memory.device:
+        return BurnishError(
+            f"optim.offload needs {estimate.needs.host[MOMENTS] / 1e9:.1f} GB of host memory for Adam's moments, but "
+            f"{memory.host / 1e9:.1f} GB are free. Free some, or unset optim.offload."
+        )
+    terms = " + ".join(f"{size / 1e9:.1f} for {what}" for what, size in needs.items())
+    if estimate.companions is not None and adapts_experts(estimate.files, config.lora):
+        terms += "; with lora.experts set to false, the adapters would be far smaller"
+    limit = f" under a max_memory_gb of {config.max_memory_gb:g}" if config.max_memory_gb else ""
+    first = "Raise that limit" if limit else "Free some memory"
+    ways = ", or ".join(_ways_to_fit(config, plan, estimate.companions))
+    return BurnishError(
+        f"{config.model} needs {sum(needs.values()) / 1e9:.1f} GB ({terms}), but {memory.device / 1e9:.1f} GB are free "
+        f"on {_home(plan, estimate.companions)}{limit}. {_fitting_change(estimate)}{first}, use a larger machine, or "
+        f"{ways}."
+    )
 
 
-def _ways_to_fit(
-    config: LanguageConfig, plan: Plan, companions: Mapping[Role, ModelFiles] | None, device: torch.device
-) -> str:
-    """Return the changes of settings that would make a run need less memory, as a list in words."""
+def _fitting_change(estimate: Estimate) -> str:
+    """Return a sentence that names the mildest change of settings with which a run is calculated to fit, if any."""
+    config, files, cluster = estimate.config, estimate.files, estimate.plan.cluster
+    if estimate.companions is None or config.resume:  # A run that has begun cannot make these changes.
+        return ""
+    rank, optim = config.lora.rank or SUGGESTED_RANK, config.optim
+    lora = "" if config.lora.rank else f"lora.rank set to {rank}"
+    adapted = {"lora": config.lora.model_copy(update={"rank": rank})}
+    changes: dict[str, tuple[dict[str, object], ModelFiles]] = {}
+    if optim.moments == "fp32" and optim.betas[0] <= MOST_8BIT_BETA1:
+        changes["optim.moments set to 8bit"] = {"optim": optim.model_copy(update={"moments": "8bit"})}, files
+    if lora:
+        changes[lora] = {**adapted}, files
+    if not (files.nf4_weights or config.sampler.fp8 != "off" or cluster.tensor_parallel > 1 or cluster.offload):
+        changes[f"{lora}{' and ' * bool(lora)}lora.base set to nf4"] = {**adapted}, replace(files, quantises=True)
+    for words, (update, own) in changes.items():
+        with contextlib.suppress(BurnishError):  # Not every model can take adapters, or be held in nf4.
+            if with_savings(replace(estimate, config=config.model_copy(update=update), files=own)).fits:
+                return f"It would fit with {words}. "
+    return ""
+
+
+def _home(plan: Plan, companions: Companions) -> torch.device:
+    """Return the device that holds the weights."""
+    return torch.device("cpu") if companions is not None and plan.offloads else plan.device
+
+
+def _ways_to_fit(config: LanguageConfig, plan: Plan, companions: Companions) -> list[str]:
+    """Return the changes of settings that would make a run need less memory."""
     learns, roles, has_lora = companions is not None, companions or {}, config.lora.rank is not None
-    bars_nf4 = config.sampler.fp8 != "off" or config.cluster.tensor_parallel > 1 or config.cluster.offload
     ways = {
         "choose a smaller model": True,
         "set lora.rank": learns and not has_lora,
-        "set precision to bf16": learns and has_lora and plan.precision != "bf16",
-        "set lora.base to nf4": learns and has_lora and not config.lora.base and not bars_nf4,
+        "set precision to bf16": learns and has_lora and plan.precision == "fp32",
         "set loss.kl.coef to 0": "reference" in roles and not has_lora and not config.supervised,
         "unset critic.model": "critic" in roles,
         "choose a smaller teacher": "teacher" in roles,
-        "set device to cpu": not device_of(device).in_host_memory,
+        "set device to cpu": not device_of(_home(plan, companions)).in_host_memory,
         "add cluster.learners on more devices": learns and plan.cluster.has_ranks,
     }
-    return ", or ".join(way for way, helps in ways.items() if helps)
+    return [way for way, helps in ways.items() if helps]

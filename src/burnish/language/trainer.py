@@ -106,7 +106,7 @@ class Trainer:
             if lora := adapter_settings(config, opened.files):
                 config = validate(TrainerConfig, layer := layer | {"lora": lora})
                 opened = open_model(config)
-            self._open(fitted_to_model(config, opened), opened, Display(config.quiet))
+            self._open(fitted_to_model(config, opened).with_settled_moments(), opened, Display(config.quiet))
             self._stack.enter_context(on_failure.pop_all())
             on_failure.push(self)
             self.load_models(self._stack.enter_context(scratch_folder(config, config.out)), self._stack)
@@ -407,8 +407,9 @@ class Trainer:
         self._stack, self._is_closed, self._busy = ExitStack(), False, threading.Lock()
         self.plan, self._spawn = self._stack.enter_context(machines(config, model, display, must_fit))
         self.config = config.model_copy(update=self.plan.as_settings())
+        self._store_choice("optim", **self.plan.savings)
 
-    def _store_choice(self, section: str, **chosen: int) -> None:
+    def _store_choice(self, section: str, **chosen: object) -> None:
         settings = getattr(self.config, section).model_copy(update=chosen)
         self.config = self.config.model_copy(update={section: settings})
 

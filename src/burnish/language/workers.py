@@ -23,7 +23,7 @@ from burnish.kernels.plan import Plan, using_plan
 from burnish.language.config import LanguageConfig
 from burnish.language.functions import build_scoring, env_specs_of, prepare
 from burnish.language.model import OpenModel, open_companions, open_files, open_renderer
-from burnish.language.plan import check_memory, reporting_out_of_memory
+from burnish.language.plan import check_memory, describe_savings, reporting_out_of_memory
 from burnish.learner.learner import TreeLearner
 from burnish.learner.setup import LearnerSetup
 from burnish.losses.policy import PolicyLoss
@@ -173,7 +173,7 @@ def describe(config: LanguageConfig, plan: Plan, files: ModelFiles, policy: Poli
         "environment worker": plan.cluster.env_workers,
     }
     parts += [f"{count} {role}{'s' if count > 1 else ''}" for role, count in processes.items() if count]
-    return f"{config.model}: {', '.join(parts)}"
+    return f"{config.model}: {', '.join(parts)}\n{describe_savings(plan)}".rstrip()
 
 
 def _rank_process(

@@ -39,9 +39,11 @@ class OptimSettings(Settings):
     minibatches: int = Field(default=1, ge=1)
     """Updates in each pass."""
     moments: Literal["fp32", "8bit"] | None = None
-    """How Adam's two moments are stored: 8 bytes for a weight, or 2 with random rounding. Unset, it is fp32."""
+    """How Adam's two moments are stored: 8 bytes for a weight, or 2 with random rounding. Unset, it is fp32, unless
+    a new run of a language model would be short of memory."""
     offload: bool | None = None
-    """On one GPU, keep Adam's moments in host memory. That changes no result. Unset, they stay on the GPU."""
+    """On one GPU, keep Adam's moments in host memory. That changes no result. Unset, they stay on the GPU,
+    unless a language model's run would be short of memory."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -8,12 +8,13 @@ import torch
 
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.protocols import Role
-from burnish.kernels.device import device_of, free_memory, is_out_of_memory
+from burnish.kernels.device import Device, device_of, free_memory, is_out_of_memory, trim_heap_if_short
 from burnish.kernels.plan import round_budget
 from burnish.kernels.shards import local
 from burnish.learner.ladder import Ladder
 from burnish.learner.learner import TreeLearner
 from burnish.learner.microbatch import Budget, Models
+from burnish.learner.moments import moment_bytes
 from burnish.learner.settings import LearnerSettings, OptimSettings
 from burnish.losses.reduce import Loss
 from burnish.losses.settings import CriticSettings, DistillSettings
@@ -77,11 +78,9 @@ class LearnerSetup:
         if traits.warms_up:
             for model in (*models.trained, *models.frozen.values()):
                 model.warm_up(learns=model in models.trained)
-        ladder = _fitting_ladder(models, self.mesh)
-        fitting = ladder.above[Rung.DROP_LOGITS]
-        if fitting < traits.saturating_tokens:  # A larger micro-batch then gains more than kept logits do.
-            fitting = ladder.above[Rung.RECOMPUTE]
-        tokens = self.settings.token_budget or round_budget(max(fitting, 256), traits.most_tokens)
+        trim_heap_if_short()
+        ladder = _fitting_ladder(models, self.mesh, self.optim)
+        tokens = self.settings.token_budget or fitting_budget(ladder, traits)
         if self.settings.recompute is not None:
             ladder = ladder.with_recompute(self.settings.recompute)
         return TreeLearner(
@@ -123,10 +122,24 @@ def vocab_size(files: ModelFiles) -> int:
     return min(max(files.tokenizer.get_vocab().values()) + 1, files.config.get_text_config().vocab_size)
 
 
-def _fitting_ladder(models: Models, mesh: Mesh) -> Ladder:
+def fitting_budget(ladder: Ladder, traits: Device) -> int:
+    """Return the most tokens that a micro-batch should have on a ladder."""
+    fitting = ladder.above[Rung.DROP_LOGITS]
+    if fitting < traits.saturating_tokens:  # A larger micro-batch then gains more than kept logits do.
+        fitting = ladder.above[Rung.RECOMPUTE]
+    if (
+        fitting < traits.saturating_tokens / 8
+    ):  # Most episodes are then recomputed anyway, and may as well share a pass.
+        fitting = min(ladder.above[Rung.SLICE], traits.saturating_tokens)
+    return round_budget(max(fitting, 256), traits.most_tokens)
+
+
+def _fitting_ladder(models: Models, mesh: Mesh, optim: OptimSettings) -> Ladder:
     """Return the ladder that fits the free memory. Ranks agree on it, since some must make the same passes."""
-    rungs, room = rungs_of(device_of(models.policy.device)), ACTIVATION_SHARE * _room_for_passes(models, mesh)
-    host = HOST_SHARE * free_memory(torch.device("cpu")) / mesh.neighbours
+    rungs = rungs_of(device_of(models.policy.device))
+    room = ACTIVATION_SHARE * _room_for_passes(models, mesh, optim)
+    offloaded = moment_bytes((weight for model in models.trained for weight in model.parameters()), optim).host
+    host = HOST_SHARE * (free_memory(torch.device("cpu")) - offloaded) / mesh.neighbours
     footprints = [Footprint.measured(model) for model in models.trained]
     own = [host, *(most_tokens(footprints, rung, room) for rung in rungs[:-1])]
     host, *fitting = map(min, zip(*mesh.all_gather(own), strict=True))
@@ -134,14 +147,14 @@ def _fitting_ladder(models: Models, mesh: Mesh) -> Ladder:
     return Ladder(dict(zip(rungs[1:], fitting, strict=True)), rungs[-1], host, inputs)
 
 
-def _room_for_passes(models: Models, mesh: Mesh) -> int:
+def _room_for_passes(models: Models, mesh: Mesh, optim: OptimSettings) -> int:
     """Return the device's bytes that are free for activations, beside all else that training will allocate."""
     device, networks = models.policy.device, [model.network for model in models.trained]
     weights = [weight for network in networks for weight in network.parameters() if local(weight).device == device]
-    fixed = 3 * sum(local(weight).numel() for weight in weights if weight.requires_grad)
+    fixed = sum(local(weight).numel() for weight in weights if weight.requires_grad)
     if mesh.sharded:
         for network in networks:
             layers = [sum(weight.numel() for weight in layer.parameters()) for layer in decoder_layers(network)]
             fixed += GATHERED_COPIES * (network.num_parameters() - sum(layers) + max(layers, default=0))
     free = free_memory(device) // (mesh.neighbours if device_of(device).in_host_memory else 1)
-    return free - 4 * fixed
+    return free - 4 * fixed - moment_bytes(weights, optim).device

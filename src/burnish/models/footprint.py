@@ -15,7 +15,7 @@ from burnish.kernels.head import KEPT_LOGITS
 from burnish.kernels.linear import adapted_layers
 from burnish.kernels.offload import pinned_bytes
 from burnish.models.frozen import projections
-from burnish.models.hybrid import recurrent_layers
+from burnish.models.hybrid import recurrent_layers, state_tokens
 from burnish.models.policy import Policy
 from burnish.models.rungs import Rung, feed_forwards, slice_tokens
 from burnish.models.tier import decoder_layers, head_of
@@ -107,6 +107,16 @@ class Footprint:
         peak = self.fixed + max(tokens * stored + in_head, tokens * others + in_layer)
         return PassBytes(int(peak), offloads * self.layers * pinned_bytes(tokens * self.residual))
 
+    @property
+    def prefill(self) -> float:
+        """Return what a token of a prompt holds at once while the sampler reads it."""
+        return 2 * self.residual + max(self.attention, self.feed_forward, self.feed_forward_work)
+
+    @property
+    def long_prefill(self) -> float:
+        """Return the same for a long prompt, whose feed-forward layers run in slices."""
+        return self.residual + self.attention
+
     def _head_bytes(self, tokens: int, targets: int, rung: Rung) -> int:
         rows = min(targets, slice_tokens(self.device)) if rung >= Rung.SLICE else targets
         tile = min(max(self.device.head_logits, rows * self.device.narrowest_head_tile), rows * self.vocabulary)
@@ -145,15 +155,31 @@ def _feed_forward_widths(layer: Any) -> tuple[int, int]:
     return dense, routed
 
 
+class CacheShape(NamedTuple):
+    """A CacheShape gives the sizes of what the embedded sampler caches."""
+
+    token_bytes: int  # the keys and values of one token
+    state_tokens: int  # a hybrid's recurrent state, in such tokens; 0 if none is cached
+
+    @classmethod
+    def of(cls, text: Any, dtype: torch.dtype, caches_states: bool = True) -> Self:
+        """Return the shape for a text config, whose keys and values are cached in `dtype`."""
+        try:
+            head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
+            width = text.num_key_value_heads * head_dim
+        except Exception:  # The family has no grouped heads, or its layers differ.
+            width = text.hidden_size
+        layers = max(text.num_hidden_layers - (recurrent_layers(text) if caches_states else 0), 1)
+        return cls(2 * dtype.itemsize * layers * width, state_tokens(text, dtype) if caches_states else 0)
+
+
+def cache_shape(policy: Policy) -> CacheShape:
+    tier = policy.tier
+    return CacheShape.of(policy.network.config.get_text_config(), tier.cache_dtype, bool(tier.state_tokens))
+
+
 def cache_bytes_per_token(policy: Policy) -> int:
-    text = policy.network.config.get_text_config()
-    try:
-        head_dim = getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads
-        width = text.num_key_value_heads * head_dim
-    except Exception:  # The family has no grouped heads, or its layers differ.
-        width = text.hidden_size
-    layers = text.num_hidden_layers - (recurrent_layers(text) if policy.tier.state_tokens else 0)
-    return 2 * policy.tier.cache_dtype.itemsize * layers * width
+    return cache_shape(policy).token_bytes
 
 
 def packed_bytes(network: Any, dtype: torch.dtype, device: Device, native: bool, nf4: Collection[str] = ()) -> int:

@@ -21,7 +21,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.images import keyed
 from burnish.core.protocols import Weights
 from burnish.core.records import Call, Request, Sampling
-from burnish.kernels.device import device_of, is_out_of_memory, release_cached_memory
+from burnish.kernels.device import device_of, is_out_of_memory, release_cached_memory, trim_heap_if_short
 from burnish.kernels.draw import Drawn, draw
 from burnish.kernels.fp8 import Rounded
 from burnish.models.policy import Policy
@@ -99,6 +99,7 @@ class EmbeddedEngine:
         self.scheduler.pause_all()
         self._decoder.clear()
         self._multi_turn = False
+        trim_heap_if_short()
 
     def vacate(self) -> None:
         """Sleep, and if `update_weights` will replace every weight, also free the weights and the CUDA graphs."""

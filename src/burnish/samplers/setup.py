@@ -20,12 +20,12 @@ from burnish.core.protocols import OnDemand, Sampler, Score, Weights
 from burnish.core.settings import RolloutSettings
 from burnish.core.targets import Array, Targets
 from burnish.kernels import fp8
-from burnish.kernels.device import device_of, free_memory
-from burnish.kernels.linear import adapter_weights
+from burnish.kernels.device import device_of, free_memory, trim_heap_if_short
+from burnish.kernels.linear import adapter_weights, state_of
 from burnish.kernels.nf4 import widened
 from burnish.kernels.plan import Plan, round_budget
 from burnish.models.files import ModelFiles
-from burnish.models.footprint import cache_bytes_per_token, packed_bytes
+from burnish.models.footprint import CacheShape, Footprint, cache_shape, packed_bytes
 from burnish.models.lora import Adapters
 from burnish.models.policy import Policy
 from burnish.models.setup import ModelLoader, load_frozen, write_model
@@ -49,7 +49,7 @@ from burnish.store.weights import WeightStore
 SERVERS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
 PROMPT = "Here is a list of unusual things:"  # on which an engine is compared with the learner
 LOGIT_COPIES = 3  # that drawing a token holds at once
-PREFILL_WIDTHS = 32  # numbers in fp32 that a token of a prompt holds at once, in widths of the residual stream
+WORKING_MARGIN = 1.25  # on the sampler's activations, for its graphs and for fragmentation
 WORKING_BYTES = 2 * 2**30  # for an engine's activations and graphs
 
 
@@ -74,6 +74,7 @@ class SamplerSetup:
                 if name not in adapter and fp8.applies(name, weight):  # As in an engine, only the base is rounded.
                     weight.copy_(fp8.rounded(weight.float(), mode))
             mode = "off"
+        state_of(policy.network).packs = self.plan.packs_weights
         engine = EmbeddedEngine(policy, Stops(self.files.stop_ids, self.files.detokenise), self.settings.max_batch)
         if self.plan.traits.warms_up:
             engine.warm_up()
@@ -82,16 +83,13 @@ class SamplerSetup:
     def bound_cache(self, sampler: EmbeddedSampler) -> int:
         """Bound a sampler's cache by the free memory, and return its size in tokens. Load everything else first."""
         policy, traits = sampler.engine.policy, self.plan.traits
-        head = policy.network.get_output_embeddings()
         packed = packed_bytes(
             policy.network, policy.dtype, traits, self.plan.kernels == "native", self.files.nf4_weights
         )
-        free = free_memory(policy.device) - packed
-        working = LOGIT_COPIES * self.settings.max_batch * head.out_features
-        working += PREFILL_WIDTHS * traits.prefill_tokens * head.in_features
-        room = min(traits.cache_share * free, max(free - 4 * working, free / 2))
-        most = traits.most_cache_tokens + tokens_for_states(self.settings.max_batch, policy.tier.state_tokens)
-        fitting = round_budget(room / cache_bytes_per_token(policy), most, digits=4)
+        trim_heap_if_short()
+        free = free_memory(policy.device) - packed * self.plan.packs_weights
+        footprint = Footprint.calculated(policy.network, traits, policy.dtype)
+        fitting = fitting_cache(free, footprint, cache_shape(policy), self.settings.max_batch)
         sampler.engine.scheduler.most_tokens = tokens = self.settings.cache_tokens or fitting
         return tokens
 
@@ -191,6 +189,22 @@ class SamplerSetup:
         for group in range(self.plan.cluster.samplers or len(settings.url) or 1):
             calls = await probe(sampler, prompt_ids(self.files), self.rollout.sampling, group)
             await check_against(calls, logp_of, SERVERS[settings.kind], tolerance(settings))
+
+
+def sampling_bytes(footprint: Footprint, rows: int, prompt_tokens: int) -> int:
+    """Return the embedded sampler's activations. It reads prompts and draws tokens in turn, so the larger counts."""
+    is_long = prompt_tokens > footprint.device.prefill_tokens
+    reading = prompt_tokens * (footprint.long_prefill if is_long else footprint.prefill)
+    return int(max(4 * LOGIT_COPIES * rows * footprint.vocabulary, reading))
+
+
+def fitting_cache(free: float, footprint: Footprint, shape: CacheShape, max_batch: int) -> int:
+    """Return the size, in tokens, of the cache that the embedded sampler gets out of some free bytes."""
+    traits = footprint.device
+    working = WORKING_MARGIN * sampling_bytes(footprint, max_batch, traits.prefill_tokens)
+    room = min(traits.cache_share * free, max(free - working, free / 2))
+    most = traits.most_cache_tokens + tokens_for_states(max_batch, shape.state_tokens)
+    return round_budget(room / shape.token_bytes, most, digits=4)
 
 
 def _where_held(write: Callable[[Weights, Path], None], method: str, *args: Any) -> Callable[[Weights, Path], None]:
