@@ -23,6 +23,10 @@ def positive(text: str) -> int:
     return int(text)
 
 
+def limit(text: str) -> float | str:
+    return text if text == "trl" else float(text)
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("workload", choices=["math-step", "long-prompt", "arithmetic", "turns", *SUPERVISED])
@@ -35,6 +39,7 @@ def parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--trl", type=json.loads, default={}, metavar="JSON", help="for sft and dpo: TRL's settings")
     parser.add_argument("--against", choices=["trl", "general"], default="trl", help="TRL, or our own general tier")
+    parser.add_argument("--max-memory", type=limit, metavar="GB | trl", help="our limit; trl is its peak in this run")
     parser.add_argument("--only", choices=list(SIDES), help="run one side alone")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every measurement here")
     arguments = parser.parse_args()
@@ -48,6 +53,10 @@ def parse_arguments() -> argparse.Namespace:
         parser.error("turns is one step on both of its sides: size it with --groups")
     if "general" in (arguments.against, arguments.only) and arguments.workload not in ("math-step", "long-prompt"):
         parser.error("the general tier is a side of math-step and long-prompt only")
+    if arguments.max_memory and arguments.workload == "turns":
+        parser.error("turns takes no --max-memory")
+    if arguments.max_memory == "trl" and (arguments.only or arguments.against != "trl"):
+        parser.error("--max-memory trl needs TRL's side too: give a number of GB")
     if arguments.json and (arguments.json.is_dir() or not arguments.json.parent.is_dir()):
         parser.error("--json must name a file in a folder that exists")
     return arguments
@@ -95,9 +104,12 @@ def main() -> None:
 
     # The sides take turns, so that a slow spell of the machine falls on both.
     for seed in range(arguments.seeds or (3 if job.held_out else 1)):
-        for side, runs in results.items():
+        most = None if arguments.max_memory == "trl" else arguments.max_memory
+        for side in reversed(sides) if arguments.max_memory == "trl" else sides:
             print(f"Running {side}, seed {seed}", file=sys.stderr)
-            runs.append(SIDES[side](replace(job, seed=seed, trl=arguments.trl)))
+            results[side].append(result := SIDES[side](replace(job, seed=seed, trl=arguments.trl, max_memory_gb=most)))
+            if arguments.max_memory == "trl":
+                most = (result.peak_cuda_bytes or result.peak_rss_bytes) / 1e9
 
     print("", *report.throughput(results, setting, job.method), sep="\n")
     if job.held_out:

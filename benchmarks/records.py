@@ -33,6 +33,7 @@ class Job:
     lora_rank: int | None = None  # This and the next are for `benchmarks.gpu`, on our side.
     profiled: bool = False
     general: bool = False  # whether our side is held to the general tier
+    max_memory_gb: float | None = None  # the limit that our side is given
 
 
 @dataclass(frozen=True)

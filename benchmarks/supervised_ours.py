@@ -14,6 +14,7 @@ def measure(job: Job, folder: Path) -> Result:
         method=job.method,
         tasks=job.tasks,
         seed=job.seed,
+        max_memory_gb=job.max_memory_gb,
         out=str(folder / "run"),
         rollout={"groups": job.groups},
         optim={"lr": job.lr},

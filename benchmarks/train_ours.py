@@ -31,6 +31,7 @@ def measure(job: Job, folder: Path) -> Result:
         out=str(folder / "run"),
         rollout={"groups": job.groups, "group_size": job.group_size, "max_tokens": job.max_tokens},
         optim={"lr": job.lr},
+        max_memory_gb=job.max_memory_gb,
         on_step=lambda metrics: metrics.get("eval_reward", 0.0) >= job.target,
         **evaluation,
     )

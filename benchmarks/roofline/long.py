@@ -18,13 +18,14 @@ def main() -> None:
     parser.add_argument("--memory", type=float, default=80.0, metavar="GB", help="of the card (default 80)")
     parser.add_argument("--host", type=float, default=128.0, metavar="GB", help="of the host (default 128)")
     parser.add_argument("--layers", type=int, help="fewer are quicker (default all)")
+    parser.add_argument("--base", choices=["nf4"], help="how a size with LoRA holds its base (default bf16)")
     parser.add_argument("--rungs", action="store_true", help="trace each rung; give it the memory for the first")
     asked = parser.parse_args()
     strict_cuda.install("trace", memory=int(asked.memory * 1e9), multiprocessors=H100_MULTIPROCESSORS)
 
     from benchmarks.roofline import long_job  # It imports torch, which must come after the device.
 
-    long_job.trace(asked.size, asked.tokens, asked.layers, int(asked.host * 1e9), asked.rungs)
+    long_job.trace(asked.size, asked.tokens, asked.layers, int(asked.host * 1e9), asked.rungs, asked.base)
 
 
 if __name__ == "__main__":

@@ -32,13 +32,15 @@ from strict_cuda import card, memory
 YARN_FACTOR, REPLY_TOKENS = 4.0, 48
 
 
-def trace(name: str, tokens: int, layers: int | None, host_bytes: int, each_rung: bool) -> None:
+def trace(
+    name: str, tokens: int, layers: int | None, host_bytes: int, each_rung: bool, base: str | None = None
+) -> None:
     size, compute = qwen3.SIZES[name], Compute()
     logging.getLogger("burnish").handlers = [Refusal(logging.WARNING)]
     with tempfile.TemporaryDirectory() as folder:
         qwen3.describe(replace(size, layers=layers or size.layers), Path(folder))
-        files = with_yarn(HollowFiles.open(folder), YARN_FACTOR)
-        config = validate(TrainerConfig, {"model": folder, "lora": {"rank": size.lora_rank}})
+        files = with_yarn(replace(HollowFiles.open(folder), quantises=base == "nf4"), YARN_FACTOR)
+        config = validate(TrainerConfig, {"model": folder, "lora": {"rank": size.lora_rank, "base": base}})
     plan = choose_plan()
     check_memory(config, plan, files, {})
     free = SimpleNamespace(available=host_bytes - psutil.Process().memory_info().rss)

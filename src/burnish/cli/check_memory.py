@@ -55,7 +55,7 @@ def check_gpu(config: LanguageConfig, gpu: str, host: str | None, display: Displ
     for title, lines in sections.items():
         display.say(f"\n{title}")
         for line in lines:
-            display.say(f"  {printable(line)}")
+            display.say(f"  {printable(line)}".rstrip())
     display.say("\nThese figures are calculated, and none has been compared with a real GPU. A GB is 10^9 bytes.")
     if estimate.longest_episode < estimate.step.episode:
         raise BurnishError(
@@ -100,14 +100,18 @@ def memory_lines(estimate: Estimate) -> Iterator[str]:
 
 def time_lines(estimate: Estimate, card: Card) -> Iterator[str]:
     sampling, learning = step_seconds(estimate, card)
-    parts = f": {sampling:,.1f} s to sample and {learning:,.1f} s to learn" if estimate.samples else ""
-    yield f"At least {sampling + learning:,.1f} s a step at the speed of one {card.name}{parts}."
+    parts = f": {_duration(sampling)} to sample and {_duration(learning)} to learn" if estimate.samples else ""
+    yield f"At least {_duration(sampling + learning)} a step at the speed of one {card.name}{parts}."
     yield "That is a roofline, without rewards or the host's work. Shorter replies take less."
+
+
+def _duration(seconds: float) -> str:
+    return f"{seconds:.2g} s" if seconds < 10 else f"{seconds:,.0f} s"
 
 
 def _table(title: str, phases: Mapping[str, Parts], available: int) -> Iterator[str]:
     def row(name: str, sizes: list[int]) -> str:
-        return f"{name:<32}" + "".join(f"{size / 1e9:>10.1f}" if size else f"{'-':>10}" for size in sizes)
+        return f"{name:<32}" + "".join(f"{size / 1e9:>10.1f}" if size >= 5e7 else f"{'-':>10}" for size in sizes)
 
     yield f"{title:<32}" + "".join(f"{phase:>10}" for phase in phases)
     for what in dict.fromkeys(what for parts in phases.values() for what, size in parts.items() if size >= 5e7):

@@ -102,6 +102,10 @@ class RunConfig(Settings):
         """Return why a run cannot go on with this config's value of a setting in place of `before`'s, or None."""
         return next((reason for fixed, reason in self.FIXED.items() if is_under(name, fixed)), None)
 
+    def stale_choices(self, before: Self) -> tuple[str, ...]:
+        """Return those of a run's stored choices that must be made again, now that this config follows `before`."""
+        return ()
+
     def check_for_training(self) -> None:
         """Refuse settings with which a run cannot train, although they may do for an evaluation."""
         if self.resume and self.out is None:

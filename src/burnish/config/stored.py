@@ -231,8 +231,6 @@ def _steered(before: AnyConfig, stored: Layer, given: Layer, others: Kinds) -> A
     kind, kept = type(before), _without_automatic(before, stored)
     if lookup(given, "sampler.kind") not in (None, lookup(stored, "sampler.kind")):  # The rest was for that kind.
         kept = kept | {"sampler": {"fp8": lookup(stored, "sampler.fp8") or "off"}}
-    if given.get("max_memory_gb") not in (None, stored.get("max_memory_gb"), str(stored.get("max_memory_gb"))):
-        kept = without(without(kept, "learner.token_budget"), "sampler.cache_tokens")  # They were for other memory.
     layer = merge(kept, given)
     for name in named_in(given):  # Tables are merged, so this is the only way to take a name out of one.
         if is_among(name.rpartition(".")[0], ("reward_weights",)) and is_off(lookup(given, name)):
@@ -243,7 +241,10 @@ def _steered(before: AnyConfig, stored: Layer, given: Layer, others: Kinds) -> A
         unused += [name for name in named_in(stored) if is_under(name, "eval.", "checkpoint.best")]
     for name in set(unused) - set(named_in(given)):
         layer = without(layer, name)
-    chosen = [name for name in config.CHOSEN if lookup(kept, name) is not None]
+    stale = config.stale_choices(before)
+    for name in set(stale) - set(named_in(given)):
+        layer = without(layer, name)
+    chosen = [name for name in config.CHOSEN if lookup(kept, name) is not None and name not in stale]
     automatic = [name for name in chosen if attrgetter(name)(config) in (None, "auto")]
     return validate(kind, merge(layer, *(nest(name, attrgetter(name)(before)) for name in automatic)))
 

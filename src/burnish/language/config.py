@@ -286,6 +286,10 @@ class LanguageConfig(RunConfig):
             return "a share of 0 decides which tasks are trained on"
         return super().why_fixed(own, before)
 
+    def stale_choices(self, before: Self) -> tuple[str, ...]:
+        has_new_limit = self.max_memory_gb not in (None, before.max_memory_gb)
+        return ("learner.token_budget", "sampler.cache_tokens") if has_new_limit else ()
+
     def check_for_training(self) -> None:
         trained = {name: domain for name, domain in self.whole_domains().items() if domain.share}
         if not trained:

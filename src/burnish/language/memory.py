@@ -60,7 +60,7 @@ class Workload(NamedTuple):
         longest = rollout.max_episode_tokens or PROMPT_TOKENS + rollout.max_tokens * (rollout.max_turns or 1)
         longest = min(longest, files.context_length or longest)
         reply = min(rollout.max_tokens * (rollout.max_turns or 1), longest - min(PROMPT_TOKENS, longest // 2))
-        members = (2 if config.traits.rows == "pairs" else 1) if config.supervised else rollout.group_size
+        members = (2 if config.traits.rows == "pair" else 1) if config.supervised else rollout.group_size
         return cls(rollout.groups, members, longest - reply, reply)
 
     @property
@@ -172,9 +172,8 @@ def _adapted_models(
             if role == "policy" and trains and config.sampler.fp8 != "off" and samples_here(config, plan):
                 shared.weights["the sampler's rounded base"] = size
     adapters = {role: Adapters(models[role], config.lora) for role in models.keys() & {"policy", "critic"}}
-    weights = [
-        torch.empty(x, device="meta").requires_grad_() for each in adapters.values() for x in each.shapes.values()
-    ]
+    shapes = (shape for each in adapters.values() for shape in each.shapes.values())
+    weights = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
     count = sum(weight.numel() for weight in weights)
     own.weights["the adapters"] = 4 * count
     if plan.traits.copies_weights and plan.dtype != torch.float32:

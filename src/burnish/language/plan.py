@@ -178,11 +178,10 @@ def _saving_plans(estimate: Estimate) -> list[Plan]:
     may_round = learns and optim.moments is None and optim.betas[0] <= MOST_8BIT_BETA1
     # Only the C kernels give the same bits with and without the copy.
     may_unpack = estimate.samples and plan.kernels == "native" and bool(estimate.needs.sampling.get(PACKED))
+    choices = (sorted({False, may}) for may in (may_unpack, may_round, may_offload))
     return [
         replace(plan, packs_weights=not unpacks, rounds_moments=rounds, offloads_moments=offloads)
-        for unpacks, rounds, offloads in product(
-            *(sorted({False, may}) for may in (may_unpack, may_round, may_offload))
-        )
+        for unpacks, rounds, offloads in product(*choices)
     ]
 
 
@@ -205,7 +204,8 @@ def refusal(estimate: Estimate) -> BurnishError:
             f"optim.offload needs {estimate.needs.host[MOMENTS] / 1e9:.1f} GB of host memory for Adam's moments, but "
             f"{memory.host / 1e9:.1f} GB are free. Free some, or unset optim.offload."
         )
-    terms = " + ".join(f"{size / 1e9:.1f} for {what}" for what, size in needs.items())
+    least = 5e7 if sum(needs.values()) > 1e9 else 0  # A smaller part would show as 0.0.
+    terms = " + ".join(f"{size / 1e9:.1f} for {what}" for what, size in needs.items() if size >= least)
     if estimate.companions is not None and adapts_experts(estimate.files, config.lora):
         terms += "; with lora.experts set to false, the adapters would be far smaller"
     limit = f" under a max_memory_gb of {config.max_memory_gb:g}" if config.max_memory_gb else ""

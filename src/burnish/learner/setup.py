@@ -127,9 +127,7 @@ def fitting_budget(ladder: Ladder, traits: Device) -> int:
     fitting = ladder.above[Rung.DROP_LOGITS]
     if fitting < traits.saturating_tokens:  # A larger micro-batch then gains more than kept logits do.
         fitting = ladder.above[Rung.RECOMPUTE]
-    if (
-        fitting < traits.saturating_tokens / 8
-    ):  # Most episodes are then recomputed anyway, and may as well share a pass.
+    if fitting < traits.saturating_tokens / 8:  # Most episodes are then recomputed anyway, so they may share a pass.
         fitting = min(ladder.above[Rung.SLICE], traits.saturating_tokens)
     return round_budget(max(fitting, 256), traits.most_tokens)
 
