@@ -155,10 +155,14 @@ def _shapes(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _has_values(tensors: list[Tensor], kwargs: dict[str, Any]) -> bool:
-    """Return whether a hollow card computes an operator. It does on integers and on single numbers."""
+    """Return whether a hollow card computes an operator. It does on single numbers, and integers but nf4's codes."""
     if not tensors:
         return not (kwargs.get("dtype") or torch.int64).is_floating_point
-    return all(each.ndim == 0 for each in tensors) or not any(each.is_floating_point() for each in tensors)
+    return all(each.ndim == 0 for each in tensors) or not any(map(_is_hollow, tensors))
+
+
+def _is_hollow(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or (tensor.dtype == torch.uint8 and tensor.numel() >= 2**16)
 
 
 def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
