@@ -24,7 +24,7 @@ from burnish.kernels.plan import choose_plan, using_plan
 from burnish.language.config import TrainerConfig
 from burnish.language.memory import MOMENTS, Estimate, Workload
 from burnish.language.plan import fit_to_memory
-from burnish.language.roofline import step_seconds
+from burnish.language.roofline import HOST_BANDWIDTH, step_seconds
 from burnish.language.workers import learner_setup, sampler_setup
 from burnish.learner.microbatch import Models
 from burnish.models.yarn import with_yarn
@@ -108,19 +108,20 @@ def trace(case: Case) -> Fitted:
         sampling, sampling_seconds = memory.peak.value, meter.seconds.total()
         _begin(meter)
         compute.run(learner.step(_targets(calls, step)))
-    # The update was left out, so the piece of the moments that it holds on the card is counted.
+    # The update was left out, so its piece of the moments on the card is counted, and so is the time of its copies.
     piece = estimate.needs.optimiser[MOMENTS] if plan.offloads_moments else 0
+    copying = 2 * estimate.needs.host[MOMENTS] / HOST_BANDWIDTH
     on_host = HOST_RUNTIME_BYTES + estimate.needs.host[MOMENTS] + memory.pinned_peak.value
     calculated = {phase: sum(parts.values()) / 1e9 for phase, parts in estimate.phases.items()}
     seconds = step_seconds(replace(estimate, workload=step._replace(groups=1)), find_card("H100"))
     return Fitted(
         plan.savings,
-        (step.reply / max(call.decode_stats.passes for call in calls), estimate.decoded_together),
+        (step.reply / max(call.decode_stats.passes for call in calls), min(estimate.decoded_together, len(calls))),
         ((CONTEXT_BYTES + sampling) / 1e9, calculated["sampling"]),
         ((CONTEXT_BYTES + memory.peak.value + piece) / 1e9, calculated["learning"]),
         (on_host / 1e9, (HOST_RUNTIME_BYTES + sum(estimate.host_phases["learning"].values())) / 1e9),
         (sampling_seconds, seconds.sampling),
-        (meter.seconds.total(), seconds.learning),
+        (meter.seconds.total() + copying, seconds.learning),
     )
 
 
