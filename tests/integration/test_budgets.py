@@ -63,7 +63,7 @@ def test_a_model_that_cannot_fit_is_refused_before_it_loads(settings, monkeypatc
     assert burnish.evaluate(**settings)["tasks"] == 5
     monkeypatch.delattr(ModelFiles, "load_network")
     with pytest.raises(burnish.BurnishError) as refusal:
-        burnish.train(**settings, loss={"kl": {"coef": 0.1}}, optim={"moments": "fp32"})
+        burnish.train(**settings | {"optim": {"moments": "fp32"}}, loss={"kl": {"coef": 0.1}})
     for words in (
         "needs 20.3 GB",
         "8.0 for Adam's moments",

@@ -39,9 +39,9 @@ def shapes(tmp_path_factory):
 @pytest.mark.parametrize(
     ("size", "flags", "traced"),  # the peaks of sampling and learning that benchmarks.roofline.fits traces
     [
-        ("8B-lora", ("--gpu", "12GB", *LONG, *LORA, "--lora.base", "nf4"), (11.0, 10.0)),
+        ("8B-lora", ("--gpu", "12GB", *LONG, *LORA, "--lora.base", "nf4"), (11.3, 10.3)),
         ("8B-lora", ("--gpu", "RTX 4090", *LONG, *LORA), (11.0, 10.0)),
-        ("1.7B", ("--gpu", "24", *LONG), (11.0, 10.0)),
+        ("1.7B", ("--gpu", "24", *LONG), (21.5, 18.8)),
     ],
 )
 def test_a_config_is_enough_to_plan_for_a_small_card(shapes, capsys, size, flags, traced):
@@ -114,8 +114,8 @@ def test_a_limit_bounds_the_budgets_also_of_a_resumed_run(tmp_path, monkeypatch)
     monkeypatch.setattr(memory, "WORKING_BYTES", 10**6)
     settings = small_run(save_tiny_model(tmp_path / "model"), eval={}, steps=1, out=tmp_path / "run")
     roomy = burnish.train(**settings).config
-    with pytest.raises(BurnishError, match=r"0\.0 GB are free on cpu under a max_memory_gb of 1\. Raise that limit"):
-        burnish.train(**settings | {"steps": 2}, resume=True, max_memory_gb=1)
+    with pytest.raises(BurnishError, match=r"0\.0 GB are free on cpu under a max_memory_gb of 0\.5\. Raise that limit"):
+        burnish.train(**settings | {"steps": 2}, resume=True, max_memory_gb=0.5)
     tight = burnish.train(**settings | {"steps": 2}, resume=True, max_memory_gb=1.005).config
     assert tight.learner.token_budget < roomy.learner.token_budget
     assert tight.sampler.cache_tokens < roomy.sampler.cache_tokens

@@ -31,6 +31,7 @@ _TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4  # from glibc's malloc.h
 _MADV_HUGEPAGE = 14
 SAMPLE_SECONDS = 0.05
 CONTEXT_BYTES = 750 * 10**6  # an allowance for what CUDA and its libraries hold on a GPU, outside torch's allocator
+HEAP_BYTES = 200 * 10**6  # an allowance for the gaps in a CPU's heap, beyond those that activations leave
 _caps: list[tuple[str, int]] = []  # the limits that `capped` has set, each with its type of device
 
 
@@ -48,10 +49,10 @@ def free_memory(device: torch.device) -> int:
 
 
 def held_memory(device: torch.device) -> int:
-    """Return the bytes of a device that this process holds, which are those that count against a cap."""
+    """Return the bytes of a device that count against a cap: those that this process holds, and an allowance."""
     if device.type == "cuda":
         return CONTEXT_BYTES + torch.cuda.memory_allocated(device)
-    return psutil.Process().memory_info().rss
+    return HEAP_BYTES + psutil.Process().memory_info().rss
 
 
 @contextlib.contextmanager

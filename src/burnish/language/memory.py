@@ -44,6 +44,7 @@ class Memory(NamedTuple):
     device: int
     host: int
     runtime: int = 0  # what the process holds on the device already: CUDA's context, or Python and its libraries
+    spare: int = 0  # what the budgets leave of a cap for the heap's gaps. It counts as the least working memory
 
 
 class Workload(NamedTuple):
@@ -229,7 +230,11 @@ class Estimate:
     @property
     def fits(self) -> bool:
         """Return whether the run can start. How long an episode may then be is `longest_episode`."""
-        return sum(self.needs.least.values()) <= self.memory.device and self._host_room >= 0
+        return self.fits_device and self._host_room >= 0
+
+    @property
+    def fits_device(self) -> bool:
+        return sum(self.needs.least.values()) <= self.memory.device + self.memory.spare
 
     @property
     def comfort(self) -> float:

@@ -12,7 +12,7 @@ from burnish.cluster.remote import Spawn
 from burnish.cluster.setup import open_cluster
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.settings import ClusterSettings
-from burnish.kernels.device import capped, device_of, free_memory, held_memory, is_out_of_memory
+from burnish.kernels.device import HEAP_BYTES, capped, device_of, free_memory, held_memory, is_out_of_memory
 from burnish.kernels.plan import Plan, choose_plan, using_plan
 from burnish.language.config import LanguageConfig
 from burnish.language.memory import MOMENTS, PACKED, Companions, Estimate, Memory
@@ -148,8 +148,9 @@ def estimate_here(
         _ = estimate.needs
         return None
     with capped(plan.device, plan.max_memory):
-        memory = Memory(max(free_memory(device), 0), max(free_memory(torch.device("cpu")), 0), held_memory(device))
-    return replace(estimate, memory=memory)
+        free, host, held = free_memory(device), free_memory(torch.device("cpu")), held_memory(device)
+    spare = min(HEAP_BYTES, HEAP_BYTES + free) if plan.max_memory and plan.traits.in_host_memory else 0
+    return replace(estimate, memory=Memory(max(free, 0), max(host, 0), held, max(spare, 0)))
 
 
 def with_savings(estimate: Estimate) -> Estimate:
@@ -199,7 +200,7 @@ def describe_savings(plan: Plan) -> str:
 def refusal(estimate: Estimate) -> BurnishError:
     """Return the error for a run that does not fit, with its parts and the changes that would help."""
     config, plan, memory, needs = estimate.config, estimate.plan, estimate.memory, estimate.needs.least
-    if sum(needs.values()) <= memory.device:
+    if estimate.fits_device:
         return BurnishError(
             f"optim.offload needs {estimate.needs.host[MOMENTS] / 1e9:.1f} GB of host memory for Adam's moments, but "
             f"{memory.host / 1e9:.1f} GB are free. Free some, or unset optim.offload."
