@@ -40,7 +40,7 @@ def shapes(tmp_path_factory):
     ("size", "flags", "traced"),  # the peaks of sampling and learning that benchmarks.roofline.fits traces
     [
         ("8B-lora", ("--gpu", "12GB", *LONG, *LORA, "--lora.base", "nf4"), (11.3, 10.3)),
-        ("8B-lora", ("--gpu", "RTX 4090", *LONG, *LORA), (11.0, 10.0)),
+        ("8B-lora", ("--gpu", "RTX 4090", *LONG, *LORA), (22.9, 20.1)),
         ("1.7B", ("--gpu", "24", *LONG), (21.5, 18.8)),
     ],
 )

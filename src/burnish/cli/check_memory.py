@@ -68,7 +68,7 @@ def estimate_on(
     card: Card, host_gigabytes: float, config: LanguageConfig, files: ModelFiles, companions: Companions
 ) -> Estimate:
     """Return the estimate of the plan that a run would choose on an empty card."""
-    precision = ("bf16" if card.has_bf16 else "fp32") if config.precision == "auto" else config.precision
+    precision = ("bf16" if card.has_bf16 else "fp16") if config.precision == "auto" else config.precision
     plan = Plan(torch.device("cuda"), precision, 1, "native")
     size = int(1e9 * min(card.gigabytes, config.max_memory_gb or card.gigabytes))
     memory = Memory(max(size - CONTEXT_BYTES, 0), max(int(1e9 * host_gigabytes) - HOST_RUNTIME_BYTES, 0), CONTEXT_BYTES)

@@ -39,7 +39,7 @@ _SAMPLING_ONLY = (
     "cluster.samplers cluster.env_workers "
     "cluster.placement rollout.group_size rollout.max_tokens rollout.max_turns rollout.max_seconds rollout.spares "
     "rollout.temperature rollout.top_k rollout.top_p rollout.stop rollout.max_lag rollout.dynamic rollout.max_rounds "
-    "rollout.keep_mean_between"
+    "rollout.keep_mean_between experts.replay"
 )
 
 
@@ -99,8 +99,9 @@ class LanguageConfig(RunConfig):
     """In place of steps, passes over the tasks. With neither, a method that samples nothing makes one."""
     yarn_factor: float | None = Field(default=None, gt=1)
     """Stretch the model's context by this factor with YaRN: 4 gives Qwen3 131,072 tokens. The saved model keeps it."""
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """The type of matrix products; master weights are always fp32. auto is bf16 where the hardware has it."""
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    """The type of matrix products; master weights are always fp32. auto is bf16 where the hardware has it, fp16
+    with loss scaling on an older GPU, and otherwise fp32."""
     kernels: Literal["auto", "native", "torch"] = "auto"
     """native (C on a CPU; Triton and graphs on a GPU) or plain torch. auto is native where it can be built."""
     max_memory_gb: float | None = Field(default=None, gt=0)
@@ -222,6 +223,11 @@ class LanguageConfig(RunConfig):
     def traits(self) -> Traits:
         """Return what the method reads, what it compares with, and what kind of model it trains."""
         return TRAITS[self.method]
+
+    @property
+    def replay(self) -> bool | None:
+        """Return experts.replay, or false for a run that samples nothing. Any Trainer may sample."""
+        return False if self.supervised and self.NEEDS_INPUTS else self.experts.replay
 
     @property
     def has_critic(self) -> bool:

@@ -18,7 +18,7 @@ from burnish.kernels.plan import Plan
 from burnish.language.config import LanguageConfig
 from burnish.learner.ladder import Ladder
 from burnish.learner.moments import moment_bytes
-from burnish.learner.setup import ACTIVATION_SHARE, HOST_SHARE, fitting_budget
+from burnish.learner.setup import ACTIVATION_SHARE, HOST_SHARE, fitting_budget, resident_factor
 from burnish.models.files import ModelFiles
 from burnish.models.footprint import CacheShape, Footprint, most_tokens, packed_bytes
 from burnish.models.frozen import copy_bytes, frozen_bytes
@@ -241,7 +241,7 @@ class Estimate:
         """Return the room of the tighter phase, as a multiple of what a useful cache or micro-batch needs there."""
         step, traits = self.step, self.plan.traits
         tokens = max(min(traits.saturating_tokens, step.tokens(step.replies)), step.episode)
-        useful = self.here * self._pass_bytes(tokens, Rung.RECOMPUTE) / ACTIVATION_SHARE
+        useful = self._pass_bytes(tokens, Rung.RECOMPUTE) / ACTIVATION_SHARE
         ratios = [self._room("learning") / max(useful, WORKING_BYTES)]
         if self.samples:
             cache = self._cache_for(min(USEFUL_BATCH, step.replies)) * self.cache.token_bytes
@@ -263,7 +263,7 @@ class Estimate:
 
     @cached_property
     def ladder(self) -> Ladder:
-        rungs, room = rungs_of(self.plan.traits), ACTIVATION_SHARE * self._room("learning") / self.here
+        rungs, room = rungs_of(self.plan.traits), ACTIVATION_SHARE * self._room("learning") / self._copies
         fitting = [most_tokens(self.footprints, rung, room) for rung in rungs[:-1]]
         inputs = sum(each.layers * each.residual for each in self.footprints)
         return Ladder(dict(zip(rungs[1:], fitting, strict=True)), rungs[-1], HOST_SHARE * self._host_room, inputs)
@@ -282,7 +282,7 @@ class Estimate:
     @property
     def longest_episode(self) -> int:
         """Return the most tokens that one episode has memory for, whatever the model's context."""
-        rungs, room = rungs_of(self.plan.traits), LONGEST_SHARE * self._room("learning") / self.here
+        rungs, room = rungs_of(self.plan.traits), LONGEST_SHARE * self._room("learning") / self._copies
         on_host = int(self.ladder.host_bytes // self.ladder.input_bytes)
         longest = min(most_tokens(self.footprints, rungs[-1], room), on_host)
         longest = max(longest, most_tokens(self.footprints, Rung.SLICE, room))
@@ -306,7 +306,7 @@ class Estimate:
                 "activations": sampling_bytes(self.footprints[0], rows, prompts),
             }
         if self.companions is not None:
-            activations = self.here * self._pass_bytes(*self.micro_batch)
+            activations = self._pass_bytes(*self.micro_batch)
             phases["learning"] = self.needs.during("learning") | {"activations": activations}
         return {phase: runtime | parts for phase, parts in phases.items()}
 
@@ -326,11 +326,16 @@ class Estimate:
     def _host_room(self) -> int:
         return self.memory.host - self.needs.host.get(MOMENTS, 0)
 
+    @property
+    def _copies(self) -> int:
+        """Return how many times over this memory holds a pass's activations."""
+        return self.here * resident_factor(self.plan.traits, bool(self.config.lora.rank and self.files.nf4_weights))
+
     def _room(self, phase: str) -> int:
         return self.memory.device - sum(self.needs.during(phase).values())
 
     def _pass_bytes(self, tokens: int, rung: Rung) -> int:
-        return sum(each.bytes(tokens, rung).device for each in self.footprints)
+        return self._copies * sum(each.bytes(tokens, rung).device for each in self.footprints)
 
     def _cache_for(self, replies: int) -> int:
         """Return the cache, in tokens, in which some replies can all reach their full length."""

@@ -8,10 +8,12 @@ stays quick.
 from __future__ import annotations
 
 import atexit
+import gc
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
@@ -45,6 +47,7 @@ if TYPE_CHECKING:
     from burnish.kernels.plan import Plan
     from burnish.language.model import OpenModel
     from burnish.learner.learner import TreeLearner
+    from burnish.models.policy import Policy
     from burnish.rollout.episode import EnvSpec
 
 T = TypeVar("T")
@@ -346,6 +349,8 @@ class Trainer:
 
         config, plan, spawn, files = self.config, self.plan, self._spawn, self.model.files
         learns = self.model.companions is not None
+        if not learns:  # Only a learner has a use for routes.
+            config = config.model_copy(update={"experts": config.experts.model_copy(update={"replay": False})})
         if samples and config.traits.classifier:
             raise BurnishError(
                 "A reward model scores replies and cannot write them, so it cannot be sampled from or opened as a "
@@ -356,10 +361,11 @@ class Trainer:
         replicas = workers.spawn_replicas(config, plan, spawn, folder.handover) if spawn else []
         if spawn and config.cluster.env_workers:
             self._env_workers = workers.spawn_workers(config, spawn, replicas)
-        setup = workers.sampler_setup(config, plan, files)
         learns_here = learns and not plan.has_ranks
         samples_here = samples and config.sampler.kind == "embedded" and not replicas
-        policy = setup.loader.load(files) if learns_here or samples_here else None
+        policy = self._load_policy() if learns_here or samples_here else None
+        config, plan = self.config.model_copy(update={"experts": config.experts}), self.plan
+        setup = workers.sampler_setup(config, plan, files)
         self.display.say(workers.describe(config, plan, files, policy))
 
         embedded = None
@@ -408,6 +414,26 @@ class Trainer:
         self.plan, self._spawn = self._stack.enter_context(machines(config, model, display, must_fit))
         self.config = config.model_copy(update=self.plan.as_settings())
         self._store_choice("optim", **self.plan.savings)
+        self._may_change_precision = config.precision == "auto" and self._spawn is None
+
+    def _load_policy(self) -> Policy:
+        """Load the policy here. If fp16 was chosen for it and it overflows that, change the plan to fp32."""
+        from burnish.language.plan import fit_to_memory
+        from burnish.models.overflow import Overflow
+        from burnish.models.setup import ModelLoader
+
+        try:
+            return ModelLoader(self.plan, self.config.lora, self.config.seed).load(self.model.files)
+        except Overflow:
+            if not self._may_change_precision:
+                raise
+        gc.collect()  # The first copy's modules refer to each other.
+        self.display.say("This model's activations are too large for fp16, so it runs in fp32, which is slower.")
+        wider = replace(self.plan, precision="fp32")
+        self.plan = fit_to_memory(self.config, wider, self.model.files, self.model.companions)
+        self.config = self.config.model_copy(update=self.plan.as_settings())
+        self._store_choice("optim", **self.plan.savings)
+        return self._load_policy()
 
     def _store_choice(self, section: str, **chosen: object) -> None:
         settings = getattr(self.config, section).model_copy(update=chosen)

@@ -9,6 +9,7 @@ import torch
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.protocols import Role
 from burnish.kernels.device import Device, device_of, free_memory, is_out_of_memory, trim_heap_if_short
+from burnish.kernels.nf4 import has_nf4
 from burnish.kernels.plan import round_budget
 from burnish.kernels.shards import local
 from burnish.learner.ladder import Ladder
@@ -23,6 +24,7 @@ from burnish.models.files import ModelFiles
 from burnish.models.footprint import Footprint, most_tokens
 from burnish.models.lora import as_it_began
 from burnish.models.policy import Critic, Policy
+from burnish.models.replay import RouterReplay, find_routing
 from burnish.models.rungs import Rung, rungs_of
 from burnish.models.setup import UNFIT_MODEL_ERRORS, ModelLoader
 from burnish.models.tier import decoder_layers
@@ -49,10 +51,13 @@ class LearnerSetup:
     distill: DistillSettings | None = None  # if the loss compares the policy's logits with the teacher's
     balance: float = 0.0  # the weight of the loss that balances the policy's experts
     mesh: Mesh = SINGLE_PROCESS
+    replays: bool = False  # whether the policy follows the routes that a sampler reports
 
     def load_models(self, files: ModelFiles, others: Mapping[Role, ModelFiles], policy: Policy | None = None) -> Models:
         """Load the policy, unless it is given, and the model of each other role."""
         policy, fingerprint = policy or self._load(files, "policy"), fingerprint_weights(files.source.path)
+        if self.replays and (routing := find_routing(files.skeleton)[0]):
+            policy.replay = RouterReplay(routing, policy.network)
 
         def load(role: Role) -> Policy:
             if role == "reference" and self.loader.lora.rank:
@@ -122,6 +127,11 @@ def vocab_size(files: ModelFiles) -> int:
     return min(max(files.tokenizer.get_vocab().values()) + 1, files.config.get_text_config().vocab_size)
 
 
+def resident_factor(traits: Device, in_nf4: bool) -> int:
+    """Return the memory that a byte of activations takes. A CPU's nf4 products leave as much again in gaps."""
+    return 2 if in_nf4 and traits.in_host_memory else 1
+
+
 def fitting_budget(ladder: Ladder, traits: Device) -> int:
     """Return the most tokens that a micro-batch should have on a ladder."""
     fitting = ladder.above[Rung.DROP_LOGITS]
@@ -134,8 +144,9 @@ def fitting_budget(ladder: Ladder, traits: Device) -> int:
 
 def _fitting_ladder(models: Models, mesh: Mesh, optim: OptimSettings) -> Ladder:
     """Return the ladder that fits the free memory. Ranks agree on it, since some must make the same passes."""
-    rungs = rungs_of(device_of(models.policy.device))
-    room = ACTIVATION_SHARE * _room_for_passes(models, mesh, optim)
+    rungs = rungs_of(traits := device_of(models.policy.device))
+    factor = resident_factor(traits, has_nf4(models.policy.parameters()))
+    room = ACTIVATION_SHARE * _room_for_passes(models, mesh, optim) / factor
     offloaded = moment_bytes((weight for model in models.trained for weight in model.parameters()), optim).host
     host = HOST_SHARE * (free_memory(torch.device("cpu")) - offloaded) / mesh.neighbours
     footprints = [Footprint.measured(model) for model in models.trained]
