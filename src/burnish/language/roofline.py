@@ -9,6 +9,7 @@ from burnish.kernels.cards import Card
 from burnish.language.memory import MOMENTS, Estimate
 from burnish.models.experts import expert_stacks
 from burnish.models.files import ModelFiles
+from burnish.models.footprint import size_in
 from burnish.models.hybrid import recurrent_layers
 from burnish.models.rungs import Rung
 from burnish.models.tier import head_of
@@ -40,8 +41,8 @@ class _Work(NamedTuple):
         stacks = [network.get_parameter(name) for name in expert_stacks(network)]
         routed, embedding = sum(each.numel() for each in stacks), network.get_input_embeddings().weight
         dense = files.count_parameters() - routed - embedding.numel() * (embedding is not head_of(network).weight)
-        chosen = getattr(text, "num_experts_per_tok", 1) / len(stacks[0]) if stacks else 0
-        heads, head_dim = getattr(text, "num_attention_heads", 0), getattr(text, "head_dim", None)
+        chosen = (size_in(text, "num_experts_per_tok") or 1) / len(stacks[0]) if stacks else 0
+        heads, head_dim = size_in(text, "num_attention_heads"), size_in(text, "head_dim")
         width = heads * head_dim if heads and head_dim else embedding.shape[1]
         return cls(dense, routed, chosen, width * (text.num_hidden_layers - recurrent_layers(text)))
 

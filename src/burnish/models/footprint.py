@@ -53,12 +53,12 @@ class Footprint:
         """Calculate a model's footprint from its shapes alone. The network may be on the meta device."""
         text, layers = network.config.get_text_config(), decoder_layers(network)
         vocabulary, width = head_of(network).weight.shape
-        heads = _size(text, "num_attention_heads") or 1
-        head_dim = _size(text, "head_dim") or width // heads
-        query, key = heads * head_dim, (_size(text, "num_key_value_heads") or heads) * head_dim
+        heads = size_in(text, "num_attention_heads") or 1
+        head_dim = size_in(text, "head_dim") or width // heads
+        query, key = heads * head_dim, (size_in(text, "num_key_value_heads") or heads) * head_dim
         joined, (inner, routed) = query + 2 * key, max(map(_feed_forward_widths, layers), default=(0, 0))
         if routed:
-            chosen = _size(text, "num_experts_per_tok") or 1
+            chosen = size_in(text, "num_experts_per_tok") or 1
             inner, routed = inner + chosen * routed, chosen * width
         operand, passed = dtype.itemsize, device.activation_dtype(dtype).itemsize
         attention = (8 + operand) * width  # the inputs of the two norms, and of the first product
@@ -134,7 +134,7 @@ def most_tokens(footprints: Sequence[Footprint], rung: Rung, room: float) -> int
     return bisect.bisect_right(range(1, MOST_TOKENS), room, key=needed)
 
 
-def _size(text: Any, name: str) -> int | None:
+def size_in(text: Any, name: str) -> int | None:
     """Return one of a config's sizes, or None if the family has no such size, or its layers differ in it."""
     try:
         size = getattr(text, name)
