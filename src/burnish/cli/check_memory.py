@@ -78,7 +78,8 @@ def estimate_on(
 def plan_lines(estimate: Estimate) -> Iterator[str]:
     step, context, longest = estimate.step, estimate.files.context_length, estimate.longest_episode
     replies = f"{step.group_size} replies" if step.group_size > 1 else "a reply"
-    yield f"A step is taken as {step.groups} prompts of {step.prompt:,} tokens, each with {replies} of {step.reply:,}."
+    prompts = f"{step.groups} prompts" if step.groups > 1 else "a prompt"
+    yield f"A step is taken as {prompts} of {step.prompt:,} tokens, each with {replies} of {step.reply:,}."
     if savings := describe_savings(estimate.plan):
         yield savings
     if estimate.samples:

@@ -306,7 +306,11 @@ class Estimate:
                 "activations": sampling_bytes(self.footprints[0], rows, prompts),
             }
         if self.companions is not None:
-            activations = self._pass_bytes(*self.micro_batch)
+            tokens, rung = self.micro_batch
+            activations = self._pass_bytes(tokens, rung)
+            if self._copies > self.here:  # Layers that are recomputed leave the same gaps as those that are kept.
+                kept = self._pass_bytes(min(tokens, self.plan.traits.saturating_tokens), Rung.KEEP)
+                activations = max(activations, (activations + kept) // 2)
             phases["learning"] = self.needs.during("learning") | {"activations": activations}
         return {phase: runtime | parts for phase, parts in phases.items()}
 
