@@ -241,7 +241,10 @@ def _steered(before: AnyConfig, stored: Layer, given: Layer, others: Kinds) -> A
         unused += [name for name in named_in(stored) if is_under(name, "eval.", "checkpoint.best")]
     for name in set(unused) - set(named_in(given)):
         layer = without(layer, name)
-    chosen = [name for name in config.CHOSEN if lookup(kept, name) is not None]
+    stale = config.stale_choices(before)
+    for name in set(stale) - set(named_in(given)):
+        layer = without(layer, name)
+    chosen = [name for name in config.CHOSEN if lookup(kept, name) is not None and name not in stale]
     automatic = [name for name in chosen if attrgetter(name)(config) in (None, "auto")]
     return validate(kind, merge(layer, *(nest(name, attrgetter(name)(before)) for name in automatic)))
 

@@ -47,8 +47,9 @@ class LanguageConfig(RunConfig):
     """What to train, on what, and how."""
 
     KIND = "language"
-    CHOSEN = ("precision", "device", "threads", "kernels", "learner.token_budget", "sampler.cache_tokens")
-    UNRECORDED: ClassVar[tuple[str, ...]] = ("epochs", "rollout.stall_minutes", "eval.every")
+    CHOSEN: ClassVar[tuple[str, ...]] = ("precision", "device", "threads", "kernels", "optim.moments", "optim.offload")
+    CHOSEN += ("learner.token_budget", "sampler.cache_tokens")
+    UNRECORDED: ClassVar[tuple[str, ...]] = ("epochs", "rollout.stall_minutes", "eval.every", "max_memory_gb")
     UNRECORDED += ("cluster.", "gateway.", "learner.", "sampler.")
     FIXED: ClassVar[Mapping[str, str]] = {
         **RunConfig.FIXED,
@@ -103,6 +104,8 @@ class LanguageConfig(RunConfig):
     with loss scaling on an older GPU, and otherwise fp32."""
     kernels: Literal["auto", "native", "torch"] = "auto"
     """native (C on a CPU; Triton and graphs on a GPU) or plain torch. auto is native where it can be built."""
+    max_memory_gb: float | None = Field(default=None, gt=0)
+    """The most memory that the run may hold on its device, as on a shared card. Unset, it is all that is free."""
     data: DataSettings = DataSettings()
     rollout: RolloutSettings = RolloutSettings()
     eval: EvalSettings = EvalSettings()
@@ -202,6 +205,11 @@ class LanguageConfig(RunConfig):
             raise ValueError("Each environment worker has a gateway, and they cannot share gateway.port. Set it to 0")
         if sampler.url and cluster.samplers > 1:
             raise ValueError("The engines at sampler.url are the replicas. Unset cluster.samplers")
+        if self.max_memory_gb and (cluster.used or (sampler.kind != "embedded" and not sampler.url)):
+            raise ValueError(
+                "max_memory_gb limits one process, and this run starts others. Unset it, and set learner.token_budget "
+                "and sampler.cache_tokens, or an engine's own limits in sampler.args"
+            )
         has_replicas = bool(cluster.samplers or cluster.env_workers)
         if sampler.transfer == "broadcast" and sampler.kind == "embedded" and not has_replicas:
             raise ValueError("sampler.transfer is for an engine or for replicas. Unset it, or set cluster.samplers")
@@ -247,6 +255,11 @@ class LanguageConfig(RunConfig):
             whole[name] = own.model_copy(update=inherited)
         return whole
 
+    def with_settled_moments(self) -> Self:
+        """Return the config with moments that the planner cannot make smaller, since a checkpoint may hold them."""
+        optim = self.optim.model_copy(update={"moments": self.optim.moments or "fp32"})
+        return self.model_copy(update={"optim": optim})
+
     def without_tasks(self) -> Self:
         """Return the config for an environment worker, which is handed its tasks one at a time."""
         no_tasks = {"tasks": None, "eval_tasks": None}
@@ -278,6 +291,10 @@ class LanguageConfig(RunConfig):
         if own == "share" and not all(config.domains[name.split(".")[1]].share for config in (self, before)):
             return "a share of 0 decides which tasks are trained on"
         return super().why_fixed(own, before)
+
+    def stale_choices(self, before: Self) -> tuple[str, ...]:
+        has_new_limit = self.max_memory_gb not in (None, before.max_memory_gb)
+        return ("learner.token_budget", "sampler.cache_tokens") if has_new_limit else ()
 
     def check_for_training(self) -> None:
         trained = {name: domain for name, domain in self.whole_domains().items() if domain.share}

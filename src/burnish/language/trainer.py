@@ -109,7 +109,7 @@ class Trainer:
             if lora := adapter_settings(config, opened.files):
                 config = validate(TrainerConfig, layer := layer | {"lora": lora})
                 opened = open_model(config)
-            self._open(fitted_to_model(config, opened), opened, Display(config.quiet))
+            self._open(fitted_to_model(config, opened).with_settled_moments(), opened, Display(config.quiet))
             self._stack.enter_context(on_failure.pop_all())
             on_failure.push(self)
             self.load_models(self._stack.enter_context(scratch_folder(config, config.out)), self._stack)
@@ -364,7 +364,7 @@ class Trainer:
         learns_here = learns and not plan.has_ranks
         samples_here = samples and config.sampler.kind == "embedded" and not replicas
         policy = self._load_policy() if learns_here or samples_here else None
-        config, plan = self.config, self.plan
+        config, plan = self.config.model_copy(update={"experts": config.experts}), self.plan
         setup = workers.sampler_setup(config, plan, files)
         self.display.say(workers.describe(config, plan, files, policy))
 
@@ -413,10 +413,12 @@ class Trainer:
         self._stack, self._is_closed, self._busy = ExitStack(), False, threading.Lock()
         self.plan, self._spawn = self._stack.enter_context(machines(config, model, display, must_fit))
         self.config = config.model_copy(update=self.plan.as_settings())
+        self._store_choice("optim", **self.plan.savings)
         self._may_change_precision = config.precision == "auto" and self._spawn is None
 
     def _load_policy(self) -> Policy:
         """Load the policy here. If fp16 was chosen for it and it overflows that, change the plan to fp32."""
+        from burnish.language.plan import fit_to_memory
         from burnish.models.overflow import Overflow
         from burnish.models.setup import ModelLoader
 
@@ -427,11 +429,13 @@ class Trainer:
                 raise
         gc.collect()  # The first copy's modules refer to each other.
         self.display.say("This model's activations are too large for fp16, so it runs in fp32, which is slower.")
-        self.plan = replace(self.plan, precision="fp32")
+        wider = replace(self.plan, precision="fp32")
+        self.plan = fit_to_memory(self.config, wider, self.model.files, self.model.companions)
         self.config = self.config.model_copy(update=self.plan.as_settings())
+        self._store_choice("optim", **self.plan.savings)
         return self._load_policy()
 
-    def _store_choice(self, section: str, **chosen: int) -> None:
+    def _store_choice(self, section: str, **chosen: object) -> None:
         settings = getattr(self.config, section).model_copy(update=chosen)
         self.config = self.config.model_copy(update={section: settings})
 

@@ -9,12 +9,14 @@ import torch
 
 from burnish.core.errors import BurnishError, first_line
 from burnish.core.protocols import Role
-from burnish.kernels.device import device_of, free_memory, is_out_of_memory
+from burnish.kernels.device import Device, device_of, free_memory, is_out_of_memory, trim_heap_if_short
+from burnish.kernels.nf4 import has_nf4
 from burnish.kernels.plan import round_budget
 from burnish.kernels.shards import local
 from burnish.learner.ladder import Ladder
 from burnish.learner.learner import TreeLearner
 from burnish.learner.microbatch import Budget, Models
+from burnish.learner.moments import moment_bytes
 from burnish.learner.settings import LearnerSettings, OptimSettings
 from burnish.losses.reduce import Loss
 from burnish.losses.settings import CriticSettings, DistillSettings
@@ -86,14 +88,9 @@ class LearnerSetup:
         if traits.warms_up:
             for model in (*models.trained, *models.frozen.values()):
                 model.warm_up(learns=model in models.trained)
-        ladder = _fitting_ladder(models, self.mesh)
-        fitting = ladder.above[Rung.DROP_LOGITS]
-        # A larger micro-batch then gains more than kept logits do.
-        if fitting < traits.saturating_tokens * self.mesh.context_size:
-            fitting = ladder.above[Rung.RECOMPUTE]
-        tokens = self.settings.token_budget or round_budget(
-            max(fitting, 256), traits.most_tokens * self.mesh.context_size
-        )
+        trim_heap_if_short()
+        ladder = _fitting_ladder(models, self.mesh, self.optim)
+        tokens = self.settings.token_budget or fitting_budget(ladder, traits, self.mesh.context_size)
         if self.settings.recompute is not None:
             ladder = ladder.with_recompute(self.settings.recompute)
         return TreeLearner(
@@ -142,10 +139,28 @@ def vocab_size(files: ModelFiles) -> int:
     return min(max(files.tokenizer.get_vocab().values()) + 1, files.config.get_text_config().vocab_size)
 
 
-def _fitting_ladder(models: Models, mesh: Mesh) -> Ladder:
+def resident_factor(traits: Device, in_nf4: bool) -> int:
+    """Return the memory that a byte of activations takes. A CPU's nf4 products leave as much again in gaps."""
+    return 2 if in_nf4 and traits.in_host_memory else 1
+
+
+def fitting_budget(ladder: Ladder, traits: Device, context_size: int = 1) -> int:
+    """Return the most tokens that a micro-batch should have on a ladder, if `context_size` ranks share its rows."""
+    fitting, saturating = ladder.above[Rung.DROP_LOGITS], traits.saturating_tokens * context_size
+    if fitting < saturating:  # A larger micro-batch then gains more than kept logits do.
+        fitting = ladder.above[Rung.RECOMPUTE]
+    if fitting < saturating / 8:  # Most episodes are then recomputed anyway, so they may share a pass.
+        fitting = min(ladder.above[Rung.SLICE], saturating)
+    return round_budget(max(fitting, 256), traits.most_tokens * context_size)
+
+
+def _fitting_ladder(models: Models, mesh: Mesh, optim: OptimSettings) -> Ladder:
     """Return the ladder that fits the free memory. Ranks agree on it, since some must make the same passes."""
-    rungs, room = rungs_of(device_of(models.policy.device)), ACTIVATION_SHARE * _room_for_passes(models, mesh)
-    host = HOST_SHARE * free_memory(torch.device("cpu")) / mesh.neighbours
+    rungs = rungs_of(traits := device_of(models.policy.device))
+    factor = resident_factor(traits, has_nf4(models.policy.parameters()))
+    room = ACTIVATION_SHARE * _room_for_passes(models, mesh, optim) / factor
+    offloaded = moment_bytes((weight for model in models.trained for weight in model.parameters()), optim).host
+    host = HOST_SHARE * (free_memory(torch.device("cpu")) - offloaded) / mesh.neighbours
     footprints = [_footprint(model, mesh.cut) for model in models.trained]
     own = [host, *(mesh.context_size * most_tokens(footprints, rung, room) for rung in rungs[:-1])]
     host, *fitting = map(min, zip(*mesh.all_gather(own), strict=True))
@@ -162,15 +177,15 @@ def _footprint(model: Policy, cut: Cut) -> Footprint:
     return replace(own, layers=most_in_flight(cut) * math.ceil(depth / (cut.last + 1)))
 
 
-def _room_for_passes(models: Models, mesh: Mesh) -> int:
+def _room_for_passes(models: Models, mesh: Mesh, optim: OptimSettings) -> int:
     """Return the device's bytes that are free for activations, beside all else that training will allocate."""
     device, networks = models.policy.device, [model.network for model in models.trained]
     weights = [weight for network in networks for weight in network.parameters() if local(weight).device == device]
-    fixed = 3 * sum(local(weight).numel() for weight in weights if weight.requires_grad)
+    fixed = sum(local(weight).numel() for weight in weights if weight.requires_grad)
     if mesh.sharded:
         for network in networks:
             layers = [sum(weight.numel() for weight in layer.parameters()) for layer in decoder_layers(network)]
             gathered = (size - count_other_experts(x) for size, x in zip(layers, decoder_layers(network), strict=True))
             fixed += GATHERED_COPIES * (network.num_parameters() - sum(layers) + max(gathered, default=0))
     free = free_memory(device) // (mesh.neighbours if device_of(device).in_host_memory else 1)
-    return free - 4 * fixed
+    return free - 4 * fixed - moment_bytes(weights, optim).device
