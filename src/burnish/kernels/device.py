@@ -27,7 +27,7 @@ from burnish.core.errors import BurnishError
 from burnish.core.records import Metrics
 
 _OUT_OF_MEMORY = ("DefaultCPUAllocator", "CUBLAS_STATUS_ALLOC_FAILED", "CUDA error: out of memory")
-_TRIM_THRESHOLD, _TOP_PAD, _MMAP_MAX = -1, -2, -4  # from glibc's malloc.h
+_TRIM_THRESHOLD, _TOP_PAD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -2, -3, -4  # from glibc's malloc.h
 _MADV_HUGEPAGE = 14
 SAMPLE_SECONDS = 0.05
 CONTEXT_BYTES = 750 * 10**6  # an allowance for what CUDA and its libraries hold on a GPU, outside torch's allocator
@@ -252,6 +252,15 @@ def keeping_freed_memory() -> Iterator[None]:
         for option, value in ((_MMAP_MAX, 65536), (_TRIM_THRESHOLD, 128 << 10), (_TOP_PAD, 128 << 10)):
             libc.mallopt(option, value)
         libc.malloc_trim(0)
+
+
+def return_freed_memory() -> None:
+    """Have glibc map each large block on its own, so that the resident size is what is in use. That costs page faults.
+
+    On the heap, a micro-batch's activations leave gaps of up to twice their size.
+    """
+    if platform.libc_ver()[0] == "glibc":  # This is glibc's starting value. Once it is set, glibc no longer raises it.
+        ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 128 << 10)
 
 
 def release_heap_gaps() -> None:

@@ -13,7 +13,15 @@ from burnish.core.errors import BurnishError
 from burnish.core.settings import ClusterSettings
 from burnish.kernels import cpu
 from burnish.kernels.cpu import native
-from burnish.kernels.device import Device, capped, choose_device, device_of, has_native_bf16, keeping_freed_memory
+from burnish.kernels.device import (
+    Device,
+    capped,
+    choose_device,
+    device_of,
+    has_native_bf16,
+    keeping_freed_memory,
+    return_freed_memory,
+)
 from burnish.runtime.threads import on_each_tensor_thread
 
 log = logging.getLogger("burnish")
@@ -35,6 +43,7 @@ class Plan:
     offloads_moments: bool = False
     rounds_moments: bool = False
     packs_weights: bool = True  # whether a CPU's sampler keeps a packed copy of the weights
+    keeps_freed_memory: bool = True  # whether a CPU's heap does, which is faster but leaves gaps
 
     @property
     def savings(self) -> dict[str, object]:
@@ -123,7 +132,10 @@ def using_plan(plan: Plan) -> Iterator[None]:
         stack.enter_context(using_threads(plan.threads))
         stack.enter_context(on_each_tensor_thread(partial(torch.set_num_threads, plan.threads)))
         if plan.device.type == "cpu":
-            stack.enter_context(keeping_freed_memory())
+            if plan.keeps_freed_memory:
+                stack.enter_context(keeping_freed_memory())
+            else:
+                return_freed_memory()
             stack.enter_context(cpu.using(native.build() if plan.kernels == "native" else None))
         else:
             from burnish.kernels import cuda  # It brings torch's compiler with it, which is slow to import.

@@ -338,7 +338,7 @@ class Estimate:
     @property
     def _copies(self) -> int:
         """Return how many times over this memory holds a pass's activations."""
-        return self.here * resident_factor(self.plan.traits, bool(self.config.lora.rank and self.files.nf4_weights))
+        return self.here * resident_factor(self.plan, bool(self.config.lora.rank and self.files.nf4_weights))
 
     def _room(self, phase: str) -> int:
         return self.memory.device - sum(self.needs.during(phase).values())

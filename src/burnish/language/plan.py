@@ -27,6 +27,7 @@ from burnish.runtime.jobs import cores
 
 NEARLY = 0.8  # A dearer saving is passed over if a cheaper one leaves this share of the room that it would.
 SUGGESTED_RANK = 16
+ROOMY_SHARE = 0.75  # of a CPU's memory, up to which a run's peak leaves room for the gaps in its heap
 OFFLOAD_SHARE = 0.7  # the most of the host's free memory that the planner gives to Adam's moments
 
 
@@ -117,7 +118,7 @@ def fit_to_memory(config: LanguageConfig, plan: Plan, files: ModelFiles, compani
         return plan
     if not (estimate := with_savings(estimate)).fits:
         raise refusal(estimate)
-    return estimate.plan
+    return with_heap(estimate).plan
 
 
 def check_memory(
@@ -171,6 +172,15 @@ def with_savings(estimate: Estimate) -> Estimate:
     return next(each for each in fitting if each.comfort >= enough)
 
 
+def with_heap(estimate: Estimate) -> Estimate:
+    """Return an estimate in which a CPU's heap keeps no freed memory, if the gaps in it might not fit."""
+    memory = estimate.memory
+    if estimate.companions is None or not estimate.plan.traits.in_host_memory:
+        return estimate
+    is_roomy = estimate.peak <= ROOMY_SHARE * (memory.runtime + memory.device)
+    return replace(estimate, plan=replace(estimate.plan, keeps_freed_memory=is_roomy))
+
+
 def _saving_plans(estimate: Estimate) -> list[Plan]:
     """Return the plans that the settings leave open, the cheapest first. The first saves nothing.
 
@@ -193,6 +203,7 @@ def describe_savings(plan: Plan) -> str:
     savings = {
         "Adam's moments are kept in 8 bits (optim.moments)": plan.rounds_moments,
         f"{'they' if plan.rounds_moments else MOMENTS} are kept in host memory (optim.offload)": plan.offloads_moments,
+        "freed memory goes back to the system at once, which is slower": not plan.keeps_freed_memory,
         "the sampler keeps no packed copy of the weights, which is slower": not plan.packs_weights,
     }
     taken = [saving for saving, is_taken in savings.items() if is_taken]

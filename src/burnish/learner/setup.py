@@ -11,7 +11,7 @@ from burnish.core.errors import BurnishError, first_line
 from burnish.core.protocols import Role
 from burnish.kernels.device import Device, device_of, free_memory, is_out_of_memory, trim_heap_if_short
 from burnish.kernels.nf4 import has_nf4
-from burnish.kernels.plan import round_budget
+from burnish.kernels.plan import Plan, round_budget
 from burnish.kernels.shards import local
 from burnish.learner.ladder import Ladder
 from burnish.learner.learner import TreeLearner
@@ -89,7 +89,8 @@ class LearnerSetup:
             for model in (*models.trained, *models.frozen.values()):
                 model.warm_up(learns=model in models.trained)
         trim_heap_if_short()
-        ladder = _fitting_ladder(models, self.mesh, self.optim)
+        factor = resident_factor(self.loader.plan, has_nf4(models.policy.parameters()))
+        ladder = _fitting_ladder(models, self.mesh, self.optim, factor)
         tokens = self.settings.token_budget or fitting_budget(ladder, traits, self.mesh.context_size)
         if self.settings.recompute is not None:
             ladder = ladder.with_recompute(self.settings.recompute)
@@ -139,9 +140,9 @@ def vocab_size(files: ModelFiles) -> int:
     return min(max(files.tokenizer.get_vocab().values()) + 1, files.config.get_text_config().vocab_size)
 
 
-def resident_factor(traits: Device, in_nf4: bool) -> int:
+def resident_factor(plan: Plan, in_nf4: bool) -> int:
     """Return the memory that a byte of activations takes. A CPU's nf4 products leave as much again in gaps."""
-    return 2 if in_nf4 and traits.in_host_memory else 1
+    return 2 if in_nf4 and plan.traits.in_host_memory and plan.keeps_freed_memory else 1
 
 
 def fitting_budget(ladder: Ladder, traits: Device, context_size: int = 1) -> int:
@@ -154,10 +155,12 @@ def fitting_budget(ladder: Ladder, traits: Device, context_size: int = 1) -> int
     return round_budget(max(fitting, 256), traits.most_tokens * context_size)
 
 
-def _fitting_ladder(models: Models, mesh: Mesh, optim: OptimSettings) -> Ladder:
-    """Return the ladder that fits the free memory. Ranks agree on it, since some must make the same passes."""
-    rungs = rungs_of(traits := device_of(models.policy.device))
-    factor = resident_factor(traits, has_nf4(models.policy.parameters()))
+def _fitting_ladder(models: Models, mesh: Mesh, optim: OptimSettings, factor: int = 1) -> Ladder:
+    """Return the ladder that fits the free memory. Ranks agree on it, since some must make the same passes.
+
+    A byte of activations is taken to need `factor` bytes.
+    """
+    rungs = rungs_of(device_of(models.policy.device))
     room = ACTIVATION_SHARE * _room_for_passes(models, mesh, optim) / factor
     offloaded = moment_bytes((weight for model in models.trained for weight in model.parameters()), optim).host
     host = HOST_SHARE * (free_memory(torch.device("cpu")) - offloaded) / mesh.neighbours
