@@ -38,7 +38,8 @@ from burnish.store.blanking import blanking
 from burnish.store.folder import RunFolder, trained_model
 from burnish.store.writer import check_unused
 
-_PROMPTING = ("model", "vision", "chat", "data.system", "data.template", "tasks_format", "began", "commits", "kept")
+_PROMPTING: tuple[str, ...] = ("model", "yarn_factor", "vision", "chat", "data.system", "data.template")
+_PROMPTING += ("tasks_format", "began", "commits", "kept")
 
 
 @taking_loaded_models

@@ -32,7 +32,7 @@ _FROM_A_RUN = (
     *("chat.template_kwargs", "chat.tool_format", "vision.enabled", "vision.processor"),
 )
 _OTHERS = ("model", "seed", "precision", "device", "threads", "kernels", "rollout.max_tokens", "chat.template")
-_TAKEN = (*_FROM_A_RUN, *_OTHERS, "sampler.max_batch", "sampler.cache_tokens", "max_memory_gb")
+_TAKEN = (*_FROM_A_RUN, *_OTHERS, "sampler.max_batch", "sampler.cache_tokens", "max_memory_gb", "yarn_factor")
 SERVED = tuple(name for name, _ in TrainerConfig.leaves() if name in _TAKEN or name.startswith("gateway."))
 
 

@@ -45,6 +45,7 @@ ON_NF4 = (  # for a merged model, and for an adapter
     "The adapter was trained on the base in nf4, and is merged into those numbers, not into the original weights.",
     "It was trained on the base in nf4, and `base_quantization_config.json` has the `BitsAndBytesConfig` for that.",
 )
+ON_YARN = "It was trained with YaRN at a factor of {:g}, which peft does not apply, so give the base that too."
 SHORTEST_SECRET = 6  # characters. Shorter text would be found in others by chance.
 
 
@@ -182,6 +183,7 @@ def _card(config: LanguageConfig, step: int, form: str, history: History) -> str
     kind = "This LoRA adapter" if form == "adapter" else "This model"
     merged = " Its LoRA adapter is merged in." if config.lora.rank and form != "adapter" else ""
     merged += f" {ON_NF4[form == 'adapter']}" if config.lora.base else ""
+    merged += f" {ON_YARN.format(config.yarn_factor)}" if config.yarn_factor and form == "adapter" else ""
     whose = "the Trainer's, which a call may have replaced" if history.own_loop else "the run's"
     lost = " The method changed later, so any that only an earlier method read are lost." if "method" in later else ""
     paragraphs = [

@@ -50,6 +50,7 @@ def fitted_to_model(config: LanguageConfig, model: OpenModel) -> LanguageConfig:
     # A resume reads the kept copy of an adapter, which has no commit. The earlier one must stay on record.
     commits = config.commits | {name: commit for each in opened for name, commit in each.commits.items()}
     fixed = config.model_copy(update={"commits": commits, "began": config.began or date.today()})
+    fixed = fixed.model_copy(update={"yarn_factor": config.yarn_factor or model.files.yarn_factor})  # an adapter's
     return with_room_to_think(fixed, model.renderer)
 
 

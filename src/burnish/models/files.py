@@ -316,7 +316,9 @@ class ModelFiles:
             options = {"adapter_kwargs": nowhere} if self.adapter.beside_weights else {}
             as_trained = loading.intercepting(type(self.skeleton), restore)
             merged = self.adapter.merged_by_peft(self._read_from(own, as_trained, **options), self.config)
-        config, weights = merged.config, merged.state_dict()
+        config, weights, text = merged.config, merged.state_dict(), self.config.get_text_config()
+        if self.yarn_factor:
+            config = opening.with_positions(config, text.rope_parameters, text.max_position_embeddings)
         with reading_model(self.name), hook:
             return type(merged).from_pretrained(None, config=config, state_dict=weights, **self._as_trained)
 

@@ -1,6 +1,7 @@
 """This module finds a model and reads its config, with errors that say what to do."""
 
 import contextlib
+import copy
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -56,6 +57,13 @@ def read_config(name: str, source: Source) -> Any:
     # A config may name kernels on the hub, which transformers would fetch and run.
     config._attn_implementation = config._experts_implementation = None
     loading.ask_for_plain_weights(name, config)
+    return config
+
+
+def with_positions(config: Any, rope: Mapping[str, Any], length: int) -> Any:
+    """Return a copy of a model's config with other parameters of its rotary embedding, and another context length."""
+    config = copy.deepcopy(config)
+    config.get_text_config().update({"rope_parameters": dict(rope), "max_position_embeddings": length})
     return config
 
 

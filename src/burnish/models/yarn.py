@@ -1,11 +1,11 @@
 """This module stretches a model's context with YaRN (Peng et al. 2023), by changing its config as it is opened."""
 
-import copy
 from dataclasses import replace
 from typing import Any, TypeVar
 
 from burnish.core.errors import BurnishError
 from burnish.models.files import ModelFiles
+from burnish.models.opening import with_positions
 
 Files = TypeVar("Files", bound=ModelFiles)
 YARN_FACTOR = "yarn_factor"  # the note in an adapter's file, since peft's config has no place for it
@@ -18,8 +18,7 @@ def with_yarn(files: Files, factor: float | None) -> Files:
         factor = float(files.adapter.metadata().get(YARN_FACTOR, 0))
     if not factor:
         return files
-    config = copy.deepcopy(files.config)
-    text = config.get_text_config()
+    text = files.config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "yarn" and rope.get("factor") == factor:  # as in a model that such a run has saved
         return files
@@ -35,9 +34,9 @@ def with_yarn(files: Files, factor: float | None) -> Files:
             f"yarn_factor is {factor:g}, which gives {length} tokens, but {files.name} has a context of "
             f"{text.max_position_embeddings} without it. Raise it, or unset it."
         )
-    text.rope_parameters = rope | {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": native}
-    text.max_position_embeddings = length
-    return replace(files, config=config, yarn_factor=factor)
+    rope = rope | {"rope_type": "yarn", "factor": factor, "original_max_position_embeddings": native}
+    config, base = (each and with_positions(each, rope, length) for each in (files.config, files.base_config))
+    return replace(files, config=config, base_config=base, yarn_factor=factor)
 
 
 def _native_length(text: Any) -> int:

@@ -18,6 +18,7 @@ from burnish.models.reward_model import TEMPLATE_DATE, RewardModelFiles
 from burnish.models.source import Source
 from burnish.models.tier import SCORE
 from burnish.models.tokenizer import load_corrected
+from burnish.models.yarn import with_yarn
 from burnish.store.folder import ADAPTER_CONFIG, fingerprint_weights, trained_model
 
 LEAST_ROOM = 16  # A prompt must leave this many tokens for the reply, in a reward model's context.
@@ -28,7 +29,7 @@ class LocalJudge:
     """A LocalJudge is a chat model that weighs a fixed set of replies by their probabilities, without sampling."""
 
     def __init__(self, name: str, device: str) -> None:
-        self._files = ModelFiles.open(trained_model(name))
+        self._files = with_yarn(ModelFiles.open(trained_model(name)), None)
         if not self._files.tokenizer.chat_template:
             raise BurnishError(f"The judge {name} has no chat template. Choose an instruction-tuned model.")
         self._network = self._files.load_network(torch.device(device))
@@ -68,7 +69,7 @@ class Classifier:
         self._labeller: Labeller | None = None
         with reading_model(name):
             is_stock = not source.find(ADAPTER_CONFIG) and TEMPLATE_DATE not in source.read_config()
-        files = None if is_stock else RewardModelFiles.open(trained_model(name))
+        files = None if is_stock else with_yarn(RewardModelFiles.open(trained_model(name)), None)
         if files is None:
             self._tokenizer, self._network = _load_stock(name, source, device)
         elif files.has_trained_head:
