@@ -10,6 +10,7 @@ from burnish import BurnishError, LoraSettings, Trainer
 from burnish.core.tree import pack
 from burnish.kernels.head import LogitTransform
 from burnish.models.files import ModelFiles
+from burnish.models.footprint import Footprint
 from burnish.models.lora import Adapters
 from burnish.models.reward_model import RewardModelFiles
 from tests.integration.test_lora import TARGETS, adapted
@@ -113,6 +114,11 @@ def test_a_reward_model_adapts_its_tied_embedding(model, tmp_path):
     assert_alike(AutoModelForSequenceClassification.from_pretrained(run.model), theirs)
     assert_alike(RewardModelFiles.open(str(run.folder / "adapter")).load_network(CPU), theirs)
     assert theirs.get_base_model().model.embed_tokens.lora_embedding_A["default"][:, IDS[0]].any()
+
+
+def test_adapters_of_the_embedding_and_the_experts_take_no_room_from_a_micro_batch(mixture, tmp_path):
+    policies = [adapted(mixture, tmp_path, lora={"rank": 2, "targets": each})[2] for each in (["q_proj"], EVERYWHERE)]
+    assert len({Footprint.measured(policy).fixed for policy in policies}) == 1
 
 
 def test_what_would_be_skipped_is_refused(mixture, tmp_path):

@@ -83,7 +83,7 @@ class Footprint:
 
         On a pipeline's stage, `layers` is the number that one pass runs.
         """
-        rank = max((len(layer.lora_A.weight) for layer in adapted_layers(policy.network).values()), default=None)
+        rank = max((each.lora_B.weight.shape[-1] for each in adapted_layers(policy.network).values()), default=None)
         own = cls.calculated(policy.network, device_of(policy.device), policy.dtype, rank)
         seen = policy.scope(partial(activation_bytes_per_token, policy))
         policy.scope.release()
