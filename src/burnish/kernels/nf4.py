@@ -55,7 +55,8 @@ class NF4(Tensor):
             return whole
         if operator._schema.is_mutable and isinstance(args[0], NF4):
             raise TypeError(f"{operator} cannot change a weight that is held in nf4")
-        args, kwargs = tree_map_only(NF4, widened, (args, kwargs or {}))
+        # It claims to be contiguous even if its codes are transposed, and a view of it relies on that.
+        args, kwargs = tree_map_only(NF4, lambda each: widened(each).contiguous(), (args, kwargs or {}))
         return operator(*args, **kwargs)
 
     @property
@@ -165,6 +166,14 @@ def widened(weight: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     if weight.transposed:
         return widened(weight.swapped(), dtype).mT
     return decode(weight, dtype).flatten()[: weight.numel()].view(weight.shape)
+
+
+def first_numbers(weight: Tensor, count: int) -> Tensor:
+    """Return the first numbers that a weight stores. Of one in nf4, only their blocks are widened."""
+    if isinstance(weight, NF4):
+        codes, scales = (each[: -(-count // BLOCK)] for each in (weight.codes, weight.scales))
+        weight = widened(NF4(codes, scales, (min(count, weight.numel()),)))
+    return weight.flatten()[:count]
 
 
 @Kernel

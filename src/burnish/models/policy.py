@@ -24,6 +24,7 @@ from burnish.kernels.device import device_of
 from burnish.kernels.embedding import look_up
 from burnish.kernels.head import Compare, Head, HeadAdapter, HeadInputs, LogitTransform, TeacherInputs
 from burnish.kernels.linear import WeightCopies, adapter_weights
+from burnish.kernels.nf4 import first_numbers
 from burnish.kernels.shards import whole
 from burnish.models.fast import adopt_products
 from burnish.models.files import quiet_transformers
@@ -186,7 +187,7 @@ class Policy(nn.Module):
         adapters, digest = adapter_weights(self.network), hashlib.sha256()
         for name, weight in self.network.named_parameters():
             if name not in adapters:
-                sample = whole(weight.detach()).flatten()[:FINGERPRINTED]
+                sample = first_numbers(whole(weight.detach()), FINGERPRINTED)
                 digest.update(sample.bfloat16().float().cpu().numpy().tobytes())
         return digest.hexdigest()
 
