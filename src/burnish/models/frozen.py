@@ -17,6 +17,7 @@ from burnish.kernels.linear import Linear
 from burnish.kernels.nf4 import NF4, nf4_bytes
 from burnish.models.experts import expert_stacks
 from burnish.models.fast import FAMILIES, adopt_products
+from burnish.models.hybrid import HYBRIDS
 from burnish.models.tier import decoder_layers
 
 _ROUTER = re.compile(r"\.(gate|shared_expert_gate)$|\.router\b")
@@ -59,7 +60,7 @@ def frozen_narrow_weights(network: Any, dtype: torch.dtype, device: Device, nf4:
     but only in the families whose code is known never to take a dtype from those two.
     """
     narrow = narrow_weights(network, dtype, device)
-    known = type(network).__name__.removesuffix("ForCausalLM") in FAMILIES
+    known = type(network).__name__.removesuffix("ForCausalLM") in (*FAMILIES, *HYBRIDS.values())
     if narrow and known and (device.copies_weights or nf4):
         narrow |= {"model.embed_tokens.weight", "lm_head.weight"}
     return narrow.difference(nf4)
