@@ -1,6 +1,7 @@
 """Long contexts: the rungs of the memory ladder, what each is calculated to need, how they are chosen, and YaRN."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from burnish.core.tree import pack
 from burnish.kernels import attention, cpu
 from burnish.kernels.device import DEVICES
 from burnish.kernels.linear import adapt
+from burnish.language.steps import open_to_evaluate
 from burnish.learner import setup as learner_setup
 from burnish.learner.ladder import Ladder
 from burnish.learner.microbatch import Models
@@ -24,6 +26,7 @@ from burnish.models.frozen import projections
 from burnish.models.policy import Policy
 from burnish.models.rungs import Rung, feed_forwards, rungs_of
 from burnish.models.yarn import with_yarn
+from burnish.rewards.local_models import LocalJudge
 from tests.support.batches import prepare
 from tests.support.methods import configure, learner_of
 from tests.support.numeric import (
@@ -166,7 +169,18 @@ def test_yarn_trains_beyond_the_native_context_and_stays_with_the_model(settings
     assert command("export", run.folder, tmp_path / "merged") == 0
     saved = json.loads((tmp_path / "merged" / "config.json").read_text())
     assert (saved["rope_parameters"], saved["max_position_embeddings"]) == (rope, 128)
-    assert with_yarn(ModelFiles.open(str(run.folder / "adapter")), None).config.rope_parameters == rope
+    adapter, by_peft = run.folder / "adapter", shutil.copytree(run.folder / "adapter", tmp_path / "by_peft")
+    described = json.loads((adapter / "adapter_config.json").read_text()) | {"rank_pattern": {"q_proj": 2}}
+    (by_peft / "adapter_config.json").write_text(json.dumps(described))
+    served = [open_to_evaluate(configure(model=str(each)))[1].files for each in (adapter, by_peft)]
+    networks = [LocalJudge(str(adapter), "cpu")._network, *(each.load_network(torch.device("cpu")) for each in served)]
+    with burnish.Trainer(run, device="cpu", threads=1, quiet=True) as trainer:
+        for network in (trainer.policy.network, *networks):
+            assert network.model.rotary_emb.inv_freq.equal(stock.model.rotary_emb.inv_freq)
+        card = (trainer.export(tmp_path / "next", adapter=True) / "README.md").read_text()
+        assert trainer.model.files.context_length == 128 and "YaRN at a factor of 4" in card
+    with pytest.raises(burnish.BurnishError, match="embedded sampler"):
+        burnish.evaluate(run, reward=settings["reward"], sampler={"kind": "vllm"})
     for changes, refusal in (
         ({"yarn_factor": 2, "lora": {"rank": 2}, "resume": True, "steps": 2}, "yarn_factor.*positions"),
         ({"yarn_factor": 4, "sampler": {"kind": "vllm"}, "out": tmp_path / "engine"}, "embedded sampler"),

@@ -13,17 +13,26 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import burnish
+from burnish.cli.chat import _starting_model
+from burnish.config.stored import stored_layer
+from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.targets import sampled_targets
 from burnish.core.tree import pack
 from burnish.kernels.linear import adapter_weights
-from burnish.kernels.nf4 import NF4, quantise, widened
+from burnish.kernels.nf4 import NF4, first_numbers, quantise, widened
 from burnish.kernels.plan import using_plan
+from burnish.language.config import TrainerConfig
 from burnish.language.model import open_files
 from burnish.language.steps import open_to_evaluate
+from burnish.language.supervised import _reference_of
+from burnish.loop.job import RunStep
 from burnish.models.adapter import ON_NF4
 from burnish.models.files import ModelFiles
 from burnish.models.frozen import frozen_bytes
+from burnish.store.folder import RunFolder
+from tests.integration.test_starting_models import save_adapter
+from tests.support import supervised
 from tests.support.adapters import by_peft, shake
 from tests.support.methods import configure
 from tests.support.numeric import engine, episode, relative_error, requests, sample, stock_logp
@@ -65,6 +74,7 @@ def logp_of(network):
         ("gpt_oss", WIDE, "torch", "fp32"),  # Its stacks are transposed, and have biases.
         ("qwen3_next", {}, "native", "fp32"),  # Its blocks cross its rows, and it has recurrent layers.
         ("llama", WIDE, "native", "bf16"),
+        ("qwen3_5_text", {"initializer_range": 0.05}, "native", "bf16"),  # Larger weights magnify its rounding.
     ],
 )
 def test_sampler_and_learner_are_the_stock_model_with_rounded_weights(tmp_path, family, shape, kernels, precision):
@@ -76,11 +86,14 @@ def test_sampler_and_learner_are_the_stock_model_with_rounded_weights(tmp_path, 
         policy = load_policy(files, config)
         shake(policy.network)
         assert held(policy.network).keys() == files.nf4_weights
-        assert family == "llama" or sum("experts." in name for name in files.nf4_weights) == 4
+        assert (policy.network.lm_head.weight.dtype == torch.bfloat16) == (precision == "bf16")
+        assert precision == "bf16" or sum("experts." in name for name in files.nf4_weights) == 4
         for name in files.nf4_weights:
             weight = stock.get_parameter(name).data
             along_inputs = weight.mT if family == "gpt_oss" and weight.ndim == 3 else weight
             along_inputs.copy_(widened(quantise(along_inputs)))
+            assert policy.network.get_parameter(name).flatten().equal(weight.flatten())
+            assert first_numbers(policy.network.get_parameter(name), 70).equal(along_inputs.flatten()[:70])
         frozen = [each for each in policy.network.parameters() if not each.requires_grad]
         size = sum(each.codes.nbytes + each.scales.nbytes if isinstance(each, NF4) else each.nbytes for each in frozen)
         assert size == frozen_bytes(files.skeleton, plan.dtype, plan.traits, files.nf4_weights)
@@ -174,6 +187,20 @@ def test_a_run_resumes_exactly_and_all_that_follows_it_has_the_base_that_it_trai
         assert trainer.config.lora.base == "nf4" and held(trainer.policy.network)
     with pytest.raises(BurnishError, match="rounded away"):
         burnish.Trainer(whole, lora=LORA | {"rank": 4}, quiet=True)
+
+
+@pytest.mark.slow
+def test_the_start_of_a_run_that_quantised_an_adapters_base_is_opened_as_it_was(model, tmp_path):
+    save_adapter(model, tmp_path / "start")
+    settings = supervised.small(str(tmp_path / "start"), "dpo", tmp_path / "run", steps=1, lora=LORA | {"rank": 3})
+    run = burnish.train(**settings)
+    expected = load_policy(open_files(run.config), run.config)(pack(TARGETS)).logp.detach()
+    folder = RunFolder(run.folder)
+    compared, opened, _ = open_to_evaluate(validate(TrainerConfig, _starting_model(folder, stored_layer(folder))))
+    for_an_engine = configure(model=run.config.model, sampler={"kind": "vllm"})
+    merged = _reference_of(run.config), open_to_evaluate(for_an_engine, RunStep(folder, 0))[1].files
+    found = load_policy(opened.files, compared)(pack(TARGETS)).logp, *(logp_of(x.load_network(CPU)) for x in merged)
+    assert max(relative_error(logp.detach(), expected) for logp in found) < 1e-5
 
 
 def test_an_engine_is_given_the_rounded_base(model, tmp_path):

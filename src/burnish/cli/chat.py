@@ -149,7 +149,8 @@ def _starting_model(folder: RunFolder, stored: Layer) -> Layer:
             f"The weights in {model} have changed since the run in {folder.path} began, so they are not its starting "
             f"model. Put back the same model, or drop {COMPARE}."
         )
-    where = {name: stored[name] for name in ("model", "commits", "kept") if name in stored}
+    names = ["model", "commits", "kept", "yarn_factor", *(["lora"] if lookup(stored, "lora.base") == "nf4" else [])]
+    where = {name: stored[name] for name in names if name in stored}
     return where | nest("chat.template", lookup(stored, "chat.template"))
 
 

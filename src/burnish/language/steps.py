@@ -15,7 +15,7 @@ from burnish.language.model import OpenModel, open_files, open_model, open_rende
 from burnish.language.recording import identity_of
 from burnish.loop.job import RunStep
 from burnish.models.files import not_a_language_model
-from burnish.models.lora import cannot_go_on, going_on, settings_of
+from burnish.models.lora import cannot_go_on, going_on, merged_start, settings_of
 from burnish.models.reward_model import RewardModelFiles
 from burnish.store.folder import RunFolder, check_base
 
@@ -48,13 +48,15 @@ def open_to_evaluate(
     An adapter is kept apart from its base where it can be. Merged in bf16, part of it would be rounded away.
     """
     if at is not None and at.unmerged:  # The base is opened as the run opened it. Step 0's adapter is as it loads.
-        own = validate(LanguageConfig, stored_layer(at.run))
-        own = own.model_copy(update={"chat": config.chat, "vision": config.vision})
+        given = {name: getattr(config, name) for name in ("chat", "vision", "sampler", "yarn_factor")}
+        own = validate(LanguageConfig, stored_layer(at.run)).model_copy(update=given)
         files, _, adapter = read_adapter(at.run, own, at.step) if at.step else (open_files(own), None, {})
         return config, OpenModel(files, open_renderer(files, config.chat), None), adapter
+    if config.lora.base:  # A chat opens the start of a run in this way, and its new adapters add nothing.
+        return config, OpenModel(files := open_files(config), open_renderer(files, config.chat), None), {}
     model = open_model(config, learns=False)
-    if at is not None and not at.step and lookup(stored_layer(at.run), "lora.base") == "nf4":
-        model = replace(model, files=replace(model.files, quantises=True))
+    if at is not None and not at.step:
+        model = replace(model, files=merged_start(model.files, validate(LanguageConfig, stored_layer(at.run)).lora))
     is_as_trained = at is not None and stored_layer(at.run).get("method") == config.method  # A new head is seeded.
     if isinstance(model.files, RewardModelFiles) and not (model.files.has_trained_head or is_as_trained):
         raise of_another_kind(model.files.name, is_reward_model=False)

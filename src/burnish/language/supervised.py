@@ -16,6 +16,7 @@ import torch
 
 from burnish.chat.messages import digest
 from burnish.config.stored import stored_layer
+from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Score, Weights
 from burnish.core.records import Group, Metrics
@@ -34,6 +35,7 @@ from burnish.loop.recorder import Parts
 from burnish.losses.preference import PreferenceLoss
 from burnish.losses.supervised import ImitationLoss
 from burnish.models.files import ModelFiles
+from burnish.models.lora import merged_start
 from burnish.models.yarn import with_yarn
 from burnish.rollout.dataset import DataSource, Reader, Validation, batches, summarise_rows
 from burnish.store.folder import RunFolder
@@ -179,8 +181,7 @@ def _reference_of(config: LanguageConfig) -> ModelFiles:
     for folder in (RunFolder(Path(path)) for path in filter(None, [*own, config.out])):
         if folder.holds_run and (stored := stored_layer(folder)).get("method") == config.method:
             reference = opened(stored["model"], stored["commits"], stored.get("kept", {}), stored.get("yarn_factor"))
-            if stored.get("lora", {}).get("base") == "nf4" and reference.adapter is None:
-                reference = replace(reference, quantises=True)
+            reference = merged_start(reference, validate(LanguageConfig, stored).lora)
             if _has_changed(reference, folder, config):
                 raise BurnishError(
                     f"The weights of the reference, {stored['model']}, have changed since the run in {folder.path} "

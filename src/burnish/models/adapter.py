@@ -64,6 +64,7 @@ class StoredAdapter:
     tensors: dict[str, Tensor]  # by the names that they have in the stock model
     beside_weights: bool  # whether its folder also holds a whole model, which is then its base
     score: Tensor | None = None  # a reward model's head, which is not among the `tensors`
+    on_nf4: bool = False  # whether it was trained on its base's weights as nf4 rounds them
 
     @classmethod
     def find(cls, name: str, source: Source) -> "StoredAdapter | None":
@@ -84,7 +85,8 @@ class StoredAdapter:
         weights = (Path(source.path).glob(pattern) for pattern in ("model*.safetensors", "pytorch_model*.bin"))
         if (score := tensors.pop(SCORE, None)) is not None:
             config["modules_to_save"] = sorted({*config.get("modules_to_save", ())} - {"score", "classifier"})
-        return cls(name, source, config, file, tensors, source.is_folder and any(map(any, weights)), score)
+        beside_weights, on_nf4 = source.is_folder and any(map(any, weights)), source.find(ON_NF4) is not None
+        return cls(name, source, config, file, tensors, beside_weights, score, on_nf4)
 
     def metadata(self) -> dict[str, str]:
         """Return the notes in the header of the tensors' file."""
@@ -135,11 +137,6 @@ class StoredAdapter:
             elif is_named(name, stacks):
                 found[name] = replace(target, doubled=self._doubles and bool(re.fullmatch(FUSED, name)))
         return found
-
-    @cached_property
-    def on_nf4(self) -> bool:
-        """Return whether this adapter was trained on its base's weights as nf4 rounds them."""
-        return self.source.find(ON_NF4) is not None
 
     @property
     def _doubles(self) -> bool:

@@ -310,6 +310,13 @@ def goes_on(files: ModelFiles, settings: LoraSettings) -> bool:
     return (settings.rank, settings.alpha, chosen) == (adapter.rank, adapter.alpha, own)
 
 
+def merged_start(files: ModelFiles, settings: LoraSettings) -> ModelFiles:
+    """Return a model's files such that they load, with any adapter merged, as a run with these settings began."""
+    if files.adapter is not None and goes_on(files, settings):  # The base is quantised, and the adapter is not.
+        return replace(files, adapter=replace(files.adapter, on_nf4=settings.base == "nf4"))
+    return replace(files, quantises=settings.base == "nf4")
+
+
 def adapts_experts(files: ModelFiles, settings: LoraSettings) -> bool:
     return settings.rank is not None and _has_stacks(_chosen(files, files.skeleton, settings).values())
 
