@@ -87,7 +87,7 @@ def train(config: LanguageConfig, job: Job) -> None:
                 config = trainer.config
                 return run(config, identity, job, partial(load, trainer))
         except LearnerDied as error:
-            config = restarted(config, error, restarts_left)
+            config = restarted(config.with_settled_moments(), error, restarts_left)
 
 
 def evaluate(config: LanguageConfig, display: Display, at: RunStep | None, rows: Path | None) -> Metrics:
