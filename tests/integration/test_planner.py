@@ -56,7 +56,17 @@ def test_a_config_is_enough_to_plan_for_a_small_card(shapes, capsys, size, flags
 
 @pytest.mark.slow
 def test_the_longest_episode_depends_on_the_host_and_a_refusal_suggests_nf4(shapes, capsys):
-    long = ("--gpu", "80GB", *LORA, "--lora.base", "nf4", "--yarn-factor", 4, "--rollout.max-episode-tokens", 128_000)
+    long = (
+        "--gpu",
+        "A100 80GB",
+        *LORA,
+        "--lora.base",
+        "nf4",
+        "--yarn-factor",
+        4,
+        "--rollout.max-episode-tokens",
+        128_000,
+    )
     assert command("check", shapes["8B-lora"], *long, "--host-memory", "128GB") == 0
     assert "their inputs in host memory" in capsys.readouterr().out
     assert command("check", shapes["8B-lora"], *long) == 2

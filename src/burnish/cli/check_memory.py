@@ -112,7 +112,7 @@ def _duration(seconds: float) -> str:
 
 def _table(title: str, phases: Mapping[str, Parts], available: int) -> Iterator[str]:
     def row(name: str, sizes: list[int]) -> str:
-        return f"{name:<32}" + "".join(f"{size / 1e9:>10.1f}" if size >= 5e7 else f"{'-':>10}" for size in sizes)
+        return f"{name:<32}" + "".join(f"{size / 1e9:>10.1f}" if abs(size) >= 5e7 else f"{'-':>10}" for size in sizes)
 
     yield f"{title:<32}" + "".join(f"{phase:>10}" for phase in phases)
     for what in dict.fromkeys(what for parts in phases.values() for what, size in parts.items() if size >= 5e7):

@@ -47,7 +47,7 @@ def gigabytes_in(text: str) -> float | None:
 def find_card(text: str) -> Card:
     """Return the card of some name. For a size, return the card that is nearest to it, with that size."""
     for card in CARDS:
-        if _key(card.name) == _key(text):
+        if _key(text) in (_key(card.name), _key(f"{card.name} {card.gigabytes}GB")):
             return card
     size = gigabytes_in(text)
     if size is None or size >= 1000:  # Such a number is some other card's name.
