@@ -3,6 +3,8 @@
 These use only torch's own operators, since another type would have every kernel compiled again.
 """
 
+from dataclasses import replace
+
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -10,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import burnish
 from burnish import BurnishError
 from burnish.kernels.plan import choose_plan, using_plan
+from burnish.language import plan
 from burnish.learner.loss_scale import LossScale
 from burnish.learner.microbatch import Models
 from burnish.models.policy import Critic
@@ -67,7 +70,7 @@ def test_a_run_resumes_with_its_scale_and_goes_on_in_fp32_if_asked(tmp_path, lor
     assert wider["step"] == 3 and "loss_scale" not in wider
 
 
-def test_a_model_that_overflows_falls_back_at_the_start_and_is_stopped_later(tmp_path):
+def test_a_model_that_overflows_falls_back_at_the_start_and_is_stopped_later(tmp_path, monkeypatch):
     model = saved_model(tmp_path / "model")
     with burnish.Trainer(model, kernels="torch", quiet=True, rollout={"max_tokens": 2}) as trainer:
         with torch.no_grad():
@@ -82,5 +85,11 @@ def test_a_model_that_overflows_falls_back_at_the_start_and_is_stopped_later(tmp
     for name, lora in (("whole", {}), ("adapted", {"rank": 4})):
         run = burnish.train(**quick(model, tmp_path / name, kernels="torch", steps=1, lora=lora))
         assert run.config.precision == "fp32" and run.metrics()[0]["drift"] < 1e-4
+    fit = plan.fit_to_memory  # Here only the plan for fp32 is short of memory.
+    monkeypatch.setattr(
+        plan, "fit_to_memory", lambda *args, **more: replace(fit(*args, **more), rounds_moments=args[1].dtype == FP32)
+    )
+    run = burnish.train(**quick(model, tmp_path / "short", kernels="torch", steps=1))
+    assert run.config.optim.moments == "8bit" and any("/moments/" in name for name in saved_state(run.folder, 1))
     with pytest.raises(BurnishError, match="not finite in fp16"):
         burnish.Trainer(model, kernels="torch", precision="fp16", quiet=True)

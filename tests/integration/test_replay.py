@@ -30,7 +30,7 @@ from tests.support.engines import Sglang, Vllm
 from tests.support.methods import configure, learner_of
 from tests.support.numeric import change_device, flat_gradient, gradient, relative_error, requests, sample
 from tests.support.routes import assert_stock_routes, reported, reporting_engine, stock_routes
-from tests.support.runs import varied
+from tests.support.runs import small_run, varied
 from tests.support.tiny import save_tiny_model, tiny_network
 from tests.support.trainers import TASKS, quick
 from tests.support.wiring import samplers_of
@@ -189,6 +189,11 @@ def test_a_trainer_replays_turns_for_the_policy_alone_unless_that_is_turned_off(
         assert trainer.rollout(TASKS[:1])[0].episodes[0].calls[0].routes is None
     with pytest.raises(BurnishError, match="it is dense"):
         burnish.Trainer(model, **quick(experts={"replay": True}))
+
+
+def test_an_evaluation_records_no_routes(mixture, capsys):
+    burnish.evaluate(**small_run(mixture, eval={}))
+    assert "router replay" not in (said := capsys.readouterr().out) and "fast tier" in said
 
 
 def test_a_router_that_ignores_its_ranking_is_found_out(monkeypatch):
