@@ -33,7 +33,6 @@ from tests.support.routes import assert_stock_routes, reported, reporting_engine
 from tests.support.runs import varied
 from tests.support.tiny import save_tiny_model, tiny_network
 from tests.support.trainers import TASKS, quick
-from tests.support.wiring import samplers_of
 
 PROMPT = list(range(40, 75))
 GROUPED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "n_group": 4, "topk_group": 2, "first_k_dense_replace": 1}
@@ -206,12 +205,13 @@ def test_a_router_that_ignores_its_ranking_is_found_out(monkeypatch):
 
 
 @pytest.mark.parametrize(("kind", "old"), [(Vllm, False), (Sglang, False), (Sglang, True)])
-def test_an_engine_reports_routes_across_an_abort(kind, old, mixture, tmp_path, monkeypatch):
+def test_an_engine_reports_routes_across_an_abort(kind, old, mixture, tmp_path, monkeypatch, caplog):
     monkeypatch.setenv("ENGINE_KEY", "sesame")
     with contextlib.ExitStack() as stack:
         engine = stack.enter_context(kind(mixture, key="sesame", old=old, routes=True))
         settings = {"kind": kind.kind, "url": engine.url, "api_key_env": "ENGINE_KEY"}
         rig, stock = rigged(configured(mixture, sampler=settings), tmp_path, stack), copy.deepcopy(engine.network)
+        insisting = rigged(configured(mixture, sampler=settings, experts={"replay": True}), tmp_path, stack)
         weights = {name: weight.detach() for name, weight in stock.named_parameters()}
         engine.take = lambda _: None  # The stand-in knows only the names of a dense model's weights.
 
@@ -226,14 +226,26 @@ def test_an_engine_reports_routes_across_an_abort(kind, old, mixture, tmp_path, 
             assert (call.versions[1:3], call.routes.start, reported(call).dtype) == ([0, 1], 2, np.uint8)
             assert_stock_routes(stock, call)
             engine.routes_are_zero = True
-            with pytest.raises(BurnishError, match="backend triton"):
-                await rig.ask(2)
-            engine.reports_routes = False
-            assert (await rig.ask(2)).routes is None
-            insisting = samplers_of(configured(mixture, sampler=settings, experts={"replay": True}), rig.files)
-            with pytest.raises(BurnishError, match="Start it with --enable-return-routed-experts"):
-                await insisting.check_engines(rig.sampler, None)
+            for engine.reports_routes in (True, False):
+                assert (await rig.ask(2)).routes is None
+            assert caplog.text.count("There is no router replay") == 1 and "backend triton" in caplog.text
+            await insisting.sampler.update_weights(rig.weight_store.put(weights, 2), 2)
+            for engine.reports_routes, fix in ((True, "backend triton"), (False, "with --enable-return-routed")):
+                with pytest.raises(BurnishError, match=fix):
+                    await insisting.ask(2)
             needs = EngineNeeds("bfloat16", None, truncates=False, broadcast=False, shares_gpu=False)
             assert "--enable-return-routed-experts" in rig.sampler.server.arguments(mixture, needs)
 
         rig.run(main())
+
+
+@pytest.mark.parametrize(("replay", "asked"), [(None, [True, False]), (True, [True])])
+def test_an_engine_that_does_not_start_is_tried_without_replay(replay, asked, mixture, tmp_path, monkeypatch):
+    monkeypatch.setattr("burnish.samplers.launch.cache_folder", lambda: tmp_path / "cache")
+    (python := tmp_path / "python").write_text(f'#!/bin/sh\necho "$*" >> "{tmp_path}/starts"')
+    python.chmod(0o700)
+    config = configured(mixture, sampler={"kind": "vllm", "python": str(python)}, experts={"replay": replay})
+    with contextlib.ExitStack() as stack, pytest.raises(BurnishError, match="vLLM did not start"):
+        rig = rigged(config, tmp_path / "weights", stack)
+        rig.run(rig.sampler.update_weights({}, 0))
+    assert ["--enable-return-routed-experts" in x for x in (tmp_path / "starts").read_text().splitlines()] == asked

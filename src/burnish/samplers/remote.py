@@ -18,6 +18,7 @@ from dataclasses import dataclass, replace
 from burnish.core.errors import BurnishError
 from burnish.core.protocols import Weights
 from burnish.core.records import Call, Request
+from burnish.core.routes import Routes
 from burnish.core.seeds import derive_seed
 from burnish.core.tree import input_length
 from burnish.kernels.device import release_cached_memory
@@ -32,6 +33,7 @@ from burnish.store.weights import Stored, WeightStore
 log = logging.getLogger("burnish")
 FLOOR = -9999  # what vLLM writes for a log-probability that is not a number
 MOST_EMPTY = 5  # This many empty answers in a row are an error, unless we aborted the requests.
+WITHOUT_ROUTES = "%s did not start, so it is tried without router replay, which not all its settings allow. %s"
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class RemoteSampler:
         self._in_flight: set[asyncio.Task[Generation]] = set()
         self._aborts: set[asyncio.Task[None]] = set()
         self._interruptions = self._failures = 0
+        self._lacked_routes = False  # whether an answer has, which is reported only once
         self._fatal: Exception | None = None
 
     async def sample(self, request: Request) -> Call:
@@ -144,9 +147,22 @@ class RemoteSampler:
             await self.server.require_same()  # A restarted engine does not know the adapter's name.
         with _reporting_bad_answers(self.server):
             answer = Generation() if task.cancelled() else task.result()
-        if self.server.routing and (routes := reported_routes(self.server, self.server.routing, remainder, answer)):
+        if routes := self._routes_of(remainder, answer):
             call.routes = call.routes.then(routes) if call.routes else routes
         return answer
+
+    def _routes_of(self, request: Request, answer: Generation) -> Routes | None:
+        """Return an answer's routes. Unless the run insists on replay, it does without missing or faulty ones."""
+        server = self.server
+        try:
+            return reported_routes(server, server.routing, request, answer) if server.routing else None
+        except BurnishError as error:
+            if server.must_report:
+                raise
+            if not self._lacked_routes:
+                log.warning("There is no router replay, because %s", error)
+            self._lacked_routes = True
+            return None
 
     async def _abort(self, name: str) -> None:
         with contextlib.suppress(EngineLost, Refused):  # Closing the request's connection aborts it too.
@@ -239,6 +255,10 @@ class RemoteSampler:
                 with _reporting_bad_answers(server):
                     self._asleep, self._connected = await server.connect(), True
             except EngineLost as error:
+                if launcher and not (launcher.alive or self._failures or server.must_report) and server.routing:
+                    log.warning(WITHOUT_ROUTES, server.name, launcher.log_tail())
+                    server.routing = None
+                    return await self._connect()
                 if launcher is not None and (not launcher.alive or time.monotonic() > deadline):
                     raise BurnishError(
                         f"{server.name} did not start. Check sampler.python and sampler.args. {launcher.log_tail()}"

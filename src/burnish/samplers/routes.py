@@ -9,8 +9,6 @@ from burnish.models.files import ModelFiles
 from burnish.models.replay import Routing, find_routing
 from burnish.samplers.server import Generation, Server
 
-ROUTES_FIX = "Start it with --enable-return-routed-experts, or set experts.replay to false."
-
 
 def routing_to_report(files: ModelFiles, replay: bool | None, kind: str) -> tuple[Routing | None, str]:
     """Return the routers whose choices a kind of sampler is to report, and a note on that for the run's first lines.
@@ -28,9 +26,14 @@ def routing_to_report(files: ModelFiles, replay: bool | None, kind: str) -> tupl
 
 
 def reported_routes(server: Server, routing: Routing, request: Request, answer: Generation) -> Routes | None:
-    """Return the routes in an engine's answer to a request, or None if it has none."""
-    if answer.routes is None or not answer.ids:
+    """Return the routes in an engine's answer to a request, or None if an abort cut them off. Refuse faulty ones."""
+    if not answer.ids or (answer.routes is None and answer.end == "abort"):
         return None
+    if answer.routes is None:
+        raise BurnishError(
+            f"{server} does not report the experts that it chose. Start it with --enable-return-routed-experts, or "
+            "set experts.replay to false."
+        )
     rows, stop = answer.routes.reshape(-1), len(request.context_ids) + len(answer.ids) - 1
     count, spare = divmod(len(rows), routing.depth * routing.chosen)
     start = 0 if count >= stop else request.routes_from  # An older release reports every token, whatever it is asked.

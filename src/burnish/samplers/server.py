@@ -77,6 +77,7 @@ class Server(ABC):
         self.adapter = ""  # the name of the adapter that the engine was last given
         self.label = ""  # the version label of the weights that the engine was last given
         self.routing: Routing | None = None  # the routers whose choices the engine is asked to report
+        self.must_report = False  # whether the run ends if the engine cannot, and does not go on without replay
 
     def __str__(self) -> str:
         return f"{self.name} at {self.url}"

@@ -3,7 +3,6 @@
 A new engine is a `Server` with an entry in SERVERS, and its name in `SamplerSettings.kind`.
 """
 
-import logging
 import math
 import os
 import shlex
@@ -40,7 +39,7 @@ from burnish.samplers.holders import Holders, OnRanks, holders_of
 from burnish.samplers.launch import Launcher
 from burnish.samplers.pool import Pool
 from burnish.samplers.remote import Limits, RemoteSampler
-from burnish.samplers.routes import ROUTES_FIX, routing_to_report
+from burnish.samplers.routes import routing_to_report
 from burnish.samplers.scheduler import tokens_for_states
 from burnish.samplers.sending import Sender
 from burnish.samplers.server import USUAL_SHARE, EngineNeeds, Server, allow_connections
@@ -50,7 +49,6 @@ from burnish.samplers.stops import Stops
 from burnish.samplers.vllm import Vllm
 from burnish.store.weights import WeightStore
 
-log = logging.getLogger("burnish")
 SERVERS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
 PROMPT = "Here is a list of unusual things:"  # on which an engine is compared with the learner
 LOGIT_COPIES = 3  # that drawing a token holds at once
@@ -167,7 +165,7 @@ class SamplerSetup:
         holders = self.holders_of(compute) if relay is None else lambda _: relay
 
         def open_one(server: Server) -> RemoteSampler:
-            launcher, server.routing = None, self.routing
+            launcher, server.routing, server.must_report = None, self.routing, bool(self.replay)
             if not settings.url:
                 share = partial(memory_share, server, files, needs, settings.fp8 != "off", device)
                 model, gpu = files.source.path, device.index or 0
@@ -200,11 +198,6 @@ class SamplerSetup:
         settings = self.settings
         for group in range(self.plan.cluster.samplers or len(settings.url) or 1):
             calls = await probe(sampler, prompt_ids(self.files), self.rollout.sampling, group)
-            if self.routing and not all(call.routes for call in calls):
-                silent = f"{SERVERS[settings.kind].name} does not report the experts that it chose"
-                if self.replay:
-                    raise BurnishError(f"experts.replay is true, but {silent}. {ROUTES_FIX}")
-                log.warning("There is no router replay, because %s. %s", silent, ROUTES_FIX)
             await check_against(calls, logp_of, SERVERS[settings.kind], tolerance(settings))
 
 
