@@ -14,10 +14,12 @@ import torch
 
 import burnish
 from burnish import BurnishError, api
+from burnish.config.stored import stored_layer
 from burnish.core.code_digest import code_digest, was_edited
 from burnish.models.files import ModelFiles
 from burnish.models.policy import Policy
 from burnish.models.setup import load_frozen
+from burnish.store.folder import RunFolder
 from burnish.viewer.overview import overview
 from burnish.viewer.reading import Confined
 from tests.support import supervised
@@ -309,3 +311,11 @@ def test_a_run_whose_folder_is_deleted_stops_and_makes_no_other(model, out):
     with pytest.raises(BurnishError, match="was deleted, or moved to another disk"):
         burnish.train(**small_run(model), out=out, on_step=lambda _: shutil.rmtree(out))
     assert not out.exists()
+
+
+def test_a_run_stored_when_disk_was_the_default_does_not_get_deltas(finished, out):
+    stored = shutil.copytree(finished, out) / "config.toml"
+    stored.write_text(stored.read_text().replace('transfer = "auto"', 'transfer = "disk"'))
+    assert stored_layer(RunFolder(out))["sampler"]["transfer"] == "disk"
+    stored.write_text(stored.read_text().replace("pipeline_chunks = 1\n", ""))
+    assert "transfer" not in stored_layer(RunFolder(out))["sampler"]

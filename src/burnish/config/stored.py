@@ -79,6 +79,8 @@ def stored_layer(folder: RunFolder) -> Layer:
             layer = merge(layer, nest(copy.stem, str(copy)), displace=False)
     if layer.get("kind", "language") == "language" and not is_off(lookup(layer, "lora.rank")):
         layer = merge(nest("lora.experts", False), layer)  # A run from before this setting adapted no routed experts.
+    if lookup(layer, "sampler.kind") == "embedded" and lookup(layer, "cluster.pipeline_chunks") is None:
+        layer = without(layer, "sampler.transfer")  # Its "disk" was the default then, and did not ask for deltas.
     own = {"tasks_format": about.get("tasks_format", 1), "commits": about.get("commits", {})}
     if isinstance(layer.get("model"), str) and (place := kept_model(folder)):
         own["kept"] = {layer["model"]: str(place)}
