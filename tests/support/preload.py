@@ -8,6 +8,9 @@ for module in (
     "tests.support.runs",
     "burnish.language.rl",
     "transformers.models.llama.modeling_llama",
+    "transformers.models.qwen3_moe.modeling_qwen3_moe",
 ):
     importlib.import_module(module)
+# The first model that a process loads would compile a thousand patterns for this table.
+importlib.import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
 gc.freeze()
