@@ -33,7 +33,8 @@ from tests.support.ranks import Reused, alone, config_of, gradients, on_ranks, r
 from tests.support.runs import audit, saved_state, small_run
 from tests.support.tiny import save_tiny_model
 from tests.support.tiny_vision import FAMILIES, context, picture, save_tiny_vision_model
-from tests.support.wiring import check_memory
+from tests.support.trainers import assert_identical
+from tests.support.wiring import check_memory, samplers_of
 
 PIPELINE, CONTEXT, EXPERTS = {"pipeline_parallel": 2}, {"context_parallel": 2}, {"expert_parallel": 2}
 INTERLEAVED, TWO, SPLIT = PIPELINE | {"pipeline_chunks": 2}, {"learners": 2}, {"tensor_parallel": 2}
@@ -145,15 +146,23 @@ def test_the_reference_is_the_dealt_adapter_that_training_started_from(spawn, mo
     np.testing.assert_allclose(asyncio.run(proxy.score("reference", targets)).logp, start, atol=1e-5)
 
 
-def test_routes_are_replayed_under_every_axis(spawn, models, tmp_path):
-    config = config_of(models["moe"], tmp_path, cluster=ALL_THREE, **RECOMPUTE)
-    _, (learner, run), groups = on_ranks(config, spawn), alone(config), uneven_groups()
-    free, random = gradients(learner, targets_of(config, learner, run))[0], np.random.default_rng(0)
+def routed_groups():
+    groups, random = uneven_groups(), np.random.default_rng(0)
     for call in (call for group in groups for episode in group.episodes for call in episode.calls):
         call.routes = Routes((random.random((input_length(call), 4, 4)).argsort()[..., :2].astype(np.uint8),))
-    targets = targets_of(config, learner, run, groups)
+    return groups
+
+
+def test_routes_are_replayed_and_an_engines_folder_is_written_under_every_axis(spawn, models, tmp_path):
+    config = config_of(models["moe"], tmp_path, cluster=ALL_THREE, **RECOMPUTE)
+    proxy, (learner, run) = on_ranks(config, spawn), alone(config)
+    free = gradients(learner, targets_of(config, learner, run))[0]
+    targets = targets_of(config, learner, run, routed_groups())
     assert gradients(learner, targets)[0]["grad_norm"] != pytest.approx(free["grad_norm"], rel=1e-3)
     assert_same_gradient(spawn, learner, targets)
+    served = config_of(models["moe"], tmp_path, precision="bf16", sampler={"kind": "vllm"})
+    store = samplers_of(served, ModelFiles.open(models["moe"])).open_weight_store(tmp_path / "engine")
+    assert_identical(dict(store.put(proxy.weights(), 0)), dict(store.put(learner.weights(), 1)))
 
 
 def slice_by_three(rank):
@@ -173,6 +182,7 @@ def test_ranks_that_share_experts_slice_them_together(spawn, models, tmp_path):
     targets = targets_of(config, learner, run)
     assert_same_gradient(spawn, learner, targets)
     assert_same_gradient(spawn, learner, targets.select(targets.episode_rows()[2]))  # One learner has only filler.
+    assert_same_gradient(spawn, learner, targets_of(config, learner, run, routed_groups()))
     spawn.on_each(stop_slicing, rungs.MOST_SLICE_TOKENS)
 
 

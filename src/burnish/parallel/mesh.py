@@ -98,9 +98,7 @@ class DistributedMesh(Mesh):
             self.pipeline = _own_group(axis_groups(shape, "pipeline"))
             self._ends = _own_group([[ranks[0], ranks[-1]] for ranks in axis_groups(shape, "pipeline")])
             self._unlike = _own_group(axis_groups({"unlike": self.size // tensor, "tensor": tensor}, "unlike"))
-        self._one_for_each_dp_rank = axis_groups(shape, "data")[
-            -1
-        ]  # These are on the last stage, which has the scores.
+        self._one_for_each_dp_rank = axis_groups(shape, "data")[-1]  # on the last stage, which has the scores
         self._stages_holding: dict[Tensor, int] = {}  # for each parameter that more than one stage holds
         self.neighbours = self.all_gather(socket.gethostname()).count(socket.gethostname())
 
