@@ -176,6 +176,11 @@ def evaluate(
         below = without(below, "sampler.cache_tokens")  # The run chose that for its own sampler.
     layer = overlay(kind_of(below), below, given)
     config = validate(layer if run is None else stored.without_unread(kind_of(layer), layer, given, KINDS.values()))
+    if lookup(given, "lora.base") is not None:
+        raise BurnishError(
+            "An evaluation takes lora.base from the run or the adapter that it is given, so leave it out. To score "
+            "a run's base in four bits, use burnish eval RUN --step 0."
+        )
     was_held = lookup(below, "eval.hold_out") or 0
     evaluation = getattr(config, "eval", None)
     if _is_run(source) and "tasks" not in given and (getattr(evaluation, "hold_out", None) or 0) > was_held:

@@ -173,6 +173,8 @@ def test_a_run_resumes_exactly_and_all_that_follows_it_has_the_base_that_it_trai
     assert relative_error(unadapted, expected) > 1e-2
     assert command("export", whole, merged) == 0
     assert all("merged into those numbers" in x for x in (capsys.readouterr().out, (merged / "README.md").read_text()))
+    with pytest.raises(BurnishError, match=r"takes lora\.base from the run"):
+        burnish.evaluate(whole, model=model, lora=LORA)
     config, opened, _ = open_to_evaluate(configure(model=str(adapter)))  # as eval, chat and serve open it
     policy = load_policy(opened.files, config)
     assert held(policy.network)

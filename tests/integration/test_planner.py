@@ -96,6 +96,8 @@ def test_the_cheapest_saving_that_leaves_room_is_chosen(shapes):
     adapted = replace(estimate, config=TrainerConfig(model="unused", lora={"rank": 16}))
     packs = [plan.with_savings(replace(adapted, memory=Memory(size, size))).plan for size in (8 * 10**9, 25 * 10**8)]
     assert [each.packs_weights for each in packs] == [True, False]
+    heaps = [plan.with_heap(replace(adapted, memory=Memory(size, size))).plan for size in (64 * 10**9, 3 * 10**9)]
+    assert [each.keeps_freed_memory for each in heaps] == [True, False]
 
 
 @pytest.mark.slow
