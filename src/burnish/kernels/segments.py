@@ -16,6 +16,7 @@ from burnish.core.targets import Array
 from burnish.core.tree import Tree
 
 CHUNK = 64  # the most rows in a segment of `Segments.chunked`
+SHORT_CHUNK = 32  # the same for `Segments.finely_chunked`, which is the CHUNK of the C kernels
 
 
 class Windows(NamedTuple):
@@ -74,11 +75,19 @@ class Segments:
     @cached_property
     def chunked(self) -> "Segments":
         """Return the same rows, cut further so that no segment is longer than CHUNK."""
+        return self._cut(CHUNK)
+
+    @cached_property
+    def finely_chunked(self) -> "Segments":
+        """Return the same rows, cut further so that no segment is longer than SHORT_CHUNK."""
+        return self._cut(SHORT_CHUNK)
+
+    def _cut(self, most: int) -> "Segments":
         lengths, parents, numbers = [], [], list(range(self.given))
         for length, parent in zip(self.lengths, self.parents, strict=True):
             state = numbers[parent]
-            for start in range(0, length, CHUNK):
-                lengths.append(min(CHUNK, length - start))
+            for start in range(0, length, most):
+                lengths.append(min(most, length - start))
                 parents.append(state)
                 state = self.given + len(lengths) - 1
             numbers.append(state)

@@ -8,7 +8,7 @@ from torch import Tensor
 from burnish.kernels import recurrent
 from burnish.kernels.cpu import native
 from burnish.kernels.recurrent import EPS, DeltaShape, StepLayout
-from burnish.kernels.segments import Segments
+from burnish.kernels.segments import SHORT_CHUNK, Segments
 
 
 def segment_conv(inputs: Tensor, weight: Tensor, earlier: Tensor, segments: Segments) -> Tensor:
@@ -19,7 +19,7 @@ def delta_scan(
     qkv: Tensor, log_decay: Tensor, beta: Tensor, given: Tensor, shape: DeltaShape, segments: Segments
 ) -> tuple[Tensor, Tensor]:
     by_head = log_decay.T.contiguous(), beta.T.contiguous()
-    return _Scan.apply(qkv.contiguous(), *by_head, given.contiguous(), shape, segments.chunked)
+    return _Scan.apply(qkv.contiguous(), *by_head, given.contiguous(), shape, segments)
 
 
 def delta_step(
@@ -99,9 +99,9 @@ class _Scan(torch.autograd.Function):
         )
         saved = given, log_decay.exp(), beta, units, scales, qkv.new_empty(heads, rows, shape.value_dim)
         output, finals = qkv.new_empty(rows, heads, shape.value_dim), qkv.new_empty(len(kept), *given.shape[1:])
-        native.call(
-            "delta_scan", *_scan_arguments(shape, segments, 1, *saved), qkv, EPS, kept, len(kept), output, finals
-        )
+        scratch = qkv.new_empty(torch.get_num_threads(), len(segments.lengths), shape.key_dim, _strip_columns())
+        arguments = _scan_arguments(shape, segments, *saved)
+        native.call("delta_scan", *arguments, scratch, qkv, EPS, kept, len(kept), output, finals)
         ctx.save_for_backward(*saved)
         ctx.mark_non_differentiable(finals)
         ctx.shape, ctx.segments = shape, segments
@@ -109,31 +109,22 @@ class _Scan(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, output_grad: Tensor, finals_grad: Tensor) -> tuple[Tensor | None, ...]:
-        *_, beta, units, _, errors = saved = ctx.saved_tensors
-        qkv_grad, beta_grad = beta.new_empty(len(output_grad), ctx.shape.channels), torch.empty_like(beta)
-        by_strip = beta.new_empty(-(-ctx.shape.key_dim // _strip_columns()), *beta.shape)
-        native.call(
-            "delta_scan_backward",
-            *_scan_arguments(ctx.shape, ctx.segments, 2, *saved),
-            *(
-                output_grad.contiguous(),
-                torch.zeros_like(units),
-                torch.empty_like(errors),
-                qkv_grad,
-                by_strip,
-                beta_grad,
-            ),
-        )
-        return qkv_grad, by_strip.sum(0), beta_grad, None, None, None
+        given, _, beta, *_, errors = saved = ctx.saved_tensors
+        shape, segments, widest = ctx.shape, ctx.segments.finely_chunked, max(ctx.shape.key_dim, ctx.shape.value_dim)
+        row = widest + -widest % SHORT_CHUNK + 16  # Lines a power of two apart would compete for places in the cache.
+        lines = 11 * SHORT_CHUNK + 2 * (len(given) + len(segments.lengths)) * shape.value_dim
+        scratch = beta.new_empty(torch.get_num_threads(), lines, row)
+        by_head = beta.new_empty(2, *beta.shape, shape.key_dim), torch.empty_like(errors)
+        grads = beta.new_empty(len(output_grad), shape.channels), torch.empty_like(beta), torch.empty_like(beta)
+        arguments = _scan_arguments(shape, segments, *saved)
+        native.call("delta_scan_backward", *arguments, scratch, row, output_grad.contiguous(), *by_head, *grads)
+        return *grads, None, None, None
 
 
-def _scan_arguments(
-    shape: DeltaShape, segments: Segments, strips: int, given: Tensor, *others: Tensor
-) -> tuple[Tensor | int, ...]:
-    """Return the arguments that the forward and backward kernels share, with `strips` for each thread and segment."""
-    (starts, parents, _), depth = segments.table, max(shape.key_dim, shape.value_dim)
-    scratch = given.new_empty(torch.get_num_threads(), strips * len(parents), depth, _strip_columns())
-    return starts, parents, len(parents), given, len(given), *shape[:4], *others, scratch
+def _scan_arguments(shape: DeltaShape, segments: Segments, given: Tensor, *others: Tensor) -> tuple[Tensor | int, ...]:
+    """Return the arguments that the forward and backward kernels share."""
+    starts, parents, _ = segments.table
+    return starts, parents, len(parents), given, len(given), *shape[:4], *others
 
 
 def _strip_columns() -> int:
