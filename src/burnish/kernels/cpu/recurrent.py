@@ -112,12 +112,14 @@ class _Scan(torch.autograd.Function):
         given, _, beta, *_, errors = saved = ctx.saved_tensors
         shape, segments, widest = ctx.shape, ctx.segments.finely_chunked, max(ctx.shape.key_dim, ctx.shape.value_dim)
         row = widest + -widest % SHORT_CHUNK + 16  # Lines a power of two apart would compete for places in the cache.
-        lines = 11 * SHORT_CHUNK + 2 * (len(given) + len(segments.lengths)) * shape.value_dim
-        scratch = beta.new_empty(torch.get_num_threads(), lines, row)
+        # These are each state, at most one gradient for each uncut segment, the gradient being made, and zeros.
+        matrices = len(given) + len(segments.lengths) + len(ctx.segments.lengths) + 2
+        lines = 11 * SHORT_CHUNK + matrices * shape.value_dim
+        scratch = beta.new_empty(min(torch.get_num_threads(), shape.value_heads), lines, row)
         by_head = beta.new_empty(2, *beta.shape, shape.key_dim), torch.empty_like(errors)
         grads = beta.new_empty(len(output_grad), shape.channels), torch.empty_like(beta), torch.empty_like(beta)
         arguments = _scan_arguments(shape, segments, *saved)
-        native.call("delta_scan_backward", *arguments, scratch, row, output_grad.contiguous(), *by_head, *grads)
+        native.call("delta_scan_backward", *arguments, scratch, lines, row, output_grad.contiguous(), *by_head, *grads)
         return *grads, None, None, None
 
 

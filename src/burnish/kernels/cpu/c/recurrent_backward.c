@@ -133,25 +133,38 @@ static void find_grads(Head h, Work *w, long top, long n, const float *start, co
     product(values, 2 * n, (Operand){w->read_grads, 1, row}, w->readers, row, keys, start_grad, row, GO_ON);
 }
 
+// Gives each state its last child, or -1, and a slot for its gradient, which another takes once it is handed back.
+// Slot 0 holds the zeros that a leaf ends with. The given states get no gradient.
+static void plan_slots(const long *parents, long segments, long given, long *last_child, long *slots) {
+    long unused[segments], unused_count = 0, next = 1;
+    for (long state = 0; state < given + segments; state++) last_child[state] = -1, slots[state] = 0;
+    for (long s = segments - 1; s >= 0; s--) {
+        if (last_child[parents[s]] < 0) {
+            last_child[parents[s]] = s;
+            if (parents[s] >= given) slots[parents[s]] = unused_count ? unused[--unused_count] : next++;
+        }
+        if (slots[given + s]) unused[unused_count++] = slots[given + s];
+    }
+}
+
 // No segment may be longer than CHUNK. `row` is a whole number of vectors, and at least either dim rounded up to CHUNK.
-// A thread's scratch is 11 CHUNK + 2 (given + segments) value_dim lines of `row`. `unit_grads` is [2, heads, rows,
-// key_dim], `correction_grads` is like `errors`, and `decay_grad` like `decay`.
+// Each thread that has a head needs `lines` of scratch: 11 CHUNK, and value_dim for each state and each slot.
+// `unit_grads` is [2, heads, rows, key_dim], `correction_grads` is like `errors`, and `decay_grad` like `decay`.
 void delta_scan_backward(long threads, const long *starts, const long *parents, long segments, const float *matrices,
                          long given, long key_heads, long heads, long key_dim, long value_dim, const float *decay,
                          const float *beta, const float *units, const float *scales, const float *errors,
-                         float *scratch, long row, const float *output_grad, float *unit_grads,
+                         float *scratch, long lines, long row, const float *output_grad, float *unit_grads,
                          float *correction_grads, float *qkv_grad, float *decay_grad, float *beta_grad) {
     long rows = starts[segments], width = 2 * key_heads * key_dim + heads * value_dim, repeats = heads / key_heads;
-    long states = given + segments, size = value_dim * row, part = CHUNK * row, last_child[states];
-    for (long state = 0; state < states; state++) last_child[state] = -1;
-    for (long s = 0; s < segments; s++) last_child[parents[s]] = s;
+    long states = given + segments, size = value_dim * row, part = CHUNK * row, last_child[states], slots[states];
+    plan_slots(parents, segments, given, last_child, slots);
 #pragma omp parallel num_threads(threads)
     {
-        float *own = scratch + omp_get_thread_num() * (11 * part + 2 * states * size);
+        float *own = scratch + omp_get_thread_num() * lines * row;
         float *ends = own + 11 * part, *grads = ends + states * size;
         Work w = {row, own, own + 2 * part, own + 4 * part, own + 6 * part, own + 7 * part, own + 8 * part,
                   own + 9 * part, own + 10 * part};
-#pragma omp for schedule(dynamic)
+#pragma omp for schedule(static, 1)
         for (long head = 0; head < heads; head++) {
             long at = head * rows;
             const float *q = units + head / repeats * rows * key_dim;
@@ -166,13 +179,12 @@ void delta_scan_backward(long threads, const long *starts, const long *parents, 
                 if (last_child[given + s] >= 0)
                     find_end(h, &w, starts[s], starts[s + 1] - starts[s], ends + parents[s] * size,
                              ends + (given + s) * size);
-            // The given states get no gradient, so the first one's place holds the zeros that a leaf ends with.
             memset(grads, 0, 4 * size);
             for (long s = segments - 1; s >= 0; s--) {
-                float *start_grad = parents[s] < given ? 0 : grads + parents[s] * size;
+                float *start_grad = parents[s] < given ? 0 : grads + slots[parents[s]] * size;
                 if (start_grad && last_child[parents[s]] == s) memset(start_grad, 0, 4 * size);
                 find_grads(h, &w, starts[s], starts[s + 1] - starts[s], ends + parents[s] * size,
-                           last_child[given + s] < 0 ? grads : grads + (given + s) * size, start_grad);
+                           grads + slots[given + s] * size, start_grad);
             }
         }
 #pragma omp for schedule(static)
