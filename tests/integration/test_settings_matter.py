@@ -211,6 +211,7 @@ ELSEWHERE = {  # these need a policy that calls tools, a clock, a client or a cl
     **dict.fromkeys(["cluster.learners", "cluster.tensor_parallel", "cluster.offload"], "ranks"),
     **dict.fromkeys([f"cluster.{axis}_parallel" for axis in ("expert", "context", "pipeline")], "axes"),
     "cluster.pipeline_chunks": "axes",
+    "cluster.gpus": "layouts",
     "cluster.address": "cluster",
     **{f"sampler.{name}": "engines" for name in ("kind", "url", "python", "args", "api_key_env", "transfer")},
     **dict.fromkeys(["epochs", "dpo.beta", "dpo.label_smoothing", "dpo.loss"], "supervised"),

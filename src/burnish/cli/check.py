@@ -5,6 +5,7 @@ from burnish.config.layers import keyword_layer, merge
 from burnish.config.validate import validate
 from burnish.core.errors import BurnishError
 from burnish.core.plain import lookup
+from burnish.core.settings import AXIS_SETTINGS, count_and_card
 from burnish.language.config import LanguageConfig, TrainerConfig
 from burnish.report.display import Display
 
@@ -13,6 +14,7 @@ FOR_A_MODEL += ("method", "teacher", "critic.model", "loss.kl.", "yarn_factor", 
 FOR_A_MODEL += ("optim.moments", "optim.offload", "optim.betas", "optim.epochs", "optim.minibatches")
 FOR_A_MODEL += ("rollout.group", "rollout.max_tokens", "rollout.max_episode_tokens", "rollout.max_turns")
 FOR_A_MODEL += ("sampler.max_batch", "sampler.cache_tokens")
+FOR_A_CLUSTER = tuple(f"cluster.{name}" for name in (*AXIS_SETTINGS, "pipeline_chunks", "offload", "gpus"))
 FOR_AN_ENGINE: tuple[str, ...] = ("out", "precision", "device", "sampler.", "lora.")
 FOR_AN_ENGINE += ("rollout.top_k", "rollout.top_p", "rollout.max_episode_tokens")
 ABOUT_A_MODEL = """\
@@ -20,7 +22,8 @@ It reads no weights, and with --gpu it needs only the model's config.json. It ta
 `burnish train --help` lists them: --method, --precision, --max-memory-gb, --yarn-factor, --teacher, --critic.model,
 --loss.kl.coef, --optim.moments, --optim.offload, --rollout.groups, --rollout.group-size, --rollout.max-tokens,
 --rollout.max-episode-tokens, --rollout.max-turns, --sampler.max-batch, --sampler.cache-tokens, and the --lora and
---learner settings. It also takes --device, --chat.template, --chat.template-kwargs, --chat.tool-format and --vision."""
+--learner settings. It also takes --device, --chat.template, --chat.template-kwargs, --chat.tool-format and --vision.
+With several cards, as in --gpu 8xH100, it proposes a layout, and takes --cluster.offload and the axes to keep."""
 ABOUT_AN_ENGINE = """\
 It compares ids and log-probabilities with plain transformers, tries stops and an abort, and changes the weights and
 puts them back. An engine at --sampler.url is left with the weights of MODEL, so do not check one that a run is using.
@@ -31,17 +34,31 @@ It takes the --sampler settings, --precision, --device, --rollout.top-k, --rollo
 
 
 def check(sources: list[str], settings: Layer, gpu: str | None = None, host_memory: str | None = None) -> None:
+    count, card = count_and_card(gpu or "")
+    if count > 1:
+        return _check_cluster(sources, settings, f"{count}x{card}", host_memory)
     config = _config("check", sources, settings, FOR_A_MODEL)
     if gpu is not None:
         from burnish.cli.check_memory import check_gpu
 
-        return check_gpu(config, gpu, host_memory, Display())
+        return check_gpu(config, card, host_memory, Display())
     if host_memory is not None:
         raise BurnishError("--host-memory describes the machine of --gpu. Add that, or leave it out.")
 
     from burnish.cli.check_model import check_model
 
     check_model(config, Display())
+
+
+def _check_cluster(sources: list[str], settings: Layer, gpus: str, host_memory: str | None) -> None:
+    if host_memory is not None or lookup(settings, "cluster.gpus") is not None:
+        raise BurnishError("With several cards in --gpu, leave out --host-memory and --cluster.gpus.")
+    taken = tuple(name for name in FOR_A_MODEL + FOR_A_CLUSTER if not name.startswith("sampler."))
+    config = _config("check", sources, merge(settings, {"cluster": {"gpus": gpus}}), taken)
+
+    from burnish.cli.check_cluster import check_cluster
+
+    check_cluster(config, Display())
 
 
 def check_engine(sources: list[str], settings: Layer) -> None:

@@ -10,7 +10,7 @@ from burnish.kernels.cards import Card, find_card, gigabytes_in
 from burnish.kernels.device import CONTEXT_BYTES
 from burnish.kernels.plan import Plan
 from burnish.language.config import LanguageConfig
-from burnish.language.memory import Companions, Estimate, Memory, Parts
+from burnish.language.memory import Companions, Estimate, Memory, Parts, Workload
 from burnish.language.model import adapter_settings, fitted_to_model, needs_reference, open_model, with_base
 from burnish.language.plan import describe_savings, refusal, with_savings
 from burnish.language.roofline import step_seconds
@@ -40,7 +40,7 @@ def check_gpu(config: LanguageConfig, gpu: str, host: str | None, display: Displ
         raise BurnishError(f"--host-memory is {host!r}. Give a size, such as 64GB.")
     if config.device != "auto":
         raise BurnishError("--gpu says which device to plan for. Leave out --device.")
-    config, files, companions = _open(config)
+    config, files, companions = open_shapes(config)
     estimate = estimate_on(card, host_size, config, files, companions)
     lora = f", LoRA of rank {config.lora.rank}" if config.lora.rank else ", every weight"
     lora += " on a base in nf4" if config.lora.rank and files.nf4_weights else ""
@@ -75,11 +75,15 @@ def estimate_on(
     return with_savings(Estimate(config, plan, files, companions, memory))
 
 
-def plan_lines(estimate: Estimate) -> Iterator[str]:
-    step, context, longest = estimate.step, estimate.files.context_length, estimate.longest_episode
+def step_line(step: Workload) -> str:
     replies = f"{step.group_size} replies" if step.group_size > 1 else "a reply"
     prompts = f"{step.groups} prompts" if step.groups > 1 else "a prompt"
-    yield f"A step is taken as {prompts} of {step.prompt:,} tokens, each with {replies} of {step.reply:,}."
+    return f"A step is taken as {prompts} of {step.prompt:,} tokens, each with {replies} of {step.reply:,}."
+
+
+def plan_lines(estimate: Estimate) -> Iterator[str]:
+    context, longest = estimate.files.context_length, estimate.longest_episode
+    yield step_line(estimate.step)
     if savings := describe_savings(estimate.plan):
         yield savings
     if estimate.samples:
@@ -122,7 +126,7 @@ def _table(title: str, phases: Mapping[str, Parts], available: int) -> Iterator[
     yield row("left over", [available - total for total in totals])
 
 
-def _open(config: LanguageConfig) -> tuple[LanguageConfig, ModelFiles, Companions]:
+def open_shapes(config: LanguageConfig) -> tuple[LanguageConfig, ModelFiles, Companions]:
     """Open a run's models as the run would or, if the policy has no tokenizer, from their configs alone."""
     adapter, _, source = opening.locate(config.model, config.model, {})
     with opening.reading_model(config.model):

@@ -146,7 +146,9 @@ def _parser() -> argparse.ArgumentParser:
 
     checking = commands.choices["check"]
     checking.allow_abbrev = False
-    checking.add_argument("--gpu", metavar="SIZE | NAME", help="plan for this card, such as 24GB, 4090 or H100")
+    checking.add_argument(
+        "--gpu", metavar="SIZE | NAME", help="plan for this card, such as 24GB or H100, or for 8xH100"
+    )
     checking.add_argument("--host-memory", metavar="SIZE", help="with --gpu: the memory of its machine [32GB]")
 
     export = commands.choices["export"]

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Iterator, Mapping
 from types import NoneType
 from typing import Annotated, Any, Literal, Self, get_args
@@ -12,6 +13,7 @@ from burnish.core.records import Sampling
 
 NONE = "none"  # how TOML and flags, which have no null, turn a setting off
 AXES = ("pipeline", "data", "context", "tensor")  # of the mesh of ranks
+AXIS_SETTINGS = ("learners", "tensor_parallel", "context_parallel", "pipeline_parallel", "expert_parallel")
 PathText = Annotated[
     str,
     BeforeValidator(lambda value: os.fspath(value) if isinstance(value, os.PathLike) else value),
@@ -22,6 +24,12 @@ PathText = Annotated[
 def also_called(**values: str) -> BeforeValidator:
     """Return a validator that accepts synonyms for a setting's values, each given as synonym="value"."""
     return BeforeValidator(lambda value: values.get(value, value) if isinstance(value, str) else value)
+
+
+def count_and_card(text: str) -> tuple[int, str]:
+    """Return the number and the kind of the cards that text such as "8xH100" names. With no number, there is one."""
+    found = re.fullmatch(r"([1-9]\d{0,3}) *[xX] *(.+)", text.strip())
+    return (int(found[1]), found[2]) if found else (1, text)
 
 
 class Settings(BaseModel):
@@ -136,6 +144,9 @@ class RankSettings(Settings):
 class ClusterSettings(RankSettings):
     """These settings give roles processes of their own, on Ray. By default none has any, and Ray is not needed."""
 
+    gpus: str | None = None
+    """The learners' cards, such as 8xH100 or 64x80GB. The axes that are unset then take the layout that is planned for
+    them, as `burnish check --gpu` shows it. Samplers that are placed apart take more cards."""
     tensor_parallel: int | None = Field(default=None, ge=1)
     """Processes among which each of the learners splits every layer."""
     context_parallel: int | None = Field(default=None, ge=1)
@@ -155,6 +166,10 @@ class ClusterSettings(RankSettings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.gpus is not None and count_and_card(self.gpus)[0] < 2:
+            raise ValueError(f"gpus is {self.gpus!r}. Name two cards or more, as in 8xH100 or 8x80GB, or unset it")
+        if self.awaits_layout:  # The planner tries only layouts that pass the checks below.
+            return self
         if self.pipeline_chunks > 1 and self.mesh_shape["pipeline"] == 1:
             raise ValueError("pipeline_chunks is for a pipeline. Unset it, or set cluster.pipeline_parallel")
         if (stage := self.world_size // self.mesh_shape["pipeline"]) % (self.expert_parallel or 1):
@@ -163,6 +178,11 @@ class ClusterSettings(RankSettings):
                 "learners, context_parallel and tensor_parallel make together. Raise cluster.learners until it does"
             )
         return self
+
+    @property
+    def awaits_layout(self) -> bool:
+        """Return whether the planner has yet to choose some of the axes."""
+        return self.gpus is not None and any(getattr(self, name) is None for name in AXIS_SETTINGS)
 
     @property
     def mesh_shape(self) -> dict[str, int]:
@@ -190,4 +210,4 @@ class ClusterSettings(RankSettings):
     @property
     def has_ranks(self) -> bool:
         """Return whether these settings take the learner out of the main process."""
-        return self.world_size > 1 or self.offload or self.address is not None or self.takes_turns
+        return self.world_size > 1 or self.offload or bool(self.address or self.gpus) or self.takes_turns

@@ -44,7 +44,7 @@ def gigabytes_in(text: str) -> float | None:
     return float(found[1]) * (2**30 / 1e9 if found[2] == "gib" else 1) or None
 
 
-def find_card(text: str) -> Card:
+def find_card(text: str, setting: str = "--gpu") -> Card:
     """Return the card of some name. For a size, return the card that is nearest to it, with that size."""
     for card in CARDS:
         if _key(card.name) == _key(text):
@@ -52,7 +52,7 @@ def find_card(text: str) -> Card:
     size = gigabytes_in(text)
     if size is None or size >= 1000:  # Such a number is some other card's name.
         names = ", ".join(card.name for card in CARDS)
-        raise BurnishError(f"--gpu is {text!r}. Give the card's memory, such as 24GB, or one of {names}.")
+        raise BurnishError(f"{setting} is {text!r}. Give the card's memory, such as 24GB, or one of {names}.")
     return replace(min(CARDS, key=lambda card: abs(card.gigabytes - size)), gigabytes=size)
 
 

@@ -69,7 +69,8 @@ def _plan_cluster(config: LanguageConfig, check: Callable[[Plan], Plan], learns:
     """Return a checked plan for a cluster. It has sampler replicas wherever the main process could not sample."""
     plan, cluster = plan_one_process(config, Display(quiet=True)), asked
     on_gpu = plan.traits.takes_gpu
-    if not asked.samplers and (asked.env_workers or (not config.sampler.url and (on_gpu or not learns))):
+    samples = not (learns and config.supervised and config.NEEDS_INPUTS)  # Any Trainer may sample.
+    if samples and not asked.samplers and (asked.env_workers or (not config.sampler.url and (on_gpu or not learns))):
         if learns and on_gpu and not config.sampler.url:
             cluster = asked.model_copy(update={"placement": "together", "samplers": asked.world_size})
         else:

@@ -409,6 +409,10 @@ class Trainer:
     def _open(self, config: LanguageConfig, model: OpenModel, display: Display, must_fit: bool = True) -> None:
         from burnish.language.plan import machines
 
+        if config.cluster.gpus is not None and model.companions is not None:
+            from burnish.language.layouts import with_layout
+
+            config = with_layout(config, model.files, model.companions, display.say)
         self.model, self.display, self.compute, self.stop = model, display, Compute(), Stop()
         self._stack, self._is_closed, self._busy = ExitStack(), False, threading.Lock()
         self.plan, self._spawn = self._stack.enter_context(machines(config, model, display, must_fit))

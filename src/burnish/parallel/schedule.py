@@ -31,7 +31,7 @@ RUN, SEND, RECEIVE = "run", "send", "receive"
 Step = tuple[str, Pass]  # run a pass, send its result, or start to receive its input
 
 
-def _ahead(cut: Cut) -> int:
+def passes_ahead(cut: Cut) -> int:
     """Return the number of forward passes that a stage makes before it takes turns with backward ones."""
     later = cut.stages - 1 - cut.stage
     return later if cut.chunks == 1 else 2 * later + (cut.chunks - 1) * cut.stages
@@ -39,7 +39,7 @@ def _ahead(cut: Cut) -> int:
 
 def most_in_flight(cut: Cut) -> int:
     """Return the most passes through a chunk whose activations any stage keeps at once. That is the first stage."""
-    return _ahead(Cut(cut.stages, cut.chunks)) + 1
+    return passes_ahead(Cut(cut.stages, cut.chunks)) + 1
 
 
 def passes_of(cut: Cut, count: int, learns: bool) -> list[Pass]:
@@ -49,7 +49,7 @@ def passes_of(cut: Cut, count: int, learns: bool) -> list[Pass]:
     order = forward = [Pass(number, chunk) for group in groups for chunk in cut.own for number in group]
     if learns:
         backward = [Pass(number, chunk, True) for group in groups for chunk in cut.own[::-1] for number in group]
-        ahead = min(_ahead(cut), len(forward))
+        ahead = min(passes_ahead(cut), len(forward))
         steady = [each for pair in zip(forward[ahead:], backward, strict=False) for each in pair]
         order = forward[:ahead] + steady + backward[len(forward) - ahead :]
     return [each for each in order if each.microbatch < count]
