@@ -52,22 +52,30 @@ def test_a_config_is_enough_to_propose_and_trace_a_layout(shapes, capsys):
         == 0
     )
     text = capsys.readouterr().out
-    assert "30,532,122,624 parameters" in text and "cluster.learners = 8, cluster.expert_parallel = 8\n" in text
+    assert "30,532,122,624 parameters" in text and "cluster.learners = 8, cluster.expert_parallel = 4\n" in text
     weights, total = (float(re.search(rf"{row} +(\S+)", text)[1]) for row in ("its shard of the weights", "in all"))
-    assert weights == pytest.approx(4 * 30.53 / 8, abs=0.1) and 70 < total < 80
-    assert "A sampler takes 1 more card," in text
+    assert weights == pytest.approx(4 * 30.53 / 8, abs=0.1)
+    # Beside the shard there are the two ends with their gradient, the layers' inputs, and less than as much again.
+    least = 0.75 + 4 * weights + (8 * 2 * 151936 * 2048 + 48 * 4296 * 2048 * 4) / 1e9
+    assert least < total < least + 4
+    assert "engine takes 1 more card," in text
     assert command("check", shapes["32B"], "--gpu", "2x80GB") == 2
     assert "No layout of" in capsys.readouterr().err
 
 
 @pytest.mark.slow
 def test_the_worked_plans_of_the_other_two_models(shapes):
-    for name, gpus, axes, cards in [
-        ("32B", "8xH100", {"learners": 4, "pipeline_parallel": 2}, 2),
-        ("235B-A22B", "64xH100", {"learners": 8, "pipeline_parallel": 8, "expert_parallel": 8}, 8),
+    for name, gpus, axes, moments_and_cards in [
+        ("32B", "8xH100", {"learners": 4, "pipeline_parallel": 2}, ("8bit", 2)),
+        (
+            "235B-A22B",
+            "64xH100",
+            {"learners": 4, "context_parallel": 2, "pipeline_parallel": 8, "expert_parallel": 8},
+            ("fp32", 8),
+        ),
     ]:
         layout = choose_layout(job := job_of(shapes[name], gpus))
-        assert (layout.axes, layout.moments, engines_of(job).cards) == (axes, "8bit", cards)
+        assert (layout.axes, layout.moments, engines_of(job).cards) == (axes, *moments_and_cards)
 
 
 @pytest.mark.slow
@@ -88,9 +96,10 @@ def test_traced_memory_falls_as_each_axis_says(shapes):
     context, pipeline = traced(context_parallel=2), traced(pipeline_parallel=2)
     assert data.weights == pytest.approx(4 * job.models["policy"].count_parameters() / 2, rel=0.01)
     assert data.sent["summing gradients"] == pytest.approx(data.weights, rel=0.01)
-    assert experts.sent["summing gradients"] == pytest.approx(data.weights - 4 * sizes.experts, rel=0.01)
+    assert experts.sent["summing gradients"] == pytest.approx(data.sent["summing gradients"] - 4 * sizes.experts)
     assert experts.sent["exchanging tokens"] == pytest.approx(2 * 4 * 32768 * 8 * 2048 * 2 / 2, rel=0.01)
-    assert context.working < data.working and pipeline.working < data.working
+    assert context.working < 0.65 * data.working and pipeline.working < 0.75 * data.working
+    assert traced(tensor_parallel=2, expert_parallel=2).working < 0.65 * experts.working
     assert pipeline.layers == 1 and pipeline.sent["between stages"] == 32768 * 2048 * 4
 
 

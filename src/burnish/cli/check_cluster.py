@@ -90,9 +90,9 @@ def _traced(trace: RankTrace, adapters: int | None) -> dict[str, int]:
 def _sampler_lines(job: ClusterJob) -> Iterator[str]:
     cards, replies = engines_of(job)
     engines = math.ceil(job.step.replies / replies)
-    where = "as one of cluster.samplers" if cards == 1 else "as an engine that you start and name in sampler.url"
-    yield f"A sampler takes {cards} more card{'s' * (cards > 1)}, {where}."
-    yield f"It has room for {replies:,} such episodes, so {engines * cards} more decode a whole step together."
+    where = "as one of cluster.samplers" if cards == 1 else "and you start it yourself and name it in sampler.url"
+    yield f"A vLLM or SGLang engine takes {cards} more card{'s' * (cards > 1)}, {where}."
+    yield f"It has room for {replies:,} such episodes, so a whole step is decoded together on {engines * cards}."
 
 
 def _table(title: str, layout: RankLayout, columns: Columns) -> Iterator[str]:

@@ -89,7 +89,7 @@ class Sizes:
 
 @dataclass(frozen=True)
 class ClusterJob:
-    """A ClusterJob is a run's models on the cards that `cluster.gpus` names, with what is the same under every layout."""
+    """A ClusterJob is a run's models on the cards of `cluster.gpus`, with what is the same under every layout."""
 
     config: LanguageConfig
     models: Mapping[Role, ModelFiles]  # the policy first, and no reference that is the policy's own base

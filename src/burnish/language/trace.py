@@ -68,12 +68,14 @@ def why_untraced(layout: RankLayout) -> str:
     return next(filter(obstacles.get, obstacles), "")
 
 
-def trace_rank(layout: RankLayout, cut: Cut, few: int = FEW_LAYERS) -> RankTrace:
+def trace_rank(layout: RankLayout, cut: Cut) -> RankTrace:
     """Trace the first rank of a stage through one micro-batch. The passes that it has open beside that are added."""
     job, (rounds, tokens, _) = layout.job, layout.micro_batches
     layers, whole = job.sizes["policy"].layers_of(cut), decoder_layers(job.models["policy"].skeleton)
     are_alike = len({sum(weight.numel() for weight in layer.parameters()) for layer in whole}) == 1
-    if are_alike and layers > few + 1:
+    # The first time that DTensor meets an operation, it tries that on whole tensors. So the first trace is dropped.
+    _count(layout, cut, cut.stages if are_alike else len(whole))
+    if are_alike and layers > (few := FEW_LAYERS) + 1:
         counts, more = (_count(layout, cut, each * cut.stages) for each in (few, few + 1))
         counts = Counter({name: size + (layers - few) * (more[name] - size) for name, size in counts.items()})
     else:
