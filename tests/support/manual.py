@@ -66,5 +66,7 @@ def check_examples(page, run_python):
             assert name in USAGE
             if name == "eval":  # These two flags are not settings.
                 words = shlex.split(re.sub(r"--(step|rows) \S+", "", shlex.join(words)))
+            if name == "check":  # Nor are these.
+                words = shlex.split(re.sub(r"--(gpu|host-memory) \S+", "", shlex.join(words)))
             if name in ("train", "eval", "resume", "serve", "chat", "check", "check-engine"):
                 flags_of([word for word in words if word not in ("--dry-run", "--compare", "--help")])

@@ -67,7 +67,8 @@ def check_offload(settings: OptimSettings, weights: Sequence[Tensor], device: to
             f"optim.offload moves Adam's moments off a GPU, but this run is on {device}. Set it to false. "
             'For smaller moments, set optim.moments to "8bit".'
         )
-    if (needed := moment_bytes(weights, settings).host) > (free := free_memory(torch.device("cpu"))):
+    needed, free = moment_bytes(weights, settings).host, free_memory(torch.device("cpu"))
+    if needed > free:
         smaller = "" if settings.moments == "8bit" else ' set optim.moments to "8bit",'
         raise BurnishError(
             f"optim.offload needs {needed / 1e9:.1f} GB of host memory for Adam's moments, but {free / 1e9:.1f} GB are "
