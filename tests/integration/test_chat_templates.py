@@ -25,7 +25,7 @@ from tests.support.runs import command, outcome, train_until
 from tests.support.stock_templates import NAMES, stock
 from tests.support.tiny import BOS, END, EOT, TEMPLATE, VOCABULARY, save_tiny_model, tiny_network, tiny_tokenizer
 from tests.support.tiny_vision import save_tiny_vision_model
-from tests.support.wiring import samplers_of
+from tests.support.wiring import load_policy, samplers_of
 
 CPU = torch.device("cpu")
 
@@ -162,7 +162,8 @@ def test_ranks_and_engines_are_given_the_same_new_row(tmp_path):
     open_files(config).divert_weights(handed.__setitem__)
     assert torch.equal(handed["model.embed_tokens.weight"], head)
     engine = config.model_copy(update={"sampler": config.sampler.model_copy(update={"kind": "vllm"})})
-    (weight_store := samplers_of(engine, files).open_weight_store(tmp_path / "shelf")).put({}, 0)
+    weight_store = samplers_of(engine, files).open_weight_store(tmp_path / "shelf")
+    weight_store.put(load_policy(files, config).weights(), 0)
     assert torch.equal(Stored(weight_store.base)["model.embed_tokens.weight"], head)
 
 

@@ -50,7 +50,7 @@ def assert_follows_each_version(config, folder, before=lambda version: None):
 
     with contextlib.ExitStack() as stack:
         setup, embedded = samplers_of(config, ModelFiles.open(config.model)), config.sampler.kind == "embedded"
-        weight_store = setup.open_weight_store(folder / "shelf")
+        weight_store = None if embedded else setup.open_weight_store(folder / "shelf")
         sampler = setup.open_replica(compute) if embedded else setup.open_engines(compute, weight_store, stack)[0]
         compute.run(play())
 
