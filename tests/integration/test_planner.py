@@ -73,6 +73,8 @@ def test_the_longest_episode_depends_on_the_host_and_a_refusal_suggests_nf4(shap
     assert "may have 128,000 tokens, but there is memory for" in capsys.readouterr().err
     assert command("check", shapes["8B-lora"], "--gpu", "12GB", *LORA) == 2
     assert "It would fit with lora.base set to nf4" in capsys.readouterr().err
+    assert command("check", shapes["8B-lora"], "--gpu", "24GB", "--host-memory", "4GB", *LORA) == 2
+    assert "needs 5.5 GB of host memory" in capsys.readouterr().err
     assert command("check", shapes["8B-lora"], "--gpu", "2080") == 2
     assert "such as 24GB" in capsys.readouterr().err
 

@@ -62,6 +62,11 @@ def check_gpu(config: LanguageConfig, gpu: str, host: str | None, display: Displ
             f"An episode may have {estimate.step.episode:,} tokens, but there is memory for "
             f"{estimate.longest_episode:,}. Lower rollout.max_tokens or rollout.max_episode_tokens, or use more memory."
         )
+    if (on_host := max(sum(parts.values()) for parts in estimate.host_phases.values())) > estimate.memory.host:
+        raise BurnishError(
+            f"The run needs {(on_host + HOST_RUNTIME_BYTES) / 1e9:.1f} GB of host memory, with the system's own, but "
+            f"there are {host_size:.3g}. Give more in --host-memory."
+        )
 
 
 def estimate_on(
@@ -88,7 +93,8 @@ def plan_lines(estimate: Estimate) -> Iterator[str]:
         yield savings
     if estimate.samples:
         together = estimate.decoded_together
-        yield f"The cache holds {estimate.cache_tokens:,} tokens, so {together} such replies are decoded together."
+        replies = f"{together} such replies are decoded together" if together > 1 else "one reply is decoded at a time"
+        yield f"The cache holds {estimate.cache_tokens:,} tokens, so {replies}."
     tokens, rung = estimate.micro_batch
     yield f"A micro-batch has {tokens:,} tokens, with {RUNGS[rung]}."
     limit = f", but the model's context is {context:,}" if context and context < longest else ""
