@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo docs test test-slow test-strict test-all gpu-kit test-gpu test-gpu-tests test-gpu-trl test-gpu-sizes
+.PHONY: install demo docs test test-slow test-strict test-long test-all gpu-kit test-gpu test-gpu-tests test-gpu-trl test-gpu-sizes
 .PHONY: test-install test-oldest test-nemo-gym lint
 
 install: .venv/installed
@@ -23,9 +23,9 @@ docs: install
 	$(BIN)/python -m scripts.reference
 	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --strict
 
-# Each test is in exactly one of these three. To list them: make test-all ARGS="--collect-only --quiet"
+# Each test is in exactly one of these four. To list them: make test-all ARGS="--collect-only --quiet"
 test-all: install
-	$(MAKE) --keep-going --jobs 1 test test-slow test-strict
+	$(MAKE) --keep-going --jobs 1 test test-slow test-strict test-long
 
 PYTEST_ON_CPU := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder --ignore tests/gpu
 
@@ -33,7 +33,10 @@ test: install
 	$(PYTEST_ON_CPU) -m "not slow" $(ARGS)
 
 test-slow: install
-	$(PYTEST_ON_CPU) -m slow $(ARGS)
+	$(PYTEST_ON_CPU) -m "slow and not long" $(ARGS)
+
+test-long: install
+	$(PYTEST_ON_CPU) -m long $(ARGS)
 
 # The GPU's tests with no GPU: on a strict stand-in, with every Triton kernel interpreted.
 test-strict: install

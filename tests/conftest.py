@@ -24,7 +24,8 @@ hypothesis_settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny models gain nothing from more
 import_bitsandbytes()  # before a test imports peft
 DISTRIBUTED = Path(__file__).with_name("distributed")
-LONGEST_FILES = ["roofline", "gpu_builds", "ranks", "cluster", "two_nodes", "settings_matter", "pages", "manual"]
+LONGEST_FILES = ["roofline", "gpu_builds", "ranks", "cluster", "axes", "two_nodes", "settings_matter", "pages"]
+LONGEST_FILES += ["manual", "trainer_on_cluster"]
 
 
 @pytest.hookimpl(tryfirst=True)  # before `-m` reads the marks

@@ -175,6 +175,7 @@ def stop_slicing(_, tokens):
     rungs.MOST_SLICE_TOKENS = tokens
 
 
+@pytest.mark.long
 def test_ranks_that_share_experts_slice_them_together(spawn, models, tmp_path):
     config = config_of(models["moe"], tmp_path, cluster=TWO | SPLIT | {"expert_parallel": 4}, **BALANCED)
     _, (learner, run) = on_ranks(config, spawn), alone(config)
@@ -200,6 +201,7 @@ def test_pictures_are_encoded_on_the_first_stage(spawn, tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("method", "lora"), [("dpo", {}), ("reward_model", {"rank": 2}), ("sft", {})])
+@pytest.mark.long
 def test_a_run_on_rows_learns_and_is_saved_as_in_one_process(spawn, models, tmp_path, monkeypatch, method, lora):
     in_place_of_ray(monkeypatch, spawn)
     settings = {"steps": 2, "optim": STEADY, "lora": lora}

@@ -121,6 +121,7 @@ def with_an_alarm(reply, task):
 """
 
 
+@pytest.mark.long
 def test_a_plain_reward_on_a_worker_is_right_or_refused(model, tmp_path):
     (tmp_path / "grade.py").write_text(GRADERS)
     settings = small_run(model, steps=1, eval={}, cluster={"samplers": 1, "env_workers": 1})

@@ -156,6 +156,7 @@ def test_every_gradient_matches_one_process(spawn, tmp_path, case):
 
 
 @pytest.mark.parametrize("lora", [{}, {"rank": 2}])
+@pytest.mark.long
 def test_a_video_model_has_the_same_gradient_on_one_rank_and_two(spawn, tmp_path, lora):
     assert_same_on_two_ranks(spawn, tmp_path, lora)
 

@@ -22,6 +22,7 @@ pytestmark = pytest.mark.usefixtures("cluster")
     [({"learners": 2}, {"lora": {"rank": 2}}), ({"tensor_parallel": 2}, {"method": "ppo"})],
     ids=["adapters on two learners", "a critic on split layers"],
 )
+@pytest.mark.long
 def test_several_losses_give_one_processs_update_and_a_checkpoint_moves_between_layouts(
     model, tmp_path, layout, changes
 ):
@@ -66,6 +67,7 @@ def test_replicas_and_workers_give_the_weights_of_train_and_take_each_calls_rewa
     assert sorted(path.name for path in tmp_path.iterdir()) == ["export", "run"]
 
 
+@pytest.mark.long
 def test_ranks_go_on_from_a_loaded_adapter_which_stays_their_reference(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pair = with_adapter(tiny_network()), tiny_tokenizer()

@@ -5,11 +5,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import burnish
 from tests.support import REPOSITORY
 from tests.support.runs import audit
 
 
+@pytest.mark.long
 def test_two_nodes_train_and_resume_after_a_kill(model, tmp_path):
     both = 'python -m tests.support.two_nodes "$0" "$1" kill; python -m tests.support.two_nodes "$0" "$1"'
     path = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}:/usr/sbin"}

@@ -7,6 +7,7 @@ import torch
 
 import burnish
 from burnish.kernels import cuda
+from burnish.kernels.cuda import nf4
 from burnish.kernels.cuda.catalogue import compiled_kernels, library_kernels
 from burnish.kernels.cuda.checked import Checked
 from burnish.kernels.cuda.graphs import Graphs
@@ -30,8 +31,10 @@ from tests.support.numeric import engine, requests, sample
 from tests.support.sampling import PROMPTS, assert_sampled_from
 
 pytestmark = pytest.mark.falls_back
-NAMES = [each.name for each in library_kernels() + compiled_kernels()]
-NAMES.remove("the fused 8-bit Adam")  # A default run never calls it. test_moments.py has it fall back.
+# A run of the model below never calls these. They are for 8-bit moments, a base in nf4 and recurrent layers.
+UNCALLED = {"the fused 8-bit Adam", "the fused convolution", "flash-linear-attention", "the recurrent decoding"}
+UNCALLED |= {each.name for each in nf4.checked_kernels()}
+NAMES = [each.name for each in library_kernels() + compiled_kernels() if each.name not in UNCALLED]
 
 
 def too_large(*_, **__):
@@ -44,7 +47,7 @@ def broken(monkeypatch, names, form=too_large):
     for kernel, checked in kernels.tuned.items():
         if checked.name in names:
             checked.forms = [form]
-        else:
+        elif kernel in shared_kernel_set(True).tuned:
             checked.chosen = shared_kernel_set(True).tuned[kernel].chosen
     monkeypatch.setattr(cuda, "kernel_set", lambda _: kernels)
     return kernels

@@ -18,7 +18,7 @@ OURS = set(re.findall(r"@triton\.jit.*\ndef ([a-z]\w+)", SOURCE))
 LIGHT = {"paged_finish", "step_conv", "step_delta"}  # These multiply no matrices, and read one token in 16 bits.
 
 
-@pytest.mark.parametrize("capability", [75, 80, 89, 90])
+@pytest.mark.parametrize("capability", [*(pytest.param(each, marks=pytest.mark.long) for each in (75, 80, 89)), 90])
 def test_every_kernel_builds_at_the_first_attempt_within_the_cards_shared_memory(capability):
     options = ["--mode", "compile", "--capability", str(capability), "--memory", "16"]
     done = subprocess.run(

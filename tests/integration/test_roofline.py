@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 # The most GB moved for a token, the most launches in a pass, and the least bound on MFU.
 BUDGETS = {"0.6B": (0.17, 420, 0.33), "1.7B": (0.185, 420, 0.45), "8B-lora": (0.32, 820, 0.42)}
 
