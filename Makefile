@@ -37,10 +37,11 @@ test-slow: install
 
 test-long: install
 	$(PYTEST_ON_CPU) -m long $(ARGS)
+	$(BIN)/pytest -p strict_cuda.plugin tests/gpu -m long $(ARGS)
 
 # The GPU's tests with no GPU: on a strict stand-in, with every Triton kernel interpreted.
 test-strict: install
-	$(BIN)/pytest -p strict_cuda.plugin --numprocesses 2 --dist worksteal tests/gpu $(ARGS)
+	$(BIN)/pytest -p strict_cuda.plugin --numprocesses 2 --dist worksteal tests/gpu -m "not long" $(ARGS)
 
 # A folder to copy to a machine that has CUDA torch and no network.
 gpu-kit: install

@@ -9,6 +9,7 @@ from tests.support.gpu import STRICT, hashed
 
 
 @pytest.mark.skipif(constants.HF_HUB_OFFLINE, reason="needs the hub")
+@pytest.mark.long
 def test_a_step_drifts_little(tmp_path):
     # On the strict device a token of one reply takes a second.
     rollout = {"groups": 1, "group_size": 2, "max_tokens": 5} if STRICT else {"max_tokens": 256}
